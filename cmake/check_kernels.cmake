@@ -1,0 +1,28 @@
+# Runs the nvcc command that follows "--", and fails it if ptxas made a kernel slow: serialised its wgmma instructions,
+# ignored its setmaxnreg, or spilled more than a few registers. None of this needs a GPU to see.
+cmake_minimum_required(VERSION 3.25)
+set(most_spilled_bytes 160)
+
+math(EXPR last "${CMAKE_ARGC} - 1")
+foreach(index RANGE 4 ${last})
+  list(APPEND command "${CMAKE_ARGV${index}}")
+endforeach()
+execute_process(COMMAND ${command} -Xptxas=-v RESULT_VARIABLE status OUTPUT_VARIABLE report ERROR_VARIABLE report)
+if(NOT status EQUAL 0 OR "-Xptxas=-v" IN_LIST command)
+  message("${report}")
+endif()
+if(NOT status EQUAL 0)
+  message(FATAL_ERROR "nvcc failed")
+endif()
+
+string(REGEX MATCH "Potential Performance Loss[^\n]*" loss "${report}")
+if(loss)
+  message(FATAL_ERROR "${loss}")
+endif()
+string(REGEX MATCHALL "properties for [^\n]+\n +[0-9]+ bytes stack frame" frames "${report}")
+foreach(frame IN LISTS frames)
+  string(REGEX MATCH "for ([^\n]+)\n +([0-9]+)" _ "${frame}")
+  if(CMAKE_MATCH_2 GREATER most_spilled_bytes)
+    message(FATAL_ERROR "${CMAKE_MATCH_1} keeps ${CMAKE_MATCH_2} bytes on the stack; the limit is ${most_spilled_bytes}")
+  endif()
+endforeach()

@@ -1,0 +1,73 @@
+# Finds each dependency on this machine, or else installs its pinned conda-forge package into the build folder.
+include(${CMAKE_CURRENT_LIST_DIR}/fetch.cmake)
+
+# anyattn_declare(<name> <conda-forge package>=<version> [<#if condition under which installed headers will do>])
+function(anyattn_declare name pin)
+  set_property(GLOBAL PROPERTY anyattn_${name}_pin ${pin})
+  set_property(GLOBAL PROPERTY anyattn_${name}_condition "${ARGN}")
+endfunction()
+
+anyattn_declare(cli11 cli11=2.7.2 "CLI11_VERSION_MAJOR == 2 && CLI11_VERSION_MINOR >= 3")
+anyattn_declare(dlpack dlpack=1.3 "DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3")
+anyattn_declare(gtest gtest=1.15.2) # later builds do not link with g++ 12
+anyattn_declare(hwy libhwy=1.4.0 "HWY_MAJOR == 1 && HWY_MINOR >= 4")
+anyattn_declare(nlohmann_json nlohmann_json=3.12.0
+  "NLOHMANN_JSON_VERSION_MAJOR == 3 && NLOHMANN_JSON_VERSION_MINOR >= 11")
+anyattn_declare(vulkan libvulkan-headers=1.4.341.0 "defined(VK_KHR_shader_bfloat16) && defined(VK_NV_cooperative_matrix2)")
+anyattn_declare(webgpu webgpu-headers=0.0.0.2024.11.12.bac5208) # the revision that this wgpu-native was built with
+anyattn_declare(wgpu wgpu-native=27.0.4.0)
+anyattn_declare(zlib zlib=1.3.1)
+
+function(anyattn_fetch_declared name prefix_variable)
+  get_property(pin GLOBAL PROPERTY anyattn_${name}_pin)
+  anyattn_fetch(${pin} prefix)
+  set(${prefix_variable} ${prefix} PARENT_SCOPE)
+endfunction()
+
+# find_path's validator; `name` and `header` are the caller's. It asks the headers themselves, since some of the CMake
+# packages misstate their version and others bring libraries that we do not link.
+function(anyattn_check_version result folder)
+  get_property(condition GLOBAL PROPERTY anyattn_${name}_condition)
+  set(probe ${anyattn_BINARY_DIR}/deps/probe_${name}.cpp)
+  file(WRITE ${probe} "#include \"${folder}/${header}\"\n#if !(${condition})\n#error\n#endif\n")
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -E -isystem ${folder} ${probe}
+    RESULT_VARIABLE unsuitable OUTPUT_QUIET ERROR_QUIET)
+  if(unsuitable)
+    message(STATUS "Passing over the ${name} in ${folder}: anyattn needs ${condition}")
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+# anyattn_require_headers(<name> <header>) makes the target anyattn_dep::<name> for a header-only dependency.
+function(anyattn_require_headers name header)
+  if(TARGET anyattn_dep::${name})
+    return()
+  endif()
+  find_path(anyattn_headers ${header} VALIDATOR anyattn_check_version NO_CACHE)
+  if(NOT anyattn_headers)
+    anyattn_fetch_declared(${name} prefix)
+    set(anyattn_headers ${prefix}/include)
+  endif()
+  add_library(anyattn_dep::${name} INTERFACE IMPORTED GLOBAL)
+  target_include_directories(anyattn_dep::${name} INTERFACE ${anyattn_headers})
+endfunction()
+
+# Makes GTest::gtest, GTest::gmock and their _main forms.
+function(anyattn_require_gtest)
+  find_package(GTest 1.12 CONFIG QUIET GLOBAL)
+  if(NOT GTest_FOUND)
+    anyattn_fetch_declared(gtest prefix)
+    find_package(GTest CONFIG REQUIRED GLOBAL PATHS ${prefix} NO_DEFAULT_PATH)
+  endif()
+endfunction()
+
+# Makes ZLIB::ZLIB. A fetched one is linked statically, so that nothing installed refers to the build folder.
+function(anyattn_require_zlib)
+  find_package(ZLIB QUIET GLOBAL)
+  if(NOT TARGET ZLIB::ZLIB)
+    anyattn_fetch_declared(zlib prefix)
+    add_library(ZLIB::ZLIB STATIC IMPORTED GLOBAL)
+    set_target_properties(ZLIB::ZLIB PROPERTIES
+      IMPORTED_LOCATION ${prefix}/lib/libz.a INTERFACE_INCLUDE_DIRECTORIES ${prefix}/include)
+  endif()
+endfunction()

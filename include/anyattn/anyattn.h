@@ -1,0 +1,248 @@
+/* anyattn's C ABI: the only symbols that the shared library exports.
+ *
+ * Structs that begin with `size` grow only at the end. Zero them, set `size` to their sizeof, and fill in what you
+ * need: zero is always the default. Every function may be called from any thread. */
+#ifndef ANYATTN_ANYATTN_H
+#define ANYATTN_ANYATTN_H
+
+/* NOLINTBEGIN(modernize-*, performance-enum-size, readability-identifier-naming): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __GNUC__
+#define ANYATTN_API __attribute__((visibility("default")))
+#else
+#define ANYATTN_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors ---- */
+
+typedef enum anyattn_status {
+  ANYATTN_OK = 0,
+  ANYATTN_INVALID_ARGUMENT = 1,   /* the call breaks a rule; the outputs are untouched */
+  ANYATTN_UNSUPPORTED = 2,        /* valid, but no kernel of this device covers it; the outputs are untouched */
+  ANYATTN_DEVICE_UNAVAILABLE = 3, /* no such device, or its back end cannot start */
+  ANYATTN_OUT_OF_MEMORY = 4,
+  ANYATTN_DEVICE_ERROR = 5,
+  ANYATTN_INTERNAL_ERROR = 6
+} anyattn_status;
+
+/* Why this thread's latest failing call failed. Valid until the thread's next failure. */
+ANYATTN_API const char* anyattn_last_error(void);
+
+ANYATTN_API const char* anyattn_version(void);
+
+/* ---- Tensors ---- */
+
+typedef enum anyattn_dtype {
+  ANYATTN_NONE = 0, /* marks an operand as absent */
+  ANYATTN_F32 = 1,
+  ANYATTN_F16 = 2,
+  ANYATTN_BF16 = 3,
+  ANYATTN_I32 = 4,
+  ANYATTN_I64 = 5,
+  ANYATTN_BOOL = 6 /* one byte; anything but 0 is true */
+} anyattn_dtype;
+
+#define ANYATTN_MAX_RANK 4
+
+/* A view of device memory. Other structs embed it, so it never grows. */
+typedef struct anyattn_tensor {
+  void* data;           /* a pointer, or a buffer handle on devices that have no pointers */
+  uint64_t byte_offset; /* from `data` to the element whose indices are all 0 */
+  int32_t dtype;        /* anyattn_dtype */
+  int32_t rank;
+  int64_t shape[ANYATTN_MAX_RANK];
+  int64_t strides[ANYATTN_MAX_RANK]; /* in elements; inputs may have any, zero and negative included */
+} anyattn_tensor;
+
+/* Bytes per element, or 0 for ANYATTN_NONE and unknown values. */
+ANYATTN_API size_t anyattn_dtype_size(int32_t dtype);
+ANYATTN_API const char* anyattn_dtype_name(int32_t dtype);
+
+/* Describes row-major memory. */
+ANYATTN_API anyattn_status anyattn_tensor_contiguous(void* data, int32_t dtype, int32_t rank, const int64_t* shape,
+                                                     anyattn_tensor* tensor);
+
+/* Converts `count` host values among f32, f16 and bf16, rounding to nearest even. */
+ANYATTN_API anyattn_status anyattn_convert(const void* from, int32_t from_dtype, void* to, int32_t to_dtype,
+                                           size_t count);
+
+/* ---- Back ends and devices ---- */
+
+typedef struct anyattn_device anyattn_device;
+
+/* Every back end that this release knows, built or not. The strings live as long as the library. */
+ANYATTN_API size_t anyattn_backend_count(void);
+ANYATTN_API const char* anyattn_backend_name(size_t backend);
+/* Why the back end has no device, or NULL when it has one. */
+ANYATTN_API const char* anyattn_backend_unavailable_reason(size_t backend);
+ANYATTN_API size_t anyattn_backend_device_count(size_t backend);
+ANYATTN_API const char* anyattn_backend_device_name(size_t backend, size_t index);
+
+/* Opens a device ("cpu", "cuda:1"), the first of a back end ("vulkan"), or "best". Plans keep their device alive;
+ * buffers must be freed before it closes. */
+ANYATTN_API anyattn_status anyattn_device_open(const char* name, anyattn_device** device);
+ANYATTN_API void anyattn_device_close(anyattn_device* device);
+ANYATTN_API const char* anyattn_device_name(const anyattn_device* device);
+ANYATTN_API const char* anyattn_device_description(const anyattn_device* device);
+/* The kernels that this device can run, preferred first. */
+ANYATTN_API size_t anyattn_device_kernel_count(const anyattn_device* device);
+ANYATTN_API const char* anyattn_device_kernel_name(const anyattn_device* device, size_t index);
+
+/* Waits for the work queued on `stream` (NULL: the default stream). */
+ANYATTN_API anyattn_status anyattn_device_synchronize(anyattn_device* device, void* stream);
+
+/* Buffers begin on a multiple of 256 bytes. Copies run on the default stream and return when they are complete. */
+ANYATTN_API anyattn_status anyattn_buffer_allocate(anyattn_device* device, uint64_t bytes, void** buffer);
+ANYATTN_API void anyattn_buffer_free(anyattn_device* device, void* buffer);
+ANYATTN_API anyattn_status anyattn_buffer_upload(anyattn_device* device, void* buffer, uint64_t byte_offset,
+                                                 const void* host, uint64_t bytes);
+ANYATTN_API anyattn_status anyattn_buffer_download(anyattn_device* device, const void* buffer, uint64_t byte_offset,
+                                                   void* host, uint64_t bytes);
+
+/* The size of the CPU pool. 0 restores the default: the CPUs that affinity and the cgroup quota allow. */
+ANYATTN_API anyattn_status anyattn_set_num_threads(int32_t threads);
+ANYATTN_API int32_t anyattn_num_threads(void);
+
+/* ---- Attention ---- */
+
+typedef enum anyattn_pass { ANYATTN_FORWARD = 0, ANYATTN_BACKWARD = 1 } anyattn_pass;
+
+/* The order of the axes of q, k, v, out and their gradients, where they have four. */
+typedef enum anyattn_layout { ANYATTN_BHSD = 0, ANYATTN_BSHD = 1 } anyattn_layout;
+
+typedef struct anyattn_options {
+  size_t size;
+  const char* kernel;                 /* forces one by name; NULL picks the first that covers the problem */
+  uint64_t seed;                      /* for dropout, unless operands.seed is given */
+  double scale;                       /* with has_scale; default 1 / sqrt(D) */
+  double softcap;                     /* 0: none */
+  double dropout;                     /* in [0, 1) */
+  int32_t layout;                     /* anyattn_layout */
+  int32_t window_left, window_right;  /* inclusive distances, each with its has_ flag */
+  int32_t q_offset;                   /* with has_q_offset; by default the last query sees the last key */
+  int32_t block_q, block_kv;          /* force tile sizes */
+  int32_t threads;                    /* CPU: the most threads that will share one run; default anyattn_num_threads() */
+  int32_t max_seqlen_q, max_seqlen_k; /* the longest sequences: hints for tiling, which never affect correctness */
+  uint8_t causal;
+  uint8_t has_scale, has_window_left, has_window_right, has_q_offset;
+  uint8_t deterministic;   /* backward gives the same bits on every run */
+  uint8_t batch_invariant; /* forward gives a row the same bits in any batch, chunk or cache, on any thread count */
+  uint8_t reserved[5];     /* zero */
+} anyattn_options;
+
+/* In a packed batch q, out and their gradients are (total_q, H, D) and lse is (H, total_q); with cu_seqlens_k, k and v
+ * are (total_k, Hkv, D). A pass ignores the operands that belong to the other. */
+typedef struct anyattn_operands {
+  size_t size;
+  anyattn_tensor q;   /* B x H x Lq x D */
+  anyattn_tensor k;   /* B x Hkv x Lk x D */
+  anyattn_tensor v;   /* B x Hkv x Lk x Dv */
+  anyattn_tensor out; /* B x H x Lq x Dv; forward writes it and backward reads it */
+  anyattn_tensor lse; /* B x H x Lq, f32; likewise, and optional in forward */
+
+  anyattn_tensor d_out;      /* backward reads it; as out */
+  anyattn_tensor d_lse;      /* optional; as lse */
+  anyattn_tensor dq, dk, dv; /* backward writes them; as q, k and v */
+  anyattn_tensor dbias;      /* optional; bias's shape, in its dtype or f32 */
+  anyattn_tensor dsinks;     /* optional; as sinks */
+
+  anyattn_tensor q_lengths, kv_lengths, q_offsets; /* optional; B, i32 */
+  anyattn_tensor cu_seqlens_q, cu_seqlens_k;       /* optional; B + 1, i32 */
+  anyattn_tensor mask;                             /* optional; bool, broadcasts to B x H x Lq x Lk */
+  anyattn_tensor bias;                             /* optional; f32 or k's dtype, broadcasts likewise */
+  anyattn_tensor alibi_slopes;                     /* optional; H or B x H, f32 */
+  anyattn_tensor sinks;                            /* optional; H, f32 */
+  anyattn_tensor seed;                             /* optional; one i64, read when the kernel runs */
+
+  /* Optional, forward only, never with cu_seqlens_k; B x max_pages, i32. k and v then hold pages: their batch axis
+   * counts pages and their length is the page size. Key j of entry b is row j % page size of page
+   * page_table[b][j / page size], and Lk is max_pages x page size. */
+  anyattn_tensor page_table;
+} anyattn_operands;
+
+/* Where and with what a call runs. A NULL launch means all defaults. */
+typedef struct anyattn_launch {
+  size_t size;
+  void* stream;              /* a cudaStream_t, or what an interop header gives */
+  void* workspace;           /* device memory, with any contents, that no concurrent run uses */
+  uint64_t workspace_offset; /* to a multiple of 16 bytes */
+  uint64_t workspace_bytes;
+  /* CPU: with a count above 0 the call does only this thread's share, and leaves the pool alone. Call it once for each
+   * index with the same operands and workspace, in any order or at once; the shares never wait for one another. */
+  int32_t thread_index, thread_count;
+} anyattn_launch;
+
+/* Plans and runs in one step, taking scratch memory from the device unless `launch` brings enough. */
+ANYATTN_API anyattn_status anyattn_run(anyattn_device* device, int32_t pass, const anyattn_options* options,
+                                       const anyattn_operands* operands, const anyattn_launch* launch);
+
+/* A validated problem with its kernel chosen. Immutable, so threads may share it. */
+typedef struct anyattn_plan anyattn_plan;
+
+typedef struct anyattn_plan_info {
+  size_t size;
+  const char* kernel; /* lives as long as the plan */
+  uint64_t workspace_bytes;
+  int32_t block_q, block_kv;
+} anyattn_plan_info;
+
+/* Reads the operands' dtypes, shapes, strides and alignment, never their contents. NULL data counts as aligned. */
+ANYATTN_API anyattn_status anyattn_plan_create(anyattn_device* device, int32_t pass, const anyattn_options* options,
+                                               const anyattn_operands* operands, anyattn_plan** plan);
+ANYATTN_API void anyattn_plan_destroy(anyattn_plan* plan);
+ANYATTN_API anyattn_status anyattn_plan_get_info(const anyattn_plan* plan, anyattn_plan_info* info);
+
+/* Neither allocates nor waits for a GPU, and can be captured in a CUDA graph. The operands may differ from the
+ * planned ones only in their addresses. */
+ANYATTN_API anyattn_status anyattn_plan_run(const anyattn_plan* plan, const anyattn_operands* operands,
+                                            const anyattn_launch* launch);
+
+/* Runs the plan `repeats` times back to back, waits, and gives the mean seconds per run by the device's own clock. */
+ANYATTN_API anyattn_status anyattn_plan_time(const anyattn_plan* plan, const anyattn_operands* operands,
+                                             const anyattn_launch* launch, int32_t repeats, double* seconds);
+
+/* Results over disjoint sets of keys, and where their combination goes. Three-axis outs are packed batches. */
+typedef struct anyattn_merge_operands {
+  size_t size;
+  size_t count;
+  const anyattn_tensor* outs; /* `count` of one shape and dtype */
+  const anyattn_tensor* lses;
+  anyattn_tensor out; /* the parts' shape; any float dtype */
+  anyattn_tensor lse; /* optional */
+  int32_t layout;     /* anyattn_layout */
+  int32_t reserved;   /* zero */
+} anyattn_merge_operands;
+
+/* Of `launch`, only the stream applies. */
+ANYATTN_API anyattn_status anyattn_merge(anyattn_device* device, const anyattn_merge_operands* operands,
+                                         const anyattn_launch* launch);
+
+/* New keys and values, and where in a cache they go. A contiguous cache's pages are its batch entries. */
+typedef struct anyattn_append_operands {
+  size_t size;
+  anyattn_tensor k_cache; /* pages x Hkv x page size x D; only the given slots are written */
+  anyattn_tensor v_cache; /* likewise, with Dv; absent, with v, where the values are a view of the keys */
+  anyattn_tensor k, v;    /* B x Hkv x L x D and Dv, or packed (T, Hkv, D); each in the caches' dtype or f32 */
+  /* B x L, or T; i32 or i64; page x page size + row. A slot outside the cache, such as -1, is skipped. Each element of
+   * a slot given twice comes from either row. */
+  anyattn_tensor slots;
+  int32_t layout;   /* anyattn_layout */
+  int32_t reserved; /* zero */
+} anyattn_append_operands;
+
+/* Neither allocates device memory nor waits for a GPU. Of `launch`, only the stream applies. */
+ANYATTN_API anyattn_status anyattn_append_kv(anyattn_device* device, const anyattn_append_operands* operands,
+                                             const anyattn_launch* launch);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, performance-enum-size, readability-identifier-naming) */
+
+#endif

@@ -1,0 +1,121 @@
+// The arguments of a call. anyattn.h gives each field's shape, dtype and default.
+#pragma once
+
+#include <anyattn/anyattn.h>
+
+#include <anyattn/view.hpp>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace anyattn {
+
+enum class Pass : uint8_t { forward = ANYATTN_FORWARD, backward = ANYATTN_BACKWARD };
+enum class Layout : uint8_t { bhsd = ANYATTN_BHSD, bshd = ANYATTN_BSHD };
+
+// Every member has an initialiser, so that -Wextra accepts designated initialisers that omit some.
+// NOLINTBEGIN(readability-redundant-member-init)
+
+// Inclusive distances from a query's position.
+struct Window {
+  std::optional<int32_t> left{};
+  std::optional<int32_t> right{};
+};
+
+struct Options {
+  Layout layout = Layout::bhsd;
+  bool causal = false;
+  Window window{};
+  std::optional<int32_t> q_offset{};
+  std::optional<double> scale{};
+  double softcap = 0;
+  double dropout = 0;
+  uint64_t seed = 0;
+  bool deterministic = false;
+  bool batch_invariant = false;
+  int32_t max_seqlen_q = 0;
+  int32_t max_seqlen_k = 0;
+  int32_t block_q = 0;
+  int32_t block_kv = 0;
+  int32_t threads = 0;
+  std::string kernel{};
+
+  // Points into `kernel`.
+  [[nodiscard]] anyattn_options c() const {
+    anyattn_options options{};
+    options.size = sizeof options;
+    options.kernel = kernel.empty() ? nullptr : kernel.c_str();
+    options.seed = seed;
+    options.scale = scale.value_or(0);
+    options.softcap = softcap;
+    options.dropout = dropout;
+    options.layout = static_cast<int32_t>(layout);
+    options.window_left = window.left.value_or(0);
+    options.window_right = window.right.value_or(0);
+    options.q_offset = q_offset.value_or(0);
+    options.block_q = block_q;
+    options.block_kv = block_kv;
+    options.threads = threads;
+    options.max_seqlen_q = max_seqlen_q;
+    options.max_seqlen_k = max_seqlen_k;
+    options.causal = static_cast<uint8_t>(causal);
+    options.has_scale = static_cast<uint8_t>(scale.has_value());
+    options.has_window_left = static_cast<uint8_t>(window.left.has_value());
+    options.has_window_right = static_cast<uint8_t>(window.right.has_value());
+    options.has_q_offset = static_cast<uint8_t>(q_offset.has_value());
+    options.deterministic = static_cast<uint8_t>(deterministic);
+    options.batch_invariant = static_cast<uint8_t>(batch_invariant);
+    return options;
+  }
+};
+
+struct Operands {
+  View q{}, k{}, v{}, out{}, lse{};
+  View d_out{}, d_lse{}, dq{}, dk{}, dv{}, dbias{}, dsinks{};
+  View q_lengths{}, kv_lengths{}, q_offsets{}, cu_seqlens_q{}, cu_seqlens_k{};
+  View mask{}, bias{}, alibi_slopes{}, sinks{}, seed{}, page_table{};
+
+  [[nodiscard]] anyattn_operands c() const {
+    return {.size = sizeof(anyattn_operands),
+            .q = q.c(),
+            .k = k.c(),
+            .v = v.c(),
+            .out = out.c(),
+            .lse = lse.c(),
+            .d_out = d_out.c(),
+            .d_lse = d_lse.c(),
+            .dq = dq.c(),
+            .dk = dk.c(),
+            .dv = dv.c(),
+            .dbias = dbias.c(),
+            .dsinks = dsinks.c(),
+            .q_lengths = q_lengths.c(),
+            .kv_lengths = kv_lengths.c(),
+            .q_offsets = q_offsets.c(),
+            .cu_seqlens_q = cu_seqlens_q.c(),
+            .cu_seqlens_k = cu_seqlens_k.c(),
+            .mask = mask.c(),
+            .bias = bias.c(),
+            .alibi_slopes = alibi_slopes.c(),
+            .sinks = sinks.c(),
+            .seed = seed.c(),
+            .page_table = page_table.c()};
+  }
+};
+
+// NOLINTEND(readability-redundant-member-init)
+
+struct Launch {
+  void* stream = nullptr;
+  void* workspace = nullptr;
+  uint64_t workspace_offset = 0;
+  uint64_t workspace_bytes = 0;
+  int32_t thread_index = 0;
+  int32_t thread_count = 0;
+
+  [[nodiscard]] anyattn_launch c() const {
+    return {sizeof(anyattn_launch), stream, workspace, workspace_offset, workspace_bytes, thread_index, thread_count};
+  }
+};
+
+}  // namespace anyattn

@@ -1,0 +1,22 @@
+add_library(anyattn_core OBJECT
+  core/append.cpp core/dtype.cpp core/error.cpp core/features.cpp core/kernel_choice.cpp core/merge.cpp core/plan.cpp
+  core/tensor_check.cpp core/validate.cpp core/validate_operands.cpp)
+target_include_directories(anyattn_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+
+add_library(anyattn SHARED api/attention.cpp api/backends.cpp api/boundary.cpp api/device.cpp api/metal.cpp api/tensor.cpp
+  api/webgpu.cpp)
+add_library(anyattn::anyattn ALIAS anyattn)
+target_include_directories(anyattn PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+# A parent project in C alone has no C++ compiler to ask this of.
+target_compile_features(anyattn INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
+target_compile_definitions(anyattn PRIVATE ANYATTN_VERSION_STRING="${PROJECT_VERSION}")
+target_link_libraries(anyattn PRIVATE anyattn_core)
+if(NOT APPLE)
+  # Hidden visibility alone would still export the standard library's templates and the CUDA runtime.
+  target_link_options(anyattn PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+endif()
+
+# Each back end links itself into the library.
+add_subdirectory(cpu)
+add_subdirectory(cuda)
+add_subdirectory(shader)

@@ -1,0 +1,164 @@
+// The one list of back ends, and the entry points that find devices in it.
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <new>
+#include <ranges>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "api/boundary.hpp"
+#include "api/metal.hpp"
+#include "cpu/backend.hpp"
+
+#ifdef ANYATTN_WITH_CUDA
+#include "cuda/backend.hpp"
+#endif
+
+#ifdef ANYATTN_WITH_SHADERS
+#include "shader/backend.hpp"
+#endif
+
+namespace anyattn::api {
+namespace {
+
+// A back end starts when it is first asked for, so that a CPU user never loads a GPU driver.
+class Backend {
+ public:
+  Backend(const char* name, core::Devices (*list)()) : name_(name), list_(list) {}
+
+  [[nodiscard]] const char* name() const { return name_; }
+
+  // A start that runs out of memory is tried again; any other failure is final.
+  const core::Devices& devices() {
+    if (has_started_) return devices_;
+    const std::scoped_lock lock(mutex_);
+    try {
+      if (!has_started_) devices_ = list_();
+    } catch (const std::bad_alloc&) {
+      throw;
+    } catch (const std::exception& error) {
+      unavailable_reason_ = error.what();
+    }
+    has_started_ = true;
+    return devices_;
+  }
+
+  const char* unavailable_reason() { return devices().empty() ? unavailable_reason_.c_str() : nullptr; }
+
+ private:
+  const char* name_;
+  core::Devices (*list_)();
+  std::mutex mutex_;
+  std::atomic<bool> has_started_ = false;
+  core::Devices devices_;
+  std::string unavailable_reason_;
+};
+
+core::Devices cuda_devices() {
+#ifdef ANYATTN_WITH_CUDA
+  return cuda::devices();
+#else
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no CUDA back end, which needs the CUDA toolkit");
+#endif
+}
+
+#ifdef ANYATTN_WITH_SHADERS
+core::Devices vulkan_devices() { return shader::devices("vulkan", drivers::vulkan_adapters()); }
+#else
+core::Devices vulkan_devices() {
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no shaders, which need slangc");
+}
+#endif
+
+core::Devices webgpu_devices() {
+#ifdef ANYATTN_WITH_WEBGPU
+  return shader::devices("webgpu", drivers::webgpu_adapters());
+#else
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
+                    "this build has no WebGPU back end, which needs slangc and wgpu-native");
+#endif
+}
+
+// Fastest last. Never destroyed, so that calls made while the process exits still work.
+std::array<Backend, 5>& backends() {
+  static auto* const all = new std::array<Backend, 5>{{{"cpu", cpu::devices},
+                                                       {"webgpu", webgpu_devices},
+                                                       {"vulkan", vulkan_devices},
+                                                       {"metal", metal_devices},
+                                                       {"cuda", cuda_devices}}};
+  return *all;
+}
+
+std::shared_ptr<core::Device> find_device(std::string_view name) {
+  std::vector<std::string> known;
+  for (Backend& backend : std::views::reverse(backends())) {
+    known.emplace_back(backend.name());
+    if (name == "best" && !backend.devices().empty() && !backend.devices().front()->is_software) {
+      return backend.devices().front();
+    }
+    if (name.substr(0, name.find(':')) != backend.name()) continue;
+    if (const char* reason = backend.unavailable_reason()) {
+      throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text("device \"", name, "\" is unavailable: ", reason));
+    }
+    if (name == backend.name()) return backend.devices().front();
+    std::vector<std::string> present;
+    for (const auto& device : backend.devices()) {
+      if (device->name == name) return device;
+      present.push_back(device->name);
+    }
+    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
+                      core::text("there is no device \"", name, "\", only ", core::listed(present)));
+  }
+  known.emplace_back("best");
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
+                    core::text("there is no device \"", name, "\"; try ", core::listed(known, " or ")));
+}
+
+}  // namespace
+}  // namespace anyattn::api
+
+using anyattn::api::backends;
+using anyattn::api::guarded;
+using anyattn::api::required;
+
+size_t anyattn_backend_count() {
+  size_t count = 0;
+  guarded([&] { count = backends().size(); });
+  return count;
+}
+
+const char* anyattn_backend_name(size_t backend) {
+  return backend < anyattn_backend_count() ? backends()[backend].name() : nullptr;
+}
+
+const char* anyattn_backend_unavailable_reason(size_t backend) {
+  if (backend >= anyattn_backend_count()) return "there is no such back end";
+  const char* reason = "the host is out of memory";
+  guarded([&] { reason = backends()[backend].unavailable_reason(); });
+  return reason;
+}
+
+size_t anyattn_backend_device_count(size_t backend) {
+  size_t count = 0;
+  if (backend < anyattn_backend_count()) guarded([&] { count = backends()[backend].devices().size(); });
+  return count;
+}
+
+const char* anyattn_backend_device_name(size_t backend, size_t index) {
+  return index < anyattn_backend_device_count(backend) ? backends()[backend].devices()[index]->name.c_str() : nullptr;
+}
+
+anyattn_status anyattn_device_open(const char* name, anyattn_device** device) {
+  return guarded([&] {
+    anyattn_device*& result = required(device, "device");
+    result = new anyattn_device{anyattn::api::find_device(&required(name, "name"))};
+  });
+}
+
+anyattn_status anyattn_set_num_threads(int32_t threads) {
+  return guarded([&] { anyattn::cpu::set_num_threads(threads); });
+}
+
+int32_t anyattn_num_threads() { return anyattn::cpu::num_threads(); }

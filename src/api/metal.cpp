@@ -1,0 +1,102 @@
+// Metal's devices, and the entry points of anyattn/metal.h.
+#include "api/metal.hpp"
+
+#include <anyattn/metal.h>
+
+#include "api/boundary.hpp"
+
+using anyattn::api::guarded;
+
+#ifdef ANYATTN_WITH_METAL
+
+#include "api/self_test.hpp"
+#include "drivers/metal/interop.hpp"
+#include "shader/backend.hpp"
+
+using anyattn::api::required;
+using anyattn::core::refuse;
+namespace metal = anyattn::drivers::metal;
+
+namespace {
+
+constexpr const char* kName = "metal:engine";
+
+anyattn::shader::Queue& queue_of(anyattn_device* device) {
+  return anyattn::shader::queue_of(*required(device, "device").device, kName);
+}
+
+void* given(void* object, const char* name) {
+  if (object == nullptr) refuse(name, " is null");
+  return object;
+}
+
+}  // namespace
+
+anyattn::core::Devices anyattn::api::metal_devices() {
+  core::Devices sound;
+  std::vector<std::string> faults;
+  for (const auto& device : shader::devices("metal", drivers::metal_adapters())) {
+    try {
+      require_self_test(device);
+      sound.push_back(device);
+    } catch (const core::Error& fault) {
+      faults.emplace_back(fault.what());
+    }
+  }
+  if (sound.empty()) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::listed(faults));
+  return sound;
+}
+
+anyattn_status anyattn_metal_device_adopt(void* command_queue, anyattn_device** device) {
+  return guarded([&] {
+    anyattn_device*& result = required(device, "device");
+    const auto made = anyattn::shader::device(kName, metal::adopted_queue(given(command_queue, "command_queue")));
+    anyattn::api::require_self_test(made);
+    result = new anyattn_device{made};
+  });
+}
+
+anyattn_status anyattn_metal_buffer_adopt(anyattn_device* device, void* buffer, void** handle) {
+  return guarded([&] {
+    void*& result = required(handle, "handle");
+    anyattn::shader::Queue& queue = queue_of(device);
+    const anyattn::drivers::Binding whole = metal::adopted_buffer(queue.driver(), given(buffer, "buffer"));
+    if (whole.bytes % anyattn::core::kVectorBytes != 0) {
+      refuse("buffer has ", whole.bytes, " bytes, but must have a multiple of ", anyattn::core::kVectorBytes);
+    }
+    result = queue.adopt(whole.memory, whole.bytes);
+  });
+}
+
+anyattn_status anyattn_metal_stream_open(anyattn_device* device, void* encoder, void** stream) {
+  return guarded([&] {
+    void*& result = required(stream, "stream");
+    anyattn::shader::Queue& queue = queue_of(device);
+    result = queue.open_stream(metal::adopted_encoder(queue.driver(), given(encoder, "encoder")));
+  });
+}
+
+void anyattn_metal_stream_close(anyattn_device* device, void* stream) {
+  if (stream != nullptr) guarded([&] { queue_of(device).close_stream(stream); });
+}
+
+#else
+
+anyattn::core::Devices anyattn::api::metal_devices() {
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no Metal back end, which needs macOS and slangc");
+}
+
+namespace {
+
+anyattn_status absent() { return guarded(anyattn::api::metal_devices); }
+
+}  // namespace
+
+// NOLINTBEGIN(readability-named-parameter)
+anyattn_status anyattn_metal_device_adopt(void*, anyattn_device**) { return absent(); }
+anyattn_status anyattn_metal_buffer_adopt(anyattn_device*, void*, void**) { return absent(); }
+anyattn_status anyattn_metal_stream_open(anyattn_device*, void*, void**) { return absent(); }
+void anyattn_metal_stream_close(anyattn_device*, void*) {}
+// NOLINTEND(readability-named-parameter)
+
+#endif

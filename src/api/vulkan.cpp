@@ -1,0 +1,84 @@
+// The entry points of anyattn/vulkan.h.
+#include <anyattn/vulkan.h>
+
+#include "api/boundary.hpp"
+
+using anyattn::api::guarded;
+
+#ifdef ANYATTN_WITH_SHADERS
+
+#include "drivers/vulkan/driver.hpp"
+#include "shader/backend.hpp"
+
+using anyattn::api::required;
+using anyattn::core::refuse;
+namespace vulkan = anyattn::drivers::vulkan;
+
+namespace {
+
+constexpr const char* kName = "vulkan:engine";
+
+anyattn::shader::Queue& queue_of(anyattn_device* device) {
+  return anyattn::shader::queue_of(*required(device, "device").device, kName);
+}
+
+void require_handle(const void* handle, const char* name) {
+  if (handle == nullptr) refuse(name, " is null");
+}
+
+}  // namespace
+
+anyattn_status anyattn_vulkan_device_adopt(const anyattn_vulkan_engine* engine, anyattn_device** device) {
+  return guarded([&] {
+    anyattn_device*& result = required(device, "device");
+    const auto given = anyattn::api::current_form(&required(engine, "engine"), "engine");
+    require_handle(given.instance, "engine.instance");
+    require_handle(given.physical_device, "engine.physical_device");
+    require_handle(given.device, "engine.device");
+    require_handle(given.queue, "engine.queue");
+    if (given.reserved != 0) refuse("engine.reserved is not zero");
+    result = new anyattn_device{anyattn::shader::device(kName, vulkan::adapter_for(given))};
+  });
+}
+
+anyattn_status anyattn_vulkan_buffer_adopt(anyattn_device* device, VkBuffer buffer, uint64_t bytes, void** handle) {
+  return guarded([&] {
+    void*& result = required(handle, "handle");
+    anyattn::shader::Queue& queue = queue_of(device);
+    require_handle(buffer, "buffer");
+    if (bytes % anyattn::core::kVectorBytes != 0 || bytes > anyattn::shader::kMaxAllocationBytes) {
+      refuse("bytes is ", bytes, ", but must be a multiple of ", anyattn::core::kVectorBytes, " within the buffer");
+    }
+    result = queue.adopt(vulkan::memory_for(buffer), bytes);
+  });
+}
+
+anyattn_status anyattn_vulkan_stream_open(anyattn_device* device, VkCommandBuffer commands, void** stream) {
+  return guarded([&] {
+    void*& result = required(stream, "stream");
+    anyattn::shader::Queue& queue = queue_of(device);
+    require_handle(commands, "commands");
+    result = queue.open_stream(vulkan::stream_for(queue.driver(), commands));
+  });
+}
+
+void anyattn_vulkan_stream_close(anyattn_device* device, void* stream) {
+  if (stream != nullptr) guarded([&] { queue_of(device).close_stream(stream); });
+}
+
+#else
+
+namespace {
+
+anyattn_status absent() {
+  return guarded([] { throw anyattn::core::Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no Vulkan back end"); });
+}
+
+}  // namespace
+
+anyattn_status anyattn_vulkan_device_adopt(const anyattn_vulkan_engine*, anyattn_device**) { return absent(); }
+anyattn_status anyattn_vulkan_buffer_adopt(anyattn_device*, VkBuffer_T*, uint64_t, void**) { return absent(); }
+anyattn_status anyattn_vulkan_stream_open(anyattn_device*, VkCommandBuffer_T*, void**) { return absent(); }
+void anyattn_vulkan_stream_close(anyattn_device*, void*) {}
+
+#endif

@@ -1,0 +1,52 @@
+// The entry points of anyattn/webgpu.h.
+#include <anyattn/webgpu.h>
+
+#include "api/boundary.hpp"
+
+using anyattn::api::guarded;
+
+#ifdef ANYATTN_WITH_WEBGPU
+
+#include "drivers/webgpu/interop.hpp"
+#include "shader/backend.hpp"
+
+using anyattn::api::required;
+namespace webgpu = anyattn::drivers::webgpu;
+
+anyattn_status anyattn_webgpu_device_adopt(const anyattn_webgpu_engine* engine, anyattn_device** device) {
+  return guarded([&] {
+    anyattn_device*& result = required(device, "device");
+    const auto given = anyattn::api::current_form(&required(engine, "engine"), "engine");
+    if (given.device == nullptr) anyattn::core::refuse("engine.device is null");
+    result = new anyattn_device{anyattn::shader::device("webgpu:engine", webgpu::adopted_device(given))};
+  });
+}
+
+anyattn_status anyattn_webgpu_buffer_adopt(anyattn_device* device, WGPUBufferImpl* buffer, void** handle) {
+  return guarded([&] {
+    void*& result = required(handle, "handle");
+    anyattn::shader::Queue& queue = anyattn::shader::queue_of(*required(device, "device").device, "webgpu:engine");
+    if (buffer == nullptr) anyattn::core::refuse("buffer is null");
+    const anyattn::drivers::Binding whole = webgpu::adopted_buffer(queue.driver(), buffer);
+    if (whole.bytes % anyattn::core::kVectorBytes != 0) {
+      anyattn::core::refuse("buffer has ", whole.bytes, " bytes, but must have a multiple of ",
+                            anyattn::core::kVectorBytes);
+    }
+    result = queue.adopt(whole.memory, whole.bytes);
+  });
+}
+
+#else
+
+namespace {
+
+anyattn_status absent() {
+  return guarded([] { throw anyattn::core::Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no WebGPU back end"); });
+}
+
+}  // namespace
+
+anyattn_status anyattn_webgpu_device_adopt(const anyattn_webgpu_engine*, anyattn_device**) { return absent(); }
+anyattn_status anyattn_webgpu_buffer_adopt(anyattn_device*, WGPUBufferImpl*, void**) { return absent(); }
+
+#endif

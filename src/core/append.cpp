@@ -1,0 +1,63 @@
+#include "core/append.hpp"
+
+#include <array>
+
+#include "core/error.hpp"
+#include "core/tensor_check.hpp"
+#include "rules/visibility.h"
+
+namespace anyattn::core {
+namespace {
+
+AxisOrder slot_order(bool packed) {
+  static constexpr std::array kAxes = {&Axes::batch, &Axes::row};
+  if (packed) return {std::span(kAxes).subspan(1), "total length"};
+  return {kAxes, "batch, length"};
+}
+
+TensorLayout own_layout(const NamedTensor& given, const AxisOrder& order) {
+  if (given.present()) require_well_formed(given);
+  return logical_layout(given, order);
+}
+
+}  // namespace
+
+Append Append::validated(const anyattn_append_operands& operands) {
+  const NamedTensor k_cache{"k_cache", operands.k_cache};
+  const NamedTensor v_cache{"v_cache", operands.v_cache};
+  const NamedTensor k{"k", operands.k};
+  const NamedTensor v{"v", operands.v};
+  const NamedTensor slots{"slots", operands.slots};
+  const bool packed = k.tensor.rank == 3;
+  const AxisOrder cache_order = matrix_order(operands.layout, false);
+  const AxisOrder fresh_order = matrix_order(operands.layout, packed);
+  const TensorLayout pages = own_layout(k_cache, cache_order);
+  require_dtype(k_cache, {DType::f32, DType::f16, DType::bf16});
+  const Axes rows = own_layout(k, fresh_order).extent;
+  const int64_t slot_count = pages.extent.batch * pages.extent.row;
+  if (slot_count >= rules::kPositionLimit) refuse("k_cache has ", slot_count, " slots, but the limit is 2^30 - 1");
+
+  const auto part = [&](const NamedTensor& cache, const NamedTensor& fresh, const char* source) {
+    const int64_t columns = own_layout(cache, cache_order).extent.column;
+    const Axes cache_extent{pages.extent.batch, pages.extent.head, pages.extent.row, columns};
+    const Axes fresh_extent{rows.batch, pages.extent.head, rows.row, columns};
+    const AppendPart result{bound_tensor(cache, cache_order, cache_extent, "k_cache", {pages.dtype}),
+                            bound_tensor(fresh, fresh_order, fresh_extent, source, {pages.dtype, DType::f32})};
+    require_distinct_elements(cache);
+    return result;
+  };
+  Append append;
+  append.parts.push_back(part(k_cache, k, "k_cache"));
+  if (v_cache.present() || v.present()) {
+    append.parts.push_back(part(v_cache, v, "k and v_cache"));
+    require_separate(v_cache, k_cache);
+    require_separate(v_cache, v);
+  }
+  require_separate(k_cache, k);
+  append.slots = bound_tensor(slots, slot_order(packed), rows, "k", {DType::i32, DType::i64});
+  append.slot_count = static_cast<int>(slot_count);
+  append.page_size = slot_count == 0 ? 1 : static_cast<int>(pages.extent.row);
+  return append;
+}
+
+}  // namespace anyattn::core

@@ -1,0 +1,82 @@
+// What a back end implements: devices, their ranked kernels, and the executables that kernels prepare.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/append.hpp"
+#include "core/error.hpp"
+#include "core/merge.hpp"
+#include "core/problem.hpp"
+
+namespace anyattn::core {
+
+struct Launch {
+  void* stream = nullptr;
+  Buffer workspace;  // aligned to kVectorBytes; holds anything
+  int thread_index = 0;
+  int thread_count = 0;  // 0: the device's own threads
+};
+
+// A kernel prepared for one problem. It keeps no state between runs, so threads may share it.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  // Neither allocates nor waits for a GPU. A refusal comes before any output is written.
+  virtual void run(const Buffers& buffers, const Launch& launch) const = 0;
+
+  int block_q = 0;
+  int block_kv = 0;
+  uint64_t workspace_bytes = 0;
+};
+
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+
+  [[nodiscard]] virtual const char* name() const = 0;
+  [[nodiscard]] virtual Features features() const = 0;
+
+  // Why a problem within features() is still beyond this kernel ("has no block_q of 48; it has 64 and 128"), or empty.
+  [[nodiscard]] virtual std::string objection(const Problem& problem) const = 0;
+
+  // Cheap enough to call before every run. The problem outlives the result.
+  [[nodiscard]] virtual std::unique_ptr<Executable> prepare(const Problem& problem) const = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual void* allocate(uint64_t bytes) = 0;
+  virtual void free(void* handle) noexcept = 0;
+  virtual void upload(Buffer to, const void* host, uint64_t bytes) = 0;
+  virtual void download(Buffer from, void* host, uint64_t bytes) = 0;
+  virtual void synchronize(void* stream) = 0;
+
+  // Lends `work` memory for what it queues on `stream`, without waiting for the device.
+  virtual void with_scratch(uint64_t bytes, void* stream, const std::function<void(Buffer)>& work) = 0;
+
+  // Seconds that the device spends on what `work` queues on the stream that it is given.
+  virtual double time(void* stream, const std::function<void(void* stream)>& work) = 0;
+
+  virtual void merge(const Merge& merge, void* stream) = 0;
+
+  // Neither allocates device memory nor waits for a GPU.
+  virtual void append(const Append& append, void* stream) = 0;
+
+  std::string name;
+  std::string description;
+  std::vector<std::unique_ptr<Kernel>> kernels;  // preferred first
+  bool is_host = false;      // the caller's threads can do its work, and alignment does not matter to it
+  bool is_software = false;  // a GPU that the CPU emulates, which is never the best device
+};
+
+// A back end lists its devices, or throws an Error that says why there are none.
+using Devices = std::vector<std::shared_ptr<Device>>;
+
+}  // namespace anyattn::core

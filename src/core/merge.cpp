@@ -1,0 +1,52 @@
+#include "core/merge.hpp"
+
+#include <string>
+
+#include "core/error.hpp"
+#include "core/tensor_check.hpp"
+
+namespace anyattn::core {
+namespace {
+
+BoundTensor bound(const NamedTensor& given, const AxisOrder& order, const Axes& extent,
+                  std::initializer_list<DType> dtypes) {
+  return bound_tensor(given, order, extent, "outs[0]", dtypes);
+}
+
+}  // namespace
+
+Merge Merge::validated(const anyattn_merge_operands& operands) {
+  if (operands.count == 0 || operands.outs == nullptr || operands.lses == nullptr) {
+    refuse("outs and lses are empty, but merge needs at least one part");
+  }
+  const NamedTensor first{"outs[0]", operands.outs[0]};
+  if (!first.present()) refuse(first.name, " is missing");
+  require_well_formed(first);
+  require_dtype(first, {DType::f32, DType::f16, DType::bf16});
+  const bool packed = first.tensor.rank == 3;
+  const AxisOrder order = matrix_order(operands.layout, packed);
+  const TensorLayout model = logical_layout(first, order);
+
+  Merge merge;
+  const NamedTensor out{"out", operands.out};
+  const NamedTensor lse{"lse", operands.lse};
+  merge.whole.out = bound(out, order, model.extent, {DType::f32, DType::f16, DType::bf16});
+  require_distinct_elements(out);
+  if (lse.present()) {
+    merge.whole.lse = bound(lse, lse_order(packed), model.extent, {DType::f32});
+    require_distinct_elements(lse);
+  }
+  for (size_t index = 0; index < operands.count; ++index) {
+    const std::string out_name = text("outs[", index, "]");
+    const std::string lse_name = text("lses[", index, "]");
+    const NamedTensor part_out{out_name, operands.outs[index]};
+    const NamedTensor part_lse{lse_name, operands.lses[index]};
+    merge.parts.push_back({bound(part_out, order, model.extent, {model.dtype}),
+                           bound(part_lse, lse_order(packed), model.extent, {DType::f32})});
+    require_separate(out, part_out);
+    if (lse.present()) require_separate(lse, part_lse);
+  }
+  return merge;
+}
+
+}  // namespace anyattn::core

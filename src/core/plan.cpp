@@ -1,0 +1,137 @@
+#include "core/plan.hpp"
+
+#include <string_view>
+#include <utility>
+
+#include "core/error.hpp"
+#include "core/kernel_choice.hpp"
+#include "core/tensor_check.hpp"
+
+namespace anyattn::core {
+namespace {
+
+bool same_but_for_address(const anyattn_tensor& given, const anyattn_tensor& planned) {
+  if (given.dtype != planned.dtype) return false;
+  if (planned.dtype == ANYATTN_NONE) return true;
+  if (given.rank != planned.rank) return false;
+  for (int axis = 0; axis < planned.rank; ++axis) {
+    if (given.shape[axis] != planned.shape[axis]) return false;
+    if (planned.shape[axis] > 1 && given.strides[axis] != planned.strides[axis]) return false;
+  }
+  return true;
+}
+
+std::string described(const NamedTensor& given) {
+  if (!given.present()) return "absent";
+  require_well_formed(given);
+  return text(name_of(dtype_from_c(given.tensor.dtype)), " ", shape_text(given.shape()), " with strides ",
+              shape_text({given.tensor.strides, given.shape().size()}));
+}
+
+// Kernels read the others element by element.
+bool is_loaded_in_vectors(Operand operand) {
+  using enum Operand;
+  return operand == q || operand == k || operand == v || operand == out || operand == d_out || operand == dq ||
+         operand == dk || operand == dv;
+}
+
+// Operands may interleave, as the slices of one gradient do, so only overlaps that are certain are refused.
+void require_outputs_apart(const Problem& problem, const anyattn_operands& operands) {
+  const auto named = [&](const OperandTraits& traits) { return NamedTensor{traits.name, operands.*traits.field}; };
+  PerOperand<Footprint> footprints;
+  for (const OperandTraits& traits : kOperands) {
+    if (problem[traits.operand]) footprints[traits.operand] = footprint_of(named(traits));
+  }
+  for (const OperandTraits& output : kOperands) {
+    if (output.access(problem.pass) != Access::written || !problem[output.operand]) continue;
+    for (const OperandTraits& other : kOperands) {
+      if (other.operand == output.operand || !problem[other.operand]) continue;
+      require_separate(named(output), named(other));
+      if (footprints[output.operand].covers_an_end_of(footprints[other.operand])) {
+        refuse(output.name, " overlaps ", other.name, ", but an output needs its own memory");
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Plan::Plan(std::shared_ptr<Device> device, Pass pass, const anyattn_options& options, const anyattn_operands& operands)
+    : device_(std::move(device)),
+      planned_(operands),
+      problem_(Problem::validated(pass, options, operands)),
+      kernel_(choose_kernel(*device_, problem_, options.kernel)),
+      executable_(kernel_.prepare(problem_)) {}
+
+Buffers Plan::checked_buffers(const anyattn_operands& operands) const {
+  Buffers buffers;
+  for (const OperandTraits& traits : kOperands) {
+    if (traits.access(problem_.pass) == Access::unused) continue;
+    const NamedTensor given{traits.name, operands.*traits.field};
+    if (!same_but_for_address(given.tensor, planned_.*traits.field)) {
+      refuse(given.name, " is ", described(given), ", but in the plan it is ",
+             described({traits.name, planned_.*traits.field}));
+    }
+    if (!given.present()) continue;
+    require_address(given);
+    if (!device_->is_host && is_loaded_in_vectors(traits.operand) && problem_[traits.operand].vector_aligned &&
+        !given.buffer().aligned_to(kVectorBytes)) {
+      refuse(given.name, "'s address is not a multiple of ", kVectorBytes, " bytes, but in the plan it is");
+    }
+    buffers[traits.operand] = given.buffer();
+  }
+  require_outputs_apart(problem_, operands);
+  return buffers;
+}
+
+Launch Plan::checked_launch(const anyattn_launch& launch) const {
+  const Buffer workspace{launch.workspace, launch.workspace_offset};
+  if (const uint64_t needed = executable_->workspace_bytes; needed > 0) {
+    const uint64_t given = launch.workspace == nullptr ? 0 : launch.workspace_bytes;
+    if (given < needed) refuse("workspace has ", given, " bytes, but the plan needs ", needed);
+    if (!workspace.aligned_to(kVectorBytes))
+      refuse("workspace's address is not a multiple of ", kVectorBytes, " bytes");
+  }
+  if (launch.thread_count != 0 && !device_->is_host) {
+    refuse("thread_count is ", launch.thread_count, ", but the caller's threads cannot do ", device_->name, "'s work");
+  }
+  if ((launch.thread_count != 0 || launch.thread_index != 0) &&
+      (launch.thread_index < 0 || launch.thread_index >= launch.thread_count)) {
+    refuse("thread_index is ", launch.thread_index, ", but must be from 0 to below thread_count, ",
+           launch.thread_count);
+  }
+  return {launch.stream, workspace, launch.thread_index, launch.thread_count};
+}
+
+void Plan::run(const anyattn_operands& operands, const anyattn_launch& launch) const {
+  const Buffers buffers = checked_buffers(operands);
+  executable_->run(buffers, checked_launch(launch));
+}
+
+void Plan::run_with_scratch(const anyattn_operands& operands, const anyattn_launch& launch) const {
+  const uint64_t needed = executable_->workspace_bytes;
+  if (needed == 0 || (launch.workspace != nullptr && launch.workspace_bytes >= needed)) {
+    run(operands, launch);
+    return;
+  }
+  device_->with_scratch(needed, launch.stream, [&](Buffer scratch) {
+    anyattn_launch supplied = launch;
+    supplied.workspace = scratch.handle;
+    supplied.workspace_offset = scratch.byte_offset;
+    supplied.workspace_bytes = needed;
+    run(operands, supplied);
+  });
+}
+
+double Plan::time(const anyattn_operands& operands, const anyattn_launch& launch, int repeats) const {
+  if (repeats < 1) refuse("repeats is ", repeats, ", but must be at least 1");
+  const Buffers buffers = checked_buffers(operands);
+  Launch timed = checked_launch(launch);
+  const double seconds = device_->time(launch.stream, [&](void* stream) {
+    timed.stream = stream;
+    for (int repeat = 0; repeat < repeats; ++repeat) executable_->run(buffers, timed);
+  });
+  return seconds / repeats;
+}
+
+}  // namespace anyattn::core

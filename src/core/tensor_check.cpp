@@ -1,0 +1,161 @@
+#include "core/tensor_check.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+#include "core/error.hpp"
+
+namespace anyattn::core {
+namespace {
+
+// Element counts and spans stay below this, so that byte sizes and their sums fit in 64 bits.
+constexpr double kElementLimit = 0x1p56;
+
+bool is_empty(const NamedTensor& given) { return std::ranges::count(given.shape(), 0) > 0; }
+
+}  // namespace
+
+AxisOrder matrix_order(int32_t layout, bool packed) {
+  static constexpr std::array kBhsd = {&Axes::batch, &Axes::head, &Axes::row, &Axes::column};
+  static constexpr std::array kBshd = {&Axes::batch, &Axes::row, &Axes::head, &Axes::column};
+  if (layout != ANYATTN_BHSD && layout != ANYATTN_BSHD) refuse("layout is ", layout, ", which is not bhsd or bshd");
+  if (packed) return {std::span(kBshd).subspan(1), "total length, heads, head dim"};
+  if (layout == ANYATTN_BSHD) return {kBshd, "batch, length, heads, head dim"};
+  return {kBhsd, "batch, heads, length, head dim"};
+}
+
+AxisOrder lse_order(bool packed) {
+  static constexpr std::array kAxes = {&Axes::batch, &Axes::head, &Axes::row};
+  if (packed) return {std::span(kAxes).subspan(1), "heads, total length"};
+  return {kAxes, "batch, heads, length"};
+}
+
+std::string shape_text(std::span<const int64_t> shape) {
+  std::vector<std::string> extents;
+  for (const int64_t extent : shape) extents.push_back(std::to_string(extent));
+  return text("(", listed(extents, ", "), ")");
+}
+
+void require_well_formed(const NamedTensor& given) {
+  const anyattn_tensor& tensor = given.tensor;
+  if (dtype_from_c(tensor.dtype) == DType::none) {
+    refuse(given.name, " has dtype ", tensor.dtype, ", which is not that of any element");
+  }
+  if (tensor.rank < 0 || tensor.rank > ANYATTN_MAX_RANK) {
+    refuse(given.name, " has ", tensor.rank, " axes, but a tensor has 0 to ", ANYATTN_MAX_RANK);
+  }
+  double count = 1;
+  double span = 0;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] < 0)
+      refuse(given.name, " has shape ", shape_text(given.shape()), ", with a negative extent");
+    const auto extent = static_cast<double>(std::max<int64_t>(tensor.shape[axis], 1));
+    count *= extent;
+    span += (extent - 1) * std::abs(static_cast<double>(tensor.strides[axis]));
+  }
+  if (count >= kElementLimit || span >= kElementLimit) {
+    refuse(given.name, " has shape ", shape_text(given.shape()), " and strides ",
+           shape_text({tensor.strides, given.shape().size()}), ", which reach past 2^56 elements");
+  }
+}
+
+void require_dtype(const NamedTensor& given, std::initializer_list<DType> allowed, std::string_view why) {
+  const DType dtype = dtype_from_c(given.tensor.dtype);
+  if (std::ranges::count(allowed, dtype) > 0) return;
+  std::vector<std::string> names;
+  for (const DType each : allowed) {
+    if (std::ranges::count(names, name_of(each)) == 0) names.emplace_back(name_of(each));
+  }
+  refuse(given.name, " is ", name_of(dtype), ", but must be ", listed(names, " or "), why);
+}
+
+TensorLayout logical_layout(const NamedTensor& given, const AxisOrder& order) {
+  if (!given.present()) refuse(given.name, " is missing");
+  if (given.shape().size() != order.axes.size()) {
+    refuse(given.name, " has shape ", shape_text(given.shape()), ", but needs ", order.axes.size(),
+           order.axes.size() == 1 ? " axis: " : " axes: ", order.names);
+  }
+  TensorLayout layout;
+  layout.dtype = dtype_from_c(given.tensor.dtype);
+  layout.vector_aligned = given.buffer().aligned_to(kVectorBytes);
+  for (size_t axis = 0; axis < order.axes.size(); ++axis) {
+    layout.extent.*order.axes[axis] = given.tensor.shape[axis];
+    layout.stride.*order.axes[axis] = given.tensor.shape[axis] > 1 ? given.tensor.strides[axis] : 0;
+  }
+  return layout;
+}
+
+TensorLayout logical_layout(const NamedTensor& given, const AxisOrder& order, const Axes& extent,
+                            std::string_view source) {
+  const TensorLayout layout = logical_layout(given, order);
+  if (std::ranges::any_of(order.axes, [&](Axis axis) { return layout.extent.*axis != extent.*axis; })) {
+    std::vector<int64_t> expected;
+    for (const Axis axis : order.axes) expected.push_back(extent.*axis);
+    refuse(given.name, " has shape ", shape_text(given.shape()), ", but must be ", shape_text(expected), " to match ",
+           source);
+  }
+  return layout;
+}
+
+void require_distinct_elements(const NamedTensor& given) {
+  if (is_empty(given)) return;
+  std::array<std::pair<int64_t, int64_t>, ANYATTN_MAX_RANK> by_stride{};
+  for (int axis = 0; axis < given.tensor.rank; ++axis) {
+    const int64_t extent = given.tensor.shape[axis];
+    if (extent > 1) by_stride[axis] = {std::abs(given.tensor.strides[axis]), extent};
+  }
+  std::ranges::sort(by_stride);
+  int64_t reach = 0;
+  for (const auto& [stride, extent] : by_stride) {
+    if (extent == 0) continue;
+    if (stride <= reach) {
+      refuse(given.name, " has shape ", shape_text(given.shape()), " and strides ",
+             shape_text({given.tensor.strides, given.shape().size()}), ", but an output's elements must not overlap");
+    }
+    reach += stride * (extent - 1);
+  }
+}
+
+void require_address(const NamedTensor& given) {
+  if (is_empty(given)) return;
+  if (given.tensor.data == nullptr) refuse(given.name, " has shape ", shape_text(given.shape()), " but null data");
+  const DType dtype = dtype_from_c(given.tensor.dtype);
+  if (!given.buffer().aligned_to(size_of(dtype))) {
+    refuse(given.name, " is ", name_of(dtype), ", but its address is not a multiple of ", size_of(dtype), " bytes");
+  }
+}
+
+void require_separate(const NamedTensor& output, const NamedTensor& other) {
+  if (output.buffer().pointer() == other.buffer().pointer() && !is_empty(output) && !is_empty(other)) {
+    refuse(output.name, " and ", other.name, " are the same memory, but an output needs its own");
+  }
+}
+
+Footprint footprint_of(const NamedTensor& given) {
+  if (is_empty(given)) return {};
+  const int64_t bytes = size_of(dtype_from_c(given.tensor.dtype));
+  const uintptr_t origin = reinterpret_cast<uintptr_t>(given.tensor.data) + given.tensor.byte_offset;
+  Footprint footprint{origin, origin};
+  uintptr_t count = 1;
+  for (int axis = 0; axis < given.tensor.rank; ++axis) {
+    const int64_t reach = (given.tensor.shape[axis] - 1) * given.tensor.strides[axis] * bytes;
+    (reach < 0 ? footprint.lowest : footprint.highest) += reach;
+    count *= given.tensor.shape[axis];
+  }
+  footprint.is_solid = footprint.highest - footprint.lowest == (count - 1) * bytes;
+  return footprint;
+}
+
+BoundTensor bound_tensor(const NamedTensor& given, const AxisOrder& order, const Axes& extent, std::string_view source,
+                         std::initializer_list<DType> dtypes) {
+  if (given.present()) require_well_formed(given);
+  const TensorLayout layout = logical_layout(given, order, extent, source);
+  require_dtype(given, dtypes);
+  require_address(given);
+  return {layout, given.buffer()};
+}
+
+}  // namespace anyattn::core

@@ -1,0 +1,79 @@
+// The checks that apply to any one tensor.
+#pragma once
+
+#include <anyattn/anyattn.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/operand.hpp"
+
+namespace anyattn::core {
+
+using Axis = int64_t Axes::*;
+
+// Which logical axis each of a tensor's own axes is.
+struct AxisOrder {
+  std::span<const Axis> axes;
+  const char* names;
+};
+
+// For q, k, v, out and their gradients. Refuses an unknown layout.
+AxisOrder matrix_order(int32_t layout, bool packed);
+AxisOrder lse_order(bool packed);
+
+struct NamedTensor {
+  std::string_view name;
+  const anyattn_tensor& tensor;
+
+  [[nodiscard]] bool present() const { return tensor.dtype != ANYATTN_NONE; }
+  [[nodiscard]] Buffer buffer() const { return {tensor.data, tensor.byte_offset}; }
+  [[nodiscard]] std::span<const int64_t> shape() const { return {tensor.shape, static_cast<size_t>(tensor.rank)}; }
+};
+
+std::string shape_text(std::span<const int64_t> shape);
+
+// Refuses an unknown dtype, a bad rank or extent, and strides that overflow. The other checks rely on this one.
+void require_well_formed(const NamedTensor& given);
+
+void require_dtype(const NamedTensor& given, std::initializer_list<DType> allowed, std::string_view why = {});
+
+// Refuses a tensor that is missing or has another rank.
+TensorLayout logical_layout(const NamedTensor& given, const AxisOrder& order);
+
+// Likewise, and refuses other extents, saying that they come from `source`.
+TensorLayout logical_layout(const NamedTensor& given, const AxisOrder& order, const Axes& extent,
+                            std::string_view source);
+
+// Refuses an output in which two indices could reach one element.
+void require_distinct_elements(const NamedTensor& given);
+
+// Refuses a null or misaligned address, unless the tensor is empty.
+void require_address(const NamedTensor& given);
+
+// Refuses an output that begins where another tensor does.
+void require_separate(const NamedTensor& output, const NamedTensor& other);
+
+// The addresses of a tensor's lowest and highest elements.
+struct Footprint {
+  uintptr_t lowest = 0;
+  uintptr_t highest = 0;
+  bool is_solid = false;  // as an output it has no gaps, in which another tensor could lie
+
+  [[nodiscard]] bool covers_an_end_of(const Footprint& other) const {
+    const auto covers = [this](uintptr_t address) { return address >= lowest && address <= highest; };
+    return is_solid && (covers(other.lowest) || covers(other.highest));
+  }
+};
+
+// Null addresses for an empty tensor.
+Footprint footprint_of(const NamedTensor& given);
+
+// For calls without a plan: checks a tensor's form, extents (which come from `source`), dtype and address.
+BoundTensor bound_tensor(const NamedTensor& given, const AxisOrder& order, const Axes& extent, std::string_view source,
+                         std::initializer_list<DType> dtypes);
+
+}  // namespace anyattn::core

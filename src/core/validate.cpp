@@ -1,0 +1,95 @@
+// The rules for the options of attention, and the features that a call asks for.
+#include "core/validate.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/error.hpp"
+#include "rules/visibility.h"
+
+namespace anyattn::core {
+namespace {
+
+int checked_distance(const char* side, bool given, int32_t distance) {
+  if (!given) return rules::kUnbounded;
+  if (distance < 0) refuse("window ", side, " is ", distance, ", but must be 0 or more; omit it for no limit");
+  return distance;
+}
+
+int checked_hint(const char* name, int32_t value) {
+  if (value < 0) refuse(name, " is ", value, ", but must be positive, or 0 for the default");
+  return value;
+}
+
+void read_visibility(Problem& problem, const anyattn_options& options) {
+  problem.window_left = checked_distance("left", options.has_window_left != 0, options.window_left);
+  problem.window_right = checked_distance("right", options.has_window_right != 0, options.window_right);
+  if (options.causal != 0) problem.window_right = 0;
+  if (options.has_q_offset == 0) return;
+  if (problem[Operand::q_offsets]) refuse("q_offset is ", options.q_offset, ", but q_offsets is given too");
+  problem.q_offset = options.q_offset;
+}
+
+void read_score_options(Problem& problem, const anyattn_options& options) {
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  constexpr double kSmallest = std::numeric_limits<float>::min();
+  const double scale = options.has_scale != 0 ? options.scale : 1 / std::sqrt(problem.head_dim);
+  if (std::isnan(scale) || std::abs(scale) > kLargest) refuse("scale is ", scale, ", but must be a finite f32");
+  const double softcap = options.softcap;
+  if (softcap != 0 && (std::isnan(softcap) || softcap < kSmallest || softcap > kLargest)) {
+    refuse("softcap is ", softcap, ", but must be a positive, finite f32");
+  }
+  const double dropout = options.dropout;
+  if (std::isnan(dropout) || dropout < 0 || dropout >= 1) refuse("dropout is ", dropout, ", outside [0, 1)");
+  problem.scale = static_cast<float>(scale);
+  problem.softcap = static_cast<float>(softcap);
+  problem.dropout_threshold = static_cast<uint32_t>(dropout * 0x1p32);
+  problem.dropout_scale = static_cast<float>(1 / (1 - dropout));
+  problem.seed = options.seed;
+}
+
+void read_tuning(Problem& problem, const anyattn_options& options) {
+  const auto expected = [](int hint, int length) { return hint == 0 ? length : std::min(hint, length); };
+  problem.block_q = checked_hint("block_q", options.block_q);
+  problem.block_kv = checked_hint("block_kv", options.block_kv);
+  problem.threads = checked_hint("threads", options.threads);
+  problem.expected_q_len = expected(checked_hint("max_seqlen_q", options.max_seqlen_q), problem.q_len);
+  problem.expected_kv_len = expected(checked_hint("max_seqlen_k", options.max_seqlen_k), problem.kv_len);
+}
+
+void collect_features(Problem& problem, const anyattn_options& options) {
+  const auto has = [&](Operand operand) { return static_cast<bool>(problem[operand]); };
+  Features& features = problem.features;
+  features.set(Feature::mask, has(Operand::mask));
+  features.set(Feature::bias, has(Operand::bias));
+  features.set(Feature::bias_gradient, has(Operand::dbias));
+  features.set(Feature::softcap, problem.softcap != 0);
+  features.set(Feature::alibi, has(Operand::alibi_slopes));
+  features.set(Feature::sinks, has(Operand::sinks));
+  features.set(Feature::dropout, problem.dropout_threshold != 0);
+  features.set(Feature::packed, has(Operand::cu_seqlens_q));
+  features.set(Feature::mixed_dtypes,
+               problem[Operand::q].dtype != problem.dtype || problem[Operand::out].dtype != problem.dtype);
+  features.set(Feature::value_dim, problem.value_dim != problem.head_dim);
+  features.set(Feature::wide_heads, std::max(problem.head_dim, problem.value_dim) > kNarrowHeadDim);
+  features.set(Feature::lse_gradient, has(Operand::d_lse));
+  features.set(Feature::deterministic, options.deterministic != 0 && problem.pass == Pass::backward);
+  features.set(Feature::paged, has(Operand::page_table));
+  features.set(Feature::batch_invariant, options.batch_invariant != 0 && problem.pass == Pass::forward);
+}
+
+}  // namespace
+
+Problem Problem::validated(Pass pass, const anyattn_options& options, const anyattn_operands& operands) {
+  Problem problem;
+  problem.pass = pass;
+  read_operands(problem, options.layout, operands);
+  read_visibility(problem, options);
+  read_score_options(problem, options);
+  read_tuning(problem, options);
+  collect_features(problem, options);
+  return problem;
+}
+
+}  // namespace anyattn::core

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/problem.hpp"
+
+namespace anyattn::core {
+
+// The first step of Problem::validated. Given the pass, it fills in the sizes, the dtype and the tensors.
+void read_operands(Problem& problem, int32_t layout, const anyattn_operands& operands);
+
+}  // namespace anyattn::core

@@ -1,0 +1,214 @@
+// The rules for the operands of attention.
+#include <algorithm>
+#include <array>
+
+#include "core/error.hpp"
+#include "core/tensor_check.hpp"
+#include "core/validate.hpp"
+#include "rules/visibility.h"
+
+namespace anyattn::core {
+namespace {
+
+constexpr std::array kScoreAxes = {&Axes::batch, &Axes::head, &Axes::row, &Axes::column};
+constexpr AxisOrder kPerEntry{std::span(kScoreAxes).first(1), "batch"};
+constexpr AxisOrder kPerHead{std::span(kScoreAxes).subspan(1, 1), "heads"};
+constexpr AxisOrder kPerEntryAndHead{std::span(kScoreAxes).first(2), "batch, heads"};
+constexpr AxisOrder kOffsets{std::span(kScoreAxes).first(1), "sequences + 1"};
+constexpr std::array kTableAxes = {&Axes::batch, &Axes::row};
+constexpr AxisOrder kPageTable{kTableAxes, "batch, pages"};
+
+int checked_count(const char* operand, const char* what, int64_t count) {
+  if (count >= rules::kPositionLimit) refuse(operand, " has ", what, " ", count, ", but the limit is 2^30 - 1");
+  return static_cast<int>(count);
+}
+
+// Fills a Problem step by step; each step relies on the ones before it.
+class Validator {
+ public:
+  Validator(Problem& problem, int32_t layout, const anyattn_operands& operands)
+      : problem_(problem), layout_(layout), operands_(operands) {}
+
+  void run() {
+    for (const OperandTraits& traits : kOperands) {
+      if (!has(traits.operand)) continue;
+      require_well_formed(given(traits.operand));
+      if (traits.access(problem_.pass) == Access::written) require_distinct_elements(given(traits.operand));
+    }
+    read_sizes();
+    read_dtypes();
+    read_sequences();
+    read_results();
+    read_score_operands();
+    if (problem_.pass == Pass::backward) read_gradients();
+  }
+
+ private:
+  [[nodiscard]] NamedTensor given(Operand operand) const {
+    return {traits_of(operand).name, operands_.*traits_of(operand).field};
+  }
+
+  [[nodiscard]] bool has(Operand operand) const {
+    return traits_of(operand).access(problem_.pass) != Access::unused && given(operand).present();
+  }
+
+  [[nodiscard]] AxisOrder query_order() const { return matrix_order(layout_, has(Operand::cu_seqlens_q)); }
+  [[nodiscard]] AxisOrder key_order() const { return matrix_order(layout_, has(Operand::cu_seqlens_k)); }
+
+  const Axes& read(Operand operand, const AxisOrder& order) {
+    problem_.tensors[operand] = logical_layout(given(operand), order);
+    return problem_[operand].extent;
+  }
+
+  void read(Operand operand, const AxisOrder& order, const Axes& extent, const char* source,
+            std::initializer_list<DType> dtypes) {
+    problem_.tensors[operand] = logical_layout(given(operand), order, extent, source);
+    require_dtype(given(operand), dtypes);
+  }
+
+  void read_like(Operand operand, const AxisOrder& order, Operand model) {
+    read(operand, order, problem_[model].extent, traits_of(model).name, {problem_[model].dtype});
+  }
+
+  void read_sizes() {
+    if (has(Operand::cu_seqlens_k) && !has(Operand::cu_seqlens_q)) refuse("cu_seqlens_k is given without cu_seqlens_q");
+    const Axes& q = read(Operand::q, query_order());
+    if (has(Operand::cu_seqlens_q) && !has(Operand::cu_seqlens_k) && given(Operand::k).tensor.rank == 3) {
+      refuse("k has the 3 axes of a packed batch, but cu_seqlens_k is missing");
+    }
+    const Axes& k = read(Operand::k, key_order());
+    const Axes& v = read(Operand::v, key_order());
+    if (k.batch != v.batch) refuse("k has batch ", k.batch, ", which differs from v's ", v.batch);
+    if (k.head != v.head) refuse("k has ", k.head, " heads, which differs from v's ", v.head);
+    if (k.row != v.row) refuse("k has length ", k.row, ", which differs from v's ", v.row);
+    if (k.column != q.column) refuse("k has head dim ", k.column, ", which differs from q's ", q.column);
+    if (k.head == 0 ? q.head != 0 : q.head < k.head || q.head % k.head != 0) {
+      refuse("k has ", k.head, " heads, which does not divide q's ", q.head);
+    }
+    if (q.column < 1 || q.column > kMaxHeadDim) refuse("q has head dim ", q.column, ", outside 1 to ", kMaxHeadDim);
+    if (v.column < 1 || v.column > kMaxValueDim) refuse("v has head dim ", v.column, ", outside 1 to ", kMaxValueDim);
+    problem_.batch = checked_count("q", "batch", q.batch);
+    problem_.heads = checked_count("q", "head count", q.head);
+    problem_.kv_heads = static_cast<int>(k.head);
+    problem_.q_len = checked_count("q", "length", q.row);
+    problem_.kv_len = checked_count("k", "length", k.row);
+    problem_.head_dim = static_cast<int>(q.column);
+    problem_.value_dim = static_cast<int>(v.column);
+  }
+
+  void read_dtypes() {
+    require_dtype(given(Operand::k), {DType::f32, DType::f16, DType::bf16});
+    problem_.dtype = problem_[Operand::k].dtype;
+    require_dtype(given(Operand::v), {problem_.dtype}, ", as k is");
+    if (problem_.pass == Pass::backward) {
+      require_dtype(given(Operand::q), {problem_.dtype}, " in backward, as k is");
+    } else {
+      require_dtype(given(Operand::q), {DType::f32, problem_.dtype}, ", as k is");
+    }
+  }
+
+  void read_sequences() {
+    const bool packed = has(Operand::cu_seqlens_q);
+    if (packed) {
+      const int64_t offsets = read(Operand::cu_seqlens_q, kOffsets).batch;
+      require_dtype(given(Operand::cu_seqlens_q), {DType::i32});
+      if (offsets == 0) refuse("cu_seqlens_q is empty, but needs one more entry than there are sequences");
+      problem_.batch = checked_count("cu_seqlens_q", "sequence count", offsets - 1);
+    }
+    if (has(Operand::page_table)) read_pages();
+    const Operand keys = has(Operand::page_table) ? Operand::page_table : Operand::k;
+    if (has(Operand::cu_seqlens_k)) {
+      read_like(Operand::cu_seqlens_k, kOffsets, Operand::cu_seqlens_q);
+    } else if (const int64_t entries = problem_[keys].extent.batch; entries != problem_.batch) {
+      refuse(given(keys).name, " has batch ", entries, ", which differs from ", packed ? "cu_seqlens_q's " : "q's ",
+             problem_.batch);
+    }
+    for (const Operand operand : {Operand::q_lengths, Operand::kv_lengths, Operand::q_offsets}) {
+      if (has(operand)) read(operand, kPerEntry, {.batch = problem_.batch}, "the batch", {DType::i32});
+    }
+  }
+
+  void read_pages() {
+    if (problem_.pass == Pass::backward) refuse("page_table is given, but a paged cache serves forward only");
+    if (has(Operand::cu_seqlens_k)) refuse("page_table is given with cu_seqlens_k, but pages go with kv_lengths");
+    const Axes& table = read(Operand::page_table, kPageTable);
+    require_dtype(given(Operand::page_table), {DType::i32});
+    problem_.page_size = problem_.kv_len;
+    problem_.page_count = checked_count("k", "page count", problem_[Operand::k].extent.batch);
+    if (problem_.page_size == 0) refuse("k has page size 0, but a page needs at least one row");
+    if (problem_.page_count == 0 && table.batch > 0 && table.row > 0)
+      refuse("k has no pages, but page_table lists some");
+    const int64_t columns = checked_count("page_table", "length", table.row);
+    problem_.kv_len = checked_count("page_table", "a key count of", columns * problem_.page_size);
+  }
+
+  void read_results() {
+    Axes extent = problem_[Operand::q].extent;
+    extent.column = problem_.value_dim;
+    const DType widest = problem_.pass == Pass::forward ? DType::f32 : problem_.dtype;
+    read(Operand::out, query_order(), extent, "q and v", {widest, problem_.dtype});
+    if (has(Operand::lse) || problem_.pass == Pass::backward) {
+      read(Operand::lse, lse_order(has(Operand::cu_seqlens_q)), extent, "q", {DType::f32});
+    }
+  }
+
+  // Axes align from the last, as in NumPy.
+  [[nodiscard]] AxisOrder broadcast_order(Operand operand) const {
+    return {std::span(kScoreAxes).last(given(operand).shape().size()), "batch, heads, queries, keys"};
+  }
+
+  void read_broadcast(Operand operand, std::initializer_list<DType> dtypes) {
+    if (has(Operand::cu_seqlens_q)) refuse(given(operand).name, " cannot be used with a packed batch");
+    const Axes& extent = read(operand, broadcast_order(operand));
+    require_dtype(given(operand), dtypes);
+    const Axes full{problem_.batch, problem_.heads, problem_.q_len, problem_.kv_len};
+    if (std::ranges::any_of(kScoreAxes, [&](Axis axis) { return extent.*axis != 1 && extent.*axis != full.*axis; })) {
+      refuse(given(operand).name, " has shape ", shape_text(given(operand).shape()), ", which does not broadcast to ",
+             shape_text(std::array{full.batch, full.head, full.row, full.column}), ": batch, heads, queries, keys");
+    }
+  }
+
+  void read_score_operands() {
+    if (has(Operand::mask)) read_broadcast(Operand::mask, {DType::boolean});
+    if (has(Operand::bias)) read_broadcast(Operand::bias, {DType::f32, problem_.dtype});
+    const Axes heads{.batch = problem_.batch, .head = problem_.heads};
+    if (has(Operand::alibi_slopes)) {
+      const bool per_entry = given(Operand::alibi_slopes).shape().size() > 1;
+      read(Operand::alibi_slopes, per_entry ? kPerEntryAndHead : kPerHead, heads, "q", {DType::f32});
+    }
+    if (has(Operand::sinks)) read(Operand::sinks, kPerHead, heads, "q's heads", {DType::f32});
+    if (has(Operand::seed)) {
+      const AxisOrder order = given(Operand::seed).shape().empty() ? AxisOrder{{}, ""} : kPerEntry;
+      read(Operand::seed, {order.axes, "one element"}, {}, "a single number", {DType::i64});
+    }
+  }
+
+  void read_gradients() {
+    read_like(Operand::d_out, query_order(), Operand::out);
+    read_like(Operand::dq, query_order(), Operand::q);
+    read_like(Operand::dk, key_order(), Operand::k);
+    read_like(Operand::dv, key_order(), Operand::v);
+    if (has(Operand::d_lse)) read_like(Operand::d_lse, lse_order(has(Operand::cu_seqlens_q)), Operand::lse);
+    if (has(Operand::dbias)) {
+      if (!has(Operand::bias)) refuse("dbias is asked for, but there is no bias");
+      const TensorLayout& bias = problem_[Operand::bias];
+      read(Operand::dbias, broadcast_order(Operand::bias), bias.extent, "bias", {DType::f32, bias.dtype});
+    }
+    if (has(Operand::dsinks)) {
+      if (!has(Operand::sinks)) refuse("dsinks is asked for, but there are no sinks");
+      read_like(Operand::dsinks, kPerHead, Operand::sinks);
+    }
+  }
+
+  Problem& problem_;
+  int32_t layout_;
+  const anyattn_operands& operands_;
+};
+
+}  // namespace
+
+void read_operands(Problem& problem, int32_t layout, const anyattn_operands& operands) {
+  Validator(problem, layout, operands).run();
+}
+
+}  // namespace anyattn::core

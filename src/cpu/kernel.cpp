@@ -1,0 +1,75 @@
+#include "cpu/kernel.hpp"
+
+#include <algorithm>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/error.hpp"
+#include "cpu/backend.hpp"
+#include "cpu/pass.hpp"
+#include "cpu/pool.hpp"
+#include "cpu/tiling.hpp"
+
+namespace anyattn::cpu {
+namespace {
+
+std::string size_objection(const char* name, int wanted, std::span<const int> sizes) {
+  if (wanted == 0 || std::ranges::find(sizes, wanted) != sizes.end()) return "";
+  std::vector<std::string> offered;
+  for (const int size : sizes) offered.push_back(std::to_string(size));
+  return core::text("has no ", name, " of ", wanted, "; it has ", core::listed(offered));
+}
+
+std::unique_ptr<Pass> prepare_pass(const Setup& setup) {
+  return setup.problem.pass == core::Pass::forward ? prepare_forward(setup) : prepare_backward(setup);
+}
+
+bool is_within_budget(const Pass& pass, Setup setup) {
+  const uint64_t budget = budget_for_threads(setup.problem);
+  if (pass.workspace_bytes <= budget || setup.threads <= 2) return true;
+  setup.threads = 2;
+  return pass.workspace_bytes <= budget + prepare_pass(setup)->workspace_bytes;
+}
+
+class TargetKernel final : public core::Kernel {
+ public:
+  explicit TargetKernel(const Target& target) : target_(target) {}
+
+  [[nodiscard]] const char* name() const override { return target_.name; }
+
+  [[nodiscard]] core::Features features() const override {
+    using enum core::Feature;
+    return {mask,         bias,      bias_gradient, softcap,      alibi,         sinks, dropout,        packed,
+            mixed_dtypes, value_dim, wide_heads,    lse_gradient, deterministic, paged, batch_invariant};
+  }
+
+  [[nodiscard]] std::string objection(const core::Problem& problem) const override {
+    if (target_.only_dtype != DType::none && problem.dtype != target_.only_dtype) {
+      return core::text("takes only ", name_of(target_.only_dtype), ", not ", name_of(problem.dtype));
+    }
+    const std::string rows = size_objection("block_q", problem.block_q, kQueryBlocks);
+    return rows.empty() ? size_objection("block_kv", problem.block_kv, kKeyBlocks) : rows;
+  }
+
+  [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
+    Setup setup = choose_setup(problem, *target_.routines, problem.threads > 0 ? problem.threads : num_threads());
+    std::unique_ptr<Pass> pass = prepare_pass(setup);
+    while (!is_within_budget(*pass, setup)) {
+      economise(setup);
+      pass = prepare_pass(setup);
+    }
+    // A caller who names a count may bring the threads too.
+    if (problem.threads == 0) start_pool(setup.threads);
+    return pass;
+  }
+
+ private:
+  Target target_;
+};
+
+}  // namespace
+
+std::unique_ptr<core::Kernel> make_kernel(const Target& target) { return std::make_unique<TargetKernel>(target); }
+
+}  // namespace anyattn::cpu

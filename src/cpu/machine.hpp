@@ -1,0 +1,23 @@
+// What the system says about the processor, and about our share of it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace anyattn::cpu {
+
+std::string processor_name();
+
+int64_t second_level_cache_bytes();
+
+// The CPUs that affinity and the cgroup quota allow.
+int available_cpus();
+
+// Frees a new thread from the pinning that it inherited from the thread that started it.
+void adopt_process_affinity();
+
+// The tightest CPU quota on this process's cgroup and its ancestors, rounded up. `root` holds proc and sys.
+std::optional<int> cgroup_cpu_quota(const std::string& root);
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,103 @@
+// The rules, applied along one row of scores. The compiler vectorises the scalar loops.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "cpu/simd/math.hpp"
+#include "cpu/simd/vector.hpp"
+#include "rules/dropout.h"
+#include "rules/score.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace anyattn::cpu::HWY_NAMESPACE {
+
+inline void softcap(float* HWY_RESTRICT scores, int count, float scale, float cap, float* HWY_RESTRICT tanh_values) {
+  // An infinite factor would turn a score of 0 into NaN.
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  const Vector factor = splat(std::clamp(rules::softcap_argument_factor(scale, cap), -kLargest, kLargest));
+  for (int key = 0; key < count; key += kLanes) write(tanh(hn::Mul(read(scores + key), factor)), tanh_values + key);
+  for (int key = 0; key < count; ++key) scores[key] = rules::softcapped(tanh_values[key], cap);
+}
+
+inline void differentiate_softcap(float* HWY_RESTRICT gradients, int count, const float* HWY_RESTRICT tanh_values) {
+  for (int key = 0; key < count; ++key) gradients[key] *= rules::softcap_derivative(tanh_values[key]);
+}
+
+inline void add_bias(float* HWY_RESTRICT scores, int count, const float* HWY_RESTRICT bias) {
+  for (int key = 0; key < count; ++key) {
+    const float sum = scores[key] + bias[key];
+    scores[key] = bias[key] == kHidden ? kHidden : sum;
+  }
+}
+
+inline void add_alibi(float* scores, Range keys, float slope, int offset, int row) {
+  for (int key = keys.lo; key < keys.hi; ++key) scores[key - keys.lo] += rules::alibi_bias(slope, offset, row, key);
+}
+
+inline void apply_mask(float* HWY_RESTRICT scores, int count, const uint8_t* HWY_RESTRICT mask, int64_t stride) {
+  int key = 0;
+  if (stride == 1) {
+    const hn::RebindToSigned<Floats> integers;
+    for (; key + kLanes <= count; key += kLanes) {
+      const auto flags = hn::PromoteTo(integers, hn::LoadU(hn::Rebind<uint8_t, Floats>(), mask + key));
+      const auto hidden = hn::RebindMask(kFloats, hn::Eq(flags, hn::Zero(integers)));
+      write(hn::IfThenElse(hidden, splat(kHidden), read(scores + key)), scores + key);
+    }
+  }
+  for (; key < count; ++key) scores[key] = mask[key * stride] == 0 ? kHidden : scores[key];
+}
+
+// `visible` counts from the row's first score, and ends by `count`.
+inline void hide_outside(float* scores, int count, Range visible) {
+  for (int key = 0; key < std::min(visible.lo, count); key += kLanes) {
+    const auto hidden = hn::FirstN(kFloats, std::min(visible.lo - key, kLanes));
+    write(hn::IfThenElse(hidden, splat(kHidden), read(scores + key)), scores + key);
+  }
+  for (int key = std::max(visible.hi, 0) / kLanes * kLanes; key < count; key += kLanes) {
+    const auto kept = hn::FirstN(kFloats, std::max(visible.hi - key, 0));
+    write(hn::IfThenElse(kept, read(scores + key), splat(kHidden)), scores + key);
+  }
+}
+
+inline void drop(float* values, Range keys, const DropoutRow& given) {
+  const DropoutRow dropout = given;
+  const unsigned row_hash = rules::dropout_row_hash(dropout.stream, dropout.row);
+  for (int key = keys.lo; key < keys.hi; ++key) {
+    const bool kept = rules::dropout_keeps(row_hash, rules::dropout_key_hash(dropout.stream, key), dropout.threshold);
+    values[key - keys.lo] *= kept ? dropout.factor : 0.0F;
+  }
+}
+
+// `hiding` is the one bit pattern that hides a key.
+template <class Bits>
+Range span_without(const Matrix& row, Bits hiding) {
+  const Bits* const values = reinterpret_cast<const Bits*>(row.data);
+  const hn::ScalableTag<Bits> tag;
+  constexpr int kStep = hn::MaxLanes(tag);
+  const auto hidden = hn::Set(tag, hiding);
+  Range span{0, row.columns};
+  if (row.column_stride == 1) {
+    while (span.hi - span.lo >= kStep && hn::AllTrue(tag, hn::Eq(hn::LoadU(tag, values + span.lo), hidden))) {
+      span.lo += kStep;
+    }
+    while (span.hi - span.lo >= kStep && hn::AllTrue(tag, hn::Eq(hn::LoadU(tag, values + span.hi - kStep), hidden))) {
+      span.hi -= kStep;
+    }
+  }
+  while (span.lo < span.hi && values[span.lo * row.column_stride] == hiding) ++span.lo;
+  while (span.lo < span.hi && values[(span.hi - 1) * row.column_stride] == hiding) --span.hi;
+  return span;
+}
+
+inline Range visible_span(const Matrix& row) {
+  switch (row.dtype) {
+    case DType::boolean: return span_without<uint8_t>(row, 0);
+    case DType::f16: return span_without<uint16_t>(row, 0xfc00);
+    case DType::bf16: return span_without<uint16_t>(row, 0xff80);
+    default: return span_without<uint32_t>(row, 0xff800000);
+  }
+}
+
+}  // namespace anyattn::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

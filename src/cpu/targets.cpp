@@ -1,0 +1,61 @@
+#include "cpu/targets.hpp"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+namespace anyattn::cpu {
+
+#ifdef __x86_64__
+namespace {
+
+struct Cpuid {
+  explicit Cpuid(unsigned leaf) { __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx); }
+
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+// __builtin_cpu_supports also checks that the system saves the registers.
+bool has_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2") &&
+         (Cpuid(1).ecx & bit_F16C) != 0;
+}
+
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+}
+
+// Linux keeps the tile registers from a process until it asks, and may refuse.
+bool obtain_amx() {
+#ifdef __linux__
+  constexpr unsigned kTilesWithBf16 = (1U << 24U) | (1U << 22U);
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  return has_avx512() && __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512bf16") &&
+         (Cpuid(7).edx & kTilesWithBf16) == kTilesWithBf16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+
+std::vector<Target> supported_targets() {
+  std::vector<Target> targets;
+  if (obtain_amx()) targets.push_back({"amx", &kAmxRoutines, DType::bf16});
+  if (has_avx512()) targets.push_back({"avx512", &kAvx512Routines});
+  if (has_avx2()) targets.push_back({"avx2", &kAvx2Routines});
+  targets.push_back({"portable", &kBaselineRoutines});
+  return targets;
+}
+#elif defined(__aarch64__)
+std::vector<Target> supported_targets() { return {{"neon", &kBaselineRoutines}}; }
+#else
+std::vector<Target> supported_targets() { return {{"portable", &kBaselineRoutines}}; }
+#endif
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "cpu/routines.hpp"
+
+namespace anyattn::cpu {
+
+struct Target {
+  const char* name;
+  const Routines* routines;
+  DType only_dtype = DType::none;  // of k and v, where it cannot take all
+};
+
+// The instruction sets that this processor runs, best first.
+std::vector<Target> supported_targets();
+
+// One file under simd/ defines each.
+extern const Routines kBaselineRoutines;
+#ifdef __x86_64__
+extern const Routines kAvx2Routines;
+extern const Routines kAvx512Routines;
+extern const Routines kAmxRoutines;
+#endif
+
+}  // namespace anyattn::cpu

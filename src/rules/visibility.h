@@ -1,0 +1,90 @@
+// Which keys a row sees. Every tile range, in both directions, derives from the two shifts of one Band.
+#pragma once
+
+#include "rules/portable.h"
+
+namespace anyattn::rules {
+
+// Lengths stay below this and shifts within it, so that an index plus a shift fits in 32 bits.
+static const int kPositionLimit = 1 << 30;
+static const int kUnbounded = -1;
+
+// [lo, hi); empty when hi <= lo.
+struct Range {
+  int lo;
+  int hi;
+};
+
+// Row i < rows sees the keys j < keys with i + lo_shift <= j < i + hi_shift.
+struct Band {
+  int rows;
+  int keys;
+  int offset;  // row i stands at position i + offset
+  int lo_shift;
+  int hi_shift;
+};
+
+// `left` and `right` are inclusive distances, or kUnbounded. Any offset is safe.
+ANYATTN_RULE Band make_band(int rows, int keys, int offset, int left, int right) {
+  Band band = {rows, keys, offset, -kPositionLimit, kPositionLimit};
+  if (left != kUnbounded && offset > left - kPositionLimit) band.lo_shift = lesser(offset - left, kPositionLimit);
+  if (right != kUnbounded && offset < kPositionLimit - right) {
+    band.hi_shift = greater(offset + right + 1, -kPositionLimit);
+  }
+  return band;
+}
+
+// Neither bound decreases as the row grows. The row is taken to be below band.rows.
+ANYATTN_RULE Range keys_of_row(Band band, int row) {
+  return {clamped(row + band.lo_shift, 0, band.keys), clamped(row + band.hi_shift, 0, band.keys)};
+}
+
+// The transpose of keys_of_row. The key is taken to be below band.keys.
+ANYATTN_RULE Range rows_of_key(Band band, int key) {
+  return {clamped(key - band.hi_shift + 1, 0, band.rows), clamped(key - band.lo_shift + 1, 0, band.rows)};
+}
+
+ANYATTN_RULE bool contains(Range range, int index) { return index >= range.lo && index < range.hi; }
+
+ANYATTN_RULE bool sees(Band band, int row, int key) { return row < band.rows && contains(keys_of_row(band, row), key); }
+
+// The keys that at least one of `rows` sees. Rows past band.rows are ignored, here and below.
+ANYATTN_RULE Range keys_of_any_row(Band band, Range rows) {
+  const int last = lesser(rows.hi, band.rows) - 1;
+  if (last < rows.lo) return {0, 0};
+  return {keys_of_row(band, rows.lo).lo, keys_of_row(band, last).hi};
+}
+
+// The keys that need no masking for `rows`.
+ANYATTN_RULE Range keys_of_every_row(Band band, Range rows) {
+  const int last = lesser(rows.hi, band.rows) - 1;
+  if (last < rows.lo) return {0, 0};
+  return {keys_of_row(band, last).lo, keys_of_row(band, rows.lo).hi};
+}
+
+// The rows that see at least one of `keys`. Keys past band.keys are ignored.
+ANYATTN_RULE Range rows_of_any_key(Band band, Range keys) {
+  const int last = lesser(keys.hi, band.keys) - 1;
+  if (last < keys.lo) return {0, 0};
+  return {rows_of_key(band, keys.lo).lo, rows_of_key(band, last).hi};
+}
+
+// The rows that need no masking for `keys`: none, if some of the keys lie past band.keys.
+ANYATTN_RULE Range rows_of_every_key(Band band, Range keys) {
+  if (keys.hi > band.keys || keys.hi <= keys.lo) return {0, 0};
+  return {rows_of_key(band, keys.hi - 1).lo, rows_of_key(band, keys.lo).hi};
+}
+
+// The tiles of `size` that a range touches.
+ANYATTN_RULE Range tiles_touching(Range range, int size) {
+  if (range.hi <= range.lo) return {0, 0};
+  return {range.lo / size, (range.hi + size - 1) / size};
+}
+
+// The rows of a packed sequence, from its two offsets. Whatever they hold, the result lies within `total`.
+ANYATTN_RULE Range packed_rows(int begin, int end, int total) {
+  const int lo = clamped(begin, 0, total);
+  return {lo, clamped(end, lo, total)};
+}
+
+}  // namespace anyattn::rules
