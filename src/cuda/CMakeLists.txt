@@ -1,0 +1,75 @@
+if(NOT ANYATTN_CUDA)
+  return()
+endif()
+
+include(CheckLanguage)
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  # CMake itself looks only along PATH.
+  find_program(ANYATTN_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(ANYATTN_NVCC)
+    set(ENV{CUDACXX} ${ANYATTN_NVCC})
+  endif()
+endif()
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  enable_language(CUDA)
+endif()
+if(NOT CMAKE_CUDA_COMPILER OR CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  if(NOT ANYATTN_CUDA STREQUAL AUTO)
+    message(FATAL_ERROR "ANYATTN_CUDA is ${ANYATTN_CUDA}, but no working nvcc of version 12.8 or later was found")
+  endif()
+  message(STATUS "anyattn: no working nvcc of version 12.8 or later, so no CUDA back end")
+  return()
+endif()
+find_package(CUDAToolkit REQUIRED)
+# CMake 3.25.1 does not know how to ask nvcc for C++20, so its flag for C++17 is replaced.
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA17_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA17_EXTENSION_COMPILE_OPTION -std=c++20)
+
+set(ANYATTN_SM80_CODE "sm_80,sm_90,compute_80" CACHE STRING
+  "What the sm80 family is built as. Cards newer than those named compile the PTX, compute_80, on first use")
+
+# anyattn_add_kernels(<target> <nvcc's -gencode values> <sources>...) compiles kernels into the library.
+function(anyattn_add_kernels target gencode)
+  list(TRANSFORM gencode PREPEND -gencode=)
+  add_library(${target} OBJECT ${ARGN})
+  target_link_libraries(${target} PRIVATE anyattn_core)
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all ${gencode})
+  if(ANYATTN_WERROR)
+    set_property(TARGET ${target} PROPERTY CUDA_COMPILER_LAUNCHER
+      ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake/check_kernels.cmake -- ${CMAKE_CUDA_COMPILER_LAUNCHER})
+  endif()
+  target_sources(anyattn PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+set(sm80_gencode "arch=compute_80,code=[${ANYATTN_SM80_CODE}]")
+# These start early from Hopper on, which takes a second form of their code.
+anyattn_add_kernels(anyattn_cuda_passes "arch=compute_80,code=sm_80;arch=compute_90,code=[sm_90,compute_90]"
+  decode/instances.cu passes/cells.cu passes/copy.cu passes/finish_dq.cu passes/merge.cu passes/row_terms.cu
+  passes/sum_parts.cu)
+foreach(element IN ITEMS F32 F16 BF16)
+  anyattn_add_kernels(anyattn_sm80_${element} ${sm80_gencode} sm80/forward.cu sm80/backward.cu)
+  target_compile_definitions(anyattn_sm80_${element} PRIVATE ANYATTN_ELEMENT=${element})
+endforeach()
+foreach(element IN ITEMS F16 BF16)
+  anyattn_add_kernels(anyattn_sm90_${element} arch=compute_90a,code=sm_90a sm90/forward.cu sm90/backward.cu)
+  target_compile_definitions(anyattn_sm90_${element} PRIVATE ANYATTN_ELEMENT=${element})
+endforeach()
+
+if(ANYATTN_TESTS)
+  # CUDA is enabled only in this folder.
+  add_library(anyattn_tile_kernels STATIC ${PROJECT_SOURCE_DIR}/tests/cuda/tile_kernels.cu)
+  target_include_directories(anyattn_tile_kernels PRIVATE
+    ${PROJECT_SOURCE_DIR} $<TARGET_PROPERTY:anyattn_core,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_compile_options(anyattn_tile_kernels PRIVATE --expt-relaxed-constexpr
+    -gencode=arch=compute_80,code=compute_80 -gencode=arch=compute_90a,code=sm_90a)
+endif()
+
+add_library(anyattn_cuda OBJECT
+  decode/family.cpp host/backward.cpp host/binding.cpp host/device.cpp host/executable.cpp host/family.cpp
+  host/merge.cpp host/runtime.cpp host/staging.cpp sm80/family.cpp sm90/cost.cpp sm90/family.cpp sm90/tensor_map.cpp)
+target_link_libraries(anyattn_cuda PUBLIC anyattn_core CUDA::cudart_static)
+target_compile_definitions(anyattn_cuda INTERFACE ANYATTN_WITH_CUDA)
+target_link_libraries(anyattn PRIVATE anyattn_cuda)

@@ -1,0 +1,128 @@
+#include "cuda/decode/family.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/error.hpp"
+#include "cuda/decode/arguments.hpp"
+#include "cuda/decode/instances.hpp"
+#include "cuda/host/binding.hpp"
+#include "cuda/host/executable.hpp"
+#include "cuda/host/family.hpp"
+#include "rules/visibility.h"
+
+namespace anyattn::cuda::decode {
+namespace {
+
+using core::Feature;
+using core::Operand;
+
+constexpr int kMostQueries = 16;
+
+// The folded heads walk the keys together, so they can skip only what is hidden from all of them.
+bool heads_share_cells(const core::Problem& problem) {
+  return problem.group_size() == 1 ||
+         (problem[Operand::mask].extent.head == 1 && problem[Operand::bias].extent.head == 1);
+}
+
+bool needs_table(const core::Problem& problem) {
+  return problem.has(Feature::packed) || (problem.batch > 1 && has_device_lengths(problem));
+}
+
+Sharing share_out(const core::Problem& problem, const Gpu& gpu, const Instance& instance) {
+  Sharing sharing{};
+  sharing.planned_rows = problem.expected_q_len * problem.group_size();
+  const int tile_rows =
+      std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(sharing.planned_rows))), 16, instance.block_q);
+  sharing.row_warps = tile_rows / 16;
+  sharing.row_tiles = static_cast<int>(ceil_div(sharing.planned_rows, tile_rows));
+  // One block keeps a multiprocessor's loads going, unless it has much to compute; and fewer splits merge sooner.
+  const int blocks = gpu.multiprocessors * (sharing.row_warps == 1 && instance.dim <= 128 ? 1 : 2);
+  sharing.blocks_at_once = std::max(blocks / problem.kv_heads / sharing.row_tiles, 1);
+  // With a table: the splits that length earns, and one more for each entry and each gap of a packed batch.
+  sharing.items = needs_table(problem)
+                      ? (Sharing::kMostRounds * sharing.blocks_at_once) + problem.batch + 3
+                      : problem.batch * sharing.splits_for(problem.kv_len, int64_t{problem.kv_len} * problem.batch);
+  return sharing;
+}
+
+bool is_same(const Matrix& first, const Matrix& second) {
+  return first.data == second.data && first.batch == second.batch && first.head == second.head &&
+         first.row == second.row;
+}
+
+class Decode final : public Executable {
+ public:
+  Decode(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
+      : Executable(problem, gpu, instance, heads_share_cells(problem)),
+        attend_(instance),
+        sharing_(share_out(problem, gpu, instance)) {
+    make_ready(instance);
+    if (needs_table(problem)) {
+      splits_ = reserve(sharing_.items * int64_t{sizeof(Split)});
+      first_items_ = reserve(problem.batch * int64_t{sizeof(int)});
+    }
+    if (!may_split()) return;
+    const int64_t bytes_for_each_row =
+        int64_t{sharing_.items} * problem.kv_heads * sharing_.planned_rows * size_of(core::DType::f32);
+    totals_ = reserve(2 * bytes_for_each_row);
+    values_ = reserve(padded_dim(problem.value_dim, problem.dtype) * bytes_for_each_row);
+  }
+
+ private:
+  [[nodiscard]] bool may_split() const { return sharing_.items > problem().batch; }
+
+  void launch_kernels(Run& run) const override {
+    const Params& params = run.params;
+    const Instances& kernels = instances(problem().dtype);
+    Sharing sharing = sharing_;
+    sharing.splits = splits_.in<Split>(run.workspace);
+    sharing.first_item = first_items_.in<int>(run.workspace);
+    sharing.partial_totals = totals_.in<float>(run.workspace);
+    sharing.partial_values = values_.in<float>(run.workspace);
+    sharing.v_within_k = is_same(params.v, params.k) && params.value_dim <= params.head_dim;
+    if (sharing.splits != nullptr) launch(kernels.plan_splits, {1}, run.stream, params, sharing);
+    launch(attend_, {int64_t{sharing.items} * params.kv_heads * sharing.row_tiles}, run.stream, params, sharing);
+    if (!may_split()) return;
+    const int64_t rows = int64_t{params.batch} * params.kv_heads * sharing.planned_rows;
+    launch(kernels.merge_splits, {ceil_div(rows, kernels.merge_splits.threads / 32)}, run.stream, params, sharing);
+  }
+
+  Instance attend_;
+  Sharing sharing_;
+  WorkspaceLayout::Part splits_, first_items_, totals_, values_;
+};
+
+class Decoder final : public Family {
+ public:
+  using Family::Family;
+
+  [[nodiscard]] const char* name() const override { return "decode"; }
+
+  [[nodiscard]] core::Features features() const override { return every_feature_but({Feature::batch_invariant}); }
+
+ private:
+  [[nodiscard]] std::string limit(const core::Problem& problem) const override {
+    if (problem.pass == core::Pass::backward) return "has no backward";
+    if (problem.expected_q_len > kMostQueries) return core::text("takes at most ", kMostQueries, " queries");
+    if (problem.batch == 0 || problem[Operand::q].element_count() == 0) return "does not support empty tensors";
+    if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit)
+      return "takes fewer than 2^30 folded rows";
+    return covering(problem).empty() ? "takes f32 head dims only up to 128" : "";
+  }
+
+  [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
+    return covering_among(instances(problem.dtype).attend, problem);
+  }
+
+  [[nodiscard]] std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,
+                                                               const core::Problem& problem) const override {
+    return std::make_unique<Decode>(problem, gpu(), *candidates.front());
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<core::Kernel> make_family(const Gpu& gpu) { return std::make_unique<Decoder>(gpu); }
+
+}  // namespace anyattn::cuda::decode

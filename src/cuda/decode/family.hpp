@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "core/backend.hpp"
+#include "cuda/host/runtime.hpp"
+
+namespace anyattn::cuda::decode {
+
+// Forward for 1 to 16 queries, on every GPU from Ampere on.
+std::unique_ptr<core::Kernel> make_family(const Gpu& gpu);
+
+}  // namespace anyattn::cuda::decode

@@ -1,0 +1,119 @@
+#include "cuda/host/backward.hpp"
+
+#include <algorithm>
+
+#include "cuda/host/binding.hpp"
+#include "cuda/passes/passes.hpp"
+#include "cuda/sm80/instances.hpp"
+#include "rules/visibility.h"
+
+namespace anyattn::cuda {
+namespace {
+
+using core::Operand;
+
+// It runs on every GPU, so every family uses it.
+const Instance& bias_gradient_kernel(core::DType dtype) { return sm80::instances(dtype).backward.bias_gradient; }
+
+// Under a causal mask, blocks that each go through a whole group of heads drift apart, and then share q, d_out and dq's
+// sums only while all of those fit in the L2 cache. It pays to take the heads singly where one fills much of it.
+bool wants_single_heads(const core::Problem& problem) {
+  constexpr int64_t kCachedBytes = 8 << 20;
+  const int64_t head_bytes =
+      int64_t{problem.expected_q_len} * problem.head_dim * ((2 * size_of(problem.dtype)) + size_of(core::DType::f32));
+  const bool causal = problem.window_right != rules::kUnbounded && problem.window_left == rules::kUnbounded;
+  return causal && !problem.has(core::Feature::packed) && problem.expected_kv_len <= problem.expected_q_len &&
+         head_bytes > kCachedBytes / 3 && head_bytes <= 2 * kCachedBytes;
+}
+
+// A block sums dk and dv over a whole group of heads. With few KV heads that leaves too few blocks to fill the GPU, or
+// to even out a causal mask, so the groups are cut into parts.
+int choose_group_parts(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, bool adds_dq) {
+  constexpr int kLongEnough = 256;  // query rows that repay a part's extra traffic
+  const int group = problem.group_size();
+  if (adds_dq && wants_single_heads(problem)) return group;
+  const int64_t blocks =
+      plane_entries(problem, Side::keys) * problem.kv_heads * tile_count(problem, Side::keys, tiling.block_kv);
+  const int64_t blocks_at_once = int64_t{gpu.multiprocessors} * std::max(128 / tiling.block_kv, 1);
+  const int64_t wanted = blocks_at_once * (is_banded(problem) ? 7 : 3) / 4;
+  int parts = 1;
+  for (int more = 2; more <= group && blocks * parts < wanted; ++more) {
+    if (group % more == 0 && int64_t{problem.expected_q_len} * (group / more) >= kLongEnough) parts = more;
+  }
+  return parts;
+}
+
+}  // namespace
+
+BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling,
+                                       std::optional<SumOrder> sum_order, bool wants_records)
+    : Executable(problem, gpu, tiling),
+      sum_order_(sum_order),
+      group_parts_(choose_group_parts(problem, gpu, tiling, sum_order.has_value())),
+      sum_columns_(sum_order ? static_cast<int>(round_up(problem.head_dim, DqSums::kColumnStep)) : 0),
+      padded_rows_(plane_entries(problem, Side::queries) * tile_count(problem, Side::queries, RowTerms::kTile) *
+                   RowTerms::kTile),
+      row_schedule_(make_schedule(problem, gpu, Side::queries, kRowPassTile)),
+      lses_(reserve_for_each_row(1)),
+      deltas_(reserve_for_each_row(1)),
+      records_(wants_records ? reserve_for_each_row(sizeof(TermRecord) / sizeof(float)) : WorkspaceLayout::Part{}),
+      sums_(reserve_for_each_row(sum_columns_)),
+      dk_parts_(reserve_parts(Operand::dk)),
+      dv_parts_(reserve_parts(Operand::dv)) {
+  if (problem[Operand::dbias]) make_ready(bias_gradient_kernel(problem.dtype));
+}
+
+WorkspaceLayout::Part BackwardExecutable::reserve_for_each_row(int floats) {
+  return reserve(padded_rows_ * problem().heads * floats * size_of(core::DType::f32));
+}
+
+core::TensorLayout BackwardExecutable::parts_layout(Operand gradient) const {
+  const core::Axes& whole = problem()[gradient].extent;
+  return dense_layout(core::DType::f32, {whole.batch, whole.head * group_parts_, whole.row,
+                                         padded_dim(static_cast<int>(whole.column), problem().dtype)});
+}
+
+WorkspaceLayout::Part BackwardExecutable::reserve_parts(Operand gradient) {
+  return reserve(group_parts_ == 1 ? 0 : parts_layout(gradient).element_count() * size_of(core::DType::f32));
+}
+
+void BackwardExecutable::launch_in_parts(const Run& run, const DqSums& sums) const {
+  const core::TensorLayout dk = parts_layout(Operand::dk);
+  const core::TensorLayout dv = parts_layout(Operand::dv);
+  Run partial = run;
+  partial.params.dk = matrix_at(dk_parts_.in(run.workspace), dk);
+  partial.params.dv = matrix_at(dv_parts_.in(run.workspace), dv);
+  partial.params.f32_results = true;
+  launch_gradients(partial, sums);
+  sum_parts(partial.params.dk, dk.extent, group_parts_, run.params.dk, problem().dtype, run.stream);
+  sum_parts(partial.params.dv, dv.extent, group_parts_, run.params.dv, problem().dtype, run.stream);
+}
+
+void BackwardExecutable::launch_kernels(Run& run) const {
+  run.params.row_terms = {lses_.in<float>(run.workspace), deltas_.in<float>(run.workspace),
+                          records_.in<TermRecord>(run.workspace), padded_rows_};
+  const DqSums sums{sums_.in<float>(run.workspace), sum_columns_};
+  prepare_row_terms(run.params, problem().dtype, row_schedule_, sums, run.stream);
+  run.params.group_parts = make_divisor(group_parts_);
+  run.params.part_size = problem().group_size() / group_parts_;
+  if (group_parts_ == 1) {
+    launch_gradients(run, sums);
+  } else {
+    launch_in_parts(run, sums);
+  }
+  if (sum_order_) finish_dq(run.params, problem().dtype, row_schedule_, sums, *sum_order_, run.stream);
+  if (problem()[Operand::dbias]) launch_bias_gradient(run);
+  if (problem()[Operand::dsinks]) sum_sink_gradients(run.params, run.stream);
+}
+
+void BackwardExecutable::launch_bias_gradient(const Run& run) const {
+  const Instance& kernel = bias_gradient_kernel(problem().dtype);
+  const core::Axes& axes = problem()[Operand::dbias].extent;
+  const BiasExtent extent{static_cast<int>(axes.batch), static_cast<int>(axes.head), static_cast<int>(axes.row),
+                          static_cast<int>(axes.column)};
+  const int64_t tiles =
+      axes.batch * axes.head * ceil_div(axes.row, kernel.block_q) * ceil_div(axes.column, kernel.block_kv);
+  launch(kernel, {tiles}, run.stream, run.params, extent);
+}
+
+}  // namespace anyattn::cuda

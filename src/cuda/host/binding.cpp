@@ -1,0 +1,138 @@
+#include "cuda/host/binding.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "core/error.hpp"
+#include "cuda/host/staging.hpp"
+#include "rules/visibility.h"
+
+namespace anyattn::cuda {
+namespace {
+
+using core::Operand;
+
+bool is_packed(const core::Problem& problem, Side side) {
+  return static_cast<bool>(problem[side == Side::queries ? Operand::cu_seqlens_q : Operand::cu_seqlens_k]);
+}
+
+bool holds_aligned_pairs(const core::TensorLayout& layout, const core::Buffer& buffer) {
+  const core::Axes& stride = layout.stride;
+  return layout && stride.column == 1 && stride.row % 2 == 0 && stride.head % 2 == 0 && stride.batch % 2 == 0 &&
+         buffer.aligned_to(uint64_t{2} * size_of(layout.dtype));
+}
+
+}  // namespace
+
+core::TensorLayout dense_layout(core::DType dtype, const core::Axes& extent) {
+  const auto unless_single = [](int64_t count, int64_t stride) { return count > 1 ? stride : 0; };
+  return {.dtype = dtype,
+          .vector_aligned = true,
+          .extent = extent,
+          .stride = {unless_single(extent.batch, extent.head * extent.row * extent.column),
+                     unless_single(extent.head, extent.row * extent.column), unless_single(extent.row, extent.column),
+                     unless_single(extent.column, 1)}};
+}
+
+Divisor make_divisor(int64_t value) {
+  const auto divisor = static_cast<uint64_t>(std::max<int64_t>(value, 1));
+  const auto shift = static_cast<uint32_t>(std::bit_width(divisor - 1));
+  const uint64_t multiplier = ((((uint64_t{1} << shift) - divisor) << 32U) / divisor) + 1;
+  return {static_cast<uint32_t>(divisor), static_cast<uint32_t>(multiplier), shift};
+}
+
+Matrix matrix_at(void* data, const core::TensorLayout& layout) {
+  return {data, layout.stride.batch, layout.stride.head, layout.stride.row};
+}
+
+Strided strided(void* data, const core::TensorLayout& layout) {
+  return {data, layout.stride.batch, layout.stride.head, layout.stride.row, layout.stride.column, layout.dtype};
+}
+
+bool is_banded(const core::Problem& problem) {
+  return problem.window_left != rules::kUnbounded || problem.window_right != rules::kUnbounded;
+}
+
+bool has_device_lengths(const core::Problem& problem) {
+  return problem[Operand::q_lengths] || problem[Operand::kv_lengths] || problem[Operand::q_offsets] ||
+         problem[Operand::cu_seqlens_q];
+}
+
+Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
+  const auto tensor = [&](Operand operand) { return strided(buffers[operand].pointer(), problem[operand]); };
+  const auto integers = [&](Operand operand) {
+    return Integers{buffers[operand].pointer<const int>(), problem[operand].stride.batch};
+  };
+  Params params{};
+  params.lse = tensor(Operand::lse);
+  params.d_lse = tensor(Operand::d_lse);
+  params.mask = tensor(Operand::mask);
+  params.bias = tensor(Operand::bias);
+  params.dbias = tensor(Operand::dbias);
+  params.alibi_slopes = tensor(Operand::alibi_slopes);
+  params.sinks = tensor(Operand::sinks);
+  params.dsinks = tensor(Operand::dsinks);
+  params.q_lengths = integers(Operand::q_lengths);
+  params.kv_lengths = integers(Operand::kv_lengths);
+  params.q_offsets = integers(Operand::q_offsets);
+  params.cu_seqlens_q = integers(Operand::cu_seqlens_q);
+  params.cu_seqlens_k = integers(Operand::cu_seqlens_k);
+  params.pages = {tensor(Operand::page_table), make_divisor(problem.page_size), problem.page_count};
+  params.batch = problem.batch;
+  params.heads = problem.heads;
+  params.kv_heads = problem.kv_heads;
+  params.group_size = make_divisor(problem.group_size());
+  params.q_len = problem.q_len;
+  params.kv_len = problem.kv_len;
+  params.head_dim = padded_dim(problem.head_dim, problem.dtype);
+  params.value_dim = padded_dim(problem.value_dim, problem.dtype);
+  params.window_left = problem.window_left;
+  params.window_right = problem.window_right;
+  params.q_offset = problem.q_offset.value_or(0);
+  params.has_q_offset = problem.q_offset.has_value();
+  params.has_device_lengths = has_device_lengths(problem);
+  params.f32_results = problem[Operand::out].dtype != problem.dtype;
+  params.bias_in_pairs = holds_aligned_pairs(problem[Operand::bias], buffers[Operand::bias]);
+  params.scale = problem.scale;
+  params.softcap = problem.softcap;
+  params.dropout_scale = problem.dropout_scale;
+  params.dropout_weight_scale = std::min(problem.dropout_scale, problem.pass == core::Pass::forward ? 0x1p7F : 0x1p15F);
+  params.dropout_sum_scale = problem.dropout_scale / params.dropout_weight_scale;
+  params.dropout_threshold = problem.dropout_threshold;
+  params.seed = problem.seed;
+  params.device_seed = buffers[Operand::seed].pointer<const uint64_t>();
+  return params;
+}
+
+int64_t tile_count(const core::Problem& problem, Side side, int size) {
+  const int length = side == Side::queries ? problem.q_len : problem.kv_len;
+  // A spare slot for each sequence, and for the rows before the first and after the last.
+  return is_packed(problem, side) ? int64_t{length} / size + problem.batch + 2 : ceil_div(length, size);
+}
+
+int64_t plane_entries(const core::Problem& problem, Side side) { return is_packed(problem, side) ? 1 : problem.batch; }
+
+Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, int tile_size, int group_parts) {
+  const bool queries = side == Side::queries;
+  const int heads = queries ? problem.heads : problem.kv_heads * group_parts;
+  const int64_t tiles = tile_count(problem, side, tile_size);
+  const int64_t planes = plane_entries(problem, side) * heads;
+  if (planes > std::numeric_limits<int32_t>::max() / std::max<int64_t>(tiles, 1)) {
+    throw core::Error(ANYATTN_UNSUPPORTED, core::text("the problem has ", planes, " heads of ", tiles,
+                                                      " tiles, but CUDA's limit is 2^31 - 1 tiles"));
+  }
+
+  constexpr int kTailRounds = 4;
+  const bool even = !is_banded(problem) && !has_device_lengths(problem);
+  const int64_t tail =
+      even || tiles == 0 ? 0 : std::min(planes, ceil_div(int64_t{kTailRounds} * gpu.multiprocessors, tiles));
+  return {.count = static_cast<int>(tiles * planes),
+          .tiles = make_divisor(tiles),
+          .heads = make_divisor(heads),
+          .first_tail_plane = static_cast<int>(planes - tail),
+          .tail_planes = make_divisor(tail),
+          .last_tile_first = queries};
+}
+
+}  // namespace anyattn::cuda

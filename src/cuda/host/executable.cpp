@@ -1,0 +1,66 @@
+#include "cuda/host/executable.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/host/binding.hpp"
+#include "cuda/passes/passes.hpp"
+
+namespace anyattn::cuda {
+namespace {
+
+using core::Operand;
+
+int log2_cell_keys(int kv_len) {
+  const auto narrowest = static_cast<uint64_t>(std::max<int64_t>(ceil_div(kv_len, Cells::kMostInRow), Cells::kRows));
+  return static_cast<int>(std::bit_width(narrowest - 1));
+}
+
+core::Axes cell_counts(const core::Problem& problem, int log2_keys) {
+  const core::Axes& mask = problem[Operand::mask].extent;
+  const core::Axes& bias = problem[Operand::bias].extent;
+  return {std::max(mask.batch, bias.batch), std::max(mask.head, bias.head),
+          ceil_div(std::max(mask.row, bias.row), Cells::kRows),
+          ceil_div(std::max(mask.column, bias.column), int64_t{1} << log2_keys)};
+}
+
+bool has_scores(const core::Problem& problem) {
+  return problem.batch > 0 && problem.heads > 0 && problem.q_len > 0 && problem.kv_len > 0;
+}
+
+}  // namespace
+
+Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, bool wants_cells)
+    : problem_(problem), gpu_(gpu), staging_(problem, layout_) {
+  block_q = tiling.block_q;
+  block_kv = tiling.block_kv;
+  workspace_bytes = layout_.bytes();
+  if (wants_cells && problem.features.has_any({core::Feature::mask, core::Feature::bias}) && has_scores(problem)) {
+    log2_cell_keys_ = log2_cell_keys(problem.kv_len);
+    cell_layout_ = dense_layout(core::DType::boolean, cell_counts(problem, log2_cell_keys_));
+    cells_ = reserve(cell_layout_.element_count());
+  }
+}
+
+WorkspaceLayout::Part Executable::reserve(int64_t bytes) {
+  const WorkspaceLayout::Part part = layout_.reserve(bytes);
+  workspace_bytes = layout_.bytes();
+  return part;
+}
+
+void Executable::run(const core::Buffers& buffers, const core::Launch& launch) const {
+  const CurrentGpu current(gpu_);
+  Run run{make_params(problem_, buffers), launch.workspace.pointer(), {gpu_, launch.stream}};
+  Params& params = run.params;
+  staging_.bind(params, buffers, run.workspace);
+  const core::Axes& stride = cell_layout_.stride;
+  params.cells = {
+      cells_.in<uint8_t>(run.workspace), stride.batch, stride.head, stride.row, stride.column, log2_cell_keys_};
+
+  staging_.transfer(core::Access::read, buffers, run.workspace, run.stream);
+  if (cell_layout_) summarize_cells(params, cell_layout_.extent, run.stream);
+  launch_kernels(run);
+  staging_.transfer(core::Access::written, buffers, run.workspace, run.stream);
+}
+
+}  // namespace anyattn::cuda

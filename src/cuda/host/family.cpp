@@ -1,0 +1,66 @@
+#include "cuda/host/family.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "core/error.hpp"
+
+namespace anyattn::cuda {
+namespace {
+
+Variant variant_needed(const core::Problem& problem) {
+  using enum core::Feature;
+  // A plain kernel takes the maximum before it scales, and folds the scale into the exponential.
+  const bool ordinary_scale = problem.scale >= 0x1p-60F && problem.scale <= 0x1p60F;
+  return ordinary_scale && !problem.features.has_any({mask, bias, softcap, alibi, dropout}) ? Variant::plain
+                                                                                            : Variant::general;
+}
+
+std::string keep_block(std::vector<const Instance*>& instances, const char* name, int Tiling::* size, int forced) {
+  if (forced == 0) return {};
+  std::set<int> offered;
+  for (const Instance* instance : instances) offered.insert(instance->*size);
+  std::erase_if(instances, [&](const Instance* instance) { return instance->*size != forced; });
+  if (!instances.empty()) return {};
+  std::vector<std::string> sizes;
+  sizes.reserve(offered.size());
+  for (const int each : offered) sizes.push_back(std::to_string(each));
+  return core::text("has no ", name, " of ", forced, "; it has ", core::listed(sizes));
+}
+
+// Drops those with other block sizes than the problem forces. If that leaves none, says which sizes there were.
+std::string keep_forced_blocks(std::vector<const Instance*>& instances, const core::Problem& problem) {
+  const std::string objection = keep_block(instances, "block_q", &Tiling::block_q, problem.block_q);
+  return objection.empty() ? keep_block(instances, "block_kv", &Tiling::block_kv, problem.block_kv) : objection;
+}
+
+}  // namespace
+
+std::string Family::objection(const core::Problem& problem) const {
+  if (std::string reason = limit(problem); !reason.empty()) return reason;
+  Candidates candidates = covering(problem);
+  return keep_forced_blocks(candidates, problem);
+}
+
+std::unique_ptr<core::Executable> Family::prepare(const core::Problem& problem) const {
+  Candidates candidates = covering(problem);
+  keep_forced_blocks(candidates, problem);
+  const CurrentGpu current(gpu_);
+  return prepare_from(candidates, problem);
+}
+
+core::Features Family::every_feature_but(core::Features lacking) {
+  using enum core::Feature;
+  constexpr core::Features kKnown{mask,       bias,         bias_gradient, softcap,      alibi,
+                                  sinks,      dropout,      packed,        mixed_dtypes, value_dim,
+                                  wide_heads, lse_gradient, deterministic, paged,        batch_invariant};
+  return kKnown.without(lacking);
+}
+
+bool Family::covers(const Instance& instance, const core::Problem& problem) const {
+  const bool wide_enough =
+      instance.dim >= std::max(problem.head_dim, problem.value_dim) || instance.variant == Variant::streamed;
+  return wide_enough && instance.variant >= variant_needed(problem) && instance.shared_bytes <= gpu_.shared_bytes;
+}
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,54 @@
+// What the families of kernels share: choosing among their instances.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/backend.hpp"
+#include "cuda/host/runtime.hpp"
+#include "cuda/instance.hpp"
+
+namespace anyattn::cuda {
+
+class Family : public core::Kernel {
+ public:
+  explicit Family(const Gpu& gpu) : gpu_(gpu) {}
+
+  [[nodiscard]] std::string objection(const core::Problem& problem) const final;
+  [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const final;
+
+ protected:
+  using Candidates = std::vector<const Instance*>;
+
+  template <class Kind>
+  [[nodiscard]] Candidates covering_among(const std::vector<Kind>& instances, const core::Problem& problem) const {
+    Candidates found;
+    for (const Instance& instance : instances) {
+      if (covers(instance, problem)) found.push_back(&instance);
+    }
+    return found;
+  }
+
+  // Of those that this back end knows, so that a new feature is refused until it is added here.
+  static core::Features every_feature_but(core::Features lacking);
+
+  [[nodiscard]] const Gpu& gpu() const { return gpu_; }
+
+ private:
+  // Why the problem is beyond the family, block sizes aside; or empty.
+  [[nodiscard]] virtual std::string limit(const core::Problem& problem) const = 0;
+
+  // Never empty for a problem within limit().
+  [[nodiscard]] virtual Candidates covering(const core::Problem& problem) const = 0;
+
+  // The candidates have any block sizes that the problem forces, and the GPU is current.
+  [[nodiscard]] virtual std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,
+                                                                       const core::Problem& problem) const = 0;
+
+  [[nodiscard]] bool covers(const Instance& instance, const core::Problem& problem) const;
+
+  Gpu gpu_;
+};
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,49 @@
+#include "cuda/host/runtime.hpp"
+
+#include <limits>
+
+#include "core/error.hpp"
+
+namespace anyattn::cuda {
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or a recoverable error would be reported again
+  throw core::Error(status == cudaErrorMemoryAllocation ? ANYATTN_OUT_OF_MEMORY : ANYATTN_DEVICE_ERROR,
+                    core::text("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
+}
+
+CurrentGpu::CurrentGpu(const Gpu& gpu) {
+  check(cudaGetDevice(&previous_), "asking for the current device");
+  switched_ = previous_ != gpu.ordinal;
+  if (switched_) check(cudaSetDevice(gpu.ordinal), "switching devices");
+}
+
+CurrentGpu::~CurrentGpu() {
+  if (switched_) cudaSetDevice(previous_);
+}
+
+void make_ready(const Instance& instance) {
+  check(cudaFuncSetAttribute(instance.function, cudaFuncAttributeMaxDynamicSharedMemorySize, instance.shared_bytes),
+        "loading a kernel");
+}
+
+void launch_with(const Entry& entry, Grid grid, Stream stream, void** arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > std::numeric_limits<int32_t>::max()) {
+    throw core::Error(ANYATTN_UNSUPPORTED,
+                      core::text("the problem needs ", grid.blocks, " thread blocks, but CUDA's limit is 2^31 - 1"));
+  }
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks, grid.slices),
+                                  .blockDim = dim3(entry.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(entry.shared_bytes),
+                                  .stream = stream.handle,
+                                  .attrs = &early,
+                                  .numAttrs = entry.starts_early && stream.overlaps_launches ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, entry.function, arguments), "launching a kernel");
+}
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,64 @@
+// The CUDA runtime, with failures as exceptions.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <cstdint>
+
+#include "cuda/instance.hpp"
+
+namespace anyattn::cuda {
+
+// `doing` completes "CUDA failed while ...".
+void check(cudaError_t status, const char* doing);
+
+struct Gpu {
+  int ordinal;
+  int compute_capability;  // 80 for 8.0
+  int multiprocessors;
+  int shared_bytes;  // the most that one block can have
+};
+
+// Makes a GPU current, and puts the caller's back.
+class CurrentGpu {
+ public:
+  explicit CurrentGpu(const Gpu& gpu);
+  CurrentGpu(const CurrentGpu&) = delete;
+  CurrentGpu& operator=(const CurrentGpu&) = delete;
+  ~CurrentGpu();
+
+ private:
+  int previous_ = 0;
+  bool switched_ = false;
+};
+
+constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
+constexpr int64_t round_up(int64_t count, int64_t size) { return ceil_div(count, size) * size; }
+
+struct Stream {
+  Stream(const Gpu& gpu, void* callers)
+      : handle(static_cast<cudaStream_t>(callers)), overlaps_launches(gpu.compute_capability >= 90) {}
+
+  cudaStream_t handle;
+  bool overlaps_launches;
+};
+
+struct Grid {
+  int64_t blocks;
+  int slices = 1;  // gridDim.y
+};
+
+// Loads the kernel onto the current GPU and lets it have its shared memory.
+void make_ready(const Instance& instance);
+
+// An empty grid launches nothing.
+void launch_with(const Entry& entry, Grid grid, Stream stream, void** arguments);
+
+template <class... Arguments>
+void launch(const Entry& entry, Grid grid, Stream stream, const Arguments&... arguments) {
+  std::array<void*, sizeof...(Arguments)> pointers{const_cast<Arguments*>(&arguments)...};
+  launch_with(entry, grid, stream, pointers.data());
+}
+
+}  // namespace anyattn::cuda

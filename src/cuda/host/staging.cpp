@@ -1,0 +1,79 @@
+#include "cuda/host/staging.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "cuda/host/binding.hpp"
+#include "cuda/passes/passes.hpp"
+
+namespace anyattn::cuda {
+namespace {
+
+using core::Operand;
+
+constexpr std::array<std::pair<Operand, Matrix Params::*>, 8> kMatrices = {{
+    {Operand::q, &Params::q},
+    {Operand::k, &Params::k},
+    {Operand::v, &Params::v},
+    {Operand::out, &Params::out},
+    {Operand::d_out, &Params::d_out},
+    {Operand::dq, &Params::dq},
+    {Operand::dk, &Params::dk},
+    {Operand::dv, &Params::dv},
+}};
+
+// Hopper's copy engine takes no negative stride, nor one of 2^40 bytes.
+bool is_vector_stride(int64_t stride, core::DType dtype) {
+  const int64_t bytes = stride * size_of(dtype);
+  return bytes >= 0 && bytes < int64_t{1} << 40 && bytes % core::kVectorBytes == 0;
+}
+
+bool is_ready(const core::TensorLayout& given, const core::TensorLayout& wanted) {
+  return given.dtype == wanted.dtype && given.extent == wanted.extent && given.vector_aligned &&
+         given.stride.column == 1 &&
+         std::ranges::all_of(std::array{given.stride.batch, given.stride.head, given.stride.row},
+                             [&](int64_t stride) { return is_vector_stride(stride, given.dtype); });
+}
+
+}  // namespace
+
+int padded_dim(int dim, core::DType dtype) {
+  return static_cast<int>(round_up(dim, static_cast<int64_t>(core::kVectorBytes) / size_of(dtype)));
+}
+
+Staging::Staging(const core::Problem& problem, WorkspaceLayout& layout) : problem_(problem) {
+  for (const auto& [operand, member] : kMatrices) {
+    const core::TensorLayout& given = problem[operand];
+    if (!given || given.element_count() == 0) continue;
+    core::Axes extent = given.extent;
+    extent.column = padded_dim(static_cast<int>(extent.column), problem.dtype);
+    const core::TensorLayout wanted = dense_layout(operand == Operand::out ? given.dtype : problem.dtype, extent);
+    if (is_ready(given, wanted)) continue;
+    copies_.push_back({operand, wanted, layout.reserve(wanted.element_count() * size_of(wanted.dtype))});
+  }
+}
+
+void Staging::bind(Params& params, const core::Buffers& buffers, std::byte* workspace) const {
+  for (const auto& [operand, member] : kMatrices) {
+    const auto copy = std::ranges::find(copies_, operand, &Copy::operand);
+    params.*member = copy == copies_.end() ? matrix_at(buffers[operand].pointer(), problem_[operand])
+                                           : matrix_at(copy->part.in(workspace), copy->layout);
+  }
+}
+
+void Staging::transfer(core::Access access, const core::Buffers& buffers, std::byte* workspace, Stream stream) const {
+  for (const Copy& copy : copies_) {
+    if (traits_of(copy.operand).access(problem_.pass) != access) continue;
+    const core::TensorLayout& layout = problem_[copy.operand];
+    const Strided original = strided(buffers[copy.operand].pointer(), layout);
+    const Strided staged = strided(copy.part.in(workspace), copy.layout);
+    if (access == core::Access::read) {
+      copy_padded(original, layout.extent.column, staged, copy.layout.extent, stream);
+    } else {
+      copy_padded(staged, layout.extent.column, original, layout.extent, stream);
+    }
+  }
+}
+
+}  // namespace anyattn::cuda

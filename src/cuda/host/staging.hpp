@@ -1,0 +1,36 @@
+// Kernels move matrices in aligned 16-byte vectors of k's dtype. One that is laid out otherwise goes through a copy.
+#pragma once
+
+#include <vector>
+
+#include "core/problem.hpp"
+#include "cuda/host/workspace.hpp"
+#include "cuda/params.hpp"
+
+namespace anyattn::cuda {
+
+// A head dim as kernels see it.
+int padded_dim(int dim, core::DType dtype);
+
+class Staging {
+ public:
+  Staging(const core::Problem& problem, WorkspaceLayout& layout);
+
+  // Points `params` at each matrix or at its copy.
+  void bind(Params& params, const core::Buffers& buffers, std::byte* workspace) const;
+
+  // Fills the copies of the operands that are read, or empties those of the ones that are written.
+  void transfer(core::Access access, const core::Buffers& buffers, std::byte* workspace, Stream stream) const;
+
+ private:
+  struct Copy {
+    core::Operand operand;
+    core::TensorLayout layout;
+    WorkspaceLayout::Part part;
+  };
+
+  const core::Problem& problem_;
+  std::vector<Copy> copies_;
+};
+
+}  // namespace anyattn::cuda

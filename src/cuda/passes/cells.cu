@@ -1,0 +1,100 @@
+// Summarises the mask and the bias cell by cell. A scan stops as soon as the rest of the cell could change nothing, so
+// a finite bias costs one read a cell.
+#include "cuda/passes/passes.hpp"
+#include "cuda/passes/warp_per_item.cuh"
+
+namespace anyattn::cuda {
+namespace {
+
+// One operand's part of a cell.
+struct Region {
+  const Strided& tensor;
+  int64_t corner;
+  int rows;
+  int keys;
+
+  ANYATTN_DEVICE Region(const Strided& operand, const Params& params, const core::Axes& cell) : tensor(operand) {
+    const int first_row = cell.row * Cells::kRows;
+    const int first_key = cell.column << params.cells.log2_keys;
+    corner = index_of(tensor, cell.batch, cell.head, first_row, first_key);
+    rows = tensor.row == 0 ? 1 : min(params.q_len - first_row, Cells::kRows);
+    keys = tensor.column == 0 ? 1 : min(params.kv_len - first_key, 1 << params.cells.log2_keys);
+  }
+
+  // The union of flags_at(index) over pieces of kWidth keys, until it holds `enough`.
+  template <int kWidth, class FlagsAt>
+  ANYATTN_DEVICE unsigned scan(unsigned enough, const FlagsAt& flags_at) const {
+    constexpr int kLoadsInFlight = 8;
+    const unsigned in_row = keys / kWidth;
+    const unsigned count = rows * in_row;
+    const auto piece = [&](unsigned index) {
+      index = min(index + lane_index(), count - 1);
+      return flags_at(corner + index / in_row * tensor.row + index % in_row * kWidth * tensor.column);
+    };
+    unsigned flags = __reduce_or_sync(kWholeWarp, piece(0));
+    for (unsigned first = 32; first < count && flags != enough; first += 32 * kLoadsInFlight) {
+#pragma unroll
+      for (int load = 0; load < kLoadsInFlight; ++load) flags |= piece(first + 32 * load);
+      flags = __reduce_or_sync(kWholeWarp, flags);
+    }
+    return flags;
+  }
+};
+
+ANYATTN_DEVICE unsigned flags_of(bool some_visible, bool some_masked) {
+  return (some_visible ? Cells::kSomeVisible : 0) | (some_masked ? Cells::kSomeMasked : 0);
+}
+
+ANYATTN_DEVICE unsigned mask_flags(const Region& region) {
+  const auto* const bytes = static_cast<const uint8_t*>(region.tensor.data);
+  const bool in_vectors = region.tensor.column == 1 && region.tensor.row % 16 == 0 && region.keys % 16 == 0 &&
+                          reinterpret_cast<uintptr_t>(bytes + region.corner) % 16 == 0;
+  if (!in_vectors) {
+    return region.scan<1>(flags_of(true, true),
+                          [&](int64_t index) { return flags_of(bytes[index] != 0, bytes[index] == 0); });
+  }
+  return region.scan<16>(flags_of(true, true), [&](int64_t index) {
+    const uint4 words = *reinterpret_cast<const uint4*>(bytes + index);
+    const unsigned zeros =
+        __vcmpeq4(words.x, 0) | __vcmpeq4(words.y, 0) | __vcmpeq4(words.z, 0) | __vcmpeq4(words.w, 0);
+    return flags_of((words.x | words.y | words.z | words.w) != 0, zeros != 0);
+  });
+}
+
+template <class Element>
+ANYATTN_DEVICE bool bias_hides_all(const Region& region) {
+  const auto* const values = static_cast<const Element*>(region.tensor.data);
+  return 0 == region.scan<1>(Cells::kSomeVisible,
+                             [&](int64_t index) { return flags_of(load_float(values + index) != -kInfinity, false); });
+}
+
+struct SummarizeCells : WarpPerItem {
+  ANYATTN_DEVICE static void run(const Params& params, const core::Axes& counts) {
+    const core::Axes cell = item(counts);
+    if (cell.batch >= counts.batch) return;
+    unsigned flags = params.mask.data == nullptr ? Cells::kSomeVisible : mask_flags({params.mask, params, cell});
+    if (params.bias.data != nullptr && (flags & Cells::kSomeVisible) != 0) {
+      const Region region(params.bias, params, cell);
+      const core::DType dtype = params.bias.dtype;
+      if (dtype == core::DType::f32   ? bias_hides_all<F32>(region)
+          : dtype == core::DType::f16 ? bias_hides_all<F16>(region)
+                                      : bias_hides_all<BF16>(region)) {
+        flags &= ~Cells::kSomeVisible;
+      }
+    }
+    const Cells& cells = params.cells;
+    if (lane_index() == 0) {
+      cells
+          .data[cell.batch * cells.batch + cell.head * cells.head + cell.row * cells.row + cell.column * cells.column] =
+          flags;
+    }
+  }
+};
+
+}  // namespace
+
+void summarize_cells(const Params& params, const core::Axes& counts, Stream stream) {
+  launch(entry_of<SummarizeCells>(), SummarizeCells::grid(counts), stream, params, counts);
+}
+
+}  // namespace anyattn::cuda

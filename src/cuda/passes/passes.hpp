@@ -1,0 +1,58 @@
+// The small, memory-bound kernels that every family shares. Each function queues one on `stream`.
+#pragma once
+
+#include "core/operand.hpp"
+#include "cuda/host/runtime.hpp"
+#include "cuda/params.hpp"
+
+namespace anyattn::cuda {
+
+// Fills `extent` of `to`, converting the dtype, with zeros from column `columns` on.
+void copy_padded(const Strided& from, int64_t columns, const Strided& to, const core::Axes& extent, Stream stream);
+
+// Fills params.cells, of which there are `counts`.
+void summarize_cells(const Params& params, const core::Axes& counts, Stream stream);
+
+// The next two take a schedule over tiles of this many queries.
+inline constexpr int kRowPassTile = 32;
+
+// Fills params.row_terms and zeroes `sums`.
+void prepare_row_terms(const Params& params, core::DType dtype, const Schedule& schedule, const DqSums& sums,
+                       Stream stream);
+
+// Scales the finished sums and rounds them into dq.
+void finish_dq(const Params& params, core::DType dtype, const Schedule& schedule, const DqSums& sums, SumOrder order,
+               Stream stream);
+
+// Sums each `parts` neighbouring heads of an f32 matrix of `extent` into one head of `whole`.
+void sum_parts(const Matrix& from, const core::Axes& extent, int parts, const Matrix& whole, core::DType dtype,
+               Stream stream);
+
+// Writes params.dsinks from params.row_terms.
+void sum_sink_gradients(const Params& params, Stream stream);
+
+struct Slots {
+  Strided of_row;  // i32 or i64
+  int count;
+  int page_size;
+};
+
+// Copies each row of `fresh` into its slot of `cache`.
+void append_rows(const Strided& fresh, const core::Axes& extent, const Slots& slots, const Strided& cache,
+                 Stream stream);
+
+struct MergeTerm {
+  Strided out, lse;
+};
+
+struct MergeTerms {
+  static constexpr int kMost = 8;
+
+  MergeTerm at[kMost];  // NOLINT(modernize-avoid-c-arrays): kernels index it
+  int count;
+};
+
+// `whole` may be one of the terms.
+void merge_terms(const MergeTerms& terms, const MergeTerm& whole, const core::Axes& extent, Stream stream);
+
+}  // namespace anyattn::cuda

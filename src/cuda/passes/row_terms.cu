@@ -1,0 +1,132 @@
+// Backward's pre-pass, and the sinks' gradient, which follows from it.
+#include "cuda/host/runtime.hpp"
+#include "cuda/instance.cuh"
+#include "cuda/passes/passes.hpp"
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/sequence.cuh"
+
+namespace anyattn::cuda {
+namespace {
+
+template <class T>
+ANYATTN_DEVICE float dot_of_vectors(const T* left, const T* right) {
+  const uint4 a = __ldcg(reinterpret_cast<const uint4*>(left));
+  const uint4 b = __ldcg(reinterpret_cast<const uint4*>(right));
+  const auto dot = [](uint32_t x, uint32_t y) {
+    if constexpr (kIsF32<T>) {
+      return __uint_as_float(x) * __uint_as_float(y);
+    } else {
+      const float2 first = ptx::unpack<T>(x);
+      const float2 second = ptx::unpack<T>(y);
+      return first.x * second.x + first.y * second.y;
+    }
+  };
+  return dot(a.x, b.x) + dot(a.y, b.y) + dot(a.z, b.z) + dot(a.w, b.w);
+}
+
+// Three bf16 numbers hold all 24 bits of an f32.
+ANYATTN_DEVICE void split(float value, uint32_t (&pairs)[2]) {
+  const auto upper = [](float whole) { return __uint_as_float(__float_as_uint(whole) & 0xffff0000U); };
+  const float rest = value - upper(value);
+  pairs[0] = ptx::pack<BF16>(upper(value), upper(rest));
+  pairs[1] = ptx::pack<BF16>(rest - upper(rest), 0);
+}
+
+ANYATTN_DEVICE TermRecord record_of(float lse, float delta) {
+  TermRecord record;
+  split(lse, record.lse);
+  split(delta, record.delta);
+  return record;
+}
+
+ANYATTN_DEVICE float d_lse_of(const Params& params, const Sequence& sequence, int head, int row) {
+  return params.d_lse.data == nullptr ? 0 : element<float>(params.d_lse, sequence.entry, head, sequence.q_begin + row);
+}
+
+template <class T>
+struct PrepareRowTerms {
+  static constexpr int kLanesInRow = 8;
+  static constexpr int kThreads = kRowPassTile * kLanesInRow;
+  static constexpr bool kStartsEarly = true;
+  static constexpr int kBlocksPerSm = 6;
+
+  ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqSums& sums) {
+    constexpr int kVector = 16 / sizeof(T);
+    ptx::let_next_kernel_start();
+    const Work work = locate_and_await<Side::queries, kRowPassTile>(params, schedule, blockIdx.x);
+    const Sequence& sequence = work.sequence;
+    const int row = work.first + threadIdx.x / kLanesInRow;
+    const int lane = threadIdx.x % kLanesInRow;
+    if (work.idle || row / RowTerms::kTile * RowTerms::kTile >= sequence.band.rows) return;
+
+    float lse = -kInfinity;
+    float delta = 0;
+    if (row < sequence.band.rows) {
+      lse = element<float>(params.lse, sequence.entry, work.head, sequence.q_begin + row);
+      if (lane == 0) delta = -d_lse_of(params, sequence, work.head, row);
+      const T* const out = query_rows<T>(params.out, sequence, work.head, 0).from(row).data;
+      const T* const d_out = query_rows<T>(params.d_out, sequence, work.head, 0).from(row).data;
+#pragma unroll 2
+      for (int column = lane * kVector; column < params.value_dim; column += kLanesInRow * kVector) {
+        delta += dot_of_vectors(out + column, d_out + column);
+      }
+    }
+    delta = lanes_sum<kLanesInRow>(delta);
+    const int64_t index = row_terms_index(params, sequence, work.head) + row;
+    if (lane == 0) {
+      const bool hidden = lse == -kInfinity;
+      const RowTerms& terms = params.row_terms;
+      terms.lse[index] = hidden ? kInfinity : lse;
+      terms.delta[index] = hidden ? 0 : delta;
+      // A record must be finite. The rows that it cannot hide that way lie outside the band, which does.
+      if (terms.records != nullptr)
+        terms.records[index] = hidden ? TermRecord{} : record_of(-lse / params.scale, -delta);
+    }
+    for (int column = 4 * lane; column < sums.columns; column += 4 * kLanesInRow) {
+      *reinterpret_cast<float4*>(sums.data + index * sums.columns + column) = {};
+    }
+  }
+};
+
+// A block sums one head, in a fixed order.
+struct SumSinkGradients {
+  static constexpr int kThreads = 1024;
+  static constexpr int kBlocksPerSm = 1;
+
+  ANYATTN_DEVICE static void run(const Params& params) {
+    const int head = blockIdx.x;
+    const float sink = element<float>(params.sinks, 0, head);
+    const int teams = params.batch >= 32 ? 32 : 1;  // each takes its own batch entries
+    const int team_size = kThreads / teams;
+    float sum = 0;
+    for (int entry = threadIdx.x / team_size; entry < params.batch && sink != -kInfinity; entry += teams) {
+      const Sequence sequence = sequence_of(params, entry);
+      const int64_t first = row_terms_index(params, sequence, head);
+      for (int row = threadIdx.x % team_size; row < sequence.q_span; row += team_size) {
+        // A padded row's lse is the sink itself.
+        sum += row < sequence.band.rows
+                   ? -expf(sink - params.row_terms.lse[first + row]) * params.row_terms.delta[first + row]
+                   : d_lse_of(params, sequence, head, row);
+      }
+    }
+    __shared__ float warp_sums[kThreads / 32];
+    sum = lanes_sum<32>(sum);
+    if (lane_index() == 0) warp_sums[threadIdx.x / 32] = sum;
+    __syncthreads();
+    sum = lanes_sum<32>(warp_sums[lane_index()]);
+    if (threadIdx.x == 0) element<float>(params.dsinks, 0, head) = sum;
+  }
+};
+
+}  // namespace
+
+void prepare_row_terms(const Params& params, core::DType dtype, const Schedule& schedule, const DqSums& sums,
+                       Stream stream) {
+  launch(entry_for<PrepareRowTerms>(dtype), {schedule.count}, stream, params, schedule, sums);
+}
+
+void sum_sink_gradients(const Params& params, Stream stream) {
+  launch(entry_of<SumSinkGradients>(), {params.heads}, stream, params);
+}
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,145 @@
+// Element types, conversions and the special-function unit.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/dtype.hpp"
+
+#define ANYATTN_DEVICE __device__ __forceinline__
+
+namespace anyattn::cuda {
+
+// Storage only; the toolkit's half types would double the time that a kernel takes to compile.
+struct F16 {
+  uint16_t bits;
+};
+struct BF16 {
+  uint16_t bits;
+};
+using F32 = float;
+
+template <class T>
+inline constexpr bool kIsF32 = std::is_same_v<T, F32>;
+template <class T>
+inline constexpr bool kIsF16 = std::is_same_v<T, F16>;
+template <class T>
+inline constexpr core::DType kDTypeOf = kIsF32<T>   ? core::DType::f32
+                                        : kIsF16<T> ? core::DType::f16
+                                                    : core::DType::bf16;
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kInfinity = __builtin_huge_valf();
+inline constexpr unsigned kWholeWarp = 0xffffffffU;
+
+namespace ptx {
+
+template <class T>
+ANYATTN_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (kIsF16<T>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T>
+ANYATTN_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (kIsF16<T>) {
+    float2 values;
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+  } else {
+    return {__uint_as_float(pair << 16U), __uint_as_float(pair & 0xffff0000U)};
+  }
+}
+
+ANYATTN_DEVICE float exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+ANYATTN_DEVICE float log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+ANYATTN_DEVICE float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Good to 2^-11.
+ANYATTN_DEVICE float coarse_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+ANYATTN_DEVICE float min_keeping_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// A kernel that starts early calls both of these, the second before it touches global memory. Only code built for
+// Hopper or later may be launched early.
+ANYATTN_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+ANYATTN_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+ANYATTN_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+}  // namespace ptx
+
+template <class T>
+ANYATTN_DEVICE float load_float(const T* element) {
+  if constexpr (kIsF32<T>) {
+    return __ldg(element);
+  } else {
+    return ptx::unpack<T>(__ldg(&element->bits)).x;
+  }
+}
+
+template <class T>
+ANYATTN_DEVICE void store_four(T* elements, float4 values) {
+  if constexpr (kIsF32<T>) {
+    *reinterpret_cast<float4*>(elements) = values;
+  } else {
+    *reinterpret_cast<uint2*>(elements) = {ptx::pack<T>(values.x, values.y), ptx::pack<T>(values.z, values.w)};
+  }
+}
+
+ANYATTN_DEVICE float load_as_float(const void* array, core::DType dtype, int64_t index) {
+  if (dtype == core::DType::f32) return static_cast<const float*>(array)[index];
+  const uint32_t bits = static_cast<const uint16_t*>(array)[index];
+  return dtype == core::DType::f16 ? ptx::unpack<F16>(bits).x : ptx::unpack<BF16>(bits).x;
+}
+
+ANYATTN_DEVICE void store_from_float(void* array, core::DType dtype, int64_t index, float value) {
+  if (dtype == core::DType::f32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    const uint32_t bits = dtype == core::DType::f16 ? ptx::pack<F16>(value, 0) : ptx::pack<BF16>(value, 0);
+    static_cast<uint16_t*>(array)[index] = static_cast<uint16_t>(bits);
+  }
+}
+
+}  // namespace anyattn::cuda

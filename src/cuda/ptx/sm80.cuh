@@ -1,0 +1,58 @@
+// Asynchronous copies, matrix loads and warp-wide products.
+#pragma once
+
+#include "cuda/ptx/math.cuh"
+
+namespace anyattn::cuda::ptx {
+
+// Copies 16 bytes, or writes zeros without reading `from`.
+ANYATTN_DEVICE void copy_async(uint32_t to, const void* from, bool in_bounds) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(in_bounds ? 16 : 0)
+               : "memory");
+}
+
+ANYATTN_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kLatest>
+ANYATTN_DEVICE void wait_for_copy_groups_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLatest) : "memory");
+}
+
+ANYATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+ANYATTN_DEVICE void add_to_global(float* sum, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(value));
+}
+
+// Four matrices of 8 rows by 16 bytes. Lanes 8n to 8n + 7 give the addresses of matrix n's rows.
+ANYATTN_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address));
+}
+
+ANYATTN_DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address));
+}
+
+// c (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). For F32 the unit reads only the upper 19 bits of each element.
+template <class T>
+ANYATTN_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define ANYATTN_MMA(shape, type)                                   \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kIsF32<T>) {
+    ANYATTN_MMA("m16n8k8", "tf32");
+  } else if constexpr (kIsF16<T>) {
+    ANYATTN_MMA("m16n8k16", "f16");
+  } else {
+    ANYATTN_MMA("m16n8k16", "bf16");
+  }
+#undef ANYATTN_MMA
+}
+
+}  // namespace anyattn::cuda::ptx

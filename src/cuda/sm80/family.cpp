@@ -1,0 +1,97 @@
+#include "cuda/sm80/family.hpp"
+
+#include <algorithm>
+
+#include "cuda/host/backward.hpp"
+#include "cuda/host/binding.hpp"
+#include "cuda/host/executable.hpp"
+#include "cuda/host/family.hpp"
+#include "cuda/sm80/instances.hpp"
+
+namespace anyattn::cuda::sm80 {
+namespace {
+
+// How many blocks share one tile's `columns`.
+int slice_count(const Tiling& tiling, int columns) { return static_cast<int>(ceil_div(columns, tiling.dim)); }
+
+class Forward final : public Executable {
+ public:
+  Forward(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
+      : Executable(problem, gpu, instance),
+        instance_(instance),
+        schedule_(make_schedule(problem, gpu, Side::queries, instance.block_q)) {
+    make_ready(instance);
+  }
+
+ private:
+  void launch_kernels(Run& run) const override {
+    launch(instance_, {schedule_.count, slice_count(instance_, problem().value_dim)}, run.stream, run.params,
+           schedule_);
+  }
+
+  Instance instance_;
+  Schedule schedule_;
+};
+
+// The main kernel makes dk and dv, and sums dq by atomics; deterministic dq comes from a kernel of its own.
+class Backward final : public BackwardExecutable {
+ public:
+  Backward(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
+      : BackwardExecutable(problem, gpu, instance,
+                           is_ordered(problem) ? std::nullopt : std::optional(SumOrder::by_register)),
+        main_(instance),
+        ordered_dq_(instances(problem.dtype).backward.ordered_dq),
+        main_schedule_(make_schedule(problem, gpu, Side::keys, main_.block_kv, group_parts())),
+        dq_schedule_(make_schedule(problem, gpu, Side::queries, ordered_dq_.block_q)) {
+    make_ready(main_);
+    if (is_ordered(problem)) make_ready(ordered_dq_);
+  }
+
+ private:
+  static bool is_ordered(const core::Problem& problem) { return problem.has(core::Feature::deterministic); }
+
+  void launch_gradients(const Run& run, const DqSums& sums) const override {
+    const int slices = slice_count(main_, std::max(problem().head_dim, problem().value_dim));
+    launch(main_, {main_schedule_.count, slices}, run.stream, run.params, main_schedule_, sums);
+    if (!is_ordered(problem())) return;
+    launch(ordered_dq_, {dq_schedule_.count, slice_count(ordered_dq_, problem().head_dim)}, run.stream, run.params,
+           dq_schedule_);
+  }
+
+  Instance main_, ordered_dq_;
+  Schedule main_schedule_, dq_schedule_;
+};
+
+class Sm80 final : public Family {
+ public:
+  using Family::Family;
+
+  [[nodiscard]] const char* name() const override { return "sm80"; }
+  [[nodiscard]] core::Features features() const override { return every_feature_but({}); }
+
+ private:
+  // A streamed instance covers everything.
+  [[nodiscard]] std::string limit(const core::Problem& /*problem*/) const override { return {}; }
+
+  [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
+    const Instances& all = instances(problem.dtype);
+    Candidates found = covering_among(problem.pass == core::Pass::forward ? all.forward : all.backward.main, problem);
+    // Only general kernels read pages, and an invariant row's bits must not depend on paging.
+    if (problem.features.has_any({core::Feature::paged, core::Feature::batch_invariant})) {
+      std::erase_if(found, [](const Instance* instance) { return instance->variant == Variant::plain; });
+    }
+    return found;
+  }
+
+  [[nodiscard]] std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,
+                                                               const core::Problem& problem) const override {
+    if (problem.pass == core::Pass::forward) return std::make_unique<Forward>(problem, gpu(), *candidates.front());
+    return std::make_unique<Backward>(problem, gpu(), *candidates.front());
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<core::Kernel> make_family(const Gpu& gpu) { return std::make_unique<Sm80>(gpu); }
+
+}  // namespace anyattn::cuda::sm80

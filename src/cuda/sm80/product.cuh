@@ -1,0 +1,190 @@
+// Warp-wide matrix products. An operand loads the four registers that hold 16 of its outer indices over one 32-byte
+// step of the inner index.
+#pragma once
+
+#include "cuda/sm80/shared_tile.cuh"
+
+namespace anyattn::cuda::sm80 {
+
+template <class T>
+inline constexpr int kStepDepth = 32 / sizeof(T);
+
+// Which operand of the product a load serves: each wants its registers paired differently.
+enum class Hand : uint8_t { left, right };
+
+// The inner index runs along the tile's rows in memory; the outer index counts rows from `first`.
+template <class T, int kRows, int kColumns, Banks kBanks = Banks::padded>
+struct InnerAlongRows {
+  static constexpr int kDepth = kColumns;
+  static constexpr bool kInRegisters = false;
+  const SharedTile<T, kRows, kColumns, kBanks>& tile;
+  int first;
+
+  template <Hand kHand>
+  ANYATTN_DEVICE void load(uint32_t (&to)[4], int block, int step) const {
+    const int matrix = lane_index() / 8;
+    const int outer_half = kHand == Hand::left ? matrix % 2 : matrix / 2;
+    const int inner_half = kHand == Hand::left ? matrix / 2 : matrix % 2;
+    ptx::load_matrices(to, tile.address(first + 8 * outer_half + lane_index() % 8, inner_half * tile.kVector,
+                                        16 * block, step * kStepDepth<T>));
+  }
+};
+
+// The inner index runs down the tile; the outer index counts columns from `first`.
+template <class T, int kRows, int kColumns, Banks kBanks = Banks::padded>
+struct InnerDownColumns {
+  static constexpr int kDepth = kRows;
+  static constexpr bool kInRegisters = false;
+  const SharedTile<T, kRows, kColumns, kBanks>& tile;
+  int first;
+
+  template <Hand kHand>
+  ANYATTN_DEVICE void load(uint32_t (&to)[4], int block, int step) const {
+    if constexpr (kIsF32<T>) {
+      // The halves are the even and the odd rows, which is how a Fragment holds the other operand.
+      const float* const corner = &tile.at[lane_column()][first + lane_row()];
+      constexpr int kPitch = sizeof tile.at[0] / sizeof(float);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        const int outer_half = kHand == Hand::left ? index % 2 : index / 2;
+        const int inner_half = kHand == Hand::left ? index / 2 : index % 2;
+        to[index] = __float_as_uint(corner[(8 * step + inner_half) * kPitch + 16 * block + 8 * outer_half]);
+      }
+    } else {
+      const int matrix = lane_index() / 8;
+      const int outer_half = kHand == Hand::left ? matrix % 2 : matrix / 2;
+      const int inner_half = kHand == Hand::left ? matrix / 2 : matrix % 2;
+      ptx::load_matrices_transposed(
+          to, tile.address(8 * inner_half + lane_index() % 8, first + 8 * outer_half, 16 * step, 16 * block));
+    }
+  }
+};
+
+// A left operand like InnerAlongRows, for a partner that is InnerDownColumns: f32 then needs even and odd halves.
+template <class T, int kRows, int kColumns>
+struct InnerAlongRowsInPairs : InnerAlongRows<T, kRows, kColumns> {
+  template <Hand kHand>
+  ANYATTN_DEVICE void load(uint32_t (&to)[4], int block, int step) const {
+    if constexpr (kIsF32<T>) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint2 pair = *reinterpret_cast<const uint2*>(
+            &this->tile.at[this->first + lane_row() + 16 * block + 8 * half][lane_column() + 8 * step]);
+        to[half] = pair.x;
+        to[half + 2] = pair.y;
+      }
+    } else {
+      InnerAlongRows<T, kRows, kColumns>::template load<kHand>(to, block, step);
+    }
+  }
+};
+
+// A left operand that stays in registers. Its partner must be InnerDownColumns.
+template <class T, class Tile>
+struct InRegisters {
+  static constexpr int kDepth = Tile::kColumns;
+  static constexpr bool kInRegisters = true;
+  const Tile& tile;
+
+  template <Hand>
+  ANYATTN_DEVICE void load(uint32_t (&to)[4], int block, int step) const {
+    if constexpr (kIsF32<T>) {
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        to[index] = __float_as_uint(tile(2 * block + index % 2, 2 * step + index / 2));
+      }
+    } else {
+      tile.template pack_operand<T>(to, block, step);
+    }
+  }
+};
+
+template <class T, int kRows, int kColumns, Banks kBanks>
+ANYATTN_DEVICE auto rows_of(const SharedTile<T, kRows, kColumns, kBanks>& tile, int first = 0) {
+  return InnerAlongRows<T, kRows, kColumns, kBanks>{tile, first};
+}
+
+template <class T, int kRows, int kColumns>
+ANYATTN_DEVICE auto paired_rows_of(const SharedTile<T, kRows, kColumns>& tile, int first) {
+  return InnerAlongRowsInPairs<T, kRows, kColumns>{{tile, first}};
+}
+
+template <class T, int kRows, int kColumns, Banks kBanks>
+ANYATTN_DEVICE auto columns_of(const SharedTile<T, kRows, kColumns, kBanks>& tile, int first = 0) {
+  return InnerDownColumns<T, kRows, kColumns, kBanks>{tile, first};
+}
+
+template <class T, class Tile>
+ANYATTN_DEVICE auto in_registers(const Tile& tile) {
+  return InRegisters<T, Tile>{tile};
+}
+
+// An f32 is the sum of two TF32 numbers, to within 2^-22.
+struct SplitOperand {
+  uint32_t high[4];
+  uint32_t low[4];
+
+  ANYATTN_DEVICE explicit SplitOperand(const uint32_t (&whole)[4]) {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      high[index] = (whole[index] + 0x1000U) & 0xffffe000U;
+      low[index] = __float_as_uint(__uint_as_float(whole[index]) - __uint_as_float(high[index]));
+    }
+  }
+};
+
+// sums (16 x 16) += left * right, for one step.
+template <class T>
+ANYATTN_DEVICE void multiply_step(float (*sums)[4], const uint32_t (&left)[4], const uint32_t (&right)[4]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if constexpr (kIsF32<T>) {
+      // Tensor cores truncate what they add, so the running sum is kept outside them.
+      const SplitOperand a(left);
+      const SplitOperand b(right);
+      float part[4] = {};
+      ptx::mma<T>(part, a.low, b.high[2 * half], b.high[2 * half + 1]);
+      ptx::mma<T>(part, a.high, b.low[2 * half], b.low[2 * half + 1]);
+      ptx::mma<T>(part, a.high, b.high[2 * half], b.high[2 * half + 1]);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) sums[half][index] += part[index];
+    } else {
+      ptx::mma<T>(sums[half], left, right[2 * half], right[2 * half + 1]);
+    }
+  }
+}
+
+// sum[i][j] += left's outer index i . right's outer index j.
+template <class T, class Tile, class Left, class Right>
+ANYATTN_DEVICE void multiply_add(Tile& sum, const Left& left, const Right& right) {
+  static_assert(Left::kDepth == Right::kDepth && Tile::kColumns % 16 == 0);
+  // Unrolled in full, f32's many temporaries would be hoisted until they spill.
+  constexpr int kSteps = Left::kDepth / kStepDepth<T>;
+#pragma unroll(kIsF32<T> && !Left::kInRegisters ? 2 : kSteps)
+  for (int step = 0; step < kSteps; ++step) {
+    uint32_t a[Tile::kRows / 16][4];
+#pragma unroll
+    for (int row = 0; row < Tile::kRows / 16; ++row) left.template load<Hand::left>(a[row], row, step);
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns / 16; ++column) {
+      uint32_t b[4];
+      right.template load<Hand::right>(b, column, step);
+#pragma unroll
+      for (int row = 0; row < Tile::kRows / 16; ++row) multiply_step<T>(&sum.blocks[row][2 * column], a[row], b);
+    }
+  }
+}
+
+// A warp's share of a kRows x kColumns result, with kWarpsDown of the block's kWarps down it.
+template <int kRows, int kColumns, int kWarps, int kWarpsDown>
+struct WarpShare {
+  using Tile = Fragment<kRows / kWarpsDown, kColumns / (kWarps / kWarpsDown)>;
+
+  int row;
+  int column;
+
+  ANYATTN_DEVICE explicit WarpShare(int warp)
+      : row(warp % kWarpsDown * Tile::kRows), column(warp / kWarpsDown * Tile::kColumns) {}
+};
+
+}  // namespace anyattn::cuda::sm80

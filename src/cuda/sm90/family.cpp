@@ -1,0 +1,135 @@
+#include "cuda/sm90/family.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "cuda/host/backward.hpp"
+#include "cuda/host/binding.hpp"
+#include "cuda/host/family.hpp"
+#include "cuda/sm90/cost.hpp"
+#include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/tensor_map.hpp"
+
+namespace anyattn::cuda::sm90 {
+namespace {
+
+using core::Feature;
+using core::Operand;
+
+// Launches a method's kernels, each as one block for every multiprocessor.
+class Launcher {
+ public:
+  Launcher(const core::Problem& problem, const Gpu& gpu, const Method& method, int group_parts = 1)
+      : method_(method), multiprocessors_(gpu.multiprocessors) {
+    for (const Kernel& kernel : method.kernels) {
+      make_ready(kernel);
+      schedules_.push_back(make_schedule(problem, gpu, kernel.side,
+                                         kernel.side == Side::queries ? kernel.block_q : kernel.block_kv, group_parts));
+    }
+    // A counter must be zeroed first, which short or even work does not repay.
+    const bool unforeseeable = problem.features.has_any({Feature::mask, Feature::bias}) || has_device_lengths(problem);
+    const Schedule& first = schedules_.front();
+    counted_ = first.count > multiprocessors_ && (unforeseeable || (is_banded(problem) && first.first_tail_plane > 0));
+  }
+
+  [[nodiscard]] int64_t counter_bytes() const {
+    return counted_ ? static_cast<int64_t>(schedules_.size() * sizeof(unsigned)) : 0;
+  }
+
+  template <class... More>
+  void run(const Params& params, unsigned* counters, Stream stream, const More&... more) const {
+    if (counted_) check(cudaMemsetAsync(counters, 0, counter_bytes(), stream.handle), "zeroing a counter");
+    for (size_t index = 0; index < schedules_.size(); ++index) {
+      const Kernel& kernel = method_.kernels[index];
+      const Tour tour{schedules_[index], counted_ ? counters + index : nullptr};
+      launch(kernel, {std::min(tour.schedule.count, multiprocessors_)}, stream, params, make_maps(params, kernel), tour,
+             more...);
+    }
+  }
+
+ private:
+  const Method& method_;
+  int multiprocessors_;
+  std::vector<Schedule> schedules_;
+  bool counted_;
+};
+
+class Forward final : public Executable {
+ public:
+  Forward(const core::Problem& problem, const Gpu& gpu, const Method& method)
+      : Executable(problem, gpu, method),
+        launcher_(problem, gpu, method),
+        counters_(reserve(launcher_.counter_bytes())) {}
+
+ private:
+  void launch_kernels(Run& run) const override {
+    launcher_.run(run.params, counters_.in<unsigned>(run.workspace), run.stream);
+  }
+
+  Launcher launcher_;
+  WorkspaceLayout::Part counters_;
+};
+
+class Backward final : public BackwardExecutable {
+ public:
+  Backward(const core::Problem& problem, const Gpu& gpu, const Method& method)
+      : BackwardExecutable(problem, gpu, method, method.adds_dq ? std::optional(SumOrder::by_lane) : std::nullopt,
+                           method.variant == Variant::plain),
+        launcher_(problem, gpu, method, group_parts()),
+        counters_(reserve(launcher_.counter_bytes())) {}
+
+ private:
+  void launch_gradients(const Run& run, const DqSums& sums) const override {
+    launcher_.run(run.params, counters_.in<unsigned>(run.workspace), run.stream, sums);
+  }
+
+  Launcher launcher_;
+  WorkspaceLayout::Part counters_;
+};
+
+const std::vector<Method>& methods(const core::Problem& problem) {
+  using enum core::DType;
+  static const auto* const all = new std::array{forward_methods<f16>(), forward_methods<bf16>(),
+                                                backward_methods<f16>(), backward_methods<bf16>()};
+  return (*all)[(problem.pass == core::Pass::forward ? 0 : 2) + (problem.dtype == f16 ? 0 : 1)];
+}
+
+const Method& as_method(const Instance* candidate) { return static_cast<const Method&>(*candidate); }
+
+class Sm90 final : public Family {
+ public:
+  using Family::Family;
+
+  [[nodiscard]] const char* name() const override { return "sm90"; }
+  [[nodiscard]] core::Features features() const override {
+    return every_feature_but({Feature::wide_heads, Feature::batch_invariant});
+  }
+
+ private:
+  [[nodiscard]] std::string limit(const core::Problem& problem) const override {
+    if (problem.dtype == core::DType::f32) return "does not support f32 k and v";
+    if (problem[Operand::q].element_count() == 0 || problem.batch == 0 || problem.kv_len == 0)
+      return "does not support empty tensors";
+    return problem.page_size % kSwizzleRows == 0 ? "" : "needs a page size that is a multiple of 8";
+  }
+
+  [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
+    Candidates found = covering_among(methods(problem), problem);
+    if (problem.has(Feature::deterministic))
+      std::erase_if(found, [](const Instance* each) { return as_method(each).adds_dq; });
+    return found;
+  }
+
+  [[nodiscard]] std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,
+                                                               const core::Problem& problem) const override {
+    const Method& method = as_method(candidates[cheapest(candidates, problem, gpu())]);
+    if (problem.pass == core::Pass::forward) return std::make_unique<Forward>(problem, gpu(), method);
+    return std::make_unique<Backward>(problem, gpu(), method);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<core::Kernel> make_family(const Gpu& gpu) { return std::make_unique<Sm90>(gpu); }
+
+}  // namespace anyattn::cuda::sm90

@@ -1,0 +1,168 @@
+// Tiles in shared memory, and warpgroup-wide products of them.
+#pragma once
+
+#include "cuda/ptx/sm90.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/arguments.hpp"
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/sequence.cuh"
+
+namespace anyattn::cuda::sm90 {
+
+inline constexpr int kGroupRows = 64;  // of a warpgroup's product
+
+// Where a tile's first row lies in a tensor map.
+struct Box {
+  int row, fine, coarse;
+
+  ANYATTN_DEVICE Box below(int rows) const { return {row + rows, fine, coarse}; }
+};
+
+// For `count` rows from `begin`, in a map whose row axis has `length`.
+ANYATTN_DEVICE Box box_at(const Matrix& matrix, int entry, int head, int begin, int count, int length) {
+  const int lead = length - count;
+  const uint64_t bytes = 2 * (entry * matrix.batch + head * matrix.head + (begin - lead) * matrix.row);
+  return {lead, static_cast<int>(bytes % (uint64_t{1} << kLog2CoarseStep) >> kLog2FineStep),
+          static_cast<int>(bytes >> kLog2CoarseStep)};
+}
+
+template <Side kSide>
+ANYATTN_DEVICE Box box_of(const Params& params, const Matrix& matrix, const Sequence& sequence, int head, int first) {
+  Box box = kSide == Side::queries
+                ? box_at(matrix, sequence.entry, head, sequence.q_begin, sequence.band.rows, params.q_len)
+                : box_at(matrix, sequence.entry, head, sequence.kv_begin, sequence.band.keys, params.kv_len);
+  box.row += first;
+  return box;
+}
+
+// For the piece of a page that begins at `key`.
+ANYATTN_DEVICE Box paged_box_of(const Params& params, const Matrix& matrix, const Sequence& sequence, int head,
+                                int key) {
+  const int page_size = params.pages.size.value;
+  const int count = rules::clamped(sequence.band.keys - key, 0, page_size);
+  const rules::PageRow place = count > 0 ? place_of_key(params, sequence, key) : rules::PageRow{};
+  return box_at(matrix, place.page, head, place.row, count, page_size);
+}
+
+// A fragment of 16 rows, rounded to be a product's left operand.
+template <class T, int kColumns>
+struct Packed {
+  static constexpr int kDepth = kColumns;
+  static constexpr bool kDown = false;
+
+  uint32_t steps[kColumns / 16][4];
+
+  ANYATTN_DEVICE void pack(const Fragment<16, kColumns>& tile) {
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) tile.template pack_operand<T>(steps[step], 0, step);
+  }
+
+  ANYATTN_DEVICE const auto& at(int step) const { return steps[step]; }
+};
+
+// Panels of 64 columns, whose 16-byte pieces are swizzled by their row, as the copy engine and wgmma expect.
+template <class T, int kRows, int kColumns>
+struct alignas(1024) SharedTile {
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kRowBytes = kPanelColumns * sizeof(T);
+  static constexpr int kPanelBytes = kRows * kRowBytes;
+
+  T panels[kPanels][kRows][kPanelColumns];
+
+  // One thread calls this.
+  ANYATTN_DEVICE void load(const CUtensorMap& map, const Box& box, ptx::Barrier& landed, int first_row = 0) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::load_box(ptx::shared_address(panels[panel][first_row]), &map,
+                    {panel * kPanelColumns, box.row, box.fine, box.coarse}, landed);
+    }
+  }
+
+  ANYATTN_DEVICE static void prefetch(const CUtensorMap& map, const Box& box) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      ptx::prefetch_box(&map, {panel * kPanelColumns, box.row, box.fine, box.coarse});
+  }
+
+  ANYATTN_DEVICE void store(const Packed<T, kColumns>& packed, int first_row) {
+    const int row = first_row + lane_index() % 16;
+    const uint32_t start = ptx::shared_address(panels[0][row]) + ((lane_index() / 16) ^ (row % 8)) * 16;
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step)
+      ptx::store_matrices((start ^ (step % 4 * 32)) + step / 4 * kPanelBytes, packed.at(step));
+  }
+};
+
+// An operand in shared memory. With kIsDown its inner index runs down the tile, otherwise along the rows.
+template <int kInnerSize, int kPanelBytes, bool kIsDown>
+struct SharedOperand {
+  static constexpr int kDepth = kInnerSize;
+  static constexpr bool kDown = kIsDown;
+
+  uint32_t start;  // in units of 16 bytes
+
+  // The descriptor for 16 of the inner index: the start, the distances between panels and between groups of eight
+  // rows, and the 128-byte swizzle.
+  ANYATTN_DEVICE uint64_t at(int step) const {
+    const int offset = kDown ? step * 16 * 128 : step / 4 * kPanelBytes + step % 4 * 32;
+    constexpr uint32_t kBetweenPanels = (kDown ? kPanelBytes / 16 : 1) << 16U;
+    constexpr uint64_t kUpperWord = (1024 / 16) | (1U << 30U);
+    return kUpperWord << 32U | (start + (kBetweenPanels + offset / 16));
+  }
+};
+
+ANYATTN_DEVICE uint32_t descriptor_start(const void* corner) { return (ptx::shared_address(corner) & 0x3ffffU) / 16; }
+
+// The outer index counts rows from `first`.
+template <class T, int kRows, int kColumns>
+ANYATTN_DEVICE auto rows_of(const SharedTile<T, kRows, kColumns>& tile, int first = 0) {
+  return SharedOperand<kColumns, SharedTile<T, kRows, kColumns>::kPanelBytes, false>{
+      descriptor_start(tile.panels[0][first])};
+}
+
+// The outer index counts columns from the start of `panel`.
+template <class T, int kRows, int kColumns>
+ANYATTN_DEVICE auto columns_of(const SharedTile<T, kRows, kColumns>& tile, int panel = 0) {
+  return SharedOperand<kRows, SharedTile<T, kRows, kColumns>::kPanelBytes, true>{descriptor_start(tile.panels[panel])};
+}
+
+// Keeps the compiler from moving uses of a fragment across the start or the end of its product.
+template <class Tile>
+ANYATTN_DEVICE void pin(Tile& tile) {
+  tile.each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+}
+
+// Queues result[i][j] = left's outer index i . right's outer index j, plus what it held if `add`. Each warp holds 16
+// rows of the result.
+template <class T, int kColumns, class Left, class Right>
+ANYATTN_DEVICE void queue_product(Fragment<16, kColumns>& result, const Left& left, const Right& right, bool add) {
+  static_assert(Left::kDepth == Right::kDepth);
+#pragma unroll
+  for (int step = 0; step < Left::kDepth / 16; ++step) {
+    ptx::wgmma<Left::kDown, Right::kDown>(T{}, result.blocks[0], left.at(step), right.at(step), add || step > 0);
+  }
+}
+
+template <class T, class Tile, class Left, class Right>
+ANYATTN_DEVICE void start_product(Tile& result, const Left& left, const Right& right) {
+  ptx::wgmma_fence();
+  queue_product<T>(result, left, right, false);
+  ptx::wgmma_commit();
+}
+
+template <class T, class Tile, class Left, class Right>
+ANYATTN_DEVICE void start_adding_product(Tile& sum, const Left& left, const Right& right, bool add = true) {
+  pin(sum);
+  ptx::wgmma_fence();
+  queue_product<T>(sum, left, right, add);
+  ptx::wgmma_commit();
+}
+
+// Waits for `results`, after which kLater products were started.
+template <int kLater, class... Tiles>
+ANYATTN_DEVICE void await_products(Tiles&... results) {
+  ptx::wgmma_wait<kLater>();
+  (pin(results), ...);
+}
+
+}  // namespace anyattn::cuda::sm90

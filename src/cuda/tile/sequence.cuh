@@ -1,0 +1,165 @@
+// From a position in the grid to a tile of one sequence. Whatever the device-side lengths and offsets hold, the rows
+// named here lie inside the tensors.
+#pragma once
+
+#include "cuda/params.hpp"
+#include "cuda/ptx/math.cuh"
+#include "rules/paging.h"
+#include "rules/visibility.h"
+
+namespace anyattn::cuda {
+
+struct Sequence {
+  int entry;            // -1 and params.batch stand for the packed rows before the first offset and after the last
+  int q_begin, q_span;  // its rows of q, padding included: all of them are written
+  int kv_begin, kv_span;
+  rules::Band band;
+};
+
+struct alignas(16) Work {
+  Sequence sequence;
+  int head;  // of q; or, on the side of the keys, a part of a group
+  int kv_head;
+  int first;  // the tile's first row or key within the sequence
+  bool idle;  // a packed batch has a few more slots than tiles
+};
+
+struct Quotient {
+  int quotient, remainder;
+};
+
+ANYATTN_DEVICE Quotient divide(unsigned number, Divisor divisor) {
+  const unsigned quotient = (__umulhi(number, divisor.multiplier) + number) >> divisor.shift;
+  return {static_cast<int>(quotient), static_cast<int>(number - quotient * divisor.value)};
+}
+
+ANYATTN_DEVICE int read(const Integers& values, int index) { return __ldca(values.data + index * values.stride); }
+
+ANYATTN_DEVICE rules::Range rows_of_entry(const Params& params, const Integers& offsets, int entry, int length) {
+  if (offsets.data == nullptr) return {0, length};
+  return rules::packed_rows(entry < 0 ? 0 : read(offsets, entry),
+                            entry == params.batch ? length : read(offsets, entry + 1), length);
+}
+
+ANYATTN_DEVICE bool is_real_entry(const Params& params, int entry) { return entry >= 0 && entry < params.batch; }
+
+ANYATTN_DEVICE Sequence sequence_of(const Params& params, int entry) {
+  const rules::Range q = rows_of_entry(params, params.cu_seqlens_q, entry, params.q_len);
+  const rules::Range kv = rows_of_entry(params, params.cu_seqlens_k, entry, params.kv_len);
+  Sequence sequence{entry, q.lo, q.hi - q.lo, kv.lo, kv.hi - kv.lo, {}};
+  if (!is_real_entry(params, entry)) return sequence;
+  const auto length = [&](const Integers& given, int span) {
+    return given.data == nullptr ? span : rules::clamped(read(given, entry), 0, span);
+  };
+  const int rows = length(params.q_lengths, sequence.q_span);
+  const int keys = length(params.kv_lengths, sequence.kv_span);
+  int offset = params.has_q_offset ? params.q_offset : keys - rows;
+  if (params.q_offsets.data != nullptr) offset = read(params.q_offsets, entry);
+  sequence.band = rules::make_band(rows, keys, offset, params.window_left, params.window_right);
+  return sequence;
+}
+
+// Giving each packed sequence one spare slot lets its first slot follow from its offset alone, with no prefix sum.
+ANYATTN_DEVICE int first_slot(int entry, int begin, int tile_size) { return begin / tile_size + entry + 1; }
+
+ANYATTN_DEVICE int entry_of_slot(const Params& params, const Integers& offsets, int length, int slot, int tile_size) {
+  int lo = -1;
+  int hi = params.batch;
+  while (lo < hi) {
+    const int middle = lo + (hi - lo + 1) / 2;
+    if (first_slot(middle, rules::clamped(read(offsets, middle), 0, length), tile_size) <= slot) {
+      lo = middle;
+    } else {
+      hi = middle - 1;
+    }
+  }
+  return lo;
+}
+
+template <Side kSide, int kTileSize>
+ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsigned index) {
+  constexpr bool kQueries = kSide == Side::queries;
+  const int into_tail = index - schedule.first_tail_plane * schedule.tiles.value;
+  const bool in_tail = into_tail >= 0;
+  const Quotient place = in_tail ? divide(into_tail, schedule.tail_planes) : divide(index, schedule.tiles);
+  const Quotient plane = divide(in_tail ? schedule.first_tail_plane + place.remainder : place.quotient, schedule.heads);
+  int tile = in_tail ? place.quotient : place.remainder;
+  if (schedule.last_tile_first) tile = schedule.tiles.value - 1 - tile;
+
+  const Integers& offsets = kQueries ? params.cu_seqlens_q : params.cu_seqlens_k;
+  const bool packed = offsets.data != nullptr;
+  const int length = kQueries ? params.q_len : params.kv_len;
+  const int entry = packed ? entry_of_slot(params, offsets, length, tile, kTileSize) : plane.quotient;
+  const Sequence sequence = sequence_of(params, entry);
+  if (packed) tile -= first_slot(entry, kQueries ? sequence.q_begin : sequence.kv_begin, kTileSize);
+  const int span = kQueries ? sequence.q_span : sequence.kv_span;
+  const bool idle = tile >= (span + kTileSize - 1) / kTileSize;
+  const int kv_head = divide(plane.remainder, kQueries ? params.group_size : params.group_parts).quotient;
+  return {sequence, plane.remainder, kv_head, idle ? 0 : tile * kTileSize, idle};
+}
+
+// For a kernel that starts early: locates without waiting where that reads no memory.
+template <Side kSide, int kTileSize>
+ANYATTN_DEVICE Work locate_and_await(const Params& params, const Schedule& schedule, unsigned index) {
+  if (params.has_device_lengths) ptx::await_earlier_kernels();
+  const Work work = locate<kSide, kTileSize>(params, schedule, index);
+  ptx::await_earlier_kernels();
+  return work;
+}
+
+// Where the sequence's first row lies in RowTerms.
+ANYATTN_DEVICE int64_t row_terms_index(const Params& params, const Sequence& sequence, int head) {
+  constexpr int kTile = RowTerms::kTile;
+  const int64_t slot = params.cu_seqlens_q.data != nullptr
+                           ? first_slot(sequence.entry, sequence.q_begin, kTile)
+                           : int64_t{sequence.entry} * ((params.q_len + kTile - 1) / kTile);
+  return head * params.row_terms.length + slot * kTile;
+}
+
+ANYATTN_DEVICE int64_t index_of(const Strided& tensor, int64_t entry, int64_t head, int64_t row = 0,
+                                int64_t column = 0) {
+  return entry * tensor.batch + head * tensor.head + row * tensor.row + column * tensor.column;
+}
+
+template <class T>
+ANYATTN_DEVICE T& element(const Strided& tensor, int entry, int head, int row = 0) {
+  return static_cast<T*>(tensor.data)[index_of(tensor, entry, head, row)];
+}
+
+ANYATTN_DEVICE bool is_paged(const Params& params) { return params.pages.table.data != nullptr; }
+
+// Where a key below the sequence's length lies in k and v: its index along their batch axis, and its row there.
+ANYATTN_DEVICE rules::PageRow place_of_key(const Params& params, const Sequence& sequence, int key) {
+  if (!is_paged(params)) return {sequence.entry, sequence.kv_begin + key};
+  const Quotient place = divide(key, params.pages.size);
+  return {rules::listed_page(element<int>(params.pages.table, sequence.entry, 0, place.quotient), params.pages.count),
+          place.remainder};
+}
+
+// One head of one sequence, or a corner of it.
+template <class T>
+struct Rows {
+  T* data;
+  int64_t stride;
+  int used;  // rows that count; the others read as zeros
+  int span;  // rows that exist; those past `used` are written as zeros
+  int columns;
+
+  ANYATTN_DEVICE Rows from(int row, int column = 0) const {
+    return {data + row * stride + column, stride, used - row, span - row, columns - column};
+  }
+};
+
+template <class T>
+ANYATTN_DEVICE Rows<T> query_rows(const Matrix& matrix, const Sequence& sequence, int head, int columns) {
+  const int64_t start = sequence.entry * matrix.batch + head * matrix.head + sequence.q_begin * matrix.row;
+  return {static_cast<T*>(matrix.data) + start, matrix.row, sequence.band.rows, sequence.q_span, columns};
+}
+
+template <class T>
+ANYATTN_DEVICE Rows<T> key_rows(const Matrix& matrix, const Sequence& sequence, int kv_head, int columns) {
+  const int64_t start = sequence.entry * matrix.batch + kv_head * matrix.head + sequence.kv_begin * matrix.row;
+  return {static_cast<T*>(matrix.data) + start, matrix.row, sequence.band.keys, sequence.kv_span, columns};
+}
+
+}  // namespace anyattn::cuda
