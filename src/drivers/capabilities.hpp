@@ -1,0 +1,44 @@
+// What a device can do. The defaults are WebGPU's default limits, which the portable kernels keep within.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace anyattn::drivers {
+
+enum class Kind : uint8_t { discrete, integrated, software };
+enum class Language : uint8_t { spirv, wgsl, msl };
+enum class MatrixInput : uint8_t { f16, bf16 };
+
+// A product of m x k by k x n that a subgroup's matrix unit sums in f32.
+struct MatrixShape {
+  uint32_t m = 0;
+  uint32_t n = 0;
+  uint32_t k = 0;
+  MatrixInput input = MatrixInput::f16;
+
+  bool operator==(const MatrixShape&) const = default;
+};
+
+// A whole group of `threads` can multiply matrices whose sizes are multiples of these.
+struct GroupMatrixShape {
+  MatrixShape unit;
+  uint32_t threads = 0;
+
+  bool operator==(const GroupMatrixShape&) const = default;
+};
+
+struct Capabilities {
+  Kind kind = Kind::software;
+  Language language = Language::spirv;
+  uint64_t binding_bytes = uint64_t{128} << 20;
+  uint32_t shared_bytes = 16 << 10;
+  uint32_t max_threads = 256;
+  uint32_t compute_units = 0;  // 0: unknown
+  uint32_t subgroup_size = 0;  // one that a pipeline can insist on, 32 if it may; 0: none
+  // With either of these come 16-bit storage and arithmetic, subgroup operations and SPIR-V 1.6.
+  std::vector<MatrixShape> subgroup_matrices;    // KHR_cooperative_matrix, or simdgroup_matrix
+  std::vector<GroupMatrixShape> group_matrices;  // NV_cooperative_matrix2, with all its features but block loads
+};
+
+}  // namespace anyattn::drivers

@@ -1,0 +1,43 @@
+// Apple's metal-cpp, and its rules of ownership: a result of alloc, new or copy is ours (NS::TransferPtr); any other
+// lives until its pool drains, unless we retain it (NS::RetainPtr).
+#pragma once
+
+#include <Metal/Metal.hpp>
+#include <string>
+#include <utility>
+
+#include "core/error.hpp"
+#include "drivers/driver.hpp"
+
+namespace anyattn::drivers::metal {
+
+template <class Object>
+using Owned = NS::SharedPtr<Object>;
+
+template <class Object>
+Owned<Object> create() {
+  return NS::TransferPtr(Object::alloc()->init());
+}
+
+// The caller's thread may have no autorelease pool, so every way into Metal begins with one.
+class Pool {
+  Owned<NS::AutoreleasePool> pool_ = create<NS::AutoreleasePool>();
+};
+
+inline std::string text_of(const NS::String* string) { return string == nullptr ? "" : string->utf8String(); }
+
+inline core::Error failure(const std::string& doing, const NS::Error* error,
+                           anyattn_status status = ANYATTN_DEVICE_ERROR) {
+  const std::string cause = error == nullptr ? "" : ": " + text_of(error->localizedDescription());
+  return {status, core::text("Metal failed while ", doing, cause)};
+}
+
+struct Buffer final : Memory {
+  explicit Buffer(Owned<MTL::Buffer> owned) : handle(std::move(owned)) {}
+
+  Owned<MTL::Buffer> handle;
+};
+
+inline MTL::Buffer* handle_of(const Memory& memory) { return static_cast<const Buffer&>(memory).handle.get(); }
+
+}  // namespace anyattn::drivers::metal

@@ -1,0 +1,94 @@
+// Lists the Vulkan devices that can run the shaders.
+#include <optional>
+#include <string>
+
+#include "core/error.hpp"
+#include "drivers/software.hpp"
+#include "drivers/vulkan/driver.hpp"
+#include "drivers/vulkan/features.hpp"
+
+namespace anyattn::drivers {
+namespace vulkan {
+namespace {
+
+// `wanted` is an engine's choice. Otherwise the first family that computes is the one for general work.
+void choose_queue(Physical& physical, std::optional<uint32_t> wanted) {
+  const auto families = enumerated<VkQueueFamilyProperties>([&](uint32_t* count, VkQueueFamilyProperties* items) {
+    api().vkGetPhysicalDeviceQueueFamilyProperties(physical.handle, count, items);
+  });
+  for (uint32_t family = 0; family < families.size(); ++family) {
+    if (wanted.value_or(family) != family || (families[family].queueFlags & VK_QUEUE_COMPUTE_BIT) == 0) continue;
+    physical.queue_family = family;
+    physical.timestamp_bits = families[family].timestampValidBits;
+    return;
+  }
+  if (wanted) core::refuse("queue_family is ", *wanted, ", which is not one that computes");
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text(physical.properties.deviceName, " cannot compute"));
+}
+
+// Throws what the device lacks.
+Physical examined(VkPhysicalDevice handle, std::optional<uint32_t> queue_family = std::nullopt) {
+  Physical physical{.handle = handle};
+  const VkPhysicalDeviceProperties& properties = physical.properties;
+  api().vkGetPhysicalDeviceProperties(handle, &physical.properties);
+  const auto require = [&](bool holds, const std::string& otherwise) {
+    if (!holds) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text(properties.deviceName, " ", otherwise));
+  };
+  require(properties.apiVersion >= VK_API_VERSION_1_1, "lacks Vulkan 1.1");
+  require(properties.limits.maxPerStageDescriptorStorageBuffers >= kStorageBindings,
+          core::text("binds fewer than ", kStorageBindings, " storage buffers"));
+  require(properties.vendorID != kLavapipeVendor || VK_API_VERSION_MAJOR(properties.driverVersion) >= kOldestLavapipe,
+          core::text("is older than Mesa ", kOldestLavapipe));
+  choose_queue(physical, queue_family);
+
+  VkPhysicalDeviceSubgroupProperties subgroups{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES};
+  VkPhysicalDeviceMaintenance3Properties sizes{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES,
+                                               .pNext = &subgroups};
+  VkPhysicalDeviceProperties2 more{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &sizes};
+  api().vkGetPhysicalDeviceProperties2(handle, &more);
+  physical.allocation_bytes = sizes.maxMemoryAllocationSize;
+  physical.description =
+      core::text(properties.deviceName, ", Vulkan ", VK_API_VERSION_MAJOR(properties.apiVersion), ".",
+                 VK_API_VERSION_MINOR(properties.apiVersion), ", subgroups of ", subgroups.subgroupSize);
+  return physical;
+}
+
+Adapter adapter_of(const Physical& physical) {
+  return {.description = physical.description + (is_validating() ? ", validated" : ""),
+          .capabilities = capabilities_of(instance(), physical.handle, Features(physical.handle).request()),
+          .open = [physical] { return open(Context(physical)); }};
+}
+
+std::vector<Adapter> adapters() {
+  const auto handles = enumerated<VkPhysicalDevice>([](uint32_t* count, VkPhysicalDevice* items) {
+    check(api().vkEnumeratePhysicalDevices(instance(), count, items), "listing devices");
+  });
+  std::vector<Adapter> usable;
+  std::vector<std::string> reasons;
+  for (VkPhysicalDevice handle : handles) {
+    try {
+      usable.push_back(adapter_of(examined(handle)));
+    } catch (const core::Error& lack) {
+      reasons.emplace_back(lack.what());
+    }
+  }
+  if (!usable.empty()) return usable;
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, reasons.empty() ? "Vulkan has no devices" : core::listed(reasons));
+}
+
+}  // namespace
+
+Adapter adapter_for(const anyattn_vulkan_engine& engine) {
+  const Physical physical = examined(engine.physical_device, engine.queue_family);
+  const VkDeviceCreateInfo nothing{};
+  return {.description = physical.description,
+          .capabilities = capabilities_of(engine.instance, physical.handle,
+                                          engine.created_with != nullptr ? *engine.created_with : nothing),
+          .open = [=] { return open(Context(physical, engine.device, engine.queue, engine.pipeline_cache)); }};
+}
+
+}  // namespace vulkan
+
+std::vector<Adapter> vulkan_adapters() { return vulkan::adapters(); }
+
+}  // namespace anyattn::drivers

@@ -1,0 +1,119 @@
+#include "drivers/vulkan/api.hpp"
+
+#include <cstdlib>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "core/error.hpp"
+
+namespace anyattn::drivers::vulkan {
+namespace {
+
+// The first of the validation layer's findings that has not yet been thrown.
+class Findings {
+ public:
+  void add(const char* finding) {
+    const std::scoped_lock lock(mutex_);
+    if (first_.empty()) first_ = finding;
+  }
+
+  std::string take() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(first_, {});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::string first_;
+};
+
+Findings& findings() {
+  static auto* const all = new Findings;
+  return *all;
+}
+
+VKAPI_ATTR VkBool32 VKAPI_CALL on_finding(VkDebugUtilsMessageSeverityFlagBitsEXT /*severity*/,
+                                          VkDebugUtilsMessageTypeFlagsEXT /*type*/,
+                                          const VkDebugUtilsMessengerCallbackDataEXT* data, void* /*user*/) {
+  findings().add(data->pMessage);
+  return VK_FALSE;
+}
+
+void listen_for_findings(VkInstance validated) {
+  const VkDebugUtilsMessengerCreateInfoEXT info{.sType = VK_STRUCTURE_TYPE_DEBUG_UTILS_MESSENGER_CREATE_INFO_EXT,
+                                                .messageSeverity = VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
+                                                .messageType = VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT,
+                                                .pfnUserCallback = on_finding};
+  const auto create = reinterpret_cast<PFN_vkCreateDebugUtilsMessengerEXT>(
+      api().vkGetInstanceProcAddr(validated, "vkCreateDebugUtilsMessengerEXT"));
+  VkDebugUtilsMessengerEXT messenger = VK_NULL_HANDLE;
+  check(create(validated, &info, nullptr, &messenger), "listening to the validation layer");
+}
+
+VkInstance create_instance() {
+  const VkApplicationInfo application{
+      .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "anyattn", .apiVersion = VK_API_VERSION_1_3};
+  const char* const layer = "VK_LAYER_KHRONOS_validation";
+  const char* const extension = VK_EXT_DEBUG_UTILS_EXTENSION_NAME;
+  const uint32_t validating = is_validating() ? 1 : 0;
+  const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
+                                  .pApplicationInfo = &application,
+                                  .enabledLayerCount = validating,
+                                  .ppEnabledLayerNames = &layer,
+                                  .enabledExtensionCount = validating,
+                                  .ppEnabledExtensionNames = &extension};
+  VkInstance created = VK_NULL_HANDLE;
+  check(api().vkCreateInstance(&info, nullptr, &created), "starting");
+  if (is_validating()) listen_for_findings(created);
+  return created;
+}
+
+std::string meaning_of(VkResult result) {
+  switch (result) {
+    case VK_ERROR_OUT_OF_HOST_MEMORY: return "the host is out of memory";
+    case VK_ERROR_OUT_OF_DEVICE_MEMORY: return "the device is out of memory";
+    case VK_ERROR_TOO_MANY_OBJECTS: return "the device allows no more allocations";
+    case VK_ERROR_DEVICE_LOST: return "the device is lost";
+    case VK_ERROR_INCOMPATIBLE_DRIVER: return "no driver is installed";
+    case VK_ERROR_INITIALIZATION_FAILED: return "no driver could start";
+    case VK_ERROR_LAYER_NOT_PRESENT: return "ANYATTN_VULKAN_VALIDATION is set, but the validation layer did not load";
+    default: return core::text("VkResult ", static_cast<int>(result));
+  }
+}
+
+}  // namespace
+
+const Api& api() {
+  static const Api* const loaded = new Api;
+  return *loaded;
+}
+
+VkInstance instance() {
+  static VkInstance only = create_instance();
+  return only;
+}
+
+bool is_validating() {
+  static const bool asked = [] {
+    const char* setting = std::getenv("ANYATTN_VULKAN_VALIDATION");
+    return setting != nullptr && std::string_view(setting) == "1";
+  }();
+  return asked;
+}
+
+void check(VkResult result, const char* doing) {
+  if (result < VK_SUCCESS) {
+    const bool lacks_memory = result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY ||
+                              result == VK_ERROR_TOO_MANY_OBJECTS;
+    throw core::Error(lacks_memory ? ANYATTN_OUT_OF_MEMORY : ANYATTN_DEVICE_ERROR,
+                      core::text("Vulkan failed in ", doing, ": ", meaning_of(result)));
+  }
+  if (!is_validating()) return;
+  if (const std::string finding = findings().take(); !finding.empty()) {
+    throw core::Error(ANYATTN_INTERNAL_ERROR, "Vulkan's validation layer says: " + finding);
+  }
+}
+
+}  // namespace anyattn::drivers::vulkan

@@ -1,0 +1,145 @@
+#include "drivers/vulkan/driver.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <exception>
+#include <utility>
+
+#include "core/error.hpp"
+#include "drivers/vulkan/batch.hpp"
+
+namespace anyattn::drivers::vulkan {
+namespace {
+
+constexpr uint64_t kStagingBytes = 8 << 20;
+constexpr size_t kMaxBatchesInFlight = 64;
+
+class VulkanDriver final : public Driver {
+ public:
+  explicit VulkanDriver(Context context) : context_(std::move(context)) {}
+  ~VulkanDriver() override {
+    try {
+      retire(0);
+    } catch (const core::Error&) {  // NOLINT(bugprone-empty-catch): a lost device runs nothing more
+    }
+  }
+
+  std::shared_ptr<Memory> allocate(uint64_t bytes) override {
+    retire(kMaxBatchesInFlight);
+    return std::make_shared<Buffer>(context_, bytes, Place::device);
+  }
+
+  void upload(const Binding& to, const std::byte* host) override {
+    for (uint64_t done = 0; done < to.bytes; done += kStagingBytes) {
+      const uint64_t bytes = std::min(kStagingBytes, to.bytes - done);
+      std::copy_n(host + done, bytes, staging_.mapped());
+      copy(staging_.handle(), handle_of(*to.memory), {0, to.offset + done, bytes});
+    }
+  }
+
+  void download(const Binding& from, std::byte* host) override {
+    for (uint64_t done = 0; done < from.bytes; done += kStagingBytes) {
+      const uint64_t bytes = std::min(kStagingBytes, from.bytes - done);
+      copy(handle_of(*from.memory), staging_.handle(), {from.offset + done, 0, bytes});
+      std::copy_n(staging_.mapped(), bytes, host + done);
+    }
+  }
+
+  void compile(const Pipeline& pipeline) override { pipelines_.compile(pipeline); }
+  void record(const Command& command) override { recording().record(command); }
+
+  std::unique_ptr<Stream> stream_for(VkCommandBuffer commands) const {
+    return std::make_unique<Recording>(context_, pipelines_, commands);
+  }
+
+  void submit() override {
+    if (!open_) return;
+    unless_broken([&] { in_flight_.emplace_back(std::move(open_))->submit(); });
+  }
+
+  void wait() override {
+    submit();
+    retire(0);
+  }
+
+  double time(const std::function<void()>& work) override {
+    const uint32_t bits = context_.physical.timestamp_bits;
+    if (bits == 0) throw core::Error(ANYATTN_UNSUPPORTED, "this Vulkan device has no clock");
+    const auto stamp = [&](uint32_t query) {
+      api().vkCmdWriteTimestamp(recording().next_command(), VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, clock_.get(), query);
+    };
+    api().vkCmdResetQueryPool(recording().next_command(), clock_.get(), 0, 2);
+    stamp(0);
+    work();
+    stamp(1);
+    wait();
+    std::array<uint64_t, 2> ticks{};
+    check(api().vkGetQueryPoolResults(context_.device(), clock_.get(), 0, 2, sizeof ticks, ticks.data(),
+                                      sizeof(uint64_t), VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+          "reading the clock");
+    const uint64_t elapsed = (ticks[1] - ticks[0]) & (UINT64_MAX >> (64 - bits));
+    return static_cast<double>(elapsed) * context_.physical.properties.limits.timestampPeriod * 1e-9;
+  }
+
+ private:
+  // After a failure in submitting or running, nothing is known of what the buffers hold.
+  void unless_broken(const std::function<void()>& work) {
+    if (failure_) std::rethrow_exception(failure_);
+    try {
+      work();
+    } catch (const core::Error&) {
+      failure_ = std::current_exception();
+      throw;
+    }
+  }
+
+  // Takes back the batches that have run, and waits until at most `allowed` are left.
+  void retire(size_t allowed) {
+    unless_broken([&] {
+      while (!in_flight_.empty() && in_flight_.front()->finish(in_flight_.size() > allowed)) {
+        idle_.push_back(std::move(in_flight_.front()));
+        in_flight_.pop_front();
+      }
+    });
+  }
+
+  Recording& recording() {
+    if (open_) return open_->recording();
+    retire(kMaxBatchesInFlight);
+    if (idle_.empty()) idle_.push_back(std::make_unique<Batch>(context_, pipelines_));
+    idle_.back()->begin();
+    open_ = std::move(idle_.back());
+    idle_.pop_back();
+    return open_->recording();
+  }
+
+  void copy(VkBuffer from, VkBuffer to, const VkBufferCopy& region) {
+    api().vkCmdCopyBuffer(recording().next_command(), from, to, 1, &region);
+    recording().order_before(VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
+    wait();
+  }
+
+  Context context_;
+  Pipelines pipelines_{context_};
+  Owned<VkQueryPool> clock_ = context_.create(
+      api().vkCreateQueryPool, api().vkDestroyQueryPool,
+      {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO, .queryType = VK_QUERY_TYPE_TIMESTAMP, .queryCount = 2},
+      "making a query pool");
+  Buffer staging_{context_, kStagingBytes, Place::host};
+  std::unique_ptr<Batch> open_;
+  std::deque<std::unique_ptr<Batch>> in_flight_;
+  std::vector<std::unique_ptr<Batch>> idle_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace
+
+std::unique_ptr<Driver> open(Context context) { return std::make_unique<VulkanDriver>(std::move(context)); }
+
+std::shared_ptr<Memory> memory_for(VkBuffer buffer) { return std::make_shared<Buffer>(buffer); }
+
+std::unique_ptr<Stream> stream_for(Driver& driver, VkCommandBuffer commands) {
+  return static_cast<VulkanDriver&>(driver).stream_for(commands);
+}
+
+}  // namespace anyattn::drivers::vulkan

@@ -1,0 +1,58 @@
+#include "drivers/vulkan/pipelines.hpp"
+
+#include <array>
+
+namespace anyattn::drivers::vulkan {
+
+Pipelines::Pipelines(const Context& context) : context_(context) {
+  std::array<VkDescriptorSetLayoutBinding, kStorageBindings + 1> bindings{};
+  for (uint32_t slot = 0; slot < bindings.size(); ++slot) {
+    const auto type = slot < kStorageBindings ? VK_DESCRIPTOR_TYPE_STORAGE_BUFFER : VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER;
+    bindings[slot] = {slot, type, 1, VK_SHADER_STAGE_COMPUTE_BIT, nullptr};
+  }
+  set_layout_ = context.create(api().vkCreateDescriptorSetLayout, api().vkDestroyDescriptorSetLayout,
+                               {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
+                                .bindingCount = bindings.size(),
+                                .pBindings = bindings.data()},
+                               "making a descriptor set layout");
+  VkDescriptorSetLayout set = set_layout();
+  layout_ =
+      context.create(api().vkCreatePipelineLayout, api().vkDestroyPipelineLayout,
+                     {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO, .setLayoutCount = 1, .pSetLayouts = &set},
+                     "making a pipeline layout");
+}
+
+void Pipelines::compile(const Pipeline& pipeline) {
+  if (compiled_.contains(pipeline)) return;
+  const auto module = context_.create(api().vkCreateShaderModule, api().vkDestroyShaderModule,
+                                      {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
+                                       .codeSize = pipeline.program->spirv.size_bytes(),
+                                       .pCode = pipeline.program->spirv.data()},
+                                      "loading a shader");
+  std::array<VkSpecializationMapEntry, kConstants> entries{};
+  for (uint32_t id = 0; id < kConstants; ++id) entries[id] = {id, id * uint32_t{sizeof id}, sizeof id};
+  const VkSpecializationInfo constants{kConstants, entries.data(), sizeof pipeline.constants,
+                                       pipeline.constants.data()};
+  const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups{
+      .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,
+      .requiredSubgroupSize = pipeline.subgroup_size};
+  VkComputePipelineCreateInfo info{.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+                                   .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
+                                             .stage = VK_SHADER_STAGE_COMPUTE_BIT,
+                                             .module = module.get(),
+                                             .pName = "main",
+                                             .pSpecializationInfo = &constants},
+                                   .layout = layout()};
+  if (pipeline.subgroup_size != 0) {
+    info.stage.pNext = &subgroups;
+    info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+  }
+  VkPipeline handle = VK_NULL_HANDLE;
+  const VkResult result =
+      api().vkCreateComputePipelines(context_.device(), context_.pipeline_cache, 1, &info, nullptr, &handle);
+  const Owned<VkPipeline> owned = context_.own(handle, api().vkDestroyPipeline);
+  check(result, "compiling a shader");
+  compiled_[pipeline] = owned;
+}
+
+}  // namespace anyattn::drivers::vulkan

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "drivers/vulkan/pipelines.hpp"
+
+namespace anyattn::drivers::vulkan {
+
+// Writes dispatches to a command buffer, and holds all that they need for as long as it may be submitted.
+class Recording final : public Stream {
+ public:
+  Recording(const Context& context, const Pipelines& pipelines, VkCommandBuffer commands)
+      : context_(context), pipelines_(pipelines), commands_(commands) {}
+
+  void record(const Command& command) override;
+  // Orders what follows, in these stages, behind all earlier dispatches and copies on the queue.
+  void order_before(VkPipelineStageFlags stages, VkAccessFlags accesses) const;
+  // The command buffer, ordered for another dispatch or copy.
+  [[nodiscard]] VkCommandBuffer next_command() const;
+
+  // Once the command buffer has run for the last time: lets go of its buffers, and makes room for new commands.
+  void clear();
+
+ private:
+  static constexpr uint32_t kSetsPerPage = 32;
+
+  struct Page {
+    Page(const Context& context, VkDescriptorSetLayout layout);
+
+    Buffer uniforms;
+    Owned<VkDescriptorPool> pool;
+    std::array<VkDescriptorSet, kSetsPerPage> sets{};
+  };
+
+  VkDescriptorSet describe(const Command& command);
+
+  const Context& context_;
+  const Pipelines& pipelines_;
+  VkCommandBuffer commands_;
+  std::vector<std::unique_ptr<Page>> pages_;
+  uint32_t used_sets_ = 0;
+  std::vector<std::shared_ptr<Memory>> kept_;
+};
+
+}  // namespace anyattn::drivers::vulkan

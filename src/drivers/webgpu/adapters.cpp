@@ -1,0 +1,128 @@
+// Lists the adapters of our own copy of wgpu-native.
+#include <charconv>
+#include <string>
+
+#include "core/error.hpp"
+#include "drivers/library.hpp"
+#include "drivers/software.hpp"
+#include "drivers/webgpu/driver.hpp"
+
+namespace anyattn::drivers {
+namespace webgpu {
+namespace {
+
+#ifdef __APPLE__
+constexpr const char* kSuffix = ".dylib";
+#else
+constexpr const char* kSuffix = ".so";
+#endif
+
+// A packager may delete our copy in favour of the system's.
+Library load_library() {
+  try {
+    return {core::text("libanyattn_wgpu", kSuffix), "wgpu-native"};
+  } catch (const core::Error& ours) {
+    return {core::text("libwgpu_native", kSuffix), core::text(ours.what(), "; the system's also")};
+  }
+}
+
+// Never released, since devices outlive the program's static objects.
+WGPUInstance create_instance(const Api& api) {
+  // OpenGL is left out for its missing limits. Any flag turns off the default checks of indirect calls; we make none.
+  const WGPUInstanceExtras extras{.chain = {.sType = static_cast<WGPUSType>(WGPUSType_InstanceExtras)},
+                                  .backends = WGPUInstanceBackend_Primary,
+                                  .flags = WGPUInstanceFlag_DiscardHalLabels};
+  const WGPUInstanceDescriptor descriptor{.nextInChain = &extras.chain};
+  return api.wgpuCreateInstance(&descriptor);
+}
+
+// The default callbacks end the process. Context finds errors and a loss by itself.
+Owned<WGPUDevice> request_device(const Api& api, WGPUAdapter adapter, const WGPULimits& limits) {
+  const WGPUFeatureName clock = WGPUFeatureName_TimestampQuery;
+  const WGPUDeviceDescriptor descriptor{
+      .requiredFeatureCount = api.wgpuAdapterHasFeature(adapter, clock),
+      .requiredFeatures = &clock,
+      .requiredLimits = &limits,
+      .deviceLostCallbackInfo = {.mode = WGPUCallbackMode_AllowSpontaneous,
+                                 .callback = [](const WGPUDevice*, WGPUDeviceLostReason, WGPUStringView, void*,
+                                                void*) {}},
+      .uncapturedErrorCallbackInfo = {
+          .callback = [](const WGPUDevice*, WGPUErrorType, WGPUStringView, void*, void*) {}}};
+  WGPUDevice device = nullptr;
+  std::string reason;
+  const auto note = [](WGPURequestDeviceStatus, WGPUDevice made, WGPUStringView message, void* to, void* reason_to) {
+    *static_cast<WGPUDevice*>(to) = made;
+    *static_cast<std::string*>(reason_to) = text_of(message);
+  };
+  api.wgpuAdapterRequestDevice(adapter, &descriptor,
+                               {.mode = WGPUCallbackMode_AllowSpontaneous,
+                                .callback = note,
+                                .userdata1 = static_cast<void*>(&device),
+                                .userdata2 = &reason});
+  if (device == nullptr) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "WebGPU did not start the device: " + reason);
+  return own(device, api.wgpuDeviceRelease);
+}
+
+// The driver describes itself as "Mesa 26.0.1 (LLVM ...)".
+bool is_old_lavapipe(uint32_t vendor, std::string_view driver) {
+  constexpr std::string_view kPrefix = "Mesa ";
+  if (vendor != kLavapipeVendor || !driver.starts_with(kPrefix)) return false;
+  uint32_t major = 0;
+  std::from_chars(driver.data() + kPrefix.size(), driver.data() + driver.size(), major);
+  return major < kOldestLavapipe;
+}
+
+Kind kind_of(WGPUAdapterType type) {
+  if (type == WGPUAdapterType_CPU) return Kind::software;
+  return type == WGPUAdapterType_DiscreteGPU ? Kind::discrete : Kind::integrated;
+}
+
+const char* name_of(WGPUBackendType backend) {
+  if (backend == WGPUBackendType_Vulkan) return "Vulkan";
+  return backend == WGPUBackendType_Metal ? "Metal" : "Direct3D";
+}
+
+// Throws what the adapter lacks.
+Adapter examined(const Api& api, const Owned<WGPUAdapter>& handle) {
+  WGPUAdapterInfo info{.adapterType = WGPUAdapterType_Unknown};
+  api.wgpuAdapterGetInfo(handle.get(), &info);
+  const std::string name = text_of(info.device);
+  const bool is_old = is_old_lavapipe(info.vendorID, text_of(info.description));
+  api.wgpuAdapterInfoFreeMembers(info);
+  if (is_old) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text(name, " is older than Mesa ", kOldestLavapipe));
+
+  WGPULimits limits{};
+  api.wgpuAdapterGetLimits(handle.get(), &limits);
+  return {.description = core::text(name, ", wgpu-native on ", name_of(info.backendType)),
+          .capabilities = capabilities_of(limits, kind_of(info.adapterType), name),
+          .open = [api, handle, limits] {
+            return std::make_unique<WebgpuDriver>(api, request_device(api, handle.get(), limits));
+          }};
+}
+
+std::vector<Adapter> adapters() {
+  const Library library = load_library();
+  const Api api([&](const char* name) { return library.function<void*>(name); });
+  WGPUInstance instance = create_instance(api);
+  std::vector<WGPUAdapter> handles(api.wgpuInstanceEnumerateAdapters(instance, nullptr, nullptr));
+  api.wgpuInstanceEnumerateAdapters(instance, nullptr, handles.data());
+  std::vector<Adapter> usable;
+  std::vector<std::string> reasons;
+  for (WGPUAdapter handle : handles) {
+    try {
+      usable.push_back(examined(api, own(handle, api.wgpuAdapterRelease)));
+    } catch (const core::Error& lack) {
+      reasons.emplace_back(lack.what());
+    }
+  }
+  if (!usable.empty()) return usable;
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
+                    reasons.empty() ? "wgpu-native found no Vulkan or Metal device" : core::listed(reasons));
+}
+
+}  // namespace
+}  // namespace webgpu
+
+std::vector<Adapter> webgpu_adapters() { return webgpu::adapters(); }
+
+}  // namespace anyattn::drivers

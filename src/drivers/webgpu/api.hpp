@@ -1,0 +1,58 @@
+// The functions of wgpu-native, and ownership of its objects.
+#pragma once
+
+#include <wgpu.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+namespace anyattn::drivers::webgpu {
+
+// clang-format off
+#define ANYATTN_WEBGPU_FUNCTIONS(X) \
+  X(wgpuAdapterGetInfo) X(wgpuAdapterGetLimits) X(wgpuAdapterHasFeature) X(wgpuAdapterInfoFreeMembers) \
+  X(wgpuAdapterRelease) X(wgpuAdapterRequestDevice) X(wgpuBindGroupLayoutRelease) X(wgpuBindGroupRelease) \
+  X(wgpuBufferAddRef) X(wgpuBufferGetConstMappedRange) X(wgpuBufferGetSize) X(wgpuBufferGetUsage) \
+  X(wgpuBufferMapAsync) X(wgpuBufferRelease) X(wgpuBufferUnmap) X(wgpuCommandBufferRelease) \
+  X(wgpuCommandEncoderBeginComputePass) X(wgpuCommandEncoderCopyBufferToBuffer) X(wgpuCommandEncoderFinish) \
+  X(wgpuCommandEncoderRelease) X(wgpuCommandEncoderResolveQuerySet) X(wgpuComputePassEncoderDispatchWorkgroups) \
+  X(wgpuComputePassEncoderEnd) X(wgpuComputePassEncoderRelease) X(wgpuComputePassEncoderSetBindGroup) \
+  X(wgpuComputePassEncoderSetPipeline) X(wgpuComputePipelineRelease) X(wgpuCreateInstance) X(wgpuDeviceAddRef) \
+  X(wgpuDeviceCreateBindGroup) X(wgpuDeviceCreateBindGroupLayout) X(wgpuDeviceCreateBuffer) \
+  X(wgpuDeviceCreateCommandEncoder) X(wgpuDeviceCreateComputePipeline) X(wgpuDeviceCreatePipelineLayout) \
+  X(wgpuDeviceCreateQuerySet) X(wgpuDeviceCreateShaderModule) X(wgpuDeviceGetLimits) X(wgpuDeviceGetQueue) \
+  X(wgpuDeviceHasFeature) X(wgpuDevicePoll) X(wgpuDevicePopErrorScope) X(wgpuDevicePushErrorScope) \
+  X(wgpuDeviceRelease) X(wgpuInstanceEnumerateAdapters) X(wgpuPipelineLayoutRelease) X(wgpuQuerySetRelease) \
+  X(wgpuQueueGetTimestampPeriod) X(wgpuQueueRelease) X(wgpuQueueSubmitForIndex) X(wgpuQueueWriteBuffer) \
+  X(wgpuShaderModuleRelease)
+// clang-format on
+
+// Of one copy of the library: ours, or the one that made a caller's device.
+struct Api {
+  // `find` gives a function's address. Refuses any version but the one whose structs we were compiled with.
+  explicit Api(const std::function<void*(const char*)>& find);
+
+// NOLINTBEGIN(bugprone-macro-parentheses, readability-identifier-naming): members under WebGPU's names
+#define ANYATTN_FUNCTION(name) decltype(&::name) name = nullptr;
+  ANYATTN_WEBGPU_FUNCTIONS(ANYATTN_FUNCTION)
+#undef ANYATTN_FUNCTION
+  // NOLINTEND(bugprone-macro-parentheses, readability-identifier-naming)
+};
+
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+template <class Handle>
+Owned<Handle> own(Handle handle, void (*release)(Handle)) {
+  return {handle, release};
+}
+
+inline WGPUStringView view_of(std::string_view text) { return {text.data(), text.size()}; }
+
+// On one line.
+std::string text_of(WGPUStringView view);
+
+}  // namespace anyattn::drivers::webgpu

@@ -1,0 +1,128 @@
+#include "drivers/webgpu/driver.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.hpp"
+
+namespace anyattn::drivers::webgpu {
+namespace {
+
+constexpr size_t kMaxDispatchesPerSubmission = 256;
+constexpr uint64_t kClockBytes = 2 * sizeof(uint64_t);
+constexpr WGPUBufferUsage kStorage = WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc | WGPUBufferUsage_CopyDst;
+
+}  // namespace
+
+Capabilities capabilities_of(const WGPULimits& limits, Kind kind, const std::string& name) {
+  const auto require = [&](const char* limit, uint64_t value, uint64_t least) {
+    if (value >= least) return;
+    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
+                      core::text(name, " has a ", limit, " of ", value, ", but anyattn needs ", least));
+  };
+  const Capabilities defaults;
+  const uint32_t threads = std::min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX);
+  require("maxStorageBuffersPerShaderStage", limits.maxStorageBuffersPerShaderStage, kStorageBindings);
+  require("maxComputeWorkgroupsPerDimension", limits.maxComputeWorkgroupsPerDimension, kMaxGroups);
+  require("maxComputeWorkgroupStorageSize", limits.maxComputeWorkgroupStorageSize, defaults.shared_bytes);
+  require("largest workgroup", threads, defaults.max_threads);
+  return {.kind = kind,
+          .language = Language::wgsl,
+          .binding_bytes = limits.maxStorageBufferBindingSize,
+          .shared_bytes = limits.maxComputeWorkgroupStorageSize,
+          .max_threads = threads};
+}
+
+WebgpuDriver::WebgpuDriver(const Api& api, Owned<WGPUDevice> device)
+    : context_(api, std::move(device)),
+      host_uniforms_(kMaxDispatchesPerSubmission * kUniformBytes),
+      uniforms_(context_.create_buffer(host_uniforms_.size(), WGPUBufferUsage_Uniform | WGPUBufferUsage_CopyDst)) {}
+
+std::shared_ptr<Memory> WebgpuDriver::allocate(uint64_t bytes) {
+  if (const uint64_t most = limits_of(api(), context_.device()).maxBufferSize; bytes > most) {
+    throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text("this WebGPU device cannot allocate ", bytes,
+                                                        " bytes; its buffers hold at most ", most));
+  }
+  context_.require_alive();
+  try {
+    return std::make_shared<Buffer>(context_.create_buffer(bytes, kStorage));
+  } catch (const core::Error&) {
+    wait();  // for the memory that work in flight holds
+    return std::make_shared<Buffer>(context_.create_buffer(bytes, kStorage));
+  }
+}
+
+void WebgpuDriver::upload(const Binding& to, const std::byte* host) {
+  submit();
+  transfers_.upload(to, host);
+}
+
+void WebgpuDriver::download(const Binding& from, std::byte* host) {
+  submit();
+  transfers_.download(from, host);
+}
+
+void WebgpuDriver::record(const Command& command) {
+  const uint64_t offset = recorded_.size() * kUniformBytes;
+  std::ranges::copy(command.uniforms, &host_uniforms_[offset]);
+  recorded_.push_back(
+      {pipelines_.at(command.pipeline), pipelines_.bind(command.bindings, uniforms_.get(), offset), command.groups});
+  if (recorded_.size() == kMaxDispatchesPerSubmission) submit();
+}
+
+// One write and one pass serve all the dispatches. The write is queued too, so earlier work keeps its own uniforms.
+void WebgpuDriver::submit() {
+  if (recorded_.empty()) return;
+  const std::vector<Recorded> dispatches = std::exchange(recorded_, {});
+  context_.write(uniforms_.get(), 0, std::span(host_uniforms_).first(dispatches.size() * kUniformBytes));
+  context_.submit([&](WGPUCommandEncoder encoder) {
+    const WGPUComputePassDescriptor descriptor{.timestampWrites = stamps_.querySet == nullptr ? nullptr : &stamps_};
+    const auto pass =
+        own(api().wgpuCommandEncoderBeginComputePass(encoder, &descriptor), api().wgpuComputePassEncoderRelease);
+    for (const Recorded& dispatch : dispatches) {
+      api().wgpuComputePassEncoderSetPipeline(pass.get(), dispatch.pipeline);
+      api().wgpuComputePassEncoderSetBindGroup(pass.get(), 0, dispatch.bindings.get(), 0, nullptr);
+      api().wgpuComputePassEncoderDispatchWorkgroups(pass.get(), dispatch.groups, 1, 1);
+    }
+    api().wgpuComputePassEncoderEnd(pass.get());
+  });
+  stamps_.beginningOfPassWriteIndex = WGPU_QUERY_SET_INDEX_UNDEFINED;
+}
+
+void WebgpuDriver::wait() {
+  submit();
+  context_.wait();
+}
+
+// The first pass stamps its beginning, and each pass its end.
+double WebgpuDriver::time(const std::function<void()>& work) {
+  if (api().wgpuDeviceHasFeature(context_.device(), WGPUFeatureName_TimestampQuery) == 0) {
+    throw core::Error(ANYATTN_UNSUPPORTED, "this WebGPU device has no clock: it lacks the feature timestamp-query");
+  }
+  const auto clock = context_.create(api().wgpuDeviceCreateQuerySet, api().wgpuQuerySetRelease,
+                                     {.type = WGPUQueryType_Timestamp, .count = 2}, "making a query set");
+  submit();
+  stamps_ = {.querySet = clock.get(), .beginningOfPassWriteIndex = 0, .endOfPassWriteIndex = 1};
+  try {
+    work();
+    wait();
+  } catch (...) {
+    stamps_ = {};
+    throw;
+  }
+  const bool has_run = std::exchange(stamps_, {}).beginningOfPassWriteIndex != 0;
+  return has_run ? seconds_on(clock.get()) : 0;
+}
+
+double WebgpuDriver::seconds_on(WGPUQuerySet clock) {
+  const auto resolved = std::make_shared<Buffer>(
+      context_.create_buffer(kClockBytes, WGPUBufferUsage_QueryResolve | WGPUBufferUsage_CopySrc));
+  context_.submit([&](WGPUCommandEncoder encoder) {
+    api().wgpuCommandEncoderResolveQuerySet(encoder, clock, 0, 2, handle_of(*resolved), 0);
+  });
+  std::array<uint64_t, 2> ticks{};
+  download({resolved, 0, kClockBytes}, reinterpret_cast<std::byte*>(ticks.data()));
+  return static_cast<double>(ticks[1] - ticks[0]) * api().wgpuQueueGetTimestampPeriod(context_.queue()) * 1e-9;
+}
+
+}  // namespace anyattn::drivers::webgpu

@@ -1,0 +1,144 @@
+#include "shader/backend.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+#include <utility>
+
+#include "core/error.hpp"
+#include "shader/copies.hpp"
+#include "shader/families/family.hpp"
+
+namespace anyattn::shader {
+namespace {
+
+class ShaderExecutable final : public core::Executable {
+ public:
+  ShaderExecutable(Queue& queue, Schedule schedule) : queue_(queue), schedule_(std::move(schedule)) {
+    queue.compile(schedule_);
+    block_q = schedule_.block_q;
+    block_kv = schedule_.block_kv;
+    workspace_bytes = schedule_.workspace_bytes;
+  }
+
+  void run(const core::Buffers& buffers, const core::Launch& launch) const override {
+    std::array<core::Buffer, kWorkspaceBuffer + 1> all;
+    std::ranges::copy(buffers.values, all.begin());
+    all[kWorkspaceBuffer] = launch.workspace;
+    queue_.run(schedule_, all, launch.stream);
+  }
+
+ private:
+  Queue& queue_;
+  Schedule schedule_;
+};
+
+class ShaderKernel final : public core::Kernel {
+ public:
+  ShaderKernel(Queue& queue, const Family& family) : queue_(queue), family_(family) {}
+
+  [[nodiscard]] const char* name() const override { return family_.name; }
+  [[nodiscard]] core::Features features() const override { return family_.features; }
+
+  [[nodiscard]] std::string objection(const core::Problem& problem) const override {
+    return family_.objection(problem, queue_.capabilities());
+  }
+
+  [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
+    return std::make_unique<ShaderExecutable>(queue_, family_.plan(problem, queue_.capabilities()));
+  }
+
+ private:
+  Queue& queue_;
+  const Family& family_;
+};
+
+class ShaderDevice final : public core::Device {
+ public:
+  ShaderDevice(const std::string& device_name, const drivers::Adapter& adapter, Submission submission)
+      : queue_(device_name, adapter, submission) {
+    name = device_name;
+    is_software = adapter.capabilities.kind == drivers::Kind::software;
+    description = adapter.description + (is_software ? ", software" : "");
+    for (const Family* family : families()) {
+      if (family->runs_on(adapter.capabilities)) kernels.push_back(std::make_unique<ShaderKernel>(queue_, *family));
+    }
+  }
+
+  Queue& queue() { return queue_; }
+
+  void* allocate(uint64_t bytes) override { return queue_.allocate(bytes); }
+  void free(void* handle) noexcept override { queue_.free(handle); }
+  void upload(core::Buffer to, const void* host, uint64_t bytes) override { queue_.upload(to, host, bytes); }
+  void download(core::Buffer from, void* host, uint64_t bytes) override { queue_.download(from, host, bytes); }
+
+  void synchronize(void* stream) override {
+    require_own_stream(stream, "wait for");
+    queue_.wait();
+  }
+
+  // An engine may run its stream at any time, so what is recorded there cannot share the device's scratch memory.
+  void with_scratch(uint64_t bytes, void* stream, const std::function<void(core::Buffer)>& work) override {
+    if (stream == nullptr || bytes == 0) {
+      queue_.with_scratch(bytes, work);
+      return;
+    }
+    const std::shared_ptr<void> scratch(queue_.allocate(bytes), [this](void* handle) { queue_.free(handle); });
+    work({scratch.get()});
+  }
+
+  double time(void* stream, const std::function<void(void*)>& work) override {
+    require_own_stream(stream, "time");
+    return queue_.time([&] { work(nullptr); });
+  }
+
+  void merge(const core::Merge& merge, void* stream) override { run(plan_merge(merge), stream); }
+  void append(const core::Append& append, void* stream) override { run(plan_append(append), stream); }
+
+ private:
+  void require_own_stream(const void* stream, const char* verb) const {
+    if (stream != nullptr) core::refuse("stream is given, but ", name, " can ", verb, " only what it submits itself");
+  }
+
+  void run(BoundSchedule bound, void* stream) {
+    queue_.compile(bound.schedule);
+    with_scratch(bound.schedule.workspace_bytes, stream, [&](core::Buffer scratch) {
+      bound.buffers.front() = scratch;
+      queue_.run(bound.schedule, bound.buffers, stream);
+    });
+  }
+
+  Queue queue_;
+};
+
+// ANYATTN_MINIMUM_LIMITS=1 makes a device seem the least that the back ends support.
+void apply_forced_limits(drivers::Adapter& adapter) {
+  const char* setting = std::getenv("ANYATTN_MINIMUM_LIMITS");  // NOLINT(concurrency-mt-unsafe): nothing here sets it
+  if (setting == nullptr || std::string_view(setting) != "1") return;
+  adapter.capabilities = {.kind = adapter.capabilities.kind, .language = adapter.capabilities.language};
+  adapter.description += ", minimum limits";
+}
+
+}  // namespace
+
+std::shared_ptr<core::Device> device(const std::string& name, drivers::Adapter adapter, Submission submission) {
+  apply_forced_limits(adapter);
+  return std::make_shared<ShaderDevice>(name, adapter, submission);
+}
+
+core::Devices devices(const std::string& backend, std::vector<drivers::Adapter> adapters) {
+  std::ranges::stable_sort(adapters, {}, [](const drivers::Adapter& adapter) { return adapter.capabilities.kind; });
+  core::Devices all;
+  for (const drivers::Adapter& adapter : adapters) {
+    all.push_back(device(core::text(backend, ":", all.size()), adapter, Submission::saved_up));
+  }
+  return all;
+}
+
+Queue& queue_of(core::Device& device, const std::string& backend) {
+  if (!device.name.starts_with(backend))
+    core::refuse("device is ", device.name, ", but must be a ", backend, " device");
+  return static_cast<ShaderDevice&>(device).queue();
+}
+
+}  // namespace anyattn::shader

@@ -1,0 +1,114 @@
+#include "shader/copies.hpp"
+
+#include "shader/programs.hpp"
+
+namespace anyattn::shader {
+namespace {
+
+using core::Axes;
+
+Job elementwise_job(const Program& program, const Axes& grid) {
+  return {.pipeline = {&program},
+          .grid = grid,
+          .items_per_group = static_cast<int>(program.threads),
+          .work_per_item = kWorkPerElement};
+}
+
+Tensor bind(BoundSchedule& bound, const char* name, const core::BoundTensor& tensor) {
+  bound.buffers.push_back(tensor.buffer);
+  return {name, tensor.layout, bound.buffers.size() - 1};
+}
+
+}  // namespace
+
+core::TensorLayout dense_layout(core::DType dtype, const Axes& extent) {
+  core::TensorLayout layout{.dtype = dtype, .vector_aligned = true, .extent = extent};
+  int64_t stride = 1;
+  for (const auto axis : {&Axes::column, &Axes::row, &Axes::head, &Axes::batch}) {
+    if (extent.*axis > 1) layout.stride.*axis = stride;
+    stride *= extent.*axis;
+  }
+  return layout;
+}
+
+bool is_aligned(const core::TensorLayout& layout, int unit) {
+  const Axes& stride = layout.stride;
+  return layout.vector_aligned && stride.column == 1 &&
+         (layout.extent.column | stride.row | stride.head | stride.batch) % unit == 0;
+}
+
+Tensor in_words(Tensor tensor) {
+  core::TensorLayout& layout = tensor.layout;
+  const Axes stride = layout.stride;
+  if (layout.dtype == core::DType::i64) {
+    layout.extent.column = 2;
+    layout.stride = {2 * stride.batch, 2 * stride.head, 2 * stride.row, 1};
+  } else if (size_of(layout.dtype) == 2) {
+    layout.extent.column /= 2;
+    layout.stride = {stride.batch / 2, stride.head / 2, stride.row / 2, 1};
+  }
+  layout.dtype = core::DType::i32;
+  return tensor;
+}
+
+Job copy_job(const Tensor& from, const Tensor& to) {
+  Job job = elementwise_job(programs::kCopy, to.layout.extent);
+  job.uses[first_slot] = {from, kEachElement};
+  job.uses[result_slot] = {to, kEachElement};
+  return job;
+}
+
+Job fill_job(float value, const Tensor& to) {
+  Job job = copy_job({}, to);
+  job.params.fill = value;
+  return job;
+}
+
+BoundSchedule plan_merge(const core::Merge& merge) {
+  BoundSchedule bound;
+  Axes extent = merge.whole.out.layout.extent;
+  const int64_t columns = extent.column;
+  extent.column += 2;  // as merge.slang lays out its state
+  Tensor state{"the merge's workspace", dense_layout(core::DType::f32, extent)};
+  bound.schedule.workspace_bytes = state.layout.element_count() * sizeof(float);
+
+  std::vector<Job>& jobs = bound.schedule.jobs;
+  for (const core::MergePart& part : merge.parts) {
+    Job& job = jobs.emplace_back(elementwise_job(programs::kMerge, {extent.batch, extent.head, extent.row}));
+    job.work_per_item *= static_cast<double>(extent.column);
+    job.uses[first_slot] = {bind(bound, "one of outs", part.out), kEachRow};
+    job.uses[second_slot] = {bind(bound, "one of lses", part.lse), kEachRow};
+    job.uses[result_slot] = {state, kEachRow};
+  }
+  jobs.front().params.is_first_part = 1;
+  jobs.back().params.is_last_part = 1;
+
+  jobs.push_back(copy_job(state, bind(bound, "out", merge.whole.out)));
+  state.byte_offset = columns * sizeof(float);
+  if (merge.whole.lse.layout) jobs.push_back(copy_job(state, bind(bound, "lse", merge.whole.lse)));
+  return bound;
+}
+
+BoundSchedule plan_append(const core::Append& append) {
+  BoundSchedule bound;
+  const Tensor slots = in_words(bind(bound, "slots", append.slots));
+  for (const core::AppendPart& part : append.parts) {
+    const bool is_keys = &part == append.parts.data();
+    Tensor fresh = bind(bound, is_keys ? "k" : "v", part.fresh);
+    Tensor cache = bind(bound, is_keys ? "k_cache" : "v_cache", part.cache);
+    if (fresh.layout.dtype == cache.layout.dtype && is_aligned(fresh.layout, 2) && is_aligned(cache.layout, 2)) {
+      fresh = in_words(fresh);
+      cache = in_words(cache);
+    }
+    Job& job = bound.schedule.jobs.emplace_back(elementwise_job(programs::kAppend, fresh.layout.extent));
+    job.params.page_size = append.page_size;
+    job.params.page_count = append.slot_count / append.page_size;
+    job.uses[first_slot] = {fresh, kEachElement};
+    job.uses[second_slot] = {slots, kEachRow};
+    job.uses[result_slot] = {cache, {0, 1, 0, 1}};
+    job.may_overlap = !is_keys;
+  }
+  return bound;
+}
+
+}  // namespace anyattn::shader

@@ -1,0 +1,34 @@
+// Jobs that move elements about: the planner's copies, merge and append.
+#pragma once
+
+#include <vector>
+
+#include "core/append.hpp"
+#include "core/merge.hpp"
+#include "shader/job.hpp"
+
+namespace anyattn::shader {
+
+// Row-major, with stride 0 along an axis of one element.
+core::TensorLayout dense_layout(core::DType dtype, const core::Axes& extent);
+
+// Whether each row is a whole number of aligned runs of `unit` adjacent elements. `unit` is a power of 2.
+bool is_aligned(const core::TensorLayout& layout, int unit);
+
+// Sees each i64 as two columns of i32, and each two 16-bit columns, which must be aligned, as one.
+Tensor in_words(Tensor tensor);
+
+// The columns of `to` that `from` lacks get zeros.
+Job copy_job(const Tensor& from, const Tensor& to);
+Job fill_job(float value, const Tensor& to);
+
+// A schedule with the buffers that it names. The workspace comes first, for the caller to fill in.
+struct BoundSchedule {
+  Schedule schedule;
+  std::vector<core::Buffer> buffers{1};
+};
+
+BoundSchedule plan_merge(const core::Merge& merge);
+BoundSchedule plan_append(const core::Append& append);
+
+}  // namespace anyattn::shader

@@ -1,0 +1,32 @@
+// A family is what users know as a named kernel: programs that need the same of a device, and the choice among them.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "core/problem.hpp"
+#include "drivers/capabilities.hpp"
+#include "shader/job.hpp"
+
+namespace anyattn::shader {
+
+// Its functions are pure, and need no device.
+struct Family {
+  const char* name;
+  core::Features features;
+  bool (*runs_on)(const drivers::Capabilities&);
+  // Why a problem within `features` is still beyond the family, or empty.
+  std::string (*objection)(const core::Problem&, const drivers::Capabilities&);
+  Schedule (*plan)(const core::Problem&, const drivers::Capabilities&);
+};
+
+extern const Family kDecodeFamily;
+extern const Family kPortableFamily;
+
+// Preferred first.
+std::span<const Family* const> families();
+
+// The objection to block sizes that the problem forces, from a kernel that has only these.
+std::string objection_to_blocks(const core::Problem& problem, int block_q, int block_kv);
+
+}  // namespace anyattn::shader

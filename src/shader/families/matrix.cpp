@@ -1,0 +1,123 @@
+// The kernels for matrix units, in f16 and bf16.
+#include "shader/families/matrix.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "core/error.hpp"
+#include "shader/matrix_variants.hpp"
+#include "shader/planner.hpp"
+
+namespace anyattn::shader {
+namespace {
+
+using enum core::Feature;
+using drivers::Capabilities;
+
+// Who holds each matrix.
+enum class Scope : uint8_t { subgroup, group };
+
+bool offers_group_matrices(const Capabilities& device, const MatrixVariant& variant) {
+  const Program& program = *variant.forward;
+  return std::ranges::any_of(device.group_matrices, [&](const drivers::GroupMatrixShape& shape) {
+    const auto divides_all = [&](uint32_t unit) { return program.step % unit == 0 && variant.largest_dim % unit == 0; };
+    return shape.threads == program.threads && shape.unit.input == variant.unit.input &&
+           program.lines % shape.unit.m == 0 && divides_all(shape.unit.n) && divides_all(shape.unit.k);
+  });
+}
+
+bool runs(const Capabilities& device, const MatrixVariant& variant, Scope scope) {
+  const Program& program = *variant.forward;
+  const bool is_built = device.language == drivers::Language::msl ? !program.msl.empty() : !program.spirv.empty();
+  if (!is_built || variant.shared_bytes > device.shared_bytes || program.threads > device.max_threads) return false;
+  if (scope == Scope::group) {
+    // lavapipe offers these matrices, but multiplies them wrongly.
+    return variant.lanes == 0 && device.kind != drivers::Kind::software && offers_group_matrices(device, variant);
+  }
+  return variant.lanes == device.subgroup_size && std::ranges::count(device.subgroup_matrices, variant.unit) > 0;
+}
+
+template <Scope scope>
+bool runs_on(const Capabilities& device) {
+  return std::ranges::any_of(programs::kMatrixVariants, [&](const auto& each) { return runs(device, each, scope); });
+}
+
+// The first that is wide enough, or else the widest. Null if the device has none for the dtype.
+const MatrixVariant* variant_for(const core::Problem& problem, const Capabilities& device, Scope scope) {
+  if (problem.dtype == core::DType::f32) return nullptr;
+  const auto input = problem.dtype == core::DType::f16 ? drivers::MatrixInput::f16 : drivers::MatrixInput::bf16;
+  const MatrixVariant* widest = nullptr;
+  for (const MatrixVariant& variant : programs::kMatrixVariants) {
+    if (variant.unit.input != input || !runs(device, variant, scope)) continue;
+    if (variant.largest_dim >= std::max(problem.head_dim, problem.value_dim)) return &variant;
+    if (widest == nullptr || variant.largest_dim > widest->largest_dim) widest = &variant;
+  }
+  return widest;
+}
+
+bool has_falling_rows(const core::Problem& problem) {
+  using enum core::Operand;
+  return std::ranges::any_of(std::array{q, k, v, out},
+                             [&](core::Operand each) { return problem[each].stride.row < 0; });
+}
+
+const Program& forward_program(const core::Problem& problem, const Capabilities& device, const MatrixVariant& variant) {
+  const Program* shorter = variant.short_forward;
+  if (shorter == nullptr) return *variant.forward;
+  if (problem.block_q != 0) return problem.block_q == shorter->lines ? *shorter : *variant.forward;
+  const int64_t groups = int64_t{problem.batch} * problem.heads * divide_up(problem.expected_q_len, shorter->lines);
+  const bool suits = std::cmp_less_equal(groups, device.compute_units) || problem.expected_q_len <= shorter->lines;
+  return suits ? *shorter : *variant.forward;
+}
+
+template <Scope scope>
+std::string objection(const core::Problem& problem, const Capabilities& device) {
+  const MatrixVariant* variant = variant_for(problem, device, scope);
+  if (variant == nullptr) return core::text("does not support ", name_of(problem.dtype), " on this device");
+  if (std::max(problem.head_dim, problem.value_dim) > variant->largest_dim) {
+    return core::text("has no head dim above ", variant->largest_dim);
+  }
+  if (problem.scale <= 0) return "needs a scale above 0";
+  if (scope == Scope::group && has_falling_rows(problem)) return "takes no negative row stride";
+  const Program* rows = problem.pass == core::Pass::forward ? &forward_program(problem, device, *variant) : variant->dq;
+  if (rows == nullptr) return "has no backward";
+  if (problem.pass == core::Pass::forward && variant->short_forward != nullptr && problem.block_q != 0 &&
+      problem.block_q != rows->lines) {
+    return core::text("has no block_q of ", problem.block_q, "; it has ", variant->short_forward->lines, " and ",
+                      rows->lines);
+  }
+  return objection_to_blocks(problem, rows->lines, rows->step);
+}
+
+template <Scope scope>
+Schedule plan(const core::Problem& problem, const Capabilities& device) {
+  const MatrixVariant& variant = *variant_for(problem, device, scope);
+  const bool is_emulated = device.kind == drivers::Kind::software;
+  Planner planner(problem, device,
+                  {.alignment = kOctet,
+                   .subgroup_size = variant.lanes,
+                   .work_per_operation = is_emulated ? 1 : 0.25,
+                   .rounds_queries = true});
+  if (problem.pass == core::Pass::forward) return planner.forward(forward_program(problem, device, variant));
+  return planner.backward(*variant.dq, *variant.dk_dv);
+}
+
+}  // namespace
+
+constinit const Family kGroupMatrixFamily{
+    .name = "group-matrix",
+    .features = {mask, bias, softcap, alibi, sinks, dropout, packed, value_dim, deterministic},
+    .runs_on = runs_on<Scope::group>,
+    .objection = objection<Scope::group>,
+    .plan = plan<Scope::group>};
+
+constinit const Family kSubgroupMatrixFamily{
+    .name = "subgroup-matrix",
+    .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, packed, mixed_dtypes, value_dim,
+                 lse_gradient, deterministic, paged},
+    .runs_on = runs_on<Scope::subgroup>,
+    .objection = objection<Scope::subgroup>,
+    .plan = plan<Scope::subgroup>};
+
+}  // namespace anyattn::shader

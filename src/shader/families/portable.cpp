@@ -1,0 +1,45 @@
+// The kernels that every device can run, with every option, in true f32.
+#include <algorithm>
+
+#include "shader/families/family.hpp"
+#include "shader/planner.hpp"
+#include "shader/programs.hpp"
+
+namespace anyattn::shader {
+namespace {
+
+using enum core::Feature;
+
+const Program& fitting(int columns, const Program* narrow, const Program* wide) {
+  return columns <= narrow->columns ? *narrow : *wide;
+}
+
+// Forward's, or dq's.
+const Program& row_program(const core::Problem& problem) {
+  if (problem.pass == core::Pass::forward)
+    return fitting(problem.value_dim, &programs::kForward, &programs::kWideForward);
+  return fitting(problem.head_dim, &programs::kDq, &programs::kWideDq);
+}
+
+std::string objection(const core::Problem& problem, const drivers::Capabilities& /*device*/) {
+  return objection_to_blocks(problem, row_program(problem).lines, row_program(problem).step);
+}
+
+Schedule plan(const core::Problem& problem, const drivers::Capabilities& device) {
+  Planner planner(problem, device, {.alignment = kQuad});
+  if (problem.pass == core::Pass::forward) return planner.forward(row_program(problem));
+  const int columns = std::max(problem.head_dim, problem.value_dim);
+  return planner.backward(row_program(problem), fitting(columns, &programs::kDkDv, &programs::kWideDkDv));
+}
+
+}  // namespace
+
+constinit const Family kPortableFamily{
+    .name = "portable",
+    .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, packed, mixed_dtypes, value_dim, wide_heads,
+                 lse_gradient, deterministic, paged, batch_invariant},
+    .runs_on = [](const drivers::Capabilities&) { return true; },
+    .objection = objection,
+    .plan = plan};
+
+}  // namespace anyattn::shader

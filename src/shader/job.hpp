@@ -1,0 +1,81 @@
+// A job is one program run over a grid. It says which tensors that touches, but nothing of addresses or limits.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "core/operand.hpp"
+#include "shader/params.h"
+#include "shader/program.hpp"
+
+namespace anyattn::shader {
+
+// A tensor within one of the buffers that a run is given.
+struct Tensor {
+  const char* name = "";
+  core::TensorLayout layout;
+  size_t buffer = 0;
+  uint64_t byte_offset = 0;
+};
+
+// Which part of a tensor one item of the grid touches.
+struct Use {
+  Tensor tensor;
+  core::Axes per_item{0, 0, 0, 0};  // item i touches the ith run of this many; 0: any of the axis
+  int64_t items_per_head = 1;       // this many items in a row along the head axis share their run
+};
+
+// The bindings, as the kernels number them.
+enum Slot : uint8_t {
+  first_slot = 0,
+  second_slot,
+  third_slot,
+  fourth_slot,
+  mask_slot,
+  bias_slot,
+  table_slot,
+  result_slot
+};
+
+struct Job {
+  drivers::Pipeline pipeline;
+  Params params{};  // but for the views and the box
+  std::array<Use, drivers::kStorageBindings> uses{};
+  core::Axes grid;
+  int items_per_group = 1;
+  double work_per_item = 1;  // at most about this many floating-point operations, or what takes as long
+  bool may_overlap = false;  // as drivers::Command has it
+};
+
+// Jobs run one after another.
+struct Schedule {
+  std::vector<Job> jobs;
+  uint64_t workspace_bytes = 0;
+  int block_q = 0;
+  int block_kv = 0;
+};
+
+// A schedule of attention has as its buffers the operands, in their order, and then the workspace.
+inline constexpr size_t kWorkspaceBuffer = core::kOperands.size();
+
+// Moving an element takes about as long as this much arithmetic.
+inline constexpr double kWorkPerElement = 128;
+
+inline constexpr core::Axes kEachHead{1, 1, 0, 0};
+inline constexpr core::Axes kEachRow{1, 1, 1, 0};
+inline constexpr core::Axes kEachElement{1, 1, 1, 1};
+
+constexpr unsigned format_of(core::DType dtype) {
+  switch (dtype) {
+    case core::DType::none: return kAbsent;
+    case core::DType::f16: return kF16;
+    case core::DType::bf16: return kBf16;
+    case core::DType::boolean: return kByte;
+    default: return kF32;
+  }
+}
+
+constexpr int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+
+}  // namespace anyattn::shader

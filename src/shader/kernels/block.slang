@@ -1,0 +1,75 @@
+// Some lines of one head of a tensor.
+#pragma once
+
+#include "rules/paging.h"
+#include "shader/kernels/sequence.slang"
+
+// A quad on its way from memory.
+struct Fetched {
+  uint4 words;
+  uint offset;
+};
+
+// Nothing past `lines` or `columns` is ever read.
+struct Block {
+  uint origin;
+  uint stride;
+  uint format;
+  int lines;
+  int columns;
+  // In a paged cache the origin is the head's in page 0, and the lines are keys from `first_key` on.
+  bool is_paged;
+  uint page_stride;
+  uint first_listed;
+  int first_key;
+
+  bool holds(int line, int column) { return line < lines && column < columns; }
+
+  uint offset(int line, int column) {
+    if (!is_paged) return origin + line * stride + column;
+    const PageRow place = page_row(first_key + line, params.page_size);
+    const int listed = asint(table_word(params.attention.table.pages, first_listed + place.page));
+    return origin + listed_page(listed, params.page_count) * page_stride + place.row * stride + column;
+  }
+
+  // Zeros, past the ends.
+  Fetched fetch(Input<uint4> buffer, int line, int column) {
+    Fetched quad = {uint4(0), 0};
+    if (holds(line, column)) {
+      quad.offset = offset(line, column);
+      quad.words = fetch_quad(buffer, format, quad.offset);
+    }
+    return quad;
+  }
+
+  // Past the ends it reads the last line or quad again, which spares the load a branch. The block must have a line.
+  Fetched fetch_nearest(Input<uint4> buffer, int line, int column) {
+    const uint nearest = offset(lesser(line, lines - 1), lesser(column, columns - kQuad));
+    return {fetch_quad(buffer, format, nearest), nearest};
+  }
+
+  float4 decoded(Fetched quad) { return decoded_quad(quad.words, format, quad.offset); }
+};
+
+// The lines from `first` to `end` of a sequence that begins at line `start` of the tensor.
+Block block_of(View view, uint format, int entry, int head, int start, int first, int end) {
+  return {offset_of(view, entry, head, start + first), view.stride.row, format, end - first, int(view.columns),
+          false, 0, 0, 0};
+}
+
+// Of q or d_out.
+Block rows_of(View view, Sequence sequence, int head, int first) {
+  return block_of(view, query_format, sequence.entry, head, sequence.rows.lo, first, sequence.band.rows);
+}
+
+// Of k or v.
+Block keys_of(View view, Sequence sequence, int kv_head, int first) {
+  if (paged == 0) return block_of(view, key_format, sequence.entry, kv_head, sequence.keys.lo, first, sequence.band.keys);
+  return {offset_of(view, 0, kv_head, 0), view.stride.row, key_format, sequence.band.keys - first, int(view.columns),
+          true, view.stride.batch, sequence.entry * params.attention.table.pages_per_entry, first};
+}
+
+// A result covers all that its sequence owns, and is zero past the lengths.
+Block result_block(View view, Tile tile, int head, Range owned) {
+  return block_of(view, view.format, tile.sequence.entry, head, owned.lo, tile.first, length_of(owned));
+}

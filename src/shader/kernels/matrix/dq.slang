@@ -1,0 +1,43 @@
+// dq on subgroup matrices. The grid is entries, heads, row tiles, and runs of COLUMNS columns.
+#include "shader/kernels/matrix/gradients.slang"
+
+OUTPUT(7, uint, result);
+
+void sum_dq(Index place, Tile tile) {
+  const Sequence sequence = tile.sequence;
+  const Head head = Head(sequence, place.head);
+  const Walk walk = Walk(tile);
+  const int first_line = tile.first + first_own_line();
+  FetchedKeys next = FetchedKeys(head, walk.others.lo);
+  const int row = first_line + lane() % UNIT_ROWS;
+  const float2 terms = {term_of(sequence, place.head, row, 0) * lse_factor(), term_of(sequence, place.head, row, 1)};
+  const OwnLines queries = OwnLines(q, rows_of(params.views[0], sequence, place.head, first_line));
+  const OwnLines d_outs = OwnLines(d_out, rows_of(params.views[3], sequence, place.head, first_line));
+  const Sum lse = spread(terms.x);
+  const Sum delta = spread(terms.y);
+
+  ResultLines dq = ResultLines(place);
+  Stage stage = {0};
+  [loop] for (int key = walk.others.lo; key < walk.others.hi; key += STEP, stage.turn()) {
+    stage.fill(next.keys, next.values);
+    next = FetchedKeys(head, key + STEP);
+    const Pairs pairs = {head, first_line, key};
+    Sum scores[kUnits] = score_products<kUnits>(queries, stage, 0, pairs, walk.needs_mask(key));
+    [ForceUnroll] for (int u = 0; u < kUnits; ++u) {
+      scores[u] = gradients_of(pairs.of_unit(u), scores[u], d_outs.products(stage.second_input(u)), lse, delta).scores;
+    }
+    const Left factors[kUnits] = rounded(scores);
+    [ForceUnroll] for (int u = 0; u < kUnits; ++u) dq.add(factors[u], stage.first_input(u));
+  }
+  dq.store(result, result_block(params.views[7], tile, place.head, sequence.rows),
+           row < sequence.band.rows ? params.attention.scale : 0);
+}
+
+[numthreads(THREADS, 1, 1)]
+void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
+  const Index place = reversed_place_of(group);
+  const Tile tile = row_tile_at(place, LINES);
+  if (tile.first >= length_of(tile.sequence.rows)) return;
+  begin(index);
+  FOR_KNOWN_LAYOUTS(sum_dq(place, tile))
+}

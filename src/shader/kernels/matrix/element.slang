@@ -1,0 +1,43 @@
+// The 16-bit type that a matrix program multiplies.
+#pragma once
+
+#include "shader/kernels/memory.slang"
+
+#ifdef METAL
+typealias Element = float;  // see metal_unit.slang
+#elif defined(INPUT_Bf16)
+typealias Element = BFloat16;
+#else
+typealias Element = half;
+#endif
+
+// Vulkan otherwise lets a device truncate, which also turns an overflow into the largest number.
+[ForceInline] void round_to_nearest() {
+  __target_switch {
+    case spirv:
+      spirv_asm {
+        OpCapability RoundingModeRTE;
+        OpExecutionMode __entryPoint RoundingModeRTE 16
+      };
+    default:
+      return;
+  }
+}
+
+// A value that converts to the nearest Element. No setting governs bf16, and NVIDIA's driver truncates it.
+float ready_to_convert(float value) {
+#ifdef INPUT_Bf16
+  const float power = asfloat(asuint(value) & 0xff800000U);
+  return asfloat(asuint(fma(power, 1.0F / 256, value)) & 0xffff0000U);
+#else
+  return value;
+#endif
+}
+
+uint rounded_pair(float2 values) {
+#ifdef INPUT_Bf16
+  return narrowed(values.x, kBf16) | (narrowed(values.y, kBf16) << 16);
+#else
+  return bit_cast<uint>(half2(values));
+#endif
+}

@@ -1,0 +1,78 @@
+// The STEP lines of two inputs that all subgroups of a group read: k and v, or for dk and dv q and d_out. There are two
+// stages, so that a step needs one barrier, and the next step's lines are fetched during this one's arithmetic.
+#pragma once
+
+#include "shader/kernels/matrix/subgroup.slang"
+
+INPUT(0, uint4, q);
+INPUT(1, uint4, k);
+INPUT(2, uint4, v);
+
+// A thread's share of one input's lines.
+struct FetchedLines {
+  static const int kOctets = DIM / 8;
+  static const int kCount = (STEP * kOctets + THREADS - 1) / THREADS;
+  uint4 octets[kCount];
+
+  static int line(int i) { return thread / kOctets + i * (THREADS / kOctets); }
+  static int octet() { return thread % kOctets; }
+  static bool is_wanted(int i) { return or(STEP * kOctets % THREADS == 0, line(i) < STEP); }
+
+  [ForceInline] __init(Input<uint4> buffer, Block block) {
+    static_assert(THREADS % kOctets == 0, "threads fetch whole lines");
+    [ForceUnroll] for (int i = 0; i < kCount; ++i) {
+      octets[i] = block.fetch(buffer, is_wanted(i) ? line(i) : block.lines, octet() * 8).words;
+    }
+  }
+
+  [ForceInline] void put(int at) {
+    [ForceUnroll] for (int i = 0; i < kCount; ++i) {
+      if (is_wanted(i)) cells[at + line(i) * kLinePitch + octet()] = octets[i];
+    }
+  }
+};
+
+struct Stage {
+  int at;
+
+  // Of the unit of lines with this number.
+  int first_input(int unit) { return at + unit * UNIT * kLinePitch; }
+  int second_input(int unit) { return first_input(unit) + STEP * kLinePitch; }
+  int lses(int unit) { return at + 2 * STEP * kLinePitch + unit * kSumPitch; }
+  int deltas(int unit) { return lses(unit) + STEP / 4; }
+
+  [mutating] void turn() { at = kStageCells - at; }
+
+  [ForceInline] void fill(FetchedLines first, FetchedLines second) {
+    first.put(first_input(0));
+    second.put(second_input(0));
+    synchronize();
+  }
+};
+
+struct FetchedKeys {
+  FetchedLines keys;
+  FetchedLines values;
+
+  [ForceInline] __init(Head head, int first) {
+    keys = FetchedLines(k, keys_of(params.views[1], head.sequence, head.kv_number, first));
+    values = FetchedLines(v, keys_of(params.views[2], head.sequence, head.kv_number, first));
+  }
+};
+
+// Which others a group steps through. All its subgroups branch alike, which drivers can see and make use of.
+struct Walk {
+  Range others;
+  Range unmasked;
+
+  __init(Tile tile) {
+    const Band band = tile.sequence.band;
+    const Range lines = {tile.first, tile.first + LINES};
+    const Range steps = tiles_touching(others_of(band, lines), STEP);
+    others = {steps.lo * STEP, steps.hi * STEP};
+    unmasked = kOwnsKeys ? rows_of_every_key(band, lines) : keys_of_every_row(band, lines);
+  }
+
+  // Rows past the length may take part unmasked, as zeros, and are cleared at the end.
+  bool needs_mask(int first) { return or(first < unmasked.lo, first + STEP > unmasked.hi); }
+};

@@ -1,0 +1,161 @@
+// Bindings, and the elements of the tensors within them. Buffers hold 32-bit words, so that no device feature is needed.
+#pragma once
+
+#include "shader/params.h"
+
+using namespace anyattn.rules;
+using namespace anyattn.shader;
+
+// WebGPU forbids a dispatch to bind one buffer both as read-only and as writable, and operands may share a buffer.
+#ifdef WRITABLE_INPUTS
+#define Input RWStructuredBuffer
+#else
+#define Input StructuredBuffer
+#endif
+#define Output RWStructuredBuffer
+
+#ifdef METAL  // which ignores vk::binding
+#define BOUND(number, kind, declaration) declaration : register(kind##number)
+#else
+#define BOUND(number, kind, declaration) [[vk::binding(number)]] declaration
+#endif
+#define INPUT(number, Element, name) BOUND(number, t, Input<Element> name)
+#define OUTPUT(number, Element, name) BOUND(number, u, Output<Element> name)
+
+BOUND(8, b, ConstantBuffer<Params> params);
+
+[vk::constant_id(kQueryFormat)] const uint query_format = 0;
+[vk::constant_id(kKeyFormat)] const uint key_format = 0;
+[vk::constant_id(kGeneral)] const uint general = 0;
+[vk::constant_id(kPaged)] const uint paged = 0;
+
+static const float kLowest = -3.4028234e38F;
+
+// The place in the grid of an item of this dispatch: a workgroup, or in the untiled kernels a thread.
+Index place_of(uint item) {
+  const uint number = params.first_item + item;
+  const uint rows = number / params.count.column;
+  const uint heads = rows / params.count.row;
+  return {params.first.batch + heads / params.count.head, params.first.head + heads % params.count.head,
+          params.first.row + rows % params.count.row, params.first.column + number % params.count.column};
+}
+
+// Groups go head by head, so that they share its keys in the cache. Under a causal mask their lengths differ, so the
+// last heads go tile by tile instead: a long tile that began last would end alone.
+Index balanced_place_of(uint item) {
+  static const uint kLastGroups = 256;
+  const uint per_head = params.count.row * params.count.column;
+  const uint heads = params.count.batch * params.count.head;
+  const uint last_heads = min(heads, kLastGroups / per_head);
+  const uint start = (heads - last_heads) * per_head;
+  const uint number = params.first_item + item;
+  if (params.attention.window_right < 0 || number < start) return place_of(item);
+  return place_of(start + (number - start) % last_heads * per_head + (number - start) / last_heads - params.first_item);
+}
+
+// Of rows, the last take longest, so they should start first.
+Index reversed_place_of(uint item) {
+  Index place = balanced_place_of(item);
+  place.row = 2 * params.first.row + params.count.row - 1 - place.row;
+  return place;
+}
+
+bool is_past_the_box(Index place) { return place.batch - params.first.batch >= params.count.batch; }
+
+void synchronize() { GroupMemoryBarrierWithGroupSync(); }
+
+// Marks values that are the same in all of a group's threads. WGSL allows a barrier only under conditions that it can
+// prove to be so, and it never can for what was read from a writable buffer.
+#ifdef WRITABLE_INPUTS
+groupshared int4 agreement;
+
+int4 agreed(int4 values, int thread) {
+  if (thread == 0) agreement = values;
+  return workgroupUniformLoad(agreement);
+}
+#else
+int4 agreed(int4 values, int thread) { return values; }
+#endif
+
+bool is_present(View view) { return view.format != kAbsent; }
+
+uint offset_of(View view, uint entry, uint head, uint row, uint column = 0) {
+  return view.origin + entry * view.stride.batch + head * view.stride.head + row * view.stride.row +
+         column * view.stride.column;
+}
+
+float2 widened(uint pair, uint format) {
+  return format == kF16 ? unpackHalf2x16ToFloat(pair) : asfloat(uint2(pair << 16, pair & 0xffff0000U));
+}
+
+// By hand, since the built-in conversions leave rounding and overflow to the device.
+uint rounded_to_f16(uint magnitude) {
+  if (magnitude >= 0x477ff000U) return 0x7c00U;
+  if (magnitude < 0x38800000U) return asuint(asfloat(magnitude) + 0.5F) - 0x3f000000U;  // subnormal: the sum rounds
+  return (magnitude - 0x38000000U + 0xfffU + ((magnitude >> 13) & 1)) >> 13;
+}
+
+// To nearest even.
+uint narrowed(float value, uint format) {
+  const uint magnitude = asuint(value) & 0x7fffffffU;
+  if (magnitude > 0x7f800000U) return 0x7fffU;
+  const uint rounded = format == kF16 ? rounded_to_f16(magnitude) : (magnitude + 0x7fffU + ((magnitude >> 16) & 1)) >> 16;
+  return ((asuint(value) >> 16) & 0x8000U) | rounded;
+}
+
+uint width_of(uint format) { return format == kF32 ? 32 : format == kByte ? 8 : 16; }
+
+// An element as it is stored.
+uint load_bits(Input<uint> buffer, uint format, uint offset) {
+  if (format == kF32) return buffer[offset];
+  if (format == kByte) return (buffer[offset / 4] >> (offset % 4 * 8)) & 0xffU;
+  return (buffer[offset / 2] >> (offset % 2 * 16)) & 0xffffU;
+}
+
+float value_of(uint bits, uint format) { return format == kF32 ? asfloat(bits) : widened(bits, format).x; }
+uint bits_of(float value, uint format) { return format == kF32 ? asuint(value) : narrowed(value, format); }
+uint converted(uint bits, uint from, uint to) { return from == to ? bits : bits_of(value_of(bits, from), to); }
+
+float load(Input<uint> buffer, uint format, uint offset) { return value_of(load_bits(buffer, format, offset), format); }
+
+// The rest of a word belongs to other threads, or lies outside the tensor. Of threads that store to one element, one
+// wins whole.
+void store_bits(Output<Atomic<uint>> buffer, uint format, uint offset, uint bits) {
+  if (format == kF32) {
+    buffer[offset].store(bits);
+    return;
+  }
+  const uint width = width_of(format);
+  const uint word = offset / (32 / width);
+  const uint shift = offset * width % 32;
+  const uint field = ((1U << width) - 1) << shift;
+  const uint before = buffer[word].load() & field;
+  // It goes by what the word then holds, since an exchange may fail for no reason.
+  [loop] for (uint seen = buffer[word].load(); (seen & field) == before && before != bits << shift;
+              seen = buffer[word].load()) {
+    buffer[word].compareExchange(seen, (seen & ~field) | (bits << shift));
+  }
+}
+
+// A quad is four adjacent elements at an offset that is a multiple of 4. Fetching is apart from decoding, so that
+// several fetches can be in flight.
+uint4 fetch_quad(Input<uint4> buffer, uint format, uint offset) { return buffer[offset >> (format == kF32 ? 2 : 3)]; }
+
+float4 decoded_quad(uint4 words, uint format, uint offset) {
+  if (format == kF32) return asfloat(words);
+  const uint2 pairs = select(bool2((offset & 4) == 0), words.xy, words.zw);
+  return float4(widened(pairs.x, format), widened(pairs.y, format));
+}
+
+float4 load_quad(Input<uint4> buffer, uint format, uint offset) {
+  return decoded_quad(fetch_quad(buffer, format, offset), format, offset);
+}
+
+void store_quad(Output<uint> buffer, uint format, uint offset, float4 values) {
+  if (format == kF32) {
+    [ForceUnroll] for (int i = 0; i < 4; ++i) buffer[offset + i] = asuint(values[i]);
+    return;
+  }
+  buffer[offset / 2] = narrowed(values.x, format) | (narrowed(values.y, format) << 16);
+  buffer[offset / 2 + 1] = narrowed(values.z, format) | (narrowed(values.w, format) << 16);
+}

@@ -1,0 +1,115 @@
+// From a product of q and k to a score, and from a row's sum of weights to its lse.
+#pragma once
+
+#include "rules/dropout.h"
+#include "rules/score.h"
+#include "shader/kernels/sequence.slang"
+
+// dk and dv have one binding too many, so dv takes the mask's. With a mask each gets a dispatch of its own.
+#ifdef WRITES_DV
+OUTPUT(4, uint, mask);
+#else
+INPUT(4, uint, mask);
+#endif
+INPUT(5, uint, bias);
+
+bool has_mask() { return params.views[4].format == kByte; }
+bool has_dropout() { return general != 0 && params.attention.dropout_threshold != 0; }
+
+// A device's own tanh may be far less accurate than f32, near 0 above all.
+float accurate_tanh(float x) {
+  const float square = x * x;
+  const float series = x + x * square * (-1.0F / 3 + square * (2.0F / 15 - square * (17.0F / 315)));
+  const float magnitude = 1 - 2 / (exp(2 * abs(x)) + 1);
+  return select(square < 0.04F, series, select(x < 0, -magnitude, magnitude));
+}
+
+// Pairs past the ends get those at the ends.
+uint4 pair_offsets(View view, int entry, int4 heads, int4 rows, int4 keys) {
+  return offset_of(view, entry, 0, 0) + uint4(heads) * view.stride.head +
+         uint4(min(rows, params.attention.q_len - 1)) * view.stride.row +
+         uint4(min(keys, params.attention.kv_len - 1)) * view.stride.column;
+}
+
+// The biases of four pairs, with -inf where the mask hides one. Four, so that their loads are in flight together.
+float4 biases_of(int entry, int4 heads, int4 rows, int4 keys) {
+  float4 biases = 0;
+  uint4 words;
+  if (is_present(params.views[5])) {
+    const uint format = params.views[5].format;
+    const uint4 offsets = pair_offsets(params.views[5], entry, heads, rows, keys);
+    [ForceUnroll] for (int i = 0; i < 4; ++i) words[i] = bias[offsets[i] >> (format == kF32 ? 0 : 1)];
+    if (format != kF32) words >>= offsets % 2 * 16;
+    [ForceUnroll] for (int i = 0; i < 4; ++i) biases[i] = value_of(words[i], format);
+  }
+  if (has_mask()) {
+    const uint4 offsets = pair_offsets(params.views[4], entry, heads, rows, keys);
+    [ForceUnroll] for (int i = 0; i < 4; ++i) words[i] = mask[offsets[i] / 4];
+    biases = select(((words >> (offsets % 4 * 8)) & 0xffU) == 0, float4(params.minus_infinity), biases);
+  }
+  return biases;
+}
+
+struct Score {
+  float value;  // -inf when hidden
+  float slope;  // of the softcap
+};
+
+// One query head of one sequence.
+struct Head {
+  Sequence sequence;
+  int number;
+  int kv_number;
+  float alibi_slope;
+  DropoutStream stream;
+
+  __init(Sequence owner, int head) {
+    const Attention call = params.attention;
+    sequence = owner;
+    number = head;
+    kv_number = head / call.group_size;
+    alibi_slope = asfloat(table_int(call.table.slopes, owner.entry * call.table.slopes_per_entry + head, 0));
+    stream = dropout_stream(table_int(call.table.seed, 0, call.seed_low), table_int(call.table.seed, 1, call.seed_high),
+                            owner.entry, head);
+  }
+
+  float4 biases(int4 rows, int4 keys) { return biases_of(sequence.entry, number, rows, keys); }
+
+  // `scaled` is the product times score_factor, and `added` is what biases_of gives for the pair.
+  Score score(float scaled, float added, int row, int key) {
+    Score result = {scaled, 1};
+    if (params.attention.softcap != 0) {
+      const float bent = accurate_tanh(scaled);
+      result = {softcapped(bent, params.attention.softcap), softcap_derivative(bent)};
+    }
+    result.value += added + alibi_bias(alibi_slope, sequence.band.offset, row, key);
+    const bool is_hidden = or(added == params.minus_infinity, !sees(sequence.band, row, key));
+    return {select(is_hidden, params.minus_infinity, result.value), select(is_hidden, 0, result.slope)};
+  }
+
+  bool keeps(int row, int key) {
+    return dropout_keeps(dropout_row_hash(stream, row), dropout_key_hash(stream, key), params.attention.dropout_threshold);
+  }
+};
+
+// Whether the band shows all these keys to all these rows.
+bool shows_all(Band band, Range rows, Range keys) {
+  const Range whole = rows_of_every_key(band, keys);
+  return whole.lo <= rows.lo && rows.hi <= whole.hi;
+}
+
+struct RowEnd {
+  float factor;  // for the weighted sum of v
+  float lse;
+};
+
+// `sum` is that of exp(score - maximum) over the keys. The maximum is at least kLowest.
+RowEnd row_end(float maximum, float sum, int head) {
+  float sink = params.minus_infinity;
+  if (params.attention.table.sinks != kAbsent) sink = table_float(params.attention.table.sinks, head);
+  const float raised = max(maximum, sink);
+  const float share = exp(maximum - raised);
+  const float total = fma(sum, share, exp(sink - raised));
+  if (total == 0) return {0, params.minus_infinity};
+  return {share * params.attention.dropout_scale / total, raised + log(total)};
+}

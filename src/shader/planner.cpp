@@ -1,0 +1,208 @@
+#include "shader/planner.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "rules/score.h"
+#include "shader/copies.hpp"
+#include "shader/programs.hpp"
+
+namespace anyattn::shader {
+namespace {
+
+using core::Axes;
+using core::Feature;
+using core::Operand;
+
+Attention attention_params(const core::Problem& problem, const Table& table) {
+  return {.table = table,
+          .batch = problem.batch,
+          .heads = problem.heads,
+          .group_size = problem.group_size(),
+          .q_len = problem.q_len,
+          .kv_len = problem.kv_len,
+          .window_left = problem.window_left,
+          .window_right = problem.window_right,
+          .q_offset = problem.q_offset.value_or(0),
+          .has_q_offset = problem.q_offset ? 1U : 0U,
+          .scale = problem.scale,
+          .score_factor = problem.has(Feature::softcap) ? rules::softcap_argument_factor(problem.scale, problem.softcap)
+                                                        : problem.scale,
+          .softcap = problem.softcap,
+          .dropout_threshold = problem.dropout_threshold,
+          .dropout_scale = problem.dropout_scale,
+          .seed_low = static_cast<unsigned>(problem.seed),
+          .seed_high = static_cast<unsigned>(problem.seed >> 32)};
+}
+
+}  // namespace
+
+Planner::Planner(const core::Problem& problem, const drivers::Capabilities& device, const Demands& demands)
+    : problem_(problem),
+      demands_(demands),
+      staging_(problem, device.binding_bytes),
+      q_(staging_.aligned(Operand::q, demands.alignment,
+                          demands.rounds_queries ? problem.dtype : problem[Operand::q].dtype)),
+      k_(staging_.aligned(Operand::k, demands.alignment, problem.dtype)),
+      v_(staging_.aligned(Operand::v, demands.alignment, problem.dtype)),
+      mask_(staging_.within_reach(Operand::mask)),
+      bias_(staging_.within_reach(Operand::bias)) {}
+
+Schedule Planner::forward(const Program& program) {
+  const Tensor lse = result(Operand::lse, Tiled::rows);
+  const Tensor out = result(Operand::out, Tiled::rows);
+  Job job = tiled_job(program, Tiled::rows, lse, out.layout.extent.column);
+  job.uses[result_slot] = {out, kEachHead};
+  add(job);
+  return finish(program.lines, program.step);
+}
+
+Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_program) {
+  const Tensor d_out = staging_.aligned(Operand::d_out, demands_.alignment, problem_.dtype);
+  const Tensor dq = result(Operand::dq, Tiled::rows);
+  const Tensor dk = result(Operand::dk, Tiled::keys);
+  const Tensor dv = result(Operand::dv, Tiled::keys);
+  add_row_terms(d_out);
+  const int64_t key_columns = std::max(dk.layout.extent.column, dv.layout.extent.column);
+  add_key_gradients(tiled_job(dk_dv_program, Tiled::keys, d_out, key_columns), dk, dv);
+
+  Job job = tiled_job(dq_program, Tiled::rows, d_out, dq.layout.extent.column);
+  job.uses[result_slot] = {dq, kEachHead};
+  job.may_overlap = true;
+  add(job);
+  if (problem_[Operand::dbias]) add_bias_gradient(d_out);
+  if (problem_[Operand::dsinks]) add_sink_gradient();
+  return finish(dq_program.lines, dq_program.step);
+}
+
+Schedule Planner::finish(int block_q, int block_kv) {
+  Schedule schedule = staging_.around(jobs_);
+  schedule.block_q = block_q;
+  schedule.block_kv = block_kv;
+  return schedule;
+}
+
+bool Planner::is_packed(Tiled tiled) const {
+  return static_cast<bool>(problem_[tiled == Tiled::rows ? Operand::cu_seqlens_q : Operand::cu_seqlens_k]);
+}
+
+Axes Planner::tile_grid(Tiled tiled, int lines, int folds) const {
+  const int heads = (tiled == Tiled::rows ? problem_.heads : problem_.kv_heads) / folds;
+  const int64_t length = int64_t{folds} * (tiled == Tiled::rows ? problem_.q_len : problem_.kv_len);
+  if (is_packed(tiled)) return {std::min(problem_.batch, 1), heads, length == 0 ? 0 : length / lines + problem_.batch};
+  return {problem_.batch, heads, divide_up(length, lines)};
+}
+
+double Planner::work_per_step(const Program& program, int result_columns) const {
+  const int dp_columns = problem_.pass == core::Pass::backward ? problem_.value_dim : 0;
+  return 2.0 * program.lines * program.step * (problem_.head_dim + dp_columns + result_columns);
+}
+
+Job Planner::job_with_table(const Program& program, const Axes& grid) const {
+  Job job{.pipeline = {&program}, .grid = grid};
+  job.params.attention = attention_params(problem_, staging_.offsets());
+  job.params.page_size = problem_.page_size;
+  job.params.page_count = problem_.page_count;
+  job.uses[table_slot] = {staging_.table()};
+  return job;
+}
+
+Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axes& row_run) const {
+  Job job = job_with_table(program, grid);
+  const bool is_general =
+      problem_.features.has_any({Feature::mask, Feature::bias, Feature::softcap, Feature::alibi, Feature::dropout});
+  job.pipeline.constants[kQueryFormat] = format_of(q_.layout.dtype);
+  job.pipeline.constants[kKeyFormat] = format_of(problem_.dtype);
+  job.pipeline.constants[kGeneral] = is_general ? 1 : 0;
+  job.pipeline.constants[kPaged] = problem_.has(Feature::paged) ? 1 : 0;
+
+  const Axes key_run{problem_.has(Feature::paged) ? 0 : row_run.batch, std::min<int64_t>(row_run.head, 1), 0, 0};
+  const int64_t sharing = row_run.head == 1 ? problem_.group_size() : 1;
+  job.uses[first_slot] = {q_, row_run};
+  job.uses[second_slot] = {k_, key_run, sharing};
+  job.uses[third_slot] = {v_, key_run, sharing};
+  job.uses[mask_slot] = {mask_, row_run};
+  job.uses[bias_slot] = {bias_, row_run};
+  return job;
+}
+
+Tensor Planner::result(Operand operand, Tiled tiled) {
+  const bool is_lse = operand == Operand::lse;
+  const Tensor staged =
+      is_lse ? staging_.within_reach(operand) : staging_.aligned(operand, demands_.alignment, problem_[operand].dtype);
+  if (staged.layout && is_packed(tiled)) {
+    add(is_lse ? fill_job(-std::numeric_limits<float>::infinity(), staged) : fill_job(0, in_words(staged)));
+  }
+  return staged;
+}
+
+Job Planner::tiled_job(const Program& program, Tiled tiled, const Tensor& fourth, int64_t columns) const {
+  Axes grid = tile_grid(tiled, program.lines);
+  grid.column = divide_up(columns, program.columns);
+  const bool owns_rows = tiled == Tiled::rows;
+  const int heads = owns_rows ? 1 : problem_.group_size();
+  const Axes row_run{is_packed(tiled) ? 0 : 1, heads, 0, 0};
+  Job job = job_with_scores(program, grid, row_run);
+  job.pipeline.subgroup_size = demands_.subgroup_size;
+  job.uses[fourth_slot] = {fourth, row_run};
+  if (owns_rows) job.uses[mask_slot].per_item.row = job.uses[bias_slot].per_item.row = program.lines;
+  const int64_t steps = divide_up(owns_rows ? problem_.expected_kv_len : problem_.expected_q_len, program.step);
+  job.work_per_item = demands_.work_per_operation * work_per_step(program, (owns_rows ? 1 : 2) * program.columns) *
+                      static_cast<double>(heads * steps);
+  return job;
+}
+
+void Planner::add_row_terms(const Tensor& d_out) {
+  const Program& program = programs::kRowTerms;
+  Job job = job_with_table(program, tile_grid(Tiled::rows, program.lines));
+  job.uses[first_slot] = {staging_.aligned(Operand::out, kQuad, problem_.dtype), kEachHead};
+  job.uses[second_slot] = {staging_.within_reach(Operand::lse), kEachHead};
+  job.uses[third_slot] = {staging_.within_reach(Operand::d_lse), kEachHead};
+  job.uses[fourth_slot] = {d_out, kEachHead};
+  job.work_per_item = kWorkPerElement * program.lines * problem_.value_dim;
+  add(job);
+}
+
+// dv takes the mask's binding, if there is no mask. Otherwise each gradient gets a job of its own.
+void Planner::add_key_gradients(Job job, const Tensor& dk, const Tensor& dv) {
+  job.uses[result_slot] = {dk, kEachHead};
+  job.params.results = kDk;
+  if (mask_.layout) {
+    add(job);
+    job.uses[result_slot] = {dv, kEachHead};
+    job.params.results = kDv;
+    job.may_overlap = true;
+  } else {
+    job.uses[mask_slot] = {dv, kEachHead};
+    job.params.results |= kDv;
+  }
+  add(job);
+}
+
+void Planner::add_bias_gradient(const Tensor& d_out) {
+  const Program& program = programs::kBiasGradient;
+  const Tensor dbias = staging_.within_reach(Operand::dbias);
+  const Axes& extent = dbias.layout.extent;
+  const Axes grid{extent.batch, extent.head, divide_up(extent.row, program.lines),
+                  divide_up(extent.column, program.step)};
+  const auto summed = [](int64_t own, int64_t all) { return static_cast<unsigned>(own == 1 ? all : 1); };
+  const Index repeats{summed(extent.batch, problem_.batch), summed(extent.head, problem_.heads),
+                      summed(extent.row, divide_up(problem_.q_len, program.lines)),
+                      summed(extent.column, divide_up(problem_.kv_len, program.step))};
+  const Axes row_run{extent.batch == 1 ? 0 : 1, extent.head == 1 ? 0 : 1, 0, 0};
+  Job job = job_with_scores(program, grid, row_run);
+  job.uses[fourth_slot] = {d_out, row_run};
+  job.uses[result_slot] = {dbias, {1, 1, program.lines, program.step}};
+  job.params.repeats = repeats;
+  job.work_per_item = work_per_step(program, 0) * repeats.batch * repeats.head * repeats.row * repeats.column;
+  add(job);
+}
+
+void Planner::add_sink_gradient() {
+  Job job = job_with_table(programs::kSinkGradient, {.head = problem_.heads});
+  job.uses[result_slot] = {staging_.within_reach(Operand::dsinks), {0, 1, 0, 0}};
+  job.work_per_item = kWorkPerElement * problem_.batch * problem_.expected_q_len;
+  add(job);
+}
+
+}  // namespace anyattn::shader

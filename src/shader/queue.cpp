@@ -1,0 +1,182 @@
+#include "shader/queue.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "core/error.hpp"
+
+namespace anyattn::shader {
+namespace {
+
+// Of a submission's greatest work: how much may be saved up, and the least that a dispatch counts for.
+constexpr double kSavedShare = 1.0 / 32;
+constexpr double kDispatchShare = kSavedShare / 32;
+
+// A small fraction of a second on a slow device of each kind.
+double work_per_submission(drivers::Kind kind) { return kind == drivers::Kind::discrete ? 0x1p39 : 0x1p35; }
+
+// The core adds an offset to a handle to judge alignment and aliasing, so handles are the addresses of ranges that
+// never overlap, on any device. They begin above all host addresses.
+void* new_handle(uint64_t bytes) {
+  static std::atomic<uint64_t> next = uint64_t{1} << 60;
+  return reinterpret_cast<void*>(next.fetch_add(bytes));  // NOLINT(performance-no-int-to-ptr): never dereferenced
+}
+
+}  // namespace
+
+Queue::Queue(std::string device_name, drivers::Adapter adapter, Submission submission)
+    : device_name_(std::move(device_name)),
+      adapter_(std::move(adapter)),
+      limits_{capabilities().binding_bytes, work_per_submission(capabilities().kind)},
+      work_worth_submitting_(submission == Submission::saved_up ? kSavedShare * limits_.work_per_submission : 0) {}
+
+drivers::Driver& Queue::driver() {
+  const std::scoped_lock lock(mutex_);
+  if (!driver_) driver_ = adapter_.open();
+  return *driver_;
+}
+
+void* Queue::allocate(uint64_t bytes) {
+  if (bytes > kMaxAllocationBytes) {
+    throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text(device_name_, " cannot allocate ", bytes, " bytes"));
+  }
+  const std::scoped_lock lock(mutex_);
+  const uint64_t rounded = drivers::rounded_up(bytes, drivers::kBindingAlignment);
+  try {
+    return adopt(driver().allocate(rounded), bytes);
+  } catch (const core::Error& error) {
+    if (error.status() != ANYATTN_OUT_OF_MEMORY) throw;
+  }
+  wait();  // unfinished work may hold buffers that have been freed
+  return adopt(driver().allocate(rounded), bytes);
+}
+
+void* Queue::adopt(std::shared_ptr<drivers::Memory> memory, uint64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  void* handle = new_handle(drivers::rounded_up(bytes + 1, drivers::kBindingAlignment));
+  allocations_.emplace(handle, Allocation{std::move(memory), bytes});
+  return handle;
+}
+
+void Queue::free(void* handle) noexcept {
+  const std::scoped_lock lock(mutex_);
+  allocations_.erase(handle);
+}
+
+drivers::Binding Queue::resolved(const Window& window) const {
+  const auto found = allocations_.find(window.handle);
+  if (found == allocations_.end()) core::refuse(window.name, " is not in a buffer of ", device_name_);
+  const Allocation& allocation = found->second;
+  if (window.begin < 0 || window.end < window.begin || std::cmp_greater(window.end, allocation.bytes)) {
+    core::refuse(window.name, " reaches outside its buffer of ", allocation.bytes, " bytes");
+  }
+  return {allocation.memory, static_cast<uint64_t>(window.begin), static_cast<uint64_t>(window.end - window.begin)};
+}
+
+drivers::Binding Queue::resolved(core::Buffer buffer, uint64_t bytes) const {
+  return resolved({"the copy", buffer.handle, static_cast<int64_t>(buffer.byte_offset),
+                   static_cast<int64_t>(buffer.byte_offset + bytes)});
+}
+
+void Queue::upload(core::Buffer to, const void* host, uint64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  submit();
+  driver().upload(resolved(to, bytes), static_cast<const std::byte*>(host));
+}
+
+void Queue::download(core::Buffer from, void* host, uint64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  submit();
+  driver().download(resolved(from, bytes), static_cast<std::byte*>(host));
+}
+
+void Queue::compile(const Schedule& schedule) {
+  const std::scoped_lock lock(mutex_);
+  for (const Job& job : schedule.jobs) driver().compile(job.pipeline);
+}
+
+drivers::Command Queue::command_of(const Dispatch& dispatch) const {
+  drivers::Command command{.pipeline = dispatch.pipeline,
+                           .uniforms = std::as_bytes(std::span(&dispatch.params, 1)),
+                           .groups = dispatch.groups,
+                           .may_overlap = dispatch.may_overlap};
+  for (size_t slot = 0; slot < drivers::kStorageBindings; ++slot) {
+    if (dispatch.windows[slot].handle == nullptr) continue;
+    drivers::Binding& binding = command.bindings[slot] = resolved(dispatch.windows[slot]);
+    binding.bytes = drivers::rounded_up(binding.bytes, core::kVectorBytes);
+  }
+  return command;
+}
+
+void Queue::run(const Schedule& schedule, std::span<const core::Buffer> buffers, void* stream) {
+  const std::vector<Dispatch> dispatches = dispatches_of(schedule, buffers, limits_);
+  const std::scoped_lock lock(mutex_);
+  if (stream != nullptr && !streams_.contains(stream)) core::refuse("stream is not one of ", device_name_, "'s");
+  std::vector<drivers::Command> commands;
+  commands.reserve(dispatches.size());
+  for (const Dispatch& dispatch : dispatches) commands.push_back(command_of(dispatch));
+
+  if (stream != nullptr) {
+    for (const drivers::Command& command : commands) streams_.at(stream)->record(command);
+    return;
+  }
+  for (size_t index = 0; index < dispatches.size(); ++index) {
+    if (unsubmitted_work_ + dispatches[index].work > limits_.work_per_submission) submit();
+    driver().record(commands[index]);
+    unsubmitted_work_ += std::max(dispatches[index].work, kDispatchShare * limits_.work_per_submission);
+  }
+  // Timed runs go together, so that the device does not wait for the host between them.
+  if (!is_timing_ && unsubmitted_work_ > work_worth_submitting_) submit();
+}
+
+void* Queue::open_stream(std::unique_ptr<drivers::Stream> stream) {
+  const std::scoped_lock lock(mutex_);
+  void* handle = stream.get();
+  streams_.emplace(handle, std::move(stream));
+  return handle;
+}
+
+void Queue::close_stream(void* handle) noexcept {
+  const std::scoped_lock lock(mutex_);
+  streams_.erase(handle);
+}
+
+void Queue::submit() {
+  if (unsubmitted_work_ == 0) return;
+  unsubmitted_work_ = 0;
+  driver().submit();
+}
+
+void Queue::wait() {
+  const std::scoped_lock lock(mutex_);
+  unsubmitted_work_ = 0;
+  if (driver_) driver_->wait();
+}
+
+// One buffer serves every call, since the queue runs them in order.
+void Queue::with_scratch(uint64_t bytes, const std::function<void(core::Buffer)>& work) {
+  const std::scoped_lock lock(mutex_);
+  if (bytes > (scratch_ == nullptr ? 0 : allocations_.at(scratch_).bytes)) {
+    free(std::exchange(scratch_, nullptr));
+    scratch_ = allocate(bytes);
+  }
+  work({scratch_});
+}
+
+double Queue::time(const std::function<void()>& work) {
+  const std::scoped_lock lock(mutex_);
+  submit();
+  is_timing_ = true;
+  try {
+    const double seconds = driver().time(work);
+    is_timing_ = false;
+    unsubmitted_work_ = 0;
+    return seconds;
+  } catch (...) {
+    is_timing_ = false;
+    throw;
+  }
+}
+
+}  // namespace anyattn::shader

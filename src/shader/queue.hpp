@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <unordered_map>
+
+#include "shader/dispatch.hpp"
+
+namespace anyattn::shader {
+
+inline constexpr uint64_t kMaxAllocationBytes = uint64_t{1} << 48;
+
+// A submission costs the host more than a small call costs the device. On a queue that no engine shares, nothing can
+// see a result without waiting for it here, so small calls are saved up.
+enum class Submission : uint8_t { at_once, saved_up };
+
+// A driver behind a lock, with the handles of its buffers. The driver starts when it is first needed.
+class Queue {
+ public:
+  Queue(std::string device_name, drivers::Adapter adapter, Submission submission);
+
+  void* allocate(uint64_t bytes);
+  // A handle for memory that an engine made. A binding may reach up to the next multiple of 16 bytes.
+  void* adopt(std::shared_ptr<drivers::Memory> memory, uint64_t bytes);
+  void free(void* handle) noexcept;
+  void upload(core::Buffer to, const void* host, uint64_t bytes);
+  void download(core::Buffer from, void* host, uint64_t bytes);
+
+  void compile(const Schedule& schedule);
+  // Takes a compiled schedule. A refusal comes before anything runs.
+  void run(const Schedule& schedule, std::span<const core::Buffer> buffers, void* stream);
+  // The handle names an engine's stream in a launch, until it is closed.
+  void* open_stream(std::unique_ptr<drivers::Stream> stream);
+  void close_stream(void* handle) noexcept;
+  void wait();
+  void with_scratch(uint64_t bytes, const std::function<void(core::Buffer)>& work);
+  double time(const std::function<void()>& work);
+
+  [[nodiscard]] const drivers::Capabilities& capabilities() const { return adapter_.capabilities; }
+  drivers::Driver& driver();
+
+ private:
+  struct Allocation {
+    std::shared_ptr<drivers::Memory> memory;
+    uint64_t bytes = 0;
+  };
+
+  [[nodiscard]] drivers::Binding resolved(const Window& window) const;
+  [[nodiscard]] drivers::Binding resolved(core::Buffer buffer, uint64_t bytes) const;
+  [[nodiscard]] drivers::Command command_of(const Dispatch& dispatch) const;
+  void submit();
+
+  std::string device_name_;
+  drivers::Adapter adapter_;
+  Limits limits_;
+  double work_worth_submitting_;
+  std::recursive_mutex mutex_;
+  std::unique_ptr<drivers::Driver> driver_;
+  std::unordered_map<void*, Allocation> allocations_;
+  std::unordered_map<void*, std::unique_ptr<drivers::Stream>> streams_;
+  void* scratch_ = nullptr;
+  double unsubmitted_work_ = 0;
+  bool is_timing_ = false;
+};
+
+}  // namespace anyattn::shader
