@@ -1,0 +1,20 @@
+# The f64 reference and the conformance cases. They see the library only through its public headers.
+find_package(Threads REQUIRED)
+
+set(case_sources
+  cases/decode.cpp cases/extremes.cpp cases/faults.cpp cases/founding.cpp cases/invariance.cpp cases/large.cpp
+  cases/list.cpp cases/masks.cpp cases/merge.cpp cases/option_table.cpp cases/options.cpp cases/paging.cpp
+  cases/storage.cpp cases/tiles.cpp)
+add_library(anyattn_testkit STATIC
+  case.cpp case_inputs.cpp compare.cpp inputs.cpp parallel.cpp random.cpp
+  ${case_sources}
+  harness/append.cpp harness/block_sizes.cpp harness/conformance.cpp harness/page_table.cpp harness/placement.cpp
+  harness/rearranged.cpp harness/scene.cpp harness/scene_images.cpp harness/target.cpp harness/trial.cpp
+  reference/matrix.cpp reference/reference.cpp reference/row_block.cpp)
+target_include_directories(anyattn_testkit PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(anyattn_testkit PUBLIC anyattn::anyattn PRIVATE Threads::Threads)
+
+# The reference spends its time here, in debug builds too.
+set_source_files_properties(reference/matrix.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast")
+# These only build descriptions, which are slow to optimise and quick to run.
+set_source_files_properties(${case_sources} PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,103 @@
+// Legal values at the ends of their ranges, and device-side values beyond theirs.
+#include <utility>
+
+#include "testkit/cases/list.hpp"
+
+namespace anyattn::testkit {
+namespace {
+
+constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
+constexpr int32_t kLeast = std::numeric_limits<int32_t>::min();
+constexpr Sizes kSizes{1, 2, 70, 150};
+
+void add_options(CaseList& list) {
+  const std::initializer_list<std::pair<const char*, Options>> extremes = {
+      {"scale-zero", {.causal = true, .scale = 0}},
+      {"scale-negative", {.causal = true, .scale = -0.125}},
+      {"scale-4", {.scale = 4}},
+      {"scale-tiny", {.causal = true, .scale = 1e-30}},
+      {"softcap-scale-zero", {.causal = true, .scale = 0, .softcap = 5}},
+      {"softcap-scale-negative", {.causal = true, .scale = -0.5, .softcap = 5}},
+      {"softcap-small", {.softcap = 0.01}},
+      {"softcap-50", {.softcap = 50}},
+      {"softcap-saturated", {.scale = 20, .softcap = 2}},
+      {"dropout-rare", {.dropout = 1e-3}},
+      {"dropout-nearly-all", {.dropout = 0.97, .seed = ~uint64_t{0}}},
+      {"offset-most", {.causal = true, .q_offset = kMost}},
+      {"offset-least", {.causal = true, .q_offset = kLeast}},
+      {"offset-negative", {.causal = true, .q_offset = -40}},
+      {"offset-zero", {.causal = true, .q_offset = 0}},
+      {"window-diagonal", {.window = {0, 0}}},
+      {"window-most", {.window = {kMost, kMost}}},
+      {"window-left-only", {.window = {.left = 5}}},
+      {"window-right-only", {.window = {.right = 5}}},
+      {"window-right-causal", {.causal = true, .window = {.right = 9}}},
+      {"window-past-keys", {.window = {.left = 3}, .q_offset = 120}},
+      {"window-cancels-offset-most", {.window = {.left = kMost - 30}, .q_offset = kMost}},
+      {"window-cancels-offset-least", {.window = {.right = kMost}, .q_offset = kLeast}},
+  };
+  for (const auto& [name, options] : extremes) {
+    list.add_in_each_width(
+        {.name = text("extreme/", name), .sizes = kSizes, .options = options, .planted = !options.scale});
+  }
+  for (const double scale : {0.0, -0.125}) {
+    list.add_in_each_width(with_score_options(
+        {.name = text("extreme/scale", std::showpos, scale), .sizes = kSizes, .options = {.scale = scale}}));
+  }
+  list.add_in_each_width(
+      {.name = "extreme/more-queries-causal", .sizes = {1, 2, 300, 40}, .options = {.causal = true}});
+  list.add_in_each_width(
+      {.name = "extreme/alibi-far", .sizes = kSizes, .options = {.q_offset = 5000}, .alibi = kHeads});
+  for (const float sink : {-kInfinity, -200.0F, 200.0F}) {
+    list.add_in_each_width({.name = text("extreme/sinks", std::showpos, sink),
+                            .sizes = kSizes,
+                            .options = {.causal = true, .q_offset = -9},
+                            .sinks = true,
+                            .edit = constant(&Inputs::sinks, sink)});
+  }
+}
+
+void add_clamped(CaseList& list, const char* name, const Lengths& lengths, bool values_defined = true) {
+  const Case spec{.name = text("clamped/", name),
+                  .sizes = {4, 2, 70, 150},
+                  .options = {.causal = true},
+                  .lengths = lengths,
+                  .values_defined = values_defined};
+  list.add_in_each_width(spec);
+  Case general = with_score_options(spec);
+  general.alibi = 0;  // at a distance of 2^31 it would leave nothing to check
+  list.add_in_each_width(general);
+}
+
+void add_device_values(CaseList& list) {
+  add_clamped(list, "lengths", {.q_lengths = {-1, 71, kMost, kLeast}, .kv_lengths = {kMost, 151, -5, 100}});
+  add_clamped(list, "q-offsets", {.q_offsets = {kLeast, kMost, -69, 1 << 30}});
+  add_clamped(list, "offsets",
+              {.cu_seqlens_q = {kLeast, -3, 30, 900, kMost}, .cu_seqlens_k = {-7, 0, 100, 151, kMost}});
+  add_clamped(list, "late-start", {.cu_seqlens_q = {5, 20, 20, 50, 66}, .cu_seqlens_k = {70, 80, 90, 140, 140}});
+  add_clamped(list, "packed-lengths",
+              {.q_lengths = {99, 5, -1, 20},
+               .kv_lengths = {7, kMost, 9, -2},
+               .cu_seqlens_q = {0, 10, 40, 50, 70},
+               .cu_seqlens_k = {0, 30, 100, 120, 150}});
+  add_clamped(list, "overlapping", {.cu_seqlens_q = {0, 70, 0, 70, 3}, .cu_seqlens_k = {0, 150, 0, kMost, kLeast}},
+              false);
+  add_clamped(list, "falling", {.cu_seqlens_q = {kMost, 60, 30, -1, kLeast}, .cu_seqlens_k = {150, 0, 150, 0, 150}},
+              false);
+  // Hints only help to choose tiles, so wrong ones change nothing.
+  for (const int32_t hint : {1, kMost}) {
+    list.add_in_each_width(packed({.name = text("clamped/max-seqlen-", hint),
+                                   .sizes = {1, 2},
+                                   .options = {.max_seqlen_q = hint, .max_seqlen_k = hint}},
+                                  {200, 3, 70}, {150, 260, 1}));
+  }
+}
+
+}  // namespace
+
+void add_extreme_cases(CaseList& list) {
+  add_options(list);
+  add_device_values(list);
+}
+
+}  // namespace anyattn::testkit

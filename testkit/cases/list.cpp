@@ -1,0 +1,62 @@
+#include "testkit/cases/list.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace anyattn::testkit {
+
+void CaseList::add(Case spec) {
+  spec.name += "/" + name_of(spec.dtype);
+  cases.push_back(std::move(spec));
+}
+
+void CaseList::add_in_each_dtype(Case spec) {
+  for (const DType dtype : kFloatDTypes) {
+    spec.dtype = dtype;
+    add(spec);
+  }
+}
+
+void CaseList::add_in_each_width(Case spec) {
+  spec.dtype = DType::f32;
+  if (!spec.f32_q && !spec.f32_out) add(spec);
+  spec.dtype = std::exchange(narrow_, narrow_ == DType::f16 ? DType::bf16 : DType::f16);
+  add(std::move(spec));
+}
+
+Edit constant(Array<float> Inputs::* operand, float value) {
+  return [=](Inputs& inputs) { std::ranges::fill((inputs.*operand).values(), value); };
+}
+
+Edit all_of(std::vector<Edit> edits) {
+  return [edits = std::move(edits)](Inputs& inputs) {
+    for (const Edit& edit : edits) edit(inputs);
+  };
+}
+
+Case with_score_options(Case spec) {
+  spec.name += "-options";
+  if (spec.lengths.cu_seqlens_q.empty()) {
+    spec.mask = Mask{};
+    spec.bias = Bias{};
+  }
+  spec.options.softcap = 12;
+  spec.options.dropout = 0.2;
+  spec.options.seed = 0xfedcba9876543210U;
+  spec.alibi = kHeads;
+  spec.sinks = true;
+  spec.d_lse = true;
+  return spec;
+}
+
+std::vector<Case> all_cases() {
+  CaseList list;
+  for (const auto add : {add_founding_cases, add_tile_cases, add_storage_cases, add_fault_cases, add_extreme_cases,
+                         add_mask_cases, add_option_cases, add_merge_cases, add_paging_cases, add_append_cases,
+                         add_decode_cases, add_invariance_cases, add_large_cases}) {
+    add(list);
+  }
+  return std::move(list.cases);
+}
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,118 @@
+// Paged caches, and appending to a cache.
+#include <tuple>
+
+#include "testkit/cases/list.hpp"
+
+namespace anyattn::testkit {
+namespace {
+
+constexpr Sizes kGrouped{.batch = 3, .heads = 4, .q_len = 70, .kv_len = 300, .kv_heads = 2};
+
+Case in_a_cache(std::string name, const Sizes& sizes = kGrouped) {
+  return {.name = "paged/" + std::move(name),
+          .sizes = sizes,
+          .options = {.causal = true},
+          .lengths = {.kv_lengths = {sizes.kv_len, 129, 77}},
+          .planted = true};
+}
+
+void add_page_sizes(CaseList& list) {
+  for (const int size : {1, 3, 4, 16, 64, 128, 256}) {
+    for (const auto& [q_len, dim, layout] : {std::tuple{1, 128, Layout::bshd}, {70, 64, Layout::bhsd}}) {
+      Case spec = in_a_cache(text("size-", size, "-q", q_len));
+      spec.sizes.q_len = q_len;
+      spec.sizes.head_dim = spec.sizes.value_dim = dim;
+      spec.options.layout = layout;
+      list.add_in_each_width(paged(spec, {.size = size}));
+    }
+    // Prefill, a later chunk, decode and an idle request in one call.
+    Case mixed = packed(in_a_cache(text("size-", size, "-packed")), {140, 1, 33, 0, 2}, {});
+    mixed.sizes.heads = 2;
+    mixed.sizes.kv_heads = 1;
+    mixed.sizes.head_dim = mixed.sizes.value_dim = 128;
+    mixed.options.layout = Layout::bshd;
+    mixed.lengths.kv_lengths = {140, 300, 257, 50, 13};
+    list.add_in_each_width(paged(mixed, {.size = size}));
+  }
+}
+
+void add_head_dims(CaseList& list) {
+  for (const auto& [dim, value_dim] :
+       {std::pair{5, 5}, {32, 32}, {64, 64}, {80, 80}, {128, 128}, {192, 128}, {256, 256}, {576, 512}}) {
+    for (const int q_len : {2, 40}) {
+      Case spec = in_a_cache(text("d", dim, "-q", q_len), {3, 2, q_len, 150, dim, 1, value_dim});
+      if (dim == 576) spec.storage_of["v"].alias = "k";
+      list.add_in_each_dtype(paged(spec, {}));
+    }
+  }
+}
+
+void add_tables(CaseList& list) {
+  for (const int q_len : {1, 70}) {
+    const auto add = [&](const char* name, const Paging& paging, const std::function<void(Case&)>& change = {}) {
+      Case spec = in_a_cache(text(name, "-q", q_len));
+      spec.sizes.q_len = q_len;
+      if (change) change(spec);
+      list.add_in_each_width(paged(spec, paging));
+    };
+    add("shared", {.shared = 6});
+    add("out-of-range", {.out_of_range = true});
+    add("no-lengths", {.size = 20}, [](Case& spec) { spec.lengths = {}; });
+    add("clamped-lengths", {}, [](Case& spec) { spec.lengths.kv_lengths = {1 << 30, -1, 0}; });
+    add("window", {}, [](Case& spec) { spec.options.window.left = 37; });
+    add("all", {.size = 4}, [](Case& spec) { spec = with_score_options(spec); });
+    add("misaligned", {}, [](Case& spec) { spec.storage = {.padding = 1, .shift = 1}; });
+    add("transposed", {}, [](Case& spec) { spec.storage.transposed = true; });
+    add("negative", {}, [](Case& spec) { spec.storage.negative = kBatch | kHeads | kRows; });
+    add("spare-rows", {}, [](Case& spec) { spec.storage_of["v"].spare_rows = 3; });
+    add("strided-table", {}, [](Case& spec) { spec.storage_of["page_table"] = {.step = 3, .padding = 1}; });
+  }
+  list.add_in_each_dtype(
+      paged({.name = "paged/nan-past-length", .sizes = {1, 2, 1, 32}, .lengths = {.kv_lengths = {13}}}, {.size = 4}));
+  list.add_in_each_width(paged({.name = "paged/empty-table", .sizes = {2, 2, 3, 0}, .sinks = true}, {}));
+  list.add_in_each_width(paged({.name = "paged/no-batch", .sizes = {0, 2, 3, 32}}, {}));
+  Case blocks = paged(in_a_cache("blocks"), {.size = 24});
+  blocks.every_block_size = true;
+  list.add_in_each_width(blocks);
+}
+
+}  // namespace
+
+void add_paging_cases(CaseList& list) {
+  add_page_sizes(list);
+  add_head_dims(list);
+  add_tables(list);
+}
+
+void add_append_cases(CaseList& list) {
+  const auto add = [&](const char* name, const std::function<void(Case&)>& change) {
+    Case spec{.name = text("append/", name), .sizes = {3, 2, 11}, .append = Appending{}};
+    change(spec);
+    list.add_in_each_dtype(spec);
+  };
+  add("bhsd", [](Case&) {});
+  add("bshd", [](Case& spec) { spec.options.layout = Layout::bshd; });
+  add("packed", [](Case& spec) { spec = packed(spec, {40}, {}); });
+  add("i64-slots", [](Case& spec) { spec.append = Appending{.slots = DType::i64}; });
+  add("f32-rows", [](Case& spec) { spec.f32_q = true; });
+  add("contiguous", [](Case& spec) { spec.append = Appending{.pages = 3, .page_size = 101}; });
+  add("page-size-1", [](Case& spec) { spec.append = Appending{.pages = 50, .page_size = 1}; });
+  add("d1", [](Case& spec) { spec.sizes = {3, 3, 11, 0, 1}; });
+  add("d59-24", [](Case& spec) { spec.sizes = {3, 2, 11, 0, 59, 2, 24}; });
+  add("keys-only", [](Case& spec) {
+    spec.sizes.head_dim = 576;
+    spec.append = Appending{.values = false};
+  });
+  add("padded", [](Case& spec) { spec.storage = {.heads_swapped = true, .padding = 8, .shift = 8}; });
+  add("misaligned-cache", [](Case& spec) { spec.storage_of["v_cache"].shift = 1; });
+  add("misaligned-rows", [](Case& spec) { spec.storage_of["k"].padding = 1; });
+  add("strided", [](Case& spec) { spec.storage = {.transposed = true, .step = 2, .negative = kAllAxes}; });
+  add("no-rows", [](Case& spec) { spec.sizes.q_len = 0; });
+  add("no-pages", [](Case& spec) { spec.append = Appending{.pages = 0}; });
+  add("many-rows", [](Case& spec) {
+    spec.sizes = {1, 1, 70000, 0, 2};
+    spec.append = Appending{.pages = 4500};
+  });
+}
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,66 @@
+#include "testkit/harness/append.hpp"
+
+#include <limits>
+
+#include "testkit/random.hpp"
+
+namespace anyattn::testkit {
+namespace {
+
+// Distinct slots, of which every third is replaced by one outside the cache.
+Array<int64_t> slots_of(const Operand& operand, int64_t slot_count, Random& random) {
+  constexpr int64_t kHighWord = int64_t{1} << 32;
+  const std::vector<int32_t> order = random.permutation(static_cast<int32_t>(slot_count));
+  Array<int64_t> slots(operand.extents);
+  slots.generate([&](const Index& at) {
+    const int64_t number = at[0] * operand.extents[2] + at[2];
+    const int64_t slot = number < slot_count ? order[number] : slot_count;
+    if (number % 3 != 2) return slot;
+    if (operand.dtype == DType::i64 && random.chance(0.5)) return slot + random.pick({-kHighWord, kHighWord});
+    return random.pick<int64_t>(
+        {-1, slot_count, std::numeric_limits<int32_t>::min(), std::numeric_limits<int32_t>::max()});
+  });
+  return slots;
+}
+
+Image image_of(const Placement& placement, const Array<int64_t>& slots) {
+  Image image = placement.filled(kPoison);
+  for (int64_t number = 0; number < row_count(slots.extents()); ++number) {
+    const Index at = row_start(slots.extents(), number);
+    const auto narrow = static_cast<int32_t>(slots[at]);
+    placement.write_element(image, at,
+                            placement.operand().dtype == DType::i64 ? static_cast<const void*>(&slots[at]) : &narrow);
+  }
+  return image;
+}
+
+Image appended(const Placement& cache, const Array<float>& fresh, const Array<int64_t>& slots) {
+  const auto [pages, heads, page_size, columns] = cache.operand().extents;
+  Image image = cache.filled(kMarker);
+  for (int64_t number = 0; number < row_count(fresh.extents()); ++number) {
+    const Index at = row_start(fresh.extents(), number);
+    const int64_t slot = slots[at];
+    if (slot < 0 || slot >= pages * page_size) continue;
+    cache.write_row(image, {slot / page_size, at[1], slot % page_size, 0}, &fresh[at], columns);
+  }
+  return image;
+}
+
+}  // namespace
+
+AppendImages append_images(const Case& spec, const Scene& scene) {
+  Random random(spec.data_seed());
+  const Index& cache = scene["k_cache"].operand().extents;
+  const Array<int64_t> slots = slots_of(scene["slots"].operand(), cache[0] * cache[2], random);
+  AppendImages images{.inputs = {{"slots", image_of(scene["slots"], slots)}}, .caches = {}};
+  for (const std::string& cache_name : scene.outputs(Pass::forward)) {
+    const std::string name = cache_name.substr(0, 1);
+    const Placement& placement = scene[name];
+    const Array<float> fresh = normal_array(placement.operand().extents, placement.operand().dtype, random.bits());
+    placement.write(images.inputs[name] = placement.filled(kPoison), fresh);
+    images.caches[cache_name] = appended(scene[cache_name], fresh, slots);
+  }
+  return images;
+}
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,250 @@
+#include "testkit/conformance.hpp"
+
+#include <algorithm>
+#include <anyattn/attention.hpp>
+#include <anyattn/cache.hpp>
+#include <anyattn/plan.hpp>
+#include <deque>
+#include <mutex>
+
+#include "testkit/harness/block_sizes.hpp"
+#include "testkit/harness/target.hpp"
+#include "testkit/harness/trial.hpp"
+#include "testkit/parallel.hpp"
+#include "testkit/text.hpp"
+
+namespace anyattn::testkit {
+namespace {
+
+// What all cases share.
+struct Session {
+  void tell(const std::function<void(const Outcome&)>& listener, const Outcome& outcome) {
+    const std::scoped_lock lock(mutex);
+    if (listener) listener(outcome);
+  }
+
+  const Settings& settings;
+  std::deque<Target> targets;
+  std::optional<Target> against;
+  std::mutex mutex;
+};
+
+class CaseRun {
+ public:
+  CaseRun(const Case& spec, Session& session) : spec_(spec), session_(session), scene_(spec) {}
+
+  void check() {
+    if (session_.against && !plans_only() && !expect_other_device(*session_.against)) return;
+    for (Target& target : session_.targets) check_device(target);
+  }
+
+ private:
+  [[nodiscard]] bool plans_only() const { return spec_.large && !session_.settings.full; }
+
+  // Made when the first kernel takes the case.
+  Trial& trial() { return trial_ ? *trial_ : trial_.emplace(spec_, scene_); }
+
+  [[nodiscard]] std::vector<Pass> passes() const {
+    return spec_.has_backward() ? std::vector{Pass::forward, Pass::backward} : std::vector{Pass::forward};
+  }
+
+  [[nodiscard]] Outcome blank(const Target& target, const std::string& kernel, Pass pass) const {
+    Outcome outcome;
+    outcome.spec = &spec_;
+    outcome.device = target.device().name();
+    outcome.kernel = kernel;
+    outcome.pass = pass;
+    return outcome;
+  }
+
+  [[nodiscard]] Options options_for(const std::string& kernel) const {
+    Options options = spec_.options;
+    options.kernel = kernel;
+    if (spec_.device_seed) options.seed = ~options.seed;  // the operand must prevail
+    return options;
+  }
+
+  // Backward repeats its bits on request, and always off CUDA.
+  [[nodiscard]] int runs(const Outcome& outcome) const {
+    const bool repeats = outcome.pass == Pass::forward || spec_.options.deterministic;
+    return spec_.values_defined && (repeats || !outcome.device.starts_with("cuda")) ? spec_.runs : 1;
+  }
+
+  void launch_merge(const Device& device, void* buffer) const {
+    std::vector<Part> parts;
+    parts.reserve(spec_.merge_parts);
+    for (int part = 0; part < spec_.merge_parts; ++part) {
+      parts.push_back(
+          {scene_[Scene::part_name("out", part)].view(buffer), scene_[Scene::part_name("lse", part)].view(buffer)});
+    }
+    const Operands whole = scene_.operands(buffer);
+    merge(device, parts, {whole.out, whole.lse}, spec_.options.layout);
+  }
+
+  void launch_append(const Device& device, void* buffer) const {
+    const auto view = [&](const char* name) { return scene_.view(name, buffer); };
+    append_kv(device, view("k_cache"), view("v_cache"), view("k"), view("v"), view("slots"), spec_.options.layout);
+  }
+
+  // Gives the outputs, or none after an error or when only planning. `forward` is empty in that pass.
+  Images run(Target& target, const Options& options, const Images& forward, Outcome& outcome) {
+    std::optional<Plan> plan;
+    const auto make_plan = [&] {
+      if (!spec_.is_attention()) return;
+      plan.emplace(target.device(), outcome.pass, options, scene_.operands(nullptr));
+      outcome.block_q = plan->block_q();
+      outcome.block_kv = plan->block_kv();
+      if (plans_only()) outcome.status = Status::planned;
+    };
+    target.attempt(outcome, make_plan);
+    if (outcome.status != Status::passed) return {};
+
+    const auto launch = [&](void* buffer, const Launch& where) {
+      if (plan) {
+        session_.settings.launch(*plan, outcome, options, scene_.operands(buffer), where);
+      } else if (spec_.append) {
+        launch_append(target.device(), buffer);
+      } else {
+        launch_merge(target.device(), buffer);
+      }
+    };
+    const Call call{scene_, {&trial().inputs(), &forward}, plan ? plan->workspace_bytes() : 0, runs(outcome), launch};
+    Images outputs;
+    target.attempt(outcome, [&] {
+      session_.tell(session_.settings.on_start, outcome);
+      if (spec_.large && !target.can_hold(call)) {
+        outcome.skip(text(target.device().name(), " cannot allocate the one buffer that holds a large case"));
+        std::erase(untaken_, outcome.pass);
+        return;
+      }
+      outputs = target.execute(call, outcome);
+    });
+    return outputs;
+  }
+
+  // Where the library would itself pick this kernel it is left to pick again, since its choice must not show either.
+  void check_arrangements(Target& target, const Images& outputs, Outcome& outcome) {
+    bool is_default = false;
+    target.attempt(outcome, [&] {
+      is_default =
+          Plan(target.device(), Pass::forward, options_for(""), scene_.operands(nullptr)).kernel() == outcome.kernel;
+    });
+    for (const Rearranged& other : trial().rearranged()) {
+      Outcome part = blank(target, is_default ? "" : outcome.kernel, Pass::forward);
+      target.attempt(part, [&] { other.compare(other.run(target, session_.settings, part), scene_, outputs, part); });
+      if (part.status != Status::failed) continue;  // a kernel may refuse some arrangements
+      for (const std::string& fault : part.messages) outcome.fail(fault);
+    }
+  }
+
+  bool expect_other_device(Target& other) {
+    Images outputs;
+    for (const Pass pass : passes()) {
+      Outcome outcome = blank(other, "", pass);
+      Images more = run(other, options_for(""), outputs, outcome);
+      if (outcome.status != Status::passed) {
+        report(outcome);
+        return false;
+      }
+      outputs.merge(more);
+    }
+    trial().expect(outputs);
+    return true;
+  }
+
+  std::vector<Options> variants(Target& target, const std::string& kernel, Pass pass) {
+    std::vector<Options> all{options_for(kernel)};
+    if (!spec_.every_block_size) return all;
+    Outcome outcome = blank(target, kernel, pass);
+    target.attempt(outcome,
+                   [&] { all = with_every_block_size(target.device(), pass, all[0], scene_.operands(nullptr)); });
+    if (outcome.status == Status::failed) report(outcome);
+    return all;
+  }
+
+  // Gives the outputs of the first variant that passes.
+  Images check_pass(Target& target, const std::string& kernel, Pass pass, const Images& forward) {
+    Images passing;
+    for (const Options& options : variants(target, kernel, pass)) {
+      Outcome outcome = blank(target, kernel, pass);
+      Images outputs = run(target, options, forward, outcome);
+      if (!outputs.empty()) trial().judge(outputs, forward, outcome);
+      if (outcome.status == Status::passed && !spec_.arrangements.empty()) check_arrangements(target, outputs, outcome);
+      if (outcome.status == Status::passed && passing.empty()) passing = std::move(outputs);
+      if (outcome.status != Status::skipped) std::erase(untaken_, pass);
+      report(outcome);
+    }
+    return passing;
+  }
+
+  void check_kernel(Target& target, const std::string& kernel) {
+    Images forward = check_pass(target, kernel, Pass::forward, {});
+    if (!spec_.has_backward()) return;
+    if (forward.empty() && !plans_only()) forward = trial().stand_in_for_forward();
+    check_pass(target, kernel, Pass::backward, forward);
+  }
+
+  void check_device(Target& target) {
+    const std::string& only = session_.settings.kernel;
+    untaken_ = passes();
+    const std::vector<std::string> other_call{spec_.append ? "append_kv" : "merge"};
+    for (const std::string& kernel : spec_.is_attention() ? target.device().kernels() : other_call) {
+      if (only.empty() || only == kernel) check_kernel(target, kernel);
+    }
+    const bool forced = !only.empty() || spec_.options.block_q != 0 || spec_.options.block_kv != 0;
+    if (forced || untaken_.empty() || target.is_lost()) return;
+    Outcome outcome = blank(target, "", untaken_.front());
+    outcome.fail("no kernel takes it");
+    report(outcome);
+  }
+
+  void report(const Outcome& outcome) { session_.tell(session_.settings.on_outcome, outcome); }
+
+  const Case& spec_;
+  Session& session_;
+  Scene scene_;
+  std::optional<Trial> trial_;
+  std::vector<Pass> untaken_;  // by any kernel of the present device
+};
+
+}  // namespace
+
+std::string describe(const Outcome& outcome) {
+  return text(outcome.spec->name, " (", describe(*outcome.spec), ") ", outcome.device, " ", outcome.kernel,
+              outcome.kernel.empty() ? "" : " ", outcome.pass == Pass::forward ? "forward" : "backward",
+              outcome.block_q == 0 ? "" : text(" ", outcome.block_q, "x", outcome.block_kv));
+}
+
+void require_valid(const Case& spec) {
+  if (!spec.is_attention()) return;
+  // A View refuses extents so large that laying them out would overflow.
+  const int64_t widest = std::max(spec.sizes.head_dim, spec.sizes.value_dim);
+  for (const Index& extents : {spec.query_extents(widest), spec.key_extents(widest)}) {
+    const View view(nullptr, spec.dtype, {extents.begin(), extents.end()});
+  }
+  Options options = spec.options;
+  options.kernel.clear();
+  try {
+    const Plan plan(Device::open("cpu"), Pass::forward, options, Scene(spec).operands(nullptr));
+  } catch (const Error& error) {
+    if (error.status() != ANYATTN_UNSUPPORTED) throw;
+  }
+}
+
+void check_cases(std::span<const Case> cases, const Settings& settings) {
+  Session session{settings, {}, {}, {}};
+  for (const Device& device : settings.devices) session.targets.emplace_back(device);
+  if (settings.against) session.against.emplace(*settings.against);
+  const auto check = [&](const Case& spec) {
+    if (!std::ranges::all_of(session.targets, &Target::is_lost)) CaseRun(spec, session).check();
+  };
+  // Large cases go one at a time, to bound the memory.
+  parallel_for(std::ssize(cases), [&](int64_t index) {
+    if (!cases[index].large) check(cases[index]);
+  });
+  for (const Case& spec : cases) {
+    if (spec.large) check(spec);
+  }
+}
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,19 @@
+// The pages in which a case's keys and values lie.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "testkit/case.hpp"
+
+namespace anyattn::testkit {
+
+struct PageTable {
+  Array<int32_t> pages;   // B x 1 x max_pages x 1: where each page is
+  Array<int32_t> listed;  // likewise: what the device is told
+};
+
+// The pages are shuffled. Entries past a sequence's length list pages without keys, or numbers far outside the cache.
+PageTable page_table_of(const Case& spec, const std::vector<Sequence>& sequences);
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,113 @@
+#include "testkit/harness/rearranged.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "testkit/text.hpp"
+
+namespace anyattn::testkit {
+namespace {
+
+Case rearranged_case(const Case& original, const Inputs& inputs, const Arrangement& arrangement) {
+  const std::vector<Sequence> sequences = sequences_of(inputs);
+  Case spec = original;
+  spec.lengths = {};
+  for (const Chunk& chunk : arrangement.chunks) {
+    const Sequence& sequence = sequences[chunk.entry];
+    const auto position = static_cast<int32_t>(sequence.offset + chunk.first);
+    // As in chunked prefill, a causal cache holds nothing past the chunk yet.
+    const int64_t keys = original.options.causal ? position + chunk.rows : sequence.keys.length;
+    spec.lengths.q_lengths.push_back(chunk.rows);
+    spec.lengths.kv_lengths.push_back(static_cast<int32_t>(keys));
+    if (!original.options.causal) spec.lengths.q_offsets.push_back(position);
+  }
+  spec.sizes.batch = static_cast<int>(arrangement.chunks.size());
+  spec.sizes.q_len = std::ranges::max(spec.lengths.q_lengths);
+  spec.sizes.kv_len = std::ranges::max(spec.lengths.kv_lengths) + arrangement.spare_keys;
+  spec.options.threads = arrangement.threads;
+  if (arrangement.packed) {
+    spec.options.layout = Layout::bshd;
+    spec.options.max_seqlen_q = spec.sizes.q_len;
+    spec.options.max_seqlen_k = std::ranges::max(spec.lengths.kv_lengths);
+    spec = packed(spec, spec.lengths.q_lengths, {});
+    spec.lengths.q_lengths.clear();
+  } else if (spec.sizes.batch == 1 && arrangement.spare_keys == 0) {
+    spec.lengths.q_lengths.clear();
+    spec.lengths.kv_lengths.clear();
+  }
+  return arrangement.page_size == 0 ? spec : paged(spec, {.size = arrangement.page_size});
+}
+
+void copy_row(const Array<float>& from, const Index& source, Array<float>& to, const Index& target, int64_t columns) {
+  std::copy_n(&from[source], columns, &to[target]);
+}
+
+void copy_chunk(const Inputs& from, const Chunk& chunk, Inputs& to, const Sequence& sequence) {
+  for (int64_t head = 0; head < to.q.extents()[1]; ++head) {
+    for (int64_t row = 0; row < chunk.rows; ++row) {
+      const Index source{chunk.entry, head, chunk.first + row, 0};
+      const Index target = sequence.queries.index(head, row);
+      copy_row(from.q, source, to.q, target, to.q.extents()[3]);
+      if (from.mask) copy_row(from.mask, source, to.mask, target, sequence.keys.length);
+      if (from.bias) copy_row(from.bias, source, to.bias, target, sequence.keys.length);
+    }
+  }
+  for (int64_t head = 0; head < to.k.extents()[1]; ++head) {
+    for (const auto array : {&Inputs::k, &Inputs::v}) {
+      copy_row(from.*array, {chunk.entry, head, 0, 0}, to.*array, sequence.keys.index(head, 0),
+               sequence.keys.length * (to.*array).extents()[3]);
+    }
+  }
+}
+
+}  // namespace
+
+Rearranged::Rearranged(const Case& original, const Inputs& inputs, const Arrangement& arrangement)
+    : arrangement_(arrangement), spec_(rearranged_case(original, inputs, arrangement)), scene_(spec_) {
+  Inputs moved;
+  moved.options = spec_.options;
+  moved.lengths = spec_.lengths;
+  moved.q = Array<float>(spec_.query_extents(spec_.sizes.head_dim));
+  moved.k = Array<float>(spec_.key_extents(spec_.sizes.head_dim));
+  moved.v = Array<float>(spec_.key_extents(spec_.sizes.value_dim));
+  if (inputs.mask) moved.mask = Array<float>(spec_.pair_extents(kAllAxes));
+  if (inputs.bias) moved.bias = Array<float>(spec_.pair_extents(kAllAxes));
+  moved.alibi_slopes = inputs.alibi_slopes;
+  moved.sinks = inputs.sinks;
+  sequences_ = sequences_of(moved);
+  for (const Sequence& sequence : sequences_) copy_chunk(inputs, arrangement.chunks[sequence.number], moved, sequence);
+  images_ = scene_.images_of(moved);
+}
+
+Images Rearranged::run(Target& target, const Settings& settings, Outcome& outcome) const {
+  Options options = spec_.options;
+  options.kernel = outcome.kernel;
+  const Plan plan(target.device(), Pass::forward, options, scene_.operands(nullptr));
+  const auto launch = [&](void* buffer, const Launch& where) {
+    settings.launch(plan, outcome, options, scene_.operands(buffer), where);
+  };
+  return target.execute({scene_, {&images_}, plan.workspace_bytes(), 1, launch}, outcome);
+}
+
+void Rearranged::compare(const Images& outputs, const Scene& original, const Images& original_outputs,
+                         Outcome& outcome) const {
+  for (const auto& [name, image] : outputs) {
+    const Array<float> here = scene_[name].read(image).values;
+    const Array<float> there = original[name].read(original_outputs.at(name)).values;
+    std::vector<Index> differing;
+    for (const Sequence& sequence : sequences_) {
+      const Chunk& chunk = arrangement_.chunks[sequence.number];
+      for (int64_t number = 0; number < here.extents()[1] * chunk.rows; ++number) {
+        const Index source{chunk.entry, number / chunk.rows, chunk.first + number % chunk.rows, 0};
+        const float* row = &here[sequence.queries.index(source[1], number % chunk.rows)];
+        if (std::memcmp(row, &there[source], here.extents()[3] * sizeof(float)) != 0) differing.push_back(source);
+      }
+    }
+    if (differing.empty()) continue;
+    const Index& first = differing.front();
+    outcome.fail(text(name, ": ", differing.size(), " rows have other bits ", arrangement_.name, " (", describe(spec_),
+                      "), the first being [", first[0], ", ", first[1], ", ", first[2], "]"));
+  }
+}
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,33 @@
+// Some rows of a batch-invariant case, put into another call.
+#pragma once
+
+#include "testkit/case.hpp"
+#include "testkit/conformance.hpp"
+#include "testkit/harness/scene.hpp"
+#include "testkit/harness/target.hpp"
+
+namespace anyattn::testkit {
+
+class Rearranged {
+ public:
+  // The case has no lengths of queries, offsets or dropout, and is not packed.
+  Rearranged(const Case& original, const Inputs& inputs, const Arrangement& arrangement);
+  Rearranged(const Rearranged&) = delete;
+  Rearranged& operator=(const Rearranged&) = delete;
+  ~Rearranged() = default;
+
+  // Within Target::attempt(). Gives the outputs of outcome.kernel, or of the library's choice if that is empty.
+  Images run(Target& target, const Settings& settings, Outcome& outcome) const;
+
+  // Records the rows of `outputs` whose bits are not those that the original call gave them.
+  void compare(const Images& outputs, const Scene& original, const Images& original_outputs, Outcome& outcome) const;
+
+ private:
+  const Arrangement& arrangement_;
+  Case spec_;
+  Scene scene_;
+  std::vector<Sequence> sequences_;
+  Images images_;
+};
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,144 @@
+#include "testkit/harness/scene.hpp"
+
+#include <utility>
+
+#include "testkit/text.hpp"
+
+namespace anyattn::testkit {
+namespace {
+
+// Without the leading axes along which it broadcasts.
+AxisOrder trailing_axes(AxisSet axes) {
+  AxisOrder order{0, 1, 2, 3};
+  while (!order.empty() && !has_axis(axes, order.front())) order.erase(order.begin());
+  return order;
+}
+
+}  // namespace
+
+Scene::Scene(const Case& spec) : spec_(spec) {
+  if (spec.append) {
+    add_append(*spec.append);
+    return;
+  }
+  if (spec.merge_parts > 0) {
+    add_parts();
+  } else {
+    add_attention();
+  }
+  add(&Operands::out, per_query("out", spec.out_dtype(), spec.sizes.value_dim), &forward_outputs_);
+  if (spec.lse) add(&Operands::lse, like_lse("lse"), &forward_outputs_);
+  if (spec.has_backward()) add_gradients();
+}
+
+Operand Scene::per_query(std::string name, DType dtype, int64_t columns) const {
+  return {std::move(name), dtype, spec_.query_extents(columns),
+          matrix_order(spec_.options.layout, !spec_.lengths.cu_seqlens_q.empty())};
+}
+
+Operand Scene::per_key(std::string name, int64_t columns) const {
+  return {std::move(name), spec_.dtype, spec_.cache_extents(columns),
+          matrix_order(spec_.options.layout, !spec_.lengths.cu_seqlens_k.empty())};
+}
+
+Operand Scene::like_lse(std::string name) const {
+  return {std::move(name), DType::f32, spec_.query_extents(1), lse_order(!spec_.lengths.cu_seqlens_q.empty())};
+}
+
+void Scene::add(View Operands::* field, Operand operand, std::vector<std::string>* outputs) {
+  const std::string name = operand.name;
+  const Storage& storage = spec_.storage_for(name);
+  if (storage.alias.empty()) {
+    bytes_ = placements_.try_emplace(name, std::move(operand), storage, bytes_).first->second.end();
+  } else {
+    placements_.emplace(name, placements_.at(storage.alias).aliased_as(std::move(operand)));
+  }
+  if (field != nullptr) fields_[name] = field;
+  if (outputs != nullptr) outputs->push_back(name);
+}
+
+void Scene::add_attention() {
+  add(&Operands::q, per_query("q", spec_.q_dtype(), spec_.sizes.head_dim));
+  add(&Operands::k, per_key("k", spec_.sizes.head_dim));
+  add(&Operands::v, per_key("v", spec_.sizes.value_dim));
+  add_integers();
+  add_score_operands();
+}
+
+void Scene::add_integers() {
+  for (const auto& [name, field, values] : kIntegerOperands) {
+    const int64_t count = std::ssize(spec_.lengths.*values);
+    if (count > 0) add(field, {name, DType::i32, {count, 1, 1, 1}, {0}});
+  }
+  if (spec_.paging) add(&Operands::page_table, {"page_table", DType::i32, spec_.table_extents(), {0, 2}});
+  if (spec_.device_seed) add(&Operands::seed, {"seed", DType::i64, {1, 1, 1, 1}, {0}});
+}
+
+void Scene::add_score_operands() {
+  if (const auto& mask = spec_.mask) {
+    add(&Operands::mask,
+        {"mask", DType::boolean, spec_.pair_extents(mask->expanded ? kAllAxes : mask->axes), trailing_axes(kAllAxes)});
+  }
+  if (const auto& bias = spec_.bias) {
+    add(&Operands::bias, {"bias", spec_.bias_dtype(), spec_.pair_extents(bias->axes), trailing_axes(bias->axes)});
+  }
+  if (spec_.alibi != 0) {
+    const AxisOrder order = has_axis(spec_.alibi, 0) ? AxisOrder{0, 1} : AxisOrder{1};
+    add(&Operands::alibi_slopes, {"alibi_slopes", DType::f32, spec_.pair_extents(spec_.alibi), order});
+  }
+  if (spec_.sinks) add(&Operands::sinks, {"sinks", DType::f32, spec_.pair_extents(kHeads), {1}});
+}
+
+void Scene::add_gradients() {
+  const auto like = [&](const char* model, const char* name) {
+    Operand operand = placements_.at(model).operand();
+    operand.name = name;
+    return operand;
+  };
+  add(&Operands::d_out, like("out", "d_out"));
+  if (spec_.d_lse) add(&Operands::d_lse, like("lse", "d_lse"));
+  add(&Operands::dq, like("q", "dq"), &backward_outputs_);
+  add(&Operands::dk, like("k", "dk"), &backward_outputs_);
+  add(&Operands::dv, like("v", "dv"), &backward_outputs_);
+  if (spec_.bias && spec_.bias->gradient != BiasGradient::none) {
+    Operand dbias = like("bias", "dbias");
+    if (spec_.bias->gradient == BiasGradient::f32) dbias.dtype = DType::f32;
+    add(&Operands::dbias, dbias, &backward_outputs_);
+  }
+  if (spec_.sinks && spec_.dsinks) add(&Operands::dsinks, like("sinks", "dsinks"), &backward_outputs_);
+}
+
+std::string Scene::part_name(const char* result, int part) { return text(result, "s[", part, "]"); }
+
+void Scene::add_parts() {
+  for (int part = 0; part < spec_.merge_parts; ++part) {
+    add(nullptr, per_query(part_name("out", part), spec_.q_dtype(), spec_.sizes.value_dim));
+    add(nullptr, like_lse(part_name("lse", part)));
+  }
+}
+
+void Scene::add_append(const Appending& append) {
+  const auto add_pair = [&](const std::string& name, int64_t columns) {
+    Operand fresh = per_query(name, spec_.q_dtype(), columns);
+    fresh.extents[1] = spec_.sizes.kv_heads;
+    add(nullptr, fresh);
+    add(nullptr, per_key(name + "_cache", columns), &forward_outputs_);
+  };
+  add_pair("k", spec_.sizes.head_dim);
+  if (append.values) add_pair("v", spec_.sizes.value_dim);
+  const Index rows = spec_.query_extents(1);
+  const AxisOrder order = spec_.lengths.cu_seqlens_q.empty() ? AxisOrder{0, 2} : AxisOrder{2};
+  add(nullptr, {"slots", append.slots, {rows[0], 1, rows[2], 1}, order});
+}
+
+View Scene::view(const std::string& name, void* buffer) const {
+  return placements_.contains(name) ? placements_.at(name).view(buffer) : View();
+}
+
+Operands Scene::operands(void* buffer) const {
+  Operands operands;
+  for (const auto& [name, field] : fields_) operands.*field = placements_.at(name).view(buffer);
+  return operands;
+}
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,73 @@
+// All the operands of a case, one after another in a single buffer.
+#pragma once
+
+#include <anyattn/options.hpp>
+#include <array>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "testkit/case.hpp"
+#include "testkit/harness/placement.hpp"
+
+namespace anyattn::testkit {
+
+using Images = std::map<std::string, Image>;  // by operand name
+
+struct IntegerOperand {
+  const char* name;
+  View Operands::* field;
+  std::vector<int32_t> Lengths::* values;
+};
+
+inline constexpr std::array<IntegerOperand, 5> kIntegerOperands = {{
+    {"q_lengths", &Operands::q_lengths, &Lengths::q_lengths},
+    {"kv_lengths", &Operands::kv_lengths, &Lengths::kv_lengths},
+    {"q_offsets", &Operands::q_offsets, &Lengths::q_offsets},
+    {"cu_seqlens_q", &Operands::cu_seqlens_q, &Lengths::cu_seqlens_q},
+    {"cu_seqlens_k", &Operands::cu_seqlens_k, &Lengths::cu_seqlens_k},
+}};
+
+class Scene {
+ public:
+  // Lays the operands out. It takes no memory, however large they are.
+  explicit Scene(const Case& spec);
+
+  [[nodiscard]] uint64_t bytes() const { return bytes_; }
+  [[nodiscard]] const Placement& operator[](const std::string& name) const { return placements_.at(name); }
+  [[nodiscard]] const std::vector<std::string>& outputs(Pass pass) const {
+    return pass == Pass::forward ? forward_outputs_ : backward_outputs_;
+  }
+
+  // With a null buffer, they serve for planning.
+  [[nodiscard]] Operands operands(void* buffer) const;
+  // Absent where the case has no such operand.
+  [[nodiscard]] View view(const std::string& name, void* buffer) const;
+  // For a case that checks merge.
+  [[nodiscard]] static std::string part_name(const char* result, int part);
+
+  // Poison fills whatever the definition says has no influence.
+  [[nodiscard]] Images images_of(const Inputs& inputs) const;
+
+ private:
+  void add(View Operands::* field, Operand operand, std::vector<std::string>* outputs = nullptr);
+  void add_attention();
+  void add_gradients();
+  void add_integers();
+  void add_score_operands();
+  void add_parts();
+  void add_append(const Appending& append);
+  void add_paged_images(const Inputs& inputs, const std::vector<Sequence>& sequences, Images& images) const;
+  [[nodiscard]] Operand per_query(std::string name, DType dtype, int64_t columns) const;
+  [[nodiscard]] Operand per_key(std::string name, int64_t columns) const;
+  [[nodiscard]] Operand like_lse(std::string name) const;
+
+  const Case& spec_;
+  uint64_t bytes_ = 0;
+  std::map<std::string, Placement> placements_;
+  std::map<std::string, View Operands::*> fields_;
+  std::vector<std::string> forward_outputs_, backward_outputs_;
+};
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,87 @@
+// What a scene's inputs hold.
+#include <algorithm>
+#include <utility>
+
+#include "testkit/harness/page_table.hpp"
+#include "testkit/harness/scene.hpp"
+
+namespace anyattn::testkit {
+namespace {
+
+// Writes the first `rows` of a span in every head, up to `columns`. An axis of extent 1 may stand for many.
+void write_used(const Placement& placement, Image& image, const Array<float>& values, const Span& span, int64_t rows,
+                int64_t columns) {
+  const Index& extents = placement.operand().extents;
+  for (int64_t head = 0; head < extents[1]; ++head) {
+    for (int64_t row = 0; row < std::min(rows, extents[2]); ++row) {
+      Index start = span.index(head, row);
+      if (extents[0] == 1) start[0] = 0;
+      if (columns > 0) placement.write_row(image, start, &values[start], std::min(columns, extents[3]));
+    }
+  }
+}
+
+}  // namespace
+
+void Scene::add_paged_images(const Inputs& inputs, const std::vector<Sequence>& sequences, Images& images) const {
+  const PageTable table = page_table_of(spec_, sequences);
+  Image& numbers = images["page_table"] = placements_.at("page_table").filled(kPoison);
+  for (int64_t number = 0; number < row_count(table.listed.extents()); ++number) {
+    const Index at = row_start(table.listed.extents(), number);
+    placements_.at("page_table").write_element(numbers, at, &table.listed[at]);
+  }
+  for (const auto& [name, values] : {std::pair{"k", &inputs.k}, {"v", &inputs.v}}) {
+    if (!spec_.storage_for(name).alias.empty()) continue;
+    const Placement& placement = placements_.at(name);
+    const auto [pages, heads, page_size, columns] = placement.operand().extents;
+    Image& image = images[name] = placement.filled(kPoison);
+    for (int64_t number = 0; number < row_count(values->extents()); ++number) {
+      const Index at = row_start(values->extents(), number);
+      if (at[2] >= sequences[at[0]].keys.length) continue;
+      const int64_t page = table.pages[{at[0], 0, at[2] / page_size, 0}];
+      placement.write_row(image, {page, at[1], at[2] % page_size, 0}, &(*values)[at], columns);
+    }
+  }
+}
+
+Images Scene::images_of(const Inputs& inputs) const {
+  Images images;
+  const auto image = [&](const char* name) -> Image& { return images[name] = placements_.at(name).filled(kPoison); };
+  const std::vector<Sequence> sequences = sequences_of(inputs);
+  const auto add_rows = [&](const char* name, const Array<float>& values, Span Sequence::* side, int64_t Span::* rows) {
+    if (!placements_.contains(name) || !spec_.storage_for(name).alias.empty()) return;
+    Image& target = image(name);
+    const bool per_pair = &values == &inputs.mask || &values == &inputs.bias;
+    for (const Sequence& sequence : sequences) {
+      write_used(placements_.at(name), target, values, sequence.*side, sequence.*side.*rows,
+                 per_pair ? sequence.keys.length : values.extents()[3]);
+    }
+  };
+  add_rows("q", inputs.q, &Sequence::queries, &Span::length);
+  if (spec_.paging) {
+    add_paged_images(inputs, sequences, images);
+  } else {
+    add_rows("k", inputs.k, &Sequence::keys, &Span::length);
+    add_rows("v", inputs.v, &Sequence::keys, &Span::length);
+  }
+  add_rows("d_out", inputs.d_out, &Sequence::queries, &Span::length);
+  add_rows("mask", inputs.mask, &Sequence::queries, &Span::length);
+  add_rows("bias", inputs.bias, &Sequence::queries, &Span::length);
+  // The lse of an unused row is the sink, so its gradient counts.
+  add_rows("d_lse", inputs.d_lse, &Sequence::queries, inputs.sinks ? &Span::capacity : &Span::length);
+
+  if (inputs.alibi_slopes) placements_.at("alibi_slopes").write(image("alibi_slopes"), inputs.alibi_slopes);
+  if (inputs.sinks) placements_.at("sinks").write(image("sinks"), inputs.sinks);
+  if (spec_.device_seed) placements_.at("seed").write_element(image("seed"), {}, &inputs.options.seed);
+  for (const auto& [name, field, values] : kIntegerOperands) {
+    if (!placements_.contains(name)) continue;
+    Image& target = image(name);
+    for (Index index{}; const int32_t value : inputs.lengths.*values) {
+      placements_.at(name).write_element(target, index, &value);
+      ++index[0];
+    }
+  }
+  return images;
+}
+
+}  // namespace anyattn::testkit

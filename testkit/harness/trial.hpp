@@ -1,0 +1,42 @@
+// What a case needs on the host, made once for all devices and kernels: input images and expected results.
+#pragma once
+
+#include <deque>
+
+#include "testkit/case.hpp"
+#include "testkit/conformance.hpp"
+#include "testkit/harness/rearranged.hpp"
+#include "testkit/harness/scene.hpp"
+
+namespace anyattn::testkit {
+
+class Trial {
+ public:
+  Trial(const Case& spec, const Scene& scene);
+
+  [[nodiscard]] const Images& inputs() const { return images_; }
+  [[nodiscard]] const std::deque<Rearranged>& rearranged() const { return rearranged_; }
+
+  // The reference's out and lse, so that backward can be judged although forward failed. Zero outside the sample.
+  [[nodiscard]] Images stand_in_for_forward() const;
+
+  // Expects these outputs of another device from now on. Both sides may err, so the allowance doubles.
+  void expect(const Images& outputs);
+
+  // `forward` is what backward was given.
+  void judge(const Images& outputs, const Images& forward, Outcome& outcome) const;
+
+ private:
+  void prepare_attention();
+  void prepare_merge();
+
+  const Case& spec_;
+  const Scene& scene_;
+  Inputs inputs_;
+  Images images_;
+  Reference expected_;
+  Images expected_caches_;  // of append_kv
+  std::deque<Rearranged> rearranged_;
+};
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,73 @@
+// An attention problem as host values on the logical axes, and what the definition says about each of its pairs.
+// Nothing here uses the library's own rules, or a mistake in them would agree with itself.
+#pragma once
+
+#include <anyattn/options.hpp>
+#include <cstdint>
+#include <vector>
+
+#include "testkit/array.hpp"
+
+namespace anyattn::testkit {
+
+// The integer operands. An empty one is absent.
+struct Lengths {
+  // NOLINTBEGIN(readability-redundant-member-init): -Wextra wants them where a designated initialiser omits some.
+  std::vector<int32_t> q_lengths{}, kv_lengths{}, q_offsets{};
+  std::vector<int32_t> cu_seqlens_q{}, cu_seqlens_k{};
+  // NOLINTEND(readability-redundant-member-init)
+};
+
+// Arrays are batch x heads x rows x columns whatever options.layout says; a packed one has one batch entry.
+// Their values are already rounded to the dtype in which a device gets them.
+struct Inputs {
+  DType dtype = DType::f32;  // of k and v; it sets the allowance
+  Options options;
+  Lengths lengths;
+  Array<float> q, k, v;
+  Array<float> d_out;  // for backward
+  Array<float> d_lse;  // B x H x Lq x 1; this and the rest are optional
+  Array<float> mask;   // 0 hides a key
+  Array<float> bias;
+  Array<float> alibi_slopes;  // (1 or B) x H x 1 x 1
+  Array<float> sinks;         // 1 x H x 1 x 1
+};
+
+// The part of q, or of k and v, that belongs to one sequence.
+struct Span {
+  int64_t entry = 0;     // along the batch axis
+  int64_t first = 0;     // along the row axis
+  int64_t capacity = 0;  // rows that it owns
+  int64_t length = 0;    // of which these are in use
+
+  [[nodiscard]] Index index(int64_t head, int64_t row, int64_t column = 0) const {
+    return {entry, head, first + row, column};
+  }
+};
+
+// A batch entry or a packed sequence, with its lengths and offsets clamped.
+struct Sequence {
+  int64_t number = 0;
+  Span queries, keys;
+  int64_t offset = 0;  // query i stands at position i + offset
+};
+
+std::vector<Sequence> sequences_of(const Inputs& inputs);
+
+bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key);
+
+double scale_of(const Inputs& inputs);
+
+// The pairs that dropout keeps in one head of one sequence.
+class DropoutPattern {
+ public:
+  DropoutPattern(double dropout, uint64_t seed, int64_t sequence, int64_t head);
+
+  [[nodiscard]] bool keeps(int64_t row, int64_t key) const;
+
+ private:
+  uint32_t threshold_;
+  uint32_t row_stream_, key_stream_;
+};
+
+}  // namespace anyattn::testkit

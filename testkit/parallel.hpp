@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace anyattn::testkit {
+
+// Calls body(0) to body(count - 1), starting them in order, on this thread and any idle cores. Loops may nest.
+// The first exception ends the loop and is rethrown.
+void parallel_for(int64_t count, const std::function<void(int64_t)>& body);
+
+}  // namespace anyattn::testkit

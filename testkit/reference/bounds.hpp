@@ -1,0 +1,108 @@
+// The pieces of the allowance. Every result is a sum of terms, and may be off by what their errors come to when all
+// push the same way, plus twice what they come to when independent.
+#pragma once
+
+#include <anyattn/view.hpp>
+#include <cmath>
+#include <utility>
+#include <vector>
+
+#include "testkit/reference/matrix.hpp"
+
+namespace anyattn::testkit {
+
+inline double bound_of(double sum, double sum_of_squares) { return std::abs(sum) + 2 * std::sqrt(sum_of_squares); }
+
+// The relative error of a term whose factors were rounded to `dtype`.
+inline double rounding_error(DType dtype) {
+  if (dtype == DType::f32) return 0x1p-16;
+  return dtype == DType::f16 ? 0x1p-10 : 0x1p-7;
+}
+
+// What a value may lose by underflow.
+inline double underflow_error(DType dtype) { return dtype == DType::f16 ? 0x1p-24 : 0x1p-100; }
+
+// The errors of a plain sum.
+class SumError {
+ public:
+  void add(double error) {
+    sum_ += error;
+    squares_ += error * error;
+  }
+
+  [[nodiscard]] double bound() const { return bound_of(sum_, squares_); }
+
+ private:
+  double sum_ = 0;
+  double squares_ = 0;
+};
+
+// A side of a product, with the squares that its bound needs.
+struct Factor {
+  Factor() = default;
+  explicit Factor(Matrix matrix) : plain(std::move(matrix)), squares(plain.squared()) {}
+  Factor(Matrix matrix, Matrix squared) : plain(std::move(matrix)), squares(std::move(squared)) {}
+
+  [[nodiscard]] Factor transposed() const { return {plain.transposed(), squares.transposed()}; }
+
+  Matrix plain, squares;
+};
+
+// The errors of a sum of matrix products whose left sides are inexact.
+class ProductError {
+ public:
+  ProductError() = default;
+  ProductError(int64_t rows, int64_t columns) : sum_(rows, columns), squares_(rows, columns) {}
+
+  void add(const Factor& errors, const Factor& right) {
+    sum_.add_product(errors.plain, right.plain);
+    squares_.add_product(errors.squares, right.squares);
+  }
+
+  [[nodiscard]] double bound(int64_t row, int64_t column) const {
+    return bound_of(sum_(row, column), squares_(row, column));
+  }
+
+ private:
+  Matrix sum_, squares_;
+};
+
+// The left side of a product, and the errors that each of its elements may carry.
+struct Weights {
+  [[nodiscard]] Weights transposed() const {
+    Weights result{values.transposed(), {}};
+    for (const Factor& source : errors) result.errors.push_back(source.transposed());
+    return result;
+  }
+
+  Matrix values;
+  std::vector<Factor> errors;  // one for each source of error, always in the same order
+};
+
+// A sum of products of weights with exact values, which keeps each source of error apart.
+class BoundedSum {
+ public:
+  BoundedSum() = default;
+  BoundedSum(int64_t rows, int64_t columns) : values_(rows, columns) {}
+
+  void add(const Weights& weights, const Factor& right) {
+    values_.add_product(weights.values, right.plain);
+    while (errors_.size() < weights.errors.size()) errors_.emplace_back(values_.rows(), values_.columns());
+    for (size_t source = 0; source < weights.errors.size(); ++source)
+      errors_[source].add(weights.errors[source], right);
+  }
+
+  [[nodiscard]] const Matrix& values() const { return values_; }
+
+  [[nodiscard]] double bound(int64_t row, int64_t column) const {
+    double total = 0;
+    for (const ProductError& source : errors_) total += source.bound(row, column);
+    return total;
+  }
+
+ private:
+  Matrix values_;
+  std::vector<ProductError> errors_;
+};
+
+}  // namespace anyattn::testkit

@@ -1,0 +1,135 @@
+#include "testkit/reference.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "testkit/parallel.hpp"
+#include "testkit/reference/row_block.hpp"
+
+namespace anyattn::testkit {
+namespace {
+
+constexpr int64_t kBlockRows = 64;
+constexpr int64_t kTileKeys = 64;
+
+// Up to `wanted` of the numbers below `count`, evenly spread, with the last among them.
+std::vector<int64_t> spread(int64_t count, int64_t wanted) {
+  std::vector<int64_t> numbers(std::min(count, wanted));
+  const int64_t gaps = std::ssize(numbers) - 1;
+  for (int64_t index = 0; index <= gaps; ++index) numbers[index] = gaps == 0 ? count - 1 : index * (count - 1) / gaps;
+  return numbers;
+}
+
+std::vector<int64_t> keys_of_tile(int64_t first, const Span& keys) {
+  std::vector<int64_t> numbers(std::min(kTileKeys, keys.capacity - first));
+  std::iota(numbers.begin(), numbers.end(), first);
+  return numbers;
+}
+
+Expected unfilled(Index extents, int64_t columns) {
+  extents[3] = 1;
+  Expected result{extents, Array<std::vector<Estimate>>(extents)};
+  result.extents[3] = columns;
+  return result;
+}
+
+Expected unfilled(const Index& extents) { return unfilled(extents, extents[3]); }
+
+// For the packed rows outside every sequence, which no group writes.
+void fill_unwritten(Expected& result, double value) {
+  for (std::vector<Estimate>& row : result.rows.values()) {
+    if (row.empty()) row.assign(result.extents[3], {value, 0});
+  }
+}
+
+Expected finished(const Array<Total>& totals, DType dtype) {
+  if (!totals) return {};
+  Expected result = unfilled(totals.extents());
+  const Total* next = totals.values().data();
+  for (std::vector<Estimate>& row : result.rows.values()) {
+    for (int64_t column = 0; column < result.extents[3]; ++column, ++next) {
+      const double allowance = next->rounding_errors.bound() + next->inherited_errors.bound() + underflow_error(dtype);
+      row.push_back({next->value, allowance});
+    }
+  }
+  return result;
+}
+
+void load_keys(Group& group, Pass pass) {
+  const Span& keys = group.sequence.keys;
+  for (int64_t first = 0; first < keys.capacity; first += kTileKeys) {
+    const std::vector<int64_t> numbers = keys_of_tile(first, keys);
+    KeyTile& tile = group.tiles.emplace_back();
+    tile.first = first;
+    tile.k = Factor(gathered(group.inputs.k, keys, group.kv_head, numbers));
+    tile.v = Factor(gathered(group.inputs.v, keys, group.kv_head, numbers));
+    tile.k_transposed = tile.k.plain.transposed();
+    group.longest_key = std::max(group.longest_key, std::ranges::max(tile.k.plain.row_norms()));
+    if (pass == Pass::forward) continue;
+    tile.v_transposed = tile.v.plain.transposed();
+    tile.v_norms = tile.v.plain.row_norms();
+    if (!group.has_key_gradients) continue;
+    tile.dk = BoundedSum(std::ssize(numbers), tile.k.plain.columns());
+    tile.dv = BoundedSum(std::ssize(numbers), tile.v.plain.columns());
+  }
+}
+
+void store_key_gradients(const Group& group, Reference& results) {
+  const Span& keys = group.sequence.keys;
+  const double scale = scale_of(group.inputs);
+  const double underflow = underflow_error(group.inputs.dtype);
+  for (const KeyTile& tile : group.tiles) {
+    const std::vector<int64_t> numbers = keys_of_tile(tile.first, keys);
+    store(results.dk, keys, group.kv_head, numbers, tile.dk, scale, (std::abs(scale) + 1) * underflow);
+    store(results.dv, keys, group.kv_head, numbers, tile.dv, 1, underflow);
+  }
+}
+
+void compute_group(Group& group, std::span<const int64_t> rows, Reference& results, Totals& totals) {
+  const int64_t heads = group.inputs.q.extents()[1] / group.inputs.k.extents()[1];
+  const int64_t blocks = (std::ssize(rows) + kBlockRows - 1) / kBlockRows;
+  parallel_for(heads * blocks, [&](int64_t item) {
+    const int64_t first = item % blocks * kBlockRows;
+    compute_rows(group, group.kv_head * heads + item / blocks,
+                 rows.subspan(first, std::min(kBlockRows, std::ssize(rows) - first)), results, totals);
+  });
+  if (group.has_key_gradients) store_key_gradients(group, results);
+}
+
+}  // namespace
+
+Reference reference(const Inputs& inputs, Pass pass, const Sample& sample) {
+  const bool backward = pass == Pass::backward;
+  Reference results;
+  Totals totals;
+  results.out = unfilled(inputs.q.extents(), inputs.v.extents()[3]);
+  results.lse = unfilled(inputs.q.extents(), 1);
+  if (backward) {
+    results.dq = unfilled(inputs.q.extents());
+    results.dk = unfilled(inputs.k.extents());
+    results.dv = unfilled(inputs.v.extents());
+    if (inputs.bias && sample.is_whole()) totals.dbias = Array<Total>(inputs.bias.extents());
+    if (inputs.sinks && sample.is_whole()) totals.dsinks = Array<Total>(inputs.sinks.extents());
+  }
+
+  const std::vector<Sequence> sequences = sequences_of(inputs);
+  const int64_t kv_heads = inputs.k.extents()[1];
+  const std::vector<int64_t> groups = spread(std::ssize(sequences) * kv_heads, sample.groups);
+  parallel_for(std::ssize(groups), [&](int64_t item) {
+    const Sequence& sequence = sequences[groups[item] / kv_heads];
+    Group group{inputs, sequence, groups[item] % kv_heads, backward && sample.rows >= sequence.queries.capacity, {}, 0};
+    load_keys(group, pass);
+    compute_group(group, spread(sequence.queries.capacity, sample.rows), results, totals);
+  });
+
+  if (sample.is_whole()) {
+    fill_unwritten(results.lse, -std::numeric_limits<double>::infinity());
+    for (Expected* result : {&results.out, &results.dq, &results.dk, &results.dv}) fill_unwritten(*result, 0);
+  }
+  results.dbias = finished(totals.dbias, inputs.dtype);
+  results.dsinks = finished(totals.dsinks, inputs.dtype);
+  return results;
+}
+
+}  // namespace anyattn::testkit

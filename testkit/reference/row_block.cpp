@@ -1,0 +1,251 @@
+#include "testkit/reference/row_block.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace anyattn::testkit {
+namespace {
+
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+struct Row {
+  double lse = 0;
+  double sink_share = 0;
+  double error = 0;  // the relative error of each of its probabilities
+  double delta = 0;  // d_out . out - d_lse
+  double delta_error = 0;
+  double d_out_norm = 0;
+};
+
+// The rows' pairs with one tile of keys.
+struct Pairs {
+  KeyTile* tile = nullptr;
+  Matrix visible;  // 1 or 0
+  Matrix p;        // scores at first, then probabilities
+  Matrix slope;    // of the softcap
+  Matrix keep;     // 0, or 1 / (1 - dropout)
+
+  template <class Function>
+  [[nodiscard]] Matrix each(const Function& value_at) const {
+    return Matrix::of(visible.rows(), visible.columns(), value_at);
+  }
+};
+
+class RowBlock {
+ public:
+  RowBlock(Group& group, int64_t head, std::span<const int64_t> numbers)
+      : group_(group), head_(head), numbers_(numbers), q_(gathered(inputs_.q, queries_, head, numbers)) {}
+
+  void forward(Reference& results) {
+    for (KeyTile& tile : group_.tiles) score(tile);
+    const std::vector<double> q_norms = q_.plain.row_norms();
+    for (int64_t i = 0; i < count_; ++i) {
+      normalise(i);
+      rows_[i].error = row_error(rows_[i].lse, q_norms[i]);
+      results.lse.rows[queries_.index(head_, numbers_[i])] = {{rows_[i].lse, rows_[i].error}};
+    }
+    BoundedSum out(count_, inputs_.v.extents()[3]);
+    for (const Pairs& pairs : pairs_) out.add(value_weights(pairs), pairs.tile->v);
+    store(results.out, queries_, head_, numbers_, out, 1, underflow_);
+  }
+
+  void backward(Reference& results, Totals& totals) {
+    const Factor d_out(gathered(inputs_.d_out, queries_, head_, numbers_));
+    find_deltas(d_out.plain, results.out);
+    if (totals.dsinks) add_sink_gradient(totals);
+    BoundedSum dq(count_, inputs_.q.extents()[3]);
+    for (const Pairs& pairs : pairs_) {
+      const Weights ds = score_gradients(pairs, d_out.plain, totals);
+      dq.add(ds, pairs.tile->k);
+      if (!group_.has_key_gradients) continue;
+      const Weights for_dk = ds.transposed();
+      const Weights for_dv = value_weights(pairs).transposed();
+      const std::scoped_lock lock(pairs.tile->mutex);
+      pairs.tile->dk.add(for_dk, q_);
+      pairs.tile->dv.add(for_dv, d_out);
+    }
+    store(results.dq, queries_, head_, numbers_, dq, scale_, (std::abs(scale_) + 1) * underflow_);
+  }
+
+ private:
+  [[nodiscard]] Index pair_index(const Pairs& pairs, int64_t i, int64_t j) const {
+    return {group_.sequence.number, head_, numbers_[i], pairs.tile->first + j};
+  }
+
+  // Bias and ALiBi.
+  [[nodiscard]] double addend(const Index& pair) const {
+    double sum = inputs_.bias ? inputs_.bias[pair] : 0;
+    if (inputs_.alibi_slopes) {
+      sum -= inputs_.alibi_slopes[pair] * static_cast<double>(std::abs(pair[2] + group_.sequence.offset - pair[3]));
+    }
+    return sum;
+  }
+
+  void score(KeyTile& tile) {
+    Pairs pairs;
+    pairs.tile = &tile;
+    bool any_visible = false;
+    pairs.visible = Matrix::of(count_, tile.k.plain.rows(), [&](int64_t i, int64_t j) {
+      const bool visible = is_visible(inputs_, group_.sequence, head_, numbers_[i], tile.first + j);
+      any_visible |= visible;
+      return visible ? 1.0 : 0.0;
+    });
+    if (!any_visible) return;
+
+    const Options& options = inputs_.options;
+    const Matrix dots = product(q_.plain, tile.k_transposed);
+    pairs.slope = pairs.visible;
+    pairs.p = pairs.each([&](int64_t i, int64_t j) {
+      if (pairs.visible(i, j) == 0) return kHidden;
+      double s = scale_ * dots(i, j);
+      if (options.softcap != 0) {
+        const double capped = std::tanh(s / options.softcap);
+        s = options.softcap * capped;
+        pairs.slope(i, j) = 1 - capped * capped;
+      }
+      return s + addend(pair_index(pairs, i, j));
+    });
+    const DropoutPattern pattern(options.dropout, options.seed, group_.sequence.number, head_);
+    const double kept = 1 / (1 - options.dropout);
+    pairs.keep = pairs.each([&](int64_t i, int64_t j) {
+      return options.dropout == 0 || pattern.keeps(numbers_[i], tile.first + j) ? kept : 0.0;
+    });
+    pairs_.push_back(std::move(pairs));
+  }
+
+  // Maximum and sum stay apart, because even f64 loses the sum beside a bias at the lowest float.
+  void normalise(int64_t i) {
+    const auto for_each_score = [&](const auto& visit) {
+      for (Pairs& pairs : pairs_) std::ranges::for_each(std::span(&pairs.p(i, 0), pairs.p.columns()), visit);
+    };
+    double sink = kHidden;
+    if (inputs_.sinks) sink = inputs_.sinks[{0, head_, 0, 0}];
+    double largest = sink;
+    for_each_score([&](double s) { largest = std::max(largest, s); });
+    if (largest == kHidden) largest = 0;
+    double sum = std::exp(sink - largest);
+    for_each_score([&](double& s) {
+      s = s == kHidden ? 0 : std::exp(s - largest);
+      sum += s;
+    });
+    rows_[i].lse = largest + std::log(sum);
+    if (sum == 0) return;
+    rows_[i].sink_share = std::exp(sink - largest) / sum;
+    for_each_score([&](double& s) { s /= sum; });
+  }
+
+  [[nodiscard]] double row_error(double lse, double q_norm) const {
+    const double score_size = (lse == kHidden ? 0 : std::abs(lse)) + std::abs(scale_) * q_norm * group_.longest_key;
+    const double hardware_tanh = inputs_.dtype == DType::f32 ? 0 : 0x1p-11 * inputs_.options.softcap;
+    return rounding_error(inputs_.dtype) + dot_error_ * score_size + hardware_tanh;
+  }
+
+  // In f16 any visible weight may underflow on its way into a product.
+  [[nodiscard]] Weights with_underflow(Weights weights, const Pairs& pairs) const {
+    if (inputs_.dtype != DType::f16) return weights;
+    weights.errors.emplace_back(pairs.each([&](int64_t i, int64_t j) { return underflow_ * pairs.visible(i, j); }));
+    return weights;
+  }
+
+  [[nodiscard]] Weights value_weights(const Pairs& pairs) const {
+    Weights weights{pairs.each([&](int64_t i, int64_t j) { return pairs.p(i, j) * pairs.keep(i, j); }), {}};
+    weights.errors.emplace_back(
+        pairs.each([&](int64_t i, int64_t j) { return rows_[i].error * weights.values(i, j); }));
+    return with_underflow(std::move(weights), pairs);
+  }
+
+  void find_deltas(const Matrix& d_out, const Expected& out) {
+    const std::vector<double> norms = d_out.row_norms();
+    for (int64_t i = 0; i < count_; ++i) {
+      const Index index = queries_.index(head_, numbers_[i]);
+      double delta = inputs_.d_lse ? -inputs_.d_lse[index] : 0;
+      double squares = 0;
+      for (int64_t column = 0; const Estimate& element : out.rows[index]) {
+        const double weight = d_out(i, column++);
+        delta += weight * element.value;
+        squares += weight * element.allowance * weight * element.allowance;
+      }
+      rows_[i].delta = delta;
+      rows_[i].delta_error = std::sqrt(squares);
+      rows_[i].d_out_norm = norms[i];
+    }
+  }
+
+  void add_sink_gradient(Totals& totals) const {
+    const std::scoped_lock lock(totals.mutex);
+    for (const Row& row : rows_) {
+      const double term = -row.sink_share * row.delta;
+      totals.dsinks[{0, head_, 0, 0}].add(term, row.error * term, row.sink_share * row.delta_error);
+    }
+  }
+
+  // The gradients of the scaled dot products. Those after the softcap go to dbias.
+  Weights score_gradients(const Pairs& pairs, const Matrix& d_out, Totals& totals) const {
+    const Matrix dots = product(d_out, pairs.tile->v_transposed);
+    const Matrix ds = pairs.each(
+        [&](int64_t i, int64_t j) { return pairs.p(i, j) * (dots(i, j) * pairs.keep(i, j) - rows_[i].delta); });
+    const Matrix rounding = pairs.each([&](int64_t i, int64_t j) { return rows_[i].error * ds(i, j); });
+    Matrix inherited = pairs.each([&](int64_t i, int64_t j) {
+      return pairs.p(i, j) * (rows_[i].delta_error + dot_error_ * rows_[i].d_out_norm * pairs.tile->v_norms[j]);
+    });
+    if (totals.dbias) {
+      const std::scoped_lock lock(totals.mutex);
+      for (int64_t i = 0; i < count_; ++i) {
+        for (int64_t j = 0; j < ds.columns(); ++j) {
+          totals.dbias[pair_index(pairs, i, j)].add(ds(i, j), rounding(i, j), inherited(i, j));
+        }
+      }
+    }
+    const auto sloped = [&](const Matrix& matrix) {
+      return pairs.each([&](int64_t i, int64_t j) { return matrix(i, j) * pairs.slope(i, j); });
+    };
+    Weights weights{sloped(ds), {}};
+    weights.errors.emplace_back(sloped(rounding), rounding.squared());
+    weights.errors.emplace_back(std::move(inherited));
+    return with_underflow(std::move(weights), pairs);
+  }
+
+  Group& group_;
+  const Inputs& inputs_ = group_.inputs;
+  const Span& queries_ = group_.sequence.queries;
+  double scale_ = scale_of(inputs_);
+  double underflow_ = underflow_error(inputs_.dtype);
+  double dot_error_ =
+      0x1p-27 * static_cast<double>(std::max<int64_t>({inputs_.q.extents()[3], inputs_.v.extents()[3], 128}));
+  int64_t head_;
+  std::span<const int64_t> numbers_;
+  int64_t count_ = std::ssize(numbers_);
+  Factor q_;
+  std::vector<Row> rows_ = std::vector<Row>(count_);
+  std::vector<Pairs> pairs_;  // only for tiles with a visible pair
+};
+
+}  // namespace
+
+Matrix gathered(const Array<float>& array, const Span& span, int64_t head, std::span<const int64_t> rows) {
+  Matrix matrix(std::ssize(rows), array.extents()[3]);
+  for (int64_t i = 0; i < matrix.rows(); ++i) {
+    if (rows[i] < span.length) std::copy_n(&array[span.index(head, rows[i])], matrix.columns(), &matrix(i, 0));
+  }
+  return matrix;
+}
+
+void store(Expected& result, const Span& span, int64_t head, std::span<const int64_t> rows, const BoundedSum& sum,
+           double factor, double floor) {
+  for (int64_t i = 0; i < std::ssize(rows); ++i) {
+    std::vector<Estimate>& row = result.rows[span.index(head, rows[i])];
+    row.resize(sum.values().columns());
+    for (int64_t column = 0; column < std::ssize(row); ++column) {
+      row[column] = {factor * sum.values()(i, column), std::abs(factor) * sum.bound(i, column) + floor};
+    }
+  }
+}
+
+void compute_rows(Group& group, int64_t head, std::span<const int64_t> rows, Reference& results, Totals& totals) {
+  RowBlock block(group, head, rows);
+  block.forward(results);
+  if (results.dq) block.backward(results, totals);
+}
+
+}  // namespace anyattn::testkit
