@@ -1,0 +1,110 @@
+#include "cli/bench/accuracy.hpp"
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "testkit/compare.hpp"
+#include "testkit/reference.hpp"
+
+namespace anyattn::cli {
+namespace {
+
+constexpr int64_t kSampledRows = 32;
+constexpr int64_t kPairsWorthComputingWhole = 1 << 19;  // only then does the reference give dk and dv
+
+// Some consecutive heads of one batch entry.
+struct Heads {
+  int64_t entry, first, count;
+  Layout layout;
+
+  // Downloads just the range that holds them. Three axes mean lse.
+  [[nodiscard]] testkit::Array<float> of(const Tensor& tensor) const {
+    const View logical = layout == Layout::bshd && tensor.rank() == 4 ? tensor.transposed(1, 2) : View(tensor.c());
+    const View part = logical.sliced(0, entry, entry + 1).sliced(1, first, first + count);
+    const Shape strides = part.strides();
+    const int64_t rows = part.shape()[2];
+    const int64_t columns = part.rank() == 4 ? part.shape()[3] : 1;
+    std::vector<std::byte> range(((count - 1) * strides[1] + (rows - 1) * strides[2] + columns) *
+                                 size_of(part.dtype()));
+    tensor.buffer().download(range.data(), range.size(), part.c().byte_offset);
+
+    testkit::Array<float> values({1, count, rows, columns});
+    for (int64_t head = 0; head < count; ++head) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const std::byte* stored = &range[(head * strides[1] + row * strides[2]) * size_of(part.dtype())];
+        convert(stored, part.dtype(), &values[{0, head, row, 0}], DType::f32, columns);
+      }
+    }
+    return values;
+  }
+};
+
+// One head of k or v, gathered from its pages if it has any.
+testkit::Array<float> cached_rows(const Fixture& fixture, const Tensor& cache, Heads head) {
+  if (!fixture.page_table) return head.of(cache);
+  const std::vector<int32_t>& pages = fixture.pages[head.entry];
+  const int64_t page_size = cache.shape()[head.layout == Layout::bhsd ? 2 : 1];
+  testkit::Array<float> rows({1, 1, std::ssize(pages) * page_size, cache.shape()[3]});
+  auto next = rows.values().begin();
+  for (const int32_t page : pages) {
+    head.entry = page;
+    next = std::ranges::copy(head.of(cache).values(), next).out;
+  }
+  return rows;
+}
+
+int64_t last_of_the_longest(const Workload& workload) {
+  int64_t found = 0;
+  for (int64_t entry = 1; entry < workload.sizes.batch; ++entry) {
+    if (workload.keys_of(entry) >= workload.keys_of(found)) found = entry;
+  }
+  return found;
+}
+
+void tally(Accuracy& accuracy, const testkit::Expected& expected, const testkit::Array<float>& actual) {
+  const testkit::Verdict verdict = testkit::compare(expected, actual.values());
+  accuracy.largest_error = std::max(accuracy.largest_error, verdict.largest_error);
+  accuracy.worst_share = std::max(accuracy.worst_share, verdict.worst_share);
+  accuracy.checked += verdict.checked;
+  accuracy.wrong += verdict.wrong;
+}
+
+}  // namespace
+
+Accuracy sampled_accuracy(Pass pass, const Fixture& fixture, const Workload& workload, const Options& options) {
+  const Sizes& sizes = workload.sizes;
+  // The reference gets the group as a problem of its own. The last group shows a wrong offset best, but dropout
+  // depends on the numbers of the entry and the head, which only the first group keeps.
+  const int64_t entry = options.dropout == 0 ? last_of_the_longest(workload) : 0;
+  const int64_t kv_head = options.dropout == 0 ? sizes.kv_heads - 1 : 0;
+  const int64_t group = sizes.heads / sizes.kv_heads;
+  const Heads queries{.entry = entry, .first = kv_head * group, .count = group, .layout = options.layout};
+  const Heads keys{.entry = entry, .first = kv_head, .count = 1, .layout = options.layout};
+  const bool whole = group * sizes.q_len * sizes.kv_len <= kPairsWorthComputingWhole;
+
+  testkit::Inputs inputs;
+  inputs.dtype = fixture.k.dtype();
+  inputs.options = options;
+  inputs.q = queries.of(fixture.q);
+  inputs.k = cached_rows(fixture, fixture.k, keys);
+  inputs.v = cached_rows(fixture, fixture.v, keys);
+  inputs.lengths.kv_lengths = {static_cast<int32_t>(workload.keys_of(entry))};
+  if (pass == Pass::backward) inputs.d_out = queries.of(fixture.d_out);
+  const testkit::Reference expected = reference(inputs, pass, {.rows = whole ? testkit::Sample::kAll : kSampledRows});
+
+  Accuracy accuracy;
+  if (pass == Pass::forward) {
+    tally(accuracy, expected.out, queries.of(fixture.out));
+    tally(accuracy, expected.lse, queries.of(fixture.lse));
+    return accuracy;
+  }
+  tally(accuracy, expected.dq, queries.of(fixture.dq));
+  if (whole) {
+    tally(accuracy, expected.dk, keys.of(fixture.dk));
+    tally(accuracy, expected.dv, keys.of(fixture.dv));
+  }
+  return accuracy;
+}
+
+}  // namespace anyattn::cli

@@ -1,0 +1,141 @@
+#include "cli/bench/fixture.hpp"
+
+#include <algorithm>
+#include <cstddef>
+
+#include "cli/failure.hpp"
+#include "testkit/random.hpp"
+
+namespace anyattn::cli {
+namespace {
+
+constexpr int64_t kPageLimit = 1 << 30;
+constexpr size_t kBeyondCaches = size_t{256} << 20;
+constexpr size_t kMostCaches = 64;
+constexpr size_t kMostBytes = size_t{2} << 30;  // for caches that are mostly spare capacity
+
+// Repeats one block, since drawing every value would take far longer than attention does on a GPU. The block's length
+// is prime, so the repeats never line up with rows or heads.
+class RandomFill {
+ public:
+  RandomFill(DType dtype, uint64_t seed) : block_(kLength * size_of(dtype)) {
+    convert(testkit::normal_array({1, 1, 1, kLength}, dtype, seed).values().data(), DType::f32, block_.data(), dtype,
+            kLength);
+  }
+
+  // Each tensor begins at another place in the block.
+  Tensor operator()(Tensor tensor) {
+    std::ranges::rotate(block_, block_.begin() + static_cast<ptrdiff_t>(kShift * size_of(tensor.dtype())));
+    const Buffer& buffer = tensor.buffer();
+    for (size_t offset = 0; offset < buffer.size(); offset += block_.size()) {
+      buffer.upload(block_.data(), std::min(block_.size(), buffer.size() - offset), offset);
+    }
+    return tensor;
+  }
+
+ private:
+  static constexpr int64_t kLength = 262147;
+  static constexpr int64_t kShift = 65521;
+
+  std::vector<std::byte> block_;
+};
+
+// Just the pages in use, shuffled.
+std::vector<std::vector<int32_t>> dealt_pages(const Workload& workload, int32_t page_size, uint64_t seed) {
+  const auto pages_of = [&](int64_t entry) { return (workload.keys_of(entry) + page_size - 1) / page_size; };
+  int64_t count = 0;
+  for (int64_t entry = 0; entry < workload.sizes.batch; ++entry) count += pages_of(entry);
+  if (count >= kPageLimit) refuse("the cache would have ", count, " pages, but the limit is 2^30 - 1");
+  const std::vector<int32_t> order = testkit::Random(seed).permutation(static_cast<int32_t>(count));
+  std::vector<std::vector<int32_t>> pages;
+  for (auto next = order.begin(); std::ssize(pages) < workload.sizes.batch; next += std::ssize(pages.back())) {
+    pages.emplace_back(next, next + pages_of(std::ssize(pages)));
+  }
+  return pages;
+}
+
+Tensor table_of(const Device& device, const std::vector<std::vector<int32_t>>& pages) {
+  const size_t columns = std::ranges::max(pages, {}, &std::vector<int32_t>::size).size();
+  std::vector<int32_t> table(pages.size() * columns, -1);
+  for (size_t entry = 0; entry < pages.size(); ++entry) std::ranges::copy(pages[entry], &table[entry * columns]);
+  return Tensor::from_host(device, table, {std::ssize(pages), static_cast<int64_t>(columns)});
+}
+
+}  // namespace
+
+Fixture::Fixture(const Device& device, const Workload& workload, DType dtype, const Options& options,
+                 bool with_backward) {
+  const Sizes& sizes = workload.sizes;
+  const auto matrix = [&](int64_t batch, int64_t heads, int64_t length, int64_t width) {
+    const bool heads_first = options.layout == Layout::bhsd;
+    return Tensor(device, {batch, heads_first ? heads : length, heads_first ? length : heads, width}, dtype);
+  };
+  const auto like = [&](const Tensor& model) { return Tensor(device, model.shape(), dtype); };
+  RandomFill filled(dtype, options.seed);
+
+  int64_t entries = sizes.batch;  // of k and v
+  if (workload.page_size) {
+    pages = dealt_pages(workload, *workload.page_size, options.seed);
+    page_table = table_of(device, pages);
+    entries = 0;
+    for (const std::vector<int32_t>& own : pages) entries += std::ssize(own);
+  }
+  const int64_t rows = workload.page_size ? *workload.page_size : sizes.kv_len;
+  if (!workload.kv_lengths.empty()) kv_lengths = Tensor::from_host(device, workload.kv_lengths, {sizes.batch});
+
+  q = filled(matrix(sizes.batch, sizes.heads, sizes.q_len, sizes.head_dim));
+  k = filled(matrix(entries, sizes.kv_heads, rows, sizes.head_dim));
+  v = filled(matrix(entries, sizes.kv_heads, rows, sizes.value_dim));
+  out = matrix(sizes.batch, sizes.heads, sizes.q_len, sizes.value_dim);
+  lse = Tensor(device, lse_shape(q, options.layout), DType::f32);
+  if (with_backward) {
+    d_out = filled(like(out));
+    dq = like(q);
+    dk = like(k);
+    dv = like(v);
+  }
+  if (!workload.is_decode()) return;
+  const size_t cache_bytes = k.buffer().size() + v.buffer().size();
+  size_t bytes_in_use = 0;
+  for (int64_t entry = 0; entry < sizes.batch; ++entry) {
+    bytes_in_use += cache_bytes / (entries * rows) * workload.keys_of(entry);
+  }
+  const size_t most = std::min(kMostCaches, kMostBytes / cache_bytes);
+  for (size_t caches = 1; caches < most && caches * bytes_in_use < kBeyondCaches; ++caches) {
+    other_caches_.push_back({filled(like(k)), filled(like(v))});
+  }
+}
+
+Operands Fixture::operands() const {
+  return {.q = q,
+          .k = k,
+          .v = v,
+          .out = out,
+          .lse = lse,
+          .d_out = d_out,
+          .dq = dq,
+          .dk = dk,
+          .dv = dv,
+          .kv_lengths = kv_lengths,
+          .page_table = page_table};
+}
+
+std::vector<Operands> Fixture::rotation() const {
+  // The fixture's own come last, so that its outputs end up as their result.
+  std::vector<Operands> turns(other_caches_.size() + 1, operands());
+  for (size_t index = 0; index < other_caches_.size(); ++index) {
+    turns[index].k = other_caches_[index].k;
+    turns[index].v = other_caches_[index].v;
+  }
+  return turns;
+}
+
+std::vector<Tensor> Fixture::inputs(Pass pass) const {
+  return pass == Pass::forward ? std::vector{q, k, v} : std::vector{q, k, v, out, lse, d_out};
+}
+
+std::vector<Tensor> Fixture::outputs(Pass pass) const {
+  return pass == Pass::forward ? std::vector{out, lse} : std::vector{dq, dk, dv};
+}
+
+}  // namespace anyattn::cli

@@ -1,0 +1,89 @@
+#include "cli/bench/timing.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "cli/stopwatch.hpp"
+
+namespace anyattn::cli {
+namespace {
+
+Timing sampled(double budget, const std::function<double()>& sample) {
+  std::vector<double> seconds;
+  for (const Stopwatch spent; seconds.empty() || spent.seconds() < budget;) seconds.push_back(sample());
+  std::ranges::sort(seconds);
+  const size_t count = seconds.size();
+  return {.median = (seconds[(count - 1) / 2] + seconds[count / 2]) / 2,
+          .fastest = seconds.front(),
+          .slowest = seconds.back(),
+          .samples = count};
+}
+
+// `mean_of(repeats)` runs that many times. A sample holds enough runs to dwarf the cost of starting and stopping.
+Timing sampled_in_bursts(double budget, const std::function<double(int)>& mean_of) {
+  constexpr double kBurstSeconds = 5e-3;
+  constexpr double kMostRepeats = 200;
+  double estimate = mean_of(1);  // warms up, and may have loaded code
+  if (estimate < budget) estimate = mean_of(1);
+  const auto repeats = static_cast<int>(std::clamp(kBurstSeconds / estimate, 1.0, kMostRepeats));
+  return sampled(budget, [&] { return mean_of(repeats); });
+}
+
+// Plan::time repeats one set of operands, so this queues the runs itself and reads the host's clock.
+double mean_over_rotation(const Device& device, const ReadyPass& pass, const std::vector<Operands>& turns, int rounds) {
+  const Stopwatch stopwatch;
+  for (int round = 0; round < rounds; ++round) {
+    for (const Operands& operands : turns) pass.run(operands);
+  }
+  device.synchronize();
+  return stopwatch.seconds() / static_cast<double>(rounds * turns.size());
+}
+
+// A graphics driver slows the GPU's clock while it idles, as it does during a compilation, and is slow to raise it.
+void wake(const Device& device, const ReadyPass& pass, const Operands& operands) {
+  constexpr double kWakingSeconds = 1;
+  constexpr int kRepeats = 8;
+  if (device.name() == "cpu" || device.name().starts_with("cuda") || device.description().ends_with("software")) return;
+  for (const Stopwatch spent; spent.seconds() < kWakingSeconds;) static_cast<void>(pass.time(operands, kRepeats));
+}
+
+struct Mirror {
+  Buffer device;
+  std::vector<std::byte> host;
+};
+
+std::vector<Mirror> mirrors_of(const std::vector<Tensor>& tensors) {
+  std::vector<Mirror> mirrors;
+  mirrors.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) mirrors.push_back({tensor.buffer(), tensor.to_bytes()});
+  return mirrors;
+}
+
+}  // namespace
+
+Timing time_on_device(const Device& device, const ReadyPass& pass, const Fixture& fixture, double budget) {
+  const std::vector<Operands> turns = fixture.rotation();
+  wake(device, pass, turns.back());
+  if (turns.size() == 1 || pass.pass() == Pass::backward) {
+    return sampled_in_bursts(budget, [&](int repeats) { return pass.time(turns.back(), repeats); });
+  }
+  return sampled_in_bursts(budget, [&](int repeats) {
+    return mean_over_rotation(device, pass, turns, 1 + repeats / static_cast<int>(turns.size()));
+  });
+}
+
+Timing time_with_transfers(const ReadyPass& pass, const Fixture& fixture, double budget) {
+  const Operands operands = fixture.operands();
+  const std::vector<Mirror> inputs = mirrors_of(fixture.inputs(pass.pass()));
+  std::vector<Mirror> outputs = mirrors_of(fixture.outputs(pass.pass()));
+  return sampled(budget, [&] {
+    const Stopwatch stopwatch;
+    for (const auto& [device, host] : inputs) device.upload(host.data(), host.size());
+    pass.run(operands);
+    for (auto& [device, host] : outputs) device.download(host.data(), host.size());
+    return stopwatch.seconds();
+  });
+}
+
+}  // namespace anyattn::cli

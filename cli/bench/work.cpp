@@ -1,0 +1,42 @@
+#include "cli/bench/work.hpp"
+
+#include <algorithm>
+#include <cstdint>
+
+namespace anyattn::cli {
+namespace {
+
+Work work_of_entry(Pass pass, const Sizes& sizes, DType dtype, const Options& options) {
+  const int64_t offset = options.q_offset ? *options.q_offset : sizes.kv_len - sizes.q_len;
+  const std::optional<int32_t> left = options.window.left;
+  const std::optional<int32_t> right = options.causal ? 0 : options.window.right;
+  const auto clamped = [&](int64_t key) { return static_cast<double>(std::clamp<int64_t>(key, 0, sizes.kv_len)); };
+  const auto first_key = [&](int64_t row) { return clamped(left ? row + offset - *left : 0); };
+  const auto end_key = [&](int64_t row) { return clamped(right ? row + offset + *right + 1 : sizes.kv_len); };
+
+  double pairs = 0;
+  for (int64_t row = 0; row < sizes.q_len; ++row) pairs += end_key(row) - first_key(row);
+  pairs *= static_cast<double>(sizes.heads);
+  const double keys = end_key(sizes.q_len - 1) - first_key(0);
+  const double rows = sizes.heads * sizes.q_len + sizes.kv_heads * keys;
+  const double bytes = rows * static_cast<double>((sizes.head_dim + sizes.value_dim) * size_of(dtype));
+
+  // Forward has the products q.k and p.v. Backward repeats the first and adds those for dp, dv, dq and dk.
+  if (pass == Pass::forward) return {.flops = 2 * pairs * (sizes.head_dim + sizes.value_dim), .bytes = bytes};
+  return {.flops = 2 * pairs * (3 * sizes.head_dim + 2 * sizes.value_dim), .bytes = 2 * bytes};
+}
+
+}  // namespace
+
+Work work_of(Pass pass, const Workload& workload, DType dtype, const Options& options) {
+  Work total{};
+  Sizes sizes = workload.sizes;
+  for (int64_t entry = 0; entry < sizes.batch; ++entry) {
+    sizes.kv_len = workload.keys_of(entry);
+    const Work work = work_of_entry(pass, sizes, dtype, options);
+    total = {.flops = total.flops + work.flops, .bytes = total.bytes + work.bytes};
+  }
+  return total;
+}
+
+}  // namespace anyattn::cli

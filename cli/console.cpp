@@ -1,0 +1,72 @@
+#include "cli/console.hpp"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <iomanip>
+#include <iostream>
+#include <utility>
+
+#include "cli/text.hpp"
+
+namespace anyattn::cli {
+namespace {
+
+bool can_redraw_stderr() {
+  const char* terminal = std::getenv("TERM");
+  return isatty(STDERR_FILENO) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+}  // namespace
+
+void Console::line(std::string_view text) {
+  if (json_) return;
+  erase_progress();
+  std::cout << printable(text) << '\n' << std::flush;
+}
+
+void Console::document(const Json& result) {
+  if (!json_) return;
+  erase_progress();
+  std::cout << result.dump(2) << '\n' << std::flush;
+}
+
+void Console::notice(std::string_view text) {
+  erase_progress();
+  std::cerr << "anyattn: " << printable(text) << '\n';
+}
+
+void Console::error(std::string_view text) {
+  notice(concat("error: ", text));
+  document(Json::Object{{"error", std::string(text)}});
+}
+
+void Console::progress(size_t done, size_t total, std::string_view what) {
+  if (!can_redraw_stderr()) return;
+  constexpr size_t kLongest = 60;  // a line that wraps could not be erased
+  erase_progress();
+  std::cerr << concat('[', done, '/', total, "] ", printable(what.substr(0, kLongest)));
+  showing_progress_ = true;
+}
+
+void Console::erase_progress() {
+  if (std::exchange(showing_progress_, false)) std::cerr << "\r\x1b[K";
+}
+
+Table::Table(Console& console, std::vector<Column> columns) : console_(console), columns_(std::move(columns)) {
+  std::vector<std::string> titles;
+  titles.reserve(columns_.size());
+  for (const Column& column : columns_) titles.push_back(column.title);
+  row(titles);
+}
+
+void Table::row(const std::vector<std::string>& cells) {
+  std::string text;
+  for (size_t index = 0; index < cells.size(); ++index) {
+    const int width = columns_.at(index).width;
+    text += concat(width < 0 ? std::left : std::right, std::setw(std::abs(width)), cells[index], "  ");
+  }
+  console_.line(text.substr(0, text.find_last_not_of(' ') + 1));
+}
+
+}  // namespace anyattn::cli

@@ -1,0 +1,43 @@
+// Files on disk. A path that cannot be used is a Refusal; a write that fails later is a std::system_error.
+#pragma once
+
+#include <cstddef>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string_view>
+
+namespace anyattn::cli {
+
+// Mapped rather than read, so that only the wanted tensors of a large file are touched.
+class InputFile {
+ public:
+  explicit InputFile(const std::filesystem::path& path);
+
+  [[nodiscard]] std::string_view bytes() const { return {static_cast<const char*>(mapping_.get()), size_}; }
+
+ private:
+  size_t size_ = 0;
+  std::shared_ptr<void> mapping_;
+};
+
+// Appears under its name only when complete, so that a failure never damages an earlier file.
+class OutputFile {
+ public:
+  explicit OutputFile(const std::filesystem::path& path);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  void write(std::span<const std::byte> bytes);
+  void commit();
+
+ private:
+  [[noreturn]] void fail() const;
+
+  std::filesystem::path path_, temporary_;
+  std::FILE* file_ = nullptr;
+};
+
+}  // namespace anyattn::cli

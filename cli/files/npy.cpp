@@ -1,0 +1,117 @@
+// NumPy's .npy, versions 1 to 3: a magic string, the version, the header's length, a Python dict, and the data.
+#include <array>
+#include <utility>
+
+#include "cli/failure.hpp"
+#include "cli/files/formats.hpp"
+#include "cli/files/sizes.hpp"
+#include "cli/json.hpp"
+
+namespace anyattn::cli {
+namespace {
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+
+// Enough for the literals that a header holds: plain strings, booleans, and tuples of integers.
+std::string python_to_json(std::string_view literal) {
+  std::string json;
+  bool quoted = false;
+  for (const char letter : literal) {
+    if (letter == '\'' || letter == '"') {
+      quoted = !quoted;
+      json += '"';
+    } else if (quoted) {
+      json += letter;
+    } else if (letter == ')' || letter == '}') {
+      if (json.ends_with(',')) json.pop_back();
+      json += letter == ')' ? ']' : '}';
+    } else {
+      switch (letter) {
+        case '(': json += '['; break;
+        case 'T': json += 't'; break;
+        case 'F': json += 'f'; break;
+        case 'L':  // Python 2's suffix for long integers
+        case '\t':
+        case '\n':
+        case '\r':
+        case ' ': break;
+        default: json += letter;
+      }
+    }
+  }
+  return json;
+}
+
+Json parse_header(std::string_view literal) {
+  try {
+    return Json::parse(python_to_json(literal));
+  } catch (const Refusal&) {
+    refuse("the header is not the Python dict of a .npy file");
+  }
+}
+
+Element described_element(const std::string& descr) {
+  using enum Element::Kind;
+  constexpr std::array kCodes = {std::pair{'f', floating}, std::pair{'i', signed_integer},
+                                 std::pair{'u', unsigned_integer}, std::pair{'b', boolean}};
+  const std::string type = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
+  for (const auto& [code, kind] : kCodes) {
+    for (const size_t bytes : {1, 2, 4, 8}) {
+      const bool exists = kind == boolean ? bytes == 1 : kind != floating || bytes > 1;
+      if (exists && type == concat(code, bytes)) return {kind, bytes};
+    }
+  }
+  refuse("dtype ", descr, " is not a float, an integer or bool",
+         descr.ends_with("V2") ? "; NumPy cannot record bfloat16, so save float32 and pass --dtype bf16" : "");
+}
+
+// Its data is whatever follows the header.
+StoredTensor described_tensor(std::string_view file) {
+  if (!is_npy(file)) refuse("it does not begin as a .npy file does");
+  const uint64_t version = from_little_endian(part_of(file, kMagic.size(), 1, "the version"));
+  if (version < 1 || version > 3) refuse(".npy version ", version, " is not one of 1, 2 and 3");
+  const size_t length_at = kMagic.size() + 2;
+  const size_t length_bytes = version == 1 ? 2 : 4;
+  const uint64_t length = from_little_endian(part_of(file, length_at, length_bytes, "the header's length"));
+  if (length > kLargestNpyHeader) refuse("the header claims ", length, " bytes, but the limit is ", kLargestNpyHeader);
+  const Json header = parse_header(part_of(file, length_at + length_bytes, length, "the header"));
+
+  const auto* descr = header["descr"].get_if<std::string>();
+  const auto* fortran_order = header["fortran_order"].get_if<bool>();
+  if (descr == nullptr) refuse("dtype ", header["descr"].dump(), " is not a float, an integer or bool");
+  if (fortran_order == nullptr) refuse("the header has no fortran_order");
+  StoredTensor tensor;
+  tensor.element = described_element(*descr);
+  tensor.shape = sizes_in(header, "shape");
+  tensor.data = file.substr(length_at + length_bytes + length);
+  tensor.big_endian = descr->starts_with('>');
+  tensor.column_major = *fortran_order;
+  return tensor;
+}
+
+}  // namespace
+
+bool is_npy(std::string_view file) { return file.starts_with(kMagic); }
+
+void require_npy_of_size(std::string_view start, uint64_t size) {
+  const StoredTensor tensor = described_tensor(start);
+  tensor.require_size(size - (start.size() - tensor.data.size()));
+}
+
+StoredTensor parse_npy(std::string_view file) {
+  StoredTensor tensor = described_tensor(file);
+  tensor.require_size(tensor.data.size());
+  return tensor;
+}
+
+std::string npy_header(const View& tensor) {
+  constexpr size_t kAlignment = 64;
+  const std::string start = concat(kMagic, '\1', '\0');
+  std::string dict = concat("{'descr': '<f", size_of(tensor.dtype()), "', 'fortran_order': False, 'shape': (");
+  for (const int64_t extent : tensor.shape()) dict += concat(extent, ", ");
+  dict += ")}";
+  dict.append(kAlignment - 1 - (start.size() + 2 + dict.size()) % kAlignment, ' ') += '\n';
+  return start + to_little_endian(dict.size(), 2) + dict;
+}
+
+}  // namespace anyattn::cli

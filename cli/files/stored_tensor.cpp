@@ -1,0 +1,62 @@
+#include "cli/files/stored_tensor.hpp"
+
+#include <bit>
+
+#include "cli/failure.hpp"
+
+namespace anyattn::cli {
+
+static_assert(std::endian::native == std::endian::little, "files are read and written without swapping native bytes");
+
+std::string Element::name() const {
+  switch (kind) {
+    case Kind::floating: return concat("float", 8 * bytes);
+    case Kind::bfloat: return "bfloat16";
+    case Kind::signed_integer: return concat("int", 8 * bytes);
+    case Kind::unsigned_integer: return concat("uint", 8 * bytes);
+    default: return "bool";
+  }
+}
+
+Element element_of(DType dtype) {
+  switch (dtype) {
+    case DType::f32:
+    case DType::f16: return {Element::Kind::floating, size_of(dtype)};
+    case DType::bf16: return {Element::Kind::bfloat, size_of(dtype)};
+    case DType::boolean: return {Element::Kind::boolean, size_of(dtype)};
+    default: return {Element::Kind::signed_integer, size_of(dtype)};
+  }
+}
+
+uint64_t StoredTensor::bits(size_t index) const {
+  const uint64_t raw = from_little_endian(data.substr(index * element.bytes, element.bytes));
+  return big_endian ? __builtin_bswap64(raw) >> (64 - 8 * element.bytes) : raw;
+}
+
+void StoredTensor::require_size(uint64_t bytes) const {
+  uint64_t needed = element.bytes;
+  for (const int64_t extent : shape) {
+    if (__builtin_mul_overflow(needed, extent, &needed)) refuse("shape ", shape_text(shape), " is impossibly large");
+  }
+  if (needed == bytes) return;
+  refuse(element.name(), " of shape ", shape_text(shape), " needs ", needed, " bytes, but has ", bytes,
+         needed > bytes ? "; is the file truncated?" : "");
+}
+
+std::string_view part_of(std::string_view file, uint64_t offset, uint64_t size, std::string_view what) {
+  if (offset > file.size() || size > file.size() - offset) {
+    refuse(what, " needs ", size, " bytes from byte ", offset, ", but there are only ", file.size(),
+           " in all; is the file truncated?");
+  }
+  return file.substr(offset, size);
+}
+
+uint64_t from_little_endian(std::string_view bytes) {
+  uint64_t value = 0;
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
+  return value;
+}
+
+std::string to_little_endian(uint64_t value, size_t bytes) { return {reinterpret_cast<const char*>(&value), bytes}; }
+
+}  // namespace anyattn::cli

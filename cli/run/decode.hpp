@@ -1,0 +1,24 @@
+// From a file's elements to the library's. Each throws a Refusal rather than change a value's meaning.
+#pragma once
+
+#include <anyattn/view.hpp>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "cli/files/stored_tensor.hpp"
+
+namespace anyattn::cli {
+
+// What becomes of a finite value that is too large for the new type.
+enum class Overflow : uint8_t { refuse, saturate };
+
+// The library's dtype for a float element: its own, or f32 for float64.
+DType float_dtype(const Element& element);
+
+// The results keep the file's order of elements.
+std::vector<std::byte> decode_floats(const StoredTensor& tensor, DType dtype, Overflow overflow);
+std::vector<int32_t> decode_integers(const StoredTensor& tensor);
+std::vector<std::byte> decode_booleans(const StoredTensor& tensor);
+
+}  // namespace anyattn::cli

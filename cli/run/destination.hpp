@@ -1,0 +1,32 @@
+#pragma once
+
+#include <anyattn/tensor.hpp>
+#include <string>
+#include <vector>
+
+#include "cli/console.hpp"
+
+namespace anyattn::cli {
+
+struct NamedTensor {
+  std::string name;
+  Tensor tensor;
+};
+
+// The file that `anyattn run` writes.
+class Destination {
+ public:
+  // Refuses now, before any work is done, a path that cannot be written or that is one of the inputs.
+  Destination(std::string path, const std::vector<std::string>& input_paths);
+
+  // A .npy file holds one tensor.
+  [[nodiscard]] bool holds_only_out() const { return is_npy_; }
+
+  void write(std::vector<NamedTensor> results, Console& console) const;
+
+ private:
+  std::string path_;
+  bool is_npy_ = false;
+};
+
+}  // namespace anyattn::cli
