@@ -1,0 +1,32 @@
+"""Exact FlashAttention, forward and backward, on NumPy arrays, PyTorch tensors and other DLPack arrays."""
+
+import importlib
+from types import ModuleType
+
+from anyattn import _native
+from anyattn._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
+from anyattn._devices import Device, devices, set_num_threads
+from anyattn._library import Gradients
+from anyattn._parts import append_kv, merge
+
+__all__ = [
+    "Device",
+    "Gradients",
+    "append_kv",
+    "attention",
+    "attention_backward",
+    "attention_varlen",
+    "attention_varlen_backward",
+    "devices",
+    "merge",
+    "set_num_threads",
+]
+
+__version__ = _native.version()
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports a framework's module, and so the framework, when it is first used."""
+    if name in ("flash_attn", "torch", "transformers"):
+        return importlib.import_module(f"anyattn.{name}")
+    raise AttributeError(f"module 'anyattn' has no attribute {name!r}")

@@ -1,0 +1,73 @@
+"""Finds the library that an array belongs to, without importing any that the caller has not."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anyattn import _native
+from anyattn._arguments import type_name
+from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
+
+
+class NumPy(Library):
+    array_type = np.ndarray
+
+    def empty(self, like: Any, shape: Sequence[int], *, f32: bool = False) -> Any:
+        return np.empty(shape, np.float32 if f32 else like.dtype.newbyteorder("="))
+
+    def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:  # noqa: ARG002
+        return host_array(name, values, dtype)
+
+    def lent(self, array: Any, output: str | None = None) -> Any:
+        dtype = array.dtype
+        if not (array.flags.aligned and dtype.isnative):
+            if output:
+                raise ValueError(f"{output} is unaligned or byte-swapped, so results cannot be written to it")
+            array = np.array(array, dtype.newbyteorder("="))
+        return (array.view(np.uint16),) if dtype.type.__name__ == "bfloat16" else array
+
+
+class Foreign(Library):
+    """Any library that speaks DLPack, such as JAX or CuPy. Results are our own memory, which it adopts."""
+
+    def __init__(self, array_type: type, namespace: Any) -> None:
+        self.array_type = array_type
+        self.namespace = namespace
+
+    def empty(self, like: Any, shape: Sequence[int], *, f32: bool = False) -> Any:
+        return _native.empty_beside(like, shape, f32)
+
+    def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:
+        if not isinstance(values, self.array_type):
+            values = self.namespace.asarray(host_array(name, values, dtype))
+            return values.to_device(like.device) if hasattr(values, "to_device") else values
+        given = values.dtype  # type: ignore[attr-defined]
+        require_convertible(name, given, dtype)
+        if dtype == "int32" and str(given).endswith("64"):
+            values = self.namespace.clip(values, 0 if "uint" in str(given) else INT32_MIN, INT32_MAX)
+        return self.namespace.asarray(values, dtype=getattr(self.namespace, dtype))
+
+    def returned(self, array: Any) -> Any:
+        return self.namespace.from_dlpack(array)
+
+
+NUMPY = NumPy()
+
+
+def library_of(name: str, array: Any) -> Library:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        import anyattn.torch._dispatch  # noqa: PLC0415
+
+        return anyattn.torch._dispatch.TORCH
+    if isinstance(array, np.ndarray):
+        return NUMPY
+    if hasattr(array, "__array_namespace__"):
+        namespace = array.__array_namespace__()
+    else:
+        namespace = sys.modules.get(type(array).__module__.partition(".")[0])
+    if not (hasattr(array, "__dlpack__") and hasattr(namespace, "from_dlpack")):
+        raise TypeError(f"{name} is a {type_name(array)}, but must be an array of NumPy, PyTorch or a DLPack library")
+    return Foreign(type(array), namespace)

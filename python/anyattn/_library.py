@@ -1,0 +1,126 @@
+"""The passes in terms of the few things that differ between array libraries."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from anyattn import _native, _tuning
+from anyattn._arguments import Operands, Options, lacks_seed
+
+Array = TypeVar("Array")
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+GRADIENT_OF = {"q": "dq", "k": "dk", "v": "dv", "bias": "dbias", "sinks": "dsinks"}
+
+
+@dataclass(frozen=True)
+class Gradients(Generic[Array]):
+    """What backward gives. `dbias` is there with `bias_grad=True`, and `dsinks` where there are sinks."""
+
+    dq: Array
+    dk: Array
+    dv: Array
+    dbias: Array | None = None
+    dsinks: Array | None = None
+
+
+class Library(ABC):
+    array_type: type
+
+    @abstractmethod
+    def empty(self, like: Any, shape: Sequence[int], *, f32: bool = False) -> Any:
+        """New memory on `like`'s device, in its dtype or f32."""
+
+    @abstractmethod
+    def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:
+        """A list or an array as an array of `dtype` on `like`'s device."""
+
+    def lent(self, array: Any, output: str | None = None) -> Any:  # noqa: ARG002
+        """An array in the form that the native module reads. `output` is its name, if it will be written."""
+        return array
+
+    def returned(self, array: Any) -> Any:
+        """What `empty` gave, as the caller gets it."""
+        return array
+
+    def run(self, backward: bool, options: Options, inputs: Operands, outputs: Operands) -> None:
+        inputs = {name: self.lent(array) for name, array in inputs.items()}
+        outputs = {name: self.lent(array, name) for name, array in outputs.items()}
+        _native.attend(backward, options, _tuning.current, inputs, outputs, None, None, None)
+
+    def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Any) -> tuple[Any, Any]:
+        """Returns out and lse, which may be None unless it is asked for."""
+        if lacks_seed(inputs, options):
+            raise ValueError(f"dropout is {options.dropout!r}, but there is no seed; only PyTorch tensors may omit it")
+        outputs = self.forward_outputs(inputs, options, with_lse, out)
+        self.run(False, options, inputs, outputs)
+        lse = self.returned(outputs["lse"]) if with_lse else None
+        return self.returned(outputs["out"]) if out is None else out, lse
+
+    def backward(self, inputs: Operands, options: Options, bias_grad: bool) -> Operands:
+        outputs = self.backward_outputs(inputs, bias_grad)
+        self.run(True, options, inputs, outputs)
+        return {name: self.returned(array) for name, array in outputs.items()}
+
+    def merge(self, outs: list[Any], lses: list[Any], layout: str) -> tuple[Any, Any]:
+        out, lse = self.merge_outputs(outs[0], layout)
+        outs, lses = ([self.lent(part) for part in parts] for parts in (outs, lses))
+        _native.merge(outs, lses, self.lent(out, "out"), self.lent(lse, "lse"), layout, None, None)
+        return self.returned(out), self.returned(lse)
+
+    def append(self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str) -> None:
+        v_cache, v = None if v_cache is None else self.lent(v_cache, "v_cache"), None if v is None else self.lent(v)
+        _native.append_kv(self.lent(k_cache, "k_cache"), v_cache, self.lent(k), v, self.lent(slots), layout, None, None)
+
+    def forward_outputs(self, inputs: Operands, options: Options, with_lse: bool, out: Any = None) -> Operands:
+        q = inputs["q"]
+        outputs = {"out": self.empty_out(q, inputs["v"]) if out is None else out}
+        if with_lse:
+            outputs["lse"] = self.empty(q, lse_shape(q.shape, options.layout), f32=True)
+        return outputs
+
+    def backward_outputs(self, inputs: Operands, bias_grad: bool) -> Operands:
+        return {
+            gradient: self.empty_like(inputs[name])
+            for name, gradient in GRADIENT_OF.items()
+            if name in inputs and (bias_grad or name != "bias")
+        }
+
+    def merge_outputs(self, part: Any, layout: str) -> tuple[Any, Any]:
+        return self.empty_like(part), self.empty(part, lse_shape(part.shape, layout), f32=True)
+
+    def empty_like(self, like: Any) -> Any:
+        return self.empty(like, like.shape)
+
+    def empty_out(self, q: Any, v: Any) -> Any:
+        return self.empty(q, (*q.shape[:-1], *v.shape[-1:]))
+
+
+def lse_shape(rows: Sequence[int], layout: str) -> tuple[int, ...]:
+    """From the shape of q or out. Where that has a wrong rank, the library goes on to refuse it by name."""
+    if len(rows) == 3:
+        return rows[1], rows[0]
+    if len(rows) != 4:
+        return ()
+    return (rows[0], rows[2], rows[1]) if layout == "bshd" else (rows[0], rows[1], rows[2])
+
+
+def require_convertible(name: str, given: object, dtype: str) -> None:
+    """Refuses to make integers of fractions, or numbers of anything else. Libraries agree only on dtypes' names."""
+    if "int" not in str(given) and not ("float" in str(given) and dtype == "float32"):
+        raise TypeError(f"{name} has dtype {given}, but must hold {'numbers' if dtype == 'float32' else 'integers'}")
+
+
+def host_array(name: str, values: Any, dtype: str) -> np.ndarray[Any, Any]:
+    """Integers saturate, since the kernels clamp them anyway."""
+    array = np.asarray(values)
+    if array.size:
+        require_convertible(name, array.dtype.name, dtype)
+    if dtype == "int32" and array.dtype != np.int32:
+        array = np.asarray(array.astype(np.float64).clip(INT32_MIN, INT32_MAX))
+    return array.astype(dtype, copy=False)

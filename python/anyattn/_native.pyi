@@ -1,0 +1,39 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from anyattn._arguments import Options
+from anyattn._tuning import Tuning
+
+class Device:
+    @property
+    def name(self) -> str: ...
+    @property
+    def description(self) -> str: ...
+    @property
+    def kernels(self) -> list[str]: ...
+
+def devices() -> list[Device]: ...
+def version() -> str: ...
+def set_num_threads(n: int) -> None: ...
+def empty_beside(like: Any, shape: Sequence[int], f32: bool) -> Any: ...
+
+# `inputs` and `outputs` are keyed by the fields of anyattn_operands.
+# `exchange` is the library's __dlpack_c_exchange_api__, or None to use __dlpack__.
+# `stream` takes the work; with None it goes to the default stream, and the call waits for it.
+# `allocate` gives that many f32 of workspace on the arrays' device; with None the library finds its own.
+def attend(
+    backward: bool,
+    options: Options,
+    tuning: Tuning | None,
+    inputs: dict[str, Any],
+    outputs: dict[str, Any],
+    exchange: object,
+    stream: int | None,
+    allocate: Callable[[int], Any] | None,
+) -> None: ...
+def merge(
+    outs: list[Any], lses: list[Any], out: Any, lse: Any, layout: str, exchange: object, stream: int | None
+) -> None: ...
+def append_kv(
+    k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str, exchange: object, stream: int | None
+) -> None: ...

@@ -1,0 +1,6 @@
+"""Drop-in and distributed attention for PyTorch. Importing it registers torch.ops.anyattn."""
+
+from anyattn.torch._ring import ring_attention
+from anyattn.torch._sdpa import scaled_dot_product_attention
+
+__all__ = ["ring_attention", "scaled_dot_product_attention"]

@@ -1,0 +1,113 @@
+"""The operators' derivatives."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from anyattn._arguments import Operands, Options
+from anyattn._library import GRADIENT_OF
+from anyattn.torch import _operators
+from anyattn.torch._operators import BACKWARD_INPUTS, FORWARD_INPUTS, flattened, gradient_names, needs_dispatcher
+from anyattn.torch._tensors import TENSORS
+
+
+def records_gradients(tensors: Collection[Tensor]) -> bool:
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise RuntimeError("anyattn has no forward-mode derivative")
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
+    return False
+
+
+def gradients(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
+    if not (needs_dispatcher(inputs.values()) or records_gradients(inputs.values())):
+        return TENSORS.backward(inputs, options, bias_grad)
+    results = _operators.BACKWARD(bias_grad, *flattened(BACKWARD_INPUTS, inputs, options))
+    return dict(zip(gradient_names(inputs, bias_grad), results, strict=True))
+
+
+def _save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[Tensor, Tensor]) -> None:
+    ctx.names, ctx.options = ("out", "lse", *inputs), options
+    ctx.save_for_backward(*output, *inputs.values())
+    ctx.set_materialize_grads(False)
+
+
+def _attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, names: Sequence[str]) -> tuple[Any, ...]:
+    """One for each of `names`, which are those of the call's arguments."""
+    inputs, options = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.options
+    inputs["d_out"] = torch.zeros_like(inputs["out"]) if d_out is None else d_out
+    if d_lse is not None:
+        inputs["d_lse"] = d_lse
+    if inputs["q"].dtype != inputs["k"].dtype:  # only forward takes f32 queries over 16-bit keys
+        inputs |= {name: inputs[name].to(inputs["k"].dtype) for name in ("q", "out", "d_out")}
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    results = gradients(inputs, options, "bias" in inputs and ctx.needs_input_grad[names.index("bias")])
+    return tuple(map(results.get, map(GRADIENT_OF.get, names)))  # type: ignore[arg-type]
+
+
+class _Attention(torch.autograd.Function):
+    """The forward pass with its derivative, without the dispatcher's cost."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Operands, Options, bool], *_tensors: Tensor) -> Any:
+        inputs, options, with_lse = call
+        output = TENSORS.forward(inputs, options, True, None)
+        _save_attention(ctx, inputs, options, output)
+        return output if with_lse else output[0]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Any, ...]:
+        return _attention_gradients(ctx, d_out, d_lse, ("call", *ctx.names[2:]))
+
+
+# Function.apply adds only what functorch's transforms need, and under those a call goes through the dispatcher.
+_apply_attention = super(torch.autograd.Function, _Attention).apply
+
+
+def recorded_forward(inputs: Operands, options: Options, with_lse: bool) -> tuple[Any, Any]:
+    output = _apply_attention((inputs, options, with_lse), *inputs.values())
+    return output if with_lse else (output, None)
+
+
+def _save_forward(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    _save_attention(ctx, *_operators.unflattened(FORWARD_INPUTS, inputs), output)
+
+
+def _differentiate_forward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    return _attention_gradients(ctx, d_out, d_lse, (*FORWARD_INPUTS, *Options._fields))
+
+
+def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:  # noqa: ARG001 (as Function names them)
+    raise RuntimeError("anyattn has no double backward: the gradients of attention cannot be differentiated again")
+
+
+def _save_merge(ctx: Any, inputs: tuple[list[Tensor], list[Tensor], str], output: tuple[Tensor, Tensor]) -> None:
+    outs, lses, ctx.layout = inputs
+    ctx.save_for_backward(output[1], *outs, *lses)
+
+
+def _differentiate_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[Tensor], list[Tensor], None]:
+    lse, *parts = ctx.saved_tensors
+    outs, lses = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+
+    def swapped(per_row: Tensor) -> Tensor:
+        """Between the order of lse's axes and that of out's."""
+        return per_row.mT if per_row.ndim == 2 or ctx.layout == "bshd" else per_row
+
+    finite_lse = lse.masked_fill(lse.isneginf(), 0)
+    shares = [(part - finite_lse).exp() for part in lses]
+    dots = [swapped((d_out.float() * part).sum(-1)) for part in outs]
+    common = d_lse - sum(share * dot for share, dot in zip(shares, dots, strict=True))
+    d_outs = [(swapped(share).unsqueeze(-1) * d_out).to(d_out.dtype) for share in shares]
+    return d_outs, [share * (dot + common) for share, dot in zip(shares, dots, strict=True)], None
+
+
+torch.library.register_autograd(_operators.FORWARD, _differentiate_forward, setup_context=_save_forward)
+torch.library.register_autograd(_operators.BACKWARD, refuse_second_derivative)
+torch.library.register_autograd(_operators.MERGE, _differentiate_merge, setup_context=_save_merge)

@@ -1,0 +1,108 @@
+"""PyTorch's scaled_dot_product_attention, on anyattn's kernels."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from anyattn._arguments import Options, type_name
+from anyattn.torch._dispatch import TORCH
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Has the signature and meaning of torch.nn.functional.scaled_dot_product_attention."""
+    q_offset: int | None = 0
+    if type(attn_mask).__name__ == "CausalBias":  # torch.nn.attention.bias's; it has no elements
+        q_offset = None if attn_mask.variant.name == "LOWER_RIGHT" else 0  # type: ignore[union-attr]
+        attn_mask, is_causal = None, True
+    _require_tensors(query=query, key=key, value=value, **({} if attn_mask is None else {"attn_mask": attn_mask}))
+    options = Options(causal=is_causal, q_offset=q_offset, scale=scale, dropout=0.0 if dropout_p == 1 else dropout_p)
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    if (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (q_shape[1] == k_shape[1] or (enable_gqa and q_shape[1] > k_shape[1]))
+    ):
+        out = _attend(query, key, value, attn_mask, options)
+    else:
+        out = _attend_any_rank(*_broadcast(query, key, value, enable_gqa), attn_mask, options)
+    return out * 0 if dropout_p == 1 else out
+
+
+def _require_tensors(**arguments: object) -> None:
+    for name, argument in arguments.items():
+        if not isinstance(argument, Tensor):
+            raise TypeError(f"{name} is a {type_name(argument)}, but must be a torch.Tensor")
+        if argument.is_nested:
+            raise TypeError(f"{name} is a nested tensor; give its values and offsets to anyattn.attention_varlen")
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    inputs = {"q": q, "k": k, "v": v}
+    if mask is not None:
+        inputs["mask" if mask.dtype == torch.bool else "bias"] = mask
+    return TORCH.forward(inputs, options, False, None)[0]  # type: ignore[no-any-return]
+
+
+def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives them the same batch axes, and k and v a number of heads that divides q's."""
+
+    def refusal(reason: str) -> ValueError:
+        return ValueError(f"query, key and value have shapes {[tuple(each.shape) for each in (q, k, v)]}, {reason}")
+
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        raise refusal("but each needs a length and a head dim")
+    if max(q.ndim, k.ndim, v.ndim) == 2:
+        return q, k, v
+    q_heads, k_heads, v_heads = (each.size(-3) if each.ndim > 2 else 1 for each in (q, k, v))
+    kv_heads = v_heads if k_heads == 1 else k_heads
+    if grouped and v_heads not in (1, kv_heads):
+        kv_heads = math.lcm(k_heads, v_heads)
+        k, v = k.repeat_interleave(kv_heads // k_heads, -3), v.repeat_interleave(kv_heads // v_heads, -3)
+    elif v_heads not in (1, kv_heads):
+        raise refusal("whose heads do not broadcast")
+    if q_heads == 1:
+        q_heads = kv_heads
+    if not grouped and kv_heads not in (1, q_heads):
+        raise refusal("whose heads do not broadcast; grouped heads need enable_gqa")
+    try:
+        batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    except RuntimeError:
+        raise refusal("whose batch axes do not broadcast") from None
+    return q.expand(*batch, q_heads, -1, -1), k.expand(*batch, kv_heads, -1, -1), v.expand(*batch, kv_heads, -1, -1)
+
+
+def _attend_any_rank(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    if q.ndim < 4:
+        return _attend_any_rank(q[None], k[None], v[None], mask, options)[0]
+    if q.ndim == 4:
+        return _attend(q, k, v, mask, options)
+    if mask is not None and mask.ndim > 3:
+        if mask.ndim < q.ndim:
+            mask = mask[(None,) * (q.ndim - mask.ndim)]
+        if q.numel() == 0:
+            mask = mask.expand(*q.shape[:2], *mask.shape[2:])
+        elif not _first_axes_merge(mask, q):
+            # Merging these axes would write the mask out for every entry.
+            entries = zip(q, k, v, mask.expand(q.size(0), *mask.shape[1:]), strict=True)
+            return torch.stack([_attend_any_rank(*entry, options) for entry in entries])
+        mask = mask.flatten(0, 1)
+    merged = _attend_any_rank(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask, options)
+    return merged.unflatten(0, q.shape[:2])  # type: ignore[no-any-return]
+
+
+def _first_axes_merge(mask: Tensor, q: Tensor) -> bool:
+    """Whether, without a copy, they become one axis that broadcasts to what q's become."""
+    if mask.shape[:2] == (1, 1):
+        return True
+    return mask.shape[:2] == q.shape[:2] and mask.stride(0) == mask.stride(1) * mask.size(1)

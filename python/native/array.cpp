@@ -1,0 +1,134 @@
+#include "array.hpp"
+
+#include <algorithm>
+#include <anyattn/tensor.hpp>
+#include <array>
+#include <memory>
+
+#include "errors.hpp"
+
+namespace anyattn::python {
+namespace {
+
+struct KnownType {
+  anyattn_dtype ours;
+  uint8_t code;
+  uint8_t bits;
+};
+
+constexpr std::array<KnownType, 6> kKnownTypes = {{{ANYATTN_F32, kDLFloat, 32},
+                                                   {ANYATTN_F16, kDLFloat, 16},
+                                                   {ANYATTN_BF16, kDLBfloat, 16},
+                                                   {ANYATTN_I32, kDLInt, 32},
+                                                   {ANYATTN_I64, kDLInt, 64},
+                                                   {ANYATTN_BOOL, kDLBool, 8}}};
+
+std::string attribute_text(nb::handle object, const char* attribute) {
+  return nb::str(nb::getattr(object, attribute, nb::str("unknown"))).c_str();
+}
+
+anyattn_dtype dtype_of(std::string_view name, nb::handle object, DLDataType dtype) {
+  for (const KnownType& known : kKnownTypes) {
+    if (dtype.code == known.code && dtype.bits == known.bits && dtype.lanes == 1) return known.ours;
+  }
+  if (dtype.code == kDLFloat && dtype.bits == 64) {
+    raise_type_error(name, " is float64, but anyattn computes on float32, float16 and bfloat16: convert it, as with ",
+                     "astype(numpy.float32) or .float()");
+  }
+  raise_type_error(name, " has dtype ", attribute_text(object, "dtype"), ", which anyattn does not take");
+}
+
+Place place_of(std::string_view name, nb::handle object, DLDevice device) {
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
+  if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged) return {device.device_id};
+  raise_value_error(name, " is on ", attribute_text(object, "device"), ", but must be in host or CUDA memory");
+}
+
+Array described(std::string_view name, nb::handle object, const DLTensor& given) {
+  if (given.ndim > ANYATTN_MAX_RANK) {
+    raise_value_error(name, " has ", std::to_string(given.ndim), " axes, but no operand has more than 4");
+  }
+  Array array;
+  array.place = place_of(name, object, given.device);
+  array.tensor.data = given.data;
+  array.tensor.byte_offset = given.byte_offset;
+  array.tensor.dtype = dtype_of(name, object, given.dtype);
+  array.tensor.rank = given.ndim;
+  std::copy_n(given.shape, given.ndim, array.tensor.shape);
+  std::copy_n(given.strides, given.ndim, array.tensor.strides);
+  return array;
+}
+
+nb::ndarray<nb::ro> exported(std::string_view name, nb::handle object, Access access) {
+  if (nb::ndarray<> writable; access == Access::written && nb::try_cast(object, writable, false)) {
+    return nb::ndarray<nb::ro>(writable);
+  }
+  nb::ndarray<nb::ro> readable;
+  if (object.is_none() || !nb::try_cast(object, readable, false)) {
+    raise_type_error(name, ", a ", nb::inst_name(object).c_str(), " of dtype ", attribute_text(object, "dtype"),
+                     ", cannot be read through DLPack");
+  }
+  if (access == Access::written) raise_value_error(name, " is read-only, but results are written to it");
+  return readable;
+}
+
+Array through_capsule(std::string_view name, nb::handle object, Access access) {
+  const bool bfloat16 = nb::isinstance<nb::tuple>(object);
+  const nb::ndarray<nb::ro> given = exported(name, bfloat16 ? nb::object(object[0]) : object, access);
+  const nb::dlpack::dtype dtype = given.dtype();
+  Array array = described(name, object,
+                          {.data = given.data_handle(),
+                           .device = {static_cast<DLDeviceType>(given.device_type()), given.device_id()},
+                           .ndim = static_cast<int32_t>(given.ndim()),
+                           .dtype = {bfloat16 ? uint8_t{kDLBfloat} : dtype.code, dtype.bits, dtype.lanes},
+                           .shape = const_cast<int64_t*>(given.shape_ptr()),
+                           .strides = const_cast<int64_t*>(given.stride_ptr()),
+                           .byte_offset = given.byte_offset()});
+  array.owner = given;
+  return array;
+}
+
+}  // namespace
+
+Importer::Importer(nb::handle exchange) {
+  if (exchange.is_none()) return;
+  exchange_ = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(exchange.ptr(), "dlpack_exchange_api"));
+  if (exchange_ == nullptr) nb::raise_python_error();
+  while (exchange_ != nullptr && exchange_->header.version.major != DLPACK_MAJOR_VERSION) {
+    exchange_ = reinterpret_cast<const DLPackExchangeAPI*>(exchange_->header.prev_api);
+  }
+  if (exchange_ == nullptr || exchange_->dltensor_from_py_object_no_sync == nullptr) {
+    raise_type_error("the arrays' library does not offer version 1 of DLPack's exchange API");
+  }
+}
+
+Array Importer::operator()(std::string_view name, nb::handle object, Access access) const {
+  if (exchange_ == nullptr) return through_capsule(name, object, access);
+  DLTensor given;
+  if (exchange_->dltensor_from_py_object_no_sync(object.ptr(), &given) != 0) {
+    nb::python_error cause;
+    nb::raise_from(cause, PyExc_TypeError, "%s, with layout %s on %s, cannot be read through DLPack",
+                   std::string(name).c_str(), attribute_text(object, "layout").c_str(),
+                   attribute_text(object, "device").c_str());
+  }
+  return described(name, object, given);
+}
+
+nb::ndarray<nb::array_api> empty_beside(nb::handle like, const std::vector<int64_t>& shape, bool f32) {
+  const Array model = Importer()("q", like, Access::read);
+  const int32_t dtype = f32 ? ANYATTN_F32 : model.tensor.dtype;
+  auto tensor = std::make_unique<Tensor>(Device::open(model.place.name()), shape, static_cast<DType>(dtype));
+  const nb::capsule owner(tensor.get(), [](void* owned) noexcept { delete static_cast<Tensor*>(owned); });
+  const KnownType known = *std::ranges::find(kKnownTypes, dtype, &KnownType::ours);
+  const std::vector<size_t> extents(shape.begin(), shape.end());
+  return {tensor.release()->data(),
+          extents.size(),
+          extents.data(),
+          owner,
+          nullptr,
+          {known.code, known.bits, 1},
+          model.place.is_host() ? kDLCPU : kDLCUDA,
+          std::max(model.place.cuda_index, 0)};
+}
+
+}  // namespace anyattn::python

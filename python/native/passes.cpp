@@ -1,0 +1,172 @@
+#include "passes.hpp"
+
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <anyattn/plan.hpp>
+#include <array>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "call.hpp"
+#include "errors.hpp"
+#include "settings.hpp"
+
+namespace anyattn::python {
+namespace {
+
+struct Field {
+  std::string_view name;
+  anyattn_tensor anyattn_operands::* slot;
+};
+
+#define ANYATTN_FIELD(name) \
+  Field { #name, &anyattn_operands::name }
+constexpr std::array kFields = {ANYATTN_FIELD(q),
+                                ANYATTN_FIELD(k),
+                                ANYATTN_FIELD(v),
+                                ANYATTN_FIELD(out),
+                                ANYATTN_FIELD(lse),
+                                ANYATTN_FIELD(d_out),
+                                ANYATTN_FIELD(d_lse),
+                                ANYATTN_FIELD(dq),
+                                ANYATTN_FIELD(dk),
+                                ANYATTN_FIELD(dv),
+                                ANYATTN_FIELD(dbias),
+                                ANYATTN_FIELD(dsinks),
+                                ANYATTN_FIELD(q_lengths),
+                                ANYATTN_FIELD(kv_lengths),
+                                ANYATTN_FIELD(q_offsets),
+                                ANYATTN_FIELD(cu_seqlens_q),
+                                ANYATTN_FIELD(cu_seqlens_k),
+                                ANYATTN_FIELD(mask),
+                                ANYATTN_FIELD(bias),
+                                ANYATTN_FIELD(alibi_slopes),
+                                ANYATTN_FIELD(sinks),
+                                ANYATTN_FIELD(seed),
+                                ANYATTN_FIELD(page_table)};
+#undef ANYATTN_FIELD
+
+void bind_all(Call& call, const nb::dict& arrays, Access access, anyattn_operands& operands) {
+  for (const auto [key, array] : arrays) {
+    const auto name = nb::cast<std::string_view>(key);
+    const auto* field = std::ranges::find(kFields, name, &Field::name);
+    if (field == kFields.end()) raise_type_error("there is no operand ", name);
+    call.bind(name, array, access, operands.*field->slot);
+  }
+}
+
+// An offset held in an array without axes serves every batch entry.
+void broadcast_single_offset(anyattn_operands& operands) {
+  anyattn_tensor& offsets = operands.q_offsets;
+  if (offsets.dtype == ANYATTN_NONE || offsets.rank != 0) return;
+  const bool packed = operands.cu_seqlens_q.dtype != ANYATTN_NONE;
+  offsets.rank = 1;
+  offsets.shape[0] = packed ? std::max<int64_t>(operands.cu_seqlens_q.shape[0] - 1, 0) : operands.q.shape[0];
+}
+
+anyattn_launch launch_on(std::optional<uintptr_t> stream) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream as an integer
+  return Launch{.stream = reinterpret_cast<void*>(stream.value_or(0))}.c();
+}
+
+// Workspace from the caller's allocator is counted with their memory, and lives in their graphs' pools.
+void run_in_callers_workspace(const Call& call, const Device& device, int32_t pass, const anyattn_options& options,
+                              const anyattn_operands& operands, anyattn_launch launch, nb::handle allocate) {
+  anyattn_plan* created = nullptr;
+  check(anyattn_plan_create(device.c(), pass, &options, &operands, &created));
+  const std::unique_ptr<anyattn_plan, decltype(&anyattn_plan_destroy)> plan(created, anyattn_plan_destroy);
+  anyattn_plan_info info{};
+  info.size = sizeof info;
+  check(anyattn_plan_get_info(plan.get(), &info));
+  nb::object workspace;
+  if (info.workspace_bytes > 0) {
+    workspace = allocate((info.workspace_bytes + sizeof(float) - 1) / sizeof(float));
+    const Array memory = call.importer()("workspace", workspace, Access::written);
+    launch.workspace = memory.tensor.data;
+    launch.workspace_offset = memory.tensor.byte_offset;
+    launch.workspace_bytes = info.workspace_bytes;
+  }
+  const nb::gil_scoped_release unlocked;
+  check(anyattn_plan_run(plan.get(), &operands, &launch));
+}
+
+// For the library's calls that need no plan.
+template <class Operands>
+void run_in_place(anyattn_status (*function)(anyattn_device*, const Operands*, const anyattn_launch*), const Call& call,
+                  const Operands& operands, std::optional<uintptr_t> stream) {
+  const Device device = call.device(std::nullopt);
+  const anyattn_launch launch = launch_on(stream);
+  const nb::gil_scoped_release unlocked;
+  check(function(device.c(), &operands, &launch));
+  if (!stream) device.synchronize();
+}
+
+}  // namespace
+
+void attend(bool backward, const nb::tuple& options, nb::handle tuning, const nb::dict& inputs, const nb::dict& outputs,
+            nb::handle exchange, std::optional<uintptr_t> stream, nb::handle allocate) {
+  const Settings settings = read_settings(options, tuning);
+  anyattn_operands operands{};
+  operands.size = sizeof operands;
+  Call call(exchange);
+  bind_all(call, inputs, Access::read, operands);
+  bind_all(call, outputs, Access::written, operands);
+  broadcast_single_offset(operands);
+
+  const Device device = call.device(settings.device);
+  const int32_t pass = backward ? ANYATTN_BACKWARD : ANYATTN_FORWARD;
+  const anyattn_options c_options = settings.options.c();
+  const anyattn_launch launch = launch_on(stream);
+  if (!allocate.is_none()) {
+    run_in_callers_workspace(call, device, pass, c_options, operands, launch, allocate);
+    return;
+  }
+  const nb::gil_scoped_release unlocked;
+  const auto run = [&] {
+    check(anyattn_run(device.c(), pass, &c_options, &operands, &launch));
+    if (!stream) device.synchronize();
+  };
+  if (settings.always_stage || device.name() != call.place().name()) {
+    call.staged(device, run);
+  } else {
+    run();
+  }
+}
+
+void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse, nb::handle layout,
+           nb::handle exchange, std::optional<uintptr_t> stream) {
+  std::vector<anyattn_tensor> part_outs(outs.size());
+  std::vector<anyattn_tensor> part_lses(outs.size());
+  anyattn_merge_operands operands{};
+  operands.size = sizeof operands;
+  operands.count = outs.size();
+  operands.outs = part_outs.data();
+  operands.lses = part_lses.data();
+  operands.layout = static_cast<int32_t>(read_layout(layout));
+  Call call(exchange);
+  for (size_t part = 0; part < outs.size(); ++part) {
+    call.bind("outs[" + std::to_string(part) + "]", outs[part], Access::read, part_outs[part]);
+    call.bind("lses[" + std::to_string(part) + "]", lses[part], Access::read, part_lses[part]);
+  }
+  call.bind("out", out, Access::written, operands.out);
+  call.bind("lse", lse, Access::written, operands.lse);
+  run_in_place(anyattn_merge, call, operands, stream);
+}
+
+void append_kv(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v, nb::handle slots, nb::handle layout,
+               nb::handle exchange, std::optional<uintptr_t> stream) {
+  anyattn_append_operands operands{};
+  operands.size = sizeof operands;
+  operands.layout = static_cast<int32_t>(read_layout(layout));
+  Call call(exchange);
+  call.bind("k_cache", k_cache, Access::written, operands.k_cache);
+  call.bind("k", k, Access::read, operands.k);
+  if (!v_cache.is_none()) call.bind("v_cache", v_cache, Access::written, operands.v_cache);
+  if (!v.is_none()) call.bind("v", v, Access::read, operands.v);
+  call.bind("slots", slots, Access::read, operands.slots);
+  run_in_place(anyattn_append_kv, call, operands, stream);
+}
+
+}  // namespace anyattn::python
