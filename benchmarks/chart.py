@@ -1,0 +1,96 @@
+"""Draws the README's chart from the runs recorded in benchmarks/results, and prints its figures.
+
+python benchmarks/chart.py docs/speed.svg
+"""
+
+import argparse
+import json
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+RESULTS = Path(__file__).parent / "results"
+RUNS = {  # each file's label and peers
+    "cuda-large": ("H100, CUDA, bf16, large", "cuDNN or FlashAttention-2"),
+    "cuda-small": ("H100, CUDA, f16, small", "cuDNN or FlashAttention-2"),
+    "cuda-f32": ("H100, CUDA, f32, small", "PyTorch"),
+    "cuda-decode": ("H100, CUDA, bf16, decode", "cuDNN or FlashAttention-2"),
+    "vulkan": ("H100, Vulkan, f16", "ggml"),
+    "vulkan-decode": ("H100, Vulkan, f16, decode", "ggml"),
+    "cpu-small": ("Xeon, 2 threads, f32, small", "PyTorch or ONNX Runtime"),
+}
+
+WIDTH, LEFT, BARS, TOP, ROW = 860, 270, 340, 44, 24
+COLOURS = {"forward": "#2f6fb0", "backward": "#d9822b"}
+
+
+@dataclass
+class Bar:
+    label: str
+    which: str
+    peers: str
+    ratios: list[float]  # one for each workload, against its fastest peer
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.ratios)
+
+
+def ratio_to_fastest_peer(contenders: list[dict[str, Any]]) -> float:
+    peers = [each for each in contenders if not each["ours"] and each["seconds"] and each["agrees"]]
+    ours, *theirs = (float(statistics.median(each["seconds"])) for each in (contenders[0], *peers))
+    return min(theirs) / ours
+
+
+def recorded_bars() -> list[Bar]:
+    bars = []
+    for name, (label, peers) in RUNS.items():
+        rows = json.loads((RESULTS / f"{name}.json").read_text())["results"]
+        for which in COLOURS:
+            if ratios := [ratio_to_fastest_peer(row["contenders"]) for row in rows if row["pass"] == which]:
+                bars.append(Bar(label, which, peers, ratios))
+    return bars
+
+
+def drawing(bars: list[Bar]) -> str:
+    height = TOP + ROW * len(bars) + 28
+    unit = BARS / max(bar.mean for bar in bars)
+    root = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {WIDTH} {height}")
+    root.set("style", "font: 13px sans-serif")
+
+    def add(tag: str, text: str | None = None, **attributes: float | str) -> None:
+        values = {
+            key.replace("_", "-"): f"{x:.0f}" if isinstance(x, float) else str(x) for key, x in attributes.items()
+        }
+        ElementTree.SubElement(root, tag, values).text = text
+
+    add("rect", width=WIDTH, height=height, fill="white")
+    add(
+        "text", "anyattn's speed over the fastest peer, geometric mean of the workloads", x=12, y=24, font_weight="bold"
+    )
+    for number, bar in enumerate(bars):
+        top = TOP + ROW * number
+        end = LEFT + max(bar.mean, 1) * unit
+        add("text", f"{bar.label}, {bar.which}", x=LEFT - 8, y=top + 14, text_anchor="end")
+        add("rect", x=LEFT, y=top, width=bar.mean * unit, height=ROW - 6, fill=COLOURS[bar.which])
+        add("text", f"{bar.mean:.2f}\N{MULTIPLICATION SIGN} {bar.peers}", x=end + 6, y=top + 14)
+    add("line", x1=LEFT + unit, x2=LEFT + unit, y1=TOP - 6, y2=height - 26, stroke="black", stroke_dasharray="3")
+    add("text", "the peer", x=LEFT + unit, y=height - 10, text_anchor="middle")
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "unicode") + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("svg", type=Path, help="the file to write")
+    arguments = parser.parse_args()
+    bars = recorded_bars()
+    for bar in bars:
+        print(f"{bar.label}, {bar.which}: {bar.mean:.2f}x, from {min(bar.ratios):.2f} to {max(bar.ratios):.2f}")
+    arguments.svg.write_text(drawing(bars), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""ggml's fused attention on Vulkan, through its C interface. A process can use only one of its matrix paths."""
+
+import ctypes
+import os
+import time
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.workloads import Workload, cold_copies
+
+PATHS = {"coopmat2": {}, "coopmat": {"GGML_VK_DISABLE_COOPMAT2": "1"}}  # the environment that selects each
+
+_F32, _F16 = 0, 1
+SUMS = {"f32": 10, "f16": 0}  # llama.cpp asks for the first; the second is ggml's default
+_MOST_CALLS = 256
+
+
+class _Settings(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+    "version": (c_char_p,),
+    "init": (c_void_p, _Settings),
+    "new_tensor_4d": (c_void_p, c_void_p, c_int, *[c_int64] * 4),
+    "flash_attn_ext": (c_void_p, *[c_void_p] * 5, *[c_float] * 3),
+    "flash_attn_ext_set_prec": (None, c_void_p, c_int),
+    "new_graph": (c_void_p, c_void_p),
+    "build_forward_expand": (None, c_void_p, c_void_p),
+    "graph_add_node": (None, c_void_p, c_void_p),
+    "backend_vk_init": (c_void_p, c_size_t),
+    "backend_alloc_ctx_tensors": (c_void_p, c_void_p, c_void_p),
+    "backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "backend_tensor_get": (None, c_void_p, c_void_p, c_size_t, c_size_t),
+    "backend_graph_compute": (c_int, c_void_p, c_void_p),
+}
+
+
+class _Library:
+    def __init__(self, folder: Path, path: str) -> None:
+        os.environ.update(PATHS[path])
+        self._library = ctypes.CDLL(str(folder / "libggml-vulkan.so.0"))
+        self.backend = self("backend_vk_init", 0)
+
+    def __call__(self, name: str, *arguments: object) -> Any:
+        function = self._library[f"ggml_{name}"]
+        function.restype, *parameters = _SIGNATURES[name]
+        function.argtypes = parameters
+        return function(*arguments)
+
+
+_library = cache(_Library)
+
+
+@cache
+def _random(dtype: type[np.floating[Any]], batch: int, heads: int, length: int, dim: int) -> NDArray[Any]:
+    """Heads repeat, since drawing gigabytes would take longer than the measurement."""
+    head = np.random.default_rng().standard_normal((length, dim), np.float32).astype(dtype)
+    return np.ascontiguousarray(np.broadcast_to(head, (batch, heads, length, dim)))
+
+
+class _Attention:
+    def __init__(self, ggml: _Library, workload: Workload, sums: str) -> None:
+        self._ggml = ggml
+        self._context = ggml("init", _Settings(16 << 20, None, True))
+        self._uploads: list[tuple[int, NDArray[Any]]] = []
+        self._scale = workload.head_dim**-0.5
+        keys = (workload.batch, workload.kv_heads, workload.kv_len, workload.head_dim)
+        self._q = _random(np.float32, workload.batch, workload.heads, workload.q_len, workload.head_dim)
+        self._k, self._v = _random(np.float16, *keys), _random(np.float16, *keys)
+        self._seen = workload.q_len if workload.causal else workload.kv_len  # by the last query
+        q, mask = self._tensor(self._q), None
+        if workload.causal:
+            mask = self._tensor(np.triu(np.full((1, 1, workload.q_len, workload.kv_len), -np.inf, np.float16), 1))
+        self._outs = [
+            ggml(
+                "flash_attn_ext",
+                self._context,
+                q,
+                self._tensor(self._k),
+                self._tensor(self._v),
+                mask,
+                self._scale,
+                0,
+                0,
+            )
+            for _ in range(cold_copies(2 * self._k.nbytes) if workload.is_decode else 1)
+        ]
+        self._graph = ggml("new_graph", self._context)
+        for out in self._outs:
+            ggml("flash_attn_ext_set_prec", out, SUMS[sums])
+            ggml("build_forward_expand", self._graph, out)
+        self._calls = len(self._outs)
+        ggml("backend_alloc_ctx_tensors", self._context, ggml.backend)
+        for tensor, values in self._uploads:
+            ggml("backend_tensor_set", tensor, values.ctypes.data, 0, values.nbytes)
+
+    def _tensor(self, values: NDArray[Any]) -> int:
+        kind = _F32 if values.dtype == np.float32 else _F16
+        self._uploads.append((self._ggml("new_tensor_4d", self._context, kind, *reversed(values.shape)), values))
+        return self._uploads[-1][0]
+
+    def seconds(self) -> float:
+        begin = time.perf_counter()
+        if self._ggml("backend_graph_compute", self._ggml.backend, self._graph) != 0:
+            raise RuntimeError("ggml could not compute its graph")
+        return (time.perf_counter() - begin) / self._calls
+
+    def lengthen(self, seconds: float) -> None:
+        """Until the graph takes this long, so that submitting it counts for little."""
+        while self._calls < _MOST_CALLS and self.seconds() * self._calls < seconds:
+            for call in range(self._calls):
+                self._ggml("graph_add_node", self._graph, self._outs[call % len(self._outs)])
+            self._calls *= 2
+
+    def error(self) -> float:
+        """Of the first head's last row, as a share of its largest element."""
+        _, heads, length, dim = self._q.shape
+        row = np.empty(dim, np.float32)
+        self._ggml("backend_tensor_get", self._outs[0], row.ctypes.data, (length - 1) * heads * row.nbytes, row.nbytes)
+        k, v = (each[0, 0, : self._seen].astype(np.float64) for each in (self._k, self._v))
+        weights = np.exp(k @ self._q[0, 0, -1] * self._scale)
+        expected = weights @ v / weights.sum()
+        return float(np.abs(row - expected).max() / np.abs(expected).max())
+
+
+def version(folder: Path, path: str) -> str:
+    return str(_library(folder, path)("version").decode())
+
+
+@cache
+def _prepared(folder: Path, path: str, workload: Workload, sums: str) -> _Attention:
+    attention = _Attention(_library(folder, path), workload, sums)
+    attention.seconds()  # compiles the shaders
+    return attention
+
+
+def error(folder: Path, path: str, workload: Workload, sums: str) -> float:
+    return _prepared(folder, path, workload, sums).error()
+
+
+def sample(folder: Path, path: str, workload: Workload, sums: str, seconds: float) -> float:
+    attention = _prepared(folder, path, workload, sums)
+    attention.lengthen(seconds)
+    return min(attention.seconds() for _ in range(3))

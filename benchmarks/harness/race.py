@@ -1,0 +1,84 @@
+"""Times contenders in interleaved rounds, and checks that their results agree."""
+
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from harness.contenders import Contender, Step
+from harness.timers import Timer
+
+BACKWARD_FLOPS = 2.5  # times forward's
+
+# As shares of a result's largest element. These only tell that two contenders solve one problem, since the peer
+# errs too; `anyattn check` judges accuracy.
+_AGREEMENT = {torch.float32: 2e-4, torch.float16: 2.0**-7, torch.bfloat16: 2.0**-4}
+
+
+@dataclass
+class Entry:
+    """How one contender did in one pass."""
+
+    name: str
+    ours: bool
+    flops: float
+    bytes_read: int = 0  # where memory bounds the pass
+    seconds: list[float] = field(default_factory=list)  # one for each round
+    difference: float | None = None  # from the first contender's results
+    agrees: bool = True
+    failure: str | None = None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def spread(self) -> float:
+        """Half the rounds' range, as a share of their median."""
+        return (max(self.seconds) - min(self.seconds)) / 2 / self.median
+
+    @property
+    def rate(self) -> float:
+        return self.flops / self.median
+
+
+def race(contenders: Sequence[Contender], backward: bool, rounds: int, timer: Callable[[Step], Timer]) -> list[Entry]:
+    entries = [Entry(each.name, each.ours, each.flops * (BACKWARD_FLOPS if backward else 1)) for each in contenders]
+    running: list[tuple[Entry, Timer, Step]] = []  # a graph needs the tensors that its step holds
+    expected: Sequence[Tensor] = ()
+    for contender, entry in zip(contenders, entries, strict=True):
+        with warnings.catch_warnings(record=True) as warned:  # PyTorch says only in warnings why it has no kernel
+            try:
+                step = contender.prepare(backward)
+                results = step()
+                if entry is entries[0]:
+                    expected = results
+                elif expected and contender.comparable:
+                    entry.difference = _difference(expected, results)
+                    entry.agrees = entry.difference <= _AGREEMENT[expected[0].dtype]
+                running.append((entry, timer(step), step))
+            except Exception as error:
+                entry.failure = _reason(error, [str(warning.message) for warning in warned])
+    for number in range(rounds):
+        first = number % max(len(running), 1)  # each takes every place in turn, as clocks drift within a round
+        for entry, sample, _ in running[first:] + running[:first]:
+            entry.seconds.append(sample())
+    return entries
+
+
+def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
+    shares = []
+    for our, their in zip(ours, theirs, strict=True):
+        summed = their.float()
+        if their.shape != our.shape:  # the gradients of a peer that was given a copy of k and v for each query head
+            summed = summed.reshape(our.size(0), our.size(1), -1, *our.shape[2:]).sum(2)
+        shares.append((our - summed).abs().max() / summed.abs().max().clamp_min(1e-3))
+    return float(torch.stack(shares).max())
+
+
+def _reason(error: Exception, warned: list[str]) -> str:
+    causes = [text.partition(" (Triggered")[0] for text in warned if "because:" not in text and "disabled" not in text]
+    return " ".join(" ".join([f"{type(error).__name__}: {error}", *causes]).split())[:300]

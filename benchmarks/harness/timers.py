@@ -1,0 +1,65 @@
+"""A timer wraps a step that has run once already; each call of it gives one sample of the seconds per step."""
+
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from harness.contenders import Step
+
+Timer = Callable[[], float]
+
+_GRAPH_SECONDS = 2e-3
+_MOST_STEPS_IN_GRAPH = 32
+
+
+def host_timer(step: Step, sample_seconds: float) -> Timer:
+    def sample() -> float:
+        _wait_until_idle()
+        times: list[float] = []
+        end = time.perf_counter() + sample_seconds
+        while not times or time.perf_counter() < end:
+            begin = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - begin)
+        return sorted(times)[(len(times) - 1) // 2]  # of several steps, the first also wakes the threads
+
+    return sample
+
+
+def _wait_until_idle() -> None:
+    """A pool's threads spin for a while after their work, and would slow the next contender."""
+    nap = 0.005
+    for _ in range(100):
+        busy = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - busy < nap / 10:
+            return
+
+
+def graph_timer(step: Step, sample_seconds: float) -> Timer:
+    """Replays a CUDA graph, so that host time does not count. The current stream must not be the default one."""
+    estimate = _device_seconds(step, 1)
+    steps = 1
+    while steps < _MOST_STEPS_IN_GRAPH and steps * estimate < _GRAPH_SECONDS:
+        steps *= 2
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="relaxed")
+    try:
+        for _ in range(steps):
+            step()
+    finally:
+        graph.capture_end()
+    replays = math.ceil(sample_seconds / _device_seconds(graph.replay, 1))
+    return lambda: _device_seconds(graph.replay, replays) / (replays * steps)
+
+
+def _device_seconds(work: Callable[[], object], repeats: int) -> float:
+    begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    begin.record()
+    for _ in range(repeats):
+        work()
+    end.record()
+    end.synchronize()
+    return max(float(begin.elapsed_time(end)) / 1e3, 1e-6)

@@ -1,0 +1,43 @@
+"""Times what an eager call costs the host, beside PyTorch's, on a problem so small that the device keeps up."""
+
+from functools import partial
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import anyattn
+from harness.contenders import Attend, Contender, Step
+from harness.race import race
+from harness.session import Session, device_parser
+from harness.timers import host_timer
+from harness.workloads import Inputs, Workload
+
+ATTENDS: dict[str, Attend] = {
+    "anyattn": partial(anyattn.attention, causal=True),
+    "pytorch": partial(scaled_dot_product_attention, is_causal=True),
+}
+
+
+def prepare(attend: Attend, inputs: Inputs, mode: str, _backward: bool) -> Step:
+    operands = [tensor.detach().requires_grad_(mode != "forward") for tensor in (inputs.q, inputs.k, inputs.v)]
+    if mode == "both":
+        return lambda: torch.autograd.grad(attend(*operands), operands, inputs.d_out)
+    return lambda: (attend(*operands).detach(),) if mode == "recorded" else (attend(*operands),)
+
+
+def main() -> None:
+    session = Session(device_parser(__doc__).parse_args())
+    dtype = "bf16" if session.on_gpu else "f32"
+    inputs = Inputs.random(Workload("least", 1, 2, 2, 1, 1, 64, True), dtype, session.device)
+    for mode in ("forward", "recorded", "both"):  # recorded: forward, for autograd
+        field = [
+            Contender(name, partial(prepare, attend, inputs, mode), 0, ours=name != "pytorch")
+            for name, attend in ATTENDS.items()
+        ]
+        entries = race(field, False, session.arguments.rounds, partial(host_timer, sample_seconds=0.02))
+        session.record("host time", dtype, mode, entries)
+    session.finish(means=False)
+
+
+if __name__ == "__main__":
+    main()

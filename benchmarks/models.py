@@ -1,0 +1,90 @@
+"""Times whole transformers models with "anyattn" and "sdpa" attention. Weights are random, so nothing is downloaded.
+
+python benchmarks/models.py --device cpu whisper gpt2
+python benchmarks/models.py --device cuda llama
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import anyattn.transformers
+from harness.contenders import Contender, Step
+from harness.race import race
+from harness.session import Session, device_parser
+from harness.timers import host_timer
+from harness.workloads import DTYPES
+
+
+class Model(NamedTuple):
+    kind: str
+    sizes: dict[str, Any]
+    tokens: int | None  # of a training step; None for whisper's encoder, which only runs forward
+
+
+_WHISPER_TINY = {"d_model": 384, "encoder_layers": 4, "encoder_attention_heads": 6, "encoder_ffn_dim": 1536}
+_LLAMA_8B_LAYERS = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+MODELS = {
+    "whisper": Model("whisper", _WHISPER_TINY | {"decoder_layers": 0}, None),
+    "gpt2": Model("gpt2", {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}, 1024),  # so that results compare
+    "llama": Model("llama", _LLAMA_8B_LAYERS | {"num_hidden_layers": 2, "max_position_embeddings": 8192}, 8192),
+}
+
+
+def workload(model: Model, device: torch.device, dtype: torch.dtype) -> tuple[Any, Callable[[], torch.Tensor]]:
+    """The module, and one run of it, which gives its last hidden states or its embeddings' gradient."""
+    config = transformers.AutoConfig.for_model(model.kind, **model.sizes)
+    with device:
+        if model.tokens is None:
+            encoder = transformers.AutoModel.from_config(config, dtype=dtype).encoder.eval().requires_grad_(False)
+            features = torch.randn(1, config.num_mel_bins, 3000, dtype=dtype)
+            return encoder, lambda: encoder(features).last_hidden_state
+        module = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+        tokens = torch.randint(config.vocab_size, (1, model.tokens))
+
+    def train() -> Any:
+        module.zero_grad()
+        module(tokens, labels=tokens, use_cache=False).loss.backward()
+        return module.get_input_embeddings().weight.grad
+
+    return module, train
+
+
+def prepare(module: Any, run: Callable[[], torch.Tensor], attention: str, _backward: bool) -> Step:
+    def step() -> tuple[torch.Tensor]:
+        module.config._attn_implementation = attention
+        result = run()
+        if result.is_cuda:
+            torch.cuda.synchronize()
+        return (result,)
+
+    return step
+
+
+def main() -> None:
+    parser = device_parser(__doc__)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    arguments = parser.parse_args()
+    session = Session(arguments)
+    anyattn.transformers.register()
+    dtype = "bf16" if session.on_gpu else "f32"
+    for name in arguments.models:
+        module, run = workload(MODELS[name], session.device, DTYPES[dtype])
+        field = [
+            Contender(each, partial(prepare, module, run, each), 0, each != "sdpa") for each in ("anyattn", "sdpa")
+        ]
+        entries = race(field, False, arguments.rounds, partial(host_timer, sample_seconds=0.3))
+        session.record(name, dtype, "forward" if MODELS[name].tokens is None else "both", entries)
+    session.finish(means=False)
+
+
+if __name__ == "__main__":
+    main()
