@@ -1,0 +1,11 @@
+# Sourced by .ci/run and .ci/full.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+PATH="${ANYATTN_VENV:-$PWD/build/venv}/bin:$PATH"
+
+# Installs the Debian packages that are missing.
+apt_install() {
+  if dpkg --status "$@" >/dev/null 2>&1; then return; fi
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" >/dev/null
+}

@@ -1,0 +1,49 @@
+# Builds on macOS for arm64, and checks every device that the runner has. Hosted runners' virtual GPU lacks Apple
+# silicon's matrix units, so only a real Mac covers every kernel.
+name: macOS
+on: [push, pull_request, workflow_dispatch]
+permissions:
+  contents: read
+
+jobs:
+  # The checkout, with the compiler library from slangpy, whose wheel needs macOS 26.
+  checkout:
+    runs-on: macos-26
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python scripts/demo.py -DANYATTN_SHADERS=ON
+      - run: build/release/bin/anyattn check --device cpu
+      - run: build/release/bin/anyattn check --device metal
+      - run: cmake --build build/release --target metal_engine && build/release/bin/metal_engine
+      - run: build/release/bin/anyattn check --device webgpu --filter founding/,option/
+        if: ${{ !cancelled() }}
+
+  sdist:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run build --sdist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: sdist
+          path: dist/*.tar.gz
+
+  # The source distribution, which carries its shaders and so needs no Slang.
+  from-sdist:
+    needs: sdist
+    runs-on: macos-15
+    timeout-minutes: 60
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: sdist
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install anyattn-*.tar.gz
+      - run: anyattn devices
+      - run: anyattn check --device metal --filter founding/,option/,decode/

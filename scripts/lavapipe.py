@@ -1,0 +1,70 @@
+"""Runs a command with a software Vulkan device and the validation layer, which it first installs from conda-forge.
+
+Usage: lavapipe.py COMMAND...
+"""
+
+import os
+import platform
+import shutil
+import sys
+
+from workshop import ROOT, Build, Venv, require, run
+
+PACKAGES = (
+    "mesa-lavapipe=26.2.3",
+    "libvulkan-loader=1.4.357.0",
+    "vulkan-validation-layers=1.4.341.0",
+    "spirv-tools=2026.4",
+)
+FOLDER = ROOT / "build/lavapipe"
+IS_OFFERED = (sys.platform, platform.machine()) == ("linux", "x86_64")
+
+
+def install(venv: Venv, channel: str = "conda-forge") -> None:
+    receipt, cache = FOLDER / ".complete", ROOT / "build/lavapipe-cache"
+    if receipt.exists() and tuple(receipt.read_text().split()) == PACKAGES:
+        return
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    if shutil.which("micromamba"):
+        places = ("--root-prefix", str(cache), "--prefix", str(FOLDER), "--override-channels", "--channel", channel)
+        run("micromamba", "create", "--yes", "--quiet", *places, *PACKAGES)
+    else:
+        venv.install("py-rattler==0.30.0")
+        run(venv.python, "cmake/conda_install.py", channel, ",".join(PACKAGES), FOLDER, cache, "--dependencies")
+    shutil.rmtree(cache, ignore_errors=True)
+    receipt.write_text("\n".join(PACKAGES))
+
+
+def activate() -> None:
+    """For the commands that follow. The machine's own Vulkan devices stay in the list, ahead of this one."""
+    searched = {
+        "LD_LIBRARY_PATH": "lib",  # its LLVM needs a newer C++ library than the system may have
+        "VK_ADD_DRIVER_FILES": "share/vulkan/icd.d/lvp_icd.x86_64.json",
+        "VK_ADD_LAYER_PATH": "share/vulkan/explicit_layer.d",
+    }
+    for name, place in searched.items():
+        os.environ[name] = os.pathsep.join(filter(None, [str(FOLDER / place), os.environ.get(name)]))
+    os.environ["PATH"] += f"{os.pathsep}{FOLDER / 'bin'}"
+    os.environ.setdefault("ANYATTN_VULKAN_VALIDATION", "1")
+
+
+def set_up(build: Build, venv: Venv) -> None:
+    """Does nothing for a build that has no shaders, or that may not download."""
+    may_download = build.setting("ANYATTN_DOWNLOADS").upper() in ("ON", "TRUE", "YES", "1")
+    if IS_OFFERED and may_download and "vulkan" in build.backends():
+        require("install lavapipe", lambda: install(venv, build.setting("ANYATTN_CONDA_CHANNEL")))
+        activate()
+        # Otherwise its tests would all be skipped. With validation asked for, there is no device without the layer.
+        require("start Vulkan", lambda: "vulkan:0" in build.devices())
+
+
+def main() -> None:
+    if len(sys.argv) < 2 or not IS_OFFERED:
+        sys.exit(__doc__ if IS_OFFERED else "This script needs Linux on x86-64")
+    install(Venv())
+    activate()
+    os.execvp(sys.argv[1], sys.argv[1:])
+
+
+if __name__ == "__main__":
+    main()

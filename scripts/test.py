@@ -1,0 +1,43 @@
+"""Builds anyattn with its Python package and runs the tests."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import lavapipe
+from workshop import Build, Venv, require, require_all, run, usable_cores
+
+# Python cannot load an instrumented library, so these test the C++ code and the command.
+SANITIZED_PRESETS = ("asan", "tsan")
+
+
+def main() -> None:
+    parser = Build.parser(__doc__)
+    parser.add_argument("--slow", action="store_true", help="also run the tests that are marked slow")
+    arguments = parser.parse_args()
+    build, venv = Build(arguments), Venv()
+    sanitized = build.preset in SANITIZED_PRESETS
+
+    require("install nanobind", lambda: venv.install_requirements("build"))
+    require("configure", lambda: build.configure(venv, "ANYATTN_TESTS=ON", f"ANYATTN_PYTHON={not sanitized}"))
+    with ThreadPoolExecutor() as background:  # PyTorch is a long download
+        installation = background.submit(venv.install_requirements, "test")
+        require("compile", build.compile)
+        require("finish installing the tests' packages", installation.result)
+    if not sanitized:  # the sanitizers would report on the driver
+        lavapipe.set_up(build, venv)
+
+    os.environ["ANYATTN_CLI"] = str(build.command)
+    os.environ["PYTHONPATH"] = str(build.folder / "python")
+    ctest = ["--test-dir", str(build.folder), "--parallel", str(usable_cores()), "--no-tests=error"]
+    pytest = ["tests/cli" if sanitized else "tests", "-m", "" if arguments.slow else "not slow"]
+    build.report_backends()
+    require_all(
+        {
+            "CTest": lambda: run("ctest", "--output-on-failure", *ctest),
+            "pytest": lambda: run(venv.python, "-m", "pytest", "--quiet", *pytest),
+        }
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+anyattn_require_gtest()
+find_package(Threads REQUIRED)
+
+# anyattn_test_program(<name> <source>...) makes the GoogleTest program <name>_test.
+function(anyattn_test_program name)
+  add_executable(${name}_test ${ARGN})
+  target_link_libraries(${name}_test PRIVATE anyattn_testkit GTest::gtest_main Threads::Threads)
+  # The work is in the libraries, and optimising the assertions would double the time to compile them.
+  target_compile_options(${name}_test PRIVATE -O0)
+endfunction()
+
+anyattn_test_program(api
+  api/abi_test.cpp api/cache_test.cpp api/convert_test.cpp api/cpp_api_test.cpp api/growing_cache.cpp
+  api/memory_test.cpp api/merge_test.cpp api/options_test.cpp api/plan_test.cpp api/support.cpp api/threads_test.cpp
+  api/validation_test.cpp)
+add_test(NAME api COMMAND api_test)
+
+add_executable(c_abi_test api/c_abi_test.c)
+set_target_properties(c_abi_test PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_link_libraries(c_abi_test PRIVATE anyattn::anyattn)
+add_test(NAME c_abi COMMAND c_abi_test)
+
+# That these compile is their test. scripts/fuzz.py links the second.
+add_library(compiled_only OBJECT api/released_abi.c fuzz/tensor_file.cpp)
+target_link_libraries(compiled_only PRIVATE anyattn_testkit)
+
+anyattn_test_program(rules rules/dropout_test.cpp rules/paging_test.cpp rules/score_test.cpp rules/visibility_test.cpp)
+target_include_directories(rules_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
+add_test(NAME rules COMMAND rules_test)
+
+anyattn_test_program(kit kit/harness_test.cpp kit/reference_test.cpp)
+add_test(NAME kit COMMAND kit_test)
+
+add_subdirectory(shader)
+add_subdirectory(cpu)
+add_subdirectory(metal)
+add_subdirectory(robustness)
+add_subdirectory(webgpu)
+
+anyattn_test_program(conformance conformance_test.cpp)
+foreach(backend cpu cuda)
+  add_test(NAME conformance_${backend} COMMAND conformance_test --gtest_filter=Conformance.${backend})
+endforeach()
+
+if(TARGET anyattn_cuda)
+  add_subdirectory(cuda)
+endif()
+
+# Without a GPU it skips all its tests.
+set_tests_properties(conformance_cuda PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")

@@ -1,0 +1,54 @@
+// A run allocates nothing, so a plan's workspace is all the memory that it needs beyond its operands.
+#include <gtest/gtest.h>
+
+#include "testkit/harness/scene.hpp"
+#include "tests/api/support.hpp"
+
+namespace anyattn::tests {
+namespace {
+
+using testkit::Case;
+
+uint64_t workspace_bytes(const Device& device, Pass pass, const Case& spec) {
+  return Plan(device, pass, spec.options, testkit::Scene(spec).operands(nullptr)).workspace_bytes();
+}
+
+TEST(Memory, ALongF32HeadNeedsUnder100MB) {
+  for (const Device& device : Device::all()) {
+    for (const int threads : {1, 2, 16, 50, 128, 256, 4096, INT32_MAX}) {
+      const Case spec{.name = "", .sizes = {1, 1, 65536}, .options = {.threads = threads}};
+      EXPECT_LT(workspace_bytes(device, Pass::forward, spec) + workspace_bytes(device, Pass::backward, spec),
+                100'000'000U)
+          << device.name() << " with " << threads << " threads";
+    }
+  }
+}
+
+// One case for each option, and for each way to broadcast a mask or a bias.
+std::vector<Case> cases_with_options() {
+  std::vector<Case> cases = testkit::all_cases();
+  std::erase_if(cases, [](const Case& spec) {
+    return !spec.name.starts_with("option/") && !spec.name.starts_with("broadcast/") && !spec.name.starts_with("mix/");
+  });
+  return cases;
+}
+
+TEST(Memory, GrowsLinearlyWithEveryOption) {
+  for (const Device& device : Device::all()) {
+    // Shader back ends copy what outgrows a binding, so theirs grows in steps. The planner's own tests cover them.
+    if (device.name() != "cpu" && !device.name().starts_with("cuda")) continue;
+    for (Case spec : cases_with_options()) {
+      for (const Pass pass : {Pass::forward, Pass::backward}) {
+        if (pass == Pass::backward && !spec.has_backward()) continue;
+        // At these lengths even one byte for each tile of scores would show.
+        spec.sizes.q_len = spec.sizes.kv_len = 1 << 20;
+        const uint64_t shorter = workspace_bytes(device, pass, spec);
+        spec.sizes.q_len = spec.sizes.kv_len = 1 << 24;
+        EXPECT_LE(workspace_bytes(device, pass, spec), 17 * shorter) << device.name() << " " << describe(spec);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace anyattn::tests

@@ -1,0 +1,103 @@
+"""What `anyattn bench` counts and reports. How fast anything is has no place here."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+QUICK = ("bench", "--seconds", 0)
+
+
+def amount(row, name):
+    return row[f"{name}_per_second"] * row["seconds"]
+
+
+def test_workload_comes_from_the_shared_list(cli):
+    listed = json.loads((Path(__file__).parents[2] / "benchmarks/workloads.json").read_text())
+    name, *sizes = listed["small"][0]
+    rows = cli.json(*QUICK, name)["results"]
+    assert [(row["dtype"], row["pass"]) for row in rows] == [
+        (dtype, name) for dtype in ("f32", "f16", "bf16") for name in ("forward", "backward")
+    ]
+    for row in rows:
+        assert [row[field] for field in listed["fields"][1:]] == sizes
+        assert row["error"]["wrong"] == 0 < row["error"]["checked"]
+        assert 0 < row["error"]["share_of_allowance"] <= 1
+        assert row["seconds_with_transfers"] > 0
+    assert rows[1]["ratio_to_forward"] == pytest.approx(rows[1]["seconds"] / rows[0]["seconds"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "pairs"),
+    [
+        ("", 40 * 50),
+        ("--causal", sum(range(11, 51))),
+        ("--causal --q-offset 0 --layout bshd", sum(range(1, 41))),
+        ("--window-left 3 --window-right 0 --softcap 2 --dropout 0.1", 40 * 4),
+    ],
+)
+def test_counts_visible_pairs_and_checks_the_result(cli, flags, pairs):
+    shape = ("--shape", "2,4,40,16", "--kv-heads", 2, "--kv-len", 50)
+    forward, backward = cli.json(*QUICK, *shape, "--dtype", "f32", *flags.split())["results"]
+    assert amount(forward, "flops") == pytest.approx(4 * 2 * 4 * pairs * 16)
+    assert amount(backward, "flops") == pytest.approx(2.5 * amount(forward, "flops"))
+    assert forward["score_matrix_bytes"] == 2 * 4 * 40 * 50 * 4
+    assert forward["error"]["checked"] == 2 * 40 * (16 + 1)
+    assert backward["error"]["checked"] == (2 * 40 + 2 * 50) * 16
+
+
+def test_decode_is_forward_only_and_held_against_bandwidth(cli):
+    report = cli.json(*QUICK, "--shape", "1,2,1,16", "--kv-len", 300, "--dtype", "f16", "--device", "cpu")
+    (row,) = report["results"]
+    assert amount(row, "bytes") == pytest.approx(2 * 2 * (1 + 300) * 16 * 2)
+    assert row["share_of_peak"] == pytest.approx(row["bytes_per_second"] / report["peak_bytes_per_second"])
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--page-size 16", "--page-size 7 --layout bshd", "--page-size 1 --batch-invariant"]
+)
+def test_uneven_lengths_count_only_the_keys_in_use(cli, flags):
+    shape = ("--shape", "4,4,2,16", "--kv-heads", 2, "--kv-lengths", "20,300,9", "--causal")
+    (row,) = cli.json(*QUICK, *shape, "--dtype", "f32", "--device", "cpu", *flags.split())["results"]
+    keys = 20 + 300 + 9 + 9
+    assert (row["kv_len"], row["kv_lengths"]) == (300, [20, 300, 9, 9])
+    assert amount(row, "bytes") == pytest.approx((4 * 4 * 2 + 2 * keys) * 2 * 16 * 4)
+    assert amount(row, "flops") == pytest.approx(4 * 4 * (2 * keys - 4) * 16)
+    assert row["error"]["wrong"] == 0 < row["error"]["checked"]
+
+
+def test_pages_serve_forward_and_lengths_both_passes(cli):
+    def passes(*flags):
+        rows = cli.json(*QUICK, "--shape", "2,2,40,16", "--dtype", "f32", *flags)["results"]
+        return [(row["pass"], row["page_size"]) for row in rows]
+
+    assert passes("--page-size", 16) == [("forward", 16)]
+    assert passes("--kv-lengths", "33,5") == [("forward", None), ("backward", None)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--page-size 0", "--page-size is 0"),
+        ("--page-size 4 --pass backward", "a paged cache serves forward only"),
+        ("--kv-lengths 5,0", "--kv-lengths holds 0"),
+        ("--kv-lengths 5,5,5", "--kv-lengths has 3 numbers, but custom has batch 2"),
+    ],
+)
+def test_bad_cache_flags_are_refused(cli, flags, cause):
+    assert cause in cli.refusal(*QUICK, "--shape", "2,2,1,16", *flags.split())
+
+
+def test_parts_can_be_left_out(cli):
+    (row,) = cli.json(*QUICK, "tiny-64", "--dtype", "f16", "--pass", "backward", "--no-transfers")["results"]
+    assert (row["seconds_with_transfers"], row["ratio_to_forward"], row["error"]["wrong"]) == (None, None, 0)
+    title, columns, line, *_ = cli(*QUICK, "tiny-64", "--dtype", "bf16", "--no-error").stdout.splitlines()
+    assert ": " in title
+    assert columns.split()[-1] == "error"
+    assert [*line.split()[:3], line.split()[-1]] == ["tiny-64", "bf16", "forward", "-"]
+
+
+def test_fails_when_no_kernel_covers_the_problem(cli):
+    report = cli.json(*QUICK, "tiny-64", "--dtype", "f32", "--block-q", 7, status=2)
+    assert (report["results"], len(report["skipped"])) == ([], 2)
+    assert "block_q" in report["skipped"][0]["reason"]

@@ -1,0 +1,59 @@
+import os
+import pty
+import subprocess
+
+import pytest
+
+
+def test_devices(cli):
+    report = cli.json("devices")
+    cpu = report["devices"][0]
+    assert cpu["name"] == "cpu"
+    assert ", ".join(cpu["kernels"]) in cli("devices").stdout
+    assert all(backend["reason"] for backend in report["unavailable"])
+    assert cli("--version").stdout.strip() == report["version"]
+
+
+@pytest.mark.parametrize("command", ["devices", "run", "check", "bench"])
+def test_help(cli, command):
+    assert command in cli("--help").stdout
+    assert "--json" in cli(command, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "SUBCOMMAND"),
+        ("bench --fast", "--fast"),
+        ("bench huge", "no workload is named huge; there are"),
+        ("bench --dtype f32,f64", '--dtype: "f64" is not one of f32, f16, bf16'),
+        ("bench --scale 0,5", "--scale"),
+        ("bench --window-left 1.5", '--window-left: "1.5" is not a whole number'),
+        ("bench --causal=false", "causal"),
+        ("bench --shape 1,2,3", "needs 4"),
+        ("bench --shape 1,0,3,4", "at least 1"),
+        ("bench --kv-len 5", "need --shape"),
+        ("bench --shape 1,3,4,8 --kv-heads 2", "does not divide"),
+    ],
+)
+def test_refuses(cli, arguments, cause):
+    assert cause in cli.refusal(*arguments.split())
+
+
+def test_errors_are_escaped_in_json_and_on_the_terminal(cli):
+    name = os.fsdecode(b'a"\x1b[2J\xff\xc2\x9b\xc3\xa9')
+    assert 'a"\x1b[2J\ufffd\x9bé' in cli.json("bench", "--device", name, status=3)["error"]
+    assert r'a"\x1b[2J\xff\xc2\x9bé' in cli("bench", "--device", name, status=3).stderr
+
+
+def test_progress_shows_only_on_a_terminal(cli):
+    arguments = ["bench", "tiny-64", "--dtype", "f32", "--seconds", "0"]
+    assert cli(*arguments).stderr == ""
+    reader, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    subprocess.run([cli.binary, *arguments], stdout=subprocess.DEVNULL, stderr=terminal, env=environment, check=True)
+    shown = os.read(reader, 4096)
+    os.close(reader)
+    os.close(terminal)
+    assert shown.startswith(b"[0/1] tiny-64 f32")
+    assert shown.endswith(b"\r\x1b[K")

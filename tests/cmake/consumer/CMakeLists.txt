@@ -1,0 +1,10 @@
+# Another project, in C alone or in C++, that uses an installed anyattn or a checkout.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES ${LANGUAGE})
+if(CHECKOUT)
+  add_subdirectory(${CHECKOUT} anyattn)
+else()
+  find_package(anyattn 0.1 REQUIRED)
+endif()
+add_executable(consumer ${SOURCE})
+target_link_libraries(consumer PRIVATE anyattn::anyattn)

@@ -1,0 +1,92 @@
+"""Each way to pip install, into a new environment outside the checkout. They build the commit, without CUDA."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+# Equal scores give the mean of the values.
+SCRIPT = """
+import numpy as np, anyattn
+v = np.arange(4, dtype=np.float32).reshape(1, 1, 4, 1)
+for device in anyattn.devices():
+    assert abs(anyattn.attention(0 * v, v, v, device=device) - 1.5).max() < 1e-5
+print(anyattn.__file__)
+"""
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        self.bin = folder / "venv/bin"
+        self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        (folder / "tmp").mkdir()
+        self.variables |= {"TMPDIR": str(folder / "tmp"), "CMAKE_ARGS": "-DANYATTN_CUDA=OFF"}
+        if shutil.which("ccache"):  # with the build folder in the source, the three builds have the same relative paths
+            self.variables |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "SKBUILD_BUILD_DIR": "build"}
+            self.variables |= {"CCACHE_BASEDIR": str(folder), "CCACHE_NOHASHDIR": "1"}
+        self.run(sys.executable, "-m", "venv", "venv")
+
+    def run(self, *command):
+        return subprocess.check_output(command, cwd=self.folder, env=self.variables, text=True)
+
+    def pip(self, *arguments, setting=""):
+        self.variables["CMAKE_ARGS"] = f"-DANYATTN_CUDA=OFF {setting}"
+        self.run(self.bin / "pip", *arguments)
+
+    def clone(self):
+        self.run("git", "clone", "--quiet", ROOT, "source")
+        return self.folder / "source"
+
+    def expect_attention(self):
+        """Gives the reasons why back ends are unavailable."""
+        shutil.rmtree(self.folder / "source", ignore_errors=True)
+        assert self.run(self.bin / "python", "-c", SCRIPT).startswith(str(self.folder / "venv"))
+        self.run(self.bin / "anyattn", "check", "--device", "cpu", "--shape", "1,2,70,32", "--causal")
+        unavailable = json.loads(self.run(self.bin / "anyattn", "devices", "--json"))["unavailable"]
+        return {backend["backend"]: backend["reason"] for backend in unavailable}
+
+
+@pytest.fixture
+def environment(tmp_path):
+    return Environment(tmp_path)
+
+
+def assert_has_shaders(reasons):
+    """Only a driver may be missing."""
+    for backend in ("vulkan", "webgpu"):
+        assert "this build has no" not in reasons.get(backend, "")
+        assert "wgpu-native did not load" not in reasons.get(backend, "")
+
+
+def test_wheel(environment):
+    environment.pip("wheel", "--no-deps", environment.clone())
+    (wheel,) = environment.folder.glob("*.whl")
+    assert "-cp310-abi3-" in wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        assert [name for name in archive.namelist() if bytes(environment.folder) in archive.read(name)] == []
+        assert any("anyattn-licenses/wgpu-native/" in name for name in archive.namelist())
+    environment.pip("install", wheel)
+    assert_has_shaders(environment.expect_attention())
+
+
+def test_sdist_without_a_conda_client(environment):
+    source = environment.clone()
+    make = "from scikit_build_core.build import build_sdist; import os; os.chdir('source'); build_sdist('dist')"
+    environment.run(sys.executable, "-c", make)
+    (sdist,) = source.glob("dist/*.tar.gz")
+    environment.pip("install", sdist, setting="-DANYATTN_MICROMAMBA=OFF")
+    assert_has_shaders(environment.expect_attention())
+
+
+def test_git_url_without_shaders(environment):
+    environment.pip("install", f"git+{ROOT.as_uri()}", setting="-DANYATTN_SHADERS=OFF")
+    assert "this build has no" in environment.expect_attention()["vulkan"]

@@ -1,0 +1,11 @@
+# These reach inside the back end, so they link its objects and not the library.
+add_executable(cpu_test
+  machine_test.cpp pool_test.cpp routines_test.cpp run_test.cpp scratch_cache_test.cpp work_test.cpp)
+target_link_libraries(cpu_test PRIVATE anyattn_cpu anyattn_core GTest::gtest_main)
+target_compile_options(cpu_test PRIVATE -O0)
+add_test(NAME cpu COMMAND cpu_test)
+
+# For scripts/emulate.py.
+add_executable(conformance_sample conformance_sample.cpp)
+target_link_libraries(conformance_sample PRIVATE anyattn_testkit)
+target_compile_options(conformance_sample PRIVATE -O0)

@@ -1,0 +1,122 @@
+// The arithmetic of each instruction set, more closely than the conformance allowance can see it.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <numeric>
+#include <vector>
+
+#include "cpu/float_mode.hpp"
+#include "cpu/targets.hpp"
+
+namespace anyattn::cpu {
+namespace {
+
+constexpr int kCount = 1 << 16;
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+class EachTarget : public testing::TestWithParam<Target> {
+ protected:
+  static const Routines& routines() { return *GetParam().routines; }
+
+  // The weights of one row, whose greatest score must be 0.
+  static std::vector<float> exp_of(std::vector<float> scores) {
+    const int count = static_cast<int>(scores.size());
+    scores.resize(round_up(count, kCacheLineFloats), kHidden);
+    std::array<float, kCacheLineFloats> maximum{kHidden};
+    std::array<float, kCacheLineFloats> sum{};
+    std::array<float, kCacheLineFloats> out{};
+    routines().advance_softmax({{scores.data(), 0}, 1, count, 1}, {maximum.data(), sum.data(), {out.data(), 0}, 1});
+    return scores;
+  }
+
+  static std::vector<float> tanh_of(std::vector<float> scores) {
+    const int count = static_cast<int>(scores.size());
+    scores.resize(round_up(count, kCacheLineFloats));
+    std::vector<float> values(scores.size());
+    routines().softcap(scores.data(), count, 1, 1, values.data());
+    return values;
+  }
+
+  static Matrix row_of(std::vector<uint16_t>& bits, DType dtype) {
+    return {reinterpret_cast<std::byte*>(bits.data()), dtype, 1, kCount, 0, 1};
+  }
+
+ private:
+  FloatMode mode_;
+};
+
+bool same(float first, float second) {
+  return std::bit_cast<uint32_t>(first) == std::bit_cast<uint32_t>(second) || (std::isnan(first) && std::isnan(second));
+}
+
+// Rounding the argument's product with log2(e) costs an error in proportion to it.
+TEST_P(EachTarget, ExpIsAccurateToF32) {
+  std::vector<float> arguments(kCount);
+  for (int index = 0; index < kCount; ++index) arguments[index] = -86 * std::pow(1.0F * index / kCount, 3.0F);
+  const std::vector<float> values = exp_of(arguments);
+  for (int index = 0; index < kCount; ++index) {
+    const double x = arguments[index];
+    ASSERT_NEAR(values[index] / std::exp(x), 1, 0x1p-22 - 0x1p-23 * x) << x;
+  }
+}
+
+TEST_P(EachTarget, ExpIsExactAtItsEndsAndKeepsNan) {
+  const std::vector<float> values = exp_of({0, -89, -1e4, std::numeric_limits<float>::lowest(), kHidden});
+  EXPECT_EQ(std::vector(values.begin(), values.begin() + 5), (std::vector<float>{1, 0, 0, 0, 0}));
+  EXPECT_TRUE(std::isnan(exp_of({0, kNan})[1]));
+  EXPECT_TRUE(std::isnan(exp_of({0, std::bit_cast<float>(UINT32_MAX)})[1]));
+}
+
+TEST_P(EachTarget, TanhIsAccurateRelativeToItsValue) {
+  std::vector<float> arguments(kCount);
+  for (int index = 0; index < kCount; ++index) {
+    arguments[index] = (index % 2 == 0 ? 1 : -1) * std::exp2(40.0F * index / kCount - 30);
+  }
+  const std::vector<float> values = tanh_of(arguments);
+  for (int index = 0; index < kCount; ++index) {
+    const double x = arguments[index];
+    ASSERT_NEAR(values[index] / std::tanh(x), 1, 0x1p-21) << x;
+  }
+  const std::vector<float> ends = tanh_of({0, kHidden, kNan});
+  EXPECT_TRUE(same(ends[0], 0) && same(ends[1], -1) && same(ends[2], kNan));
+}
+
+TEST_P(EachTarget, LoadsEvery16BitValueExactly) {
+  std::vector<uint16_t> bits(kCount);
+  std::iota(bits.begin(), bits.end(), 0);
+  std::vector<float> values(kCount);
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    routines().load(row_of(bits, dtype), {values.data(), 0});
+    for (int index = 0; index < kCount; ++index) {
+      ASSERT_TRUE(same(values[index], core::load_float(bits.data(), dtype, index))) << name_of(dtype) << " " << index;
+    }
+  }
+}
+
+TEST_P(EachTarget, StoresRoundToNearestEvenAndOverflowToInfinity) {
+  std::vector<float> values(kCount);
+  std::vector<uint16_t> bits(kCount);
+  // The lower halves that lie on and beside the ties of both dtypes.
+  for (const uint32_t lower : {0U, 0x0fffU, 0x1000U, 0x3000U, 0x7fffU, 0x8000U, 0x8001U, 0xf000U, 0xffffU}) {
+    for (uint32_t upper = 0; upper < kCount; ++upper) values[upper] = std::bit_cast<float>(upper << 16U | lower);
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      routines().store({values.data(), 0}, kUnscaled, row_of(bits, dtype));
+      for (int index = 0; index < kCount; ++index) {
+        if (std::fpclassify(values[index]) == FP_SUBNORMAL) continue;  // flushed
+        uint16_t expected = 0;
+        core::store_float(&expected, dtype, 0, values[index]);
+        if (same(core::load_float(bits.data(), dtype, index), core::load_float(&expected, dtype, 0))) continue;
+        FAIL() << values[index] << " became " << name_of(dtype) << " bits " << bits[index] << ", not " << expected;
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, EachTarget, testing::ValuesIn(supported_targets()),
+                         [](const auto& test) { return test.param.name; });
+
+}  // namespace
+}  // namespace anyattn::cpu

@@ -1,0 +1,132 @@
+// What a run promises beside its values, which the conformance cases check.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cfenv>
+#include <cmath>
+#include <cstdlib>
+#include <new>
+#include <vector>
+
+#include "core/plan.hpp"
+#include "cpu/backend.hpp"
+
+namespace {
+
+std::atomic<int> allocations = 0;
+
+}  // namespace
+
+// NOLINTBEGIN(misc-new-delete-overloads, readability-inconsistent-declaration-parameter-name)
+void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
+  ++allocations;
+  return std::malloc(bytes);
+}
+void* operator new(size_t bytes) { return operator new(bytes, std::nothrow); }
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+// NOLINTEND(misc-new-delete-overloads, readability-inconsistent-declaration-parameter-name)
+
+namespace anyattn::cpu {
+namespace {
+
+using core::Operand;
+
+// Both passes over one causal head, long enough for threads to divide its keys.
+class Step {
+ public:
+  explicit Step(int threads) {
+    set_num_threads(threads);
+    anyattn_options options{};
+    options.causal = 1;
+    options.block_q = 32;
+    options.block_kv = 64;
+    using enum Operand;
+    for (const Operand operand : {q, k, v, out, lse, d_out, dq, dk, dv}) add(operand, operand == lse ? 1 : kDim);
+    forward_.emplace(devices().front(), core::Pass::forward, options, operands_);
+    backward_.emplace(devices().front(), core::Pass::backward, options, operands_);
+    workspace_.resize(std::max(forward_->executable().workspace_bytes, backward_->executable().workspace_bytes));
+  }
+
+  Step(const Step&) = delete;
+  Step& operator=(const Step&) = delete;
+  ~Step() { set_num_threads(0); }
+
+  void run() {
+    anyattn_launch launch{};
+    launch.workspace = workspace_.data();
+    launch.workspace_bytes = workspace_.size();
+    forward_->run(operands_, launch);
+    backward_->run(operands_, launch);
+  }
+
+  [[nodiscard]] auto values() const { return values_.values; }
+
+ private:
+  static constexpr int64_t kLength = 500;
+  static constexpr int64_t kDim = 24;
+
+  void add(Operand operand, int64_t columns) {
+    std::vector<float>& values = values_[operand];
+    values.resize(kLength * columns);
+    for (size_t index = 0; index < values.size(); ++index) values[index] = 4 * std::sin(index * index + int(operand));
+    operands_.*core::traits_of(operand).field = {
+        values.data(), 0, ANYATTN_F32, operand == Operand::lse ? 3 : 4, {1, 1, kLength, columns}, {0, 0, columns, 1}};
+  }
+
+  core::PerOperand<std::vector<float>> values_;
+  anyattn_operands operands_{};
+  std::optional<core::Plan> forward_;
+  std::optional<core::Plan> backward_;
+  std::vector<std::byte> workspace_;
+};
+
+auto results_with(int threads) {
+  Step step(threads);
+  step.run();
+  return step.values();
+}
+
+TEST(Run, GivesTheSameBitsWithAnyNumberOfThreads) {
+  const auto alone = results_with(1);
+  for (const int threads : {2, 3, 8, 8, 8}) EXPECT_TRUE(results_with(threads) == alone) << threads;
+}
+
+TEST(Run, WorksAfterThePoolShrinksOrGrows) {
+  const auto expected = results_with(1);
+  for (const int threads : {1, 16}) {
+    Step step(4);
+    set_num_threads(threads);
+    step.run();
+    EXPECT_TRUE(step.values() == expected) << threads;
+  }
+}
+
+TEST(Run, AllocatesNothing) {
+  const int at_start = allocations;
+  Step step(4);
+  const int planned = allocations;
+  step.run();
+  EXPECT_EQ(allocations, planned);
+  EXPECT_GT(planned, at_start);
+}
+
+TEST(Run, NeitherFollowsNorChangesTheCallersFloatingPointModes) {
+  const auto expected = results_with(2);
+  Step step(2);
+  std::fesetround(FE_UPWARD);
+  std::feclearexcept(FE_ALL_EXCEPT);
+  step.run();
+  const int raised = std::fetestexcept(FE_ALL_EXCEPT);
+  const volatile float smallest_normal = 0x1p-126F;
+  const volatile float rounded_subnormal = smallest_normal * 0x1p-30F;
+  std::fesetround(FE_TONEAREST);
+  EXPECT_EQ(raised, 0);
+  EXPECT_EQ(rounded_subnormal, 0x1p-149F);
+  EXPECT_TRUE(step.values() == expected);
+}
+
+}  // namespace
+}  // namespace anyattn::cpu

@@ -1,0 +1,136 @@
+// The products follow the visible pairs, however long the sequence. They are counted, since a test cannot trust a
+// clock.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <vector>
+
+#include "cpu/pass.hpp"
+#include "cpu/targets.hpp"
+
+namespace anyattn::cpu {
+namespace {
+
+constexpr int64_t kDim = 16;
+constexpr int kDocument = 384;
+// For the pairs that share a strip with visible ones.
+constexpr double kEdges = 1.2;
+
+int64_t multiply_adds = 0;
+
+void count_product(const Product& product) {
+  multiply_adds += int64_t{product.shape.rows} * product.shape.columns * product.shape.depth;
+  kBaselineRoutines.multiplier.multiply(product);
+}
+
+// One head of zeros, on one thread.
+class Head {
+ public:
+  explicit Head(int rows) : length(rows) {
+    using enum Operand;
+    for (const Operand operand : {q, k, v, out, d_out, dq, dk, dv}) {
+      set(operand, ANYATTN_F32, {1, 1, length, kDim}, std::vector<float>(length * kDim));
+    }
+    set(lse, ANYATTN_F32, {1, 1, length}, std::vector<float>(length));
+  }
+
+  template <class Element>
+  void set(Operand operand, int32_t dtype, const std::vector<int64_t>& shape, const std::vector<Element>& values) {
+    const auto bytes = std::as_bytes(std::span(values));
+    memory_[operand].assign(bytes.begin(), bytes.end());
+    anyattn_tensor& tensor = operands_.*core::traits_of(operand).field = {};
+    tensor.dtype = dtype;
+    tensor.rank = static_cast<int32_t>(shape.size());
+    int64_t stride = 1;
+    for (int axis = tensor.rank - 1; axis >= 0; stride *= shape[axis--]) {
+      tensor.shape[axis] = shape[axis];
+      tensor.strides[axis] = stride;
+    }
+  }
+
+  // The pairs that the pass multiplies.
+  double pairs(core::Pass pass) {
+    const core::Problem problem = core::Problem::validated(pass, options, operands_);
+    Routines counting = kBaselineRoutines;
+    counting.multiplier.multiply = count_product;
+    const Setup setup = choose_setup(problem, counting, 1);
+    const bool forward = pass == core::Pass::forward;
+    const auto prepared = forward ? prepare_forward(setup) : prepare_backward(setup);
+    std::vector<std::byte> workspace(prepared->workspace_bytes);
+    core::Buffers buffers;
+    for (const core::OperandTraits& traits : core::kOperands)
+      buffers[traits.operand] = {memory_[traits.operand].data()};
+    multiply_adds = 0;
+    prepared->run(buffers, {.workspace = {workspace.data()}});
+    return static_cast<double>(multiply_adds) / kDim / (forward ? 2 : 5);
+  }
+
+  const int length;
+  anyattn_options options{};
+
+ private:
+  anyattn_operands operands_{};
+  core::PerOperand<std::vector<std::byte>> memory_;
+};
+
+// `hide` sets an option, and gives the pairs that it leaves visible.
+void expect_work_to_follow(int length, const std::function<double(Head&)>& hide) {
+  Head head(length);
+  const double visible = hide(head);
+  for (const core::Pass pass : {core::Pass::forward, core::Pass::backward}) {
+    const double multiplied = head.pairs(pass);
+    EXPECT_GE(multiplied, visible) << length;
+    EXPECT_LE(multiplied, kEdges * visible) << length;
+  }
+}
+
+void expect_linear_work(const std::function<double(Head&)>& hide) {
+  for (const int length : {2 * kDocument, 20 * kDocument}) expect_work_to_follow(length, hide);
+}
+
+TEST(Work, StopsAtTheCausalDiagonal) {
+  expect_work_to_follow(1000, [](Head& head) {
+    head.options.causal = 1;
+    return head.length * (head.length + 1) / 2;
+  });
+}
+
+TEST(Work, IsLinearWithAWindow) {
+  expect_linear_work([](Head& head) {
+    head.options.causal = head.options.has_window_left = 1;
+    head.options.window_left = kDocument - 1;
+    return head.length * kDocument - kDocument * (kDocument - 1) / 2;
+  });
+}
+
+TEST(Work, IsLinearInACacheThatIsMostlyEmpty) {
+  expect_linear_work([](Head& head) {
+    head.set(Operand::kv_lengths, ANYATTN_I32, {1}, std::vector{100});
+    return head.length * 100;
+  });
+}
+
+TEST(Work, IsLinearWithPaddingAtMinusInfinity) {
+  expect_linear_work([](Head& head) {
+    std::vector<float> bias(head.length, -INFINITY);
+    std::fill_n(bias.end() - 200, 200, 0.0F);
+    head.set(Operand::bias, ANYATTN_F32, {head.length}, bias);
+    return head.length * 200;
+  });
+}
+
+TEST(Work, IsLinearWithADocumentMask) {
+  expect_linear_work([](Head& head) {
+    std::vector<uint8_t> mask(head.length * head.length);
+    for (int row = 0; row < head.length; ++row) {
+      std::fill_n(&mask[row * head.length + row / kDocument * kDocument], kDocument, uint8_t{1});
+    }
+    head.set(Operand::mask, ANYATTN_BOOL, {head.length, head.length}, mask);
+    return head.length * kDocument;
+  });
+}
+
+}  // namespace
+}  // namespace anyattn::cpu

@@ -1,0 +1,13 @@
+find_package(CUDAToolkit REQUIRED)
+
+anyattn_test_program(cuda_streams streams_test.cpp ../api/growing_cache.cpp ../api/support.cpp)
+target_link_libraries(cuda_streams_test PRIVATE CUDA::cudart_static)
+
+set(library ${PROJECT_SOURCE_DIR}/src/cuda)
+anyattn_test_program(cuda_tiles tiles_test.cpp ${library}/host/runtime.cpp ${library}/sm90/tensor_map.cpp)
+target_link_libraries(cuda_tiles_test PRIVATE anyattn_tile_kernels anyattn_core CUDA::cudart_static)
+
+foreach(name cuda_streams cuda_tiles)
+  add_test(NAME ${name} COMMAND ${name}_test)
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
+endforeach()

@@ -1,0 +1,77 @@
+# Runs the Metal driver and the shipped MSL on Linux, in a second copy of the library that has a mock of Metal under it.
+# Tests whose names begin with DISABLED_ are slow, and left to .ci/full.
+find_program(ANYATTN_CLANG clang++)
+if(NOT TARGET anyattn_shader OR NOT CMAKE_SYSTEM MATCHES "^Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64
+   OR CMAKE_CXX_FLAGS MATCHES sanitize) # the sanitizers cannot follow the mock from stack to stack
+  return()
+endif()
+if(ANYATTN_CLANG)
+  anyattn_find_metal_cpp()
+endif()
+if(NOT TARGET anyattn_dep::metal_cpp)
+  add_test(NAME metal COMMAND ${CMAKE_COMMAND} -E echo "Skipped for want of clang++ or metal-cpp")
+  set_tests_properties(metal PROPERTIES SKIP_REGULAR_EXPRESSION Skipped)
+  return()
+endif()
+
+set(aliases ${CMAKE_CURRENT_BINARY_DIR}/include)
+foreach(header CoreFoundation/CoreFoundation.h IOSurface/IOSurfaceRef.h TargetConditionals.h dispatch/dispatch.h mach/mach.h
+               objc/message.h objc/runtime.h)
+  file(CONFIGURE OUTPUT ${aliases}/${header} CONTENT "#include \"${CMAKE_CURRENT_SOURCE_DIR}/apple/sdk.h\"\n")
+endforeach()
+foreach(header metal_atomic metal_math metal_simdgroup_matrix metal_texture)
+  file(CONFIGURE OUTPUT ${aliases}/${header} CONTENT "#include <metal_stdlib>\n")
+endforeach()
+
+get_target_property(metal_cpp anyattn_dep::metal_cpp INTERFACE_INCLUDE_DIRECTORIES)
+set(clang_flags -std=c++20 -fblocks -DMETALCPP_SYMBOL_VISIBILITY_HIDDEN -I${PROJECT_SOURCE_DIR}/include
+  -I${PROJECT_SOURCE_DIR}/src -isystem${metal_cpp} -isystem${aliases})
+list(JOIN clang_flags "\n" lines)
+file(CONFIGURE OUTPUT compile_flags.txt CONTENT "${lines}\n") # for clang-tidy
+
+# metal-cpp is written with blocks, which only clang has. Its headers are long, so the sources are compiled as one.
+function(anyattn_compile_with_clang object)
+  list(TRANSFORM ARGN REPLACE ".+" "#include \"\\0\"\n" OUTPUT_VARIABLE lines)
+  list(JOIN lines "" lines)
+  file(CONFIGURE OUTPUT ${object}.cpp CONTENT "${lines}")
+  add_custom_command(OUTPUT ${object} DEPENDS ${ARGN} DEPFILE ${object}.d VERBATIM
+    COMMAND ${ANYATTN_CLANG} ${clang_flags} -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections
+      -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${ANYATTN_WERROR}>:-Werror>
+      -MD -MF ${object}.d -c ${object}.cpp -o ${CMAKE_CURRENT_BINARY_DIR}/${object})
+endfunction()
+
+set(driver metal_cpp.cpp adapters.cpp driver.cpp pipelines.cpp)
+list(TRANSFORM driver PREPEND ${PROJECT_SOURCE_DIR}/src/drivers/metal/)
+anyattn_compile_with_clang(driver.o ${driver})
+
+# It has the library's own objects, but for the list of back ends, Metal's entry points, and programs that lack MSL.
+add_library(anyattn_on_mock SHARED
+  mock/commands.cpp mock/compiler.cpp mock/device.cpp mock/objc.cpp mock/pipelines.cpp mock/threads.cpp
+  ${PROJECT_SOURCE_DIR}/src/api/backends.cpp ${PROJECT_SOURCE_DIR}/src/api/metal.cpp
+  ${PROJECT_SOURCE_DIR}/src/api/self_test.cpp driver.o)
+target_link_libraries(anyattn_on_mock PRIVATE anyattn_core anyattn_cpu anyattn_msl_programs ${CMAKE_DL_LIBS}
+  "$<FILTER:$<TARGET_OBJECTS:anyattn>,EXCLUDE,/(backends|metal|vulkan|webgpu)\\.cpp\\.o$>"
+  "$<FILTER:$<TARGET_OBJECTS:anyattn_shader>,EXCLUDE,/programs\\.cpp\\.o$>")
+add_dependencies(anyattn_on_mock anyattn)
+target_include_directories(anyattn_on_mock PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(anyattn_on_mock PRIVATE ANYATTN_WITH_METAL ANYATTN_MSL_COMPILER="${ANYATTN_CLANG}"
+  ANYATTN_MSL_STAND_IN="${CMAKE_CURRENT_SOURCE_DIR}/msl" ANYATTN_MSL_CACHE="${CMAKE_CURRENT_BINARY_DIR}")
+target_compile_options(anyattn_on_mock PRIVATE -O0)
+set_source_files_properties(mock/threads.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_target_properties(anyattn_on_mock PROPERTIES CXX_VISIBILITY_PRESET default)
+target_link_options(anyattn_on_mock PRIVATE LINKER:--gc-sections LINKER:--no-undefined)
+
+# The copy is linked first, so the test kit's calls go to it.
+add_executable(metal_test metal_test.cpp ../api/support.cpp ../sample.cpp)
+target_link_libraries(metal_test PRIVATE anyattn_on_mock anyattn_msl_programs anyattn_testkit GTest::gmock_main)
+target_include_directories(metal_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(metal_test PRIVATE -O0)
+add_test(NAME metal COMMAND metal_test)
+
+anyattn_compile_with_clang(example.o ${PROJECT_SOURCE_DIR}/examples/metal_engine.cpp)
+add_executable(metal_engine_on_mock example.o)
+set_target_properties(metal_engine_on_mock PROPERTIES LINKER_LANGUAGE CXX)
+target_link_libraries(metal_engine_on_mock PRIVATE anyattn_on_mock)
+target_link_options(metal_engine_on_mock PRIVATE LINKER:--gc-sections)
+add_test(NAME example.metal_engine_on_mock COMMAND metal_engine_on_mock)
+set_tests_properties(example.metal_engine_on_mock PROPERTIES DEPENDS metal) # which has compiled its kernels by then

@@ -1,0 +1,75 @@
+// Enough of the Objective-C runtime for metal-cpp's messages to reach C++ functions. It ends the process on a breach of
+// Cocoa's rules: a message to a freed object, a selector that the receiver lacks, an autorelease with no pool.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+namespace anyattn::mock {
+
+[[noreturn]] void violate(const std::string& rule);
+
+inline void require(bool holds, const char* rule) {
+  if (!holds) violate(rule);
+}
+
+struct Selector {
+  void (*method)() = nullptr;  // first, for objc_msgSend jumps through it
+  std::string name;
+};
+
+struct Body {
+  Body() = default;
+  Body(const Body&) = delete;
+  Body& operator=(const Body&) = delete;
+  virtual ~Body() = default;
+};
+
+// What an `id` points to. It outlives its body, so that a late message is noticed.
+struct Object {
+  std::unique_ptr<Body> body;
+  std::atomic<int> references = 1;
+
+  template <class Kind>
+  [[nodiscard]] Kind& as() const {
+    require(body != nullptr, "a message went to an object that was freed");
+    auto* kind = dynamic_cast<Kind*>(body.get());
+    require(kind != nullptr, "a message went to an object of the wrong class");
+    return *kind;
+  }
+};
+
+// With one reference, which is the caller's.
+Object* adopt(std::unique_ptr<Body> body);
+
+template <class Kind, class... Arguments>
+Object* make(Arguments&&... arguments) {
+  return adopt(std::make_unique<Kind>(std::forward<Arguments>(arguments)...));
+}
+
+Object* autoreleased(Object* object);
+
+using Strong = std::shared_ptr<Object>;
+Strong retained(Object* object);
+
+Selector* selector(const char* name);
+
+// `method` is a lambda without captures, of the receiver, the selector and the arguments.
+template <class Method>
+void define(const char* name, Method method) {
+  selector(name)->method = reinterpret_cast<void (*)()>(+method);
+}
+
+// A message to this class's `alloc` gives what `allocate` makes.
+void define_class(const char* name, Object* (*allocate)());
+
+// Foundation.
+Object* new_string(std::string text);
+const std::string& text_of(const Object* string);
+Object* new_error(long code, std::string description);
+Object* new_array(Strong element);
+
+}  // namespace anyattn::mock

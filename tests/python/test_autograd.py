@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+import anyattn
+from reference import assert_gradients, assert_near, assert_out, exact, leaves, operands
+
+
+def test_a_loss_on_lse_alone(device):
+    q, k, v = leaves(*operands(device))
+    lse = anyattn.attention(q, k, v, return_lse=True)[1]
+    assert not torch.autograd.grad(lse.mean(), v, retain_graph=True)[0].any()
+    assert_gradients([lse], [exact(q, k, v).lse], (q, k))
+
+
+def test_a_sum_whose_cotangent_has_no_strides(device):
+    q, k, v = operands(device)
+    k.requires_grad_()
+    anyattn.attention(q, k, v).sum().backward()
+    assert_near(k.grad, torch.autograd.grad(exact(q, k, v).out.sum(), k)[0])
+
+
+def test_one_tensor_as_every_operand(device):
+    (x,) = leaves(operands(device)[0])
+    assert_gradients([anyattn.attention(x, x, x, scale=0.05)], [exact(x, x, x, scale=0.05).out], [x])
+
+
+def test_nothing_is_recorded_where_pytorch_records_nothing(device):
+    inputs = leaves(*operands(device))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not anyattn.attention(*inputs, out=torch.empty_like(inputs[0])).requires_grad
+
+
+def test_double_backward_is_refused(device):
+    q, k, v = leaves(*operands(device))
+    (dq,) = torch.autograd.grad(anyattn.attention(q, k, v).sum(), q, create_graph=True)
+    assert_near(dq, torch.autograd.grad(exact(q, k, v).out.sum(), q)[0])
+    with pytest.raises(RuntimeError, match="no double backward"):
+        (dq.square().sum() + q.sum()).backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_function_transforms_work_or_are_refused():
+    q, k, v = operands()
+
+    def attend(q):
+        return anyattn.attention(q, k, v)
+
+    assert torch.equal(torch.vmap(attend)(torch.stack([q, -q]))[1], attend(-q))
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(attend, (q,), (q,))
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda q: attend(q).sum())(q)
+
+
+def test_autograd_notices_what_out_overwrote():
+    q, k, v = operands()
+    factor = torch.ones_like(q)
+    loss = (leaves(q)[0] * factor).sum()
+    anyattn.attention(q, k, v, out=factor)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_lazily_negated_view_is_read_as_its_values():
+    q, k, v = operands()
+    negated = torch.complex(v, v).conj().imag
+    assert negated.is_neg()
+    assert_out(anyattn.attention(q, k, negated), exact(q, k, -v))
+
+
+def test_autocast(device):
+    inputs = leaves(*operands(device))
+    bias = torch.randn(70, device=device).half()
+    with torch.autocast(device, torch.bfloat16):
+        out = anyattn.attention(*inputs, bias=bias)
+    expected = exact(*(each.bfloat16() for each in inputs), bias=bias.bfloat16())
+    assert out.dtype == torch.bfloat16
+    assert_out(out, expected)
+    assert_gradients([out], [expected.out], inputs, torch.bfloat16)
+
+
+def test_meta_tensors_give_shapes():
+    out, lse = anyattn.attention(*operands("meta", dims=(32, 8)), return_lse=True)
+    assert (out.device.type, out.shape, lse.shape) == ("meta", (2, 4, 37, 8), (2, 4, 37))

@@ -1,0 +1,118 @@
+"""Streams, graphs and memory."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import anyattn
+from anyattn.flash_attn import flash_attn_with_kvcache
+from reference import assert_near, assert_out, exact, leaves, operands
+
+DELAY_CYCLES = 200_000_000  # about a tenth of a second
+
+
+@pytest.fixture
+def side_stream(cuda):
+    with torch.cuda.stream(torch.cuda.Stream(cuda)):
+        yield torch.cuda.current_stream()
+    torch.cuda.synchronize()
+
+
+def captured(stream, work):
+    work()  # loads the kernels, which a capture may not
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        results = work()
+    return graph, results
+
+
+def both_passes(q, k, v, **options):
+    out = anyattn.attention(q, k, v, **options)
+    return out, *torch.autograd.grad(out, (q, k, v), out.detach())
+
+
+def check_both_passes(results, inputs, **options):
+    expected = exact(*inputs, **options)
+    assert_out(results[0], expected)
+    for gradient, wanted in zip(results[1:], torch.autograd.grad(expected.out, inputs, expected.out), strict=True):
+        assert_near(gradient, wanted)
+
+
+def test_work_follows_the_current_stream_and_the_host_does_not_wait(side_stream):
+    inputs, new_q = leaves(*operands("cuda")), operands("cuda")[0]
+    lengths = torch.tensor([50, 70], device="cuda")
+    both_passes(*inputs, kv_lengths=lengths)  # loading a kernel may wait for the device
+    torch.cuda._sleep(DELAY_CYCLES)
+    inputs[0].detach().copy_(new_q)
+    results = both_passes(*inputs, kv_lengths=lengths)
+    assert not side_stream.query()
+    check_both_passes(results, inputs, kv_lengths=lengths)
+
+
+def test_a_graph_replays_both_passes_on_new_values_and_lengths(side_stream):
+    inputs, lengths = leaves(*operands("cuda")), torch.tensor([50, 70], dtype=torch.int32, device="cuda")
+    graph, results = captured(side_stream, lambda: both_passes(*inputs, kv_lengths=lengths, causal=True))
+    for new_lengths in ([70, 41], [38, 66]):
+        inputs[0].detach().normal_()
+        lengths.copy_(torch.tensor(new_lengths))
+        graph.replay()
+        check_both_passes(results, inputs, kv_lengths=lengths, causal=True)
+
+
+def test_a_graph_replays_packed_batches_and_merges(side_stream):
+    q, k, v = operands("cuda", batch=1)
+    packed = [each[0].transpose(0, 1) for each in (q, k, v)]
+    q_offsets, k_offsets = torch.tensor([[0, 37], [0, 35]], dtype=torch.int32, device="cuda")
+
+    def work():
+        halves = ((packed[0], packed[1][begin:], packed[2][begin:]) for begin in (0, 35))
+        parts = [anyattn.attention_varlen(*half, q_offsets, k_offsets, return_lse=True) for half in halves]
+        return anyattn.merge(*zip(*parts, strict=True))[0]
+
+    graph, out = captured(side_stream, work)
+    q.normal_()
+    graph.replay()
+    assert_near(out.transpose(0, 1)[None], exact(q, k, v).out)
+
+
+def test_one_graph_appends_to_and_reads_a_paged_cache_as_it_grows(side_stream):
+    q, k, v = operands("cuda", torch.bfloat16, lengths=(1, 40))
+    caches, new = k.new_zeros(2, 6, 16, 2, 32), k.new_zeros(2, 2, 1, 2, 32)
+    past = torch.zeros(2, dtype=torch.int32, device="cuda")
+    table = torch.tensor([[4, 0, 2], [1, 5, 3]], dtype=torch.int32, device="cuda")
+    step = partial(flash_attn_with_kvcache, q.transpose(1, 2), *caches, *new, cache_seqlens=past, block_table=table)
+    graph, out = captured(side_stream, step)
+    for position in range(40):
+        new[0, :, 0], new[1, :, 0] = k[:, :, position], v[:, :, position]
+        graph.replay()
+        assert_out(out.transpose(1, 2), exact(q, k, v, kv_lengths=past.add_(1)))
+
+
+def test_each_replay_draws_a_new_dropout_pattern_for_both_passes(side_stream):
+    q, k, v = leaves(*operands("cuda"))
+    graph, (out, _, _, dv) = captured(side_stream, lambda: both_passes(q, k, v, dropout=0.5))
+    previous = None
+    for _ in range(2):
+        graph.replay()
+        assert previous is None or not torch.equal(out, previous)
+        torch.testing.assert_close((dv * v).sum(), out.square().sum(), rtol=1e-4, atol=0)  # out is linear in v
+        previous = out.clone()
+
+
+@pytest.mark.parametrize("options", [{}, {"dropout": 0.1, "softcap": 30, "deterministic": True}], ids=["plain", "all"])
+def test_extra_memory_is_linear(cuda, options):
+    inputs = leaves(*operands(cuda, batch=1, heads=(1, 1), lengths=(65536, 65536), dims=(64, 64)))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = both_passes(*inputs, **options)
+    assert all(each.isfinite().all() for each in results)
+    assert torch.cuda.max_memory_allocated() - before - sum(each.nbytes for each in results) < 100e6
+
+
+def test_tensors_on_another_device_than_the_current(cuda):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("there is one CUDA device")
+    inputs = leaves(*operands(f"{cuda}:1"))
+    check_both_passes(both_passes(*inputs), inputs)
+    assert torch.cuda.current_device() == 0

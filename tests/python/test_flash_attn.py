@@ -1,0 +1,189 @@
+import itertools
+
+import pytest
+import torch
+
+from anyattn import flash_attn
+from reference import DTYPES, assert_gradients, assert_near, assert_out, exact, leaves
+
+SLOPES = [0.5, 0.2, 0.1, 0.0]
+# What follows the tensors in flash-attn's order, and the same as anyattn's options.
+ARGUMENTS = {
+    "defaults": ((), {}),
+    "causal": ((0.0, 0.3, True), {"scale": 0.3, "causal": True}),
+    "local": (
+        (0, None, False, (6, -1), 2.0, SLOPES, True),
+        {"window": (6, None), "softcap": 2, "alibi_slopes": SLOPES},
+    ),
+}
+
+
+def exact_bshd(q, k, v, **options):
+    expected = exact(*(each.transpose(1, 2) for each in (q, k, v)), **options)
+    return expected._replace(out=expected.out.transpose(1, 2), out_allowance=expected.out_allowance.transpose(1, 2))
+
+
+def offsets(length, device):
+    return torch.tensor([0, length, 2 * length], dtype=torch.int32, device=device)
+
+
+def dense(q, kv, *more):
+    return flash_attn.flash_attn_func(q, *kv.unbind(2), *more)
+
+
+def varlen(function, q, *keys, more):
+    bounds = (offsets(q.size(1), q.device), offsets(keys[0].size(1), q.device), q.size(1), keys[0].size(1))
+    return function(*(each.flatten(0, 1) for each in (q, *keys)), *bounds, *more).view_as(q)
+
+
+FORMS = {
+    "func": dense,
+    "kvpacked": flash_attn.flash_attn_kvpacked_func,
+    "varlen": lambda q, kv, *more: varlen(flash_attn.flash_attn_varlen_func, q, *kv.unbind(2), more=more),
+    "varlen_kvpacked": lambda q, kv, *more: varlen(flash_attn.flash_attn_varlen_kvpacked_func, q, kv, more=more),
+}
+
+
+@pytest.mark.parametrize("arguments", ARGUMENTS)
+@pytest.mark.parametrize("form", FORMS)
+def test_both_passes(device, form, arguments):
+    q, kv = leaves(*(torch.randn(shape).to(device, torch.float16) for shape in ((2, 9, 4, 32), (2, 20, 2, 2, 32))))
+    positional, options = ARGUMENTS[arguments]
+    out, expected = FORMS[form](q, kv, *positional), exact_bshd(q, *kv.unbind(2), **options)
+    assert_out(out, expected)
+    assert_gradients([out], [expected.out], (q, kv), torch.float16)
+
+
+def test_qkv_packed_forms_and_lse(device):
+    (qkv,) = leaves(torch.randn(2, 9, 3, 4, 32, device=device))
+    expected, named = exact_bshd(*qkv.unbind(2), causal=True), {"causal": True, "return_attn_probs": True}
+    out, lse, probabilities = flash_attn.flash_attn_qkvpacked_func(qkv, **named)
+    rows, rows_lse, _ = flash_attn.flash_attn_varlen_qkvpacked_func(qkv.flatten(0, 1), offsets(9, device), 9, **named)
+    assert probabilities.numel() == 0
+    assert_out(out, expected)
+    assert_near(lse, expected.lse)
+    assert_near(rows_lse, expected.lse.transpose(0, 1).flatten(1))
+    assert_gradients([out, rows.view_as(out)], [expected.out] * 2, [qkv])
+
+
+def test_dropout_drops(device):
+    x = torch.ones(1, 50, 4, 32, device=device)
+    out = flash_attn.flash_attn_func(x, x, x, 0.5)
+    assert 0.9 < out.mean() < 1.1
+    assert out.std() > 0.1
+
+
+def stored(storage, k, v):
+    """Caches that hold two entries of 48 rows, the keywords that find them, and a function that reads one back."""
+    if storage == "contiguous":
+        return k.clone(), v.clone(), {}, lambda cache: cache
+    name, shape = ("cache_batch_idx", (2,)) if storage == "indexed" else ("block_table", (2, 3))
+    table = torch.randperm(8)[: 2 if storage == "indexed" else 6].view(shape).to(k.device, torch.int32)
+    caches = [each.new_full((8, 96 // table.numel(), *each.shape[2:]), torch.nan) for each in (k, v)]
+    for cache, each in zip(caches, (k, v), strict=True):
+        cache[table.flatten()] = each.reshape(table.numel(), *cache.shape[1:])
+    return *caches, {name: table}, lambda cache: cache[table.flatten()].view_as(k)
+
+
+def rotated(x, angles, interleaved):
+    """By complex multiplication, for angles of (B, L, pairs)."""
+    pairs, result = angles.size(-1), x.to("cpu", torch.float32, copy=True)
+    real, imaginary = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+    if not interleaved:
+        real, imaginary = slice(pairs), slice(pairs, 2 * pairs)
+    turned = torch.complex(result[..., real], result[..., imaginary]) * (1j * angles.unsqueeze(2)).exp()
+    result[..., real], result[..., imaginary] = turned.real, turned.imag
+    return result.to(x)
+
+
+@pytest.mark.parametrize(("rotary", "causal"), [(None, True), ("interleaved", True), ("halves", False)])
+@pytest.mark.parametrize(
+    ("storage", "dtype"), list(itertools.product(("contiguous", "indexed", "paged"), ("f32", "f16")))
+)
+def test_a_decoding_step(device, storage, dtype, rotary, causal):
+    shapes = [(2, 3, 4, 32)] + [(2, 48, 2, 32)] * 2 + [(2, 3, 2, 32)] * 2
+    q, k, v, new_k, new_v = (torch.randn(shape).to(device, DTYPES[dtype]) for shape in shapes)
+    k_cache, v_cache, named, read = stored(storage, k, v)
+    past, angles = torch.tensor([15, 40], dtype=torch.int32), 6 * torch.rand(48, 8)
+    named |= {"cache_seqlens": past.to(device), "causal": causal, "return_softmax_lse": True}
+    if rotary:
+        named |= {"rotary_cos": angles.cos().to(device), "rotary_sin": angles.sin().to(device)}
+        named |= {"rotary_interleaved": rotary == "interleaved"}
+    out, lse = flash_attn.flash_attn_with_kvcache(q, k_cache, v_cache, new_k, new_v, **named)
+
+    positions = past[:, None] + torch.arange(3)
+    if rotary:
+        q = rotated(q, angles[positions if causal else positions[:, :1]], rotary == "interleaved")
+        new_k = rotated(new_k, angles[positions], rotary == "interleaved")
+    k[[[0], [1]], positions], v[[[0], [1]], positions] = new_k, new_v
+    assert_near(read(k_cache), k, k.dtype)
+    assert torch.equal(read(v_cache), v)
+    expected = exact_bshd(q, k, v, kv_lengths=past + 3, causal=causal)
+    assert_near(out, expected.out, q.dtype)
+    assert_near(lse, expected.lse, q.dtype)
+
+
+def test_reading_a_cache(device):
+    q, k, v = (torch.randn(shape, device=device) for shape in ((2, 1, 4, 32), (3, 48, 2, 32), (3, 48, 2, 32)))
+    assert_out(flash_attn.flash_attn_with_kvcache(q, k, v), exact_bshd(q, k[:2], v[:2]))
+    starts = torch.tensor([0, 7], dtype=torch.int32, device=device)
+    out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=30, cache_leftpad=starts, num_splits=1)
+    assert_out(out[:1], exact_bshd(q[:1], k[:1, :30], v[:1, :30]))
+    assert_out(out[1:], exact_bshd(q[1:], k[1:2, 7:30], v[1:2, 7:30]))
+
+    k_cache, v_cache, table, _ = stored("paged", k[:2], v[:2])
+    bounds = (offsets(1, device), offsets(20, device), 1, 20)
+    out = flash_attn.flash_attn_varlen_func(q[:, 0], k_cache, v_cache, *bounds, **table)
+    assert_out(out[:, None], exact_bshd(q, k[:2, :20], v[:2, :20]))
+
+
+def test_keys_past_an_entrys_room_never_reach_the_next(device):
+    cache, new = torch.zeros(2, 2, 4, 1, 8, device=device), torch.ones(2, 2, 1, 8, device=device)
+    flash_attn.flash_attn_with_kvcache(new, *cache, new, new, cache_seqlens=torch.tensor([3, 2], device=device))
+    assert cache[0, :, :, 0, 0].tolist() == [[0, 0, 0, 1], [0, 0, 1, 1]]
+
+
+def test_compiled(device):
+    def both(qkv, k_cache, v_cache, lengths, angles):
+        q, k, v = qkv.unbind(2)
+        step = flash_attn.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, angles.cos(), angles.sin(), lengths)
+        return step + flash_attn.flash_attn_qkvpacked_func(qkv, causal=True, window_size=(1, -1))
+
+    qkv, caches = torch.randn(2, 3, 3, 4, 32, device=device), torch.randn(4, 2, 9, 4, 32, device=device)
+    caches[2:], rest = caches[:2], (torch.tensor([2, 5], device=device), torch.rand(9, 4, device=device))
+    caches = [cache.clone() for cache in caches]
+    compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
+    assert_near(compiled(qkv, *caches[:2], *rest), both(qkv, *caches[2:], *rest))
+    assert_near(caches[0], caches[2])
+
+
+NEW = {"k": torch.ones(2, 1, 4, 8), "v": torch.ones(2, 1, 4, 8), "cache_seqlens": 3}
+ANGLES = dict.fromkeys(("rotary_cos", "rotary_sin"), torch.ones(6, 4))
+REFUSALS = {
+    "num_splits is 4": NEW | {"num_splits": 4},
+    "only one of k and v": NEW | {"v": None},
+    "only one of rotary_cos and rotary_sin": NEW | ANGLES | {"rotary_sin": None},
+    "rotary_cos is given without k": ANGLES,
+    "a row for each of the cache's 6": NEW | dict.fromkeys(ANGLES, torch.ones(5, 4)),
+    "k is given without cache_seqlens": NEW | {"cache_seqlens": None},
+    "cache_seqlens is 6 and 1 keys are new": NEW | {"cache_seqlens": 6},
+    "must be 2 integers": NEW | {"cache_seqlens": torch.ones(2)},
+    "cache_batch_idx is given with block_table": dict.fromkeys(("cache_batch_idx", "block_table"), torch.arange(2)),
+    "block_table has shape": NEW | {"block_table": torch.arange(2)},
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_refused_step_leaves_the_caches_alone(message):
+    caches = torch.zeros(2, 2, 6, 4, 8)
+    with pytest.raises(ValueError, match=message):
+        flash_attn.flash_attn_with_kvcache(NEW["k"], *caches, **REFUSALS[message])
+    assert not caches.any()
+
+
+def test_other_refusals():
+    x = torch.ones(2, 5, 2, 4, 8)
+    with pytest.raises(ValueError, match="never holds the probabilities"):
+        flash_attn.flash_attn_kvpacked_func(x[:, :, 0], x, 0.1, return_attn_probs=True)
+    with pytest.raises(ValueError, match="qkv has shape"):
+        flash_attn.flash_attn_qkvpacked_func(x)

@@ -1,0 +1,97 @@
+"""Paged caches, appending and batch invariance."""
+
+import numpy as np
+import pytest
+import torch
+
+import anyattn
+from anyattn.torch import _operators
+from reference import DTYPES, assert_out, exact, leaves, operands
+
+LENGTHS = [70, 23]
+
+
+def paged(k, v, page_size):
+    """Caches that append_kv has filled with the first LENGTHS of k and v, among NaN; and their table."""
+    columns = -(-70 // page_size)
+    table = torch.randperm(2 * columns + 3)[: 2 * columns].view(2, columns)
+    positions = torch.arange(70)
+    slots = table[:, positions // page_size] * page_size + positions % page_size
+    caches = [each.new_full((2 * columns + 3, 2, page_size, 32), torch.nan) for each in (k, v)]
+    anyattn.append_kv(*caches, k, v, slots.where(positions < torch.tensor(LENGTHS)[:, None], -1).to(k.device))
+    assert all(cache.isfinite().sum() == sum(LENGTHS) * 2 * 32 for cache in caches)
+    return *caches, table.to(k.device)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("page_size", [1, 16, 100])
+@pytest.mark.parametrize("queries", [1, 37])
+def test_a_paged_cache_is_as_the_contiguous_one(device, dtype, page_size, queries):
+    q, k, v = operands(device, DTYPES[dtype], lengths=(queries, 70))
+    *caches, table = paged(k, v, page_size)
+    out = anyattn.attention(q, *caches, page_table=table, kv_lengths=LENGTHS, causal=True)
+    assert_out(out, exact(q, k, v, kv_lengths=LENGTHS, causal=True))
+
+
+def test_prefill_and_decode_share_a_call(device):
+    q, k, v = operands(device, torch.float16)
+    k_cache, v_cache, table = paged(k, v, 16)
+    rows = torch.cat([q[0], q[1, :, :1]], 1).transpose(0, 1)
+    options = {"page_table": table, "kv_lengths": LENGTHS, "causal": True, "out": torch.empty_like(rows)}
+    out = anyattn.attention_varlen(rows, k_cache.transpose(1, 2), v_cache.transpose(1, 2), [0, 37, 38], **options)
+    expected = exact(q, k, v, q_lengths=[37, 1], kv_lengths=LENGTHS, causal=True)
+    assert_out(
+        torch.nn.functional.pad(out.transpose(0, 1), (0, 0, 0, 36)).unflatten(1, (2, 37)).transpose(0, 1), expected
+    )
+
+
+def test_numpy_appends_packed_f32_rows_and_keys_alone():
+    cache, rows = np.zeros((3, 4, 2, 8), np.float16), np.random.default_rng(0).standard_normal((3, 2, 8), np.float32)
+    anyattn.append_kv(cache, None, rows, None, [9, -1, 4], layout="bshd")
+    expected = np.zeros_like(cache)
+    expected[2, 1], expected[1, 0] = rows[0], rows[2]
+    np.testing.assert_array_equal(cache, expected)
+    out = anyattn.attention(rows[None, :1], cache, cache[..., :4], layout="bshd", page_table=[[1, 0]], kv_lengths=[1])
+    np.testing.assert_array_equal(out[0, 0], cache[1, 0, :, :4])
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_batch_invariant_rows_have_the_same_bits_in_prefill_and_decode(device, dtype):
+    q, k, v = operands(device, DTYPES[dtype], lengths=(200, 3000), dims=(64, 64))
+    options = {"causal": True, "batch_invariant": True}
+    prefill = anyattn.attention(q, k, v, **options)
+    for row in (0, 131, 199):
+        decode = anyattn.attention(q[1:, :, row : row + 1], k[1:], v[1:], kv_lengths=[2801 + row], **options)
+        assert torch.equal(decode, prefill[1:, :, row : row + 1])
+
+
+def test_a_compiled_step_appends_in_place_and_passes_opcheck(device):
+    def step(q, k_cache, v_cache, table, k, v):
+        anyattn.append_kv(k_cache, v_cache, k, v, table[:, :1] * 16 + 3)
+        return anyattn.attention(q, k_cache, v_cache, page_table=table, kv_lengths=LENGTHS)
+
+    (q, k, v), (_, *new) = operands(device, lengths=(1, 70)), operands(device, lengths=(1, 1))
+    k_cache, v_cache, table = paged(k, v, 16)
+    out = torch.compile(step, fullgraph=True, backend="aot_eager")(q, k_cache, v_cache, table, *new)
+    k[:, :, 3:4], v[:, :, 3:4] = new
+    assert_out(out, exact(q, k, v, kv_lengths=LENGTHS))
+    assert torch.equal(k_cache[table[:, 0], :, 3:4], new[0])
+    torch.library.opcheck(_operators.APPEND, (k_cache.nan_to_num(), v_cache.nan_to_num(), *new, table[:, :1], "bhsd"))
+
+
+def test_refusals():
+    q, k, v = operands()
+    k_cache, v_cache, table = paged(k, v, 16)
+    slots = torch.zeros(2, 70, dtype=torch.int32)
+    with pytest.raises(ValueError, match="a paged cache serves forward only"):
+        anyattn.attention(*leaves(q), k_cache, v_cache, page_table=table).sum().backward()
+    with pytest.raises(ValueError, match="autograd cannot record append_kv"):
+        anyattn.append_kv(k_cache, v_cache, *leaves(k, v), slots)
+    with pytest.raises(ValueError, match="v is missing"):
+        anyattn.append_kv(k_cache, v_cache, k, None, slots)
+    with pytest.raises(TypeError, match=r"slots has dtype torch.float32"):
+        anyattn.append_kv(k_cache, v_cache, k, v, slots.float())
+    with pytest.raises(TypeError, match=r"k is a numpy.ndarray"):
+        anyattn.append_kv(k_cache, v_cache, k.numpy(), v, slots)
+    with pytest.raises(ValueError, match="k_cache is read-only"):
+        anyattn.append_kv(np.broadcast_to(k_cache.numpy(), k_cache.shape), None, k.numpy(), None, slots.numpy())

@@ -1,0 +1,49 @@
+"""Host tensors on the back ends whose memory Python cannot see."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import anyattn
+from reference import assert_gradients, assert_out, exact, leaves, operands
+
+
+def _require(backend):
+    if not any(device.name == f"{backend}:0" for device in anyattn.devices()):
+        pytest.skip(f"anyattn has no {backend} device")
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "webgpu", "metal"])
+def test_autograd(backend):
+    _require(backend)
+    inputs = leaves(*operands(dtype=torch.float16))
+    out = anyattn.attention(*inputs, causal=True, device=backend)
+    expected = exact(*inputs, causal=True)
+    assert_out(out, expected)
+    assert_gradients([out], [expected.out], inputs, torch.float16)
+
+
+def test_training_follows_pytorchs_loss_on_vulkan(run_script, capsys):
+    _require("vulkan")
+    assert run_script("examples/train.py", "--device", "vulkan", "--steps", 10) == 0
+    first, last = map(float, re.findall(r"loss (\S+) with anyattn", capsys.readouterr().out))
+    assert last < 0.8 * first
+
+
+def test_without_wgpu_native_only_webgpu_is_unavailable(tmp_path):
+    _require("webgpu")
+    without = shutil.ignore_patterns("*wgpu*")
+    folder = shutil.copytree(Path(anyattn.__file__).parent / "bin", tmp_path / "bin", ignore=without)
+    environment = os.environ | {"LD_LIBRARY_PATH": str(folder)}
+    listed = subprocess.run(
+        [folder / "anyattn", "devices"], env=environment, check=True, capture_output=True, text=True
+    )
+    if "webgpu:0" in listed.stdout:
+        pytest.skip("the system has its own wgpu-native")
+    assert "cpu: " in listed.stdout
+    assert "webgpu: unavailable: wgpu-native did not load: libanyattn_wgpu" in listed.stdout

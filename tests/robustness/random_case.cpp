@@ -1,0 +1,96 @@
+#include "tests/robustness/random_case.hpp"
+
+#include <algorithm>
+
+#include "testkit/cases/option_table.hpp"
+#include "testkit/text.hpp"
+
+namespace anyattn::tests {
+namespace {
+
+using testkit::AxisSet;
+using testkit::Case;
+using testkit::Random;
+
+int random_length(Random& random) {
+  const int beside_an_edge = random.pick({16, 32, 64, 96, 128}) + random.between(-1, 1);
+  return random.pick({random.between(0, 4), beside_an_edge, random.between(1, 40), random.between(1, 200)});
+}
+
+testkit::Sizes random_sizes(Random& random) {
+  const int batch = random.chance(0.02) ? 0 : random.between(1, 4);
+  const int heads = random.chance(0.02) ? 0 : random.between(1, 3);
+  testkit::Sizes sizes{batch, heads, random_length(random), random_length(random),
+                       random.pick({random.between(1, 140), 8 * random.between(1, 16), 64, 128})};
+  if (random.chance(0.15)) {  // a step of decoding, with keys enough to split
+    sizes.q_len = random.between(1, 16);
+    sizes.kv_len = random.between(500, 900);
+  }
+  return sizes;
+}
+
+testkit::Storage random_storage(Random& random) {
+  return {.heads_swapped = random.chance(0.3),
+          .transposed = random.chance(0.1),
+          .step = random.pick({1, 1, 1, 1, 1, 3}),
+          .padding = random.pick({0, 0, 1, 8}),
+          .spare_rows = random.pick({0, 0, 5}),
+          .shift = random.pick({0, 0, 0, 1, 8}),
+          .negative = random.chance(0.2) ? static_cast<AxisSet>(random.between(0, testkit::kAllAxes)) : 0};
+}
+
+void scatter_operands(Case& spec, Random& random) {
+  if (random.chance(0.2)) spec.storage = random_storage(random);
+  for (const char* operand : {"q", "k", "v", "out", "lse", "d_out", "dq", "dk", "dv", "mask", "bias", "dbias"}) {
+    if (random.chance(0.1)) spec.storage_of[operand] = random_storage(random);
+  }
+}
+
+void spoil(std::vector<int32_t>& values, int limit, Random& random) {
+  for (int32_t& value : values) {
+    if (!random.chance(0.4)) continue;
+    value = random.pick({-1, 0, limit, limit + 1, random.between(-limit, 2 * limit), 1 << 30, INT32_MIN, INT32_MAX,
+                         static_cast<int32_t>(random.bits())});
+  }
+}
+
+bool never_fall(std::vector<int32_t> offsets, int limit) {
+  for (int32_t& offset : offsets) offset = std::clamp(offset, 0, limit);
+  return std::ranges::is_sorted(offsets);
+}
+
+void spoil_device_values(Case& spec, Random& random) {
+  const testkit::Sizes& sizes = spec.sizes;
+  testkit::Lengths& lengths = spec.lengths;
+  spoil(lengths.q_lengths, sizes.q_len, random);
+  spoil(lengths.kv_lengths, sizes.kv_len, random);
+  if (spec.alibi == 0) spoil(lengths.q_offsets, sizes.kv_len, random);  // far away, ALiBi leaves nothing to check
+  spoil(lengths.cu_seqlens_q, sizes.q_len, random);
+  spoil(lengths.cu_seqlens_k, sizes.kv_len, random);
+  spec.values_defined = never_fall(lengths.cu_seqlens_q, sizes.q_len) && never_fall(lengths.cu_seqlens_k, sizes.kv_len);
+  if (spec.paging) spec.paging->out_of_range = sizes.batch > 1 && sizes.kv_len > spec.paging->size;
+}
+
+}  // namespace
+
+Case random_case(uint64_t seed) {
+  Random random(~seed);
+  std::vector<testkit::Option> options = testkit::draw_options(random);
+  // The mix seldom has pages, whose numbers are the likeliest to lead astray.
+  const testkit::Option& pages = testkit::all_options().back();
+  if (random.chance(0.15)) {
+    std::erase_if(options,
+                  [&](const auto& option) { return option.name == pages.name || !can_combine(option, pages); });
+    options.push_back(pages);
+  }
+  Case spec = combined(testkit::text("random/", seed), random_sizes(random), options);
+  spec.dtype = random.pick({DType::f32, DType::f16, DType::bf16});
+  spec.options.threads = random.pick({0, 1, 3, 16});
+  spec.options.max_seqlen_q = random.pick({0, 0, 1, 70, INT32_MAX});
+  spec.options.max_seqlen_k = random.pick({0, 0, 1, 70, INT32_MAX});
+  scatter_operands(spec, random);
+  if (random.chance(0.5)) spoil_device_values(spec, random);
+  return spec;
+}
+
+}  // namespace anyattn::tests

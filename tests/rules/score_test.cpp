@@ -1,0 +1,40 @@
+#include "rules/score.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <limits>
+
+namespace anyattn::rules {
+namespace {
+
+TEST(Score, SoftcapAndItsDerivativeAgree) {
+  const auto capped = [](double score) { return 3 * std::tanh(score / 3); };
+  for (const float dot : {-9.0F, -0.5F, 0.0F, 2.0F}) {
+    const float tanh_value = std::tanh(dot * softcap_argument_factor(0.5F, 3));
+    EXPECT_NEAR(softcapped(tanh_value, 3), capped(0.5 * dot), 1e-6);
+    EXPECT_NEAR(softcap_derivative(tanh_value), (capped(0.5 * dot + 1e-5) - capped(0.5 * dot - 1e-5)) / 2e-5, 1e-6);
+  }
+}
+
+TEST(Score, AlibiIsExactToF32ForAnyOffset) {
+  constexpr int kFar = (1 << 30) - 2;
+  for (const int offset : {std::numeric_limits<int>::min(), -kFar, -3, 0, 5, kFar, std::numeric_limits<int>::max()}) {
+    for (const int row : {0, 7, kFar}) {
+      for (const int key : {0, 9, kFar - 1}) {
+        const double exact = -0.25 * std::abs(static_cast<double>(offset) + row - key);
+        EXPECT_NEAR(alibi_bias(0.25F, offset, row, key), exact, -exact * 0x1p-22) << offset << " " << row << " " << key;
+      }
+    }
+  }
+}
+
+TEST(Score, GradientIsThatOfASoftmax) {
+  // Two keys with values 3 and -1, so that out is 4 p - 1.
+  const auto share = [](double score) { return 1 / (1 + std::exp(-score)); };
+  const auto p = static_cast<float>(share(0.3));
+  EXPECT_NEAR(score_gradient(p, 3, 4 * p - 1), 4 * (share(0.3 + 1e-5) - share(0.3 - 1e-5)) / 2e-5, 1e-6);
+}
+
+}  // namespace
+}  // namespace anyattn::rules

@@ -1,0 +1,25 @@
+// Parts of the conformance list, for devices that are too slow for all of it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "testkit/conformance.hpp"
+
+namespace anyattn::tests {
+
+// Every `step`th of the cases that take little arithmetic.
+std::vector<testkit::Case> small_cases(size_t step);
+
+struct Tally {
+  int passed = 0;
+  std::vector<std::string> faults;
+};
+
+// An empty `kernel` means each in turn.
+Tally conformance_of(const Device& device, const std::vector<testkit::Case>& cases, const std::string& kernel = "");
+
+// Fails the test on any fault, or if nothing ran.
+void expect_conformance(const Device& device, const std::vector<testkit::Case>& cases);
+
+}  // namespace anyattn::tests

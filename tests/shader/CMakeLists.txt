@@ -1,0 +1,10 @@
+if(NOT TARGET anyattn_shader)
+  return()
+endif()
+
+# These reach inside the back end, so they link its objects as well as the library.
+anyattn_test_program(shader planner_test.cpp vulkan_test.cpp ../api/support.cpp)
+target_link_libraries(shader_test PRIVATE anyattn_shader anyattn_drivers anyattn_core)
+add_test(NAME shader_planner COMMAND shader_test --gtest_filter=-Vulkan.*)
+add_test(NAME vulkan_driver COMMAND shader_test --gtest_filter=Vulkan.*)
+set_tests_properties(vulkan_driver PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  PASSED  \\] 0 tests")

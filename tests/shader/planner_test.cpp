@@ -1,0 +1,203 @@
+// What the planner promises, for devices that this machine need not have.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.hpp"
+#include "shader/dispatch.hpp"
+#include "shader/families/family.hpp"
+#include "testkit/harness/scene.hpp"
+
+namespace anyattn::shader {
+namespace {
+
+using testkit::Case;
+
+const drivers::Capabilities kLeastDevice{.kind = drivers::Kind::integrated};
+const drivers::Capabilities kLargeDevice{
+    .kind = drivers::Kind::discrete, .binding_bytes = UINT32_MAX, .compute_units = 132};
+const drivers::Capabilities kMatrixDevice{.kind = drivers::Kind::discrete,
+                                          .binding_bytes = UINT32_MAX,
+                                          .shared_bytes = 48 << 10,
+                                          .compute_units = 132,
+                                          .subgroup_size = 32,
+                                          .subgroup_matrices = {{16, 16, 16, drivers::MatrixInput::f16}}};
+constexpr double kWorkLimit = 0x1p35;
+
+// A case whose operands are all in one buffer, which does not exist.
+class Planned {
+ public:
+  explicit Planned(const Case& spec, core::Pass pass = core::Pass::forward,
+                   const drivers::Capabilities& device = kLeastDevice)
+      : device_(device),
+        operands_(testkit::Scene(spec).operands(nullptr).c()),
+        problem_(core::Problem::validated(pass, spec.options.c(), operands_)),
+        family(*std::ranges::find_if(families(), [&](const Family* each) { return takes(*each); })),
+        schedule(family->plan(problem_, device)) {}
+
+  [[nodiscard]] std::vector<Dispatch> dispatches(const Schedule& part) const {
+    std::vector<core::Buffer> buffers;
+    buffers.reserve(kWorkspaceBuffer + 1);
+    for (const core::OperandTraits& each : core::kOperands)
+      buffers.push_back({handle(), (operands_.*each.field).byte_offset});
+    buffers.push_back({handle()});
+    return dispatches_of(part, buffers, {device_.binding_bytes, kWorkLimit});
+  }
+
+ private:
+  [[nodiscard]] void* handle() const { return const_cast<Planned*>(this); }
+  [[nodiscard]] bool takes(const Family& each) const {
+    return each.runs_on(device_) && problem_.features.without(each.features).empty() &&
+           each.objection(problem_, device_).empty();
+  }
+
+  drivers::Capabilities device_;
+  anyattn_operands operands_;
+  core::Problem problem_;
+
+ public:
+  const Family* family;
+  Schedule schedule;
+};
+
+std::vector<core::Pass> passes_of(const Case& spec) {
+  if (!spec.is_attention()) return {};
+  return spec.has_backward() ? std::vector{core::Pass::forward, core::Pass::backward}
+                             : std::vector{core::Pass::forward};
+}
+
+int64_t items_in(const Index& box) { return int64_t{box.batch} * box.head * box.row * box.column; }
+
+// The first limit that a job's dispatches break, or nothing.
+std::string fault_of(const Job& job, const std::vector<Dispatch>& dispatches, const drivers::Capabilities& device) {
+  int64_t items = 0;
+  for (const Dispatch& dispatch : dispatches) {
+    if (dispatch.groups == 0 || dispatch.groups > drivers::kMaxGroups) return core::text(dispatch.groups, " groups");
+    if (dispatch.groups > 1 && dispatch.work > kWorkLimit) return core::text(dispatch.work, " operations");
+    for (const Window& window : dispatch.windows) {
+      if (window.begin % drivers::kBindingAlignment != 0 || window.begin < 0 ||
+          std::cmp_greater(window.end - window.begin, device.binding_bytes)) {
+        return core::text(window.name, " from ", window.begin, " to ", window.end);
+      }
+    }
+    items += std::min(int64_t{dispatch.groups} * job.items_per_group,
+                      items_in(dispatch.params.count) - dispatch.params.first_item);
+  }
+  const bool covers = items == job.grid.batch * job.grid.head * job.grid.row * job.grid.column;
+  return covers ? "" : core::text(items, " items");
+}
+
+TEST(Planner, KeepsEveryCaseWithinTheLimits) {
+  for (const Case& spec : testkit::all_cases()) {
+    for (const core::Pass pass : passes_of(spec)) {
+      for (const drivers::Capabilities& device : {kLeastDevice, kLargeDevice, kMatrixDevice}) {
+        // dk and dv bind a group's heads of the mask whole, so the least device refuses this one.
+        if (spec.name.starts_with("large/mask-2g") && pass == core::Pass::backward && device.compute_units == 0)
+          continue;
+        const Planned planned(spec, pass, device);
+        for (const Job& job : planned.schedule.jobs) {
+          EXPECT_LE(job.pipeline.program->threads, device.max_threads);
+          EXPECT_EQ(fault_of(job, planned.dispatches({{job}}), device), "")
+              << spec.name << " " << job.pipeline.program->name;
+        }
+      }
+    }
+  }
+}
+
+TEST(Planner, CutsLongWorkIntoBoundedDispatches) {
+  const Planned planned({.name = "", .sizes = {1, 32, 512, 131072, 128}, .dtype = DType::bf16}, core::Pass::forward,
+                        kLargeDevice);
+  const double operations = 4.0 * 32 * 512 * 131072 * 128;
+  EXPECT_GE(planned.dispatches(planned.schedule).size(), operations / kWorkLimit);
+}
+
+TEST(Planner, RefusesByNameAHeadThatNoBindingHolds) {
+  const Planned planned({.name = "", .sizes = {1, 1, 64, 1 << 20, 64}});
+  try {
+    (void)planned.dispatches(planned.schedule);
+    ADD_FAILURE() << "it was not refused";
+  } catch (const core::Error& error) {
+    EXPECT_EQ(error.status(), ANYATTN_UNSUPPORTED);
+    EXPECT_STREQ(
+        error.what(),
+        "the least part of k that a kernel can work on spans 268435456 bytes, but this device binds at most 134217728");
+  }
+}
+
+TEST(Planner, CutsABiasByRowsInForward) {
+  const Planned planned({.name = "", .sizes = {1, 1, 8192}, .bias = testkit::Bias{}});
+  const std::vector<Dispatch> dispatches = planned.dispatches(planned.schedule);
+  EXPECT_GT(dispatches.size(), 1U);
+  EXPECT_EQ(fault_of(planned.schedule.jobs.front(), dispatches, kLeastDevice), "");
+}
+
+TEST(Planner, CopiesNothingThatIsAligned) {
+  const Planned plain({.name = "", .sizes = {2, 4, 100}, .options = {.layout = Layout::bshd}});
+  EXPECT_EQ(plain.schedule.jobs.size(), 1U);
+  EXPECT_EQ(plain.schedule.workspace_bytes, 0U);
+}
+
+TEST(Planner, NeedsLinearMemoryWithEveryOption) {
+  for (Case spec : testkit::all_cases()) {
+    if (!spec.name.starts_with("option/") && !spec.name.starts_with("broadcast/")) continue;
+    for (const core::Pass pass : passes_of(spec)) {
+      // At these lengths even one byte for each tile of scores would show.
+      spec.sizes.q_len = spec.sizes.kv_len = 1 << 20;
+      const uint64_t shorter = Planned(spec, pass).schedule.workspace_bytes;
+      spec.sizes.q_len = spec.sizes.kv_len = 1 << 24;
+      EXPECT_LE(Planned(spec, pass).schedule.workspace_bytes, 17 * shorter) << spec.name;
+    }
+  }
+}
+
+TEST(Matrices, ServeOnlyTheDtypesAndSizesThatTheDeviceHas) {
+  const auto family_for = [](DType dtype, int dim, const drivers::Capabilities& device) -> std::string {
+    return Planned({.name = "", .sizes = {1, 2, 100, 100, dim}, .dtype = dtype}, core::Pass::backward, device)
+        .family->name;
+  };
+  EXPECT_EQ(family_for(DType::f16, 256, kMatrixDevice), "subgroup-matrix");
+  EXPECT_EQ(family_for(DType::bf16, 64, kMatrixDevice), "portable");
+  EXPECT_EQ(family_for(DType::f32, 64, kMatrixDevice), "portable");
+  drivers::Capabilities smaller = kMatrixDevice;
+  smaller.shared_bytes = 32 << 10;
+  EXPECT_EQ(family_for(DType::f16, 128, smaller), "subgroup-matrix");
+  EXPECT_EQ(family_for(DType::f16, 256, smaller), "portable");
+  smaller.subgroup_size = 64;
+  EXPECT_EQ(family_for(DType::f16, 128, smaller), "portable");
+}
+
+TEST(Matrices, TakeShortTilesWhereTallOnesWouldLeaveTheDeviceIdle) {
+  const auto block_q_for = [](int heads) {
+    return Planned({.name = "", .sizes = {1, heads, 512, 512, 64}, .dtype = DType::f16}, core::Pass::forward,
+                   kMatrixDevice)
+        .schedule.block_q;
+  };
+  EXPECT_LT(block_q_for(4), block_q_for(64));
+}
+
+TEST(Decode, IsChosenForUpTo16QueriesUnlessBatchInvariant) {
+  EXPECT_EQ(Planned({.name = "", .sizes = {1, 8, 1, 999}}).family, &kDecodeFamily);
+  EXPECT_EQ(Planned({.name = "", .sizes = {1, 8, 16, 999}}).family, &kDecodeFamily);
+  EXPECT_EQ(Planned({.name = "", .sizes = {1, 8, 17, 999}}).family, &kPortableFamily);
+  EXPECT_EQ(Planned({.name = "", .sizes = {1, 8, 1, 999}, .options = {.batch_invariant = true}}).family,
+            &kPortableFamily);
+}
+
+TEST(Decode, ReadsEachKvHeadOnceAndFillsTheDevice) {
+  for (const int batch : {1, 16, 128}) {
+    const Case spec{.name = "", .sizes = {batch, 64, 1, 8192, 128, 8}, .dtype = DType::f16};
+    const core::Axes grid = Planned(spec, core::Pass::forward, kLargeDevice).schedule.jobs.front().grid;
+    EXPECT_EQ(grid.head * grid.row, 8);
+    EXPECT_GE(grid.batch * grid.head * grid.column, kLargeDevice.compute_units);
+  }
+}
+
+TEST(Decode, NeedsLittleMemoryForAVastCache) {
+  const Case spec{.name = "", .sizes = {4, 8, 1, 1 << 26}, .lengths = {.kv_lengths = {1, 2, 3, 4}}};
+  EXPECT_LT(Planned(spec, core::Pass::forward, kLargeDevice).schedule.workspace_bytes, 1U << 20);
+}
+
+}  // namespace
+}  // namespace anyattn::shader

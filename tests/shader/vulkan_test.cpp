@@ -1,0 +1,158 @@
+// The Vulkan driver under faults and small limits. Each test starts a device of its own from the back end's objects.
+#include <anyattn/vulkan.h>
+#include <gtest/gtest.h>
+
+#include <utility>
+
+#include "api/boundary.hpp"
+#include "drivers/vulkan/api.hpp"
+#include "shader/backend.hpp"
+#include "testkit/conformance.hpp"
+#include "tests/api/support.hpp"
+
+namespace anyattn::tests {
+namespace {
+
+using drivers::vulkan::Api;
+
+// Replaces one of the loader's functions for as long as it lives.
+template <class Function>
+class Replaced {
+ public:
+  Replaced(Function Api::* member, std::type_identity_t<Function> replacement)
+      : place_(const_cast<Api&>(drivers::vulkan::api()).*member) {
+    real = std::exchange(place_, replacement);
+  }
+  Replaced(const Replaced&) = delete;
+  Replaced& operator=(const Replaced&) = delete;
+  ~Replaced() { place_ = real; }
+
+  static inline Function real = nullptr;
+
+ private:
+  Function& place_;
+};
+
+class Vulkan : public testing::Test {
+ protected:
+  void SetUp() override {
+    try {
+      adapter = drivers::vulkan_adapters().front();
+    } catch (const core::Error& error) {
+      if (!drivers::vulkan::is_validating()) GTEST_SKIP() << error.what();
+      throw;
+    }
+    adapter.capabilities = {.kind = adapter.capabilities.kind};
+  }
+
+  [[nodiscard]] Device start(shader::Submission submission = shader::Submission::at_once) const {
+    return Device(new anyattn_device{shader::device("vulkan:test", adapter, submission)});
+  }
+
+  drivers::Adapter adapter;
+  testkit::Case small{.name = "small", .sizes = {1, 2, 70, 90}};
+};
+
+TEST_F(Vulkan, SplitsTensorsThatAreLargerThanABinding) {
+  adapter.capabilities.binding_bytes = 64 << 10;  // one head of these cases, or in decode one group of heads
+  const std::vector<testkit::Case> cases = {
+      {.name = "grouped", .sizes = {3, 4, 70, 150, 64, 2}, .options = {.causal = true}},
+      {.name = "bshd", .sizes = {2, 3, 140}, .options = {.layout = Layout::bshd}},
+      {.name = "reversed",
+       .sizes = {2, 3, 140},
+       .storage_of = {{"k", {.negative = testkit::kBatch | testkit::kHeads}}}},
+      {.name = "bias", .sizes = {1, 2, 200, 150}, .bias = testkit::Bias{}, .forward_only = true},
+      {.name = "decode", .sizes = {3, 8, 1, 200, 64, 2}}};
+  testkit::Settings settings;
+  settings.devices = {start()};
+  int passed = 0;
+  settings.on_outcome = [&](const testkit::Outcome& outcome) {
+    if (outcome.status == testkit::Status::passed) ++passed;
+    if (outcome.status == testkit::Status::failed) ADD_FAILURE() << describe(outcome) << ": " << outcome.messages[0];
+  };
+  check_cases(cases, settings);
+  EXPECT_EQ(passed, 10);  // each portable pass, and one in decode
+}
+
+TEST_F(Vulkan, ALostDeviceIsAnErrorFromThenOn) {
+  const Problem problem(start(), small);
+  {
+    const Replaced lost(&Api::vkQueueSubmit,
+                        [](VkQueue, uint32_t, const VkSubmitInfo*, VkFence) { return VK_ERROR_DEVICE_LOST; });
+    EXPECT_EQ(refusal([&] { problem.run(Pass::forward); }, ANYATTN_DEVICE_ERROR),
+              "Vulkan failed in submitting work: the device is lost");
+  }
+  EXPECT_TRUE(refusal([&] { problem.device.synchronize(); }, ANYATTN_DEVICE_ERROR).ends_with("is lost"));
+  EXPECT_TRUE(refusal([&] { (void)problem.q.to_host(); }, ANYATTN_DEVICE_ERROR).ends_with("is lost"));
+  EXPECT_TRUE(refusal([&] { Buffer(problem.device, 16); }, ANYATTN_DEVICE_ERROR).ends_with("is lost"));
+}
+
+TEST_F(Vulkan, RunningOutOfMemoryLeavesTheDeviceUsable) {
+  const Problem problem(start(), small);
+  EXPECT_TRUE(refusal([&] { Buffer(problem.device, size_t{1} << 60); }, ANYATTN_OUT_OF_MEMORY)
+                  .starts_with("vulkan:test cannot"));
+  {
+    const Replaced full(&Api::vkAllocateMemory, [](VkDevice, const VkMemoryAllocateInfo*, const VkAllocationCallbacks*,
+                                                   VkDeviceMemory*) { return VK_ERROR_OUT_OF_DEVICE_MEMORY; });
+    EXPECT_EQ(refusal([&] { problem.run(Pass::forward); }, ANYATTN_OUT_OF_MEMORY),
+              "Vulkan failed in allocating a buffer: the device is out of memory");
+  }
+  problem.run(Pass::forward);
+  EXPECT_EQ(problem.faults(Pass::forward), "");
+}
+
+TEST_F(Vulkan, SmallCallsShareASubmissionExceptOnAnEnginesQueue) {
+  static int submissions = 0;
+  for (const auto& [submission, expected] :
+       {std::pair{shader::Submission::at_once, 3}, {shader::Submission::saved_up, 1}}) {
+    const Problem problem(start(submission), small);
+    submissions = 0;
+    const Replaced counted(&Api::vkQueueSubmit,
+                           [](VkQueue queue, uint32_t count, const VkSubmitInfo* info, VkFence fence) {
+                             ++submissions;
+                             return Replaced<PFN_vkQueueSubmit>::real(queue, count, info, fence);
+                           });
+    for (int call = 0; call < 3; ++call) problem.run(Pass::forward);
+    problem.device.synchronize();
+    EXPECT_EQ(submissions, expected);
+    EXPECT_EQ(problem.faults(Pass::forward), "");
+  }
+}
+
+TEST_F(Vulkan, TheValidationLayerIsHeard) {
+  if (!drivers::vulkan::is_validating()) GTEST_SKIP() << "ANYATTN_VULKAN_VALIDATION is not set";
+  const Device device = start();
+  const Buffer started(device, 16);
+  const Replaced wrong(&Api::vkCreateBuffer, [](VkDevice owner, const VkBufferCreateInfo* info,
+                                                const VkAllocationCallbacks* allocator, VkBuffer* buffer) {
+    VkBufferCreateInfo useless = *info;
+    useless.usage = 0;
+    return Replaced<PFN_vkCreateBuffer>::real(owner, &useless, allocator, buffer);
+  });
+  const std::string message = refusal([&] { Buffer(device, 16); }, ANYATTN_INTERNAL_ERROR);
+  EXPECT_TRUE(message.starts_with("Vulkan's validation layer says: ")) << message;
+}
+
+TEST_F(Vulkan, RefusesMemoryAndStreamsThatAreNotItsOwn) {
+  Problem problem(start(), small);
+  const Plan plan = problem.plan(Pass::forward);
+  EXPECT_EQ(refusal([&] { plan.run(problem.operands, {.stream = this}); }), "stream is not one of vulkan:test's");
+  const Buffer short_buffer(problem.device, 256);
+  problem.operands.k = View(short_buffer.data(), DType::f32, problem.k.shape());
+  EXPECT_EQ(refusal([&] { plan.run(problem.operands); }), "k reaches outside its buffer of 256 bytes");
+  const Tensor on_host(Device::open("cpu"), problem.k.shape(), DType::f32);
+  problem.operands.k = on_host;
+  EXPECT_EQ(refusal([&] { plan.run(problem.operands); }), "k is not in a buffer of vulkan:test");
+}
+
+TEST(VulkanInterop, RefusesWhatIsMissing) {
+  const anyattn_vulkan_engine nothing{.size = sizeof nothing};
+  anyattn_device* device = nullptr;
+  EXPECT_EQ(refusal([&] { check(anyattn_vulkan_device_adopt(&nothing, &device)); }), "engine.instance is null");
+  void* handle = nullptr;
+  EXPECT_EQ(refusal([&] { check(anyattn_vulkan_buffer_adopt(Device::open("cpu").c(), nullptr, 16, &handle)); }),
+            "device is cpu, but must be a vulkan:engine device");
+}
+
+}  // namespace
+}  // namespace anyattn::tests
