@@ -50,8 +50,7 @@ def activate() -> None:
 
 def set_up(build: Build, venv: Venv) -> None:
     """Does nothing for a build that has no shaders, or that may not download."""
-    may_download = build.setting("ANYATTN_DOWNLOADS").upper() in ("ON", "TRUE", "YES", "1")
-    if IS_OFFERED and may_download and "vulkan" in build.backends():
+    if IS_OFFERED and build.may_download() and "vulkan" in build.backends():
         require("install lavapipe", lambda: install(venv, build.setting("ANYATTN_CONDA_CHANNEL")))
         activate()
         # Otherwise its tests would all be skipped. With validation asked for, there is no device without the layer.

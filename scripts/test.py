@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import chromium
 import lavapipe
 from workshop import Build, Venv, require, require_all, run, usable_cores
 
@@ -19,6 +20,7 @@ def main() -> None:
 
     require("install nanobind", lambda: venv.install_requirements("build"))
     require("configure", lambda: build.configure(venv, "ANYATTN_TESTS=ON", f"ANYATTN_PYTHON={not sanitized}"))
+    chromium.set_up(build, venv)
     with ThreadPoolExecutor() as background:  # PyTorch is a long download
         installation = background.submit(venv.install_requirements, "test")
         require("compile", build.compile)

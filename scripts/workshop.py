@@ -121,6 +121,9 @@ class Build:
         found = re.search(rf"^{name}:\w+=(.*)$", (self.folder / "CMakeCache.txt").read_text(), re.MULTILINE)
         return found[1] if found else ""
 
+    def may_download(self) -> bool:
+        return self.setting("ANYATTN_DOWNLOADS").upper() in ("ON", "TRUE", "YES", "1")
+
     def backends(self) -> list[str]:
         listed: str = (self.folder / "backends.txt").read_text()
         return listed.split(", ")

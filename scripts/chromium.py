@@ -1,0 +1,56 @@
+"""Unpacks the distribution's Chromium into the build folder for the WebGPU tests. It needs no root."""
+
+import shlex
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from workshop import ROOT, Build, Venv, require, run
+
+FOLDER = ROOT / "build/chromium"
+LAUNCHER = FOLDER / "launch"
+
+
+def download(cache: Path) -> list[Path]:
+    """Chromium's package and those that it needs and the machine lacks; none where apt does not offer it."""
+    cache.chmod(0o755)  # started by root, apt downloads as a user of its own
+    for folder in ("lists/partial", "archives/partial"):
+        (cache / folder).mkdir(parents=True)
+    apt = ["apt-get", "-qq", f"-oDir::State::Lists={cache}/lists", f"-oDir::Cache={cache}", "-oDebug::NoLocking=1"]
+    subprocess.run([*apt, "update"], check=False)  # it fails for any one broken source
+    found = subprocess.run([*apt, "install", "--download-only", "--no-install-recommends", "chromium"], check=False)
+    return sorted(cache.glob("archives/*.deb")) if found.returncode == 0 else []
+
+
+def unpack(packages: list[Path]) -> None:
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    FOLDER.mkdir(parents=True)
+    for package in packages:
+        run("dpkg-deb", "--extract", package, FOLDER)
+    program = FOLDER / "usr/lib/chromium/chromium"
+    if not program.exists():  # Ubuntu's package only installs a snap
+        return
+    libraries = FOLDER / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
+    # A launcher keeps these libraries from the other tests, and lavapipe's from Chromium.
+    command = ["env", f"LD_LIBRARY_PATH={libraries}:{libraries}/pulseaudio", str(program)]
+    LAUNCHER.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    LAUNCHER.chmod(0o755)
+
+
+def install() -> None:
+    if not LAUNCHER.exists() and shutil.which("apt-get"):
+        with tempfile.TemporaryDirectory() as cache:
+            unpack(download(Path(cache)))
+
+
+def set_up(build: Build, venv: Venv) -> None:
+    """Does nothing for a build that has found Chromium, has no use for it, or may not download."""
+    if Path(build.setting("ANYATTN_CHROMIUM")).is_file() or "webgpu" not in build.backends() or not build.may_download():
+        return
+    require("install Chromium", install)
+    if LAUNCHER.exists():
+        require("configure with Chromium", lambda: build.configure(venv, f"ANYATTN_CHROMIUM={LAUNCHER}"))
+    else:
+        print("Chromium is neither installed nor to be had from apt, so its tests will be skipped", flush=True)
