@@ -47,7 +47,8 @@ def install() -> None:
 
 def set_up(build: Build, venv: Venv) -> None:
     """Does nothing for a build that has found Chromium, has no use for it, or may not download."""
-    if Path(build.setting("ANYATTN_CHROMIUM")).is_file() or "webgpu" not in build.backends() or not build.may_download():
+    is_found = Path(build.setting("ANYATTN_CHROMIUM")).is_file()
+    if is_found or "webgpu" not in build.backends() or not build.may_download():
         return
     require("install Chromium", install)
     if LAUNCHER.exists():
