@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 
 #include "core/dtype.hpp"
 
@@ -113,6 +114,17 @@ struct TensorLayout {
   explicit operator bool() const { return dtype != DType::none; }
   [[nodiscard]] int64_t element_count() const { return extent.batch * extent.head * extent.row * extent.column; }
 };
+
+// Row-major, with stride 0 along an axis of one element.
+inline TensorLayout dense_layout(DType dtype, const Axes& extent) {
+  TensorLayout layout{.dtype = dtype, .vector_aligned = true, .extent = extent};
+  int64_t stride = 1;
+  for (const auto axis : {&Axes::column, &Axes::row, &Axes::head, &Axes::batch}) {
+    if (extent.*axis > 1) layout.stride.*axis = stride;
+    stride *= extent.*axis;
+  }
+  return layout;
+}
 
 struct Buffer {
   void* handle = nullptr;

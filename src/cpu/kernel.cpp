@@ -1,10 +1,8 @@
 #include "cpu/kernel.hpp"
 
-#include <algorithm>
-#include <span>
 #include <string>
-#include <vector>
 
+#include "core/block_sizes.hpp"
 #include "core/error.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/pass.hpp"
@@ -13,13 +11,6 @@
 
 namespace anyattn::cpu {
 namespace {
-
-std::string size_objection(const char* name, int wanted, std::span<const int> sizes) {
-  if (wanted == 0 || std::ranges::find(sizes, wanted) != sizes.end()) return "";
-  std::vector<std::string> offered;
-  for (const int size : sizes) offered.push_back(std::to_string(size));
-  return core::text("has no ", name, " of ", wanted, "; it has ", core::listed(offered));
-}
 
 std::unique_ptr<Pass> prepare_pass(const Setup& setup) {
   return setup.problem.pass == core::Pass::forward ? prepare_forward(setup) : prepare_backward(setup);
@@ -48,8 +39,7 @@ class TargetKernel final : public core::Kernel {
     if (target_.only_dtype != DType::none && problem.dtype != target_.only_dtype) {
       return core::text("takes only ", name_of(target_.only_dtype), ", not ", name_of(problem.dtype));
     }
-    const std::string rows = size_objection("block_q", problem.block_q, kQueryBlocks);
-    return rows.empty() ? size_objection("block_kv", problem.block_kv, kKeyBlocks) : rows;
+    return core::objection_to_blocks(problem, kQueryBlocks, kKeyBlocks);
   }
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {

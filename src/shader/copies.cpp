@@ -21,16 +21,6 @@ Tensor bind(BoundSchedule& bound, const char* name, const core::BoundTensor& ten
 
 }  // namespace
 
-core::TensorLayout dense_layout(core::DType dtype, const Axes& extent) {
-  core::TensorLayout layout{.dtype = dtype, .vector_aligned = true, .extent = extent};
-  int64_t stride = 1;
-  for (const auto axis : {&Axes::column, &Axes::row, &Axes::head, &Axes::batch}) {
-    if (extent.*axis > 1) layout.stride.*axis = stride;
-    stride *= extent.*axis;
-  }
-  return layout;
-}
-
 bool is_aligned(const core::TensorLayout& layout, int unit) {
   const Axes& stride = layout.stride;
   return layout.vector_aligned && stride.column == 1 &&
@@ -69,7 +59,7 @@ BoundSchedule plan_merge(const core::Merge& merge) {
   Axes extent = merge.whole.out.layout.extent;
   const int64_t columns = extent.column;
   extent.column += 2;  // as merge.slang lays out its state
-  Tensor state{"the merge's workspace", dense_layout(core::DType::f32, extent)};
+  Tensor state{"the merge's workspace", core::dense_layout(core::DType::f32, extent)};
   bound.schedule.workspace_bytes = state.layout.element_count() * sizeof(float);
 
   std::vector<Job>& jobs = bound.schedule.jobs;

@@ -9,9 +9,6 @@
 
 namespace anyattn::shader {
 
-// Row-major, with stride 0 along an axis of one element.
-core::TensorLayout dense_layout(core::DType dtype, const core::Axes& extent);
-
 // Whether each row is a whole number of aligned runs of `unit` adjacent elements. `unit` is a power of 2.
 bool is_aligned(const core::TensorLayout& layout, int unit);
 

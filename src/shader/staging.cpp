@@ -41,7 +41,8 @@ Staging::Staging(const core::Problem& problem, uint64_t binding_bytes)
       .row_terms = static_cast<unsigned>(bytes_ / kWordBytes)};
   if (problem.pass == core::Pass::backward) bytes_ += 2 * kWordBytes * problem[Operand::lse].element_count();
   const auto words = static_cast<int64_t>(bytes_ / kWordBytes);
-  table_ = {"the table of row terms and lengths", dense_layout(core::DType::i32, {.column = words}), kWorkspaceBuffer};
+  table_ = {"the table of row terms and lengths", core::dense_layout(core::DType::i32, {.column = words}),
+            kWorkspaceBuffer};
 }
 
 Tensor Staging::as_given(Operand operand) const {
@@ -50,12 +51,12 @@ Tensor Staging::as_given(Operand operand) const {
 
 bool Staging::is_scattered(const core::TensorLayout& layout) const {
   return layout.element_count() > 0 && reach_of(layout) > binding_bytes_ &&
-         reach_of(dense_layout(layout.dtype, layout.extent)) <= binding_bytes_;
+         reach_of(core::dense_layout(layout.dtype, layout.extent)) <= binding_bytes_;
 }
 
 Tensor Staging::within_reach(Operand operand) {
   const core::TensorLayout& layout = problem_[operand];
-  return is_scattered(layout) ? copy_of(operand, dense_layout(layout.dtype, layout.extent)) : as_given(operand);
+  return is_scattered(layout) ? copy_of(operand, core::dense_layout(layout.dtype, layout.extent)) : as_given(operand);
 }
 
 Tensor Staging::aligned(Operand operand, int unit, core::DType dtype) {
@@ -63,7 +64,7 @@ Tensor Staging::aligned(Operand operand, int unit, core::DType dtype) {
   if (layout.dtype == dtype && is_aligned(layout, unit)) return within_reach(operand);
   Axes extent = layout.extent;
   extent.column = divide_up(extent.column, unit) * unit;
-  return copy_of(operand, dense_layout(dtype, extent));
+  return copy_of(operand, core::dense_layout(dtype, extent));
 }
 
 Tensor Staging::copy_of(Operand operand, const core::TensorLayout& layout) {
@@ -93,7 +94,7 @@ Tensor Staging::take(const char* name, const core::TensorLayout& layout) {
 unsigned Staging::gather(Operand operand) {
   if (!problem_[operand]) return kAbsent;
   const Tensor given = in_words(as_given(operand));
-  const Tensor copy = take(given.name, dense_layout(given.layout.dtype, given.layout.extent));
+  const Tensor copy = take(given.name, core::dense_layout(given.layout.dtype, given.layout.extent));
   add_copy(before_, given, copy);
   return copy.byte_offset / kWordBytes;
 }

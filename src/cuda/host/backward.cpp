@@ -69,8 +69,8 @@ WorkspaceLayout::Part BackwardExecutable::reserve_for_each_row(int floats) {
 
 core::TensorLayout BackwardExecutable::parts_layout(Operand gradient) const {
   const core::Axes& whole = problem()[gradient].extent;
-  return dense_layout(core::DType::f32, {whole.batch, whole.head * group_parts_, whole.row,
-                                         padded_dim(static_cast<int>(whole.column), problem().dtype)});
+  return core::dense_layout(core::DType::f32, {whole.batch, whole.head * group_parts_, whole.row,
+                                               padded_dim(static_cast<int>(whole.column), problem().dtype)});
 }
 
 WorkspaceLayout::Part BackwardExecutable::reserve_parts(Operand gradient) {

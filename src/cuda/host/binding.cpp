@@ -25,16 +25,6 @@ bool holds_aligned_pairs(const core::TensorLayout& layout, const core::Buffer& b
 
 }  // namespace
 
-core::TensorLayout dense_layout(core::DType dtype, const core::Axes& extent) {
-  const auto unless_single = [](int64_t count, int64_t stride) { return count > 1 ? stride : 0; };
-  return {.dtype = dtype,
-          .vector_aligned = true,
-          .extent = extent,
-          .stride = {unless_single(extent.batch, extent.head * extent.row * extent.column),
-                     unless_single(extent.head, extent.row * extent.column), unless_single(extent.row, extent.column),
-                     unless_single(extent.column, 1)}};
-}
-
 Divisor make_divisor(int64_t value) {
   const auto divisor = static_cast<uint64_t>(std::max<int64_t>(value, 1));
   const auto shift = static_cast<uint32_t>(std::bit_width(divisor - 1));

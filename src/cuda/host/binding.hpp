@@ -7,9 +7,6 @@
 
 namespace anyattn::cuda {
 
-// Row-major, with stride 0 along any outer axis of extent 1.
-core::TensorLayout dense_layout(core::DType dtype, const core::Axes& extent);
-
 Divisor make_divisor(int64_t value);
 
 Matrix matrix_at(void* data, const core::TensorLayout& layout);

@@ -37,7 +37,7 @@ Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tilin
   workspace_bytes = layout_.bytes();
   if (wants_cells && problem.features.has_any({core::Feature::mask, core::Feature::bias}) && has_scores(problem)) {
     log2_cell_keys_ = log2_cell_keys(problem.kv_len);
-    cell_layout_ = dense_layout(core::DType::boolean, cell_counts(problem, log2_cell_keys_));
+    cell_layout_ = core::dense_layout(core::DType::boolean, cell_counts(problem, log2_cell_keys_));
     cells_ = reserve(cell_layout_.element_count());
   }
 }

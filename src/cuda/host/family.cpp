@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/error.hpp"
+#include "core/block_sizes.hpp"
 
 namespace anyattn::cuda {
 namespace {
@@ -21,11 +21,7 @@ std::string keep_block(std::vector<const Instance*>& instances, const char* name
   std::set<int> offered;
   for (const Instance* instance : instances) offered.insert(instance->*size);
   std::erase_if(instances, [&](const Instance* instance) { return instance->*size != forced; });
-  if (!instances.empty()) return {};
-  std::vector<std::string> sizes;
-  sizes.reserve(offered.size());
-  for (const int each : offered) sizes.push_back(std::to_string(each));
-  return core::text("has no ", name, " of ", forced, "; it has ", core::listed(sizes));
+  return core::objection_to_block(name, forced, std::vector(offered.begin(), offered.end()));
 }
 
 // Drops those with other block sizes than the problem forces. If that leaves none, says which sizes there were.

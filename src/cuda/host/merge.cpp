@@ -32,8 +32,8 @@ void run_merge(core::Device& device, const core::Merge& merge, Stream stream) {
     merge_in_rounds(merge, {}, stream);
     return;
   }
-  const core::TensorLayout out = dense_layout(core::DType::f32, extent);
-  const core::TensorLayout lse = dense_layout(core::DType::f32, {extent.batch, extent.head, extent.row, 1});
+  const core::TensorLayout out = core::dense_layout(core::DType::f32, extent);
+  const core::TensorLayout lse = core::dense_layout(core::DType::f32, {extent.batch, extent.head, extent.row, 1});
   device.with_scratch(
       (out.element_count() + lse.element_count()) * sizeof(float), stream.handle, [&](core::Buffer scratch) {
         auto* const values = scratch.pointer<float>();

@@ -48,7 +48,7 @@ Staging::Staging(const core::Problem& problem, WorkspaceLayout& layout) : proble
     if (!given || given.element_count() == 0) continue;
     core::Axes extent = given.extent;
     extent.column = padded_dim(static_cast<int>(extent.column), problem.dtype);
-    const core::TensorLayout wanted = dense_layout(operand == Operand::out ? given.dtype : problem.dtype, extent);
+    const core::TensorLayout wanted = core::dense_layout(operand == Operand::out ? given.dtype : problem.dtype, extent);
     if (is_ready(given, wanted)) continue;
     copies_.push_back({operand, wanted, layout.reserve(wanted.element_count() * size_of(wanted.dtype))});
   }

@@ -3,6 +3,7 @@
 #include <bit>
 #include <ranges>
 
+#include "core/block_sizes.hpp"
 #include "core/error.hpp"
 #include "rules/visibility.h"
 #include "shader/copies.hpp"
@@ -81,7 +82,8 @@ std::string objection(const core::Problem& problem, const drivers::Capabilities&
   if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit) {
     return "takes fewer than 2^30 rows for each KV head";
   }
-  return objection_to_blocks(problem, program_for(problem).lines, program_for(problem).step);
+  const Program& program = program_for(problem);
+  return core::objection_to_blocks(problem, {&program.lines, 1}, {&program.step, 1});
 }
 
 Job attend_job(const core::Problem& problem, const Planner& planner, const Decode& decode, const Tensor& parts) {
@@ -106,7 +108,7 @@ Schedule plan(const core::Problem& problem, const drivers::Capabilities& device)
   const Tensor out = planner.result(Operand::out, Tiled::rows);
   Axes extent = out.layout.extent;
   extent.column = int64_t{kQuad} * decode.part_quads * decode.most_splits;
-  const Tensor parts = planner.staging().take("the splits' workspace", dense_layout(core::DType::f32, extent));
+  const Tensor parts = planner.staging().take("the splits' workspace", core::dense_layout(core::DType::f32, extent));
   planner.add(attend_job(problem, planner, decode, parts));
 
   Axes grid = planner.tile_grid(Tiled::rows, 1);

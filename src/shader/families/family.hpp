@@ -26,7 +26,4 @@ extern const Family kPortableFamily;
 // Preferred first.
 std::span<const Family* const> families();
 
-// The objection to block sizes that the problem forces, from a kernel that has only these.
-std::string objection_to_blocks(const core::Problem& problem, int block_q, int block_kv);
-
 }  // namespace anyattn::shader

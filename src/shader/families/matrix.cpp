@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <array>
 #include <utility>
+#include <vector>
 
+#include "core/block_sizes.hpp"
 #include "core/error.hpp"
 #include "shader/matrix_variants.hpp"
 #include "shader/planner.hpp"
@@ -82,12 +84,10 @@ std::string objection(const core::Problem& problem, const Capabilities& device) 
   if (scope == Scope::group && has_falling_rows(problem)) return "takes no negative row stride";
   const Program* rows = problem.pass == core::Pass::forward ? &forward_program(problem, device, *variant) : variant->dq;
   if (rows == nullptr) return "has no backward";
-  if (problem.pass == core::Pass::forward && variant->short_forward != nullptr && problem.block_q != 0 &&
-      problem.block_q != rows->lines) {
-    return core::text("has no block_q of ", problem.block_q, "; it has ", variant->short_forward->lines, " and ",
-                      rows->lines);
-  }
-  return objection_to_blocks(problem, rows->lines, rows->step);
+  const bool has_two_heights = problem.pass == core::Pass::forward && variant->short_forward != nullptr;
+  const std::vector<int> heights =
+      has_two_heights ? std::vector{variant->short_forward->lines, variant->forward->lines} : std::vector{rows->lines};
+  return core::objection_to_blocks(problem, heights, {&rows->step, 1});
 }
 
 template <Scope scope>

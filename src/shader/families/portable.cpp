@@ -1,6 +1,7 @@
 // The kernels that every device can run, with every option, in true f32.
 #include <algorithm>
 
+#include "core/block_sizes.hpp"
 #include "shader/families/family.hpp"
 #include "shader/planner.hpp"
 #include "shader/programs.hpp"
@@ -22,7 +23,8 @@ const Program& row_program(const core::Problem& problem) {
 }
 
 std::string objection(const core::Problem& problem, const drivers::Capabilities& /*device*/) {
-  return objection_to_blocks(problem, row_program(problem).lines, row_program(problem).step);
+  const Program& program = row_program(problem);
+  return core::objection_to_blocks(problem, {&program.lines, 1}, {&program.step, 1});
 }
 
 Schedule plan(const core::Problem& problem, const drivers::Capabilities& device) {
