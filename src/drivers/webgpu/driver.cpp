@@ -44,12 +44,7 @@ std::shared_ptr<Memory> WebgpuDriver::allocate(uint64_t bytes) {
                                                         " bytes; its buffers hold at most ", most));
   }
   context_.require_alive();
-  try {
-    return std::make_shared<Buffer>(context_.create_buffer(bytes, kStorage));
-  } catch (const core::Error&) {
-    wait();  // for the memory that work in flight holds
-    return std::make_shared<Buffer>(context_.create_buffer(bytes, kStorage));
-  }
+  return std::make_shared<Buffer>(context_.create_buffer(bytes, kStorage));
 }
 
 void WebgpuDriver::upload(const Binding& to, const std::byte* host) {
