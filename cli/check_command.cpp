@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <chrono>
 #include <set>
 
 #include "cli/check_report.hpp"
 #include "cli/command.hpp"
 #include "cli/common_flags.hpp"
+#include "cli/stopwatch.hpp"
 #include "testkit/conformance.hpp"
 
 namespace anyattn::cli {
@@ -57,9 +57,9 @@ class CheckCommand final : public Command {
       console.progress(begun.size(), cases.size(), outcome.spec->name);
     };
     settings_.on_outcome = [&](const Outcome& outcome) { report.add(outcome); };
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch stopwatch;
     testkit::check_cases(cases, settings_);
-    report.print_summary(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    report.print_summary(stopwatch.seconds());
     return report.succeeded() ? Exit::success : Exit::wrong_result;
   }
 
