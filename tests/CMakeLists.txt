@@ -1,18 +1,21 @@
 anyattn_require_gtest()
 find_package(Threads REQUIRED)
 
+add_library(anyattn_test_support STATIC api/growing_cache.cpp api/support.cpp sample.cpp)
+target_link_libraries(anyattn_test_support PUBLIC anyattn_testkit GTest::gtest)
+target_compile_options(anyattn_test_support PRIVATE -O0)
+
 # anyattn_test_program(<name> <source>...) makes the GoogleTest program <name>_test.
 function(anyattn_test_program name)
   add_executable(${name}_test ${ARGN})
-  target_link_libraries(${name}_test PRIVATE anyattn_testkit GTest::gtest_main Threads::Threads)
+  target_link_libraries(${name}_test PRIVATE anyattn_test_support GTest::gtest_main Threads::Threads)
   # The work is in the libraries, and optimising the assertions would double the time to compile them.
   target_compile_options(${name}_test PRIVATE -O0)
 endfunction()
 
 anyattn_test_program(api
-  api/abi_test.cpp api/cache_test.cpp api/convert_test.cpp api/cpp_api_test.cpp api/growing_cache.cpp
-  api/memory_test.cpp api/merge_test.cpp api/options_test.cpp api/plan_test.cpp api/support.cpp api/threads_test.cpp
-  api/validation_test.cpp)
+  api/abi_test.cpp api/cache_test.cpp api/convert_test.cpp api/cpp_api_test.cpp api/memory_test.cpp
+  api/merge_test.cpp api/options_test.cpp api/plan_test.cpp api/threads_test.cpp api/validation_test.cpp)
 add_test(NAME api COMMAND api_test)
 
 add_executable(c_abi_test api/c_abi_test.c)

@@ -1,26 +1,22 @@
-"""The tests run the command that ANYATTN_CLI names, by default the one of the `dev` preset."""
-
 import json
-import os
 import subprocess
-from pathlib import Path
 
 import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, bfloat16)
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-BINARY = Path(os.environ.get("ANYATTN_CLI", Path(__file__).parents[2] / "build/dev/bin/anyattn")).resolve()
+from built import COMMAND
 
 
 class Cli:
     def __init__(self, folder):
-        self.binary = BINARY
+        self.binary = COMMAND
         self.folder = folder
 
     def __call__(self, *arguments, status=0, **popen):
         done = subprocess.run(
-            [BINARY, *map(str, arguments)], cwd=self.folder, capture_output=True, text=True, check=False, **popen
+            [COMMAND, *map(str, arguments)], cwd=self.folder, capture_output=True, text=True, check=False, **popen
         )
         assert done.returncode == status, done.stderr + done.stdout[:4000]
         return done

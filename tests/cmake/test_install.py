@@ -1,6 +1,5 @@
 """Installs the build that ANYATTN_CLI belongs to, moves the result, and uses it from there."""
 
-import os
 import re
 import shlex
 import shutil
@@ -11,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from built import BUILD, ROOT
+
 CONSUMER = Path(__file__).parent / "consumer"
-BUILD = Path(os.environ.get("ANYATTN_CLI", ROOT / "build/dev/bin/anyattn")).resolve().parents[1]
 
 
 def run(*command):

@@ -1,13 +1,12 @@
 """slangc can give invalid SPIR-V without a word, and a driver may run it wrongly without one."""
 
-import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-BUILD = Path(os.environ.get("ANYATTN_CLI", Path(__file__).parents[2] / "build/dev/bin/anyattn")).resolve().parents[1]
+from built import BUILD
+
 PROGRAMS = sorted((BUILD / "src/shader/programs").glob("*.spirv"))
 OLDEST_VULKAN = {3: "vulkan1.1", 4: "vulkan1.2", 5: "vulkan1.2", 6: "vulkan1.3"}  # by SPIR-V's minor version
 

@@ -1,6 +1,6 @@
 find_package(CUDAToolkit REQUIRED)
 
-anyattn_test_program(cuda_streams streams_test.cpp ../api/growing_cache.cpp ../api/support.cpp)
+anyattn_test_program(cuda_streams streams_test.cpp)
 target_link_libraries(cuda_streams_test PRIVATE CUDA::cudart_static)
 
 set(library ${PROJECT_SOURCE_DIR}/src/cuda)

@@ -1,6 +1,5 @@
 """The examples and the links of README.md and docs/. A block fenced as `c++` or `py` needs a GPU, and is left out."""
 
-import os
 import re
 import shlex
 import subprocess
@@ -12,10 +11,9 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
+from built import BUILD, COMMAND, ROOT
+
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
-COMMAND = Path(os.environ.get("ANYATTN_CLI", ROOT / "build/dev/bin/anyattn")).resolve()
-BUILD = COMMAND.parents[1]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/README.md")])
 FENCED = re.compile(r"^```(\S*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 

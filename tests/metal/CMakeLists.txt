@@ -62,8 +62,8 @@ set_target_properties(anyattn_on_mock PROPERTIES CXX_VISIBILITY_PRESET default)
 target_link_options(anyattn_on_mock PRIVATE LINKER:--gc-sections LINKER:--no-undefined)
 
 # The copy is linked first, so the test kit's calls go to it.
-add_executable(metal_test metal_test.cpp ../api/support.cpp ../sample.cpp)
-target_link_libraries(metal_test PRIVATE anyattn_on_mock anyattn_msl_programs anyattn_testkit GTest::gmock_main)
+add_executable(metal_test metal_test.cpp)
+target_link_libraries(metal_test PRIVATE anyattn_on_mock anyattn_msl_programs anyattn_test_support GTest::gmock_main)
 target_include_directories(metal_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(metal_test PRIVATE -O0)
 add_test(NAME metal COMMAND metal_test)

@@ -11,6 +11,7 @@
 #include "tests/api/support.hpp"
 #include "tests/robustness/broken_call.hpp"
 #include "tests/robustness/random_case.hpp"
+#include "tests/sample.hpp"
 
 namespace anyattn::tests {
 namespace {
@@ -29,16 +30,9 @@ std::vector<Case> cases_for(const Device& device) {
 TEST(RandomCalls, ThatAreValidAreRightAndKeepWithinTheirTensors) {
   for (const Device& device : Device::all()) {
     const std::vector<Case> cases = cases_for(device);
-    size_t passes = 0;
-    testkit::Settings settings;
-    settings.devices = {device};
-    settings.on_outcome = [&](const testkit::Outcome& outcome) {
-      if (outcome.status == testkit::Status::passed) ++passes;
-      if (outcome.status != testkit::Status::failed) return;
-      for (const std::string& fault : outcome.messages) ADD_FAILURE() << describe(outcome) << ": " << fault;
-    };
-    check_cases(cases, settings);
-    EXPECT_GE(passes, cases.size()) << device.name();
+    const Tally tally = conformance_of(device, cases);
+    for (const std::string& fault : tally.faults) ADD_FAILURE() << fault;
+    EXPECT_GE(tally.passed, std::ssize(cases)) << device.name();
   }
 }
 

@@ -9,6 +9,7 @@
 #include "shader/backend.hpp"
 #include "testkit/conformance.hpp"
 #include "tests/api/support.hpp"
+#include "tests/sample.hpp"
 
 namespace anyattn::tests {
 namespace {
@@ -63,15 +64,9 @@ TEST_F(Vulkan, SplitsTensorsThatAreLargerThanABinding) {
        .storage_of = {{"k", {.negative = testkit::kBatch | testkit::kHeads}}}},
       {.name = "bias", .sizes = {1, 2, 200, 150}, .bias = testkit::Bias{}, .forward_only = true},
       {.name = "decode", .sizes = {3, 8, 1, 200, 64, 2}}};
-  testkit::Settings settings;
-  settings.devices = {start()};
-  int passed = 0;
-  settings.on_outcome = [&](const testkit::Outcome& outcome) {
-    if (outcome.status == testkit::Status::passed) ++passed;
-    if (outcome.status == testkit::Status::failed) ADD_FAILURE() << describe(outcome) << ": " << outcome.messages[0];
-  };
-  check_cases(cases, settings);
-  EXPECT_EQ(passed, 10);  // each portable pass, and one in decode
+  const Tally tally = conformance_of(start(), cases);
+  for (const std::string& fault : tally.faults) ADD_FAILURE() << fault;
+  EXPECT_EQ(tally.passed, 10);  // each portable pass, and one in decode
 }
 
 TEST_F(Vulkan, ALostDeviceIsAnErrorFromThenOn) {
