@@ -29,7 +29,7 @@ typedef struct anyattn_vulkan_engine {
   struct VkQueue_T* queue;
   /* Optional: what made the device. Kernels that need optional features are offered only if it enables them. */
   const struct VkDeviceCreateInfo* created_with;
-  struct VkPipelineCache_T* pipeline_cache; /* optional */
+  struct VkPipelineCache_T* pipeline_cache; /* optional; without the EXTERNALLY_SYNCHRONIZED flag */
   uint32_t queue_family;                    /* of `queue` and of the command buffers */
   uint32_t reserved;                        /* zero */
 } anyattn_vulkan_engine;

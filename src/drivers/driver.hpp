@@ -92,6 +92,8 @@ class Driver : public Stream {
 
   // Does nothing if it has compiled this pipeline before.
   virtual void compile(const Pipeline& pipeline) = 0;
+  // Whether compile() may be called beside any other call, itself included.
+  [[nodiscard]] virtual bool compiles_concurrently() const { return false; }
   virtual void submit() = 0;
   // Submits too.
   virtual void wait() = 0;

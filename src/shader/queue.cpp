@@ -92,8 +92,11 @@ void Queue::download(core::Buffer from, void* host, uint64_t bytes) {
 }
 
 void Queue::compile(const Schedule& schedule) {
-  const std::scoped_lock lock(mutex_);
-  for (const Job& job : schedule.jobs) driver().compile(job.pipeline);
+  if (schedule.jobs.empty()) return;
+  std::unique_lock lock(mutex_);
+  drivers::Driver& compiler = driver();
+  if (compiler.compiles_concurrently()) lock.unlock();  // it can take seconds, in which other threads have work to run
+  for (const Job& job : schedule.jobs) compiler.compile(job.pipeline);
 }
 
 drivers::Command Queue::command_of(const Dispatch& dispatch) const {

@@ -86,6 +86,12 @@ class CaseRun {
     append_kv(device, view("k_cache"), view("v_cache"), view("k"), view("v"), view("slots"), spec_.options.layout);
   }
 
+  // Planning may compile shaders, for which the other cases need not wait.
+  void compile_ahead(const Device& device, Pass pass, const Options& options) const try {
+    if (spec_.is_attention()) const Plan plan(device, pass, options, scene_.operands(nullptr));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the plan that counts meets it again
+  }
+
   // Gives the outputs, or none after an error or when only planning. `forward` is empty in that pass.
   Images run(Target& target, const Options& options, const Images& forward, Outcome& outcome) {
     std::optional<Plan> plan;
@@ -96,6 +102,7 @@ class CaseRun {
       outcome.block_kv = plan->block_kv();
       if (plans_only()) outcome.status = Status::planned;
     };
+    compile_ahead(target.device(), outcome.pass, options);
     target.attempt(outcome, make_plan);
     if (outcome.status != Status::passed) return {};
 

@@ -2,6 +2,8 @@
 #include <anyattn/vulkan.h>
 #include <gtest/gtest.h>
 
+#include <future>
+#include <semaphore>
 #include <utility>
 
 #include "api/boundary.hpp"
@@ -112,6 +114,24 @@ TEST_F(Vulkan, SmallCallsShareASubmissionExceptOnAnEnginesQueue) {
     EXPECT_EQ(submissions, expected);
     EXPECT_EQ(problem.faults(Pass::forward), "");
   }
+}
+
+TEST_F(Vulkan, OneThreadRunsWhileAnotherCompiles) {
+  static std::binary_semaphore is_compiling(0);
+  static std::binary_semaphore has_run(0);
+  const Problem problem(start(), small);
+  const Plan forward = problem.plan(Pass::forward);
+  const Replaced stalled(&Api::vkCreateComputePipelines, [](auto...) {
+    is_compiling.release();
+    return has_run.try_acquire_for(std::chrono::minutes(2)) ? VK_ERROR_OUT_OF_HOST_MEMORY : VK_ERROR_UNKNOWN;
+  });
+  auto other = std::async(std::launch::async,
+                          [&] { return refusal([&] { (void)problem.plan(Pass::backward); }, ANYATTN_OUT_OF_MEMORY); });
+  is_compiling.acquire();
+  forward.run(problem.operands);
+  EXPECT_EQ(problem.faults(Pass::forward), "");
+  has_run.release();
+  EXPECT_EQ(other.get(), "Vulkan failed in compiling a shader: the host is out of memory");
 }
 
 TEST_F(Vulkan, TheValidationLayerIsHeard) {

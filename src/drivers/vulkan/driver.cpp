@@ -46,6 +46,7 @@ class VulkanDriver final : public Driver {
   }
 
   void compile(const Pipeline& pipeline) override { pipelines_.compile(pipeline); }
+  [[nodiscard]] bool compiles_concurrently() const override { return true; }
   void record(const Command& command) override { recording().record(command); }
 
   std::unique_ptr<Stream> stream_for(VkCommandBuffer commands) const {

@@ -23,7 +23,19 @@ Pipelines::Pipelines(const Context& context) : context_(context) {
 }
 
 void Pipelines::compile(const Pipeline& pipeline) {
-  if (compiled_.contains(pipeline)) return;
+  std::unique_lock looking_up(mutex_);
+  Entry& entry = entries_[pipeline];
+  looking_up.unlock();
+  const std::scoped_lock lock(entry.compiling);
+  if (!entry.handle) entry.handle = create(pipeline);
+}
+
+VkPipeline Pipelines::compiled(const Pipeline& pipeline) const {
+  const std::scoped_lock lock(mutex_);
+  return entries_.at(pipeline).handle.get();
+}
+
+Owned<VkPipeline> Pipelines::create(const Pipeline& pipeline) const {
   const auto module = context_.create(api().vkCreateShaderModule, api().vkDestroyShaderModule,
                                       {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
                                        .codeSize = pipeline.program->spirv.size_bytes(),
@@ -50,9 +62,9 @@ void Pipelines::compile(const Pipeline& pipeline) {
   VkPipeline handle = VK_NULL_HANDLE;
   const VkResult result =
       api().vkCreateComputePipelines(context_.device(), context_.pipeline_cache, 1, &info, nullptr, &handle);
-  const Owned<VkPipeline> owned = context_.own(handle, api().vkDestroyPipeline);
+  Owned<VkPipeline> owned = context_.own(handle, api().vkDestroyPipeline);
   check(result, "compiling a shader");
-  compiled_[pipeline] = owned;
+  return owned;
 }
 
 }  // namespace anyattn::drivers::vulkan

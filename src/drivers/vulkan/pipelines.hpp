@@ -1,26 +1,35 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 
 #include "drivers/vulkan/context.hpp"
 
 namespace anyattn::drivers::vulkan {
 
-// The one layout that all programs share, and the pipelines compiled so far.
+// The one layout that all programs share, and the pipelines compiled so far. Threads may share it.
 class Pipelines {
  public:
   explicit Pipelines(const Context& context);
 
   void compile(const Pipeline& pipeline);
-  [[nodiscard]] VkPipeline compiled(const Pipeline& pipeline) const { return compiled_.at(pipeline).get(); }
+  [[nodiscard]] VkPipeline compiled(const Pipeline& pipeline) const;
   [[nodiscard]] VkDescriptorSetLayout set_layout() const { return set_layout_.get(); }
   [[nodiscard]] VkPipelineLayout layout() const { return layout_.get(); }
 
  private:
+  struct Entry {
+    std::mutex compiling;
+    Owned<VkPipeline> handle;  // never changes once set
+  };
+
+  [[nodiscard]] Owned<VkPipeline> create(const Pipeline& pipeline) const;
+
   const Context& context_;
   Owned<VkDescriptorSetLayout> set_layout_;
   Owned<VkPipelineLayout> layout_;
-  std::map<Pipeline, Owned<VkPipeline>> compiled_;
+  mutable std::mutex mutex_;
+  std::map<Pipeline, Entry> entries_;
 };
 
 }  // namespace anyattn::drivers::vulkan
