@@ -30,4 +30,12 @@ struct Tour {
   unsigned* next;  // a zeroed counter from which blocks take work after their first; null: they take it in turn
 };
 
+// What one part of a kernel needs. A kernel takes one for each of its parts, side by side.
+struct Errand {
+  Maps maps;
+  Tour tour;
+};
+
+inline constexpr int kMostParts = 3;
+
 }  // namespace anyattn::cuda::sm90

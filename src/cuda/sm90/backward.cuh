@@ -4,7 +4,7 @@
 //   keys kept     K, V      Q, dO      K Q^T          V dO^T           dk += dS Q, dv += P dO
 //   queries kept  Q, dO     K, V       Q K^T          dO V^T           dq += dS K
 //
-// With keys kept, a block can also add its part of dq to global memory, for five products in all. Kernels that each
+// With keys kept, a block can also add its part of dq to global memory, for five products in all. Parts that each
 // make only some of the gradients take seven or eight, but are deterministic and fit wider heads in registers.
 #pragma once
 
@@ -32,8 +32,6 @@ struct Backward {
   static constexpr int kGroups = 2;
   static constexpr int kKept = kGroups * kGroupRows;
   static constexpr int kThreads = 128 * (kGroups + 1);
-  static constexpr bool kStartsEarly = true;
-  static constexpr int kBlocksPerSm = 1;
   static constexpr Tiling kTiling{kDTypeOf<T>, kDim, kKeysKept ? kStreamed : kKept, kKeysKept ? kKept : kStreamed,
                                   kVariant};
 
@@ -57,7 +55,8 @@ struct Backward {
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
 
-  ANYATTN_DEVICE static void run(const Params& params, const Maps& maps, const Tour& tour, const DqSums& sums) {
+  ANYATTN_DEVICE static void run(const Params& params, const Errand& errand, const DqSums& sums) {
+    const Maps& maps = errand.maps;
     Shared& shared = shared_storage<Shared>();
     const int warp = start_block([&] {
       constexpr int kReaders = kThreads / 32 - 4;
@@ -72,7 +71,7 @@ struct Backward {
     });
     if (warp < 4) {
       ptx::give_up_registers<kAddsDq ? 24 : 40>();
-      if (warp == 0) Producer{params, maps, shared}.run(tour);
+      if (warp == 0) Producer{params, maps, shared}.run(errand.tour);
     } else {
       ptx::take_registers<kAddsDq ? 240 : 232>();
       Consumer(params, sums, shared, warp - 4).run();

@@ -20,12 +20,18 @@ rules::Band expected_band(const core::Problem& problem) {
                           problem.window_right);
 }
 
-// A kernel ends no sooner than its longest work, than an even share of all work, or than whole rounds of the shortest.
-double nanoseconds(const Kernel& kernel, const core::Problem& problem, const Gpu& gpu) {
+int kept_by(const Part& part) { return part.side == Side::queries ? part.block_q : part.block_kv; }
+
+int64_t works_of(const Part& part, const core::Problem& problem) {
+  return plane_entries(problem, part.side) * problem.heads * tile_count(problem, part.side, kept_by(part));
+}
+
+// A part ends no sooner than its longest work, than an even share of all work, or than whole rounds of the shortest.
+double nanoseconds(const Part& part, const core::Problem& problem, const Gpu& gpu) {
   constexpr int kSamples = 5;
-  const bool keeps_queries = kernel.side == Side::queries;
-  const int kept = keeps_queries ? kernel.block_q : kernel.block_kv;
-  const int streamed = keeps_queries ? kernel.block_kv : kernel.block_q;
+  const bool keeps_queries = part.side == Side::queries;
+  const int kept = kept_by(part);
+  const int streamed = keeps_queries ? part.block_kv : part.block_q;
   const rules::Band band = expected_band(problem);
   const int64_t last_tile = ceil_div(keeps_queries ? band.rows : band.keys, kept) - 1;
   double mean = 0;
@@ -37,19 +43,24 @@ double nanoseconds(const Kernel& kernel, const core::Problem& problem, const Gpu
     const rules::Range tile{first, first + kept};
     const rules::Range steps = rules::tiles_touching(
         keeps_queries ? rules::keys_of_any_row(band, tile) : rules::rows_of_any_key(band, tile), streamed);
-    const double time = kernel.costs.per_work + (static_cast<double>(steps.hi - steps.lo) * kernel.costs.per_step);
+    const double time = part.costs.per_work + (static_cast<double>(steps.hi - steps.lo) * part.costs.per_step);
     mean += time / kSamples;
     longest = std::max(longest, time);
     shortest = std::min(shortest, time);
   }
-  const int64_t works = plane_entries(problem, kernel.side) * problem.heads * tile_count(problem, kernel.side, kept);
-  return kLaunchNanoseconds + std::max({longest, mean * static_cast<double>(works) / gpu.multiprocessors,
-                                        shortest * static_cast<double>(ceil_div(works, gpu.multiprocessors))});
+  const int64_t works = works_of(part, problem);
+  return std::max({longest, mean * static_cast<double>(works) / gpu.multiprocessors,
+                   shortest * static_cast<double>(ceil_div(works, gpu.multiprocessors))});
 }
 
 double nanoseconds(const Method& method, const core::Problem& problem, const Gpu& gpu) {
+  int64_t works = 0;
+  for (const Part& part : method.parts) works += works_of(part, problem);
   double total = 0;
-  for (const Kernel& kernel : method.kernels) total += nanoseconds(kernel, problem, gpu);
+  for (const Part& part : method.parts) {
+    const double own = nanoseconds(part, problem, gpu);
+    total = works <= gpu.multiprocessors ? std::max(total, own) : total + own;
+  }
   if (!method.adds_dq) return total;
   // The f32 sums are zeroed before and read after, and dq is written in a pass of its own.
   constexpr double kBytesPerElement = 4 + 4 + 2;

@@ -16,20 +16,22 @@ namespace {
 using core::Feature;
 using core::Operand;
 
-// Launches a method's kernels, each as one block for every multiprocessor.
+// Launches a method, with one block for every multiprocessor in each of its parts.
 class Launcher {
  public:
-  Launcher(const core::Problem& problem, const Gpu& gpu, const Method& method, int group_parts = 1)
-      : method_(method), multiprocessors_(gpu.multiprocessors) {
-    for (const Kernel& kernel : method.kernels) {
-      make_ready(kernel);
-      schedules_.push_back(make_schedule(problem, gpu, kernel.side,
-                                         kernel.side == Side::queries ? kernel.block_q : kernel.block_kv, group_parts));
+  Launcher(const core::Problem& problem, const Gpu& gpu, const Method& method, int group_parts = 1) : method_(method) {
+    make_ready(method);
+    for (const Part& part : method.parts) {
+      schedules_.push_back(make_schedule(problem, gpu, part.side,
+                                         part.side == Side::queries ? part.block_q : part.block_kv, group_parts));
     }
+    grid_ = {std::min(std::ranges::max(schedules_, {}, &Schedule::count).count, gpu.multiprocessors),
+             static_cast<int>(schedules_.size())};
     // A counter must be zeroed first, which short or even work does not repay.
     const bool unforeseeable = problem.features.has_any({Feature::mask, Feature::bias}) || has_device_lengths(problem);
     const Schedule& first = schedules_.front();
-    counted_ = first.count > multiprocessors_ && (unforeseeable || (is_banded(problem) && first.first_tail_plane > 0));
+    counted_ =
+        first.count > gpu.multiprocessors && (unforeseeable || (is_banded(problem) && first.first_tail_plane > 0));
   }
 
   [[nodiscard]] int64_t counter_bytes() const {
@@ -39,17 +41,17 @@ class Launcher {
   template <class... More>
   void run(const Params& params, unsigned* counters, Stream stream, const More&... more) const {
     if (counted_) check(cudaMemsetAsync(counters, 0, counter_bytes(), stream.handle), "zeroing a counter");
+    std::array<Errand, kMostParts> errands{};
     for (size_t index = 0; index < schedules_.size(); ++index) {
-      const Kernel& kernel = method_.kernels[index];
-      const Tour tour{schedules_[index], counted_ ? counters + index : nullptr};
-      launch(kernel, {std::min(tour.schedule.count, multiprocessors_)}, stream, params, make_maps(params, kernel), tour,
-             more...);
+      errands[index] = {make_maps(params, method_.parts[index]),
+                        {schedules_[index], counted_ ? counters + index : nullptr}};
     }
+    launch(method_, grid_, stream, params, errands, more...);  // which copies as many as the kernel takes
   }
 
  private:
   const Method& method_;
-  int multiprocessors_;
+  Grid grid_{};
   std::vector<Schedule> schedules_;
   bool counted_;
 };

@@ -11,7 +11,7 @@ using enum Variant;
 template <int kDim, int kQueries, int kKeys, Variant kVariant, int kQueryStages, int kStages>
 Method method(Costs costs = {}) {
   const Instance instance = instance_of<Forward<T, kDim, kQueries, kKeys, kVariant, kQueryStages, kStages>>();
-  return {instance, {{instance, Side::queries, costs}}, false};
+  return {instance, {{static_cast<const Tiling&>(instance), Side::queries, costs}}, false};
 }
 
 }  // namespace

@@ -29,7 +29,8 @@ struct Forward {
     WorkQueue queue;
   };
 
-  ANYATTN_DEVICE static void run(const Params& params, const Maps& maps, const Tour& tour) {
+  ANYATTN_DEVICE static void run(const Params& params, const Errand& errand) {
+    const Maps& maps = errand.maps;
     Shared& shared = shared_storage<Shared>();
     const int warp = start_block([&] {
       ptx::prefetch_map(&maps.q);
@@ -44,9 +45,9 @@ struct Forward {
       if constexpr (kGroups > 1) ptx::give_up_registers<kGroups == 2 ? 40 : 32>();
       if (warp != 0) return;
       if (is_paged(params)) {
-        Producer<true>{params, maps, shared}.run(tour);
+        Producer<true>{params, maps, shared}.run(errand.tour);
       } else {
-        Producer<false>{params, maps, shared}.run(tour);
+        Producer<false>{params, maps, shared}.run(errand.tour);
       }
     } else {
       if constexpr (kGroups > 1) ptx::take_registers<kGroups == 2 ? 232 : 160>();

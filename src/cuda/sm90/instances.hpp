@@ -9,7 +9,7 @@
 
 namespace anyattn::cuda::sm90 {
 
-// Which gradients a backward kernel makes.
+// Which gradients a part of backward makes.
 enum class Makes : uint8_t { all, dk_dv, dk, dv, dq };
 
 // Nanoseconds on an H100, fitted to timings over many lengths. Only their ratios matter.
@@ -18,14 +18,14 @@ struct Costs {
   int per_work;  // for each tile that is kept
 };
 
-struct Kernel : Instance {
+struct Part : Tiling {
   Side side;  // of the tiles that a block keeps
   Costs costs;
 };
 
-// One way to run a pass: its kernels, in order. The first one's tiling stands for the whole.
+// One way to run a pass: a kernel, each row of whose grid does one part. The first part's tiling stands for the whole.
 struct Method : Instance {
-  std::vector<Kernel> kernels;
+  std::vector<Part> parts;
   bool adds_dq;
 };
 
