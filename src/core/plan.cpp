@@ -35,24 +35,30 @@ bool is_loaded_in_vectors(Operand operand) {
          operand == dk || operand == dv;
 }
 
-// Operands may interleave, as the slices of one gradient do, so only overlaps that are certain are refused.
-void require_outputs_apart(const Problem& problem, const anyattn_operands& operands) {
-  const auto named = [&](const OperandTraits& traits) { return NamedTensor{traits.name, operands.*traits.field}; };
-  PerOperand<Footprint> footprints;
-  for (const OperandTraits& traits : kOperands) {
-    if (problem[traits.operand]) footprints[traits.operand] = footprint_of(named(traits));
+// The operands that have elements. They may interleave, as the slices of one gradient do, so only overlaps that are
+// certain are refused.
+class Occupants {
+ public:
+  void add(const OperandTraits& traits, const Footprint& footprint) {
+    if (footprint.origin != 0) all_[count_++] = {&traits, footprint};
   }
-  for (const OperandTraits& output : kOperands) {
-    if (output.access(problem.pass) != Access::written || !problem[output.operand]) continue;
-    for (const OperandTraits& other : kOperands) {
-      if (other.operand == output.operand || !problem[other.operand]) continue;
-      require_separate(named(output), named(other));
-      if (footprints[output.operand].covers_an_end_of(footprints[other.operand])) {
-        refuse(output.name, " overlaps ", other.name, ", but an output needs its own memory");
+
+  void require_outputs_apart(Pass pass, const anyattn_operands& operands) const {
+    const std::span occupants(all_.data(), count_);
+    for (const auto& [output, own] : occupants) {
+      if (output->access(pass) != Access::written) continue;
+      for (const auto& [other, its] : occupants) {
+        if (other == output || (own.origin != its.origin && !own.covers_an_end_of(its))) continue;
+        require_separate({output->name, operands.*output->field}, {other->name, operands.*other->field});
+        refuse(output->name, " overlaps ", other->name, ", but an output needs its own memory");
       }
     }
   }
-}
+
+ private:
+  std::array<std::pair<const OperandTraits*, Footprint>, kOperands.size()> all_;
+  size_t count_ = 0;
+};
 
 }  // namespace
 
@@ -65,22 +71,25 @@ Plan::Plan(std::shared_ptr<Device> device, Pass pass, const anyattn_options& opt
 
 Buffers Plan::checked_buffers(const anyattn_operands& operands) const {
   Buffers buffers;
+  Occupants occupants;
   for (const OperandTraits& traits : kOperands) {
-    if (traits.access(problem_.pass) == Access::unused) continue;
+    const bool is_absent =
+        (operands.*traits.field).dtype == ANYATTN_NONE && (planned_.*traits.field).dtype == ANYATTN_NONE;
+    if (is_absent || traits.access(problem_.pass) == Access::unused) continue;
     const NamedTensor given{traits.name, operands.*traits.field};
     if (!same_but_for_address(given.tensor, planned_.*traits.field)) {
       refuse(given.name, " is ", described(given), ", but in the plan it is ",
              described({traits.name, planned_.*traits.field}));
     }
-    if (!given.present()) continue;
     require_address(given);
     if (!device_->is_host && is_loaded_in_vectors(traits.operand) && problem_[traits.operand].vector_aligned &&
         !given.buffer().aligned_to(kVectorBytes)) {
       refuse(given.name, "'s address is not a multiple of ", kVectorBytes, " bytes, but in the plan it is");
     }
     buffers[traits.operand] = given.buffer();
+    if (problem_[traits.operand]) occupants.add(traits, footprint_of(given));
   }
-  require_outputs_apart(problem_, operands);
+  occupants.require_outputs_apart(problem_.pass, operands);
   return buffers;
 }
 

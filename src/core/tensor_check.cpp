@@ -138,7 +138,7 @@ Footprint footprint_of(const NamedTensor& given) {
   if (is_empty(given)) return {};
   const int64_t bytes = size_of(dtype_from_c(given.tensor.dtype));
   const uintptr_t origin = reinterpret_cast<uintptr_t>(given.tensor.data) + given.tensor.byte_offset;
-  Footprint footprint{origin, origin};
+  Footprint footprint{origin, origin, origin};
   uintptr_t count = 1;
   for (int axis = 0; axis < given.tensor.rank; ++axis) {
     const int64_t reach = (given.tensor.shape[axis] - 1) * given.tensor.strides[axis] * bytes;

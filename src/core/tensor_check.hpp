@@ -57,8 +57,9 @@ void require_address(const NamedTensor& given);
 // Refuses an output that begins where another tensor does.
 void require_separate(const NamedTensor& output, const NamedTensor& other);
 
-// The addresses of a tensor's lowest and highest elements.
+// The addresses of a tensor's first, lowest and highest elements.
 struct Footprint {
+  uintptr_t origin = 0;
   uintptr_t lowest = 0;
   uintptr_t highest = 0;
   bool is_solid = false;  // as an output it has no gaps, in which another tensor could lie
