@@ -20,23 +20,23 @@ rules::Band expected_band(const core::Problem& problem) {
                           problem.window_right);
 }
 
-int kept_by(const Part& part) { return part.side == Side::queries ? part.block_q : part.block_kv; }
+// Of some pieces of work, in nanoseconds.
+struct Load {
+  int64_t works = 0;
+  double total = 0;
+  double longest = 0;
+  double shortest = std::numeric_limits<double>::max();
+};
 
-int64_t works_of(const Part& part, const core::Problem& problem) {
-  return plane_entries(problem, part.side) * problem.heads * tile_count(problem, part.side, kept_by(part));
-}
-
-// A part ends no sooner than its longest work, than an even share of all work, or than whole rounds of the shortest.
-double nanoseconds(const Part& part, const core::Problem& problem, const Gpu& gpu) {
+Load with_part(Load load, const Part& part, const core::Problem& problem) {
   constexpr int kSamples = 5;
   const bool keeps_queries = part.side == Side::queries;
-  const int kept = kept_by(part);
+  const int kept = keeps_queries ? part.block_q : part.block_kv;
   const int streamed = keeps_queries ? part.block_kv : part.block_q;
   const rules::Band band = expected_band(problem);
   const int64_t last_tile = ceil_div(keeps_queries ? band.rows : band.keys, kept) - 1;
-  double mean = 0;
-  double longest = 0;
-  double shortest = std::numeric_limits<double>::max();
+  const int64_t works = plane_entries(problem, part.side) * problem.heads * tile_count(problem, part.side, kept);
+  load.works += works;
   for (int sample = 0; sample < kSamples; ++sample) {
     const int first =
         static_cast<int>(((2 * last_tile * sample) + kSamples - 1) / (int64_t{2} * (kSamples - 1))) * kept;
@@ -44,23 +44,28 @@ double nanoseconds(const Part& part, const core::Problem& problem, const Gpu& gp
     const rules::Range steps = rules::tiles_touching(
         keeps_queries ? rules::keys_of_any_row(band, tile) : rules::rows_of_any_key(band, tile), streamed);
     const double time = part.costs.per_work + (static_cast<double>(steps.hi - steps.lo) * part.costs.per_step);
-    mean += time / kSamples;
-    longest = std::max(longest, time);
-    shortest = std::min(shortest, time);
+    load.total += time * static_cast<double>(works) / kSamples;
+    load.longest = std::max(load.longest, time);
+    load.shortest = std::min(load.shortest, time);
   }
-  const int64_t works = works_of(part, problem);
-  return std::max({longest, mean * static_cast<double>(works) / gpu.multiprocessors,
-                   shortest * static_cast<double>(ceil_div(works, gpu.multiprocessors))});
+  return load;
 }
 
+// It ends no sooner than its longest work, than an even share of all work, or than whole rounds of the shortest.
+double nanoseconds(const Load& load, const Gpu& gpu) {
+  return std::max({load.longest, load.total / gpu.multiprocessors,
+                   load.shortest * static_cast<double>(ceil_div(load.works, gpu.multiprocessors))});
+}
+
+// Where a part's blocks all end together, the next part finds no multiprocessor free before then.
 double nanoseconds(const Method& method, const core::Problem& problem, const Gpu& gpu) {
-  int64_t works = 0;
-  for (const Part& part : method.parts) works += works_of(part, problem);
-  double total = 0;
+  Load pooled;
+  double in_turn = 0;
   for (const Part& part : method.parts) {
-    const double own = nanoseconds(part, problem, gpu);
-    total = works <= gpu.multiprocessors ? std::max(total, own) : total + own;
+    in_turn += nanoseconds(with_part({}, part, problem), gpu);
+    pooled = with_part(pooled, part, problem);
   }
+  const double total = is_banded(problem) || pooled.works <= gpu.multiprocessors ? nanoseconds(pooled, gpu) : in_turn;
   if (!method.adds_dq) return total;
   // The f32 sums are zeroed before and read after, and dq is written in a pass of its own.
   constexpr double kBytesPerElement = 4 + 4 + 2;

@@ -41,7 +41,7 @@ class Launcher {
   template <class... More>
   void run(const Params& params, unsigned* counters, Stream stream, const More&... more) const {
     if (counted_) check(cudaMemsetAsync(counters, 0, counter_bytes(), stream.handle), "zeroing a counter");
-    std::array<Errand, kMostParts> errands{};
+    std::array<Errand, kMostParts> errands;
     for (size_t index = 0; index < schedules_.size(); ++index) {
       errands[index] = {make_maps(params, method_.parts[index]),
                         {schedules_[index], counted_ ? counters + index : nullptr}};
