@@ -99,8 +99,8 @@ struct Square {
   }
 };
 
-// The squares of both factors. The first threads stage one's, and the last threads the other's. All fetch both, which
-// costs less than a branch.
+// The squares of both factors. The first threads stage one's, and the last threads the other's. Where some thread
+// stages both, all fetch both, which costs less than a branch.
 struct Squares {
   Square of_own;
   Square of_other;
@@ -109,8 +109,17 @@ struct Squares {
   static bool takes_other() { return STEP == THREADS || thread >= THREADS - STEP; }
 
   [mutating] void fetch(Input<uint4> own_buffer, Block own, Input<uint4> other_buffer, Block other, int column) {
-    of_own.fetch(own_buffer, own, kDown, thread & (LINES - 1), column);
-    of_other.fetch(other_buffer, other, kAcross, thread & (STEP - 1), column);
+    if (LINES + STEP > THREADS) {
+      of_own.fetch(own_buffer, own, kDown, thread & (LINES - 1), column);
+      of_other.fetch(other_buffer, other, kAcross, thread & (STEP - 1), column);
+      return;
+    }
+    if (takes_own()) {
+      of_own.fetch(own_buffer, own, kDown, thread & (LINES - 1), column);
+    } else {
+      of_own.fetch(other_buffer, other, kAcross, thread & (STEP - 1), column);
+    }
+    of_other = of_own;
   }
 
   // `width` of the kDepth are within the blocks, and the rest become zeros.
