@@ -8,8 +8,10 @@
 // dk and dv have one binding too many, so dv takes the mask's. With a mask each gets a dispatch of its own.
 #ifdef WRITES_DV
 OUTPUT(4, uint, mask);
+static const bool kOwnsKeys = true;
 #else
 INPUT(4, uint, mask);
+static const bool kOwnsKeys = false;
 #endif
 INPUT(5, uint, bias);
 
@@ -91,6 +93,9 @@ struct Head {
     return dropout_keeps(dropout_row_hash(stream, row), dropout_key_hash(stream, key), params.attention.dropout_threshold);
   }
 };
+
+// The others that at least one of a group's lines sees: its lines are rows, or with kOwnsKeys keys.
+Range others_of(Band band, Range lines) { return kOwnsKeys ? rows_of_any_key(band, lines) : keys_of_any_row(band, lines); }
 
 // Whether the band shows all these keys to all these rows.
 bool shows_all(Band band, Range rows, Range keys) {

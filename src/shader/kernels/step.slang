@@ -8,12 +8,6 @@ INPUT(0, uint4, q);
 INPUT(1, uint4, k);
 INPUT(2, uint4, v);
 
-#ifdef WRITES_DV
-static const bool kOwnsKeys = true;
-#else
-static const bool kOwnsKeys = false;
-#endif
-
 struct Step {
   Head head;
   int first_line;
@@ -82,9 +76,7 @@ Products scaled_products(Step step) {
 
 // The first of the others that a tile steps through, their end, and whether the tile has any lines.
 int4 span_of(Tile tile) {
-  const Band band = tile.sequence.band;
-  const Range lines = {tile.first, tile.first + LINES};
-  const Range steps = tiles_touching(kOwnsKeys ? rows_of_any_key(band, lines) : keys_of_any_row(band, lines), STEP);
+  const Range steps = tiles_touching(others_of(tile.sequence.band, {tile.first, tile.first + LINES}), STEP);
   const int owned = kOwnsKeys ? length_of(tile.sequence.keys) : length_of(tile.sequence.rows);
   return agreed(int4(steps.lo * STEP, steps.hi * STEP, int(tile.first < owned), 0), thread);
 }

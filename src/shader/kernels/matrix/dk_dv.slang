@@ -39,7 +39,8 @@ void sum_dk_dv(Index place, Tile tile) {
   ResultLines dk = ResultLines(place);
   ResultLines dv = ResultLines(place);
   Stage stage = {0};
-  [loop] for (int member = 0; member < params.attention.group_size; ++member) {
+  const int members = walk.is_empty() ? 0 : params.attention.group_size;
+  [loop] for (int member = 0; member < members; ++member) {
     const Head head = Head(sequence, place.head * params.attention.group_size + member);
     FetchedRows next = FetchedRows(head, walk.others.lo);
     [loop] for (int row = walk.others.lo; row < walk.others.hi; row += STEP, stage.turn()) {

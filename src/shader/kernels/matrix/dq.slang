@@ -8,7 +8,12 @@ void sum_dq(Index place, Tile tile) {
   const Head head = Head(sequence, place.head);
   const Walk walk = Walk(tile);
   const int first_line = tile.first + first_own_line();
-  FetchedKeys next = FetchedKeys(head, walk.others.lo);
+  FetchedLines keys;
+  FetchedLines values;
+  if (!walk.is_empty()) {
+    keys = fetch_keys(head, walk.others.lo);
+    values = fetch_values(head, walk.others.lo);
+  }
   const int row = first_line + lane() % UNIT_ROWS;
   const float2 terms = {term_of(sequence, place.head, row, 0) * lse_factor(), term_of(sequence, place.head, row, 1)};
   const OwnLines queries = OwnLines(q, rows_of(params.views[0], sequence, place.head, first_line));
@@ -19,8 +24,9 @@ void sum_dq(Index place, Tile tile) {
   ResultLines dq = ResultLines(place);
   Stage stage = {0};
   [loop] for (int key = walk.others.lo; key < walk.others.hi; key += STEP, stage.turn()) {
-    stage.fill(next.keys, next.values);
-    next = FetchedKeys(head, key + STEP);
+    stage.fill(keys, values);
+    keys = fetch_keys(head, key + STEP);
+    values = fetch_values(head, key + STEP);
     const Pairs pairs = {head, first_line, key};
     Sum scores[kUnits] = score_products<kUnits>(queries, stage, 0, pairs, walk.needs_mask(key));
     [ForceUnroll] for (int u = 0; u < kUnits; ++u) {

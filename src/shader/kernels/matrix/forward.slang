@@ -28,8 +28,8 @@ struct Softmax {
   Sum maximum;        // the same, spread
   Sum sum;            // of each column apart
 
-  // Turns scores into weights.
-  [ForceInline] [mutating] void advance(inout Sum scores[kUnits], inout ResultLines out) {
+  // Raises the maximum if these scores call for it, and rescales what has been summed.
+  [ForceInline] [mutating] void make_room(Sum scores[kUnits], inout ResultLines out) {
     Sum largest = scores[0];
     [ForceUnroll] for (int u = 0; u < kUnits; ++u) largest = larger(largest, scores[u]);
     // It runs once at most. Round an `if`, NVIDIA's compiler would copy all the sums in every step.
@@ -41,36 +41,39 @@ struct Softmax {
       sum = times(sum, factor);
       [ForceUnroll] for (int u = 0; u < COLUMNS / UNIT; ++u) out.units[u] = times(out.units[u], factor);
     }
-    [ForceUnroll] for (int u = 0; u < kUnits; ++u) {
-      scores[u] = weights_of(minus(scores[u], maximum));
-      sum = plus(sum, scores[u]);
-    }
+  }
+
+  [ForceInline] [mutating] Sum weigh(Sum scores) {
+    const Sum weights = weights_of(minus(scores, maximum));
+    sum = plus(sum, weights);
+    return weights;
   }
 };
 
-void attend(Index place, Tile tile) {
-  const Head head = Head(tile.sequence, place.head);
-  const Walk walk = Walk(tile);
-  const int first_line = tile.first + first_own_line();
-  FetchedKeys next = FetchedKeys(head, walk.others.lo);
-  const OwnLines queries = OwnLines(q, rows_of(params.views[0], tile.sequence, place.head, first_line));
+// The subgroup's rows on their way through the keys.
+struct Rows {
+  OwnLines queries;
+  Softmax softmax;
+  ResultLines out;
 
-  Softmax softmax = {kLowest, Sum(kLowest), Sum(0.0F)};
-  ResultLines out = ResultLines(place);
-  Stage stage = {0};
-  [loop] for (int key = walk.others.lo; key < walk.others.hi; key += STEP, stage.turn()) {
-    stage.fill(next.keys, next.values);
-    next = FetchedKeys(head, key + STEP);
+  [ForceInline] Sum[kUnits] products(Stage stage) {
+    Sum all[kUnits];
+    [ForceUnroll] for (int u = 0; u < kUnits; ++u) all[u] = queries.products(stage.first_input(u));
+    return all;
+  }
 
-    const Pairs pairs = {head, first_line, key};
-    Sum scores[kUnits];
-    [ForceUnroll] for (int u = 0; u < kUnits; ++u) scores[u] = queries.products(stage.first_input(u));
+  // Turns products into scores. It holds all of a step's branches.
+  [ForceInline] [mutating] void settle(inout Sum scores[kUnits], Pairs pairs, bool needs_mask) {
     if (general != 0) {
       [ForceUnroll] for (int u = 0; u < kUnits; ++u) scores[u] = pairs.of_unit(u).modified(scores[u]).scores;
-    } else if (walk.needs_mask(key)) {
+    } else if (needs_mask) {
       [ForceUnroll] for (int u = 0; u < kUnits; ++u) scores[u] = pairs.of_unit(u).within_band(scores[u]);
     }
-    softmax.advance(scores, out);
+    softmax.make_room(scores, out);
+  }
+
+  [ForceInline] [mutating] void add_values(Sum scores[kUnits], Pairs pairs, Stage stage) {
+    [ForceUnroll] for (int u = 0; u < kUnits; ++u) scores[u] = softmax.weigh(scores[u]);
     if (has_dropout()) {
       [ForceUnroll] for (int u = 0; u < kUnits; ++u) {
         scores[u] = times(times(scores[u], pairs.of_unit(u).kept()), Sum(early_dropout_scale()));
@@ -79,12 +82,53 @@ void attend(Index place, Tile tile) {
     const Left weights[kUnits] = rounded(scores);
     [ForceUnroll] for (int u = 0; u < kUnits; ++u) out.add(weights[u], stage.second_input(u));
   }
+};
+
+// The keys run a step ahead of the values, so that the next products overlap this step's exponentials. The general
+// kernels have no registers left for that.
+bool looks_ahead() { return general == 0; }
+
+void attend(Index place, Tile tile) {
+  const Head head = Head(tile.sequence, place.head);
+  const Walk walk = Walk(tile);
+  const int first_line = tile.first + first_own_line();
+  FetchedLines keys;
+  FetchedLines values;
+  if (!walk.is_empty()) {
+    keys = fetch_keys(head, walk.others.lo);
+    values = fetch_values(head, walk.others.lo);
+  }
+  Rows rows = {OwnLines(q, rows_of(params.views[0], tile.sequence, place.head, first_line)),
+               {kLowest, Sum(kLowest), Sum(0.0F)}, ResultLines(place)};
+
+  Stage stage = {0};
+  Sum scores[kUnits];
+  if (looks_ahead() && !walk.is_empty()) {
+    stage.fill(keys, values);
+    keys = fetch_keys(head, walk.others.lo + STEP);
+    scores = rows.products(stage);
+    stage.turn();
+  }
+  [loop] for (int key = walk.others.lo; key < walk.others.hi; key += STEP, stage.turn()) {
+    const Pairs pairs = {head, first_line, key};
+    if (looks_ahead()) rows.settle(scores, pairs, walk.needs_mask(key));
+    stage.fill(keys, values);
+    keys = fetch_keys(head, key + (looks_ahead() ? 2 : 1) * STEP);
+    values = fetch_values(head, key + STEP);
+    Sum products[kUnits] = rows.products(stage);
+    if (!looks_ahead()) {
+      rows.settle(products, pairs, walk.needs_mask(key));
+      scores = products;
+    }
+    rows.add_values(scores, pairs, stage);
+    scores = products;
+  }
 
   const int row = first_line + lane();
   const bool is_used = row < tile.sequence.band.rows;
-  const float sum = row_total(softmax.sum);
-  const RowEnd end = end_of_row(softmax.own_maximum * nats_per_unit(), sum, is_used, place.head);
-  out.store(result, result_block(params.views[7], tile, place.head, tile.sequence.rows), end.factor);
+  const float sum = row_total(rows.softmax.sum);
+  const RowEnd end = end_of_row(rows.softmax.own_maximum * nats_per_unit(), sum, is_used, place.head);
+  rows.out.store(result, result_block(params.views[7], tile, place.head, tile.sequence.rows), end.factor);
   if (is_present(params.views[3]) && place.column == 0 && lane() < UNIT_ROWS && row < length_of(tile.sequence.rows)) {
     lse[row_offset(params.views[3], tile.sequence, place.head, row)] = asuint(end.lse);
   }

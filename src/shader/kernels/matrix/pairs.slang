@@ -7,12 +7,6 @@
 // two copies of one that is both indexed and carried round a loop.
 #define EACH_ELEMENT(e) [unroll] for (int e = 0; e < Sum.GetLength(); ++e)
 
-#ifdef WRITES_DV
-static const bool kOwnsKeys = true;
-#else
-static const bool kOwnsKeys = false;
-#endif
-
 static const float kLog2E = 1.44269504F;
 
 // Plain kernels leave products unscaled, and scale only their distance from the maximum. That needs a positive scale.
@@ -27,9 +21,6 @@ RowEnd end_of_row(float maximum, float sum, bool is_used, int head) {
   const RowEnd end = row_end(is_used ? max(maximum, kLowest) : kLowest, is_used ? sum : 0, head);
   return {end.factor / early_dropout_scale(), end.lse};
 }
-
-// The others that at least one of some lines sees.
-Range others_of(Band band, Range lines) { return kOwnsKeys ? rows_of_any_key(band, lines) : keys_of_any_row(band, lines); }
 
 struct Modified {
   Sum scores;

@@ -8,7 +8,8 @@ INPUT(0, uint4, q);
 INPUT(1, uint4, k);
 INPUT(2, uint4, v);
 
-// A thread's share of one input's lines.
+// A thread's share of one input's lines. Past the ends it takes the last line or octet again, which spares the load a
+// branch; those meet weights of 0, or the zeros of OwnLines. The sequence must have a line.
 struct FetchedLines {
   static const int kOctets = DIM / 8;
   static const int kCount = (STEP * kOctets + THREADS - 1) / THREADS;
@@ -21,7 +22,8 @@ struct FetchedLines {
   [ForceInline] __init(Input<uint4> buffer, Block block) {
     static_assert(THREADS % kOctets == 0, "threads fetch whole lines");
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
-      octets[i] = block.fetch(buffer, is_wanted(i) ? line(i) : block.lines, octet() * 8).words;
+      const uint start = block.offset(lesser(line(i), block.lines - 1), 0) / kOctet;
+      octets[i] = buffer[start + lesser(octet(), block.columns / kOctet - 1)];
     }
   }
 
@@ -50,15 +52,13 @@ struct Stage {
   }
 };
 
-struct FetchedKeys {
-  FetchedLines keys;
-  FetchedLines values;
+[ForceInline] FetchedLines fetch_keys(Head head, int first) {
+  return FetchedLines(k, keys_of(params.views[1], head.sequence, head.kv_number, first));
+}
 
-  [ForceInline] __init(Head head, int first) {
-    keys = FetchedLines(k, keys_of(params.views[1], head.sequence, head.kv_number, first));
-    values = FetchedLines(v, keys_of(params.views[2], head.sequence, head.kv_number, first));
-  }
-};
+[ForceInline] FetchedLines fetch_values(Head head, int first) {
+  return FetchedLines(v, keys_of(params.views[2], head.sequence, head.kv_number, first));
+}
 
 // Which others a group steps through. All its subgroups branch alike, which drivers can see and make use of.
 struct Walk {
@@ -72,6 +72,8 @@ struct Walk {
     others = {steps.lo * STEP, steps.hi * STEP};
     unmasked = kOwnsKeys ? rows_of_every_key(band, lines) : keys_of_every_row(band, lines);
   }
+
+  bool is_empty() { return others.hi <= others.lo; }
 
   // Rows past the length may take part unmasked, as zeros, and are cleared at the end.
   bool needs_mask(int first) { return or(first < unmasked.lo, first + STEP > unmasked.hi); }

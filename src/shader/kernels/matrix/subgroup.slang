@@ -131,14 +131,15 @@ uint4 rounded_octet(float4 low, float4 high) {
   work;
 #else
 // A branch within each step would cost the plain kernels a tenth of their speed, so they get a copy for each case.
-#define FOR_KNOWN_LAYOUTS(work)         \
-  if (general == 0 && layouts_agree) { \
-    layouts_agree = true;              \
-    work;                              \
-  } else {                             \
-    if (general == 0) layouts_agree = false; \
-    work;                              \
-  }
+// The usual case comes last, since NVIDIA's compiler treats the first copy's branches as divergent.
+#define FOR_KNOWN_LAYOUTS(work)           \
+  if (general == 0 && !layouts_agree) {   \
+    layouts_agree = false;                \
+    work;                                 \
+    return;                               \
+  }                                       \
+  if (general == 0) layouts_agree = true; \
+  work;
 #endif
 
 // The subgroup's lines of an input.
