@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/rounding.hpp"
 #include "cpu/matrix.hpp"
 
 namespace anyattn::cpu {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <memory>
 
+#include "core/rounding.hpp"
 #include "cpu/bias_gradient.hpp"
 #include "cpu/key_block.hpp"
 #include "cpu/pass.hpp"

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/rounding.hpp"
+
 namespace anyattn::cpu {
 namespace {
 

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "core/problem.hpp"
+#include "core/rounding.hpp"
 #include "cpu/routines.hpp"
 #include "rules/visibility.h"
 

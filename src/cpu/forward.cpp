@@ -1,6 +1,7 @@
 // Forward: how blocks of queries, and where they are too few their keys, are divided among threads.
 #include <algorithm>
 
+#include "core/rounding.hpp"
 #include "cpu/key_splits.hpp"
 #include "cpu/pass.hpp"
 #include "cpu/query_block.hpp"

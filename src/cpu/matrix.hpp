@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/dtype.hpp"
+#include "core/rounding.hpp"
 
 namespace anyattn::cpu {
 
@@ -12,16 +13,6 @@ using core::DType;
 
 inline constexpr int kCacheLineBytes = 64;
 inline constexpr int kCacheLineFloats = kCacheLineBytes / sizeof(float);
-
-template <class Integer>
-constexpr Integer divide_up(Integer value, int step) {
-  return (value + step - 1) / step;
-}
-
-template <class Integer>
-constexpr Integer round_up(Integer value, int step) {
-  return divide_up(value, step) * step;
-}
 
 // Any dtype and any strides, which count elements.
 struct Matrix {

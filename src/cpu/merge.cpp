@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "core/rounding.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/call.hpp"
 #include "cpu/float_mode.hpp"

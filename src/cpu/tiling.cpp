@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <iterator>
 
+#include "core/rounding.hpp"
 #include "cpu/machine.hpp"
 
 namespace anyattn::cpu {

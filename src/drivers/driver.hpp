@@ -25,8 +25,6 @@ inline constexpr uint64_t kBindingAlignment = 256;
 // The groups of one dispatch. Every API allows this many.
 inline constexpr uint32_t kMaxGroups = 65535;
 
-constexpr uint64_t rounded_up(uint64_t bytes, uint64_t unit) { return (bytes + unit - 1) / unit * unit; }
-
 // One shader, in each language that it is built for. Its entry point is `main`.
 struct Program {
   const char* name = "";

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.hpp"
+#include "core/rounding.hpp"
 
 namespace anyattn::shader {
 namespace {

@@ -76,6 +76,4 @@ constexpr unsigned format_of(core::DType dtype) {
   }
 }
 
-constexpr int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
-
 }  // namespace anyattn::shader

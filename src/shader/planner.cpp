@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/rounding.hpp"
 #include "rules/score.h"
 #include "shader/copies.hpp"
 #include "shader/programs.hpp"

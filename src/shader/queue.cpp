@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/rounding.hpp"
 
 namespace anyattn::shader {
 namespace {
@@ -42,7 +43,7 @@ void* Queue::allocate(uint64_t bytes) {
     throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text(device_name_, " cannot allocate ", bytes, " bytes"));
   }
   const std::scoped_lock lock(mutex_);
-  const uint64_t rounded = drivers::rounded_up(bytes, drivers::kBindingAlignment);
+  const uint64_t rounded = round_up(bytes, drivers::kBindingAlignment);
   try {
     return adopt(driver().allocate(rounded), bytes);
   } catch (const core::Error& error) {
@@ -54,7 +55,7 @@ void* Queue::allocate(uint64_t bytes) {
 
 void* Queue::adopt(std::shared_ptr<drivers::Memory> memory, uint64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  void* handle = new_handle(drivers::rounded_up(bytes + 1, drivers::kBindingAlignment));
+  void* handle = new_handle(round_up(bytes + 1, drivers::kBindingAlignment));
   allocations_.emplace(handle, Allocation{std::move(memory), bytes});
   return handle;
 }
@@ -107,7 +108,7 @@ drivers::Command Queue::command_of(const Dispatch& dispatch) const {
   for (size_t slot = 0; slot < drivers::kStorageBindings; ++slot) {
     if (dispatch.windows[slot].handle == nullptr) continue;
     drivers::Binding& binding = command.bindings[slot] = resolved(dispatch.windows[slot]);
-    binding.bytes = drivers::rounded_up(binding.bytes, core::kVectorBytes);
+    binding.bytes = round_up(binding.bytes, core::kVectorBytes);
   }
   return command;
 }

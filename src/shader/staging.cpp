@@ -1,5 +1,6 @@
 #include "shader/staging.hpp"
 
+#include "core/rounding.hpp"
 #include "shader/copies.hpp"
 
 namespace anyattn::shader {
@@ -63,7 +64,7 @@ Tensor Staging::aligned(Operand operand, int unit, core::DType dtype) {
   const core::TensorLayout& layout = problem_[operand];
   if (layout.dtype == dtype && is_aligned(layout, unit)) return within_reach(operand);
   Axes extent = layout.extent;
-  extent.column = divide_up(extent.column, unit) * unit;
+  extent.column = round_up(extent.column, unit);
   return copy_of(operand, core::dense_layout(dtype, extent));
 }
 
@@ -86,8 +87,8 @@ Schedule Staging::around(const std::vector<Job>& jobs) const {
 }
 
 Tensor Staging::take(const char* name, const core::TensorLayout& layout) {
-  const Tensor taken{name, layout, kWorkspaceBuffer, drivers::rounded_up(bytes_, core::kVectorBytes)};
-  bytes_ = taken.byte_offset + drivers::rounded_up(size_of(layout.dtype) * layout.element_count(), core::kVectorBytes);
+  const Tensor taken{name, layout, kWorkspaceBuffer, round_up(bytes_, core::kVectorBytes)};
+  bytes_ = taken.byte_offset + round_up(size_of(layout.dtype) * layout.element_count(), core::kVectorBytes);
   return taken;
 }
 

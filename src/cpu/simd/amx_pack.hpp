@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/rounding.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/vector.hpp"
 

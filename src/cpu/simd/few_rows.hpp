@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/rounding.hpp"
 #include "cpu/simd/convert.hpp"
 #include "cpu/simd/vector.hpp"
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <utility>
 
+#include "core/rounding.hpp"
 #include "cpu/simd/convert.hpp"
 #include "cpu/simd/vector.hpp"
 

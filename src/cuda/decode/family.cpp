@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/error.hpp"
+#include "core/rounding.hpp"
 #include "cuda/decode/arguments.hpp"
 #include "cuda/decode/instances.hpp"
 #include "cuda/host/binding.hpp"
@@ -35,7 +36,7 @@ Sharing share_out(const core::Problem& problem, const Gpu& gpu, const Instance& 
   const int tile_rows =
       std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(sharing.planned_rows))), 16, instance.block_q);
   sharing.row_warps = tile_rows / 16;
-  sharing.row_tiles = static_cast<int>(ceil_div(sharing.planned_rows, tile_rows));
+  sharing.row_tiles = static_cast<int>(divide_up(sharing.planned_rows, tile_rows));
   // One block keeps a multiprocessor's loads going, unless it has much to compute; and fewer splits merge sooner.
   const int blocks = gpu.multiprocessors * (sharing.row_warps == 1 && instance.dim <= 128 ? 1 : 2);
   sharing.blocks_at_once = std::max(blocks / problem.kv_heads / sharing.row_tiles, 1);
@@ -85,7 +86,7 @@ class Decode final : public Executable {
     launch(attend_, {int64_t{sharing.items} * params.kv_heads * sharing.row_tiles}, run.stream, params, sharing);
     if (!may_split()) return;
     const int64_t rows = int64_t{params.batch} * params.kv_heads * sharing.planned_rows;
-    launch(kernels.merge_splits, {ceil_div(rows, kernels.merge_splits.threads / 32)}, run.stream, params, sharing);
+    launch(kernels.merge_splits, {divide_up(rows, kernels.merge_splits.threads / 32)}, run.stream, params, sharing);
   }
 
   Instance attend_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/passes/passes.hpp"
 #include "cuda/sm80/instances.hpp"
@@ -50,7 +51,7 @@ BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& 
     : Executable(problem, gpu, tiling),
       sum_order_(sum_order),
       group_parts_(choose_group_parts(problem, gpu, tiling, sum_order.has_value())),
-      sum_columns_(sum_order ? static_cast<int>(round_up(problem.head_dim, DqSums::kColumnStep)) : 0),
+      sum_columns_(sum_order ? round_up(problem.head_dim, DqSums::kColumnStep) : 0),
       padded_rows_(plane_entries(problem, Side::queries) * tile_count(problem, Side::queries, RowTerms::kTile) *
                    RowTerms::kTile),
       row_schedule_(make_schedule(problem, gpu, Side::queries, kRowPassTile)),
@@ -112,7 +113,7 @@ void BackwardExecutable::launch_bias_gradient(const Run& run) const {
   const BiasExtent extent{static_cast<int>(axes.batch), static_cast<int>(axes.head), static_cast<int>(axes.row),
                           static_cast<int>(axes.column)};
   const int64_t tiles =
-      axes.batch * axes.head * ceil_div(axes.row, kernel.block_q) * ceil_div(axes.column, kernel.block_kv);
+      axes.batch * axes.head * divide_up(axes.row, kernel.block_q) * divide_up(axes.column, kernel.block_kv);
   launch(kernel, {tiles}, run.stream, run.params, extent);
 }
 

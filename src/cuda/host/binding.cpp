@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/error.hpp"
+#include "core/rounding.hpp"
 #include "cuda/host/staging.hpp"
 #include "rules/visibility.h"
 
@@ -98,7 +99,7 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
 int64_t tile_count(const core::Problem& problem, Side side, int size) {
   const int length = side == Side::queries ? problem.q_len : problem.kv_len;
   // A spare slot for each sequence, and for the rows before the first and after the last.
-  return is_packed(problem, side) ? int64_t{length} / size + problem.batch + 2 : ceil_div(length, size);
+  return is_packed(problem, side) ? int64_t{length} / size + problem.batch + 2 : divide_up(length, size);
 }
 
 int64_t plane_entries(const core::Problem& problem, Side side) { return is_packed(problem, side) ? 1 : problem.batch; }
@@ -116,7 +117,7 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
   constexpr int kTailRounds = 4;
   const bool even = !is_banded(problem) && !has_device_lengths(problem);
   const int64_t tail =
-      even || tiles == 0 ? 0 : std::min(planes, ceil_div(int64_t{kTailRounds} * gpu.multiprocessors, tiles));
+      even || tiles == 0 ? 0 : std::min(planes, divide_up(int64_t{kTailRounds} * gpu.multiprocessors, tiles));
   return {.count = static_cast<int>(tiles * planes),
           .tiles = make_divisor(tiles),
           .heads = make_divisor(heads),

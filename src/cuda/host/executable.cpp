@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/passes/passes.hpp"
 
@@ -12,7 +13,7 @@ namespace {
 using core::Operand;
 
 int log2_cell_keys(int kv_len) {
-  const auto narrowest = static_cast<uint64_t>(std::max<int64_t>(ceil_div(kv_len, Cells::kMostInRow), Cells::kRows));
+  const auto narrowest = static_cast<uint64_t>(std::max<int64_t>(divide_up(kv_len, Cells::kMostInRow), Cells::kRows));
   return static_cast<int>(std::bit_width(narrowest - 1));
 }
 
@@ -20,8 +21,8 @@ core::Axes cell_counts(const core::Problem& problem, int log2_keys) {
   const core::Axes& mask = problem[Operand::mask].extent;
   const core::Axes& bias = problem[Operand::bias].extent;
   return {std::max(mask.batch, bias.batch), std::max(mask.head, bias.head),
-          ceil_div(std::max(mask.row, bias.row), Cells::kRows),
-          ceil_div(std::max(mask.column, bias.column), int64_t{1} << log2_keys)};
+          divide_up(std::max(mask.row, bias.row), Cells::kRows),
+          divide_up(std::max(mask.column, bias.column), int64_t{1} << log2_keys)};
 }
 
 bool has_scores(const core::Problem& problem) {

@@ -33,9 +33,6 @@ class CurrentGpu {
   bool switched_ = false;
 };
 
-constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
-constexpr int64_t round_up(int64_t count, int64_t size) { return ceil_div(count, size) * size; }
-
 struct Stream {
   Stream(const Gpu& gpu, void* callers)
       : handle(static_cast<cudaStream_t>(callers)), overlaps_launches(gpu.compute_capability >= 90) {}

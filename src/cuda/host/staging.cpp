@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/passes/passes.hpp"
 
@@ -39,7 +40,7 @@ bool is_ready(const core::TensorLayout& given, const core::TensorLayout& wanted)
 }  // namespace
 
 int padded_dim(int dim, core::DType dtype) {
-  return static_cast<int>(round_up(dim, static_cast<int64_t>(core::kVectorBytes) / size_of(dtype)));
+  return round_up(dim, static_cast<int>(core::kVectorBytes) / size_of(dtype));
 }
 
 Staging::Staging(const core::Problem& problem, WorkspaceLayout& layout) : problem_(problem) {

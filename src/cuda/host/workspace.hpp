@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/rounding.hpp"
 #include "cuda/host/runtime.hpp"
 
 namespace anyattn::cuda {

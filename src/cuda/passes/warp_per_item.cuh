@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/operand.hpp"
+#include "core/rounding.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/instance.cuh"
 #include "cuda/tile/fragment.cuh"
@@ -15,7 +16,7 @@ struct WarpPerItem {
   static constexpr int kBlocksPerSm = 4;
 
   static Grid grid(const core::Axes& counts) {
-    return {ceil_div(counts.batch * counts.head * counts.row * counts.column, kWarps)};
+    return {divide_up(counts.batch * counts.head * counts.row * counts.column, kWarps)};
   }
 
   // The last block's spare warps get a batch index of counts.batch or more.

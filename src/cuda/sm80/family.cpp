@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/rounding.hpp"
 #include "cuda/host/backward.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/host/executable.hpp"
@@ -12,7 +13,7 @@ namespace anyattn::cuda::sm80 {
 namespace {
 
 // How many blocks share one tile's `columns`.
-int slice_count(const Tiling& tiling, int columns) { return static_cast<int>(ceil_div(columns, tiling.dim)); }
+int slice_count(const Tiling& tiling, int columns) { return divide_up(columns, tiling.dim); }
 
 class Forward final : public Executable {
  public:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/sm90/instances.hpp"
 #include "rules/visibility.h"
@@ -34,7 +35,7 @@ Load with_part(Load load, const Part& part, const core::Problem& problem) {
   const int kept = keeps_queries ? part.block_q : part.block_kv;
   const int streamed = keeps_queries ? part.block_kv : part.block_q;
   const rules::Band band = expected_band(problem);
-  const int64_t last_tile = ceil_div(keeps_queries ? band.rows : band.keys, kept) - 1;
+  const int64_t last_tile = divide_up(keeps_queries ? band.rows : band.keys, kept) - 1;
   const int64_t works = plane_entries(problem, part.side) * problem.heads * tile_count(problem, part.side, kept);
   load.works += works;
   for (int sample = 0; sample < kSamples; ++sample) {
@@ -54,7 +55,7 @@ Load with_part(Load load, const Part& part, const core::Problem& problem) {
 // It ends no sooner than its longest work, than an even share of all work, or than whole rounds of the shortest.
 double nanoseconds(const Load& load, const Gpu& gpu) {
   return std::max({load.longest, load.total / gpu.multiprocessors,
-                   load.shortest * static_cast<double>(ceil_div(load.works, gpu.multiprocessors))});
+                   load.shortest * static_cast<double>(divide_up(load.works, gpu.multiprocessors))});
 }
 
 // Where a part's blocks all end together, the next part finds no multiprocessor free before then.

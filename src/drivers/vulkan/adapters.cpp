@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "drivers/software.hpp"
+#include "drivers/usable.hpp"
 #include "drivers/vulkan/driver.hpp"
 #include "drivers/vulkan/features.hpp"
 
@@ -63,17 +64,8 @@ std::vector<Adapter> adapters() {
   const auto handles = enumerated<VkPhysicalDevice>([](uint32_t* count, VkPhysicalDevice* items) {
     check(api().vkEnumeratePhysicalDevices(instance(), count, items), "listing devices");
   });
-  std::vector<Adapter> usable;
-  std::vector<std::string> reasons;
-  for (VkPhysicalDevice handle : handles) {
-    try {
-      usable.push_back(adapter_of(examined(handle)));
-    } catch (const core::Error& lack) {
-      reasons.emplace_back(lack.what());
-    }
-  }
-  if (!usable.empty()) return usable;
-  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, reasons.empty() ? "Vulkan has no devices" : core::listed(reasons));
+  return usable_adapters(
+      handles, [](VkPhysicalDevice handle) { return adapter_of(examined(handle)); }, "Vulkan has no devices");
 }
 
 }  // namespace

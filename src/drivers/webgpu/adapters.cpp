@@ -5,6 +5,7 @@
 #include "core/error.hpp"
 #include "drivers/library.hpp"
 #include "drivers/software.hpp"
+#include "drivers/usable.hpp"
 #include "drivers/webgpu/driver.hpp"
 
 namespace anyattn::drivers {
@@ -106,18 +107,8 @@ std::vector<Adapter> adapters() {
   WGPUInstance instance = create_instance(api);
   std::vector<WGPUAdapter> handles(api.wgpuInstanceEnumerateAdapters(instance, nullptr, nullptr));
   api.wgpuInstanceEnumerateAdapters(instance, nullptr, handles.data());
-  std::vector<Adapter> usable;
-  std::vector<std::string> reasons;
-  for (WGPUAdapter handle : handles) {
-    try {
-      usable.push_back(examined(api, own(handle, api.wgpuAdapterRelease)));
-    } catch (const core::Error& lack) {
-      reasons.emplace_back(lack.what());
-    }
-  }
-  if (!usable.empty()) return usable;
-  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
-                    reasons.empty() ? "wgpu-native found no Vulkan or Metal device" : core::listed(reasons));
+  const auto examine = [&](WGPUAdapter handle) { return examined(api, own(handle, api.wgpuAdapterRelease)); };
+  return usable_adapters(handles, examine, "wgpu-native found no Vulkan or Metal device");
 }
 
 }  // namespace

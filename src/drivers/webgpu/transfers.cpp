@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/rounding.hpp"
+
 namespace anyattn::drivers::webgpu {
 namespace {
 
@@ -37,7 +39,7 @@ void Transfers::download(const Binding& from, std::byte* host) {
     const uint64_t offset = from.offset + done;
     const uint64_t skipped = offset % kWordBytes;
     const uint64_t bytes = std::min(kStagingBytes - skipped, from.bytes - done);
-    const uint64_t whole = rounded_up(skipped + bytes, kWordBytes);
+    const uint64_t whole = round_up(skipped + bytes, kWordBytes);
     context_.submit([&](WGPUCommandEncoder encoder) {
       context_.api.wgpuCommandEncoderCopyBufferToBuffer(encoder, handle_of(*from.memory), offset - skipped,
                                                         staging_.get(), 0, whole);

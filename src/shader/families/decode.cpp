@@ -5,6 +5,7 @@
 
 #include "core/block_sizes.hpp"
 #include "core/error.hpp"
+#include "core/rounding.hpp"
 #include "rules/visibility.h"
 #include "shader/copies.hpp"
 #include "shader/families/family.hpp"

@@ -8,6 +8,7 @@
 
 #include "core/block_sizes.hpp"
 #include "core/error.hpp"
+#include "core/rounding.hpp"
 #include "shader/matrix_variants.hpp"
 #include "shader/planner.hpp"
 
