@@ -36,16 +36,20 @@ void add_grid_limits(CaseList& list) {
             sample);
 }
 
-void add_far_offsets(CaseList& list) {
-  const Storage far{.row_stride = int64_t{1} << 30};
+void add_far_rows(CaseList& list, int log2_stride) {
   const Case plain{.name = "", .sizes = {1, 2, 3}, .dtype = DType::bf16};
   const auto add = [&](Case spec, const char* operand) {
-    spec.name = text("far-rows-", operand);
-    spec.storage_of[operand] = far;
+    spec.name = text("far-rows-", log2_stride, "-", operand);
+    spec.storage_of[operand] = {.row_stride = int64_t{1} << log2_stride};
     add_large(list, std::move(spec), {});
   };
   for (const char* operand : {"q", "k", "v", "out", "lse", "d_out", "dq", "dk", "dv"}) add(plain, operand);
   for (const char* operand : {"mask", "bias", "dbias", "d_lse"}) add(with_score_options(plain), operand);
+}
+
+void add_far_offsets(CaseList& list) {
+  add_far_rows(list, 30);
+  add_far_rows(list, 29);  // past 2 GiB, for devices whose buffers end at 4
 
   const auto own_keys = [](const Index& pair) { return pair[3] / 256 == pair[1]; };
   add_large(list,
