@@ -7,9 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
 from harness.contenders import Attend, Contender, Step
-from harness.race import race
 from harness.session import Session, device_parser
-from harness.timers import host_timer
 from harness.workloads import Inputs, Workload
 
 ATTENDS: dict[str, Attend] = {
@@ -27,15 +25,13 @@ def prepare(attend: Attend, inputs: Inputs, mode: str, _backward: bool) -> Step:
 
 def main() -> None:
     session = Session(device_parser(__doc__).parse_args())
-    dtype = "bf16" if session.on_gpu else "f32"
-    inputs = Inputs.random(Workload("least", 1, 2, 2, 1, 1, 64, True), dtype, session.device)
+    inputs = Inputs.random(Workload("least", 1, 2, 2, 1, 1, 64, True), session.usual_dtype, session.device)
     for mode in ("forward", "recorded", "both"):  # recorded: forward, for autograd
         field = [
             Contender(name, partial(prepare, attend, inputs, mode), 0, ours=name != "pytorch")
             for name, attend in ATTENDS.items()
         ]
-        entries = race(field, False, session.arguments.rounds, partial(host_timer, sample_seconds=0.02))
-        session.record("host time", dtype, mode, entries)
+        session.race_by_wall_time("host time", mode, field, sample_seconds=0.02)
     session.finish(means=False)
 
 

@@ -13,9 +13,7 @@ import transformers
 
 import anyattn.transformers
 from harness.contenders import Contender, Step
-from harness.race import race
 from harness.session import Session, device_parser
-from harness.timers import host_timer
 from harness.workloads import DTYPES
 
 
@@ -75,14 +73,12 @@ def main() -> None:
     arguments = parser.parse_args()
     session = Session(arguments)
     anyattn.transformers.register()
-    dtype = "bf16" if session.on_gpu else "f32"
     for name in arguments.models:
-        module, run = workload(MODELS[name], session.device, DTYPES[dtype])
+        module, run = workload(MODELS[name], session.device, DTYPES[session.usual_dtype])
         field = [
             Contender(each, partial(prepare, module, run, each), 0, each != "sdpa") for each in ("anyattn", "sdpa")
         ]
-        entries = race(field, False, arguments.rounds, partial(host_timer, sample_seconds=0.3))
-        session.record(name, dtype, "forward" if MODELS[name].tokens is None else "both", entries)
+        session.race_by_wall_time(name, "forward" if MODELS[name].tokens is None else "both", field, sample_seconds=0.3)
     session.finish(means=False)
 
 

@@ -38,10 +38,10 @@ class Cases:
     def anyattn(self, inputs: Inputs, flops: float, **options: Any) -> list[Contender]:
         return [ours(name, inputs, flops, tuning, **options) for name, tuning in self.tunings.items()]
 
-    def baseline(self, name: str, flops: float, **options: Any) -> Contender:
-        """Our own call on another problem."""
+    def baseline(self, name: str, flops: float, *, comparable: bool = False, **options: Any) -> Contender:
+        """Our own call, by default on another problem."""
         tuning = next(iter(self.tunings.values()))
-        return dataclasses.replace(ours(name, self.inputs, flops, tuning, **options), comparable=False)
+        return dataclasses.replace(ours(name, self.inputs, flops, tuning, **options), comparable=comparable)
 
     def softcap(self) -> list[Contender]:
         def visible(_entry: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ class Cases:
 
     def deterministic(self) -> list[Contender]:
         flops = self.causal_flops
-        default = dataclasses.replace(self.baseline("default", flops, causal=True), comparable=True)
+        default = self.baseline("default", flops, comparable=True, causal=True)
         return [*self.anyattn(self.inputs, flops, causal=True, deterministic=True), default]
 
 

@@ -72,8 +72,12 @@ class Session(Report):
         super().__init__(setting, arguments.json, on_gpu=self.on_gpu)
 
     @property
+    def usual_dtype(self) -> str:
+        return "bf16" if self.on_gpu else "f32"
+
+    @property
     def dtypes(self) -> list[str]:
-        return self.arguments.dtype or ["bf16" if self.on_gpu else "f32"]
+        return self.arguments.dtype or [self.usual_dtype]
 
     @property
     def tunings(self) -> dict[str, Tuning | None]:
@@ -84,6 +88,10 @@ class Session(Report):
                 name = (kernel or "anyattn") + ("/{}x{}".format(*blocks) if any(blocks) else "")
                 tunings[name] = Tuning(kernel, *blocks) if kernel or any(blocks) else None
         return tunings
+
+    def race_by_wall_time(self, case: str, which: str, contenders: Sequence[Contender], sample_seconds: float) -> None:
+        timer = partial(host_timer, sample_seconds=sample_seconds)
+        self.record(case, self.usual_dtype, which, race(contenders, False, self.arguments.rounds, timer))
 
     def race(self, case: str, dtype: str, which: str, contenders: Sequence[Contender], bytes_read: int = 0) -> None:
         sample_seconds = (self.arguments.sample_ms or (10 if self.on_gpu else 100)) / 1e3

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <vector>
 
+#include "core/rounding.hpp"
 #include "cpu/float_mode.hpp"
 #include "cpu/targets.hpp"
 

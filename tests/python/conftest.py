@@ -5,15 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 
-import anyattn
+from devices import require_device
 
 # The tensors are small, and on a busy machine PyTorch's threads spend far longer waiting for one another than working.
 torch.set_num_threads(1)
 
 
 def _require_cuda():
-    if not any(device.name == "cuda:0" for device in anyattn.devices()):
-        pytest.skip("anyattn has no CUDA device")
+    require_device("cuda")
     if not torch.cuda.is_available():
         pytest.skip("PyTorch has no CUDA device")
 

@@ -9,6 +9,7 @@ import torch
 
 import anyattn
 from anyattn._tuning import Tuning, forced
+from devices import require_device
 from reference import assert_near, assert_out, exact, operands
 
 
@@ -52,8 +53,8 @@ VIEWS = WRITABLE_VIEWS | {
 @pytest.fixture(params=["in_place", "copied", "cuda"])
 def named_device(request):
     """`copied` takes the CPU through the code that serves every other device."""
-    if request.param == "cuda" and "cuda:0" not in map(str, anyattn.devices()):
-        pytest.skip("anyattn has no CUDA device")
+    if request.param == "cuda":
+        require_device("cuda")
     with forced(Tuning(always_stage=request.param == "copied")):
         yield "cuda" if request.param == "cuda" else None
 

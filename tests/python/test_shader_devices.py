@@ -10,17 +10,13 @@ import pytest
 import torch
 
 import anyattn
+from devices import require_device
 from reference import assert_gradients, assert_out, exact, leaves, operands
-
-
-def _require(backend):
-    if not any(device.name == f"{backend}:0" for device in anyattn.devices()):
-        pytest.skip(f"anyattn has no {backend} device")
 
 
 @pytest.mark.parametrize("backend", ["vulkan", "webgpu", "metal"])
 def test_autograd(backend):
-    _require(backend)
+    require_device(backend)
     inputs = leaves(*operands(dtype=torch.float16))
     out = anyattn.attention(*inputs, causal=True, device=backend)
     expected = exact(*inputs, causal=True)
@@ -29,14 +25,14 @@ def test_autograd(backend):
 
 
 def test_training_follows_pytorchs_loss_on_vulkan(run_script, capsys):
-    _require("vulkan")
+    require_device("vulkan")
     assert run_script("examples/train.py", "--device", "vulkan", "--steps", 10) == 0
     first, last = map(float, re.findall(r"loss (\S+) with anyattn", capsys.readouterr().out))
     assert last < 0.8 * first
 
 
 def test_without_wgpu_native_only_webgpu_is_unavailable(tmp_path):
-    _require("webgpu")
+    require_device("webgpu")
     without = shutil.ignore_patterns("*wgpu*")
     folder = shutil.copytree(Path(anyattn.__file__).parent / "bin", tmp_path / "bin", ignore=without)
     environment = os.environ | {"LD_LIBRARY_PATH": str(folder)}
