@@ -60,11 +60,6 @@ struct Barrier {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
-  // Holds the phase open until this thread's cp.async copies have landed.
-  ANYATTN_DEVICE void expect_own_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
-  }
-
   // Waits for the end of the latest phase with this parity. A fresh barrier counts as just having ended parity 1.
   ANYATTN_DEVICE void wait(uint32_t parity) const {
     asm volatile(

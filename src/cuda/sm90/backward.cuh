@@ -27,6 +27,7 @@ struct Backward {
   static constexpr bool kMakesDv = kKeysKept && kMakes != Makes::dk;
   static constexpr bool kAddsDq = kMakes == Makes::all;
   static constexpr bool kFoldsTerms = kKeysKept && !kGeneral;
+  static constexpr bool kLanesReadTerms = kKeysKept && kGeneral;  // so each must release the stage
   static constexpr Side kKeptSide = kKeysKept ? Side::keys : Side::queries;
   static constexpr Side kStreamedSide = kKeysKept ? Side::queries : Side::keys;
   static constexpr int kGroups = 2;
@@ -65,7 +66,7 @@ struct Backward {
       ptx::prefetch_map(&maps.q);
       ptx::prefetch_map(&maps.d_out);
       shared.kept_ring.init(kReaders);
-      shared.ring.init(kReaders);
+      shared.ring.init(kLanesReadTerms ? 32 * kReaders : kReaders);
       shared.queue.init(kReaders);
       if (kAddsDq) shared.pooled.init(kReaders, kReaders);
     });
@@ -134,15 +135,15 @@ struct Backward {
       for (int tile = 0; tile <= stop.steady; ++tile) {
         const unsigned stage = shared.ring.stage(use);
         ptx::Barrier& full = shared.ring.acquire(use++);
-        if constexpr (kKeysKept && !kFoldsTerms) {
-          shared.terms[stage].fetch(params.row_terms, first_term, rows_left);
-          full.expect_own_copies();
-          __syncwarp();
-        }
         if (ptx::elect_one()) {
           if (tile == 0) shared.stops[stage] = stop;
           if (tile == 0 && kAddsDq) shared.dq_targets[stage] = {static_cast<unsigned>(first_term / 16), rows_left};
-          if constexpr (kFoldsTerms) shared.terms[stage].load(params.row_terms.records + first_term, rows_left, full);
+          if constexpr (kFoldsTerms) {
+            load_terms(shared.terms[stage].records, params.row_terms.records + first_term, rows_left, full);
+          } else if constexpr (kLanesReadTerms) {
+            load_terms(shared.terms[stage].lses, params.row_terms.lse + first_term, rows_left, full);
+            load_terms(shared.terms[stage].deltas, params.row_terms.delta + first_term, rows_left, full);
+          }
           streamed.load(shared.streamed[stage], maps, full);
         }
         if (tile == 0 && is_first) {
@@ -247,7 +248,11 @@ struct Backward {
       } else {
         add_products([] {});
       }
-      shared_.ring.release(use_);
+      if constexpr (kLanesReadTerms) {
+        shared_.ring.release_as_lane(use_);
+      } else {
+        shared_.ring.release(use_);
+      }
     }
 
     // Product 0 is the scores, and product 1 d_weights.

@@ -17,11 +17,11 @@ struct Ring {
 
   ANYATTN_DEVICE static unsigned stage(unsigned use) { return use % kStages; }
 
-  ANYATTN_DEVICE void init(int consumer_warps, int producer_warps = 1) {
+  ANYATTN_DEVICE void init(int consumers, int producers = 1) {
 #pragma unroll
     for (int index = 0; index < kStages; ++index) {
-      full[index].init(producer_warps);
-      empty[index].init(consumer_warps);
+      full[index].init(producers);
+      empty[index].init(consumers);
     }
   }
 
@@ -38,6 +38,9 @@ struct Ring {
 
   // Every consumer warp calls this.
   ANYATTN_DEVICE void release(unsigned use) { empty[stage(use)].arrive_as_warp(); }
+
+  // An arrival orders only its own thread's reads. A ring whose buffers every lane reads counts lanes, and takes this.
+  ANYATTN_DEVICE void release_as_lane(unsigned use) { empty[stage(use)].arrive(); }
 };
 
 // Carries each piece of work from the producer to the consumers. An idle one ends the kernel.
@@ -58,8 +61,7 @@ class WorkQueue {
 
   ANYATTN_DEVICE const Work& await(unsigned use) const { return slots_[ring_.await(use)]; }
   ANYATTN_DEVICE const Work& operator[](unsigned use) const { return slots_[ring_.stage(use)]; }
-  // Every lane has read the slot, so every lane arrives.
-  ANYATTN_DEVICE void release(unsigned use) { ring_.empty[ring_.stage(use)].arrive(); }
+  ANYATTN_DEVICE void release(unsigned use) { ring_.release_as_lane(use); }
 
  private:
   static constexpr int kSlots = 4;

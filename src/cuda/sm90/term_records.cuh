@@ -20,21 +20,21 @@ struct TermPicker {
 
 static __device__ const TermRecord kBlankRecords[128] = {};
 
+// Begins to copy one term of each row, with zeros past the sequence. One thread calls this.
+template <class Term, int kQueries>
+ANYATTN_DEVICE void load_terms(Term (&to)[kQueries], const Term* from, int rows_left, ptx::Barrier& landed) {
+  static_assert(sizeof to <= sizeof kBlankRecords);
+  constexpr int kInVector = 16 / sizeof(Term);
+  const int used = (rules::clamped(rows_left, 0, kQueries) + kInVector - 1) / kInVector * kInVector;
+  landed.expect(sizeof to);
+  if (used > 0) ptx::load_bytes(ptx::shared_address(to), from, used * sizeof(Term), landed);
+  if (used < kQueries)
+    ptx::load_bytes(ptx::shared_address(to + used), kBlankRecords, (kQueries - used) * sizeof(Term), landed);
+}
+
 template <int kQueries>
 struct alignas(128) TermRecords {
-  static_assert(sizeof(TermRecord[kQueries]) <= sizeof kBlankRecords);
-
   TermRecord records[kQueries];
-
-  // With zeros past the sequence. One thread calls this.
-  ANYATTN_DEVICE void load(const TermRecord* source, int rows_left, ptx::Barrier& landed) {
-    const int used = rules::clamped(rows_left, 0, kQueries);
-    landed.expect(sizeof records);
-    if (used > 0) ptx::load_bytes(ptx::shared_address(records), source, used * sizeof(TermRecord), landed);
-    if (used < kQueries)
-      ptx::load_bytes(ptx::shared_address(records + used), kBlankRecords, (kQueries - used) * sizeof(TermRecord),
-                      landed);
-  }
 
   // Unswizzled: eight records make a block, and the step's second half reads the same blocks again, times zero.
   ANYATTN_DEVICE void queue_addition(Fragment<16, kQueries>& result, const TermPicker& picker) const {
