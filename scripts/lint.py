@@ -13,7 +13,7 @@ NATIVE = (".c", ".h", ".cpp", ".hpp", ".cu", ".cuh")
 
 
 def includes_go_one_way() -> bool:
-    faults = list(wrong_includes({path: (ROOT / path).read_text("utf-8") for path in project_files(*NATIVE)}))
+    faults = list(wrong_includes({path: (ROOT / path).read_text("utf-8") for path in project_files(*NATIVE, ".slang")}))
     for fault in faults:
         print(fault)
     return not faults

@@ -36,20 +36,22 @@ void add_grid_limits(CaseList& list) {
             sample);
 }
 
-void add_far_rows(CaseList& list, int log2_stride) {
-  const Case plain{.name = "", .sizes = {1, 2, 3}, .dtype = DType::bf16};
-  const auto add = [&](Case spec, const char* operand) {
-    spec.name = text("far-rows-", log2_stride, "-", operand);
-    spec.storage_of[operand] = {.row_stride = int64_t{1} << log2_stride};
-    add_large(list, std::move(spec), {});
-  };
-  for (const char* operand : {"q", "k", "v", "out", "lse", "d_out", "dq", "dk", "dv"}) add(plain, operand);
-  for (const char* operand : {"mask", "bias", "dbias", "d_lse"}) add(with_score_options(plain), operand);
+// The first stride passes 2^31 elements. The second passes 2^31 bytes, for devices whose buffers end at 4 GiB.
+void add_far_rows(CaseList& list, Case spec, const char* operand, int element_bytes) {
+  for (const auto& [name, stride] : {std::pair{"far-rows-", 1 << 30}, {"rows-2g-", (1 << 30) / element_bytes}}) {
+    spec.name = text(name, operand);
+    spec.storage_of[operand] = {.row_stride = stride};
+    add_large(list, spec, {});
+  }
 }
 
 void add_far_offsets(CaseList& list) {
-  add_far_rows(list, 30);
-  add_far_rows(list, 29);  // past 2 GiB, for devices whose buffers end at 4
+  const Case plain{.name = "", .sizes = {1, 2, 3}, .dtype = DType::bf16};
+  for (const char* operand : {"q", "k", "v", "out", "d_out", "dq", "dk", "dv"}) add_far_rows(list, plain, operand, 2);
+  add_far_rows(list, plain, "lse", 4);
+  add_far_rows(list, with_score_options(plain), "mask", 1);
+  for (const char* operand : {"bias", "dbias"}) add_far_rows(list, with_score_options(plain), operand, 2);
+  add_far_rows(list, with_score_options(plain), "d_lse", 4);
 
   const auto own_keys = [](const Index& pair) { return pair[3] / 256 == pair[1]; };
   add_large(list,

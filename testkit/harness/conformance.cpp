@@ -86,10 +86,12 @@ class CaseRun {
     append_kv(device, view("k_cache"), view("v_cache"), view("k"), view("v"), view("slots"), spec_.options.layout);
   }
 
-  // Planning may compile shaders, for which the other cases need not wait.
-  void compile_ahead(const Device& device, Pass pass, const Options& options) const try {
-    if (spec_.is_attention()) const Plan plan(device, pass, options, scene_.operands(nullptr));
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the plan that counts meets it again
+  // Planning may compile shaders, for which the other cases need not wait. The plan that counts meets any error again,
+  // except a validation layer's finding, which is thrown only once.
+  void compile_ahead(const Device& device, const Options& options, Outcome& outcome) const try {
+    if (spec_.is_attention()) const Plan plan(device, outcome.pass, options, scene_.operands(nullptr));
+  } catch (const Error& error) {
+    if (error.status() == ANYATTN_INTERNAL_ERROR) outcome.fail(error.what());
   }
 
   // Gives the outputs, or none after an error or when only planning. `forward` is empty in that pass.
@@ -102,8 +104,8 @@ class CaseRun {
       outcome.block_kv = plan->block_kv();
       if (plans_only()) outcome.status = Status::planned;
     };
-    compile_ahead(target.device(), outcome.pass, options);
-    target.attempt(outcome, make_plan);
+    compile_ahead(target.device(), options, outcome);
+    if (outcome.status == Status::passed) target.attempt(outcome, make_plan);
     if (outcome.status != Status::passed) return {};
 
     const auto launch = [&](void* buffer, const Launch& where) {

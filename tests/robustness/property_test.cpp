@@ -18,12 +18,17 @@ namespace {
 
 using testkit::Case;
 
-// A software device takes seconds to compile the pipelines of each new problem.
+// A software device takes seconds to compile the pipelines of each new problem, so it gets only those that are the
+// likeliest to lead a kernel astray: wrong page numbers, and packed offsets that fall.
 std::vector<Case> cases_for(const Device& device) {
   const char* rounds = std::getenv("ANYATTN_ROUNDS");
-  const int each_round = is_software(device) ? 2 : 300;
-  std::vector<Case> cases(each_round * (rounds == nullptr ? 1 : std::stoul(rounds)));
-  for (size_t seed = 0; seed < cases.size(); ++seed) cases[seed] = random_case(seed);
+  const size_t count = (is_software(device) ? 2 : 300) * (rounds == nullptr ? 1 : std::stoul(rounds));
+  std::vector<Case> cases;
+  for (uint64_t seed = 0; cases.size() < count; ++seed) {
+    Case spec = random_case(seed);
+    const bool misleads = cases.size() % 2 == 0 ? spec.paging && spec.paging->out_of_range : !spec.values_defined;
+    if (misleads || !is_software(device)) cases.push_back(std::move(spec));
+  }
   return cases;
 }
 

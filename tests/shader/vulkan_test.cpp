@@ -127,7 +127,7 @@ TEST_F(Vulkan, OneThreadRunsWhileAnotherCompiles) {
   });
   auto other = std::async(std::launch::async,
                           [&] { return refusal([&] { (void)problem.plan(Pass::backward); }, ANYATTN_OUT_OF_MEMORY); });
-  is_compiling.acquire();
+  ASSERT_TRUE(is_compiling.try_acquire_for(std::chrono::minutes(2)));
   forward.run(problem.operands);
   EXPECT_EQ(problem.faults(Pass::forward), "");
   has_run.release();
@@ -146,6 +146,20 @@ TEST_F(Vulkan, TheValidationLayerIsHeard) {
   });
   const std::string message = refusal([&] { Buffer(device, 16); }, ANYATTN_INTERNAL_ERROR);
   EXPECT_TRUE(message.starts_with("Vulkan's validation layer says: ")) << message;
+}
+
+TEST_F(Vulkan, AFindingDuringACompilationFailsItsCase) {
+  if (!drivers::vulkan::is_validating()) GTEST_SKIP() << "ANYATTN_VULKAN_VALIDATION is not set";
+  static bool has_erred = false;
+  const Replaced wrong_once(&Api::vkCreateShaderModule,
+                            [](VkDevice owner, const VkShaderModuleCreateInfo* info,
+                               const VkAllocationCallbacks* allocator, VkShaderModule* module) {
+                              VkShaderModuleCreateInfo flagged = *info;
+                              flagged.flags = std::exchange(has_erred, true) ? 0 : 1;
+                              return Replaced<PFN_vkCreateShaderModule>::real(owner, &flagged, allocator, module);
+                            });
+  small.forward_only = true;
+  EXPECT_EQ(conformance_of(start(), {small}, "portable").faults.size(), 1U);
 }
 
 TEST_F(Vulkan, RefusesMemoryAndStreamsThatAreNotItsOwn) {
