@@ -104,7 +104,7 @@ Adapter examined(const Api& api, const Owned<WGPUAdapter>& handle) {
 std::vector<Adapter> adapters() {
   const Library library = load_library();
   const Api api([&](const char* name) { return library.function<void*>(name); });
-  WGPUInstance instance = create_instance(api);
+  static WGPUInstance instance = create_instance(api);
   std::vector<WGPUAdapter> handles(api.wgpuInstanceEnumerateAdapters(instance, nullptr, nullptr));
   api.wgpuInstanceEnumerateAdapters(instance, nullptr, handles.data());
   const auto examine = [&](WGPUAdapter handle) { return examined(api, own(handle, api.wgpuAdapterRelease)); };
