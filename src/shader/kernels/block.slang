@@ -44,6 +44,11 @@ struct Block {
 
   // Past the ends it reads the last line or quad again, which spares the load a branch. The block must have a line.
   Fetched fetch_nearest(Input<uint4> buffer, int line, int column) {
+#ifdef COUNTS_IN_QUADS  // so that the line's part of the index leaves a loop over columns
+    if (format == kF32 && !is_paged) {
+      return {buffer[(origin + lesser(line, lines - 1) * stride >> 2) + (uint(lesser(column, columns - kQuad)) >> 2)], 0};
+    }
+#endif
     const uint nearest = offset(lesser(line, lines - 1), lesser(column, columns - kQuad));
     return {fetch_quad(buffer, format, nearest), nearest};
   }
