@@ -36,7 +36,7 @@ Sharing share_out(const core::Problem& problem, const Gpu& gpu, const Instance& 
   const int tile_rows =
       std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(sharing.planned_rows))), 16, instance.block_q);
   sharing.row_warps = tile_rows / 16;
-  sharing.row_tiles = static_cast<int>(divide_up(sharing.planned_rows, tile_rows));
+  sharing.row_tiles = divide_up(sharing.planned_rows, tile_rows);
   // One block keeps a multiprocessor's loads going, unless it has much to compute; and fewer splits merge sooner.
   const int blocks = gpu.multiprocessors * (sharing.row_warps == 1 && instance.dim <= 128 ? 1 : 2);
   sharing.blocks_at_once = std::max(blocks / problem.kv_heads / sharing.row_tiles, 1);
