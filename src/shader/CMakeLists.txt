@@ -12,13 +12,15 @@ add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp planner.cp
 target_link_libraries(anyattn_shader PUBLIC anyattn_drivers anyattn_core)
 
 # The one list of programs. Each becomes programs::k<Name> in the generated shader/programs.hpp.
-anyattn_program(Forward forward THREADS 64 LINES 64 STEP 64 COLUMNS 64 DEFINES PREFETCH=0)
-anyattn_program(WideForward forward THREADS 128 LINES 64 STEP 128 COLUMNS 128 DEFINES PREFETCH=1)
-anyattn_program(Dq dq THREADS 128 LINES 128 STEP 64 COLUMNS 64 DEFINES PREFETCH=0)
-anyattn_program(WideDq dq THREADS 128 LINES 64 STEP 128 COLUMNS 128 DEFINES PREFETCH=0)
-anyattn_program(DkDv dk_dv THREADS 128 LINES 128 STEP 32 COLUMNS 64 DEFINES PREFETCH=0)
-anyattn_program(WideDkDv dk_dv THREADS 128 LINES 64 STEP 64 COLUMNS 128 DEFINES PREFETCH=1 COUNTS_IN_QUADS)
-anyattn_program(BiasGradient bias_gradient THREADS 64 LINES 64 STEP 32 COLUMNS 64 DEFINES PREFETCH=0)
+anyattn_program(Forward forward THREADS 64 LINES 64 STEP 64 COLUMNS 64)
+anyattn_program(WideForward forward THREADS 128 LINES 64 STEP 128 COLUMNS 128 DEFINES EARLY_SQUARES=true EARLY_STRIPS=true)
+anyattn_program(Dq dq THREADS 128 LINES 128 STEP 64 COLUMNS 64)
+anyattn_program(WideDq dq THREADS 128 LINES 64 STEP 128 COLUMNS 128
+  DEFINES "EARLY_SQUARES=uses_octets()" "EARLY_STRIPS=uses_octets()" COUNTS_IN_QUADS)
+anyattn_program(DkDv dk_dv THREADS 128 LINES 128 STEP 32 COLUMNS 64)
+anyattn_program(WideDkDv dk_dv THREADS 128 LINES 64 STEP 64 COLUMNS 128
+  DEFINES "EARLY_SQUARES=!uses_octets()" EARLY_STRIPS=true COUNTS_IN_QUADS)
+anyattn_program(BiasGradient bias_gradient THREADS 64 LINES 64 STEP 32 COLUMNS 64)
 anyattn_program(Decode decode/attend THREADS 128 LINES 4 STEP 64)
 anyattn_program(TallDecode decode/attend THREADS 128 LINES 8 STEP 64)
 anyattn_program(Combine decode/combine THREADS 128 STEP 64)

@@ -103,10 +103,13 @@ static const int kQueryFormat = 0;  // of q and d_out
 static const int kKeyFormat = 1;    // of k and v
 static const int kGeneral = 2;      // 1 with a mask, bias, softcap, ALiBi or dropout
 static const int kPaged = 3;
+static const int kInOctets = 4;  // 1 where the portable kernels fetch 16-bit rows eight elements at a time
 
 // The elements that kernels load at once.
 static const int kQuad = 4;
 static const int kOctet = 8;
+// With kInOctets, head dims are a multiple of this: four threads' octets, whose first quads are multiplied first.
+static const int kOctetRun = 4 * kOctet;
 
 // The loads that a decode thread has in flight.
 static const int kPieces = 8;

@@ -116,6 +116,7 @@ Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axe
   job.pipeline.constants[kKeyFormat] = format_of(problem_.dtype);
   job.pipeline.constants[kGeneral] = is_general ? 1 : 0;
   job.pipeline.constants[kPaged] = problem_.has(Feature::paged) ? 1 : 0;
+  job.pipeline.constants[kInOctets] = demands_.in_octets ? 1 : 0;
 
   const Axes key_run{problem_.has(Feature::paged) ? 0 : row_run.batch, std::min<int64_t>(row_run.head, 1), 0, 0};
   const int64_t sharing = row_run.head == 1 ? problem_.group_size() : 1;

@@ -15,6 +15,7 @@ struct Demands {
   uint32_t subgroup_size = 0;  // for drivers::Pipeline
   double work_per_operation = 1;  // less for programs that are faster than the portable ones
   bool rounds_queries = false;    // an f32 q over 16-bit keys is first copied in their dtype
+  bool in_octets = false;         // kInOctets, which needs that alignment
 };
 
 // The axis that a program's groups share out among themselves.

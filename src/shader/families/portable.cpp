@@ -27,8 +27,15 @@ std::string objection(const core::Problem& problem, const drivers::Capabilities&
   return core::objection_to_blocks(problem, {&program.lines, 1}, {&program.step, 1});
 }
 
+// Octets change the order of summation, so the strides have no say: a row's bits must not depend on them.
+Demands demands_of(const core::Problem& problem) {
+  const bool in_octets = problem[core::Operand::q].dtype != core::DType::f32 && problem.head_dim % kOctetRun == 0 &&
+                         problem.value_dim % kOctetRun == 0;
+  return {.alignment = in_octets ? kOctet : kQuad, .in_octets = in_octets};
+}
+
 Schedule plan(const core::Problem& problem, const drivers::Capabilities& device) {
-  Planner planner(problem, device, {.alignment = kQuad});
+  Planner planner(problem, device, demands_of(problem));
   if (problem.pass == core::Pass::forward) return planner.forward(row_program(problem));
   const int columns = std::max(problem.head_dim, problem.value_dim);
   return planner.backward(row_program(problem), fitting(columns, &programs::kDkDv, &programs::kWideDkDv));

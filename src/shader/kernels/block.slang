@@ -4,10 +4,13 @@
 #include "rules/paging.h"
 #include "shader/kernels/sequence.slang"
 
-// A quad on its way from memory.
+// A quad, or an octet, on its way from memory.
 struct Fetched {
   uint4 words;
   uint offset;
+
+  // Of an octet.
+  Fetched second_quad() { return {words.zwzw, 0}; }
 };
 
 // Nothing past `lines` or `columns` is ever read.
@@ -51,6 +54,13 @@ struct Block {
 #endif
     const uint nearest = offset(lesser(line, lines - 1), lesser(column, columns - kQuad));
     return {fetch_quad(buffer, format, nearest), nearest};
+  }
+
+  // The same for an octet, of which the first quad is the one to decode.
+  Fetched fetch_nearest_octet(Input<uint4> buffer, int line, int column) {
+    const int nearest = lesser(line, lines - 1);
+    if (is_paged) return {buffer[offset(nearest, lesser(column, columns - kOctet)) / kOctet], 0};
+    return {buffer[(origin + nearest * stride) / kOctet + uint(lesser(column, columns - kOctet)) / kOctet], 0};
   }
 
   float4 decoded(Fetched quad) { return decoded_quad(quad.words, format, quad.offset); }

@@ -28,6 +28,7 @@ BOUND(8, b, ConstantBuffer<Params> params);
 [vk::constant_id(kKeyFormat)] const uint key_format = 0;
 [vk::constant_id(kGeneral)] const uint general = 0;
 [vk::constant_id(kPaged)] const uint paged = 0;
+[vk::constant_id(kInOctets)] const uint in_octets = 0;
 
 static const float kLowest = -3.4028234e38F;
 
@@ -76,6 +77,8 @@ int4 agreed(int4 values, int thread) {
 #else
 int4 agreed(int4 values, int thread) { return values; }
 #endif
+
+bool uses_octets() { return in_octets != 0; }
 
 bool is_present(View view) { return view.format != kAbsent; }
 

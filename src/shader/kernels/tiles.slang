@@ -7,6 +7,12 @@
 
 #include "shader/kernels/block.slang"
 
+// Conditions for fetching the next stage during the arithmetic, which hides its wait but takes registers.
+#ifndef EARLY_SQUARES
+#define EARLY_SQUARES false
+#define EARLY_STRIPS false
+#endif
+
 static const int kDown = LINES / 8;
 static const int kAcross = COLUMNS / 8;
 static const int kHeld = STEP / kAcross;
@@ -78,7 +84,7 @@ struct Patch<let kWidth : int> {
 typealias Products = Patch<kHeld>;
 typealias Sums = Patch<8>;
 
-// Four lines by four columns, which one thread fetches and stages transposed.
+// Four lines by four columns, which one thread fetches and stages transposed. In octets, a fetch serves two stages.
 struct Square {
   Fetched lines[4];
 
@@ -86,8 +92,16 @@ struct Square {
   [mutating] void fetch(Input<uint4> buffer, Block block, int side, int number, int first_column) {
     const int first = number / 4 % side + number / 4 / side * 4 * side;
     [ForceUnroll] for (int i = 0; i < 4; ++i) {
-      lines[i] = block.fetch_nearest(buffer, first + i * side, first_column + number % 4 * 4);
+      if (uses_octets()) {
+        lines[i] = block.fetch_nearest_octet(buffer, first + i * side, first_column + number % 4 * kOctet);
+      } else {
+        lines[i] = block.fetch_nearest(buffer, first + i * side, first_column + number % 4 * kQuad);
+      }
     }
+  }
+
+  [mutating] void take_second_quads() {
+    [ForceUnroll] for (int i = 0; i < 4; ++i) lines[i] = lines[i].second_quad();
   }
 
   float4[4] columns(Block block) {
@@ -109,6 +123,11 @@ struct Squares {
   static bool takes_other() { return STEP == THREADS || thread >= THREADS - STEP; }
 
   [mutating] void fetch(Input<uint4> own_buffer, Block own, Input<uint4> other_buffer, Block other, int column) {
+    if (uses_octets() && (column & kDepth) != 0) {
+      of_own.take_second_quads();
+      of_other.take_second_quads();
+      return;
+    }
     if (LINES + STEP > THREADS) {
       of_own.fetch(own_buffer, own, kDown, thread & (LINES - 1), column);
       of_other.fetch(other_buffer, other, kAcross, thread & (STEP - 1), column);
@@ -133,7 +152,7 @@ struct Squares {
       const float4 columns[4] = of_other.columns(other);
       [ForceUnroll] for (int i = 0; i < 4; ++i) set_other(depth + i, (thread & (STEP - 1)) / 4, columns[i]);
     }
-    if (depth < width) return;
+    if (uses_octets() || depth < width) return;
     [ForceUnroll] for (int i = 0; i < 4; ++i) {
       if (takes_own()) set_own(depth + i, thread / 4, 0);
       if (takes_other()) set_other(depth + i, (thread & (STEP - 1)) / 4, 0);
@@ -142,17 +161,16 @@ struct Squares {
 };
 
 // own * other^T, over `columns`. The products of lines past a block's end are for the caller to hide.
-// With PREFETCH, the next part of each is fetched during the arithmetic.
 Products multiply(Input<uint4> own_buffer, Block own, Input<uint4> other_buffer, Block other, int columns) {
   Products products = {};
   Squares squares = {};
-  if (PREFETCH != 0) squares.fetch(own_buffer, own, other_buffer, other, 0);
+  if (EARLY_SQUARES) squares.fetch(own_buffer, own, other_buffer, other, 0);
   [loop] for (int column = 0; column < columns; column += kDepth) {
-    if (PREFETCH == 0) squares.fetch(own_buffer, own, other_buffer, other, column);
+    if (!EARLY_SQUARES) squares.fetch(own_buffer, own, other_buffer, other, column);
     synchronize();
     squares.stage(own, other, columns - column);
     synchronize();
-    if (PREFETCH != 0) squares.fetch(own_buffer, own, other_buffer, other, column + kDepth);
+    if (EARLY_SQUARES) squares.fetch(own_buffer, own, other_buffer, other, column + kDepth);
     products.add_staged();
   }
   return products;
@@ -168,12 +186,20 @@ void stage_weights(Products weights, int first) {
   }
 }
 
-// A thread's share of kDepth lines by COLUMNS columns.
+// A thread's share of kDepth lines by COLUMNS columns. An octet's quads go to the two places that one thread reads, so that
+// neighbours store to different banks.
 struct Strip {
   static const int kLinesAtOnce = THREADS / (COLUMNS / 4);
   Fetched quads[kDepth / kLinesAtOnce];
 
   [mutating] void fetch(Input<uint4> buffer, Block block, int first_line, int first_column) {
+    if (uses_octets()) {
+      [ForceUnroll] for (int i = 0; i < kDepth / kLinesAtOnce; i += 2) {
+        quads[i] = block.fetch_nearest_octet(buffer, first_line + thread / kAcross + i * kLinesAtOnce,
+                                             first_column + thread % kAcross * kOctet);
+      }
+      return;
+    }
     [ForceUnroll] for (int i = 0; i < kDepth / kLinesAtOnce; ++i) {
       quads[i] = block.fetch_nearest(buffer, first_line + thread / (COLUMNS / 4) + i * kLinesAtOnce,
                              first_column + thread % (COLUMNS / 4) * 4);
@@ -181,6 +207,13 @@ struct Strip {
   }
 
   void stage(Block block) {
+    if (uses_octets()) {
+      [ForceUnroll] for (int i = 0; i < kDepth / kLinesAtOnce; i += 2) {
+        set_other(thread / kAcross + i * kLinesAtOnce, thread % kAcross, block.decoded(quads[i]));
+        set_other(thread / kAcross + i * kLinesAtOnce, kAcross + thread % kAcross, block.decoded(quads[i].second_quad()));
+      }
+      return;
+    }
     [ForceUnroll] for (int i = 0; i < kDepth / kLinesAtOnce; ++i) {
       set_other(thread / (COLUMNS / 4) + i * kLinesAtOnce, thread % (COLUMNS / 4), block.decoded(quads[i]));
     }
@@ -190,14 +223,14 @@ struct Strip {
 // Adds weights * other. Lines past the block's end must have weights of 0.
 void accumulate(inout Sums sums, Products weights, Input<uint4> buffer, Block other, int first_column) {
   Strip strip = {};
-  if (PREFETCH != 0) strip.fetch(buffer, other, 0, first_column);
+  if (EARLY_STRIPS) strip.fetch(buffer, other, 0, first_column);
   [loop] for (int first = 0; first < STEP; first += kDepth) {
-    if (PREFETCH == 0) strip.fetch(buffer, other, first, first_column);
+    if (!EARLY_STRIPS) strip.fetch(buffer, other, first, first_column);
     synchronize();
     stage_weights(weights, first);
     strip.stage(other);
     synchronize();
-    if (PREFETCH != 0 && first + kDepth < STEP) strip.fetch(buffer, other, first + kDepth, first_column);
+    if (EARLY_STRIPS && first + kDepth < STEP) strip.fetch(buffer, other, first + kDepth, first_column);
     sums.add_staged();
   }
 }
@@ -218,7 +251,7 @@ PerLine rotated(PerLine lines) { return {float4(lines[0].yzw, lines[1].x), lines
 // Stores the thread's first line, and brings the next to the front. A factor of 0 gives 0 even from NaN.
 void store_line(Output<uint> buffer, Block result, inout Sums sums, int line, int first_column, float factor) {
   [ForceUnroll] for (int quad = 0; quad < 2; ++quad) {
-    const int column = first_column + 4 * held_other(quad);
+    const int column = first_column + (uses_octets() ? kOctet * across() + kQuad * quad : kQuad * held_other(quad));
     float4 values;
     [ForceUnroll] for (int j = 0; j < 4; ++j) values[j] = select(factor == 0, 0, sums.at[4 * quad + j][0].x * factor);
     if (result.holds(line, column)) store_quad(buffer, result.format, result.offset(line, column), values);
