@@ -134,6 +134,7 @@ typedef struct anyattn_options {
   uint8_t deterministic;   /* backward gives the same bits on every run */
   uint8_t batch_invariant; /* forward gives a row the same bits in any batch, chunk or cache, on any thread count */
   uint8_t reserved[5];     /* zero */
+  uint64_t expected_runs;  /* of a plan; 0: many. A hint: a plan for a few is quicker to make, and slower to queue */
 } anyattn_options;
 
 /* In a packed batch q, out and their gradients are (total_q, H, D) and lse is (H, total_q); with cu_seqlens_k, k and v

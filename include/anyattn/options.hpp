@@ -39,6 +39,7 @@ struct Options {
   int32_t block_kv = 0;
   int32_t threads = 0;
   std::string kernel{};
+  uint64_t expected_runs = 0;
 
   // Points into `kernel`.
   [[nodiscard]] anyattn_options c() const {
@@ -65,6 +66,7 @@ struct Options {
     options.has_q_offset = static_cast<uint8_t>(q_offset.has_value());
     options.deterministic = static_cast<uint8_t>(deterministic);
     options.batch_invariant = static_cast<uint8_t>(batch_invariant);
+    options.expected_runs = expected_runs;
     return options;
   }
 };

@@ -72,8 +72,9 @@ anyattn_launch launch_on(std::optional<uintptr_t> stream) {
 }
 
 // Workspace from the caller's allocator is counted with their memory, and lives in their graphs' pools.
-void run_in_callers_workspace(const Call& call, const Device& device, int32_t pass, const anyattn_options& options,
+void run_in_callers_workspace(const Call& call, const Device& device, int32_t pass, anyattn_options options,
                               const anyattn_operands& operands, anyattn_launch launch, nb::handle allocate) {
+  options.expected_runs = 1;
   anyattn_plan* created = nullptr;
   check(anyattn_plan_create(device.c(), pass, &options, &operands, &created));
   const std::unique_ptr<anyattn_plan, decltype(&anyattn_plan_destroy)> plan(created, anyattn_plan_destroy);

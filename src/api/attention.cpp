@@ -49,6 +49,7 @@ anyattn_status anyattn_run(anyattn_device* device, int32_t pass, const anyattn_o
     const anyattn_operands tensors = checked_operands(operands);
     const anyattn_launch where = current_form(launch, "launch");
     anyattn_options settings = checked_options(options);
+    settings.expected_runs = 1;
     if (settings.threads == 0) settings.threads = std::max(where.thread_count, 0);
     const core::Plan plan(required(device, "device").device, checked_pass(pass), settings, tensors);
     plan.run_with_scratch(tensors, where);

@@ -21,10 +21,13 @@ struct Launch {
   int thread_count = 0;  // 0: the device's own threads
 };
 
-// A kernel prepared for one problem. It keeps no state between runs, so threads may share it.
+// A kernel prepared for one problem. No run affects another, so threads may share it.
 class Executable {
  public:
   virtual ~Executable() = default;
+
+  // Before the first run: does the work that only many runs repay.
+  virtual void expect_many_runs() {}
 
   // Neither allocates nor waits for a GPU. A refusal comes before any output is written.
   virtual void run(const Buffers& buffers, const Launch& launch) const = 0;

@@ -67,7 +67,10 @@ Plan::Plan(std::shared_ptr<Device> device, Pass pass, const anyattn_options& opt
       planned_(operands),
       problem_(Problem::validated(pass, options, operands)),
       kernel_(choose_kernel(*device_, problem_, options.kernel)),
-      executable_(kernel_.prepare(problem_)) {}
+      executable_(kernel_.prepare(problem_)) {
+  constexpr uint64_t kManyRuns = 16;
+  if (options.expected_runs == 0 || options.expected_runs >= kManyRuns) executable_->expect_many_runs();
+}
 
 Buffers Plan::checked_buffers(const anyattn_operands& operands) const {
   Buffers buffers;

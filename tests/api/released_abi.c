@@ -98,6 +98,7 @@ FIELD(options, uint8_t, has_window_right, 87);
 FIELD(options, uint8_t, has_q_offset, 88);
 FIELD(options, uint8_t, deterministic, 89);
 FIELD(options, uint8_t, batch_invariant, 90);
+FIELD(options, uint64_t, expected_runs, 96);
 
 FIELD(operands, size_t, size, 0);
 FIELD(operands, anyattn_tensor, q, 8);

@@ -133,6 +133,59 @@ TEST_F(Streams, ReplayedPlansReadTheNewQ) {
   }
 }
 
+TEST_F(Streams, QueuedRunsOfOnePlanKeepTheirOwnAddresses) {
+  std::array problems{problem_with({.causal = true}), problem_with({.causal = true}), problem_with({.causal = true})};
+  const std::array plans{problems[0].plan(Pass::forward), problems[0].plan(Pass::backward)};
+  const std::array workspaces{Workspace(problems[0].device, plans[0]), Workspace(problems[0].device, plans[1])};
+  std::vector<Tensor> new_qs;
+  new_qs.reserve(problems.size());
+  for (Problem& problem : problems) {
+    problem.operands.q = new_qs.emplace_back(redraw_q(problem, 1 + new_qs.size()));
+  }
+  Gate gate(stream.get());
+  for (const Problem& problem : problems) {
+    for (const size_t pass : {0, 0, 1, 1}) plans[pass].run(problem.operands, workspaces[pass].launch(stream.get()));
+  }
+  EXPECT_TRUE(gate.open()) << "a run waited for the stream";
+  for (const Problem& problem : problems) EXPECT_EQ(problem.faults(Pass::forward) + problem.faults(Pass::backward), "");
+}
+
+TEST_F(Streams, APlanDoesNotTieItsStreamsTogether) {
+  const Problem held = problem_with({});
+  const Problem unheld = problem_with({});
+  const Plan plan = held.plan(Pass::forward);
+  const std::array workspaces{Workspace(held.device, plan), Workspace(held.device, plan)};
+  Gate gate(stream.get());
+  plan.run(held.operands, workspaces[0].launch(stream.get()));
+  plan.run(unheld.operands, workspaces[1].launch(nullptr));
+  cuda_check(cudaStreamSynchronize(nullptr));
+  EXPECT_TRUE(gate.open()) << "one stream waited for the other";
+  EXPECT_EQ(held.faults(Pass::forward) + unheld.faults(Pass::forward), "");
+}
+
+TEST_F(Streams, APlanMayComeAndGoDuringACapture) {
+  const Problem problem = problem_with({.causal = true});
+  std::vector<Plan> earlier{problem.plan(Pass::forward), problem.plan(Pass::backward)};
+  const std::array workspaces{Workspace(problem.device, earlier[0]), Workspace(problem.device, earlier[1])};
+  earlier[0].run(problem.operands, workspaces[0].launch(stream.get()));
+  const auto graph = captured([&] {
+    earlier[0].run(problem.operands, workspaces[0].launch(stream.get()));
+    earlier.clear();
+    problem.plan(Pass::backward).run(problem.operands, workspaces[1].launch(stream.get()));
+  });
+  problem.device.synchronize(stream.get());
+  expect_right_replay(graph, problem);
+}
+
+TEST_F(Streams, APlanMayGoBeforeItsRunBegins) {
+  const Problem problem = problem_with({});
+  const Workspace workspace(problem.device, problem.plan(Pass::forward));
+  Gate gate(stream.get());
+  problem.plan(Pass::forward).run(problem.operands, workspace.launch(stream.get()));
+  EXPECT_TRUE(gate.open()) << "making or destroying the plan waited for the stream";
+  EXPECT_EQ(problem.faults(Pass::forward), "");
+}
+
 TEST_F(Streams, AReplayDrawsFromTheSeedOnTheDevice) {
   Problem problem = problem_with({.dropout = 0.3});
   const Tensor seed(problem.device, {}, DType::i64);

@@ -82,7 +82,7 @@ class Decode final : public Executable {
     sharing.partial_totals = totals_.in<float>(run.workspace);
     sharing.partial_values = values_.in<float>(run.workspace);
     sharing.v_within_k = is_same(params.v, params.k) && params.value_dim <= params.head_dim;
-    if (sharing.splits != nullptr) launch(kernels.plan_splits, {1}, run.stream, params, sharing);
+    if (needs_table(problem())) launch(kernels.plan_splits, {1}, run.stream, params, sharing);
     launch(attend_, {int64_t{sharing.items} * params.kv_heads * sharing.row_tiles}, run.stream, params, sharing);
     if (!may_split()) return;
     const int64_t rows = int64_t{params.batch} * params.kv_heads * sharing.planned_rows;

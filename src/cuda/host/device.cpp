@@ -1,6 +1,5 @@
 #include <functional>
 #include <memory>
-#include <type_traits>
 
 #include "core/error.hpp"
 #include "cuda/backend.hpp"
@@ -14,9 +13,6 @@
 
 namespace anyattn::cuda {
 namespace {
-
-template <class Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
 
 template <class Handle, class Create>
 Owned<Handle> owned(cudaError_t (*destroy)(Handle), const Create& create) {

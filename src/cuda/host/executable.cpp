@@ -49,9 +49,21 @@ WorkspaceLayout::Part Executable::reserve(int64_t bytes) {
   return part;
 }
 
+void Executable::expect_many_runs() {
+  const CurrentGpu current(gpu_);
+  graph_ = std::make_unique<LaunchGraph>(gpu_, std::bind_front(&Executable::launch_all, this));
+}
+
 void Executable::run(const core::Buffers& buffers, const core::Launch& launch) const {
   const CurrentGpu current(gpu_);
-  Run run{make_params(problem_, buffers), launch.workspace.pointer(), {gpu_, launch.stream}};
+  const LaunchGraph::Addresses addresses{buffers, launch.workspace};
+  const Stream stream(gpu_, launch.stream);
+  if (!graph_ || !graph_->run(addresses, stream)) launch_all(addresses, stream);
+}
+
+void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const {
+  const core::Buffers& buffers = addresses.buffers;
+  Run run{make_params(problem_, buffers), addresses.workspace.pointer(), stream};
   Params& params = run.params;
   staging_.bind(params, buffers, run.workspace);
   const core::Axes& stride = cell_layout_.stride;

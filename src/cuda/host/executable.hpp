@@ -1,7 +1,10 @@
 // What surrounds the main kernels of every family and pass: staging, and the cells of a mask.
 #pragma once
 
+#include <memory>
+
 #include "core/backend.hpp"
+#include "cuda/host/launch_graph.hpp"
 #include "cuda/host/staging.hpp"
 #include "cuda/host/workspace.hpp"
 #include "cuda/params.hpp"
@@ -10,6 +13,7 @@ namespace anyattn::cuda {
 
 class Executable : public core::Executable {
  public:
+  void expect_many_runs() final;
   void run(const core::Buffers& buffers, const core::Launch& launch) const final;
 
  protected:
@@ -29,6 +33,8 @@ class Executable : public core::Executable {
  private:
   virtual void launch_kernels(Run& run) const = 0;
 
+  void launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const;
+
   const core::Problem& problem_;
   Gpu gpu_;
   WorkspaceLayout layout_;
@@ -36,6 +42,7 @@ class Executable : public core::Executable {
   core::TensorLayout cell_layout_;
   int log2_cell_keys_ = 0;
   WorkspaceLayout::Part cells_;
+  std::unique_ptr<LaunchGraph> graph_;
 };
 
 }  // namespace anyattn::cuda

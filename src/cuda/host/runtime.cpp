@@ -43,6 +43,16 @@ void launch_with(const Entry& entry, Grid grid, Stream stream, void** arguments)
                                   .stream = stream.handle,
                                   .attrs = &early,
                                   .numAttrs = entry.starts_early && stream.overlaps_launches ? 1U : 0U};
+  if (stream.taker != nullptr) {
+    (*stream.taker)({.func = const_cast<void*>(entry.function),
+                     .gridDim = config.gridDim,
+                     .blockDim = config.blockDim,
+                     .sharedMemBytes = static_cast<unsigned>(entry.shared_bytes),
+                     .kernelParams = arguments,
+                     .extra = nullptr},
+                    config.numAttrs > 0);
+    return;
+  }
   check(cudaLaunchKernelExC(&config, entry.function, arguments), "launching a kernel");
 }
 

@@ -5,6 +5,9 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <memory>
+#include <type_traits>
 
 #include "cuda/instance.hpp"
 
@@ -12,6 +15,9 @@ namespace anyattn::cuda {
 
 // `doing` completes "CUDA failed while ...".
 void check(cudaError_t status, const char* doing);
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
 
 struct Gpu {
   int ordinal;
@@ -34,11 +40,21 @@ class CurrentGpu {
 };
 
 struct Stream {
+  using Taker = std::function<void(const cudaKernelNodeParams& kernel, bool starts_early)>;
+
   Stream(const Gpu& gpu, void* callers)
       : handle(static_cast<cudaStream_t>(callers)), overlaps_launches(gpu.compute_capability >= 90) {}
 
+  // Kernels that are launched on the result go to `other`, and are not queued.
+  [[nodiscard]] Stream diverted_to(const Taker& other) const {
+    Stream diverted = *this;
+    diverted.taker = &other;
+    return diverted;
+  }
+
   cudaStream_t handle;
   bool overlaps_launches;
+  const Taker* taker = nullptr;
 };
 
 struct Grid {

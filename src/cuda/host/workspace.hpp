@@ -14,10 +14,10 @@ class WorkspaceLayout {
   struct Part {
     int64_t offset = -1;
 
-    // Null for a part that was never reserved.
+    // Null for a part that was never reserved, and without a workspace.
     template <class Element = std::byte>
     Element* in(std::byte* workspace) const {
-      if (offset < 0) return nullptr;
+      if (offset < 0 || workspace == nullptr) return nullptr;
       const uintptr_t misalignment = -reinterpret_cast<uintptr_t>(workspace) % kAlignment;
       return reinterpret_cast<Element*>(workspace + misalignment + offset);
     }

@@ -13,6 +13,9 @@ void copy_padded(const Strided& from, int64_t columns, const Strided& to, const 
 // Fills params.cells, of which there are `counts`.
 void summarize_cells(const Params& params, const core::Axes& counts, Stream stream);
 
+// At most 32 of them.
+void zero_counters(unsigned* counters, int count, Stream stream);
+
 // The next two take a schedule over tiles of this many queries.
 inline constexpr int kRowPassTile = 32;
 

@@ -6,6 +6,7 @@
 #include "cuda/host/backward.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/host/family.hpp"
+#include "cuda/passes/passes.hpp"
 #include "cuda/sm90/cost.hpp"
 #include "cuda/sm90/instances.hpp"
 #include "cuda/sm90/tensor_map.hpp"
@@ -40,10 +41,12 @@ class Launcher {
 
   template <class... More>
   void run(const Params& params, unsigned* counters, Stream stream, const More&... more) const {
-    if (counted_) check(cudaMemsetAsync(counters, 0, counter_bytes(), stream.handle), "zeroing a counter");
+    if (counted_) zero_counters(counters, static_cast<int>(schedules_.size()), stream);
     std::array<Errand, kMostParts> errands;
     for (size_t index = 0; index < schedules_.size(); ++index) {
-      errands[index] = {make_maps(params, method_.parts[index]),
+      const Part& part = method_.parts[index];
+      const bool has_first_tiles = index > 0 && part.block_q == method_.block_q && part.block_kv == method_.block_kv;
+      errands[index] = {has_first_tiles ? errands[0].maps : make_maps(params, part),
                         {schedules_[index], counted_ ? counters + index : nullptr}};
     }
     launch(method_, grid_, stream, params, errands, more...);  // which copies as many as the kernel takes

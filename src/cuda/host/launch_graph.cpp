@@ -1,0 +1,98 @@
+#include "cuda/host/launch_graph.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace anyattn::cuda {
+namespace {
+
+constexpr const char* kPreparing = "preparing a plan's graph";
+
+// A plan may be made or destroyed while the caller captures a graph of their own, which that would otherwise spoil.
+class BesideCapture {
+ public:
+  BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  BesideCapture(const BesideCapture&) = delete;
+  BesideCapture& operator=(const BesideCapture&) = delete;
+  ~BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+void add_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to, bool starts_early) {
+  cudaGraphEdgeData edge{};
+  if (starts_early) {
+    edge.from_port = cudaGraphKernelNodePortProgrammatic;
+    edge.type = cudaGraphDependencyTypeProgrammatic;
+  }
+#if CUDART_VERSION >= 13000
+  check(cudaGraphAddDependencies(graph, &from, &to, &edge, 1), kPreparing);
+#else
+  check(cudaGraphAddDependencies_v2(graph, &from, &to, &edge, 1), kPreparing);
+#endif
+}
+
+bool are_same(const LaunchGraph::Addresses& one, const LaunchGraph::Addresses& other) {
+  const auto address = [](const core::Buffer& buffer) { return buffer.pointer(); };
+  return address(one.workspace) == address(other.workspace) &&
+         std::ranges::equal(one.buffers.values, other.buffers.values, {}, address, address);
+}
+
+}  // namespace
+
+LaunchGraph::LaunchGraph(const Gpu& gpu, Launches launches) : launches_(std::move(launches)) {
+  const BesideCapture beside;
+  cudaGraph_t graph = nullptr;
+  check(cudaGraphCreate(&graph, 0), kPreparing);
+  graph_.reset(graph);
+  const Stream::Taker add_node = [&](const cudaKernelNodeParams& kernel, bool starts_early) {
+    cudaGraphNode_t node = nullptr;
+    check(cudaGraphAddKernelNode(&node, graph, nullptr, 0, &kernel), kPreparing);
+    if (!nodes_.empty()) add_edge(graph, nodes_.back(), node, starts_early);
+    nodes_.push_back(node);
+  };
+  launches_({}, Stream(gpu, nullptr).diverted_to(add_node));
+  if (nodes_.size() < 2) return;  // a graph begins a microsecond later on the GPU, which one launch does not repay
+  cudaGraphExec_t executable = nullptr;
+  check(cudaGraphInstantiateWithFlags(&executable, graph, 0), kPreparing);
+  executable_.reset(executable);
+}
+
+LaunchGraph::~LaunchGraph() {
+  const BesideCapture beside;
+  executable_.reset();  // the driver keeps it until its runs have ended
+  graph_.reset();
+}
+
+bool LaunchGraph::run(const Addresses& addresses, Stream stream) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || !executable_ || !serves(stream.handle)) return false;
+  if (!addresses_ || !are_same(*addresses_, addresses)) point_at(addresses, stream);
+  check(cudaGraphLaunch(executable_.get(), stream.handle), "launching a plan's graph");
+  return true;
+}
+
+// Each run of a graph waits for the one before, which would tie streams together. So it serves only the first to ask.
+bool LaunchGraph::serves(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(stream, &capture), "asking whether a stream is captured");
+  if (capture != cudaStreamCaptureStatusNone) return false;
+  unsigned long long id = 0;
+  check(cudaStreamGetId(stream, &id), "identifying a stream");
+  if (!stream_id_) stream_id_ = id;
+  return stream_id_ == id;
+}
+
+// Runs that are already queued keep their own arguments.
+void LaunchGraph::point_at(const Addresses& addresses, Stream stream) {
+  addresses_.reset();
+  size_t next = 0;
+  const Stream::Taker update_node = [&](const cudaKernelNodeParams& kernel, bool /*starts_early*/) {
+    check(cudaGraphExecKernelNodeSetParams(executable_.get(), nodes_.at(next++), &kernel), "updating a plan's graph");
+  };
+  launches_(addresses, stream.diverted_to(update_node));
+  addresses_ = addresses;
+}
+
+}  // namespace anyattn::cuda
