@@ -153,14 +153,16 @@ TEST_F(Streams, QueuedRunsOfOnePlanKeepTheirOwnAddresses) {
 TEST_F(Streams, APlanDoesNotTieItsStreamsTogether) {
   const Problem held = problem_with({});
   const Problem unheld = problem_with({});
-  const Plan plan = held.plan(Pass::forward);
+  for (const Problem* problem : {&held, &unheld}) problem->run(Pass::forward);
+  held.device.synchronize();
+  const Plan plan = held.plan(Pass::backward);  // which has several kernels, and so a graph
   const std::array workspaces{Workspace(held.device, plan), Workspace(held.device, plan)};
   Gate gate(stream.get());
   plan.run(held.operands, workspaces[0].launch(stream.get()));
   plan.run(unheld.operands, workspaces[1].launch(nullptr));
   cuda_check(cudaStreamSynchronize(nullptr));
   EXPECT_TRUE(gate.open()) << "one stream waited for the other";
-  EXPECT_EQ(held.faults(Pass::forward) + unheld.faults(Pass::forward), "");
+  EXPECT_EQ(held.faults(Pass::backward) + unheld.faults(Pass::backward), "");
 }
 
 TEST_F(Streams, APlanMayComeAndGoDuringACapture) {
@@ -179,11 +181,13 @@ TEST_F(Streams, APlanMayComeAndGoDuringACapture) {
 
 TEST_F(Streams, APlanMayGoBeforeItsRunBegins) {
   const Problem problem = problem_with({});
-  const Workspace workspace(problem.device, problem.plan(Pass::forward));
+  problem.run(Pass::forward);
+  problem.device.synchronize();
+  const Workspace workspace(problem.device, problem.plan(Pass::backward));
   Gate gate(stream.get());
-  problem.plan(Pass::forward).run(problem.operands, workspace.launch(stream.get()));
+  problem.plan(Pass::backward).run(problem.operands, workspace.launch(stream.get()));
   EXPECT_TRUE(gate.open()) << "making or destroying the plan waited for the stream";
-  EXPECT_EQ(problem.faults(Pass::forward), "");
+  EXPECT_EQ(problem.faults(Pass::backward), "");
 }
 
 TEST_F(Streams, AReplayDrawsFromTheSeedOnTheDevice) {

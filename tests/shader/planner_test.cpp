@@ -139,6 +139,19 @@ TEST(Planner, CopiesNothingThatIsAligned) {
   EXPECT_EQ(plain.schedule.workspace_bytes, 0U);
 }
 
+TEST(Planner, FetchesOctetsByDtypeAndHeadDimAlone) {
+  const auto in_octets = [](DType dtype, int64_t dim) {
+    const Planned planned({.name = "", .sizes = {1, 1, 100, 100, dim}, .dtype = dtype});
+    EXPECT_EQ(planned.schedule.jobs.size(), 1U) << "an operand was copied";
+    return planned.schedule.jobs.front().pipeline.constants[kInOctets] != 0;
+  };
+  EXPECT_TRUE(in_octets(DType::f16, 96));
+  EXPECT_TRUE(in_octets(DType::bf16, 128));
+  EXPECT_FALSE(in_octets(DType::f16, 80));
+  EXPECT_FALSE(in_octets(DType::f16, 36));
+  EXPECT_FALSE(in_octets(DType::f32, 128));
+}
+
 TEST(Planner, NeedsLinearMemoryWithEveryOption) {
   for (Case spec : testkit::all_cases()) {
     if (!spec.name.starts_with("option/") && !spec.name.starts_with("broadcast/")) continue;
