@@ -7,7 +7,12 @@ set(library ${PROJECT_SOURCE_DIR}/src/cuda)
 anyattn_test_program(cuda_tiles tiles_test.cpp ${library}/host/runtime.cpp ${library}/sm90/tensor_map.cpp)
 target_link_libraries(cuda_tiles_test PRIVATE anyattn_tile_kernels anyattn_core CUDA::cudart_static)
 
-foreach(name cuda_streams cuda_tiles)
+anyattn_test_program(cuda_graph launch_graph_test.cpp ${library}/host/launch_graph.cpp ${library}/host/runtime.cpp)
+target_link_libraries(cuda_graph_test PRIVATE anyattn_core CUDA::cudart_static
+  "$<FILTER:$<TARGET_OBJECTS:anyattn_cuda_passes>,INCLUDE,/counters\\.cu\\.o$>")
+add_dependencies(cuda_graph_test anyattn_cuda_passes)
+
+foreach(name cuda_graph cuda_streams cuda_tiles)
   add_test(NAME ${name} COMMAND ${name}_test)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
 endforeach()

@@ -140,7 +140,7 @@ TEST(Planner, CopiesNothingThatIsAligned) {
 }
 
 TEST(Planner, FetchesOctetsByDtypeAndHeadDimAlone) {
-  const auto in_octets = [](DType dtype, int64_t dim) {
+  const auto in_octets = [](DType dtype, int dim) {
     const Planned planned({.name = "", .sizes = {1, 1, 100, 100, dim}, .dtype = dtype});
     EXPECT_EQ(planned.schedule.jobs.size(), 1U) << "an operand was copied";
     return planned.schedule.jobs.front().pipeline.constants[kInOctets] != 0;

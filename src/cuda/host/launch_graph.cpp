@@ -33,6 +33,24 @@ void add_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to, bool 
 #endif
 }
 
+bool driver_has_typed_edges() {
+  constexpr int kFirstWithThem = 12030;
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess && version >= kFirstWithThem;
+}
+
+CUcontext current_context() {
+  static const auto kGet = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  return kGet(&context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+bool belongs_to(cudaStream_t stream, CUcontext context) {
+  static const auto kGet = driver_function<decltype(cuStreamGetCtx)>("cuStreamGetCtx");
+  CUcontext own = nullptr;
+  return kGet(stream, &own) == CUDA_SUCCESS && own == context;
+}
+
 bool are_same(const LaunchGraph::Addresses& one, const LaunchGraph::Addresses& other) {
   const auto address = [](const core::Buffer& buffer) { return buffer.pointer(); };
   return address(one.workspace) == address(other.workspace) &&
@@ -42,6 +60,7 @@ bool are_same(const LaunchGraph::Addresses& one, const LaunchGraph::Addresses& o
 }  // namespace
 
 LaunchGraph::LaunchGraph(const Gpu& gpu, Launches launches) : launches_(std::move(launches)) {
+  if (!driver_has_typed_edges()) return;
   const BesideCapture beside;
   cudaGraph_t graph = nullptr;
   check(cudaGraphCreate(&graph, 0), kPreparing);
@@ -57,6 +76,7 @@ LaunchGraph::LaunchGraph(const Gpu& gpu, Launches launches) : launches_(std::mov
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiateWithFlags(&executable, graph, 0), kPreparing);
   executable_.reset(executable);
+  context_ = current_context();
 }
 
 LaunchGraph::~LaunchGraph() {
@@ -80,7 +100,8 @@ bool LaunchGraph::serves(cudaStream_t stream) {
   if (capture != cudaStreamCaptureStatusNone) return false;
   unsigned long long id = 0;
   check(cudaStreamGetId(stream, &id), "identifying a stream");
-  if (!stream_id_) stream_id_ = id;
+  // On a green context's stream, the kernels would stray from its share of the GPU.
+  if (!stream_id_ && belongs_to(stream, context_)) stream_id_ = id;
   return stream_id_ == id;
 }
 

@@ -2,6 +2,8 @@
 // changes a node's arguments in about as long again.
 #pragma once
 
+#include <cuda.h>
+
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -40,6 +42,7 @@ class LaunchGraph {
   Owned<cudaGraph_t> graph_{nullptr, cudaGraphDestroy};
   Owned<cudaGraphExec_t> executable_{nullptr, cudaGraphExecDestroy};
   std::vector<cudaGraphNode_t> nodes_;
+  CUcontext context_ = nullptr;
   std::mutex mutex_;  // for running, and for what follows
   std::optional<unsigned long long> stream_id_;
   std::optional<Addresses> addresses_;

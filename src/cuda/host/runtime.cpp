@@ -13,6 +13,13 @@ void check(cudaError_t status, const char* doing) {
                     core::text("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
 }
 
+void* find_in_driver(const char* name, int version) {
+  void* found = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &found, version, cudaEnableDefault), "looking into the driver");
+  if (found == nullptr) throw core::Error(ANYATTN_DEVICE_ERROR, core::text("the CUDA driver has no ", name));
+  return found;
+}
+
 CurrentGpu::CurrentGpu(const Gpu& gpu) {
   check(cudaGetDevice(&previous_), "asking for the current device");
   switched_ = previous_ != gpu.ordinal;

@@ -16,6 +16,14 @@ namespace anyattn::cuda {
 // `doing` completes "CUDA failed while ...".
 void check(cudaError_t status, const char* doing);
 
+// The driver's functions are found at run time, so that the library loads where there is no driver.
+void* find_in_driver(const char* name, int version);
+
+template <class Function>
+Function* driver_function(const char* name, int version = 12000) {
+  return reinterpret_cast<Function*>(find_in_driver(name, version));
+}
+
 template <class Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
 

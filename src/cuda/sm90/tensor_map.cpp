@@ -9,18 +9,6 @@
 namespace anyattn::cuda::sm90 {
 namespace {
 
-// Found at run time, so that the library loads where there is no driver.
-decltype(&cuTensorMapEncodeTiled) encoder() {
-  static void* const function = [] {
-    void* found = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault),
-          "looking for the tensor map encoder");
-    if (found == nullptr) throw core::Error(ANYATTN_DEVICE_ERROR, "the CUDA driver has no tensor map encoder");
-    return found;
-  }();
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
 CUtensorMap make_map(const Matrix& matrix, int rows, int columns, int box_rows) {
   CUtensorMap map{};
   if (matrix.data == nullptr) return map;
@@ -32,10 +20,11 @@ CUtensorMap make_map(const Matrix& matrix, int rows, int columns, int box_rows) 
                            kOne << kLog2CoarseStep};
   const std::array<cuuint32_t, 4> box{kPanelColumns, static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  static const auto kEncode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const CUresult status =
-      encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), matrix.data, sizes.data(), strides.data(),
-                box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), matrix.data, sizes.data(), strides.data(), box.data(),
+              steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw core::Error(ANYATTN_DEVICE_ERROR,
                       core::text("CUDA failed while encoding a tensor map: error ", static_cast<int>(status)));
