@@ -9,7 +9,9 @@ namespace {
 
 using testkit::Case;
 
-uint64_t workspace_bytes(const Device& device, Pass pass, const Case& spec) {
+uint64_t workspace_bytes(const Device& device, Pass pass, Case spec) {
+  // Or CUDA would prepare the launches, and some of these problems are too large to launch.
+  spec.options.expected_runs = 1;
   return Plan(device, pass, spec.options, testkit::Scene(spec).operands(nullptr)).workspace_bytes();
 }
 

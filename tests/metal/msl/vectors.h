@@ -78,7 +78,7 @@ struct alignas(sizeof(Elements<T, N>)) vec : Elements<T, N> {
     _Pragma("unroll") for (int i = 0; i < Count; ++i) result[i] = (*this)[(letters[i] - 'w' + 3) % 4];
     return result;
   }
-  SWIZZLE(xy) SWIZZLE(zw) SWIZZLE(yzw) SWIZZLE(yzwx)
+  SWIZZLE(xy) SWIZZLE(zw) SWIZZLE(yzw) SWIZZLE(yzwx) SWIZZLE(zwzw)
 
   vec operator-() const { EACH(T, -(*this)[i]); }
   vec operator~() const { EACH(T, ~(*this)[i]); }
