@@ -40,15 +40,15 @@ bool driver_has_typed_edges() {
 }
 
 CUcontext current_context() {
-  static const auto kGet = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  static const auto get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   CUcontext context = nullptr;
-  return kGet(&context) == CUDA_SUCCESS ? context : nullptr;
+  return get(&context) == CUDA_SUCCESS ? context : nullptr;
 }
 
 bool belongs_to(cudaStream_t stream, CUcontext context) {
-  static const auto kGet = driver_function<decltype(cuStreamGetCtx)>("cuStreamGetCtx");
+  static const auto get = driver_function<decltype(cuStreamGetCtx)>("cuStreamGetCtx");
   CUcontext own = nullptr;
-  return kGet(stream, &own) == CUDA_SUCCESS && own == context;
+  return get(stream, &own) == CUDA_SUCCESS && own == context;
 }
 
 bool are_same(const LaunchGraph::Addresses& one, const LaunchGraph::Addresses& other) {
