@@ -5,19 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import chromium
 import lavapipe
-from workshop import Build, Venv, require, require_all, run, usable_cores
+from workshop import ROOT, Build, Venv, require, require_all, run, usable_cores
 
 # Python cannot load an instrumented library, so these test the C++ code and the command.
 SANITIZED_PRESETS = ("asan", "tsan")
 
 
-def main() -> None:
-    parser = Build.parser(__doc__)
-    parser.add_argument("--slow", action="store_true", help="also run the tests that are marked slow")
-    arguments = parser.parse_args()
-    build, venv = Build(arguments), Venv()
-    sanitized = build.preset in SANITIZED_PRESETS
-
+def build_all(build: Build, venv: Venv, sanitized: bool) -> None:
     require("install nanobind", lambda: venv.install_requirements("build"))
     require("configure", lambda: build.configure(venv, "ANYATTN_TESTS=ON", f"ANYATTN_PYTHON={not sanitized}"))
     chromium.set_up(build, venv)
@@ -25,13 +19,16 @@ def main() -> None:
         installation = background.submit(venv.install_requirements, "test")
         require("compile", build.compile)
         require("finish installing the tests' packages", installation.result)
-    if not sanitized:  # the sanitizers would report on the driver
-        lavapipe.set_up(build, venv)
 
+
+def run_tests(build: Build, venv: Venv, sanitized: bool, slow: bool) -> None:
     os.environ["ANYATTN_CLI"] = str(build.command)
     os.environ["PYTHONPATH"] = str(build.folder / "python")
+    # Many tests start Python, which without bytecode would compile PyTorch each time.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.setdefault("PYTHONPYCACHEPREFIX", str(ROOT / "build/bytecode"))
     ctest = ["--test-dir", str(build.folder), "--parallel", str(usable_cores()), "--no-tests=error"]
-    pytest = ["tests/cli" if sanitized else "tests", "-m", "" if arguments.slow else "not slow"]
+    pytest = ["tests/cli" if sanitized else "tests", "-m", "" if slow else "not slow"]
     build.report_backends()
     require_all(
         {
@@ -39,6 +36,21 @@ def main() -> None:
             "pytest": lambda: run(venv.python, "-m", "pytest", "--quiet", *pytest),
         }
     )
+
+
+def main() -> None:
+    parser = Build.parser(__doc__)
+    parser.add_argument("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.add_argument("--only", choices=("build", "run"), help="stop after building, or run what was built")
+    arguments = parser.parse_args()
+    build, venv = Build(arguments), Venv()
+    sanitized = build.preset in SANITIZED_PRESETS
+    if arguments.only != "run":
+        build_all(build, venv, sanitized)
+    if not sanitized:  # the sanitizers would report on the driver
+        lavapipe.set_up(build, venv)
+    if arguments.only != "build":
+        run_tests(build, venv, sanitized, arguments.slow)
 
 
 if __name__ == "__main__":
