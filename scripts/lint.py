@@ -1,6 +1,7 @@
 """Runs the linters. clang-tidy reads the build folder that `scripts/test.py` leaves for the same preset."""
 
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from includes import wrong_includes
 from workshop import ROOT, Build, Venv, project_files, require, require_all, run, usable_cores
 
 NATIVE = (".c", ".h", ".cpp", ".hpp", ".cu", ".cuh")
+PRECOMPILED_HEADER = re.compile(r' -Winvalid-pch .*cmake_pch\.hxx"?')
 
 
 def includes_go_one_way() -> bool:
@@ -27,13 +29,24 @@ def is_tidy(path: str, flags_folder: Path) -> bool:
     return done.returncode == 0
 
 
-def all_are_tidy(build: Build) -> bool:
+def commands_without_precompiled_headers(build: Build) -> Path:
     database = build.folder / "compile_commands.json"
     if not database.exists():
         sys.exit(f"{database} is missing: run scripts/test.py --preset {build.preset} first")
+    entries = json.loads(database.read_text())
+    for entry in entries:
+        entry["command"] = PRECOMPILED_HEADER.sub("", entry["command"])
+    copy: Path = build.folder / "lint" / database.name
+    copy.parent.mkdir(exist_ok=True)
+    copy.write_text(json.dumps(entries))
+    return copy
+
+
+def all_are_tidy(build: Build) -> bool:
+    database = commands_without_precompiled_headers(build)
     compiled = {Path(entry["file"]).resolve() for entry in json.loads(database.read_text())}
     sources = project_files(".cpp")
-    folders = {path: build.folder for path in sources if ROOT / path in compiled}
+    folders = {path: database.parent for path in sources if ROOT / path in compiled}
     if (by_clang := build.folder / "tests/metal/compile_flags.txt").exists():  # CMake's list lacks these
         folders |= {path: by_clang.parent for path in sources if "metal" in path and path not in folders}
     if left_out := [path for path in sources if path not in folders]:

@@ -97,7 +97,7 @@ class Metal : public testing::Test {
 };
 
 TEST_F(Metal, ASampleConformsAndRunsEveryProgram) {
-  expect_conformance(Device::open("metal"), small_cases(11));
+  expect_conformance(Device::open("metal"), small_cases(23));
   for (const shader::Program* program : shader::programs::kAll) {
     EXPECT_TRUE(program->msl.empty() || mock::has_run(program->msl)) << program->name;
   }
