@@ -8,6 +8,7 @@ void sum_dq(Index place, Tile tile) {
   const Head head = Head(sequence, place.head);
   const Walk walk = Walk(tile);
   const int first_line = tile.first + first_own_line();
+#pragma warning(disable : 41035)  // an empty walk reads none of what it leaves unset
   FetchedLines keys;
   FetchedLines values;
   if (!walk.is_empty()) {

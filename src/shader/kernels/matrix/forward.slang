@@ -92,6 +92,7 @@ void attend(Index place, Tile tile) {
   const Head head = Head(tile.sequence, place.head);
   const Walk walk = Walk(tile);
   const int first_line = tile.first + first_own_line();
+#pragma warning(disable : 41035)  // an empty walk reads none of what it leaves unset
   FetchedLines keys;
   FetchedLines values;
   if (!walk.is_empty()) {
