@@ -45,10 +45,12 @@ function(anyattn_add_kernels target gencode)
 endfunction()
 
 set(sm80_gencode "arch=compute_80,code=[${ANYATTN_SM80_CODE}]")
+# Compiled as one, since nvcc takes longer over the headers than over these.
+anyattn_join_sources(passes.cu passes/cells.cu passes/copy.cu passes/counters.cu passes/finish_dq.cu passes/merge.cu
+  passes/row_terms.cu passes/sum_parts.cu)
 # These start early from Hopper on, which takes a second form of their code.
 anyattn_add_kernels(anyattn_cuda_passes "arch=compute_80,code=sm_80;arch=compute_90,code=[sm_90,compute_90]"
-  decode/instances.cu passes/cells.cu passes/copy.cu passes/counters.cu passes/finish_dq.cu passes/merge.cu
-  passes/row_terms.cu passes/sum_parts.cu)
+  decode/instances.cu ${CMAKE_CURRENT_BINARY_DIR}/passes.cu)
 foreach(element IN ITEMS F32 F16 BF16)
   anyattn_add_kernels(anyattn_sm80_${element} ${sm80_gencode} sm80/forward.cu sm80/backward.cu)
   target_compile_definitions(anyattn_sm80_${element} PRIVATE ANYATTN_ELEMENT=${element})
