@@ -3,12 +3,13 @@
 
 OUTPUT(7, uint, result);
 
+#pragma warning(push)
+#pragma warning(disable : 41035)  // an empty walk reads none of what it leaves unset
 void sum_dq(Index place, Tile tile) {
   const Sequence sequence = tile.sequence;
   const Head head = Head(sequence, place.head);
   const Walk walk = Walk(tile);
   const int first_line = tile.first + first_own_line();
-#pragma warning(disable : 41035)  // an empty walk reads none of what it leaves unset
   FetchedLines keys;
   FetchedLines values;
   if (!walk.is_empty()) {
@@ -39,6 +40,7 @@ void sum_dq(Index place, Tile tile) {
   dq.store(result, result_block(params.views[7], tile, place.head, sequence.rows),
            row < sequence.band.rows ? params.attention.scale : 0);
 }
+#pragma warning(pop)
 
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {

@@ -88,11 +88,12 @@ struct Rows {
 // kernels have no registers left for that.
 bool looks_ahead() { return general == 0; }
 
+#pragma warning(push)
+#pragma warning(disable : 41035)  // an empty walk reads none of what it leaves unset
 void attend(Index place, Tile tile) {
   const Head head = Head(tile.sequence, place.head);
   const Walk walk = Walk(tile);
   const int first_line = tile.first + first_own_line();
-#pragma warning(disable : 41035)  // an empty walk reads none of what it leaves unset
   FetchedLines keys;
   FetchedLines values;
   if (!walk.is_empty()) {
@@ -134,6 +135,7 @@ void attend(Index place, Tile tile) {
     lse[row_offset(params.views[3], tile.sequence, place.head, row)] = asuint(end.lse);
   }
 }
+#pragma warning(pop)
 
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
