@@ -1,5 +1,5 @@
 # Precompiled headers for a build with tests, where parsing the same headers again takes a quarter of the C++ compiler's
-# time. scripts/lint.py leaves them out, so that it notices a missing #include.
+# time.
 if(NOT CMAKE_CXX_COMPILER_ID STREQUAL GNU) # clang is stricter about the flags of those that share one
   return()
 endif()
@@ -32,7 +32,7 @@ function(anyattn_precompile owner)
 endfunction()
 
 get_property(test_programs GLOBAL PROPERTY ANYATTN_TEST_PROGRAMS)
-anyattn_precompile(anyattn_test_support ${test_programs} cpu_test metal_test HEADERS <gtest/gtest.h>)
+anyattn_precompile(anyattn_test_support ${test_programs} HEADERS <gtest/gtest.h>)
 anyattn_precompile(anyattn_core anyattn anyattn_cuda anyattn_drivers anyattn_shader)
 anyattn_precompile(anyattn_cli HEADERS <filesystem>)
 anyattn_precompile(anyattn_cpu)

@@ -6,10 +6,11 @@ add_library(anyattn_test_support STATIC api/growing_cache.cpp api/support.cpp sa
 target_link_libraries(anyattn_test_support PUBLIC anyattn_testkit GTest::gtest Threads::Threads)
 target_compile_options(anyattn_test_support PRIVATE -O0)
 
-# anyattn_test_program(<name> <source>...) makes the GoogleTest program <name>_test.
+# anyattn_test_program(<name> <source>... [LINK_FIRST <library>...]) makes the GoogleTest program <name>_test.
 function(anyattn_test_program name)
-  add_executable(${name}_test ${ARGN})
-  target_link_libraries(${name}_test PRIVATE anyattn_test_support GTest::gtest_main)
+  cmake_parse_arguments(PARSE_ARGV 1 given "" "" LINK_FIRST)
+  add_executable(${name}_test ${given_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name}_test PRIVATE ${given_LINK_FIRST} anyattn_test_support GTest::gtest_main)
   set_property(GLOBAL APPEND PROPERTY ANYATTN_TEST_PROGRAMS ${name}_test)
   # The work is in the libraries, and optimising the assertions would double the time to compile them.
   target_compile_options(${name}_test PRIVATE -O0)

@@ -1,8 +1,7 @@
-# These reach inside the back end, so they link its objects and not the library.
-add_executable(cpu_test
-  machine_test.cpp pool_test.cpp routines_test.cpp run_test.cpp scratch_cache_test.cpp work_test.cpp)
-target_link_libraries(cpu_test PRIVATE anyattn_cpu anyattn_core GTest::gtest_main)
-target_compile_options(cpu_test PRIVATE -O0)
+# These reach inside the back end, so they link its objects.
+anyattn_test_program(cpu
+  machine_test.cpp pool_test.cpp routines_test.cpp run_test.cpp scratch_cache_test.cpp work_test.cpp
+  LINK_FIRST anyattn_cpu anyattn_core)
 add_test(NAME cpu COMMAND cpu_test)
 
 # For scripts/emulate.py.

@@ -31,9 +31,7 @@ file(CONFIGURE OUTPUT compile_flags.txt CONTENT "${lines}\n") # for clang-tidy
 
 # metal-cpp is written with blocks, which only clang has. Its headers are long, so the sources are compiled as one.
 function(anyattn_compile_with_clang object)
-  list(TRANSFORM ARGN REPLACE ".+" "#include \"\\0\"\n" OUTPUT_VARIABLE lines)
-  list(JOIN lines "" lines)
-  file(CONFIGURE OUTPUT ${object}.cpp CONTENT "${lines}")
+  anyattn_join_sources(${object}.cpp ${ARGN})
   add_custom_command(OUTPUT ${object} DEPENDS ${ARGN} DEPFILE ${object}.d VERBATIM
     COMMAND ${ANYATTN_CLANG} ${clang_flags} -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections
       -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${ANYATTN_WERROR}>:-Werror>
@@ -62,10 +60,8 @@ set_target_properties(anyattn_on_mock PROPERTIES CXX_VISIBILITY_PRESET default)
 target_link_options(anyattn_on_mock PRIVATE LINKER:--gc-sections LINKER:--no-undefined)
 
 # The copy is linked first, so the test kit's calls go to it.
-add_executable(metal_test metal_test.cpp)
-target_link_libraries(metal_test PRIVATE anyattn_on_mock anyattn_msl_programs anyattn_test_support GTest::gmock_main)
+anyattn_test_program(metal metal_test.cpp LINK_FIRST anyattn_on_mock anyattn_msl_programs GTest::gmock)
 target_include_directories(metal_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_compile_options(metal_test PRIVATE -O0)
 add_test(NAME metal COMMAND metal_test)
 
 anyattn_compile_with_clang(example.o ${PROJECT_SOURCE_DIR}/examples/metal_engine.cpp)
