@@ -1,17 +1,12 @@
 """Runs the linters. clang-tidy reads the build folder that `scripts/test.py` leaves for the same preset."""
 
-import json
-import re
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import tidy
 from includes import wrong_includes
-from workshop import ROOT, Build, Venv, project_files, require, require_all, run, usable_cores
+from workshop import ROOT, Build, Venv, project_files, require, require_all, run
 
 NATIVE = (".c", ".h", ".cpp", ".hpp", ".cu", ".cuh")
-PRECOMPILED_HEADER = re.compile(r' -Winvalid-pch .*cmake_pch\.hxx"?')
 
 
 def includes_go_one_way() -> bool:
@@ -21,39 +16,18 @@ def includes_go_one_way() -> bool:
     return not faults
 
 
-def is_tidy(path: str, flags_folder: Path) -> bool:
-    command = ["clang-tidy", "--quiet", "-p", str(flags_folder), path]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        print(done.stdout + done.stderr, flush=True)
-    return done.returncode == 0
-
-
-def commands_without_precompiled_headers(build: Build) -> Path:
+def sources_are_tidy(build: Build) -> bool:
     database = build.folder / "compile_commands.json"
     if not database.exists():
         sys.exit(f"{database} is missing: run scripts/test.py --preset {build.preset} first")
-    entries = json.loads(database.read_text())
-    for entry in entries:
-        entry["command"] = PRECOMPILED_HEADER.sub("", entry["command"])
-    copy: Path = build.folder / "lint" / database.name
-    copy.parent.mkdir(exist_ok=True)
-    copy.write_text(json.dumps(entries))
-    return copy
-
-
-def all_are_tidy(build: Build) -> bool:
-    database = commands_without_precompiled_headers(build)
-    compiled = {Path(entry["file"]).resolve() for entry in json.loads(database.read_text())}
-    sources = project_files(".cpp")
-    folders = {path: database.parent for path in sources if ROOT / path in compiled}
+    sources = [ROOT / path for path in project_files(".cpp")]
+    flags_of = tidy.flags_in(database)
     if (by_clang := build.folder / "tests/metal/compile_flags.txt").exists():  # CMake's list lacks these
-        folders |= {path: by_clang.parent for path in sources if "metal" in path and path not in folders}
-    if left_out := [path for path in sources if path not in folders]:
+        flags = tuple(by_clang.read_text("utf-8").splitlines())
+        flags_of = {source: flags for source in sources if "metal" in str(source.relative_to(ROOT))} | flags_of
+    if left_out := [str(source.relative_to(ROOT)) for source in sources if source not in flags_of]:
         print(f"Not in this build, so not checked: {', '.join(left_out)}")
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        verdicts = list(pool.map(is_tidy, folders, folders.values()))
-    return bool(verdicts) and all(verdicts)
+    return tidy.all_are_tidy({source: flags_of[source] for source in sources if source in flags_of})
 
 
 def main() -> None:
@@ -66,7 +40,7 @@ def main() -> None:
             "ruff format": lambda: run("ruff", "format", "--check"),
             "ruff check": lambda: run("ruff", "check"),
             "mypy": lambda: run("mypy", "--strict"),
-            "clang-tidy": lambda: all_are_tidy(build),
+            "clang-tidy": lambda: sources_are_tidy(build),
         }
     )
 

@@ -47,7 +47,8 @@ def main() -> None:
     sanitized = build.preset in SANITIZED_PRESETS
     if arguments.only != "run":
         build_all(build, venv, sanitized)
-    if not sanitized:  # the sanitizers would report on the driver
+    # The sanitizers would report on the driver. The first half installs it, and the second needs its paths.
+    if not sanitized:
         lavapipe.set_up(build, venv)
     if arguments.only != "build":
         run_tests(build, venv, sanitized, arguments.slow)

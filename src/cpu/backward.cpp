@@ -53,9 +53,9 @@ double cost_of(const HeadGroup& group) {
   return group.pairs(all) + static_cast<double>(all.size()) + length_of(group.sequence.keys) + 1;
 }
 
-class Worker {
+class BackwardWorker {
  public:
-  Worker(const Setup& setup, Arena& own)
+  BackwardWorker(const Setup& setup, Arena& own)
       : setup_(setup),
         strips_(setup, own),
         block_(setup, strips_, own),
@@ -204,6 +204,8 @@ class Worker {
 
 }  // namespace
 
-std::unique_ptr<Pass> prepare_backward(const Setup& setup) { return std::make_unique<PassOf<Worker, Common>>(setup); }
+std::unique_ptr<Pass> prepare_backward(const Setup& setup) {
+  return std::make_unique<PassOf<BackwardWorker, Common>>(setup);
+}
 
 }  // namespace anyattn::cpu

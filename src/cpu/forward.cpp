@@ -14,9 +14,9 @@ double cost_of(const QueryTask& task) {
          1.0 * kPackingQueries * length_of(task.keys);
 }
 
-class Worker {
+class ForwardWorker {
  public:
-  Worker(const Setup& setup, Arena& own)
+  ForwardWorker(const Setup& setup, Arena& own)
       : setup_(setup), block_(setup, own), state_(make_softmax(setup.block_q, setup.problem.value_dim, own)) {}
 
   void run(const Call& call, Share& share, const KeySplits& splits) const {
@@ -82,6 +82,8 @@ class Worker {
 
 }  // namespace
 
-std::unique_ptr<Pass> prepare_forward(const Setup& setup) { return std::make_unique<PassOf<Worker, KeySplits>>(setup); }
+std::unique_ptr<Pass> prepare_forward(const Setup& setup) {
+  return std::make_unique<PassOf<ForwardWorker, KeySplits>>(setup);
+}
 
 }  // namespace anyattn::cpu

@@ -36,7 +36,7 @@ void add_page_sizes(CaseList& list) {
   }
 }
 
-void add_head_dims(CaseList& list) {
+void add_paged_head_dims(CaseList& list) {
   for (const auto& [dim, value_dim] :
        {std::pair{5, 5}, {32, 32}, {64, 64}, {80, 80}, {128, 128}, {192, 128}, {256, 256}, {576, 512}}) {
     for (const int q_len : {2, 40}) {
@@ -80,7 +80,7 @@ void add_tables(CaseList& list) {
 
 void add_paging_cases(CaseList& list) {
   add_page_sizes(list);
-  add_head_dims(list);
+  add_paged_head_dims(list);
   add_tables(list);
 }
 

@@ -19,11 +19,11 @@ std::vector<std::pair<const char*, Storage>> storages() {
           {"every-other", {.step = 2}}};
 }
 
-constexpr Sizes kSizes{.batch = 2, .heads = 4, .q_len = 35, .kv_len = 70, .kv_heads = 2};
+constexpr Sizes kGroupedSizes{.batch = 2, .heads = 4, .q_len = 35, .kv_len = 70, .kv_heads = 2};
 
 void add_all_operands_alike(CaseList& list) {
   for (const auto& [name, storage] : storages()) {
-    Case spec{.name = text("storage/", name), .sizes = kSizes, .storage = storage};
+    Case spec{.name = text("storage/", name), .sizes = kGroupedSizes, .storage = storage};
     list.add_in_each_width(spec);
     list.add_in_each_width(with_score_options(packed(spec, {35, 20}, {9, 70})));
     spec.name += "-lengths";
@@ -44,12 +44,12 @@ void add_one_operand_apart(CaseList& list) {
                                         {"misaligned", {.shift = 3}},
                                         {"transposed", {.transposed = true}}}) {
       list.add_in_each_width(
-          {.name = text("storage/", operand, "-", name), .sizes = kSizes, .storage_of = {{operand, storage}}});
+          {.name = text("storage/", operand, "-", name), .sizes = kGroupedSizes, .storage_of = {{operand, storage}}});
     }
   }
   for (const char* operand : {"mask", "bias", "dbias", "d_lse"}) {
     list.add_in_each_width(with_score_options({.name = text("storage/", operand, "-transposed"),
-                                               .sizes = kSizes,
+                                               .sizes = kGroupedSizes,
                                                .storage_of = {{operand, {.transposed = true, .shift = 1}}}}));
   }
 }
@@ -60,16 +60,16 @@ void add_shared_memory(CaseList& list) {
   };
   add("permuted", {84, 3, 3},
       {{"q", {.heads_swapped = true}}, {"k", {.transposed = true}}, {"d_out", {.repeated = kAllAxes}}});
-  add("shifted-1-2-3", kSizes, {{"q", {.shift = 1}}, {"k", {.shift = 2}}, {"v", {.shift = 3}}});
-  add("repeated-entries", kSizes, {{"k", {.repeated = kBatch}}, {"v", {.repeated = kBatch | kHeads}}});
+  add("shifted-1-2-3", kGroupedSizes, {{"q", {.shift = 1}}, {"k", {.shift = 2}}, {"v", {.shift = 3}}});
+  add("repeated-entries", kGroupedSizes, {{"k", {.repeated = kBatch}}, {"v", {.repeated = kBatch | kHeads}}});
   // Not both at once: identical terms round alike, whereas the allowance takes their errors to be independent.
-  add("repeated-q", kSizes, {{"q", {.repeated = kRows}}});
-  add("repeated-d_out", kSizes, {{"d_out", {.repeated = kRows}}});
+  add("repeated-q", kGroupedSizes, {{"q", {.repeated = kRows}}});
+  add("repeated-d_out", kGroupedSizes, {{"d_out", {.repeated = kRows}}});
   add("one-buffer", {2, 2, 70}, {{"k", {.alias = "q"}}, {"v", {.alias = "q"}}});
   add("v-within-k", {.heads = 4, .q_len = 9, .kv_len = 70, .head_dim = 576, .kv_heads = 1, .value_dim = 512},
       {{"v", {.alias = "k"}}});
   list.add_in_each_width(with_score_options({.name = "storage/repeated",
-                                             .sizes = kSizes,
+                                             .sizes = kGroupedSizes,
                                              .storage_of = {{"mask", {.repeated = kHeads | kRows}},
                                                             {"bias", {.repeated = kBatch | kColumns}},
                                                             {"d_lse", {.repeated = kAllAxes}}}}));

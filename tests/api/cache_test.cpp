@@ -48,47 +48,47 @@ class AppendRefusal : public testing::Test {
 };
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `change` is a statement
-#define EXPECT_REFUSAL(change, message) EXPECT_EQ(after([&](Arguments& with) { change; }), message)
+#define EXPECT_ANSWER(change, message) EXPECT_EQ(after([&](Arguments& with) { change; }), message)
 
 TEST_F(AppendRefusal, OfMissingOperands) {
-  EXPECT_REFUSAL(with.v = with.v_cache = {}, "the call succeeded, and memory was written");
-  EXPECT_REFUSAL(with.k_cache = {}, "k_cache is missing");
-  EXPECT_REFUSAL(with.v_cache = {}, "v_cache is missing");
-  EXPECT_REFUSAL(with.k = {}, "k is missing");
-  EXPECT_REFUSAL(with.v = {}, "v is missing");
-  EXPECT_REFUSAL(with.slots = {}, "slots is missing");
-  EXPECT_REFUSAL(with.slots = View(nullptr, DType::i32, {1, 5}), "slots has shape (1, 5) but null data");
+  EXPECT_ANSWER(with.v = with.v_cache = {}, "the call succeeded, and memory was written");
+  EXPECT_ANSWER(with.k_cache = {}, "k_cache is missing");
+  EXPECT_ANSWER(with.v_cache = {}, "v_cache is missing");
+  EXPECT_ANSWER(with.k = {}, "k is missing");
+  EXPECT_ANSWER(with.v = {}, "v is missing");
+  EXPECT_ANSWER(with.slots = {}, "slots is missing");
+  EXPECT_ANSWER(with.slots = View(nullptr, DType::i32, {1, 5}), "slots has shape (1, 5) but null data");
 }
 
 TEST_F(AppendRefusal, OfShapes) {
-  EXPECT_REFUSAL(with.k_cache = view({12, 2, 8}),
-                 "k_cache has shape (12, 2, 8), but needs 4 axes: batch, heads, length, head dim");
-  EXPECT_REFUSAL(with.v_cache = view({3, 2, 3, 6}),
-                 "v_cache has shape (3, 2, 3, 6), but must be (3, 2, 4, 6) to match k_cache");
-  EXPECT_REFUSAL(with.k = view({1, 1, 5, 8}), "k has shape (1, 1, 5, 8), but must be (1, 2, 5, 8) to match k_cache");
-  EXPECT_REFUSAL(with.v = view({1, 2, 4, 6}),
-                 "v has shape (1, 2, 4, 6), but must be (1, 2, 5, 6) to match k and v_cache");
-  EXPECT_REFUSAL(with.slots = view({1, 4}, DType::i32), "slots has shape (1, 4), but must be (1, 5) to match k");
-  EXPECT_REFUSAL((with.k = view({5, 2, 8}), with.v = view({5, 2, 6})),
-                 "slots has shape (1, 5), but needs 1 axis: total length");
-  EXPECT_REFUSAL(with.k_cache = view({1 << 28, 2, 4, 8}), "k_cache has 1073741824 slots, but the limit is 2^30 - 1");
-  EXPECT_REFUSAL(with.layout = static_cast<Layout>(2), "layout is 2, which is not bhsd or bshd");
+  EXPECT_ANSWER(with.k_cache = view({12, 2, 8}),
+                "k_cache has shape (12, 2, 8), but needs 4 axes: batch, heads, length, head dim");
+  EXPECT_ANSWER(with.v_cache = view({3, 2, 3, 6}),
+                "v_cache has shape (3, 2, 3, 6), but must be (3, 2, 4, 6) to match k_cache");
+  EXPECT_ANSWER(with.k = view({1, 1, 5, 8}), "k has shape (1, 1, 5, 8), but must be (1, 2, 5, 8) to match k_cache");
+  EXPECT_ANSWER(with.v = view({1, 2, 4, 6}),
+                "v has shape (1, 2, 4, 6), but must be (1, 2, 5, 6) to match k and v_cache");
+  EXPECT_ANSWER(with.slots = view({1, 4}, DType::i32), "slots has shape (1, 4), but must be (1, 5) to match k");
+  EXPECT_ANSWER((with.k = view({5, 2, 8}), with.v = view({5, 2, 6})),
+                "slots has shape (1, 5), but needs 1 axis: total length");
+  EXPECT_ANSWER(with.k_cache = view({1 << 28, 2, 4, 8}), "k_cache has 1073741824 slots, but the limit is 2^30 - 1");
+  EXPECT_ANSWER(with.layout = static_cast<Layout>(2), "layout is 2, which is not bhsd or bshd");
 }
 
 TEST_F(AppendRefusal, OfDTypes) {
-  EXPECT_REFUSAL(with.k_cache = view({3, 2, 4, 8}, DType::i32), "k_cache is i32, but must be f32, f16 or bf16");
-  EXPECT_REFUSAL(with.v_cache = view({3, 2, 4, 6}, DType::f32), "v_cache is f32, but must be f16");
-  EXPECT_REFUSAL(with.k = view({1, 2, 5, 8}, DType::bf16), "k is bf16, but must be f16 or f32");
-  EXPECT_REFUSAL(with.slots = view({1, 5}), "slots is f16, but must be i32 or i64");
+  EXPECT_ANSWER(with.k_cache = view({3, 2, 4, 8}, DType::i32), "k_cache is i32, but must be f32, f16 or bf16");
+  EXPECT_ANSWER(with.v_cache = view({3, 2, 4, 6}, DType::f32), "v_cache is f32, but must be f16");
+  EXPECT_ANSWER(with.k = view({1, 2, 5, 8}, DType::bf16), "k is bf16, but must be f16 or f32");
+  EXPECT_ANSWER(with.slots = view({1, 5}), "slots is f16, but must be i32 or i64");
 }
 
 TEST_F(AppendRefusal, OfSharedMemory) {
-  EXPECT_REFUSAL(with.v_cache = with.k_cache.sliced(3, 0, 6),
-                 "v_cache and k_cache are the same memory, but an output needs its own");
-  EXPECT_REFUSAL(with.k = View(with.k_cache.data(), DType::f16, {1, 2, 5, 8}),
-                 "k_cache and k are the same memory, but an output needs its own");
-  EXPECT_REFUSAL(with.k_cache = View(with.k_cache.data(), DType::f16, {3, 2, 4, 8}, {0, 32, 8, 1}),
-                 "k_cache has shape (3, 2, 4, 8) and strides (0, 32, 8, 1), but an output's elements must not overlap");
+  EXPECT_ANSWER(with.v_cache = with.k_cache.sliced(3, 0, 6),
+                "v_cache and k_cache are the same memory, but an output needs its own");
+  EXPECT_ANSWER(with.k = View(with.k_cache.data(), DType::f16, {1, 2, 5, 8}),
+                "k_cache and k are the same memory, but an output needs its own");
+  EXPECT_ANSWER(with.k_cache = View(with.k_cache.data(), DType::f16, {3, 2, 4, 8}, {0, 32, 8, 1}),
+                "k_cache has shape (3, 2, 4, 8) and strides (0, 32, 8, 1), but an output's elements must not overlap");
 }
 
 }  // namespace

@@ -67,11 +67,12 @@ TEST(Views, TransposeAndSliceWithoutCopying) {
   EXPECT_EQ(refusal([] { View(nullptr, DType::f32, Shape(5, 1)); }), "the tensor has 5 axes, but a tensor has 0 to 4");
 }
 
-constexpr testkit::Sizes kSizes{.batch = 2, .heads = 4, .q_len = 33, .kv_len = 70, .kv_heads = 2, .value_dim = 32};
+constexpr testkit::Sizes kGroupedSizes{
+    .batch = 2, .heads = 4, .q_len = 33, .kv_len = 70, .kv_heads = 2, .value_dim = 32};
 
 TEST(Attention, AllocatesTheResultsOfBothPasses) {
   for (const Device& device : Device::all()) {
-    Problem problem(device, {.name = "", .sizes = kSizes, .dtype = DType::f16, .options = {.causal = true}});
+    Problem problem(device, {.name = "", .sizes = kGroupedSizes, .dtype = DType::f16, .options = {.causal = true}});
     const Attention attention(device, problem.inputs.options);
     const auto [out, lse] = attention.forward(problem.q, problem.k, problem.v);
     const auto [dq, dk, dv, dbias, dsinks] =
@@ -89,7 +90,7 @@ TEST(Attention, ShapesLseByTheLayout) {
 }
 
 TEST(Attention, NamesAMissingOrMisshapenQuery) {
-  const Problem problem(Device::open("cpu"), {.name = "", .sizes = kSizes});
+  const Problem problem(Device::open("cpu"), {.name = "", .sizes = kGroupedSizes});
   const Attention attention(problem.device);
   EXPECT_EQ(refusal([&] { (void)attention.forward({}, problem.k, problem.v); }), "q is missing");
   EXPECT_EQ(refusal([&] { (void)attention.forward(View(problem.q.data(), DType::f32, {64}), problem.k, problem.v); }),
@@ -98,7 +99,7 @@ TEST(Attention, NamesAMissingOrMisshapenQuery) {
 
 TEST(Attention, IgnoresWhatAnEarlierCallLeftInItsScratch) {
   for (const Device& device : Device::all()) {
-    const Problem ordinary(device, {.name = "", .sizes = kSizes, .options = {.deterministic = true}});
+    const Problem ordinary(device, {.name = "", .sizes = kGroupedSizes, .options = {.deterministic = true}});
     const Problem poisoned(device, {.name = "", .sizes = {2, 4, 64, 128}, .edit = [](testkit::Inputs& inputs) {
                                       for (auto* array : {&inputs.q, &inputs.k, &inputs.v, &inputs.d_out}) {
                                         std::ranges::fill(array->values(), std::numeric_limits<float>::quiet_NaN());

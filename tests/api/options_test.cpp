@@ -9,7 +9,7 @@ namespace anyattn::tests {
 namespace {
 
 // Equal extents, so that the same tensors serve either layout.
-constexpr testkit::Sizes kSizes{1, 4, 4, 4, 8};
+constexpr testkit::Sizes kTinySizes{1, 4, 4, 4, 8};
 
 class EachOption : public testing::TestWithParam<std::string> {
  protected:
@@ -21,7 +21,7 @@ class EachOption : public testing::TestWithParam<std::string> {
   }
 
   Device device = Device::open(GetParam());
-  Problem problem{device, {.name = "", .sizes = kSizes}};
+  Problem problem{device, {.name = "", .sizes = kTinySizes}};
   Tensor four = Tensor::from_host(device, std::vector{0.5F, 1.0F, 0.25F, 2.0F}, {4});
 
  private:

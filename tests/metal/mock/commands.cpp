@@ -164,7 +164,7 @@ void define_encoders() {
   });
 }
 
-const bool kIsDefined = (define_command_buffers(), define_encoders(), true);
+const bool kHasCommands = (define_command_buffers(), define_encoders(), true);
 
 }  // namespace
 }  // namespace anyattn::mock

@@ -40,7 +40,7 @@ void define_device() {
   });
 }
 
-const bool kIsDefined = (define_device(), true);
+const bool kHasDevice = (define_device(), true);
 
 }  // namespace
 

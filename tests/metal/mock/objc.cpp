@@ -108,7 +108,7 @@ void define_foundation() {
   });
 }
 
-const bool kIsDefined = (define_foundation(), true);
+const bool kHasFoundation = (define_foundation(), true);
 
 }  // namespace
 

@@ -107,7 +107,7 @@ void define_pipelines() {
   define("threadExecutionWidth", [](Object*, Selector*) -> size_t { return msl::kSimdWidth; });
 }
 
-const bool kIsDefined = (define_pipelines(), true);
+const bool kHasPipelines = (define_pipelines(), true);
 
 }  // namespace
 
