@@ -22,7 +22,8 @@ using testkit::Case;
 // likeliest to lead a kernel astray: wrong page numbers, and packed offsets that fall.
 std::vector<Case> cases_for(const Device& device) {
   const char* rounds = std::getenv("ANYATTN_ROUNDS");
-  const size_t count = (is_software(device) ? 2 : 300) * (rounds == nullptr ? 1 : std::stoul(rounds));
+  const double share = rounds == nullptr ? 1 : std::stod(rounds);
+  const auto count = static_cast<size_t>(std::max(1.0, share * (is_software(device) ? 2 : 300)));
   std::vector<Case> cases;
   for (uint64_t seed = 0; cases.size() < count; ++seed) {
     Case spec = random_case(seed);
