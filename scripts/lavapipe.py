@@ -46,6 +46,7 @@ def activate() -> None:
         os.environ[name] = os.pathsep.join(filter(None, [str(FOLDER / place), os.environ.get(name)]))
     os.environ["PATH"] += f"{os.pathsep}{FOLDER / 'bin'}"
     os.environ.setdefault("ANYATTN_VULKAN_VALIDATION", "1")
+    os.environ["ANYATTN_HAS_LAVAPIPE"] = "1"  # so tests that find no device fail, and are not skipped
 
 
 def set_up(build: Build, venv: Venv) -> None:
@@ -53,8 +54,9 @@ def set_up(build: Build, venv: Venv) -> None:
     if IS_OFFERED and build.may_download() and "vulkan" in build.backends():
         require("install lavapipe", lambda: install(venv, build.setting("ANYATTN_CONDA_CHANNEL")))
         activate()
-        # Otherwise its tests would all be skipped. With validation asked for, there is no device without the layer.
-        require("start Vulkan", lambda: "vulkan:0" in build.devices())
+        # Otherwise their tests would be skipped. With validation asked for, there is no Vulkan without the layer.
+        expected = {f"{backend}:0" for backend in ("vulkan", "webgpu") if backend in build.backends()}
+        require(f"start {' and '.join(sorted(expected))}", lambda: expected <= set(build.devices()))
 
 
 def main() -> None:

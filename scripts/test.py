@@ -11,9 +11,19 @@ from workshop import ROOT, Build, Venv, require, require_all, run, usable_cores
 SANITIZED_PRESETS = ("asan", "tsan")
 
 
+def has_expected_shaders(build: Build) -> bool:
+    """A failed download of slangc makes CMake leave out the shader back ends, and all their tests with them."""
+    is_expected = lavapipe.IS_OFFERED and build.may_download() and build.setting("ANYATTN_SHADERS") == "AUTO"
+    if is_expected and "vulkan" not in build.backends():
+        print("slangc could not be downloaded. To test without the shader back ends, pass -DANYATTN_SHADERS=OFF")
+        return False
+    return True
+
+
 def build_all(build: Build, venv: Venv, sanitized: bool) -> None:
     require("install nanobind", lambda: venv.install_requirements("build"))
     require("configure", lambda: build.configure(venv, "ANYATTN_TESTS=ON", f"ANYATTN_PYTHON={not sanitized}"))
+    require("find the shader compiler", lambda: has_expected_shaders(build))
     chromium.set_up(build, venv)
     with ThreadPoolExecutor() as background:  # PyTorch is a long download
         installation = background.submit(venv.install_requirements, "test")

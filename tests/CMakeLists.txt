@@ -6,15 +6,29 @@ add_library(anyattn_test_support STATIC api/growing_cache.cpp api/support.cpp sa
 target_link_libraries(anyattn_test_support PUBLIC anyattn_testkit GTest::gtest Threads::Threads)
 target_compile_options(anyattn_test_support PRIVATE -O0)
 
+set(skipped_status 77) # of a program whose tests were all skipped
+add_library(anyattn_test_main OBJECT main.cpp)
+target_link_libraries(anyattn_test_main PUBLIC GTest::gtest)
+target_compile_definitions(anyattn_test_main PRIVATE ANYATTN_SKIPPED_STATUS=${skipped_status})
+
 # anyattn_test_program(<name> <source>... [LINK_FIRST <library>...]) makes the GoogleTest program <name>_test.
 function(anyattn_test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 given "" "" LINK_FIRST)
   add_executable(${name}_test ${given_UNPARSED_ARGUMENTS})
-  target_link_libraries(${name}_test PRIVATE ${given_LINK_FIRST} anyattn_test_support GTest::gtest_main)
+  target_link_libraries(${name}_test PRIVATE ${given_LINK_FIRST} anyattn_test_support anyattn_test_main)
   set_property(GLOBAL APPEND PROPERTY ANYATTN_TEST_PROGRAMS ${name}_test)
   # The work is in the libraries, and optimising the assertions would double the time to compile them.
   target_compile_options(${name}_test PRIVATE -O0)
 endfunction()
+
+# anyattn_may_skip(<test>...) is for tests that need a device or a tool. Any other fails if it is wholly skipped.
+function(anyattn_may_skip)
+  set_tests_properties(${ARGN} PROPERTIES SKIP_RETURN_CODE ${skipped_status})
+endfunction()
+
+anyattn_test_program(outcomes outcomes.cpp)
+add_test(NAME verdicts COMMAND ${CMAKE_COMMAND} -Dprogram=$<TARGET_FILE:outcomes_test> -Dskipped=${skipped_status}
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/verdicts.cmake)
 
 anyattn_test_program(api
   api/abi_test.cpp api/cache_test.cpp api/convert_test.cpp api/cpp_api_test.cpp api/memory_test.cpp
@@ -47,10 +61,8 @@ anyattn_test_program(conformance conformance_test.cpp)
 foreach(backend cpu cuda)
   add_test(NAME conformance_${backend} COMMAND conformance_test --gtest_filter=Conformance.${backend})
 endforeach()
+anyattn_may_skip(conformance_cuda)
 
 if(TARGET anyattn_cuda)
   add_subdirectory(cuda)
 endif()
-
-# Without a GPU it skips all its tests.
-set_tests_properties(conformance_cuda PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")

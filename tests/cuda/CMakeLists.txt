@@ -14,5 +14,5 @@ add_dependencies(cuda_graph_test anyattn_cuda_passes)
 
 foreach(name cuda_graph cuda_streams cuda_tiles)
   add_test(NAME ${name} COMMAND ${name}_test)
-  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
+  anyattn_may_skip(${name})
 endforeach()

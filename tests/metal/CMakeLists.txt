@@ -9,8 +9,11 @@ if(ANYATTN_CLANG)
   anyattn_find_metal_cpp()
 endif()
 if(NOT TARGET anyattn_dep::metal_cpp)
-  add_test(NAME metal COMMAND ${CMAKE_COMMAND} -E echo "Skipped for want of clang++ or metal-cpp")
-  set_tests_properties(metal PROPERTIES SKIP_REGULAR_EXPRESSION Skipped)
+  add_test(NAME metal COMMAND sh -c "echo Skipped for want of clang++ or metal-cpp; exit ${skipped_status}")
+  # With clang++ and downloads, only a fault can be the cause.
+  if(NOT ANYATTN_CLANG OR NOT ANYATTN_DOWNLOADS)
+    anyattn_may_skip(metal)
+  endif()
   return()
 endif()
 

@@ -11,6 +11,7 @@
 #include "shader/backend.hpp"
 #include "testkit/conformance.hpp"
 #include "tests/api/support.hpp"
+#include "tests/lavapipe.hpp"
 #include "tests/sample.hpp"
 
 namespace anyattn::tests {
@@ -42,7 +43,7 @@ class Vulkan : public testing::Test {
     try {
       adapter = drivers::vulkan_adapters().front();
     } catch (const core::Error& error) {
-      if (!drivers::vulkan::is_validating()) GTEST_SKIP() << error.what();
+      if (!has_lavapipe()) GTEST_SKIP() << error.what();
       throw;
     }
     adapter.capabilities = {.kind = adapter.capabilities.kind};

@@ -17,4 +17,4 @@ target_compile_definitions(chromium_test PRIVATE
   ANYATTN_CHROMIUM="${ANYATTN_CHROMIUM}" ANYATTN_PAGE_SCRIPT="${CMAKE_CURRENT_SOURCE_DIR}/page.js")
 add_test(NAME chromium COMMAND chromium_test)
 
-set_tests_properties(webgpu chromium PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
+anyattn_may_skip(webgpu chromium)

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "tests/api/support.hpp"
+#include "tests/lavapipe.hpp"
 #include "tests/sample.hpp"
 
 namespace anyattn::tests {
@@ -63,7 +64,9 @@ class Webgpu : public testing::Test {
  protected:
   void SetUp() override {
     const std::string reason = refusal([] { Device::open("webgpu"); }, ANYATTN_DEVICE_UNAVAILABLE);
-    if (reason != "the call succeeded") GTEST_SKIP() << reason;
+    if (reason == "the call succeeded") return;
+    ASSERT_FALSE(has_lavapipe()) << reason;
+    GTEST_SKIP() << reason;
   }
 };
 

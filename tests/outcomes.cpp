@@ -1,0 +1,10 @@
+// Each outcome that a test can have, for tests/verdicts.cmake to combine.
+#include <gtest/gtest.h>
+
+namespace {
+
+TEST(Outcome, Passes) { SUCCEED(); }
+TEST(Outcome, Skips) { GTEST_SKIP(); }
+TEST(Outcome, Fails) { FAIL(); }
+
+}  // namespace
