@@ -38,7 +38,7 @@ endfunction()
 # The languages, in the order of drivers::Program's members, and slangc's options for each.
 set(anyattn_targets spirv wgsl msl)
 set(anyattn_spirv_options -target spirv)
-set(anyattn_wgsl_options -target wgsl -DWRITABLE_INPUTS)
+set(anyattn_wgsl_options -target wgsl)
 set(anyattn_msl_options -target metal -DMETAL -line-directive-mode none
   -warnings-disable 39029,40100) # that Vulkan would want other bindings, and that it renames main
 

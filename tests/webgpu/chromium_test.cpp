@@ -9,13 +9,16 @@
 #include <sstream>
 
 #include "api/boundary.hpp"
+#include "drivers/webgpu/aliasing.hpp"
 #include "shader/backend.hpp"
 #include "shader/programs.hpp"
 #include "tests/sample.hpp"
+#include "tests/webgpu/shared_buffers.hpp"
 
 namespace anyattn::webgpu_test {
 namespace {
 
+using drivers::webgpu::Access;
 using nlohmann::json;
 
 std::string hex_of(std::span<const std::byte> bytes) {
@@ -63,10 +66,20 @@ class PageDriver final : public drivers::Driver {
 
   void compile(const drivers::Pipeline& pipeline) override {
     const auto [entry, is_new] = pipelines_.emplace(pipeline, pipelines_.size());
-    if (is_new) page_.call("compile", {entry->second, pipeline.program->wgsl, pipeline.constants});
+    if (!is_new) return;
+    json types;
+    for (const Access access : drivers::webgpu::accesses_of(*pipeline.program)) {
+      types += access == Access::none ? json() : json(access == Access::read ? "read-only-storage" : "storage");
+    }
+    types += "uniform";
+    page_.call("compile", {entry->second, pipeline.program->wgsl, pipeline.constants, types});
   }
 
   void record(const drivers::Command& command) override {
+    for (const drivers::Command& each : aliasing_.resolved(command)) dispatch(each);
+  }
+
+  void dispatch(const drivers::Command& command) {
     json bindings;
     for (const drivers::Binding& binding : command.bindings) {
       bindings +=
@@ -97,6 +110,7 @@ class PageDriver final : public drivers::Driver {
   int last_buffer_ = 0;
   std::vector<int> unused_;
   std::map<drivers::Pipeline, size_t> pipelines_;
+  drivers::webgpu::Aliasing aliasing_{*this};
 };
 
 class InChromium : public testing::Test {
@@ -126,6 +140,37 @@ TEST_F(InChromium, EveryProgramCompilesWithoutWarning) {
                                     if (thread == 0) { workgroupBarrier(); } })";
   EXPECT_THAT([&] { page.call("examine", json::array({uneven_barrier})); },
               testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr("uniform control flow")));
+}
+
+// Unlike wgpu, Chromium checks that writable bindings do not overlap.
+TEST_F(InChromium, OnlyResolvedCommandsMayShareABuffer) {
+  static constexpr drivers::Program kSplit{.name = "Split", .threads = 1, .wgsl = R"(
+    @binding(0) @group(0) var<storage, read> source: array<u32>;
+    @binding(1) @group(0) var<storage, read_write> sums: array<u32>;
+    @binding(2) @group(0) var<storage, read_write> products: array<u32>;
+    @compute @workgroup_size(1) fn main() { sums[2] = source[0] + source[1]; products[3] = source[0] * source[1]; })"};
+  PageDriver driver;
+  const drivers::Binding all{driver.allocate(16), 0, 16};
+  std::array<uint32_t, 4> words{3, 5, 99, 99};
+  driver.upload(all, reinterpret_cast<const std::byte*>(words.data()));
+  driver.compile({&kSplit});
+  const drivers::Command command{.pipeline = {&kSplit}, .bindings = {all, all, all}, .groups = 1};
+  EXPECT_THROW(driver.dispatch(command), std::runtime_error);
+  driver.record(command);
+  driver.download(all, reinterpret_cast<std::byte*>(words.data()));
+  EXPECT_THAT(words, testing::ElementsAre(3, 5, 8, 15));
+}
+
+TEST_F(InChromium, DISABLED_OperandsMayShareABufferInDecode) {
+  const Device chromium = device();
+  expect_self_attention(chromium, 2);
+  expect_fused_operands(chromium, 2, Pass::forward);
+}
+
+TEST_F(InChromium, DISABLED_OperandsMayShareABufferInBothPasses) {
+  const Device chromium = device();
+  expect_self_attention(chromium, 40);
+  for (const Pass pass : {Pass::forward, Pass::backward}) expect_fused_operands(chromium, 40, pass);
 }
 
 // SwiftShader takes some 20 seconds over each tiled pipeline, so these few cases share theirs.

@@ -4,11 +4,14 @@
 #include <gmock/gmock.h>
 #include <wgpu.h>
 
+#include <csignal>
 #include <numeric>
+#include <thread>
 
 #include "tests/api/support.hpp"
 #include "tests/lavapipe.hpp"
 #include "tests/sample.hpp"
+#include "tests/webgpu/shared_buffers.hpp"
 
 namespace anyattn::tests {
 namespace {
@@ -60,6 +63,40 @@ class Engine {
   std::shared_ptr<WGPUDeviceImpl> device;
 };
 
+// What an engine's copy of wgpu-native does in place of a function, while `is_planted` is set.
+template <auto kReal, auto kFault>
+struct Planted {
+  template <class Result, class... Arguments>
+  static void* stand_in_for(Result (* /*real*/)(Arguments...)) {
+    return reinterpret_cast<void*>(
+        +[](Arguments... arguments) -> Result { return is_planted ? kFault(arguments...) : kReal(arguments...); });
+  }
+
+  static void* find(const char* name) {
+    void* found = dlsym(RTLD_DEFAULT, name);
+    return found == reinterpret_cast<void*>(kReal) ? stand_in_for(kReal) : found;
+  }
+
+  static inline bool is_planted = false;
+};
+
+// Plants the fault for one upload, which must fail, as must all that follows. Gives the message.
+template <auto kReal, auto kFault>
+std::string loss_by(const Engine& engine = {}) {
+  using Fault = Planted<kReal, kFault>;
+  const Device device = engine.adopted(Fault::find);
+  const Buffer buffer(device, sizeof(int));
+  int value = 7;
+  buffer.upload(&value, sizeof value);
+  Fault::is_planted = true;
+  const std::string message = refusal([&] { buffer.upload(&value, sizeof value); }, ANYATTN_DEVICE_ERROR);
+  Fault::is_planted = false;
+  EXPECT_EQ(refusal([&] { buffer.download(&value, sizeof value); }, ANYATTN_DEVICE_ERROR), message);
+  EXPECT_EQ(refusal([&] { device.synchronize(); }, ANYATTN_DEVICE_ERROR), message);
+  EXPECT_EQ(refusal([&] { Buffer(device, 16); }, ANYATTN_DEVICE_ERROR), message);
+  return message;
+}
+
 class Webgpu : public testing::Test {
  protected:
   void SetUp() override {
@@ -81,6 +118,15 @@ TEST_F(Webgpu, AFewPipelinesConform) {
 }
 
 TEST_F(Webgpu, DISABLED_ASampleConforms) { expect_conformance(Device::open("webgpu"), small_cases(11)); }
+
+TEST_F(Webgpu, OperandsMayShareABuffer) {
+  const Device device = Device::open("webgpu");
+  for (const int length : {2, 40}) {
+    webgpu_test::expect_self_attention(device, length);
+    webgpu_test::expect_fused_operands(device, length, Pass::forward);
+  }
+  webgpu_test::expect_fused_operands(device, 40, Pass::backward);
+}
 
 TEST_F(Webgpu, CopiesAnyBytesAndNoOthers) {
   constexpr size_t kBytes = (8 << 20) + 29;  // more than is staged at once
@@ -160,6 +206,64 @@ TEST_F(Webgpu, ALostDeviceIsAnError) {
            [&] { problem.device.synchronize(); }, [&] { Buffer(problem.device, 16); }}) {
     EXPECT_THAT(refusal(call, ANYATTN_DEVICE_ERROR), AllOf(HasSubstr("device is lost"), Not(StartsWith("status"))));
   }
+}
+
+// These are wgpu-native's own panics. The first comes from a device that is lost between our check and the submission.
+// A wait cannot be made to find a loss on lavapipe, but one for a submission that never was fails in the same place.
+TEST_F(Webgpu, APanicInWgpuNativeIsALostDevice) {
+  static WGPUDevice doomed = nullptr;
+  constexpr auto kSubmit = [](WGPUQueue queue, size_t count, const WGPUCommandBuffer* commands) {
+    wgpuDeviceDestroy(doomed);
+    return wgpuQueueSubmitForIndex(queue, count, commands);
+  };
+  constexpr auto kPoll = [](WGPUDevice device, WGPUBool wait, const WGPUSubmissionIndex*) {
+    const WGPUSubmissionIndex never = UINT32_MAX;
+    return wgpuDevicePoll(device, wait, &never);
+  };
+  const Engine engine;
+  doomed = engine.device.get();
+  const std::string expected = "the WebGPU device is lost: wgpu-native has printed the cause";
+  EXPECT_EQ((loss_by<wgpuQueueSubmitForIndex, kSubmit>(engine)), expected);
+  EXPECT_EQ((loss_by<wgpuDevicePoll, kPoll>()), expected);
+
+  const std::vector<float> values{1, 2, 3};
+  EXPECT_EQ(Tensor::from_host(Engine().adopted(), values, {3}).to_host(), values);
+  EXPECT_EQ(std::signal(SIGABRT, SIG_DFL), SIG_DFL);
+}
+
+TEST_F(Webgpu, AnotherThreadsAbortStillReachesTheProgramsHandler) {
+  constexpr auto kPoll = [](auto... arguments) {
+    std::thread(std::abort).join();
+    return wgpuDevicePoll(arguments...);
+  };
+  const auto abort_during_a_wait = [] {
+    std::signal(SIGABRT, [](int) { _exit(42); });
+    loss_by<wgpuDevicePoll, decltype(kPoll){}>();
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(abort_during_a_wait(), testing::ExitedWithCode(42), "");
+}
+
+// Over Metal the writes, the pass and the copies of a submission are command buffers that can each be aborted.
+TEST_F(Webgpu, WorkThatSilentlyDidNotRunIsALostDevice) {
+  constexpr auto kNothing = [](auto...) {};
+  const auto is_reported = StartsWith("the WebGPU device is lost: it did not finish some work");
+  EXPECT_THAT((loss_by<wgpuQueueWriteBuffer, kNothing>()), is_reported);
+  EXPECT_THAT((loss_by<wgpuComputePassEncoderDispatchWorkgroups, kNothing>()), is_reported);
+  EXPECT_THAT((loss_by<wgpuCommandEncoderCopyBufferToBuffer, kNothing>()), is_reported);
+}
+
+TEST_F(Webgpu, LaterWorkDoesNotHideWorkThatDidNotRun) {
+  using Fault = Planted<wgpuComputePassEncoderDispatchWorkgroups, [](auto...) {}>;
+  const Device device = Engine().adopted(Fault::find);
+  const Tensor part(device, {1, 1, 1, 4}, DType::f32);
+  const Tensor lse(device, {1, 1, 1}, DType::f32);
+  const Tensor out(device, part.shape(), DType::f32);
+  for (const bool is_aborted : {true, false}) {
+    Fault::is_planted = is_aborted;
+    merge(device, std::array{Part{part, lse}}, {out, {}});
+  }
+  EXPECT_THAT(refusal([&] { std::ignore = out.to_host(); }, ANYATTN_DEVICE_ERROR), HasSubstr("did not finish"));
 }
 
 TEST_F(Webgpu, RefusesAnEnginesUnfitObjects) {

@@ -1,5 +1,5 @@
 // The page's half of the driver in chromium_test.cpp, on a device with WebGPU's default limits and no features.
-let device, layout, placeholders;
+let device, placeholders;
 const buffers = new Map();
 const pipelines = new Map();
 const storage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
@@ -7,13 +7,7 @@ const storage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC | GPUBufferUsag
 async function start(storageBindings) {
   const adapter = await navigator.gpu.requestAdapter();
   device = await adapter.requestDevice();
-  const entries = Array.from({length: storageBindings + 1}, (_, binding) => ({
-    binding,
-    visibility: GPUShaderStage.COMPUTE,
-    buffer: {type: binding < storageBindings ? "storage" : "uniform"},
-  }));
-  layout = device.createBindGroupLayout({entries});
-  placeholders = entries.map(() => device.createBuffer({size: 256, usage: storage}));
+  placeholders = Array.from({length: storageBindings}, () => device.createBuffer({size: 256, usage: storage}));
 }
 
 async function checked(work) {
@@ -30,13 +24,17 @@ async function examine(code) {
   return messages.map(({lineNum, message}) => `line ${lineNum}: ${message}`);
 }
 
-async function compile(id, code, values) {
+// `types` has each binding's type, or null where the program has none.
+async function compile(id, code, values, types) {
+  const entries = types.flatMap((type, binding) =>
+    type ? [{binding, visibility: GPUShaderStage.COMPUTE, buffer: {type}}] : []);
+  const layout = device.createBindGroupLayout({entries});
   const declared = values.map((value, index) => [index, value]).filter(([index]) => code.includes(`@id(${index})`));
   const pipeline = await device.createComputePipelineAsync({
     layout: device.createPipelineLayout({bindGroupLayouts: [layout]}),
     compute: {module: device.createShaderModule({code}), entryPoint: "main", constants: Object.fromEntries(declared)},
   });
-  pipelines.set(id, pipeline);
+  pipelines.set(id, {pipeline, layout, types});
 }
 
 function allocate(id, size) {
@@ -83,10 +81,12 @@ function dispatch(id, bindings, uniformHex, groups) {
   device.queue.writeBuffer(uniforms, 0, bytes);
   const resources = bindings.map((binding, slot) =>
     binding ? {...binding, buffer: buffers.get(binding.id)} : {buffer: placeholders[slot]});
-  const entries = [...resources, {buffer: uniforms}].map((resource, binding) => ({binding, resource}));
+  const {pipeline, layout, types} = pipelines.get(id);
+  const entries = [...resources, {buffer: uniforms}].flatMap((resource, binding) =>
+    types[binding] ? [{binding, resource}] : []);
   submit((encoder) => {
     const pass = encoder.beginComputePass();
-    pass.setPipeline(pipelines.get(id));
+    pass.setPipeline(pipeline);
     pass.setBindGroup(0, device.createBindGroup({layout, entries}));
     pass.dispatchWorkgroups(groups);
     pass.end();

@@ -61,7 +61,7 @@ Owned<WGPUDevice> request_device(const Api& api, WGPUAdapter adapter, const WGPU
                                 .userdata1 = static_cast<void*>(&device),
                                 .userdata2 = &reason});
   if (device == nullptr) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "WebGPU did not start the device: " + reason);
-  return own(device, api.wgpuDeviceRelease);
+  return own_device(api, device);
 }
 
 // The driver describes itself as "Mesa 26.0.1 (LLVM ...)".

@@ -1,6 +1,7 @@
 #include "drivers/webgpu/context.hpp"
 
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "core/error.hpp"
@@ -8,7 +9,6 @@
 namespace anyattn::drivers::webgpu {
 namespace {
 
-constexpr size_t kMaxSubmissionsInFlight = 64;
 constexpr size_t kProbeBytes = 8;
 
 // wgpu-native calls back before the call that ends an operation returns, so these live on the stack.
@@ -44,23 +44,46 @@ WGPULimits limits_of(const Api& api, WGPUDevice device) {
   return limits;
 }
 
+// The last release waits for the device.
+Owned<WGPUDevice> own_device(const Api& api, WGPUDevice device) {
+  return {device, [release = api.wgpuDeviceRelease](WGPUDevice dying) {
+            try {
+              std::ignore = AbortGuard().survives([&] { release(dying); });
+            } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without a thread, it is never released
+            }
+          }};
+}
+
 Context::Context(const Api& functions, Owned<WGPUDevice> device)
     : api(functions),
       device_(std::move(device)),
       queue_(own(api.wgpuDeviceGetQueue(device_.get()), api.wgpuQueueRelease)),
       probe_(create_buffer(kProbeBytes, WGPUBufferUsage_MapRead)) {}
 
+void Context::lose(const std::string& cause) const {
+  if (loss_.empty()) loss_ = "the WebGPU device is lost" + cause;
+  throw core::Error(ANYATTN_DEVICE_ERROR, loss_);
+}
+
+void Context::guarded(const std::function<void()>& calls) const {
+  if (!loss_.empty() || !guard_.survives(calls)) lose(": wgpu-native has printed the cause");
+}
+
 void Context::checked(const char* doing, const std::function<void()>& calls) const {
-  api.wgpuDevicePushErrorScope(device(), WGPUErrorFilter_Validation);
-  api.wgpuDevicePushErrorScope(device(), WGPUErrorFilter_OutOfMemory);
   std::exception_ptr thrown;
-  try {
-    calls();
-  } catch (...) {
-    thrown = std::current_exception();
-  }
-  const auto exhaustion = pop_error(api, device());
-  const auto invalidity = pop_error(api, device());
+  Report<WGPUErrorType> exhaustion{WGPUErrorType_NoError, ""};
+  Report<WGPUErrorType> invalidity = exhaustion;
+  guarded([&] {
+    api.wgpuDevicePushErrorScope(device(), WGPUErrorFilter_Validation);
+    api.wgpuDevicePushErrorScope(device(), WGPUErrorFilter_OutOfMemory);
+    try {
+      calls();
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+    exhaustion = pop_error(api, device());
+    invalidity = pop_error(api, device());
+  });
   if (thrown) std::rethrow_exception(thrown);
   // wgpu-native reports a failed allocation as a validation error.
   if (exhaustion.code != WGPUErrorType_NoError || invalidity.message.find("Not enough memory") != std::string::npos) {
@@ -84,10 +107,10 @@ void Context::write(WGPUBuffer buffer, uint64_t offset, std::span<const std::byt
 // Error scopes do not report a loss, and the callback that does may be the caller's. But a lost device refuses at once
 // to map a buffer.
 void Context::require_alive() const {
-  Report<WGPUMapAsyncStatus> report{WGPUMapAsyncStatus_Unknown, ""};
   bool is_lost = false;
   try {
     checked("probing the device", [&] {
+      Report<WGPUMapAsyncStatus> report{WGPUMapAsyncStatus_Unknown, ""};
       start_mapping(api, probe_.get(), kProbeBytes, report);
       is_lost = report.code == WGPUMapAsyncStatus_Error;
       if (!is_lost) api.wgpuBufferUnmap(probe_.get());
@@ -95,41 +118,21 @@ void Context::require_alive() const {
   } catch (const core::Error&) {
     is_lost = true;
   }
-  if (is_lost) throw core::Error(ANYATTN_DEVICE_ERROR, "the WebGPU device is lost");
+  if (is_lost) lose("");
 }
 
-void Context::submit(const std::function<void(WGPUCommandEncoder)>& encode) {
-  Owned<WGPUCommandBuffer> commands;
-  checked("recording commands", [&] {
-    const auto encoder = own(api.wgpuDeviceCreateCommandEncoder(device(), nullptr), api.wgpuCommandEncoderRelease);
-    encode(encoder.get());
-    commands = own(api.wgpuCommandEncoderFinish(encoder.get(), nullptr), api.wgpuCommandBufferRelease);
+// The report is on the guard's stack, which outlasts an abort, since the buffer's release may still call back.
+void Context::read(WGPUBuffer buffer, size_t bytes, const std::function<void(const std::byte*)>& use) const {
+  guarded([&] {
+    Report<WGPUMapAsyncStatus> report{WGPUMapAsyncStatus_Unknown, ""};
+    checked("reading a buffer", [&] { start_mapping(api, buffer, bytes, report); });
+    while (report.code == WGPUMapAsyncStatus_Unknown) api.wgpuDevicePoll(device(), 1, nullptr);
+    if (report.code != WGPUMapAsyncStatus_Success) {
+      throw core::Error(ANYATTN_DEVICE_ERROR, core::text("WebGPU failed while reading a buffer: ", report.message));
+    }
+    use(static_cast<const std::byte*>(api.wgpuBufferGetConstMappedRange(buffer, 0, bytes)));
+    api.wgpuBufferUnmap(buffer);
   });
-  require_alive();
-  if (in_flight_.size() == kMaxSubmissionsInFlight) {
-    api.wgpuDevicePoll(device(), 1, &in_flight_.front());
-    in_flight_.pop_front();
-  }
-  WGPUCommandBuffer handle = commands.get();
-  in_flight_.push_back(api.wgpuQueueSubmitForIndex(queue(), 1, &handle));
-}
-
-void Context::wait() {
-  require_alive();
-  api.wgpuDevicePoll(device(), 1, nullptr);
-  in_flight_.clear();
-}
-
-void Context::read(WGPUBuffer buffer, size_t bytes, const std::function<void(const std::byte*)>& use) {
-  wait();
-  Report<WGPUMapAsyncStatus> report{WGPUMapAsyncStatus_Unknown, ""};
-  checked("reading a buffer", [&] { start_mapping(api, buffer, bytes, report); });
-  while (report.code == WGPUMapAsyncStatus_Unknown) api.wgpuDevicePoll(device(), 1, nullptr);
-  if (report.code != WGPUMapAsyncStatus_Success) {
-    throw core::Error(ANYATTN_DEVICE_ERROR, core::text("WebGPU failed while reading a buffer: ", report.message));
-  }
-  use(static_cast<const std::byte*>(api.wgpuBufferGetConstMappedRange(buffer, 0, bytes)));
-  api.wgpuBufferUnmap(buffer);
 }
 
 }  // namespace anyattn::drivers::webgpu

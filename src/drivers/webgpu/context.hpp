@@ -2,11 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <functional>
+#include <string>
 
 #include "drivers/driver.hpp"
 #include "drivers/webgpu/api.hpp"
+#include "drivers/webgpu/guard.hpp"
 
 namespace anyattn::drivers::webgpu {
 
@@ -20,8 +21,10 @@ inline WGPUBuffer handle_of(const Memory& memory) { return static_cast<const Buf
 
 WGPULimits limits_of(const Api& api, WGPUDevice device);
 
-// A device and its queue, with failures as exceptions. wgpu-native ends the process when it is given an invalid command
-// buffer, or is asked to submit to or wait for a lost device, so those calls are made only here, after checks.
+// Takes over a reference, whose release survives a lost device.
+Owned<WGPUDevice> own_device(const Api& api, WGPUDevice device);
+
+// A device and its queue, with failures as exceptions.
 class Context {
  public:
   Context(const Api& functions, Owned<WGPUDevice> device);
@@ -29,7 +32,9 @@ class Context {
   [[nodiscard]] WGPUDevice device() const { return device_.get(); }
   [[nodiscard]] WGPUQueue queue() const { return queue_.get(); }
 
-  // Throws the first error of the calls, which the device's own error callback then does not see.
+  // Runs the calls under the AbortGuard. If they abort, the device is lost. Each outermost use wakes another thread.
+  void guarded(const std::function<void()>& calls) const;
+  // Likewise, and throws the first error of the calls, which the device's own error callback then does not see.
   void checked(const char* doing, const std::function<void()>& calls) const;
 
   template <class Handle, class Descriptor>
@@ -44,22 +49,21 @@ class Context {
 
   void write(WGPUBuffer buffer, uint64_t offset, std::span<const std::byte> bytes) const;
 
-  // Submits what `encode` writes, after the queue's pending writes.
-  void submit(const std::function<void(WGPUCommandEncoder)>& encode);
-  void wait();
-
-  // Waits for the work on a mappable buffer, and lends its first bytes to `use`.
-  void read(WGPUBuffer buffer, size_t bytes, const std::function<void(const std::byte*)>& use);
+  // Lends `use` the first bytes of a mappable buffer, once the work on it has finished.
+  void read(WGPUBuffer buffer, size_t bytes, const std::function<void(const std::byte*)>& use) const;
 
   void require_alive() const;
+  // Throws, as every guarded call does from now on.
+  [[noreturn]] void lose(const std::string& cause) const;
 
   const Api api;
 
  private:
+  mutable AbortGuard guard_;
+  mutable std::string loss_;  // empty while the device lives
   Owned<WGPUDevice> device_;
   Owned<WGPUQueue> queue_;
   Owned<WGPUBuffer> probe_;
-  std::deque<WGPUSubmissionIndex> in_flight_;
 };
 
 }  // namespace anyattn::drivers::webgpu

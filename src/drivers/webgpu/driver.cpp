@@ -43,50 +43,57 @@ std::shared_ptr<Memory> WebgpuDriver::allocate(uint64_t bytes) {
     throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text("this WebGPU device cannot allocate ", bytes,
                                                         " bytes; its buffers hold at most ", most));
   }
-  context_.require_alive();
-  return std::make_shared<Buffer>(context_.create_buffer(bytes, kStorage));
+  Owned<WGPUBuffer> buffer;
+  context_.guarded([&] {
+    context_.require_alive();
+    buffer = context_.create_buffer(bytes, kStorage);
+  });
+  return std::make_shared<Buffer>(std::move(buffer));
 }
 
 void WebgpuDriver::upload(const Binding& to, const std::byte* host) {
-  submit();
-  transfers_.upload(to, host);
+  context_.guarded([&] {
+    submit();
+    transfers_.upload(to, host);
+  });
 }
 
 void WebgpuDriver::download(const Binding& from, std::byte* host) {
-  submit();
-  transfers_.download(from, host);
+  context_.guarded([&] {
+    submit();
+    transfers_.download(from, host);
+  });
 }
 
 void WebgpuDriver::record(const Command& command) {
-  const uint64_t offset = recorded_.size() * kUniformBytes;
-  std::ranges::copy(command.uniforms, &host_uniforms_[offset]);
-  recorded_.push_back(
-      {pipelines_.at(command.pipeline), pipelines_.bind(command.bindings, uniforms_.get(), offset), command.groups});
-  if (recorded_.size() == kMaxDispatchesPerSubmission) submit();
+  for (Command& each : aliasing_.resolved(command)) {
+    std::ranges::copy(std::exchange(each.uniforms, {}), &host_uniforms_[recorded_.size() * kUniformBytes]);
+    recorded_.push_back(std::move(each));
+    if (recorded_.size() == kMaxDispatchesPerSubmission) submit();
+  }
 }
 
 // One write and one pass serve all the dispatches. The write is queued too, so earlier work keeps its own uniforms.
 void WebgpuDriver::submit() {
   if (recorded_.empty()) return;
-  const std::vector<Recorded> dispatches = std::exchange(recorded_, {});
-  context_.write(uniforms_.get(), 0, std::span(host_uniforms_).first(dispatches.size() * kUniformBytes));
-  context_.submit([&](WGPUCommandEncoder encoder) {
-    const WGPUComputePassDescriptor descriptor{.timestampWrites = stamps_.querySet == nullptr ? nullptr : &stamps_};
-    const auto pass =
-        own(api().wgpuCommandEncoderBeginComputePass(encoder, &descriptor), api().wgpuComputePassEncoderRelease);
-    for (const Recorded& dispatch : dispatches) {
-      api().wgpuComputePassEncoderSetPipeline(pass.get(), dispatch.pipeline);
-      api().wgpuComputePassEncoderSetBindGroup(pass.get(), 0, dispatch.bindings.get(), 0, nullptr);
-      api().wgpuComputePassEncoderDispatchWorkgroups(pass.get(), dispatch.groups, 1, 1);
+  const std::vector<Command> commands = std::exchange(recorded_, {});
+  const auto encode = [&](WGPUComputePassEncoder pass) {
+    for (size_t index = 0; index < commands.size(); ++index) {
+      pipelines_.encode(pass, commands[index], uniforms_.get(), index * kUniformBytes);
     }
-    api().wgpuComputePassEncoderEnd(pass.get());
+  };
+  context_.guarded([&] {
+    context_.write(uniforms_.get(), 0, std::span(host_uniforms_).first(commands.size() * kUniformBytes));
+    submissions_.submit({encode, stamps_.querySet == nullptr ? nullptr : &stamps_});
   });
   stamps_.beginningOfPassWriteIndex = WGPU_QUERY_SET_INDEX_UNDEFINED;
 }
 
 void WebgpuDriver::wait() {
-  submit();
-  context_.wait();
+  context_.guarded([&] {
+    submit();
+    submissions_.wait();
+  });
 }
 
 // The first pass stamps its beginning, and each pass its end.
@@ -112,7 +119,7 @@ double WebgpuDriver::time(const std::function<void()>& work) {
 double WebgpuDriver::seconds_on(WGPUQuerySet clock) {
   const auto resolved = std::make_shared<Buffer>(
       context_.create_buffer(kClockBytes, WGPUBufferUsage_QueryResolve | WGPUBufferUsage_CopySrc));
-  context_.submit([&](WGPUCommandEncoder encoder) {
+  submissions_.submit({}, [&](WGPUCommandEncoder encoder) {
     api().wgpuCommandEncoderResolveQuerySet(encoder, clock, 0, 2, handle_of(*resolved), 0);
   });
   std::array<uint64_t, 2> ticks{};

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "drivers/webgpu/aliasing.hpp"
 #include "drivers/webgpu/pipelines.hpp"
 #include "drivers/webgpu/transfers.hpp"
 
@@ -27,20 +28,16 @@ class WebgpuDriver final : public Driver {
   [[nodiscard]] const Api& api() const { return context_.api; }
 
  private:
-  struct Recorded {
-    WGPUComputePipeline pipeline;
-    Owned<WGPUBindGroup> bindings;
-    uint32_t groups;
-  };
-
   double seconds_on(WGPUQuerySet clock);
 
   Context context_;
   Pipelines pipelines_{context_};
-  Transfers transfers_{context_};
+  Submissions submissions_{context_, pipelines_};
+  Transfers transfers_{context_, submissions_};
+  Aliasing aliasing_{*this};
   std::vector<std::byte> host_uniforms_;
   Owned<WGPUBuffer> uniforms_;
-  std::vector<Recorded> recorded_;
+  std::vector<Command> recorded_;  // whose uniforms are in host_uniforms_
   WGPUComputePassTimestampWrites stamps_{};
 };
 

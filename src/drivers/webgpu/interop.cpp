@@ -13,7 +13,7 @@ Adapter adopted_device(const anyattn_webgpu_engine& engine) {
     return engine.find_function == nullptr ? dlsym(RTLD_DEFAULT, name) : engine.find_function(name);
   });
   api.wgpuDeviceAddRef(engine.device);
-  const auto device = own(engine.device, api.wgpuDeviceRelease);
+  const auto device = own_device(api, engine.device);
   return {.description = "an engine's own WebGPU device",
           .capabilities = capabilities_of(limits_of(api, device.get()), Kind::integrated, "the engine's device"),
           .open = [api, device] { return std::make_unique<WebgpuDriver>(api, device); }};

@@ -5,13 +5,16 @@
 namespace anyattn::drivers::webgpu {
 namespace {
 
-// Every binding is writable, since a dispatch may not bind one buffer both as writable and as read-only.
-Owned<WGPUBindGroupLayout> create_group_layout(const Context& context) {
-  std::array<WGPUBindGroupLayoutEntry, kStorageBindings + 1> entries{};
-  for (uint32_t slot = 0; slot < entries.size(); ++slot) {
-    const auto type = slot < kStorageBindings ? WGPUBufferBindingType_Storage : WGPUBufferBindingType_Uniform;
-    entries[slot] = {.binding = slot, .visibility = WGPUShaderStage_Compute, .buffer = {.type = type}};
+Owned<WGPUBindGroupLayout> create_group_layout(const Context& context, const Accesses& accesses) {
+  std::vector<WGPUBindGroupLayoutEntry> entries;
+  const auto add = [&](uint32_t slot, WGPUBufferBindingType type) {
+    entries.push_back({.binding = slot, .visibility = WGPUShaderStage_Compute, .buffer = {.type = type}});
+  };
+  for (uint32_t slot = 0; slot < kStorageBindings; ++slot) {
+    if (accesses[slot] == Access::read) add(slot, WGPUBufferBindingType_ReadOnlyStorage);
+    if (accesses[slot] == Access::write) add(slot, WGPUBufferBindingType_Storage);
   }
+  add(kStorageBindings, WGPUBufferBindingType_Uniform);
   return context.create(context.api.wgpuDeviceCreateBindGroupLayout, context.api.wgpuBindGroupLayoutRelease,
                         {.entryCount = entries.size(), .entries = entries.data()}, "making a bind group layout");
 }
@@ -23,11 +26,10 @@ Owned<WGPUPipelineLayout> create_pipeline_layout(const Context& context, WGPUBin
 
 }  // namespace
 
-Pipelines::Pipelines(const Context& context)
-    : context_(context),
-      group_layout_(create_group_layout(context)),
-      layout_(create_pipeline_layout(context, group_layout_.get())),
-      placeholders_(context.create_buffer(kStorageBindings * kBindingAlignment, WGPUBufferUsage_Storage)) {}
+Pipelines::Pipelines(const Context& context) : context_(context) {
+  for (Owned<WGPUBuffer>& each : placeholders_)
+    each = context.create_buffer(kBindingAlignment, WGPUBufferUsage_Storage);
+}
 
 void Pipelines::compile(const Pipeline& pipeline) {
   if (compiled_.contains(pipeline)) return;
@@ -48,28 +50,35 @@ void Pipelines::compile(const Pipeline& pipeline) {
                                               .entryPoint = view_of("main"),
                                               .constantCount = constants.size(),
                                               .constants = constants.data()};
-  compiled_[pipeline] = context_.create(api.wgpuDeviceCreateComputePipeline, api.wgpuComputePipelineRelease,
-                                        {.layout = layout_.get(), .compute = stage}, doing.c_str());
+  const Accesses accesses = accesses_of(*pipeline.program);
+  const auto group_layout = create_group_layout(context_, accesses);
+  const auto layout = create_pipeline_layout(context_, group_layout.get());
+  const auto handle = context_.create(api.wgpuDeviceCreateComputePipeline, api.wgpuComputePipelineRelease,
+                                      {.layout = layout.get(), .compute = stage}, doing.c_str());
+  compiled_.emplace(pipeline, Compiled{accesses, group_layout, handle});
 }
 
-Owned<WGPUBindGroup> Pipelines::bind(const Bindings& bindings, WGPUBuffer uniforms, uint64_t uniform_offset) const {
-  std::array<WGPUBindGroupEntry, kStorageBindings + 1> entries{};
+void Pipelines::encode(WGPUComputePassEncoder pass, const Command& command, WGPUBuffer uniforms,
+                       uint64_t uniform_offset) const {
+  const Api& api = context_.api;
+  const Compiled& compiled = compiled_.at(command.pipeline);
+  std::vector<WGPUBindGroupEntry> entries;
   for (uint32_t slot = 0; slot < kStorageBindings; ++slot) {
-    const Binding& binding = bindings[slot];
-    if (binding.memory) {
-      entries[slot] = {
-          .binding = slot, .buffer = handle_of(*binding.memory), .offset = binding.offset, .size = binding.bytes};
+    if (compiled.accesses[slot] == Access::none) continue;
+    if (const Binding& binding = command.bindings[slot]; binding.memory) {
+      entries.push_back(
+          {.binding = slot, .buffer = handle_of(*binding.memory), .offset = binding.offset, .size = binding.bytes});
     } else {
-      entries[slot] = {.binding = slot,
-                       .buffer = placeholders_.get(),
-                       .offset = slot * kBindingAlignment,
-                       .size = kBindingAlignment};
+      entries.push_back({.binding = slot, .buffer = placeholders_[slot].get(), .size = kBindingAlignment});
     }
   }
-  entries.back() = {.binding = kStorageBindings, .buffer = uniforms, .offset = uniform_offset, .size = kUniformBytes};
-  return context_.create(context_.api.wgpuDeviceCreateBindGroup, context_.api.wgpuBindGroupRelease,
-                         {.layout = group_layout_.get(), .entryCount = entries.size(), .entries = entries.data()},
-                         "binding buffers");
+  entries.push_back({.binding = kStorageBindings, .buffer = uniforms, .offset = uniform_offset, .size = kUniformBytes});
+  const auto group = context_.create(
+      api.wgpuDeviceCreateBindGroup, api.wgpuBindGroupRelease,
+      {.layout = compiled.layout.get(), .entryCount = entries.size(), .entries = entries.data()}, "binding buffers");
+  api.wgpuComputePassEncoderSetPipeline(pass, compiled.handle.get());
+  api.wgpuComputePassEncoderSetBindGroup(pass, 0, group.get(), 0, nullptr);
+  api.wgpuComputePassEncoderDispatchWorkgroups(pass, command.groups, 1, 1);
 }
 
 }  // namespace anyattn::drivers::webgpu

@@ -2,25 +2,30 @@
 
 #include <map>
 
+#include "drivers/webgpu/aliasing.hpp"
 #include "drivers/webgpu/context.hpp"
 
 namespace anyattn::drivers::webgpu {
 
-// The programs that are compiled for one device, and the layout of bindings that they share.
+// The programs that are compiled for one device, each with the layout of the bindings that it declares.
 class Pipelines {
  public:
   explicit Pipelines(const Context& context);
 
   void compile(const Pipeline& pipeline);
-  [[nodiscard]] WGPUComputePipeline at(const Pipeline& pipeline) const { return compiled_.at(pipeline).get(); }
-  [[nodiscard]] Owned<WGPUBindGroup> bind(const Bindings& bindings, WGPUBuffer uniforms, uint64_t uniform_offset) const;
+  // The command must obey the rules of aliasing.hpp. Its uniforms lie at that offset in `uniforms`.
+  void encode(WGPUComputePassEncoder pass, const Command& command, WGPUBuffer uniforms, uint64_t uniform_offset) const;
 
  private:
+  struct Compiled {
+    Accesses accesses;
+    Owned<WGPUBindGroupLayout> layout;
+    Owned<WGPUComputePipeline> handle;
+  };
+
   const Context& context_;
-  Owned<WGPUBindGroupLayout> group_layout_;
-  Owned<WGPUPipelineLayout> layout_;
-  Owned<WGPUBuffer> placeholders_;  // a group must fill every binding
-  std::map<Pipeline, Owned<WGPUComputePipeline>> compiled_;
+  std::array<Owned<WGPUBuffer>, kStorageBindings> placeholders_;  // a group must fill every binding of its layout
+  std::map<Pipeline, Compiled> compiled_;
 };
 
 }  // namespace anyattn::drivers::webgpu

@@ -27,8 +27,8 @@ void Transfers::upload(const Binding& to, const std::byte* host) {
       std::copy_n(host + done, bytes, word.begin() + skipped);
       context_.write(handle_of(*to.memory), offset - skipped, word);
     }
-    context_.submit([](WGPUCommandEncoder) {});
-    context_.wait();
+    submissions_.submit({});
+    submissions_.wait();
     done += bytes;
   }
 }
@@ -40,10 +40,11 @@ void Transfers::download(const Binding& from, std::byte* host) {
     const uint64_t skipped = offset % kWordBytes;
     const uint64_t bytes = std::min(kStagingBytes - skipped, from.bytes - done);
     const uint64_t whole = round_up(skipped + bytes, kWordBytes);
-    context_.submit([&](WGPUCommandEncoder encoder) {
+    submissions_.submit({}, [&](WGPUCommandEncoder encoder) {
       context_.api.wgpuCommandEncoderCopyBufferToBuffer(encoder, handle_of(*from.memory), offset - skipped,
                                                         staging_.get(), 0, whole);
     });
+    submissions_.wait();
     context_.read(staging_.get(), whole,
                   [&](const std::byte* mapped) { std::copy_n(mapped + skipped, bytes, host + done); });
     done += bytes;

@@ -1,19 +1,20 @@
 #pragma once
 
-#include "drivers/webgpu/context.hpp"
+#include "drivers/webgpu/submissions.hpp"
 
 namespace anyattn::drivers::webgpu {
 
 // Copies of any offset and size between the host and a device, which itself copies only whole words.
 class Transfers {
  public:
-  explicit Transfers(Context& context) : context_(context) {}
+  Transfers(const Context& context, Submissions& submissions) : context_(context), submissions_(submissions) {}
 
   void upload(const Binding& to, const std::byte* host);
   void download(const Binding& from, std::byte* host);
 
  private:
-  Context& context_;
+  const Context& context_;
+  Submissions& submissions_;
   Owned<WGPUBuffer> staging_;  // made late, since an engine that hands over its own buffers may never need it
 };
 

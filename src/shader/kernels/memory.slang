@@ -6,12 +6,7 @@
 using namespace anyattn.rules;
 using namespace anyattn.shader;
 
-// WebGPU forbids a dispatch to bind one buffer both as read-only and as writable, and operands may share a buffer.
-#ifdef WRITABLE_INPUTS
-#define Input RWStructuredBuffer
-#else
 #define Input StructuredBuffer
-#endif
 #define Output RWStructuredBuffer
 
 #ifdef METAL  // which ignores vk::binding
@@ -64,19 +59,6 @@ Index reversed_place_of(uint item) {
 bool is_past_the_box(Index place) { return place.batch - params.first.batch >= params.count.batch; }
 
 void synchronize() { GroupMemoryBarrierWithGroupSync(); }
-
-// Marks values that are the same in all of a group's threads. WGSL allows a barrier only under conditions that it can
-// prove to be so, and it never can for what was read from a writable buffer.
-#ifdef WRITABLE_INPUTS
-groupshared int4 agreement;
-
-int4 agreed(int4 values, int thread) {
-  if (thread == 0) agreement = values;
-  return workgroupUniformLoad(agreement);
-}
-#else
-int4 agreed(int4 values, int thread) { return values; }
-#endif
 
 bool uses_octets() { return in_octets != 0; }
 

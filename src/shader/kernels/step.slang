@@ -78,5 +78,5 @@ Products scaled_products(Step step) {
 int4 span_of(Tile tile) {
   const Range steps = tiles_touching(others_of(tile.sequence.band, {tile.first, tile.first + LINES}), STEP);
   const int owned = kOwnsKeys ? length_of(tile.sequence.keys) : length_of(tile.sequence.rows);
-  return agreed(int4(steps.lo * STEP, steps.hi * STEP, int(tile.first < owned), 0), thread);
+  return int4(steps.lo * STEP, steps.hi * STEP, int(tile.first < owned), 0);
 }

@@ -105,7 +105,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Splits splits = Splits(tile.sequence.band);
   const Task task = {tile.sequence, int(place.head), splits.keys_of(place.column)};
   const bool has_work = place.column < splits.count() && tile.first < tile.sequence.band.rows * params.attention.group_size;
-  const int4 span = agreed(int4(task.keys.lo, task.keys.hi, int(has_work), 0), thread);
+  const int4 span = int4(task.keys.lo, task.keys.hi, int(has_work), 0);
   if (span.z == 0) return;
 
   task.share_lines(tile.first);
