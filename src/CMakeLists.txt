@@ -1,6 +1,7 @@
 add_library(anyattn_core OBJECT
-  core/append.cpp core/block_sizes.cpp core/dtype.cpp core/error.cpp core/features.cpp core/kernel_choice.cpp
-  core/merge.cpp core/plan.cpp core/tensor_check.cpp core/validate.cpp core/validate_operands.cpp)
+  core/append.cpp core/block_sizes.cpp core/dtype.cpp core/error.cpp core/features.cpp core/indices.cpp
+  core/kernel_choice.cpp core/merge.cpp core/overlap.cpp core/plan.cpp core/tensor_check.cpp core/validate.cpp
+  core/validate_operands.cpp)
 target_include_directories(anyattn_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_library(anyattn SHARED api/attention.cpp api/backends.cpp api/boundary.cpp api/device.cpp api/metal.cpp api/tensor.cpp

@@ -66,8 +66,7 @@ struct Bias {
 // k and v lie in shuffled pages. Sizes::kv_len is a multiple of their size.
 struct Paging {
   int size = 16;
-  int shared = 0;             // so many leading pages are common to all entries
-  bool out_of_range = false;  // the first two entries begin with two pages whose numbers must be clamped
+  int shared = 0;  // so many leading pages are common to all entries
 };
 
 // The caches of append_kv. The new rows have the sizes and dtype of q, but the heads of k.
@@ -76,6 +75,7 @@ struct Appending {
   int page_size = 16;
   DType slots = DType::i32;
   bool values = true;
+  bool past_the_cache = false;  // some slots are; the CPU must refuse them, and a GPU skip them
 };
 
 // Consecutive queries of one batch entry.
@@ -127,7 +127,7 @@ struct Case {
 
   bool forward_only = false;
   bool every_block_size = false;
-  bool values_defined = true;  // otherwise the call need only keep within its operands
+  bool values_defined = true;  // otherwise only the invariant judges them
   int runs = 2;                // of a pass that promises the same bits each time
   bool large = false;          // only planned, unless the full list is asked for
   Sample sample{};

@@ -102,12 +102,7 @@ void follow_storage(Array<float>& array, const Storage& storage, const Inputs& i
 // Gives the same keys and values to the entries that list the same page.
 void follow_paging(Array<float>& array, const Paging& paging) {
   array.generate([&](Index index) {
-    const int64_t page = index[2] / paging.size;
-    if (page < paging.shared) index[0] = 0;
-    // Entry 1 has the first two pages of entry 0 in the other order.
-    if (paging.out_of_range && index[0] == 1 && page < 2) {
-      index = {0, index[1], index[2] + (page == 0 ? paging.size : -paging.size), index[3]};
-    }
+    if (index[2] / paging.size < paging.shared) index[0] = 0;
     return array[index];
   });
 }
@@ -128,7 +123,7 @@ Inputs inputs_of(const Case& spec) {
   if (spec.d_lse) inputs.d_lse = normal(spec.query_extents(1));
   add_score_operands(inputs, spec, random);
   if (spec.edit) spec.edit(inputs);
-  if (spec.paging && (spec.paging->shared > 0 || spec.paging->out_of_range)) {
+  if (spec.paging && spec.paging->shared > 0) {
     for (Array<float>* array : {&inputs.k, &inputs.v}) follow_paging(*array, *spec.paging);
   }
   if (spec.planted && can_plant(inputs)) plant_keys(inputs, random.bits());

@@ -3,19 +3,54 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
+#include <string_view>
 
 namespace anyattn::testkit {
 namespace {
 
+bool are_good(const std::vector<int32_t>& offsets, int64_t rows) {
+  if (offsets.empty()) return true;
+  const bool are_lengths = offsets.front() > 0 && std::reduce(offsets.begin(), offsets.end(), int64_t{0}) == rows;
+  return std::ranges::is_sorted(offsets) && offsets.front() >= 0 && offsets.back() <= rows && !are_lengths;
+}
+
+const char* bad_offsets(const Inputs& inputs) {
+  if (!are_good(inputs.lengths.cu_seqlens_q, inputs.q.extents()[2])) return "cu_seqlens_q";
+  return are_good(inputs.lengths.cu_seqlens_k, inputs.k.extents()[2]) ? nullptr : "cu_seqlens_k";
+}
+
 Span span_of(int64_t number, int64_t rows, const std::vector<int32_t>& offsets, const std::vector<int32_t>& lengths) {
   Span span{.entry = number, .first = 0, .capacity = rows};
-  if (!offsets.empty()) {
-    span.entry = 0;
-    span.first = std::clamp<int64_t>(offsets[number], 0, rows);
-    span.capacity = std::clamp<int64_t>(offsets[number + 1], span.first, rows) - span.first;
-  }
-  span.length = lengths.empty() ? span.capacity : std::clamp<int64_t>(lengths[number], 0, span.capacity);
+  if (!offsets.empty())
+    span = {.entry = 0, .first = offsets[number], .capacity = offsets[number + 1] - offsets[number]};
+  span.length = lengths.empty() ? span.capacity : lengths[number];
   return span;
+}
+
+// With its lengths as they are given, good or bad. The offsets are good.
+Sequence given_sequence(const Inputs& inputs, int64_t number) {
+  const Lengths& given = inputs.lengths;
+  const Span queries = span_of(number, inputs.q.extents()[2], given.cu_seqlens_q, given.q_lengths);
+  const Span keys = span_of(number, inputs.k.extents()[2], given.cu_seqlens_k, given.kv_lengths);
+  int64_t offset = inputs.options.q_offset ? *inputs.options.q_offset : keys.length - queries.length;
+  if (!given.q_offsets.empty()) offset = given.q_offsets[number];
+  return {number, queries, keys, offset};
+}
+
+const char* bad_operand_of(const Inputs& inputs, const Sequence& sequence) {
+  if (sequence.queries.length < 0 || sequence.queries.length > sequence.queries.capacity) return "q_lengths";
+  if (sequence.keys.length < 0 || sequence.keys.length > sequence.keys.capacity) return "kv_lengths";
+  if (std::ranges::count(inputs.lengths.with_bad_page, sequence.number) == 0) return nullptr;
+  for (int64_t key = 0; key < sequence.keys.length; ++key) {
+    if (is_in_use(inputs, sequence, key)) return "page_table";
+  }
+  return nullptr;
+}
+
+int64_t sequence_count(const Inputs& inputs) {
+  const std::vector<int32_t>& offsets = inputs.lengths.cu_seqlens_q;
+  return offsets.empty() ? inputs.q.extents()[0] : std::ssize(offsets) - 1;
 }
 
 constexpr uint32_t kFirstFactor = 0x7feb352d;
@@ -35,17 +70,41 @@ uint32_t hashed(uint64_t x) { return folded(stirred(folded(static_cast<uint32_t>
 }  // namespace
 
 std::vector<Sequence> sequences_of(const Inputs& inputs) {
-  const Lengths& given = inputs.lengths;
-  const int64_t count = given.cu_seqlens_q.empty() ? inputs.q.extents()[0] : std::ssize(given.cu_seqlens_q) - 1;
+  const auto whole = [](const Array<float>& array, int64_t number) {
+    const Index& extents = array.extents();
+    return Span{.entry = extents[0] == 1 ? 0 : number, .capacity = extents[2], .length = extents[2]};
+  };
+  const bool has_bad_offsets = bad_offsets(inputs) != nullptr;
   std::vector<Sequence> sequences;
-  for (int64_t number = 0; number < count; ++number) {
-    const Span queries = span_of(number, inputs.q.extents()[2], given.cu_seqlens_q, given.q_lengths);
-    const Span keys = span_of(number, inputs.k.extents()[2], given.cu_seqlens_k, given.kv_lengths);
-    int64_t offset = inputs.options.q_offset.value_or(keys.length - queries.length);
-    if (!given.q_offsets.empty()) offset = given.q_offsets[number];
-    sequences.push_back({number, queries, keys, offset});
+  for (int64_t number = 0; number < sequence_count(inputs); ++number) {
+    Sequence& sequence =
+        sequences.emplace_back(has_bad_offsets ? Sequence{number, whole(inputs.q, number), whole(inputs.k, number)}
+                                               : given_sequence(inputs, number));
+    sequence.is_bad = has_bad_offsets || bad_operand_of(inputs, sequence) != nullptr;
+    for (Span* span : {&sequence.queries, &sequence.keys})
+      span->length = std::clamp<int64_t>(span->length, 0, span->capacity);
   }
   return sequences;
+}
+
+std::string bad_operand(const Inputs& inputs) {
+  if (const char* name = bad_offsets(inputs)) return name;
+  for (const std::string_view wanted : {"q_lengths", "kv_lengths", "page_table"}) {
+    for (int64_t number = 0; number < sequence_count(inputs); ++number) {
+      const char* name = bad_operand_of(inputs, given_sequence(inputs, number));
+      if (name != nullptr && name == wanted) return name;
+    }
+  }
+  return {};
+}
+
+bool is_in_use(const Inputs& inputs, const Sequence& sequence, int64_t key) {
+  const Options& options = inputs.options;
+  const int64_t last_position = sequence.offset + sequence.queries.length - 1;
+  if (sequence.queries.length == 0 || key >= sequence.keys.length) return false;
+  if (options.causal && key > last_position) return false;
+  if (options.window.right && key > last_position + *options.window.right) return false;
+  return !options.window.left || key >= sequence.offset - *options.window.left;
 }
 
 bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key) {

@@ -4,6 +4,7 @@
 
 #include <anyattn/options.hpp>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "testkit/array.hpp"
@@ -15,6 +16,8 @@ struct Lengths {
   // NOLINTBEGIN(readability-redundant-member-init): -Wextra wants them where a designated initialiser omits some.
   std::vector<int32_t> q_lengths{}, kv_lengths{}, q_offsets{};
   std::vector<int32_t> cu_seqlens_q{}, cu_seqlens_k{};
+  std::vector<int32_t>
+      with_bad_page{};  // the entries whose page tables misname one of the pages in use, if they use any
   // NOLINTEND(readability-redundant-member-init)
 };
 
@@ -45,14 +48,22 @@ struct Span {
   }
 };
 
-// A batch entry or a packed sequence, with its lengths and offsets clamped.
+// A batch entry or a packed sequence. A bad one has its lengths clamped. Bad offsets make every sequence bad, and give
+// each the whole of a packed tensor.
 struct Sequence {
   int64_t number = 0;
   Span queries, keys;
   int64_t offset = 0;  // query i stands at position i + offset
+  bool is_bad = false;
 };
 
 std::vector<Sequence> sequences_of(const Inputs& inputs);
+
+// The first operand with a bad length, offset or page number, or empty if there is none.
+std::string bad_operand(const Inputs& inputs);
+
+// Whether the lengths, causality and the window leave the key visible to any of its sequence's queries.
+bool is_in_use(const Inputs& inputs, const Sequence& sequence, int64_t key);
 
 bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key);
 

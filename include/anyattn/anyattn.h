@@ -130,8 +130,8 @@ typedef struct anyattn_options {
   int32_t threads;                    /* CPU: the most threads that will share one run; default anyattn_num_threads() */
   int32_t max_seqlen_q, max_seqlen_k; /* the longest sequences: hints for tiling, which never affect correctness */
   uint8_t causal;
-  uint8_t has_scale, has_window_left, has_window_right, has_q_offset;
-  uint8_t deterministic;   /* backward gives the same bits on every run */
+  uint8_t has_scale, has_window_left, has_window_right, has_q_offset; /* a nonzero value without its flag is refused */
+  uint8_t deterministic;                                              /* backward gives the same bits on every run */
   uint8_t batch_invariant; /* forward gives a row the same bits in any batch, chunk or cache, on any thread count */
   uint8_t reserved[5];     /* zero */
   uint64_t expected_runs;  /* of a plan; 0: many. A hint: a plan for a few is quicker to make, and slower to queue */
@@ -230,8 +230,8 @@ typedef struct anyattn_append_operands {
   anyattn_tensor k_cache; /* pages x Hkv x page size x D; only the given slots are written */
   anyattn_tensor v_cache; /* likewise, with Dv; absent, with v, where the values are a view of the keys */
   anyattn_tensor k, v;    /* B x Hkv x L x D and Dv, or packed (T, Hkv, D); each in the caches' dtype or f32 */
-  /* B x L, or T; i32 or i64; page x page size + row. A slot outside the cache, such as -1, is skipped. Each element of
-   * a slot given twice comes from either row. */
+  /* B x L, or T; i32 or i64; page x page size + row. A negative slot is skipped. One past the cache is refused on the
+   * CPU, and skipped on a GPU. Each element of a slot given twice comes from either row. */
   anyattn_tensor slots;
   int32_t layout;   /* anyattn_layout */
   int32_t reserved; /* zero */
@@ -240,6 +240,16 @@ typedef struct anyattn_append_operands {
 /* Neither allocates device memory nor waits for a GPU. Of `launch`, only the stream applies. */
 ANYATTN_API anyattn_status anyattn_append_kv(anyattn_device* device, const anyattn_append_operands* operands,
                                              const anyattn_launch* launch);
+
+/* The CPU device refuses a bad length, packed offset or page number, but a GPU can only answer one with NaN. A caller
+ * who has those values on the host can have them refused by name before uploading them. Here q_lengths, kv_lengths,
+ * q_offsets, cu_seqlens_q, cu_seqlens_k and page_table point to host memory, or have NULL data to go unchecked. The
+ * addresses of the other operands are ignored. */
+ANYATTN_API anyattn_status anyattn_check_indices(int32_t pass, const anyattn_options* options,
+                                                 const anyattn_operands* operands);
+
+/* Likewise for the slots of anyattn_append_kv. */
+ANYATTN_API anyattn_status anyattn_check_slots(const anyattn_append_operands* operands);
 
 #ifdef __cplusplus
 }

@@ -89,6 +89,13 @@ class Attention {
   Options options_;
 };
 
+// Refuses bad lengths, packed offsets and page numbers in host memory. anyattn.h says which operands it reads.
+inline void check_indices(Pass pass, const Options& options, const Operands& operands) {
+  const anyattn_options c_options = options.c();
+  const anyattn_operands c_operands = operands.c();
+  check(anyattn_check_indices(static_cast<int32_t>(pass), &c_options, &c_operands));
+}
+
 // One result over some of the keys.
 struct Part {
   View out, lse;

@@ -10,19 +10,35 @@
 
 namespace anyattn {
 
+namespace detail {
+
+inline anyattn_append_operands append_operands(const View& k_cache, const View& v_cache, const View& k, const View& v,
+                                               const View& slots, Layout layout) {
+  return {.size = sizeof(anyattn_append_operands),
+          .k_cache = k_cache.c(),
+          .v_cache = v_cache.c(),
+          .k = k.c(),
+          .v = v.c(),
+          .slots = slots.c(),
+          .layout = static_cast<int32_t>(layout),
+          .reserved = 0};
+}
+
+}  // namespace detail
+
 // Copies each row of k and v to its slot of the caches: page x page size + row. anyattn.h gives the shapes.
 inline void append_kv(const Device& device, const View& k_cache, const View& v_cache, const View& k, const View& v,
                       const View& slots, Layout layout = Layout::bhsd, void* stream = nullptr) {
-  const anyattn_append_operands operands{.size = sizeof(anyattn_append_operands),
-                                         .k_cache = k_cache.c(),
-                                         .v_cache = v_cache.c(),
-                                         .k = k.c(),
-                                         .v = v.c(),
-                                         .slots = slots.c(),
-                                         .layout = static_cast<int32_t>(layout),
-                                         .reserved = 0};
+  const anyattn_append_operands operands = detail::append_operands(k_cache, v_cache, k, v, slots, layout);
   const anyattn_launch launch = Launch{.stream = stream}.c();
   check(anyattn_append_kv(device.c(), &operands, &launch));
+}
+
+// Refuses a slot past the cache. The slots are in host memory, and the other addresses are ignored.
+inline void check_slots(const View& k_cache, const View& v_cache, const View& k, const View& v, const View& slots,
+                        Layout layout = Layout::bhsd) {
+  const anyattn_append_operands operands = detail::append_operands(k_cache, v_cache, k, v, slots, layout);
+  check(anyattn_check_slots(&operands));
 }
 
 }  // namespace anyattn

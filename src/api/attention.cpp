@@ -3,8 +3,10 @@
 
 #include "api/boundary.hpp"
 #include "core/append.hpp"
+#include "core/indices.hpp"
 #include "core/merge.hpp"
 #include "core/plan.hpp"
+#include "core/tensor_check.hpp"
 
 namespace core = anyattn::core;
 using anyattn::api::current_form;
@@ -103,6 +105,34 @@ anyattn_status anyattn_append_kv(anyattn_device* device, const anyattn_append_op
                                  const anyattn_launch* launch) {
   return guarded([&] {
     const auto append = core::Append::validated(checked_operands(operands));
-    required(device, "device").device->append(append, current_form(launch, "launch").stream);
+    core::Device& target = *required(device, "device").device;
+    if (target.is_host) core::require_good_slots(append.slots, append.slot_count);
+    target.append(append, current_form(launch, "launch").stream);
+  });
+}
+
+anyattn_status anyattn_check_indices(int32_t pass, const anyattn_options* options, const anyattn_operands* operands) {
+  return guarded([&] {
+    using enum core::Operand;
+    const anyattn_operands tensors = checked_operands(operands);
+    const auto problem = core::Problem::validated(checked_pass(pass), checked_options(options), tensors);
+    core::Buffers buffers;
+    for (const core::Operand operand : {q_lengths, kv_lengths, q_offsets, cu_seqlens_q, cu_seqlens_k, page_table}) {
+      const core::NamedTensor given{traits_of(operand).name, tensors.*traits_of(operand).field};
+      if (!given.present() || given.tensor.data == nullptr) continue;
+      core::require_address(given);
+      buffers[operand] = given.buffer();
+    }
+    core::require_good_indices(problem, buffers);
+  });
+}
+
+anyattn_status anyattn_check_slots(const anyattn_append_operands* operands) {
+  return guarded([&] {
+    const anyattn_append_operands tensors = checked_operands(operands);
+    const auto append = core::Append::described(tensors);
+    if (tensors.slots.data == nullptr) return;
+    core::require_address({"slots", tensors.slots});
+    core::require_good_slots(append.slots, append.slot_count);
   });
 }

@@ -1,8 +1,10 @@
 #include "core/append.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "core/error.hpp"
+#include "core/overlap.hpp"
 #include "core/tensor_check.hpp"
 #include "rules/visibility.h"
 
@@ -22,7 +24,7 @@ TensorLayout own_layout(const NamedTensor& given, const AxisOrder& order) {
 
 }  // namespace
 
-Append Append::validated(const anyattn_append_operands& operands) {
+Append Append::described(const anyattn_append_operands& operands) {
   const NamedTensor k_cache{"k_cache", operands.k_cache};
   const NamedTensor v_cache{"v_cache", operands.v_cache};
   const NamedTensor k{"k", operands.k};
@@ -48,15 +50,28 @@ Append Append::validated(const anyattn_append_operands& operands) {
   };
   Append append;
   append.parts.push_back(part(k_cache, k, "k_cache"));
-  if (v_cache.present() || v.present()) {
-    append.parts.push_back(part(v_cache, v, "k and v_cache"));
-    require_separate(v_cache, k_cache);
-    require_separate(v_cache, v);
-  }
-  require_separate(k_cache, k);
+  if (v_cache.present() || v.present()) append.parts.push_back(part(v_cache, v, "k and v_cache"));
   append.slots = bound_tensor(slots, slot_order(packed), rows, "k", {DType::i32, DType::i64});
   append.slot_count = static_cast<int>(slot_count);
   append.page_size = slot_count == 0 ? 1 : static_cast<int>(pages.extent.row);
+  return append;
+}
+
+Append Append::validated(const anyattn_append_operands& operands) {
+  Append append = described(operands);
+  constexpr size_t kCaches = 2;
+  const std::array<NamedTensor, 5> all{{{"v_cache", operands.v_cache},
+                                        {"k_cache", operands.k_cache},
+                                        {"k", operands.k},
+                                        {"v", operands.v},
+                                        {"slots", operands.slots}}};
+  for (size_t index = 0; index < all.size(); ++index) {
+    if (!all[index].present()) continue;
+    require_address(all[index]);
+    for (size_t cache = 0; cache < std::min(index, kCaches); ++cache) {
+      if (all[cache].present()) require_separate(all[cache], all[index]);
+    }
+  }
   return append;
 }
 

@@ -16,6 +16,8 @@ struct AppendPart {
 // A validated append: fresh row (b, i) goes to slot slots[b, i] of its cache, by the rules of rules/paging.h.
 struct Append {
   static Append validated(const anyattn_append_operands& operands);
+  // The same, but it takes no notice of the addresses.
+  static Append described(const anyattn_append_operands& operands);
 
   std::vector<AppendPart> parts;  // the keys, then the values if there are any
   BoundTensor slots;              // i32 or i64, along `batch` and `row`; may be empty

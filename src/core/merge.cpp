@@ -3,6 +3,7 @@
 #include <string>
 
 #include "core/error.hpp"
+#include "core/overlap.hpp"
 #include "core/tensor_check.hpp"
 
 namespace anyattn::core {
@@ -10,7 +11,9 @@ namespace {
 
 BoundTensor bound(const NamedTensor& given, const AxisOrder& order, const Axes& extent,
                   std::initializer_list<DType> dtypes) {
-  return bound_tensor(given, order, extent, "outs[0]", dtypes);
+  const BoundTensor tensor = bound_tensor(given, order, extent, "outs[0]", dtypes);
+  require_address(given);
+  return tensor;
 }
 
 }  // namespace
@@ -35,6 +38,7 @@ Merge Merge::validated(const anyattn_merge_operands& operands) {
   if (lse.present()) {
     merge.whole.lse = bound(lse, lse_order(packed), model.extent, {DType::f32});
     require_distinct_elements(lse);
+    require_separate(out, lse);
   }
   for (size_t index = 0; index < operands.count; ++index) {
     const std::string out_name = text("outs[", index, "]");
@@ -43,8 +47,10 @@ Merge Merge::validated(const anyattn_merge_operands& operands) {
     const NamedTensor part_lse{lse_name, operands.lses[index]};
     merge.parts.push_back({bound(part_out, order, model.extent, {model.dtype}),
                            bound(part_lse, lse_order(packed), model.extent, {DType::f32})});
-    require_separate(out, part_out);
-    if (lse.present()) require_separate(lse, part_lse);
+    for (const NamedTensor& input : {part_out, part_lse}) {
+      require_separate(out, input);
+      if (lse.present()) require_separate(lse, input);
+    }
   }
   return merge;
 }

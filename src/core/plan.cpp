@@ -1,10 +1,13 @@
 #include "core/plan.hpp"
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/indices.hpp"
 #include "core/kernel_choice.hpp"
+#include "core/overlap.hpp"
 #include "core/tensor_check.hpp"
 
 namespace anyattn::core {
@@ -35,30 +38,39 @@ bool is_loaded_in_vectors(Operand operand) {
          operand == dk || operand == dv;
 }
 
-// The operands that have elements. They may interleave, as the slices of one gradient do, so only overlaps that are
-// certain are refused.
+// The memory that one run uses.
 class Occupants {
  public:
-  void add(const OperandTraits& traits, const Footprint& footprint) {
-    if (footprint.origin != 0) all_[count_++] = {&traits, footprint};
+  void add(const NamedTensor& given, Access access) {
+    all_[count_++] = {given.name, &given.tensor, footprint_of(given), access};
   }
 
-  void require_outputs_apart(Pass pass, const anyattn_operands& operands) const {
+  void require_outputs_apart() const {
     const std::span occupants(all_.data(), count_);
-    for (const auto& [output, own] : occupants) {
-      if (output->access(pass) != Access::written) continue;
-      for (const auto& [other, its] : occupants) {
-        if (other == output || (own.origin != its.origin && !own.covers_an_end_of(its))) continue;
-        require_separate({output->name, operands.*output->field}, {other->name, operands.*other->field});
-        refuse(output->name, " overlaps ", other->name, ", but an output needs its own memory");
+    for (const Occupant& output : occupants) {
+      if (output.access != Access::written) continue;
+      for (const Occupant& other : occupants) {
+        if (&other == &output || !output.footprint.meets(other.footprint)) continue;
+        require_separate({output.name, *output.tensor}, {other.name, *other.tensor});
       }
     }
   }
 
  private:
-  std::array<std::pair<const OperandTraits*, Footprint>, kOperands.size()> all_;
+  struct Occupant {
+    std::string_view name;
+    const anyattn_tensor* tensor;
+    Footprint footprint;
+    Access access;
+  };
+
+  std::array<Occupant, kOperands.size() + 1> all_;
   size_t count_ = 0;
 };
+
+anyattn_tensor as_bytes(const Buffer& buffer, uint64_t count) {
+  return {buffer.handle, buffer.byte_offset, ANYATTN_BOOL, 1, {static_cast<int64_t>(count)}, {1}};
+}
 
 }  // namespace
 
@@ -72,7 +84,7 @@ Plan::Plan(std::shared_ptr<Device> device, Pass pass, const anyattn_options& opt
   if (options.expected_runs == 0 || options.expected_runs >= kManyRuns) executable_->expect_many_runs();
 }
 
-Buffers Plan::checked_buffers(const anyattn_operands& operands) const {
+Buffers Plan::checked_buffers(const anyattn_operands& operands, const anyattn_launch& launch) const {
   Buffers buffers;
   Occupants occupants;
   for (const OperandTraits& traits : kOperands) {
@@ -90,9 +102,12 @@ Buffers Plan::checked_buffers(const anyattn_operands& operands) const {
       refuse(given.name, "'s address is not a multiple of ", kVectorBytes, " bytes, but in the plan it is");
     }
     buffers[traits.operand] = given.buffer();
-    if (problem_[traits.operand]) occupants.add(traits, footprint_of(given));
+    if (problem_[traits.operand]) occupants.add(given, traits.access(problem_.pass));
   }
-  occupants.require_outputs_apart(problem_.pass, operands);
+  const anyattn_tensor workspace = as_bytes({launch.workspace, launch.workspace_offset},
+                                            std::min(executable_->workspace_bytes, launch.workspace_bytes));
+  if (launch.workspace != nullptr) occupants.add({"workspace", workspace}, Access::written);
+  occupants.require_outputs_apart();
   return buffers;
 }
 
@@ -116,8 +131,10 @@ Launch Plan::checked_launch(const anyattn_launch& launch) const {
 }
 
 void Plan::run(const anyattn_operands& operands, const anyattn_launch& launch) const {
-  const Buffers buffers = checked_buffers(operands);
-  executable_->run(buffers, checked_launch(launch));
+  const Buffers buffers = checked_buffers(operands, launch);
+  const Launch where = checked_launch(launch);
+  if (device_->is_host) require_good_indices(problem_, buffers);
+  executable_->run(buffers, where);
 }
 
 void Plan::run_with_scratch(const anyattn_operands& operands, const anyattn_launch& launch) const {
@@ -137,8 +154,9 @@ void Plan::run_with_scratch(const anyattn_operands& operands, const anyattn_laun
 
 double Plan::time(const anyattn_operands& operands, const anyattn_launch& launch, int repeats) const {
   if (repeats < 1) refuse("repeats is ", repeats, ", but must be at least 1");
-  const Buffers buffers = checked_buffers(operands);
+  const Buffers buffers = checked_buffers(operands, launch);
   Launch timed = checked_launch(launch);
+  if (device_->is_host) require_good_indices(problem_, buffers);
   const double seconds = device_->time(launch.stream, [&](void* stream) {
     timed.stream = stream;
     for (int repeat = 0; repeat < repeats; ++repeat) executable_->run(buffers, timed);

@@ -28,7 +28,7 @@ class Plan {
   [[nodiscard]] double time(const anyattn_operands& operands, const anyattn_launch& launch, int repeats) const;
 
  private:
-  [[nodiscard]] Buffers checked_buffers(const anyattn_operands& operands) const;
+  [[nodiscard]] Buffers checked_buffers(const anyattn_operands& operands, const anyattn_launch& launch) const;
   [[nodiscard]] Launch checked_launch(const anyattn_launch& launch) const;
 
   std::shared_ptr<Device> device_;

@@ -38,7 +38,8 @@ struct Problem {
   int window_right = 0;  // likewise; causal is 0
   std::optional<int> q_offset;
   float scale = 0;
-  float softcap = 0;               // 0: none
+  float softcap = 0;               // 0: none, or one so large that it changes no score
+  float softcap_factor = 0;        // q . k times this is tanh's argument
   uint32_t dropout_threshold = 0;  // for rules::dropout_keeps
   float dropout_scale = 1;         // 1 / (1 - dropout)
   uint64_t seed = 0;
@@ -58,6 +59,15 @@ struct Problem {
   const TensorLayout& operator[](Operand operand) const { return tensors[operand]; }
   [[nodiscard]] bool has(Feature feature) const { return features.has(feature); }
   [[nodiscard]] int group_size() const { return kv_heads == 0 ? 1 : heads / kv_heads; }
+
+  // Whether k and v are a cache: much larger than q, and perhaps mostly unused or read only once. No back end may
+  // copy one.
+  [[nodiscard]] bool reads_a_cache() const;
+
+  // Whether backward must look for rows whose lse is too coarse to normalise them; see rules/score.h.
+  [[nodiscard]] bool may_have_coarse_lse() const {
+    return pass == Pass::backward && features.has_any({Feature::bias, Feature::alibi});
+  }
 
  private:
   Problem() = default;

@@ -128,33 +128,11 @@ void require_address(const NamedTensor& given) {
   }
 }
 
-void require_separate(const NamedTensor& output, const NamedTensor& other) {
-  if (output.buffer().pointer() == other.buffer().pointer() && !is_empty(output) && !is_empty(other)) {
-    refuse(output.name, " and ", other.name, " are the same memory, but an output needs its own");
-  }
-}
-
-Footprint footprint_of(const NamedTensor& given) {
-  if (is_empty(given)) return {};
-  const int64_t bytes = size_of(dtype_from_c(given.tensor.dtype));
-  const uintptr_t origin = reinterpret_cast<uintptr_t>(given.tensor.data) + given.tensor.byte_offset;
-  Footprint footprint{origin, origin, origin};
-  uintptr_t count = 1;
-  for (int axis = 0; axis < given.tensor.rank; ++axis) {
-    const int64_t reach = (given.tensor.shape[axis] - 1) * given.tensor.strides[axis] * bytes;
-    (reach < 0 ? footprint.lowest : footprint.highest) += reach;
-    count *= given.tensor.shape[axis];
-  }
-  footprint.is_solid = footprint.highest - footprint.lowest == (count - 1) * bytes;
-  return footprint;
-}
-
 BoundTensor bound_tensor(const NamedTensor& given, const AxisOrder& order, const Axes& extent, std::string_view source,
                          std::initializer_list<DType> dtypes) {
   if (given.present()) require_well_formed(given);
   const TensorLayout layout = logical_layout(given, order, extent, source);
   require_dtype(given, dtypes);
-  require_address(given);
   return {layout, given.buffer()};
 }
 

@@ -54,26 +54,7 @@ void require_distinct_elements(const NamedTensor& given);
 // Refuses a null or misaligned address, unless the tensor is empty.
 void require_address(const NamedTensor& given);
 
-// Refuses an output that begins where another tensor does.
-void require_separate(const NamedTensor& output, const NamedTensor& other);
-
-// The addresses of a tensor's first, lowest and highest elements.
-struct Footprint {
-  uintptr_t origin = 0;
-  uintptr_t lowest = 0;
-  uintptr_t highest = 0;
-  bool is_solid = false;  // as an output it has no gaps, in which another tensor could lie
-
-  [[nodiscard]] bool covers_an_end_of(const Footprint& other) const {
-    const auto covers = [this](uintptr_t address) { return address >= lowest && address <= highest; };
-    return is_solid && (covers(other.lowest) || covers(other.highest));
-  }
-};
-
-// Null addresses for an empty tensor.
-Footprint footprint_of(const NamedTensor& given);
-
-// For calls without a plan: checks a tensor's form, extents (which come from `source`), dtype and address.
+// For calls without a plan: checks a tensor's form, extents (which come from `source`) and dtype.
 BoundTensor bound_tensor(const NamedTensor& given, const AxisOrder& order, const Axes& extent, std::string_view source,
                          std::initializer_list<DType> dtypes);
 

@@ -11,6 +11,9 @@
 namespace anyattn::core {
 namespace {
 
+constexpr double kLargest = std::numeric_limits<float>::max();
+constexpr double kSmallest = std::numeric_limits<float>::min();
+
 int checked_distance(const char* side, bool given, int32_t distance) {
   if (!given) return rules::kUnbounded;
   if (distance < 0) refuse("window ", side, " is ", distance, ", but must be 0 or more; omit it for no limit");
@@ -20,6 +23,30 @@ int checked_distance(const char* side, bool given, int32_t distance) {
 int checked_hint(const char* name, int32_t value) {
   if (value < 0) refuse(name, " is ", value, ", but must be positive, or 0 for the default");
   return value;
+}
+
+// Zero is a real value for these options, so each has a flag. A value without its flag would be ignored.
+void require_flags(const anyattn_options& options) {
+  const auto require = [](const char* name, auto value, uint8_t flag) {
+    if (value != 0 && flag == 0) refuse(name, " is ", value, ", but has_", name, " is not set");
+  };
+  require("scale", options.scale, options.has_scale);
+  require("window_left", options.window_left, options.has_window_left);
+  require("window_right", options.window_right, options.has_window_right);
+  require("q_offset", options.q_offset, options.has_q_offset);
+}
+
+// tanh's argument must neither underflow nor overflow. A softcap that would make it underflow is left out, since it
+// changes no score below 2^88; and a factor that would overflow saturates tanh all the same.
+void read_softcap(Problem& problem, double softcap) {
+  if (softcap == 0) return;
+  if (std::isnan(softcap) || softcap < kSmallest || softcap > kLargest) {
+    refuse("softcap is ", softcap, ", but must be a positive, finite f32");
+  }
+  const double factor = problem.scale / softcap;
+  if (softcap > 0x1p100 || std::abs(factor) < kSmallest) return;
+  problem.softcap = static_cast<float>(softcap);
+  problem.softcap_factor = static_cast<float>(std::clamp(factor, -kLargest, kLargest));
 }
 
 void read_visibility(Problem& problem, const anyattn_options& options) {
@@ -32,18 +59,12 @@ void read_visibility(Problem& problem, const anyattn_options& options) {
 }
 
 void read_score_options(Problem& problem, const anyattn_options& options) {
-  constexpr double kLargest = std::numeric_limits<float>::max();
-  constexpr double kSmallest = std::numeric_limits<float>::min();
   const double scale = options.has_scale != 0 ? options.scale : 1 / std::sqrt(problem.head_dim);
   if (std::isnan(scale) || std::abs(scale) > kLargest) refuse("scale is ", scale, ", but must be a finite f32");
-  const double softcap = options.softcap;
-  if (softcap != 0 && (std::isnan(softcap) || softcap < kSmallest || softcap > kLargest)) {
-    refuse("softcap is ", softcap, ", but must be a positive, finite f32");
-  }
   const double dropout = options.dropout;
   if (std::isnan(dropout) || dropout < 0 || dropout >= 1) refuse("dropout is ", dropout, ", outside [0, 1)");
   problem.scale = static_cast<float>(scale);
-  problem.softcap = static_cast<float>(softcap);
+  read_softcap(problem, options.softcap);
   problem.dropout_threshold = static_cast<uint32_t>(dropout * 0x1p32);
   problem.dropout_scale = static_cast<float>(1 / (1 - dropout));
   problem.seed = options.seed;
@@ -85,11 +106,23 @@ Problem Problem::validated(Pass pass, const anyattn_options& options, const anya
   Problem problem;
   problem.pass = pass;
   read_operands(problem, options.layout, operands);
+  require_flags(options);
   read_visibility(problem, options);
   read_score_options(problem, options);
   read_tuning(problem, options);
   collect_features(problem, options);
   return problem;
+}
+
+bool Problem::reads_a_cache() const {
+  constexpr int64_t kMostKeysToEachQuery = 4;
+  constexpr int kMostDecodeQueries = 16;
+  const auto rows_of = [this](Operand operand) { return tensors[operand].element_count() / head_dim; };
+  const bool may_leave_keys_unused = has(Feature::paged) || tensors[Operand::kv_lengths] ||
+                                     tensors[Operand::cu_seqlens_k] || tensors[Operand::q_offsets] || q_offset ||
+                                     window_left != rules::kUnbounded;
+  return pass == Pass::forward && (may_leave_keys_unused || expected_q_len <= kMostDecodeQueries) &&
+         rows_of(Operand::k) > kMostKeysToEachQuery * rows_of(Operand::q);
 }
 
 }  // namespace anyattn::core

@@ -22,6 +22,11 @@ constexpr int kDqSweepQueries = 384;
 struct Common {
   Common(const Setup& setup, Arena& arena) {
     const core::Problem& problem = setup.problem;
+    if (problem.may_have_coarse_lse()) {
+      const core::TensorLayout factors = core::dense_layout(DType::f32, problem[Operand::lse].extent);
+      row_count = factors.element_count();
+      row_factors = {factors, arena.array<std::byte>(row_count * sizeof(float))};
+    }
     if (problem.kv_len <= setup.block_kv) return;
     const core::TensorLayout& dq = problem[Operand::dq];
     if (dq.dtype != DType::f32 || dq.stride.column != 1) {
@@ -37,8 +42,13 @@ struct Common {
     progress = arena.array<Progress>(progress_count);
   }
 
-  void reset() const { std::uninitialized_default_construct_n(progress, progress_count); }
+  void reset() const {
+    std::uninitialized_default_construct_n(progress, progress_count);
+    std::fill_n(row_factors.at<float>(0), row_count, 0);
+  }
 
+  Tensor row_factors;  // for StripGradients
+  int64_t row_count = 0;
   Tensor dq_sums;  // absent where dq can hold its own sums
   Progress* progress = nullptr;
   int64_t progress_count = 0;
@@ -65,6 +75,8 @@ class BackwardWorker {
   void run(const Call& call, Share& share, const Common& common) {
     dq_sums_ = common.dq_sums ? common.dq_sums : call[Operand::dq];
     next_progress_ = common.progress;
+    strips_.begin_run(common.row_factors);
+    if (!share.may_wait() && !share.is_survey()) strips_.find_row_factors(call);
     bias_gradient_.run(call, share);
     sum_sink_gradients(call, share);
 
@@ -164,7 +176,7 @@ class BackwardWorker {
     fill_with_zeros(group.key_rows(call[Operand::dv], keys));
   }
 
-  void sum_sink_gradients(const Call& call, Share& share) const {
+  void sum_sink_gradients(const Call& call, Share& share) {
     if (!call[Operand::dsinks]) return;
     for (int head = 0; head < setup_.problem.heads; ++head) {
       if (share.takes(setup_.problem.q_len + 1)) *call[Operand::dsinks].at<float>(0, head) = sink_gradient(call, head);
@@ -172,15 +184,14 @@ class BackwardWorker {
   }
 
   // A sink is a key whose value is zero.
-  [[nodiscard]] float sink_gradient(const Call& call, int head) const {
-    const float sink = *call[Operand::sinks].at<float>(0, head);
-    if (sink == kHidden) return 0;
+  [[nodiscard]] float sink_gradient(const Call& call, int head) {
+    if (*call[Operand::sinks].at<float>(0, head) == kHidden) return 0;
     double sum = 0;
     call.for_each_sequence([&](const Sequence& sequence) {
       const HeadGroup group = call.head(sequence, head);
       for (int row = 0; row < sequence.band.rows; ++row) {
         const Query query{head, row};
-        const float probability = std::exp(sink - *group.floats(call[Operand::lse], query));
+        const float probability = strips_.sink_probability(call, group, query);
         sum += rules::score_gradient(probability, 0, strips_.delta_of(call, group, query));
       }
       if (sequence.is_gap || !call[Operand::d_lse]) return;

@@ -54,7 +54,6 @@ Sequence Call::leading_gap() const {
 }
 
 Sequence Call::sequence_after(const Sequence& previous, int index) const {
-  // Beginning where the previous one ended keeps sequences apart even if the offsets decrease.
   const auto extent = [&](Operand offsets, Range before, int total) {
     return rules::packed_rows(tensors_[offsets] ? before.hi : 0, integer(offsets, index + 1, total), total);
   };

@@ -139,7 +139,7 @@ class Call {
   // Only for a batch that is not packed.
   [[nodiscard]] Sequence entry(int index) const { return sequence_after({}, index); }
 
-  // Together the sequences cover each row and key once, whatever the offsets hold.
+  // Together the sequences cover each row and key once.
   template <class Visit>
   void for_each_sequence(const Visit& visit) const {
     Sequence sequence = leading_gap();

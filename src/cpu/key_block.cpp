@@ -65,7 +65,7 @@ void KeyBlock::multiply_strip(const Call& call, const Patch& patch, const KeyTas
     add_transposed(strip.q, d_scores, dk_.from(0, skipped), lookahead);
   }
   if (task.wants_dq) {
-    if (!k_) k_ = multiplier.right(patch.group.key_rows(call[Operand::k], task.keys), task.queries.size(), k_room_);
+    if (!k_) k_ = multiplier.right(strips_.keys(call, patch.group), task.queries.size(), k_room_);
     multiplier.multiply({multiplier.left(d_scores, scores_room_),
                          k_->from(0, skipped),
                          {d_scores.rows, problem_.head_dim, d_scores.columns},

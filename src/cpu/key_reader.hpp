@@ -8,15 +8,17 @@
 
 namespace anyattn::cpu {
 
-// Finds a block's rows of k or v for forward, whether or not the cache is paged.
+// Finds a block's rows of k or v, whether or not the cache is paged. It never reads those left of the sequence's
+// window.
 class KeyReader {
  public:
   KeyReader(const Setup& setup, Operand operand, Arena& arena);
 
-  // Where they lie, or copied together if they span pages. Like a list, it lasts until the next one.
+  // Gives them where they lie, or copied together if they span pages or need zeros for those left of the window. Like a
+  // list, the copy lasts until the next one.
   [[nodiscard]] Matrix matrix(const Call& call, const HeadGroup& group, Range keys) const;
 
-  // There must be a key, and each row must be contiguous.
+  // The first key in use stands in for those before it. There must be one, and each row must be contiguous.
   [[nodiscard]] RowList list(const Call& call, const HeadGroup& group, Range keys) const;
 
   void expect(const Call& call, const HeadGroup& group, Range keys, Lookahead& lookahead) const;

@@ -129,7 +129,7 @@ struct Routines {
 
   // These work on one row of a tile, whose first value belongs to keys.lo.
   void (*scale)(float* scores, int count, float factor);
-  void (*softcap)(float* scores, int count, float scale, float softcap, float* tanh_values);
+  void (*softcap)(float* scores, int count, float factor, float softcap, float* tanh_values);
   void (*differentiate_softcap)(float* gradients, int count, const float* tanh_values);
   void (*add_bias)(float* scores, int count, const float* bias);
   void (*add_alibi)(float* scores, Range keys, float slope, int offset, int row);

@@ -68,7 +68,7 @@ void Scores::modify_row(const Call& call, const Patch& patch, int index) const {
   const int count = length_of(patch.keys);
   float* const scores = values_.row(index);
   if (problem_.has(Feature::softcap)) {
-    routines_.softcap(scores, count, problem_.scale, problem_.softcap, tanh_values_.row(index));
+    routines_.softcap(scores, count, problem_.softcap_factor, problem_.softcap, tanh_values_.row(index));
   } else if (!is_plain_) {
     routines_.scale(scores, count, problem_.scale);
   }

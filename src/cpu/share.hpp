@@ -32,6 +32,7 @@ class Share {
 
   // With tickets, every earlier task is finished or in a running thread's hands, so a task may wait for one.
   [[nodiscard]] bool may_wait() const { return tickets_ != nullptr; }
+  [[nodiscard]] bool is_survey() const { return tickets_ == nullptr && index_ < 0; }
   [[nodiscard]] int threads() const { return threads_; }
   [[nodiscard]] double offered_cost() const { return offered_cost_; }
 

@@ -13,7 +13,7 @@ struct PageRow {
 // Splits an index of 0 or more. For a sequence's key, `page` is a column of the page table; for a slot, it is the page.
 ANYATTN_RULE PageRow page_row(int index, int page_size) { return {index / page_size, index % page_size}; }
 
-// The page that an entry of the page table stands for. Whatever the entry holds, it is one of the cache's.
+// The page that an entry of the page table stands for. Even a bad entry leads to one of the cache's.
 ANYATTN_RULE int listed_page(int entry, int page_count) { return clamped(entry, 0, page_count - 1); }
 
 // An i64 slot, from its two halves. One that does not fit comes out negative.

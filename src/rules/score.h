@@ -7,7 +7,6 @@
 namespace anyattn::rules {
 
 // Softcap is softcap * tanh(score / softcap). Each back end brings its own tanh, and passes its value here.
-ANYATTN_RULE float softcap_argument_factor(float scale, float softcap) { return scale / softcap; }
 ANYATTN_RULE float softcapped(float tanh_value, float softcap) { return softcap * tanh_value; }
 ANYATTN_RULE float softcap_derivative(float tanh_value) { return 1.0F - tanh_value * tanh_value; }
 
@@ -23,6 +22,21 @@ ANYATTN_RULE float alibi_bias(float slope, int offset, int row, int key) {
 // and `delta` is d_out . out - d_lse.
 ANYATTN_RULE float score_gradient(float probability, float d_weight, float delta) {
   return probability * (d_weight - delta);
+}
+
+// Backward rebuilds a row's probabilities as exp(score - lse). Beside a huge bias the f32 lse is too coarse to hold the
+// logarithm of the row's sum, so backward sums them again for such a row, with its sink, and renormalises them.
+static const float kCoarseLse = 1024;
+
+ANYATTN_RULE bool is_coarse_lse(float lse) {
+  const float size = lse < 0.0F ? -lse : lse;
+  return size >= kCoarseLse && size <= 3.4028234e38F;
+}
+
+// Whether such a row is divided by its sum. A sum that falls short of 1 by more than rounding the lse can explain is
+// that of one shard of the keys, whose probabilities are right as they are.
+ANYATTN_RULE bool is_sum_of_whole_row(float log_sum, float lse) {
+  return log_sum >= -6.4e-8F * (lse < 0.0F ? -lse : lse) && log_sum > -80.0F;
 }
 
 }  // namespace anyattn::rules

@@ -24,13 +24,15 @@ struct Band {
   int hi_shift;
 };
 
-// `left` and `right` are inclusive distances, or kUnbounded. Any offset is safe.
+// `left` and `right` are inclusive distances, or kUnbounded. Any offset is safe. The band's keys end with the last that
+// a row sees, so kernels treat later ones as they do those past the length.
 ANYATTN_RULE Band make_band(int rows, int keys, int offset, int left, int right) {
   Band band = {rows, keys, offset, -kPositionLimit, kPositionLimit};
   if (left != kUnbounded && offset > left - kPositionLimit) band.lo_shift = lesser(offset - left, kPositionLimit);
   if (right != kUnbounded && offset < kPositionLimit - right) {
     band.hi_shift = greater(offset + right + 1, -kPositionLimit);
   }
+  band.keys = rows == 0 ? 0 : clamped(rows - 1 + band.hi_shift, 0, keys);
   return band;
 }
 
@@ -38,6 +40,10 @@ ANYATTN_RULE Band make_band(int rows, int keys, int offset, int left, int right)
 ANYATTN_RULE Range keys_of_row(Band band, int row) {
   return {clamped(row + band.lo_shift, 0, band.keys), clamped(row + band.hi_shift, 0, band.keys)};
 }
+
+// The window hides the keys before this one from every row. Servers free their pages, so they may hold anything, and a
+// kernel that loads them beside visible ones must put zeros in their place.
+ANYATTN_RULE int first_key_in_use(Band band) { return keys_of_row(band, 0).lo; }
 
 // The transpose of keys_of_row. The key is taken to be below band.keys.
 ANYATTN_RULE Range rows_of_key(Band band, int key) {

@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "core/rounding.hpp"
-#include "rules/score.h"
 #include "shader/copies.hpp"
 #include "shader/programs.hpp"
 
@@ -27,8 +26,7 @@ Attention attention_params(const core::Problem& problem, const Table& table) {
           .q_offset = problem.q_offset.value_or(0),
           .has_q_offset = problem.q_offset ? 1U : 0U,
           .scale = problem.scale,
-          .score_factor = problem.has(Feature::softcap) ? rules::softcap_argument_factor(problem.scale, problem.softcap)
-                                                        : problem.scale,
+          .score_factor = problem.has(Feature::softcap) ? problem.softcap_factor : problem.scale,
           .softcap = problem.softcap,
           .dropout_threshold = problem.dropout_threshold,
           .dropout_scale = problem.dropout_scale,

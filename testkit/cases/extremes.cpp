@@ -1,4 +1,4 @@
-// Legal values at the ends of their ranges, and device-side values beyond theirs.
+// Legal values at the ends of their ranges.
 #include <utility>
 
 #include "testkit/cases/list.hpp"
@@ -57,36 +57,32 @@ void add_options(CaseList& list) {
   }
 }
 
-void add_clamped(CaseList& list, const char* name, const Lengths& lengths, bool values_defined = true) {
-  const Case spec{.name = text("clamped/", name),
-                  .sizes = {4, 2, 70, 150},
-                  .options = {.causal = true},
-                  .lengths = lengths,
-                  .values_defined = values_defined};
-  list.add_in_each_width(spec);
-  Case general = with_score_options(spec);
-  general.alibi = 0;  // at a distance of 2^31 it would leave nothing to check
-  list.add_in_each_width(general);
+void add_softcaps(CaseList& list) {
+  // A query of zeros has products of 0, which an infinite factor would turn into NaN.
+  const Edit zero_query = [](Inputs& inputs) { std::fill_n(&inputs.q[{0, 0, 3, 0}], kSizes.head_dim, 0.0F); };
+  for (const auto& [scale, softcap] : {std::pair{0.125, 3e38}, {0.125, 1e30}, {0.125, 1e6}, {8.0, 1.2e-38}}) {
+    list.add_in_each_width({.name = text("extreme/softcap-", softcap),
+                            .sizes = kSizes,
+                            .options = {.scale = scale, .softcap = softcap},
+                            .edit = zero_query,
+                            .forward_only = softcap < 1});
+  }
 }
 
-void add_device_values(CaseList& list) {
-  add_clamped(list, "lengths", {.q_lengths = {-1, 71, kMost, kLeast}, .kv_lengths = {kMost, 151, -5, 100}});
-  add_clamped(list, "q-offsets", {.q_offsets = {kLeast, kMost, -69, 1 << 30}});
-  add_clamped(list, "offsets",
-              {.cu_seqlens_q = {kLeast, -3, 30, 900, kMost}, .cu_seqlens_k = {-7, 0, 100, 151, kMost}});
-  add_clamped(list, "late-start", {.cu_seqlens_q = {5, 20, 20, 50, 66}, .cu_seqlens_k = {70, 80, 90, 140, 140}});
-  add_clamped(list, "packed-lengths",
-              {.q_lengths = {99, 5, -1, 20},
-               .kv_lengths = {7, kMost, 9, -2},
-               .cu_seqlens_q = {0, 10, 40, 50, 70},
-               .cu_seqlens_k = {0, 30, 100, 120, 150}});
-  add_clamped(list, "overlapping", {.cu_seqlens_q = {0, 70, 0, 70, 3}, .cu_seqlens_k = {0, 150, 0, kMost, kLeast}},
-              false);
-  add_clamped(list, "falling", {.cu_seqlens_q = {kMost, 60, 30, -1, kLeast}, .cu_seqlens_k = {150, 0, 150, 0, 150}},
-              false);
+void add_sequences(CaseList& list) {
+  for (const auto& [name, lengths] :
+       {std::pair{"q-offsets", Lengths{.q_offsets = {kLeast, kMost, -69, 1 << 30}}},
+        {"late-start", {.cu_seqlens_q = {5, 20, 20, 50, 66}, .cu_seqlens_k = {70, 80, 90, 140, 140}}}}) {
+    const Case spec{
+        .name = text("extreme/", name), .sizes = {4, 2, 70, 150}, .options = {.causal = true}, .lengths = lengths};
+    list.add_in_each_width(spec);
+    Case general = with_score_options(spec);
+    general.alibi = 0;  // at a distance of 2^31 it would leave nothing to check
+    list.add_in_each_width(general);
+  }
   // Hints only help to choose tiles, so wrong ones change nothing.
   for (const int32_t hint : {1, kMost}) {
-    list.add_in_each_width(packed({.name = text("clamped/max-seqlen-", hint),
+    list.add_in_each_width(packed({.name = text("extreme/max-seqlen-", hint),
                                    .sizes = {1, 2},
                                    .options = {.max_seqlen_q = hint, .max_seqlen_k = hint}},
                                   {200, 3, 70}, {150, 260, 1}));
@@ -97,7 +93,8 @@ void add_device_values(CaseList& list) {
 
 void add_extreme_cases(CaseList& list) {
   add_options(list);
-  add_device_values(list);
+  add_softcaps(list);
+  add_sequences(list);
 }
 
 }  // namespace anyattn::testkit

@@ -24,7 +24,6 @@ void add_softmax_faults(CaseList& list) {
   list.add_in_each_dtype({.name = "fault/empty-softmax",
                           .sizes = {1, 1, 8, 8, 8},
                           .mask = Mask{.shows = [](const Index& pair) { return pair[2] < 4 && pair[3] < 4; }}});
-  // So large an lse makes the allowance vast, and of the gradients asks only that they be finite.
   for (const int length : {3, 300}) {
     const std::string name = text("fault/lowest-bias-", length);
     const Sizes sizes{1, 1, length, length, 4};

@@ -37,6 +37,8 @@ void add_fault_cases(CaseList& list);
 void add_tile_cases(CaseList& list);
 void add_storage_cases(CaseList& list);
 void add_extreme_cases(CaseList& list);
+void add_bad_index_cases(CaseList& list);
+void add_huge_bias_cases(CaseList& list);
 void add_option_cases(CaseList& list);
 void add_mask_cases(CaseList& list);
 void add_merge_cases(CaseList& list);

@@ -56,9 +56,7 @@ void add_tables(CaseList& list) {
       list.add_in_each_width(paged(spec, paging));
     };
     add("shared", {.shared = 6});
-    add("out-of-range", {.out_of_range = true});
     add("no-lengths", {.size = 20}, [](Case& spec) { spec.lengths = {}; });
-    add("clamped-lengths", {}, [](Case& spec) { spec.lengths.kv_lengths = {1 << 30, -1, 0}; });
     add("window", {}, [](Case& spec) { spec.options.window.left = 37; });
     add("all", {.size = 4}, [](Case& spec) { spec = with_score_options(spec); });
     add("misaligned", {}, [](Case& spec) { spec.storage = {.padding = 1, .shift = 1}; });
@@ -76,12 +74,61 @@ void add_tables(CaseList& list) {
   list.add_in_each_width(blocks);
 }
 
+// The keys that the window hides from a whole sequence hold NaN, and their table entries anything, as in every case.
+void add_freed_keys(CaseList& list) {
+  for (const auto& [q_len, left, dim] : {std::tuple{1, 511, 128}, {40, 511, 64}, {40, 21, 128}, {200, 99, 256}}) {
+    Case spec{.name = text("freed/q", q_len, "-left-", left),
+              .sizes = {2, 2, q_len, 640, dim, 1},
+              .options = {.causal = true, .window = {.left = left}},
+              .lengths = {.kv_lengths = {637, 600}},
+              .planted = true};
+    list.add_in_each_width(spec);
+    list.add_in_each_width(with_score_options(spec));
+    Case deterministic = spec;
+    deterministic.name += "-deterministic";
+    deterministic.options.deterministic = true;
+    list.add_in_each_width(deterministic);
+    spec.name += "-paged";
+    list.add_in_each_dtype(paged(spec, {}));
+  }
+  const Case early{.name = "freed/right-of-the-window",
+                   .sizes = {2, 2, 40, 320},
+                   .options = {.window = {30, 9}},
+                   .lengths = {.q_offsets = {100, 3}}};
+  list.add_in_each_width(early);
+  Case early_pages = paged(early, {});
+  early_pages.name += "-paged";
+  list.add_in_each_width(early_pages);
+}
+
+// These caches are far larger than q, so a back end may not copy them into a shape that suits it.
+void add_odd_caches(CaseList& list) {
+  for (const int q_len : {1, 20}) {
+    const auto add = [&](const char* name, int dim, const Storage& storage) {
+      Case spec = in_a_cache("", {3, 2, q_len, 300, dim, 1});
+      spec.name = text("odd-cache/", name, "-q", q_len);
+      spec.storage_of = {{"k", storage}, {"v", storage}};
+      list.add_in_each_width(spec);
+      spec.name += "-paged";
+      spec.options.window.left = 100;
+      list.add_in_each_width(paged(spec, {}));
+    };
+    add("d100", 100, {});
+    add("d59", 59, {});
+    add("d330", 330, {});
+    add("misaligned", 64, {.shift = 1});
+    add("transposed", 64, {.transposed = true, .negative = kRows});
+  }
+}
+
 }  // namespace
 
 void add_paging_cases(CaseList& list) {
   add_page_sizes(list);
   add_paged_head_dims(list);
   add_tables(list);
+  add_freed_keys(list);
+  add_odd_caches(list);
 }
 
 void add_append_cases(CaseList& list) {

@@ -8,17 +8,17 @@ namespace anyattn::testkit {
 namespace {
 
 // Distinct slots, of which every third is replaced by one outside the cache.
-Array<int64_t> slots_of(const Operand& operand, int64_t slot_count, Random& random) {
+Array<int64_t> slots_of(const Operand& operand, int64_t slot_count, bool past_the_cache, Random& random) {
   constexpr int64_t kHighWord = int64_t{1} << 32;
   const std::vector<int32_t> order = random.permutation(static_cast<int32_t>(slot_count));
   Array<int64_t> slots(operand.extents);
-  slots.generate([&](const Index& at) {
+  slots.generate([&](const Index& at) -> int64_t {
     const int64_t number = at[0] * operand.extents[2] + at[2];
-    const int64_t slot = number < slot_count ? order[number] : slot_count;
+    const int64_t slot = number < slot_count ? order[number] : -1;
     if (number % 3 != 2) return slot;
-    if (operand.dtype == DType::i64 && random.chance(0.5)) return slot + random.pick({-kHighWord, kHighWord});
-    return random.pick<int64_t>(
-        {-1, slot_count, std::numeric_limits<int32_t>::min(), std::numeric_limits<int32_t>::max()});
+    if (operand.dtype == DType::i64 && random.chance(0.5)) return slot + (past_the_cache ? kHighWord : -kHighWord);
+    if (past_the_cache) return random.pick<int64_t>({slot_count, std::numeric_limits<int32_t>::max()});
+    return random.pick({-1, std::numeric_limits<int32_t>::min()});
   });
   return slots;
 }
@@ -51,7 +51,8 @@ Image appended(const Placement& cache, const Array<float>& fresh, const Array<in
 AppendImages append_images(const Case& spec, const Scene& scene) {
   Random random(spec.data_seed());
   const Index& cache = scene["k_cache"].operand().extents;
-  const Array<int64_t> slots = slots_of(scene["slots"].operand(), cache[0] * cache[2], random);
+  const Array<int64_t> slots =
+      slots_of(scene["slots"].operand(), cache[0] * cache[2], spec.append->past_the_cache, random);
   AppendImages images{.inputs = {{"slots", image_of(scene["slots"], slots)}}, .caches = {}};
   for (const std::string& cache_name : scene.outputs(Pass::forward)) {
     const std::string name = cache_name.substr(0, 1);

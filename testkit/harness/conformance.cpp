@@ -126,9 +126,31 @@ class CaseRun {
         std::erase(untaken_, outcome.pass);
         return;
       }
-      outputs = target.execute(call, outcome);
+      if (target.device().name() == "cpu" && !trial().bad_operand().empty()) {
+        expect_refusal(target, call, outcome);
+      } else {
+        outputs = target.execute(call, outcome);
+      }
     });
     return outputs;
+  }
+
+  // The CPU can read its indices, so it must name the bad operand and leave the outputs alone.
+  void expect_refusal(Target& target, Call call, Outcome& outcome) {
+    std::string answer = "the call succeeded";
+    call.launch = [&answer, launch = call.launch](void* buffer, const Launch& where) {
+      try {
+        launch(buffer, where);
+      } catch (const Error& error) {
+        if (error.status() != ANYATTN_INVALID_ARGUMENT) throw;
+        answer = error.what();
+      }
+    };
+    for (const auto& [name, image] : target.execute(call, outcome)) {
+      if (image != scene_[name].filled(kMarker)) outcome.fail(name + ": it was written, although the call is bad");
+    }
+    const std::string& culprit = trial().bad_operand();
+    if (!answer.starts_with(culprit)) outcome.fail(text(culprit, " must be refused, but ", answer));
   }
 
   // Where the library would itself pick this kernel it is left to pick again, since its choice must not show either.

@@ -13,7 +13,7 @@ struct PageTable {
   Array<int32_t> listed;  // likewise: what the device is told
 };
 
-// The pages are shuffled. Entries past a sequence's length list pages without keys, or numbers far outside the cache.
-PageTable page_table_of(const Case& spec, const std::vector<Sequence>& sequences);
+// The pages are shuffled. Table entries that are not in use list pages of NaN, or numbers far outside the cache.
+PageTable page_table_of(const Case& spec, const Inputs& inputs, const std::vector<Sequence>& sequences);
 
 }  // namespace anyattn::testkit

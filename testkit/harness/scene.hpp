@@ -47,7 +47,8 @@ class Scene {
   // For a case that checks merge.
   [[nodiscard]] static std::string part_name(const char* result, int part);
 
-  // Poison fills whatever the definition says has no influence.
+  // Poison fills whatever the definition says has no influence. A bad sequence gets none wherever clamping may lead, so
+  // that NaN in its results can come only from a kernel that noticed.
   [[nodiscard]] Images images_of(const Inputs& inputs) const;
 
  private:

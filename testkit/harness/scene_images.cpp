@@ -8,15 +8,17 @@
 namespace anyattn::testkit {
 namespace {
 
-// Writes the first `rows` of a span in every head, up to `columns`. An axis of extent 1 may stand for many.
-void write_used(const Placement& placement, Image& image, const Array<float>& values, const Span& span, int64_t rows,
-                int64_t columns) {
+// Writes the rows of a span that `is_used` picks, in every head, up to `columns`. An axis of extent 1 may stand for
+// many.
+template <class IsUsed>
+void write_used(const Placement& placement, Image& image, const Array<float>& values, const Span& span,
+                const IsUsed& is_used, int64_t columns) {
   const Index& extents = placement.operand().extents;
   for (int64_t head = 0; head < extents[1]; ++head) {
-    for (int64_t row = 0; row < std::min(rows, extents[2]); ++row) {
+    for (int64_t row = 0; row < std::min(span.capacity, extents[2]); ++row) {
       Index start = span.index(head, row);
       if (extents[0] == 1) start[0] = 0;
-      if (columns > 0) placement.write_row(image, start, &values[start], std::min(columns, extents[3]));
+      if (columns > 0 && is_used(row)) placement.write_row(image, start, &values[start], std::min(columns, extents[3]));
     }
   }
 }
@@ -24,7 +26,7 @@ void write_used(const Placement& placement, Image& image, const Array<float>& va
 }  // namespace
 
 void Scene::add_paged_images(const Inputs& inputs, const std::vector<Sequence>& sequences, Images& images) const {
-  const PageTable table = page_table_of(spec_, sequences);
+  const PageTable table = page_table_of(spec_, inputs, sequences);
   Image& numbers = images["page_table"] = placements_.at("page_table").filled(kPoison);
   for (int64_t number = 0; number < row_count(table.listed.extents()); ++number) {
     const Index at = row_start(table.listed.extents(), number);
@@ -37,9 +39,15 @@ void Scene::add_paged_images(const Inputs& inputs, const std::vector<Sequence>& 
     Image& image = images[name] = placement.filled(kPoison);
     for (int64_t number = 0; number < row_count(values->extents()); ++number) {
       const Index at = row_start(values->extents(), number);
-      if (at[2] >= sequences[at[0]].keys.length) continue;
-      const int64_t page = table.pages[{at[0], 0, at[2] / page_size, 0}];
-      placement.write_row(image, {page, at[1], at[2] % page_size, 0}, &(*values)[at], columns);
+      const auto write_to = [&](int64_t page) {
+        placement.write_row(image, {page, at[1], at[2] % page_size, 0}, &(*values)[at], columns);
+      };
+      const Sequence& sequence = sequences[at[0]];
+      if (sequence.is_bad || is_in_use(inputs, sequence, at[2]))
+        write_to(table.pages[{at[0], 0, at[2] / page_size, 0}]);
+      if (!sequence.is_bad) continue;
+      write_to(0);
+      write_to(pages - 1);
     }
   }
 }
@@ -53,8 +61,12 @@ Images Scene::images_of(const Inputs& inputs) const {
     Image& target = image(name);
     const bool per_pair = &values == &inputs.mask || &values == &inputs.bias;
     for (const Sequence& sequence : sequences) {
-      write_used(placements_.at(name), target, values, sequence.*side, sequence.*side.*rows,
-                 per_pair ? sequence.keys.length : values.extents()[3]);
+      const auto is_used = [&](int64_t row) {
+        return sequence.is_bad ||
+               (side == &Sequence::keys ? is_in_use(inputs, sequence, row) : row < sequence.*side.*rows);
+      };
+      write_used(placements_.at(name), target, values, sequence.*side, is_used,
+                 per_pair && !sequence.is_bad ? sequence.keys.length : values.extents()[3]);
     }
   };
   add_rows("q", inputs.q, &Sequence::queries, &Span::length);

@@ -72,6 +72,7 @@ Trial::Trial(const Case& spec, const Scene& scene) : spec_(spec), scene_(scene) 
     AppendImages images = append_images(spec, scene);
     images_ = std::move(images.inputs);
     expected_caches_ = std::move(images.caches);
+    if (spec.append->past_the_cache) bad_operand_ = "slots";
   } else if (spec.merge_parts > 0) {
     prepare_merge();
   } else {
@@ -85,6 +86,7 @@ Trial::Trial(const Case& spec, const Scene& scene) : spec_(spec), scene_(scene) 
 
 void Trial::prepare_attention() {
   inputs_ = inputs_of(spec_);
+  bad_operand_ = testkit::bad_operand(inputs_);
   images_ = scene_.images_of(inputs_);
   if (spec_.values_defined) {
     expected_ = reference(inputs_, spec_.has_backward() ? Pass::backward : Pass::forward, spec_.sample);
@@ -135,7 +137,7 @@ Images Trial::stand_in_for_forward() const {
 
 void Trial::expect(const Images& outputs) {
   if (spec_.append) {
-    expected_caches_ = outputs;
+    if (!outputs.empty()) expected_caches_ = outputs;
     return;
   }
   for (const auto& [name, image] : outputs) {

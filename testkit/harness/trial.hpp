@@ -17,6 +17,9 @@ class Trial {
   [[nodiscard]] const Images& inputs() const { return images_; }
   [[nodiscard]] const std::deque<Rearranged>& rearranged() const { return rearranged_; }
 
+  // The operand for which the CPU must refuse the case, or empty.
+  [[nodiscard]] const std::string& bad_operand() const { return bad_operand_; }
+
   // The reference's out and lse, so that backward can be judged although forward failed. Zero outside the sample.
   [[nodiscard]] Images stand_in_for_forward() const;
 
@@ -33,6 +36,7 @@ class Trial {
   const Case& spec_;
   const Scene& scene_;
   Inputs inputs_;
+  std::string bad_operand_;
   Images images_;
   Reference expected_;
   Images expected_caches_;  // of append_kv

@@ -97,6 +97,30 @@ void compute_group(Group& group, std::span<const int64_t> rows, Reference& resul
   if (group.has_key_gradients) store_key_gradients(group, results);
 }
 
+constexpr Estimate kNan{std::numeric_limits<double>::quiet_NaN(), 0};
+
+// Makes NaN the rows of a result that `owns` picks by their index.
+template <class Owns>
+void spoil(Expected& result, const Owns& owns) {
+  for (int64_t number = 0; result && number < row_count(result.rows.extents()); ++number) {
+    const Index at = row_start(result.rows.extents(), number);
+    if (owns(at)) result.rows[at].assign(result.extents[3], kNan);
+  }
+}
+
+// A GPU answers a bad sequence with NaN in all that the sequence owns or adds to.
+void spoil(Reference& results, const Sequence& sequence, bool is_whole_call) {
+  const auto rows_of = [&](const Span& span) {
+    return [&](const Index& at) {
+      return is_whole_call || (at[0] == span.entry && at[2] >= span.first && at[2] < span.first + span.capacity);
+    };
+  };
+  for (Expected* result : {&results.out, &results.lse, &results.dq}) spoil(*result, rows_of(sequence.queries));
+  for (Expected* result : {&results.dk, &results.dv}) spoil(*result, rows_of(sequence.keys));
+  spoil(results.dbias, [&](const Index& at) { return results.dbias.extents[0] == 1 || at[0] == sequence.number; });
+  spoil(results.dsinks, [](const Index&) { return true; });
+}
+
 }  // namespace
 
 Reference reference(const Inputs& inputs, Pass pass, const Sample& sample) {
@@ -118,6 +142,7 @@ Reference reference(const Inputs& inputs, Pass pass, const Sample& sample) {
   const std::vector<int64_t> groups = spread(std::ssize(sequences) * kv_heads, sample.groups);
   parallel_for(std::ssize(groups), [&](int64_t item) {
     const Sequence& sequence = sequences[groups[item] / kv_heads];
+    if (sequence.is_bad) return;
     Group group{inputs, sequence, groups[item] % kv_heads, backward && sample.rows >= sequence.queries.capacity, {}, 0};
     load_keys(group, pass);
     compute_group(group, spread(sequence.queries.capacity, sample.rows), results, totals);
@@ -129,6 +154,9 @@ Reference reference(const Inputs& inputs, Pass pass, const Sample& sample) {
   }
   results.dbias = finished(totals.dbias, inputs.dtype);
   results.dsinks = finished(totals.dsinks, inputs.dtype);
+  for (const Sequence& sequence : sequences) {
+    if (sequence.is_bad) spoil(results, sequence, bad_operand(inputs).starts_with("cu_seqlens"));
+  }
   return results;
 }
 

@@ -9,11 +9,15 @@ namespace {
 
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
+constexpr double kHugeBias = 2048;
+constexpr double kNegligible = 100;  // a score so far below the lse has no weight
+
 struct Row {
   double lse = 0;
   double sink_share = 0;
-  double error = 0;  // the relative error of each of its probabilities
-  double delta = 0;  // d_out . out - d_lse
+  double error = 0;                  // the relative error of each of its probabilities
+  double highest_inexact = kHidden;  // of the scores that no bias absorbs
+  double delta = 0;                  // d_out . out - d_lse
   double delta_error = 0;
   double d_out_norm = 0;
 };
@@ -42,8 +46,11 @@ class RowBlock {
     const std::vector<double> q_norms = q_.plain.row_norms();
     for (int64_t i = 0; i < count_; ++i) {
       normalise(i);
-      rows_[i].error = row_error(rows_[i].lse, q_norms[i]);
-      results.lse.rows[queries_.index(head_, numbers_[i])] = {{rows_[i].lse, rows_[i].error}};
+      Row& row = rows_[i];
+      const double error = row_error(row.lse, q_norms[i]);
+      results.lse.rows[queries_.index(head_, numbers_[i])] = {{row.lse, error}};
+      const bool has_exact_scores = std::abs(row.lse) >= kHugeBias && row.highest_inexact < row.lse - kNegligible;
+      row.error = has_exact_scores && inputs_.bias ? row_error(0, 0) : error;
     }
     BoundedSum out(count_, inputs_.v.extents()[3]);
     for (const Pairs& pairs : pairs_) out.add(value_weights(pairs), pairs.tile->v);
@@ -73,13 +80,14 @@ class RowBlock {
     return {group_.sequence.number, head_, numbers_[i], pairs.tile->first + j};
   }
 
-  // Bias and ALiBi.
-  [[nodiscard]] double addend(const Index& pair) const {
-    double sum = inputs_.bias ? inputs_.bias[pair] : 0;
-    if (inputs_.alibi_slopes) {
-      sum -= inputs_.alibi_slopes[pair] * static_cast<double>(std::abs(pair[2] + group_.sequence.offset - pair[3]));
-    }
-    return sum;
+  // Adds the bias and ALiBi. Scores are f32, so a huge bias absorbs whatever is below half of its last place.
+  double with_biases(double score, const Index& pair, Row& row) const {
+    const double bias = inputs_.bias ? inputs_.bias[pair] : 0;
+    const double distance = static_cast<double>(std::abs(pair[2] + group_.sequence.offset - pair[3]));
+    const double alibi = inputs_.alibi_slopes ? -inputs_.alibi_slopes[pair] * distance : 0;
+    if (std::abs(bias) >= kHugeBias && std::abs(score) + std::abs(alibi) < 0x1p-26 * std::abs(bias)) return bias;
+    row.highest_inexact = std::max(row.highest_inexact, score + bias + alibi);
+    return score + (bias + alibi);
   }
 
   void score(KeyTile& tile) {
@@ -104,7 +112,7 @@ class RowBlock {
         s = options.softcap * capped;
         pairs.slope(i, j) = 1 - capped * capped;
       }
-      return s + addend(pair_index(pairs, i, j));
+      return with_biases(s, pair_index(pairs, i, j), rows_[i]);
     });
     const DropoutPattern pattern(options.dropout, options.seed, group_.sequence.number, head_);
     const double kept = 1 / (1 - options.dropout);
@@ -136,8 +144,10 @@ class RowBlock {
   }
 
   [[nodiscard]] double row_error(double lse, double q_norm) const {
-    const double score_size = (lse == kHidden ? 0 : std::abs(lse)) + std::abs(scale_) * q_norm * group_.longest_key;
-    const double hardware_tanh = inputs_.dtype == DType::f32 ? 0 : 0x1p-11 * inputs_.options.softcap;
+    const double product_size = std::abs(scale_) * q_norm * group_.longest_key;
+    const double score_size = (lse == kHidden ? 0 : std::abs(lse)) + product_size;
+    const double hardware_tanh =
+        inputs_.dtype == DType::f32 ? 0 : 0x1p-11 * std::min(inputs_.options.softcap, product_size);
     return rounding_error(inputs_.dtype) + dot_error_ * score_size + hardware_tanh;
   }
 

@@ -37,6 +37,8 @@ void anyattn_plan_destroy(anyattn_plan*);
 anyattn_status anyattn_plan_get_info(const anyattn_plan*, anyattn_plan_info*);
 anyattn_status anyattn_plan_run(const anyattn_plan*, const anyattn_operands*, const anyattn_launch*);
 anyattn_status anyattn_plan_time(const anyattn_plan*, const anyattn_operands*, const anyattn_launch*, int32_t, double*);
+anyattn_status anyattn_check_indices(int32_t, const anyattn_options*, const anyattn_operands*);
+anyattn_status anyattn_check_slots(const anyattn_append_operands*);
 anyattn_status anyattn_merge(anyattn_device*, const anyattn_merge_operands*, const anyattn_launch*);
 anyattn_status anyattn_append_kv(anyattn_device*, const anyattn_append_operands*, const anyattn_launch*);
 

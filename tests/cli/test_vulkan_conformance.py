@@ -7,7 +7,7 @@ import pytest
 SUBGROUP_CASES = "fault/subgroup-width,founding/cache"
 # Compiling takes most of the time, so these keep to few dtypes and head dims.
 SAMPLES = [
-    (8, "bf16", "option/,clamped/,decode/option,decode/latent,paged/out-of-range"),
+    (8, "bf16", "option/,bad-index/,decode/option,decode/latent"),
     (8, "f16", "founding/,fault/empty,fault/no-,decode/q,decode/uneven,merge/,append/"),
     (4, "f32", SUBGROUP_CASES),
     (16, "f32", SUBGROUP_CASES),

@@ -19,7 +19,7 @@ namespace {
 using testkit::Case;
 
 // A software device takes seconds to compile the pipelines of each new problem, so it gets only those that are the
-// likeliest to lead a kernel astray: wrong page numbers, and packed offsets that fall.
+// likeliest to lead a kernel astray: bad page numbers and bad packed offsets.
 std::vector<Case> cases_for(const Device& device) {
   const char* rounds = std::getenv("ANYATTN_ROUNDS");
   const double share = rounds == nullptr ? 1 : std::stod(rounds);
@@ -27,8 +27,8 @@ std::vector<Case> cases_for(const Device& device) {
   std::vector<Case> cases;
   for (uint64_t seed = 0; cases.size() < count; ++seed) {
     Case spec = random_case(seed);
-    const bool misleads = cases.size() % 2 == 0 ? spec.paging && spec.paging->out_of_range : !spec.values_defined;
-    if (misleads || !is_software(device)) cases.push_back(std::move(spec));
+    const char* const culprit = cases.size() % 2 == 0 ? "page_table" : "cu_seqlens_q";
+    if (!is_software(device) || bad_operand(inputs_of(spec)) == culprit) cases.push_back(std::move(spec));
   }
   return cases;
 }

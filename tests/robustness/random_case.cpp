@@ -1,7 +1,5 @@
 #include "tests/robustness/random_case.hpp"
 
-#include <algorithm>
-
 #include "testkit/cases/option_table.hpp"
 #include "testkit/text.hpp"
 
@@ -54,11 +52,6 @@ void spoil(std::vector<int32_t>& values, int limit, Random& random) {
   }
 }
 
-bool never_fall(std::vector<int32_t> offsets, int limit) {
-  for (int32_t& offset : offsets) offset = std::clamp(offset, 0, limit);
-  return std::ranges::is_sorted(offsets);
-}
-
 void spoil_device_values(Case& spec, Random& random) {
   const testkit::Sizes& sizes = spec.sizes;
   testkit::Lengths& lengths = spec.lengths;
@@ -67,8 +60,7 @@ void spoil_device_values(Case& spec, Random& random) {
   if (spec.alibi == 0) spoil(lengths.q_offsets, sizes.kv_len, random);  // far away, ALiBi leaves nothing to check
   spoil(lengths.cu_seqlens_q, sizes.q_len, random);
   spoil(lengths.cu_seqlens_k, sizes.kv_len, random);
-  spec.values_defined = never_fall(lengths.cu_seqlens_q, sizes.q_len) && never_fall(lengths.cu_seqlens_k, sizes.kv_len);
-  if (spec.paging) spec.paging->out_of_range = sizes.batch > 1 && sizes.kv_len > spec.paging->size;
+  if (spec.paging) lengths.with_bad_page = {random.between(0, sizes.batch)};
 }
 
 }  // namespace
@@ -89,7 +81,7 @@ Case random_case(uint64_t seed) {
   spec.options.max_seqlen_q = random.pick({0, 0, 1, 70, INT32_MAX});
   spec.options.max_seqlen_k = random.pick({0, 0, 1, 70, INT32_MAX});
   scatter_operands(spec, random);
-  if (random.chance(0.5)) spoil_device_values(spec, random);
+  if (spec.sizes.batch > 0 && random.chance(0.35)) spoil_device_values(spec, random);
   return spec;
 }
 

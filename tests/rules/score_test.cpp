@@ -11,7 +11,7 @@ namespace {
 TEST(Score, SoftcapAndItsDerivativeAgree) {
   const auto capped = [](double score) { return 3 * std::tanh(score / 3); };
   for (const float dot : {-9.0F, -0.5F, 0.0F, 2.0F}) {
-    const float tanh_value = std::tanh(dot * softcap_argument_factor(0.5F, 3));
+    const float tanh_value = std::tanh(dot * 0.5F / 3);
     EXPECT_NEAR(softcapped(tanh_value, 3), capped(0.5 * dot), 1e-6);
     EXPECT_NEAR(softcap_derivative(tanh_value), (capped(0.5 * dot + 1e-5) - capped(0.5 * dot - 1e-5)) / 2e-5, 1e-6);
   }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <limits>
 
 #include "cpu/simd/math.hpp"
 #include "cpu/simd/vector.hpp"
@@ -12,11 +11,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace anyattn::cpu::HWY_NAMESPACE {
 
-inline void softcap(float* HWY_RESTRICT scores, int count, float scale, float cap, float* HWY_RESTRICT tanh_values) {
-  // An infinite factor would turn a score of 0 into NaN.
-  constexpr float kLargest = std::numeric_limits<float>::max();
-  const Vector factor = splat(std::clamp(rules::softcap_argument_factor(scale, cap), -kLargest, kLargest));
-  for (int key = 0; key < count; key += kLanes) write(tanh(hn::Mul(read(scores + key), factor)), tanh_values + key);
+inline void softcap(float* HWY_RESTRICT scores, int count, float factor, float cap, float* HWY_RESTRICT tanh_values) {
+  for (int key = 0; key < count; key += kLanes)
+    write(tanh(hn::Mul(read(scores + key), splat(factor))), tanh_values + key);
   for (int key = 0; key < count; ++key) scores[key] = rules::softcapped(tanh_values[key], cap);
 }
 
