@@ -46,10 +46,11 @@ endfunction()
 
 set(sm80_gencode "arch=compute_80,code=[${ANYATTN_SM80_CODE}]")
 # Compiled as one, since nvcc takes longer over the headers than over these.
-anyattn_join_sources(passes.cu passes/cells.cu passes/copy.cu passes/counters.cu passes/finish_dq.cu passes/merge.cu
+anyattn_join_sources(passes.cu passes/cells.cu passes/copy.cu passes/finish_dq.cu passes/merge.cu passes/prologue.cu
   passes/row_terms.cu passes/sum_parts.cu)
-# These start early from Hopper on, which takes a second form of their code.
-anyattn_add_kernels(anyattn_cuda_passes "arch=compute_80,code=sm_80;arch=compute_90,code=[sm_90,compute_90]"
+# These start early from Hopper on, which takes a second form of their code. Jetson Orin cannot run sm_80 binaries,
+# and needs the first form's PTX.
+anyattn_add_kernels(anyattn_cuda_passes "arch=compute_80,code=[sm_80,compute_80];arch=compute_90,code=[sm_90,compute_90]"
   decode/instances.cu ${CMAKE_CURRENT_BINARY_DIR}/passes.cu)
 foreach(element IN ITEMS F32 F16 BF16)
   anyattn_add_kernels(anyattn_sm80_${element} ${sm80_gencode} sm80/forward.cu sm80/backward.cu)
@@ -71,8 +72,8 @@ endif()
 
 add_library(anyattn_cuda OBJECT
   decode/family.cpp host/backward.cpp host/binding.cpp host/device.cpp host/executable.cpp host/family.cpp
-  host/launch_graph.cpp host/merge.cpp host/runtime.cpp host/staging.cpp sm80/family.cpp sm90/cost.cpp sm90/family.cpp
-  sm90/tensor_map.cpp)
+  host/launch_graph.cpp host/merge.cpp host/runtime.cpp host/scratch.cpp host/staging.cpp sm80/family.cpp sm90/cost.cpp
+  sm90/family.cpp sm90/tensor_map.cpp)
 target_link_libraries(anyattn_cuda PUBLIC anyattn_core CUDA::cudart_static)
 target_compile_definitions(anyattn_cuda INTERFACE ANYATTN_WITH_CUDA)
 target_link_libraries(anyattn PRIVATE anyattn_cuda)

@@ -10,10 +10,18 @@ namespace anyattn::cuda {
 // The two sides of the score matrix.
 enum class Side : uint8_t { queries, keys };
 
-// Every row is contiguous and begins on a multiple of 16 bytes; staging makes it so.
+// A cache is never staged. Where its rows are not aligned vectors, a general kernel reads them as this describes.
+struct UnalignedRows {
+  int64_t column_stride = 0;
+  int columns = 0;        // 0: the rows are aligned vectors
+  bool in_words = false;  // they are contiguous, and aligned to 4 bytes
+};
+
+// Every row is contiguous and begins on a multiple of 16 bytes, unless `unaligned` says otherwise; staging makes it so.
 struct Matrix {
   void* data;
   int64_t batch, head, row;
+  UnalignedRows unaligned{};  // NOLINT(readability-redundant-member-init): -Wextra wants it
 };
 
 // Any strides, read or written element by element.
@@ -48,12 +56,15 @@ struct alignas(16) TermRecord {
 
 // Backward's lse and delta for each query row. Each sequence begins a tile, and is padded with rows that weigh nothing.
 struct RowTerms {
-  static constexpr int kTile = 16;
+  static constexpr int kLog2TileOfSums = 4;  // where DqSums follow this order
+  static constexpr int kLog2Vector = 2;      // otherwise
 
   float* lse;           // +inf where no key is visible, so that every probability is 0
   float* delta;         // d_out . out - d_lse
   TermRecord* records;  // the same again, if a kernel wants them so
+  float* factors;       // that renormalise the rows with a coarse lse; null where there can be none
   int64_t length;       // per head
+  int log2_tile;
 };
 
 // dq in f32, to which every tile of keys adds. Rows are in RowTerms' order, and each 16 x 8 block lies as a warp
@@ -96,6 +107,12 @@ struct Pages {
   int count;
 };
 
+// What the prologue found, as 0 or 1. Where it has not looked, the pointer is null and the kernels look for themselves.
+struct BadIndices {
+  int* offsets;
+  int* pages;  // for each batch entry
+};
+
 struct BiasExtent {
   int batch, heads, queries, keys;
 };
@@ -105,6 +122,7 @@ struct Params {
   Strided lse, d_lse, mask, bias, dbias, alibi_slopes, sinks, dsinks;
   Integers q_lengths, kv_lengths, q_offsets, cu_seqlens_q, cu_seqlens_k;
   Pages pages;
+  BadIndices bad;
   Cells cells;
   RowTerms row_terms;
 
@@ -115,11 +133,11 @@ struct Params {
   int head_dim, value_dim;  // rounded up to whole 16-byte vectors
   int window_left, window_right, q_offset;
   bool has_q_offset;
-  bool has_device_lengths;  // any of the Integers
+  bool has_device_lengths;  // any of the Integers, or of BadIndices
   bool f32_results;         // out, or dk and dv, although k and v are 16-bit
   bool bias_in_pairs;       // two neighbouring keys' biases, from an even key, can be loaded at once
 
-  float scale, softcap;
+  float scale, softcap, softcap_factor;
   // Kept weights take as much of dropout_scale as f16 can hold before they are rounded, or small ones would underflow;
   // the sums take the rest.
   float dropout_scale, dropout_weight_scale, dropout_sum_scale;

@@ -10,9 +10,9 @@
 namespace anyattn::cuda {
 namespace {
 
-using Counters = std::array<unsigned, 2>;
-constexpr Counters kUntouched{7, 7};
-constexpr Counters kZeroed{};
+using Values = std::array<unsigned, 2>;
+constexpr Values kUntouched{7, 7};
+constexpr Values kZeroed{};
 
 Owned<cudaStream_t> new_stream() {
   cudaStream_t stream = nullptr;
@@ -27,9 +27,9 @@ class Graph : public testing::Test {
     if (cudaGetDeviceProperties(&properties, 0) != cudaSuccess) GTEST_SKIP() << "there is no CUDA device";
     gpu_.compute_capability = 10 * properties.major;
     void* memory = nullptr;
-    check(cudaMalloc(&memory, sizeof(Counters)), "allocating");
+    check(cudaMalloc(&memory, sizeof(Values)), "allocating");
     memory_.reset(memory);
-    check(cudaMemcpy(memory, kUntouched.data(), sizeof(Counters), cudaMemcpyHostToDevice), "uploading");
+    check(cudaMemcpy(memory, kUntouched.data(), sizeof(Values), cudaMemcpyHostToDevice), "uploading");
     check(cudaDeviceSynchronize(), "uploading");
     stream = new_stream();
   }
@@ -37,14 +37,14 @@ class Graph : public testing::Test {
   [[nodiscard]] LaunchGraph graph_of(int kernels) const {
     return {gpu_, [kernels](const LaunchGraph::Addresses& addresses, Stream on) {
               auto* counters = addresses.workspace.pointer<unsigned>();
-              for (int count = 1; count <= kernels; ++count) zero_counters(counters, count, on);
+              for (int count = 1; count <= kernels; ++count) run_prologue({}, {counters, count}, false, on);
             }};
   }
 
   bool runs(LaunchGraph& graph, cudaStream_t on) const { return graph.run({{}, {memory_.get()}}, {gpu_, on}); }
 
-  [[nodiscard]] Counters counters() const {
-    Counters values{};
+  [[nodiscard]] Values counters() const {
+    Values values{};
     check(cudaDeviceSynchronize(), "waiting");
     check(cudaMemcpy(values.data(), memory_.get(), sizeof values, cudaMemcpyDeviceToHost), "downloading");
     return values;

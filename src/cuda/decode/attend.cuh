@@ -74,7 +74,7 @@ struct Attend {
     Split split{item / each, item % each, 0};
     if (params.has_device_lengths) ptx::await_earlier_kernels();
     if (!even) split = sharing.splits[item];
-    const Sequence sequence = sequence_of(params, split.entry);
+    const Sequence sequence = sequence_of(params, split.entry, has_bad_offsets(params));
     if (even) split.count = even_split_count(params, sharing, sequence);
     ptx::await_earlier_kernels();
     if (split.index >= split.count) return;
@@ -109,6 +109,10 @@ struct Attend {
     fetch_queries(first_row);
     Step step = fetch_next(0);
     Step next = fetch_next(1);
+    // While the first keys are on their way, the splits share out the check of the sequence's pages.
+    const bool saw_bad_page =
+        is_paged(params) && params.bad.pages == nullptr &&
+        scan_pages(params, sequence, split.index * kThreads + threadIdx.x, split.count * kThreads);
     const int lane_first = first_row + warp_row() + lane_row();
     const FoldedRow rows[2] = {{params, kv_head, lane_first}, {params, kv_head, lane_first + row_step(1)}};
     Softmax<16> softmax(1);
@@ -133,15 +137,15 @@ struct Attend {
       step = next;
       next = fetch_next(stage);
     }
-    sm80::finish_fetches();
-    write(softmax, out, first_row);
+    ptx::wait_for_copies();
+    write(softmax, out, first_row, __syncthreads_or(saw_bad_page) != 0);
     __syncthreads();
   }
 
   ANYATTN_DEVICE void fetch_keys(KeyTile& tile, const Matrix& matrix, int first, int columns) const {
     if constexpr (!kWide) {
-      if (!is_paged(params))
-        return tile.template fetch<kThreads>(key_rows<T>(matrix, sequence, kv_head, columns).from(first));
+      if (!is_paged(params) && matrix.unaligned.columns == 0)
+        return tile.template fetch_keys<kThreads>(matrix, sequence, kv_head, first, 0, columns);
     }
     tile.template gather_keys<kThreads>(params, matrix, sequence, kv_head, first, 0, columns);
   }
@@ -156,14 +160,15 @@ struct Attend {
         });
   }
 
-  // Combines the warps' results, into out or into this split's partial.
-  ANYATTN_DEVICE void write(const Softmax<16>& softmax, const Out& out, int first_row) const {
+  // Combines the warps' results, into out or into this split's partial. A sum of NaN makes the whole row NaN.
+  ANYATTN_DEVICE void write(const Softmax<16>& softmax, const Out& out, int first_row, bool is_bad) const {
     Results& results = shared_storage<Shared>().results;
     const int own_row = kWide ? 0 : 16 * warp;
     results.values.store(out, own_row, warp_column());
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const RowTotal total = softmax.total(r);
+      RowTotal total = softmax.total(r);
+      if (is_bad) total.sum = __uint_as_float(kNanBits);
       if (lane_column() == 0 && warp_column() == 0) results.totals[own_row + lane_row() + row_step(r)] = total;
     }
     __syncthreads();

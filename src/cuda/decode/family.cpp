@@ -26,6 +26,9 @@ bool heads_share_cells(const core::Problem& problem) {
          (problem[Operand::mask].extent.head == 1 && problem[Operand::bias].extent.head == 1);
 }
 
+// The splits check the pages themselves, and pass on what they find through their rows in use.
+bool checks_pages(const core::Problem& problem) { return !problem[Operand::q_lengths]; }
+
 bool needs_table(const core::Problem& problem) {
   return problem.has(Feature::packed) || (problem.batch > 1 && has_device_lengths(problem));
 }
@@ -49,13 +52,14 @@ Sharing share_out(const core::Problem& problem, const Gpu& gpu, const Instance& 
 
 bool is_same(const Matrix& first, const Matrix& second) {
   return first.data == second.data && first.batch == second.batch && first.head == second.head &&
-         first.row == second.row;
+         first.row == second.row && first.unaligned.column_stride == second.unaligned.column_stride &&
+         first.unaligned.columns >= second.unaligned.columns;
 }
 
 class Decode final : public Executable {
  public:
   Decode(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
-      : Executable(problem, gpu, instance, heads_share_cells(problem)),
+      : Executable(problem, gpu, instance, {.cells = heads_share_cells(problem), .page_check = !checks_pages(problem)}),
         attend_(instance),
         sharing_(share_out(problem, gpu, instance)) {
     make_ready(instance);

@@ -35,7 +35,10 @@ struct PlanSplits {
     const int each = (params.batch + 2 * gap + kThreads - 1) / kThreads;
     const int first = static_cast<int>(threadIdx.x) * each - gap;
     const int end = min(first + each, params.batch + gap);
-    const auto keys_of = [&](int entry) { return keys_to_split(params, sharing, sequence_of(params, entry)); };
+    const bool bad_offsets = has_bad_offsets(params);
+    const auto keys_of = [&](int entry) {
+      return keys_to_split(params, sharing, sequence_of(params, entry, bad_offsets));
+    };
 
     int64_t own_keys = 0;
     for (int entry = first; entry < end; ++entry) own_keys += keys_of(entry);

@@ -44,7 +44,26 @@ int choose_group_parts(const core::Problem& problem, const Gpu& gpu, const Tilin
   return parts;
 }
 
+// For each head, in RowTerms' order.
+int64_t count_padded_rows(const core::Problem& problem, int log2_tile) {
+  return plane_entries(problem, Side::queries) * tile_count(problem, Side::queries, 1 << log2_tile) << log2_tile;
+}
+
 }  // namespace
+
+bool may_sum_dq(const core::Problem& problem) {
+  constexpr double kAlwaysAffordableBytes = 64 << 20;
+  constexpr double kTimesTheOperands = 3;
+  double operand_bytes = 0;
+  for (const Operand operand : {Operand::q, Operand::k, Operand::v, Operand::out}) {
+    operand_bytes +=
+        2.0 * static_cast<double>(problem[operand].element_count()) * size_of(problem.dtype);  // with its gradient
+  }
+  const double sum_bytes = static_cast<double>(count_padded_rows(problem, RowTerms::kLog2TileOfSums)) * problem.heads *
+                           round_up(problem.head_dim, DqSums::kColumnStep) * sizeof(float);
+  return !problem.has(core::Feature::deterministic) &&
+         sum_bytes <= std::max(kAlwaysAffordableBytes, kTimesTheOperands * operand_bytes);
+}
 
 BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling,
                                        std::optional<SumOrder> sum_order, bool wants_records)
@@ -52,12 +71,13 @@ BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& 
       sum_order_(sum_order),
       group_parts_(choose_group_parts(problem, gpu, tiling, sum_order.has_value())),
       sum_columns_(sum_order ? round_up(problem.head_dim, DqSums::kColumnStep) : 0),
-      padded_rows_(plane_entries(problem, Side::queries) * tile_count(problem, Side::queries, RowTerms::kTile) *
-                   RowTerms::kTile),
+      log2_row_tile_(sum_order ? RowTerms::kLog2TileOfSums : RowTerms::kLog2Vector),
+      padded_rows_(count_padded_rows(problem, log2_row_tile_)),
       row_schedule_(make_schedule(problem, gpu, Side::queries, kRowPassTile)),
       lses_(reserve_for_each_row(1)),
       deltas_(reserve_for_each_row(1)),
       records_(wants_records ? reserve_for_each_row(sizeof(TermRecord) / sizeof(float)) : WorkspaceLayout::Part{}),
+      factors_(problem.may_have_coarse_lse() ? reserve_for_each_row(1) : WorkspaceLayout::Part{}),
       sums_(reserve_for_each_row(sum_columns_)),
       dk_parts_(reserve_parts(Operand::dk)),
       dv_parts_(reserve_parts(Operand::dv)) {
@@ -91,10 +111,14 @@ void BackwardExecutable::launch_in_parts(const Run& run, const DqSums& sums) con
 }
 
 void BackwardExecutable::launch_kernels(Run& run) const {
-  run.params.row_terms = {lses_.in<float>(run.workspace), deltas_.in<float>(run.workspace),
-                          records_.in<TermRecord>(run.workspace), padded_rows_};
+  run.params.row_terms = {lses_.in<float>(run.workspace),
+                          deltas_.in<float>(run.workspace),
+                          records_.in<TermRecord>(run.workspace),
+                          factors_.in<float>(run.workspace),
+                          padded_rows_,
+                          log2_row_tile_};
   const DqSums sums{sums_.in<float>(run.workspace), sum_columns_};
-  prepare_row_terms(run.params, problem().dtype, row_schedule_, sums, run.stream);
+  prepare_row_terms(run.params, problem().dtype, problem().may_have_coarse_lse(), row_schedule_, sums, run.stream);
   run.params.group_parts = make_divisor(group_parts_);
   run.params.part_size = problem().group_size() / group_parts_;
   if (group_parts_ == 1) {

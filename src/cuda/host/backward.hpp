@@ -8,6 +8,9 @@
 
 namespace anyattn::cuda {
 
+// Whether dq may be added up in DqSums, which is not deterministic, and pads short sequences and narrow heads a lot.
+bool may_sum_dq(const core::Problem& problem);
+
 class BackwardExecutable : public Executable {
  protected:
   // With `sum_order` the family adds dq into DqSums; without, it writes dq itself.
@@ -31,9 +34,10 @@ class BackwardExecutable : public Executable {
   std::optional<SumOrder> sum_order_;
   int group_parts_;
   int sum_columns_;
+  int log2_row_tile_;
   int64_t padded_rows_;  // per head
   Schedule row_schedule_;
-  WorkspaceLayout::Part lses_, deltas_, records_, sums_, dk_parts_, dv_parts_;
+  WorkspaceLayout::Part lses_, deltas_, records_, factors_, sums_, dk_parts_, dv_parts_;
 };
 
 }  // namespace anyattn::cuda

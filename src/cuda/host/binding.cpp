@@ -18,13 +18,13 @@ bool is_packed(const core::Problem& problem, Side side) {
   return static_cast<bool>(problem[side == Side::queries ? Operand::cu_seqlens_q : Operand::cu_seqlens_k]);
 }
 
+}  // namespace
+
 bool holds_aligned_pairs(const core::TensorLayout& layout, const core::Buffer& buffer) {
   const core::Axes& stride = layout.stride;
   return layout && stride.column == 1 && stride.row % 2 == 0 && stride.head % 2 == 0 && stride.batch % 2 == 0 &&
          buffer.aligned_to(uint64_t{2} * size_of(layout.dtype));
 }
-
-}  // namespace
 
 Divisor make_divisor(int64_t value) {
   const auto divisor = static_cast<uint64_t>(std::max<int64_t>(value, 1));
@@ -87,6 +87,7 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.bias_in_pairs = holds_aligned_pairs(problem[Operand::bias], buffers[Operand::bias]);
   params.scale = problem.scale;
   params.softcap = problem.softcap;
+  params.softcap_factor = problem.softcap_factor;
   params.dropout_scale = problem.dropout_scale;
   params.dropout_weight_scale = std::min(problem.dropout_scale, problem.pass == core::Pass::forward ? 0x1p7F : 0x1p15F);
   params.dropout_sum_scale = problem.dropout_scale / params.dropout_weight_scale;

@@ -12,6 +12,9 @@ Divisor make_divisor(int64_t value);
 Matrix matrix_at(void* data, const core::TensorLayout& layout);
 Strided strided(void* data, const core::TensorLayout& layout);
 
+// Whether two neighbours in a row, from an even column, can be loaded at once.
+bool holds_aligned_pairs(const core::TensorLayout& layout, const core::Buffer& buffer);
+
 // Causal, or with a window.
 bool is_banded(const core::Problem& problem);
 

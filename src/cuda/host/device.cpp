@@ -1,12 +1,16 @@
 #include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "core/error.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/decode/family.hpp"
 #include "cuda/host/binding.hpp"
+#include "cuda/host/compatibility.hpp"
 #include "cuda/host/merge.hpp"
 #include "cuda/host/runtime.hpp"
+#include "cuda/host/scratch.hpp"
 #include "cuda/passes/passes.hpp"
 #include "cuda/sm80/family.hpp"
 #include "cuda/sm90/family.hpp"
@@ -51,7 +55,10 @@ class Device final : public core::Device {
     return data;
   }
 
-  void free(void* handle) noexcept override { cudaFree(handle); }
+  void free(void* handle) noexcept override {
+    const CurrentGpu current(gpu_, std::nothrow);
+    cudaFree(handle);
+  }
 
   void upload(core::Buffer to, const void* host, uint64_t bytes) override {
     const CurrentGpu current(gpu_);
@@ -70,13 +77,7 @@ class Device final : public core::Device {
   }
 
   void with_scratch(uint64_t bytes, void* stream, const std::function<void(core::Buffer)>& work) override {
-    const CurrentGpu current(gpu_);
-    auto* const queue = static_cast<cudaStream_t>(stream);
-    void* data = nullptr;
-    check(cudaMallocAsync(&data, bytes, queue), "allocating scratch memory");
-    const auto release = [queue](void* scratch) { cudaFreeAsync(scratch, queue); };
-    const std::unique_ptr<void, decltype(release)> scratch(data, release);
-    work({scratch.get(), 0});
+    lend_scratch(gpu_, bytes, static_cast<cudaStream_t>(stream), work);
   }
 
   // The work is replayed from a graph, so that the host's launch rate does not count.
@@ -104,11 +105,21 @@ class Device final : public core::Device {
 
   void merge(const core::Merge& merge, void* stream) override {
     const CurrentGpu current(gpu_);
+    for (const core::MergePart& part : merge.parts) require_reachable({{"outs", part.out}, {"lses", part.lse}}, stream);
+    require_reachable({{"out", merge.whole.out}, {"lse", merge.whole.lse}}, stream);
     run_merge(*this, merge, {gpu_, stream});
   }
 
   void append(const core::Append& append, void* stream) override {
     const CurrentGpu current(gpu_);
+    const core::AppendPart& keys = append.parts.front();
+    const core::AppendPart& values = append.parts.back();
+    require_reachable({{"k_cache", keys.cache},
+                       {"v_cache", values.cache},
+                       {"k", keys.fresh},
+                       {"v", values.fresh},
+                       {"slots", append.slots}},
+                      stream);
     const auto bound = [](const core::BoundTensor& tensor) { return strided(tensor.buffer.pointer(), tensor.layout); };
     for (const core::AppendPart& part : append.parts) {
       append_rows(bound(part.fresh), part.fresh.layout.extent,
@@ -117,16 +128,31 @@ class Device final : public core::Device {
   }
 
  private:
+  void require_reachable(std::initializer_list<std::pair<const char*, const core::BoundTensor&>> tensors,
+                         void* stream) const {
+    for (const auto& [role, tensor] : tensors) {
+      if (tensor.layout.element_count() > 0)
+        cuda::require_reachable(gpu_, role, tensor.buffer.pointer(), {gpu_, stream});
+    }
+  }
+
   Gpu gpu_;
 };
 
-int visible_gpus() {
+int driver_version() {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
     throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "no NVIDIA driver is installed");
   }
+  return driver;
+}
+
+int visible_gpus(int driver) {
   int count = 0;
-  check(cudaGetDeviceCount(&count), "looking for devices");
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver)
+    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, old_driver_text(driver, CUDART_VERSION));
+  check(status, "looking for devices");
   return count;
 }
 
@@ -134,15 +160,26 @@ int visible_gpus() {
 
 core::Devices devices() {
   core::Devices found;
-  const int count = visible_gpus();
+  std::vector<std::string> objections;
+  const int driver = driver_version();
+  const int count = visible_gpus(driver);
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, ordinal), "describing a device");
-    const Gpu gpu{ordinal, (10 * properties.major) + properties.minor, properties.multiProcessorCount,
-                  static_cast<int>(properties.sharedMemPerBlockOptin)};
-    if (gpu.compute_capability >= 80) found.push_back(std::make_shared<Device>(gpu, properties));
+    const Gpu gpu{.ordinal = ordinal,
+                  .compute_capability = (10 * properties.major) + properties.minor,
+                  .multiprocessors = properties.multiProcessorCount,
+                  .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
+                  .has_memory_pools = properties.memoryPoolsSupported != 0,
+                  .reads_any_host_memory = properties.pageableMemoryAccess != 0};
+    if (const std::string objection = objection_to_gpu(gpu.compute_capability, driver, CUDART_VERSION);
+        objection.empty()) {
+      found.push_back(std::make_shared<Device>(gpu, properties));
+    } else {
+      objections.push_back(core::text(properties.name, ": ", objection));
+    }
   }
-  if (found.empty()) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "no GPU has compute capability 8.0 or later");
+  if (found.empty()) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::listed(objections, "; "));
   return found;
 }
 

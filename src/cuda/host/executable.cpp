@@ -31,12 +31,17 @@ bool has_scores(const core::Problem& problem) {
 
 }  // namespace
 
-Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, bool wants_cells)
-    : problem_(problem), gpu_(gpu), staging_(problem, layout_) {
+Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs)
+    : problem_(problem),
+      gpu_(gpu),
+      staging_(problem, layout_),
+      checks_pages_(needs.page_check && problem.has(core::Feature::paged)) {
   block_q = tiling.block_q;
   block_kv = tiling.block_kv;
   workspace_bytes = layout_.bytes();
-  if (wants_cells && problem.features.has_any({core::Feature::mask, core::Feature::bias}) && has_scores(problem)) {
+  if (problem.has(core::Feature::packed)) bad_offsets_ = reserve(sizeof(int));
+  if (checks_pages_) bad_pages_ = reserve(problem.batch * int64_t{sizeof(int)});
+  if (needs.cells && problem.features.has_any({core::Feature::mask, core::Feature::bias}) && has_scores(problem)) {
     log2_cell_keys_ = log2_cell_keys(problem.kv_len);
     cell_layout_ = core::dense_layout(core::DType::boolean, cell_counts(problem, log2_cell_keys_));
     cells_ = reserve(cell_layout_.element_count());
@@ -47,6 +52,11 @@ WorkspaceLayout::Part Executable::reserve(int64_t bytes) {
   const WorkspaceLayout::Part part = layout_.reserve(bytes);
   workspace_bytes = layout_.bytes();
   return part;
+}
+
+void Executable::reserve_counters(int count) {
+  counter_count_ = count;
+  counters_ = reserve(count * int64_t{sizeof(unsigned)});
 }
 
 void Executable::expect_many_runs() {
@@ -61,15 +71,34 @@ void Executable::run(const core::Buffers& buffers, const core::Launch& launch) c
   if (!graph_ || !graph_->run(addresses, stream)) launch_all(addresses, stream);
 }
 
+// A few offsets do not repay a launch of their own, so each warp then checks them for itself.
+void Executable::launch_prologue(Run& run) const {
+  constexpr int kFewSequences = 128;
+  const bool has_many_offsets = problem_.has(core::Feature::packed) && problem_.batch > kFewSequences;
+  if (counter_count_ == 0 && !checks_pages_ && !has_many_offsets) return;
+  run.params.bad = {bad_offsets_.in<int>(run.workspace), bad_pages_.in<int>(run.workspace)};
+  run.params.has_device_lengths |= checks_pages_;
+  run_prologue(run.params, {run.counters, counter_count_}, checks_pages_, run.stream);
+}
+
 void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const {
   const core::Buffers& buffers = addresses.buffers;
-  Run run{make_params(problem_, buffers), addresses.workspace.pointer(), stream};
+  std::byte* const workspace = addresses.workspace.pointer();
+  for (const core::OperandTraits& traits : core::kOperands) {
+    const core::TensorLayout& layout = problem_[traits.operand];
+    if (layout && layout.element_count() > 0)
+      require_reachable(gpu_, traits.name, buffers[traits.operand].pointer(), stream);
+  }
+  if (workspace_bytes > 0) require_reachable(gpu_, "workspace", workspace, stream);
+
+  Run run{make_params(problem_, buffers), workspace, counters_.in<unsigned>(workspace), stream};
   Params& params = run.params;
   staging_.bind(params, buffers, run.workspace);
   const core::Axes& stride = cell_layout_.stride;
   params.cells = {
       cells_.in<uint8_t>(run.workspace), stride.batch, stride.head, stride.row, stride.column, log2_cell_keys_};
 
+  launch_prologue(run);
   staging_.transfer(core::Access::read, buffers, run.workspace, run.stream);
   if (cell_layout_) summarize_cells(params, cell_layout_.extent, run.stream);
   launch_kernels(run);

@@ -1,4 +1,4 @@
-// What surrounds the main kernels of every family and pass: staging, and the cells of a mask.
+// What surrounds the main kernels of every family and pass: the prologue, staging, and the cells of a mask.
 #pragma once
 
 #include <memory>
@@ -20,12 +20,22 @@ class Executable : public core::Executable {
   struct Run {
     Params params;
     std::byte* workspace;
+    unsigned* counters;
     Stream stream;
   };
 
-  Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, bool wants_cells = true);
+  // What a family may do without.
+  struct Needs {
+    bool cells;
+    bool page_check;
+  };
+
+  Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs = {true, true});
 
   WorkspaceLayout::Part reserve(int64_t bytes);
+
+  // They are zero when each run's kernels start.
+  void reserve_counters(int count);
 
   [[nodiscard]] const core::Problem& problem() const { return problem_; }
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
@@ -33,6 +43,7 @@ class Executable : public core::Executable {
  private:
   virtual void launch_kernels(Run& run) const = 0;
 
+  void launch_prologue(Run& run) const;
   void launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const;
 
   const core::Problem& problem_;
@@ -41,7 +52,9 @@ class Executable : public core::Executable {
   Staging staging_;
   core::TensorLayout cell_layout_;
   int log2_cell_keys_ = 0;
-  WorkspaceLayout::Part cells_;
+  bool checks_pages_;
+  int counter_count_ = 0;
+  WorkspaceLayout::Part cells_, counters_, bad_offsets_, bad_pages_;
   std::unique_ptr<LaunchGraph> graph_;
 };
 

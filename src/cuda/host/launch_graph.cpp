@@ -39,12 +39,6 @@ bool driver_has_typed_edges() {
   return cudaDriverGetVersion(&version) == cudaSuccess && version >= kFirstWithThem;
 }
 
-CUcontext current_context() {
-  static const auto get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-  CUcontext context = nullptr;
-  return get(&context) == CUDA_SUCCESS ? context : nullptr;
-}
-
 bool belongs_to(cudaStream_t stream, CUcontext context) {
   static const auto get = driver_function<decltype(cuStreamGetCtx)>("cuStreamGetCtx");
   CUcontext own = nullptr;
@@ -59,7 +53,7 @@ bool are_same(const LaunchGraph::Addresses& one, const LaunchGraph::Addresses& o
 
 }  // namespace
 
-LaunchGraph::LaunchGraph(const Gpu& gpu, Launches launches) : launches_(std::move(launches)) {
+LaunchGraph::LaunchGraph(const Gpu& gpu, Launches launches) : gpu_(gpu), launches_(std::move(launches)) {
   if (!driver_has_typed_edges()) return;
   const BesideCapture beside;
   cudaGraph_t graph = nullptr;
@@ -80,6 +74,7 @@ LaunchGraph::LaunchGraph(const Gpu& gpu, Launches launches) : launches_(std::mov
 }
 
 LaunchGraph::~LaunchGraph() {
+  const CurrentGpu current(gpu_, std::nothrow);
   const BesideCapture beside;
   executable_.reset();  // the driver keeps it until its runs have ended
   graph_.reset();

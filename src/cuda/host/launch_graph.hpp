@@ -38,6 +38,7 @@ class LaunchGraph {
   bool serves(cudaStream_t stream);
   void point_at(const Addresses& addresses, Stream stream);
 
+  Gpu gpu_;
   Launches launches_;
   Owned<cudaGraph_t> graph_{nullptr, cudaGraphDestroy};
   Owned<cudaGraphExec_t> executable_{nullptr, cudaGraphExecDestroy};

@@ -9,8 +9,11 @@ namespace anyattn::cuda {
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or a recoverable error would be reported again
+  const char* const advice = status == cudaErrorInitializationError
+                                 ? "; a forked child cannot use CUDA after its parent has, so spawn it"
+                                 : "";
   throw core::Error(status == cudaErrorMemoryAllocation ? ANYATTN_OUT_OF_MEMORY : ANYATTN_DEVICE_ERROR,
-                    core::text("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
+                    core::text("CUDA failed while ", doing, ": ", cudaGetErrorString(status), advice));
 }
 
 void* find_in_driver(const char* name, int version) {
@@ -20,14 +23,46 @@ void* find_in_driver(const char* name, int version) {
   return found;
 }
 
-CurrentGpu::CurrentGpu(const Gpu& gpu) {
-  check(cudaGetDevice(&previous_), "asking for the current device");
-  switched_ = previous_ != gpu.ordinal;
-  if (switched_) check(cudaSetDevice(gpu.ordinal), "switching devices");
+CUcontext current_context() {
+  static const auto get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  return get(&context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+CurrentGpu::CurrentGpu(const Gpu& gpu) { enter(gpu); }
+
+CurrentGpu::CurrentGpu(const Gpu& gpu, std::nothrow_t /*tag*/) noexcept {
+  try {
+    enter(gpu);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the release then fails too, and harmlessly
+  }
+}
+
+void CurrentGpu::enter(const Gpu& gpu) {
+  static const auto set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  previous_ = current_context();
+  int ordinal = -1;
+  if (previous_ != nullptr) check(cudaGetDevice(&ordinal), "asking for the current device");
+  if (ordinal == gpu.ordinal) return;
+  check(cudaSetDevice(gpu.ordinal), "switching devices");
+  restore_ = set;
 }
 
 CurrentGpu::~CurrentGpu() {
-  if (switched_) cudaSetDevice(previous_);
+  if (restore_ != nullptr) restore_(previous_);
+}
+
+void require_reachable(const Gpu& gpu, const char* name, const void* address, Stream stream) {
+  if (address == nullptr || gpu.reads_any_host_memory) return;
+  static const auto get = driver_function<decltype(cuPointerGetAttribute)>("cuPointerGetAttribute");
+  CUdeviceptr mapped = 0;
+  const CUresult status = get(&mapped, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, reinterpret_cast<CUdeviceptr>(address));
+  if (status != CUDA_ERROR_INVALID_VALUE) return;
+  // Memory that a graph allocates does not exist while the graph is being captured.
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(stream.handle, &capture), "asking whether a stream is captured");
+  if (capture == cudaStreamCaptureStatusNone)
+    core::refuse(name, " is not in memory that cuda:", gpu.ordinal, " can reach");
 }
 
 void make_ready(const Instance& instance) {

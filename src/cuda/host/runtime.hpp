@@ -1,12 +1,14 @@
 // The CUDA runtime, with failures as exceptions.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <new>
 #include <type_traits>
 
 #include "cuda/instance.hpp"
@@ -32,19 +34,29 @@ struct Gpu {
   int compute_capability;  // 80 for 8.0
   int multiprocessors;
   int shared_bytes;  // the most that one block can have
+  bool has_memory_pools;
+  bool reads_any_host_memory;
 };
 
-// Makes a GPU current, and puts the caller's back.
+// The calling thread's, which is null until something makes one current.
+CUcontext current_context();
+
+// Makes one of the GPU's contexts current, and puts back what the caller had, which may be none. It never touches
+// another GPU, where a context would take half a gigabyte.
 class CurrentGpu {
  public:
   explicit CurrentGpu(const Gpu& gpu);
+  // For releasing things, which is tried even if the driver has failed or has shut down.
+  CurrentGpu(const Gpu& gpu, std::nothrow_t /*tag*/) noexcept;
   CurrentGpu(const CurrentGpu&) = delete;
   CurrentGpu& operator=(const CurrentGpu&) = delete;
   ~CurrentGpu();
 
  private:
-  int previous_ = 0;
-  bool switched_ = false;
+  void enter(const Gpu& gpu);
+
+  CUcontext previous_ = nullptr;
+  decltype(&cuCtxSetCurrent) restore_ = nullptr;  // null if the caller's context served
 };
 
 struct Stream {
@@ -64,6 +76,9 @@ struct Stream {
   bool overlaps_launches;
   const Taker* taker = nullptr;
 };
+
+// Refuses memory that the current GPU cannot reach, since a kernel that touched it would end the whole context.
+void require_reachable(const Gpu& gpu, const char* name, const void* address, Stream stream);
 
 struct Grid {
   int64_t blocks;

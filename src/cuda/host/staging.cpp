@@ -30,14 +30,31 @@ bool is_vector_stride(int64_t stride, core::DType dtype) {
   return bytes >= 0 && bytes < int64_t{1} << 40 && bytes % core::kVectorBytes == 0;
 }
 
-bool is_ready(const core::TensorLayout& given, const core::TensorLayout& wanted) {
+core::TensorLayout wanted_layout(const core::Problem& problem, Operand operand) {
+  core::Axes extent = problem[operand].extent;
+  extent.column = padded_dim(static_cast<int>(extent.column), problem.dtype);
+  return core::dense_layout(operand == Operand::out ? problem[operand].dtype : problem.dtype, extent);
+}
+
+bool is_ready(const core::Problem& problem, Operand operand) {
+  const core::TensorLayout& given = problem[operand];
+  if (!given || given.element_count() == 0) return true;
+  const core::TensorLayout wanted = wanted_layout(problem, operand);
   return given.dtype == wanted.dtype && given.extent == wanted.extent && given.vector_aligned &&
          given.stride.column == 1 &&
          std::ranges::all_of(std::array{given.stride.batch, given.stride.head, given.stride.row},
                              [&](int64_t stride) { return is_vector_stride(stride, given.dtype); });
 }
 
+bool is_unaligned_cache(const core::Problem& problem, Operand operand) {
+  return (operand == Operand::k || operand == Operand::v) && !is_ready(problem, operand) && problem.reads_a_cache();
+}
+
 }  // namespace
+
+bool has_unaligned_cache(const core::Problem& problem) {
+  return is_unaligned_cache(problem, Operand::k) || is_unaligned_cache(problem, Operand::v);
+}
 
 int padded_dim(int dim, core::DType dtype) {
   return round_up(dim, static_cast<int>(core::kVectorBytes) / size_of(dtype));
@@ -45,12 +62,12 @@ int padded_dim(int dim, core::DType dtype) {
 
 Staging::Staging(const core::Problem& problem, WorkspaceLayout& layout) : problem_(problem) {
   for (const auto& [operand, member] : kMatrices) {
-    const core::TensorLayout& given = problem[operand];
-    if (!given || given.element_count() == 0) continue;
-    core::Axes extent = given.extent;
-    extent.column = padded_dim(static_cast<int>(extent.column), problem.dtype);
-    const core::TensorLayout wanted = core::dense_layout(operand == Operand::out ? given.dtype : problem.dtype, extent);
-    if (is_ready(given, wanted)) continue;
+    if (is_ready(problem, operand)) continue;
+    if (is_unaligned_cache(problem, operand)) {
+      unaligned_.push_back(operand);
+      continue;
+    }
+    const core::TensorLayout wanted = wanted_layout(problem, operand);
     copies_.push_back({operand, wanted, layout.reserve(wanted.element_count() * size_of(wanted.dtype))});
   }
 }
@@ -60,6 +77,10 @@ void Staging::bind(Params& params, const core::Buffers& buffers, std::byte* work
     const auto copy = std::ranges::find(copies_, operand, &Copy::operand);
     params.*member = copy == copies_.end() ? matrix_at(buffers[operand].pointer(), problem_[operand])
                                            : matrix_at(copy->part.in(workspace), copy->layout);
+    if (std::ranges::count(unaligned_, operand) == 0) continue;
+    const core::TensorLayout& given = problem_[operand];
+    (params.*member).unaligned = {given.stride.column, static_cast<int>(given.extent.column),
+                                  holds_aligned_pairs(given, buffers[operand])};
   }
 }
 

@@ -13,15 +13,20 @@ void copy_padded(const Strided& from, int64_t columns, const Strided& to, const 
 // Fills params.cells, of which there are `counts`.
 void summarize_cells(const Params& params, const core::Axes& counts, Stream stream);
 
-// At most 32 of them.
-void zero_counters(unsigned* counters, int count, Stream stream);
+struct Counters {
+  unsigned* data;
+  int count;  // at most 32
+};
+
+// Zeroes the counters, and fills params.bad.
+void run_prologue(const Params& params, const Counters& counters, bool checks_pages, Stream stream);
 
 // The next two take a schedule over tiles of this many queries.
 inline constexpr int kRowPassTile = 32;
 
-// Fills params.row_terms and zeroes `sums`.
-void prepare_row_terms(const Params& params, core::DType dtype, const Schedule& schedule, const DqSums& sums,
-                       Stream stream);
+// Fills params.row_terms, with their factors if it `renormalises`, and zeroes `sums`.
+void prepare_row_terms(const Params& params, core::DType dtype, bool renormalises, const Schedule& schedule,
+                       const DqSums& sums, Stream stream);
 
 // Scales the finished sums and rounds them into dq.
 void finish_dq(const Params& params, core::DType dtype, const Schedule& schedule, const DqSums& sums, SumOrder order,

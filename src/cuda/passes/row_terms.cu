@@ -2,6 +2,7 @@
 #include "cuda/host/runtime.hpp"
 #include "cuda/instance.cuh"
 #include "cuda/passes/passes.hpp"
+#include "cuda/passes/row_factors.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/sequence.cuh"
 
@@ -51,13 +52,18 @@ struct PrepareRowTerms {
   static constexpr int kBlocksPerSm = 6;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqSums& sums) {
-    constexpr int kVector = 16 / sizeof(T);
     ptx::let_next_kernel_start();
-    const Work work = locate_and_await<Side::queries, kRowPassTile>(params, schedule, blockIdx.x);
+    write_terms(params, locate_and_await<Side::queries, kRowPassTile>(params, schedule, blockIdx.x), sums);
+  }
+
+  // Gives the lse of the thread's row, or -inf if that is not in use.
+  ANYATTN_DEVICE static float write_terms(const Params& params, const Work& work, const DqSums& sums) {
+    constexpr int kVector = 16 / sizeof(T);
     const Sequence& sequence = work.sequence;
     const int row = work.first + threadIdx.x / kLanesInRow;
     const int lane = threadIdx.x % kLanesInRow;
-    if (work.idle || row / RowTerms::kTile * RowTerms::kTile >= sequence.band.rows) return;
+    const int first_of_tile = row >> params.row_terms.log2_tile << params.row_terms.log2_tile;
+    if (work.idle || first_of_tile >= sequence.band.rows) return -kInfinity;
 
     float lse = -kInfinity;
     float delta = 0;
@@ -85,6 +91,24 @@ struct PrepareRowTerms {
     for (int column = 4 * lane; column < sums.columns; column += 4 * kLanesInRow) {
       *reinterpret_cast<float4*>(sums.data + index * sums.columns + column) = {};
     }
+    return lse;
+  }
+};
+
+// The same for a call with a bias or ALiBi, whose rows may need factors too.
+template <class T>
+struct PrepareRowTermsAndFactors : PrepareRowTerms<T> {
+  using Base = PrepareRowTerms<T>;
+  using Factors = RowFactors<T, Base::kThreads>;
+  using Shared = typename Factors::Shared;
+  static constexpr int kBlocksPerSm = 4;
+
+  ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqSums& sums) {
+    ptx::let_next_kernel_start();
+    const Work work = locate_and_await<Side::queries, kRowPassTile>(params, schedule, blockIdx.x);
+    if (work.idle) return;
+    const float lse = Base::write_terms(params, work, sums);
+    Factors{params, work}.write(__syncthreads_or(rules::is_coarse_lse(lse)) != 0);
   }
 };
 
@@ -98,15 +122,20 @@ struct SumSinkGradients {
     const float sink = element<float>(params.sinks, 0, head);
     const int teams = params.batch >= 32 ? 32 : 1;  // each takes its own batch entries
     const int team_size = kThreads / teams;
+    const RowTerms& terms = params.row_terms;
+    const bool bad_offsets = has_bad_offsets(params);
     float sum = 0;
-    for (int entry = threadIdx.x / team_size; entry < params.batch && sink != -kInfinity; entry += teams) {
-      const Sequence sequence = sequence_of(params, entry);
+    for (int entry = threadIdx.x / team_size; entry < params.batch; entry += teams) {
+      const Sequence sequence = sequence_of(params, entry, bad_offsets);
       const int64_t first = row_terms_index(params, sequence, head);
-      for (int row = threadIdx.x % team_size; row < sequence.q_span; row += team_size) {
-        // A padded row's lse is the sink itself.
-        sum += row < sequence.band.rows
-                   ? -expf(sink - params.row_terms.lse[first + row]) * params.row_terms.delta[first + row]
-                   : d_lse_of(params, sequence, head, row);
+      sum += __uint_as_float(sequence.filler);
+      for (int row = threadIdx.x % team_size; row < sequence.q_span && sink != -kInfinity; row += team_size) {
+        if (row < sequence.band.rows) {
+          const float factor = terms.factors == nullptr ? 1 : terms.factors[first + row];
+          sum -= expf(sink - terms.lse[first + row]) * factor * terms.delta[first + row];
+        } else {
+          sum += d_lse_of(params, sequence, head, row);  // a padded row's lse is the sink itself
+        }
       }
     }
     __shared__ float warp_sums[kThreads / 32];
@@ -120,9 +149,10 @@ struct SumSinkGradients {
 
 }  // namespace
 
-void prepare_row_terms(const Params& params, core::DType dtype, const Schedule& schedule, const DqSums& sums,
-                       Stream stream) {
-  launch(entry_for<PrepareRowTerms>(dtype), {schedule.count}, stream, params, schedule, sums);
+void prepare_row_terms(const Params& params, core::DType dtype, bool renormalises, const Schedule& schedule,
+                       const DqSums& sums, Stream stream) {
+  const Entry entry = renormalises ? entry_for<PrepareRowTermsAndFactors>(dtype) : entry_for<PrepareRowTerms>(dtype);
+  launch(entry, {schedule.count}, stream, params, schedule, sums);
 }
 
 void sum_sink_gradients(const Params& params, Stream stream) {

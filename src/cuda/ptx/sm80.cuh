@@ -11,6 +11,15 @@ ANYATTN_DEVICE void copy_async(uint32_t to, const void* from, bool in_bounds) {
                : "memory");
 }
 
+// Fills 4 bytes: the first `bytes` of them from `from`, and the rest with zeros.
+ANYATTN_DEVICE void copy_word_async(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+ANYATTN_DEVICE void store_shared(uint32_t to, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word));
+}
+
 ANYATTN_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kLatest>

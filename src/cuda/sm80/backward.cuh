@@ -81,10 +81,8 @@ struct Backward {
 
   ANYATTN_DEVICE void fetch_keys(int column) const {
     const Sequence& sequence = work.sequence;
-    shared.k.template fetch<kThreads>(
-        key_rows<T>(params.k, sequence, work.kv_head, params.head_dim).from(work.first, column));
-    shared.v.template fetch<kThreads>(
-        key_rows<T>(params.v, sequence, work.kv_head, params.value_dim).from(work.first, column));
+    shared.k.template fetch_keys<kThreads>(params.k, sequence, work.kv_head, work.first, column, params.head_dim);
+    shared.v.template fetch_keys<kThreads>(params.v, sequence, work.kv_head, work.first, column, params.value_dim);
   }
 
   ANYATTN_DEVICE void fetch_queries(int head, int first, int column) const {
@@ -112,8 +110,7 @@ struct Backward {
     }
     const Patch<T, Side::keys> patch{params, work.sequence, head, step.first + share.column, work.first + share.row,
                                      step};
-    score_gradients<kGeneral>(scores, gradients, patch, shared.terms.lse(share.column),
-                              shared.terms.delta(share.column));
+    score_gradients<kGeneral>(scores, gradients, patch, shared.terms, share.column);
     drop_weights<kGeneral>(scores, patch);
     shared.weights.store(scores, share.row, share.column);
     shared.gradients.store(gradients, share.row, share.column);

@@ -34,7 +34,7 @@ class Forward final : public Executable {
   Schedule schedule_;
 };
 
-// The main kernel makes dk and dv, and sums dq by atomics; deterministic dq comes from a kernel of its own.
+// The main kernel makes dk and dv, and sums dq by atomics; where it may not, dq comes from a kernel of its own.
 class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
@@ -49,7 +49,7 @@ class Backward final : public BackwardExecutable {
   }
 
  private:
-  static bool is_ordered(const core::Problem& problem) { return problem.has(core::Feature::deterministic); }
+  static bool is_ordered(const core::Problem& problem) { return !may_sum_dq(problem); }
 
   void launch_gradients(const Run& run, const DqSums& sums) const override {
     const int slices = slice_count(main_, std::max(problem().head_dim, problem().value_dim));
@@ -77,8 +77,9 @@ class Sm80 final : public Family {
   [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
     const Instances& all = instances(problem.dtype);
     Candidates found = covering_among(problem.pass == core::Pass::forward ? all.forward : all.backward.main, problem);
-    // Only general kernels read pages, and an invariant row's bits must not depend on paging.
-    if (problem.features.has_any({core::Feature::paged, core::Feature::batch_invariant})) {
+    // Only general kernels read pages or an unaligned cache, and an invariant row's bits must not depend on either.
+    if (problem.features.has_any({core::Feature::paged, core::Feature::batch_invariant}) ||
+        has_unaligned_cache(problem)) {
       std::erase_if(found, [](const Instance* instance) { return instance->variant == Variant::plain; });
     }
     return found;

@@ -36,7 +36,7 @@ struct Forward {
       if constexpr (kGeneral) {
         tile.template gather_keys<kThreads>(params, matrix, sequence, work.kv_head, first_key, column, columns);
       } else {
-        tile.template fetch<kThreads>(key_rows<T>(matrix, sequence, work.kv_head, columns).from(first_key));
+        tile.template fetch_keys<kThreads>(matrix, sequence, work.kv_head, first_key, column, columns);
       }
     };
 

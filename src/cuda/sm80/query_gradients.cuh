@@ -42,16 +42,14 @@ struct StreamedScores {
           query_rows<T>(params.q, sequence, head, params.head_dim).from(first_query, column));
       shared.d_out.template fetch<kThreads>(
           query_rows<T>(params.d_out, sequence, head, params.value_dim).from(first_query, column));
-      shared.k.template fetch<kThreads>(
-          key_rows<T>(params.k, sequence, kv_head, params.head_dim).from(keys.first, column));
-      shared.v.template fetch<kThreads>(
-          key_rows<T>(params.v, sequence, kv_head, params.value_dim).from(keys.first, column));
+      shared.k.template fetch_keys<kThreads>(params.k, sequence, kv_head, keys.first, column, params.head_dim);
+      shared.v.template fetch_keys<kThreads>(params.v, sequence, kv_head, keys.first, column, params.value_dim);
       finish_fetches();
       multiply_add<T>(scores, rows_of(shared.q, warp_row), rows_of(shared.k));
       multiply_add<T>(gradients, rows_of(shared.d_out, warp_row), rows_of(shared.v));
     }
     const Patch<T, Side::queries> patch{params, sequence, head, first_query + warp_row, keys.first, keys};
-    score_gradients<true, kOf>(scores, gradients, patch, terms.lse(), terms.delta());
+    score_gradients<true, kOf>(scores, gradients, patch, terms);
     return gradients;
   }
 };
@@ -101,7 +99,8 @@ struct BiasGradient : StreamedScores<T> {
 
     typename Base::Tile sum{};
     for (int entry = entries.lo; entry < entries.hi; ++entry) {
-      const Sequence sequence = sequence_of(params, entry);
+      const Sequence sequence = sequence_of(params, entry, false);
+      if (sequence.is_bad()) sum.fill(__uint_as_float(kNanBits));
       for (int head = heads.lo; head < heads.hi; ++head) {
         for (int query = queries.lo; query < queries.hi; query += kSize)
           add_row_of_tiles(sum, params, sequence, head, query, keys);

@@ -34,9 +34,10 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     }
   }
 
-  // Begins to copy the corner of `from`, with zeros past its edges. The whole block calls this.
+  // Begins to copy the corner of `from`, with zeros past its edges and in the first `skipped` rows. The whole block
+  // calls this.
   template <int kThreads>
-  ANYATTN_DEVICE void fetch(const Rows<T>& from) {
+  ANYATTN_DEVICE void fetch(const Rows<T>& from, int skipped = 0) {
     constexpr int kThreadsInRow = kColumns / kVector;
     constexpr int kRowsAtOnce = kThreads / kThreadsInRow;
     static_assert(kThreads % kThreadsInRow == 0 && kRows % kRowsAtOnce == 0);
@@ -46,9 +47,17 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     const T* source = from.data + row * from.stride + column;
 #pragma unroll
     for (int step = 0; step < kRows; step += kRowsAtOnce) {
-      ptx::copy_async(address(row, column, step, 0), source, step < rows_left);
+      ptx::copy_async(address(row, column, step, 0), source, step < rows_left && step >= skipped - row);
       source += kRowsAtOnce * from.stride;
     }
+  }
+
+  // From k or v, which must be aligned and not paged. Keys that are not in use read as zeros.
+  template <int kThreads>
+  ANYATTN_DEVICE void fetch_keys(const Matrix& matrix, const Sequence& sequence, int kv_head, int first_key,
+                                 int first_column, int columns) {
+    fetch<kThreads>(key_rows<T>(matrix, sequence, kv_head, columns).from(first_key, first_column),
+                    rules::first_key_in_use(sequence.band) - first_key);
   }
 
   // Like fetch, for rows that lie anywhere: start_of(row) gives each one's address, or null for zeros.
@@ -73,16 +82,50 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     }
   }
 
-  // From k or v, paged or not.
+  // Like gather, for rows with any alignment and strides. A warp takes a row, and each lane 4 bytes of it at a time.
+  template <int kThreads, class StartOf>
+  ANYATTN_DEVICE void gather_unaligned(const T* any_address, const UnalignedRows& layout, int columns,
+                                       const StartOf& start_of) {
+    constexpr int kInWord = 4 / sizeof(T);
+#pragma unroll 1
+    for (int row = threadIdx.x / 32; row < kRows; row += kThreads / 32) {
+      const T* const start = start_of(row);
+#pragma unroll 2
+      for (int column = lane_index() * kInWord; column < kColumns; column += 32 * kInWord) {
+        const int count = start == nullptr ? 0 : rules::clamped(columns - column, 0, kInWord);
+        const T* const source = count == 0 ? any_address : start + column * layout.column_stride;
+        const uint32_t to = address(row, column / kVector * kVector, 0, 0) + column % kVector * sizeof(T);
+        if (kIsF32<T> || layout.in_words) {
+          ptx::copy_word_async(to, source, count * sizeof(T));
+        } else {
+          const auto* const halves = reinterpret_cast<const uint16_t*>(source);
+          const uint32_t low = count > 0 ? __ldcg(halves) : 0;
+          const uint32_t high = count > 1 ? __ldcg(halves + layout.column_stride) : 0;
+          ptx::store_shared(to, low | high << 16U);
+        }
+      }
+    }
+  }
+
+  // Like fetch_keys, whether or not they are paged or aligned.
   template <int kThreads>
   ANYATTN_DEVICE void gather_keys(const Params& params, const Matrix& matrix, const Sequence& sequence, int kv_head,
                                   int first_key, int first_column, int columns) {
-    const T* const head = static_cast<const T*>(matrix.data) + kv_head * matrix.head + first_column;
-    gather<kThreads>(head, columns - first_column, [&](int row) {
+    const UnalignedRows& layout = matrix.unaligned;
+    const T* const head = static_cast<const T*>(matrix.data) + kv_head * matrix.head;
+    const T* const corner = head + (layout.columns == 0 ? first_column : first_column * layout.column_stride);
+    const rules::Range in_use{rules::first_key_in_use(sequence.band), sequence.band.keys};
+    const auto start_of = [&](int row) {
       // Looking up a real key for every row keeps the table's loads free of branches.
-      const rules::PageRow place = place_of_key(params, sequence, min(first_key + row, sequence.band.keys - 1));
-      return first_key + row < sequence.band.keys ? head + place.page * matrix.batch + place.row * matrix.row : nullptr;
-    });
+      const rules::PageRow place = place_of_key(params, sequence, min(first_key + row, in_use.hi - 1));
+      return rules::contains(in_use, first_key + row) ? corner + place.page * matrix.batch + place.row * matrix.row
+                                                      : nullptr;
+    };
+    if (layout.columns == 0) {
+      gather<kThreads>(corner, columns - first_column, start_of);
+    } else {
+      gather_unaligned<kThreads>(head, layout, layout.columns - first_column, start_of);
+    }
   }
 
   template <class Tile>

@@ -49,6 +49,7 @@ struct Backward {
     Ring<1> kept_ring;
     Ring<kStages> ring;
     WorkQueue queue;
+    UnusedKeyFilter filter;
     // In each pair, the operand of the scores and then that of d_weights.
     SharedTile<T, kKept, kDim> kept[kNeedsGradients ? 2 : 1];
     SharedTile<T, kStreamed, kDim> streamed[kStages][2];
@@ -68,6 +69,7 @@ struct Backward {
       shared.kept_ring.init(kReaders);
       shared.ring.init(kLanesReadTerms ? 32 * kReaders : kReaders);
       shared.queue.init(kReaders);
+      shared.filter.init();
       if (kAddsDq) shared.pooled.init(kReaders, kReaders);
     });
     if (warp < 4) {
@@ -127,6 +129,7 @@ struct Backward {
     // cache.
     ANYATTN_DEVICE void load(const Work& work, const Stop& stop, bool is_first) {
       const auto kept = [&] { return Pair<kKeptSide>(params, work, work.head, work.first); };
+      const auto unused_keys = [&](int first) { return rules::first_key_in_use(work.sequence.band) - first; };
       if (is_first && use > 0 && ptx::elect_one()) kept().prefetch(shared.kept, maps);
       Pair<kStreamedSide> streamed(params, work, stop.head, stop.first);
       int64_t first_term = row_terms_index(params, work.sequence, stop.head) + stop.first;
@@ -135,6 +138,7 @@ struct Backward {
       for (int tile = 0; tile <= stop.steady; ++tile) {
         const unsigned stage = shared.ring.stage(use);
         ptx::Barrier& full = shared.ring.acquire(use++);
+        const int unused = !kKeysKept && tile == 0 ? unused_keys(stop.first) : 0;
         if (ptx::elect_one()) {
           if (tile == 0) shared.stops[stage] = stop;
           if (tile == 0 && kAddsDq) shared.dq_targets[stage] = {static_cast<unsigned>(first_term / 16), rows_left};
@@ -144,11 +148,14 @@ struct Backward {
             load_terms(shared.terms[stage].lses, params.row_terms.lse + first_term, rows_left, full);
             load_terms(shared.terms[stage].deltas, params.row_terms.delta + first_term, rows_left, full);
           }
-          streamed.load(shared.streamed[stage], maps, full);
+          streamed.load(shared.streamed[stage], maps, shared.filter.barrier_for(unused, full));
         }
+        shared.filter.hand_on(shared.streamed[stage], 2, unused, full);
         if (tile == 0 && is_first) {
           ptx::Barrier& kept_full = shared.kept_ring.acquire(kept_use++);
-          if (ptx::elect_one()) kept().load(shared.kept, maps, kept_full);
+          const int unused_kept = kKeysKept ? unused_keys(work.first) : 0;
+          if (ptx::elect_one()) kept().load(shared.kept, maps, shared.filter.barrier_for(unused_kept, kept_full));
+          shared.filter.hand_on(shared.kept, kNeedsGradients ? 2 : 1, unused_kept, kept_full);
         }
         streamed.boxes[1].row = streamed.boxes[0].row += kStreamed;
         first_term += kStreamed;
@@ -283,7 +290,7 @@ struct Backward {
         } else {
           gradients.fill(0);
         }
-        score_gradients<true>(scores, gradients, patch, terms.lse(), terms.delta());
+        score_gradients<true>(scores, gradients, patch, terms);
       } else {
         await_products<kNeedsGradients ? 1 : 0>(scores);
         plain_probabilities(scores, patch, terms.lse());

@@ -6,7 +6,6 @@
 #include "cuda/host/backward.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/host/family.hpp"
-#include "cuda/passes/passes.hpp"
 #include "cuda/sm90/cost.hpp"
 #include "cuda/sm90/instances.hpp"
 #include "cuda/sm90/tensor_map.hpp"
@@ -16,6 +15,12 @@ namespace {
 
 using core::Feature;
 using core::Operand;
+
+// Whether a pass takes a few hundred microseconds or more.
+bool is_long(const core::Problem& problem) {
+  const double pairs = 1.0 * problem.batch * problem.heads * problem.q_len * problem.kv_len;
+  return pairs * (problem.head_dim + problem.value_dim) * (problem.pass == core::Pass::forward ? 1 : 2.5) > 1e11;
+}
 
 // Launches a method, with one block for every multiprocessor in each of its parts.
 class Launcher {
@@ -28,20 +33,18 @@ class Launcher {
     }
     grid_ = {std::min(std::ranges::max(schedules_, {}, &Schedule::count).count, gpu.multiprocessors),
              static_cast<int>(schedules_.size())};
-    // A counter must be zeroed first, which short or even work does not repay.
+    // A counter must be zeroed first, which short and even work does not repay. Long work needs one however even it is:
+    // other streams' kernels, such as NCCL's, may hold some multiprocessors, whose fixed shares would then start late.
     const bool unforeseeable = problem.features.has_any({Feature::mask, Feature::bias}) || has_device_lengths(problem);
     const Schedule& first = schedules_.front();
-    counted_ =
-        first.count > gpu.multiprocessors && (unforeseeable || (is_banded(problem) && first.first_tail_plane > 0));
+    counted_ = first.count > gpu.multiprocessors &&
+               (unforeseeable || (is_banded(problem) && first.first_tail_plane > 0) || is_long(problem));
   }
 
-  [[nodiscard]] int64_t counter_bytes() const {
-    return counted_ ? static_cast<int64_t>(schedules_.size() * sizeof(unsigned)) : 0;
-  }
+  [[nodiscard]] int counter_count() const { return counted_ ? static_cast<int>(schedules_.size()) : 0; }
 
   template <class... More>
   void run(const Params& params, unsigned* counters, Stream stream, const More&... more) const {
-    if (counted_) zero_counters(counters, static_cast<int>(schedules_.size()), stream);
     std::array<Errand, kMostParts> errands;
     for (size_t index = 0; index < schedules_.size(); ++index) {
       const Part& part = method_.parts[index];
@@ -62,17 +65,14 @@ class Launcher {
 class Forward final : public Executable {
  public:
   Forward(const core::Problem& problem, const Gpu& gpu, const Method& method)
-      : Executable(problem, gpu, method),
-        launcher_(problem, gpu, method),
-        counters_(reserve(launcher_.counter_bytes())) {}
-
- private:
-  void launch_kernels(Run& run) const override {
-    launcher_.run(run.params, counters_.in<unsigned>(run.workspace), run.stream);
+      : Executable(problem, gpu, method), launcher_(problem, gpu, method) {
+    reserve_counters(launcher_.counter_count());
   }
 
+ private:
+  void launch_kernels(Run& run) const override { launcher_.run(run.params, run.counters, run.stream); }
+
   Launcher launcher_;
-  WorkspaceLayout::Part counters_;
 };
 
 class Backward final : public BackwardExecutable {
@@ -80,16 +80,16 @@ class Backward final : public BackwardExecutable {
   Backward(const core::Problem& problem, const Gpu& gpu, const Method& method)
       : BackwardExecutable(problem, gpu, method, method.adds_dq ? std::optional(SumOrder::by_lane) : std::nullopt,
                            method.variant == Variant::plain),
-        launcher_(problem, gpu, method, group_parts()),
-        counters_(reserve(launcher_.counter_bytes())) {}
+        launcher_(problem, gpu, method, group_parts()) {
+    reserve_counters(launcher_.counter_count());
+  }
 
  private:
   void launch_gradients(const Run& run, const DqSums& sums) const override {
-    launcher_.run(run.params, counters_.in<unsigned>(run.workspace), run.stream, sums);
+    launcher_.run(run.params, run.counters, run.stream, sums);
   }
 
   Launcher launcher_;
-  WorkspaceLayout::Part counters_;
 };
 
 const std::vector<Method>& methods(const core::Problem& problem) {
@@ -115,13 +115,13 @@ class Sm90 final : public Family {
     if (problem.dtype == core::DType::f32) return "does not support f32 k and v";
     if (problem[Operand::q].element_count() == 0 || problem.batch == 0 || problem.kv_len == 0)
       return "does not support empty tensors";
+    if (has_unaligned_cache(problem)) return "needs a cache whose rows are whole, aligned runs of 16 bytes";
     return problem.page_size % kSwizzleRows == 0 ? "" : "needs a page size that is a multiple of 8";
   }
 
   [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
     Candidates found = covering_among(methods(problem), problem);
-    if (problem.has(Feature::deterministic))
-      std::erase_if(found, [](const Instance* each) { return as_method(each).adds_dq; });
+    if (!may_sum_dq(problem)) std::erase_if(found, [](const Instance* each) { return as_method(each).adds_dq; });
     return found;
   }
 

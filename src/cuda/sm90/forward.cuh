@@ -27,6 +27,7 @@ struct Forward {
     Ring<kQueryStages> q_ring;
     Ring<kStages> k_ring, v_ring;
     WorkQueue queue;
+    UnusedKeyFilter filter;  // for V alone, since the scores of such keys are overwritten
   };
 
   ANYATTN_DEVICE static void run(const Params& params, const Errand& errand) {
@@ -40,6 +41,7 @@ struct Forward {
       shared.k_ring.init(4 * kGroups);
       shared.v_ring.init(4 * kGroups);
       shared.queue.init(4 * kGroups);
+      shared.filter.init();
     });
     if (warp < 4) {
       if constexpr (kGroups > 1) ptx::give_up_registers<kGroups == 2 ? 40 : 32>();
@@ -64,6 +66,7 @@ struct Forward {
     unsigned q_use = 0;
     unsigned use = 0;
     Box values{};
+    int unused_values = 0;
 
     ANYATTN_DEVICE void run(const Tour& tour) {
       shared.queue.template produce<Side::queries, kQueries>(params, tour, [&](const Work& work) {
@@ -78,16 +81,18 @@ struct Forward {
       if (is_first && kQueryStages == 1 && ptx::elect_one()) shared.q[0].prefetch(maps.q, queries_of(work));
       if (is_first && kQueryStages > 1) load_queries(work);
       Box keys = keys_of(params.k, work, stop.first);
-      load_keys(shared.k, shared.k_ring, use, maps.k, keys, &stop);
+      load_keys(shared.k, shared.k_ring, use, maps.k, keys, 0, &stop);
       if (use > 0) load_values();
       if (is_first && kQueryStages == 1) load_queries(work);
       values = keys_of(params.v, work, stop.first);
+      unused_values = rules::first_key_in_use(work.sequence.band) - stop.first;
       ++use;
 #pragma unroll 1
       for (int tile = 1; tile <= stop.steady; ++tile, ++use) {
         keys = kPaged ? keys_of(params.k, work, stop.first + tile * kKeys) : keys.below(kKeys);
-        load_keys(shared.k, shared.k_ring, use, maps.k, keys);
+        load_keys(shared.k, shared.k_ring, use, maps.k, keys, 0);
         load_values();
+        unused_values = 0;
         values = kPaged ? keys_of(params.v, work, stop.first + tile * kKeys) : values.below(kKeys);
       }
     }
@@ -113,22 +118,27 @@ struct Forward {
       ++q_use;
     }
 
-    ANYATTN_DEVICE void load_values() const { load_keys(shared.v, shared.v_ring, use - 1, maps.v, values); }
+    ANYATTN_DEVICE void load_values() const {
+      load_keys(shared.v, shared.v_ring, use - 1, maps.v, values, unused_values);
+    }
 
     ANYATTN_DEVICE void load_keys(SharedTile<T, kKeys, kDim>* tiles, Ring<kStages>& ring, unsigned number,
-                                  const CUtensorMap& map, const Box& box, const Stop* stop = nullptr) const {
+                                  const CUtensorMap& map, const Box& box, int unused,
+                                  const Stop* stop = nullptr) const {
       ptx::Barrier& full = ring.acquire(number);
+      ptx::Barrier& landed = shared.filter.barrier_for(unused, full);
       const unsigned stage = ring.stage(number);
       if (ptx::elect_one()) {
         if (stop != nullptr) shared.stops[stage] = *stop;
-        full.arrive_expecting(sizeof tiles[0]);
-        if (!kPaged) tiles[stage].load(map, box, full);
+        landed.arrive_expecting(sizeof tiles[0]);
+        if (!kPaged) tiles[stage].load(map, box, landed);
       }
       if constexpr (kPaged) {
         __syncwarp();
-        if (own_piece() < kKeys) tiles[stage].load(map, box, full, own_piece());
+        if (own_piece() < kKeys) tiles[stage].load(map, box, landed, own_piece());
         __syncwarp();
       }
+      shared.filter.hand_on(tiles + stage, 1, unused, full);
     }
   };
 

@@ -43,6 +43,40 @@ struct Ring {
   ANYATTN_DEVICE void release_as_lane(unsigned use) { empty[stage(use)].arrive(); }
 };
 
+// TMA fills with zeros only past a sequence's end, but the keys left of its window may hold NaN too. So a tile that
+// begins with `unused` such keys lands on this barrier first, and the producer zeroes them before it hands the tile on.
+class UnusedKeyFilter {
+ public:
+  ANYATTN_DEVICE void init() {
+    landed_.init(1);
+    parity_ = 0;
+  }
+
+  // Gives the barrier on which the loads must complete.
+  ANYATTN_DEVICE ptx::Barrier& barrier_for(int unused, ptx::Barrier& full) { return unused > 0 ? landed_ : full; }
+
+  // The producer warp calls this after it has issued the loads.
+  template <class Tile>
+  ANYATTN_DEVICE void hand_on(Tile* tiles, int count, int unused, ptx::Barrier& full) {
+    if (unused <= 0) return;
+    __syncwarp();
+    landed_.wait(parity_);
+#pragma unroll 1
+    for (int index = 0; index < count; ++index) tiles[index].zero_first_rows(unused);
+    ptx::fence_async();
+    __syncwarp();
+    if (ptx::elect_one()) {
+      parity_ ^= 1U;
+      full.arrive();
+    }
+    __syncwarp();
+  }
+
+ private:
+  ptx::Barrier landed_;
+  unsigned parity_;
+};
+
 // Carries each piece of work from the producer to the consumers. An idle one ends the kernel.
 class WorkQueue {
  public:

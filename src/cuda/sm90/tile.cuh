@@ -84,6 +84,15 @@ struct alignas(1024) SharedTile {
       ptx::prefetch_box(&map, {panel * kPanelColumns, box.row, box.fine, box.coarse});
   }
 
+  // The whole warp calls this.
+  ANYATTN_DEVICE void zero_first_rows(int count) {
+#pragma unroll 1
+    for (int piece = lane_index(); piece < min(count, kRows) * kRowBytes / 16; piece += 32) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) reinterpret_cast<uint4*>(panels[panel])[piece] = {};
+    }
+  }
+
   ANYATTN_DEVICE void store(const Packed<T, kColumns>& packed, int first_row) {
     const int row = first_row + lane_index() % 16;
     const uint32_t start = ptx::shared_address(panels[0][row]) + ((lane_index() / 16) ^ (row % 8)) * 16;

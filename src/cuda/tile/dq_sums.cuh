@@ -9,7 +9,7 @@ namespace anyattn::cuda {
 // The block that begins at a multiple of 16 rows and of 8 columns. The blocks to its right follow it.
 ANYATTN_DEVICE float* dq_sums_at(const DqSums& sums, const Params& params, const Sequence& sequence, int head, int row,
                                  int column) {
-  static_assert(RowTerms::kTile == 16);
+  static_assert(1 << RowTerms::kLog2TileOfSums == 16);
   return sums.data + (row_terms_index(params, sequence, head) + row) * sums.columns + column * 16;
 }
 

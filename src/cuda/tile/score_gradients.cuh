@@ -21,12 +21,26 @@ ANYATTN_DEVICE void plain_gradients(const Tile& probabilities, Tile& d_weights, 
       [&](float& value, int r, int c) { value = rules::score_gradient(probabilities(r, c), value, delta(r, c)); });
 }
 
+// Applies RowTerms::factors, for a tile in which some row has a coarse lse.
+template <class Place, class Tile>
+ANYATTN_DEVICE void renormalise(Tile& probabilities, Tile& gradients, const Place& patch) {
+  const Params& params = patch.params;
+  const float* const factors = params.row_terms.factors + row_terms_index(params, patch.sequence, patch.head(0));
+  probabilities.each([&](float& probability, int r, int c) {
+    const float factor = patch.query(r, c) < patch.sequence.band.rows ? __ldg(factors + patch.query(r, c)) : 1;
+    probability *= factor;
+    gradients(r, c) *= factor;
+  });
+}
+
 enum class GradientOf : uint8_t { scaled_product, bias };
 
 // `scores` goes from q . k to the probabilities, and `gradients` from d_out . v to the gradient that is asked for.
-template <bool kGeneral, GradientOf kOf = GradientOf::scaled_product, class Place, class Tile, class Lse, class Delta>
-ANYATTN_DEVICE void score_gradients(Tile& scores, Tile& gradients, const Place& patch, const Lse& lse,
-                                    const Delta& delta) {
+template <bool kGeneral, GradientOf kOf = GradientOf::scaled_product, class Place, class Tile, class Terms>
+ANYATTN_DEVICE void score_gradients(Tile& scores, Tile& gradients, const Place& patch, const Terms& terms,
+                                    int first_term = 0) {
+  const auto lse = terms.lse(first_term);
+  const auto delta = terms.delta(first_term);
   if constexpr (!kGeneral) {
     plain_probabilities(scores, patch, lse);
     plain_gradients(scores, gradients, delta);
@@ -44,10 +58,10 @@ ANYATTN_DEVICE void score_gradients(Tile& scores, Tile& gradients, const Place& 
     add_biases_and_mask(scores, patch);
     hide_outside_band(scores, patch);
     scores.each([&](float& score, int r, int c) {
-      // Beside a huge bias, one rounding that differs from forward's could otherwise overflow.
-      score = ptx::exp2(ptx::min_keeping_nan(score - lse(r, c), 0) * kLog2E);
+      score = probability_of(score, lse(r, c));
       gradients(r, c) *= score;
     });
+    if (params.row_terms.factors != nullptr && terms.has_coarse_lse()) renormalise(scores, gradients, patch);
   }
 }
 
@@ -68,11 +82,16 @@ struct LaneRowTerms {
     }
   }
 
-  ANYATTN_DEVICE auto lse() const {
+  ANYATTN_DEVICE auto lse(int = 0) const {
     return [this](int r, int) { return lses[r]; };
   }
-  ANYATTN_DEVICE auto delta() const {
+  ANYATTN_DEVICE auto delta(int = 0) const {
     return [this](int r, int) { return deltas[r]; };
+  }
+
+  // The whole warp calls this.
+  ANYATTN_DEVICE bool has_coarse_lse() const {
+    return __any_sync(kWholeWarp, rules::is_coarse_lse(lses[0]) || rules::is_coarse_lse(lses[1]));
   }
 };
 
@@ -92,6 +111,15 @@ struct alignas(16) SharedRowTerms {
 
   ANYATTN_DEVICE auto lse(int first = 0) const { return by_column(lses + first); }
   ANYATTN_DEVICE auto delta(int first = 0) const { return by_column(deltas + first); }
+
+  // The whole warp calls this.
+  ANYATTN_DEVICE bool has_coarse_lse() const {
+    bool coarse = false;
+#pragma unroll
+    for (int row = 0; row < kQueries; row += 32)
+      coarse |= rules::is_coarse_lse(lses[min(row + lane_index(), kQueries - 1)]);
+    return __any_sync(kWholeWarp, coarse);
+  }
 
  private:
   ANYATTN_DEVICE static auto by_column(const float* terms) {

@@ -93,7 +93,7 @@ ANYATTN_DEVICE void scale_and_cap(Tile& scores, const Params& params, const OnDe
     scores.each([&](float& score, int, int) { score = __fmul_rn(score, params.scale); });
     return;
   }
-  const float factor = rules::softcap_argument_factor(params.scale, params.softcap);
+  const float factor = params.softcap_factor;
   scores.each([&](float& score, int r, int c) {
     const float tanh_value = kIsF32<T> ? tanhf(score * factor) : ptx::coarse_tanh(score * factor);
     on_derivative(r, c, rules::softcap_derivative(tanh_value));
@@ -139,6 +139,11 @@ ANYATTN_DEVICE void finish_scores(Tile& scores, const Place& patch) {
     add_biases_and_mask(scores, patch);
   }
   hide_outside_band(scores, patch);
+}
+
+// Beside a huge bias, one rounding that differs from forward's could overflow the exponential without the bound.
+ANYATTN_DEVICE float probability_of(float score, float lse) {
+  return ptx::exp2(ptx::min_keeping_nan(score - lse, 0) * kLog2E);
 }
 
 // Calls visit(value, kept) for each element.

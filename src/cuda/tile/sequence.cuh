@@ -1,19 +1,26 @@
 // From a position in the grid to a tile of one sequence. Whatever the device-side lengths and offsets hold, the rows
-// named here lie inside the tensors.
+// named here lie inside the tensors. A bad sequence uses none of its rows, and all of them are written as NaN.
 #pragma once
 
 #include "cuda/params.hpp"
 #include "cuda/ptx/math.cuh"
+#include "rules/indices.h"
 #include "rules/paging.h"
 #include "rules/visibility.h"
 
 namespace anyattn::cuda {
+
+// This word is NaN as an f32, and as a pair of either 16-bit type.
+inline constexpr uint32_t kNanBits = 0x7fff7fffU;
 
 struct Sequence {
   int entry;            // -1 and params.batch stand for the packed rows before the first offset and after the last
   int q_begin, q_span;  // its rows of q, padding included: all of them are written
   int kv_begin, kv_span;
   rules::Band band;
+  uint32_t filler;  // for the results of its unused rows: 0, or kNanBits in a bad sequence
+
+  ANYATTN_DEVICE bool is_bad() const { return filler != 0; }
 };
 
 struct alignas(16) Work {
@@ -35,39 +42,92 @@ ANYATTN_DEVICE Quotient divide(unsigned number, Divisor divisor) {
 
 ANYATTN_DEVICE int read(const Integers& values, int index) { return __ldca(values.data + index * values.stride); }
 
-ANYATTN_DEVICE rules::Range rows_of_entry(const Params& params, const Integers& offsets, int entry, int length) {
+// The whole warp calls this. Between them, the callers' `first` and `step` must cover every index.
+ANYATTN_DEVICE bool scan_offsets(const Integers& offsets, int batch, int total, int first, int step) {
+  if (offsets.data == nullptr) return false;
+  const int start = read(offsets, 0);
+  bool bad = rules::is_bad_offset(0, start, total);
+#pragma unroll 1
+  for (int index = first; index < batch; index += step) {
+    bad |= rules::is_bad_offset(read(offsets, index), read(offsets, index + 1), total);
+  }
+  if (start > 0) {
+    int sum = 0;
+#pragma unroll 1
+    for (int index = 0; index <= batch && sum <= total; ++index) {
+      sum = rules::add_to_offset_sum(sum, read(offsets, index), total);
+    }
+    bad |= rules::offsets_are_lengths(start, sum, total);
+  }
+  return __any_sync(kWholeWarp, bad);
+}
+
+ANYATTN_DEVICE bool scan_offsets(const Params& params, int first, int step) {
+  return scan_offsets(params.cu_seqlens_q, params.batch, params.q_len, first, step) ||
+         scan_offsets(params.cu_seqlens_k, params.batch, params.kv_len, first, step);
+}
+
+// The whole warp calls this.
+ANYATTN_DEVICE bool has_bad_offsets(const Params& params) {
+  if (params.cu_seqlens_q.data == nullptr) return false;
+  return params.bad.offsets != nullptr ? __ldca(params.bad.offsets) != 0 : scan_offsets(params, threadIdx.x % 32, 32);
+}
+
+// Bad offsets all count as the tensor's length, which leaves every row before the first sequence.
+ANYATTN_DEVICE int offset_at(const Integers& offsets, int index, int length, bool bad_offsets) {
+  const int offset = read(offsets, index);
+  return bad_offsets ? length : offset;
+}
+
+ANYATTN_DEVICE rules::Range rows_of_entry(const Params& params, const Integers& offsets, int entry, int length,
+                                          bool bad_offsets) {
   if (offsets.data == nullptr) return {0, length};
-  return rules::packed_rows(entry < 0 ? 0 : read(offsets, entry),
-                            entry == params.batch ? length : read(offsets, entry + 1), length);
+  return {entry < 0 ? 0 : offset_at(offsets, entry, length, bad_offsets),
+          entry == params.batch ? length : offset_at(offsets, entry + 1, length, bad_offsets)};
 }
 
 ANYATTN_DEVICE bool is_real_entry(const Params& params, int entry) { return entry >= 0 && entry < params.batch; }
 
-ANYATTN_DEVICE Sequence sequence_of(const Params& params, int entry) {
-  const rules::Range q = rows_of_entry(params, params.cu_seqlens_q, entry, params.q_len);
-  const rules::Range kv = rows_of_entry(params, params.cu_seqlens_k, entry, params.kv_len);
-  Sequence sequence{entry, q.lo, q.hi - q.lo, kv.lo, kv.hi - kv.lo, {}};
+// It takes no notice of the pages.
+ANYATTN_DEVICE Sequence sequence_by_lengths(const Params& params, int entry, bool bad_offsets) {
+  const rules::Range q = rows_of_entry(params, params.cu_seqlens_q, entry, params.q_len, bad_offsets);
+  const rules::Range kv = rows_of_entry(params, params.cu_seqlens_k, entry, params.kv_len, bad_offsets);
+  Sequence sequence{entry, q.lo, q.hi - q.lo, kv.lo, kv.hi - kv.lo, {}, bad_offsets ? kNanBits : 0};
   if (!is_real_entry(params, entry)) return sequence;
   const auto length = [&](const Integers& given, int span) {
-    return given.data == nullptr ? span : rules::clamped(read(given, entry), 0, span);
+    return given.data == nullptr ? span : read(given, entry);
   };
-  const int rows = length(params.q_lengths, sequence.q_span);
-  const int keys = length(params.kv_lengths, sequence.kv_span);
+  int rows = length(params.q_lengths, sequence.q_span);
+  int keys = length(params.kv_lengths, sequence.kv_span);
+  if (bad_offsets || rules::is_bad_length(rows, sequence.q_span) || rules::is_bad_length(keys, sequence.kv_span)) {
+    sequence.filler = kNanBits;
+    rows = keys = 0;
+  }
   int offset = params.has_q_offset ? params.q_offset : keys - rows;
   if (params.q_offsets.data != nullptr) offset = read(params.q_offsets, entry);
   sequence.band = rules::make_band(rows, keys, offset, params.window_left, params.window_right);
   return sequence;
 }
 
+ANYATTN_DEVICE Sequence sequence_of(const Params& params, int entry, bool bad_offsets) {
+  Sequence sequence = sequence_by_lengths(params, entry, bad_offsets);
+  if (params.bad.pages != nullptr && is_real_entry(params, entry) && __ldca(params.bad.pages + entry) != 0) {
+    sequence.filler = kNanBits;
+    sequence.band.rows = sequence.band.keys = 0;
+  }
+  return sequence;
+}
+
 // Giving each packed sequence one spare slot lets its first slot follow from its offset alone, with no prefix sum.
 ANYATTN_DEVICE int first_slot(int entry, int begin, int tile_size) { return begin / tile_size + entry + 1; }
 
-ANYATTN_DEVICE int entry_of_slot(const Params& params, const Integers& offsets, int length, int slot, int tile_size) {
+ANYATTN_DEVICE int entry_of_slot(const Params& params, const Integers& offsets, int length, int slot, int tile_size,
+                                 bool bad_offsets) {
   int lo = -1;
   int hi = params.batch;
   while (lo < hi) {
     const int middle = lo + (hi - lo + 1) / 2;
-    if (first_slot(middle, rules::clamped(read(offsets, middle), 0, length), tile_size) <= slot) {
+    if (first_slot(middle, offset_at(offsets, middle, length, bad_offsets), tile_size) <= slot) {
       lo = middle;
     } else {
       hi = middle - 1;
@@ -76,6 +136,7 @@ ANYATTN_DEVICE int entry_of_slot(const Params& params, const Integers& offsets, 
   return lo;
 }
 
+// The whole warp calls this.
 template <Side kSide, int kTileSize>
 ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsigned index) {
   constexpr bool kQueries = kSide == Side::queries;
@@ -89,8 +150,9 @@ ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsig
   const Integers& offsets = kQueries ? params.cu_seqlens_q : params.cu_seqlens_k;
   const bool packed = offsets.data != nullptr;
   const int length = kQueries ? params.q_len : params.kv_len;
-  const int entry = packed ? entry_of_slot(params, offsets, length, tile, kTileSize) : plane.quotient;
-  const Sequence sequence = sequence_of(params, entry);
+  const bool bad_offsets = has_bad_offsets(params);
+  const int entry = packed ? entry_of_slot(params, offsets, length, tile, kTileSize, bad_offsets) : plane.quotient;
+  const Sequence sequence = sequence_of(params, entry, bad_offsets);
   if (packed) tile -= first_slot(entry, kQueries ? sequence.q_begin : sequence.kv_begin, kTileSize);
   const int span = kQueries ? sequence.q_span : sequence.kv_span;
   const bool idle = tile >= (span + kTileSize - 1) / kTileSize;
@@ -107,13 +169,13 @@ ANYATTN_DEVICE Work locate_and_await(const Params& params, const Schedule& sched
   return work;
 }
 
-// Where the sequence's first row lies in RowTerms.
+// Where the sequence's first row lies in RowTerms, whose tiles take slots as those of a grid do.
 ANYATTN_DEVICE int64_t row_terms_index(const Params& params, const Sequence& sequence, int head) {
-  constexpr int kTile = RowTerms::kTile;
+  const int shift = params.row_terms.log2_tile;
   const int64_t slot = params.cu_seqlens_q.data != nullptr
-                           ? first_slot(sequence.entry, sequence.q_begin, kTile)
-                           : int64_t{sequence.entry} * ((params.q_len + kTile - 1) / kTile);
-  return head * params.row_terms.length + slot * kTile;
+                           ? (sequence.q_begin >> shift) + sequence.entry + 1
+                           : int64_t{sequence.entry} * (((params.q_len - 1) >> shift) + 1);
+  return head * params.row_terms.length + (slot << shift);
 }
 
 ANYATTN_DEVICE int64_t index_of(const Strided& tensor, int64_t entry, int64_t head, int64_t row = 0,
@@ -136,30 +198,44 @@ ANYATTN_DEVICE rules::PageRow place_of_key(const Params& params, const Sequence&
           place.remainder};
 }
 
+// Whether any of the sequence's pages in use is bad, among every `step`th from the `first`.
+ANYATTN_DEVICE bool scan_pages(const Params& params, const Sequence& sequence, int first, int step) {
+  const rules::Range used = rules::pages_in_use(sequence.band, params.pages.size.value);
+  bool bad = false;
+#pragma unroll 4
+  for (int column = used.lo + first; column < used.hi; column += step) {
+    bad |= rules::is_bad_page(element<int>(params.pages.table, sequence.entry, 0, column), params.pages.count);
+  }
+  return bad;
+}
+
 // One head of one sequence, or a corner of it.
 template <class T>
 struct Rows {
   T* data;
   int64_t stride;
   int used;  // rows that count; the others read as zeros
-  int span;  // rows that exist; those past `used` are written as zeros
+  int span;  // rows that exist; those past `used` are written as `filler`
   int columns;
+  uint32_t filler = 0;
 
   ANYATTN_DEVICE Rows from(int row, int column = 0) const {
-    return {data + row * stride + column, stride, used - row, span - row, columns - column};
+    return {data + row * stride + column, stride, used - row, span - row, columns - column, filler};
   }
 };
 
 template <class T>
 ANYATTN_DEVICE Rows<T> query_rows(const Matrix& matrix, const Sequence& sequence, int head, int columns) {
   const int64_t start = sequence.entry * matrix.batch + head * matrix.head + sequence.q_begin * matrix.row;
-  return {static_cast<T*>(matrix.data) + start, matrix.row, sequence.band.rows, sequence.q_span, columns};
+  return {
+      static_cast<T*>(matrix.data) + start, matrix.row, sequence.band.rows, sequence.q_span, columns, sequence.filler};
 }
 
 template <class T>
 ANYATTN_DEVICE Rows<T> key_rows(const Matrix& matrix, const Sequence& sequence, int kv_head, int columns) {
   const int64_t start = sequence.entry * matrix.batch + kv_head * matrix.head + sequence.kv_begin * matrix.row;
-  return {static_cast<T*>(matrix.data) + start, matrix.row, sequence.band.keys, sequence.kv_span, columns};
+  return {
+      static_cast<T*>(matrix.data) + start, matrix.row, sequence.band.keys, sequence.kv_span, columns, sequence.filler};
 }
 
 }  // namespace anyattn::cuda

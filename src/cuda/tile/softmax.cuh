@@ -23,7 +23,9 @@ struct RowEnd {
   float lse;
 };
 
+// A bad sequence's sink is NaN, which then reaches its lse and out.
 ANYATTN_DEVICE float sink_of(const Params& params, const Sequence& sequence, int head) {
+  if (sequence.is_bad()) return __uint_as_float(kNanBits);
   const bool has_sink = params.sinks.data != nullptr && is_real_entry(params, sequence.entry);
   return has_sink ? element<float>(params.sinks, 0, head) : -kInfinity;
 }

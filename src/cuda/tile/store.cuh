@@ -32,7 +32,8 @@ ANYATTN_DEVICE void store_rows(const Rows<T>& to, const Fragment<kRows, kColumns
 #pragma unroll
       for (int c = 0; c < kColumns / 4; c += 2) {
         const int column = lane_column() + column_step(c);
-        const float2 pair{used ? tile(r, c) : 0, used ? tile(r, c + 1) : 0};
+        const float filler = __uint_as_float(to.filler);
+        const float2 pair{used ? tile(r, c) : filler, used ? tile(r, c + 1) : filler};
         if (row < to.span && column < to.columns) *reinterpret_cast<float2*>(start + column) = pair;
       }
     } else {
@@ -42,7 +43,8 @@ ANYATTN_DEVICE void store_rows(const Rows<T>& to, const Fragment<kRows, kColumns
       for (int c = 0; c < kColumns / 4; c += 8) {
         uint32_t words[4];
 #pragma unroll
-        for (int n = 0; n < 4; ++n) words[n] = used ? ptx::pack<T>(tile(r, c + 2 * n), tile(r, c + 2 * n + 1)) : 0;
+        for (int n = 0; n < 4; ++n)
+          words[n] = used ? ptx::pack<T>(tile(r, c + 2 * n), tile(r, c + 2 * n + 1)) : to.filler;
         transpose_in_quad(words);
         const int column = 4 * lane_column() + column_step(c);
         if (row < to.span && column < to.columns) {

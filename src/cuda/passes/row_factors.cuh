@@ -1,0 +1,84 @@
+// Sums again the probabilities of rows whose lse is coarse, to find the factors that renormalise them.
+#pragma once
+
+#include "cuda/passes/passes.hpp"
+#include "cuda/sm80/product.cuh"
+#include "cuda/tile/scores.cuh"
+
+namespace anyattn::cuda {
+
+// A block takes kRowPassTile rows. Few calls need it, so it keeps its tiles small and leaves its kernel's occupancy
+// high.
+template <class T, int kThreads>
+struct RowFactors {
+  static constexpr int kDim = 128 / sizeof(T);
+  static constexpr int kKeys = 64;
+  using Share = sm80::WarpShare<kRowPassTile, kKeys, kThreads / 32, kRowPassTile / 16>;
+
+  struct Shared {
+    sm80::SharedTile<T, kRowPassTile, kDim> q;
+    sm80::SharedTile<T, kKeys, kDim> k;
+    float sums[kKeys / 16][kRowPassTile];
+  };
+
+  const Params& params;
+  const Work& work;
+
+  ANYATTN_DEVICE float lse_of(int row) const {
+    const Sequence& sequence = work.sequence;
+    return row < sequence.band.rows ? element<float>(params.lse, sequence.entry, work.head, sequence.q_begin + row) : 0;
+  }
+
+  // S = Q K^T for the warp's share of one tile, in chunks of the head dim.
+  ANYATTN_DEVICE typename Share::Tile products(const Share& share, int first_key) const {
+    Shared& shared = shared_storage<Shared>();
+    typename Share::Tile tile{};
+    for (int column = 0; column < params.head_dim; column += kDim) {
+      __syncthreads();
+      shared.q.template fetch<kThreads>(
+          query_rows<T>(params.q, work.sequence, work.head, params.head_dim).from(work.first, column));
+      shared.k.template fetch_keys<kThreads>(params.k, work.sequence, work.kv_head, first_key, column, params.head_dim);
+      sm80::finish_fetches();
+      sm80::multiply_add<T>(tile, rows_of(shared.q, share.row), rows_of(shared.k, share.column));
+    }
+    return tile;
+  }
+
+  // Leaves in shared memory each warp's part of each row's sum of exp(S - lse).
+  ANYATTN_DEVICE void sum_probabilities() const {
+    const Share share(warp_index());
+    const int first_row = work.first + share.row;
+    const float lses[2] = {lse_of(first_row + lane_row()), lse_of(first_row + lane_row() + row_step(1))};
+    float sums[2] = {};
+    Walk<Side::keys, kKeys, true> walk(work.sequence, {work.first, work.first + kRowPassTile});
+    while (const Step step = walk.next(params, work.sequence, work.head)) {
+      auto scores = products(share, step.first);
+      finish_scores<true>(scores, Patch<T, Side::queries>{params, work.sequence, work.head, first_row,
+                                                          step.first + share.column, step});
+      scores.each([&](float& score, int r, int) { sums[r] += probability_of(score, lses[r]); });
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float sum = lanes_sum<4>(sums[r]);
+      if (lane_column() == 0)
+        shared_storage<Shared>().sums[share.column / 16][share.row + lane_row() + row_step(r)] = sum;
+    }
+    __syncthreads();
+  }
+
+  // The whole block calls this, and says whether any of its rows has a coarse lse.
+  ANYATTN_DEVICE void write(bool any_coarse) const {
+    if (any_coarse) sum_probabilities();
+    const int row = work.first + threadIdx.x;
+    if (threadIdx.x >= kRowPassTile || row >= work.sequence.band.rows) return;
+    float factor = 1;
+    if (const float lse = any_coarse ? lse_of(row) : 0; rules::is_coarse_lse(lse)) {
+      float sum = params.sinks.data == nullptr ? 0 : probability_of(element<float>(params.sinks, 0, work.head), lse);
+      for (const auto& part : shared_storage<Shared>().sums) sum += part[threadIdx.x];
+      if (rules::is_sum_of_whole_row(logf(sum), lse)) factor = 1 / sum;
+    }
+    params.row_terms.factors[row_terms_index(params, work.sequence, work.head) + row] = factor;
+  }
+};
+
+}  // namespace anyattn::cuda
