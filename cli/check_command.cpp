@@ -105,7 +105,7 @@ class CheckCommand final : public Command {
   void choose_devices() {
     if (device_.threads) set_num_threads(*device_.threads);
     settings_.devices = device_.name.empty() ? Device::all() : std::vector{device_.open()};
-    if (!against_.empty()) settings_.against = Device::open(against_);
+    if (!against_.empty()) settings_.against = open_device(against_);
     settings_.kernel = options_.kernel;
     std::vector<std::string> known;
     for (const Device& device : settings_.devices) {

@@ -21,6 +21,13 @@ FlagGroup attention_flags(Options& options) {
            {"--batch-invariant", options.batch_invariant, "Make a row's forward bits the same in any batch"}}};
 }
 
+Device open_device(const std::string& name) {
+  const std::string backend = lowercase(name.substr(0, name.find(':')));
+  bool is_known = backend == "best";
+  for (size_t index = 0; index < anyattn_backend_count(); ++index) is_known |= backend == anyattn_backend_name(index);
+  return Device::open(is_known ? lowercase(name) : name);  // an unknown name is reported as it was typed
+}
+
 FlagGroup DeviceFlags::flags(Options& options, const std::string& default_device) {
   return {"Device",
           {{"--device", "NAME", name, concat("best, or a name from `anyattn devices` (default: ", default_device, ')')},
@@ -32,7 +39,7 @@ FlagGroup DeviceFlags::flags(Options& options, const std::string& default_device
 
 Device DeviceFlags::open() const {
   if (threads) set_num_threads(*threads);
-  return Device::open(name.empty() ? "best" : name);
+  return open_device(name.empty() ? "best" : name);
 }
 
 FlagGroup ShapeFlags::flags() {

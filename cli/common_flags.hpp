@@ -16,6 +16,9 @@ namespace anyattn::cli {
 // --batch-invariant.
 FlagGroup attention_flags(Options& options);
 
+// Takes the name in any case, such as "CUDA:1".
+Device open_device(const std::string& name);
+
 // --device, --threads, --kernel, --block-q and --block-kv.
 struct DeviceFlags {
   std::string name;  // empty when not given

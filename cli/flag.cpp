@@ -3,6 +3,7 @@
 #include <charconv>
 #include <initializer_list>
 #include <limits>
+#include <map>
 #include <sstream>
 #include <system_error>
 
@@ -24,7 +25,7 @@ template <typename Enum>
 Enum chosen(const std::string& text, std::initializer_list<Enum> choices) {
   std::vector<std::string> names;
   for (const Enum choice : choices) {
-    if (names.emplace_back(name_of(choice)) == text) return choice;
+    if (names.emplace_back(name_of(choice)) == lowercase(text)) return choice;
   }
   refuse('"', text, "\" is not one of ", joined(names));
 }
@@ -40,7 +41,15 @@ void parse(const std::string& text, double& value) {
 }
 
 void parse(const std::string& text, std::string& value) { value = text; }
-void parse(const std::string& text, DType& value) { value = chosen(text, {DType::f32, DType::f16, DType::bf16}); }
+
+void parse(const std::string& text, DType& value) {
+  const std::map<std::string, DType> synonyms = {{"fp32", DType::f32}, {"float32", DType::f32},
+                                                 {"fp16", DType::f16}, {"float16", DType::f16},
+                                                 {"half", DType::f16}, {"bfloat16", DType::bf16}};
+  const auto synonym = synonyms.find(lowercase(text));
+  value = synonym != synonyms.end() ? synonym->second : chosen(text, {DType::f32, DType::f16, DType::bf16});
+}
+
 void parse(const std::string& text, Layout& value) { value = chosen(text, {Layout::bhsd, Layout::bshd}); }
 void parse(const std::string& text, Pass& value) { value = chosen(text, {Pass::forward, Pass::backward}); }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cctype>
 #include <iomanip>
 #include <vector>
 
@@ -30,6 +31,11 @@ size_t printable_length(std::string_view text) {
 std::string joined(std::span<const std::string> items, std::string_view separator) {
   std::string text;
   for (const std::string& item : items) text.append(&item == items.data() ? "" : separator).append(item);
+  return text;
+}
+
+std::string lowercase(std::string text) {
+  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return text;
 }
 

@@ -17,6 +17,9 @@ std::string concat(const Parts&... parts) {
 
 std::string joined(std::span<const std::string> items, std::string_view separator = ", ");
 
+// Changes only the letters of ASCII.
+std::string lowercase(std::string text);
+
 // "(2, 4, 64)".
 std::string shape_text(std::span<const int64_t> shape);
 
