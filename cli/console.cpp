@@ -1,10 +1,13 @@
 #include "cli/console.hpp"
 
+#include <fcntl.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdlib>
 #include <iomanip>
 #include <iostream>
+#include <system_error>
 #include <utility>
 
 #include "cli/text.hpp"
@@ -18,6 +21,15 @@ bool can_redraw_stderr() {
 }
 
 }  // namespace
+
+void reopen_closed_streams() {
+  for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    // open() gives the lowest free descriptor, which is this one.
+    if (fcntl(descriptor, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0) {
+      throw std::system_error(errno, std::generic_category(), "cannot open /dev/null for a closed standard stream");
+    }
+  }
+}
 
 void Console::line(std::string_view text) {
   if (json_) return;

@@ -10,6 +10,10 @@
 
 namespace anyattn::cli {
 
+// Opens /dev/null in place of a standard stream that is closed. Otherwise the next file that is opened would take the
+// stream's descriptor, and receive what is printed.
+void reopen_closed_streams();
+
 class Console {
  public:
   explicit Console(bool json) : json_(json) {}

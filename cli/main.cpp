@@ -72,6 +72,7 @@ Exit parse_and_run(int argc, char** argv, Console& console) {
 
 Exit run_guarded(int argc, char** argv, Console& console) {
   try {
+    reopen_closed_streams();
     const Exit exit = parse_and_run(argc, argv, console);
     if (!std::cout.flush()) throw std::runtime_error("cannot write to standard output");
     return exit;
