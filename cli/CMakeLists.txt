@@ -1,6 +1,5 @@
 anyattn_require_headers(cli11 CLI/CLI.hpp)
 anyattn_require_headers(nlohmann_json nlohmann/json.hpp)
-anyattn_require_zlib()
 find_package(Threads REQUIRED)
 
 set(workloads_file ${PROJECT_SOURCE_DIR}/benchmarks/workloads.json)
@@ -13,12 +12,14 @@ add_executable(anyattn_cli
   bench_command.cpp check_command.cpp check_report.cpp devices_command.cpp run_command.cpp
   bench/accuracy.cpp bench/fixture.cpp bench/host_peaks.cpp bench/report.cpp bench/timing.cpp bench/work.cpp
   bench/workloads.cpp
-  files/disk.cpp files/npy.cpp files/npz.cpp files/safetensors.cpp files/stored_tensor.cpp
-  run/decode.cpp run/destination.cpp run/inputs.cpp run/sequences.cpp run/sources.cpp)
+  files/disk.cpp files/npy.cpp files/npz.cpp files/safetensors.cpp files/signal_cleanup.cpp files/stored_tensor.cpp
+  run/axes.cpp run/catalog.cpp run/decode.cpp run/destination.cpp run/inputs.cpp run/layers.cpp run/meaning.cpp
+  run/names.cpp run/results.cpp run/sequences.cpp run/sources.cpp)
 set_target_properties(anyattn_cli PROPERTIES OUTPUT_NAME anyattn)
 target_include_directories(anyattn_cli PRIVATE ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(anyattn_cli PRIVATE
-  anyattn anyattn_testkit anyattn_dep::cli11 anyattn_dep::nlohmann_json Threads::Threads ZLIB::ZLIB)
+  anyattn anyattn_testkit anyattn_dep::cli11 anyattn_dep::nlohmann_json Threads::Threads)
+anyattn_link_miniz(anyattn_cli)
 
 # The command's time goes to the library and the reference, so optimising it further would only slow the build.
 target_compile_options(anyattn_cli PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)

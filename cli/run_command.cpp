@@ -1,4 +1,3 @@
-#include <anyattn/attention.hpp>
 #include <optional>
 
 #include "cli/command.hpp"
@@ -6,6 +5,7 @@
 #include "cli/ready_pass.hpp"
 #include "cli/run/destination.hpp"
 #include "cli/run/inputs.hpp"
+#include "cli/run/results.hpp"
 #include "cli/run/roles.hpp"
 #include "cli/run/sequences.hpp"
 #include "cli/stopwatch.hpp"
@@ -13,105 +13,105 @@
 namespace anyattn::cli {
 namespace {
 
-struct Result {
-  const char* name;
-  View Operands::* operand;
-};
-
-constexpr auto kResults = std::to_array<Result>({
-    {"out", &Operands::out},
-    {"lse", &Operands::lse},
-    {"dq", &Operands::dq},
-    {"dk", &Operands::dk},
-    {"dv", &Operands::dv},
-    {"dbias", &Operands::dbias},
-    {"dsinks", &Operands::dsinks},
-});
-
 std::string input_help() {
   std::vector<std::string> names;
   names.reserve(kRoles.size());
   for (const Role& role : kRoles) names.emplace_back(role.name);
-  return "A .safetensors or .npz file; .npy files of q, k and v in that order; or NAME=FILE.npy. The names are " +
+  return "A .safetensors, .npz or .npy file, NAME=FILE, or NAME=FILE:TENSOR. A .npy file's name gives its role, or "
+         "else "
+         "they are q, k and v in turn. The names are " +
          joined(names);
 }
 
-View unplaced_like(const View& view) { return view ? View(nullptr, view.dtype(), view.shape()) : View(); }
+// What was done, in the two forms that it can be printed in.
+struct Report {
+  std::vector<std::string> lines;
+  Json::Object document;
 
-std::vector<NamedTensor> allocate_results(const Device& device, Operands& operands) {
-  std::vector<NamedTensor> results;
-  for (const auto& [name, operand] : kResults) {
-    View& view = operands.*operand;
-    if (!view) continue;
-    results.push_back({name, Tensor(device, view.shape(), view.dtype())});
-    view = View(results.back().tensor.c());
+  void add_inputs(const Sources& sources) {
+    Json::Object inputs;
+    for (const Role& role : kRoles) {
+      const Sources::Source* source = sources.find(role.name);
+      if (source == nullptr) continue;
+      const Entry& entry = source->entry;
+      inputs.emplace_back(role.name,
+                          Json::Object{{"file", entry.path}, {"tensor", entry.member.empty() ? Json() : entry.member}});
+    }
+    document.emplace_back("inputs", inputs);
+    document.emplace_back("ignored", sources.ignored());
   }
-  return results;
-}
 
-Json timed_run(const Device& device, const ReadyPass& pass, const Operands& operands, Console& console) {
-  const Stopwatch stopwatch;
-  pass.run(operands);
-  device.synchronize();
-  const double seconds = stopwatch.seconds();
-  console.line(concat(name_of(pass.pass()), " on ", device.name(), ": ", duration_text(seconds), " with kernel ",
-                      pass.plan().kernel()));
-  Json::Object report = pass.described();
-  report.emplace_back("seconds", seconds);
-  return report;
-}
-
-Json listed(const std::vector<NamedTensor>& results, Console& console) {
-  Json::Object tensors;
-  for (const auto& [name, tensor] : results) {
-    console.line(concat("  ", name, ": ", name_of(tensor.dtype()), ' ', shape_text(tensor.shape())));
-    tensors.emplace_back(name, Json::Object{{"dtype", name_of(tensor.dtype())}, {"shape", tensor.shape()}});
+  void add_pass(const Device& device, const ReadyPass& pass, double seconds) {
+    lines.push_back(concat(name_of(pass.pass()), " on ", device.name(), ": ", duration_text(seconds), " with kernel ",
+                           pass.plan().kernel()));
+    Json::Object described = pass.described();
+    described.emplace_back("seconds", seconds);
+    document.emplace_back(name_of(pass.pass()), described);
   }
-  return tensors;
-}
+
+  void add_results(const std::string& path, const std::vector<NamedTensor>& results) {
+    lines.push_back("wrote " + path);
+    Json::Object tensors;
+    for (const auto& [name, tensor] : results) {
+      lines.push_back(concat("  ", name, ": ", name_of(tensor.dtype()), ' ', shape_text(tensor.shape())));
+      tensors.emplace_back(name, Json::Object{{"dtype", name_of(tensor.dtype())}, {"shape", tensor.shape()}});
+    }
+    document.emplace_back("tensors", tensors);
+  }
+};
 
 class RunCommand final : public Command {
  public:
   std::vector<FlagGroup> flags() override {
-    return {{"Files",
-             {{"INPUT", "...", arguments_, input_help()},
-              {"-o,--output", "OUT", output_, "A .safetensors file for every result, or a .npy file for out alone"},
-              {"--dtype", "f32|f16|bf16", dtype_, "Round q, k, v and d_out to this (default: as stored)"},
-              {"--out-dtype", "f32|f16|bf16", out_dtype_, "Type of out: f32 or k's (default: q's)"},
-              {"--bias-grad", bias_grad_, "Also compute dbias"}}},
-            attention_flags(options_),
-            device_flags_.flags(options_)};
+    return {
+        {"Files",
+         {{"INPUT", "...", input_flags_.arguments, input_help()},
+          {"-o,--output", "OUT", output_, "A .safetensors or .npz file for every result, or a .npy file for out alone"},
+          {"--prefix", "TEXT", input_flags_.prefix, "Which of several layers in an archive to take, such as layers.0"},
+          {"--ignore", "TENSOR,...", input_flags_.ignore, "Leave out these tensors of the archives"},
+          {"--dtype", "f32|f16|bf16", input_flags_.dtype, "Round q, k, v and d_out to this (default: as stored)"},
+          {"--out-dtype", "f32|f16|bf16", out_dtype_, "Type of out: f32 or k's (default: q's)"},
+          {"--bias-grad", bias_grad_, "Also compute dbias"}}},
+        attention_flags(options_),
+        device_flags_.flags(options_)};
   }
 
   Exit run(Console& console) override {
-    if (arguments_.empty() || output_.empty()) refuse("usage: anyattn run INPUT... -o OUT (see --help)");
-    const Sources sources(arguments_, console);
+    if (input_flags_.arguments.empty() || output_.empty()) refuse("usage: anyattn run INPUT... -o OUT (see --help)");
+    const Sources sources(input_flags_, options_, console);
     const Destination destination(output_, sources.paths());
     const bool backward = wants_backward(sources, destination);
-    const Device device = device_flags_.open();
-    Inputs inputs = upload_inputs(sources, device, dtype_, console);
-    Operands& operands = inputs.operands;
+    const MissingAxes axes(sources, options_.layout, console);
+    Inputs inputs(sources, axes, input_flags_.dtype, console);
+    Operands operands = inputs.on_host();
+    describe_output(operands, options_.layout, out_dtype_, !destination.holds_only_out());
     apply_sequence_tensors(sources, operands, options_);
 
-    // Planning comes before allocating, so that shapes which make no sense cost no memory.
-    describe_output(operands, !destination.holds_only_out());
+    // Planning comes before allocating the results, so that shapes which make no sense cost no memory.
+    const Device device = device_flags_.open();
+    inputs.upload(device, operands);
     std::vector<ReadyPass> passes = {{device, Pass::forward, options_, operands}};
     if (backward) {
-      describe_gradients(operands);
+      describe_gradients(operands, bias_grad_);
       passes.emplace_back(device, Pass::backward, options_, operands);
     }
-    const std::vector<NamedTensor> results = allocate_results(device, operands);
+    const std::vector<NamedTensor> results = allocate_results(device, operands, sources, axes);
 
-    Json::Object report = {{"device", device.name()}, {"output", output_}};
+    Report report{.lines = {}, .document = {{"device", device.name()}, {"output", output_}}};
+    report.add_inputs(sources);
     for (size_t index = 0; index < passes.size(); ++index) {
-      const std::string name = name_of(passes[index].pass());
-      console.progress(index, passes.size(), name);
-      report.emplace_back(name, timed_run(device, passes[index], operands, console));
+      console.progress(index, passes.size(), name_of(passes[index].pass()));
+      const Stopwatch stopwatch;
+      if (has_queries(operands)) passes[index].run(operands);
+      device.synchronize();
+      report.add_pass(device, passes[index], stopwatch.seconds());
     }
+
+    // The file comes first, so that it is complete even if the reader of standard output has gone.
     destination.write(results, console);
-    console.line("wrote " + output_);
-    report.emplace_back("tensors", listed(results, console));
-    console.document(report);
+    report.add_results(output_, results);
+    for (const std::string& line : report.lines) console.line(line);
+    console.document(report.document);
     return Exit::success;
   }
 
@@ -119,7 +119,8 @@ class RunCommand final : public Command {
   [[nodiscard]] bool wants_backward(const Sources& sources, const Destination& destination) const {
     if (bias_grad_ && sources.find("bias") == nullptr) refuse("--bias-grad needs a tensor named bias");
     if (sources.find("d_out") != nullptr) {
-      if (destination.holds_only_out()) refuse(output_, ": a .npy file has no room for gradients; use .safetensors");
+      if (destination.holds_only_out())
+        refuse(output_, ": a .npy file has no room for gradients; use .safetensors or .npz");
       return true;
     }
     if (bias_grad_) refuse("--bias-grad needs a tensor named d_out");
@@ -127,24 +128,9 @@ class RunCommand final : public Command {
     return false;
   }
 
-  void describe_output(Operands& operands, bool with_lse) const {
-    Shape shape = operands.q.shape();
-    if (!shape.empty() && operands.v.rank() > 0) shape.back() = operands.v.shape().back();
-    operands.out = View(nullptr, out_dtype_.value_or(operands.q.dtype()), shape);
-    if (with_lse) operands.lse = View(nullptr, DType::f32, lse_shape(operands.q, options_.layout));
-  }
-
-  void describe_gradients(Operands& operands) const {
-    operands.dq = unplaced_like(operands.q);
-    operands.dk = unplaced_like(operands.k);
-    operands.dv = unplaced_like(operands.v);
-    operands.dsinks = unplaced_like(operands.sinks);
-    if (bias_grad_) operands.dbias = unplaced_like(operands.bias);
-  }
-
-  std::vector<std::string> arguments_;
+  InputFlags input_flags_;
   std::string output_;
-  std::optional<DType> dtype_, out_dtype_;
+  std::optional<DType> out_dtype_;
   bool bias_grad_ = false;
   Options options_;
   DeviceFlags device_flags_;

@@ -11,12 +11,12 @@ anyattn_declare(cli11 cli11=2.7.2 "CLI11_VERSION_MAJOR == 2 && CLI11_VERSION_MIN
 anyattn_declare(dlpack dlpack=1.3 "DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3")
 anyattn_declare(gtest gtest=1.15.2) # later builds do not link with g++ 12
 anyattn_declare(hwy libhwy=1.4.0 "HWY_MAJOR == 1 && HWY_MINOR >= 4")
+anyattn_declare(miniz miniz=3.1.1 "MZ_VER_MAJOR == 11 && MZ_VER_MINOR >= 3") # miniz 3.1 calls itself 11.3
 anyattn_declare(nlohmann_json nlohmann_json=3.12.0
   "NLOHMANN_JSON_VERSION_MAJOR == 3 && NLOHMANN_JSON_VERSION_MINOR >= 11")
 anyattn_declare(vulkan libvulkan-headers=1.4.341.0 "defined(VK_KHR_shader_bfloat16) && defined(VK_NV_cooperative_matrix2)")
 anyattn_declare(webgpu webgpu-headers=0.0.0.2024.11.12.bac5208) # the revision that this wgpu-native was built with
 anyattn_declare(wgpu wgpu-native=27.0.4.0)
-anyattn_declare(zlib zlib=1.3.1)
 
 function(anyattn_fetch_declared name prefix_variable)
   get_property(pin GLOBAL PROPERTY anyattn_${name}_pin)
@@ -61,13 +61,42 @@ function(anyattn_require_gtest)
   endif()
 endfunction()
 
-# Makes ZLIB::ZLIB. A fetched one is linked statically, so that nothing installed refers to the build folder.
-function(anyattn_require_zlib)
-  find_package(ZLIB QUIET GLOBAL)
-  if(NOT TARGET ZLIB::ZLIB)
-    anyattn_fetch_declared(zlib prefix)
-    add_library(ZLIB::ZLIB STATIC IMPORTED GLOBAL)
-    set_target_properties(ZLIB::ZLIB PROPERTIES
-      IMPORTED_LOCATION ${prefix}/lib/libz.a INTERFACE_INCLUDE_DIRECTORIES ${prefix}/include)
+# Links a program with miniz. conda-forge has it only as a shared library, which users lack, so a copy goes with the
+# program: beside it in the build, and into a folder of anyattn's own when installed, where it replaces no other version.
+function(anyattn_link_miniz program)
+  include(GNUInstallDirs)
+  set(name miniz)
+  set(header miniz/miniz.h)
+  set(file libminiz.so.3)
+  set(origin $ORIGIN)
+  if(APPLE)
+    set(file libminiz.3.dylib)
+    set(origin @loader_path)
   endif()
+  find_path(miniz_headers ${header} VALIDATOR anyattn_check_version NO_CACHE)
+  if(miniz_headers)
+    find_library(miniz_library ${file} HINTS ${miniz_headers}/../lib NO_CACHE)
+  endif()
+  if(NOT miniz_library)
+    anyattn_fetch_declared(miniz prefix)
+    set(miniz_headers ${prefix}/include)
+    set(miniz_library ${prefix}/lib/${file})
+  endif()
+
+  get_target_property(folder ${program} RUNTIME_OUTPUT_DIRECTORY)
+  if(NOT folder)
+    get_target_property(folder ${program} BINARY_DIR)
+  endif()
+  set(copy ${folder}/${file})
+  configure_file(${miniz_library} ${copy} COPYONLY)
+  add_library(anyattn_dep::miniz SHARED IMPORTED GLOBAL)
+  set_target_properties(anyattn_dep::miniz PROPERTIES IMPORTED_LOCATION ${copy} INTERFACE_INCLUDE_DIRECTORIES ${miniz_headers})
+  target_link_libraries(${program} PRIVATE anyattn_dep::miniz)
+  set_property(TARGET anyattn APPEND PROPERTY ANYATTN_COMPANIONS ${copy}) # for the Python package in the build folder
+
+  install(PROGRAMS ${copy} DESTINATION ${CMAKE_INSTALL_LIBDIR}/anyattn-libraries COMPONENT runtime)
+  file(RELATIVE_PATH bin_to_copy ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/anyattn-libraries)
+  set_property(TARGET ${program} APPEND PROPERTY INSTALL_RPATH ${origin}/${bin_to_copy})
+  include(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/wgpu.cmake) # for anyattn_install_licences
+  anyattn_install_licences(${miniz_headers}/.. miniz)
 endfunction()

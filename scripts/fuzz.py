@@ -14,7 +14,7 @@ from pathlib import Path
 
 from workshop import ROOT, Build, Venv, require, require_all, run, usable_cores
 
-SOURCES = ["tests/fuzz/tensor_file.cpp", "cli/json.cpp", "cli/text.cpp", "cli/run/decode.cpp"]
+SOURCES = ["tests/fuzz/tensor_file.cpp", "cli/json.cpp", "cli/text.cpp", "cli/run/decode.cpp", "cli/run/names.cpp"]
 SOURCES += [f"cli/files/{name}.cpp" for name in ("npy", "npz", "safetensors", "stored_tensor")]
 COMPILER = ["clang++", "-std=c++20", "-O1", "-g", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 FORMATS = ("npy", "npz", "safetensors")
@@ -34,7 +34,8 @@ def build_fuzzer(build: Build, program: Path) -> None:
     with ThreadPoolExecutor(usable_cores()) as pool:
         list(pool.map(lambda source: run(*COMPILER, *flags, "-c", source, "-o", objects[source]), SOURCES))
     library = build.folder / "bin"
-    run(*COMPILER, *objects.values(), f"-L{library}", f"-Wl,-rpath,{library}", "-lanyattn", "-lz", "-o", program)
+    libraries = [f"-L{library}", f"-Wl,-rpath,{library}", "-lanyattn", *library.glob("libminiz.*")]
+    run(*COMPILER, *objects.values(), *libraries, "-o", program)
 
 
 def main() -> None:
@@ -42,7 +43,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=15, help="for each format (default: 15)")
     arguments = parser.parse_args()
     if not shutil.which("clang++"):
-        sys.exit("clang++ is missing: on Debian, install clang, libclang-rt-dev and zlib1g-dev")
+        sys.exit("clang++ is missing: on Debian, install clang and libclang-rt-dev")
     build = Build(arguments)
     folder = build.folder / "fuzz"
     program = folder / "tensor_file"

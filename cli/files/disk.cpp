@@ -15,6 +15,21 @@ namespace anyattn::cli {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+fs::path replaceable_file(const fs::path& given) {
+  std::error_code error;
+  fs::path path = fs::weakly_canonical(fs::absolute(given), error);  // writes through a symbolic link
+  if (error) refuse(error.message());
+  if (fs::exists(path)) {
+    if (!fs::is_regular_file(path)) refuse("it exists, and is not a regular file");
+    if (access(path.c_str(), W_OK) != 0) refuse(std::strerror(errno));
+  }
+  return path;
+}
+
+}  // namespace
+
 InputFile::InputFile(const fs::path& path) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
@@ -31,17 +46,13 @@ InputFile::InputFile(const fs::path& path) {
   mapping_ = {address, [size = size_](void* mapped) { munmap(mapped, size); }};
 }
 
-OutputFile::OutputFile(const fs::path& path) {
-  std::error_code error;
-  path_ = fs::weakly_canonical(fs::absolute(path), error);  // writes through a symbolic link
-  if (error) refuse(error.message());
-  if (fs::exists(path_)) {
-    if (!fs::is_regular_file(path_)) refuse("it exists, and is not a regular file");
-    if (access(path_.c_str(), W_OK) != 0) refuse(std::strerror(errno));
-  }
-  temporary_ = path_.parent_path() / concat(".anyattn-", std::random_device()(), ".tmp");
+OutputFile::OutputFile(const fs::path& path)
+    : path_(replaceable_file(path)),
+      temporary_(path_.parent_path() / concat(".anyattn-", std::random_device()(), ".tmp")),
+      remove_on_signal_(temporary_) {
   file_ = std::fopen(temporary_.c_str(), "wbx");
   if (file_ == nullptr) refuse("cannot write in its folder: ", std::strerror(errno));
+  std::error_code error;
   if (fs::exists(path_, error)) fs::permissions(temporary_, fs::status(path_, error).permissions(), error);
 }
 

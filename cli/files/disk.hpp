@@ -8,6 +8,8 @@
 #include <span>
 #include <string_view>
 
+#include "cli/files/signal_cleanup.hpp"
+
 namespace anyattn::cli {
 
 // Mapped rather than read, so that only the wanted tensors of a large file are touched.
@@ -22,7 +24,8 @@ class InputFile {
   std::shared_ptr<void> mapping_;
 };
 
-// Appears under its name only when complete, so that a failure never damages an earlier file.
+// Appears under its name only when complete, so that a failure never damages an earlier file. Until then it is a hidden
+// file in the same folder, which an exception or a fatal signal removes.
 class OutputFile {
  public:
   explicit OutputFile(const std::filesystem::path& path);
@@ -37,6 +40,7 @@ class OutputFile {
   [[noreturn]] void fail() const;
 
   std::filesystem::path path_, temporary_;
+  RemoveOnSignal remove_on_signal_;
   std::FILE* file_ = nullptr;
 };
 

@@ -61,8 +61,9 @@ Element described_element(const std::string& descr) {
       if (exists && type == concat(code, bytes)) return {kind, bytes};
     }
   }
+  if (type == "V2") return {opaque, 2};
   refuse("dtype ", descr, " is not a float, an integer or bool",
-         descr.ends_with("V2") ? "; NumPy cannot record bfloat16, so save float32 and pass --dtype bf16" : "");
+         type == "O" ? "; save several arrays with numpy.savez" : "");
 }
 
 // Its data is whatever follows the header.

@@ -14,6 +14,7 @@ std::string Element::name() const {
     case Kind::bfloat: return "bfloat16";
     case Kind::signed_integer: return concat("int", 8 * bytes);
     case Kind::unsigned_integer: return concat("uint", 8 * bytes);
+    case Kind::opaque: return concat("void", 8 * bytes);
     default: return "bool";
   }
 }

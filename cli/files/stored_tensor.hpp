@@ -12,7 +12,8 @@
 namespace anyattn::cli {
 
 struct Element {
-  enum class Kind : uint8_t { floating, bfloat, signed_integer, unsigned_integer, boolean };
+  // An opaque element is bytes whose type the file does not record.
+  enum class Kind : uint8_t { floating, bfloat, signed_integer, unsigned_integer, boolean, opaque };
 
   Kind kind;
   size_t bytes;
@@ -32,7 +33,7 @@ struct StoredTensor {
   std::string_view data;
   bool big_endian = false;
   bool column_major = false;
-  std::shared_ptr<const std::string> inflated;  // owns `data` where the file holds it compressed
+  std::shared_ptr<const std::string> unzipped;  // owns `data` where it comes from a zip archive
 
   [[nodiscard]] size_t count() const { return data.size() / element.bytes; }
 

@@ -22,25 +22,18 @@ std::vector<std::byte> native_bytes(const StoredTensor& tensor) {
   return bytes;
 }
 
-std::vector<float> as_f32(const StoredTensor& tensor, Overflow overflow) {
-  std::vector<float> values(tensor.count());
-  if (tensor.element.bytes != sizeof(double)) {
-    convert(native_bytes(tensor).data(), float_dtype(tensor.element), values.data(), DType::f32, values.size());
-    return values;
-  }
-  constexpr double kLargest = std::numeric_limits<float>::max();
-  for (size_t index = 0; index < values.size(); ++index) {
-    auto value = std::bit_cast<double>(tensor.bits(index));
-    if (std::isfinite(value) && std::abs(value) > kLargest) {
-      if (overflow == Overflow::refuse) refuse("it holds ", value, ", which is too large for f32");
-      value = std::copysign(kLargest, value);
-    }
-    values[index] = static_cast<float>(value);
-  }
-  return values;
+// Some programs save every array as float64 or float32. A 16-bit float would have rounded a length.
+int32_t whole_float_at(const StoredTensor& tensor, size_t index) {
+  const uint64_t bits = tensor.bits(index);
+  const double value = tensor.element.bytes == sizeof(double) ? std::bit_cast<double>(bits)
+                                                              : std::bit_cast<float>(static_cast<uint32_t>(bits));
+  if (value != std::floor(value)) refuse("it holds ", value, ", which is not a whole number");
+  if (std::abs(value) > std::numeric_limits<int32_t>::max()) refuse("it holds ", value, ", which does not fit 32 bits");
+  return static_cast<int32_t>(value);
 }
 
 int32_t integer_at(const StoredTensor& tensor, size_t index) {
+  if (tensor.element.is_float()) return whole_float_at(tensor, index);
   const auto narrowed = [](auto value) {
     if (!std::in_range<int32_t>(value)) refuse("it holds ", value, ", which does not fit 32 bits");
     return static_cast<int32_t>(value);
@@ -58,9 +51,27 @@ DType float_dtype(const Element& element) {
   return element.bytes == 2 ? DType::f16 : DType::f32;
 }
 
+std::vector<float> decode_f32(const StoredTensor& tensor, Overflow overflow) {
+  std::vector<float> values(tensor.count());
+  if (tensor.element.bytes != sizeof(double)) {
+    convert(native_bytes(tensor).data(), float_dtype(tensor.element), values.data(), DType::f32, values.size());
+    return values;
+  }
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  for (size_t index = 0; index < values.size(); ++index) {
+    auto value = std::bit_cast<double>(tensor.bits(index));
+    if (std::isfinite(value) && std::abs(value) > kLargest) {
+      if (overflow == Overflow::refuse) refuse("it holds ", value, ", which is too large for f32");
+      value = std::copysign(kLargest, value);
+    }
+    values[index] = static_cast<float>(value);
+  }
+  return values;
+}
+
 std::vector<std::byte> decode_floats(const StoredTensor& tensor, DType dtype, Overflow overflow) {
   if (tensor.element == element_of(dtype)) return native_bytes(tensor);
-  const std::vector<float> values = as_f32(tensor, overflow);
+  const std::vector<float> values = decode_f32(tensor, overflow);
   std::vector<std::byte> bytes(values.size() * size_of(dtype));
   convert(values.data(), DType::f32, bytes.data(), dtype, values.size());
   std::vector<float> rounded(values.size());
@@ -74,7 +85,7 @@ std::vector<std::byte> decode_floats(const StoredTensor& tensor, DType dtype, Ov
 }
 
 std::vector<int32_t> decode_integers(const StoredTensor& tensor) {
-  if (tensor.element.is_float() || tensor.element.kind == Element::Kind::boolean) {
+  if ((tensor.element.is_float() && tensor.element.bytes == 2) || tensor.element.kind == Element::Kind::boolean) {
     refuse("it is ", tensor.element.name(), ", but must be an integer");
   }
   std::vector<int32_t> values(tensor.count());
@@ -84,14 +95,13 @@ std::vector<int32_t> decode_integers(const StoredTensor& tensor) {
 
 std::vector<std::byte> decode_booleans(const StoredTensor& tensor) {
   if (tensor.element.kind == Element::Kind::boolean) return native_bytes(tensor);
-  if (tensor.element.is_float()) {
-    refuse("it is ", tensor.element.name(), ", but must be bool; a mask that is added to the scores is named bias");
-  }
+  const bool is_float = tensor.element.is_float();
+  const std::vector<float> floats = is_float ? decode_f32(tensor, Overflow::saturate) : std::vector<float>();
   std::vector<std::byte> bytes(tensor.count());
   for (size_t index = 0; index < bytes.size(); ++index) {
-    const int32_t value = integer_at(tensor, index);
+    const double value = is_float ? static_cast<double>(floats[index]) : integer_at(tensor, index);
     if (value != 0 && value != 1) refuse("it holds ", value, ", but may hold only 0 (hidden) and 1 (visible)");
-    bytes[index] = static_cast<std::byte>(value);
+    bytes[index] = static_cast<std::byte>(value == 1);
   }
   return bytes;
 }

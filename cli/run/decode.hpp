@@ -17,6 +17,7 @@ enum class Overflow : uint8_t { refuse, saturate };
 DType float_dtype(const Element& element);
 
 // The results keep the file's order of elements.
+std::vector<float> decode_f32(const StoredTensor& tensor, Overflow overflow);
 std::vector<std::byte> decode_floats(const StoredTensor& tensor, DType dtype, Overflow overflow);
 std::vector<int32_t> decode_integers(const StoredTensor& tensor);
 std::vector<std::byte> decode_booleans(const StoredTensor& tensor);

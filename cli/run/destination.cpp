@@ -1,7 +1,6 @@
 #include "cli/run/destination.hpp"
 
 #include <algorithm>
-#include <cctype>
 #include <filesystem>
 #include <span>
 #include <system_error>
@@ -14,18 +13,28 @@
 namespace anyattn::cli {
 namespace {
 
-void write_text(OutputFile& file, const std::string& text) { file.write(std::as_bytes(std::span(text))); }
+void write_text(OutputFile& file, std::string_view text) { file.write(std::as_bytes(std::span(text))); }
 
-void write_npy(OutputFile& file, const Tensor& tensor, Console& console) {
-  if (tensor.dtype() != DType::bf16) {
-    write_text(file, npy_header(tensor));
-    file.write(tensor.to_bytes());
-    return;
+// NumPy has no bf16, so that becomes f32.
+std::string npy_file(const Tensor& tensor) {
+  const bool widens = tensor.dtype() == DType::bf16;
+  const View stored(nullptr, widens ? DType::f32 : tensor.dtype(), tensor.shape());
+  std::string bytes = npy_header(stored);
+  const size_t start = bytes.size();
+  bytes.resize(start + stored.element_count() * size_of(stored.dtype()));
+  if (widens) {
+    convert(tensor.to_bytes().data(), DType::bf16, bytes.data() + start, DType::f32, stored.element_count());
+  } else {
+    tensor.buffer().download(bytes.data() + start, bytes.size() - start);
   }
-  console.notice("writing out as f32, since .npy has no bf16");
-  const std::vector<float> values = tensor.to_host();
-  write_text(file, npy_header(View(nullptr, DType::f32, tensor.shape())));
-  file.write(std::as_bytes(std::span(values)));
+  return bytes;
+}
+
+void write_archive(OutputFile& file, const std::vector<NamedTensor>& results) {
+  std::vector<NpzMember> members;
+  members.reserve(results.size());
+  for (const NamedTensor& result : results) members.push_back({result.name, [&] { return npy_file(result.tensor); }});
+  write_npz(members, [&](std::string_view bytes) { write_text(file, bytes); });
 }
 
 void write_safetensors(OutputFile& file, std::vector<NamedTensor> results) {
@@ -42,26 +51,36 @@ void write_safetensors(OutputFile& file, std::vector<NamedTensor> results) {
 
 Destination::Destination(std::string path, const std::vector<std::string>& input_paths) : path_(std::move(path)) {
   concerning(path_, [&] {
-    std::string extension = std::filesystem::path(path_).extension();
-    for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    is_npy_ = extension == ".npy";
-    if (!is_npy_ && extension != ".safetensors") refuse("the output's name must end in .safetensors or .npy");
+    const std::string extension = lowercase(std::filesystem::path(path_).extension());
+    if (extension == ".npy") {
+      format_ = Format::npy;
+    } else if (extension == ".npz") {
+      format_ = Format::npz;
+    } else if (extension != ".safetensors") {
+      refuse("the output's name must end in .npz, .safetensors or .npy");
+    }
     for (const std::string& input : input_paths) {
       std::error_code absent;
       if (std::filesystem::equivalent(input, path_, absent)) refuse("the output would replace the input ", input);
     }
-    const OutputFile trial(path_);  // not kept, so that interrupting the computation leaves nothing behind
+    const OutputFile trial(path_);  // not kept, so that killing the computation leaves nothing behind
   });
 }
 
-void Destination::write(std::vector<NamedTensor> results, Console& console) const {
+void Destination::write(const std::vector<NamedTensor>& results, Console& console) const {
   OutputFile file(path_);
-  if (is_npy_) {
-    write_npy(file, results.front().tensor, console);
-  } else {
-    write_safetensors(file, std::move(results));
+  switch (format_) {
+    case Format::npy: write_text(file, npy_file(results.front().tensor)); break;
+    case Format::npz: write_archive(file, results); break;
+    case Format::safetensors: write_safetensors(file, results); break;
   }
   file.commit();
+
+  std::vector<std::string> widened;
+  for (const auto& [name, tensor] : results) {
+    if (format_ != Format::safetensors && tensor.dtype() == DType::bf16) widened.push_back(name);
+  }
+  if (!widened.empty()) console.notice(concat("writing ", joined(widened), " as f32, since NumPy has no bf16"));
 }
 
 }  // namespace anyattn::cli

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <anyattn/tensor.hpp>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -20,13 +21,15 @@ class Destination {
   Destination(std::string path, const std::vector<std::string>& input_paths);
 
   // A .npy file holds one tensor.
-  [[nodiscard]] bool holds_only_out() const { return is_npy_; }
+  [[nodiscard]] bool holds_only_out() const { return format_ == Format::npy; }
 
-  void write(std::vector<NamedTensor> results, Console& console) const;
+  void write(const std::vector<NamedTensor>& results, Console& console) const;
 
  private:
+  enum class Format : uint8_t { npy, npz, safetensors };
+
   std::string path_;
-  bool is_npy_ = false;
+  Format format_ = Format::safetensors;
 };
 
 }  // namespace anyattn::cli

@@ -21,41 +21,56 @@ DType target_dtype(const Role& role, const Element& element, std::optional<DType
   return role.type == Role::Type::bias && own == k.dtype() ? own : DType::f32;
 }
 
-Tensor uploaded(const Device& device, const Role& role, const StoredTensor& stored, DType dtype) {
-  if (stored.shape.size() > ANYATTN_MAX_RANK) refuse("shape ", shape_text(stored.shape), " has more than 4 axes");
-  Shape shape = stored.shape;
-  if (stored.column_major) std::ranges::reverse(shape);
-  if (dtype == DType::i32) return Tensor::from_host(device, decode_integers(stored), shape);
+// The elements stay in the file's order, so Fortran order becomes strides.
+View in_stored_order(const void* data, DType dtype, Shape shape, bool column_major) {
+  if (!column_major) return {data, dtype, shape};
+  std::ranges::reverse(shape);
+  View view(data, dtype, shape);
+  for (int axis = 0; axis < view.rank() / 2; ++axis) view = view.transposed(axis, view.rank() - 1 - axis);
+  return view;
+}
+
+Tensor uploaded(const Device& device, const Role& role, const StoredTensor& stored, const View& on_host) {
+  const Shape shape = on_host.shape();
+  const DType dtype = on_host.dtype();
+  if (dtype == DType::i32) {
+    return Tensor::from_host(device, std::span(static_cast<const int32_t*>(on_host.data()), stored.count()), shape);
+  }
   if (dtype == DType::boolean) return Tensor::from_bytes(device, decode_booleans(stored), shape, dtype);
   // float64's lowest value is a common way to write "very negative", and must not turn into "hidden".
   const Overflow overflow = role.type == Role::Type::bias ? Overflow::saturate : Overflow::refuse;
   return Tensor::from_bytes(device, decode_floats(stored, dtype, overflow), shape, dtype);
 }
 
-View with_axes_reversed(View view) {
-  for (int axis = 0; axis < view.rank() / 2; ++axis) view = view.transposed(axis, view.rank() - 1 - axis);
-  return view;
-}
-
 }  // namespace
 
-Inputs upload_inputs(const Sources& sources, const Device& device, std::optional<DType> dtype, Console& console) {
-  Inputs inputs;
+Inputs::Inputs(const Sources& sources, const MissingAxes& axes, std::optional<DType> dtype, Console& console)
+    : sources_(sources) {
   std::vector<std::string> narrowed;
   for (const Role& role : kRoles) {
     const Sources::Source* source = sources.find(role.name);
     if (source == nullptr) continue;
     const StoredTensor& stored = source->tensor;
-    const View tensor = inputs.storage.emplace_back(concerning(source->origin, [&] {
-      return uploaded(device, role, stored, target_dtype(role, stored.element, dtype, inputs.operands.k));
-    }));
-    inputs.operands.*role.operand = stored.column_major ? with_axes_reversed(tensor) : tensor;
-    if (stored.element == Element{Element::Kind::floating, sizeof(double)}) {
-      narrowed.push_back(concat(role.name, " to ", name_of(tensor.dtype())));
-    }
+    concerning(source->entry.origin(), [&] {
+      const DType target = target_dtype(role, stored.element, dtype, on_host_.k);
+      const int32_t* data = target == DType::i32 ? indices_.emplace_back(decode_integers(stored)).data() : nullptr;
+      on_host_.*role.operand = in_stored_order(data, target, axes.restored(role, *source), stored.column_major);
+      const bool is_float64 = stored.element == Element{Element::Kind::floating, sizeof(double)};
+      if (is_float64 && element_of(target).is_float()) narrowed.push_back(concat(role.name, " to ", name_of(target)));
+    });
   }
   if (!narrowed.empty()) console.notice("converting float64: " + joined(narrowed));
-  return inputs;
+}
+
+void Inputs::upload(const Device& device, Operands& operands) {
+  for (const Role& role : kRoles) {
+    View& view = operands.*role.operand;
+    if (!view) continue;
+    const Sources::Source& source = *sources_.find(role.name);
+    on_device_.push_back(
+        concerning(source.entry.origin(), [&] { return uploaded(device, role, source.tensor, view); }));
+    view = View(on_device_.back().data(), view.dtype(), view.shape(), view.strides());
+  }
 }
 
 }  // namespace anyattn::cli

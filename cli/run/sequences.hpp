@@ -6,9 +6,8 @@
 
 namespace anyattn::cli {
 
-// The library never reads lengths, offsets and pages on the host, so it can only clamp wrong ones. Here they are at
-// hand: this refuses wrong ones, gives a packed batch its longest lengths, and moves a single q_offset into the
-// options.
-void apply_sequence_tensors(const Sources& sources, Operands& operands, Options& options);
+// Refuses wrong lengths, offsets and page numbers, which a GPU could answer only with NaN. It also gives a packed batch
+// its longest lengths, and moves a single q_offset into the options. `on_host` describes a forward pass.
+void apply_sequence_tensors(const Sources& sources, Operands& on_host, Options& options);
 
 }  // namespace anyattn::cli

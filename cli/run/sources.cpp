@@ -2,56 +2,50 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <span>
-#include <system_error>
+#include <utility>
 
 #include "cli/failure.hpp"
-#include "cli/files/formats.hpp"
-#include "cli/run/roles.hpp"
+#include "cli/run/layers.hpp"
+#include "cli/run/meaning.hpp"
 
 namespace anyattn::cli {
 namespace {
 
-const std::vector<std::string> kRequired = {"q", "k", "v"};
-
-// Empty unless the argument is NAME=FILE. A file that exists under the whole argument wins.
-std::string named_role(const std::string& argument) {
-  std::error_code ignored;
-  const size_t equals = argument.find('=');
-  if (equals == std::string::npos || std::filesystem::exists(argument, ignored)) return "";
-  std::string role = argument.substr(0, equals);
-  if (!is_role(role)) refuse(argument, ": there is no such file, and no tensor is named ", role, " (see --help)");
-  return role;
+// Whether reading the files in order agrees with their names. It does for q.npy k.npy k.npy, where v is k again.
+bool is_in_order(const std::vector<const Role*>& named, const std::vector<const Role*>& missing) {
+  return std::ranges::all_of(named, [&](const Role* role) {
+    const auto place = static_cast<size_t>(std::ranges::find(missing, role) - missing.begin());
+    return role == nullptr || (place < named.size() && named[place] == role);
+  });
 }
 
-Archive parse_archive(std::string_view file) {
-  if (is_npz(file)) return parse_npz(file);
-  if (is_safetensors(file)) return parse_safetensors(file);
-  if (file.starts_with("version https://git-lfs")) refuse("it is a Git LFS pointer; get the file with git lfs pull");
-  refuse("it is not a .npy, .npz or .safetensors file");
-}
-
-std::string first_few(std::span<const std::string> names) {
-  constexpr size_t kShown = 8;
-  if (names.size() <= kShown) return joined(names);
-  return concat(joined(names.first(kShown)), " and ", names.size() - kShown, " more");
+// Gives the one file without a telling name the role that is left. False if the names do not settle every role.
+bool complete_by_names(std::vector<const Role*>& named, std::vector<const Role*> missing) {
+  for (const Role* role : named) {
+    if (role != nullptr && std::erase(missing, role) == 0) return false;
+  }
+  if (std::ranges::count(named, nullptr) > 1) return false;
+  if (const auto unnamed = std::ranges::find(named, nullptr); unnamed != named.end()) *unnamed = missing.front();
+  return true;
 }
 
 }  // namespace
 
-Sources::Sources(const std::vector<std::string>& arguments, Console& console) {
-  for (const std::string& argument : arguments) {
-    const std::string role = named_role(argument);
-    const std::string& path = paths_.emplace_back(role.empty() ? argument : argument.substr(role.size() + 1));
-    concerning(path, [&] { read_file(path, role); });
+Sources::Sources(InputFlags flags, const Options& options, Console& console)
+    : flags_(std::move(flags)), catalog_(flags_.arguments) {
+  for (const Entry* entry : entries(Entry::Kind::assigned)) add(*entry->name.role, *entry);
+  const std::vector<const Entry*> loose = add_loose_extras();
+  const std::vector<const Entry*> unused = add_members(loose.size());
+  add_loose(loose);
+  for (const Entry* entry : entries(Entry::Kind::unasked)) ignored_.push_back(entry->member);
+  if (const std::vector<const Role*> missing = missing_roles(); !missing.empty()) {
+    const std::string_view name = missing.front()->name;
+    refuse(joined(paths()), ": no tensor is named ", name,
+           ignored_.empty() ? "" : concat("; write ", name, "=FILE:TENSOR with one of ", first_few(ignored_)));
   }
-  add_unnamed();
-  for (const std::string& role : kRequired) {
-    if (find(role) != nullptr) continue;
-    refuse(joined(paths_), ": no tensor is named ", role, ignored_.empty() ? "" : "; the others are ",
-           first_few(ignored_));
-  }
-  if (!ignored_.empty()) console.notice("ignoring the tensors named " + first_few(ignored_));
+  for (const Entry* entry : unused) concerning(entry->origin(), [&] { require_safe_to_ignore(*entry, options); });
+  share_packed_offsets();
+  give_notices(console);
 }
 
 const Sources::Source* Sources::find(std::string_view role) const {
@@ -59,42 +53,131 @@ const Sources::Source* Sources::find(std::string_view role) const {
   return found == found_.end() ? nullptr : &found->second;
 }
 
-void Sources::read_file(const std::string& path, const std::string& role) {
-  const std::string_view file = files_.emplace_back(path).bytes();
-  if (!role.empty()) {
-    add(role, path, parse_npy(file));
-  } else if (is_npy(file)) {
-    unnamed_.push_back({path, parse_npy(file)});
-  } else {
-    for (const auto& [name, read] : parse_archive(file)) {
-      if (is_role(name)) {
-        add(name, path, concerning("tensor " + name, read));
-      } else {
-        ignored_.push_back(name);
-      }
+std::vector<const Entry*> Sources::entries(Entry::Kind kind) const {
+  std::vector<const Entry*> chosen;
+  for (const Entry& entry : catalog_.entries()) {
+    if (entry.kind == kind) chosen.push_back(&entry);
+  }
+  return chosen;
+}
+
+std::vector<const Role*> Sources::missing_roles() const {
+  std::vector<const Role*> missing;
+  for (const Role& role : kRequiredRoles) {
+    if (find(role.name) == nullptr) missing.push_back(&role);
+  }
+  return missing;
+}
+
+StoredTensor Sources::read(const Entry& entry) const {
+  StoredTensor tensor = entry.read();
+  if (tensor.element.kind == Element::Kind::opaque) {
+    if (flags_.dtype != DType::bf16) {
+      refuse("its dtype is V2, which is how NumPy saves bfloat16 and other types that it does not know; ",
+             "if it is bfloat16, pass --dtype bf16");
+    }
+    tensor.element = element_of(DType::bf16);
+  }
+  return tensor;
+}
+
+void Sources::add(const Role& named, const Entry& entry) {
+  const StoredTensor tensor = concerning(entry.origin(), [&] { return read(entry); });
+  const Role* role = &named;
+  if (named.type == Role::Type::mask) {
+    role = concerning(entry.origin(), [&] { return &mask_or_bias(tensor, entry.name.spelling); });
+  }
+  const auto [place, is_new] = found_.try_emplace(role->name, Source{entry, tensor});
+  if (is_new) return;
+  refuse(entry.origin(), " and ", place->second.entry.origin(), ": ", role->name, " is given twice",
+         role->type == Role::Type::bias ? " (a mask that is added to the scores is a bias)" : "",
+         entry.kind == Entry::Kind::member ? "; leave one out with --ignore" : "");
+}
+
+// Takes the files that are named after other roles than q, k and v, and returns the rest. Such a name may have a prefix
+// only if q, k or v has it too: layer0_mask.npy is a mask, but padding_mask.npy may be the opposite of one.
+std::vector<const Entry*> Sources::add_loose_extras() {
+  std::vector<const Entry*> rest;
+  for (const Entry* entry : entries(Entry::Kind::loose)) {
+    const ParsedName& name = entry->name;
+    const auto shares_prefix = [&](const Entry& other) {
+      return is_required(other.name.role) && other.name.prefix == name.prefix;
+    };
+    if (name.role != nullptr && !is_required(name.role) &&
+        (name.prefix.empty() || std::ranges::any_of(catalog_.entries(), shares_prefix))) {
+      add(*name.role, *entry);
+    } else {
+      rest.push_back(entry);
     }
   }
+  return rest;
 }
 
-void Sources::add(const std::string& role, const std::string& path, const StoredTensor& tensor) {
-  const auto [place, is_new] = found_.try_emplace(role, Source{concat(path, ": tensor ", role), tensor});
-  if (!is_new) refuse(role, " is given twice; the other is ", place->second.origin);
+// Returns the tensors that have no role, although they may belong to the chosen layer.
+std::vector<const Entry*> Sources::add_members(size_t loose_count) {
+  const auto is_left_out = [&](const Entry* entry) { return std::ranges::count(flags_.ignore, entry->member) > 0; };
+  const std::vector<const Entry*> members = entries(Entry::Kind::member);
+  std::vector<const Entry*> offered = members;
+  std::erase_if(offered, is_left_out);
+  const bool needs_layer = missing_roles().size() > loose_count || !flags_.prefix.empty();
+  if (!needs_layer) offered.clear();
+  const Layer layer(offered, flags_.prefix);
+
+  std::vector<const Entry*> unused;
+  for (const Entry* entry : members) {
+    if (!is_left_out(entry) && layer.uses(*entry)) {
+      add(*entry->name.role, *entry);
+      continue;
+    }
+    ignored_.push_back(entry->member);
+    if (!is_left_out(entry) && !layer.is_of_another(*entry)) unused.push_back(entry);
+  }
+  return unused;
 }
 
-void Sources::add_unnamed() {
-  std::vector<std::string> stems;
-  stems.reserve(unnamed_.size());
-  for (const Source& source : unnamed_) stems.push_back(std::filesystem::path(source.origin).stem());
-  if (stems != kRequired && std::ranges::is_permutation(stems, kRequired)) {  // as *.npy would list them
-    refuse("the files are in the order ", joined(stems), ", but are read as q, k, v; reorder them, or write NAME=FILE");
+void Sources::add_loose(const std::vector<const Entry*>& loose) {
+  std::vector<std::string> paths(loose.size());
+  std::ranges::transform(loose, paths.begin(), &Entry::path);
+  std::vector<const Role*> roles = roles_of_files(paths);
+  const std::vector<const Role*> missing = missing_roles();
+  if (loose.size() > missing.size()) {
+    const auto unnamed = std::ranges::find(roles, nullptr);
+    const bool stands_out = std::ranges::count(roles, nullptr) == 1;
+    const std::string& path = stands_out ? paths[unnamed - roles.begin()] : paths.back();
+    refuse(path, ": a file beyond q, k and v needs a name, as in mask=", path);
   }
-  for (size_t index = 0; index < unnamed_.size(); ++index) {
-    const Source& source = unnamed_[index];
-    concerning(source.origin, [&] {
-      if (index >= kRequired.size()) refuse("a .npy file after q, k and v needs a name, as in mask=", source.origin);
-      add(kRequired[index], source.origin, source.tensor);
-    });
+  if (is_in_order(roles, missing)) {
+    roles = missing;
+  } else if (!complete_by_names(roles, missing)) {
+    refuse(joined(paths), ": the names and the order of these files disagree on which is q, k and v; write NAME=FILE");
   }
+  for (size_t index = 0; index < loose.size(); ++index) add(*roles[index], *loose[index]);
+}
+
+// Self-attention has one cu_seqlens for both the queries and the keys.
+void Sources::share_packed_offsets() {
+  const Source* offsets = find("cu_seqlens_q");
+  if (offsets != nullptr && offsets->entry.name.spelling == "cu_seqlens" && find("k")->tensor.shape.size() == 3) {
+    found_.try_emplace("cu_seqlens_k", *offsets);
+  }
+}
+
+void Sources::give_notices(Console& console) const {
+  std::vector<std::string> readings;
+  for (const Role& role : kRoles) {
+    const Source* source = find(role.name);
+    if (source == nullptr) continue;
+    const Entry& entry = source->entry;
+    const std::string& label = entry.member.empty() ? entry.path : entry.member;
+    const bool is_spelled_out =
+        entry.kind == Entry::Kind::assigned
+            ? entry.name.spelling == role.name
+            : label == role.name || std::filesystem::path(label).filename() == concat(role.name, ".npy");
+    if (is_spelled_out) continue;
+    readings.push_back(concat(label, " as ", role.name, role.type == Role::Type::mask ? " (true is visible)" : ""));
+  }
+  if (!readings.empty()) console.notice("reading " + joined(readings));
+  if (!ignored_.empty()) console.notice("ignoring the tensors named " + first_few(ignored_));
 }
 
 }  // namespace anyattn::cli

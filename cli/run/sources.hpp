@@ -1,41 +1,56 @@
 #pragma once
 
+#include <anyattn/options.hpp>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "cli/console.hpp"
-#include "cli/files/disk.hpp"
-#include "cli/files/stored_tensor.hpp"
+#include "cli/run/catalog.hpp"
 
 namespace anyattn::cli {
+
+// The flags that say which tensors are read, and how.
+struct InputFlags {
+  std::vector<std::string> arguments;
+  std::string prefix;
+  std::vector<std::string> ignore;
+  std::optional<DType> dtype;
+};
 
 // The tensors in the files that the user named, each under the name of its role. q, k and v are always there.
 class Sources {
  public:
   struct Source {
-    std::string origin;  // for messages: "in.npz: tensor q"
+    Entry entry;
     StoredTensor tensor;
   };
 
-  // Each argument is an archive, a .npy (the next of q, k and v), or NAME=FILE.npy.
-  Sources(const std::vector<std::string>& arguments, Console& console);
+  // Gives notice of each role that was not spelled out, and of the tensors that it ignores.
+  Sources(InputFlags flags, const Options& options, Console& console);
 
   // Null when absent.
   [[nodiscard]] const Source* find(std::string_view role) const;
 
-  [[nodiscard]] const std::vector<std::string>& paths() const { return paths_; }
+  [[nodiscard]] const std::vector<std::string>& paths() const { return catalog_.paths(); }
+  [[nodiscard]] const std::vector<std::string>& ignored() const { return ignored_; }
 
  private:
-  void read_file(const std::string& path, const std::string& role);
-  void add(const std::string& role, const std::string& path, const StoredTensor& tensor);
-  void add_unnamed();
+  [[nodiscard]] std::vector<const Entry*> entries(Entry::Kind kind) const;
+  [[nodiscard]] std::vector<const Role*> missing_roles() const;
+  [[nodiscard]] StoredTensor read(const Entry& entry) const;
+  void add(const Role& named, const Entry& entry);
+  std::vector<const Entry*> add_loose_extras();
+  std::vector<const Entry*> add_members(size_t loose_count);
+  void add_loose(const std::vector<const Entry*>& loose);
+  void share_packed_offsets();
+  void give_notices(Console& console) const;
 
-  std::vector<std::string> paths_;
-  std::vector<InputFile> files_;
-  std::map<std::string, Source, std::less<>> found_;
-  std::vector<Source> unnamed_;
+  InputFlags flags_;
+  Catalog catalog_;
+  std::map<std::string_view, Source> found_;
   std::vector<std::string> ignored_;
 };
 

@@ -48,7 +48,7 @@ BROKEN = {
     "shape holds -2": npy_of(shape="(-2,)"),
     "dtype <c8 is not": npy_of(descr="'<c8'"),
     "dtype |O is not": written(np.save, np.array([None])),
-    "pass --dtype bf16": npy_of(descr="'<V2'"),
+    "pass --dtype bf16": npy_of(descr="'<V2'", data=bytes(4)),
     f"the header claims {2**62} bytes": (2**62).to_bytes(8, "little") + b"{}",
     "the header needs 99 bytes": (99).to_bytes(8, "little") + b"{}",
     "JSON is malformed": with_length(b'{"q": }'),

@@ -40,6 +40,25 @@ def test_refuses(cli, arguments, cause):
     assert cause in cli.refusal(*arguments.split())
 
 
+@pytest.mark.parametrize(
+    ("name", "spellings"), [("f32", "F32 fp32 float32"), ("f16", "FP16 float16 half"), ("bf16", "BF16 bfloat16")]
+)
+def test_dtypes_are_spelled_alike_in_every_command(cli, qkv, name, spellings):
+    for spelling in spellings.split():
+        report = cli.json("run", cli.save(qkv), "-o", "o.npz", "--dtype", spelling, "--out-dtype", spelling)
+        assert report["tensors"]["out"]["dtype"] == name
+        cases = cli.json("check", "--list", "--shape", "1,1,4,8", "--dtype", spelling)["cases"]
+        assert [case["name"] for case in cases] == [f"shape/{name}"]
+    flags = ["--shape", "1,1,4,8", "--seconds", 0, "--device", "CPU", "--pass", "Forward", "--layout", "BSHD"]
+    rows = cli.json("bench", *flags, "--dtype", spellings.replace(" ", ","))["results"]
+    assert {row["dtype"] for row in rows} == {name}
+
+
+def test_devices_are_named_in_any_case(cli, qkv):
+    assert cli.json("run", cli.save(qkv), "-o", "o.npy", "--device", "CPU")["device"] == "cpu"
+    assert cli.json("check", "--shape", "1,1,4,8", "--device", "Cpu", "--against", "CPU")["ok"]
+
+
 def test_errors_are_escaped_in_json_and_on_the_terminal(cli):
     name = os.fsdecode(b'a"\x1b[2J\xff\xc2\x9b\xc3\xa9')
     assert 'a"\x1b[2J\ufffd\x9bé' in cli.json("bench", "--device", name, status=3)["error"]

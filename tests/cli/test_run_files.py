@@ -1,6 +1,5 @@
-"""Files as people write them are read, and results are written without harm to other files."""
+"""Files are read in the formats and types that people write."""
 
-import resource
 import zipfile
 
 import ml_dtypes
@@ -85,6 +84,32 @@ def test_bf16_goes_to_npy_as_f32(cli, qkv):
     np.testing.assert_array_equal(np.load(cli.folder / "out.npy"), cli.results(path)["out"].astype(np.float32))
 
 
+@pytest.mark.parametrize("in_archive", [False, True])
+def test_bf16_as_numpy_saves_it(cli, qkv, in_archive):
+    rounded = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in qkv.items()}
+    rounded["bias"] = np.linspace(-2, 2, 13).astype(ml_dtypes.bfloat16)
+    np.savez(cli.folder / "in.npz", **rounded)
+    paths = ["in.npz"] if in_archive else save_npy(cli, rounded)
+    for flags in [], ["--dtype", "f16"]:
+        assert "if it is bfloat16, pass --dtype bf16" in cli.refusal("run", *paths, "-o", "out.npy", *flags)
+    assert_same(cli.results(*paths, "--dtype", "bfloat16"), cli.results(cli.save(rounded)), 0)
+
+
+@pytest.mark.parametrize("dtype", ["<i8", ">u2", "<f8", ">f4"])
+def test_lengths_and_masks_of_any_type(cli, qkv, dtype):
+    more = {"kv_lengths": np.array([3, 11], dtype), "mask": np.tri(9, 13, dtype=dtype)}
+    assert_same(cli.results(*save_npy(cli, qkv | more)), attention(qkv | more))
+
+
+def test_a_zipped_folder_of_npy_files(cli, qkv):
+    with zipfile.ZipFile(cli.folder / "dump.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("dump/", "")
+        for path in save_npy(cli, qkv):
+            archive.write(cli.folder / path, f"dump/{path}")
+            archive.writestr(f"__MACOSX/dump/._{path}", "attributes")
+    assert_same(cli.results("dump.zip"), attention(qkv))
+
+
 def test_no_keys(cli, qkv):
     results = cli.results(cli.save(qkv | {name: qkv[name][:, :, :0] for name in "kv"}))
     assert_same(results, {"out": np.zeros((2, 4, 9, 8)), "lse": np.full((2, 4, 9), -np.inf)})
@@ -93,7 +118,8 @@ def test_no_keys(cli, qkv):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("k.npy q.npy v.npy -o o.npy", "the files are in the order k, q, v"),
+        ("k.npy k.npy q.npy -o o.npy", "disagree on which is q, k and v"),
+        ("v.npy q.npy -o o.npy", "no tensor is named k"),
         ("q.npy k.npy -o o.npy", "no tensor is named v"),
         ("q.npy k.npy v.npy q.npy -o o.npy", "needs a name, as in mask=q.npy"),
         ("in.safetensors v=q.npy -o o.npy", "q.npy: v is given twice"),
@@ -101,7 +127,7 @@ def test_no_keys(cli, qkv):
         ("absent.npy -o o.npy", "absent.npy: No such file"),
         (". -o o.npy", "it is a folder"),
         ("in.safetensors", "-o OUT"),
-        ("in.safetensors -o o.txt", "must end in .safetensors or .npy"),
+        ("in.safetensors -o o.txt", "must end in .npz, .safetensors or .npy"),
         ("in.safetensors -o absent/o.npy", "absent/o.npy: cannot write in its folder"),
         ("in.safetensors d_out=q.npy -o o.npy", "no room for gradients"),
         ("in.safetensors -o ./in.safetensors", "would replace the input"),
@@ -113,16 +139,3 @@ def test_refuses(cli, qkv, arguments, cause):
     save_npy(cli, qkv)
     (cli.folder / "link.npy").symlink_to("v.npy")
     assert cause in cli.refusal("run", *arguments.split())
-
-
-def test_failed_write_keeps_the_earlier_file(cli, qkv):
-    cli.results(cli.save(qkv))
-    before = cli.contents()
-    done = cli(
-        *["run", "in.safetensors", "--causal", "-o", "out.safetensors"],
-        status=3,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
-        restore_signals=False,  # so that the limit gives an error, as a full disk does
-    )
-    assert "cannot write" in done.stderr
-    assert cli.contents() == before

@@ -136,12 +136,8 @@ def test_reports_what_it_did(cli, training):
         ({"k": np.full((2, 2, 13, 8), 1e60)}, "", "too large for f32"),
         ({"mask": normal(9, 13)}, "", "is named bias"),
         ({"mask": np.arange(13)}, "", "tensor mask: it holds 2"),
-        ({"kv_lengths": np.array([13, 14])}, "", "tensor kv_lengths: it holds 14, outside 0 to the 13 rows"),
+        ({"kv_lengths": np.array([1.5, 2])}, "", "tensor kv_lengths: it holds 1.5, which is not a whole number"),
         ({"q_lengths": np.array([2**32 + 1, 1])}, "", "does not fit 32 bits"),
-        ({"q": normal(9, 4, 8), "cu_seqlens_q": np.array([0, 5, 4])}, "", "falls from 5 to 4"),
-        ({"q": normal(9, 4, 8), "cu_seqlens_q": np.array([4, 5])}, "", "running sum"),
-        ({"page_table": np.array([[0, 1], [1, 2]])}, "", "tensor page_table: entry 1 uses page 2, but k has 2 pages"),
-        ({"page_table": np.array([[0, 1], [1, 0]]), "kv_lengths": np.array([26, 27])}, "", "27, outside 0 to the 26"),
         ({"page_table": np.array([0, 1])}, "", "needs 2 axes: batch, pages"),
         ({"q_offset": np.array([1, 2])}, "--q-offset 1", "--q-offset is given too"),
         ({"d_lse": normal(2, 4, 9)}, "", "d_lse needs a tensor named d_out"),
@@ -152,3 +148,31 @@ def test_reports_what_it_did(cli, training):
 )
 def test_refuses(cli, qkv, more, flags, cause):
     assert cause in cli.refusal("run", cli.save(qkv | more), "-o", "out.safetensors", *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ({"kv_lengths": np.array([13, 14])}, "kv_lengths[1] is 14"),
+        ({"q_lengths": np.array([-1, 9])}, "q_lengths[0] is -1"),
+        ({"q": normal(9, 4, 8), "cu_seqlens_q": np.array([0, 5, 4])}, "cu_seqlens_q[2] is 4"),
+        ({"q": normal(9, 4, 8), "cu_seqlens_q": np.array([0, 5, 10])}, "cu_seqlens_q[2] is 10"),
+        ({"q": normal(9, 4, 8), "cu_seqlens_q": np.array([1, 3, 5])}, "it holds lengths"),
+        ({"q": normal(9, 4, 8), "cu_seqlens_q": np.array([1, 2, 3])}, "must be 0 and then the running sum"),
+        ({"page_table": np.array([[0, 1], [1, 2]])}, "page_table[1][1] is 2"),
+        ({"page_table": np.array([[0, -1], [1, 0]], order="F")}, "page_table[0][1] is -1"),
+        ({"page_table": np.array([[0, 1], [1, 0]]), "kv_lengths": np.array([26, 27])}, "kv_lengths[1] is 27"),
+    ],
+)
+def test_bad_indices_are_refused_before_any_device_is_opened(cli, qkv, more, cause):
+    np.savez(cli.folder / "in.npz", **qkv | more)
+    assert cause in cli.refusal("run", "in.npz", "-o", "out.npy", "--device", "none")
+
+
+def test_pages_left_of_the_window_may_be_freed(cli):
+    common = {"q": normal(1, 2, 1, 8), "k": normal(3, 2, 4, 8), "v": normal(3, 2, 4, 8)}
+    listed, freed = (
+        cli.results(cli.save(common | {"page_table": np.array([[first, 2, 1]])}), "--window-left", 5)
+        for first in (0, -1)
+    )
+    assert_same(freed, listed, 0)

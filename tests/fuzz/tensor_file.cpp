@@ -5,6 +5,7 @@
 #include "cli/failure.hpp"
 #include "cli/files/formats.hpp"
 #include "cli/run/decode.hpp"
+#include "cli/run/names.hpp"
 
 namespace anyattn::cli {
 namespace {
@@ -29,7 +30,10 @@ void decode(const StoredTensor& tensor) {
 }
 
 void decode_all(const Archive& archive) {
-  for (const auto& member : archive) attempt([&] { decode(member.second()); });
+  for (const auto& member : archive) {
+    parse_name(member.first);
+    attempt([&] { decode(member.second()); });
+  }
 }
 
 void read(std::string_view file) {

@@ -1,0 +1,100 @@
+#include "cli/run/axes.hpp"
+
+#include <algorithm>
+#include <iterator>
+
+#include "cli/failure.hpp"
+
+namespace anyattn::cli {
+namespace {
+
+// In transformers, the first axis of this mask is the batch, however many it has.
+bool is_attention_mask(const Sources::Source& source) { return source.entry.name.spelling == "attention_mask"; }
+
+// Whether some tensor has a value for each of `entries` batch entries.
+bool has_batch_of(const Sources& sources, int64_t entries) {
+  return std::ranges::any_of(kRoles, [&](const Role& role) {
+    const Sources::Source* source = sources.find(role.name);
+    if (source == nullptr) return false;
+    const Shape& shape = source->tensor.shape;
+    const bool is_on_scores = role.type == Role::Type::mask || role.type == Role::Type::bias;
+    const bool starts_with_batch = is_on_scores ? shape.size() == 4 || (shape.size() == 2 && is_attention_mask(*source))
+                                                : role.type == Role::Type::integer && !shape.empty();
+    return starts_with_batch && entries > 1 && shape.front() == entries;
+  });
+}
+
+// Slopes and sinks are often kept ready to broadcast over the scores, as H × 1 × 1 or 1 × H × 1 × 1.
+Shape per_head_shape(Shape shape) {
+  if (shape.size() > 2 && shape.back() == 1 && shape[shape.size() - 2] == 1) shape.resize(shape.size() - 2);
+  if (shape.size() == 2 && shape.front() == 1) shape.erase(shape.begin());
+  return shape.empty() ? Shape{1} : shape;
+}
+
+}  // namespace
+
+MissingAxes::MissingAxes(const Sources& sources, Layout layout, Console& console)
+    : layout_(layout), q_(sources.find("q")->tensor.shape) {
+  const bool is_packed = sources.find("cu_seqlens_q") != nullptr || sources.find("cu_seqlens_k") != nullptr;
+  if (is_packed || (q_.size() != 2 && q_.size() != 3)) return;
+  for (const char* name : {"k", "v"}) {
+    const Sources::Source& other = *sources.find(name);
+    if (other.tensor.shape.size() == q_.size()) continue;
+    refuse(other.entry.origin(), ": ", name, " has shape ", shape_text(other.tensor.shape), " and q has ",
+           shape_text(q_), ", so it is unclear which axes are left out; give them as many axes, or add cu_seqlens_q");
+  }
+  lacks_heads_ = q_.size() == 2 || has_batch_of(sources, q_.front());
+  lacks_batch_ = q_.size() == 2 || !lacks_heads_;
+  if (q_.size() == 3) {
+    const char* without_batch = layout == Layout::bhsd
+                                    ? "heads (or batch), length, head dim; for length first, pass --layout bshd"
+                                    : "length, heads, head dim";
+    console.notice(
+        concat("reading the axes of q, k and v as ", lacks_heads_ ? "batch, length, head dim" : without_batch));
+  }
+  q_ = with_missing(q_, 4, head_axis());
+}
+
+// A shape of another rank than q's suggests is left alone, for the library to refuse.
+Shape MissingAxes::with_missing(Shape shape, size_t rank, size_t heads_at) const {
+  if (shape.size() + static_cast<size_t>(lacks_batch_) + static_cast<size_t>(lacks_heads_) != rank) return shape;
+  if (lacks_batch_) shape.insert(shape.begin(), 1);
+  if (lacks_heads_) shape.insert(std::next(shape.begin(), heads_at), 1);
+  return shape;
+}
+
+Shape MissingAxes::score_shape(const Sources::Source& source) const {
+  Shape shape = source.tensor.shape;
+  if (q_.size() != 4 || (shape.size() != 2 && shape.size() != 3) || shape.front() != q_.front()) return shape;
+  const bool is_batch_first = is_attention_mask(source) || (shape.size() == 3 && lacks_heads_);
+  if (!is_batch_first || shape.front() == 1) return shape;
+  // NumPy would align the first of three axes with the heads, and the first of two with the queries.
+  const bool has_three = shape.size() == 3;
+  if (shape.front() == q_[has_three ? head_axis() : 3 - head_axis()]) {
+    refuse("the first axis of shape ", shape_text(shape), " may be the batch or the ", has_three ? "heads" : "queries",
+           "; save it with four axes: batch, heads, queries, keys");
+  }
+  shape.insert(shape.begin() + 1, 4 - shape.size(), 1);
+  return shape;
+}
+
+Shape MissingAxes::restored(const Role& role, const Sources::Source& source) const {
+  const Shape& shape = source.tensor.shape;
+  if (shape.size() > ANYATTN_MAX_RANK) refuse("shape ", shape_text(shape), " has more than 4 axes");
+  switch (role.type) {
+    case Role::Type::matrix: return with_missing(shape, 4, head_axis());
+    case Role::Type::mask:
+    case Role::Type::bias: return score_shape(source);
+    case Role::Type::f32: return role.operand == &Operands::d_lse ? with_missing(shape, 3, 1) : per_head_shape(shape);
+    case Role::Type::integer: break;
+  }
+  return shape.empty() ? Shape{1} : shape;
+}
+
+Shape MissingAxes::lse_as_stored(Shape shape) const {
+  if (lacks_heads_) shape.erase(shape.begin() + 1);
+  if (lacks_batch_) shape.erase(shape.begin());
+  return shape;
+}
+
+}  // namespace anyattn::cli

@@ -1,0 +1,122 @@
+#include "cli/run/names.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <filesystem>
+#include <iterator>
+#include <map>
+#include <set>
+#include <sstream>
+
+#include "cli/text.hpp"
+
+namespace anyattn::cli {
+namespace {
+
+enum class Letter : uint8_t { punctuation, digit, lower, upper };
+
+Letter kind_of(unsigned char letter) {
+  if (std::isdigit(letter) != 0) return Letter::digit;
+  if (std::isupper(letter) != 0) return Letter::upper;
+  return std::islower(letter) != 0 || letter >= 0x80 ? Letter::lower : Letter::punctuation;
+}
+
+const Role* role_spelled(const std::string& spelling) {
+  static const auto roles = [] {
+    std::map<std::string, const Role*> all;
+    for (const Role& role : kRoles) {
+      std::istringstream spellings(concat(role.name, ' ', role.synonyms));
+      for (std::string each; spellings >> each;) all[each] = &role;
+    }
+    return all;
+  }();
+  const auto found = roles.find(spelling);
+  return found == roles.end() ? nullptr : found->second;
+}
+
+// The one of q, k and v that the words mention, or null if they mention none or several.
+const Role* mentioned_role(const Words& words) {
+  std::set<const Role*> roles;
+  for (const std::string& word : words) {
+    if (const Role* role = role_spelled(word); is_required(role)) roles.insert(role);
+  }
+  return roles.size() == 1 ? *roles.begin() : nullptr;
+}
+
+std::vector<const Role*> roles_by_words(std::span<const std::string> names) {
+  std::vector<Words> sorted;
+  for (const std::string& name : names) std::ranges::sort(sorted.emplace_back(words_of(name)));
+  Words shared = sorted.front();
+  for (const Words& words : sorted) {
+    Words in_both;
+    std::ranges::set_intersection(shared, words, std::back_inserter(in_both));
+    shared = in_both;
+  }
+  std::vector<const Role*> roles;
+  for (const Words& words : sorted) {
+    Words own;
+    std::ranges::set_difference(words, shared, std::back_inserter(own));
+    roles.push_back(mentioned_role(own));
+  }
+  return roles;
+}
+
+// For names that differ in one letter within a word, such as "inputq" and "inputk". Empty for all others.
+std::vector<const Role*> roles_by_one_letter(std::span<const std::string> names) {
+  const std::string& first = names.front();
+  std::set<size_t> differences;
+  for (const std::string& name : names) {
+    if (name.size() != first.size()) return {};
+    for (size_t at = 0; at < name.size(); ++at) {
+      if (name[at] != first[at]) differences.insert(at);
+    }
+  }
+  if (differences.size() != 1) return {};
+  std::vector<const Role*> roles;
+  for (const std::string& name : names) roles.push_back(mentioned_role(words_of(name.substr(*differences.begin(), 1))));
+  if (std::ranges::count(roles, nullptr) > 0) return {};
+  return roles;
+}
+
+}  // namespace
+
+Words words_of(std::string_view name) {
+  Words words;
+  Letter previous = Letter::punctuation;
+  for (const char letter : name) {
+    const Letter kind = kind_of(letter);
+    const bool continues = kind == previous || (previous == Letter::upper && kind == Letter::lower);
+    previous = kind;
+    if (kind == Letter::punctuation) continue;
+    if (!continues) words.emplace_back();
+    words.back() += letter;
+  }
+  std::ranges::transform(words, words.begin(), lowercase);
+  return words;
+}
+
+ParsedName parse_name(std::string_view name) {
+  constexpr size_t kMostWords = 4;  // of a role's name
+  Words words = words_of(name);
+  size_t end = words.size();
+  while (end > 0 && kind_of(words[end - 1].front()) == Letter::digit) --end;
+  for (size_t begin = end - std::min(end, kMostWords); begin < end; ++begin) {
+    const std::string spelling = joined(std::span(words).subspan(begin, end - begin), "_");
+    if (const Role* role = role_spelled(spelling)) {
+      words.erase(std::next(words.begin(), begin), std::next(words.begin(), end));
+      return {role, spelling, words};
+    }
+  }
+  return {};
+}
+
+std::vector<const Role*> roles_of_files(std::span<const std::string> paths) {
+  if (paths.empty()) return {};
+  std::vector<std::string> stems;
+  for (const std::string& path : paths) stems.push_back(std::filesystem::path(path).stem());
+  if (auto roles = roles_by_one_letter(stems); !roles.empty()) return roles;
+  if (auto roles = roles_by_words(stems); std::ranges::any_of(roles, is_required)) return roles;
+  return roles_by_words(paths);  // the folders may tell, as in q/0.npy
+}
+
+}  // namespace anyattn::cli
