@@ -36,8 +36,9 @@ def test_npz_holds_every_result(cli, qkv, dtype):
 @pytest.mark.parametrize("closed", [(2,), (1,), (0, 1, 2)])
 @pytest.mark.parametrize("output", ["out.npy", "out.npz"])
 def test_closed_standard_streams_leave_the_file_clean(cli, qkv, closed, output):
-    arguments = ["run", cli.save(qkv | {"notes": np.ones(1)}), "--dtype", "bf16", "-o", output]
-    assert cli(*arguments).stderr
+    # The notice about bf16 must be the only one, since an earlier one that failed would silence the stream.
+    arguments = ["run", cli.save(qkv), "--dtype", "bf16", "-o", output]
+    assert len(cli(*arguments).stderr.splitlines()) == 1
     expected = cli.contents()
     (cli.folder / output).unlink()
     cli(*arguments, preexec_fn=lambda: [os.close(descriptor) for descriptor in closed])
