@@ -105,6 +105,8 @@ struct Adapter {
   std::string description;
   Capabilities capabilities;
   std::function<std::unique_ptr<Driver>()> open;
+  // Only for an engine's queue that some calls must leave alone: starts another device on the same GPU.
+  std::function<std::unique_ptr<Driver>()> open_another{};  // NOLINT(readability-redundant-member-init): for -Wextra
 };
 
 // Gives at least one adapter, or throws a core::Error that says why there is none.

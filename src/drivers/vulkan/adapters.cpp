@@ -56,8 +56,8 @@ Physical examined(VkPhysicalDevice handle, std::optional<uint32_t> queue_family 
 
 Adapter adapter_of(const Physical& physical) {
   return {.description = physical.description + (is_validating() ? ", validated" : ""),
-          .capabilities = capabilities_of(instance(), physical.handle, Features(physical.handle).request()),
-          .open = [physical] { return open(Context(physical)); }};
+          .capabilities = capabilities_of(instance(), physical.handle, Features(physical.handle, true).request()),
+          .open = [physical] { return open(Context(physical, true)); }};
 }
 
 std::vector<Adapter> adapters() {
@@ -73,10 +73,18 @@ std::vector<Adapter> adapters() {
 Adapter adapter_for(const anyattn_vulkan_engine& engine) {
   const Physical physical = examined(engine.physical_device, engine.queue_family);
   const VkDeviceCreateInfo nothing{};
+  const VkDeviceCreateInfo& enabled = engine.created_with != nullptr ? *engine.created_with : nothing;
+  const Capabilities capabilities = capabilities_of(engine.instance, physical.handle, enabled);
+  const PreservedFloats floats = preserved_floats_of(physical.handle, enabled);
   return {.description = physical.description,
-          .capabilities = capabilities_of(engine.instance, physical.handle,
-                                          engine.created_with != nullptr ? *engine.created_with : nothing),
-          .open = [=] { return open(Context(physical, engine.device, engine.queue, engine.pipeline_cache)); }};
+          .capabilities = capabilities,
+          .open = [=] { return open(Context(physical, engine, floats)); },
+          .open_another =
+              [=] {
+                Context another(physical, capabilities.subgroup_size != 0);
+                if (!floats.f32) another.preserved_floats = {};  // so that it compiles the same code
+                return open(std::move(another));
+              }};
 }
 
 }  // namespace vulkan

@@ -5,6 +5,8 @@
 #include <vulkan/vulkan_core.h>
 
 #include <functional>
+#include <memory>
+#include <type_traits>
 #include <vector>
 
 #include "drivers/library.hpp"
@@ -43,6 +45,9 @@ bool is_validating();
 
 // Throws for a failure, and for whatever the validation layer has found since the last call.
 void check(VkResult result, const char* doing);
+
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 
 // Calls a function that gives first a count and then that many items.
 template <class Item>

@@ -1,6 +1,8 @@
 // A logical device, its objects and its buffers.
 #pragma once
 
+#include <anyattn/vulkan.h>
+
 #include <cstddef>
 #include <memory>
 #include <string>
@@ -9,6 +11,8 @@
 
 #include "drivers/driver.hpp"
 #include "drivers/vulkan/api.hpp"
+#include "drivers/vulkan/heap.hpp"
+#include "drivers/vulkan/spirv.hpp"
 
 namespace anyattn::drivers::vulkan {
 
@@ -22,16 +26,12 @@ struct Physical {
   uint32_t timestamp_bits = 0;
 };
 
-template <class Handle>
-using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
-
 class Context {
  public:
   // Makes a device, with the optional features that it has.
-  explicit Context(Physical chosen);
+  Context(Physical chosen, bool with_matrices);
   // Borrows one.
-  Context(Physical chosen, VkDevice borrowed, VkQueue its_queue, VkPipelineCache cache)
-      : physical(std::move(chosen)), queue(its_queue), pipeline_cache(cache), device_(borrowed, [](VkDevice) {}) {}
+  Context(Physical chosen, const anyattn_vulkan_engine& engine, PreservedFloats floats);
 
   [[nodiscard]] VkDevice device() const { return device_.get(); }
 
@@ -55,12 +55,12 @@ class Context {
   Physical physical;
   VkQueue queue = VK_NULL_HANDLE;
   VkPipelineCache pipeline_cache = VK_NULL_HANDLE;
+  PreservedFloats preserved_floats;
+  std::unique_ptr<Heap> heap;
 
  private:
   Owned<VkDevice> device_;
 };
-
-enum class Place : uint8_t { device, host, uniform };
 
 class Buffer final : public Memory {
  public:
@@ -69,12 +69,11 @@ class Buffer final : public Memory {
 
   [[nodiscard]] VkBuffer handle() const { return buffer_.get(); }
   // Except with Place::device. It needs no flushing.
-  [[nodiscard]] std::byte* mapped() const { return static_cast<std::byte*>(mapped_); }
+  [[nodiscard]] std::byte* mapped() const { return memory_->mapped; }
 
  private:
-  Owned<VkDeviceMemory> memory_;
+  std::shared_ptr<const Heap::Range> memory_;
   Owned<VkBuffer> buffer_;
-  void* mapped_ = nullptr;
 };
 
 inline VkBuffer handle_of(const Memory& memory) { return static_cast<const Buffer&>(memory).handle(); }

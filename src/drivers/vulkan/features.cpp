@@ -83,6 +83,18 @@ uint32_t fixed_subgroup_size(VkPhysicalDevice device, const VkDeviceCreateInfo& 
   return std::clamp(32U, sizes.minSubgroupSize, sizes.maxSubgroupSize);
 }
 
+// AMD's own drivers offer cooperative matrices on GPUs that have no matrix units, and emulate them slowly. No property
+// names the architecture, but dot products of mixed signs came with those units, in RDNA3.
+bool emulates_matrices(VkPhysicalDevice device) {
+  const VkDriverId driver =
+      properties_of<VkPhysicalDeviceVulkan12Properties>(device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES)
+          .driverID;
+  if (driver != VK_DRIVER_ID_AMD_PROPRIETARY && driver != VK_DRIVER_ID_AMD_OPEN_SOURCE) return false;
+  return properties_of<VkPhysicalDeviceVulkan13Properties>(device,
+                                                           VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES)
+             .integerDotProduct4x8BitPackedMixedSignednessAccelerated == VK_FALSE;
+}
+
 class MatrixShapes {
  public:
   MatrixShapes(VkInstance instance, VkPhysicalDevice device, const VkDeviceCreateInfo& enabled)
@@ -151,11 +163,17 @@ class MatrixShapes {
 
 }  // namespace
 
-Features::Features(VkPhysicalDevice device) {
+Features::Features(VkPhysicalDevice device, bool with_matrices) {
   VkPhysicalDeviceProperties properties{};
   api().vkGetPhysicalDeviceProperties(device, &properties);
   const Extensions offered(device);
-  if (properties.apiVersion < VK_API_VERSION_1_3 || !offered.has(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) return;
+  if (offered.has(VK_KHR_SHADER_FLOAT_CONTROLS_EXTENSION_NAME)) {
+    extensions_.push_back(VK_KHR_SHADER_FLOAT_CONTROLS_EXTENSION_NAME);
+  }
+  if (!with_matrices || properties.apiVersion < VK_API_VERSION_1_3 ||
+      !offered.has(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) {
+    return;
+  }
 
   const auto link = [&](auto& features, const char* extension = nullptr) {
     if (extension != nullptr && !offered.has(extension)) return;
@@ -210,8 +228,24 @@ Capabilities capabilities_of(VkInstance instance, VkPhysicalDevice device, const
       .max_threads = std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
       .compute_units = compute_units_of(device),
       .subgroup_size = fixed_subgroup_size(device, enabled)};
-  if (capabilities.subgroup_size != 0) MatrixShapes(instance, device, enabled).add_to(capabilities);
+  if (capabilities.subgroup_size != 0 && !emulates_matrices(device)) {
+    MatrixShapes(instance, device, enabled).add_to(capabilities);
+  }
   return capabilities;
+}
+
+// The mode needs the extension, or Vulkan 1.2. An instance does not tell its version, but that struct shows it.
+PreservedFloats preserved_floats_of(VkPhysicalDevice device, const VkDeviceCreateInfo& enabled) {
+  constexpr VkStructureType kCore12 = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES;
+  const std::span extensions(enabled.ppEnabledExtensionNames, enabled.enabledExtensionCount);
+  if (std::ranges::count(extensions, std::string_view(VK_KHR_SHADER_FLOAT_CONTROLS_EXTENSION_NAME)) == 0 &&
+      found_in<VkPhysicalDeviceVulkan12Features>(enabled, kCore12).sType != kCore12) {
+    return {};
+  }
+  const auto floats = properties_of<VkPhysicalDeviceFloatControlsProperties>(
+      device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FLOAT_CONTROLS_PROPERTIES);
+  return {.f16 = floats.shaderSignedZeroInfNanPreserveFloat16 == VK_TRUE,
+          .f32 = floats.shaderSignedZeroInfNanPreserveFloat32 == VK_TRUE};
 }
 
 }  // namespace anyattn::drivers::vulkan

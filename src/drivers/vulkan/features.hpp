@@ -1,17 +1,19 @@
-// The optional features that the matrix kernels need, and what a device can do with them.
+// The optional features that the kernels use, and what a device can do with them.
 #pragma once
 
 #include <vector>
 
 #include "drivers/capabilities.hpp"
 #include "drivers/vulkan/api.hpp"
+#include "drivers/vulkan/spirv.hpp"
 
 namespace anyattn::drivers::vulkan {
 
 // Those of them that a device has, as VkDeviceCreateInfo takes them. The structs point to one another.
 class Features {
  public:
-  explicit Features(VkPhysicalDevice device);
+  // Those for matrices need an instance of Vulkan 1.3.
+  Features(VkPhysicalDevice device, bool with_matrices);
   Features(const Features&) = delete;
   Features& operator=(const Features&) = delete;
   ~Features() = default;
@@ -35,5 +37,6 @@ class Features {
 
 // Of a device that was made, or would be, with `enabled`.
 Capabilities capabilities_of(VkInstance instance, VkPhysicalDevice device, const VkDeviceCreateInfo& enabled);
+PreservedFloats preserved_floats_of(VkPhysicalDevice device, const VkDeviceCreateInfo& enabled);
 
 }  // namespace anyattn::drivers::vulkan

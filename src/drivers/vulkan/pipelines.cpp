@@ -36,10 +36,11 @@ VkPipeline Pipelines::compiled(const Pipeline& pipeline) const {
 }
 
 Owned<VkPipeline> Pipelines::create(const Pipeline& pipeline) const {
+  const std::vector<uint32_t> code = preserving(pipeline.program->spirv, context_.preserved_floats);
   const auto module = context_.create(api().vkCreateShaderModule, api().vkDestroyShaderModule,
                                       {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
-                                       .codeSize = pipeline.program->spirv.size_bytes(),
-                                       .pCode = pipeline.program->spirv.data()},
+                                       .codeSize = std::span(code).size_bytes(),
+                                       .pCode = code.data()},
                                       "loading a shader");
   std::array<VkSpecializationMapEntry, kConstants> entries{};
   for (uint32_t id = 0; id < kConstants; ++id) entries[id] = {id, id * uint32_t{sizeof id}, sizeof id};
