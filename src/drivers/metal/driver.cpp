@@ -79,9 +79,11 @@ void MetalDriver::wait() {
   const Pool pool;
   submit();
   retire(true);
+  if (exhaustion_) std::rethrow_exception(std::exchange(exhaustion_, nullptr));
 }
 
-// After a failure nothing is known of what the buffers hold, so it stays.
+// Work that lacked memory harms only its own results, so the next wait reports it, which no result can pass.
+// After any other failure nothing is known of what the buffers hold, so it stays.
 void MetalDriver::retire(bool must_wait) {
   for (; !failure_ && !in_flight_.empty(); in_flight_.pop_front()) {
     MTL::CommandBuffer* commands = in_flight_.front().get();
@@ -93,9 +95,11 @@ void MetalDriver::retire(bool must_wait) {
       busy_ = busy_ ? Span{std::min(busy_->start, span.start), std::max(busy_->end, span.end)} : span;
     } else if (status == MTL::CommandBufferStatusError) {
       const NS::Error* error = commands->error();
-      const bool is_memory = error != nullptr && error->code() == NS::Integer{MTL::CommandBufferErrorOutOfMemory};
-      failure_ = std::make_exception_ptr(
-          failure("running work", error, is_memory ? ANYATTN_OUT_OF_MEMORY : ANYATTN_DEVICE_ERROR));
+      if (error != nullptr && error->code() == NS::Integer{MTL::CommandBufferErrorOutOfMemory}) {
+        exhaustion_ = std::make_exception_ptr(failure("running work", error, ANYATTN_OUT_OF_MEMORY));
+      } else {
+        failure_ = std::make_exception_ptr(failure("running work", error));
+      }
     } else {
       break;
     }

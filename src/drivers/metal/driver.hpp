@@ -43,7 +43,8 @@ class MetalDriver final : public Driver {
   Owned<MTL::CommandBuffer> open_;
   Owned<MTL::ComputeCommandEncoder> encoder_;
   std::deque<Owned<MTL::CommandBuffer>> in_flight_;
-  std::optional<Span> busy_;  // since the clock was last started
+  std::optional<Span> busy_;       // since the clock was last started
+  std::exception_ptr exhaustion_;  // not yet reported
   std::exception_ptr failure_;
 };
 
