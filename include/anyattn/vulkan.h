@@ -34,7 +34,8 @@ typedef struct anyattn_vulkan_engine {
   uint32_t reserved;                        /* zero */
 } anyattn_vulkan_engine;
 
-/* Close the device, and destroy its plans, before the VkDevice. */
+/* Close the device, and destroy its plans, before the VkDevice. A plan may test its kernel on a short-lived VkDevice of
+ * anyattn's own. */
 ANYATTN_API anyattn_status anyattn_vulkan_device_adopt(const anyattn_vulkan_engine* engine, anyattn_device** device);
 
 /* Gives a handle for a tensor's `data` or a workspace, until anyattn_buffer_free. `bytes` is a multiple of 16, and at

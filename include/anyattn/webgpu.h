@@ -22,7 +22,8 @@ typedef struct anyattn_webgpu_engine {
 } anyattn_webgpu_engine;
 
 /* Holds a reference to the device until anyattn_device_close. Each call submits its work to the device's queue before
- * it returns. Error scopes belong to the whole device, so no other thread may use it during a call. */
+ * it returns. Error scopes belong to the whole device, so no other thread may use it during a call, and
+ * callbacks that fall due then run on a thread of anyattn's. */
 ANYATTN_API anyattn_status anyattn_webgpu_device_adopt(const anyattn_webgpu_engine* engine, anyattn_device** device);
 
 /* Gives a handle for a tensor's `data`, which holds a reference to the buffer until anyattn_buffer_free. The buffer

@@ -11,28 +11,35 @@
 #include "api/boundary.hpp"
 #include "api/metal.hpp"
 #include "cpu/backend.hpp"
+#include "drivers/fork.hpp"
 
 #ifdef ANYATTN_WITH_CUDA
 #include "cuda/backend.hpp"
 #endif
 
 #ifdef ANYATTN_WITH_SHADERS
+#include "api/self_test.hpp"
 #include "shader/backend.hpp"
 #endif
 
 namespace anyattn::api {
 namespace {
 
+// Whether a back end runs on one of src/drivers, which a forked child cannot use.
+enum class Runs : uint8_t { by_itself, on_a_driver };
+
 // A back end starts when it is first asked for, so that a CPU user never loads a GPU driver.
 class Backend {
  public:
-  Backend(const char* name, core::Devices (*list)()) : name_(name), list_(list) {}
+  Backend(const char* name, core::Devices (*list)(), Runs runs) : name_(name), list_(list), runs_(runs) {}
 
   [[nodiscard]] const char* name() const { return name_; }
 
   // A start that runs out of memory is tried again; any other failure is final.
   const core::Devices& devices() {
+    if (is_lost_to_a_fork()) return no_devices_;
     if (has_started_) return devices_;
+    if (runs_ == Runs::on_a_driver) drivers::require_unforked();
     const std::scoped_lock lock(mutex_);
     try {
       if (!has_started_) devices_ = list_();
@@ -45,14 +52,24 @@ class Backend {
     return devices_;
   }
 
-  const char* unavailable_reason() { return devices().empty() ? unavailable_reason_.c_str() : nullptr; }
+  const char* unavailable_reason() {
+    if (is_lost_to_a_fork()) return drivers::kForkAdvice;
+    return devices().empty() ? unavailable_reason_.c_str() : nullptr;
+  }
 
  private:
+  // One that the parent found to be unavailable keeps its own reason.
+  [[nodiscard]] bool is_lost_to_a_fork() const {
+    return runs_ == Runs::on_a_driver && drivers::is_forked_child && !(has_started_ && devices_.empty());
+  }
+
   const char* name_;
   core::Devices (*list_)();
+  Runs runs_;
   std::mutex mutex_;
   std::atomic<bool> has_started_ = false;
   core::Devices devices_;
+  core::Devices no_devices_;
   std::string unavailable_reason_;
 };
 
@@ -65,7 +82,7 @@ core::Devices cuda_devices() {
 }
 
 #ifdef ANYATTN_WITH_SHADERS
-core::Devices vulkan_devices() { return shader::devices("vulkan", drivers::vulkan_adapters()); }
+core::Devices vulkan_devices() { return shader::devices("vulkan", drivers::vulkan_adapters(), self_test_fault); }
 #else
 core::Devices vulkan_devices() {
   throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no shaders, which need slangc");
@@ -74,7 +91,7 @@ core::Devices vulkan_devices() {
 
 core::Devices webgpu_devices() {
 #ifdef ANYATTN_WITH_WEBGPU
-  return shader::devices("webgpu", drivers::webgpu_adapters());
+  return shader::devices("webgpu", drivers::webgpu_adapters(), self_test_fault);
 #else
   throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
                     "this build has no WebGPU back end, which needs slangc and wgpu-native");
@@ -83,11 +100,11 @@ core::Devices webgpu_devices() {
 
 // Fastest last. Never destroyed, so that calls made while the process exits still work.
 std::array<Backend, 5>& backends() {
-  static auto* const all = new std::array<Backend, 5>{{{"cpu", cpu::devices},
-                                                       {"webgpu", webgpu_devices},
-                                                       {"vulkan", vulkan_devices},
-                                                       {"metal", metal_devices},
-                                                       {"cuda", cuda_devices}}};
+  static auto* const all = new std::array<Backend, 5>{{{"cpu", cpu::devices, Runs::by_itself},
+                                                       {"webgpu", webgpu_devices, Runs::on_a_driver},
+                                                       {"vulkan", vulkan_devices, Runs::on_a_driver},
+                                                       {"metal", metal_devices, Runs::on_a_driver},
+                                                       {"cuda", cuda_devices, Runs::by_itself}}};
   return *all;
 }
 

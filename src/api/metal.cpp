@@ -10,6 +10,7 @@ using anyattn::api::guarded;
 #ifdef ANYATTN_WITH_METAL
 
 #include "api/self_test.hpp"
+#include "drivers/fork.hpp"
 #include "drivers/metal/interop.hpp"
 #include "shader/backend.hpp"
 
@@ -35,9 +36,9 @@ void* given(void* object, const char* name) {
 anyattn::core::Devices anyattn::api::metal_devices() {
   core::Devices sound;
   std::vector<std::string> faults;
-  for (const auto& device : shader::devices("metal", drivers::metal_adapters())) {
+  for (const auto& device : shader::devices("metal", drivers::metal_adapters(), self_test_fault)) {
     try {
-      require_self_test(device);
+      shader::test_now(*device);
       sound.push_back(device);
     } catch (const core::Error& fault) {
       faults.emplace_back(fault.what());
@@ -50,8 +51,10 @@ anyattn::core::Devices anyattn::api::metal_devices() {
 anyattn_status anyattn_metal_device_adopt(void* command_queue, anyattn_device** device) {
   return guarded([&] {
     anyattn_device*& result = required(device, "device");
-    const auto made = anyattn::shader::device(kName, metal::adopted_queue(given(command_queue, "command_queue")));
-    anyattn::api::require_self_test(made);
+    anyattn::drivers::require_unforked();
+    const auto made = anyattn::shader::device(kName, metal::adopted_queue(given(command_queue, "command_queue")),
+                                              anyattn::api::self_test_fault);
+    anyattn::shader::test_now(*made);
     result = new anyattn_device{made};
   });
 }

@@ -4,7 +4,6 @@
 
 #include <anyattn/attention.hpp>
 #include <cmath>
-#include <functional>
 #include <span>
 #include <vector>
 
@@ -16,42 +15,50 @@ namespace {
 constexpr int kKeys = 150;        // more than one tile, and a multiple of none
 constexpr int kRows = kKeys + 1;  // so that the first row sees no key
 constexpr int kFewRows = 3;
-constexpr int kDim = 64;
 constexpr int kClasses = 8;
 constexpr double kFavour = 3;
 constexpr double kQuerySize = 2;
-constexpr double kTolerance = 0.004;  // relative, and absolute below 1; f16 rounds by an eighth of this
+constexpr double kTolerance = 0.004;               // relative, and absolute below 1; f16 rounds by an eighth of this
+constexpr double kBf16Tolerance = 8 * kTolerance;  // it has three bits fewer
 
 const double kScale = std::log(kFavour) / kQuerySize;
 
 int class_of_key(int key) { return key % kClasses; }
 int class_of_row(int row) { return (row + kClasses - 1) % kClasses; }  // that of the last key that it sees
-int key_column(int of_class) { return 9 * of_class; }
-int value_column(int of_class) { return 3 + 7 * of_class; }
 
 // Of the first `count` keys.
 int members(int of_class, int count) { return (count - of_class + kClasses - 1) / kClasses; }
 
 struct Rows {
-  explicit Rows(int count) : values(count * kDim) {}
+  Rows(int count, const shader::Variant& variant)
+      : columns(variant.head_dim), dtype(static_cast<DType>(variant.dtype)), values(count * columns) {}
 
-  float& at(int row, int column) { return values[row * kDim + column]; }
+  float& at(int row, int column) { return values[row * columns + column]; }
 
   [[nodiscard]] Tensor on(const Device& device) const {
-    return Tensor::from_host(device, values, {1, 1, static_cast<int64_t>(values.size()) / kDim, kDim}, DType::f16);
+    return Tensor::from_host(device, values, {1, 1, static_cast<int64_t>(values.size()) / columns, columns}, dtype);
   }
 
+  int columns;
+  DType dtype;
   std::vector<float> values;
 };
 
 struct Problem {
-  Problem() {
+  explicit Problem(const shader::Variant& chosen) : variant(chosen) {
     for (int key = 0; key < kKeys; ++key) {
       k.at(key, key_column(class_of_key(key))) = 1;
       v.at(key, value_column(class_of_key(key))) = 1;
     }
     for (int row = 0; row < kRows; ++row) add_row(row, class_of_row(row));
   }
+
+  // Each class has an eighth of the columns, and takes another place in it than its neighbours do.
+  [[nodiscard]] int key_column(int of_class) const {
+    const int share = variant.head_dim / kClasses;
+    return of_class * share + of_class % share;
+  }
+  [[nodiscard]] int value_column(int of_class) const { return key_column((3 * of_class + 1) % kClasses); }
 
   // Row i sees the first i keys.
   void add_row(int row, int own) {
@@ -70,40 +77,43 @@ struct Problem {
     }
   }
 
-  Rows q{kRows}, k{kKeys}, v{kKeys}, d_out{kRows};
-  Rows out{kRows}, dq{kRows}, dk{kKeys}, dv{kKeys};
+  void require_close(const char* name, const Tensor& result, std::span<const float> expected) const {
+    const double tolerance = variant.dtype == core::DType::bf16 ? kBf16Tolerance : kTolerance;
+    const std::vector<float> found = result.to_host();
+    for (size_t index = 0; index < expected.size(); ++index) {
+      const double size = std::max<double>(std::abs(expected[index]), 1);
+      const bool is_close = std::isfinite(size) && std::abs(found[index] - expected[index]) <= tolerance * size;
+      if (is_close || found[index] == expected[index]) continue;
+      throw Error(ANYATTN_DEVICE_ERROR,
+                  core::text("element ", index, " of ", name, " is ", found[index], ", not ", expected[index]));
+    }
+  }
+
+  shader::Variant variant;
+  Rows q{kRows, variant}, k{kKeys, variant}, v{kKeys, variant}, d_out{kRows, variant};
+  Rows out{kRows, variant}, dq{kRows, variant}, dk{kKeys, variant}, dv{kKeys, variant};
   std::vector<float> lse;
 };
-
-void require_close(const char* name, const Tensor& result, std::span<const float> expected) {
-  const std::vector<float> found = result.to_host();
-  for (size_t index = 0; index < expected.size(); ++index) {
-    const double size = std::max<double>(std::abs(expected[index]), 1);
-    const bool is_close = std::isfinite(size) && std::abs(found[index] - expected[index]) <= kTolerance * size;
-    if (is_close || found[index] == expected[index]) continue;
-    throw Error(ANYATTN_DEVICE_ERROR,
-                core::text("element ", index, " of ", name, " is ", found[index], ", not ", expected[index]));
-  }
-}
 
 // The rows from `first` on, which see the same keys when they are alone.
 void test_forward(const Device& device, const Attention& attention, const Problem& problem, int first) {
   const Output output =
       attention.forward(problem.q.on(device).sliced(2, first, kRows), problem.k.on(device), problem.v.on(device));
-  require_close("out", output.out, std::span(problem.out.values).subspan(first * kDim));
-  require_close("lse", output.lse, std::span(problem.lse).subspan(first));
+  problem.require_close("out", output.out, std::span(problem.out.values).subspan(first * problem.out.columns));
+  problem.require_close("lse", output.lse, std::span(problem.lse).subspan(first));
 }
 
 void test_backward(const Device& device, const Attention& attention, const Problem& problem) {
   const Gradients gradients =
       attention.backward(problem.d_out.on(device), problem.q.on(device), problem.k.on(device), problem.v.on(device),
                          problem.out.on(device), Tensor::from_host(device, problem.lse, {1, 1, kRows}));
-  require_close("dq", gradients.dq, problem.dq.values);
-  require_close("dk", gradients.dk, problem.dk.values);
-  require_close("dv", gradients.dv, problem.dv.values);
+  problem.require_close("dq", gradients.dq, problem.dq.values);
+  problem.require_close("dk", gradients.dk, problem.dk.values);
+  problem.require_close("dv", gradients.dv, problem.dv.values);
 }
 
-bool is_supported(const std::function<void()>& test) {
+template <class Test>
+bool is_supported(const Test& test) {
   try {
     test();
   } catch (const Error& error) {
@@ -116,27 +126,29 @@ bool is_supported(const std::function<void()>& test) {
 // A kernel may lack backward, or take only a few queries.
 void test_kernel(const Device& device, const std::string& kernel, const Problem& problem) {
   const Attention attention(device, {.causal = true, .scale = kScale, .kernel = kernel});
-  if (!is_supported([&] { test_forward(device, attention, problem, 0); })) {
+  if (problem.variant.pass == core::Pass::backward) {
+    is_supported([&] { test_backward(device, attention, problem); });
+  } else if (!is_supported([&] { test_forward(device, attention, problem, 0); })) {
     test_forward(device, attention, problem, kRows - kFewRows);
   }
-  is_supported([&] { test_backward(device, attention, problem); });
 }
 
 }  // namespace
 
-void require_self_test(const std::shared_ptr<core::Device>& device) {
-  const Device opened(new anyattn_device{device});
-  const Problem problem;
-  for (const std::string& kernel : opened.kernels()) {
-    try {
-      test_kernel(opened, kernel, problem);
-    } catch (const Error& error) {
-      throw core::Error(
-          ANYATTN_DEVICE_UNAVAILABLE,
-          core::text(device->description, " failed its self-test in the kernel ", kernel, ": ", error.what(),
-                     ". Please report this message, with your version of macOS and of anyattn (", anyattn_version(),
-                     "). The device \"webgpu\" is another way to the same GPU"));
+std::string self_test_fault(const std::shared_ptr<core::Device>& device, const std::string& kernel,
+                            const shader::Variant& variant) {
+  device->free(device->allocate(1));  // which starts the device
+  try {
+    test_kernel(Device(new anyattn_device{device}), kernel, Problem(variant));
+    return "";
+  } catch (const Error& error) {
+    if (error.status() != ANYATTN_DEVICE_ERROR && error.status() != ANYATTN_UNSUPPORTED) {
+      throw core::Error(error.status(), error.what());
     }
+    device->synchronize(nullptr);  // which throws if the device is lost
+    return core::text("failed its self-test in ", name_of(variant.dtype), " at head dim ", variant.head_dim, " on ",
+                      device->description, " (", error.what(), "); please report this, with the versions of your ",
+                      "system, its GPU driver and anyattn (", anyattn_version(), ")");
   }
 }
 

@@ -1,13 +1,17 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "core/backend.hpp"
+#include "shader/verdicts.hpp"
 
 namespace anyattn::api {
 
-// Runs both passes of each kernel on a small problem whose answers are known in closed form. On a wrong answer or a
-// failure, it throws an Error that makes the device unavailable and says what to report.
-void require_self_test(const std::shared_ptr<core::Device>& device);
+// Runs a kernel on a small problem whose answers are known in closed form. After a wrong answer or a failure to
+// compile, it gives an objection that says what to report. It throws what is no fault of the kernel's, such as a lost
+// device.
+std::string self_test_fault(const std::shared_ptr<core::Device>& device, const std::string& kernel,
+                            const shader::Variant& variant);
 
 }  // namespace anyattn::api

@@ -7,6 +7,8 @@ using anyattn::api::guarded;
 
 #ifdef ANYATTN_WITH_SHADERS
 
+#include "api/self_test.hpp"
+#include "drivers/fork.hpp"
 #include "drivers/vulkan/driver.hpp"
 #include "shader/backend.hpp"
 
@@ -37,7 +39,9 @@ anyattn_status anyattn_vulkan_device_adopt(const anyattn_vulkan_engine* engine, 
     require_handle(given.device, "engine.device");
     require_handle(given.queue, "engine.queue");
     if (given.reserved != 0) refuse("engine.reserved is not zero");
-    result = new anyattn_device{anyattn::shader::device(kName, vulkan::adapter_for(given))};
+    anyattn::drivers::require_unforked();
+    result =
+        new anyattn_device{anyattn::shader::device(kName, vulkan::adapter_for(given), anyattn::api::self_test_fault)};
   });
 }
 

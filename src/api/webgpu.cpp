@@ -7,6 +7,8 @@ using anyattn::api::guarded;
 
 #ifdef ANYATTN_WITH_WEBGPU
 
+#include "api/self_test.hpp"
+#include "drivers/fork.hpp"
 #include "drivers/webgpu/interop.hpp"
 #include "shader/backend.hpp"
 
@@ -18,7 +20,9 @@ anyattn_status anyattn_webgpu_device_adopt(const anyattn_webgpu_engine* engine, 
     anyattn_device*& result = required(device, "device");
     const auto given = anyattn::api::current_form(&required(engine, "engine"), "engine");
     if (given.device == nullptr) anyattn::core::refuse("engine.device is null");
-    result = new anyattn_device{anyattn::shader::device("webgpu:engine", webgpu::adopted_device(given))};
+    anyattn::drivers::require_unforked();
+    result = new anyattn_device{
+        anyattn::shader::device("webgpu:engine", webgpu::adopted_device(given), anyattn::api::self_test_fault)};
   });
 }
 

@@ -7,7 +7,7 @@ if(NOT slangc)
 endif()
 
 add_subdirectory(../drivers drivers)
-add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp planner.cpp queue.cpp staging.cpp
+add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp planner.cpp queue.cpp staging.cpp verdicts.cpp
   families/decode.cpp families/list.cpp families/matrix.cpp families/portable.cpp)
 target_link_libraries(anyattn_shader PUBLIC anyattn_drivers anyattn_core)
 
@@ -32,5 +32,6 @@ anyattn_program(Append append THREADS 128)
 include(matrix_programs.cmake)
 anyattn_embed_programs(anyattn_shader)
 
+target_sources(anyattn PRIVATE ../api/self_test.cpp)
 target_link_libraries(anyattn PRIVATE anyattn_shader anyattn_drivers)
 target_compile_definitions(anyattn PRIVATE ANYATTN_WITH_SHADERS)

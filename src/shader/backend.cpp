@@ -35,14 +35,18 @@ class ShaderExecutable final : public core::Executable {
 
 class ShaderKernel final : public core::Kernel {
  public:
-  ShaderKernel(Queue& queue, const Family& family) : queue_(queue), family_(family) {}
+  ShaderKernel(Queue& queue, const Family& family, std::function<std::string(const Variant&)> test)
+      : queue_(queue), family_(family), verdicts_(std::move(test)) {}
 
   [[nodiscard]] const char* name() const override { return family_.name; }
   [[nodiscard]] core::Features features() const override { return family_.features; }
 
   [[nodiscard]] std::string objection(const core::Problem& problem) const override {
-    return family_.objection(problem, queue_.capabilities());
+    const std::string reason = family_.objection(problem, queue_.capabilities());
+    return reason.empty() ? fault(variant_of(problem)) : reason;
   }
+
+  [[nodiscard]] std::string fault(const Variant& variant) const { return verdicts_.fault(variant); }
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
     return std::make_unique<ShaderExecutable>(queue_, family_.plan(problem, queue_.capabilities()));
@@ -51,17 +55,22 @@ class ShaderKernel final : public core::Kernel {
  private:
   Queue& queue_;
   const Family& family_;
+  mutable Verdicts verdicts_;
 };
 
 class ShaderDevice final : public core::Device {
  public:
-  ShaderDevice(const std::string& device_name, const drivers::Adapter& adapter, Submission submission)
-      : queue_(device_name, adapter, submission) {
+  // `self_test` may be null.
+  ShaderDevice(const std::string& device_name, std::shared_ptr<Queue> queue, SelfTest self_test)
+      : owner_(std::move(queue)), queue_(*owner_) {
     name = device_name;
-    is_software = adapter.capabilities.kind == drivers::Kind::software;
-    description = adapter.description + (is_software ? ", software" : "");
+    is_software = queue_.capabilities().kind == drivers::Kind::software;
+    description = queue_.adapter().description + (is_software ? ", software" : "");
     for (const Family* family : families()) {
-      if (family->runs_on(adapter.capabilities)) kernels.push_back(std::make_unique<ShaderKernel>(queue_, *family));
+      if (!family->runs_on(queue_.capabilities())) continue;
+      kernels.push_back(std::make_unique<ShaderKernel>(queue_, *family, [=, this](const Variant& variant) {
+        return self_test == nullptr || is_software ? "" : self_test(untested_twin(), family->name, variant);
+      }));
     }
   }
 
@@ -96,6 +105,14 @@ class ShaderDevice final : public core::Device {
   void append(const core::Append& append, void* stream) override { run(plan_append(append), stream); }
 
  private:
+  // It shares the queue where it may, and with it the compiled pipelines.
+  [[nodiscard]] std::shared_ptr<core::Device> untested_twin() const {
+    drivers::Adapter another = queue_.adapter();
+    another.open = another.open_another;
+    const auto queue = another.open ? Queue::make(name, another, Submission::saved_up) : owner_;
+    return std::make_shared<ShaderDevice>(name, queue, nullptr);
+  }
+
   void require_own_stream(const void* stream, const char* verb) const {
     if (stream != nullptr) core::refuse("stream is given, but ", name, " can ", verb, " only what it submits itself");
   }
@@ -108,7 +125,8 @@ class ShaderDevice final : public core::Device {
     });
   }
 
-  Queue queue_;
+  std::shared_ptr<Queue> owner_;
+  Queue& queue_;
 };
 
 // ANYATTN_MINIMUM_LIMITS=1 makes a device seem the least that the back ends support.
@@ -121,18 +139,29 @@ void apply_forced_limits(drivers::Adapter& adapter) {
 
 }  // namespace
 
-std::shared_ptr<core::Device> device(const std::string& name, drivers::Adapter adapter, Submission submission) {
+std::shared_ptr<core::Device> device(const std::string& name, drivers::Adapter adapter, SelfTest self_test,
+                                     Submission submission) {
   apply_forced_limits(adapter);
-  return std::make_shared<ShaderDevice>(name, adapter, submission);
+  return std::make_shared<ShaderDevice>(name, Queue::make(name, std::move(adapter), submission), self_test);
 }
 
-core::Devices devices(const std::string& backend, std::vector<drivers::Adapter> adapters) {
+core::Devices devices(const std::string& backend, std::vector<drivers::Adapter> adapters, SelfTest self_test) {
   std::ranges::stable_sort(adapters, {}, [](const drivers::Adapter& adapter) { return adapter.capabilities.kind; });
   core::Devices all;
   for (const drivers::Adapter& adapter : adapters) {
-    all.push_back(device(core::text(backend, ":", all.size()), adapter, Submission::saved_up));
+    all.push_back(device(core::text(backend, ":", all.size()), adapter, self_test, Submission::saved_up));
   }
   return all;
+}
+
+void test_now(core::Device& device) {
+  for (const auto& each : device.kernels) {
+    for (const core::Pass pass : {core::Pass::forward, core::Pass::backward}) {
+      const std::string fault = static_cast<const ShaderKernel&>(*each).fault({.pass = pass});
+      if (fault.empty() || each != device.kernels.back()) continue;
+      throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text("kernel ", each->name(), " ", fault));
+    }
+  }
 }
 
 Queue& queue_of(core::Device& device, const std::string& backend) {

@@ -8,14 +8,25 @@
 #include "core/backend.hpp"
 #include "drivers/driver.hpp"
 #include "shader/queue.hpp"
+#include "shader/verdicts.hpp"
 
 namespace anyattn::shader {
 
-// Names them `backend`:0 and so on, discrete GPUs first and software last.
-core::Devices devices(const std::string& backend, std::vector<drivers::Adapter> adapters);
+// Runs a kernel of a device that tests nothing by itself. Gives what went wrong, or nothing.
+using SelfTest = std::string (*)(const std::shared_ptr<core::Device>& device, const std::string& kernel,
+                                 const Variant&);
 
-std::shared_ptr<core::Device> device(const std::string& name, drivers::Adapter adapter,
+// A plan tests the variant that it needs, unless the device is a software one, and passes over a kernel that has
+// failed.
+std::shared_ptr<core::Device> device(const std::string& name, drivers::Adapter adapter, SelfTest self_test,
                                      Submission submission = Submission::at_once);
+
+// Names them `backend`:0 and so on, discrete GPUs first and software last.
+core::Devices devices(const std::string& backend, std::vector<drivers::Adapter> adapters, SelfTest self_test);
+
+// Tests one variant of each pass of every kernel at once. If the kernel of last resort fails, this throws an Error that
+// makes the device unavailable.
+void test_now(core::Device& device);
 
 // For bringing in an engine's buffers and streams. Refuses a device whose name does not begin with `backend`.
 Queue& queue_of(core::Device& device, const std::string& backend);

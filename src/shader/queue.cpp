@@ -6,6 +6,7 @@
 
 #include "core/error.hpp"
 #include "core/rounding.hpp"
+#include "drivers/fork.hpp"
 
 namespace anyattn::shader {
 namespace {
@@ -32,8 +33,20 @@ Queue::Queue(std::string device_name, drivers::Adapter adapter, Submission submi
       limits_{capabilities().binding_bytes, work_per_submission(capabilities().kind)},
       work_worth_submitting_(submission == Submission::saved_up ? kSavedShare * limits_.work_per_submission : 0) {}
 
+std::shared_ptr<Queue> Queue::make(std::string device_name, drivers::Adapter adapter, Submission submission) {
+  return {new Queue(std::move(device_name), std::move(adapter), submission), [](const Queue* queue) {
+            if (!drivers::is_forked_child) delete queue;
+          }};
+}
+
+// In a forked child the lock may belong to a thread that is no more.
+std::unique_lock<std::recursive_mutex> Queue::locked() {
+  drivers::require_unforked();
+  return std::unique_lock(mutex_);
+}
+
 drivers::Driver& Queue::driver() {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = locked();
   if (!driver_) driver_ = adapter_.open();
   return *driver_;
 }
@@ -42,7 +55,7 @@ void* Queue::allocate(uint64_t bytes) {
   if (bytes > kMaxAllocationBytes) {
     throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text(device_name_, " cannot allocate ", bytes, " bytes"));
   }
-  const std::scoped_lock lock(mutex_);
+  const auto lock = locked();
   const uint64_t rounded = round_up(bytes, drivers::kBindingAlignment);
   try {
     return adopt(driver().allocate(rounded), bytes);
@@ -54,13 +67,14 @@ void* Queue::allocate(uint64_t bytes) {
 }
 
 void* Queue::adopt(std::shared_ptr<drivers::Memory> memory, uint64_t bytes) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = locked();
   void* handle = new_handle(round_up(bytes + 1, drivers::kBindingAlignment));
   allocations_.emplace(handle, Allocation{std::move(memory), bytes});
   return handle;
 }
 
 void Queue::free(void* handle) noexcept {
+  if (drivers::is_forked_child) return;
   const std::scoped_lock lock(mutex_);
   allocations_.erase(handle);
 }
@@ -81,20 +95,20 @@ drivers::Binding Queue::resolved(core::Buffer buffer, uint64_t bytes) const {
 }
 
 void Queue::upload(core::Buffer to, const void* host, uint64_t bytes) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = locked();
   submit();
   driver().upload(resolved(to, bytes), static_cast<const std::byte*>(host));
 }
 
 void Queue::download(core::Buffer from, void* host, uint64_t bytes) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = locked();
   submit();
   driver().download(resolved(from, bytes), static_cast<std::byte*>(host));
 }
 
 void Queue::compile(const Schedule& schedule) {
   if (schedule.jobs.empty()) return;
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = locked();
   drivers::Driver& compiler = driver();
   if (compiler.compiles_concurrently()) lock.unlock();  // it can take seconds, in which other threads have work to run
   for (const Job& job : schedule.jobs) compiler.compile(job.pipeline);
@@ -115,7 +129,7 @@ drivers::Command Queue::command_of(const Dispatch& dispatch) const {
 
 void Queue::run(const Schedule& schedule, std::span<const core::Buffer> buffers, void* stream) {
   const std::vector<Dispatch> dispatches = dispatches_of(schedule, buffers, limits_);
-  const std::scoped_lock lock(mutex_);
+  const auto lock = locked();
   if (stream != nullptr && !streams_.contains(stream)) core::refuse("stream is not one of ", device_name_, "'s");
   std::vector<drivers::Command> commands;
   commands.reserve(dispatches.size());
@@ -135,13 +149,14 @@ void Queue::run(const Schedule& schedule, std::span<const core::Buffer> buffers,
 }
 
 void* Queue::open_stream(std::unique_ptr<drivers::Stream> stream) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = locked();
   void* handle = stream.get();
   streams_.emplace(handle, std::move(stream));
   return handle;
 }
 
 void Queue::close_stream(void* handle) noexcept {
+  if (drivers::is_forked_child) return;
   const std::scoped_lock lock(mutex_);
   streams_.erase(handle);
 }
@@ -153,14 +168,14 @@ void Queue::submit() {
 }
 
 void Queue::wait() {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = locked();
   unsubmitted_work_ = 0;
   if (driver_) driver_->wait();
 }
 
 // One buffer serves every call, since the queue runs them in order.
 void Queue::with_scratch(uint64_t bytes, const std::function<void(core::Buffer)>& work) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = locked();
   if (bytes > (scratch_ == nullptr ? 0 : allocations_.at(scratch_).bytes)) {
     free(std::exchange(scratch_, nullptr));
     scratch_ = allocate(bytes);
@@ -169,7 +184,7 @@ void Queue::with_scratch(uint64_t bytes, const std::function<void(core::Buffer)>
 }
 
 double Queue::time(const std::function<void()>& work) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = locked();
   submit();
   is_timing_ = true;
   try {

@@ -21,7 +21,8 @@ enum class Submission : uint8_t { at_once, saved_up };
 // A driver behind a lock, with the handles of its buffers. The driver starts when it is first needed.
 class Queue {
  public:
-  Queue(std::string device_name, drivers::Adapter adapter, Submission submission);
+  // In a forked child its calls throw, and it frees nothing.
+  static std::shared_ptr<Queue> make(std::string device_name, drivers::Adapter adapter, Submission submission);
 
   void* allocate(uint64_t bytes);
   // A handle for memory that an engine made. A binding may reach up to the next multiple of 16 bytes.
@@ -40,6 +41,7 @@ class Queue {
   void with_scratch(uint64_t bytes, const std::function<void(core::Buffer)>& work);
   double time(const std::function<void()>& work);
 
+  [[nodiscard]] const drivers::Adapter& adapter() const { return adapter_; }
   [[nodiscard]] const drivers::Capabilities& capabilities() const { return adapter_.capabilities; }
   drivers::Driver& driver();
 
@@ -49,6 +51,9 @@ class Queue {
     uint64_t bytes = 0;
   };
 
+  Queue(std::string device_name, drivers::Adapter adapter, Submission submission);
+
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> locked();
   [[nodiscard]] drivers::Binding resolved(const Window& window) const;
   [[nodiscard]] drivers::Binding resolved(core::Buffer buffer, uint64_t bytes) const;
   [[nodiscard]] drivers::Command command_of(const Dispatch& dispatch) const;

@@ -48,8 +48,7 @@ anyattn_compile_with_clang(driver.o ${driver})
 # It has the library's own objects, but for the list of back ends, Metal's entry points, and programs that lack MSL.
 add_library(anyattn_on_mock SHARED
   mock/commands.cpp mock/compiler.cpp mock/device.cpp mock/objc.cpp mock/pipelines.cpp mock/threads.cpp
-  ${PROJECT_SOURCE_DIR}/src/api/backends.cpp ${PROJECT_SOURCE_DIR}/src/api/metal.cpp
-  ${PROJECT_SOURCE_DIR}/src/api/self_test.cpp driver.o)
+  ${PROJECT_SOURCE_DIR}/src/api/backends.cpp ${PROJECT_SOURCE_DIR}/src/api/metal.cpp driver.o)
 target_link_libraries(anyattn_on_mock PRIVATE anyattn_core anyattn_cpu anyattn_msl_programs ${CMAKE_DL_LIBS}
   "$<FILTER:$<TARGET_OBJECTS:anyattn>,EXCLUDE,/(backends|metal|vulkan|webgpu)\\.cpp\\.o$>"
   "$<FILTER:$<TARGET_OBJECTS:anyattn_shader>,EXCLUDE,/programs\\.cpp\\.o$>")

@@ -8,7 +8,10 @@
 #include "tests/metal/mock/objc.hpp"
 #include "tests/sample.hpp"
 
-extern "C" anyattn::mock::Object* MTLCreateSystemDefaultDevice();  // NOLINT(readability-identifier-naming)
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" anyattn::mock::Object* MTLCreateSystemDefaultDevice();
+extern "C" anyattn::mock::Object* objc_lookUpClass(const char* name);
+// NOLINTEND(readability-identifier-naming)
 
 namespace anyattn::tests {
 namespace {
@@ -50,6 +53,14 @@ struct Engine {
     const mock::Strong buffer = owned(send(device.get(), "newBufferWithLength:options:", bytes, options));
     check(anyattn_metal_buffer_adopt(adopter.c(), buffer.get(), &handle));
     return handle;
+  }
+
+  // Lets the queue's work run, without the back end's knowledge.
+  void finish() const {
+    const mock::Strong pool = owned(send(send(objc_lookUpClass("NSAutoreleasePool"), "alloc"), "init"));
+    Object* commands = send(queue.get(), "commandBuffer");
+    send<void>(commands, "commit");
+    send<void>(commands, "waitUntilCompleted");
   }
 
   mock::Strong device = owned(MTLCreateSystemDefaultDevice());
@@ -110,11 +121,12 @@ TEST_F(Metal, ASwappedBindingIsCaught) { expect_to_be_caught(with_k_and_v_swappe
 
 TEST_F(Metal, TheSelfTestRefusesADeviceThatMiscomputes) {
   conditions.edit_source = with_k_and_v_swapped;
-  EXPECT_THAT(refusal_of_device(), AllOf(StartsWith("Mock GPU failed its self-test in the kernel "),
-                                         HasSubstr(" of out is "), HasSubstr("Please report this message")));
+  EXPECT_THAT(refusal_of_device(),
+              AllOf(StartsWith("kernel portable failed its self-test in f16 at head dim 64 on Mock GPU"),
+                    HasSubstr(" of out is "), HasSubstr("please report this")));
 }
 
-TEST_F(Metal, TheSelfTestRefusesAnotherLayoutOfMatrices) {
+TEST_F(Metal, AnotherLayoutOfMatricesDropsThatKernelAndKeepsTheDevice) {
   conditions.is_apple_silicon = true;
   conditions.edit_source = [](std::string source) {
     for (const auto& [from, to] : {std::pair{"()[0]", "()[ 1]"}, {"()[1]", "()[ 0]"}}) {
@@ -124,7 +136,15 @@ TEST_F(Metal, TheSelfTestRefusesAnotherLayoutOfMatrices) {
     }
     return source;
   };
-  EXPECT_THAT(refusal_of_device(), StartsWith("Mock GPU failed its self-test in the kernel subgroup-matrix: element "));
+  testkit::Case spec = kSmall;
+  spec.dtype = DType::f16;
+  Problem problem(Engine().adopted(), spec);
+  EXPECT_EQ(problem.plan(Pass::forward).kernel(), "portable");
+  problem.run(Pass::forward);
+  EXPECT_EQ(problem.faults(Pass::forward), "");
+  problem.inputs.options.kernel = "subgroup-matrix";
+  EXPECT_THAT([&] { problem.run(Pass::forward); },
+              testing::ThrowsMessage<Error>(HasSubstr("kernel subgroup-matrix failed its self-test")));
 }
 
 TEST_F(Metal, TheSelfTestPassesOnTheCompilersComplaint) {
@@ -138,16 +158,30 @@ TEST_F(Metal, APipelinesThreadLimitIsNamed) {
 }
 
 TEST_F(Metal, ACommandBuffersErrorIsReportedFromThenOn) {
-  for (const auto& [code, status] :
-       {std::pair{kTimeout, ANYATTN_DEVICE_ERROR}, {kOutOfMemory, ANYATTN_OUT_OF_MEMORY}}) {
-    const Problem problem(Engine().adopted(), kSmall);
-    conditions.command_error = code;
-    problem.run(Pass::forward);
-    EXPECT_EQ(refusal([&] { problem.device.synchronize(); }, status),
-              "Metal failed while running work: a planted error");
-    conditions.command_error = 0;
-    EXPECT_THAT(refusal([&] { problem.run(Pass::forward); }, status), StartsWith("Metal failed while running work"));
-  }
+  const Problem problem(Engine().adopted(), kSmall);
+  const Plan plan = problem.plan(Pass::forward);
+  conditions.command_error = kTimeout;
+  plan.run(problem.operands);
+  EXPECT_EQ(refusal([&] { problem.device.synchronize(); }, ANYATTN_DEVICE_ERROR),
+            "Metal failed while running work: a planted error");
+  conditions.command_error = 0;
+  EXPECT_THAT(refusal([&] { plan.run(problem.operands); }, ANYATTN_DEVICE_ERROR),
+              StartsWith("Metal failed while running work"));
+}
+
+TEST_F(Metal, ACommandBufferThatLackedMemoryIsReportedOnceBeforeAnyResult) {
+  const Engine engine;
+  const Problem problem(engine.adopted(), kSmall);
+  const Plan plan = problem.plan(Pass::forward);
+  conditions.command_error = kOutOfMemory;
+  plan.run(problem.operands);
+  engine.finish();
+  conditions.command_error = 0;
+  const Buffer allocated_meanwhile(problem.device, 256);  // which would try again after lack of memory, and hide it
+  EXPECT_EQ(refusal([&] { std::ignore = problem.results.out.to_host(); }, ANYATTN_OUT_OF_MEMORY),
+            "Metal failed while running work: a planted error");
+  plan.run(problem.operands);
+  EXPECT_EQ(problem.faults(Pass::forward), "");
 }
 
 TEST_F(Metal, ExhaustedMemoryIsAnError) {

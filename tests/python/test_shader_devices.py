@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,39 @@ def test_training_follows_pytorchs_loss_on_vulkan(run_script, capsys):
     assert run_script("examples/train.py", "--device", "vulkan", "--steps", 10) == 0
     first, last = map(float, re.findall(r"loss (\S+) with anyattn", capsys.readouterr().out))
     assert last < 0.8 * first
+
+
+FORKING_SCRIPT = """
+import os, signal, sys
+import numpy as np
+import anyattn
+
+def attend(device):
+    x = np.ones((1, 1, 2, 8), np.float32)
+    try:
+        return anyattn.attention(x, x, x, device=device).sum()
+    except RuntimeError as error:
+        return error
+
+attend(sys.argv[1])
+if os.fork() == 0:
+    signal.alarm(120)
+    print(*map(attend, [sys.argv[1], "vulkan", "webgpu", "best"]), sep="\\n")
+else:
+    print(os.wait()[1], attend(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "webgpu"])
+def test_a_forked_child_is_told_to_spawn_and_exits(backend):
+    require_device(backend)
+    # The validation layer's own exit handler would wait for its threads.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "ANYATTN_VULKAN_VALIDATION": "0"}
+    command = [sys.executable, "-c", FORKING_SCRIPT, backend]
+    printed = subprocess.check_output(command, env=environment, text=True, timeout=900)
+    *refusals, on_best, in_parent = printed.splitlines()
+    assert ['start method "spawn"' in refusal for refusal in refusals] == [True] * 3
+    assert (on_best, in_parent) == ("16.0", "0 16.0")
 
 
 def test_without_wgpu_native_only_webgpu_is_unavailable(tmp_path):

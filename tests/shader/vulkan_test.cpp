@@ -1,61 +1,20 @@
-// The Vulkan driver under faults and small limits. Each test starts a device of its own from the back end's objects.
+// The Vulkan driver under faults and small limits.
 #include <anyattn/vulkan.h>
-#include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <future>
+#include <optional>
 #include <semaphore>
+#include <thread>
 #include <utility>
 
-#include "api/boundary.hpp"
-#include "drivers/vulkan/api.hpp"
-#include "shader/backend.hpp"
 #include "testkit/conformance.hpp"
-#include "tests/api/support.hpp"
-#include "tests/lavapipe.hpp"
 #include "tests/sample.hpp"
+#include "tests/shader/vulkan_fixture.hpp"
 
 namespace anyattn::tests {
 namespace {
-
-using drivers::vulkan::Api;
-
-// Replaces one of the loader's functions for as long as it lives.
-template <class Function>
-class Replaced {
- public:
-  Replaced(Function Api::* member, std::type_identity_t<Function> replacement)
-      : place_(const_cast<Api&>(drivers::vulkan::api()).*member) {
-    real = std::exchange(place_, replacement);
-  }
-  Replaced(const Replaced&) = delete;
-  Replaced& operator=(const Replaced&) = delete;
-  ~Replaced() { place_ = real; }
-
-  static inline Function real = nullptr;
-
- private:
-  Function& place_;
-};
-
-class Vulkan : public testing::Test {
- protected:
-  void SetUp() override {
-    try {
-      adapter = drivers::vulkan_adapters().front();
-    } catch (const core::Error& error) {
-      if (!has_lavapipe()) GTEST_SKIP() << error.what();
-      throw;
-    }
-    adapter.capabilities = {.kind = adapter.capabilities.kind};
-  }
-
-  [[nodiscard]] Device start(shader::Submission submission = shader::Submission::at_once) const {
-    return Device(new anyattn_device{shader::device("vulkan:test", adapter, submission)});
-  }
-
-  drivers::Adapter adapter;
-  testkit::Case small{.name = "small", .sizes = {1, 2, 70, 90}};
-};
 
 TEST_F(Vulkan, SplitsTensorsThatAreLargerThanABinding) {
   adapter.capabilities.binding_bytes = 64 << 10;  // one head of these cases, or in decode one group of heads
@@ -133,6 +92,44 @@ TEST_F(Vulkan, OneThreadRunsWhileAnotherCompiles) {
   EXPECT_EQ(problem.faults(Pass::forward), "");
   has_run.release();
   EXPECT_EQ(other.get(), "Vulkan failed in compiling a shader: the host is out of memory");
+}
+
+// The fork comes while work is in flight, and while another thread holds the device's lock.
+TEST_F(Vulkan, AForkedChildIsToldToSpawnAndFreesNothing) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "ThreadSanitizer cannot follow a fork of several threads";
+#endif
+  static std::binary_semaphore is_locked(0);
+  static std::binary_semaphore has_forked(0);
+  std::optional<Problem> problem(std::in_place, start(), small);
+  std::optional<Plan> plan = problem->plan(Pass::forward);
+  plan->run(problem->operands);
+  std::jthread holder([core = problem->device.c()->device.get()] {
+    core->with_scratch(0, nullptr, [](core::Buffer) {
+      is_locked.release();
+      has_forked.acquire();
+    });
+  });
+  is_locked.acquire();
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(120);
+    const auto is_refused = [](const std::function<void()>& call) {
+      return refusal(call, ANYATTN_DEVICE_UNAVAILABLE).ends_with("start method \"spawn\"");
+    };
+    const bool all_are =
+        is_refused([&] { plan->run(problem->operands); }) && is_refused([&] { problem->run(Pass::backward); }) &&
+        is_refused([&] { std::ignore = problem->q.to_host(); }) && is_refused([&] { problem->device.synchronize(); }) &&
+        is_refused([&] { Buffer(problem->device, 16); });
+    plan.reset();
+    problem.reset();
+    _exit(all_are ? 0 : 1);
+  }
+  has_forked.release();
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_EQ(problem->faults(Pass::forward), "");
 }
 
 TEST_F(Vulkan, TheValidationLayerIsHeard) {

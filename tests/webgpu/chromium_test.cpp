@@ -119,7 +119,7 @@ class InChromium : public testing::Test {
     const drivers::Adapter adapter{.description = "Chromium",
                                    .capabilities = {.language = drivers::Language::wgsl},
                                    .open = [] { return std::make_unique<PageDriver>(); }};
-    return Device(new anyattn_device{shader::device("chromium", adapter)});
+    return Device(new anyattn_device{shader::device("chromium", adapter, nullptr)});
   }
 
   void SetUp() override {

@@ -61,7 +61,10 @@ class EncoderStream final : public Stream {
 Adapter adopted_queue(void* command_queue) {
   const Pool pool;
   auto* given = static_cast<MTL::CommandQueue*>(command_queue);
-  return adapter_of(given->device(), [queue = NS::RetainPtr(given)] { return queue; });
+  Adapter adapter = adapter_of(given->device(), [queue = NS::RetainPtr(given)] { return queue; });
+  // A wait on the engine's queue would never end behind a command buffer that it has enqueued and is still encoding.
+  adapter.open_another = adapter_of(NS::RetainPtr(given->device())).open;
+  return adapter;
 }
 
 Binding adopted_buffer(Driver& driver, void* buffer) {

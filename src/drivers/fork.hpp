@@ -1,0 +1,26 @@
+// A forked child inherits a GPU driver's locks and handles, but none of its threads, so a call there may never return.
+// That holds across the APIs too, since WebGPU runs on the other two.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+
+#include "core/error.hpp"
+
+namespace anyattn::drivers {
+
+inline constexpr const char* kForkAdvice =
+    "this process was forked from one that had started Vulkan, WebGPU or Metal, and a GPU driver does not survive a "
+    "fork. Spawn the process instead: in Python, use multiprocessing's start method \"spawn\"";
+
+// In such a child nothing of a driver's may be used, or even freed.
+inline std::atomic<bool> is_forked_child = false;
+
+// Comes before every use of a driver.
+inline void require_unforked() {
+  if (is_forked_child) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, kForkAdvice);
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+}
+
+}  // namespace anyattn::drivers

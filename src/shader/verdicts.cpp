@@ -1,0 +1,27 @@
+#include "shader/verdicts.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "drivers/fork.hpp"
+
+namespace anyattn::shader {
+
+Variant variant_of(const core::Problem& problem) {
+  const unsigned widest = std::clamp(std::max(problem.head_dim, problem.value_dim), 32, 256);
+  return {problem.pass, problem.dtype, static_cast<int>(std::bit_ceil(widest))};
+}
+
+std::string Verdicts::fault(const Variant& variant) {
+  drivers::require_unforked();
+  std::unique_lock lock(mutex_);
+  if (!fault_.empty() || passed_.contains(variant)) return fault_;
+  lock.unlock();  // a test compiles, which can take seconds
+  const std::string found = test_(variant);
+  lock.lock();
+  if (found.empty()) passed_.insert(variant);
+  if (fault_.empty()) fault_ = found;
+  return fault_;
+}
+
+}  // namespace anyattn::shader

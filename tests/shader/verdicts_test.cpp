@@ -1,0 +1,113 @@
+// The self-test that a plan runs, on a device that passes for hardware and whose compiler can be made to err.
+#include <gmock/gmock.h>
+
+#include "api/self_test.hpp"
+#include "shader/params.h"
+#include "tests/shader/vulkan_fixture.hpp"
+
+namespace anyattn::tests {
+namespace {
+
+using testing::HasSubstr;
+
+const testkit::Case kFewRows{.name = "few", .sizes = {1, 2, 3, 90}, .dtype = DType::f16};
+int tests_run = 0;
+
+Device tested(drivers::Adapter adapter, drivers::Kind kind = drivers::Kind::integrated) {
+  adapter.capabilities.kind = kind;
+  tests_run = 0;
+  const auto counted = [](const std::shared_ptr<core::Device>& device, const std::string& kernel,
+                          const shader::Variant& variant) {
+    ++tests_run;
+    return api::self_test_fault(device, kernel, variant);
+  };
+  return Device(new anyattn_device{shader::device("vulkan:test", std::move(adapter), counted)});
+}
+
+TEST_F(Vulkan, APlanTestsOnlyWhatItNeedsAndOnlyOnce) {
+  Problem problem(tested(adapter), kFewRows);
+  EXPECT_EQ(tests_run, 0);
+  for (int call = 0; call < 2; ++call) EXPECT_EQ(problem.plan(Pass::forward).kernel(), "decode");
+  EXPECT_EQ(tests_run, 1);
+  problem.inputs.options.kernel = "portable";
+  EXPECT_EQ(problem.plan(Pass::forward).kernel(), "portable");
+  EXPECT_EQ(tests_run, 2);
+
+  std::ignore = Problem(tested(adapter, drivers::Kind::software), kFewRows).plan(Pass::forward);
+  EXPECT_EQ(tests_run, 0);
+}
+
+TEST_F(Vulkan, AKernelThatMiscomputesIsDroppedAndTheDeviceKept) {
+  static int pipelines = 0;
+  pipelines = 0;
+  const Replaced wrong_first(
+      &Api::vkCreateComputePipelines,
+      [](VkDevice owner, VkPipelineCache cache, uint32_t count, const VkComputePipelineCreateInfo* info,
+         const VkAllocationCallbacks* allocator, VkPipeline* pipeline) {
+        VkSpecializationInfo constants = *info->stage.pSpecializationInfo;
+        std::array<uint32_t, drivers::kConstants> misread{};
+        misread[shader::kKeyFormat] = shader::kBf16;
+        if (pipelines++ == 0) constants.pData = misread.data();
+        VkComputePipelineCreateInfo edited = *info;
+        edited.stage.pSpecializationInfo = &constants;
+        return Replaced<PFN_vkCreateComputePipelines>::real(owner, cache, count, &edited, allocator, pipeline);
+      });
+  Problem problem(tested(adapter), kFewRows);
+  EXPECT_EQ(problem.plan(Pass::forward).kernel(), "portable");
+  problem.run(Pass::forward);
+  EXPECT_EQ(problem.faults(Pass::forward), "");
+  problem.inputs.options.kernel = "decode";
+  EXPECT_THAT([&] { problem.run(Pass::forward); },
+              testing::ThrowsMessage<Error>(AllOf(HasSubstr("kernel decode failed its self-test in f16 at head dim 64"),
+                                                  HasSubstr(" of out is "), HasSubstr("please report"))));
+}
+
+TEST_F(Vulkan, LackOfMemoryOrALostDeviceIsNoVerdict) {
+  const Problem problem(tested(adapter), kFewRows);
+  const auto plan = [&] { std::ignore = problem.plan(Pass::forward); };
+  {
+    const Replaced full(&Api::vkCreateComputePipelines, [](auto...) { return VK_ERROR_OUT_OF_HOST_MEMORY; });
+    EXPECT_EQ(refusal(plan, ANYATTN_OUT_OF_MEMORY), "Vulkan failed in compiling a shader: the host is out of memory");
+  }
+  const Replaced lost(&Api::vkQueueSubmit, [](auto...) { return VK_ERROR_DEVICE_LOST; });
+  EXPECT_EQ(refusal(plan, ANYATTN_DEVICE_ERROR), "Vulkan failed in submitting work: the device is lost");
+  EXPECT_EQ(tests_run, 2);
+}
+
+TEST_F(Vulkan, TheSelfTestLeavesAnEnginesQueueAlone) {
+  static VkQueue used = VK_NULL_HANDLE;
+  static std::set<VkQueue> all_used;
+  const Replaced watched(&Api::vkQueueSubmit,
+                         [](VkQueue queue, uint32_t count, const VkSubmitInfo* info, VkFence fence) {
+                           all_used.insert(used = queue);
+                           return Replaced<PFN_vkQueueSubmit>::real(queue, count, info, fence);
+                         });
+  adapter.open_another = adapter.open;
+  const Problem problem(tested(adapter), kFewRows);
+  VkQueue engines = used;
+  all_used.clear();
+  EXPECT_EQ(problem.plan(Pass::forward).kernel(), "decode");
+  EXPECT_THAT(all_used, testing::ElementsAre(testing::Ne(engines)));
+}
+
+// A false alarm would cost a user the fastest kernel. This takes many pipelines, so it is slow on lavapipe.
+TEST_F(Vulkan, DISABLED_EveryKernelPassesItsSelfTestInEveryVariant) {
+  adapter.capabilities = offered;
+  const Device device = start();
+  for (const std::string& kernel : device.kernels()) {
+    for (const DType dtype : {DType::f16, DType::bf16, DType::f32}) {
+      for (const int dim : {32, 64, 128, 256}) {
+        Problem problem(device, {.name = "few", .sizes = {1, 1, 3, 9, dim}, .dtype = dtype});
+        problem.inputs.options.kernel = kernel;
+        for (const Pass pass : {Pass::forward, Pass::backward}) {
+          if (refusal([&] { std::ignore = problem.plan(pass); }, ANYATTN_UNSUPPORTED).starts_with("on ")) continue;
+          const shader::Variant variant{static_cast<core::Pass>(pass), static_cast<core::DType>(dtype), dim};
+          EXPECT_EQ(api::self_test_fault(device.c()->device, kernel, variant), "") << kernel;
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace anyattn::tests
