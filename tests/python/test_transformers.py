@@ -174,12 +174,9 @@ def test_dropout_applies_in_training(device):
     assert not torch.equal(model.train()(tokens)[0], model(tokens)[0])
 
 
-def test_what_cannot_be_honoured_is_refused():
+def test_attention_weights_are_refused():
     with pytest.raises(ValueError, match="output_attentions is given"):
         models("mistral", "cpu")[0](**batch("cpu"), output_attentions=True)
-    config = transformers.AutoConfig.for_model("bloom", vocab_size=64, hidden_size=32, n_head=4, n_layer=1)
-    with pytest.raises(ValueError, match="computes on its attention mask itself"):
-        transformers.AutoModel.from_config(config, attn_implementation="anyattn")(**batch("cpu"))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -3,6 +3,7 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from anyattn.transformers._attention import attend
+from anyattn.transformers._loading import watch_loading
 from anyattn.transformers._masks import make_mask
 
 __all__ = ["register"]
@@ -12,3 +13,4 @@ def register() -> None:
     """Lets models be loaded with `attn_implementation="anyattn"`."""
     AttentionInterface.register("anyattn", attend)
     AttentionMaskInterface.register("anyattn", make_mask)  # without it, models would drop their padding
+    watch_loading()

@@ -1,19 +1,27 @@
 """What each layer calls."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
-from anyattn.transformers._masks import Bounds
+from anyattn.transformers._documents import document_numbers
+from anyattn.transformers._masks import HAS_SDPA, Bounds, Mask
 
-# Other keywords that reach a layer's attention, such as sliding_window, only repeat what its mask says.
-_REFUSED = {
-    "output_attentions": "anyattn never holds the attention weights",
-    "sinks": "anyattn has a sink for each head, not for each query",
-    "block_indices": "anyattn has no block-sparse attention",
-}
+
+class Keywords(NamedTuple):
+    """Where the keywords that reach a layer's attention can come from."""
+
+    own: frozenset[str]  # the layer may give these itself
+    inputs: frozenset[str]  # the model takes these from its caller
+
+
+# By a layer's class. Loading a model fills it.
+KEYWORDS: dict[type, Keywords] = {}
+
+# The masks and the rotary embedding have already taken from these whatever bears on attention.
+_SPENT = ("position_ids", "cache_position", "position_embeddings", "max_length_q", "max_length_k", "num_items_in_batch")
 
 
 def attend(
@@ -21,67 +29,116 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Bounds | Tensor | None,
+    attention_mask: Mask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
     is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    deterministic: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes bhsd operands and returns a bshd result, as transformers expects."""
-    for name, reason in _REFUSED.items():
-        if others.get(name) is not None and others[name] is not False:
-            raise ValueError(f'{name} is given, but {reason}; use attn_implementation="eager"')
-    if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        attention_mask = Bounds((None, 0 if causal and query.size(2) > 1 else None), 0)
+    """Takes bhsd operands and returns a bshd result, as transformers expects.
+
+    `s_aux` has a sink for each head, and `sinks` one for each query, (B, H, Lq, 1). `indices` lists the keys that each
+    query may see, (B, Lq, K).
+    """
+    _refuse_unknown(module, others)
     if query.size(0) == 1 and key.size(0) != 1:  # learned queries, which the batch shares
         query = query.expand(key.size(0), -1, -1, -1)
-    options: dict[str, Any] = {"dropout": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
-    options |= _masking(attention_mask, position_bias, key)
-    if cu_seq_lens_q is None and isinstance(attention_mask, Bounds):
-        cu_seq_lens_q = attention_mask.documents
-    if cu_seq_lens_q is not None:
-        return _by_document(query, key, value, cu_seq_lens_q, cu_seq_lens_k, options), None
-    return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
-
-
-def _masking(given: Bounds | Tensor, bias: Tensor | None, key: Tensor) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if isinstance(given, Bounds):
-        options = {"window": given.window, "q_offset": given.q_offset}
-        if given.padding is not None:
-            options["mask"] = given.padding.to(key.device)
-    elif given.dtype == torch.bool:
-        options["mask"] = given
+    if attention_mask is None:
+        causal = _is_causal(module) if is_causal is None else is_causal
+        bounds, bias = Bounds((None, 0 if causal and query.size(2) > 1 else None)), position_bias
     else:
-        bias = given if bias is None else bias + given
+        bounds, bias = _bounds_and_bias(attention_mask, position_bias, query, key)
+    options: dict[str, Any] = {"dropout": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+    options |= {"window": bounds.window, "deterministic": bool(deterministic)}
+
+    masks = [] if bounds.visible is None else [bounds.visible]
+    if indices is not None:
+        masks.append(_listed(indices, key.size(2)))
+    q_offsets = bounds.offsets if cu_seq_lens_q is None else cu_seq_lens_q
+    if q_offsets is not None:
+        k_offsets = q_offsets if cu_seq_lens_k is None else cu_seq_lens_k
+        if not masks and bias is None and sinks is None:
+            return _varlen(query, key, value, q_offsets, k_offsets, options), None
+        if bounds.documents is not None:
+            masks.append(bounds.documents.mask(key.size(2)))
+        else:
+            masks.append(_same_document(query, key, q_offsets, k_offsets))
+
+    options["q_offset"] = bounds.q_offset
+    for mask in masks:
+        options["mask"] = mask.to(key.device) & options["mask"] if "mask" in options else mask.to(key.device)
     if bias is not None:
         options["bias"] = bias if bias.dtype == key.dtype else bias.float()
-    return options
+    if sinks is None:
+        return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
+    out, lse = attention(query, key, value, return_lse=True, **options)
+    share = (lse[..., None] - sinks).sigmoid()  # of each row's softmax, that its sink leaves to the keys
+    return (out * share).to(out.dtype).transpose(1, 2).contiguous(), None
 
 
-def _by_document(
-    q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor, k_offsets: Tensor | None, options: dict[str, Any]
-) -> Tensor:
-    k_offsets = q_offsets if k_offsets is None else k_offsets
-    if "mask" in options or "bias" in options:  # which a packed batch cannot have
-        same = _documents(q_offsets, q)[:, None, :, None] == _documents(k_offsets, k)[:, None, None, :]
-        options["mask"] = same & options["mask"] if "mask" in options else same
-        return attention(q, k, v, **options).transpose(1, 2).contiguous()  # type: ignore[no-any-return]
-    del options["q_offset"]  # each document's last query stands at its last key
-    options |= {"max_seqlen_q": q.size(2), "max_seqlen_k": k.size(2)}
+def _is_causal(module: torch.nn.Module) -> bool:
+    """Eager attention never reads the attribute, so a model that has no other may have set it wrongly."""
+    return HAS_SDPA.get(type(getattr(module, "config", None)), True) and getattr(module, "is_causal", False)
+
+
+def _refuse_unknown(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
+    """Keywords without a tensor, such as sliding_window, only repeat what the mask says."""
+    if keywords.get("output_attentions"):
+        reason = "anyattn never holds the attention weights"
+        raise ValueError(f'output_attentions is given, but {reason}; use attn_implementation="eager"')
+    for name, given in keywords.items():
+        for each in given if isinstance(given, (list, tuple)) else (given,):
+            if isinstance(each, Tensor) and name not in _SPENT and not _is_handed_down(module, name, each):
+                raise ValueError(
+                    f"{type(module).__name__} gives its attention the tensor {name}, which anyattn does not know and "
+                    'which could change the result; leave it out of the inputs, or use attn_implementation="eager"'
+                )
+
+
+def _is_handed_down(module: torch.nn.Module, name: str, tensor: Tensor) -> bool:
+    """Models pass their caller's spare keywords to every layer: other parts' inputs, and a batch's ids and labels."""
+    known = KEYWORDS.get(type(module))
+    if known is None or name in known.own:
+        return False
+    return name in known.inputs or (tensor.ndim <= 2 and not tensor.is_floating_point())
+
+
+def _bounds_and_bias(
+    mask: Mask | Tensor, bias: Tensor | None, query: Tensor, key: Tensor
+) -> tuple[Bounds, Tensor | None]:
+    given = mask.for_layer(query.size(2), key.size(2)) if isinstance(mask, Mask) else mask
+    if isinstance(given, Bounds):
+        return given, bias
+    if given.dtype == torch.bool:
+        return Bounds(visible=given), bias
+    return Bounds(), given if bias is None else bias + given
+
+
+def _listed(indices: Tensor, kv_length: int) -> Tensor:
+    """The mask of the listed keys. An index outside them, such as -1, fills a place in a short list."""
+    places = torch.where((indices >= 0) & (indices < kv_length), indices, kv_length).long()
+    listed = indices.new_zeros((*indices.shape[:-1], kv_length + 1), dtype=torch.bool).scatter(-1, places, True)
+    return listed[:, None, :, :-1] if indices.ndim == 3 else listed[..., :-1]
+
+
+def _same_document(q: Tensor, k: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> Tensor:
+    rows = document_numbers(q_offsets, q.size(0), q.size(2), "cu_seq_lens_q")
+    columns = document_numbers(k_offsets, k.size(0), k.size(2), "cu_seq_lens_k")
+    return rows[:, None, :, None] == columns[:, None, None, :]
+
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor, k_offsets: Tensor, options: dict[str, Any]) -> Tensor:
+    """Each document's last query stands at its last key."""
     queries, keys, values = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
-    out = attention_varlen(queries, keys, values, q_offsets, k_offsets, **options)
+    longest: dict[str, Any] = {"max_seqlen_q": q.size(2), "max_seqlen_k": k.size(2)}
+    out = attention_varlen(queries, keys, values, q_offsets, k_offsets, **longest, **options)
     return out.unflatten(0, (q.size(0), q.size(2))).contiguous()  # type: ignore[no-any-return]
-
-
-def _documents(offsets: Tensor, operand: Tensor) -> Tensor:
-    """Each token's document, as (B, L)."""
-    tokens = torch.arange(operand.size(0) * operand.size(2), device=operand.device)
-    return torch.searchsorted(offsets.to(tokens), tokens, right=True).view(operand.size(0), -1)

@@ -1,72 +1,182 @@
 """What a model makes once for all its layers, in place of a tensor of every query and key."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask
+from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 from transformers.utils.import_utils import is_tracing
 
+from anyattn.transformers._documents import Documents, PackedPadding
 from anyattn.transformers._patterns import recognised
+from anyattn.transformers._stand_in import StandIn
 
-_NEEDS_A_TENSOR = 'this model computes on its attention mask itself, so it cannot use "anyattn" attention'
+# By a config's class: whether its model was written for "sdpa" too, and so understands boolean masks and `is_causal`.
+HAS_SDPA: dict[type, bool] = {}
 
 
-@dataclass(frozen=True)
-class Bounds:
-    window: tuple[int | None, int | None]
-    q_offset: int | Tensor
-    padding: Tensor | None = None  # (B, 1, 1, Lk), false where a key is padding
-    documents: Tensor | None = None  # offsets into the B * L tokens
+class Bounds(NamedTuple):
+    """The keys that each query sees, in the terms of the kernels. All of the fields apply."""
 
-    ndim = 4  # which tells transformers that this is no padding mask
+    window: tuple[int | None, int | None] = (None, None)
+    q_offset: int | Tensor = 0
+    visible: Tensor | None = None  # booleans, (B, 1, 1 or Lq, Lk)
+    documents: Documents | None = None
+    offsets: Tensor | None = None  # the cu_seqlens of the documents
 
-    @classmethod
-    def __torch_function__(cls, *_arguments: Any, **_keywords: Any) -> NoReturn:
-        raise ValueError(_NEEDS_A_TENSOR)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"{name}: {_NEEDS_A_TENSOR}")
+class Mask(StandIn):
+    """Stands for the (B, 1, Lq, Lk) tensor that "sdpa" would get, or in a float dtype that of eager attention."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, bounds: Bounds, padding: Tensor | None
+    ) -> None:
+        super().__init__(shape, dtype, device)
+        self.bounds = bounds
+        self.padding = padding  # the model's two-axis attention_mask, whole
+
+    def booleans(self) -> Tensor:
+        (left, right), q_offset, visible, documents, _ = self.bounds
+        keys = torch.arange(self.shape[3], device=self.device)
+        positions = torch.arange(self.shape[2], device=self.device)[:, None] + _on(q_offset, self.device)
+        result = keys >= 0 if left is None else keys >= positions - left
+        if right is not None:
+            result = result & (keys <= positions + right)
+        if visible is not None:
+            result = result & visible.to(self.device)
+        if documents is not None:
+            result = result & documents.mask(self.shape[3]).to(self.device)
+        return result.expand(self.shape)
+
+    def build(self) -> Tensor:
+        if self.dtype == torch.bool:
+            return self.booleans()
+        zero = torch.zeros((), dtype=self.dtype, device=self.device)
+        return torch.where(self.booleans(), zero, torch.finfo(self.dtype).min)
+
+    def for_layer(self, q_length: int, kv_length: int) -> Bounds | Tensor:
+        """What a layer with these lengths attends by."""
+        if self.edited is not None:
+            return self.edited
+        bounds, missed = self.bounds, kv_length - self.shape[3]
+        if (q_length, kv_length) == (self.shape[2], self.shape[3]):
+            return bounds
+        one_row = bounds.documents is None and (bounds.visible is None or bounds.visible.size(2) == 1)
+        if one_row and bounds.window == (None, None) and (bounds.visible is None or missed == 0):
+            return bounds
+        # transformers sizes the mask by one layer's cache. Where that layer keeps no keys, it misses all earlier ones.
+        covered = bounds.visible is None if self.padding is None else self.padding.size(1) == kv_length
+        if one_row and covered and missed > 0 and q_length == self.shape[2]:
+            return Bounds(bounds.window, bounds.q_offset + missed, _unpadded_keys(self.padding, kv_length, 0))
+        return self.booleans()
+
+    def to(self, *arguments: Any, **keywords: Any) -> Any:
+        """Moving between devices, as a model that is spread over several does, builds nothing."""
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
+        if target.dtype != self.dtype or self.edited is not None:
+            return self.tensor().to(*arguments, **keywords)
+        return Mask(tuple(self.shape), self.dtype, target.device, self.bounds, self.padding)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Taking a run of the queries, as layers that share another's keys do, builds nothing."""
+        if self.edited is not None or not _takes_rows(index):
+            return self.tensor()[index]
+        begin, end, _ = index[2].indices(self.shape[2])
+        bounds = self.bounds
+        if end - begin != self.shape[2]:
+            visible = bounds.visible
+            if bounds.documents is not None:  # which never go with `visible`
+                visible = bounds.documents.mask(self.shape[3])
+            if visible is not None and visible.size(2) > 1:
+                visible = visible[index]
+            bounds = Bounds(bounds.window, bounds.q_offset + begin, visible)
+        shape = (self.shape[0], 1, max(end - begin, 0), self.shape[3])
+        return Mask(shape, self.dtype, self.device, bounds, self.padding)
+
+
+def _takes_rows(index: Any) -> bool:
+    """Whether it has the form [:, :, begin:end, :]."""
+    if not isinstance(index, tuple) or len(index) not in (3, 4):
+        return False
+    if not all(isinstance(each, slice) and each.step is None for each in index):
+        return False
+    return all(each.start is None and each.stop is None for each in (*index[:2], *index[3:]))
+
+
+def _on(offset: int | Tensor, device: torch.device) -> int | Tensor:
+    return offset.to(device) if isinstance(offset, Tensor) else offset
 
 
 def make_mask(
     *,
+    batch_size: int,
     q_length: int,
     kv_length: int,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
-    attention_mask: Tensor | Bounds | None = None,
-    **others: Any,
-) -> Bounds | Tensor | None:
-    """Takes the arguments of transformers' `eager_mask`, which it falls back on."""
-    if isinstance(attention_mask, Bounds):  # generate() made it already
+    attention_mask: Any = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    config: Any = None,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **_others: Any,
+) -> Mask | Tensor:
+    """Takes the arguments of transformers' `sdpa_mask`, which evaluates the patterns that have no bounds."""
+    if isinstance(attention_mask, Mask):  # generate() made it already
         return attention_mask
+    shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
+    padding, documents = _unpacked(attention_mask, shape, device)
+    dtype = torch.bool if HAS_SDPA.get(type(config), False) else dtype
     pattern = recognised(mask_function)
-    # Models that go on to compute with the mask forbid skipping it. So does a static cache's step, which has one row.
-    optional = others.get("allow_is_causal_skip", True) or others.get("allow_is_bidirectional_skip", False)
-    if pattern is not None and pattern.documents is None and optional:
-        padding = _padding(attention_mask, kv_length, kv_offset)
-        return Bounds((pattern.left, pattern.right), q_offset - kv_offset, padding)
-    if pattern is not None and pattern.documents is not None and attention_mask is None and q_length == kv_length:
-        return Bounds((pattern.left, pattern.right), 0, documents=_offsets(pattern.documents))
-    sizes: dict[str, Any] = {"q_length": q_length, "kv_length": kv_length, "q_offset": q_offset, "kv_offset": kv_offset}
-    return eager_mask(mask_function=mask_function, attention_mask=attention_mask, **sizes, **others)
+    if pattern is not None and pattern.documents is not None:
+        documents = Documents.from_numbers(pattern.documents)
+    if pattern is not None and pattern.chunk is not None:
+        if documents is not None and q_length == kv_length:
+            documents = documents.in_chunks(pattern.chunk, padding)
+        else:
+            pattern = None
+
+    if pattern is not None:
+        # The subtraction also copies a static cache's offset, which the layers go on to advance in place.
+        visible = _unpadded_keys(padding, kv_length, kv_offset)
+        bounds = Bounds((pattern.left, pattern.right), q_offset - kv_offset, visible)
+    else:
+        if documents is not None and local_size and local_size == getattr(config, "attention_chunk_size", None):
+            documents.refuse("its chunks of attention would not restart with each document")
+        sizes: dict[str, Any] = {"q_offset": q_offset, "kv_offset": kv_offset, "device": device, "use_vmap": use_vmap}
+        sizes |= {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+        visible = sdpa_mask(mask_function=mask_function, attention_mask=padding, allow_is_causal_skip=False, **sizes)
+        bounds = Bounds(visible=visible)
+
+    if documents is not None and visible is None and q_length == kv_length:
+        bounds = Bounds(bounds.window, 0, None, documents, documents.offsets())
+    elif documents is not None:  # a varlen call takes no mask
+        same = documents.mask(kv_length)
+        bounds = Bounds(bounds.window, bounds.q_offset, same if visible is None else same & visible)
+    if pattern is None and dtype == torch.bool and bounds.visible is not None:
+        return bounds.visible
+    return Mask(shape, dtype, device, bounds, padding)
 
 
-def _padding(tokens: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
-    padded = prepare_padding_mask(tokens, kv_length, kv_offset)
+def _unpacked(given: Any, shape: tuple[int, ...], device: torch.device) -> tuple[Tensor | None, Documents | None]:
+    """The padding and the documents in a two-axis attention_mask."""
+    if not isinstance(given, PackedPadding):
+        return given, None
+    given.arrived = True
+    padding = given.padding if given.edited is None else given.edited
+    padding = None if padding is None else padding.to(device, torch.bool)
+    if tuple(given.documents.starts.shape) != (shape[0], shape[2]) or shape[3] < shape[2]:
+        given.documents.refuse("it attends over other tokens than those it is given")
+        return padding, None
+    return padding, Documents(given.documents.starts.to(device))
+
+
+def _unpadded_keys(padding: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
+    padded = prepare_padding_mask(padding, kv_length, kv_offset)
     if padded is None:
         return None
-    keys = padded[:, None, None, kv_offset : kv_offset + kv_length]
+    keys = padded[:, None, None, kv_offset : kv_offset + kv_length].bool()
     return None if not is_tracing(keys) and keys.all() else keys  # the kernels are faster without a mask
-
-
-def _offsets(documents: Tensor) -> Tensor:
-    starts = documents.diff(prepend=documents[:, :1] - 1) != 0
-    numbers = starts.flatten().cumsum(0)
-    # A graph's shapes cannot depend on the data, so it allows for a document to each token, and the rest are empty.
-    count = numbers.numel() if is_tracing(numbers) else int(numbers[-1])
-    return torch.searchsorted(numbers, torch.arange(1, count + 2, device=numbers.device), out_int32=True)

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-# That of 2.11 cannot, and those between have not been tried.
+# The compiler of PyTorch 2.11 cannot read a closure's cells, and the releases between have not been tried.
 COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
 
 
 class Pattern(NamedTuple):
-    """A query sees the keys of its own document that lie within a window around its position."""
+    """A query sees the keys of its own document and chunk that lie within a window around its position."""
 
     left: int | None = None
     right: int | None = None
     documents: Tensor | None = None  # (B, L) numbers, which never decrease along a row
     renumbered: bool = False  # the window compares position ids, not indices
+    chunk: int | None = None
 
 
 def recognised(function: Callable[..., Any]) -> Pattern | None:
@@ -46,9 +47,11 @@ def _intersection(functions: tuple[Callable[..., Any], ...]) -> Pattern | None:
         part = _read(function)
         if part is None or (part.documents is not None and result.documents is not None):
             return None
+        if part.chunk is not None and result.chunk is not None:
+            return None
         documents = result.documents if part.documents is None else part.documents
         left, right = _nearer(result.left, part.left), _nearer(result.right, part.right)
-        result = Pattern(left, right, documents, result.renumbered or part.renumbered)
+        result = Pattern(left, right, documents, result.renumbered or part.renumbered, result.chunk or part.chunk)
     return result
 
 
@@ -58,7 +61,9 @@ def _nearer(first: int | None, second: int | None) -> int | None:
 
 def _renumbered(function: Callable[..., Any], _position_ids: Tensor) -> Pattern | None:
     inner = _read(function)
-    return None if inner is None or inner.documents is not None else Pattern(inner.left, inner.right, renumbered=True)
+    if inner is None or inner.documents is not None or inner.chunk is not None:
+        return None
+    return Pattern(inner.left, inner.right, renumbered=True)
 
 
 # By the name of the function, or of the one that made it. Each is given what the function has captured.
@@ -67,6 +72,7 @@ _READERS: dict[str, Callable[..., Pattern | None]] = {
     "bidirectional_mask_function": Pattern,
     "sliding_window_overlay": lambda size: Pattern(left=size - 1) if size > 0 else None,  # it counts the query
     "sliding_window_bidirectional_overlay": lambda reach: Pattern(reach, reach) if reach >= 0 else None,
+    "chunked_overlay": lambda size, _left_padding: Pattern(chunk=size),
     "packed_sequence_mask_function": lambda documents: Pattern(documents=documents),
     "remap_positions_for_packed_sequence": _renumbered,
     "and_masks": _intersection,

@@ -1,0 +1,105 @@
+"""Models whose masks have no bounds, and models that compute with their masks."""
+
+import pytest
+import torch
+from transformers import masking_utils
+
+import anyattn.transformers
+from anyattn import _native
+from anyattn.transformers._masks import Mask
+from reference import assert_near
+from tiny_models import LENGTH, PADS, build, left_padding, tiny_config, tokens
+
+anyattn.transformers.register()
+
+
+def models(name, device, reference="sdpa", **changes):
+    config = tiny_config(name, **changes)
+    pair = [build(name, config, each).to(device).eval() for each in ("anyattn", reference)]
+    pair[0].load_state_dict(pair[1].state_dict())
+    return pair
+
+
+def generated(model, inputs, **settings):
+    settings |= {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(**inputs, **settings, do_sample=False, disable_compile=True).logits)
+
+
+@pytest.fixture
+def operand_names(monkeypatch):
+    """Those that reach the library in any call."""
+    seen, attend = set(), _native.attend
+    monkeypatch.setattr(_native, "attend", lambda *arguments: seen.update(arguments[3]) or attend(*arguments))
+    return seen
+
+
+@pytest.mark.parametrize(("name", "length", "pads"), [("gemma3", 64, 24), ("llama4_text", LENGTH, 1)])
+def test_left_padded_fine_tuning(device, operand_names, name, length, pads):
+    ids, used = tokens(2, length).to(device), (torch.arange(length) >= torch.tensor([[0], [pads]])).to(device)
+    inputs = {"input_ids": ids, "attention_mask": used.long(), "labels": ids.where(used, -100)}
+    if name == "gemma3":
+        inputs["token_type_ids"] = torch.zeros_like(ids)
+    losses, gradients = [], []
+    for model in models(name, device):
+        losses.append(model.train()(**inputs).loss)
+        losses[-1].backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None]))
+    assert_near(*losses)
+    assert_near(*gradients)
+    assert "mask" in operand_names
+    assert "bias" not in operand_names
+
+
+def test_a_cache_whose_first_layer_keeps_no_keys(device):
+    ours, eager = models("minimax", device, "eager", layer_types=["linear_attention", "full_attention"])
+    inputs = {"input_ids": tokens().to(device)}
+    assert_near(generated(ours, inputs), generated(eager, inputs))
+    # Eager attention gets a mask of the wrong keys here, so only a run without a cache is right.
+    inputs["attention_mask"] = left_padding().to(device)
+    assert_near(generated(ours, inputs), generated(eager, inputs, use_cache=False))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_layers_that_share_keys_slice_the_mask_without_building_it(device, monkeypatch, cache):
+    changes = {"num_hidden_layers": 4, "layer_types": 2 * ["sliding_attention", "full_attention"]}
+    pair = models("gemma4_text", device, num_kv_shared_layers=2, per_layer_config=None, **changes)
+    monkeypatch.delattr(Mask, "build")
+    inputs = {"input_ids": tokens().to(device), "attention_mask": left_padding().to(device)}
+    assert_near(*(generated(model, inputs, cache_implementation=cache) for model in pair))
+    assert_near(*(model(**inputs, logits_to_keep=3).logits for model in pair))
+
+
+def test_a_model_that_extends_its_mask(device):
+    """DeepSeek V4 appends 0 and -inf in the mask's dtype, so it must get floats."""
+    inputs = {"input_ids": tokens().to(device), "attention_mask": left_padding().to(device)}
+    assert_near(*(model(**inputs).logits[:, PADS:] for model in models("deepseek_v4", device, "eager")))
+
+
+def written_to(mask):
+    mask[..., 0] = 0
+    return mask[:, 0]
+
+
+USES = {
+    "slices": lambda mask: mask[:, 0, 2:, :-1],
+    "takes rows": lambda mask: mask[:, :, -4:-1, :].clone(),
+    "adds": lambda mask: torch.ones(LENGTH) + mask,
+    "subtracts": lambda mask: 1.0 - mask.float(),
+    "compares": lambda mask: mask == 0,
+    "joins": lambda mask: torch.cat([mask, mask], dim=-1),
+    "casts": lambda mask: mask.to(torch.float64),
+    "moves": lambda mask: mask.to("cpu").contiguous(),
+    "measures": lambda mask: torch.zeros(mask.shape, dtype=mask.dtype, device=mask.device) + mask.size(-1) * mask.dim(),
+    "writes": written_to,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(("name", "reference"), [("mistral", "sdpa"), ("gpt_oss", "eager")])
+def test_the_mask_behaves_as_the_tensor_that_it_stands_for(name, reference, use):
+    def mask(model):
+        states = torch.empty(2, LENGTH, 0)
+        return masking_utils.create_sliding_window_causal_mask(model.config, states, left_padding(), None)
+
+    given, expected = (USES[use](mask(model)) for model in models(name, "cpu", reference))
+    torch.testing.assert_close(given, expected, rtol=0, atol=0)
