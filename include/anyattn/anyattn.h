@@ -28,7 +28,8 @@ typedef enum anyattn_status {
   ANYATTN_DEVICE_UNAVAILABLE = 3, /* no such device, or its back end cannot start */
   ANYATTN_OUT_OF_MEMORY = 4,
   ANYATTN_DEVICE_ERROR = 5,
-  ANYATTN_INTERNAL_ERROR = 6
+  ANYATTN_INTERNAL_ERROR = 6,
+  ANYATTN_INTERRUPTED = 7 /* the launch's should_stop ended the run; the outputs are incomplete */
 } anyattn_status;
 
 /* Why this thread's latest failing call failed. Valid until the thread's next failure. */
@@ -105,7 +106,8 @@ ANYATTN_API anyattn_status anyattn_buffer_upload(anyattn_device* device, void* b
 ANYATTN_API anyattn_status anyattn_buffer_download(anyattn_device* device, const void* buffer, uint64_t byte_offset,
                                                    void* host, uint64_t bytes);
 
-/* The size of the CPU pool. 0 restores the default: the CPUs that affinity and the cgroup quota allow. */
+/* The size of the CPU pool. 0 restores the default: OMP_NUM_THREADS, or else the CPUs that affinity and the cgroup
+ * quota allow. */
 ANYATTN_API anyattn_status anyattn_set_num_threads(int32_t threads);
 ANYATTN_API int32_t anyattn_num_threads(void);
 
@@ -177,6 +179,10 @@ typedef struct anyattn_launch {
   /* CPU: with a count above 0 the call does only this thread's share, and leaves the pool alone. Call it once for each
    * index with the same operands and workspace, in any order or at once; the shares never wait for one another. */
   int32_t thread_index, thread_count;
+  /* CPU: a long run of attention calls this on the calling thread, about ten times a second, with `stop_context`. Any
+   * answer but 0 ends the run with ANYATTN_INTERRUPTED. It may call the library, and must not throw. */
+  int32_t (*should_stop)(void* context);
+  void* stop_context;
 } anyattn_launch;
 
 /* Plans and runs in one step, taking scratch memory from the device unless `launch` brings enough. */

@@ -114,9 +114,19 @@ struct Launch {
   uint64_t workspace_bytes = 0;
   int32_t thread_index = 0;
   int32_t thread_count = 0;
+  int32_t (*should_stop)(void* context) = nullptr;
+  void* stop_context = nullptr;
 
   [[nodiscard]] anyattn_launch c() const {
-    return {sizeof(anyattn_launch), stream, workspace, workspace_offset, workspace_bytes, thread_index, thread_count};
+    return {.size = sizeof(anyattn_launch),
+            .stream = stream,
+            .workspace = workspace,
+            .workspace_offset = workspace_offset,
+            .workspace_bytes = workspace_bytes,
+            .thread_index = thread_index,
+            .thread_count = thread_count,
+            .should_stop = should_stop,
+            .stop_context = stop_context};
   }
 };
 

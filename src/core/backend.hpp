@@ -14,11 +14,21 @@
 
 namespace anyattn::core {
 
+// The caller's way to end a long run early. A device whose runs return without waiting has no use for it.
+struct StopRequest {
+  int32_t (*function)(void* context) = nullptr;
+  void* context = nullptr;
+
+  explicit operator bool() const { return function != nullptr; }
+  bool operator()() const noexcept { return function(context) != 0; }
+};
+
 struct Launch {
   void* stream = nullptr;
   Buffer workspace;  // aligned to kVectorBytes; holds anything
   int thread_index = 0;
   int thread_count = 0;  // 0: the device's own threads
+  StopRequest stop{};
 };
 
 // A kernel prepared for one problem. No run affects another, so threads may share it.

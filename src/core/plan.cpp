@@ -127,7 +127,8 @@ Launch Plan::checked_launch(const anyattn_launch& launch) const {
     refuse("thread_index is ", launch.thread_index, ", but must be from 0 to below thread_count, ",
            launch.thread_count);
   }
-  return {launch.stream, workspace, launch.thread_index, launch.thread_count};
+  return {
+      launch.stream, workspace, launch.thread_index, launch.thread_count, {launch.should_stop, launch.stop_context}};
 }
 
 void Plan::run(const anyattn_operands& operands, const anyattn_launch& launch) const {

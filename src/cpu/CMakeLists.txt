@@ -6,7 +6,7 @@ add_library(anyattn_cpu OBJECT
   key_splits.cpp machine.cpp matrix.cpp merge.cpp pass.cpp pool.cpp query_block.cpp scores.cpp scratch_cache.cpp
   strip_gradients.cpp targets.cpp tiling.cpp
   simd/amx.cpp simd/avx2.cpp simd/avx512.cpp simd/baseline.cpp)
-target_link_libraries(anyattn_cpu PUBLIC anyattn_core anyattn_dep::hwy Threads::Threads)
+target_link_libraries(anyattn_cpu PUBLIC anyattn_core anyattn_dep::hwy Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_definitions(anyattn_cpu PUBLIC HWY_HEADER_ONLY HWY_COMPILE_ONLY_STATIC)
 # Both passes must round a score alike, so nothing is fused unasked. Loops over the rules vectorise only without traps.
 target_compile_options(anyattn_cpu PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno)

@@ -2,11 +2,13 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <new>
+#include <optional>
 
 #include "core/error.hpp"
 #include "cpu/append.hpp"
@@ -75,7 +77,8 @@ int num_threads() noexcept {
   // A forked child is often pinned to CPUs of its own.
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { default_threads = 0; });
   try {
-    return default_threads = available_cpus();
+    const std::optional<int> requested = threads_from_environment();
+    return default_threads = requested ? std::min(*requested, kMostThreads) : available_cpus();
   } catch (const std::bad_alloc&) {
     return 1;  // the next call asks again
   }

@@ -63,6 +63,7 @@ void BiasGradient::add_head(const Call& call, const HeadGroup& head, const Place
     const Range keys = block_of(block, setup_.block_kv, band.keys);
     strips_.begin_block(keys);
     for (QueryRange rest = head.queries_of(overlap(rows, rules::rows_of_any_key(band, keys))); rest.size() > 0;) {
+      checkpoint();
       const Patch patch = strips_.last_strip(call, head, rest);
       rest.hi -= height_of(patch.strip);
       if (!is_empty(patch.keys)) add_patch(call, patch, place);

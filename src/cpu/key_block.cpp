@@ -31,6 +31,7 @@ void KeyBlock::run(const Call& call, const Tensor& dq_sums, const HeadGroup& gro
     std::fill(dv_.data, dv_.row(problem_.value_dim), 0.0F);
   }
   for (QueryRange rest = task.queries; rest.size() > 0;) {
+    checkpoint();
     const Patch patch = strips_.last_strip(call, group, rest);
     rest.hi -= height_of(patch.strip);
     if (!is_empty(patch.keys)) {
@@ -42,7 +43,10 @@ void KeyBlock::run(const Call& call, const Tensor& dq_sums, const HeadGroup& gro
       multiply_strip(call, patch, task, lookahead);
     }
     if (task.previous != nullptr) {
-      wait_until([&] { return task.previous->query.load(std::memory_order_acquire) <= rest.hi; });
+      wait_until([&] {
+        checkpoint();
+        return task.previous->query.load(std::memory_order_acquire) <= rest.hi;
+      });
     }
     if (task.wants_dq) add_to_dq(call, dq_sums, patch, task.keys);
     if (task.own != nullptr) task.own->query.store(rest.hi, std::memory_order_release);

@@ -3,10 +3,18 @@
 #include <sched.h>
 #include <unistd.h>
 
+#ifdef __linux__
+#include <dlfcn.h>
+#include <link.h>
+#endif
+
 #include <algorithm>
 #include <array>
+#include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <thread>
+#include <vector>
 
 namespace anyattn::cpu {
 namespace {
@@ -14,10 +22,50 @@ namespace {
 #ifdef __linux__
 using Affinity = std::array<cpu_set_t, 8>;  // one set holds only 1,024 CPUs
 
-// The main thread's, since the calling thread may be pinned for reasons of its own.
+// Packages bring their own copies of OpenMP under names of their own, such as libgomp-a34b3233.so.1.
+std::vector<std::string> openmp_libraries() {
+  std::vector<std::string> paths;
+  const auto visit = [](dl_phdr_info* library, size_t /*size*/, void* found) {
+    const auto is_named = [&](const char* name) { return std::strstr(library->dlpi_name, name) != nullptr; };
+    if (std::ranges::any_of(std::array{"/libgomp", "/libomp", "/libiomp"}, is_named)) {
+      static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
+    }
+    return 0;
+  };
+  dl_iterate_phdr(visit, &paths);
+  return paths;
+}
+
+// OpenMP divides the CPUs that the process was given into places, and pins the main thread to the first. Where that is
+// what `main_thread` holds, this adds the CPUs of all the places to `allowed`.
+void add_openmp_places(void* library, const Affinity& main_thread, Affinity& allowed) {
+  const auto count_places = reinterpret_cast<int (*)()>(dlsym(library, "omp_get_num_places"));
+  const auto count_cpus = reinterpret_cast<int (*)(int)>(dlsym(library, "omp_get_place_num_procs"));
+  const auto list_cpus = reinterpret_cast<void (*)(int, int*)>(dlsym(library, "omp_get_place_proc_ids"));
+  if (count_places == nullptr || count_cpus == nullptr || list_cpus == nullptr) return;
+  Affinity places{};
+  for (int place = 0; place < count_places(); ++place) {
+    std::vector<int> cpus(count_cpus(place));
+    list_cpus(place, cpus.data());
+    for (const int cpu : cpus) CPU_SET_S(cpu, sizeof places, places.data());
+    if (place == 0 && !CPU_EQUAL_S(sizeof places, places.data(), main_thread.data())) return;
+  }
+  CPU_OR_S(sizeof places, allowed.data(), allowed.data(), places.data());
+}
+
+// The main thread's, since the calling thread may be pinned for reasons of its own, as it was before OpenMP pinned it.
 std::optional<Affinity> process_affinity() {
-  Affinity allowed{};
-  if (sched_getaffinity(getpid(), sizeof allowed, allowed.data()) != 0) return std::nullopt;
+  Affinity main_thread{};
+  if (sched_getaffinity(getpid(), sizeof main_thread, main_thread.data()) != 0) return std::nullopt;
+  const std::array asks_for_pinning = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"};
+  if (std::ranges::none_of(asks_for_pinning, std::getenv)) return main_thread;
+  Affinity allowed = main_thread;
+  for (const std::string& path : openmp_libraries()) {
+    void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (library == nullptr) continue;
+    add_openmp_places(library, main_thread, allowed);
+    dlclose(library);
+  }
   return allowed;
 }
 #endif
@@ -82,10 +130,18 @@ std::optional<int> cgroup_cpu_quota(const std::string& root) {
   return tightest;
 }
 
-void adopt_process_affinity() {
+void give_process_affinity([[maybe_unused]] pthread_t thread) {
 #ifdef __linux__
-  if (const auto allowed = process_affinity()) sched_setaffinity(0, sizeof(Affinity), allowed->data());
+  if (const auto allowed = process_affinity()) pthread_setaffinity_np(thread, sizeof(Affinity), allowed->data());
 #endif
+}
+
+// The variable may list a count for each level of nesting, and the first is the outermost.
+std::optional<int> threads_from_environment() {
+  const char* const text = std::getenv("OMP_NUM_THREADS");
+  const int64_t count = text == nullptr ? 0 : std::strtoll(text, nullptr, 10);
+  if (count <= 0) return std::nullopt;
+  return static_cast<int>(std::min<int64_t>(count, INT32_MAX));
 }
 
 int available_cpus() {

@@ -10,7 +10,10 @@
 #include <deque>
 #include <exception>
 #include <mutex>
+#include <optional>
+#include <utility>
 
+#include "core/error.hpp"
 #include "cpu/machine.hpp"
 #include "cpu/matrix.hpp"
 
@@ -19,12 +22,52 @@ namespace {
 
 // Long enough to catch the next of a run of calls, and short enough not to starve another library's threads.
 constexpr std::chrono::microseconds kSpinTime{100};
+// Asking can be slow, as when it waits for Python's lock.
+constexpr std::chrono::milliseconds kTimeBetweenQuestions{100};
+constexpr unsigned kCheckpointsPerClockReading = 8;
+
+class Pool;
+
+// What a checkpoint throws, and Run::work catches.
+struct Stopped : std::exception {};
+
+// One call of run_on_pool.
+class Run {
+ public:
+  Run(int threads, Job job, core::StopRequest stop) : threads_(threads), job_(job), stop_(stop) {}
+
+  void lead();
+  void work(int thread);
+  void checkpoint(int thread);
+
+ private:
+  void recruit();
+  void ask_when_due();
+
+  int threads_;
+  Job job_;
+  core::StopRequest stop_;
+  std::atomic<bool> is_stopped_ = false;
+
+  // Only the caller's thread uses these.
+  alignas(kCacheLineBytes) Pool* pool_ = nullptr;
+  unsigned checkpoints_ = 0;
+  std::optional<std::chrono::steady_clock::time_point> next_question_;
+};
+
+// What this thread is working on.
+struct Assignment {
+  Run* run = nullptr;
+  int thread = 0;
+};
+
+thread_local Assignment assignment;
 
 class alignas(kCacheLineBytes) Worker {
  public:
   // Each worker wakes two others, which spares the caller a system call for each.
-  void invite(const Job& job, Worker* first_child, Worker* second_child) {
-    job_ = &job;
+  void invite(Run& run, Worker* first_child, Worker* second_child) {
+    run_ = &run;
     first_child_ = first_child;
     second_child_ = second_child;
     state_ = State::invited;
@@ -46,14 +89,13 @@ class alignas(kCacheLineBytes) Worker {
   [[nodiscard]] bool is_idle() const { return state_ == State::idle; }
 
   [[noreturn]] void serve(int index) {
-    adopt_process_affinity();
     while (true) {
       await_invitation();
       State expected = State::invited;
       if (!state_.compare_exchange_strong(expected, State::working)) continue;
       if (first_child_ != nullptr) first_child_->wake();
       if (second_child_ != nullptr) second_child_->wake();
-      (*job_)(index);
+      run_->work(index);
       state_ = State::idle;
     }
   }
@@ -76,7 +118,7 @@ class alignas(kCacheLineBytes) Worker {
 
   std::atomic<State> state_ = State::idle;
   std::atomic<bool> is_asleep_ = false;
-  const Job* job_ = nullptr;
+  Run* run_ = nullptr;
   Worker* first_child_ = nullptr;
   Worker* second_child_ = nullptr;
   std::mutex mutex_;
@@ -96,54 +138,112 @@ class Pool {
     return *pool;
   }
 
+  // Whoever gets true has the pool until they call give_back.
+  bool try_take() { return !is_taken_.load(std::memory_order_relaxed) && !is_taken_.exchange(true); }
+  void give_back() { is_taken_ = false; }
+
   void start(int threads) {
-    if (started_ >= threads - 1) return;
-    const std::scoped_lock turn(turn_);
+    if (started_ >= threads - 1 || !try_take()) return;
     grow(threads - 1);
+    give_back();
   }
 
-  void run(int threads, const Job& job) {
-    const std::scoped_lock turn(turn_);
+  void invite(int threads, Run& run) {
     grow(threads - 1);
-    const int helpers = std::min<int>(threads - 1, started_);
-    const auto helper = [&](int thread) { return thread <= helpers ? &workers_[thread - 1] : nullptr; };
+    helpers_ = std::min<int>(threads - 1, started_);
     // Children first: each must be invited by the time that its parent wakes it.
-    for (int thread = helpers; thread > 0; --thread) {
-      helper(thread)->invite(job, helper(2 * thread + 1), helper(2 * thread + 2));
+    for (int thread = helpers_; thread > 0; --thread) {
+      helper(thread)->invite(run, helper(2 * thread + 1), helper(2 * thread + 2));
     }
-    for (int thread = 1; thread <= std::min(helpers, 2); ++thread) helper(thread)->wake();
-    job(0);
-    for (int thread = 1; thread <= helpers; ++thread) helper(thread)->withdraw_invitation();
-    for (int thread = 1; thread <= helpers; ++thread) wait_until([&] { return helper(thread)->is_idle(); });
+    for (int thread = 1; thread <= std::min(helpers_, 2); ++thread) helper(thread)->wake();
+  }
+
+  // Waits for the helpers that have begun, for as long as `keeps_waiting` returns true.
+  template <class Condition>
+  void dismiss(const Condition& keeps_waiting) {
+    for (int thread = 1; thread <= helpers_; ++thread) helper(thread)->withdraw_invitation();
+    for (int thread = 1; thread <= helpers_; ++thread) {
+      wait_until([&] { return helper(thread)->is_idle() || !keeps_waiting(); });
+    }
   }
 
  private:
+  Worker* helper(int thread) { return thread <= helpers_ ? &workers_[thread - 1] : nullptr; }
+
   // If the system refuses a thread or its memory, the others do its work.
   void grow(int count) {
-    while (started_ < count) {
-      try {
+    try {
+      while (started_ < count) {
         if (std::ssize(workers_) == started_) workers_.emplace_back();
-        std::thread(&Worker::serve, &workers_.back(), started_ + 1).detach();
-      } catch (const std::exception&) {
-        return;
+        std::thread thread(&Worker::serve, &workers_.back(), started_ + 1);
+        const pthread_t handle = thread.native_handle();
+        thread.detach();
+        ++started_;
+        give_process_affinity(handle);
       }
-      ++started_;
+    } catch (const std::exception&) {
+      return;
     }
   }
 
-  std::mutex turn_;
+  std::atomic<bool> is_taken_ = false;
   std::deque<Worker> workers_;
   std::atomic<int> started_ = 0;
+  int helpers_ = 0;
 };
+
+void Run::lead() {
+  recruit();
+  work(0);
+  if (pool_ != nullptr) {
+    pool_->dismiss([&] {
+      ask_when_due();
+      return pool_ == &Pool::instance();
+    });
+    pool_->give_back();
+  }
+  if (is_stopped_) throw core::Error(ANYATTN_INTERRUPTED, "the call was interrupted, so its outputs are incomplete");
+}
+
+void Run::work(int thread) {
+  // The stop request may make a call of its own on this thread.
+  const Assignment outer = std::exchange(assignment, {this, thread});
+  try {
+    job_(thread);
+  } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch): the caller's thread reports it
+  }
+  assignment = outer;
+}
+
+void Run::checkpoint(int thread) {
+  if (thread == 0) {
+    recruit();
+    ask_when_due();
+  }
+  if (is_stopped_.load(std::memory_order_relaxed)) throw Stopped();
+}
+
+void Run::recruit() {
+  if (threads_ <= 1 || pool_ != nullptr || !Pool::instance().try_take()) return;
+  pool_ = &Pool::instance();
+  pool_->invite(threads_, *this);
+}
+
+void Run::ask_when_due() {
+  if (!stop_ || ++checkpoints_ % kCheckpointsPerClockReading != 0 || is_stopped_) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (next_question_ && now < *next_question_) return;
+  // A request that forks leaves the child without the helpers and their work.
+  if (next_question_) is_stopped_ = stop_() || (pool_ != nullptr && pool_ != &Pool::instance());
+  next_question_ = std::chrono::steady_clock::now() + kTimeBetweenQuestions;
+}
 
 }  // namespace
 
-void run_on_pool(int threads, Job job) {
-  if (threads > 1) {
-    Pool::instance().run(threads, job);
-  } else {
-    job(0);
-  }
+void run_on_pool(int threads, Job job, core::StopRequest stop) { Run(threads, job, stop).lead(); }
+
+void checkpoint() {
+  if (const auto [run, thread] = assignment; run != nullptr) run->checkpoint(thread);
 }
 
 void start_pool(int threads) { Pool::instance().start(threads); }

@@ -3,6 +3,8 @@
 
 #include <thread>
 
+#include "core/backend.hpp"
+
 namespace anyattn::cpu {
 
 // Borrows a callable, so that handing it to the pool allocates nothing.
@@ -21,8 +23,17 @@ class Job {
 };
 
 // Calls job(0) here, and job(i) for each i below `threads` whose thread wakes before that call returns. So the job must
-// deal out its work on demand, and a short one never waits for a thread to wake. Callers take turns.
-void run_on_pool(int threads, Job job);
+// deal out its work on demand, and a short one never waits for a thread to wake.
+//
+// The pool helps one caller at a time. Another works alone meanwhile, and takes the pool at a checkpoint once it is
+// free.
+//
+// A job that runs for long asks `stop` on this thread, ten times a second. If it says so, every thread leaves the job
+// at its next checkpoint, and this throws ANYATTN_INTERRUPTED.
+void run_on_pool(int threads, Job job, core::StopRequest stop = {});
+
+// A job calls this at least every few milliseconds. It throws to leave a job that has been stopped.
+void checkpoint();
 
 // Starts now the threads that run_on_pool would start on first use.
 void start_pool(int threads);

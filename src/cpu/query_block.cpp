@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "cpu/pool.hpp"
+
 namespace anyattn::cpu {
 namespace {
 
@@ -57,6 +59,7 @@ void QueryBlock::attend_in_place(const Call& call, const QueryTask& task, const 
   const Tile q_rows{reinterpret_cast<float*>(q.data), q.row_stride};
   const Range blocks = rules::tiles_touching(task.keys, setup_.block_kv);
   for (int block = blocks.lo; block < blocks.hi; ++block) {
+    checkpoint();
     const Patch patch = scores_.visible_part(
         call, {task.group, Strip(queries_, q.rows), block_of(block, setup_.block_kv, task.keys.hi)});
     if (is_empty(patch.keys)) continue;
@@ -94,6 +97,7 @@ void QueryBlock::pass_strips(const Call& call, const QueryTask& block, const Fac
                              Lookahead& lookahead) const {
   std::optional<PackedKeys> packed;
   for (int64_t next = block.queries.lo; next < block.queries.hi;) {
+    checkpoint();
     const QueryRange tall{next, std::min(next + multiplier_.forward_rows, block.queries.hi)};
     const int height = scores_.strip_height(block.group, tall, block.keys, static_cast<int>(tall.size()));
     const int first = static_cast<int>(next - block.queries.lo);

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "cpu/pool.hpp"
+
 namespace anyattn::cpu {
 
 // Divides tasks among threads without listing them. Every thread walks through all tasks in the same order, and asks
@@ -19,8 +21,22 @@ class Share {
   // Whichever task comes next when this thread is free.
   Share(int threads, std::atomic<int64_t>& tickets) : threads_(threads), tickets_(&tickets) {}
 
-  // `cost` is positive.
+  // `cost` is positive. Each task that is taken begins with a checkpoint.
   bool takes(double cost) {
+    if (!owns_next(cost)) return false;
+    checkpoint();
+    return true;
+  }
+
+  // With tickets, every earlier task is finished or in a running thread's hands, so a task may wait for one. It must
+  // pass checkpoints as it waits, because a run that is stopped abandons its tasks.
+  [[nodiscard]] bool may_wait() const { return tickets_ != nullptr; }
+  [[nodiscard]] bool is_survey() const { return tickets_ == nullptr && index_ < 0; }
+  [[nodiscard]] int threads() const { return threads_; }
+  [[nodiscard]] double offered_cost() const { return offered_cost_; }
+
+ private:
+  bool owns_next(double cost) {
     if (tickets_ != nullptr) {
       if (ticket_ < offered_) ticket_ = tickets_->fetch_add(1, std::memory_order_relaxed);
       return ticket_ == offered_++;
@@ -30,13 +46,6 @@ class Share {
     return index_ >= 0 && std::min(static_cast<int>(middle / total_cost_ * threads_), threads_ - 1) == index_;
   }
 
-  // With tickets, every earlier task is finished or in a running thread's hands, so a task may wait for one.
-  [[nodiscard]] bool may_wait() const { return tickets_ != nullptr; }
-  [[nodiscard]] bool is_survey() const { return tickets_ == nullptr && index_ < 0; }
-  [[nodiscard]] int threads() const { return threads_; }
-  [[nodiscard]] double offered_cost() const { return offered_cost_; }
-
- private:
   int threads_;
   int index_ = -1;
   double total_cost_ = 0;

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "cpu/pool.hpp"
 #include "rules/score.h"
 
 namespace anyattn::cpu {
@@ -77,6 +78,7 @@ void StripGradients::find_row_factors(const Call& call, const HeadGroup& group, 
   std::fill_n(delta_, rows, 0);
   packed_.reset();
   for (int index = 0; index < divide_up(keys, setup_.block_kv); ++index) {
+    checkpoint();
     const Range block = block_of(index, setup_.block_kv, keys);
     const Patch patch = scores_.visible_part(call, {group, strip, block});
     if (is_empty(patch.keys)) continue;

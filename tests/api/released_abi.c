@@ -55,6 +55,7 @@ VALUE(DEVICE_UNAVAILABLE, 3);
 VALUE(OUT_OF_MEMORY, 4);
 VALUE(DEVICE_ERROR, 5);
 VALUE(INTERNAL_ERROR, 6);
+VALUE(INTERRUPTED, 7);
 VALUE(NONE, 0);
 VALUE(F32, 1);
 VALUE(F16, 2);
@@ -134,6 +135,8 @@ FIELD(launch, uint64_t, workspace_offset, 24);
 FIELD(launch, uint64_t, workspace_bytes, 32);
 FIELD(launch, int32_t, thread_index, 40);
 FIELD(launch, int32_t, thread_count, 44);
+FIELD(launch, int32_t (*)(void*), should_stop, 48);
+FIELD(launch, void*, stop_context, 56);
 
 FIELD(plan_info, size_t, size, 0);
 FIELD(plan_info, const char*, kernel, 8);

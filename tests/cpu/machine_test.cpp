@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
@@ -61,7 +62,29 @@ TEST_F(Quota, IsFoundInAVersion1Container) {
   EXPECT_EQ(quota(), 2);
 }
 
-TEST(ThreadCount, IsWhatWasSetUntilTheDefaultIsRestored) {
+class ThreadCount : public testing::Test {
+ protected:
+  void SetUp() override { unsetenv("OMP_NUM_THREADS"); }
+
+  void TearDown() override {
+    unsetenv("OMP_NUM_THREADS");
+    set_num_threads(0);
+  }
+};
+
+TEST_F(ThreadCount, FollowsOmpNumThreadsUnlessItWasSet) {
+  const int cpus = available_cpus();
+  for (const auto& [text, count] :
+       {std::pair{"1", 1}, {" 37,2", 37}, {"", cpus}, {"0", cpus}, {"-3", cpus}, {"all", cpus}}) {
+    setenv("OMP_NUM_THREADS", text, 1);
+    set_num_threads(0);
+    EXPECT_EQ(num_threads(), count) << text;
+    set_num_threads(5);
+    EXPECT_EQ(num_threads(), 5) << text;
+  }
+}
+
+TEST_F(ThreadCount, IsWhatWasSetUntilTheDefaultIsRestored) {
   set_num_threads(37);
   EXPECT_THROW(set_num_threads(-1), core::Error);
   EXPECT_EQ(num_threads(), 37);
@@ -70,7 +93,7 @@ TEST(ThreadCount, IsWhatWasSetUntilTheDefaultIsRestored) {
 }
 
 #ifdef __linux__
-TEST(ThreadCount, FollowsTheAffinity) {
+TEST_F(ThreadCount, FollowsTheAffinity) {
   cpu_set_t all{};
   cpu_set_t one{};
   ASSERT_EQ(sched_getaffinity(0, sizeof all, &all), 0);
@@ -79,7 +102,6 @@ TEST(ThreadCount, FollowsTheAffinity) {
   set_num_threads(0);
   EXPECT_EQ(num_threads(), 1);
   ASSERT_EQ(sched_setaffinity(0, sizeof all, &all), 0);
-  set_num_threads(0);
 }
 #endif
 

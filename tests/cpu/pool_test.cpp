@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/error.hpp"
 #include "cpu/share.hpp"
 
 namespace anyattn::cpu {
@@ -57,6 +58,67 @@ TEST(Pool, ServesSeveralCallersWithJobsTooShortToWaitFor) {
   }
   for (std::thread& caller : callers) caller.join();
   EXPECT_EQ(failures, 0);
+}
+
+TEST(Pool, LetsASecondCallerWorkAloneAndHelpsItOnceFree) {
+  std::atomic<int> stage = 0;
+  std::thread first([&] {
+    run_on_pool(2, [&](int thread) {
+      if (thread != 0) return;
+      stage = 1;
+      wait_until([&] { return stage == 2; });
+    });
+  });
+  wait_until([&] { return stage == 1; });
+  EXPECT_TRUE(does_each_task_once(2, 10));
+  std::atomic<bool> was_helped = false;
+  run_on_pool(2, [&](int thread) {
+    if (thread != 0) {
+      was_helped = true;
+      return;
+    }
+    stage = 2;
+    wait_until([&] {
+      checkpoint();
+      return was_helped.load();
+    });
+  });
+  first.join();
+  EXPECT_TRUE(was_helped);
+}
+
+// Stops at the second question, and counts those that come on another thread than the one that made it.
+struct Questions {
+  core::StopRequest request() {
+    return {[](void* context) -> int32_t {
+              Questions& self = *static_cast<Questions*>(context);
+              self.misplaced += std::this_thread::get_id() == self.caller ? 0 : 1;
+              return ++self.count == 2 ? 1 : 0;
+            },
+            this};
+  }
+
+  std::thread::id caller = std::this_thread::get_id();
+  std::atomic<int> count = 0;
+  std::atomic<int> misplaced = 0;
+};
+
+TEST(Pool, StopsEndlessWorkWhetherTheCallerWorksOrWaits) {
+  for (const bool caller_works : {true, false}) {
+    Questions questions;
+    std::atomic<int> arrived = 0;
+    const auto endless = [&](int thread) {
+      ++arrived;
+      wait_until([&] {
+        checkpoint();
+        return thread == 0 && !caller_works && arrived == 3;
+      });
+    };
+    EXPECT_THROW(run_on_pool(3, endless, questions.request()), core::Error);
+    EXPECT_EQ(questions.count, 2);
+    EXPECT_EQ(questions.misplaced, 0);
+    EXPECT_EQ(visits_of_a_meeting(3), std::vector(3, 1));
+  }
 }
 
 #ifdef __linux__

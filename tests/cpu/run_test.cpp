@@ -128,5 +128,70 @@ TEST(Run, NeitherFollowsNorChangesTheCallersFloatingPointModes) {
   EXPECT_TRUE(step.values() == expected);
 }
 
+// One head of dim 1, which can be very long in little memory: all rows of an input are the same memory.
+class LongCall {
+ public:
+  LongCall(core::Pass pass, int64_t queries, int64_t keys) {
+    using enum Operand;
+    const bool is_forward = pass == core::Pass::forward;
+    for (const Operand operand : {q, d_out}) add(operand, queries, false);
+    for (const Operand operand : {k, v}) add(operand, keys, false);
+    add(out, queries, is_forward);
+    if (!is_forward) {
+      add(lse, queries, false);
+      add(dq, queries, true);
+      for (const Operand operand : {dk, dv}) add(operand, keys, true);
+    }
+    plan_.emplace(devices().front(), pass, anyattn_options{}, operands_);
+  }
+
+  [[nodiscard]] anyattn_status run(const anyattn_launch& launch) const {
+    try {
+      plan_->run_with_scratch(operands_, launch);
+      return ANYATTN_OK;
+    } catch (const core::Error& error) {
+      return error.status();
+    }
+  }
+
+ private:
+  void add(Operand operand, int64_t rows, bool is_written) {
+    values_[operand].resize(is_written ? rows : 1);
+    operands_.*core::traits_of(operand).field = {
+        values_[operand].data(),      0, ANYATTN_F32, operand == Operand::lse ? 3 : 4, {1, 1, rows, 1},
+        {0, 0, is_written ? 1 : 0, 1}};
+  }
+
+  core::PerOperand<std::vector<float>> values_;
+  anyattn_operands operands_{};
+  std::optional<core::Plan> plan_;
+};
+
+// Its own arithmetic and its own run must be as anywhere else, and must not disturb the run that asks.
+int32_t stop_at_the_second_question(void* questions) {
+  const volatile float smallest_normal = 0x1p-126F;
+  EXPECT_EQ(smallest_normal * 0.5F, 0x1p-127F);
+  EXPECT_EQ(LongCall(core::Pass::forward, 100, 100).run({}), ANYATTN_OK);
+  return ++*static_cast<int*>(questions) == 2 ? 1 : 0;
+}
+
+TEST(Run, StopsWithinATaskOnThePoolAndOnTheCallersThreads) {
+  const auto expected = results_with(1);
+  set_num_threads(3);
+  for (const core::Pass pass : {core::Pass::forward, core::Pass::backward}) {
+    const LongCall call = pass == core::Pass::forward ? LongCall(pass, 128, 1 << 29) : LongCall(pass, 1 << 20, 1 << 20);
+    for (const int thread_count : {0, 1}) {
+      int questions = 0;
+      anyattn_launch launch{};
+      launch.thread_count = thread_count;
+      launch.should_stop = stop_at_the_second_question;
+      launch.stop_context = &questions;
+      EXPECT_EQ(call.run(launch), ANYATTN_INTERRUPTED);
+      EXPECT_EQ(questions, 2);
+    }
+  }
+  EXPECT_TRUE(results_with(3) == expected);
+}
+
 }  // namespace
 }  // namespace anyattn::cpu
