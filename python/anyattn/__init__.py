@@ -5,9 +5,10 @@ from types import ModuleType
 
 from anyattn import _native
 from anyattn._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
-from anyattn._devices import Device, devices, set_num_threads
+from anyattn._devices import Device, devices
 from anyattn._library import Gradients
 from anyattn._parts import append_kv, merge
+from anyattn._threads import set_num_threads
 
 __all__ = [
     "Device",

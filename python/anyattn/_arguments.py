@@ -71,6 +71,10 @@ CONVERTED = {
     "seed": "int64",
 }
 
+# The operands that say which memory a call reads or writes. Those that are given on the host stay there until the call
+# runs, so that it can refuse their bad values.
+INDICES = ("q_lengths", "kv_lengths", "q_offsets", "cu_seqlens_q", "cu_seqlens_k", "page_table", "slots")
+
 
 def parse(
     library: Library,

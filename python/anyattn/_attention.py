@@ -204,6 +204,12 @@ def _forward(library: Library, inputs: Operands, options: Options, return_lse: b
 def _backward(library: Library, inputs: Operands, options: Options, bias_grad: bool) -> Gradients[Any]:
     if lacks_seed(inputs, options):
         raise ValueError(f"dropout is {options.dropout!r}, but there is no seed; backward needs the one forward had")
+    q_dtype, k_dtype = inputs["q"].dtype, inputs["k"].dtype
+    if "float32" in str(q_dtype) and "float16" in str(k_dtype):
+        raise ValueError(
+            f"q is {q_dtype}, but backward needs k's {k_dtype}; convert q before forward, "
+            "because the lse of an unrounded q gives a rounded one wrong weights"
+        )
     if bias_grad and "bias" not in inputs:
         raise ValueError("bias_grad is set, but there is no bias")
     return Gradients(**library.backward(inputs, options, bias_grad))

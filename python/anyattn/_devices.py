@@ -18,8 +18,3 @@ class Device:
 def devices() -> list[Device]:
     """Lists the devices of this machine, the CPU first."""
     return [Device(found.name, found.description, tuple(found.kernels)) for found in _native.devices()]
-
-
-def set_num_threads(n: int) -> None:
-    """Sets how many threads work on the CPU. 0 restores the default: what affinity and the cgroup quota allow."""
-    _native.set_num_threads(n)

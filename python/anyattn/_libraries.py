@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anyattn import _native
-from anyattn._arguments import type_name
+from anyattn._arguments import INDICES, Operands, Options, type_name
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
 
 
@@ -22,11 +22,35 @@ class NumPy(Library):
 
     def lent(self, array: Any, output: str | None = None) -> Any:
         dtype = array.dtype
-        if not (array.flags.aligned and dtype.isnative):
+        if not _is_readable(array):
             if output:
                 raise ValueError(f"{output} is unaligned or byte-swapped, so results cannot be written to it")
             array = np.array(array, dtype.newbyteorder("="))
         return (array.view(np.uint16),) if dtype.type.__name__ == "bfloat16" else array
+
+    def run(self, backward: bool, options: Options, inputs: Operands, outputs: Operands) -> None:
+        for name in ("k", "v"):
+            if not _is_readable(inputs[name]) and inputs[name].ndim == 4:
+                inputs[name] = _readable_where_used(inputs[name], inputs, options.layout)
+        super().run(backward, options, inputs, outputs)
+
+
+def _is_readable(array: Any) -> bool:
+    return bool(array.flags.aligned and array.dtype.isnative)
+
+
+def _readable_where_used(cache: Any, inputs: Operands, layout: str) -> Any:
+    """Copies only the pages or rows in use. The system gives no memory to the rest, which nothing touches."""
+    used: Any = ...
+    if "page_table" in inputs:
+        table = inputs["page_table"]
+        used = table[(table >= 0) & (table < len(cache))]
+    elif "kv_lengths" in inputs:
+        longest = inputs["kv_lengths"].max(initial=0)
+        used = np.s_[:, :longest] if layout == "bshd" else np.s_[:, :, :longest]
+    copy = np.empty(cache.shape, cache.dtype.newbyteorder("="))
+    copy[used] = cache[used]
+    return copy
 
 
 class Foreign(Library):
@@ -41,13 +65,19 @@ class Foreign(Library):
 
     def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:
         if not isinstance(values, self.array_type):
-            values = self.namespace.asarray(host_array(name, values, dtype))
-            return values.to_device(like.device) if hasattr(values, "to_device") else values
+            values = host_array(name, values, dtype)
+            return values if name in INDICES else self.uploaded(values, like)
         given = values.dtype  # type: ignore[attr-defined]
         require_convertible(name, given, dtype)
-        if dtype == "int32" and str(given).endswith("64"):
+        if name in INDICES and str(given).endswith(("int64", "uint32")):
             values = self.namespace.clip(values, 0 if "uint" in str(given) else INT32_MIN, INT32_MAX)
         return self.namespace.asarray(values, dtype=getattr(self.namespace, dtype))
+
+    def uploaded(self, indices: Any, like: Any) -> Any:
+        if isinstance(indices, self.array_type):
+            return indices
+        copy = self.namespace.asarray(indices)
+        return copy.to_device(like.device) if hasattr(copy, "to_device") else copy
 
     def returned(self, array: Any) -> Any:
         return self.namespace.from_dlpack(array)

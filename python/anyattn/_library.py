@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from anyattn import _native, _tuning
-from anyattn._arguments import Operands, Options, lacks_seed
+from anyattn import _native, _threads, _tuning
+from anyattn._arguments import INDICES, Operands, Options, lacks_seed
 
 Array = TypeVar("Array")
 
@@ -38,7 +38,19 @@ class Library(ABC):
 
     @abstractmethod
     def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:
-        """A list or an array as an array of `dtype` on `like`'s device."""
+        """A list or an array as an array of `dtype` on `like`'s device. INDICES from the host may stay there."""
+
+    def uploaded(self, indices: Any, like: Any) -> Any:  # noqa: ARG002
+        """What `converted` gave, on `like`'s device. It is the same object unless that had left it on the host."""
+        return indices
+
+    def upload_indices(self, inputs: Operands) -> Operands:
+        """Replaces the indices that `converted` left on the host with copies beside q, and returns the originals."""
+        on_host = {}
+        for name in INDICES:
+            if name in inputs and (copy := self.uploaded(inputs[name], inputs["q"])) is not inputs[name]:
+                on_host[name], inputs[name] = inputs[name], copy
+        return on_host
 
     def lent(self, array: Any, output: str | None = None) -> Any:  # noqa: ARG002
         """An array in the form that the native module reads. `output` is its name, if it will be written."""
@@ -49,9 +61,11 @@ class Library(ABC):
         return array
 
     def run(self, backward: bool, options: Options, inputs: Operands, outputs: Operands) -> None:
+        _threads.follow_pytorch()
+        on_host = self.upload_indices(inputs)
         inputs = {name: self.lent(array) for name, array in inputs.items()}
         outputs = {name: self.lent(array, name) for name, array in outputs.items()}
-        _native.attend(backward, options, _tuning.current, inputs, outputs, None, None, None)
+        _native.attend(backward, options, _tuning.current, inputs, on_host, outputs, None, None, None)
 
     def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Any) -> tuple[Any, Any]:
         """Returns out and lse, which may be None unless it is asked for."""
@@ -68,14 +82,18 @@ class Library(ABC):
         return {name: self.returned(array) for name, array in outputs.items()}
 
     def merge(self, outs: list[Any], lses: list[Any], layout: str) -> tuple[Any, Any]:
+        _threads.follow_pytorch()
         out, lse = self.merge_outputs(outs[0], layout)
         outs, lses = ([self.lent(part) for part in parts] for parts in (outs, lses))
         _native.merge(outs, lses, self.lent(out, "out"), self.lent(lse, "lse"), layout, None, None)
         return self.returned(out), self.returned(lse)
 
     def append(self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str) -> None:
+        copy = self.uploaded(slots, k_cache)
+        on_host = None if copy is slots else slots
+        k_cache, k = self.lent(k_cache, "k_cache"), self.lent(k)
         v_cache, v = None if v_cache is None else self.lent(v_cache, "v_cache"), None if v is None else self.lent(v)
-        _native.append_kv(self.lent(k_cache, "k_cache"), v_cache, self.lent(k), v, self.lent(slots), layout, None, None)
+        _native.append_kv(k_cache, v_cache, k, v, self.lent(copy), on_host, layout, None, None)
 
     def forward_outputs(self, inputs: Operands, options: Options, with_lse: bool, out: Any = None) -> Operands:
         q = inputs["q"]
@@ -117,10 +135,10 @@ def require_convertible(name: str, given: object, dtype: str) -> None:
 
 
 def host_array(name: str, values: Any, dtype: str) -> np.ndarray[Any, Any]:
-    """Integers saturate, since the kernels clamp them anyway."""
+    """A new array. Indices saturate, so that one which is out of range stays so."""
     array = np.asarray(values)
     if array.size:
         require_convertible(name, array.dtype.name, dtype)
-    if dtype == "int32" and array.dtype != np.int32:
-        array = np.asarray(array.astype(np.float64).clip(INT32_MIN, INT32_MAX))
-    return array.astype(dtype, copy=False)
+    if name in INDICES and not np.can_cast(array.dtype, dtype):
+        array = array.astype(np.float64).clip(INT32_MIN, INT32_MAX)
+    return np.array(array, dtype, order="C")

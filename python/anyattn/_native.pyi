@@ -15,9 +15,11 @@ class Device:
 def devices() -> list[Device]: ...
 def version() -> str: ...
 def set_num_threads(n: int) -> None: ...
+def num_threads() -> int: ...
 def empty_beside(like: Any, shape: Sequence[int], f32: bool) -> Any: ...
 
 # `inputs` and `outputs` are keyed by the fields of anyattn_operands.
+# `on_host` has the host's originals of some indices in `inputs`, or of `slots`. Their bad values are refused.
 # `exchange` is the library's __dlpack_c_exchange_api__, or None to use __dlpack__.
 # `stream` takes the work; with None it goes to the default stream, and the call waits for it.
 # `allocate` gives that many f32 of workspace on the arrays' device; with None the library finds its own.
@@ -26,6 +28,7 @@ def attend(
     options: Options,
     tuning: Tuning | None,
     inputs: dict[str, Any],
+    on_host: dict[str, Any],
     outputs: dict[str, Any],
     exchange: object,
     stream: int | None,
@@ -35,5 +38,13 @@ def merge(
     outs: list[Any], lses: list[Any], out: Any, lse: Any, layout: str, exchange: object, stream: int | None
 ) -> None: ...
 def append_kv(
-    k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str, exchange: object, stream: int | None
+    k_cache: Any,
+    v_cache: Any,
+    k: Any,
+    v: Any,
+    slots: Any,
+    on_host: Any,
+    layout: str,
+    exchange: object,
+    stream: int | None,
 ) -> None: ...

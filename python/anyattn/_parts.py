@@ -31,12 +31,12 @@ def append_kv(
         v_cache: The same with Dv; or None, with v, where the values are a view of the keys.
         k: (B, Hkv, L, D), or packed (T, Hkv, D), in the caches' dtype or float32.
         v: The same with Dv.
-        slots: (B, L) or T integers: page * page size + row. One outside the cache, such as -1, is skipped.
+        slots: (B, L) or T integers: page * page size + row. A negative one is skipped.
         layout: "bshd" swaps the head and length axes of all that have four.
     """
     library = library_of("k_cache", k_cache)
     for name, array in {"k": k, "v_cache": v_cache, "v": v}.items():
         if not isinstance(array, library.array_type) and (array is not None or name == "k"):
             raise mismatch(name, array, "k_cache", k_cache)
-    dtype = "int32" if "int32" in str(getattr(slots, "dtype", "")) else "int64"  # the kernels read either
+    dtype = "int32" if "32" in str(getattr(slots, "dtype", "")) else "int64"  # the kernels read either
     library.append(k_cache, v_cache, k, v, library.converted("slots", slots, dtype, k_cache), layout)

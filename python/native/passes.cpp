@@ -12,6 +12,7 @@
 #include "call.hpp"
 #include "errors.hpp"
 #include "settings.hpp"
+#include "unlocked.hpp"
 
 namespace anyattn::python {
 namespace {
@@ -66,14 +67,19 @@ void broadcast_single_offset(anyattn_operands& operands) {
   offsets.shape[0] = packed ? std::max<int64_t>(operands.cu_seqlens_q.shape[0] - 1, 0) : operands.q.shape[0];
 }
 
-anyattn_launch launch_on(std::optional<uintptr_t> stream) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream as an integer
-  return Launch{.stream = reinterpret_cast<void*>(stream.value_or(0))}.c();
+// A GPU can answer a bad index only with NaN, so the originals of those that were uploaded are checked here.
+void check_originals(const nb::dict& on_host, nb::handle exchange, int32_t pass, const anyattn_options& options,
+                     anyattn_operands operands) {
+  for (const Field& field : kFields) (operands.*field.slot).data = nullptr;
+  Call originals(exchange);
+  bind_all(originals, on_host, Access::read, operands);
+  broadcast_single_offset(operands);
+  check(anyattn_check_indices(pass, &options, &operands));
 }
 
 // Workspace from the caller's allocator is counted with their memory, and lives in their graphs' pools.
 void run_in_callers_workspace(const Call& call, const Device& device, int32_t pass, anyattn_options options,
-                              const anyattn_operands& operands, anyattn_launch launch, nb::handle allocate) {
+                              const anyattn_operands& operands, std::optional<uintptr_t> stream, nb::handle allocate) {
   options.expected_runs = 1;
   anyattn_plan* created = nullptr;
   check(anyattn_plan_create(device.c(), pass, &options, &operands, &created));
@@ -82,14 +88,16 @@ void run_in_callers_workspace(const Call& call, const Device& device, int32_t pa
   info.size = sizeof info;
   check(anyattn_plan_get_info(plan.get(), &info));
   nb::object workspace;
+  anyattn_tensor memory{};
   if (info.workspace_bytes > 0) {
     workspace = allocate((info.workspace_bytes + sizeof(float) - 1) / sizeof(float));
-    const Array memory = call.importer()("workspace", workspace, Access::written);
-    launch.workspace = memory.tensor.data;
-    launch.workspace_offset = memory.tensor.byte_offset;
-    launch.workspace_bytes = info.workspace_bytes;
+    memory = call.importer()("workspace", workspace, Access::written).tensor;
   }
-  const nb::gil_scoped_release unlocked;
+  Unlocked unlocked;
+  anyattn_launch launch = unlocked.launch(stream);
+  launch.workspace = memory.data;
+  launch.workspace_offset = memory.byte_offset;
+  launch.workspace_bytes = info.workspace_bytes;
   check(anyattn_plan_run(plan.get(), &operands, &launch));
 }
 
@@ -98,16 +106,16 @@ template <class Operands>
 void run_in_place(anyattn_status (*function)(anyattn_device*, const Operands*, const anyattn_launch*), const Call& call,
                   const Operands& operands, std::optional<uintptr_t> stream) {
   const Device device = call.device(std::nullopt);
-  const anyattn_launch launch = launch_on(stream);
-  const nb::gil_scoped_release unlocked;
+  Unlocked unlocked;
+  const anyattn_launch launch = unlocked.launch(stream);
   check(function(device.c(), &operands, &launch));
   if (!stream) device.synchronize();
 }
 
 }  // namespace
 
-void attend(bool backward, const nb::tuple& options, nb::handle tuning, const nb::dict& inputs, const nb::dict& outputs,
-            nb::handle exchange, std::optional<uintptr_t> stream, nb::handle allocate) {
+void attend(bool backward, const nb::tuple& options, nb::handle tuning, const nb::dict& inputs, const nb::dict& on_host,
+            const nb::dict& outputs, nb::handle exchange, std::optional<uintptr_t> stream, nb::handle allocate) {
   const Settings settings = read_settings(options, tuning);
   anyattn_operands operands{};
   operands.size = sizeof operands;
@@ -119,17 +127,19 @@ void attend(bool backward, const nb::tuple& options, nb::handle tuning, const nb
   const Device device = call.device(settings.device);
   const int32_t pass = backward ? ANYATTN_BACKWARD : ANYATTN_FORWARD;
   const anyattn_options c_options = settings.options.c();
-  const anyattn_launch launch = launch_on(stream);
+  if (!on_host.empty()) check_originals(on_host, exchange, pass, c_options, operands);
   if (!allocate.is_none()) {
-    run_in_callers_workspace(call, device, pass, c_options, operands, launch, allocate);
+    run_in_callers_workspace(call, device, pass, c_options, operands, stream, allocate);
     return;
   }
-  const nb::gil_scoped_release unlocked;
+  Unlocked unlocked;
+  const anyattn_launch launch = unlocked.launch(stream);
   const auto run = [&] {
     check(anyattn_run(device.c(), pass, &c_options, &operands, &launch));
     if (!stream) device.synchronize();
   };
   if (settings.always_stage || device.name() != call.place().name()) {
+    check(anyattn_check_indices(pass, &c_options, &operands));
     call.staged(device, run);
   } else {
     run();
@@ -156,8 +166,8 @@ void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handl
   run_in_place(anyattn_merge, call, operands, stream);
 }
 
-void append_kv(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v, nb::handle slots, nb::handle layout,
-               nb::handle exchange, std::optional<uintptr_t> stream) {
+void append_kv(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v, nb::handle slots, nb::handle on_host,
+               nb::handle layout, nb::handle exchange, std::optional<uintptr_t> stream) {
   anyattn_append_operands operands{};
   operands.size = sizeof operands;
   operands.layout = static_cast<int32_t>(read_layout(layout));
@@ -167,6 +177,12 @@ void append_kv(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle 
   if (!v_cache.is_none()) call.bind("v_cache", v_cache, Access::written, operands.v_cache);
   if (!v.is_none()) call.bind("v", v, Access::read, operands.v);
   call.bind("slots", slots, Access::read, operands.slots);
+  if (!on_host.is_none()) {
+    anyattn_append_operands originals = operands;
+    const Array original = call.importer()("slots", on_host, Access::read);
+    originals.slots = original.tensor;
+    check(anyattn_check_slots(&originals));
+  }
   run_in_place(anyattn_append_kv, call, operands, stream);
 }
 

@@ -10,13 +10,13 @@ namespace anyattn::python {
 
 namespace nb = nanobind;
 
-void attend(bool backward, const nb::tuple& options, nb::handle tuning, const nb::dict& inputs, const nb::dict& outputs,
-            nb::handle exchange, std::optional<uintptr_t> stream, nb::handle allocate);
+void attend(bool backward, const nb::tuple& options, nb::handle tuning, const nb::dict& inputs, const nb::dict& on_host,
+            const nb::dict& outputs, nb::handle exchange, std::optional<uintptr_t> stream, nb::handle allocate);
 
 void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse, nb::handle layout,
            nb::handle exchange, std::optional<uintptr_t> stream);
 
-void append_kv(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v, nb::handle slots, nb::handle layout,
-               nb::handle exchange, std::optional<uintptr_t> stream);
+void append_kv(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v, nb::handle slots, nb::handle on_host,
+               nb::handle layout, nb::handle exchange, std::optional<uintptr_t> stream);
 
 }  // namespace anyattn::python

@@ -30,6 +30,14 @@ def cuda(request):
     return request.param
 
 
+@pytest.fixture(params=["cpu", "cuda", "vulkan", "webgpu", "metal"])
+def backend(request):
+    """A name for `device=`, to which host arrays are copied."""
+    if request.param != "cpu":
+        require_device(request.param)
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

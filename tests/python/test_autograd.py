@@ -80,6 +80,31 @@ def test_autocast(device):
     assert_gradients([out], [expected.out], inputs, torch.bfloat16)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_backward_has_forwards_weights_with_f32_queries_over_16_bit_keys(device, dtype):
+    _, k, v = operands(device, dtype)
+    q, k, v = leaves(torch.randn(2, 4, 37, 32, device=device) * 30, k, v)
+    out = anyattn.attention(q, k, v)
+    expected = exact(q.to(dtype), k, v)
+    assert out.dtype == torch.float32
+    assert_out(out, expected)
+    assert_gradients([out], [expected.out], [v], dtype)
+
+
+def test_autocast_leaves_a_bias_finite(device):
+    q, k, v = operands(device)
+    with torch.autocast(device, torch.float16):
+        out = anyattn.attention(q, k, v, bias=torch.full((70,), -1e30, dtype=torch.bfloat16, device=device))
+    assert_out(out, exact(q * 0, k.half(), v.half()))
+
+
+def test_autocast_unites_keys_and_values_that_cannot_be_a_cache(device):
+    q, k, v = operands(device)
+    with torch.autocast(device, torch.bfloat16):
+        out = anyattn.attention(q, k, v.bfloat16(), kv_lengths=[9, 70])
+    assert_out(out, exact(q.bfloat16(), k.bfloat16(), v.bfloat16(), kv_lengths=[9, 70]))
+
+
 def test_meta_tensors_give_shapes():
     out, lse = anyattn.attention(*operands("meta", dims=(32, 8)), return_lse=True)
     assert (out.device.type, out.shape, lse.shape) == ("meta", (2, 4, 37, 8), (2, 4, 37))

@@ -112,6 +112,19 @@ def test_compiled_out_and_explicit_backward(device):
     assert torch.equal(*outs)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_compiled_f32_queries_over_narrower_16_bit_values(device, backend):
+    def function(q, k, v):
+        return anyattn.attention(q.transpose(1, 2), k, v)
+
+    q, k, v = operands(device, torch.bfloat16, dims=(48, 32))
+    inputs = leaves(torch.randn_like(q.transpose(1, 2), dtype=torch.float32).contiguous(), k, v)
+    out, expected = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)(*inputs), function(*inputs)
+    assert (out.dtype, out.stride()) == (torch.float32, expected.stride())
+    assert torch.equal(out, expected)
+    assert_gradients([out], [expected], inputs, torch.bfloat16)
+
+
 class Attend(torch.nn.Module):
     def forward(self, q, k, v):
         return anyattn.attention(q, k, v, causal=True)
@@ -135,6 +148,7 @@ def test_tracers_record_the_operator(tracer):
 
 def test_opcheck(device):
     q, k, v, bias, sinks = arguments(device, (5, 9))
+    v = v[..., :24]
     inputs = {"q": q.transpose(1, 2).contiguous().transpose(1, 2), "k": k, "v": v, "bias": bias, "sinks": sinks}
     inputs = dict(zip(inputs, leaves(*inputs.values()), strict=True))
     options = Options(causal=True, dropout=0.5, seed_value=3, deterministic=True)

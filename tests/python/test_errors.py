@@ -4,6 +4,8 @@ import torch
 
 import anyattn
 from anyattn._tuning import Tuning, forced
+from anyattn.flash_attn import flash_attn_with_kvcache
+from anyattn.torch import scaled_dot_product_attention
 from reference import leaves, operands
 
 LIBRARIES = {"torch": lambda tensor: tensor, "numpy": torch.Tensor.numpy}
@@ -100,6 +102,8 @@ def test_backward_refusals():
         anyattn.attention_backward(*operands_and_results, dropout=0.5)
     with pytest.raises(ValueError, match="bias_grad is set, but there is no bias"):
         anyattn.attention_backward(*operands_and_results, bias_grad=True)
+    with pytest.raises(ValueError, match="convert q before forward"):
+        anyattn.attention_backward(q, q, k.bfloat16(), v.bfloat16(), q, q[..., 0])
     with pytest.raises(TypeError, match="casual is not an option"):
         anyattn.attention_backward(*operands_and_results, casual=True)
 
@@ -122,6 +126,54 @@ def test_operands_on_other_devices(cuda):
         anyattn.attention(q, k, v.cpu())
     with pytest.raises(ValueError, match="device is 'cpu', but q is on cuda:0"):
         anyattn.attention(q, k, v, device="cpu")
+
+
+@pytest.mark.parametrize("name", ["k", "v", "mask", "bias", "sinks", "kv_lengths", "q_offset", "out"])
+def test_a_meta_tensor_among_real_ones(device, name):
+    arguments = dict(zip("qkv", operands(device), strict=True))
+    arguments |= {"mask": torch.ones(70, device=device) > 0, "bias": torch.ones(70, device=device)}
+    arguments |= {"sinks": torch.ones(4), "kv_lengths": torch.tensor([5, 6]), "q_offset": torch.tensor(1)}
+    arguments["out"] = torch.empty_like(arguments["q"])
+    with pytest.raises(ValueError, match=f"^{name}s? is on meta, but q is on {device}"):
+        anyattn.attention(**arguments | {name: arguments[name].to("meta")})
+
+
+def test_meta_tensors_among_real_ones_in_the_other_functions():
+    q, k, v = operands(heads=(2, 2))
+    meta, slots = k.to("meta"), torch.zeros(2, 70, dtype=torch.int32)
+    with pytest.raises(ValueError, match="k is on meta, but q is on cpu"):
+        scaled_dot_product_attention(q, meta, meta)
+    with pytest.raises(ValueError, match="k is on cpu, but q is on meta"):
+        scaled_dot_product_attention(q.to("meta"), k, v)
+    with pytest.raises(ValueError, match="lse is on meta, but q is on cpu"):
+        anyattn.attention_backward(q, q, k, v, q, q[..., 0].to("meta"))
+    with pytest.raises(ValueError, match=r"outs\[1\] is on meta, but outs\[0\] is on cpu"):
+        anyattn.merge([k, meta], [k[..., 0]] * 2)
+    with pytest.raises(ValueError, match="k is on meta, but k_cache is on cpu"):
+        anyattn.append_kv(k, None, meta, None, slots)
+    with pytest.raises(ValueError, match="k is on cpu, but k_cache is on meta"):
+        anyattn.append_kv(meta, None, k, None, slots)
+    with pytest.raises(ValueError, match="slots is on meta, but k_cache is on cpu"):
+        anyattn.append_kv(k, None, v, None, slots.to("meta"))
+    with pytest.raises(ValueError, match="cache_seqlens is on meta, but q is on cpu"):
+        flash_attn_with_kvcache(q, q, q, cache_seqlens=slots[:, 0].to("meta"))
+
+
+def test_a_traced_call_does_not_broadcast_or_convert_into_out():
+    q, k, v = operands("meta")
+    for out in (q.new_empty(3, *q.shape), q.int()):
+        with pytest.raises(ValueError, match=r"^out is .*, but must be"):
+            anyattn.attention(q, k, v, out=out)
+
+
+def test_an_output_may_not_overlap_an_input(device):
+    q, k, v = operands(device, heads=(2, 2))
+    before = k.clone()
+    with pytest.raises(ValueError, match="out overlaps k"):
+        anyattn.attention(q, k, v, out=k.flatten()[64 : 64 + q.numel()].view_as(q))
+    with pytest.raises(ValueError, match="k_cache overlaps k"):
+        anyattn.append_kv(k, None, k[:, :, 1:3], None, [[2, 3], [72, 73]])
+    assert torch.equal(k, before)
 
 
 def test_tuning_reaches_the_library():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from anyattn import flash_attn
-from reference import DTYPES, assert_gradients, assert_near, assert_out, exact, leaves
+from reference import DTYPES, assert_gradients, assert_near, assert_out, exact, leaves, wide
 
 SLOPES = [0.5, 0.2, 0.1, 0.0]
 # What follows the tensors in flash-attn's order, and the same as anyattn's options.
@@ -137,10 +137,36 @@ def test_reading_a_cache(device):
     assert_out(out[:, None], exact_bshd(q, k[:2, :20], v[:2, :20]))
 
 
-def test_keys_past_an_entrys_room_never_reach_the_next(device):
-    cache, new = torch.zeros(2, 2, 4, 1, 8, device=device), torch.ones(2, 2, 1, 8, device=device)
-    flash_attn.flash_attn_with_kvcache(new, *cache, new, new, cache_seqlens=torch.tensor([3, 2], device=device))
-    assert cache[0, :, :, 0, 0].tolist() == [[0, 0, 0, 1], [0, 0, 1, 1]]
+def flash_lse(q, k, slopes, column_only):
+    """For causal (L, H, D) operands, with ALiBi in the form that flash-attn's kernel adds it."""
+    keys, positions = torch.arange(len(k)), torch.arange(len(k) - len(q), len(k))[:, None]
+    scores = torch.einsum("ihd,jhd->hij", wide(q), wide(k)) * q.size(-1) ** -0.5
+    scores += wide(slopes)[:, None, None] * (keys if column_only else keys - positions)
+    return scores.masked_fill(keys > positions, -torch.inf).logsumexp(-1)
+
+
+@pytest.mark.parametrize(
+    ("causal", "window", "column_only"),
+    [(True, (-1, -1), True), (False, (-1, 0), True), (True, (20, -1), True), (True, (19, -1), False)],
+)
+def test_lse_with_causal_alibi_is_flash_attns(device, causal, window, column_only):
+    q, k, slopes = (torch.rand(shape, device=device) for shape in ((2, 3, 4, 8), (2, 20, 4, 8), (2, 4)))
+    named = {"causal": causal, "window_size": window, "alibi_slopes": slopes}
+
+    def expected(entry, rows=slice(None), keys=slice(None)):
+        return flash_lse(q[entry, rows], k[entry, keys], slopes[entry], column_only)
+
+    lse = flash_attn.flash_attn_func(q, k, k, return_attn_probs=True, **named)[1]
+    assert_near(lse, torch.stack([expected(0), expected(1)]))
+
+    bounds = torch.tensor([[0, 3, 5], [0, 20, 27]], dtype=torch.int32, device=device)
+    rows, keys = q.flatten(0, 1)[:5], k.flatten(0, 1)[:27]
+    lse = flash_attn.flash_attn_varlen_func(rows, keys, keys, *bounds, 3, 20, return_attn_probs=True, **named)[1]
+    assert_near(lse, torch.cat([expected(0), expected(1, slice(2), slice(7))], 1))
+
+    named |= {"cache_seqlens": torch.tensor([20, 9]), "cache_leftpad": torch.tensor([0, 2])}
+    lse = flash_attn.flash_attn_with_kvcache(q, k, k, return_softmax_lse=True, **named)[1]
+    assert_near(lse, torch.stack([expected(0), expected(1, keys=slice(2, 9))]))
 
 
 def test_compiled(device):

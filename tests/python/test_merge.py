@@ -44,3 +44,14 @@ def test_numpy_parts():
     expected = exact(*inputs, causal=True, q_offset=-4)
     assert_near(torch.from_numpy(out), expected.out)
     assert_near(torch.from_numpy(lse), expected.lse)
+
+
+@pytest.mark.parametrize("level", [0, -1e9, torch.finfo(torch.float32).min])
+def test_the_parts_gradients_sum_to_the_wholes_at_any_lse(device, level):
+    outs = leaves(*(torch.full((1, 1, 1, 8), value, device=device) for value in (1.0, 3.0, torch.nan)))
+    lses = leaves(*(torch.full((1, 1, 1), float(value), device=device) for value in (level, level, -torch.inf)))
+    out, lse = anyattn.merge(outs, lses)
+    (out.sum() + lse.sum()).backward()
+    assert (out == 2).all()
+    assert [each.grad.mean().item() for each in outs] == [0.5, 0.5, 0]
+    assert [each.grad.item() for each in lses] == [0.5 - 4, 0.5 + 4, 0]

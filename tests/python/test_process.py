@@ -1,6 +1,7 @@
 """What the package does to the process around it."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -14,11 +15,23 @@ import torch
 import anyattn
 from reference import operands
 
+# A call that would take many minutes, in little memory.
+ENDLESS = """
+def endless(backward=False, **options):
+    x = np.broadcast_to(np.float32(1), (1, 1, 2**20, 1))
+    if backward:
+        anyattn.attention_backward(x, x, x, x, x, x[..., 0], **options)
+    else:
+        anyattn.attention(x[:, :, :4096], *[np.broadcast_to(np.float32(1), (1, 1, 2**30 - 1, 1))] * 2)
+"""
 
-def run_python(source):
-    prologue = "import os, sys\nimport numpy as np\nimport anyattn\n"
+
+def run_python(source, **variables):
+    """Threads are as on a machine of the process's own, unless `variables` say otherwise."""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")} | variables
+    prologue = "import os, signal, sys, threading, time\nimport numpy as np\nimport anyattn\n" + ENDLESS
     command = [sys.executable, "-c", prologue + textwrap.dedent(source)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=600).stdout
+    return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
 
 
 def test_numpy_users_never_import_pytorch():
@@ -54,6 +67,113 @@ def test_set_num_threads_sizes_the_pool():
     assert run_python(source).split() == ["0", "2"]
     with pytest.raises(ValueError, match="-1"):
         anyattn.set_num_threads(-1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_the_pool_follows_omp_num_threads_and_pytorch_until_it_is_set():
+    source = """
+        def threads_started():
+            before = len(os.listdir("/proc/self/task"))
+            anyattn.attention(*[np.ones((2, 8, 256, 32), np.float32)] * 3)
+            return len(os.listdir("/proc/self/task")) - before
+
+        print(threads_started())
+        import torch
+        for set_count, count in ((torch.set_num_threads, 2), (anyattn.set_num_threads, 3), (torch.set_num_threads, 5)):
+            set_count(count)
+            print(threads_started())
+        anyattn.set_num_threads(0)
+        print(threads_started())
+    """
+    assert run_python(source, OMP_NUM_THREADS="1").split() == ["0", "1", "1", "0", "2"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads affinities")
+def test_openmps_pinning_does_not_reach_the_pool_and_pytorchs_count_does():
+    source = """
+        allowed = os.sched_getaffinity(0)
+        import torch
+
+        def cpus_of_new_threads():
+            before = set(os.listdir("/proc/self/task"))
+            anyattn.attention(*[np.ones((2, 8, 256, 32), np.float32)] * 3)
+            return [os.sched_getaffinity(int(task)) for task in set(os.listdir("/proc/self/task")) - before]
+
+        torch.set_num_threads(1)
+        print(len(os.sched_getaffinity(0)), cpus_of_new_threads())
+        anyattn.set_num_threads(2)
+        print(cpus_of_new_threads() == [allowed])
+    """
+    assert run_python(source, OMP_PROC_BIND="true").split() == ["1", "[]", "True"]
+
+
+def test_the_interpreter_exits_while_daemon_threads_are_in_calls():
+    source = """
+        class SlowExit:  # the short calls return while the interpreter is finalizing
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+
+        def short_calls(attention=anyattn.attention, x=np.ones((1, 2, 512, 32), np.float32)):
+            while True:
+                attention(x, x, x)
+
+        sys.modules["slow_exit"] = SlowExit()
+        for target in (endless, short_calls):
+            threading.Thread(target=target, daemon=True).start()
+        time.sleep(0.2)
+        print("exiting")
+    """
+    assert run_python(source) == "exiting\n"
+
+
+def test_ctrl_c_ends_a_long_call():
+    source = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        x = np.ones((2, 4, 256, 32), np.float32)
+        bias = {"bias": np.zeros(1, np.float32), "bias_grad": True}
+        for threads, options in ((1, {}), (3, {}), (3, {"backward": True}), (2, {"backward": True, **bias})):
+            anyattn.set_num_threads(threads)
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                endless(**options)
+            except KeyboardInterrupt:
+                print(np.allclose(anyattn.attention(x, x, x), 1))
+    """
+    assert run_python(source).split() == ["True"] * 4
+
+
+def test_a_signal_handler_may_compute_and_let_the_call_go_on():
+    source = """
+        def handle(*_):
+            results.append(anyattn.attention(x, x, x))
+            if len(results) == 2:
+                raise TimeoutError
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+
+        x, results = np.ones((2, 4, 256, 32), np.float32), []
+        anyattn.set_num_threads(2)
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            endless()
+        except TimeoutError:
+            print(np.allclose(results, 1))
+    """
+    assert run_python(source) == "True\n"
+
+
+def test_a_short_call_and_a_fork_do_not_wait_for_a_long_call():
+    source = """
+        x = np.ones((2, 4, 256, 32), np.float32)
+        anyattn.set_num_threads(2)
+        long_call = threading.Thread(target=endless, kwargs={"backward": True}, daemon=True)
+        long_call.start()
+        time.sleep(0.2)
+        if os.fork() == 0:
+            os._exit(0 if np.allclose(anyattn.attention(x, x, x), 1) else 1)
+        print(np.allclose(anyattn.attention(x, x, x), 1), os.wait()[1], long_call.is_alive())
+    """
+    assert run_python(source).split() == ["True", "0", "True"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")

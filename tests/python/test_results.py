@@ -138,12 +138,16 @@ def test_host_tensors_on_a_named_device(device):
     assert_gradients([out], [expected.out], (q, k, v))
 
 
-def test_unsigned_lengths_do_not_wrap():
-    inputs, lengths = operands(), torch.tensor([2**32 - 1, 2**31], dtype=torch.uint32)
-    assert torch.equal(anyattn.attention(*inputs, kv_lengths=lengths), anyattn.attention(*inputs))
-
-
-def test_bounds_beyond_32_bits_do_not_wrap(device):
+def test_windows_beyond_32_bits_do_not_wrap(device):
     q, k, v = operands(device)
-    for lengths in ([2**32 + 1] * 2, torch.full((2,), 2**32 + 1)):
-        assert_out(anyattn.attention(q, k, v, kv_lengths=lengths, window=(2**32, 2**63 - 1)), exact(q, k, v))
+    assert_out(anyattn.attention(q, k, v, window=(2**32, 2**63 - 1)), exact(q, k, v))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 0, 1)], ids=["bhsd", "bshd", "sbhd"])
+@pytest.mark.parametrize("dims", [(48, 32), (32, 32), (32, 48)], ids=str)
+def test_out_lies_in_memory_as_q_does(device, order, dims):
+    q, k, v = operands(device, dims=dims)
+    q = torch.empty_permuted(q.shape, (*order, 3), device=device).copy_(q)
+    out = anyattn.attention(q, k, v)
+    assert out.permute(*order, 3).is_contiguous()
+    assert_out(out, exact(q, k, v))

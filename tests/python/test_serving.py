@@ -79,6 +79,38 @@ def test_a_compiled_step_appends_in_place_and_passes_opcheck(device):
     torch.library.opcheck(_operators.APPEND, (k_cache.nan_to_num(), v_cache.nan_to_num(), *new, table[:, :1], "bhsd"))
 
 
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize("storage", ["paged", "contiguous"])
+def test_autocast_never_converts_a_cache(device, storage, dtype):
+    q, k, v = operands(device, DTYPES[dtype], batch=1, lengths=(1, 64))
+    if storage == "paged":  # far too large to copy
+        caches, options = [each.expand(2**29, -1, -1, -1) for each in (k, v)], {"page_table": [[4000]]}
+    else:
+        caches, options = (k, v), {"kv_lengths": [64]}
+    with torch.autocast(device, torch.bfloat16):
+        out = anyattn.attention(q.bfloat16(), *caches, bias=torch.zeros(64, device=device).bfloat16(), **options)
+    assert out.dtype == k.dtype
+    assert_out(out, exact(q.bfloat16(), k, v))
+
+
+class CountedReads(np.ndarray):
+    elements = 0
+
+    def __getitem__(self, index):
+        part = np.asarray(self)[index]
+        CountedReads.elements += part.size
+        return part
+
+
+@pytest.mark.parametrize("options", [{"page_table": [[2, -1]], "kv_lengths": [16]}, {"kv_lengths": [5, 3, 0]}], ids=str)
+def test_of_a_byte_swapped_cache_only_what_is_used_is_copied(options):
+    q, k, v = (each.numpy() for each in operands(batch=3, lengths=(1, 16)))
+    q, CountedReads.elements = q[: len(options["kv_lengths"])], 0
+    out = anyattn.attention(q, k.astype(">f4").view(CountedReads), v, **options)
+    np.testing.assert_array_equal(out, anyattn.attention(q, k, v, **options))
+    assert 0 < CountedReads.elements <= k.size / 3
+
+
 def test_refusals():
     q, k, v = operands()
     k_cache, v_cache, table = paged(k, v, 16)

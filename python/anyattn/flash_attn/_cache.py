@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from anyattn._attention import attention
+from anyattn._library import require_convertible
 from anyattn._parts import append_kv
-from anyattn.flash_attn._functions import translated
+from anyattn.flash_attn._functions import has_shifted_lse, shifted_lse, translated
+from anyattn.torch._operators import needs_dispatcher
+from anyattn.torch._tensors import different_devices, saturated
 
 
 class _Rotary(NamedTuple):
@@ -40,30 +43,63 @@ def _require_together(**pair: Tensor | None) -> None:
         raise ValueError(f"only one of {first_name} and {second_name} is given, but each needs the other")
 
 
+def _indices(name: str, values: Tensor, q: Tensor) -> Tensor:
+    """As i32, in which a value that is out of range stays so."""
+    if values.is_meta and not q.is_meta:
+        raise different_devices(name, values, "q", q)
+    require_convertible(name, values.dtype, "int32")
+    return values if values.dtype == torch.int32 else saturated(values).int()
+
+
 def _per_entry(name: str, values: Tensor, q: Tensor) -> Tensor:
     if values.shape != q.shape[:1] or values.is_floating_point():
         raise ValueError(f"{name} is {values.dtype} of shape {tuple(values.shape)}, but must be {q.size(0)} integers")
-    return values.to(q.device)
+    return _indices(name, values, q)
 
 
-def _page_table(q: Tensor, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor | None:
+def _host_can_read(values: Tensor) -> bool:
+    return values.is_cpu and not needs_dispatcher([values])
+
+
+def _first_outside(name: str, values: Tensor, highest: int) -> str | None:
+    """Describes the first of the values that is negative or too high, if the host can read them."""
+    for index, value in enumerate(values.tolist() if _host_can_read(values) else ()):
+        if not 0 <= value <= highest:
+            return f"{name}[{index}] is {value}"
+    return None
+
+
+def _page_table(q: Tensor, entries: int, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor | None:
     """To choose among a contiguous cache's entries is to page it, with one page for each."""
-    if cache_batch_idx is None:
-        if block_table is not None and (block_table.ndim != 2 or block_table.size(0) != q.size(0)):
-            raise ValueError(f"block_table has shape {tuple(block_table.shape)}, but must be ({q.size(0)}, max_pages)")
-        return block_table
     if block_table is not None:
-        raise ValueError("cache_batch_idx is given with block_table, which already says where each entry lies")
-    return _per_entry("cache_batch_idx", cache_batch_idx, q).unsqueeze(1)
+        if cache_batch_idx is not None:
+            raise ValueError("cache_batch_idx is given with block_table, which already says where each entry lies")
+        if block_table.ndim != 2 or block_table.size(0) != q.size(0):
+            raise ValueError(f"block_table has shape {tuple(block_table.shape)}, but must be ({q.size(0)}, max_pages)")
+        return _indices("block_table", block_table, q)
+    if cache_batch_idx is None:
+        return None
+    chosen = _per_entry("cache_batch_idx", cache_batch_idx, q)
+    if fault := _first_outside("cache_batch_idx", cache_batch_idx, entries - 1):
+        raise ValueError(f"{fault}, but the cache has {entries} entries")
+    return chosen.unsqueeze(1)
+
+
+def _require_listed_pages(q: Tensor, cache: Tensor, table: Tensor, lengths: Any, options: dict[str, Any]) -> None:
+    """Refuses a bad page before anything is appended. A call without heads checks its indices and computes nothing."""
+    no_keys, options = cache[:, :, :0], options | {"page_table": table, "kv_lengths": lengths, "alibi_slopes": None}
+    try:
+        attention(q[:, :, :0], no_keys, no_keys[..., :1], **options)
+    except ValueError as refusal:
+        raise ValueError(str(refusal).replace("page_table", "block_table")) from None
 
 
 def _slots(positions: Tensor, table: Tensor | None, page_size: int) -> Tensor:
-    """Where (B, L) positions lie in the cache; -1 outside an entry's room."""
+    """Where (B, L) positions lie in the cache. Those that a bad page holds lie outside it."""
     if table is None:
         table = torch.arange(positions.size(0), device=positions.device).unsqueeze(1)
-    columns = positions // page_size
-    inside = columns.clamp(0, table.size(1) - 1)
-    return (table.gather(1, inside).long() * page_size + positions % page_size).where(columns == inside, -1)
+    columns = (positions // page_size).clamp(0, table.size(1) - 1)
+    return table.gather(1, columns).long() * page_size + positions % page_size
 
 
 @torch.no_grad()
@@ -91,26 +127,40 @@ def flash_attn_with_kvcache(
     """Appends k and v to the bshd caches at `cache_seqlens`, and attends over them. It has no backward pass."""
     _require_consistent(q, k_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, num_splits)
     options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    table = _page_table(q, block_table, cache_batch_idx)
+    table = _page_table(q, k_cache.size(0), block_table, cache_batch_idx)
     if table is None:  # spare entries are allowed
         k_cache, v_cache = k_cache[: q.size(0)], v_cache[: q.size(0)]
-    capacity = k_cache.size(1) * (1 if table is None else table.size(1))
-    lengths = _lengths(cache_seqlens, q, 0 if k is None else k.size(1), capacity)
+    capacity, appended = k_cache.size(1) * (1 if table is None else table.size(1)), 0 if k is None else k.size(1)
+    lengths = _lengths(cache_seqlens, q, appended, capacity)
+    if block_table is not None and _host_can_read(block_table):
+        past = torch.full(q.shape[:1], cache_seqlens, device="cpu") if isinstance(cache_seqlens, int) else lengths
+        _require_listed_pages(q, k_cache, block_table, None if past is None else past + appended, options)
+    table, lengths = (None if each is None else each.to(q.device) for each in (table, lengths))
+    starts = None
     if cache_leftpad is not None:
-        starts = _per_entry("cache_leftpad", cache_leftpad, q)
+        starts = _per_entry("cache_leftpad", cache_leftpad, q).to(q.device)
         options["mask"] = torch.arange(capacity, device=q.device) >= starts[:, None, None, None]
     if k is not None and lengths is not None:
-        positions = lengths.unsqueeze(1) + torch.arange(k.size(1), device=q.device)
+        positions = lengths.unsqueeze(1) + torch.arange(appended, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             rotary = _Rotary(rotary_cos, rotary_sin, rotary_interleaved)
             rotary.require_fit(q.size(3), capacity)
             # Queries that all see the same keys all stand at the first new position.
             steps = q.size(1) if causal or max(window_size) >= 0 else 1
             q, k = rotary(q, lengths.unsqueeze(1) + torch.arange(steps, device=q.device)), rotary(k, positions)
-        append_kv(k_cache, v_cache, k, v, _slots(positions, table, k_cache.size(1)), layout="bshd")
-        lengths = lengths + k.size(1)
+        # A sequence whose keys do not fit appends none of them, and keeps a bad length, for which a GPU gives NaN.
+        is_bad = (lengths < 0) | (lengths > capacity - appended)
+        slots = _slots(positions, table, k_cache.size(1)).masked_fill(is_bad.unsqueeze(1), -1)
+        append_kv(k_cache, v_cache, k, v, slots, layout="bshd")
+        lengths = (lengths + appended).masked_fill(is_bad, -1)
     options |= {"kv_lengths": lengths, "page_table": table, "batch_invariant": num_splits == 1}
-    return attention(q, k_cache, v_cache, return_lse=return_softmax_lse, **options)
+    if not return_softmax_lse:
+        return attention(q, k_cache, v_cache, **options)
+    out, lse = attention(q, k_cache, v_cache, return_lse=True, **options)
+    if has_shifted_lse(options, capacity):
+        keys = capacity if lengths is None else lengths[:, None, None]
+        lse = shifted_lse(lse, options, keys if starts is None else keys - starts[:, None, None])
+    return out, lse
 
 
 def _require_consistent(
@@ -144,9 +194,12 @@ def _lengths(cache_seqlens: int | Tensor | None, q: Tensor, appended: int, capac
     if cache_seqlens is None:
         return None
     if isinstance(cache_seqlens, Tensor):
-        return _per_entry("cache_seqlens", cache_seqlens, q)
-    if not 0 <= cache_seqlens <= capacity - appended:
-        raise ValueError(
-            f"cache_seqlens is {cache_seqlens} and {appended} keys are new, but the cache holds {capacity}"
-        )
-    return torch.full(q.shape[:1], cache_seqlens, dtype=torch.int32, device=q.device)
+        lengths = _per_entry("cache_seqlens", cache_seqlens, q)
+        fault = _first_outside("cache_seqlens", cache_seqlens, capacity - appended)
+        if fault is None:
+            return lengths
+    elif 0 <= cache_seqlens <= capacity - appended:
+        return torch.full(q.shape[:1], cache_seqlens, dtype=torch.int32, device=q.device)
+    else:
+        fault = f"cache_seqlens is {cache_seqlens}"
+    raise ValueError(f"{fault} and {appended} keys are new, but the cache holds {capacity}")

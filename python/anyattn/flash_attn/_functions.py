@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
@@ -22,14 +23,41 @@ def translated(
     }
 
 
+def has_shifted_lse(options: dict[str, Any], keys: int) -> bool:
+    """Whether flash-attn's lse exceeds anyattn's by the ALiBi slope times the query's position.
+
+    Its causal kernel adds slope * j to a score where the definition has -slope * (position - j). It runs that kernel if
+    no later key is visible, unless the left window is shorter than the longest sequence's `keys`.
+    """
+    left, right = options["window"]
+    return options["alibi_slopes"] is not None and (options["causal"] or right == 0) and (left is None or left >= keys)
+
+
+def _slopes(options: dict[str, Any], lse: Tensor) -> Tensor:
+    return torch.as_tensor(options["alibi_slopes"], dtype=torch.float32, device=lse.device)
+
+
+def shifted_lse(lse: Tensor, options: dict[str, Any], keys: int | Tensor) -> Tensor:
+    """flash-attn's lse from anyattn's (B, H, Lq). `keys` counts those in use, as a number or as (B, 1, 1)."""
+    positions = torch.arange(-lse.size(2), 0, device=lse.device) + keys
+    return lse + _slopes(options, lse).unsqueeze(-1) * positions
+
+
+def _shifted_varlen_lse(lse: Tensor, options: dict[str, Any], cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> Tensor:
+    """The same from (H, total_q)."""
+    ends = torch.as_tensor(cu_seqlens_q, device=lse.device)[1:].long()
+    if not ends.numel():
+        return lse
+    tokens = torch.arange(lse.size(1), device=lse.device)
+    sequences = torch.searchsorted(ends, tokens, right=True).clamp(max=ends.size(0) - 1)
+    positions = tokens + (torch.as_tensor(cu_seqlens_k, device=lse.device).diff() - ends)[sequences]
+    return lse + _slopes(options, lse).expand(ends.size(0), -1)[sequences].T * positions
+
+
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
     if return_attn_probs and dropout_p != 0:  # only then does flash-attn fill its third result
         raise ValueError("return_attn_probs is set with dropout, but anyattn never holds the probabilities")
     return {"dropout": dropout_p, "deterministic": deterministic, "return_lse": return_attn_probs}
-
-
-def _returned(result: Any) -> Any:
-    return (*result, result[0].new_empty(0)) if isinstance(result, tuple) else result
 
 
 def flash_attn_func(
@@ -47,7 +75,13 @@ def flash_attn_func(
 ) -> Any:
     """Attention on bshd tensors. `return_attn_probs` gives (out, lse, an empty tensor), and only without dropout."""
     options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _returned(attention(q, k, v, **options, **_training(dropout_p, deterministic, return_attn_probs)))
+    result = attention(q, k, v, **options, **_training(dropout_p, deterministic, return_attn_probs))
+    if not return_attn_probs:
+        return result
+    out, lse = result
+    if has_shifted_lse(options, k.size(1)):
+        lse = shifted_lse(lse, options, k.size(1))
+    return out, lse, out.new_empty(0)
 
 
 def flash_attn_varlen_func(
@@ -76,4 +110,10 @@ def flash_attn_varlen_func(
     else:
         options |= {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()}
     options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
-    return _returned(attention_varlen(q, k, v, cu_seqlens_q, **options))
+    result = attention_varlen(q, k, v, cu_seqlens_q, **options)
+    if not return_attn_probs:
+        return result
+    out, lse = result
+    if has_shifted_lse(options, max_seqlen_k):
+        lse = _shifted_varlen_lse(lse, options, cu_seqlens_q, cu_seqlens_k)
+    return out, lse, out.new_empty(0)

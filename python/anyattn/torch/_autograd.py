@@ -24,6 +24,11 @@ def records_gradients(tensors: Collection[Tensor]) -> bool:
     return False
 
 
+def has_wider_queries(inputs: Operands) -> bool:
+    """Whether an f32 q goes with 16-bit keys, which only forward allows."""
+    return bool(inputs["q"].dtype == torch.float32 and inputs["k"].dtype in (torch.float16, torch.bfloat16))
+
+
 def gradients(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
     if not (needs_dispatcher(inputs.values()) or records_gradients(inputs.values())):
         return TENSORS.backward(inputs, options, bias_grad)
@@ -40,11 +45,15 @@ def _save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[
 def _attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, names: Sequence[str]) -> tuple[Any, ...]:
     """One for each of `names`, which are those of the call's arguments."""
     inputs, options = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.options
+    if has_wider_queries(inputs):
+        # This comes from a program that was traced without gradients, and so does not round q. Its lse would give a
+        # rounded q weights that do not sum to 1.
+        inputs["q"] = inputs["q"].to(inputs["k"].dtype)
+        inputs["out"], inputs["lse"] = _operators.FORWARD(*flattened(FORWARD_INPUTS, inputs, options))
+        d_out = None if d_out is None else d_out.to(inputs["k"].dtype)
     inputs["d_out"] = torch.zeros_like(inputs["out"]) if d_out is None else d_out
     if d_lse is not None:
         inputs["d_lse"] = d_lse
-    if inputs["q"].dtype != inputs["k"].dtype:  # only forward takes f32 queries over 16-bit keys
-        inputs |= {name: inputs[name].to(inputs["k"].dtype) for name in ("q", "out", "d_out")}
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
     results = gradients(inputs, options, "bias" in inputs and ctx.needs_input_grad[names.index("bias")])
@@ -87,25 +96,26 @@ def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:  # noqa:
     raise RuntimeError("anyattn has no double backward: the gradients of attention cannot be differentiated again")
 
 
-def _save_merge(ctx: Any, inputs: tuple[list[Tensor], list[Tensor], str], output: tuple[Tensor, Tensor]) -> None:
+def _save_merge(ctx: Any, inputs: tuple[list[Tensor], list[Tensor], str], output: object) -> None:  # noqa: ARG001
     outs, lses, ctx.layout = inputs
-    ctx.save_for_backward(output[1], *outs, *lses)
+    ctx.save_for_backward(*outs, *lses)
 
 
 def _differentiate_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[Tensor], list[Tensor], None]:
-    lse, *parts = ctx.saved_tensors
-    outs, lses = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+    parts = ctx.saved_tensors
+    outs, lses = parts[: len(parts) // 2], torch.stack(parts[len(parts) // 2 :])
 
     def swapped(per_row: Tensor) -> Tensor:
         """Between the order of lse's axes and that of out's."""
         return per_row.mT if per_row.ndim == 2 or ctx.layout == "bshd" else per_row
 
-    finite_lse = lse.masked_fill(lse.isneginf(), 0)
-    shares = [(part - finite_lse).exp() for part in lses]
-    dots = [swapped((d_out.float() * part).sum(-1)) for part in outs]
-    common = d_lse - sum(share * dot for share, dot in zip(shares, dots, strict=True))
-    d_outs = [(swapped(share).unsqueeze(-1) * d_out).to(d_out.dtype) for share in shares]
-    return d_outs, [share * (dot + common) for share, dot in zip(shares, dots, strict=True)], None
+    # The weights are normalised as in forward, and not by the merged lse, which loses their sum when it is huge.
+    # A part whose lse is -inf counts for nothing, whatever its out holds.
+    unused = lses.isneginf()
+    weights = lses.masked_fill(unused.all(0), 0).softmax(0).masked_fill(unused, 0)
+    dots = torch.stack([swapped((d_out.float() * part).sum(-1)) for part in outs]).masked_fill(unused, 0)
+    d_outs = [(swapped(weight).unsqueeze(-1) * d_out).to(d_out.dtype) for weight in weights]
+    return d_outs, list(weights * (dots - (weights * dots).sum(0) + d_lse)), None
 
 
 torch.library.register_autograd(_operators.FORWARD, _differentiate_forward, setup_context=_save_forward)

@@ -7,21 +7,43 @@ from torch import Tensor
 
 from anyattn._arguments import Operands, Options, lacks_seed
 from anyattn.torch import _autograd, _operators
-from anyattn.torch._autograd import records_gradients
+from anyattn.torch._autograd import has_wider_queries, records_gradients
 from anyattn.torch._operators import FORWARD_INPUTS, flattened, needs_dispatcher
-from anyattn.torch._tensors import TENSORS, Tensors
+from anyattn.torch._tensors import TENSORS, Tensors, different_devices
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def _device_type(tensor: Tensor) -> str:
+    return "cuda" if tensor.is_cuda else "cpu"
 
 
 def autocast(inputs: Operands) -> None:
-    device_type = "cuda" if inputs["q"].is_cuda else "cpu"
+    device_type = _device_type(inputs["q"])
     if not torch.is_autocast_enabled(device_type):
         return
-    dtype = torch.get_autocast_dtype(device_type)
-    for name in ("q", "k", "v", "bias"):
-        # An f32 bias serves as it is, and a cast would turn its lowest values into -inf.
-        castable = (torch.float16, torch.bfloat16) if name == "bias" else (torch.float16, torch.bfloat16, torch.float32)
-        if name in inputs and inputs[name].dtype in castable:
+    dtype, stored = torch.get_autocast_dtype(device_type), inputs["k"].dtype
+    # Casting a cache would copy all of it in every step. Keys and values of different dtypes are not a cache.
+    if ("page_table" in inputs or "kv_lengths" in inputs) and stored == inputs["v"].dtype and stored in _FLOATS:
+        dtype = stored
+    for name in ("q", "k", "v"):
+        if inputs[name].dtype in _FLOATS:
             inputs[name] = inputs[name].to(dtype)
+    # An f32 bias goes with any keys. A cast to a narrower range would turn a bias's lowest values into -inf.
+    if "bias" in inputs and inputs["bias"].dtype in (torch.float16, torch.bfloat16) and inputs["bias"].dtype != dtype:
+        inputs["bias"] = inputs["bias"].to(dtype if dtype == torch.bfloat16 else torch.float32)
+
+
+def _copied_to(out: Tensor, result: Tensor, keys: Tensor) -> Tensor:
+    """Refuses what a direct call would, where Tensor.copy_ would move, broadcast or convert."""
+    if out.device != result.device:
+        raise different_devices("out", out, "q", result)
+    if out.shape != result.shape or out.dtype not in (keys.dtype, torch.float32):
+        raise ValueError(
+            f"out is {out.dtype} of shape {tuple(out.shape)}, but must be float32 or k's {keys.dtype}, "
+            f"of shape {tuple(result.shape)}"
+        )
+    return out.copy_(result)
 
 
 def _require_differentiable(inputs: Operands, out: Tensor | None) -> None:
@@ -29,6 +51,16 @@ def _require_differentiable(inputs: Operands, out: Tensor | None) -> None:
         raise ValueError("out is given, but autograd cannot record a call that writes to it; use torch.no_grad()")
     if "alibi_slopes" in inputs and inputs["alibi_slopes"].requires_grad:
         raise ValueError("alibi_slopes requires a gradient, but gets none; detach it, or learn a bias instead")
+
+
+def _differentiable_forward(inputs: Operands, options: Options, with_lse: bool) -> tuple[Any, Any]:
+    if has_wider_queries(inputs):
+        # Backward needs q in k's dtype, and only some forward kernels round it. So both passes get the rounded q.
+        out, lse = _differentiable_forward(inputs | {"q": inputs["q"].to(inputs["k"].dtype)}, options, with_lse)
+        return out.float(), lse
+    if needs_dispatcher(inputs.values()):
+        return _operators.FORWARD(*flattened(FORWARD_INPUTS, inputs, options))  # type: ignore[no-any-return]
+    return _autograd.recorded_forward(inputs, options, with_lse)
 
 
 class Torch(Tensors):
@@ -41,11 +73,10 @@ class Torch(Tensors):
         recorded = records_gradients(tensors)
         if recorded:
             _require_differentiable(inputs, out)
+            return _differentiable_forward(inputs, options, with_lse)
         if needs_dispatcher(tensors):
             result, lse = _operators.FORWARD(*flattened(FORWARD_INPUTS, inputs, options))
-            return result if out is None else out.copy_(result), lse
-        if recorded:
-            return _autograd.recorded_forward(inputs, options, with_lse)
+            return result if out is None else _copied_to(out, result, inputs["k"]), lse
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return TENSORS.forward(inputs, options, with_lse, out)
@@ -54,6 +85,9 @@ class Torch(Tensors):
         return _autograd.gradients(inputs, options, bias_grad)
 
     def merge(self, outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
+        # Under autocast a part over a cache has the cache's dtype, which may not be that of the other parts.
+        if torch.is_autocast_enabled(_device_type(outs[0])) and any(part.dtype != outs[0].dtype for part in outs):
+            outs = [part.float() for part in outs]
         if needs_dispatcher(outs + lses) or records_gradients(outs + lses):
             return _operators.MERGE(outs, lses, layout)  # type: ignore[no-any-return]
         return TENSORS.merge(outs, lses, layout)

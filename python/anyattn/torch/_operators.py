@@ -1,4 +1,8 @@
-"""The passes as torch.ops.anyattn, which the compiler, export and dispatch modes can see."""
+"""The passes as torch.ops.anyattn, which the compiler, export and dispatch modes can see.
+
+Programs that torch.export has saved name these operators and their arguments. So a schema may grow only at its end, by
+arguments that have defaults.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -6,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn._arguments import CONVERTED, Operands, Options
-from anyattn.torch._tensors import TENSORS
+from anyattn._arguments import CONVERTED, INDICES, Operands, Options
+from anyattn.torch._tensors import TENSORS, different_devices
 
 FORWARD_INPUTS = ("q", "k", "v", "mask", "bias", *CONVERTED)
 BACKWARD_INPUTS = ("d_out", "d_lse", "out", "lse", *FORWARD_INPUTS)
@@ -47,12 +51,22 @@ def gradient_names(inputs: Operands, bias_grad: bool) -> list[str]:
     return ["dq", "dk", "dv"] + ["dbias"] * bias_grad + ["dsinks"] * ("sinks" in inputs)
 
 
+def _require_one_device(tensors: Operands) -> None:
+    """One meta tensor sends a call to the fake kernel, which would give real tensors uninitialised results."""
+    (first_name, first), *others = tensors.items()
+    for name, tensor in others:
+        if tensor is not None and tensor.device != first.device and not (name in INDICES and tensor.is_cpu):
+            raise different_devices(name, tensor, first_name, first)
+
+
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return TENSORS.forward(*unflattened(FORWARD_INPUTS, arguments), True, None)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    outputs = TENSORS.forward_outputs(*unflattened(FORWARD_INPUTS, arguments), True)
+    inputs, options = unflattened(FORWARD_INPUTS, arguments)
+    _require_one_device(inputs)
+    outputs = TENSORS.forward_outputs(inputs, options, True)
     return outputs["out"], outputs["lse"]
 
 
@@ -61,11 +75,19 @@ def _backward(bias_grad: bool, *arguments: Any) -> list[Tensor]:
 
 
 def _fake_backward(bias_grad: bool, *arguments: Any) -> list[Tensor]:
-    return list(TENSORS.backward_outputs(unflattened(BACKWARD_INPUTS, arguments)[0], bias_grad).values())
+    inputs = unflattened(BACKWARD_INPUTS, arguments)[0]
+    _require_one_device({"q": inputs["q"]} | inputs)
+    return list(TENSORS.backward_outputs(inputs, bias_grad).values())
 
 
-def _fake_merge(outs: list[Tensor], _lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
+def _fake_merge(outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
+    lists = {"outs": outs, "lses": lses}
+    _require_one_device({f"{name}[{index}]": part for name in lists for index, part in enumerate(lists[name])})
     return TENSORS.merge_outputs(outs[0], layout)
+
+
+def _fake_append(k_cache: Tensor, v_cache: Any, k: Tensor, v: Any, slots: Tensor, _layout: str) -> None:
+    _require_one_device({"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "slots": slots})
 
 
 def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -88,5 +110,5 @@ APPEND = _define(
     "append_kv",
     "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor k, Tensor? v, Tensor slots, str layout) -> ()",
     TENSORS.append,
-    lambda *_arguments: None,
+    _fake_append,
 )

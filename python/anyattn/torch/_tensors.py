@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyattn import _native, _tuning
-from anyattn._arguments import Operands, Options
+from anyattn import _native, _threads, _tuning
+from anyattn._arguments import INDICES, Operands, Options
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
@@ -22,6 +22,18 @@ def _current_stream(tensor: Tensor) -> int | None:
     return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else None
 
 
+def different_devices(name: str, tensor: Tensor, model_name: str, model: Tensor) -> ValueError:
+    return ValueError(f"{name} is on {tensor.device}, but {model_name} is on {model.device}")
+
+
+def saturated(indices: Tensor) -> Tensor:
+    """Limits them to the range of i32, so that narrowing leaves one that is out of range so."""
+    wide = indices.long()
+    if indices.dtype == torch.uint64:
+        wide = wide.masked_fill(wide < 0, INT32_MAX)
+    return wide.clamp(INT32_MIN, INT32_MAX)
+
+
 class Tensors(Library):
     array_type = Tensor
 
@@ -33,33 +45,55 @@ class Tensors(Library):
         return torch.empty_like(like) if like.stride()[-1:] == (1,) else like.new_empty(like.shape)
 
     def empty_out(self, q: Tensor, v: Tensor) -> Any:
-        return self.empty_like(q) if q.ndim and v.ndim and q.shape[-1] == v.shape[-1] else super().empty_out(q, v)
+        if not (q.ndim and v.ndim) or q.stride(-1) != 1:
+            return super().empty_out(q, v)
+        width = v.size(-1)
+        if width == q.size(-1):
+            return torch.empty_like(q)
+        row_strides = torch.empty_like(q[..., :1]).stride()[:-1]
+        return q.new_empty_strided((*q.shape[:-1], width), (*(stride * width for stride in row_strides), 1))
 
     def converted(self, name: str, values: Any, dtype: str, like: Tensor) -> Tensor:
         wanted = _DTYPES[dtype]
-        if not isinstance(values, Tensor):
-            # The compiler cannot trace NumPy's dtypes.
-            numbers = values if torch.compiler.is_compiling() else host_array(name, values, dtype).tolist()
-            return torch.tensor(numbers, dtype=wanted, device=like.device)
-        if values.dtype != wanted:
-            require_convertible(name, values.dtype, dtype)
-            if wanted == torch.int32 and values.dtype in (torch.int64, torch.uint32, torch.uint64):
-                values = values.long().clamp(INT32_MIN, INT32_MAX)
-        return values.to(like.device, wanted)  # type: ignore[no-any-return]
+        if isinstance(values, Tensor):
+            tensor = values
+        elif torch.compiler.is_compiling():  # it cannot trace NumPy's dtypes
+            tensor = torch.tensor(values, dtype=wanted if wanted.is_floating_point else None, device=like.device)
+        else:
+            tensor = torch.tensor(host_array(name, values, dtype), device="cpu")
+        if tensor.is_meta and not like.is_meta:
+            raise different_devices(name, tensor, "k_cache" if name == "slots" else "q", like)
+        if tensor.dtype != wanted and tensor.numel():
+            require_convertible(name, tensor.dtype, dtype)
+            if name in INDICES and tensor.dtype in (torch.int64, torch.uint32, torch.uint64):
+                tensor = saturated(tensor)
+        # The compiler must see the copy to the device, or it would capture that in a CUDA graph.
+        stays = tensor.is_cpu and name in INDICES and not torch.compiler.is_compiling()
+        return tensor.to(wanted) if stays else tensor.to(like.device, wanted)
+
+    def uploaded(self, indices: Tensor, like: Tensor) -> Tensor:
+        return indices.to(like.device) if indices.is_cpu and not like.is_cpu else indices
 
     def run(self, backward: bool, options: Options, inputs: Operands, outputs: Operands) -> None:
         q = inputs["q"]
         stream = _current_stream(q)
-        allocate = None if stream is None else lambda count: q.new_empty(count, dtype=torch.float32)
-        _native.attend(backward, options, _tuning.current, inputs, outputs, _EXCHANGE, stream, allocate)
+        if stream is None:
+            _threads.follow_pytorch()
+            on_host, allocate = {}, None
+        else:
+            on_host, allocate = self.upload_indices(inputs), lambda count: q.new_empty(count, dtype=torch.float32)
+        _native.attend(backward, options, _tuning.current, inputs, on_host, outputs, _EXCHANGE, stream, allocate)
 
     def merge(self, outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
+        _threads.follow_pytorch()
         out, lse = self.merge_outputs(outs[0], layout)
         _native.merge(outs, lses, out, lse, layout, _EXCHANGE, _current_stream(out))
         return out, lse
 
     def append(self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str) -> None:
-        _native.append_kv(k_cache, v_cache, k, v, slots, layout, _EXCHANGE, _current_stream(k_cache))
+        copy = self.uploaded(slots, k_cache)
+        on_host = None if copy is slots else slots
+        _native.append_kv(k_cache, v_cache, k, v, copy, on_host, layout, _EXCHANGE, _current_stream(k_cache))
 
 
 TENSORS = Tensors()

@@ -1,0 +1,42 @@
+"""How many threads work on the CPU."""
+
+import os
+import sys
+
+from anyattn import _native
+
+_is_chosen = False
+_followed: int | None = None  # the count of PyTorch's that the pool's size was last taken from
+
+
+def set_num_threads(n: int) -> None:
+    """Sets how many threads work on the CPU.
+
+    0 restores the default. That follows torch.set_num_threads and OMP_NUM_THREADS, and is otherwise the number of CPUs
+    that affinity and the cgroup quota allow.
+    """
+    global _is_chosen  # noqa: PLW0603
+    _native.set_num_threads(n)
+    _is_chosen = n != 0
+    _forget_pytorch()
+
+
+def follow_pytorch() -> None:
+    """Sizes the pool as PyTorch's is sized. PyTorch announces no change, so every call on the host asks."""
+    global _followed  # noqa: PLW0603
+    get_count = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    if _is_chosen or get_count is None or (count := get_count()) == _followed:
+        return
+    _followed = count
+    _native.set_num_threads(0)
+    # PyTorch's own default ignores a cgroup's quota, so it may only lower ours. With the variable it has no default.
+    if count < _native.num_threads() or os.environ.get("OMP_NUM_THREADS"):
+        _native.set_num_threads(count)
+
+
+def _forget_pytorch() -> None:
+    global _followed  # noqa: PLW0603
+    _followed = None
+
+
+os.register_at_fork(after_in_child=_forget_pytorch)  # a child is often pinned to CPUs of its own
