@@ -31,8 +31,9 @@ add_test(NAME verdicts COMMAND ${CMAKE_COMMAND} -Dprogram=$<TARGET_FILE:outcomes
   -P ${CMAKE_CURRENT_SOURCE_DIR}/verdicts.cmake)
 
 anyattn_test_program(api
-  api/abi_test.cpp api/cache_test.cpp api/convert_test.cpp api/cpp_api_test.cpp api/memory_test.cpp
-  api/merge_test.cpp api/options_test.cpp api/plan_test.cpp api/threads_test.cpp api/validation_test.cpp)
+  api/abi_test.cpp api/cache_test.cpp api/convert_test.cpp api/cpp_api_test.cpp api/huge_bias_test.cpp
+  api/indices_test.cpp api/memory_test.cpp api/merge_test.cpp api/options_test.cpp api/overlap_test.cpp api/plan_test.cpp
+  api/threads_test.cpp api/validation_test.cpp)
 add_test(NAME api COMMAND api_test)
 
 add_executable(c_abi_test api/c_abi_test.c)

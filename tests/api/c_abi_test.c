@@ -96,7 +96,24 @@ static void check_options(anyattn_device* device) {
   REQUIRE(WITH_OPTIONS(.dropout = 0.5) != plain);
   REQUIRE(WITH_OPTIONS(.dropout = 0.5, .seed = 1) != WITH_OPTIONS(.dropout = 0.5, .seed = 2));
   REQUIRE(WITH_OPTIONS(.causal = 1, .has_q_offset = 1, .q_offset = -1) == v[0]);
-  REQUIRE(WITH_OPTIONS(.scale = 2, .window_left = -1) == plain); /* without their flags */
+}
+
+static int is_refused(anyattn_device* device, anyattn_options options, const char* message) {
+  float out[8];
+  anyattn_operands operands = {.size = sizeof operands};
+  options.size = sizeof options;
+  operands.q = operands.k = operands.v = rows(v, 4);
+  operands.out = rows(out, 4);
+  return anyattn_run(device, ANYATTN_FORWARD, &options, &operands, NULL) == ANYATTN_INVALID_ARGUMENT &&
+         strcmp(anyattn_last_error(), message) == 0;
+}
+
+static void check_flags(anyattn_device* device) {
+  REQUIRE(is_refused(device, (anyattn_options){.scale = 1}, "scale is 1, but has_scale is not set"));
+  REQUIRE(is_refused(device, (anyattn_options){.window_left = 3}, "window_left is 3, but has_window_left is not set"));
+  REQUIRE(
+      is_refused(device, (anyattn_options){.window_right = -1}, "window_right is -1, but has_window_right is not set"));
+  REQUIRE(is_refused(device, (anyattn_options){.q_offset = 2}, "q_offset is 2, but has_q_offset is not set"));
 }
 
 static void check_operands(anyattn_device* device) {
@@ -123,6 +140,7 @@ int main(void) {
   REQUIRE(anyattn_device_open("cpu", &device) == ANYATTN_OK);
   check_both_passes(device);
   check_options(device);
+  check_flags(device);
   check_operands(device);
   anyattn_device_close(device);
   return EXIT_SUCCESS;

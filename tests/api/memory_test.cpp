@@ -26,6 +26,30 @@ TEST(Memory, ALongF32HeadNeedsUnder100MB) {
   }
 }
 
+TEST(Memory, ACacheIsNeverCopied) {
+  for (const Device& device : Device::all()) {
+    for (const auto& [queries, dim] : {std::pair{1, 100}, {1, 59}, {40, 100}}) {
+      const auto with_pages = [&, rows = queries, columns = dim](int64_t count) {
+        const View q(nullptr, DType::f16, {1, 2, rows, columns});
+        const View pool(nullptr, DType::f16, {count, 2, 16, columns});
+        const Operands operands{
+            .q = q, .k = pool, .v = pool, .out = q, .page_table = View(nullptr, DType::i32, {1, 4})};
+        return Plan(device, Pass::forward, {}, operands).workspace_bytes();
+      };
+      EXPECT_EQ(with_pages(4000), with_pages(40)) << device.name() << ", " << queries << " queries, head dim " << dim;
+    }
+  }
+}
+
+TEST(Memory, ManyTinySequencesNeedAboutAsMuchAsTheirOperands) {
+  const Case spec{.name = "", .sizes = {3'000'000, 1, 2, 2, 8}, .dtype = DType::bf16};
+  for (const Device& device : Device::all()) {
+    EXPECT_LT(workspace_bytes(device, Pass::forward, spec) + workspace_bytes(device, Pass::backward, spec),
+              testkit::Scene(spec).bytes())
+        << device.name();
+  }
+}
+
 // One case for each option, and for each way to broadcast a mask or a bias.
 std::vector<Case> cases_with_options() {
   std::vector<Case> cases = testkit::all_cases();

@@ -12,7 +12,14 @@ target_link_libraries(cuda_graph_test PRIVATE anyattn_core CUDA::cudart_static
   "$<FILTER:$<TARGET_OBJECTS:anyattn_cuda_passes>,INCLUDE,/passes\\.cu\\.o$>")
 add_dependencies(cuda_graph_test anyattn_cuda_passes)
 
-foreach(name cuda_graph cuda_streams cuda_tiles)
+anyattn_test_program(cuda_device device_test.cpp ${library}/host/runtime.cpp ${library}/host/scratch.cpp)
+target_link_libraries(cuda_device_test PRIVATE anyattn_core CUDA::cudart_static)
+
+anyattn_test_program(cuda_compatibility compatibility_test.cpp)
+target_link_libraries(cuda_compatibility_test PRIVATE anyattn_core)
+add_test(NAME cuda_compatibility COMMAND cuda_compatibility_test)
+
+foreach(name cuda_device cuda_graph cuda_streams cuda_tiles)
   add_test(NAME ${name} COMMAND ${name}_test)
   anyattn_may_skip(${name})
 endforeach()

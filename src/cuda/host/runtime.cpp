@@ -54,9 +54,18 @@ CurrentGpu::~CurrentGpu() {
 
 void require_reachable(const Gpu& gpu, const char* name, const void* address, Stream stream) {
   if (address == nullptr || gpu.reads_any_host_memory) return;
+  // Asking the driver about every operand would add a fifth to a call's host time, so the thread remembers some regions.
+  constexpr unsigned kLog2RegionBytes = 21;
+  thread_local std::array<uintptr_t, 251> reachable{};
+  const uintptr_t region = reinterpret_cast<uintptr_t>(address) >> kLog2RegionBytes;
+  const uintptr_t key = (region << kLog2RegionBytes) + gpu.ordinal + 1;
+  uintptr_t& remembered = reachable[region % reachable.size()];
+  if (remembered == key) return;
+
   static const auto get = driver_function<decltype(cuPointerGetAttribute)>("cuPointerGetAttribute");
   CUdeviceptr mapped = 0;
   const CUresult status = get(&mapped, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, reinterpret_cast<CUdeviceptr>(address));
+  if (status == CUDA_SUCCESS) remembered = key;
   if (status != CUDA_ERROR_INVALID_VALUE) return;
   // Memory that a graph allocates does not exist while the graph is being captured.
   cudaStreamCaptureStatus capture{};
