@@ -22,30 +22,29 @@ class NumPy(Library):
 
     def lent(self, array: Any, output: str | None = None) -> Any:
         dtype = array.dtype
-        if not _is_readable(array):
+        if not (array.flags.aligned and dtype.isnative):
             if output:
                 raise ValueError(f"{output} is unaligned or byte-swapped, so results cannot be written to it")
             array = np.array(array, dtype.newbyteorder("="))
         return (array.view(np.uint16),) if dtype.type.__name__ == "bfloat16" else array
 
     def run(self, backward: bool, options: Options, inputs: Operands, outputs: Operands) -> None:
-        for name in ("k", "v"):
-            if not _is_readable(inputs[name]) and inputs[name].ndim == 4:
-                inputs[name] = _readable_where_used(inputs[name], inputs, options.layout)
+        if "page_table" in inputs or "kv_lengths" in inputs:
+            inputs = inputs | {name: _readable_cache(inputs[name], inputs, options.layout) for name in ("k", "v")}
         super().run(backward, options, inputs, outputs)
 
+    def upload_indices(self, inputs: Operands) -> Operands:  # noqa: ARG002
+        return {}
 
-def _is_readable(array: Any) -> bool:
-    return bool(array.flags.aligned and array.dtype.isnative)
 
-
-def _readable_where_used(cache: Any, inputs: Operands, layout: str) -> Any:
-    """Copies only the pages or rows in use. The system gives no memory to the rest, which nothing touches."""
-    used: Any = ...
+def _readable_cache(cache: Any, inputs: Operands, layout: str) -> Any:
+    """Copies the pages or rows in use of an unaligned or byte-swapped cache. The rest of the copy is never touched."""
+    if cache.ndim != 4 or (cache.flags.aligned and cache.dtype.isnative):
+        return cache
     if "page_table" in inputs:
         table = inputs["page_table"]
         used = table[(table >= 0) & (table < len(cache))]
-    elif "kv_lengths" in inputs:
+    else:
         longest = inputs["kv_lengths"].max(initial=0)
         used = np.s_[:, :longest] if layout == "bshd" else np.s_[:, :, :longest]
     copy = np.empty(cache.shape, cache.dtype.newbyteorder("="))

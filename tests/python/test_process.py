@@ -118,6 +118,7 @@ def test_the_interpreter_exits_while_daemon_threads_are_in_calls():
                 attention(x, x, x)
 
         sys.modules["slow_exit"] = SlowExit()
+        anyattn.set_num_threads(1)
         for target in (endless, short_calls):
             threading.Thread(target=target, daemon=True).start()
         time.sleep(0.2)

@@ -56,6 +56,8 @@ class Tensors(Library):
     def converted(self, name: str, values: Any, dtype: str, like: Tensor) -> Tensor:
         wanted = _DTYPES[dtype]
         if isinstance(values, Tensor):
+            if values.dtype == wanted and values.device == like.device:
+                return values
             tensor = values
         elif torch.compiler.is_compiling():  # it cannot trace NumPy's dtypes
             tensor = torch.tensor(values, dtype=wanted if wanted.is_floating_point else None, device=like.device)
