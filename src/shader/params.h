@@ -44,7 +44,11 @@ struct Table {
   unsigned seed;
   unsigned pages;
   unsigned pages_per_entry;  // a stride
+  unsigned bad_offsets;      // one word, which is 0 if the packed offsets are good
+  unsigned bad_pages;        // likewise a word for each share of each entry's pages
+  unsigned page_shares;      // how many groups check the pages of one entry
   unsigned row_terms;        // lse and delta of each row
+  unsigned row_factors;      // for each row's probabilities; 1 unless its lse is coarse
 };
 
 struct Attention {
@@ -103,7 +107,10 @@ static const int kQueryFormat = 0;  // of q and d_out
 static const int kKeyFormat = 1;    // of k and v
 static const int kGeneral = 2;      // 1 with a mask, bias, softcap, ALiBi or dropout
 static const int kPaged = 3;
-static const int kInOctets = 4;  // 1 where the portable kernels fetch 16-bit rows eight elements at a time
+static const int kInOctets = 4;      // 1 where the portable kernels fetch 16-bit rows eight elements at a time
+static const int kWindowed = 5;      // 1 where the portable kernels may meet keys before rules::first_key_in_use
+static const int kLooseKeys = 6;     // 1 where k and v are a cache that is not aligned, and are read element by element
+static const int kRenormalises = 7;  // 1 where backward applies Table::row_factors
 
 // The elements that kernels load at once.
 static const int kQuad = 4;
@@ -113,5 +120,9 @@ static const int kOctetRun = 4 * kOctet;
 
 // The loads that a decode thread has in flight.
 static const int kPieces = 8;
+
+// The entries of a page table that a checking thread has in flight, and the limit of Table::page_shares.
+static const int kPagesAtOnce = 8;
+static const int kMostPageShares = 4;
 
 }  // namespace anyattn::shader

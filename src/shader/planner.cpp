@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/rounding.hpp"
+#include "rules/visibility.h"
 #include "shader/copies.hpp"
 #include "shader/programs.hpp"
 
@@ -14,27 +15,16 @@ using core::Axes;
 using core::Feature;
 using core::Operand;
 
-Attention attention_params(const core::Problem& problem, const Table& table) {
-  return {.table = table,
-          .batch = problem.batch,
-          .heads = problem.heads,
-          .group_size = problem.group_size(),
-          .q_len = problem.q_len,
-          .kv_len = problem.kv_len,
-          .window_left = problem.window_left,
-          .window_right = problem.window_right,
-          .q_offset = problem.q_offset.value_or(0),
-          .has_q_offset = problem.q_offset ? 1U : 0U,
-          .scale = problem.scale,
-          .score_factor = problem.has(Feature::softcap) ? problem.softcap_factor : problem.scale,
-          .softcap = problem.softcap,
-          .dropout_threshold = problem.dropout_threshold,
-          .dropout_scale = problem.dropout_scale,
-          .seed_low = static_cast<unsigned>(problem.seed),
-          .seed_high = static_cast<unsigned>(problem.seed >> 32)};
+Tensor staged_keys(Staging& staging, const core::Problem& problem, Operand operand, int alignment) {
+  return problem.reads_a_cache() ? staging.within_reach(operand) : staging.aligned(operand, alignment, problem.dtype);
 }
 
 }  // namespace
+
+bool reads_a_loose_cache(const core::Problem& problem, int alignment) {
+  return problem.reads_a_cache() &&
+         !(is_aligned(problem[Operand::k], alignment) && is_aligned(problem[Operand::v], alignment));
+}
 
 Planner::Planner(const core::Problem& problem, const drivers::Capabilities& device, const Demands& demands)
     : problem_(problem),
@@ -42,8 +32,8 @@ Planner::Planner(const core::Problem& problem, const drivers::Capabilities& devi
       staging_(problem, device.binding_bytes),
       q_(staging_.aligned(Operand::q, demands.alignment,
                           demands.rounds_queries ? problem.dtype : problem[Operand::q].dtype)),
-      k_(staging_.aligned(Operand::k, demands.alignment, problem.dtype)),
-      v_(staging_.aligned(Operand::v, demands.alignment, problem.dtype)),
+      k_(staged_keys(staging_, problem, Operand::k, demands.alignment)),
+      v_(staged_keys(staging_, problem, Operand::v, demands.alignment)),
       mask_(staging_.within_reach(Operand::mask)),
       bias_(staging_.within_reach(Operand::bias)) {}
 
@@ -61,7 +51,9 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
   const Tensor dq = result(Operand::dq, Tiled::rows);
   const Tensor dk = result(Operand::dk, Tiled::keys);
   const Tensor dv = result(Operand::dv, Tiled::keys);
-  add_row_terms(d_out);
+  const Tensor lse = staging_.within_reach(Operand::lse);
+  add_row_terms(lse, d_out);
+  if (problem_.may_have_coarse_lse()) add_row_factors(lse);
   const int64_t key_columns = std::max(dk.layout.extent.column, dv.layout.extent.column);
   add_key_gradients(tiled_job(dk_dv_program, Tiled::keys, d_out, key_columns), dk, dv);
 
@@ -97,17 +89,8 @@ double Planner::work_per_step(const Program& program, int result_columns) const 
   return 2.0 * program.lines * program.step * (problem_.head_dim + dp_columns + result_columns);
 }
 
-Job Planner::job_with_table(const Program& program, const Axes& grid) const {
-  Job job{.pipeline = {&program}, .grid = grid};
-  job.params.attention = attention_params(problem_, staging_.offsets());
-  job.params.page_size = problem_.page_size;
-  job.params.page_count = problem_.page_count;
-  job.uses[table_slot] = {staging_.table()};
-  return job;
-}
-
 Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axes& row_run) const {
-  Job job = job_with_table(program, grid);
+  Job job = staging_.job_with_table(program, grid);
   const bool is_general =
       problem_.features.has_any({Feature::mask, Feature::bias, Feature::softcap, Feature::alibi, Feature::dropout});
   job.pipeline.constants[kQueryFormat] = format_of(q_.layout.dtype);
@@ -115,6 +98,8 @@ Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axe
   job.pipeline.constants[kGeneral] = is_general ? 1 : 0;
   job.pipeline.constants[kPaged] = problem_.has(Feature::paged) ? 1 : 0;
   job.pipeline.constants[kInOctets] = demands_.in_octets ? 1 : 0;
+  job.pipeline.constants[kLooseKeys] = reads_a_loose_cache(problem_, demands_.alignment) ? 1 : 0;
+  job.pipeline.constants[kRenormalises] = problem_.may_have_coarse_lse() ? 1 : 0;
 
   const Axes key_run{problem_.has(Feature::paged) ? 0 : row_run.batch, std::min<int64_t>(row_run.head, 1), 0, 0};
   const int64_t sharing = row_run.head == 1 ? problem_.group_size() : 1;
@@ -136,13 +121,20 @@ Tensor Planner::result(Operand operand, Tiled tiled) {
   return staged;
 }
 
+// The other programs begin their steps at the first key in use, and so need no second pipeline for a window.
+Job Planner::portable_job(const Program& program, const Axes& grid, const Axes& row_run) const {
+  Job job = job_with_scores(program, grid, row_run);
+  job.pipeline.constants[kWindowed] = problem_.window_left != rules::kUnbounded ? 1 : 0;
+  return job;
+}
+
 Job Planner::tiled_job(const Program& program, Tiled tiled, const Tensor& fourth, int64_t columns) const {
   Axes grid = tile_grid(tiled, program.lines);
   grid.column = divide_up(columns, program.columns);
   const bool owns_rows = tiled == Tiled::rows;
   const int heads = owns_rows ? 1 : problem_.group_size();
   const Axes row_run{is_packed(tiled) ? 0 : 1, heads, 0, 0};
-  Job job = job_with_scores(program, grid, row_run);
+  Job job = demands_.is_portable ? portable_job(program, grid, row_run) : job_with_scores(program, grid, row_run);
   job.pipeline.subgroup_size = demands_.subgroup_size;
   job.uses[fourth_slot] = {fourth, row_run};
   if (owns_rows) job.uses[mask_slot].per_item.row = job.uses[bias_slot].per_item.row = program.lines;
@@ -152,14 +144,27 @@ Job Planner::tiled_job(const Program& program, Tiled tiled, const Tensor& fourth
   return job;
 }
 
-void Planner::add_row_terms(const Tensor& d_out) {
+void Planner::add_row_terms(const Tensor& lse, const Tensor& d_out) {
   const Program& program = programs::kRowTerms;
-  Job job = job_with_table(program, tile_grid(Tiled::rows, program.lines));
+  Job job = staging_.job_with_table(program, tile_grid(Tiled::rows, program.lines));
   job.uses[first_slot] = {staging_.aligned(Operand::out, kQuad, problem_.dtype), kEachHead};
-  job.uses[second_slot] = {staging_.within_reach(Operand::lse), kEachHead};
+  job.uses[second_slot] = {lse, kEachHead};
   job.uses[third_slot] = {staging_.within_reach(Operand::d_lse), kEachHead};
   job.uses[fourth_slot] = {d_out, kEachHead};
   job.work_per_item = kWorkPerElement * program.lines * problem_.value_dim;
+  add(job);
+}
+
+void Planner::add_row_factors(const Tensor& lse) {
+  const Program& program = programs::kRowFactors;
+  const Axes row_run{is_packed(Tiled::rows) ? 0 : 1, 1, 0, 0};
+  Job job = portable_job(program, tile_grid(Tiled::rows, program.lines), row_run);
+  job.uses[third_slot] = {};
+  job.uses[fourth_slot] = {lse, row_run};
+  job.uses[mask_slot].per_item.row = job.uses[bias_slot].per_item.row = program.lines;
+  job.uses[result_slot] = {staging_.row_factors(), row_run};
+  job.work_per_item = 2.0 * program.lines * problem_.head_dim * round_up(problem_.expected_kv_len, program.step);
+  job.may_overlap = true;
   add(job);
 }
 
@@ -190,7 +195,7 @@ void Planner::add_bias_gradient(const Tensor& d_out) {
                       summed(extent.row, divide_up(problem_.q_len, program.lines)),
                       summed(extent.column, divide_up(problem_.kv_len, program.step))};
   const Axes row_run{extent.batch == 1 ? 0 : 1, extent.head == 1 ? 0 : 1, 0, 0};
-  Job job = job_with_scores(program, grid, row_run);
+  Job job = portable_job(program, grid, row_run);
   job.uses[fourth_slot] = {d_out, row_run};
   job.uses[result_slot] = {dbias, {1, 1, program.lines, program.step}};
   job.params.repeats = repeats;
@@ -199,7 +204,7 @@ void Planner::add_bias_gradient(const Tensor& d_out) {
 }
 
 void Planner::add_sink_gradient() {
-  Job job = job_with_table(programs::kSinkGradient, {.head = problem_.heads});
+  Job job = staging_.job_with_table(programs::kSinkGradient, {.head = problem_.heads});
   job.uses[result_slot] = {staging_.within_reach(Operand::dsinks), {0, 1, 0, 0}};
   job.work_per_item = kWorkPerElement * problem_.batch * problem_.expected_q_len;
   add(job);

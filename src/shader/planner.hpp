@@ -11,12 +11,16 @@ namespace anyattn::shader {
 
 // What a family's programs have in common.
 struct Demands {
-  int alignment = kQuad;       // of rows and their lengths, in elements. Other tensors are copied, padded with zeros.
-  uint32_t subgroup_size = 0;  // for drivers::Pipeline
+  int alignment = kQuad;  // of rows and their lengths, in elements. Other tensors but caches are copied, and padded.
+  uint32_t subgroup_size = 0;     // for drivers::Pipeline
   double work_per_operation = 1;  // less for programs that are faster than the portable ones
   bool rounds_queries = false;    // an f32 q over 16-bit keys is first copied in their dtype
   bool in_octets = false;         // kInOctets, which needs that alignment
+  bool is_portable = false;       // they are built on tiles.slang
 };
+
+// Whether k and v are a cache that lacks this alignment. It is read in place all the same, with kLooseKeys.
+bool reads_a_loose_cache(const core::Problem& problem, int alignment);
 
 // The axis that a program's groups share out among themselves.
 enum class Tiled : uint8_t { rows, keys };
@@ -34,7 +38,6 @@ class Planner {
   // The parts of those, for a family that has other jobs.
   [[nodiscard]] Staging& staging() { return staging_; }
   [[nodiscard]] core::Axes tile_grid(Tiled tiled, int lines, int folds = 1) const;
-  [[nodiscard]] Job job_with_table(const Program& program, const core::Axes& grid) const;
   // `row_run` is the entries and query heads of one item.
   [[nodiscard]] Job job_with_scores(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
   // A staged output, which in a packed batch is first filled for the rows that lie outside every sequence.
@@ -45,8 +48,10 @@ class Planner {
  private:
   [[nodiscard]] bool is_packed(Tiled tiled) const;
   [[nodiscard]] double work_per_step(const Program& program, int result_columns) const;
+  [[nodiscard]] Job portable_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
   [[nodiscard]] Job tiled_job(const Program& program, Tiled tiled, const Tensor& fourth, int64_t columns) const;
-  void add_row_terms(const Tensor& d_out);
+  void add_row_terms(const Tensor& lse, const Tensor& d_out);
+  void add_row_factors(const Tensor& lse);
   void add_key_gradients(Job job, const Tensor& dk, const Tensor& dv);
   void add_bias_gradient(const Tensor& d_out);
   void add_sink_gradient();

@@ -1,7 +1,10 @@
 #include "shader/staging.hpp"
 
+#include <algorithm>
+
 #include "core/rounding.hpp"
 #include "shader/copies.hpp"
+#include "shader/programs.hpp"
 
 namespace anyattn::shader {
 namespace {
@@ -18,32 +21,102 @@ uint64_t reach_of(const core::TensorLayout& layout) {
   return elements * size_of(layout.dtype) + drivers::kBindingAlignment;
 }
 
-void add_copy(std::vector<Job>& jobs, const Tensor& from, const Tensor& to) {
-  jobs.push_back(copy_job(from, to));
+// The jobs before the kernels need nothing from each other, and nor do those after them.
+void add_beside(std::vector<Job>& jobs, const Job& job) {
+  jobs.push_back(job);
   jobs.back().may_overlap = jobs.size() > 1;
+}
+
+Attention attention_params(const core::Problem& problem, const Table& table) {
+  return {.table = table,
+          .batch = problem.batch,
+          .heads = problem.heads,
+          .group_size = problem.group_size(),
+          .q_len = problem.q_len,
+          .kv_len = problem.kv_len,
+          .window_left = problem.window_left,
+          .window_right = problem.window_right,
+          .q_offset = problem.q_offset.value_or(0),
+          .has_q_offset = problem.q_offset ? 1U : 0U,
+          .scale = problem.scale,
+          .score_factor = problem.has(core::Feature::softcap) ? problem.softcap_factor : problem.scale,
+          .softcap = problem.softcap,
+          .dropout_threshold = problem.dropout_threshold,
+          .dropout_scale = problem.dropout_scale,
+          .seed_low = static_cast<unsigned>(problem.seed),
+          .seed_high = static_cast<unsigned>(problem.seed >> 32)};
 }
 
 }  // namespace
 
 Staging::Staging(const core::Problem& problem, uint64_t binding_bytes)
     : problem_(problem), binding_bytes_(binding_bytes) {
+  lay_out_table();
+  if (problem[Operand::cu_seqlens_q]) check_offsets();
+  if (problem[Operand::page_table]) check_pages();
+}
+
+// The two checks copy the operands that they read, so that they cost no dispatch beyond those of the copies.
+void Staging::lay_out_table() {
+  const bool is_paged = problem_.has(core::Feature::paged);
+  const auto per_entry = [&](Operand operand) { return is_paged ? reserve(operand) : gather(operand); };
+  const int64_t columns = problem_[Operand::page_table].extent.row;
+  const int64_t shares =
+      std::clamp<int64_t>(divide_up(columns, kPagesAtOnce * programs::kPages.threads), 1, kMostPageShares);
+  const Axes& rows = problem_[Operand::lse].extent;
+  const int64_t row_count = problem_.pass == core::Pass::backward ? problem_[Operand::lse].element_count() : 0;
   offsets_ = {
-      .q_lengths = gather(Operand::q_lengths),
-      .kv_lengths = gather(Operand::kv_lengths),
-      .q_offsets = gather(Operand::q_offsets),
-      .cu_seqlens_q = gather(Operand::cu_seqlens_q),
-      .cu_seqlens_k = gather(Operand::cu_seqlens_k),
+      .q_lengths = per_entry(Operand::q_lengths),
+      .kv_lengths = per_entry(Operand::kv_lengths),
+      .q_offsets = per_entry(Operand::q_offsets),
+      .cu_seqlens_q = reserve(Operand::cu_seqlens_q),
+      .cu_seqlens_k = reserve(Operand::cu_seqlens_k),
       .slopes = gather(Operand::alibi_slopes),
-      .slopes_per_entry = static_cast<unsigned>(problem[Operand::alibi_slopes].extent.batch > 1 ? problem.heads : 0),
+      .slopes_per_entry = static_cast<unsigned>(problem_[Operand::alibi_slopes].extent.batch > 1 ? problem_.heads : 0),
       .sinks = gather(Operand::sinks),
       .seed = gather(Operand::seed),
-      .pages = gather(Operand::page_table),
-      .pages_per_entry = static_cast<unsigned>(problem[Operand::page_table].extent.row),
-      .row_terms = static_cast<unsigned>(bytes_ / kWordBytes)};
-  if (problem.pass == core::Pass::backward) bytes_ += 2 * kWordBytes * problem[Operand::lse].element_count();
+      .pages = reserve(Operand::page_table),
+      .pages_per_entry = static_cast<unsigned>(columns),
+      .bad_offsets = problem_[Operand::cu_seqlens_q] ? take_words(1) : kAbsent,
+      .bad_pages = is_paged ? take_words(problem_.batch * shares) : kAbsent,
+      .page_shares = static_cast<unsigned>(shares),
+      .row_terms = take_words(2 * row_count),
+      .row_factors = kAbsent};
+  if (problem_.may_have_coarse_lse()) {
+    row_factors_ = take("the table of row factors", core::dense_layout(core::DType::f32, rows));
+    offsets_.row_factors = row_factors_.byte_offset / kWordBytes;
+  }
   const auto words = static_cast<int64_t>(bytes_ / kWordBytes);
   table_ = {"the table of row terms and lengths", core::dense_layout(core::DType::i32, {.column = words}),
             kWorkspaceBuffer};
+}
+
+void Staging::check_offsets() {
+  Job job = job_with_table(programs::kOffsets, {});
+  job.uses[first_slot] = {as_given(Operand::cu_seqlens_q)};
+  job.uses[second_slot] = {as_given(Operand::cu_seqlens_k)};
+  job.work_per_item = kWorkPerElement * problem_.batch;
+  add_beside(before_, job);
+}
+
+void Staging::check_pages() {
+  Job job = job_with_table(programs::kPages, {.batch = problem_.batch, .row = offsets_.page_shares});
+  job.uses[first_slot] = {as_given(Operand::page_table), {1, 0, 0, 0}};
+  job.uses[second_slot] = {as_given(Operand::q_lengths)};
+  job.uses[third_slot] = {as_given(Operand::kv_lengths)};
+  job.uses[fourth_slot] = {as_given(Operand::q_offsets)};
+  job.uses[mask_slot] = {as_given(Operand::cu_seqlens_q)};
+  job.work_per_item = kWorkPerElement * offsets_.pages_per_entry / offsets_.page_shares;
+  add_beside(before_, job);
+}
+
+Job Staging::job_with_table(const Program& program, const Axes& grid) const {
+  Job job{.pipeline = {&program}, .grid = grid};
+  job.params.attention = attention_params(problem_, offsets_);
+  job.params.page_size = problem_.page_size;
+  job.params.page_count = problem_.page_count;
+  job.uses[table_slot] = {table_};
+  return job;
 }
 
 Tensor Staging::as_given(Operand operand) const {
@@ -72,9 +145,9 @@ Tensor Staging::copy_of(Operand operand, const core::TensorLayout& layout) {
   const Tensor given = as_given(operand);
   const Tensor copy = take(given.name, layout);
   if (core::traits_of(operand).access(problem_.pass) == core::Access::read) {
-    add_copy(before_, given, copy);
+    add_beside(before_, copy_job(given, copy));
   } else {
-    add_copy(after_, copy, given);
+    add_beside(after_, copy_job(copy, given));
   }
   return copy;
 }
@@ -92,11 +165,19 @@ Tensor Staging::take(const char* name, const core::TensorLayout& layout) {
   return taken;
 }
 
+unsigned Staging::take_words(int64_t count) {
+  return take("", core::dense_layout(core::DType::i32, {.column = count})).byte_offset / kWordBytes;
+}
+
+unsigned Staging::reserve(Operand operand) {
+  return problem_[operand] ? take_words(problem_[operand].element_count()) : kAbsent;
+}
+
 unsigned Staging::gather(Operand operand) {
   if (!problem_[operand]) return kAbsent;
   const Tensor given = in_words(as_given(operand));
   const Tensor copy = take(given.name, core::dense_layout(given.layout.dtype, given.layout.extent));
-  add_copy(before_, given, copy);
+  add_beside(before_, copy_job(given, copy));
   return copy.byte_offset / kWordBytes;
 }
 

@@ -8,7 +8,7 @@
 namespace anyattn::shader {
 
 // Lays out the workspace, and gives the kernels each operand in a form that they can use: they load whole quads, and
-// find the small operands in one table.
+// find the small operands, with what the checks of their values found, in one table.
 class Staging {
  public:
   Staging(const core::Problem& problem, uint64_t binding_bytes);
@@ -17,26 +17,34 @@ class Staging {
   Tensor within_reach(core::Operand operand);
   // Likewise, if it has this dtype and its rows are whole aligned units. Otherwise a copy, padded with zeros.
   Tensor aligned(core::Operand operand, int unit, core::DType dtype);
+  [[nodiscard]] Tensor as_given(core::Operand operand) const;
   // A new tensor in the workspace.
   Tensor take(const char* name, const core::TensorLayout& layout);
 
-  [[nodiscard]] const Table& offsets() const { return offsets_; }
-  [[nodiscard]] const Tensor& table() const { return table_; }
+  // A job that has the table and the problem's sizes and options.
+  [[nodiscard]] Job job_with_table(const Program& program, const core::Axes& grid) const;
+  // The part of the table that Table::row_factors names, or else absent.
+  [[nodiscard]] const Tensor& row_factors() const { return row_factors_; }
 
   // Puts the copies before and after `jobs`.
   [[nodiscard]] Schedule around(const std::vector<Job>& jobs) const;
 
  private:
-  [[nodiscard]] Tensor as_given(core::Operand operand) const;
   [[nodiscard]] bool is_scattered(const core::TensorLayout& layout) const;
   Tensor copy_of(core::Operand operand, const core::TensorLayout& layout);
+  unsigned take_words(int64_t count);
+  unsigned reserve(core::Operand operand);
   unsigned gather(core::Operand operand);
+  void lay_out_table();
+  void check_offsets();
+  void check_pages();
 
   const core::Problem& problem_;
   uint64_t binding_bytes_;
   uint64_t bytes_ = 0;
   Table offsets_{};
   Tensor table_;
+  Tensor row_factors_;
   std::vector<Job> before_;
   std::vector<Job> after_;
 };

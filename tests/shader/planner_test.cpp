@@ -7,6 +7,7 @@
 #include "core/error.hpp"
 #include "shader/dispatch.hpp"
 #include "shader/families/family.hpp"
+#include "shader/programs.hpp"
 #include "testkit/harness/scene.hpp"
 
 namespace anyattn::shader {
@@ -163,6 +164,71 @@ TEST(Planner, NeedsLinearMemoryWithEveryOption) {
       EXPECT_LE(Planned(spec, pass).schedule.workspace_bytes, 17 * shorter) << spec.name;
     }
   }
+}
+
+// The bytes of the workspace for an odd cache of this capacity, but for those of the page table.
+uint64_t workspace_beside_pages(Case spec, int capacity, const drivers::Capabilities& device) {
+  spec.sizes.kv_len = capacity;
+  spec.options.max_seqlen_k = 300;  // decode's splits follow this
+  const uint64_t pages = spec.paging ? sizeof(int32_t) * spec.sizes.batch * capacity / spec.paging->size : 0;
+  return Planned(spec, core::Pass::forward, device).schedule.workspace_bytes - pages;
+}
+
+TEST(Planner, NeedsNoMoreMemoryForALargerCacheOfAnyShape) {
+  std::vector<Case> caches = testkit::all_cases();
+  std::erase_if(caches, [](const Case& spec) { return !spec.name.starts_with("odd-cache/"); });
+  ASSERT_FALSE(caches.empty());
+  caches.push_back({.name = "strides of 4 mod 8",
+                    .sizes = {3, 2, 1, 300, 36},
+                    .dtype = DType::f16,
+                    .lengths = {.kv_lengths = {1, 2, 3}}});
+  for (const Case& spec : caches) {
+    for (const drivers::Capabilities& device : {kLargeDevice, kMatrixDevice}) {
+      EXPECT_EQ(workspace_beside_pages(spec, 1 << 20, device), workspace_beside_pages(spec, 1 << 16, device))
+          << spec.name;
+    }
+  }
+}
+
+TEST(Planner, ReadsOnlyUnalignedCachesByElement) {
+  const auto is_loose = [](int q_len, int dim) {
+    const Case spec{
+        .name = "", .sizes = {1, 1, q_len, 999, dim}, .dtype = DType::f16, .lengths = {.kv_lengths = {500}}};
+    return std::ranges::any_of(Planned(spec, core::Pass::forward, kMatrixDevice).schedule.jobs,
+                               [](const Job& job) { return job.pipeline.constants[kLooseKeys] != 0; });
+  };
+  EXPECT_TRUE(is_loose(1, 100));
+  EXPECT_TRUE(is_loose(40, 100));
+  EXPECT_FALSE(is_loose(1, 104));
+  EXPECT_FALSE(is_loose(999, 100)) << "so many queries repay a copy";
+}
+
+TEST(Planner, NeedsLittleMemoryForManyTinySequences) {
+  const Case spec{.name = "", .sizes = {3'000'000, 1, 2, 2, 8}, .dtype = DType::bf16};
+  const uint64_t q_bytes = uint64_t{3'000'000} * 2 * 8 * 2;
+  for (const core::Pass pass : passes_of(spec)) {
+    for (const drivers::Capabilities& device : {kLeastDevice, kLargeDevice}) {
+      EXPECT_LE(Planned(spec, pass, device).schedule.workspace_bytes, 4 * q_bytes);
+    }
+  }
+}
+
+TEST(Planner, ChecksPagesAndOffsetsWithNoDispatchBesideTheirCopy) {
+  const Case cache{.name = "", .sizes = {2, 4, 1, 4096}, .lengths = {.kv_lengths = {9, 4000}}};
+  EXPECT_EQ(Planned(testkit::paged(cache, {})).schedule.jobs.size(), 3U) << "pages, attend and combine";
+  const Case batch = testkit::packed({.name = "", .sizes = {0, 2}}, {100, 30}, {100, 30});
+  EXPECT_EQ(Planned(batch).schedule.jobs.size(), 4U) << "offsets, the fills of lse and out, and forward";
+}
+
+TEST(Planner, LooksForCoarseRowsOnlyBesideABiasOrAlibi) {
+  const auto looks = [](const Case& spec) {
+    return std::ranges::any_of(Planned(spec, core::Pass::backward).schedule.jobs, [](const Job& job) {
+      return job.pipeline.program == &programs::kRowFactors || job.pipeline.constants[kRenormalises] != 0;
+    });
+  };
+  EXPECT_TRUE(looks({.name = "", .sizes = {1, 1, 100}, .bias = testkit::Bias{}}));
+  EXPECT_TRUE(looks({.name = "", .sizes = {1, 1, 100}, .alibi = testkit::kHeads}));
+  EXPECT_FALSE(looks({.name = "", .sizes = {1, 1, 100}, .options = {.softcap = 30}, .mask = testkit::Mask{}}));
 }
 
 TEST(Matrices, ServeOnlyTheDtypesAndSizesThatTheDeviceHas) {

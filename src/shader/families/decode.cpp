@@ -114,7 +114,7 @@ Schedule plan(const core::Problem& problem, const drivers::Capabilities& device)
 
   Axes grid = planner.tile_grid(Tiled::rows, 1);
   grid.column = decode.part_quads - 1;
-  Job combine = planner.job_with_table(programs::kCombine, grid);
+  Job combine = planner.staging().job_with_table(programs::kCombine, grid);
   combine.params.decode = decode;
   combine.items_per_group = static_cast<int>(programs::kCombine.threads) / decode.split_lanes;
   combine.work_per_item = kWorkPerElement * kQuad * decode.most_splits;

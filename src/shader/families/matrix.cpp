@@ -83,6 +83,7 @@ std::string objection(const core::Problem& problem, const Capabilities& device) 
   }
   if (problem.scale <= 0) return "needs a scale above 0";
   if (scope == Scope::group && has_falling_rows(problem)) return "takes no negative row stride";
+  if (scope == Scope::group && reads_a_loose_cache(problem, kOctet)) return "takes no cache that is not aligned";
   const Program* rows = problem.pass == core::Pass::forward ? &forward_program(problem, device, *variant) : variant->dq;
   if (rows == nullptr) return "has no backward";
   const bool has_two_heights = problem.pass == core::Pass::forward && variant->short_forward != nullptr;

@@ -31,7 +31,7 @@ std::string objection(const core::Problem& problem, const drivers::Capabilities&
 Demands demands_of(const core::Problem& problem) {
   const bool in_octets = problem[core::Operand::q].dtype != core::DType::f32 && problem.head_dim % kOctetRun == 0 &&
                          problem.value_dim % kOctetRun == 0;
-  return {.alignment = in_octets ? kOctet : kQuad, .in_octets = in_octets};
+  return {.alignment = in_octets ? kOctet : kQuad, .in_octets = in_octets, .is_portable = true};
 }
 
 Schedule plan(const core::Problem& problem, const drivers::Capabilities& device) {

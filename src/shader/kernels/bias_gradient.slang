@@ -20,7 +20,7 @@ float staged_weight(int line, int other) {
 }
 
 // An output's stride is 0 only along an axis of one element, which then takes the sum of the tile along it.
-void store_sums(Products sums, Index place) {
+void store_sums(Products sums, Index place, bool is_bad) {
   const View view = params.views[7];
   const int summed_rows = view.stride.row == 0 ? LINES : 1;
   const int summed_keys = view.stride.column == 0 ? kDepth : 1;
@@ -44,7 +44,7 @@ void store_sums(Products sums, Index place) {
         [loop] for (int j = 0; j < summed_keys; ++j) total += staged_weight(row + i, key + j);
       }
       store_bits(result, view.format, offset_of(view, place.batch, place.head, place.row * LINES + row, first_key + key),
-                 bits_of(total, view.format));
+                 is_bad ? kNanBits >> (32 - width_of(view.format)) : bits_of(total, view.format));
     }
   }
 }
@@ -54,12 +54,15 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   thread = index & (THREADS - 1);
   const Index place = place_of(group);
   Products sums = {};
+  bool is_bad = false;
   [loop] for (int entry = place.batch; entry < place.batch + params.repeats.batch; ++entry) {
+    const Sequence sequence = sequence_of(entry);
+    is_bad = or(is_bad, sequence.is_bad);
     [loop] for (int head = place.head; head < place.head + params.repeats.head; ++head) {
       [loop] for (int tile = place.row; tile < place.row + params.repeats.row; ++tile) {
-        add_tile(sums, {sequence_of(entry), tile * LINES}, head, place.column);
+        add_tile(sums, {sequence, tile * LINES}, head, place.column);
       }
     }
   }
-  store_sums(sums, place);
+  store_sums(sums, place, is_bad);
 }

@@ -25,6 +25,13 @@ struct Block {
   uint page_stride;
   uint first_listed;
   int first_key;
+  // Of k and v, the lines before `first_in_use` may hold anything, as may their entries in the page table.
+  bool is_of_keys;
+  int first_in_use;
+  uint column_stride;
+
+  // A loose block has any strides and any count of columns, and is read element by element.
+  bool is_loose() { return is_of_keys && loose_keys != 0; }
 
   bool holds(int line, int column) { return line < lines && column < columns; }
 
@@ -35,30 +42,42 @@ struct Block {
     return origin + listed_page(listed, params.page_count) * page_stride + place.row * stride + column;
   }
 
-  // Zeros, past the ends.
+  int nearest_line(int line) {
+    if (windowed == 0) return lesser(line, lines - 1);
+    return clamped(line, first_in_use, lines - 1);
+  }
+
+  uint4 gathered(Input<uint4> buffer, int line, int column, int count) {
+    return gather(buffer, format, offset(line, 0), column_stride, column, columns, count);
+  }
+
+  // Zeros, outside the lines in use and past the columns. The block must not be loose.
   Fetched fetch(Input<uint4> buffer, int line, int column) {
     Fetched quad = {uint4(0), 0};
-    if (holds(line, column)) {
+    if (line >= first_in_use && holds(line, column)) {
       quad.offset = offset(line, column);
       quad.words = fetch_quad(buffer, format, quad.offset);
     }
     return quad;
   }
 
-  // Past the ends it reads the last line or quad again, which spares the load a branch. The block must have a line.
+  // Past the ends it reads the nearest line or quad again, which spares the load a branch. The block must have a line in
+  // use.
   Fetched fetch_nearest(Input<uint4> buffer, int line, int column) {
+    if (is_loose()) return {gathered(buffer, nearest_line(line), column, kQuad), 0};
 #ifdef COUNTS_IN_QUADS  // so that the line's part of the index leaves a loop over columns
     if (format == kF32 && !is_paged) {
-      return {buffer[(origin + lesser(line, lines - 1) * stride >> 2) + (uint(lesser(column, columns - kQuad)) >> 2)], 0};
+      return {buffer[(origin + nearest_line(line) * stride >> 2) + (uint(lesser(column, columns - kQuad)) >> 2)], 0};
     }
 #endif
-    const uint nearest = offset(lesser(line, lines - 1), lesser(column, columns - kQuad));
+    const uint nearest = offset(nearest_line(line), lesser(column, columns - kQuad));
     return {fetch_quad(buffer, format, nearest), nearest};
   }
 
   // The same for an octet, of which the first quad is the one to decode.
   Fetched fetch_nearest_octet(Input<uint4> buffer, int line, int column) {
-    const int nearest = lesser(line, lines - 1);
+    const int nearest = nearest_line(line);
+    if (is_loose()) return {gathered(buffer, nearest, column, kOctet), 0};
     if (is_paged) return {buffer[offset(nearest, lesser(column, columns - kOctet)) / kOctet], 0};
     return {buffer[(origin + nearest * stride) / kOctet + uint(lesser(column, columns - kOctet)) / kOctet], 0};
   }
@@ -69,7 +88,7 @@ struct Block {
 // The lines from `first` to `end` of a sequence that begins at line `start` of the tensor.
 Block block_of(View view, uint format, int entry, int head, int start, int first, int end) {
   return {offset_of(view, entry, head, start + first), view.stride.row, format, end - first, int(view.columns),
-          false, 0, 0, 0};
+          false, 0, 0, 0, false, 0, view.stride.column};
 }
 
 // Of q or d_out.
@@ -79,9 +98,16 @@ Block rows_of(View view, Sequence sequence, int head, int first) {
 
 // Of k or v.
 Block keys_of(View view, Sequence sequence, int kv_head, int first) {
-  if (paged == 0) return block_of(view, key_format, sequence.entry, kv_head, sequence.keys.lo, first, sequence.band.keys);
-  return {offset_of(view, 0, kv_head, 0), view.stride.row, key_format, sequence.band.keys - first, int(view.columns),
-          true, view.stride.batch, sequence.entry * params.attention.table.pages_per_entry, first};
+  Block block = block_of(view, key_format, sequence.entry, kv_head, sequence.keys.lo, first, sequence.band.keys);
+  block.first_in_use = first_key_in_use(sequence.band) - first;
+  block.is_of_keys = true;
+  if (paged == 0) return block;
+  block.origin = offset_of(view, 0, kv_head, 0);
+  block.is_paged = true;
+  block.page_stride = view.stride.batch;
+  block.first_listed = sequence.entry * params.attention.table.pages_per_entry;
+  block.first_key = first;
+  return block;
 }
 
 // A result covers all that its sequence owns, and is zero past the lengths.

@@ -2,6 +2,7 @@
 // heads of its KV head, in a fixed order, so the bits repeat.
 #define WRITES_DV
 #include "shader/kernels/score_gradients.slang"
+#include "shader/kernels/spoil.slang"
 
 OUTPUT(7, uint, result);
 
@@ -11,6 +12,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = balanced_place_of(group);
   const Tile tile = key_tile_at(place, LINES);
   const int4 span = span_of(tile);
+  if (tile.sequence.is_bad) spoil_dk_dv(result, mask, tile, place, thread);
   if (span.z == 0) return;
   const int first_column = place.column * COLUMNS;
   const bool sums_dk = (params.results & kDk) != 0 && first_column < params.views[1].columns;

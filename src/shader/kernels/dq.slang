@@ -1,6 +1,7 @@
 // dq. The grid is entries, heads, row tiles, and runs of COLUMNS columns. Each element has one writer and a fixed order
 // of summation, so the bits repeat.
 #include "shader/kernels/score_gradients.slang"
+#include "shader/kernels/spoil.slang"
 
 OUTPUT(7, uint, dq);
 
@@ -10,6 +11,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = reversed_place_of(group);
   const Tile tile = row_tile_at(place, LINES);
   const int4 span = span_of(tile);
+  if (tile.sequence.is_bad) spoil_dq(dq, tile, place, thread);
   if (span.z == 0) return;
   const Head head = Head(tile.sequence, place.head);
   const int first_column = place.column * COLUMNS;

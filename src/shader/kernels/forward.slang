@@ -1,5 +1,6 @@
 // out and lse, by the online softmax. The grid is entries, heads, row tiles, and runs of COLUMNS columns of out.
 // Steps lie at fixed keys and no row affects another, so a row's bits do not depend on the batch around it.
+#include "shader/kernels/spoil.slang"
 #include "shader/kernels/step.slang"
 
 OUTPUT(3, uint, lse);
@@ -30,15 +31,6 @@ struct Softmax {
     }
     return factors;
   }
-
-  PerLine whole_sum() {
-    share(sum);
-    PerLine whole = {};
-    for (int number = 0; number < kAcross; ++number) {
-      whole = {whole[0] + shared_part(number, 0), whole[1] + shared_part(number, 1)};
-    }
-    return whole;
-  }
 };
 
 void modify_scores(Step step, inout Products scores) {
@@ -56,7 +48,7 @@ void drop_weights(Step step, inout Products weights) {
 }
 
 void store_rows(Tile tile, Index place, Softmax softmax, Sums sums) {
-  PerLine sum = softmax.whole_sum();
+  PerLine sum = summed_across(softmax.sum);
   PerLine maximum = softmax.maximum;
   const Block block = result_block(params.views[7], tile, place.head, tile.sequence.rows);
   const bool writes_lse = is_present(params.views[3]) && place.column == 0 && across() == 0;
@@ -77,6 +69,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = reversed_place_of(group);
   const Tile tile = row_tile_at(place, LINES);
   const int4 span = span_of(tile);
+  if (tile.sequence.is_bad) spoil_out_lse(result, lse, tile, place, thread);
   if (span.z == 0) return;
   const Head head = Head(tile.sequence, place.head);
 

@@ -24,8 +24,13 @@ BOUND(8, b, ConstantBuffer<Params> params);
 [vk::constant_id(kGeneral)] const uint general = 0;
 [vk::constant_id(kPaged)] const uint paged = 0;
 [vk::constant_id(kInOctets)] const uint in_octets = 0;
+[vk::constant_id(kWindowed)] const uint windowed = 0;
+[vk::constant_id(kLooseKeys)] const uint loose_keys = 0;
+[vk::constant_id(kRenormalises)] const uint renormalises = 0;
 
 static const float kLowest = -3.4028234e38F;
+// A NaN in f32, and two in f16 and in bf16. It is stored as bits, since WGSL promises nothing of a NaN in arithmetic.
+static const uint kNanBits = 0x7fff7fffU;
 
 // The place in the grid of an item of this dispatch: a workgroup, or in the untiled kernels a thread.
 Index place_of(uint item) {
@@ -134,6 +139,28 @@ float4 decoded_quad(uint4 words, uint format, uint offset) {
 
 float4 load_quad(Input<uint4> buffer, uint format, uint offset) {
   return decoded_quad(fetch_quad(buffer, format, offset), format, offset);
+}
+
+// An index would move the vector out of the registers.
+T picked<T>(vector<T, 4> four, int i) { return select(i < 2, select(i == 0, four.x, four.y), select(i == 2, four.z, four.w)); }
+
+// The `count` elements of a row from `column` on, packed as in an aligned row, from a tensor with any strides. Those past
+// the row's end are zeros. They must fit in 16 bytes.
+uint4 gather(Input<uint4> buffer, uint format, uint row_start, uint stride, int column, int columns, int count) {
+  uint4 words = 0;
+  [ForceUnroll] for (int i = 0; i < kOctet; ++i) {
+    const uint offset = row_start + lesser(column + i, columns - 1) * stride;
+    const uint number = format == kF32 ? offset : offset / 2;
+    const uint word = select(column + i < columns, picked(buffer[number / 4], number % 4), 0U);
+    if (i < count && format == kF32) words[i % kQuad] = word;
+    if (i < count && format != kF32) words[i / 2] |= ((word >> (offset % 2 * 16)) & 0xffffU) << (i % 2 * 16);
+  }
+  return words;
+}
+
+void store_nan_quad(Output<uint> buffer, uint format, uint offset) {
+  const uint first = format == kF32 ? offset : offset / 2;
+  for (uint i = 0; i < (format == kF32 ? 4 : 2); ++i) buffer[first + i] = kNanBits;
 }
 
 void store_quad(Output<uint> buffer, uint format, uint offset, float4 values) {

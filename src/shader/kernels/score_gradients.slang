@@ -22,6 +22,15 @@ RowTerms terms_at(Step step, int j, int side) {
   return terms;
 }
 
+float4 probabilities_at(Step step, int j, int side, float4 distances) {
+  if (renormalises == 0) return exp(distances);
+  float4 probabilities;
+  [ForceUnroll] for (int i = 0; i < 4; ++i) {
+    probabilities[i] = exp(at_most_zero(distances[i])) * row_factor_of(step.head.sequence, step.head.number, step.rows(j, side)[i]);
+  }
+  return probabilities;
+}
+
 float4 score_gradients(float4 probabilities, float4 d_weights, float4 deltas) {
   float4 gradients;
   [ForceUnroll] for (int i = 0; i < 4; ++i) gradients[i] = score_gradient(probabilities[i], d_weights[i], deltas[i]);
@@ -51,7 +60,7 @@ struct StepGradients {
       [ForceUnroll] for (int side = 0; side < 2; ++side) {
         const RowTerms terms = terms_at(step, j, side);
         const float4 slopes = step.modify(kept[side], j, side);
-        const float4 probabilities = exp(kept[side] - terms.lse);
+        const float4 probabilities = probabilities_at(step, j, side, kept[side] - terms.lse);
         kept[side] = probabilities;
         if (has_dropout()) {
           const bool4 keeps = step.keeps(j, side);

@@ -74,9 +74,9 @@ Products scaled_products(Step step) {
   return products;
 }
 
-// The first of the others that a tile steps through, their end, and whether the tile has any lines.
+// The first of the others that a tile steps through, their end, and whether it has any lines of a good sequence.
 int4 span_of(Tile tile) {
   const Range steps = tiles_touching(others_of(tile.sequence.band, {tile.first, tile.first + LINES}), STEP);
   const int owned = kOwnsKeys ? length_of(tile.sequence.keys) : length_of(tile.sequence.rows);
-  return int4(steps.lo * STEP, steps.hi * STEP, int(tile.first < owned), 0);
+  return int4(steps.lo * STEP, steps.hi * STEP, int(and(tile.first < owned, !tile.sequence.is_bad)), 0);
 }

@@ -245,6 +245,16 @@ void share(PerLine part) {
 
 float4 shared_part(int number, int side) { return own_at(number, side * kDown + down()); }
 
+// The sum of the parts of all the threads that hold the same lines.
+PerLine summed_across(PerLine part) {
+  share(part);
+  PerLine whole = {};
+  for (int number = 0; number < kAcross; ++number) {
+    whole = {whole[0] + shared_part(number, 0), whole[1] + shared_part(number, 1)};
+  }
+  return whole;
+}
+
 // Brings the thread's next line to the front.
 PerLine rotated(PerLine lines) { return {float4(lines[0].yzw, lines[1].x), lines[1].yzwx}; }
 

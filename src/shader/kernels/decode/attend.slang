@@ -18,7 +18,9 @@ struct Values {
   __init(int starts) {
     pieces = {};
     if (has_columns()) {
-      [ForceUnroll] for (int i = 0; i < kPieces; ++i) pieces[i] = v[key_starts[starts + team() + i * teams()].y + lane()];
+      [ForceUnroll] for (int i = 0; i < kPieces; ++i) {
+        pieces[i] = fetch_piece(v, params.views[2], key_starts[starts + team() + i * teams()].y, lane());
+      }
     }
   }
 };
@@ -71,9 +73,6 @@ struct Running {
     [loop] for (int other = 0; other < teams(); ++other) sum += scores[2 * other + 1] * exp(scores[2 * other] - raised);
   }
 };
-
-// An index would move the quad out of the registers.
-float picked(float4 quad, int i) { return select(i < 2, select(i == 0, quad.x, quad.y), select(i == 2, quad.z, quad.w)); }
 
 void store_parts(Task task, int split, int quad, inout Running running) {
   running.join_teams();

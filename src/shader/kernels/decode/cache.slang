@@ -17,7 +17,13 @@ float element_of(uint4 piece, int number) {
   return key_format == kF32 ? asfloat(piece[number % kQuad]) : widened(piece[number / 2], key_format)[number % 2];
 }
 
-// Where each key's rows of k and v begin, in pieces, for this step and the next.
+// Of the row that begins at `start`.
+uint4 fetch_piece(Input<uint4> buffer, View view, uint start, int piece) {
+  if (loose_keys == 0) return buffer[start + piece];
+  return gather(buffer, key_format, start, view.stride.column, piece * piece_width(), view.columns, piece_width());
+}
+
+// Where each key's rows of k and v begin, for this step and the next. They count pieces, or in a loose cache elements.
 groupshared uint2 key_starts[2 * STEP];
 
 // A group's lines are the rows of all the query heads of one KV head, with the heads of a row adjacent.
@@ -59,6 +65,6 @@ struct Task {
       place.page = listed_page(asint(listed), params.page_count);
     }
     return uint2(offset_of(params.views[1], place.page, kv_head, place.row),
-                 offset_of(params.views[2], place.page, kv_head, place.row)) / uint(piece_width());
+                 offset_of(params.views[2], place.page, kv_head, place.row)) / uint(loose_keys == 0 ? piece_width() : 1);
   }
 };

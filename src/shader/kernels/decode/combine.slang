@@ -56,9 +56,13 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
 
   const RowEnd end = row_end(total.maximum, total.sum, place.head);
   const View view = params.views[7];
-  store_quad(result, view.format, row_offset(view, tile.sequence, place.head, tile.first) + kQuad * place.column,
-             select(bool4(end.factor == 0), float4(0), total.columns * end.factor));
+  const uint offset = row_offset(view, tile.sequence, place.head, tile.first) + kQuad * place.column;
+  if (tile.sequence.is_bad) {
+    store_nan_quad(result, view.format, offset);
+  } else {
+    store_quad(result, view.format, offset, select(bool4(end.factor == 0), float4(0), total.columns * end.factor));
+  }
   if (place.column == 0 && is_present(params.views[3])) {
-    lse[row_offset(params.views[3], tile.sequence, place.head, tile.first)] = asuint(end.lse);
+    lse[row_offset(params.views[3], tile.sequence, place.head, tile.first)] = tile.sequence.is_bad ? kNanBits : asuint(end.lse);
   }
 }

@@ -48,9 +48,11 @@ struct KeyProducts {
       const int piece = first / piece_width() + thread % kLanes;
       uint4 pieces[kRunsHeld][kKeysHeld] = {};
       [ForceUnroll] for (int i = 0; i < kKeysHeld; ++i) {
-        const uint start = key_starts[starts + thread / kLanes + i * kKeysAtOnce].x + piece;
+        const uint start = key_starts[starts + thread / kLanes + i * kKeysAtOnce].x;
         [ForceUnroll] for (int run = 0; run < kRunsHeld; ++run) {
-          if ((piece + run * kLanes) * piece_width() < columns) pieces[run][i] = k[start + run * kLanes];
+          if ((piece + run * kLanes) * piece_width() < columns) {
+            pieces[run][i] = fetch_piece(k, params.views[1], start, piece + run * kLanes);
+          }
         }
       }
       if (first % kStagedColumns == 0 && (is_first_step || columns > kStagedColumns)) {

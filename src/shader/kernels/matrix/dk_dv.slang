@@ -8,23 +8,33 @@ OUTPUT(7, uint, result);
 // Units in flight. Wide heads leave registers for only one.
 static const int kAtOnce = DIM > 64 ? 1 : kUnits;
 
+// The cells of a stage that hold the rows' terms: four rows' lse in each, then their delta, then any factors.
+int term_cells() { return renormalises != 0 ? kTermCells : STEP / 2; }
+
 struct FetchedRows {
+  static const int kTermsHeld = (kTermCells + THREADS - 1) / THREADS;
   FetchedLines queries;
   FetchedLines d_outs;
-  float4 terms;  // the first threads fetch four rows' lse each, and the next their delta
+  float4 terms[kTermsHeld];
 
   [ForceInline] __init(Head head, int first) {
     queries = FetchedLines(q, rows_of(params.views[0], head.sequence, head.number, first));
     d_outs = FetchedLines(d_out, rows_of(params.views[3], head.sequence, head.number, first));
-    terms = 0;
-    if (thread >= STEP / 2) return;
-    [ForceUnroll] for (int i = 0; i < 4; ++i) {
-      terms[i] = term_of(head.sequence, head.number, first + thread % (STEP / 4) * 4 + i, thread / (STEP / 4));
+    terms = {};
+    [ForceUnroll] for (int held = 0; held < kTermsHeld; ++held) {
+      const int cell = thread + held * THREADS;
+      if (cell >= term_cells()) return;
+      [ForceUnroll] for (int i = 0; i < 4; ++i) {
+        terms[held][i] = term_of(head.sequence, head.number, first + cell % (STEP / 4) * 4 + i, cell / (STEP / 4));
+      }
     }
   }
 
   [ForceInline] void fill(Stage stage) {
-    if (thread < STEP / 2) cells[stage.lses(0) + thread] = asuint(terms * (thread < STEP / 4 ? lse_factor() : 1));
+    [ForceUnroll] for (int held = 0; held < kTermsHeld; ++held) {
+      const int cell = thread + held * THREADS;
+      if (cell < term_cells()) store_cell(stage.lses(0) + cell, asuint(terms[held] * (cell < STEP / 4 ? lse_factor() : 1)));
+    }
     stage.fill(queries, d_outs);
   }
 };
@@ -51,9 +61,11 @@ void sum_dk_dv(Index place, Tile tile) {
         const Sum products[kAtOnce] = score_products<kAtOnce>(keys, stage, first, pairs, walk.needs_mask(row));
         Sum both[2 * kAtOnce];
         [ForceUnroll] for (int u = 0; u < kAtOnce; ++u) {
+          Sum factor = Sum(1.0F);
+          if (renormalises != 0) factor = load_sum(stage.factors(first + u), 0);
           const Gradients gradients =
               gradients_of(pairs.of_unit(first + u), products[u], values.products(stage.second_input(first + u)),
-                           load_sum(stage.lses(first + u), 0), load_sum(stage.deltas(first + u), 0));
+                           load_sum(stage.lses(first + u), 0), load_sum(stage.deltas(first + u), 0), factor);
           both[2 * u] = gradients.weights;
           both[2 * u + 1] = gradients.scores;
         }
@@ -85,6 +97,10 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = balanced_place_of(group);
   const Tile tile = key_tile_at(place, LINES);
   if (tile.first >= length_of(tile.sequence.keys)) return;
-  begin(index);
+  if (tile.sequence.is_bad) {
+    spoil_dk_dv(result, mask, tile, place, index);
+    return;
+  }
+  begin();
   FOR_KNOWN_LAYOUTS(sum_dk_dv(place, tile))
 }

@@ -22,6 +22,8 @@ void sum_dq(Index place, Tile tile) {
   const OwnLines d_outs = OwnLines(d_out, rows_of(params.views[3], sequence, place.head, first_line));
   const Sum lse = spread(terms.x);
   const Sum delta = spread(terms.y);
+  Sum factor = Sum(1.0F);
+  if (renormalises != 0) factor = spread(term_of(sequence, place.head, row, 2));
 
   ResultLines dq = ResultLines(place);
   Stage stage = {0};
@@ -32,7 +34,8 @@ void sum_dq(Index place, Tile tile) {
     const Pairs pairs = {head, first_line, key};
     Sum scores[kUnits] = score_products<kUnits>(queries, stage, 0, pairs, walk.needs_mask(key));
     [ForceUnroll] for (int u = 0; u < kUnits; ++u) {
-      scores[u] = gradients_of(pairs.of_unit(u), scores[u], d_outs.products(stage.second_input(u)), lse, delta).scores;
+      const Sum d_weights = d_outs.products(stage.second_input(u));
+      scores[u] = gradients_of(pairs.of_unit(u), scores[u], d_weights, lse, delta, factor).scores;
     }
     const Left factors[kUnits] = rounded(scores);
     [ForceUnroll] for (int u = 0; u < kUnits; ++u) dq.add(factors[u], stage.first_input(u));
@@ -47,6 +50,10 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = reversed_place_of(group);
   const Tile tile = row_tile_at(place, LINES);
   if (tile.first >= length_of(tile.sequence.rows)) return;
-  begin(index);
+  if (tile.sequence.is_bad) {
+    spoil_dq(result, tile, place, index);
+    return;
+  }
+  begin();
   FOR_KNOWN_LAYOUTS(sum_dq(place, tile))
 }

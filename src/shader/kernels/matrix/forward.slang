@@ -1,11 +1,14 @@
 // out and lse on subgroup matrices. The grid is entries, heads and row tiles.
 #include "shader/kernels/matrix/stages.slang"
+#include "shader/kernels/spoil.slang"
 
 OUTPUT(3, uint, lse);
 OUTPUT(7, uint, result);
 
 // Reducing a row goes through shared memory, so the maximum is raised only when some weight would pass this power of 2.
 static const float kHeadroom = 8;
+// One raise is enough. This bound ends the loop on a device that makes something else of an infinity or a NaN.
+static const int kMostRaises = 64;
 
 [ForceInline] Sum larger(Sum a, Sum b) {
   EACH_ELEMENT(e) a[e] = max(a[e], b[e]);
@@ -33,7 +36,7 @@ struct Softmax {
     Sum largest = scores[0];
     [ForceUnroll] for (int u = 0; u < kUnits; ++u) largest = larger(largest, scores[u]);
     // It runs once at most. Round an `if`, NVIDIA's compiler would copy all the sums in every step.
-    [loop] while (any_exceeds(minus(largest, maximum), kHeadroom)) {
+    [loop] for (int raises = 0; and(raises < kMostRaises, any_exceeds(minus(largest, maximum), kHeadroom)); ++raises) {
       const float raised = max(own_maximum, row_maximum(largest));
       const Sum factor = spread(weight_of(own_maximum - raised));
       own_maximum = raised;
@@ -142,6 +145,10 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = reversed_place_of(group);
   const Tile tile = row_tile_at(place, LINES);
   if (tile.first >= length_of(tile.sequence.rows)) return;
-  begin(index);
+  if (tile.sequence.is_bad) {
+    spoil_out_lse(result, lse, tile, place, index);
+    return;
+  }
+  begin();
   FOR_KNOWN_LAYOUTS(attend(place, tile))
 }

@@ -2,13 +2,16 @@
 #pragma once
 
 #include "shader/kernels/matrix/stages.slang"
+#include "shader/kernels/spoil.slang"
 
 INPUT(3, uint4, d_out);
 
-// Term 0 is the row's lse, and term 1 its delta.
+// Term 0 is the row's lse, term 1 its delta, and term 2, which only renormalising kernels have, its factor.
 float term_of(Sequence sequence, int head, int row, int term) {
   if (row >= sequence.band.rows) return 0;
-  return asfloat(table[row_terms_offset(sequence, head, row) + term]);
+  uint offset = row_terms_offset(sequence, head, row) + term;
+  if (renormalises != 0) offset = select(term == 2, row_factor_offset(sequence, head, row), offset);
+  return asfloat(table[offset]);
 }
 
 // The plain kernels take lse in bits. With a bias that could overflow.
@@ -20,7 +23,7 @@ struct Gradients {
 };
 
 // From the products of q and k, already masked for the plain kernels, and those of d_out and v.
-[ForceInline] Gradients gradients_of(Pairs pairs, Sum products, Sum d_weights, Sum lse, Sum delta) {
+[ForceInline] Gradients gradients_of(Pairs pairs, Sum products, Sum d_weights, Sum lse, Sum delta, Sum factor) {
   if (general == 0) {
     Sum weights = minus(times(products, Sum(nats_per_unit() * kLog2E)), lse);
     EACH_ELEMENT(e) weights[e] = exp2(weights[e]);
@@ -31,7 +34,7 @@ struct Gradients {
   Sum weights = minus(modified.scores, lse);
   Sum scores = delta;
   EACH_ELEMENT(e) {
-    const float probability = weight_of(weights[e]);
+    const float probability = renormalises != 0 ? weight_of(at_most_zero(weights[e])) * factor[e] : weight_of(weights[e]);
     weights[e] = probability * kept[e] * early_dropout_scale();
     const float d_weight = d_weights[e] * kept[e] * params.attention.dropout_scale;
     scores[e] = modified.slopes[e] * score_gradient(probability, d_weight, scores[e]);

@@ -2,6 +2,7 @@
 // The driver stages the operands itself. Loads that clamp are much slower, so only the edge steps have them.
 #include "shader/kernels/block.slang"
 #include "shader/kernels/matrix/element.slang"
+#include "shader/kernels/spoil.slang"
 
 using namespace linalg;
 
@@ -25,6 +26,10 @@ INPUT(1, Element, k);
 INPUT(2, Element, v);
 OUTPUT(3, uint, lse);
 OUTPUT(7, Element, result);
+#pragma warning(push)
+#pragma warning(disable : 39001)  // that the binding is taken
+OUTPUT(7, uint, result_words);
+#pragma warning(pop)
 
 float larger(float a, float b) { return max(a, b); }
 float added(float a, float b) { return a + b; }
@@ -78,31 +83,36 @@ struct Softmax {
 };
 
 [numthreads(THREADS, 1, 1)]
-void main(uint group: SV_GroupID) {
+void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   round_to_nearest();
   const Index place = reversed_place_of(group);
   const Tile tile = row_tile_at(place, LINES);
   const Sequence sequence = tile.sequence;
   if (tile.first >= length_of(sequence.rows)) return;
+  if (sequence.is_bad) {
+    spoil_out_lse(result_words, lse, tile, place, index);
+    return;
+  }
   const Head head = Head(sequence, place.head);
   const Block rows = rows_of(params.views[0], sequence, place.head, tile.first);
   const Queries queries = Queries.Load(q, aligned(rows.origin), layout_of<CoopMatClampMode.Constant>(rows, LINES));
 
   // Rows past the length take part as zeros, and are cleared at the end.
-  const Range steps = tiles_touching(others_of(sequence.band, {tile.first, tile.first + LINES}), STEP);
+  const int origin = origin_of_steps(sequence.band);
+  const Range steps = steps_of(sequence.band, {tile.first, tile.first + LINES});
   const Range unmasked = keys_of_every_row(sequence.band, {tile.first, tile.first + LINES});
   Range inner;
-  inner.lo = clamped((unmasked.lo + STEP - 1) / STEP, steps.lo, steps.hi);
-  inner.hi = clamped(unmasked.hi / STEP, inner.lo, steps.hi);
+  inner.lo = clamped((unmasked.lo - origin + STEP - 1) / STEP, steps.lo, steps.hi);
+  inner.hi = clamped((unmasked.hi - origin) / STEP, inner.lo, steps.hi);
   if (params.views[1].columns != DIM || params.views[2].columns != DIM) inner.hi = inner.lo;
 
   Softmax softmax = {Sum(kLowest), Sum(0.0F), Outs(0.0F)};
   [loop] for (int step = inner.lo; step < inner.hi; ++step) {
-    softmax.advance<CoopMatClampMode.Undefined>(queries, {head, tile.first, step * STEP});
+    softmax.advance<CoopMatClampMode.Undefined>(queries, {head, tile.first, origin + step * STEP});
   }
   [loop] for (int edge = steps.lo; edge < steps.hi - length_of(inner); ++edge) {
     const int step = edge < inner.lo ? edge : edge + length_of(inner);
-    softmax.advance<CoopMatClampMode.Constant>(queries, {head, tile.first, step * STEP});
+    softmax.advance<CoopMatClampMode.Constant>(queries, {head, tile.first, origin + step * STEP});
   }
 
   const Sum at = positions();

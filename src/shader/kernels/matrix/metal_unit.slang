@@ -36,6 +36,9 @@ Unit unit_of(float2 held) {
   return unit;
 }
 
+uint4 load_cell(int at) { return cells[at]; }
+void store_cell(int at, uint4 words) { cells[at] = words; }
+
 // Of a row of eight 16-bit elements, those at an even column and the next.
 float2 pair_at(int cell, int column) { return widened(cells[cell][column / 2], kElementFormat); }
 

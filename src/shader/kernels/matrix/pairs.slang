@@ -22,6 +22,15 @@ RowEnd end_of_row(float maximum, float sum, bool is_used, int head) {
   return {end.factor / early_dropout_scale(), end.lse};
 }
 
+// Steps through keys begin at the first that is in use, so that none loads the keys before it, which may hold anything.
+int origin_of_steps(Band band) { return kOwnsKeys ? 0 : first_key_in_use(band); }
+
+// The steps that a group's lines need, counted from that origin.
+Range steps_of(Band band, Range lines) {
+  const Range others = others_of(band, lines);
+  return tiles_touching({others.lo - origin_of_steps(band), others.hi - origin_of_steps(band)}, STEP);
+}
+
 struct Modified {
   Sum scores;
   Sum slopes;  // of the softcap

@@ -22,14 +22,18 @@ struct FetchedLines {
   [ForceInline] __init(Input<uint4> buffer, Block block) {
     static_assert(THREADS % kOctets == 0, "threads fetch whole lines");
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
-      const uint start = block.offset(lesser(line(i), block.lines - 1), 0) / kOctet;
-      octets[i] = buffer[start + lesser(octet(), block.columns / kOctet - 1)];
+      const int nearest = lesser(line(i), block.lines - 1);
+      if (block.is_loose()) {
+        octets[i] = block.gathered(buffer, nearest, octet() * kOctet, kOctet);
+      } else {
+        octets[i] = buffer[block.offset(nearest, 0) / kOctet + lesser(octet(), block.columns / kOctet - 1)];
+      }
     }
   }
 
   [ForceInline] void put(int at) {
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
-      if (is_wanted(i)) cells[at + line(i) * kLinePitch + octet()] = octets[i];
+      if (is_wanted(i)) store_cell(at + line(i) * kLinePitch + octet(), octets[i]);
     }
   }
 };
@@ -42,6 +46,7 @@ struct Stage {
   int second_input(int unit) { return first_input(unit) + STEP * kLinePitch; }
   int lses(int unit) { return at + 2 * STEP * kLinePitch + unit * kSumPitch; }
   int deltas(int unit) { return lses(unit) + STEP / 4; }
+  int factors(int unit) { return deltas(unit) + STEP / 4; }
 
   [mutating] void turn() { at = kStageCells - at; }
 
@@ -68,8 +73,9 @@ struct Walk {
   __init(Tile tile) {
     const Band band = tile.sequence.band;
     const Range lines = {tile.first, tile.first + LINES};
-    const Range steps = tiles_touching(others_of(band, lines), STEP);
-    others = {steps.lo * STEP, steps.hi * STEP};
+    const int origin = origin_of_steps(band);
+    const Range steps = steps_of(band, lines);
+    others = {origin + steps.lo * STEP, origin + steps.hi * STEP};
     unmasked = kOwnsKeys ? rows_of_every_key(band, lines) : keys_of_every_row(band, lines);
   }
 

@@ -10,7 +10,8 @@ static const int kSumCells = UNIT_ROWS * kSumPitch;
 static const int kLeftPitch = UNIT / 8;
 static const int kLeftCells = UNIT_ROWS * kLeftPitch;
 static const int kLinePitch = DIM / 8 + 1;  // odd, so that a unit's lines lie on different banks
-static const int kStageCells = 2 * STEP * kLinePitch + STEP / 2;
+static const int kTermCells = 3 * STEP / 4;  // for dk and dv: the lse, delta and factor of a step's rows
+static const int kStageCells = 2 * STEP * kLinePitch + kTermCells;
 
 // Shared memory holds two stages, the positions, and each subgroup's scratch.
 static const int kPositions = 2 * kStageCells;
@@ -23,7 +24,7 @@ groupshared uint4 cells[kCells];
 #include "shader/kernels/matrix/unit.slang"
 #endif
 
-static int thread;
+static int thread;          // counted subgroup by subgroup
 static bool layouts_agree;  // element e of a Sum and of a Left are the same place in the matrix
 
 int lane() { return thread % LANES; }
@@ -41,13 +42,13 @@ int first_own_line() { return thread / LANES * UNIT_ROWS; }
   synchronize_subgroup();
 }
 
-float4 spilled(int cell) { return asfloat(cells[scratch() + cell]); }
+float4 spilled(int cell) { return asfloat(load_cell(scratch() + cell)); }
 
 // Thread r gives the value for all of row r.
 [ForceInline] Sum spread(float of_row) {
   synchronize_subgroup();
   if (lane() < UNIT_ROWS) {
-    [ForceUnroll] for (int i = 0; i < kSumPitch; ++i) cells[scratch() + lane() * kSumPitch + i] = asuint(of_row);
+    [ForceUnroll] for (int i = 0; i < kSumPitch; ++i) store_cell(scratch() + lane() * kSumPitch + i, asuint(of_row));
   }
   synchronize_subgroup();
   return load_sum(scratch(), kSumPitch);
@@ -74,7 +75,7 @@ float4 spilled(int cell) { return asfloat(cells[scratch() + cell]); }
 // Thread i gives the ith run of eight elements.
 [ForceInline] Left left_of_octets(uint4 octet) {
   synchronize_subgroup();
-  if (lane() < kLeftCells) cells[scratch() + lane()] = octet;
+  if (lane() < kLeftCells) store_cell(scratch() + lane(), octet);
   synchronize_subgroup();
   return load_left(scratch(), kLeftPitch);
 }
@@ -106,13 +107,14 @@ uint4 rounded_octet(float4 low, float4 high) {
 }
 
 // All the group's threads call this first.
-[ForceInline] void begin(uint index) {
+[ForceInline] void begin() {
   static_assert(kCells * 16 <= SHARED_KIB << 10, "too much shared memory");
   static_assert(LINES * LANES == THREADS * UNIT_ROWS, "each subgroup owns one unit of lines");
   round_to_nearest();
-  thread = index % THREADS;
+  // A thread's place in its subgroup need not follow from its place in the group.
+  thread = WaveGetWaveIndex() % (THREADS / LANES) * LANES + WaveGetLaneIndex() % LANES;
   const float4 run = float4(0, 1, 2, 3);
-  for (int cell = thread; cell < kSumCells; cell += THREADS) cells[kPositions + cell] = asuint(run + 4 * cell);
+  for (int cell = thread; cell < kSumCells; cell += THREADS) store_cell(kPositions + cell, asuint(run + 4 * cell));
   synchronize();
   const Sum of_sum = positions();
   const Left of_left = left_of_octets(rounded_octet(run + 8 * lane(), run + 8 * lane() + 4));
