@@ -6,6 +6,10 @@ import torch
 import anyattn
 from reference import assert_gradients, assert_near, assert_out, exact, leaves, operands
 
+# A software GPU takes minutes to compile these kernels, and the conformance cases cover the same faults.
+SHADERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("vulkan", "webgpu", "metal")]
+pytestmark = pytest.mark.parametrize("backend", ["cpu", "cuda", *SHADERS], indirect=True)
+
 LOW_BIASES = {
     "1e9": (torch.float32, -1e9),
     "lowest_f32": (torch.float32, torch.finfo(torch.float32).min),
