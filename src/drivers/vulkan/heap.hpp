@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -31,7 +32,12 @@ class Heap {
 
  private:
   class Block;
-  using Kind = std::pair<Place, uint32_t>;  // with a memory type
+  struct Kind {
+    Place place;
+    uint32_t memory_type;
+
+    auto operator<=>(const Kind&) const = default;
+  };
 
   std::shared_ptr<Block> new_block(Kind kind, uint64_t bytes);
 
