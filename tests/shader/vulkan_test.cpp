@@ -104,7 +104,7 @@ TEST_F(Vulkan, AForkedChildIsToldToSpawnAndFreesNothing) {
   std::optional<Problem> problem(std::in_place, start(), small);
   std::optional<Plan> plan = problem->plan(Pass::forward);
   plan->run(problem->operands);
-  std::jthread holder([core = problem->device.c()->device.get()] {
+  const std::jthread holder([core = problem->device.c()->device.get()] {
     core->with_scratch(0, nullptr, [](core::Buffer) {
       is_locked.release();
       has_forked.acquire();
