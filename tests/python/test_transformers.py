@@ -120,7 +120,7 @@ def test_a_prompt_fed_in_pieces(device, calls, static):
     with torch.no_grad():
         for begin, end in itertools.pairwise((0, 3, 9, LENGTH)):
             piece = inputs["input_ids"][:, begin:end]
-            last = ours(piece, inputs["attention_mask"][:, :end], cache=cache, use_cache=True)[0]
+            last = ours(piece, inputs["attention_mask"][:, :end], None, cache, use_cache=True)[0]
         assert_near(last, eager(**inputs)[0][:, 9:])
     assert_no_square_masks(calls)
 

@@ -25,7 +25,7 @@ attend = transformers.AttentionInterface()["anyattn"]
         ("mamba", {}, "none of its layers calls"),
         ("sam", {}, "SamVisionAttention cannot use .* computes attention itself"),
         ("llama", {"head_dim": 640}, "head dim of 640"),
-        ("minimax_m3_vl_text", {"layer_types": ["full_attention", "indexed_attention"]}, "block-sparse"),
+        ("minimax_m3_vl_text", {"layer_types": ["full_attention", "minimax_m3_sparse"]}, "block-sparse"),
     ],
 )
 def test_refused_at_load(name, changes, reason):

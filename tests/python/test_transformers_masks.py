@@ -1,13 +1,15 @@
 """Models whose masks have no bounds, and models that compute with their masks."""
 
+import functools
+
 import pytest
 import torch
-from transformers import masking_utils
+from transformers import AttentionInterface, masking_utils
 
 import anyattn.transformers
 from anyattn import _native
 from anyattn.transformers._masks import Mask
-from reference import assert_near
+from reference import assert_near, operands
 from tiny_models import LENGTH, PADS, build, left_padding, tiny_config, tokens
 
 anyattn.transformers.register()
@@ -69,10 +71,33 @@ def test_layers_that_share_keys_slice_the_mask_without_building_it(device, monke
     assert_near(*(model(**inputs, logits_to_keep=3).logits for model in pair))
 
 
+@pytest.mark.skipif(not hasattr(masking_utils, "create_compression_mask"), reason="transformers is too old")
 def test_a_model_that_extends_its_mask(device):
     """DeepSeek V4 appends 0 and -inf in the mask's dtype, so it must get floats."""
     inputs = {"input_ids": tokens().to(device), "attention_mask": left_padding().to(device)}
     assert_near(*(model(**inputs).logits[:, PADS:] for model in models("deepseek_v4", device, "eager")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "reference"), [("mistral", "sdpa"), ("gpt_oss", "eager")])
+def test_compiled_decode_steps_share_a_graph(name, reference):
+    torch.compiler.reset()
+    (ours, theirs), graphs = models(name, "cpu", reference), []
+    inputs = {"input_ids": tokens(), "attention_mask": left_padding()}
+    eager_step = ours.forward
+    compiled_step = torch.compile(eager_step, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    ours.forward = functools.wraps(eager_step)(
+        lambda **given: (compiled_step if given["input_ids"].size(1) == 1 else eager_step)(**given)
+    )
+    assert_near(*(generated(model, inputs, cache_implementation="static") for model in (ours, theirs)))
+    assert 1 <= len(graphs) <= 2  # a sliding cache's length is a number, for which PyTorch compiles once more
+
+
+def test_a_mask_for_other_keys_is_refused():
+    model = models("mistral", "cpu")[0]
+    mask = masking_utils.create_causal_mask(model.config, torch.empty(2, 5, 0), None, None)
+    with pytest.raises(ValueError, match="does not broadcast"):
+        AttentionInterface()["anyattn"](torch.nn.Module(), *operands(lengths=(5, 8)), mask)
 
 
 def written_to(mask):
@@ -103,3 +128,15 @@ def test_the_mask_behaves_as_the_tensor_that_it_stands_for(name, reference, use)
 
     given, expected = (USES[use](mask(model)) for model in models(name, "cpu", reference))
     torch.testing.assert_close(given, expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", USES)
+def test_the_compiler_sees_through_the_mask(use):
+    def work(config):
+        states = torch.empty(2, LENGTH, 0)
+        return USES[use](masking_utils.create_causal_mask(config, states, left_padding(), None))
+
+    torch.compiler.reset()
+    ours, theirs = (model.config for model in models("gpt_oss", "cpu", "eager"))
+    torch.testing.assert_close(torch.compile(work, fullgraph=True, backend="eager")(ours), work(theirs), rtol=0, atol=0)

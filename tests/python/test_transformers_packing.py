@@ -145,6 +145,9 @@ def test_a_model_that_cannot_keep_them_apart_refuses_them(name, changes, reason,
     assert ours(**inputs, position_ids=torch.arange(20)[None])[0].isfinite().all()
 
 
+@pytest.mark.skipif(
+    not hasattr(transformers.masking_utils, "create_compression_mask"), reason="transformers is too old"
+)
 def test_an_indexer_needs_offsets():
     pair, ids = models("deepseek_v32"), tokens(1, 20)
     with pytest.raises(ValueError, match="cannot keep apart: its indexer"):

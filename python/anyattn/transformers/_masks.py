@@ -65,9 +65,10 @@ class Mask(StandIn):
         one_row = bounds.documents is None and (bounds.visible is None or bounds.visible.size(2) == 1)
         if one_row and bounds.window == (None, None) and (bounds.visible is None or missed == 0):
             return bounds
-        # transformers sizes the mask by one layer's cache. Where that layer keeps no keys, it misses all earlier ones.
+        # transformers sizes the mask by one layer's cache. Where that layer keeps no keys, as MiniMax's linear ones do,
+        # the mask of a decode step covers only the new key.
         covered = bounds.visible is None if self.padding is None else self.padding.size(1) == kv_length
-        if one_row and covered and missed > 0 and q_length == self.shape[2]:
+        if one_row and covered and q_length == self.shape[2] == self.shape[3] == 1:
             return Bounds(bounds.window, bounds.q_offset + missed, _unpadded_keys(self.padding, kv_length, 0))
         return self.booleans()
 
@@ -122,6 +123,8 @@ def make_mask(
     config: Any = None,
     local_size: int | None = None,
     use_vmap: bool = False,
+    allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool = False,
     **_others: Any,
 ) -> Mask | Tensor:
     """Takes the arguments of transformers' `sdpa_mask`, which evaluates the patterns that have no bounds."""
@@ -133,6 +136,10 @@ def make_mask(
     pattern = recognised(mask_function)
     if pattern is not None and pattern.documents is not None:
         documents = Documents.from_numbers(pattern.documents)
+    # A model that goes on to compute with its mask forbids skipping it. So does a static cache's decode step, whose
+    # compiled graph wants the same inputs each time, and whose mask is a single row anyway.
+    if documents is None and not (allow_is_causal_skip or allow_is_bidirectional_skip):
+        pattern = None
     if pattern is not None and pattern.chunk is not None:
         if documents is not None and q_length == kv_length:
             documents = documents.in_chunks(pattern.chunk, padding)
@@ -151,14 +158,18 @@ def make_mask(
         visible = sdpa_mask(mask_function=mask_function, attention_mask=padding, allow_is_causal_skip=False, **sizes)
         bounds = Bounds(visible=visible)
 
-    if documents is not None and visible is None and q_length == kv_length:
-        bounds = Bounds(bounds.window, 0, None, documents, documents.offsets())
-    elif documents is not None:  # a varlen call takes no mask
-        same = documents.mask(kv_length)
-        bounds = Bounds(bounds.window, bounds.q_offset, same if visible is None else same & visible)
+    if documents is not None:
+        bounds = _with_documents(bounds, documents, kv_length)
     if pattern is None and dtype == torch.bool and bounds.visible is not None:
         return bounds.visible
     return Mask(shape, dtype, device, bounds, padding)
+
+
+def _with_documents(bounds: Bounds, documents: Documents, kv_length: int) -> Bounds:
+    if bounds.visible is None and documents.starts.size(1) == kv_length:
+        return Bounds(bounds.window, 0, None, documents, documents.offsets())
+    same = documents.mask(kv_length)  # a varlen call takes no mask
+    return Bounds(bounds.window, bounds.q_offset, same if bounds.visible is None else same & bounds.visible)
 
 
 def _unpacked(given: Any, shape: tuple[int, ...], device: torch.device) -> tuple[Tensor | None, Documents | None]:
