@@ -10,18 +10,17 @@ namespace anyattn::cuda {
 // The two sides of the score matrix.
 enum class Side : uint8_t { queries, keys };
 
-// A cache is never staged. Where its rows are not aligned vectors, a general kernel reads them as this describes.
-struct UnalignedRows {
-  int64_t column_stride = 0;
-  int columns = 0;        // 0: the rows are aligned vectors
-  bool in_words = false;  // they are contiguous, and aligned to 4 bytes
-};
-
-// Every row is contiguous and begins on a multiple of 16 bytes, unless `unaligned` says otherwise; staging makes it so.
+// Every row is contiguous and begins on a multiple of 16 bytes; staging makes it so, except for a cache.
 struct Matrix {
   void* data;
   int64_t batch, head, row;
-  UnalignedRows unaligned{};  // NOLINT(readability-redundant-member-init): -Wextra wants it
+};
+
+// A cache is never staged. Where its rows are not aligned vectors, some kernels can read them as this describes.
+struct UnalignedRows {
+  int64_t column_stride;
+  int columns;    // 0: the rows are aligned vectors
+  bool in_words;  // they are contiguous, and aligned to 4 bytes
 };
 
 // Any strides, read or written element by element.
@@ -54,15 +53,21 @@ struct alignas(16) TermRecord {
   uint32_t lse[2], delta[2];  // NOLINT(modernize-avoid-c-arrays): kernels index them
 };
 
+// A row with a coarse lse subtracts this lse from its scores, and then the logarithm of their sum. Other rows have
+// zeros.
+struct alignas(8) RowShift {
+  float lse, log_sum;
+};
+
 // Backward's lse and delta for each query row. Each sequence begins a tile, and is padded with rows that weigh nothing.
 struct RowTerms {
   static constexpr int kLog2TileOfSums = 4;  // where DqSums follow this order
   static constexpr int kLog2Vector = 2;      // otherwise
 
-  float* lse;           // +inf where no key is visible, so that every probability is 0
+  float* lse;           // +inf where no key is visible, so that every probability is 0; -0 with a RowShift
   float* delta;         // d_out . out - d_lse
   TermRecord* records;  // the same again, if a kernel wants them so
-  float* factors;       // that renormalise the rows with a coarse lse; null where there can be none
+  RowShift* shifts;     // null where no lse can be coarse
   int64_t length;       // per head
   int log2_tile;
 };
@@ -144,6 +149,7 @@ struct Params {
   uint32_t dropout_threshold;
   uint64_t seed;
   const uint64_t* device_seed;
+  UnalignedRows unaligned_k, unaligned_v;
 };
 
 }  // namespace anyattn::cuda

@@ -37,7 +37,7 @@ class Graph : public testing::Test {
   [[nodiscard]] LaunchGraph graph_of(int kernels) const {
     return {gpu_, [kernels](const LaunchGraph::Addresses& addresses, Stream on) {
               auto* counters = addresses.workspace.pointer<unsigned>();
-              for (int count = 1; count <= kernels; ++count) run_prologue({}, {counters, count}, false, on);
+              for (int count = 1; count <= kernels; ++count) zero_counters({counters, count}, on);
             }};
   }
 

@@ -7,10 +7,11 @@
 
 namespace anyattn::cuda::decode {
 
-struct Split {
+struct alignas(16) Split {
   int entry;
   int index;
   int count;  // of the entry's splits; 0: this one is spare
+  int bad_offsets;
 };
 
 struct Sharing {

@@ -27,7 +27,8 @@ struct FoldedPatch {
 };
 
 // Where a row of out is too wide for one warp's registers, all four take the same rows and keys, and a quarter of it.
-template <class T, int kDim, int kKeys>
+// The code for an unaligned cache would slow the others, so only instances with kUnaligned have it.
+template <class T, int kDim, int kKeys, bool kUnaligned = false>
 struct Attend {
   static constexpr int kWarps = 4;
   static constexpr int kThreads = 32 * kWarps;
@@ -71,10 +72,10 @@ struct Attend {
     const int item = blockIdx.x / sharing.row_tiles / params.kv_heads;
     const bool even = sharing.splits == nullptr;
     const int each = sharing.items / params.batch;
-    Split split{item / each, item % each, 0};
-    if (params.has_device_lengths) ptx::await_earlier_kernels();
+    Split split{item / each, item % each, 0, 0};
+    await_lengths(params);
     if (!even) split = sharing.splits[item];
-    const Sequence sequence = sequence_of(params, split.entry, has_bad_offsets(params));
+    const Sequence sequence = sequence_of(params, split.entry, split.bad_offsets != 0);
     if (even) split.count = even_split_count(params, sharing, sequence);
     ptx::await_earlier_kernels();
     if (split.index >= split.count) return;
@@ -99,8 +100,9 @@ struct Attend {
     const auto fetch_next = [&](int stage) {
       const Step step = walk.next(params, sequence, head);
       if (step) {
-        fetch_keys(stream.k[stage], params.k, step.first, params.head_dim);
-        if (!sharing.v_within_k) fetch_keys(stream.v[stage], params.v, step.first, params.value_dim);
+        fetch_keys(stream.k[stage], params.k, step.first, params.head_dim, params.unaligned_k);
+        if (!sharing.v_within_k)
+          fetch_keys(stream.v[stage], params.v, step.first, params.value_dim, params.unaligned_v);
       }
       ptx::end_copy_group();
       return step;
@@ -142,12 +144,13 @@ struct Attend {
     __syncthreads();
   }
 
-  ANYATTN_DEVICE void fetch_keys(KeyTile& tile, const Matrix& matrix, int first, int columns) const {
-    if constexpr (!kWide) {
-      if (!is_paged(params) && matrix.unaligned.columns == 0)
-        return tile.template fetch_keys<kThreads>(matrix, sequence, kv_head, first, 0, columns);
+  ANYATTN_DEVICE void fetch_keys(KeyTile& tile, const Matrix& matrix, int first, int columns,
+                                 const UnalignedRows& layout) const {
+    if constexpr (!kWide && !kUnaligned) {
+      if (!is_paged(params)) return tile.template fetch_keys<kThreads>(matrix, sequence, kv_head, first, 0, columns);
     }
-    tile.template gather_keys<kThreads>(params, matrix, sequence, kv_head, first, 0, columns);
+    tile.template gather_keys<kThreads>(params, matrix, sequence, kv_head, first, 0, columns,
+                                        kUnaligned ? layout : UnalignedRows{});
   }
 
   ANYATTN_DEVICE void fetch_queries(int first_row) const {

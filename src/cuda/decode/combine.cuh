@@ -102,7 +102,7 @@ struct MergeSplits {
     const int entry = index / sharing.planned_rows / params.kv_heads;
     if (params.has_device_lengths || entry >= params.batch) ptx::await_earlier_kernels();
     if (entry >= params.batch) return;
-    const Sequence sequence = sequence_of(params, entry, has_bad_offsets(params));
+    const Sequence sequence = sequence_of(params, entry, false);  // bad offsets leave nothing split
     const bool even = sharing.splits == nullptr;
     const int item = even ? entry * (sharing.items / params.batch) : sharing.first_item[entry];
     const int count = even ? even_split_count(params, sharing, sequence) : sharing.splits[item].count;

@@ -50,10 +50,14 @@ Sharing share_out(const core::Problem& problem, const Gpu& gpu, const Instance& 
   return sharing;
 }
 
-bool is_same(const Matrix& first, const Matrix& second) {
-  return first.data == second.data && first.batch == second.batch && first.head == second.head &&
-         first.row == second.row && first.unaligned.column_stride == second.unaligned.column_stride &&
-         first.unaligned.columns >= second.unaligned.columns;
+bool is_v_within_k(const Params& params) {
+  const Matrix& k = params.k;
+  const Matrix& v = params.v;
+  const UnalignedRows& rows_of_k = params.unaligned_k;
+  const UnalignedRows& rows_of_v = params.unaligned_v;
+  return k.data == v.data && k.batch == v.batch && k.head == v.head && k.row == v.row &&
+         params.value_dim <= params.head_dim && rows_of_k.column_stride == rows_of_v.column_stride &&
+         rows_of_v.columns <= rows_of_k.columns;
 }
 
 class Decode final : public Executable {
@@ -85,7 +89,7 @@ class Decode final : public Executable {
     sharing.first_item = first_items_.in<int>(run.workspace);
     sharing.partial_totals = totals_.in<float>(run.workspace);
     sharing.partial_values = values_.in<float>(run.workspace);
-    sharing.v_within_k = is_same(params.v, params.k) && params.value_dim <= params.head_dim;
+    sharing.v_within_k = is_v_within_k(params);
     if (needs_table(problem())) launch(kernels.plan_splits, {1}, run.stream, params, sharing);
     launch(attend_, {int64_t{sharing.items} * params.kv_heads * sharing.row_tiles}, run.stream, params, sharing);
     if (!may_split()) return;
@@ -117,7 +121,8 @@ class Decoder final : public Family {
   }
 
   [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
-    return covering_among(instances(problem.dtype).attend, problem);
+    const Instances& all = instances(problem.dtype);
+    return covering_among(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend, problem);
   }
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,

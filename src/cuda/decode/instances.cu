@@ -17,8 +17,18 @@ std::vector<Instance> list() {
 }
 
 template <class T>
+std::vector<Instance> list_for_unaligned_caches() {
+  if constexpr (kIsF32<T>) {
+    return {instance_of<Attend<T, 128, 32, true>>()};
+  } else {
+    return {instance_of<Attend<T, 128, 64, true>>(), instance_of<Attend<T, 576, 16, true>>()};
+  }
+}
+
+template <class T>
 const Instances& instances_of() {
-  static const auto* const all = new Instances{list<T>(), entry_of<PlanSplits>(), entry_of<MergeSplits<T>>()};
+  static const auto* const all =
+      new Instances{list<T>(), list_for_unaligned_caches<T>(), entry_of<PlanSplits>(), entry_of<MergeSplits<T>>()};
   return *all;
 }
 

@@ -7,7 +7,7 @@
 namespace anyattn::cuda::decode {
 
 struct Instances {
-  std::vector<Instance> attend;  // narrowest first
+  std::vector<Instance> attend, attend_unaligned;  // narrowest first
   Entry plan_splits;
   Entry merge_splits;  // a warp for each folded row
 };

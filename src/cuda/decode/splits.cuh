@@ -51,7 +51,7 @@ struct PlanSplits {
     for (int entry = first; entry < end; ++entry) {
       if (is_real_entry(params, entry)) sharing.first_item[entry] = item;
       const int count = sharing.splits_for(keys_of(entry), all_keys);
-      for (int index = 0; index < count; ++index) sharing.splits[item++] = {entry, index, count};
+      for (int index = 0; index < count; ++index) sharing.splits[item++] = {entry, index, count, bad_offsets ? 1 : 0};
     }
     for (item = items.all + threadIdx.x; item < sharing.items; item += kThreads) sharing.splits[item] = {};
   }

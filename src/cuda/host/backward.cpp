@@ -77,7 +77,7 @@ BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& 
       lses_(reserve_for_each_row(1)),
       deltas_(reserve_for_each_row(1)),
       records_(wants_records ? reserve_for_each_row(sizeof(TermRecord) / sizeof(float)) : WorkspaceLayout::Part{}),
-      factors_(problem.may_have_coarse_lse() ? reserve_for_each_row(1) : WorkspaceLayout::Part{}),
+      shifts_(problem.may_have_coarse_lse() ? reserve_for_each_row(2) : WorkspaceLayout::Part{}),
       sums_(reserve_for_each_row(sum_columns_)),
       dk_parts_(reserve_parts(Operand::dk)),
       dv_parts_(reserve_parts(Operand::dv)) {
@@ -114,7 +114,7 @@ void BackwardExecutable::launch_kernels(Run& run) const {
   run.params.row_terms = {lses_.in<float>(run.workspace),
                           deltas_.in<float>(run.workspace),
                           records_.in<TermRecord>(run.workspace),
-                          factors_.in<float>(run.workspace),
+                          shifts_.in<RowShift>(run.workspace),
                           padded_rows_,
                           log2_row_tile_};
   const DqSums sums{sums_.in<float>(run.workspace), sum_columns_};

@@ -37,7 +37,7 @@ class BackwardExecutable : public Executable {
   int log2_row_tile_;
   int64_t padded_rows_;  // per head
   Schedule row_schedule_;
-  WorkspaceLayout::Part lses_, deltas_, records_, factors_, sums_, dk_parts_, dv_parts_;
+  WorkspaceLayout::Part lses_, deltas_, records_, shifts_, sums_, dk_parts_, dv_parts_;
 };
 
 }  // namespace anyattn::cuda

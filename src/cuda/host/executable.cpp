@@ -74,8 +74,12 @@ void Executable::run(const core::Buffers& buffers, const core::Launch& launch) c
 // A few offsets do not repay a launch of their own, so each warp then checks them for itself.
 void Executable::launch_prologue(Run& run) const {
   constexpr int kFewSequences = 128;
-  const bool has_many_offsets = problem_.has(core::Feature::packed) && problem_.batch > kFewSequences;
-  if (counter_count_ == 0 && !checks_pages_ && !has_many_offsets) return;
+  const bool checks_offsets =
+      problem_.has(core::Feature::packed) && (counter_count_ > 0 || problem_.batch > kFewSequences);
+  if (!checks_offsets && !checks_pages_) {
+    if (counter_count_ > 0) zero_counters({run.counters, counter_count_}, run.stream);
+    return;
+  }
   run.params.bad = {bad_offsets_.in<int>(run.workspace), bad_pages_.in<int>(run.workspace)};
   run.params.has_device_lengths |= checks_pages_;
   run_prologue(run.params, {run.counters, counter_count_}, checks_pages_, run.stream);

@@ -77,10 +77,11 @@ void Staging::bind(Params& params, const core::Buffers& buffers, std::byte* work
     const auto copy = std::ranges::find(copies_, operand, &Copy::operand);
     params.*member = copy == copies_.end() ? matrix_at(buffers[operand].pointer(), problem_[operand])
                                            : matrix_at(copy->part.in(workspace), copy->layout);
-    if (std::ranges::count(unaligned_, operand) == 0) continue;
+  }
+  for (const Operand operand : unaligned_) {
     const core::TensorLayout& given = problem_[operand];
-    (params.*member).unaligned = {given.stride.column, static_cast<int>(given.extent.column),
-                                  holds_aligned_pairs(given, buffers[operand])};
+    (operand == Operand::k ? params.unaligned_k : params.unaligned_v) = {
+        given.stride.column, static_cast<int>(given.extent.column), holds_aligned_pairs(given, buffers[operand])};
   }
 }
 

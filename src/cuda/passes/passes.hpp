@@ -18,13 +18,15 @@ struct Counters {
   int count;  // at most 32
 };
 
+void zero_counters(const Counters& counters, Stream stream);
+
 // Zeroes the counters, and fills params.bad.
 void run_prologue(const Params& params, const Counters& counters, bool checks_pages, Stream stream);
 
 // The next two take a schedule over tiles of this many queries.
 inline constexpr int kRowPassTile = 32;
 
-// Fills params.row_terms, with their factors if it `renormalises`, and zeroes `sums`.
+// Fills params.row_terms, with their shifts if it `renormalises`, and zeroes `sums`.
 void prepare_row_terms(const Params& params, core::DType dtype, bool renormalises, const Schedule& schedule,
                        const DqSums& sums, Stream stream);
 

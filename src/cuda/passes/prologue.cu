@@ -7,6 +7,19 @@
 namespace anyattn::cuda {
 namespace {
 
+// It takes no Params, which a graph would have to copy in each run.
+struct ZeroCounters {
+  static constexpr int kThreads = 32;
+  static constexpr bool kStartsEarly = true;
+  static constexpr int kBlocksPerSm = 1;
+
+  ANYATTN_DEVICE static void run(const Counters& counters) {
+    ptx::let_next_kernel_start();
+    ptx::await_earlier_kernels();
+    if (blockIdx.x == 0 && threadIdx.x < counters.count) counters.data[threadIdx.x] = 0;
+  }
+};
+
 // The first block takes the counters and the offsets, and each later one the pages of a batch entry.
 struct Prologue {
   static constexpr int kThreads = 256;
@@ -14,10 +27,8 @@ struct Prologue {
   static constexpr int kBlocksPerSm = 4;
 
   ANYATTN_DEVICE static void run(const Params& params, const Counters& counters) {
-    ptx::let_next_kernel_start();
-    ptx::await_earlier_kernels();
+    ZeroCounters::run(counters);
     if (blockIdx.x == 0) {
-      if (threadIdx.x < counters.count) counters.data[threadIdx.x] = 0;
       if (params.bad.offsets != nullptr) record(params.bad.offsets, scan_offsets(params, threadIdx.x, kThreads));
       return;
     }
@@ -35,6 +46,8 @@ struct Prologue {
 };
 
 }  // namespace
+
+void zero_counters(const Counters& counters, Stream stream) { launch(entry_of<ZeroCounters>(), {1}, stream, counters); }
 
 void run_prologue(const Params& params, const Counters& counters, bool checks_pages, Stream stream) {
   launch(entry_of<Prologue>(), {1 + (checks_pages ? params.batch : 0)}, stream, params, counters);

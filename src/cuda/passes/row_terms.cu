@@ -2,7 +2,7 @@
 #include "cuda/host/runtime.hpp"
 #include "cuda/instance.cuh"
 #include "cuda/passes/passes.hpp"
-#include "cuda/passes/row_factors.cuh"
+#include "cuda/passes/row_shifts.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/sequence.cuh"
 
@@ -95,20 +95,20 @@ struct PrepareRowTerms {
   }
 };
 
-// The same for a call with a bias or ALiBi, whose rows may need factors too.
+// The same for a call with a bias or ALiBi, whose rows may need RowShifts too.
 template <class T>
-struct PrepareRowTermsAndFactors : PrepareRowTerms<T> {
+struct PrepareRowTermsAndShifts : PrepareRowTerms<T> {
   using Base = PrepareRowTerms<T>;
-  using Factors = RowFactors<T, Base::kThreads>;
-  using Shared = typename Factors::Shared;
-  static constexpr int kBlocksPerSm = 4;
+  using Shifts = RowShifts<T, Base::kThreads>;
+  using Shared = typename Shifts::Shared;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqSums& sums) {
     ptx::let_next_kernel_start();
     const Work work = locate_and_await<Side::queries, kRowPassTile>(params, schedule, blockIdx.x);
     if (work.idle) return;
+    if (threadIdx.x == 0) shared_storage<Shared>().work = work;
     const float lse = Base::write_terms(params, work, sums);
-    Factors{params, work}.write(__syncthreads_or(rules::is_coarse_lse(lse)) != 0);
+    Shifts{params}.write(__syncthreads_or(rules::is_coarse_lse(lse)) != 0);
   }
 };
 
@@ -131,8 +131,8 @@ struct SumSinkGradients {
       sum += __uint_as_float(sequence.filler);
       for (int row = threadIdx.x % team_size; row < sequence.q_span && sink != -kInfinity; row += team_size) {
         if (row < sequence.band.rows) {
-          const float factor = terms.factors == nullptr ? 1 : terms.factors[first + row];
-          sum -= expf(sink - terms.lse[first + row]) * factor * terms.delta[first + row];
+          const RowShift shift = terms.shifts == nullptr ? RowShift{} : terms.shifts[first + row];
+          sum -= expf(sink - shift.lse - shift.log_sum - terms.lse[first + row]) * terms.delta[first + row];
         } else {
           sum += d_lse_of(params, sequence, head, row);  // a padded row's lse is the sink itself
         }
@@ -151,7 +151,7 @@ struct SumSinkGradients {
 
 void prepare_row_terms(const Params& params, core::DType dtype, bool renormalises, const Schedule& schedule,
                        const DqSums& sums, Stream stream) {
-  const Entry entry = renormalises ? entry_for<PrepareRowTermsAndFactors>(dtype) : entry_for<PrepareRowTerms>(dtype);
+  const Entry entry = renormalises ? entry_for<PrepareRowTermsAndShifts>(dtype) : entry_for<PrepareRowTerms>(dtype);
   launch(entry, {schedule.count}, stream, params, schedule, sums);
 }
 

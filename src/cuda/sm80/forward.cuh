@@ -34,7 +34,8 @@ struct Forward {
     Shared& shared = shared_storage<Shared>();
     const auto fetch_keys = [&](auto& tile, const Matrix& matrix, int columns, int first_key, int column) {
       if constexpr (kGeneral) {
-        tile.template gather_keys<kThreads>(params, matrix, sequence, work.kv_head, first_key, column, columns);
+        tile.template gather_keys<kThreads>(params, matrix, sequence, work.kv_head, first_key, column, columns,
+                                            &matrix == &params.k ? params.unaligned_k : params.unaligned_v);
       } else {
         tile.template fetch_keys<kThreads>(matrix, sequence, work.kv_head, first_key, column, columns);
       }

@@ -107,24 +107,27 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     }
   }
 
-  // Like fetch_keys, whether or not they are paged or aligned.
+  // Like fetch_keys, whether or not they are paged. A constant `layout` of zeros leaves out the code for unaligned
+  // rows.
   template <int kThreads>
   ANYATTN_DEVICE void gather_keys(const Params& params, const Matrix& matrix, const Sequence& sequence, int kv_head,
-                                  int first_key, int first_column, int columns) {
-    const UnalignedRows& layout = matrix.unaligned;
+                                  int first_key, int first_column, int columns, const UnalignedRows& layout) {
     const T* const head = static_cast<const T*>(matrix.data) + kv_head * matrix.head;
-    const T* const corner = head + (layout.columns == 0 ? first_column : first_column * layout.column_stride);
-    const rules::Range in_use{rules::first_key_in_use(sequence.band), sequence.band.keys};
-    const auto start_of = [&](int row) {
-      // Looking up a real key for every row keeps the table's loads free of branches.
-      const rules::PageRow place = place_of_key(params, sequence, min(first_key + row, in_use.hi - 1));
-      return rules::contains(in_use, first_key + row) ? corner + place.page * matrix.batch + place.row * matrix.row
-                                                      : nullptr;
+    const int first_in_use = rules::first_key_in_use(sequence.band);
+    const auto rows_from = [&](const T* corner) {
+      return [&, corner](int row) {
+        // Looking up a real key for every row keeps the table's loads free of branches.
+        const rules::PageRow place = place_of_key(params, sequence, min(first_key + row, sequence.band.keys - 1));
+        const T* const start = corner + place.page * matrix.batch + place.row * matrix.row;
+        const unsigned into_use = first_key + row - first_in_use;
+        return into_use < static_cast<unsigned>(sequence.band.keys - first_in_use) ? start : nullptr;
+      };
     };
-    if (layout.columns == 0) {
-      gather<kThreads>(corner, columns - first_column, start_of);
+    if (__builtin_expect(layout.columns == 0, 1)) {
+      gather<kThreads>(head + first_column, columns - first_column, rows_from(head + first_column));
     } else {
-      gather_unaligned<kThreads>(head, layout, layout.columns - first_column, start_of);
+      gather_unaligned<kThreads>(head, layout, layout.columns - first_column,
+                                 rows_from(head + first_column * layout.column_stride));
     }
   }
 

@@ -121,15 +121,14 @@ struct Backward {
     ANYATTN_DEVICE void run(const Tour& tour) {
       shared.queue.template produce<kKeptSide, kKept>(params, tour, [&](const Work& work) {
         follow_route<kStreamedSide, kStreamed, kKept, kGeneral>(
-            params, work, [&](const Stop& stop, bool is_first) { load(work, stop, is_first); });
+            params, work, [&](const Stop& stop, bool is_first, int unused) { load(work, stop, is_first, unused); });
       });
     }
 
     // The kept tiles have one buffer, which frees late: the first streamed tile goes ahead, and they wait in the L2
     // cache.
-    ANYATTN_DEVICE void load(const Work& work, const Stop& stop, bool is_first) {
+    ANYATTN_DEVICE void load(const Work& work, const Stop& stop, bool is_first, int unused) {
       const auto kept = [&] { return Pair<kKeptSide>(params, work, work.head, work.first); };
-      const auto unused_keys = [&](int first) { return rules::first_key_in_use(work.sequence.band) - first; };
       if (is_first && use > 0 && ptx::elect_one()) kept().prefetch(shared.kept, maps);
       Pair<kStreamedSide> streamed(params, work, stop.head, stop.first);
       int64_t first_term = row_terms_index(params, work.sequence, stop.head) + stop.first;
@@ -138,7 +137,6 @@ struct Backward {
       for (int tile = 0; tile <= stop.steady; ++tile) {
         const unsigned stage = shared.ring.stage(use);
         ptx::Barrier& full = shared.ring.acquire(use++);
-        const int unused = !kKeysKept && tile == 0 ? unused_keys(stop.first) : 0;
         if (ptx::elect_one()) {
           if (tile == 0) shared.stops[stage] = stop;
           if (tile == 0 && kAddsDq) shared.dq_targets[stage] = {static_cast<unsigned>(first_term / 16), rows_left};
@@ -153,7 +151,7 @@ struct Backward {
         shared.filter.hand_on(shared.streamed[stage], 2, unused, full);
         if (tile == 0 && is_first) {
           ptx::Barrier& kept_full = shared.kept_ring.acquire(kept_use++);
-          const int unused_kept = kKeysKept ? unused_keys(work.first) : 0;
+          const int unused_kept = kKeysKept ? rules::first_key_in_use(work.sequence.band) - work.first : 0;
           if (ptx::elect_one()) kept().load(shared.kept, maps, shared.filter.barrier_for(unused_kept, kept_full));
           shared.filter.hand_on(shared.kept, kNeedsGradients ? 2 : 1, unused_kept, kept_full);
         }

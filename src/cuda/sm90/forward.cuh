@@ -71,28 +71,27 @@ struct Forward {
     ANYATTN_DEVICE void run(const Tour& tour) {
       shared.queue.template produce<Side::queries, kQueries>(params, tour, [&](const Work& work) {
         follow_route<Side::keys, kKeys, kQueries, kGeneral>(
-            params, work, [&](const Stop& stop, bool is_first) { load(work, stop, is_first); });
+            params, work, [&](const Stop& stop, bool is_first, int unused) { load(work, stop, is_first, unused); });
       });
-      if (use > 0) load_values();
+      if (use > 0) load_values(unused_values);
     }
 
-    ANYATTN_DEVICE void load(const Work& work, const Stop& stop, bool is_first) {
+    ANYATTN_DEVICE void load(const Work& work, const Stop& stop, bool is_first, int unused) {
       // A single buffer for Q frees late: K goes ahead, and Q waits in the L2 cache.
       if (is_first && kQueryStages == 1 && ptx::elect_one()) shared.q[0].prefetch(maps.q, queries_of(work));
       if (is_first && kQueryStages > 1) load_queries(work);
       Box keys = keys_of(params.k, work, stop.first);
       load_keys(shared.k, shared.k_ring, use, maps.k, keys, 0, &stop);
-      if (use > 0) load_values();
+      if (use > 0) load_values(unused_values);
       if (is_first && kQueryStages == 1) load_queries(work);
       values = keys_of(params.v, work, stop.first);
-      unused_values = rules::first_key_in_use(work.sequence.band) - stop.first;
+      unused_values = unused;
       ++use;
 #pragma unroll 1
       for (int tile = 1; tile <= stop.steady; ++tile, ++use) {
         keys = kPaged ? keys_of(params.k, work, stop.first + tile * kKeys) : keys.below(kKeys);
         load_keys(shared.k, shared.k_ring, use, maps.k, keys, 0);
-        load_values();
-        unused_values = 0;
+        load_values(0);
         values = kPaged ? keys_of(params.v, work, stop.first + tile * kKeys) : values.below(kKeys);
       }
     }
@@ -118,8 +117,8 @@ struct Forward {
       ++q_use;
     }
 
-    ANYATTN_DEVICE void load_values() const {
-      load_keys(shared.v, shared.v_ring, use - 1, maps.v, values, unused_values);
+    ANYATTN_DEVICE void load_values(int unused) const {
+      load_keys(shared.v, shared.v_ring, use - 1, maps.v, values, unused);
     }
 
     ANYATTN_DEVICE void load_keys(SharedTile<T, kKeys, kDim>* tiles, Ring<kStages>& ring, unsigned number,

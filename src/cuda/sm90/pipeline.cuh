@@ -58,7 +58,7 @@ class UnusedKeyFilter {
   // The producer warp calls this after it has issued the loads.
   template <class Tile>
   ANYATTN_DEVICE void hand_on(Tile* tiles, int count, int unused, ptx::Barrier& full) {
-    if (unused <= 0) return;
+    if (__builtin_expect(unused <= 0, 1)) return;
     __syncwarp();
     landed_.wait(parity_);
 #pragma unroll 1
@@ -86,8 +86,13 @@ class WorkQueue {
   template <Side kSide, int kTileSize, class Load>
   ANYATTN_DEVICE void produce(const Params& params, const Tour& tour, const Load& load) {
     unsigned use = 0;
+    await_lengths(params);
+    // A producer that keeps keys has no register to spare for the verdict, and asks again for each piece of work.
+    const bool verdict = kSide == Side::queries && warp_uniform(has_bad_offsets(params)) != 0;
     for (unsigned round = 1, index = blockIdx.x; index < tour.schedule.count; index = following(tour, round++)) {
-      const Work work = locate_and_await<kSide, kTileSize>(params, tour.schedule, index);
+      const bool bad_offsets = kSide == Side::queries ? verdict : has_bad_offsets(params);
+      const Work work = locate<kSide, kTileSize>(params, tour.schedule, index, bad_offsets);
+      ptx::await_earlier_kernels();
       if (!work.idle) load(publish(use++, [&](Work& slot) { slot = work; }));
     }
     publish(use, [](Work& slot) { slot.idle = true; });

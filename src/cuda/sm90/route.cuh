@@ -27,7 +27,8 @@ struct alignas(16) Stop {
   }
 };
 
-// Calls visit(stop, is_first) for each Stop along kSide, over the heads of q that the work covers. Work that sees
+// Calls visit(stop, is_first, unused) for each Stop along kSide, over the heads of q that the work covers. `unused`
+// counts the tile's first keys that the window hides from the whole sequence. Work that sees
 // nothing gets one tile past the sequence's end, all zeros and all hidden, so that consumers need no case for it.
 template <Side kSide, int kSize, int kKeptSize, bool kGeneral, class Visit>
 ANYATTN_DEVICE void follow_route(const Params& params, const Work& work, const Visit& visit) {
@@ -45,17 +46,20 @@ ANYATTN_DEVICE void follow_route(const Params& params, const Work& work, const V
     }
   };
 
+  const int first_in_use = rules::first_key_in_use(work.sequence.band);
   Step step = advance();
   if (!step) {
     const int end = kSide == Side::keys ? work.sequence.band.keys : work.sequence.band.rows;
     step = {(end + kSize - 1) / kSize * kSize, true, false};
   }
   for (bool is_first = true; step; is_first = false) {
-    Stop stop{step.first, head, walk.pass_steady_tiles(),
+    // Only a tile with a Stop may follow one with unused keys, which keeps their filter out of the steady loops.
+    const bool has_unused_keys = kSide == Side::keys && step.first < first_in_use;
+    Stop stop{step.first, head, has_unused_keys ? 0 : walk.pass_steady_tiles(),
               (step.edge ? Stop::kEdge : 0) | (step.masked ? Stop::kMasked : 0)};
     step = advance();
     if (!step) stop.flags |= Stop::kLast;
-    visit(stop, is_first);
+    visit(stop, is_first, has_unused_keys ? first_in_use - stop.first : 0);
   }
 }
 

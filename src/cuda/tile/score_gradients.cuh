@@ -21,15 +21,18 @@ ANYATTN_DEVICE void plain_gradients(const Tile& probabilities, Tile& d_weights, 
       [&](float& value, int r, int c) { value = rules::score_gradient(probabilities(r, c), value, delta(r, c)); });
 }
 
-// Applies RowTerms::factors, for a tile in which some row has a coarse lse.
+// Whether a row's lse in RowTerms says that it has a RowShift.
+ANYATTN_DEVICE bool is_shifted(float lse) { return __float_as_uint(lse) == __float_as_uint(-0.0F); }
+
+// For a tile in which some row has a RowShift.
 template <class Place, class Tile>
-ANYATTN_DEVICE void renormalise(Tile& probabilities, Tile& gradients, const Place& patch) {
+ANYATTN_DEVICE void shift_rows(Tile& scores, const Place& patch) {
   const Params& params = patch.params;
-  const float* const factors = params.row_terms.factors + row_terms_index(params, patch.sequence, patch.head(0));
-  probabilities.each([&](float& probability, int r, int c) {
-    const float factor = patch.query(r, c) < patch.sequence.band.rows ? __ldg(factors + patch.query(r, c)) : 1;
-    probability *= factor;
-    gradients(r, c) *= factor;
+  const RowShift* const shifts = params.row_terms.shifts + row_terms_index(params, patch.sequence, patch.head(0));
+  const int last_row = patch.sequence.band.rows - 1;
+  scores.each([&](float& score, int r, int c) {
+    const float2 shift = __ldca(reinterpret_cast<const float2*>(shifts + min(patch.query(r, c), last_row)));
+    score = (score - shift.x) - shift.y;
   });
 }
 
@@ -56,12 +59,12 @@ ANYATTN_DEVICE void score_gradients(Tile& scores, Tile& gradients, const Place& 
       if (kOf == GradientOf::scaled_product) gradients(r, c) *= derivative;
     });
     add_biases_and_mask(scores, patch);
+    if (__builtin_expect(params.row_terms.shifts != nullptr && terms.has_shifted_row(), 0)) shift_rows(scores, patch);
     hide_outside_band(scores, patch);
     scores.each([&](float& score, int r, int c) {
       score = probability_of(score, lse(r, c));
       gradients(r, c) *= score;
     });
-    if (params.row_terms.factors != nullptr && terms.has_coarse_lse()) renormalise(scores, gradients, patch);
   }
 }
 
@@ -90,8 +93,8 @@ struct LaneRowTerms {
   }
 
   // The whole warp calls this.
-  ANYATTN_DEVICE bool has_coarse_lse() const {
-    return __any_sync(kWholeWarp, rules::is_coarse_lse(lses[0]) || rules::is_coarse_lse(lses[1]));
+  ANYATTN_DEVICE bool has_shifted_row() const {
+    return __any_sync(kWholeWarp, is_shifted(lses[0]) || is_shifted(lses[1]));
   }
 };
 
@@ -113,12 +116,11 @@ struct alignas(16) SharedRowTerms {
   ANYATTN_DEVICE auto delta(int first = 0) const { return by_column(deltas + first); }
 
   // The whole warp calls this.
-  ANYATTN_DEVICE bool has_coarse_lse() const {
-    bool coarse = false;
+  ANYATTN_DEVICE bool has_shifted_row() const {
+    bool shifted = false;
 #pragma unroll
-    for (int row = 0; row < kQueries; row += 32)
-      coarse |= rules::is_coarse_lse(lses[min(row + lane_index(), kQueries - 1)]);
-    return __any_sync(kWholeWarp, coarse);
+    for (int row = 0; row < kQueries; row += 32) shifted |= is_shifted(lses[min(row + lane_index(), kQueries - 1)]);
+    return __any_sync(kWholeWarp, shifted);
   }
 
  private:

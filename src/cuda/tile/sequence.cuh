@@ -42,48 +42,50 @@ ANYATTN_DEVICE Quotient divide(unsigned number, Divisor divisor) {
 
 ANYATTN_DEVICE int read(const Integers& values, int index) { return __ldca(values.data + index * values.stride); }
 
-// The whole warp calls this. Between them, the callers' `first` and `step` must cover every index.
-ANYATTN_DEVICE bool scan_offsets(const Integers& offsets, int batch, int total, int first, int step) {
-  if (offsets.data == nullptr) return false;
-  const int start = read(offsets, 0);
-  bool bad = rules::is_bad_offset(0, start, total);
+ANYATTN_DEVICE bool holds_lengths(const Integers& offsets, int batch, int total) {
+  int sum = 0;
 #pragma unroll 1
-  for (int index = first; index < batch; index += step) {
-    bad |= rules::is_bad_offset(read(offsets, index), read(offsets, index + 1), total);
+  for (int index = 0; index <= batch && sum <= total; ++index)
+    sum = rules::add_to_offset_sum(sum, read(offsets, index), total);
+  return rules::offsets_are_lengths(read(offsets, 0), sum, total);
+}
+
+// Whether a packed batch has a bad offset, among every `step`th from the `first`. The whole warp calls this. All the
+// loads of a round are independent, so that a small batch waits for memory only once.
+ANYATTN_DEVICE bool scan_offsets(const Params& params, int first, int step) {
+  const bool packs_keys = params.cu_seqlens_k.data != nullptr;
+  const Integers of_q = params.cu_seqlens_q;
+  const Integers of_k = packs_keys ? params.cu_seqlens_k : of_q;
+  const int key_total = packs_keys ? params.kv_len : params.q_len;
+  bool bad = false;
+  bool starts_late = false;
+#pragma unroll 1
+  for (int index = first; index <= params.batch; index += step) {
+    const int2 before{read(of_q, max(index - 1, 0)), read(of_k, max(index - 1, 0))};
+    const int2 own{read(of_q, index), read(of_k, index)};
+    bad |= rules::is_bad_offset(max(before.x, 0), own.x, params.q_len) |
+           rules::is_bad_offset(max(before.y, 0), own.y, key_total);
+    starts_late |= index == 0 && (own.x > 0 || own.y > 0);
   }
-  if (start > 0) {
-    int sum = 0;
-#pragma unroll 1
-    for (int index = 0; index <= batch && sum <= total; ++index) {
-      sum = rules::add_to_offset_sum(sum, read(offsets, index), total);
-    }
-    bad |= rules::offsets_are_lengths(start, sum, total);
+  if (__builtin_expect(starts_late, 0)) {
+    bad |= holds_lengths(of_q, params.batch, params.q_len) || holds_lengths(of_k, params.batch, key_total);
   }
   return __any_sync(kWholeWarp, bad);
 }
 
-ANYATTN_DEVICE bool scan_offsets(const Params& params, int first, int step) {
-  return scan_offsets(params.cu_seqlens_q, params.batch, params.q_len, first, step) ||
-         scan_offsets(params.cu_seqlens_k, params.batch, params.kv_len, first, step);
-}
-
 // The whole warp calls this.
 ANYATTN_DEVICE bool has_bad_offsets(const Params& params) {
-  if (params.cu_seqlens_q.data == nullptr) return false;
+  if (__builtin_expect(params.cu_seqlens_q.data == nullptr, 1)) return false;
   return params.bad.offsets != nullptr ? __ldca(params.bad.offsets) != 0 : scan_offsets(params, threadIdx.x % 32, 32);
 }
 
-// Bad offsets all count as the tensor's length, which leaves every row before the first sequence.
-ANYATTN_DEVICE int offset_at(const Integers& offsets, int index, int length, bool bad_offsets) {
-  const int offset = read(offsets, index);
-  return bad_offsets ? length : offset;
-}
-
+// Bad offsets leave every row before the first sequence.
 ANYATTN_DEVICE rules::Range rows_of_entry(const Params& params, const Integers& offsets, int entry, int length,
                                           bool bad_offsets) {
   if (offsets.data == nullptr) return {0, length};
-  return {entry < 0 ? 0 : offset_at(offsets, entry, length, bad_offsets),
-          entry == params.batch ? length : offset_at(offsets, entry + 1, length, bad_offsets)};
+  const rules::Range given{entry < 0 ? 0 : read(offsets, entry),
+                           entry == params.batch ? length : read(offsets, entry + 1)};
+  return bad_offsets ? rules::Range{0, entry < 0 ? length : 0} : given;
 }
 
 ANYATTN_DEVICE bool is_real_entry(const Params& params, int entry) { return entry >= 0 && entry < params.batch; }
@@ -121,13 +123,12 @@ ANYATTN_DEVICE Sequence sequence_of(const Params& params, int entry, bool bad_of
 // Giving each packed sequence one spare slot lets its first slot follow from its offset alone, with no prefix sum.
 ANYATTN_DEVICE int first_slot(int entry, int begin, int tile_size) { return begin / tile_size + entry + 1; }
 
-ANYATTN_DEVICE int entry_of_slot(const Params& params, const Integers& offsets, int length, int slot, int tile_size,
-                                 bool bad_offsets) {
+ANYATTN_DEVICE int entry_of_slot(const Params& params, const Integers& offsets, int slot, int tile_size) {
   int lo = -1;
   int hi = params.batch;
   while (lo < hi) {
     const int middle = lo + (hi - lo + 1) / 2;
-    if (first_slot(middle, offset_at(offsets, middle, length, bad_offsets), tile_size) <= slot) {
+    if (first_slot(middle, read(offsets, middle), tile_size) <= slot) {
       lo = middle;
     } else {
       hi = middle - 1;
@@ -136,9 +137,8 @@ ANYATTN_DEVICE int entry_of_slot(const Params& params, const Integers& offsets, 
   return lo;
 }
 
-// The whole warp calls this.
 template <Side kSide, int kTileSize>
-ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsigned index) {
+ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsigned index, bool bad_offsets) {
   constexpr bool kQueries = kSide == Side::queries;
   const int into_tail = index - schedule.first_tail_plane * schedule.tiles.value;
   const bool in_tail = into_tail >= 0;
@@ -149,9 +149,8 @@ ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsig
 
   const Integers& offsets = kQueries ? params.cu_seqlens_q : params.cu_seqlens_k;
   const bool packed = offsets.data != nullptr;
-  const int length = kQueries ? params.q_len : params.kv_len;
-  const bool bad_offsets = has_bad_offsets(params);
-  const int entry = packed ? entry_of_slot(params, offsets, length, tile, kTileSize, bad_offsets) : plane.quotient;
+  int entry = packed ? -1 : plane.quotient;
+  if (packed && !bad_offsets) entry = entry_of_slot(params, offsets, tile, kTileSize);
   const Sequence sequence = sequence_of(params, entry, bad_offsets);
   if (packed) tile -= first_slot(entry, kQueries ? sequence.q_begin : sequence.kv_begin, kTileSize);
   const int span = kQueries ? sequence.q_span : sequence.kv_span;
@@ -160,10 +159,20 @@ ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsig
   return {sequence, plane.remainder, kv_head, idle ? 0 : tile * kTileSize, idle};
 }
 
-// For a kernel that starts early: locates without waiting where that reads no memory.
+// The whole warp calls this.
+template <Side kSide, int kTileSize>
+ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsigned index) {
+  return locate<kSide, kTileSize>(params, schedule, index, has_bad_offsets(params));
+}
+
+// A kernel that starts early must wait before it locates its work only if that reads memory.
+ANYATTN_DEVICE void await_lengths(const Params& params) {
+  if (params.has_device_lengths) ptx::await_earlier_kernels();
+}
+
 template <Side kSide, int kTileSize>
 ANYATTN_DEVICE Work locate_and_await(const Params& params, const Schedule& schedule, unsigned index) {
-  if (params.has_device_lengths) ptx::await_earlier_kernels();
+  await_lengths(params);
   const Work work = locate<kSide, kTileSize>(params, schedule, index);
   ptx::await_earlier_kernels();
   return work;

@@ -1,4 +1,4 @@
-// Sums again the probabilities of rows whose lse is coarse, to find the factors that renormalise them.
+// Sums again the probabilities of rows whose lse is coarse, to find the RowShifts that renormalise them.
 #pragma once
 
 #include "cuda/passes/passes.hpp"
@@ -10,7 +10,7 @@ namespace anyattn::cuda {
 // A block takes kRowPassTile rows. Few calls need it, so it keeps its tiles small and leaves its kernel's occupancy
 // high.
 template <class T, int kThreads>
-struct RowFactors {
+struct RowShifts {
   static constexpr int kDim = 128 / sizeof(T);
   static constexpr int kKeys = 64;
   using Share = sm80::WarpShare<kRowPassTile, kKeys, kThreads / 32, kRowPassTile / 16>;
@@ -19,10 +19,11 @@ struct RowFactors {
     sm80::SharedTile<T, kRowPassTile, kDim> q;
     sm80::SharedTile<T, kKeys, kDim> k;
     float sums[kKeys / 16][kRowPassTile];
+    Work work;  // here, to spare registers
   };
 
   const Params& params;
-  const Work& work;
+  const Work& work = shared_storage<Shared>().work;
 
   ANYATTN_DEVICE float lse_of(int row) const {
     const Sequence& sequence = work.sequence;
@@ -68,16 +69,19 @@ struct RowFactors {
 
   // The whole block calls this, and says whether any of its rows has a coarse lse.
   ANYATTN_DEVICE void write(bool any_coarse) const {
-    if (any_coarse) sum_probabilities();
+    if (__builtin_expect(any_coarse, 0)) sum_probabilities();
     const int row = work.first + threadIdx.x;
     if (threadIdx.x >= kRowPassTile || row >= work.sequence.band.rows) return;
-    float factor = 1;
+    const int64_t index = row_terms_index(params, work.sequence, work.head) + row;
+    RowShift shift{};
     if (const float lse = any_coarse ? lse_of(row) : 0; rules::is_coarse_lse(lse)) {
       float sum = params.sinks.data == nullptr ? 0 : probability_of(element<float>(params.sinks, 0, work.head), lse);
       for (const auto& part : shared_storage<Shared>().sums) sum += part[threadIdx.x];
-      if (rules::is_sum_of_whole_row(logf(sum), lse)) factor = 1 / sum;
+      const float log_sum = logf(sum);
+      shift = {lse, rules::is_sum_of_whole_row(log_sum, lse) ? log_sum : 0};
+      params.row_terms.lse[index] = -0.0F;
     }
-    params.row_terms.factors[row_terms_index(params, work.sequence, work.head) + row] = factor;
+    params.row_terms.shifts[index] = shift;
   }
 };
 
