@@ -57,6 +57,9 @@ class Kernel {
   // Why a problem within features() is still beyond this kernel ("has no block_q of 48; it has 64 and 128"), or empty.
   [[nodiscard]] virtual std::string objection(const Problem& problem) const = 0;
 
+  // Whether it objects because it has given wrong answers on this device. Being left with no other is then a failure.
+  [[nodiscard]] virtual bool is_faulty() const { return false; }
+
   // Cheap enough to call before every run. The problem outlives the result.
   [[nodiscard]] virtual std::unique_ptr<Executable> prepare(const Problem& problem) const = 0;
 };

@@ -56,7 +56,7 @@ class StripGradients {
   };
 
   // Fills lse_, and says whether any of it is coarse.
-  bool load_lse(const Call& call, const HeadGroup& group, Strip strip) const;
+  [[nodiscard]] bool load_lse(const Call& call, const HeadGroup& group, Strip strip) const;
 
   // Sums the strip's probabilities over all its keys. It needs lse_, and discards the block's packed keys.
   void find_row_factors(const Call& call, const HeadGroup& group, Strip strip);

@@ -46,6 +46,7 @@ class ShaderKernel final : public core::Kernel {
     return reason.empty() ? fault(variant_of(problem)) : reason;
   }
 
+  [[nodiscard]] bool is_faulty() const override { return verdicts_.has_fault(); }
   [[nodiscard]] std::string fault(const Variant& variant) const { return verdicts_.fault(variant); }
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {

@@ -24,4 +24,10 @@ std::string Verdicts::fault(const Variant& variant) {
   return fault_;
 }
 
+bool Verdicts::has_fault() {
+  drivers::require_unforked();
+  const std::scoped_lock lock(mutex_);
+  return !fault_.empty();
+}
+
 }  // namespace anyattn::shader

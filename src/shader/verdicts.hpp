@@ -30,6 +30,7 @@ class Verdicts {
 
   // Tests a variant that is new. After one fault the family is not trusted with any, and this gives that fault.
   std::string fault(const Variant& variant);
+  bool has_fault();
 
  private:
   std::function<std::string(const Variant&)> test_;

@@ -57,9 +57,10 @@ TEST_F(Vulkan, AKernelThatMiscomputesIsDroppedAndTheDeviceKept) {
   problem.run(Pass::forward);
   EXPECT_EQ(problem.faults(Pass::forward), "");
   problem.inputs.options.kernel = "decode";
-  EXPECT_THAT([&] { problem.run(Pass::forward); },
-              testing::ThrowsMessage<Error>(AllOf(HasSubstr("kernel decode failed its self-test in f16 at head dim 64"),
-                                                  HasSubstr(" of out is "), HasSubstr("please report"))));
+  // Any other status would have the conformance list skip the kernel's cases.
+  EXPECT_THAT(refusal([&] { problem.run(Pass::forward); }, ANYATTN_DEVICE_ERROR),
+              AllOf(testing::StartsWith("on vulkan:test, kernel decode failed its self-test in f16 at head dim 64"),
+                    HasSubstr(" of out is "), HasSubstr("please report")));
 }
 
 TEST_F(Vulkan, LackOfMemoryOrALostDeviceIsNoVerdict) {
