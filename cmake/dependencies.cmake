@@ -97,6 +97,5 @@ function(anyattn_link_miniz program)
   install(PROGRAMS ${copy} DESTINATION ${CMAKE_INSTALL_LIBDIR}/anyattn-libraries COMPONENT runtime)
   file(RELATIVE_PATH bin_to_copy ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/anyattn-libraries)
   set_property(TARGET ${program} APPEND PROPERTY INSTALL_RPATH ${origin}/${bin_to_copy})
-  include(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/wgpu.cmake) # for anyattn_install_licences
   anyattn_install_licences(${miniz_headers}/.. miniz)
 endfunction()

@@ -13,18 +13,6 @@ function(anyattn_check_wgpu result folder)
   endif()
 endfunction()
 
-# A conda package leaves its licences in the package cache.
-function(anyattn_install_licences prefix name)
-  file(GLOB record ${prefix}/conda-meta/${name}-*.json)
-  if(record)
-    file(READ ${record} record)
-    string(JSON package ERROR_VARIABLE absent GET "${record}" extracted_package_dir)
-  endif()
-  if(EXISTS ${package}/info/licenses)
-    install(DIRECTORY ${package}/info/licenses/ DESTINATION ${CMAKE_INSTALL_LIBDIR}/anyattn-licenses/${name} COMPONENT runtime)
-  endif()
-endfunction()
-
 # Makes anyattn_dep::wgpu for the headers and anyattn_dep::wgpu_library, unless WebGPU is left out.
 function(anyattn_find_wgpu)
   if(NOT ANYATTN_WEBGPU)

@@ -68,6 +68,21 @@ class Occupants {
   size_t count_ = 0;
 };
 
+// Stands in for a kernel when every output is empty, whose other extents may still be too many to walk through.
+class NothingToWrite final : public Executable {
+ public:
+  void run(const Buffers& /*buffers*/, const Launch& /*launch*/) const override {}
+};
+
+std::unique_ptr<Executable> prepared(const Kernel& kernel, const Problem& problem) {
+  const bool writes = std::ranges::any_of(kOperands, [&](const OperandTraits& traits) {
+    const TensorLayout& layout = problem[traits.operand];
+    return traits.access(problem.pass) == Access::written && layout && layout.element_count() > 0;
+  });
+  if (writes) return kernel.prepare(problem);
+  return std::make_unique<NothingToWrite>();
+}
+
 anyattn_tensor as_bytes(const Buffer& buffer, uint64_t count) {
   return {buffer.handle, buffer.byte_offset, ANYATTN_BOOL, 1, {static_cast<int64_t>(count)}, {1}};
 }
@@ -79,7 +94,7 @@ Plan::Plan(std::shared_ptr<Device> device, Pass pass, const anyattn_options& opt
       planned_(operands),
       problem_(Problem::validated(pass, options, operands)),
       kernel_(choose_kernel(*device_, problem_, options.kernel)),
-      executable_(kernel_.prepare(problem_)) {
+      executable_(prepared(kernel_, problem_)) {
   constexpr uint64_t kManyRuns = 16;
   if (options.expected_runs == 0 || options.expected_runs >= kManyRuns) executable_->expect_many_runs();
 }

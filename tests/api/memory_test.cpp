@@ -50,6 +50,16 @@ TEST(Memory, ManyTinySequencesNeedAboutAsMuchAsTheirOperands) {
   }
 }
 
+TEST(Memory, AHugeCallWithoutRowsNeedsNoneAndEnds) {
+  const View empty(nullptr, DType::f32, {1 << 29, 1 << 20, 0, 16});
+  const Operands operands{.q = empty, .k = empty, .v = empty, .out = empty};
+  for (const Device& device : Device::all()) {
+    const Plan plan(device, Pass::forward, {}, operands);
+    EXPECT_EQ(plan.workspace_bytes(), 0U) << device.name();
+    plan.run(operands, {});
+  }
+}
+
 // One case for each option, and for each way to broadcast a mask or a bias.
 std::vector<Case> cases_with_options() {
   std::vector<Case> cases = testkit::all_cases();
