@@ -107,8 +107,8 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     }
   }
 
-  // Like fetch_keys, whether or not they are paged. A constant `layout` of zeros leaves out the code for unaligned
-  // rows.
+  // From k or v, paged or not, for forward. The first key in use stands in for those before it, whose weights are 0. A
+  // constant `layout` of zeros leaves out the code for unaligned rows.
   template <int kThreads>
   ANYATTN_DEVICE void gather_keys(const Params& params, const Matrix& matrix, const Sequence& sequence, int kv_head,
                                   int first_key, int first_column, int columns, const UnalignedRows& layout) {
@@ -117,10 +117,10 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     const auto rows_from = [&](const T* corner) {
       return [&, corner](int row) {
         // Looking up a real key for every row keeps the table's loads free of branches.
-        const rules::PageRow place = place_of_key(params, sequence, min(first_key + row, sequence.band.keys - 1));
-        const T* const start = corner + place.page * matrix.batch + place.row * matrix.row;
-        const unsigned into_use = first_key + row - first_in_use;
-        return into_use < static_cast<unsigned>(sequence.band.keys - first_in_use) ? start : nullptr;
+        const int key = max(min(first_key + row, sequence.band.keys - 1), first_in_use);
+        const rules::PageRow place = place_of_key(params, sequence, key);
+        return first_key + row < sequence.band.keys ? corner + place.page * matrix.batch + place.row * matrix.row
+                                                    : nullptr;
       };
     };
     if (__builtin_expect(layout.columns == 0, 1)) {

@@ -149,8 +149,9 @@ ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsig
 
   const Integers& offsets = kQueries ? params.cu_seqlens_q : params.cu_seqlens_k;
   const bool packed = offsets.data != nullptr;
-  int entry = packed ? -1 : plane.quotient;
-  if (packed && !bad_offsets) entry = entry_of_slot(params, offsets, tile, kTileSize);
+  // Searching even bad offsets is harmless, and spares the search a wait for the verdict.
+  int entry = packed ? entry_of_slot(params, offsets, tile, kTileSize) : plane.quotient;
+  if (packed && bad_offsets) entry = -1;
   const Sequence sequence = sequence_of(params, entry, bad_offsets);
   if (packed) tile -= first_slot(entry, kQueries ? sequence.q_begin : sequence.kv_begin, kTileSize);
   const int span = kQueries ? sequence.q_span : sequence.kv_span;
