@@ -74,6 +74,19 @@ def test_a_pickled_model_keeps_documents_apart_in_another_process():
     subprocess.run([sys.executable, "-c", script], input=pickled, check=True)
 
 
+@pytest.mark.slow
+def test_a_config_may_be_switched_before_register():
+    script = (
+        "import pickle, sys, torch, anyattn\n"
+        "model, ids = pickle.load(sys.stdin.buffer)\n"
+        "model.config._attn_implementation = 'anyattn'; anyattn.transformers.register()\n"
+        "together = model(ids, position_ids=torch.arange(6)[None] % 3).logits\n"
+        "torch.testing.assert_close(together[:, 3:], model(ids[:, 3:]).logits)"
+    )
+    pickled = pickle.dumps((build("llama", tiny_config("llama"), "sdpa"), tokens(1, 6)))
+    subprocess.run([sys.executable, "-c", script], input=pickled, check=True)
+
+
 def test_indices_choose_the_keys(device):
     q, k, v = operands(device, lengths=(5, 9))
     indices = torch.tensor([[0, 3, -1], [8, 1, 2], [4, -1, -1], [7, 0, 5], [2, 6, 9]], device=device).expand(2, -1, -1)

@@ -1,5 +1,6 @@
 """Packed documents never see each other, or are refused."""
 
+import copy
 import itertools
 
 import pytest
@@ -93,6 +94,10 @@ def test_seq_idx_marks_documents():
     ("positions", "used", "starts"),
     [
         ([0, 1, 2, 0, 0, 1], None, [3, 4]),
+        ([0, 0, 0, 0, 0, 0], None, []),
+        ([0, 0, 0, 1, 0, 1], None, [4]),
+        ([0, 1, 2, 1, 2, 3], None, []),
+        ([5, 0, 0, 0, 1, 2], [0, 1, 1, 1, 1, 1], []),
         ([2, 3, 4, 2, 3, 4], None, [3]),
         ([2, 3, 0, 1, 2, 3], None, [2]),
         ([0, 1, 7, 8, 3, 4], None, []),
@@ -113,6 +118,106 @@ def test_a_gap_in_the_positions_starts_no_document(use_cache):
     assert_near(ours(ids, position_ids=positions, use_cache=use_cache)[0], expected)
 
 
+@pytest.mark.parametrize("inputs", [{"attention_mask": torch.ones_like(POSITIONS)}, {"use_cache": False}])
+@pytest.mark.parametrize(("name", "run"), [("bert", 20), ("llama", 4)])
+def test_an_opening_run_of_equal_positions_starts_no_document(name, run, inputs):
+    (ours, theirs), ids = models(name), tokens(1, 20)
+    positions = (torch.arange(20)[None] - run + 1).clamp(min=0)
+    expected = theirs(ids, torch.ones_like(ids), position_ids=positions)[0]
+    assert_near(ours(ids, position_ids=positions, **inputs)[0], expected)
+
+
+@pytest.mark.parametrize("form", ["positions", "no cache", "mask of ones"])
+@pytest.mark.parametrize("name", ["llama", "lfm2", "qwen2_vl"])
+def test_offsets_override_the_positions(name, form):
+    (ours, theirs), ids = models(name), tokens(1, 20)
+    positions = POSITIONS.expand(4, 1, -1) if name == "qwen2_vl" else POSITIONS
+    whole = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 20]))
+    expected = theirs(ids, torch.ones_like(ids), positions)[0]
+    assert_near(ours(ids, position_ids=positions, **whole, **FORMS[form])[0], expected)
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 1, 20, 20, dtype=torch.bool).tril()], ids=["bounds", "full mask"])
+def test_offsets_may_be_lists(mask):
+    (ours, theirs), ids = models("llama"), tokens(1, 20)
+    together = ours(ids, mask, POSITIONS, cu_seq_lens_q=list(OFFSETS), cu_seq_lens_k=list(OFFSETS))
+    assert_near(together[0], alone(theirs, ids))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"cu_seqlens": torch.tensor(OFFSETS)}, "cu_seqlens is given, but .* cu_seq_lens_q"),
+        ({"cu_seqlens_q": list(OFFSETS), "cu_seqlens_k": list(OFFSETS)}, "cu_seqlens_q is given"),
+        ({"cu_seq_lens_k": torch.tensor(OFFSETS)}, "without cu_seq_lens_q"),
+        ({"cu_seq_lens_q": list(OFFSETS), "cu_seq_lens_k": [0, 20]}, "must equal cu_seq_lens_q"),
+        ({"cu_seq_lens_q": []}, "at least two offsets"),
+    ],
+)
+def test_offsets_are_never_dropped(inputs, message):
+    with pytest.raises(ValueError, match=message):
+        models("llama")[0](tokens(1, 20), **inputs)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "opt"])
+def test_positions_of_one_axis(name):
+    (ours, theirs), ids = models(name), tokens(2, 20)
+    assert_near(ours(ids, position_ids=POSITIONS[0])[0], alone(theirs, ids))
+
+
+@pytest.mark.parametrize("kind", ["returned", "in a tuple", "static"])
+@torch.no_grad()
+def test_a_cache_of_packed_documents_is_not_continued(kind):
+    (ours, theirs), ids = models("llama"), tokens(1, 20)
+    given = transformers.StaticCache(ours.config, 32) if kind == "static" else None
+    cache = ours(ids, None, POSITIONS, given, return_dict=kind != "in a tuple")[1]
+    with pytest.raises(ValueError, match="this cache holds packed documents"):
+        ours(ids[:, :1], None, torch.tensor([[6]]), cache)
+    with pytest.raises(ValueError, match="this cache holds packed documents"):
+        ours.generate(tokens(1, 21), cache=cache, max_new_tokens=2)
+    if kind == "static":
+        cache.reset()
+        ours(ids[:, :19], None, None, cache)
+        assert_near(ours(ids[:, 19:], None, None, cache)[0], theirs(ids)[0][:, 19:])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"attention_mask": torch.arange(21).view(1, 1, 1, 21) >= 14},
+        {"cu_seq_lens_q": [0, 0, 0, 1], "cu_seq_lens_k": [0, 5, 14, 21]},
+    ],
+    ids=["mask", "offsets"],
+)
+def test_a_caller_who_chooses_the_keys_may_continue_it(keys):
+    (ours, theirs), ids = models("llama"), tokens(1, 21)
+    cache = ours(ids[:, :20], position_ids=POSITIONS)[1]
+    step = ours(ids[:, 20:], position_ids=torch.tensor([[6]]), cache=cache, **keys)
+    assert_near(step[0], theirs(ids[:, 14:])[0][:, -1:])
+
+
+@pytest.mark.parametrize("settings", [{}, {"cache_implementation": "static"}, {"prefill_chunk_size": 5}], ids=str)
+def test_generate_refuses_them(settings):
+    with pytest.raises(ValueError, match="cannot keep apart: generate"):
+        models("llama")[0].generate(tokens(1, 20), position_ids=POSITIONS, max_new_tokens=2, **settings)
+
+
+def test_generate_without_a_cache_continues_the_last_document():
+    (ours, theirs), ids = models("llama"), tokens(1, 20)
+    settings = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    packed = ours.generate(ids, position_ids=POSITIONS, use_cache=False, **settings)
+    assert_near(torch.stack(packed.logits), torch.stack(theirs.generate(ids[:, 14:], **settings).logits))
+
+
+@pytest.mark.parametrize("name", ["llama", "modernbert", "gemma3"])
+def test_a_model_that_is_switched_through_its_config(name):
+    theirs, ids = build(name, tiny_config(name), "sdpa").eval(), tokens(1, 20)
+    ours = copy.deepcopy(theirs)
+    ours.config._attn_implementation = "anyattn"
+    assert_near(ours(ids, position_ids=POSITIONS)[0], alone(theirs, ids))
+    assert_near(ours(ids)[0], theirs(ids)[0])
+
+
 def test_positions_mark_nothing_after_a_cache_or_beside_a_full_mask():
     pair, ids = models("llama"), tokens(1, 20)
     assert_near(*(model(ids, None, POSITIONS, model(ids[:, :3])[1])[0] for model in pair))
@@ -122,6 +227,17 @@ def test_positions_mark_nothing_after_a_cache_or_beside_a_full_mask():
 def test_multi_axis_positions_mark_nothing():
     pair, ids = models("qwen2_vl"), tokens(1, 20)
     assert_near(*(model(ids, position_ids=POSITIONS.expand(3, 1, -1))[0] for model in pair))
+
+
+def test_a_text_row_that_restarts_never_lets_documents_mix():
+    (ours, theirs), ids, positions = models("qwen2_vl"), tokens(1, 20), POSITIONS.expand(4, 1, -1)
+    for form in ("no cache", "offsets"):
+        assert_near(ours(ids, position_ids=positions, **FORMS[form])[0], alone(theirs, ids))
+    for inputs in ({"use_cache": True}, FORMS["mask of ones"] | FORMS["no cache"]):
+        with pytest.raises(ValueError, match="multi-axis ids mark no documents"):
+            ours(ids, position_ids=positions, **inputs)
+    with pytest.raises(ValueError, match="cannot keep apart: its linear_attention"):
+        models("qwen3_5_text")[0](ids, position_ids=positions, use_cache=False)
 
 
 @pytest.mark.parametrize("form", ["positions", "offsets"])
@@ -180,6 +296,20 @@ def test_compiled(name, form):
     assert_near(compiled(ids, position_ids=POSITIONS, **FORMS[form])[0], alone(theirs, ids))
     whole = torch.arange(20)[None]
     assert_near(compiled(ids, position_ids=whole)[0], theirs(ids)[0])
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_compiled_model_does_not_continue_their_cache():
+    torch.compiler.reset()
+    (ours, theirs), ids = models("llama"), tokens(1, 21)
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    whole, packed = (compiled(ids[:, :20], position_ids=each)[1] for each in (torch.arange(20)[None], POSITIONS))
+    assert_near(compiled(ids[:, 20:], cache=whole)[0], theirs(ids)[0][:, 20:])
+    with pytest.raises(RuntimeError, match="this cache holds packed documents"):
+        compiled(ids[:, 20:], cache=packed)
+    with pytest.raises(RuntimeError, match="in a static cache"):
+        compiled(ids[:, :20], None, POSITIONS, transformers.StaticCache(ours.config, 32))
 
 
 @pytest.mark.slow

@@ -141,6 +141,17 @@ def check_packing(ours, reference, inputs, markers):
     return "as if alone"
 
 
+@torch.no_grad()
+def check_one_document(ours, reference, inputs):
+    """Offsets that mark a single document override positions that restart."""
+    inputs = {name: each[:1] for name, each in inputs.items()} | {"position_ids": torch.arange(LENGTH)[None] % 5}
+    with transformers_alone():
+        expected = seeded(reference, inputs | {"attention_mask": torch.ones(1, LENGTH, dtype=torch.long)})
+    whole = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, LENGTH], dtype=torch.int32))
+    assert_near(seeded(ours, inputs | whole), expected)
+    return "agrees"
+
+
 def load(name):
     """The two models, or None if anyattn refuses the architecture."""
     with transformers_alone():
@@ -198,6 +209,7 @@ def test_architecture(name, counts, monkeypatch, record_property):
     if "input_ids" in inputs:
         checks["packed by positions"] = lambda: check_packing(ours, reference, inputs, {})
         checks["packed by offsets"] = lambda: check_packing(ours, reference, inputs, OFFSETS)
+        checks["one document by offsets"] = lambda: check_one_document(ours, reference, inputs)
     for check, run in checks.items():
         try:
             count(check, run())

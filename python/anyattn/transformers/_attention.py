@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
-from anyattn.transformers._documents import document_numbers
+from anyattn.transformers._documents import Offsets, document_numbers
 from anyattn.transformers._masks import HAS_SDPA, Bounds, Mask
 
 
@@ -39,8 +39,8 @@ def attend(
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None,
-    cu_seq_lens_k: Tensor | None = None,
+    cu_seq_lens_q: Offsets | None = None,
+    cu_seq_lens_k: Offsets | None = None,
     deterministic: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -63,9 +63,8 @@ def attend(
     masks = [] if bounds.visible is None else [bounds.visible]
     if indices is not None:
         masks.append(_listed(indices, key.size(2)))
-    q_offsets = bounds.offsets if cu_seq_lens_q is None else cu_seq_lens_q
-    if q_offsets is not None:
-        k_offsets = q_offsets if cu_seq_lens_k is None else cu_seq_lens_k
+    if (offsets := _offsets(bounds, cu_seq_lens_q, cu_seq_lens_k)) is not None:
+        q_offsets, k_offsets = offsets
         if not masks and bias is None and sinks is None:
             return _varlen(query, key, value, q_offsets, k_offsets, options), None
         if bounds.documents is not None:
@@ -96,6 +95,8 @@ def _refuse_unknown(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
         reason = "anyattn never holds the attention weights"
         raise ValueError(f'output_attentions is given, but {reason}; use attn_implementation="eager"')
     for name, given in keywords.items():
+        if name.startswith("cu_") and given is not None:
+            raise ValueError(f"{name} is given, but transformers names packed offsets cu_seq_lens_q and cu_seq_lens_k")
         for each in given if isinstance(given, (list, tuple)) else (given,):
             if isinstance(each, Tensor) and name not in _SPENT and not _is_handed_down(module, name, each):
                 raise ValueError(
@@ -123,6 +124,15 @@ def _bounds_and_bias(
     return Bounds(), given if bias is None else bias + given
 
 
+def _offsets(bounds: Bounds, of_queries: Offsets | None, of_keys: Offsets | None) -> tuple[Offsets, Offsets] | None:
+    """Those that the layer is given override those of its mask."""
+    if of_queries is not None:
+        return of_queries, of_queries if of_keys is None else of_keys
+    if of_keys is not None:
+        raise ValueError("cu_seq_lens_k is given without cu_seq_lens_q")
+    return None if bounds.offsets is None else (bounds.offsets, bounds.offsets)
+
+
 def _listed(indices: Tensor, kv_length: int) -> Tensor:
     """The mask of the listed keys. An index outside them, such as -1, fills a place in a short list."""
     places = torch.where((indices >= 0) & (indices < kv_length), indices, kv_length).long()
@@ -130,13 +140,13 @@ def _listed(indices: Tensor, kv_length: int) -> Tensor:
     return listed[:, None, :, :-1] if indices.ndim == 3 else listed[..., :-1]
 
 
-def _same_document(q: Tensor, k: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> Tensor:
-    rows = document_numbers(q_offsets, q.size(0), q.size(2), "cu_seq_lens_q")
-    columns = document_numbers(k_offsets, k.size(0), k.size(2), "cu_seq_lens_k")
+def _same_document(q: Tensor, k: Tensor, q_offsets: Offsets, k_offsets: Offsets) -> Tensor:
+    rows = document_numbers(q_offsets, q.size(0), q.size(2), "cu_seq_lens_q").to(k.device)
+    columns = document_numbers(k_offsets, k.size(0), k.size(2), "cu_seq_lens_k").to(k.device)
     return rows[:, None, :, None] == columns[:, None, None, :]
 
 
-def _varlen(q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor, k_offsets: Tensor, options: dict[str, Any]) -> Tensor:
+def _varlen(q: Tensor, k: Tensor, v: Tensor, q_offsets: Offsets, k_offsets: Offsets, options: dict[str, Any]) -> Tensor:
     """Each document's last query stands at its last key."""
     queries, keys, values = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
     longest: dict[str, Any] = {"max_seqlen_q": q.size(2), "max_seqlen_k": k.size(2)}

@@ -9,6 +9,8 @@ from transformers.utils.import_utils import is_tracing
 
 from anyattn.transformers._stand_in import StandIn
 
+Offsets = Tensor | list[int]
+
 
 def require(condition: Tensor, message: str) -> None:
     """Raises ValueError. A traced graph cannot branch on its data, so it asserts the condition when it runs."""
@@ -25,19 +27,27 @@ class Documents:
 
     @staticmethod
     def from_positions(positions: Tensor, used: Tensor | None) -> "Documents":
-        """A document starts where the positions of the `used` tokens fall back to their row's first, or below it."""
+        """A document starts where the positions of the `used` tokens fall back to their row's first, or below it.
+
+        A run of equal positions that opens the row has not left the first value, so it starts none.
+        """
         if used is None:
             used = torch.ones_like(positions, dtype=torch.bool)
         indices = torch.arange(positions.size(1), device=positions.device)
         previous = pad(torch.where(used, indices, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
         first = positions.gather(1, used.int().argmax(1, keepdim=True))
         falls = (positions <= first) & (positions <= positions.gather(1, previous.clamp(min=0)))
-        return Documents(falls & used & (previous >= 0))
+        has_left = ((positions != first) & used).cumsum(1) > 0
+        return Documents(falls & used & has_left)
 
     @staticmethod
     def from_numbers(numbers: Tensor) -> "Documents":
         """The tokens of a document share a number."""
         return Documents(numbers.diff(prepend=numbers[:, :1]) != 0)
+
+    def are_absent(self) -> bool:
+        """Whether every row is known to be a single document. A traced graph cannot know."""
+        return not is_tracing(self.starts) and not self.starts.any()
 
     def refuse(self, reason: str) -> None:
         """Raises unless every row is a single document."""
@@ -64,8 +74,11 @@ class Documents:
         return torch.searchsorted(numbers, torch.arange(1, count + 2, device=numbers.device), out_int32=True)
 
 
-def document_numbers(offsets: Tensor, batch: int, length: int, name: str) -> Tensor:
+def document_numbers(offsets: Offsets, batch: int, length: int, name: str) -> Tensor:
     """Each token's document, as (B, L), from offsets into the B * L tokens."""
+    offsets = torch.as_tensor(offsets)
+    if offsets.ndim != 1 or offsets.size(0) < 2:
+        raise ValueError(f"{name} must have one axis and at least two offsets, but its shape is {tuple(offsets.shape)}")
     in_order = (offsets.diff() >= 0).all() & (offsets[0] == 0) & (offsets[-1] <= batch * length)
     require(in_order, f"{name} must start at 0, never decrease, and stay within the batch's tokens")
     tokens = torch.arange(batch * length, device=offsets.device)

@@ -1,22 +1,23 @@
 """Refuses at load the models that cannot use anyattn, and prepares the others.
 
-transformers has no hook for either, so this wraps three methods of PreTrainedModel. They do nothing more for a model
-with another attention implementation.
+transformers has no hook for either, so this wraps three methods of PreTrainedModel, the setter of a config's
+`_attn_implementation`, and `generate`. They do nothing more for a model with another attention implementation.
 """
 
 import functools
+import gc
 import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from anyattn.transformers._attention import KEYWORDS, Keywords
 from anyattn.transformers._layers import keywords_of, parameters_of
 from anyattn.transformers._masks import HAS_SDPA
 from anyattn.transformers._obstacles import takes_tokens
-from anyattn.transformers._packing import watch_packing
+from anyattn.transformers._packing import refuse_to_generate, watch_packing
 
 _LARGEST_HEAD_DIM = 576
 
@@ -49,6 +50,46 @@ def watch_loading() -> None:
 
     for method in (get_correct_attn_implementation, post_init, set_attn_implementation):
         setattr(PreTrainedModel, method.__name__, method)
+    _watch_assignment()
+    _watch_generation()
+
+
+def _watch_assignment() -> None:
+    """A built model can also be switched by assigning to its config, before `register` or after it."""
+    attribute = vars(PreTrainedConfig)["_attn_implementation"]
+
+    def assign(config: PreTrainedConfig, value: Any) -> None:
+        # A config names no implementation until a model is built from it, so loading one searches for nothing.
+        before = getattr(config, "_attn_implementation", None)
+        wanted = value.get("") if isinstance(value, dict) else value
+        is_switch = wanted == "anyattn" and before not in (None, "anyattn")
+        switched = _models_with(lambda each: each is config) if is_switch else []
+        for model in switched:
+            _check(model, is_part=True)
+        attribute.fset(config, value)
+        for model in switched:
+            _prepare(model)
+
+    PreTrainedConfig._attn_implementation = attribute.setter(assign)  # type: ignore[method-assign]
+    for model in _models_with(_uses_anyattn):
+        _prepare(model)
+
+
+def _models_with(is_wanted: Callable[[Any], bool]) -> list[PreTrainedModel]:
+    """Those in which some part has such a config. A config does not know its models, but the garbage collector does."""
+    models = [each for each in gc.get_objects() if PreTrainedModel in type(each).__mro__ and "config" in vars(each)]
+    return [each for each in models if any(is_wanted(vars(part).get("config")) for part in each.modules())]
+
+
+def _watch_generation() -> None:
+    original = GenerationMixin.generate
+
+    @functools.wraps(original)
+    def generate(self: Any, inputs: Any = None, *others: Any, **keywords: Any) -> Any:
+        refuse_to_generate(self, {"input_ids": inputs} | keywords)
+        return original(self, inputs, *others, **keywords)
+
+    GenerationMixin.generate = generate  # type: ignore[method-assign]
 
 
 def _refuse(name: str, reason: str) -> NoReturn:

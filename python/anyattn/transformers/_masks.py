@@ -179,6 +179,8 @@ def _unpacked(given: Any, shape: tuple[int, ...], device: torch.device) -> tuple
     given.arrived = True
     padding = given.padding if given.edited is None else given.edited
     padding = None if padding is None else padding.to(device, torch.bool)
+    if given.documents.are_absent():
+        return padding, None
     if tuple(given.documents.starts.shape) != (shape[0], shape[2]) or shape[3] < shape[2]:
         given.documents.refuse("it attends over other tokens than those it is given")
         return padding, None

@@ -1,4 +1,4 @@
-"""Finds the packed documents in a model's inputs, and sees to it that they reach its masks or are refused.
+"""Sees to it that the packed documents in a model's inputs reach its masks or are refused.
 
 This wraps the forward method of the model's class. A forward hook would miss callers, such as PEFT, that call the
 method itself.
@@ -11,14 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils.import_utils import is_tracing
 
-from anyattn.transformers._documents import Documents, PackedPadding, document_numbers
+from anyattn.transformers._caches import given_cache, note_documents, refuse_to_continue, returned_cache
+from anyattn.transformers._documents import Documents, PackedPadding, require
 from anyattn.transformers._layers import parameters_of
+from anyattn.transformers._markers import MARKERS, has_masks, marked_documents, text_row_documents
 from anyattn.transformers._obstacles import indexer_reads_offsets, longest_packed_row, obstacle, text_models
-
-# These mark documents for other attention implementations. Once the masks hold the documents, they are left out.
-_MARKERS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 
 
 class Packing:
@@ -33,7 +31,7 @@ class Packing:
     def objection(self, has_positions: bool, length: int) -> str | None:
         """Why masks cannot keep the documents of such a batch apart, if they cannot."""
         if self.reads_offsets:
-            return "its indexer knows only the documents of cu_seq_lens_q, in a single row with no attention_mask"
+            return "its indexer knows only those of a cu_seq_lens_q tensor, in a single row with no attention_mask"
         if self.obstacle is None and has_positions and not self.takes_positions:
             return "it takes no position_ids"
         if self.obstacle is None and self.longest_row is not None and length > self.longest_row:
@@ -77,69 +75,78 @@ def _call(
     arguments: tuple[Any, ...],
     keywords: dict[str, Any],
 ) -> Any:
-    packing = getattr(model, "_anyattn_packing", None)
-    if packing is None or model.config._attn_implementation != "anyattn":
+    packing = _packing_of(model)
+    if packing is None:
         return forward(*arguments, **keywords)
     inputs = dict(zip(names, arguments, strict=False)) | keywords
-    padding = _padding_to_give(packing, inputs)
-    if padding is None:
-        return forward(*arguments, **keywords)
+    cache = given_cache(inputs)
+    refuse_to_continue(cache, keys_are_chosen=has_masks(inputs) or inputs.get("cu_seq_lens_k") is not None)
+    documents = marked_documents(inputs)
+    if documents is None:
+        return _call_unmarked(packing, inputs, lambda: forward(*arguments, **keywords))
 
-    keywords = {name: given for name, given in keywords.items() if name not in _MARKERS}
-    if "attention_mask" in names[: len(arguments)]:
+    padding = _padding_to_give(packing, documents, inputs)
+    if padding is not None or (documents.are_absent() and inputs.get("cu_seq_lens_q") is not None):
+        keywords = {name: given for name, given in keywords.items() if name not in MARKERS}
+    if padding is None:
+        result = forward(*arguments, **keywords)
+    elif "attention_mask" in names[: len(arguments)]:
         place = names.index("attention_mask")
         result = forward(*arguments[:place], padding, *arguments[place + 1 :], **keywords)
     else:
         result = forward(*arguments, **(keywords | {"attention_mask": padding}))
-    if isinstance(padding, PackedPadding) and not padding.arrived:
-        padding.documents.refuse("it makes its masks in a way that the documents never reach")
+    if not documents.are_absent():
+        if isinstance(padding, PackedPadding) and not padding.arrived:
+            documents.refuse("it makes its masks in a way that the documents never reach")
+        note_documents(returned_cache(result) if cache is None else cache, documents)
     return result
 
 
-def _padding_to_give(packing: Packing, inputs: dict[str, Any]) -> PackedPadding | Tensor | None:
-    """What takes the place of `attention_mask`. None leaves the call as it is."""
-    tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
-    padding, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    if not isinstance(tokens, Tensor) or tokens.ndim < 2 or tokens.size(1) < 2:
-        return None
-    if padding is not None and not (isinstance(padding, Tensor) and padding.ndim == 2):
-        return None  # the caller has made the masks, or a model around this one has found the documents
-    documents = _documents(inputs, tokens.size(0), tokens.size(1))
-    if documents is None:
-        return None
-    if not is_tracing(documents.starts) and not documents.starts.any():
-        # Without a padding mask, transformers would start a document at every gap in the positions.
-        has_gaps = padding is None and isinstance(positions, Tensor) and bool((positions.diff() != 1).any())
-        return torch.ones_like(documents.starts, dtype=torch.long) if has_gaps else None
+def _packing_of(model: Any) -> Packing | None:
+    packing: Packing | None = getattr(model, "_anyattn_packing", None)
+    return packing if packing is not None and model.config._attn_implementation == "anyattn" else None
 
-    if packing.reads_offsets and inputs.get("cu_seq_lens_q") is not None and tokens.size(0) == 1 and padding is None:
+
+def _call_unmarked(packing: Packing, inputs: dict[str, Any], forward: Callable[[], Any]) -> Any:
+    """Multi-axis ids mark no documents. transformers finds some in their text row, given neither a mask nor a cache."""
+    meant = text_row_documents(inputs)
+    if meant is None or meant.are_absent():
+        return forward()
+    if (reason := packing.objection(True, meant.starts.size(1))) is not None:
+        meant.refuse(reason)
+    result = forward()
+    if any(each is not None for each in (inputs.get("attention_mask"), given_cache(inputs), returned_cache(result))):
+        message = "the text row of these position_ids restarts, but multi-axis ids mark no documents"
+        require(~meant.starts.any(), f"{message}. Say where they start with cu_seq_lens_q")
+    return result
+
+
+def _padding_to_give(packing: Packing, documents: Documents, inputs: dict[str, Any]) -> PackedPadding | Tensor | None:
+    """What takes the place of `attention_mask`. None leaves it as it is."""
+    padding, positions, offsets = (inputs.get(name) for name in ("attention_mask", "position_ids", "cu_seq_lens_q"))
+    batch, length = documents.starts.shape
+    if documents.are_absent():
+        if not isinstance(positions, Tensor) or (padding is not None and offsets is None):
+            return None
+        if (positions.diff() == 1).all():
+            return None
+        if offsets is not None:  # which override the positions for the models inside this one too
+            return PackedPadding(documents, padding)
+        # Without a padding mask, transformers would start a document at every gap in the positions.
+        return torch.ones_like(documents.starts, dtype=torch.long)
+
+    if packing.reads_offsets and isinstance(offsets, Tensor) and batch == 1 and padding is None:
         return None
-    if (reason := packing.objection(positions is not None, tokens.size(1))) is not None:
+    if (reason := packing.objection(positions is not None, length)) is not None:
         documents.refuse(reason)
     return PackedPadding(documents, padding) if reason is None else None
 
 
-def _documents(inputs: dict[str, Any], batch: int, length: int) -> Documents | None:
-    """None stands for inputs that cannot mark any."""
-    offsets, numbers, positions, padding = (
-        inputs.get(name) for name in ("cu_seq_lens_q", "seq_idx", "position_ids", "attention_mask")
-    )
-    has_positions = isinstance(positions, Tensor) and tuple(positions.shape) in ((1, length), (batch, length))
-    if offsets is None and numbers is None and not has_positions:
-        return None
-    cache = inputs.get("past_key_values") if inputs.get("cache") is None else inputs["cache"]
-    cached = cache.get_seq_length() if cache is not None and hasattr(cache, "get_seq_length") else 0
-    unknown = isinstance(cached, Tensor) and is_tracing(cached)  # a static cache keeps its length in a tensor
-    if (not unknown and cached > 0) or (padding is not None and (padding.size(0) != batch or padding.size(1) < length)):
-        return None
-
-    if offsets is not None:
-        documents = Documents.from_numbers(document_numbers(offsets, batch, length, "cu_seq_lens_q"))
-    elif has_positions and positions is not None:
-        used = None if padding is None else padding[:, :length].to(positions.device, torch.bool)
-        documents = Documents.from_positions(positions.expand(batch, -1), used)
-    else:
-        documents = Documents(torch.zeros(batch, length, dtype=torch.bool))
-    if numbers is not None:
-        documents = Documents(documents.starts.to(numbers.device) | Documents.from_numbers(numbers).starts)
-    return Documents(documents.starts & (cached == 0)) if unknown else documents
+def refuse_to_generate(model: Any, inputs: dict[str, Any]) -> None:
+    """`generate` may make the masks itself or feed a prompt in pieces, and then no forward call sees the documents."""
+    if not any(_packing_of(each) for each in model.modules() if isinstance(each, PreTrainedModel)):
+        return
+    refuse_to_continue(given_cache(inputs), keys_are_chosen=False)
+    documents = marked_documents(inputs) or text_row_documents(inputs)
+    if documents is not None and inputs.get("use_cache") is not False:
+        documents.refuse("generate would decode from a cache that holds all of them")
