@@ -15,6 +15,8 @@ target_link_libraries(anyattn PRIVATE anyattn_core)
 if(NOT APPLE)
   # Hidden visibility alone would still export the standard library's templates and the CUDA runtime.
   target_link_options(anyattn PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+  # Its threads and exit handlers would outlive a dlclose.
+  target_link_options(anyattn PRIVATE LINKER:-z,nodelete)
 endif()
 
 # Each back end links itself into the library.

@@ -48,6 +48,7 @@ class Backend {
     } catch (const std::exception& error) {
       unavailable_reason_ = error.what();
     }
+    if (runs_ == Runs::on_a_driver && !devices_.empty()) drivers::keep_exit_handlers_from_forked_children();
     has_started_ = true;
     return devices_;
   }

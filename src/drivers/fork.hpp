@@ -5,6 +5,8 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstdio>
+#include <cstdlib>
 
 #include "core/error.hpp"
 
@@ -21,6 +23,20 @@ inline std::atomic<bool> is_forked_child = false;
 inline void require_unforked() {
   if (is_forked_child) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, kForkAdvice);
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+}
+
+// Comes after a driver has started, and so has registered its exit handlers. Those wait for threads that a forked child
+// lacks. The handler added here runs before them, and in such a child ends the process with its streams flushed.
+inline void keep_exit_handlers_from_forked_children() {
+#ifdef __GLIBC__
+  on_exit(
+      [](int status, void* /*argument*/) {
+        if (!is_forked_child) return;
+        std::fflush(nullptr);
+        std::_Exit(status);
+      },
+      nullptr);
+#endif
 }
 
 }  // namespace anyattn::drivers

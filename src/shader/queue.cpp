@@ -47,7 +47,10 @@ std::unique_lock<std::recursive_mutex> Queue::locked() {
 
 drivers::Driver& Queue::driver() {
   const auto lock = locked();
-  if (!driver_) driver_ = adapter_.open();
+  if (!driver_) {
+    driver_ = adapter_.open();
+    drivers::keep_exit_handlers_from_forked_children();
+  }
   return *driver_;
 }
 

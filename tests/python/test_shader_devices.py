@@ -56,8 +56,7 @@ else:
 @pytest.mark.parametrize("backend", ["vulkan", "webgpu"])
 def test_a_forked_child_is_told_to_spawn_and_exits(backend):
     require_device(backend)
-    # The validation layer's own exit handler would wait for its threads.
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "ANYATTN_VULKAN_VALIDATION": "0"}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-c", FORKING_SCRIPT, backend]
     printed = subprocess.check_output(command, env=environment, text=True, timeout=900)
     *refusals, on_best, in_parent = printed.splitlines()

@@ -54,7 +54,8 @@ CurrentGpu::~CurrentGpu() {
 
 void require_reachable(const Gpu& gpu, const char* name, const void* address, Stream stream) {
   if (address == nullptr || gpu.reads_any_host_memory) return;
-  // Asking the driver about every operand would add a fifth to a call's host time, so the thread remembers some regions.
+  // Asking the driver about every operand would add a fifth to a call's host time, so the thread remembers some
+  // regions.
   constexpr unsigned kLog2RegionBytes = 21;
   thread_local std::array<uintptr_t, 251> reachable{};
   const uintptr_t region = reinterpret_cast<uintptr_t>(address) >> kLog2RegionBytes;
