@@ -31,7 +31,7 @@ Device open_device(const std::string& name) {
 FlagGroup DeviceFlags::flags(Options& options, const std::string& default_device) {
   return {"Device",
           {{"--device", "NAME", name, concat("best, or a name from `anyattn devices` (default: ", default_device, ')')},
-           {"--threads", "N", threads, "CPU threads (default: all that this process may use)"},
+           {"--threads", "N", threads, "CPU threads (default: OMP_NUM_THREADS, or else all that this process may use)"},
            {"--kernel", "NAME", options.kernel, "Force a kernel from `anyattn devices`"},
            {"--block-q", "N", options.block_q, "Force the queries per tile"},
            {"--block-kv", "N", options.block_kv, "Force the keys per tile"}}};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <sstream>
 #include <vector>
 
 #include "cli/failure.hpp"
@@ -13,16 +14,32 @@ namespace {
 // Additive masks hide a key with -1e4, -1e9, the lowest float or -inf. In bf16, -1e4 is -9984.
 constexpr float kHidingBias = -9000;
 
-constexpr auto kOperandWords =
-    std::to_array<std::string_view>({"mask", "masks", "bias", "alibi", "slopes", "sink", "sinks", "lengths", "lens",
-                                     "seqlens", "offset", "offsets", "leftpad", "past", "segment"});
+// Patterns, separated by spaces, are sought in a name that has an underscore around each word. So "mask_" finds
+// attn_mask and attnmask, but not masked, and "_cu_" finds only a whole word.
+constexpr std::string_view kOperandPatterns =
+    "mask_ masks_ padding_ leftpad_ _valid_ _segment_ _past_ "
+    "bias_ biases_ _rpb_ _alibi slope_ slopes_ sink_ sinks_ _s_aux_ "
+    "lens_ lengths_ _seqused offset_ offsets_ _cu_ indptr_ _seqstart "
+    "_indices_ _table_ _tables_ blocktable_ pagetable_ _kv_batch_idx_ _cache_batch_idx_ "
+    "descale_ _q_scale_ _k_scale_ _v_scale_ _kv_scale_";
 
-struct OptionWord {
-  std::string_view word;
+// These may count the keys in use, unless they are a maximum, which is only a hint.
+constexpr std::string_view kLengthPatterns = "len_ length_";
+
+struct OptionPattern {
+  std::string_view patterns;
   std::string_view flag;
   bool is_given;
   bool zero_means_off;
 };
+
+bool holds_any(const std::string& text, std::string_view patterns) {
+  std::istringstream list{std::string(patterns)};
+  for (std::string pattern; list >> pattern;) {
+    if (text.find(pattern) != std::string::npos) return true;
+  }
+  return false;
+}
 
 bool is_zero(const Entry& member) {
   try {
@@ -62,22 +79,23 @@ const Role& mask_or_bias(const StoredTensor& tensor, std::string_view spelling) 
 void require_safe_to_ignore(const Entry& member, const Options& options) {
   if (member.member.ends_with(".bias")) return;  // the weight of a linear layer, as PyTorch names it
   const Words words = words_of(member.member.substr(member.member.find_last_of("./") + 1));
-  const auto has = [&](std::string_view word) { return std::ranges::count(words, word) > 0; };
+  const std::string text = concat('_', joined(words, "_"), '_');
+  const auto has = [&](std::string_view patterns) { return holds_any(text, patterns); };
   const std::string or_ignore = ", or leave it out with --ignore " + member.member;
-  if (std::ranges::any_of(kOperandWords, has) || (member.name.role != nullptr && !is_required(member.name.role))) {
+  const bool is_length = has(kLengthPatterns) && !has("_max");
+  if (is_length || has(kOperandPatterns) || (member.name.role != nullptr && !is_required(member.name.role))) {
     refuse("its meaning is unclear; give it a role with NAME=", member.path, ':', member.member,
-           has("mask") ? " (in a mask, true is visible)" : "", or_ignore);
+           has("mask_") ? " (in a mask, true is visible)" : "", or_ignore);
   }
-  const auto option_words = std::to_array<OptionWord>({
-      {"scale", "--scale", options.scale.has_value(), false},
-      {"scaling", "--scale", options.scale.has_value(), false},
+  const auto option_patterns = std::to_array<OptionPattern>({
+      {"scale_ scaling_", "--scale", options.scale.has_value(), false},
       {"window", "--window-left or --window-right", options.window.left || options.window.right, false},
-      {"causal", "--causal", options.causal, true},
-      {"softcap", "--softcap", options.softcap != 0, true},
+      {"causal_", "--causal", options.causal, true},
+      {"softcap _cap_ _capping_", "--softcap", options.softcap != 0, true},
       {"dropout", "--dropout", options.dropout != 0, true},
   });
-  for (const auto& [word, flag, is_given, zero_means_off] : option_words) {
-    if (!has(word) || is_given || (zero_means_off && is_zero(member))) continue;
+  for (const auto& [patterns, flag, is_given, zero_means_off] : option_patterns) {
+    if (!has(patterns) || is_given || (zero_means_off && is_zero(member))) continue;
     refuse("options are not read from files; pass ", flag, or_ignore);
   }
 }

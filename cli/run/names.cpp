@@ -61,20 +61,33 @@ std::vector<const Role*> roles_by_words(std::span<const std::string> names) {
   return roles;
 }
 
-// For names that differ in one letter within a word, such as "inputq" and "inputk". Empty for all others.
-std::vector<const Role*> roles_by_one_letter(std::span<const std::string> names) {
-  const std::string& first = names.front();
-  std::set<size_t> differences;
-  for (const std::string& name : names) {
-    if (name.size() != first.size()) return {};
-    for (size_t at = 0; at < name.size(); ++at) {
-      if (name[at] != first[at]) differences.insert(at);
-    }
-  }
-  if (differences.size() != 1) return {};
+Words stems_of(std::span<const std::string> paths) {
+  Words stems;
+  for (const std::string& path : paths) stems.push_back(std::filesystem::path(path).stem());
+  return stems;
+}
+
+// The names in lower case, from the first letter in which they differ. The folders count if nothing else differs.
+Words distinct_endings(std::span<const std::string> paths) {
+  Words names = stems_of(paths);
+  if (std::ranges::count(names, names.front()) == std::ssize(names)) names.assign(paths.begin(), paths.end());
+  std::ranges::transform(names, names.begin(), lowercase);
+  const auto [first, last] = std::ranges::minmax(names);
+  const auto shared = static_cast<size_t>(std::ranges::mismatch(first, last).in1 - first.begin());
+  for (std::string& name : names) name.erase(0, shared);
+  return names;
+}
+
+// For names that run words together, such as "inputkey" or "qrot". Empty unless each has a role of its own, which
+// agrees with any that `by_words` gives it.
+std::vector<const Role*> roles_by_initials(const Words& names, const std::vector<const Role*>& by_words) {
   std::vector<const Role*> roles;
-  for (const std::string& name : names) roles.push_back(mentioned_role(words_of(name.substr(*differences.begin(), 1))));
-  if (std::ranges::count(roles, nullptr) > 0) return {};
+  for (const std::string& name : names) {
+    const Role* role = role_spelled(name.substr(0, 1));
+    const Role* spelled = by_words[roles.size()];
+    if (role == nullptr || std::ranges::count(roles, role) > 0 || (spelled != nullptr && spelled != role)) return {};
+    roles.push_back(role);
+  }
   return roles;
 }
 
@@ -112,11 +125,20 @@ ParsedName parse_name(std::string_view name) {
 
 std::vector<const Role*> roles_of_files(std::span<const std::string> paths) {
   if (paths.empty()) return {};
-  std::vector<std::string> stems;
-  for (const std::string& path : paths) stems.push_back(std::filesystem::path(path).stem());
-  if (auto roles = roles_by_one_letter(stems); !roles.empty()) return roles;
-  if (auto roles = roles_by_words(stems); std::ranges::any_of(roles, is_required)) return roles;
-  return roles_by_words(paths);  // the folders may tell, as in q/0.npy
+  std::vector<const Role*> roles = roles_by_words(stems_of(paths));
+  if (std::ranges::none_of(roles, is_required)) roles = roles_by_words(paths);  // the folders may tell, as in q/0.npy
+  if (auto by_initials = roles_by_initials(distinct_endings(paths), roles); !by_initials.empty()) return by_initials;
+  return roles;
+}
+
+bool letters_contradict(std::span<const std::string> paths, std::span<const Role* const> roles) {
+  const Words names = distinct_endings(paths);
+  int misplaced = 0;
+  for (size_t index = 0; index < names.size(); ++index) {
+    const auto letters = [&](const std::string& name) { return std::ranges::count(name, roles[index]->name.front()); };
+    if (letters(std::ranges::max(names, {}, letters)) > letters(names[index])) ++misplaced;
+  }
+  return misplaced > 1;
 }
 
 }  // namespace anyattn::cli

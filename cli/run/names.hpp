@@ -28,4 +28,8 @@ ParsedName parse_name(std::string_view name);
 // "query_v2.npy" means nothing beside "key_v2.npy".
 std::vector<const Role*> roles_of_files(std::span<const std::string> paths);
 
+// Whether two of the roles have their letter more often in another file's name than in their own, as when "rotk.npy" is
+// to be q and "rotq.npy" k. That is too little to give roles by, but enough to doubt the order. `paths` is not empty.
+bool letters_contradict(std::span<const std::string> paths, std::span<const Role* const> roles);
+
 }  // namespace anyattn::cli

@@ -146,7 +146,8 @@ void Sources::add_loose(const std::vector<const Entry*>& loose) {
     const std::string& path = stands_out ? paths[unnamed - roles.begin()] : paths.back();
     refuse(path, ": a file beyond q, k and v needs a name, as in mask=", path);
   }
-  if (is_in_order(roles, missing)) {
+  const bool is_guess = std::ranges::count(roles, nullptr) > 1;
+  if (is_in_order(roles, missing) && !(is_guess && letters_contradict(paths, missing))) {
     roles = missing;
   } else if (!complete_by_names(roles, missing)) {
     refuse(joined(paths), ": the names and the order of these files disagree on which is q, k and v; write NAME=FILE");

@@ -33,6 +33,12 @@ def prefixed(prefix, tensors):
         "q_with_mask k_with_mask v_with_mask",
         "q/0 k/0 v/0",
         "x k v",
+        "qrot krot v",
+        "inputquery inputkey inputvalue",
+        "qcur kcache vcache",
+        "blockqnope Blockknope blockval",
+        "qrot/0 krot/0 vraw/0",
+        "q kv_k kv_v",
     ],
 )
 def test_files_in_the_order_of_a_shell_glob(cli, qkv, stems):
@@ -42,7 +48,15 @@ def test_files_in_the_order_of_a_shell_glob(cli, qkv, stems):
     assert_same(cli.results(*sorted(paths)), attention(qkv))
 
 
-@pytest.mark.parametrize("stems", ["c b a", "data_v3 data_v2 data_v1", "q b a"])
+@pytest.mark.parametrize("stems", ["rotq rotk v", "myqrot mykrot other", "qrot krot other", "rotq/0 rotk/0 w/0"])
+def test_names_that_only_hint_at_another_order_are_refused(cli, qkv, stems):
+    paths = [f"{stem}.npy" for stem in stems.split()]
+    save_each(cli, paths, qkv.values())
+    assert "write NAME=FILE" in cli.refusal("run", *sorted(paths), "-o", "o.npy")
+    assert_same(cli.results(*paths), attention(qkv))
+
+
+@pytest.mark.parametrize("stems", ["c b a", "data_v3 data_v2 data_v1", "q b a", "tokens memory states"])
 def test_names_that_say_nothing_go_by_order_with_a_notice(cli, qkv, stems):
     paths = [f"{stem}.npy" for stem in stems.split()]
     save_each(cli, paths, qkv.values())
@@ -157,6 +171,12 @@ def test_the_values_of_a_mask_say_what_it_is(cli, qkv, name, values, role):
         ("inputs/mask", VISIBLE, "its meaning is unclear"),
         ("rel_pos_bias", np.ones(13), "its meaning is unclear"),
         ("seq_lens", np.array([3, 4]), "its meaning is unclear"),
+        *(
+            (name, np.array([3, 4]), "its meaning is unclear")
+            for name in ("cache_batch_idx", "nonpad_kv_seqlen", "kv_len", "attnmask", "s_aux", "kv_indptr", "k_scale")
+        ),
+        ("logits_soft_cap", np.array(30.0), "pass --softcap"),
+        ("iscausal", np.array(True), "pass --causal"),
         ("softmax_scale", np.array(0.5), "pass --scale"),
         ("is_causal", np.array(True), "pass --causal"),
         ("query", np.ones((2, 4, 9, 8)), "q is given twice"),
@@ -168,6 +188,12 @@ def test_an_unclear_tensor_is_refused_until_it_is_left_out(cli, qkv, name, value
     assert message.startswith(f"anyattn: error: {path}: tensor {name}")
     assert cause in message
     assert_same(cli.results(path, "--ignore", name), attention(qkv))
+
+
+def test_names_that_only_resemble_an_operands_are_ignored(cli, qkv):
+    names = ["aux_loss", "batch_idx", "capacity", "masked_lm_labels", "maxlen", "position_ids", "qcur", "tokens"]
+    path = cli.save(qkv | dict.fromkeys(names, np.array([3, 4])))
+    assert cli.json("run", path, "-o", "o.npy")["ignored"] == names
 
 
 def test_an_unclear_tensor_can_be_given_a_role(cli, qkv):

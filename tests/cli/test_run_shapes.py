@@ -86,6 +86,15 @@ def test_a_huge_empty_shape_takes_no_time(cli):
         assert results["dk"].shape == empty.shape
 
 
+def test_a_huge_empty_shape_with_gradients_to_write_takes_no_time(cli):
+    empty = np.empty((2**29, 2**20, 0, 16), np.float32)
+    np.savez(cli.folder / "in.npz", q=empty, k=empty, v=empty, d_out=empty, sinks=normal(2**20), bias=normal(1))
+    cli("run", "in.npz", "-o", "out.npz", "--bias-grad", timeout=60)
+    with np.load(cli.folder / "out.npz") as results:
+        np.testing.assert_array_equal(results["dsinks"], np.zeros(2**20, np.float32), strict=True)
+        assert results["dbias"].tolist() == [0]
+
+
 def test_without_queries_the_gradients_are_zero(cli):
     tensors = training(2, 4, 2, queries=0) | {"sinks": normal(4), "bias": normal(7)}
     results = cli.results(cli.save(tensors), "--bias-grad")
