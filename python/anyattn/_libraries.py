@@ -15,7 +15,12 @@ class NumPy(Library):
     array_type = np.ndarray
 
     def empty(self, like: Any, shape: Sequence[int], *, f32: bool = False) -> Any:
-        return np.empty(shape, np.float32 if f32 else like.dtype.newbyteorder("="))
+        """With as many axes as `like`, it keeps their order in memory, so that transposing it back costs no copy."""
+        dtype = np.float32 if f32 else like.dtype.newbyteorder("=")
+        if len(shape) != like.ndim or like.flags.c_contiguous or not _has_ordered_rows(like):
+            return np.empty(shape, dtype)
+        order = [*sorted(range(like.ndim - 1), key=lambda axis: -abs(like.strides[axis])), like.ndim - 1]
+        return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
     def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:  # noqa: ARG002
         return host_array(name, values, dtype)
@@ -35,6 +40,12 @@ class NumPy(Library):
 
     def upload_indices(self, inputs: Operands) -> Operands:  # noqa: ARG002
         return {}
+
+
+def _has_ordered_rows(array: Any) -> bool:
+    """Whether each row is contiguous, and no axis is broadcast and so has no place in the order."""
+    is_broadcast = any(stride == 0 and extent > 1 for stride, extent in zip(array.strides, array.shape, strict=True))
+    return array.strides[-1] == array.itemsize and not is_broadcast
 
 
 def _readable_cache(cache: Any, inputs: Operands, layout: str) -> Any:

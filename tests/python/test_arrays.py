@@ -84,6 +84,20 @@ def test_out_with_any_strides(named_device, view):
     assert np.count_nonzero(out if out.base is None else out.base) == out.size
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3)], ids=["bshd", "sbhd"])
+def test_results_lie_in_memory_as_their_inputs_do(named_device, order):
+    def results(q, k, v):
+        out, lse = anyattn.attention(q, k, v, return_lse=True, device=named_device)
+        gradients = anyattn.attention_backward(out, q, k, v, out, lse, device=named_device)
+        return out, gradients.dq, gradients.dk, gradients.dv, anyattn.merge([out], [lse])[0]
+
+    inputs = [each.numpy() for each in operands(dims=(48, 32))]
+    reordered = [each.transpose(order).copy().transpose(np.argsort(order)) for each in inputs]
+    for result, expected in zip(results(*reordered), results(*inputs), strict=True):
+        assert result.transpose(order).flags.c_contiguous
+        assert_near(as_tensor(result), as_tensor(expected))
+
+
 def test_small_operands_as_lists_scalars_and_other_widths(named_device):
     inputs = arrays()
     options = {"q_offset": np.array(3), "kv_lengths": np.array([9, 60], np.uint8), "sinks": [0, 1, 2, 3]}

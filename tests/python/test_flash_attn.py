@@ -169,6 +169,15 @@ def test_lse_with_causal_alibi_is_flash_attns(device, causal, window, column_onl
     assert_near(lse, torch.stack([expected(0), expected(1, keys=slice(2, 9))]))
 
 
+@pytest.mark.parametrize(("max_seqlen_k", "column_only"), [(7, True), (12, False)])
+def test_max_seqlen_k_decides_which_lse_a_window_gives_as_in_flash_attn(device, max_seqlen_k, column_only):
+    x, slopes = torch.rand(12, 4, 8, device=device), torch.tensor(SLOPES, device=device)
+    bounds = torch.tensor([0, 5, 12], dtype=torch.int32, device=device)
+    named = {"causal": True, "window_size": (8, 0), "alibi_slopes": slopes, "return_attn_probs": True}
+    lse = flash_attn.flash_attn_varlen_func(x, x, x, bounds, bounds, 7, max_seqlen_k, **named)[1]
+    assert_near(lse, torch.cat([flash_lse(rows, rows, slopes, column_only) for rows in x.split([5, 7])], 1))
+
+
 def test_compiled(device):
     def both(qkv, k_cache, v_cache, lengths, angles):
         q, k, v = qkv.unbind(2)

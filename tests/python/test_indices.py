@@ -131,6 +131,9 @@ BAD_STEPS = {
     "entry": (r"cache_batch_idx\[1\] is 7, but the cache has 2 entries", {"cache_batch_idx": [0, 7]}),
     "negative_entry": (r"cache_batch_idx\[1\] is -1", {"cache_batch_idx": [0, -1]}),
     "wrapping_entry": (r"cache_batch_idx\[1\] is 4611686018427387904", {"cache_batch_idx": [0, 2**62]}),
+    "padding": (r"cache_leftpad\[1\] is 4, but must be from 0 to the sequence's 3 keys", {"cache_leftpad": [0, 4]}),
+    "negative_padding": (r"cache_leftpad\[1\] is -3", {"cache_leftpad": [0, -3]}),
+    "wrapping_padding": (r"cache_leftpad\[1\] is 4294967296", {"cache_leftpad": [0, 2**32]}),
     "page": (r"block_table\[1\]\[0\] is 2", {"block_table": [[0], [2]]}),
     "negative_page": (r"block_table\[1\]\[0\] is -1", {"block_table": [[0], [-1]]}),
 }
@@ -151,6 +154,14 @@ def test_a_bad_decoding_step_is_refused_with_the_caches_untouched(device, name):
     assert not caches.any()
 
 
+@pytest.mark.parametrize("lengths", [None, 3, torch.tensor([3])], ids=str)
+def test_left_padding_may_cover_the_keys_but_not_pass_them(device, lengths):
+    q, cache = torch.ones(1, 1, 1, 8, device=device), torch.ones(1, 3 if lengths is None else 9, 1, 8, device=device)
+    assert not flash_attn_with_kvcache(q, cache, cache, cache_seqlens=lengths, cache_leftpad=torch.tensor([3])).any()
+    with pytest.raises(ValueError, match=r"cache_leftpad\[0\] is 4"):
+        flash_attn_with_kvcache(q, cache, cache, cache_seqlens=lengths, cache_leftpad=torch.tensor([4]))
+
+
 @pytest.mark.parametrize("name", BAD_STEPS)
 def test_on_a_gpu_it_gives_nan_and_keeps_to_its_own_entry(cuda, name):
     caches = torch.zeros(2, 2, 4, 1, 8, device=cuda)
@@ -160,7 +171,9 @@ def test_on_a_gpu_it_gives_nan_and_keeps_to_its_own_entry(cuda, name):
     assert caches[..., 0, 0].tolist() == [[[0, 1, 1, 1], [0, 0, 0, 0]]] * 2
 
 
-@pytest.mark.parametrize("name", ["full", "negative", "wrapping", "negative_entry", "negative_page"])
+@pytest.mark.parametrize(
+    "name", ["full", "negative", "wrapping", "negative_entry", "negative_page", "padding", "negative_padding"]
+)
 def test_a_traced_step_cannot_read_them_but_writes_nothing_for_the_bad_sequence(name):
     """A dispatch mode takes the CPU through the code that serves a GPU, up to the attention that refuses."""
     caches = torch.zeros(2, 2, 4, 1, 8)

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import anyattn
-from anyattn.torch import _operators
+from anyattn.flash_attn import flash_attn_with_kvcache
+from anyattn.torch import _operators, scaled_dot_product_attention
 from reference import DTYPES, assert_out, exact, leaves, operands
 
 LENGTHS = [70, 23]
@@ -91,6 +92,48 @@ def test_autocast_never_converts_a_cache(device, storage, dtype):
         out = anyattn.attention(q.bfloat16(), *caches, bias=torch.zeros(64, device=device).bfloat16(), **options)
     assert out.dtype == k.dtype
     assert_out(out, exact(q.bfloat16(), k, v))
+
+
+# Each leaves one query 64 of the keys.
+BOUNDS = {
+    "q_offset": {"causal": True, "q_offset": 63},
+    "q_offsets": {"window": (None, 0), "q_offset": [63]},
+    "first_position": {"window": (None, 63), "q_offset": 0},
+    "window": {"window": (63, 0)},
+}
+
+
+@pytest.mark.parametrize("bound", BOUNDS)
+def test_autocast_knows_a_cache_by_its_bounds(device, bound):
+    q, k, v = operands(device, torch.float16, batch=1, lengths=(1, 500))
+    with torch.autocast(device, torch.bfloat16):
+        out = anyattn.attention(q.bfloat16(), k, v, **BOUNDS[bound])
+    assert out.dtype == k.dtype
+    assert_out(out, exact(q.bfloat16(), k, v, **BOUNDS[bound]))
+
+
+def test_autocast_knows_flash_attns_cache_and_a_packed_one(device):
+    q, k, v = (each.transpose(1, 2) for each in operands(device, torch.float16, batch=1, lengths=(1, 500)))
+
+    def results():
+        steps = [flash_attn_with_kvcache(q, k, v, window_size=window) for window in ((63, 0), (-1, -1))]
+        return [*steps, anyattn.attention_varlen(q[0], k[0], v[0], [0, 1], [0, 64])]
+
+    expected = results()
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+
+
+def test_autocast_casts_what_is_no_cache(device):
+    q, k, v = operands(device, heads=(2, 2), lengths=(1, 500))
+    with torch.autocast(device, torch.bfloat16):
+        outs = [
+            anyattn.attention(k, k, v, window=(63, 0)),
+            anyattn.attention(q, k, v, q_offset=63),
+            anyattn.attention(*leaves(q, k, v), window=(63, 0)),
+            scaled_dot_product_attention(q, k, v, is_causal=True),
+        ]
+    assert [out.dtype for out in outs] == [torch.bfloat16] * 4
 
 
 class CountedReads(np.ndarray):

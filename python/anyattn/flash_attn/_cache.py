@@ -94,6 +94,21 @@ def _require_listed_pages(q: Tensor, cache: Tensor, table: Tensor, lengths: Any,
         raise ValueError(str(refusal).replace("page_table", "block_table")) from None
 
 
+def _require_padding_among_keys(leftpad: Tensor, cache_seqlens: int | Tensor, appended: int, capacity: int) -> None:
+    """Refuses as much as the host can tell: where it cannot read the lengths, the capacity stands in for them."""
+    if not _host_can_read(leftpad):
+        return
+    if not isinstance(cache_seqlens, Tensor):
+        counts = [cache_seqlens + appended] * len(leftpad)
+    elif _host_can_read(cache_seqlens):
+        counts = [length + appended for length in cache_seqlens.tolist()]
+    else:
+        counts = [capacity] * len(leftpad)
+    for index, (start, keys) in enumerate(zip(leftpad.tolist(), counts, strict=True)):
+        if not 0 <= start <= keys:
+            raise ValueError(f"cache_leftpad[{index}] is {start}, but must be from 0 to the sequence's {keys} keys")
+
+
 def _slots(positions: Tensor, table: Tensor | None, page_size: int) -> Tensor:
     """Where (B, L) positions lie in the cache. Those that a bad page holds lie outside it."""
     if table is None:
@@ -131,16 +146,21 @@ def flash_attn_with_kvcache(
     if table is None:  # spare entries are allowed
         k_cache, v_cache = k_cache[: q.size(0)], v_cache[: q.size(0)]
     capacity, appended = k_cache.size(1) * (1 if table is None else table.size(1)), 0 if k is None else k.size(1)
+    if cache_seqlens is None:
+        cache_seqlens = capacity
     lengths = _lengths(cache_seqlens, q, appended, capacity)
     if block_table is not None and _host_can_read(block_table):
-        past = torch.full(q.shape[:1], cache_seqlens, device="cpu") if isinstance(cache_seqlens, int) else lengths
-        _require_listed_pages(q, k_cache, block_table, None if past is None else past + appended, options)
-    table, lengths = (None if each is None else each.to(q.device) for each in (table, lengths))
+        past = lengths if isinstance(cache_seqlens, Tensor) else torch.full(q.shape[:1], cache_seqlens, device="cpu")
+        _require_listed_pages(q, k_cache, block_table, past + appended, options)
+    table, lengths = None if table is None else table.to(q.device), lengths.to(q.device)
     starts = None
     if cache_leftpad is not None:
         starts = _per_entry("cache_leftpad", cache_leftpad, q).to(q.device)
+        _require_padding_among_keys(cache_leftpad, cache_seqlens, appended, capacity)
         options["mask"] = torch.arange(capacity, device=q.device) >= starts[:, None, None, None]
-    if k is not None and lengths is not None:
+        # Bad padding that the host could not see becomes a bad length, for which a GPU gives NaN.
+        lengths = lengths.masked_fill((starts < 0) | (starts > lengths + appended), -1)
+    if k is not None:
         positions = lengths.unsqueeze(1) + torch.arange(appended, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             rotary = _Rotary(rotary_cos, rotary_sin, rotary_interleaved)
@@ -158,8 +178,7 @@ def flash_attn_with_kvcache(
         return attention(q, k_cache, v_cache, **options)
     out, lse = attention(q, k_cache, v_cache, return_lse=True, **options)
     if has_shifted_lse(options, capacity):
-        keys = capacity if lengths is None else lengths[:, None, None]
-        lse = shifted_lse(lse, options, keys if starts is None else keys - starts[:, None, None])
+        lse = shifted_lse(lse, options, (lengths if starts is None else lengths - starts)[:, None, None])
     return out, lse
 
 
@@ -190,9 +209,7 @@ def _require_consistent(
         )
 
 
-def _lengths(cache_seqlens: int | Tensor | None, q: Tensor, appended: int, capacity: int) -> Tensor | None:
-    if cache_seqlens is None:
-        return None
+def _lengths(cache_seqlens: int | Tensor, q: Tensor, appended: int, capacity: int) -> Tensor:
     if isinstance(cache_seqlens, Tensor):
         lengths = _per_entry("cache_seqlens", cache_seqlens, q)
         fault = _first_outside("cache_seqlens", cache_seqlens, capacity - appended)

@@ -12,19 +12,35 @@ from anyattn.torch._operators import FORWARD_INPUTS, flattened, needs_dispatcher
 from anyattn.torch._tensors import TENSORS, Tensors, different_devices
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_MOST_KEYS_TO_EACH_QUERY = 4  # as in the core's Problem::reads_a_cache
 
 
 def _device_type(tensor: Tensor) -> str:
     return "cuda" if tensor.is_cuda else "cpu"
 
 
-def autocast(inputs: Operands) -> None:
+def _reads_a_cache(inputs: Operands, options: Options) -> bool:
+    """Without lengths or pages, it does if it is inference over keys that dwarf the queries and may go unused."""
+    if "page_table" in inputs or "kv_lengths" in inputs:
+        return True
+    is_placed = options.q_offset is not None or "q_offsets" in inputs
+    ends_early = "cu_seqlens_k" in inputs or (is_placed and (options.causal or options.window_right is not None))
+    return (
+        (ends_early or options.window_left is not None)
+        and not records_gradients(inputs.values())
+        and inputs["k"].numel() > _MOST_KEYS_TO_EACH_QUERY * inputs["q"].numel()
+    )
+
+
+def autocast(inputs: Operands, options: Options | None = None) -> None:
+    """With the call's `options`, it leaves a cache as it is."""
     device_type = _device_type(inputs["q"])
     if not torch.is_autocast_enabled(device_type):
         return
     dtype, stored = torch.get_autocast_dtype(device_type), inputs["k"].dtype
     # Casting a cache would copy all of it in every step. Keys and values of different dtypes are not a cache.
-    if ("page_table" in inputs or "kv_lengths" in inputs) and stored == inputs["v"].dtype and stored in _FLOATS:
+    may_keep = stored != dtype and stored == inputs["v"].dtype and stored in _FLOATS
+    if may_keep and options is not None and _reads_a_cache(inputs, options):
         dtype = stored
     for name in ("q", "k", "v"):
         if inputs[name].dtype in _FLOATS:
@@ -65,7 +81,7 @@ def _differentiable_forward(inputs: Operands, options: Options, with_lse: bool) 
 
 class Torch(Tensors):
     def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Tensor | None) -> tuple[Any, Any]:
-        autocast(inputs)
+        autocast(inputs, options)
         if lacks_seed(inputs, options):
             # Drawn where the data lies, so that the host does not wait and a replayed graph draws anew.
             inputs["seed"] = torch.randint(2**63 - 1, (), dtype=torch.int64, device=inputs["q"].device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anyattn._arguments import Options, type_name
-from anyattn.torch._dispatch import TORCH
+from anyattn.torch._dispatch import TORCH, autocast
 
 
 def scaled_dot_product_attention(
@@ -51,6 +51,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
     inputs = {"q": q, "k": k, "v": v}
     if mask is not None:
         inputs["mask" if mask.dtype == torch.bool else "bias"] = mask
+    autocast(inputs)  # PyTorch's function casts whatever it is given, even a cache
     return TORCH.forward(inputs, options, False, None)[0]  # type: ignore[no-any-return]
 
 
