@@ -59,6 +59,7 @@ class Scene {
   void add_score_operands();
   void add_parts();
   void add_append(const Appending& append);
+  void add_integer_images(const Lengths& lengths, Images& images) const;
   void add_paged_images(const Inputs& inputs, const std::vector<Sequence>& sequences, Images& images) const;
   [[nodiscard]] Operand per_query(std::string name, DType dtype, int64_t columns) const;
   [[nodiscard]] Operand per_key(std::string name, int64_t columns) const;

@@ -52,6 +52,17 @@ void Scene::add_paged_images(const Inputs& inputs, const std::vector<Sequence>& 
   }
 }
 
+void Scene::add_integer_images(const Lengths& lengths, Images& images) const {
+  for (const auto& [name, field, values] : kIntegerOperands) {
+    if (!placements_.contains(name)) continue;
+    Image& target = images[name] = placements_.at(name).filled(kPoison);
+    for (Index index{}; const int32_t value : lengths.*values) {
+      placements_.at(name).write_element(target, index, &value);
+      ++index[0];
+    }
+  }
+}
+
 Images Scene::images_of(const Inputs& inputs) const {
   Images images;
   const auto image = [&](const char* name) -> Image& { return images[name] = placements_.at(name).filled(kPoison); };
@@ -85,14 +96,7 @@ Images Scene::images_of(const Inputs& inputs) const {
   if (inputs.alibi_slopes) placements_.at("alibi_slopes").write(image("alibi_slopes"), inputs.alibi_slopes);
   if (inputs.sinks) placements_.at("sinks").write(image("sinks"), inputs.sinks);
   if (spec_.device_seed) placements_.at("seed").write_element(image("seed"), {}, &inputs.options.seed);
-  for (const auto& [name, field, values] : kIntegerOperands) {
-    if (!placements_.contains(name)) continue;
-    Image& target = image(name);
-    for (Index index{}; const int32_t value : inputs.lengths.*values) {
-      placements_.at(name).write_element(target, index, &value);
-      ++index[0];
-    }
-  }
+  add_integer_images(inputs.lengths, images);
   return images;
 }
 

@@ -83,7 +83,7 @@ class RowBlock {
   // Adds the bias and ALiBi. Scores are f32, so a huge bias absorbs whatever is below half of its last place.
   double with_biases(double score, const Index& pair, Row& row) const {
     const double bias = inputs_.bias ? inputs_.bias[pair] : 0;
-    const double distance = static_cast<double>(std::abs(pair[2] + group_.sequence.offset - pair[3]));
+    const auto distance = static_cast<double>(std::abs(pair[2] + group_.sequence.offset - pair[3]));
     const double alibi = inputs_.alibi_slopes ? -inputs_.alibi_slopes[pair] * distance : 0;
     if (std::abs(bias) >= kHugeBias && std::abs(score) + std::abs(alibi) < 0x1p-26 * std::abs(bias)) return bias;
     row.highest_inexact = std::max(row.highest_inexact, score + bias + alibi);

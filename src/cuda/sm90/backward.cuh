@@ -151,7 +151,7 @@ struct Backward {
         shared.filter.hand_on(shared.streamed[stage], 2, unused, full);
         if (tile == 0 && is_first) {
           ptx::Barrier& kept_full = shared.kept_ring.acquire(kept_use++);
-          const int unused_kept = kKeysKept ? rules::first_key_in_use(work.sequence.band) - work.first : 0;
+          const int unused_kept = kKeysKept ? first_key_in_use(params, work.sequence) - work.first : 0;
           if (ptx::elect_one()) kept().load(shared.kept, maps, shared.filter.barrier_for(unused_kept, kept_full));
           shared.filter.hand_on(shared.kept, kNeedsGradients ? 2 : 1, unused_kept, kept_full);
         }

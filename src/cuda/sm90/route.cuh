@@ -27,6 +27,11 @@ struct alignas(16) Stop {
   }
 };
 
+// The sequence lies in shared memory, which is slow to read behind the tensor cores, so only a window pays for that.
+ANYATTN_DEVICE int first_key_in_use(const Params& params, const Sequence& sequence) {
+  return params.window_left == rules::kUnbounded ? 0 : rules::first_key_in_use(sequence.band);
+}
+
 // Calls visit(stop, is_first, unused) for each Stop along kSide, over the heads of q that the work covers. `unused`
 // counts the tile's first keys that the window hides from the whole sequence. Work that sees
 // nothing gets one tile past the sequence's end, all zeros and all hidden, so that consumers need no case for it.
@@ -46,7 +51,7 @@ ANYATTN_DEVICE void follow_route(const Params& params, const Work& work, const V
     }
   };
 
-  const int first_in_use = rules::first_key_in_use(work.sequence.band);
+  const int first_in_use = first_key_in_use(params, work.sequence);
   Step step = advance();
   if (!step) {
     const int end = kSide == Side::keys ? work.sequence.band.keys : work.sequence.band.rows;

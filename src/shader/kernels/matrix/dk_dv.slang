@@ -8,32 +8,29 @@ OUTPUT(7, uint, result);
 // Units in flight. Wide heads leave registers for only one.
 static const int kAtOnce = DIM > 64 ? 1 : kUnits;
 
-// The cells of a stage that hold the rows' terms: four rows' lse in each, then their delta, then any factors.
-int term_cells() { return renormalises != 0 ? kTermCells : STEP / 2; }
-
 struct FetchedRows {
-  static const int kTermsHeld = (kTermCells + THREADS - 1) / THREADS;
   FetchedLines queries;
   FetchedLines d_outs;
-  float4 terms[kTermsHeld];
+  float4 terms;    // the first threads fetch four rows' lse each, and the next their delta
+  float4 factors;  // in a kernel that renormalises, the first threads fetch these too
 
   [ForceInline] __init(Head head, int first) {
     queries = FetchedLines(q, rows_of(params.views[0], head.sequence, head.number, first));
     d_outs = FetchedLines(d_out, rows_of(params.views[3], head.sequence, head.number, first));
-    terms = {};
-    [ForceUnroll] for (int held = 0; held < kTermsHeld; ++held) {
-      const int cell = thread + held * THREADS;
-      if (cell >= term_cells()) return;
-      [ForceUnroll] for (int i = 0; i < 4; ++i) {
-        terms[held][i] = term_of(head.sequence, head.number, first + cell % (STEP / 4) * 4 + i, cell / (STEP / 4));
-      }
+    terms = 0;
+    factors = 0;
+    if (thread >= STEP / 2) return;
+    [ForceUnroll] for (int i = 0; i < 4; ++i) {
+      const int row = first + thread % (STEP / 4) * 4 + i;
+      terms[i] = term_of(head.sequence, head.number, row, thread / (STEP / 4));
+      if (renormalises != 0) factors[i] = factor_of(head.sequence, head.number, row);
     }
   }
 
   [ForceInline] void fill(Stage stage) {
-    [ForceUnroll] for (int held = 0; held < kTermsHeld; ++held) {
-      const int cell = thread + held * THREADS;
-      if (cell < term_cells()) store_cell(stage.lses(0) + cell, asuint(terms[held] * (cell < STEP / 4 ? lse_factor() : 1)));
+    if (thread < STEP / 2) store_cell(stage.lses(0) + thread, asuint(terms * (thread < STEP / 4 ? lse_factor() : 1)));
+    if (renormalises != 0) {
+      if (thread < STEP / 4) store_cell(stage.factors(0) + thread, asuint(factors));
     }
     stage.fill(queries, d_outs);
   }

@@ -23,7 +23,7 @@ void sum_dq(Index place, Tile tile) {
   const Sum lse = spread(terms.x);
   const Sum delta = spread(terms.y);
   Sum factor = Sum(1.0F);
-  if (renormalises != 0) factor = spread(term_of(sequence, place.head, row, 2));
+  if (renormalises != 0) factor = spread(factor_of(sequence, place.head, row));
 
   ResultLines dq = ResultLines(place);
   Stage stage = {0};

@@ -6,12 +6,16 @@
 
 INPUT(3, uint4, d_out);
 
-// Term 0 is the row's lse, term 1 its delta, and term 2, which only renormalising kernels have, its factor.
+// Term 0 is the row's lse, and term 1 its delta.
 float term_of(Sequence sequence, int head, int row, int term) {
   if (row >= sequence.band.rows) return 0;
-  uint offset = row_terms_offset(sequence, head, row) + term;
-  if (renormalises != 0) offset = select(term == 2, row_factor_offset(sequence, head, row), offset);
-  return asfloat(table[offset]);
+  return asfloat(table[row_terms_offset(sequence, head, row) + term]);
+}
+
+// Only the kernels that renormalise have these.
+float factor_of(Sequence sequence, int head, int row) {
+  if (row >= sequence.band.rows) return 0;
+  return asfloat(table[row_factor_offset(sequence, head, row)]);
 }
 
 // The plain kernels take lse in bits. With a bias that could overflow.
