@@ -35,7 +35,6 @@ if(ANYATTN_EXAMPLES)
 endif()
 if(ANYATTN_TESTS)
   add_subdirectory(tests)
-  include(cmake/precompile.cmake)
 endif()
 
 include(cmake/install.cmake)

@@ -9,6 +9,15 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${ANYATTN_WERROR})
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow>")
 
+# ccache is used when it is installed, unless a launcher is named or a parent project decides.
+find_program(ANYATTN_CCACHE ccache)
+foreach(language IN ITEMS C CXX CUDA)
+  if(PROJECT_IS_TOP_LEVEL AND ANYATTN_CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER
+      AND NOT DEFINED ENV{CMAKE_${language}_COMPILER_LAUNCHER})
+    set(CMAKE_${language}_COMPILER_LAUNCHER ${ANYATTN_CCACHE})
+  endif()
+endforeach()
+
 # Under a parent project that names no build type, the kernels would not be optimised.
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-O3>)

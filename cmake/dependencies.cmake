@@ -9,6 +9,7 @@ endfunction()
 
 anyattn_declare(cli11 cli11=2.7.2 "CLI11_VERSION_MAJOR == 2 && CLI11_VERSION_MINOR >= 3")
 anyattn_declare(dlpack dlpack=1.3 "DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3")
+anyattn_declare(fmt fmt=12.2.0 "FMT_VERSION >= 100000")
 anyattn_declare(gtest gtest=1.15.2) # later builds do not link with g++ 12
 anyattn_declare(hwy libhwy=1.4.0 "HWY_MAJOR == 1 && HWY_MINOR >= 4")
 anyattn_declare(miniz miniz=3.1.1 "MZ_VER_MAJOR == 11 && MZ_VER_MINOR >= 3") # miniz 3.1 calls itself 11.3
@@ -50,6 +51,12 @@ function(anyattn_require_headers name header)
   endif()
   add_library(anyattn_dep::${name} INTERFACE IMPORTED GLOBAL)
   target_include_directories(anyattn_dep::${name} INTERFACE ${anyattn_headers})
+endfunction()
+
+# Makes anyattn_dep::fmt. It is used as headers alone, so that the library needs no other at run time.
+function(anyattn_require_fmt)
+  anyattn_require_headers(fmt fmt/format.h)
+  set_property(TARGET anyattn_dep::fmt PROPERTY INTERFACE_COMPILE_DEFINITIONS FMT_HEADER_ONLY)
 endfunction()
 
 # Makes GTest::gtest, GTest::gmock and their _main forms.

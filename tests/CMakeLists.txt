@@ -1,6 +1,5 @@
 anyattn_require_gtest()
 find_package(Threads REQUIRED)
-set(CMAKE_POSITION_INDEPENDENT_CODE OFF) # or the programs could not share the support library's precompiled headers
 
 add_library(anyattn_test_support STATIC api/growing_cache.cpp api/support.cpp sample.cpp)
 target_link_libraries(anyattn_test_support PUBLIC anyattn_testkit GTest::gtest Threads::Threads)
@@ -16,7 +15,6 @@ function(anyattn_test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 given "" "" LINK_FIRST)
   add_executable(${name}_test ${given_UNPARSED_ARGUMENTS})
   target_link_libraries(${name}_test PRIVATE ${given_LINK_FIRST} anyattn_test_support anyattn_test_main)
-  set_property(GLOBAL APPEND PROPERTY ANYATTN_TEST_PROGRAMS ${name}_test)
   # The work is in the libraries, and optimising the assertions would double the time to compile them.
   target_compile_options(${name}_test PRIVATE -O0)
 endfunction()
