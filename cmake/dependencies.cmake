@@ -9,7 +9,7 @@ endfunction()
 
 anyattn_declare(cli11 cli11=2.7.2 "CLI11_VERSION_MAJOR == 2 && CLI11_VERSION_MINOR >= 3")
 anyattn_declare(dlpack dlpack=1.3 "DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3")
-anyattn_declare(fmt fmt=12.2.0 "FMT_VERSION >= 100000")
+anyattn_declare(fmt fmt=12.2.0 "FMT_VERSION / 10000 == 12")
 anyattn_declare(gtest gtest=1.15.2) # later builds do not link with g++ 12
 anyattn_declare(hwy libhwy=1.4.0 "HWY_MAJOR == 1 && HWY_MINOR >= 4")
 anyattn_declare(miniz miniz=3.1.1 "MZ_VER_MAJOR == 11 && MZ_VER_MINOR >= 3") # miniz 3.1 calls itself 11.3
@@ -53,10 +53,17 @@ function(anyattn_require_headers name header)
   target_include_directories(anyattn_dep::${name} INTERFACE ${anyattn_headers})
 endfunction()
 
-# Makes anyattn_dep::fmt. It is used as headers alone, so that the library needs no other at run time.
+# Makes the static library anyattn_fmt. The packages have only a shared one, which users lack, and in its header-only
+# form fmt would be compiled again for every source that formats a message.
 function(anyattn_require_fmt)
   anyattn_require_headers(fmt fmt/format.h)
-  set_property(TARGET anyattn_dep::fmt PROPERTY INTERFACE_COMPILE_DEFINITIONS FMT_HEADER_ONLY)
+  file(CONFIGURE OUTPUT ${anyattn_BINARY_DIR}/deps/fmt.cpp CONTENT [[
+#include <fmt/format-inl.h>
+template char fmt::detail::decimal_point_impl(fmt::locale_ref);
+template fmt::detail::thousands_sep_result<char> fmt::detail::thousands_sep_impl(fmt::locale_ref);
+]])
+  add_library(anyattn_fmt STATIC ${anyattn_BINARY_DIR}/deps/fmt.cpp)
+  target_link_libraries(anyattn_fmt PUBLIC anyattn_dep::fmt)
 endfunction()
 
 # Makes GTest::gtest, GTest::gmock and their _main forms.

@@ -3,6 +3,7 @@
 
 #include <anyattn/anyattn.h>
 
+#include <anyattn/operands.hpp>
 #include <anyattn/view.hpp>
 #include <cstdint>
 #include <optional>
@@ -10,7 +11,6 @@
 
 namespace anyattn {
 
-enum class Pass : uint8_t { forward = ANYATTN_FORWARD, backward = ANYATTN_BACKWARD };
 enum class Layout : uint8_t { bhsd = ANYATTN_BHSD, bshd = ANYATTN_BSHD };
 
 // Every member has an initialiser, so that -Wextra accepts designated initialisers that omit some.
@@ -71,39 +71,28 @@ struct Options {
   }
 };
 
+// It has a View for each field of anyattn_operands, by the same name and in the same order.
 struct Operands {
-  View q{}, k{}, v{}, out{}, lse{};
-  View d_out{}, d_lse{}, dq{}, dk{}, dv{}, dbias{}, dsinks{};
-  View q_lengths{}, kv_lengths{}, q_offsets{}, cu_seqlens_q{}, cu_seqlens_k{};
-  View mask{}, bias{}, alibi_slopes{}, sinks{}, seed{}, page_table{};
+#define ANYATTN_ROW(name, ...) View name{};
+  ANYATTN_OPERANDS(ANYATTN_ROW)
+#undef ANYATTN_ROW
 
   [[nodiscard]] anyattn_operands c() const {
-    return {.size = sizeof(anyattn_operands),
-            .q = q.c(),
-            .k = k.c(),
-            .v = v.c(),
-            .out = out.c(),
-            .lse = lse.c(),
-            .d_out = d_out.c(),
-            .d_lse = d_lse.c(),
-            .dq = dq.c(),
-            .dk = dk.c(),
-            .dv = dv.c(),
-            .dbias = dbias.c(),
-            .dsinks = dsinks.c(),
-            .q_lengths = q_lengths.c(),
-            .kv_lengths = kv_lengths.c(),
-            .q_offsets = q_offsets.c(),
-            .cu_seqlens_q = cu_seqlens_q.c(),
-            .cu_seqlens_k = cu_seqlens_k.c(),
-            .mask = mask.c(),
-            .bias = bias.c(),
-            .alibi_slopes = alibi_slopes.c(),
-            .sinks = sinks.c(),
-            .seed = seed.c(),
-            .page_table = page_table.c()};
+#define ANYATTN_ROW(name, ...) .name = (name).c(),
+    return {.size = sizeof(anyattn_operands), ANYATTN_OPERANDS(ANYATTN_ROW)};
+#undef ANYATTN_ROW
   }
 };
+
+namespace detail {
+
+#define ANYATTN_ROW(name, ...) &Operands::name,
+inline constexpr std::array kViews = {ANYATTN_OPERANDS(ANYATTN_ROW)};
+#undef ANYATTN_ROW
+
+constexpr View Operands::* view_of(Operand operand) { return kViews[static_cast<size_t>(operand)]; }
+
+}  // namespace detail
 
 // NOLINTEND(readability-redundant-member-init)
 

@@ -21,7 +21,7 @@ namespace {
 
 core::Pass checked_pass(int32_t pass) {
   if (pass != ANYATTN_FORWARD && pass != ANYATTN_BACKWARD) {
-    core::refuse("pass is ", pass, ", which is not ANYATTN_FORWARD or ANYATTN_BACKWARD");
+    core::refuse("pass is {}, which is not ANYATTN_FORWARD or ANYATTN_BACKWARD", pass);
   }
   return static_cast<core::Pass>(pass);
 }

@@ -118,7 +118,7 @@ std::shared_ptr<core::Device> find_device(std::string_view name) {
     }
     if (name.substr(0, name.find(':')) != backend.name()) continue;
     if (const char* reason = backend.unavailable_reason()) {
-      throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text("device \"", name, "\" is unavailable: ", reason));
+      throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("device \"{}\" is unavailable: {}", name, reason));
     }
     if (name == backend.name()) return backend.devices().front();
     std::vector<std::string> present;
@@ -127,11 +127,11 @@ std::shared_ptr<core::Device> find_device(std::string_view name) {
       present.push_back(device->name);
     }
     throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
-                      core::text("there is no device \"", name, "\", only ", core::listed(present)));
+                      fmt::format("there is no device \"{}\", only {}", name, core::listed(present)));
   }
   known.emplace_back("best");
   throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
-                    core::text("there is no device \"", name, "\"; try ", core::listed(known, " or ")));
+                    fmt::format("there is no device \"{}\"; try {}", name, core::listed(known, " or ")));
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ anyattn_status status_of_current_exception() noexcept {
 void require_struct_size(size_t size, const char* name) {
   constexpr size_t kLargestPlausible = 1 << 16;
   if (size < sizeof size || size % sizeof size != 0 || size > kLargestPlausible) {
-    core::refuse(name, ".size is ", size, ", but must be the struct's sizeof");
+    core::refuse("{}.size is {}, but must be the struct's sizeof", name, size);
   }
 }
 

@@ -31,7 +31,7 @@ anyattn_status guarded(const Body& body) noexcept {
 
 template <class Pointee>
 Pointee& required(Pointee* pointer, const char* name) {
-  if (pointer == nullptr) core::refuse(name, " is null");
+  if (pointer == nullptr) core::refuse("{} is null", name);
   return *pointer;
 }
 
@@ -46,7 +46,7 @@ Struct current_form(const Struct* given, const char* name) {
   std::memcpy(&result, given, std::min(given->size, sizeof result));
   const auto* bytes = reinterpret_cast<const unsigned char*>(given);
   for (size_t index = sizeof result; index < given->size; ++index) {
-    if (bytes[index] != 0) core::refuse(name, " sets a field that anyattn ", anyattn_version(), " does not have");
+    if (bytes[index] != 0) core::refuse("{} sets a field that anyattn {} does not have", name, anyattn_version());
   }
   return result;
 }

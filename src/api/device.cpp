@@ -43,7 +43,8 @@ anyattn_status anyattn_buffer_upload(anyattn_device* device, void* buffer, uint6
                                      uint64_t bytes) {
   return guarded([&] {
     if (bytes == 0) return;
-    if (buffer == nullptr || host == nullptr) anyattn::core::refuse(buffer == nullptr ? "buffer" : "host", " is null");
+    if (buffer == nullptr || host == nullptr)
+      anyattn::core::refuse("{} is null", buffer == nullptr ? "buffer" : "host");
     required(device, "device").device->upload({buffer, byte_offset}, host, bytes);
   });
 }
@@ -52,7 +53,8 @@ anyattn_status anyattn_buffer_download(anyattn_device* device, const void* buffe
                                        uint64_t bytes) {
   return guarded([&] {
     if (bytes == 0) return;
-    if (buffer == nullptr || host == nullptr) anyattn::core::refuse(buffer == nullptr ? "buffer" : "host", " is null");
+    if (buffer == nullptr || host == nullptr)
+      anyattn::core::refuse("{} is null", buffer == nullptr ? "buffer" : "host");
     required(device, "device").device->download({const_cast<void*>(buffer), byte_offset}, host, bytes);
   });
 }

@@ -27,7 +27,7 @@ anyattn::shader::Queue& queue_of(anyattn_device* device) {
 }
 
 void* given(void* object, const char* name) {
-  if (object == nullptr) refuse(name, " is null");
+  if (object == nullptr) refuse("{} is null", name);
   return object;
 }
 
@@ -65,7 +65,7 @@ anyattn_status anyattn_metal_buffer_adopt(anyattn_device* device, void* buffer, 
     anyattn::shader::Queue& queue = queue_of(device);
     const anyattn::drivers::Binding whole = metal::adopted_buffer(queue.driver(), given(buffer, "buffer"));
     if (whole.bytes % anyattn::core::kVectorBytes != 0) {
-      refuse("buffer has ", whole.bytes, " bytes, but must have a multiple of ", anyattn::core::kVectorBytes);
+      refuse("buffer has {} bytes, but must have a multiple of {}", whole.bytes, anyattn::core::kVectorBytes);
     }
     result = queue.adopt(whole.memory, whole.bytes);
   });

@@ -85,7 +85,7 @@ struct Problem {
       const bool is_close = std::isfinite(size) && std::abs(found[index] - expected[index]) <= tolerance * size;
       if (is_close || found[index] == expected[index]) continue;
       throw Error(ANYATTN_DEVICE_ERROR,
-                  core::text("element ", index, " of ", name, " is ", found[index], ", not ", expected[index]));
+                  fmt::format("element {} of {} is {}, not {}", index, name, found[index], expected[index]));
     }
   }
 
@@ -146,9 +146,10 @@ std::string self_test_fault(const std::shared_ptr<core::Device>& device, const s
       throw core::Error(error.status(), error.what());
     }
     device->synchronize(nullptr);  // which throws if the device is lost
-    return core::text("failed its self-test in ", name_of(variant.dtype), " at head dim ", variant.head_dim, " on ",
-                      device->description, " (", error.what(), "); please report this, with the versions of your ",
-                      "system, its GPU driver and anyattn (", anyattn_version(), ")");
+    return fmt::format(
+        "failed its self-test in {} at head dim {} on {} ({}); please report this, with the versions of your system, "
+        "its GPU driver and anyattn ({})",
+        name_of(variant.dtype), variant.head_dim, device->description, error.what(), anyattn_version());
   }
 }
 

@@ -34,10 +34,10 @@ anyattn_status anyattn_convert(const void* from, int32_t from_dtype, void* to, i
     const core::DType source = core::dtype_from_c(from_dtype);
     const core::DType target = core::dtype_from_c(to_dtype);
     if (!core::is_float(source) || !core::is_float(target)) {
-      core::refuse("cannot convert ", name_of(source), " to ", name_of(target), ": both must be f32, f16 or bf16");
+      core::refuse("cannot convert {} to {}: both must be f32, f16 or bf16", name_of(source), name_of(target));
     }
     if (count == 0) return;
-    if (from == nullptr || to == nullptr) core::refuse(from == nullptr ? "from" : "to", " is null");
+    if (from == nullptr || to == nullptr) core::refuse("{} is null", from == nullptr ? "from" : "to");
     if (source == target) {
       std::memmove(to, from, count * size_of(source));
       return;

@@ -25,7 +25,7 @@ anyattn::shader::Queue& queue_of(anyattn_device* device) {
 }
 
 void require_handle(const void* handle, const char* name) {
-  if (handle == nullptr) refuse(name, " is null");
+  if (handle == nullptr) refuse("{} is null", name);
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ anyattn_status anyattn_vulkan_buffer_adopt(anyattn_device* device, VkBuffer buff
     anyattn::shader::Queue& queue = queue_of(device);
     require_handle(buffer, "buffer");
     if (bytes % anyattn::core::kVectorBytes != 0 || bytes > anyattn::shader::kMaxAllocationBytes) {
-      refuse("bytes is ", bytes, ", but must be a multiple of ", anyattn::core::kVectorBytes, " within the buffer");
+      refuse("bytes is {}, but must be a multiple of {} within the buffer", bytes, anyattn::core::kVectorBytes);
     }
     result = queue.adopt(vulkan::memory_for(buffer), bytes);
   });

@@ -37,7 +37,7 @@ Append Append::described(const anyattn_append_operands& operands) {
   require_dtype(k_cache, {DType::f32, DType::f16, DType::bf16});
   const Axes rows = own_layout(k, fresh_order).extent;
   const int64_t slot_count = pages.extent.batch * pages.extent.row;
-  if (slot_count >= rules::kPositionLimit) refuse("k_cache has ", slot_count, " slots, but the limit is 2^30 - 1");
+  if (slot_count >= rules::kPositionLimit) refuse("k_cache has {} slots, but the limit is 2^30 - 1", slot_count);
 
   const auto part = [&](const NamedTensor& cache, const NamedTensor& fresh, const char* source) {
     const int64_t columns = own_layout(cache, cache_order).extent.column;

@@ -47,14 +47,22 @@ class Executable {
   uint64_t workspace_bytes = 0;
 };
 
+// What a kernel declares that it can do. It is never asked about a problem outside this.
+struct Support {
+  EnumSet<Pass> passes;
+  Formats formats;
+  Features features;
+};
+
 class Kernel {
  public:
   virtual ~Kernel() = default;
 
   [[nodiscard]] virtual const char* name() const = 0;
-  [[nodiscard]] virtual Features features() const = 0;
+  [[nodiscard]] virtual Support support() const = 0;
 
-  // Why a problem within features() is still beyond this kernel ("has no block_q of 48; it has 64 and 128"), or empty.
+  // Says why a problem within support() is still beyond this kernel ("has no block_q of 48; it has 64 and 128"). The
+  // answer is empty if it is not.
   [[nodiscard]] virtual std::string objection(const Problem& problem) const = 0;
 
   // Whether it objects because it has given wrong answers on this device. Being left with no other is then a failure.

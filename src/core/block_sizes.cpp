@@ -11,7 +11,7 @@ std::string objection_to_block(const char* name, int forced, std::span<const int
   if (forced == 0 || std::ranges::find(offered, forced) != offered.end()) return "";
   std::vector<std::string> sizes;
   for (const int size : offered) sizes.push_back(std::to_string(size));
-  return text("has no ", name, " of ", forced, "; it has ", listed(sizes));
+  return fmt::format("has no {} of {}; it has {}", name, forced, listed(sizes));
 }
 
 std::string objection_to_blocks(const Problem& problem, std::span<const int> rows, std::span<const int> keys) {

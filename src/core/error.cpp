@@ -1,22 +1,16 @@
 #include "core/error.hpp"
 
-#include <array>
-#include <charconv>
+#include <fmt/ranges.h>
 
 namespace anyattn::core {
 
-std::string shortest_decimal(double value) {
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
+std::string listed(std::span<const std::string> items, std::string_view last) {
+  if (items.size() < 2) return items.empty() ? "" : items.front();
+  return fmt::format("{}{}{}", fmt::join(items.first(items.size() - 1), ", "), last, items.back());
 }
 
-std::string listed(std::span<const std::string> items, std::string_view last) {
-  std::string result;
-  for (size_t index = 0; index < items.size(); ++index) {
-    if (index > 0) result += index + 1 == items.size() ? last : ", ";
-    result += items[index];
-  }
-  return result;
+void throw_refusal(fmt::string_view format, fmt::format_args arguments) {
+  throw Error(ANYATTN_INVALID_ARGUMENT, fmt::vformat(format, arguments));
 }
 
 }  // namespace anyattn::core

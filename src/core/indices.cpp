@@ -1,9 +1,8 @@
 #include "core/indices.hpp"
 
-#include <optional>
-
 #include "core/error.hpp"
 #include "rules/indices.h"
+#include "rules/sequence.h"
 
 namespace anyattn::core {
 namespace {
@@ -26,72 +25,71 @@ class IndexCheck {
       if (is_known(side.lengths)) check_lengths(side);
     }
     if (!is_known(Operand::page_table)) return;
-    for (int entry = 0; entry < problem_.batch; ++entry) check_pages(entry);
+    for (int sequence = 0; sequence < problem_.batch; ++sequence) check_pages(sequence);
   }
 
  private:
   [[nodiscard]] bool is_known(Operand operand) const { return buffers_[operand].handle != nullptr; }
   [[nodiscard]] bool is_unknown(Operand operand) const { return problem_[operand] && !is_known(operand); }
 
-  [[nodiscard]] int at(Operand operand, int entry, int column = 0) const {
+  [[nodiscard]] int at(Operand operand, int sequence, int column = 0) const {
     const Axes& stride = problem_[operand].stride;
-    return buffers_[operand].pointer<const int32_t>()[entry * stride.batch + column * stride.row];
+    return buffers_[operand].pointer<const int32_t>()[sequence * stride.batch + column * stride.row];
   }
 
   void check_offsets(const Side& side) const {
-    const char* const name = traits_of(side.offsets).name;
+    const std::string_view name = traits_of(side.offsets).name;
     int sum = 0;
     for (int index = 0; index <= problem_.batch; ++index) {
       sum = rules::add_to_offset_sum(sum, at(side.offsets, index), side.total);
     }
     if (rules::offsets_are_lengths(at(side.offsets, 0), sum, side.total)) {
-      refuse(name, " starts at ", at(side.offsets, 0), " and sums to ", side.tensor, "'s ", side.total,
-             " rows, so it holds lengths; give their running sum, starting from 0");
+      refuse("{} starts at {} and sums to {}'s {} rows, so it holds lengths; give their running sum, starting from 0",
+             name, at(side.offsets, 0), side.tensor, side.total);
     }
     for (int index = 0, previous = 0; index <= problem_.batch; previous = at(side.offsets, index++)) {
       const int offset = at(side.offsets, index);
       if (!rules::is_bad_offset(previous, offset, side.total)) continue;
-      const std::string fact = text(name, "[", index, "] is ", offset);
-      if (offset > side.total) refuse(fact, ", but ", side.tensor, " has only ", side.total, " rows");
-      if (index == 0) refuse(fact, ", but must be 0 or more");
-      refuse(fact, ", after ", previous, ", but offsets must not decrease");
+      const std::string fact = fmt::format("{}[{}] is {}", name, index, offset);
+      if (offset > side.total) refuse("{}, but {} has only {} rows", fact, side.tensor, side.total);
+      if (index == 0) refuse("{}, but must be 0 or more", fact);
+      refuse("{}, after {}, but offsets must not decrease", fact, previous);
     }
   }
 
   // With unknown offsets, all that can be said is that a sequence fits the tensor.
-  [[nodiscard]] int capacity(const Side& side, int entry) const {
-    return is_known(side.offsets) ? at(side.offsets, entry + 1) - at(side.offsets, entry) : side.total;
+  [[nodiscard]] int capacity(const Side& side, int sequence) const {
+    return is_known(side.offsets) ? at(side.offsets, sequence + 1) - at(side.offsets, sequence) : side.total;
   }
 
   void check_lengths(const Side& side) const {
-    for (int entry = 0; entry < problem_.batch; ++entry) {
-      const int length = at(side.lengths, entry);
-      if (!rules::is_bad_length(length, capacity(side, entry))) continue;
-      refuse(traits_of(side.lengths).name, "[", entry, "] is ", length, ", but must be from 0 to ",
-             capacity(side, entry), ", which is all that ",
-             problem_.has(Feature::paged) && side.lengths == Operand::kv_lengths ? "page_table" : side.tensor,
-             " holds for that sequence");
+    for (int sequence = 0; sequence < problem_.batch; ++sequence) {
+      const int length = at(side.lengths, sequence);
+      if (!rules::is_bad_length(length, capacity(side, sequence))) continue;
+      refuse("{}[{}] is {}, but must be from 0 to {}, which is all that {} holds for that sequence",
+             traits_of(side.lengths).name, sequence, length, capacity(side, sequence),
+             problem_.has(Feature::paged) && side.lengths == Operand::kv_lengths ? "page_table" : side.tensor);
     }
   }
 
-  [[nodiscard]] std::optional<int> length(const Side& side, int entry) const {
-    if (is_known(side.lengths)) return at(side.lengths, entry);
-    if (is_unknown(side.lengths) || is_unknown(side.offsets)) return std::nullopt;
-    return capacity(side, entry);
+  [[nodiscard]] bool knows_length(const Side& side) const {
+    return is_known(side.lengths) || !(is_unknown(side.lengths) || is_unknown(side.offsets));
   }
 
-  void check_pages(int entry) const {
-    const std::optional<int> rows = length(queries_, entry);
-    const std::optional<int> keys = length(keys_, entry);
-    if (!rows || !keys || is_unknown(Operand::q_offsets)) return;
-    const int offset =
-        is_known(Operand::q_offsets) ? at(Operand::q_offsets, entry) : problem_.q_offset.value_or(*keys - *rows);
+  void check_pages(int sequence) const {
+    if (!knows_length(queries_) || !knows_length(keys_) || is_unknown(Operand::q_offsets)) return;
+    rules::SequenceArguments given =
+        rules::default_arguments({0, capacity(queries_, sequence)}, {0, capacity(keys_, sequence)},
+                                 problem_.q_offset || is_known(Operand::q_offsets), problem_.q_offset.value_or(0));
+    if (is_known(Operand::q_lengths)) given.q_length = at(Operand::q_lengths, sequence);
+    if (is_known(Operand::kv_lengths)) given.kv_length = at(Operand::kv_lengths, sequence);
+    if (is_known(Operand::q_offsets)) given.q_offset = at(Operand::q_offsets, sequence);
     const rules::Range used = rules::pages_in_use(
-        rules::make_band(*rows, *keys, offset, problem_.window_left, problem_.window_right), problem_.page_size);
+        rules::band_of(given, false, problem_.window_left, problem_.window_right), problem_.page_size);
     for (int column = used.lo; column < used.hi; ++column) {
-      const int page = at(Operand::page_table, entry, column);
+      const int page = at(Operand::page_table, sequence, column);
       if (!rules::is_bad_page(page, problem_.page_count)) continue;
-      refuse("page_table[", entry, "][", column, "] is ", page, ", but k's pages are 0 to ", problem_.page_count - 1);
+      refuse("page_table[{}][{}] is {}, but k's pages are 0 to {}", sequence, column, page, problem_.page_count - 1);
     }
   }
 
@@ -107,12 +105,12 @@ void require_good_indices(const Problem& problem, const Buffers& buffers) { Inde
 
 void require_good_slots(const BoundTensor& slots, int slot_count) {
   const auto& [dtype, aligned, extent, stride] = slots.layout;
-  for (int64_t entry = 0; entry < extent.batch; ++entry) {
+  for (int64_t sequence = 0; sequence < extent.batch; ++sequence) {
     for (int64_t row = 0; row < extent.row; ++row) {
-      const int64_t index = entry * stride.batch + row * stride.row;
+      const int64_t index = sequence * stride.batch + row * stride.row;
       const int64_t slot =
           dtype == DType::i32 ? slots.buffer.pointer<int32_t>()[index] : slots.buffer.pointer<int64_t>()[index];
-      if (slot >= slot_count) refuse("slots holds ", slot, ", but k_cache has only ", slot_count, " slots");
+      if (slot >= slot_count) refuse("slots holds {}, but k_cache has only {} slots", slot, slot_count);
     }
   }
 }

@@ -7,6 +7,47 @@
 #include "core/error.hpp"
 
 namespace anyattn::core {
+namespace {
+
+const char* name_of(Feature feature) {
+  switch (feature) {
+    case Feature::mask: return "mask";
+    case Feature::bias: return "bias";
+    case Feature::bias_gradient: return "dbias";
+    case Feature::softcap: return "softcap";
+    case Feature::alibi: return "alibi_slopes";
+    case Feature::sinks: return "sinks";
+    case Feature::dropout: return "dropout";
+    case Feature::varlen: return "varlen batches";
+    case Feature::mixed_dtypes: return "f32 q or out over 16-bit k and v";
+    case Feature::value_dim: return "a head dim of v that differs from q's";
+    case Feature::wide_heads: return "head dims above 256";
+    case Feature::lse_gradient: return "d_lse";
+    case Feature::deterministic: return "deterministic backward";
+    case Feature::paged: return "page_table";
+    case Feature::batch_invariant: return "batch_invariant";
+  }
+  return "an unknown feature";
+}
+
+}  // namespace
+
+std::string unsupported_part(const Support& support, const Problem& problem) {
+  if (!support.passes.has(problem.pass)) {
+    return problem.pass == Pass::forward ? "has no forward pass" : "has no backward pass";
+  }
+  for (const Format format : {problem.k_format, problem.v_format}) {
+    if (!support.formats.has(format)) return fmt::format("does not support {} k and v", traits_of(format).name);
+  }
+  std::vector<std::string> names;
+  Features missing = problem.features.without(support.features);
+  for (uint8_t index = 0; !missing.empty(); ++index) {
+    const auto feature = static_cast<Feature>(index);
+    if (missing.has(feature)) names.emplace_back(name_of(feature));
+    missing = missing.without({feature});
+  }
+  return names.empty() ? "" : "does not support " + listed(names, " or ");
+}
 
 const Kernel& choose_kernel(const Device& device, const Problem& problem, const char* forced) {
   const std::string_view wanted = forced == nullptr ? "" : forced;
@@ -14,18 +55,18 @@ const Kernel& choose_kernel(const Device& device, const Problem& problem, const 
   anyattn_status status = ANYATTN_UNSUPPORTED;
   for (const auto& kernel : device.kernels) {
     if (!wanted.empty() && wanted != kernel->name()) continue;
-    const Features missing = problem.features.without(kernel->features());
-    const std::string objection = missing.empty() ? kernel->objection(problem) : "does not support " + missing.names();
+    std::string objection = unsupported_part(kernel->support(), problem);
+    if (objection.empty()) objection = kernel->objection(problem);
     if (objection.empty()) return *kernel;
     if (kernel->is_faulty()) status = ANYATTN_DEVICE_ERROR;
-    reasons.push_back(text("kernel ", kernel->name(), " ", objection));
+    reasons.push_back(fmt::format("kernel {} {}", kernel->name(), objection));
   }
-  if (!reasons.empty()) throw Error(status, text("on ", device.name, ", ", listed(reasons, ", and ")));
+  if (!reasons.empty()) throw Error(status, fmt::format("on {}, {}", device.name, listed(reasons, ", and ")));
 
   std::vector<std::string> names;
   names.reserve(device.kernels.size());
   for (const auto& kernel : device.kernels) names.emplace_back(kernel->name());
-  refuse("kernel is \"", wanted, "\", but ", device.name, " has only ", listed(names));
+  refuse("kernel is \"{}\", but {} has only {}", wanted, device.name, listed(names));
 }
 
 }  // namespace anyattn::core

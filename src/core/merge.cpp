@@ -23,7 +23,7 @@ Merge Merge::validated(const anyattn_merge_operands& operands) {
     refuse("outs and lses are empty, but merge needs at least one part");
   }
   const NamedTensor first{"outs[0]", operands.outs[0]};
-  if (!first.present()) refuse(first.name, " is missing");
+  if (!first.present()) refuse("{} is missing", first.name);
   require_well_formed(first);
   require_dtype(first, {DType::f32, DType::f16, DType::bf16});
   const bool packed = first.tensor.rank == 3;
@@ -41,8 +41,8 @@ Merge Merge::validated(const anyattn_merge_operands& operands) {
     require_separate(out, lse);
   }
   for (size_t index = 0; index < operands.count; ++index) {
-    const std::string out_name = text("outs[", index, "]");
-    const std::string lse_name = text("lses[", index, "]");
+    const std::string out_name = fmt::format("outs[{}]", index);
+    const std::string lse_name = fmt::format("lses[{}]", index);
     const NamedTensor part_out{out_name, operands.outs[index]};
     const NamedTensor part_lse{lse_name, operands.lses[index]};
     merge.parts.push_back({bound(part_out, order, model.extent, {model.dtype}),

@@ -79,10 +79,10 @@ void require_separate(const NamedTensor& output, const NamedTensor& other) {
   const Footprint its = footprint_of(other);
   if (!own.meets(its)) return;
   if (output.buffer().pointer() == other.buffer().pointer()) {
-    refuse(output.name, " and ", other.name, " are the same memory, but an output needs its own");
+    refuse("{} and {} are the same memory, but an output needs its own", output.name, other.name);
   }
   if (MeetingSearch(output, other).reaches(static_cast<int64_t>(its.end - 1 - own.begin))) {
-    refuse(output.name, " overlaps ", other.name, ", but an output needs its own memory");
+    refuse("{} overlaps {}, but an output needs its own memory", output.name, other.name);
   }
 }
 

@@ -27,8 +27,8 @@ bool same_but_for_address(const anyattn_tensor& given, const anyattn_tensor& pla
 std::string described(const NamedTensor& given) {
   if (!given.present()) return "absent";
   require_well_formed(given);
-  return text(name_of(dtype_from_c(given.tensor.dtype)), " ", shape_text(given.shape()), " with strides ",
-              shape_text({given.tensor.strides, given.shape().size()}));
+  return fmt::format("{} {} with strides {}", name_of(dtype_from_c(given.tensor.dtype)), shape_text(given.shape()),
+                     shape_text({given.tensor.strides, given.shape().size()}));
 }
 
 // Kernels read the others element by element.
@@ -108,13 +108,13 @@ Buffers Plan::checked_buffers(const anyattn_operands& operands, const anyattn_la
     if (is_absent || traits.access(problem_.pass) == Access::unused) continue;
     const NamedTensor given{traits.name, operands.*traits.field};
     if (!same_but_for_address(given.tensor, planned_.*traits.field)) {
-      refuse(given.name, " is ", described(given), ", but in the plan it is ",
+      refuse("{} is {}, but in the plan it is {}", given.name, described(given),
              described({traits.name, planned_.*traits.field}));
     }
     require_address(given);
     if (!device_->is_host && is_loaded_in_vectors(traits.operand) && problem_[traits.operand].vector_aligned &&
         !given.buffer().aligned_to(kVectorBytes)) {
-      refuse(given.name, "'s address is not a multiple of ", kVectorBytes, " bytes, but in the plan it is");
+      refuse("{}'s address is not a multiple of {} bytes, but in the plan it is", given.name, kVectorBytes);
     }
     buffers[traits.operand] = given.buffer();
     if (problem_[traits.operand]) occupants.add(given, traits.access(problem_.pass));
@@ -130,16 +130,15 @@ Launch Plan::checked_launch(const anyattn_launch& launch) const {
   const Buffer workspace{launch.workspace, launch.workspace_offset};
   if (const uint64_t needed = executable_->workspace_bytes; needed > 0) {
     const uint64_t given = launch.workspace == nullptr ? 0 : launch.workspace_bytes;
-    if (given < needed) refuse("workspace has ", given, " bytes, but the plan needs ", needed);
-    if (!workspace.aligned_to(kVectorBytes))
-      refuse("workspace's address is not a multiple of ", kVectorBytes, " bytes");
+    if (given < needed) refuse("workspace has {} bytes, but the plan needs {}", given, needed);
+    if (!workspace.aligned_to(kVectorBytes)) refuse("workspace's address is not a multiple of {} bytes", kVectorBytes);
   }
   if (launch.thread_count != 0 && !device_->is_host) {
-    refuse("thread_count is ", launch.thread_count, ", but the caller's threads cannot do ", device_->name, "'s work");
+    refuse("thread_count is {}, but the caller's threads cannot do {}'s work", launch.thread_count, device_->name);
   }
   if ((launch.thread_count != 0 || launch.thread_index != 0) &&
       (launch.thread_index < 0 || launch.thread_index >= launch.thread_count)) {
-    refuse("thread_index is ", launch.thread_index, ", but must be from 0 to below thread_count, ",
+    refuse("thread_index is {}, but must be from 0 to below thread_count, {}", launch.thread_index,
            launch.thread_count);
   }
   return {
@@ -169,7 +168,7 @@ void Plan::run_with_scratch(const anyattn_operands& operands, const anyattn_laun
 }
 
 double Plan::time(const anyattn_operands& operands, const anyattn_launch& launch, int repeats) const {
-  if (repeats < 1) refuse("repeats is ", repeats, ", but must be at least 1");
+  if (repeats < 1) refuse("repeats is {}, but must be at least 1", repeats);
   const Buffers buffers = checked_buffers(operands, launch);
   Launch timed = checked_launch(launch);
   if (device_->is_host) require_good_indices(problem_, buffers);

@@ -1,5 +1,7 @@
 #include "core/tensor_check.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -21,7 +23,7 @@ bool is_empty(const NamedTensor& given) { return std::ranges::count(given.shape(
 AxisOrder matrix_order(int32_t layout, bool packed) {
   static constexpr std::array kBhsd = {&Axes::batch, &Axes::head, &Axes::row, &Axes::column};
   static constexpr std::array kBshd = {&Axes::batch, &Axes::row, &Axes::head, &Axes::column};
-  if (layout != ANYATTN_BHSD && layout != ANYATTN_BSHD) refuse("layout is ", layout, ", which is not bhsd or bshd");
+  if (layout != ANYATTN_BHSD && layout != ANYATTN_BSHD) refuse("layout is {}, which is not bhsd or bshd", layout);
   if (packed) return {std::span(kBshd).subspan(1), "total length, heads, head dim"};
   if (layout == ANYATTN_BSHD) return {kBshd, "batch, length, heads, head dim"};
   return {kBhsd, "batch, heads, length, head dim"};
@@ -33,32 +35,28 @@ AxisOrder lse_order(bool packed) {
   return {kAxes, "batch, heads, length"};
 }
 
-std::string shape_text(std::span<const int64_t> shape) {
-  std::vector<std::string> extents;
-  for (const int64_t extent : shape) extents.push_back(std::to_string(extent));
-  return text("(", listed(extents, ", "), ")");
-}
+std::string shape_text(std::span<const int64_t> shape) { return fmt::format("({})", fmt::join(shape, ", ")); }
 
 void require_well_formed(const NamedTensor& given) {
   const anyattn_tensor& tensor = given.tensor;
   if (dtype_from_c(tensor.dtype) == DType::none) {
-    refuse(given.name, " has dtype ", tensor.dtype, ", which is not that of any element");
+    refuse("{} has dtype {}, which is not that of any element", given.name, tensor.dtype);
   }
   if (tensor.rank < 0 || tensor.rank > ANYATTN_MAX_RANK) {
-    refuse(given.name, " has ", tensor.rank, " axes, but a tensor has 0 to ", ANYATTN_MAX_RANK);
+    refuse("{} has {} axes, but a tensor has 0 to {}", given.name, tensor.rank, ANYATTN_MAX_RANK);
   }
   double count = 1;
   double span = 0;
   for (int axis = 0; axis < tensor.rank; ++axis) {
     if (tensor.shape[axis] < 0)
-      refuse(given.name, " has shape ", shape_text(given.shape()), ", with a negative extent");
+      refuse("{} has shape {}, with a negative extent", given.name, shape_text(given.shape()));
     const auto extent = static_cast<double>(std::max<int64_t>(tensor.shape[axis], 1));
     count *= extent;
     span += (extent - 1) * std::abs(static_cast<double>(tensor.strides[axis]));
   }
   if (count >= kElementLimit || span >= kElementLimit) {
-    refuse(given.name, " has shape ", shape_text(given.shape()), " and strides ",
-           shape_text({tensor.strides, given.shape().size()}), ", which reach past 2^56 elements");
+    refuse("{} has shape {} and strides {}, which reach past 2^56 elements", given.name, shape_text(given.shape()),
+           shape_text({tensor.strides, given.shape().size()}));
   }
 }
 
@@ -69,13 +67,13 @@ void require_dtype(const NamedTensor& given, std::initializer_list<DType> allowe
   for (const DType each : allowed) {
     if (std::ranges::count(names, name_of(each)) == 0) names.emplace_back(name_of(each));
   }
-  refuse(given.name, " is ", name_of(dtype), ", but must be ", listed(names, " or "), why);
+  refuse("{} is {}, but must be {}{}", given.name, name_of(dtype), listed(names, " or "), why);
 }
 
 TensorLayout logical_layout(const NamedTensor& given, const AxisOrder& order) {
-  if (!given.present()) refuse(given.name, " is missing");
+  if (!given.present()) refuse("{} is missing", given.name);
   if (given.shape().size() != order.axes.size()) {
-    refuse(given.name, " has shape ", shape_text(given.shape()), ", but needs ", order.axes.size(),
+    refuse("{} has shape {}, but needs {}{}{}", given.name, shape_text(given.shape()), order.axes.size(),
            order.axes.size() == 1 ? " axis: " : " axes: ", order.names);
   }
   TensorLayout layout;
@@ -94,7 +92,7 @@ TensorLayout logical_layout(const NamedTensor& given, const AxisOrder& order, co
   if (std::ranges::any_of(order.axes, [&](Axis axis) { return layout.extent.*axis != extent.*axis; })) {
     std::vector<int64_t> expected;
     for (const Axis axis : order.axes) expected.push_back(extent.*axis);
-    refuse(given.name, " has shape ", shape_text(given.shape()), ", but must be ", shape_text(expected), " to match ",
+    refuse("{} has shape {}, but must be {} to match {}", given.name, shape_text(given.shape()), shape_text(expected),
            source);
   }
   return layout;
@@ -112,8 +110,8 @@ void require_distinct_elements(const NamedTensor& given) {
   for (const auto& [stride, extent] : by_stride) {
     if (extent == 0) continue;
     if (stride <= reach) {
-      refuse(given.name, " has shape ", shape_text(given.shape()), " and strides ",
-             shape_text({given.tensor.strides, given.shape().size()}), ", but an output's elements must not overlap");
+      refuse("{} has shape {} and strides {}, but an output's elements must not overlap", given.name,
+             shape_text(given.shape()), shape_text({given.tensor.strides, given.shape().size()}));
     }
     reach += stride * (extent - 1);
   }
@@ -121,10 +119,10 @@ void require_distinct_elements(const NamedTensor& given) {
 
 void require_address(const NamedTensor& given) {
   if (is_empty(given)) return;
-  if (given.tensor.data == nullptr) refuse(given.name, " has shape ", shape_text(given.shape()), " but null data");
+  if (given.tensor.data == nullptr) refuse("{} has shape {} but null data", given.name, shape_text(given.shape()));
   const DType dtype = dtype_from_c(given.tensor.dtype);
   if (!given.buffer().aligned_to(size_of(dtype))) {
-    refuse(given.name, " is ", name_of(dtype), ", but its address is not a multiple of ", size_of(dtype), " bytes");
+    refuse("{} is {}, but its address is not a multiple of {} bytes", given.name, name_of(dtype), size_of(dtype));
   }
 }
 

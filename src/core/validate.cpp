@@ -16,19 +16,19 @@ constexpr double kSmallest = std::numeric_limits<float>::min();
 
 int checked_distance(const char* side, bool given, int32_t distance) {
   if (!given) return rules::kUnbounded;
-  if (distance < 0) refuse("window ", side, " is ", distance, ", but must be 0 or more; omit it for no limit");
+  if (distance < 0) refuse("window {} is {}, but must be 0 or more; omit it for no limit", side, distance);
   return distance;
 }
 
 int checked_hint(const char* name, int32_t value) {
-  if (value < 0) refuse(name, " is ", value, ", but must be positive, or 0 for the default");
+  if (value < 0) refuse("{} is {}, but must be positive, or 0 for the default", name, value);
   return value;
 }
 
 // Zero is a real value for these options, so each has a flag. A value without its flag would be ignored.
 void require_flags(const anyattn_options& options) {
   const auto require = [](const char* name, auto value, uint8_t flag) {
-    if (value != 0 && flag == 0) refuse(name, " is ", value, ", but has_", name, " is not set");
+    if (value != 0 && flag == 0) refuse("{} is {}, but has_{} is not set", name, value, name);
   };
   require("scale", options.scale, options.has_scale);
   require("window_left", options.window_left, options.has_window_left);
@@ -41,7 +41,7 @@ void require_flags(const anyattn_options& options) {
 void read_softcap(Problem& problem, double softcap) {
   if (softcap == 0) return;
   if (std::isnan(softcap) || softcap < kSmallest || softcap > kLargest) {
-    refuse("softcap is ", softcap, ", but must be a positive, finite f32");
+    refuse("softcap is {}, but must be a positive, finite f32", softcap);
   }
   const double factor = problem.scale / softcap;
   if (softcap > 0x1p100 || std::abs(factor) < kSmallest) return;
@@ -54,15 +54,15 @@ void read_visibility(Problem& problem, const anyattn_options& options) {
   problem.window_right = checked_distance("right", options.has_window_right != 0, options.window_right);
   if (options.causal != 0) problem.window_right = 0;
   if (options.has_q_offset == 0) return;
-  if (problem[Operand::q_offsets]) refuse("q_offset is ", options.q_offset, ", but q_offsets is given too");
+  if (problem[Operand::q_offsets]) refuse("q_offset is {}, but q_offsets is given too", options.q_offset);
   problem.q_offset = options.q_offset;
 }
 
 void read_score_options(Problem& problem, const anyattn_options& options) {
   const double scale = options.has_scale != 0 ? options.scale : 1 / std::sqrt(problem.head_dim);
-  if (std::isnan(scale) || std::abs(scale) > kLargest) refuse("scale is ", scale, ", but must be a finite f32");
+  if (std::isnan(scale) || std::abs(scale) > kLargest) refuse("scale is {}, but must be a finite f32", scale);
   const double dropout = options.dropout;
-  if (std::isnan(dropout) || dropout < 0 || dropout >= 1) refuse("dropout is ", dropout, ", outside [0, 1)");
+  if (std::isnan(dropout) || dropout < 0 || dropout >= 1) refuse("dropout is {}, outside [0, 1)", dropout);
   problem.scale = static_cast<float>(scale);
   read_softcap(problem, options.softcap);
   problem.dropout_threshold = static_cast<uint32_t>(dropout * 0x1p32);
@@ -80,24 +80,22 @@ void read_tuning(Problem& problem, const anyattn_options& options) {
 }
 
 void collect_features(Problem& problem, const anyattn_options& options) {
-  const auto has = [&](Operand operand) { return static_cast<bool>(problem[operand]); };
-  Features& features = problem.features;
-  features.set(Feature::mask, has(Operand::mask));
-  features.set(Feature::bias, has(Operand::bias));
-  features.set(Feature::bias_gradient, has(Operand::dbias));
-  features.set(Feature::softcap, problem.softcap != 0);
-  features.set(Feature::alibi, has(Operand::alibi_slopes));
-  features.set(Feature::sinks, has(Operand::sinks));
-  features.set(Feature::dropout, problem.dropout_threshold != 0);
-  features.set(Feature::packed, has(Operand::cu_seqlens_q));
-  features.set(Feature::mixed_dtypes,
-               problem[Operand::q].dtype != problem.dtype || problem[Operand::out].dtype != problem.dtype);
-  features.set(Feature::value_dim, problem.value_dim != problem.head_dim);
-  features.set(Feature::wide_heads, std::max(problem.head_dim, problem.value_dim) > kNarrowHeadDim);
-  features.set(Feature::lse_gradient, has(Operand::d_lse));
-  features.set(Feature::deterministic, options.deterministic != 0 && problem.pass == Pass::backward);
-  features.set(Feature::paged, has(Operand::page_table));
-  features.set(Feature::batch_invariant, options.batch_invariant != 0 && problem.pass == Pass::forward);
+  using enum Feature;
+  const auto add_if = [&](bool wanted, Features features) {
+    if (wanted) problem.features.add(features);
+  };
+#define ANYATTN_ROW(name, dtypes, forward, backward, gradient_of, feature) \
+  add_if(static_cast<bool>(problem[Operand::name]), feature);
+  ANYATTN_OPERANDS(ANYATTN_ROW)
+#undef ANYATTN_ROW
+  add_if(problem.softcap != 0, {softcap});
+  add_if(problem.dropout_threshold != 0, {dropout});
+  add_if(problem[Operand::q].dtype != problem.compute_type || problem[Operand::out].dtype != problem.compute_type,
+         {mixed_dtypes});
+  add_if(problem.value_dim != problem.head_dim, {value_dim});
+  add_if(std::max(problem.head_dim, problem.value_dim) > kNarrowHeadDim, {wide_heads});
+  add_if(options.deterministic != 0 && problem.pass == Pass::backward, {deterministic});
+  add_if(options.batch_invariant != 0 && problem.pass == Pass::forward, {batch_invariant});
 }
 
 }  // namespace

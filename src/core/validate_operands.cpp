@@ -11,16 +11,31 @@ namespace anyattn::core {
 namespace {
 
 constexpr std::array kScoreAxes = {&Axes::batch, &Axes::head, &Axes::row, &Axes::column};
-constexpr AxisOrder kPerEntry{std::span(kScoreAxes).first(1), "batch"};
+constexpr AxisOrder kPerSequence{std::span(kScoreAxes).first(1), "batch"};
 constexpr AxisOrder kPerHead{std::span(kScoreAxes).subspan(1, 1), "heads"};
-constexpr AxisOrder kPerEntryAndHead{std::span(kScoreAxes).first(2), "batch, heads"};
+constexpr AxisOrder kPerSequenceAndHead{std::span(kScoreAxes).first(2), "batch, heads"};
 constexpr AxisOrder kOffsets{std::span(kScoreAxes).first(1), "sequences + 1"};
 constexpr std::array kTableAxes = {&Axes::batch, &Axes::row};
 constexpr AxisOrder kPageTable{kTableAxes, "batch, pages"};
 
 int checked_count(const char* operand, const char* what, int64_t count) {
-  if (count >= rules::kPositionLimit) refuse(operand, " has ", what, " ", count, ", but the limit is 2^30 - 1");
+  if (count >= rules::kPositionLimit) refuse("{} has {} {}, but the limit is 2^30 - 1", operand, what, count);
   return static_cast<int>(count);
+}
+
+void require_listed_dtype(const NamedTensor& given, detail::DTypes dtypes) {
+  switch (dtypes) {
+    case detail::DTypes::floats: return;  // The other operands decide which of the three it may be.
+    case detail::DTypes::f32: return require_dtype(given, {DType::f32});
+    case detail::DTypes::i32: return require_dtype(given, {DType::i32});
+    case detail::DTypes::i64: return require_dtype(given, {DType::i64});
+    case detail::DTypes::boolean: return require_dtype(given, {DType::boolean});
+  }
+}
+
+Format format_of(const NamedTensor& given) {
+  require_dtype(given, {DType::f32, DType::f16, DType::bf16});
+  return std::ranges::find(kFormats, dtype_from_c(given.tensor.dtype), &FormatTraits::stored_as)->format;
 }
 
 // Fills a Problem step by step; each step relies on the ones before it.
@@ -33,6 +48,7 @@ class Validator {
     for (const OperandTraits& traits : kOperands) {
       if (!has(traits.operand)) continue;
       require_well_formed(given(traits.operand));
+      require_listed_dtype(given(traits.operand), traits.dtypes);
       if (traits.access(problem_.pass) == Access::written) require_distinct_elements(given(traits.operand));
     }
     read_sizes();
@@ -60,14 +76,17 @@ class Validator {
     return problem_[operand].extent;
   }
 
-  void read(Operand operand, const AxisOrder& order, const Axes& extent, const char* source,
-            std::initializer_list<DType> dtypes) {
+  void read(Operand operand, const AxisOrder& order, const Axes& extent, std::string_view source) {
     problem_.tensors[operand] = logical_layout(given(operand), order, extent, source);
-    require_dtype(given(operand), dtypes);
   }
 
   void read_like(Operand operand, const AxisOrder& order, Operand model) {
-    read(operand, order, problem_[model].extent, traits_of(model).name, {problem_[model].dtype});
+    read(operand, order, problem_[model].extent, traits_of(model).name);
+    require_dtype(given(operand), {problem_[model].dtype});
+  }
+
+  void read_gradient(Operand operand, const AxisOrder& order) {
+    read_like(operand, order, *traits_of(operand).gradient_of);
   }
 
   void read_sizes() {
@@ -78,15 +97,15 @@ class Validator {
     }
     const Axes& k = read(Operand::k, key_order());
     const Axes& v = read(Operand::v, key_order());
-    if (k.batch != v.batch) refuse("k has batch ", k.batch, ", which differs from v's ", v.batch);
-    if (k.head != v.head) refuse("k has ", k.head, " heads, which differs from v's ", v.head);
-    if (k.row != v.row) refuse("k has length ", k.row, ", which differs from v's ", v.row);
-    if (k.column != q.column) refuse("k has head dim ", k.column, ", which differs from q's ", q.column);
+    if (k.batch != v.batch) refuse("k has batch {}, which differs from v's {}", k.batch, v.batch);
+    if (k.head != v.head) refuse("k has {} heads, which differs from v's {}", k.head, v.head);
+    if (k.row != v.row) refuse("k has length {}, which differs from v's {}", k.row, v.row);
+    if (k.column != q.column) refuse("k has head dim {}, which differs from q's {}", k.column, q.column);
     if (k.head == 0 ? q.head != 0 : q.head < k.head || q.head % k.head != 0) {
-      refuse("k has ", k.head, " heads, which does not divide q's ", q.head);
+      refuse("k has {} heads, which does not divide q's {}", k.head, q.head);
     }
-    if (q.column < 1 || q.column > kMaxHeadDim) refuse("q has head dim ", q.column, ", outside 1 to ", kMaxHeadDim);
-    if (v.column < 1 || v.column > kMaxValueDim) refuse("v has head dim ", v.column, ", outside 1 to ", kMaxValueDim);
+    if (q.column < 1 || q.column > kMaxHeadDim) refuse("q has head dim {}, outside 1 to {}", q.column, kMaxHeadDim);
+    if (v.column < 1 || v.column > kMaxValueDim) refuse("v has head dim {}, outside 1 to {}", v.column, kMaxValueDim);
     problem_.batch = checked_count("q", "batch", q.batch);
     problem_.heads = checked_count("q", "head count", q.head);
     problem_.kv_heads = static_cast<int>(k.head);
@@ -97,21 +116,21 @@ class Validator {
   }
 
   void read_dtypes() {
-    require_dtype(given(Operand::k), {DType::f32, DType::f16, DType::bf16});
-    problem_.dtype = problem_[Operand::k].dtype;
-    require_dtype(given(Operand::v), {problem_.dtype}, ", as k is");
+    problem_.k_format = format_of(given(Operand::k));
+    require_dtype(given(Operand::v), {problem_[Operand::k].dtype}, ", as k is");
+    problem_.v_format = format_of(given(Operand::v));
+    problem_.compute_type = traits_of(problem_.k_format).compute_type;
     if (problem_.pass == Pass::backward) {
-      require_dtype(given(Operand::q), {problem_.dtype}, " in backward, as k is");
+      require_dtype(given(Operand::q), {problem_.compute_type}, " in backward, as k is");
     } else {
-      require_dtype(given(Operand::q), {DType::f32, problem_.dtype}, ", as k is");
+      require_dtype(given(Operand::q), {DType::f32, problem_.compute_type}, ", as k is");
     }
   }
 
   void read_sequences() {
-    const bool packed = has(Operand::cu_seqlens_q);
-    if (packed) {
+    const bool is_varlen = has(Operand::cu_seqlens_q);
+    if (is_varlen) {
       const int64_t offsets = read(Operand::cu_seqlens_q, kOffsets).batch;
-      require_dtype(given(Operand::cu_seqlens_q), {DType::i32});
       if (offsets == 0) refuse("cu_seqlens_q is empty, but needs one more entry than there are sequences");
       problem_.batch = checked_count("cu_seqlens_q", "sequence count", offsets - 1);
     }
@@ -119,12 +138,12 @@ class Validator {
     const Operand keys = has(Operand::page_table) ? Operand::page_table : Operand::k;
     if (has(Operand::cu_seqlens_k)) {
       read_like(Operand::cu_seqlens_k, kOffsets, Operand::cu_seqlens_q);
-    } else if (const int64_t entries = problem_[keys].extent.batch; entries != problem_.batch) {
-      refuse(given(keys).name, " has batch ", entries, ", which differs from ", packed ? "cu_seqlens_q's " : "q's ",
-             problem_.batch);
+    } else if (const int64_t batch = problem_[keys].extent.batch; batch != problem_.batch) {
+      refuse("{} has batch {}, which differs from {}{}", given(keys).name, batch,
+             is_varlen ? "cu_seqlens_q's " : "q's ", problem_.batch);
     }
     for (const Operand operand : {Operand::q_lengths, Operand::kv_lengths, Operand::q_offsets}) {
-      if (has(operand)) read(operand, kPerEntry, {.batch = problem_.batch}, "the batch", {DType::i32});
+      if (has(operand)) read(operand, kPerSequence, {.batch = problem_.batch}, "the batch");
     }
   }
 
@@ -132,7 +151,6 @@ class Validator {
     if (problem_.pass == Pass::backward) refuse("page_table is given, but a paged cache serves forward only");
     if (has(Operand::cu_seqlens_k)) refuse("page_table is given with cu_seqlens_k, but pages go with kv_lengths");
     const Axes& table = read(Operand::page_table, kPageTable);
-    require_dtype(given(Operand::page_table), {DType::i32});
     problem_.page_size = problem_.kv_len;
     problem_.page_count = checked_count("k", "page count", problem_[Operand::k].extent.batch);
     if (problem_.page_size == 0) refuse("k has page size 0, but a page needs at least one row");
@@ -145,10 +163,11 @@ class Validator {
   void read_results() {
     Axes extent = problem_[Operand::q].extent;
     extent.column = problem_.value_dim;
-    const DType widest = problem_.pass == Pass::forward ? DType::f32 : problem_.dtype;
-    read(Operand::out, query_order(), extent, "q and v", {widest, problem_.dtype});
+    const DType widest = problem_.pass == Pass::forward ? DType::f32 : problem_.compute_type;
+    read(Operand::out, query_order(), extent, "q and v");
+    require_dtype(given(Operand::out), {widest, problem_.compute_type});
     if (has(Operand::lse) || problem_.pass == Pass::backward) {
-      read(Operand::lse, lse_order(has(Operand::cu_seqlens_q)), extent, "q", {DType::f32});
+      read(Operand::lse, lse_order(has(Operand::cu_seqlens_q)), extent, "q");
     }
   }
 
@@ -157,46 +176,49 @@ class Validator {
     return {std::span(kScoreAxes).last(given(operand).shape().size()), "batch, heads, queries, keys"};
   }
 
-  void read_broadcast(Operand operand, std::initializer_list<DType> dtypes) {
-    if (has(Operand::cu_seqlens_q)) refuse(given(operand).name, " cannot be used with a packed batch");
+  void read_broadcast(Operand operand) {
+    if (has(Operand::cu_seqlens_q)) refuse("{} cannot be used with a packed batch", given(operand).name);
     const Axes& extent = read(operand, broadcast_order(operand));
-    require_dtype(given(operand), dtypes);
     const Axes full{problem_.batch, problem_.heads, problem_.q_len, problem_.kv_len};
     if (std::ranges::any_of(kScoreAxes, [&](Axis axis) { return extent.*axis != 1 && extent.*axis != full.*axis; })) {
-      refuse(given(operand).name, " has shape ", shape_text(given(operand).shape()), ", which does not broadcast to ",
-             shape_text(std::array{full.batch, full.head, full.row, full.column}), ": batch, heads, queries, keys");
+      refuse("{} has shape {}, which does not broadcast to {}: batch, heads, queries, keys", given(operand).name,
+             shape_text(given(operand).shape()), shape_text(std::array{full.batch, full.head, full.row, full.column}));
     }
   }
 
   void read_score_operands() {
-    if (has(Operand::mask)) read_broadcast(Operand::mask, {DType::boolean});
-    if (has(Operand::bias)) read_broadcast(Operand::bias, {DType::f32, problem_.dtype});
+    if (has(Operand::mask)) read_broadcast(Operand::mask);
+    if (has(Operand::bias)) {
+      read_broadcast(Operand::bias);
+      require_dtype(given(Operand::bias), {DType::f32, problem_.compute_type});
+    }
     const Axes heads{.batch = problem_.batch, .head = problem_.heads};
     if (has(Operand::alibi_slopes)) {
-      const bool per_entry = given(Operand::alibi_slopes).shape().size() > 1;
-      read(Operand::alibi_slopes, per_entry ? kPerEntryAndHead : kPerHead, heads, "q", {DType::f32});
+      const bool per_sequence = given(Operand::alibi_slopes).shape().size() > 1;
+      read(Operand::alibi_slopes, per_sequence ? kPerSequenceAndHead : kPerHead, heads, "q");
     }
-    if (has(Operand::sinks)) read(Operand::sinks, kPerHead, heads, "q's heads", {DType::f32});
+    if (has(Operand::sinks)) read(Operand::sinks, kPerHead, heads, "q's heads");
     if (has(Operand::seed)) {
-      const AxisOrder order = given(Operand::seed).shape().empty() ? AxisOrder{{}, ""} : kPerEntry;
-      read(Operand::seed, {order.axes, "one element"}, {}, "a single number", {DType::i64});
+      const AxisOrder order = given(Operand::seed).shape().empty() ? AxisOrder{{}, ""} : kPerSequence;
+      read(Operand::seed, {order.axes, "one element"}, {}, "a single number");
     }
   }
 
   void read_gradients() {
-    read_like(Operand::d_out, query_order(), Operand::out);
-    read_like(Operand::dq, query_order(), Operand::q);
-    read_like(Operand::dk, key_order(), Operand::k);
-    read_like(Operand::dv, key_order(), Operand::v);
-    if (has(Operand::d_lse)) read_like(Operand::d_lse, lse_order(has(Operand::cu_seqlens_q)), Operand::lse);
+    read_gradient(Operand::d_out, query_order());
+    read_gradient(Operand::dq, query_order());
+    read_gradient(Operand::dk, key_order());
+    read_gradient(Operand::dv, key_order());
+    if (has(Operand::d_lse)) read_gradient(Operand::d_lse, lse_order(has(Operand::cu_seqlens_q)));
     if (has(Operand::dbias)) {
       if (!has(Operand::bias)) refuse("dbias is asked for, but there is no bias");
       const TensorLayout& bias = problem_[Operand::bias];
-      read(Operand::dbias, broadcast_order(Operand::bias), bias.extent, "bias", {DType::f32, bias.dtype});
+      read(Operand::dbias, broadcast_order(Operand::bias), bias.extent, "bias");
+      require_dtype(given(Operand::dbias), {DType::f32, bias.dtype});
     }
     if (has(Operand::dsinks)) {
       if (!has(Operand::sinks)) refuse("dsinks is asked for, but there are no sinks");
-      read_like(Operand::dsinks, kPerHead, Operand::sinks);
+      read_gradient(Operand::dsinks, kPerHead);
     }
   }
 

@@ -65,7 +65,7 @@ core::Devices devices() { return {std::make_shared<Processor>(supported_targets(
 
 void set_num_threads(int threads) {
   if (threads < 0 || threads > kMostThreads) {
-    core::refuse("threads is ", threads, ", but must be from 1 to ", kMostThreads, ", or 0 for the default");
+    core::refuse("threads is {}, but must be from 1 to {}, or 0 for the default", threads, kMostThreads);
   }
   chosen_threads = threads;
   default_threads = 0;

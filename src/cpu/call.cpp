@@ -1,5 +1,7 @@
 #include "cpu/call.hpp"
 
+#include "rules/sequence.h"
+
 namespace anyattn::cpu {
 
 Strip HeadGroup::list(QueryRange queries, Query* room) const {
@@ -48,14 +50,14 @@ int Call::integer(Operand operand, int index, int otherwise) const {
 }
 
 Sequence Call::leading_gap() const {
-  return {.rows = rules::packed_rows(0, integer(Operand::cu_seqlens_q, 0, 0), problem_.q_len),
-          .keys = rules::packed_rows(0, integer(Operand::cu_seqlens_k, 0, 0), problem_.kv_len),
+  return {.rows = rules::varlen_rows(0, integer(Operand::cu_seqlens_q, 0, 0), problem_.q_len),
+          .keys = rules::varlen_rows(0, integer(Operand::cu_seqlens_k, 0, 0), problem_.kv_len),
           .is_gap = true};
 }
 
 Sequence Call::sequence_after(const Sequence& previous, int index) const {
   const auto extent = [&](Operand offsets, Range before, int total) {
-    return rules::packed_rows(tensors_[offsets] ? before.hi : 0, integer(offsets, index + 1, total), total);
+    return rules::varlen_rows(tensors_[offsets] ? before.hi : 0, integer(offsets, index + 1, total), total);
   };
   const auto used = [&](Operand lengths, Range all) {
     return rules::clamped(integer(lengths, index, length_of(all)), 0, length_of(all));

@@ -143,12 +143,12 @@ class Call {
   template <class Visit>
   void for_each_sequence(const Visit& visit) const {
     Sequence sequence = leading_gap();
-    if (problem_.has(core::Feature::packed)) visit(sequence);
+    if (problem_.has(core::Feature::varlen)) visit(sequence);
     for (int index = 0; index < problem_.batch; ++index) {
       sequence = sequence_after(sequence, index);
       visit(sequence);
     }
-    if (problem_.has(core::Feature::packed)) visit(trailing_gap(sequence));
+    if (problem_.has(core::Feature::varlen)) visit(trailing_gap(sequence));
   }
 
   template <class Visit>

@@ -3,7 +3,6 @@
 #include <string>
 
 #include "core/block_sizes.hpp"
-#include "core/error.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/pass.hpp"
 #include "cpu/pool.hpp"
@@ -29,16 +28,15 @@ class TargetKernel final : public core::Kernel {
 
   [[nodiscard]] const char* name() const override { return target_.name; }
 
-  [[nodiscard]] core::Features features() const override {
+  [[nodiscard]] core::Support support() const override {
     using enum core::Feature;
-    return {mask,         bias,      bias_gradient, softcap,      alibi,         sinks, dropout,        packed,
-            mixed_dtypes, value_dim, wide_heads,    lse_gradient, deterministic, paged, batch_invariant};
+    return {.passes = {core::Pass::forward, core::Pass::backward},
+            .formats = target_.formats,
+            .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim,
+                         wide_heads, lse_gradient, deterministic, paged, batch_invariant}};
   }
 
   [[nodiscard]] std::string objection(const core::Problem& problem) const override {
-    if (target_.only_dtype != DType::none && problem.dtype != target_.only_dtype) {
-      return core::text("takes only ", name_of(target_.only_dtype), ", not ", name_of(problem.dtype));
-    }
     return core::objection_to_blocks(problem, kQueryBlocks, kKeyBlocks);
   }
 

@@ -24,8 +24,8 @@ KeyReader::KeyReader(const Setup& setup, Operand operand, Arena& arena)
       operand_(operand),
       columns_(static_cast<int>(problem_[operand].extent.column)),
       rows_(arena.array<const std::byte*>(setup.block_kv + kRowsAhead)),
-      gathered_(arena.array<std::byte>(may_gather(problem_) ? setup.block_kv * columns_ * core::size_of(problem_.dtype)
-                                                            : 0)) {}
+      gathered_(arena.array<std::byte>(
+          may_gather(problem_) ? setup.block_kv * columns_ * core::size_of(problem_.compute_type) : 0)) {}
 
 Matrix KeyReader::first_run(const Call& call, const HeadGroup& group, Range keys) const {
   const Tensor& table = call[Operand::page_table];
@@ -36,7 +36,7 @@ Matrix KeyReader::first_run(const Call& call, const HeadGroup& group, Range keys
 }
 
 Matrix KeyReader::matrix(const Call& call, const HeadGroup& group, Range keys) const {
-  const Matrix together{gathered_, problem_.dtype, length_of(keys), columns_, columns_, 1};
+  const Matrix together{gathered_, problem_.compute_type, length_of(keys), columns_, columns_, 1};
   const int unused = count_unused(group, keys);
   if (unused > 0) fill_with_zeros(together.slice(0, unused));
   for (int key = keys.lo + unused; key < keys.hi;) {
@@ -59,7 +59,7 @@ RowList KeyReader::list(const Call& call, const HeadGroup& group, Range keys) co
   }
   std::fill_n(rows_, unused, rows_[unused]);
   std::fill_n(next, kRowsAhead, next[-1]);
-  return {rows_, length_of(keys), columns_, problem_.dtype};
+  return {rows_, length_of(keys), columns_, problem_.compute_type};
 }
 
 void KeyReader::expect(const Call& call, const HeadGroup& group, Range keys, Lookahead& lookahead) const {

@@ -16,7 +16,7 @@ bool could_help(const Setup& setup) {
   const core::Problem& problem = setup.problem;
   if (setup.threads == 1 || problem.kv_len < 2 * KeySplits::kFewestKeys) return false;
   if (problem.has(core::Feature::batch_invariant)) return false;
-  if (problem.has(core::Feature::packed) || problem[Operand::kv_lengths]) return true;
+  if (problem.has(core::Feature::varlen) || problem[Operand::kv_lengths]) return true;
   const double tasks = 1.0 * problem.batch * problem.heads * problem.q_len / setup.block_q;
   return tasks < KeySplits::kPiecesPerThread * setup.threads;
 }

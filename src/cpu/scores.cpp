@@ -7,12 +7,6 @@ namespace {
 
 using core::Feature;
 
-// The softmax can apply only a scale that keeps the products' order, and neither underflows nor overflows as a factor.
-bool is_plain(const core::Problem& problem) {
-  return !problem.features.has_any({Feature::softcap, Feature::bias, Feature::alibi}) && problem.scale > 0x1p-60F &&
-         problem.scale < 0x1p60F;
-}
-
 Range rows_of(Strip strip) { return {strip.front().row, strip.back().row + 1}; }
 
 bool covers(Range outer, Range inner) { return outer.lo <= inner.lo && outer.hi >= inner.hi; }
@@ -27,7 +21,7 @@ Matrix row_of(const Tensor& tensor, const Patch& patch, Query query) {
 Scores::Scores(const Setup& setup, int strip_rows, Arena& arena)
     : problem_(setup.problem),
       routines_(setup.routines),
-      is_plain_(is_plain(problem_)),
+      is_plain_(problem_.has_plain_scores()),
       values_(arena.tile(strip_rows, setup.block_kv)),
       tanh_values_(arena.tile(problem_.has(Feature::softcap) ? strip_rows : 0, setup.block_kv)),
       bias_row_{arena.array<float>(setup.block_kv), 0} {}

@@ -17,7 +17,7 @@ constexpr uint64_t kAlignment = 256;
 void* allocate_aligned(uint64_t bytes) {
   void* memory = nullptr;
   if (bytes > PTRDIFF_MAX || posix_memalign(&memory, kAlignment, bytes) != 0) {
-    throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text("cpu cannot allocate ", bytes, " bytes"));
+    throw core::Error(ANYATTN_OUT_OF_MEMORY, fmt::format("cpu cannot allocate {} bytes", bytes));
   }
   return memory;
 }

@@ -46,7 +46,7 @@ bool obtain_amx() {
 
 std::vector<Target> supported_targets() {
   std::vector<Target> targets;
-  if (obtain_amx()) targets.push_back({"amx", &kAmxRoutines, DType::bf16});
+  if (obtain_amx()) targets.push_back({"amx", &kAmxRoutines, {core::Format::bf16}});
   if (has_avx512()) targets.push_back({"avx512", &kAvx512Routines});
   if (has_avx2()) targets.push_back({"avx2", &kAvx2Routines});
   targets.push_back({"portable", &kBaselineRoutines});

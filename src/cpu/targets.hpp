@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/format.hpp"
 #include "cpu/routines.hpp"
 
 namespace anyattn::cpu {
@@ -9,7 +10,7 @@ namespace anyattn::cpu {
 struct Target {
   const char* name;
   const Routines* routines;
-  DType only_dtype = DType::none;  // of k and v, where it cannot take all
+  core::Formats formats{core::Format::f32, core::Format::f16, core::Format::bf16};
 };
 
 // The instruction sets that this processor runs, best first.

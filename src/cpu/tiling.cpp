@@ -24,7 +24,7 @@ struct Extent {
         queries(int64_t{problem.expected_q_len} * problem.group_size()),
         keys(problem.expected_kv_len),
         row_bytes(static_cast<int64_t>(sizeof(float)) * (problem.head_dim + problem.value_dim)) {
-    if (problem.has(core::Feature::packed)) {
+    if (problem.has(core::Feature::varlen)) {
       groups = int64_t{problem.kv_heads} * divide_up(problem.q_len, std::max(problem.expected_q_len, 1));
     }
   }

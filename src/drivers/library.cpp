@@ -23,12 +23,12 @@ Library::Library(const std::string& file, const std::string& what) : file_(file)
     handle_ = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (handle_ != nullptr) return;
   }
-  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text(what, " did not load: ", dlerror()));
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} did not load: {}", what, dlerror()));
 }
 
 void* Library::symbol(const char* name) const {
   void* address = dlsym(handle_, name);
-  if (address == nullptr) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text(file_, " has no ", name));
+  if (address == nullptr) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} has no {}", file_, name));
   return address;
 }
 

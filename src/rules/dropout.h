@@ -1,4 +1,4 @@
-// Dropout as a pure function of (seed, batch entry, head, row, key). Rows and keys are hashed apart and then combined,
+// Dropout is a pure function of (seed, batch index, head, row, key). Rows and keys are hashed apart and then combined,
 // so that a kernel pays six integer operations for each pair whichever way it holds its tile.
 #pragma once
 
@@ -19,11 +19,11 @@ struct DropoutStream {
   unsigned keys;
 };
 
-ANYATTN_RULE DropoutStream dropout_stream(unsigned seed_low, unsigned seed_high, int entry, int head) {
+ANYATTN_RULE DropoutStream dropout_stream(unsigned seed_low, unsigned seed_high, int batch_index, int head) {
   const unsigned first = scramble(scramble(seed_low + 0x9e3779b9U) ^ seed_high);
   const unsigned second = scramble(first + seed_high + 0x85ebca6bU);
-  return {scramble(scramble(first + unsigned(entry)) + unsigned(head)),
-          scramble(scramble(second + unsigned(head)) + unsigned(entry))};
+  return {scramble(scramble(first + unsigned(batch_index)) + unsigned(head)),
+          scramble(scramble(second + unsigned(head)) + unsigned(batch_index))};
 }
 
 ANYATTN_RULE unsigned dropout_row_hash(DropoutStream stream, int row) {

@@ -87,10 +87,4 @@ ANYATTN_RULE Range tiles_touching(Range range, int size) {
   return {range.lo / size, (range.hi + size - 1) / size};
 }
 
-// The rows of a packed sequence, from its two offsets. Whatever they hold, the result lies within `total`.
-ANYATTN_RULE Range packed_rows(int begin, int end, int total) {
-  const int lo = clamped(begin, 0, total);
-  return {lo, clamped(end, lo, total)};
-}
-
 }  // namespace anyattn::rules

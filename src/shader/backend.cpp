@@ -39,7 +39,7 @@ class ShaderKernel final : public core::Kernel {
       : queue_(queue), family_(family), verdicts_(std::move(test)) {}
 
   [[nodiscard]] const char* name() const override { return family_.name; }
-  [[nodiscard]] core::Features features() const override { return family_.features; }
+  [[nodiscard]] core::Support support() const override { return family_.support; }
 
   [[nodiscard]] std::string objection(const core::Problem& problem) const override {
     const std::string reason = family_.objection(problem, queue_.capabilities());
@@ -115,7 +115,7 @@ class ShaderDevice final : public core::Device {
   }
 
   void require_own_stream(const void* stream, const char* verb) const {
-    if (stream != nullptr) core::refuse("stream is given, but ", name, " can ", verb, " only what it submits itself");
+    if (stream != nullptr) core::refuse("stream is given, but {} can {} only what it submits itself", name, verb);
   }
 
   void run(BoundSchedule bound, void* stream) {
@@ -150,7 +150,7 @@ core::Devices devices(const std::string& backend, std::vector<drivers::Adapter> 
   std::ranges::stable_sort(adapters, {}, [](const drivers::Adapter& adapter) { return adapter.capabilities.kind; });
   core::Devices all;
   for (const drivers::Adapter& adapter : adapters) {
-    all.push_back(device(core::text(backend, ":", all.size()), adapter, self_test, Submission::saved_up));
+    all.push_back(device(fmt::format("{}:{}", backend, all.size()), adapter, self_test, Submission::saved_up));
   }
   return all;
 }
@@ -160,14 +160,13 @@ void test_now(core::Device& device) {
     for (const core::Pass pass : {core::Pass::forward, core::Pass::backward}) {
       const std::string fault = static_cast<const ShaderKernel&>(*each).fault({.pass = pass});
       if (fault.empty() || each != device.kernels.back()) continue;
-      throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text("kernel ", each->name(), " ", fault));
+      throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("kernel {} {}", each->name(), fault));
     }
   }
 }
 
 Queue& queue_of(core::Device& device, const std::string& backend) {
-  if (!device.name.starts_with(backend))
-    core::refuse("device is ", device.name, ", but must be a ", backend, " device");
+  if (!device.name.starts_with(backend)) core::refuse("device is {}, but must be a {} device", device.name, backend);
   return static_cast<ShaderDevice&>(device).queue();
 }
 

@@ -102,9 +102,10 @@ class Cutter {
     const Axis widest = *std::ranges::max_element(kAxes, {}, reach);
     if (reach(widest) > 0) return widest;
     const Window window = window_of(use, box);
-    throw core::Error(ANYATTN_UNSUPPORTED,
-                      core::text("the least part of ", use.tensor.name, " that a kernel can work on spans ",
-                                 window.end - window.begin, " bytes, but this device binds at most ", binding_bytes_));
+    throw core::Error(
+        ANYATTN_UNSUPPORTED,
+        fmt::format("the least part of {} that a kernel can work on spans {} bytes, but this device binds at most {}",
+                    use.tensor.name, window.end - window.begin, binding_bytes_));
   }
 
   [[nodiscard]] int64_t origin_of(const Tensor& tensor) const {

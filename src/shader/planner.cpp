@@ -16,7 +16,8 @@ using core::Feature;
 using core::Operand;
 
 Tensor staged_keys(Staging& staging, const core::Problem& problem, Operand operand, int alignment) {
-  return problem.reads_a_cache() ? staging.within_reach(operand) : staging.aligned(operand, alignment, problem.dtype);
+  return problem.reads_a_cache() ? staging.within_reach(operand)
+                                 : staging.aligned(operand, alignment, problem.compute_type);
 }
 
 }  // namespace
@@ -31,7 +32,7 @@ Planner::Planner(const core::Problem& problem, const drivers::Capabilities& devi
       demands_(demands),
       staging_(problem, device.binding_bytes),
       q_(staging_.aligned(Operand::q, demands.alignment,
-                          demands.rounds_queries ? problem.dtype : problem[Operand::q].dtype)),
+                          demands.rounds_queries ? problem.compute_type : problem[Operand::q].dtype)),
       k_(staged_keys(staging_, problem, Operand::k, demands.alignment)),
       v_(staged_keys(staging_, problem, Operand::v, demands.alignment)),
       mask_(staging_.within_reach(Operand::mask)),
@@ -47,7 +48,7 @@ Schedule Planner::forward(const Program& program) {
 }
 
 Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_program) {
-  const Tensor d_out = staging_.aligned(Operand::d_out, demands_.alignment, problem_.dtype);
+  const Tensor d_out = staging_.aligned(Operand::d_out, demands_.alignment, problem_.compute_type);
   const Tensor dq = result(Operand::dq, Tiled::rows);
   const Tensor dk = result(Operand::dk, Tiled::keys);
   const Tensor dv = result(Operand::dv, Tiled::keys);
@@ -91,11 +92,9 @@ double Planner::work_per_step(const Program& program, int result_columns) const 
 
 Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axes& row_run) const {
   Job job = staging_.job_with_table(program, grid);
-  const bool is_general =
-      problem_.features.has_any({Feature::mask, Feature::bias, Feature::softcap, Feature::alibi, Feature::dropout});
   job.pipeline.constants[kQueryFormat] = format_of(q_.layout.dtype);
-  job.pipeline.constants[kKeyFormat] = format_of(problem_.dtype);
-  job.pipeline.constants[kGeneral] = is_general ? 1 : 0;
+  job.pipeline.constants[kKeyFormat] = format_of(problem_.compute_type);
+  job.pipeline.constants[kGeneral] = problem_.is_plain() ? 0 : 1;
   job.pipeline.constants[kPaged] = problem_.has(Feature::paged) ? 1 : 0;
   job.pipeline.constants[kInOctets] = demands_.in_octets ? 1 : 0;
   job.pipeline.constants[kLooseKeys] = reads_a_loose_cache(problem_, demands_.alignment) ? 1 : 0;
@@ -147,7 +146,7 @@ Job Planner::tiled_job(const Program& program, Tiled tiled, const Tensor& fourth
 void Planner::add_row_terms(const Tensor& lse, const Tensor& d_out) {
   const Program& program = programs::kRowTerms;
   Job job = staging_.job_with_table(program, tile_grid(Tiled::rows, program.lines));
-  job.uses[first_slot] = {staging_.aligned(Operand::out, kQuad, problem_.dtype), kEachHead};
+  job.uses[first_slot] = {staging_.aligned(Operand::out, kQuad, problem_.compute_type), kEachHead};
   job.uses[second_slot] = {lse, kEachHead};
   job.uses[third_slot] = {staging_.within_reach(Operand::d_lse), kEachHead};
   job.uses[fourth_slot] = {d_out, kEachHead};

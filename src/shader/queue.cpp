@@ -56,7 +56,7 @@ drivers::Driver& Queue::driver() {
 
 void* Queue::allocate(uint64_t bytes) {
   if (bytes > kMaxAllocationBytes) {
-    throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text(device_name_, " cannot allocate ", bytes, " bytes"));
+    throw core::Error(ANYATTN_OUT_OF_MEMORY, fmt::format("{} cannot allocate {} bytes", device_name_, bytes));
   }
   const auto lock = locked();
   const uint64_t rounded = round_up(bytes, drivers::kBindingAlignment);
@@ -84,10 +84,10 @@ void Queue::free(void* handle) noexcept {
 
 drivers::Binding Queue::resolved(const Window& window) const {
   const auto found = allocations_.find(window.handle);
-  if (found == allocations_.end()) core::refuse(window.name, " is not in a buffer of ", device_name_);
+  if (found == allocations_.end()) core::refuse("{} is not in a buffer of {}", window.name, device_name_);
   const Allocation& allocation = found->second;
   if (window.begin < 0 || window.end < window.begin || std::cmp_greater(window.end, allocation.bytes)) {
-    core::refuse(window.name, " reaches outside its buffer of ", allocation.bytes, " bytes");
+    core::refuse("{} reaches outside its buffer of {} bytes", window.name, allocation.bytes);
   }
   return {allocation.memory, static_cast<uint64_t>(window.begin), static_cast<uint64_t>(window.end - window.begin)};
 }
@@ -133,7 +133,7 @@ drivers::Command Queue::command_of(const Dispatch& dispatch) const {
 void Queue::run(const Schedule& schedule, std::span<const core::Buffer> buffers, void* stream) {
   const std::vector<Dispatch> dispatches = dispatches_of(schedule, buffers, limits_);
   const auto lock = locked();
-  if (stream != nullptr && !streams_.contains(stream)) core::refuse("stream is not one of ", device_name_, "'s");
+  if (stream != nullptr && !streams_.contains(stream)) core::refuse("stream is not one of {}'s", device_name_);
   std::vector<drivers::Command> commands;
   commands.reserve(dispatches.size());
   for (const Dispatch& dispatch : dispatches) commands.push_back(command_of(dispatch));

@@ -9,7 +9,7 @@ namespace anyattn::shader {
 
 Variant variant_of(const core::Problem& problem) {
   const unsigned widest = std::clamp(std::max(problem.head_dim, problem.value_dim), 32, 256);
-  return {problem.pass, problem.dtype, static_cast<int>(std::bit_ceil(widest))};
+  return {problem.pass, problem.compute_type, static_cast<int>(std::bit_ceil(widest))};
 }
 
 std::string Verdicts::fault(const Variant& variant) {

@@ -36,6 +36,13 @@ class Abi : public testing::Test {
   anyattn_operands operands = problem.operands.c();
 };
 
+TEST_F(Abi, TheTableOfOperandsListsEveryFieldInOrder) {
+  const auto* next = &operands.q;
+  for (const detail::OperandTraits& traits : detail::kOperands)
+    EXPECT_EQ(&(operands.*traits.field), next++) << traits.name;
+  EXPECT_EQ(offsetof(anyattn_operands, q) + (detail::kOperands.size() * sizeof(anyattn_tensor)), sizeof operands);
+}
+
 TEST_F(Abi, NullOptionsAndLaunchMeanTheDefaults) { EXPECT_EQ(forward(nullptr, &operands), ""); }
 
 TEST_F(Abi, FieldsPastAnOlderSizeAreNotRead) {

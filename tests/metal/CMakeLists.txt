@@ -27,8 +27,9 @@ foreach(header metal_atomic metal_math metal_simdgroup_matrix metal_texture)
 endforeach()
 
 get_target_property(metal_cpp anyattn_dep::metal_cpp INTERFACE_INCLUDE_DIRECTORIES)
+get_target_property(fmt anyattn_dep::fmt INTERFACE_INCLUDE_DIRECTORIES)
 set(clang_flags -std=c++20 -fblocks -DMETALCPP_SYMBOL_VISIBILITY_HIDDEN -I${PROJECT_SOURCE_DIR}/include
-  -I${PROJECT_SOURCE_DIR}/src -isystem${metal_cpp} -isystem${aliases})
+  -I${PROJECT_SOURCE_DIR}/src -isystem${fmt} -isystem${metal_cpp} -isystem${aliases})
 list(JOIN clang_flags "\n" lines)
 file(CONFIGURE OUTPUT compile_flags.txt CONTENT "${lines}\n") # for clang-tidy
 

@@ -29,6 +29,17 @@ TEST(Score, AlibiIsExactToF32ForAnyOffset) {
   }
 }
 
+TEST(Score, TheChainAppliesSoftcapBeforeBiasAndAlibi) {
+  for (const float scaled : {-20.0F, -0.21F, -0.19F, 0.0F, 1e-4F, 0.7F, 50.0F}) {
+    const Score capped = modified_score({.softcap = 3, .alibi_slope = 0.5F, .q_offset = 2}, scaled, 1.25F, 1, 7);
+    EXPECT_NEAR(capped.value, 3 * std::tanh(scaled) + 1.25 - 2, 1e-6);
+    EXPECT_NEAR(capped.derivative, 1 / std::pow(std::cosh(scaled), 2), 1e-6);
+    const Score plain = modified_score({}, scaled, 0, 1, 7);
+    EXPECT_EQ(plain.value, scaled);
+    EXPECT_EQ(plain.derivative, 1);
+  }
+}
+
 TEST(Score, GradientIsThatOfASoftmax) {
   // Two keys with values 3 and -1, so that out is 4 p - 1.
   const auto share = [](double score) { return 1 / (1 + std::exp(-score)); };

@@ -9,6 +9,8 @@
 #include <ostream>
 #include <vector>
 
+#include "rules/sequence.h"
+
 namespace anyattn::rules {
 namespace {
 
@@ -104,7 +106,7 @@ TEST(Visibility, PackedRowsStayWithinTheTotal) {
   const auto offsets = {kLeast, -1, 0, 3, 10, 11, kMost};
   for (const int begin : offsets) {
     for (const int end : offsets) {
-      const Range rows = packed_rows(begin, end, 10);
+      const Range rows = varlen_rows(begin, end, 10);
       EXPECT_TRUE(0 <= rows.lo && rows.lo <= rows.hi && rows.hi <= 10) << begin << " to " << end;
       for (int row = 0; row < 10; ++row) EXPECT_EQ(contains(rows, row), begin <= row && row < end);
     }

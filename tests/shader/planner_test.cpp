@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/error.hpp"
+#include "core/kernel_choice.hpp"
 #include "shader/dispatch.hpp"
 #include "shader/families/family.hpp"
 #include "shader/programs.hpp"
@@ -49,7 +50,7 @@ class Planned {
  private:
   [[nodiscard]] void* handle() const { return const_cast<Planned*>(this); }
   [[nodiscard]] bool takes(const Family& each) const {
-    return each.runs_on(device_) && problem_.features.without(each.features).empty() &&
+    return each.runs_on(device_) && core::unsupported_part(each.support, problem_).empty() &&
            each.objection(problem_, device_).empty();
   }
 
@@ -74,19 +75,19 @@ int64_t items_in(const Index& box) { return int64_t{box.batch} * box.head * box.
 std::string fault_of(const Job& job, const std::vector<Dispatch>& dispatches, const drivers::Capabilities& device) {
   int64_t items = 0;
   for (const Dispatch& dispatch : dispatches) {
-    if (dispatch.groups == 0 || dispatch.groups > drivers::kMaxGroups) return core::text(dispatch.groups, " groups");
-    if (dispatch.groups > 1 && dispatch.work > kWorkLimit) return core::text(dispatch.work, " operations");
+    if (dispatch.groups == 0 || dispatch.groups > drivers::kMaxGroups) return fmt::format("{} groups", dispatch.groups);
+    if (dispatch.groups > 1 && dispatch.work > kWorkLimit) return fmt::format("{} operations", dispatch.work);
     for (const Window& window : dispatch.windows) {
       if (window.begin % drivers::kBindingAlignment != 0 || window.begin < 0 ||
           std::cmp_greater(window.end - window.begin, device.binding_bytes)) {
-        return core::text(window.name, " from ", window.begin, " to ", window.end);
+        return fmt::format("{} from {} to {}", window.name, window.begin, window.end);
       }
     }
     items += std::min(int64_t{dispatch.groups} * job.items_per_group,
                       items_in(dispatch.params.count) - dispatch.params.first_item);
   }
   const bool covers = items == job.grid.batch * job.grid.head * job.grid.row * job.grid.column;
-  return covers ? "" : core::text(items, " items");
+  return covers ? "" : fmt::format("{} items", items);
 }
 
 TEST(Planner, KeepsEveryCaseWithinTheLimits) {

@@ -34,11 +34,11 @@ class Page {
  public:
   Page() {
     chromium_.evaluate((std::stringstream() << std::ifstream(ANYATTN_PAGE_SCRIPT).rdbuf()).str());
-    chromium_.evaluate(core::text("start(", drivers::kStorageBindings, ")"));
+    chromium_.evaluate(fmt::format("start({})", drivers::kStorageBindings));
   }
 
   json call(const char* function, const json& arguments) {
-    return chromium_.evaluate(core::text("checked(() => ", function, "(...", arguments.dump(), "))"));
+    return chromium_.evaluate(fmt::format("checked(() => {}(...{}))", function, arguments.dump()));
   }
 
  private:

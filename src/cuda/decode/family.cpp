@@ -30,7 +30,7 @@ bool heads_share_cells(const core::Problem& problem) {
 bool checks_pages(const core::Problem& problem) { return !problem[Operand::q_lengths]; }
 
 bool needs_table(const core::Problem& problem) {
-  return problem.has(Feature::packed) || (problem.batch > 1 && has_device_lengths(problem));
+  return problem.has(Feature::varlen) || (problem.batch > 1 && has_device_lengths(problem));
 }
 
 Sharing share_out(const core::Problem& problem, const Gpu& gpu, const Instance& instance) {
@@ -75,7 +75,7 @@ class Decode final : public Executable {
     const int64_t bytes_for_each_row =
         int64_t{sharing_.items} * problem.kv_heads * sharing_.planned_rows * size_of(core::DType::f32);
     totals_ = reserve(2 * bytes_for_each_row);
-    values_ = reserve(padded_dim(problem.value_dim, problem.dtype) * bytes_for_each_row);
+    values_ = reserve(padded_dim(problem.value_dim, problem.compute_type) * bytes_for_each_row);
   }
 
  private:
@@ -83,7 +83,7 @@ class Decode final : public Executable {
 
   void launch_kernels(Run& run) const override {
     const Params& params = run.params;
-    const Instances& kernels = instances(problem().dtype);
+    const Instances& kernels = instances(problem().compute_type);
     Sharing sharing = sharing_;
     sharing.splits = splits_.in<Split>(run.workspace);
     sharing.first_item = first_items_.in<int>(run.workspace);
@@ -108,12 +108,16 @@ class Decoder final : public Family {
 
   [[nodiscard]] const char* name() const override { return "decode"; }
 
-  [[nodiscard]] core::Features features() const override { return every_feature_but({Feature::batch_invariant}); }
+  [[nodiscard]] core::Support support() const override {
+    using enum core::Format;
+    return {.passes = {core::Pass::forward},
+            .formats = {f32, f16, bf16},
+            .features = every_feature_but({Feature::batch_invariant})};
+  }
 
  private:
   [[nodiscard]] std::string limit(const core::Problem& problem) const override {
-    if (problem.pass == core::Pass::backward) return "has no backward";
-    if (problem.expected_q_len > kMostQueries) return core::text("takes at most ", kMostQueries, " queries");
+    if (problem.expected_q_len > kMostQueries) return fmt::format("takes at most {} queries", kMostQueries);
     if (problem.batch == 0 || problem[Operand::q].element_count() == 0) return "does not support empty tensors";
     if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit)
       return "takes fewer than 2^30 folded rows";
@@ -121,7 +125,7 @@ class Decoder final : public Family {
   }
 
   [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
-    const Instances& all = instances(problem.dtype);
+    const Instances& all = instances(problem.compute_type);
     return covering_among(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend, problem);
   }
 

@@ -20,10 +20,10 @@ const Instance& bias_gradient_kernel(core::DType dtype) { return sm80::instances
 // sums only while all of those fit in the L2 cache. It pays to take the heads singly where one fills much of it.
 bool wants_single_heads(const core::Problem& problem) {
   constexpr int64_t kCachedBytes = 8 << 20;
-  const int64_t head_bytes =
-      int64_t{problem.expected_q_len} * problem.head_dim * ((2 * size_of(problem.dtype)) + size_of(core::DType::f32));
+  const int64_t head_bytes = int64_t{problem.expected_q_len} * problem.head_dim *
+                             ((2 * size_of(problem.compute_type)) + size_of(core::DType::f32));
   const bool causal = problem.window_right != rules::kUnbounded && problem.window_left == rules::kUnbounded;
-  return causal && !problem.has(core::Feature::packed) && problem.expected_kv_len <= problem.expected_q_len &&
+  return causal && !problem.has(core::Feature::varlen) && problem.expected_kv_len <= problem.expected_q_len &&
          head_bytes > kCachedBytes / 3 && head_bytes <= 2 * kCachedBytes;
 }
 
@@ -56,8 +56,8 @@ bool may_sum_dq(const core::Problem& problem) {
   constexpr double kTimesTheOperands = 3;
   double operand_bytes = 0;
   for (const Operand operand : {Operand::q, Operand::k, Operand::v, Operand::out}) {
-    operand_bytes +=
-        2.0 * static_cast<double>(problem[operand].element_count()) * size_of(problem.dtype);  // with its gradient
+    operand_bytes += 2.0 * static_cast<double>(problem[operand].element_count()) *
+                     size_of(problem.compute_type);  // with its gradient
   }
   const double sum_bytes = static_cast<double>(count_padded_rows(problem, RowTerms::kLog2TileOfSums)) * problem.heads *
                            round_up(problem.head_dim, DqSums::kColumnStep) * sizeof(float);
@@ -81,7 +81,7 @@ BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& 
       sums_(reserve_for_each_row(sum_columns_)),
       dk_parts_(reserve_parts(Operand::dk)),
       dv_parts_(reserve_parts(Operand::dv)) {
-  if (problem[Operand::dbias]) make_ready(bias_gradient_kernel(problem.dtype));
+  if (problem[Operand::dbias]) make_ready(bias_gradient_kernel(problem.compute_type));
 }
 
 WorkspaceLayout::Part BackwardExecutable::reserve_for_each_row(int floats) {
@@ -91,7 +91,7 @@ WorkspaceLayout::Part BackwardExecutable::reserve_for_each_row(int floats) {
 core::TensorLayout BackwardExecutable::parts_layout(Operand gradient) const {
   const core::Axes& whole = problem()[gradient].extent;
   return core::dense_layout(core::DType::f32, {whole.batch, whole.head * group_parts_, whole.row,
-                                               padded_dim(static_cast<int>(whole.column), problem().dtype)});
+                                               padded_dim(static_cast<int>(whole.column), problem().compute_type)});
 }
 
 WorkspaceLayout::Part BackwardExecutable::reserve_parts(Operand gradient) {
@@ -106,8 +106,8 @@ void BackwardExecutable::launch_in_parts(const Run& run, const DqSums& sums) con
   partial.params.dv = matrix_at(dv_parts_.in(run.workspace), dv);
   partial.params.f32_results = true;
   launch_gradients(partial, sums);
-  sum_parts(partial.params.dk, dk.extent, group_parts_, run.params.dk, problem().dtype, run.stream);
-  sum_parts(partial.params.dv, dv.extent, group_parts_, run.params.dv, problem().dtype, run.stream);
+  sum_parts(partial.params.dk, dk.extent, group_parts_, run.params.dk, problem().compute_type, run.stream);
+  sum_parts(partial.params.dv, dv.extent, group_parts_, run.params.dv, problem().compute_type, run.stream);
 }
 
 void BackwardExecutable::launch_kernels(Run& run) const {
@@ -118,7 +118,8 @@ void BackwardExecutable::launch_kernels(Run& run) const {
                           padded_rows_,
                           log2_row_tile_};
   const DqSums sums{sums_.in<float>(run.workspace), sum_columns_};
-  prepare_row_terms(run.params, problem().dtype, problem().may_have_coarse_lse(), row_schedule_, sums, run.stream);
+  prepare_row_terms(run.params, problem().compute_type, problem().may_have_coarse_lse(), row_schedule_, sums,
+                    run.stream);
   run.params.group_parts = make_divisor(group_parts_);
   run.params.part_size = problem().group_size() / group_parts_;
   if (group_parts_ == 1) {
@@ -126,13 +127,13 @@ void BackwardExecutable::launch_kernels(Run& run) const {
   } else {
     launch_in_parts(run, sums);
   }
-  if (sum_order_) finish_dq(run.params, problem().dtype, row_schedule_, sums, *sum_order_, run.stream);
+  if (sum_order_) finish_dq(run.params, problem().compute_type, row_schedule_, sums, *sum_order_, run.stream);
   if (problem()[Operand::dbias]) launch_bias_gradient(run);
   if (problem()[Operand::dsinks]) sum_sink_gradients(run.params, run.stream);
 }
 
 void BackwardExecutable::launch_bias_gradient(const Run& run) const {
-  const Instance& kernel = bias_gradient_kernel(problem().dtype);
+  const Instance& kernel = bias_gradient_kernel(problem().compute_type);
   const core::Axes& axes = problem()[Operand::dbias].extent;
   const BiasExtent extent{static_cast<int>(axes.batch), static_cast<int>(axes.head), static_cast<int>(axes.row),
                           static_cast<int>(axes.column)};

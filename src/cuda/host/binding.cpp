@@ -76,14 +76,14 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.group_size = make_divisor(problem.group_size());
   params.q_len = problem.q_len;
   params.kv_len = problem.kv_len;
-  params.head_dim = padded_dim(problem.head_dim, problem.dtype);
-  params.value_dim = padded_dim(problem.value_dim, problem.dtype);
+  params.head_dim = padded_dim(problem.head_dim, problem.compute_type);
+  params.value_dim = padded_dim(problem.value_dim, problem.compute_type);
   params.window_left = problem.window_left;
   params.window_right = problem.window_right;
   params.q_offset = problem.q_offset.value_or(0);
   params.has_q_offset = problem.q_offset.has_value();
   params.has_device_lengths = has_device_lengths(problem);
-  params.f32_results = problem[Operand::out].dtype != problem.dtype;
+  params.f32_results = problem[Operand::out].dtype != problem.compute_type;
   params.bias_in_pairs = holds_aligned_pairs(problem[Operand::bias], buffers[Operand::bias]);
   params.scale = problem.scale;
   params.softcap = problem.softcap;
@@ -111,8 +111,9 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
   const int64_t tiles = tile_count(problem, side, tile_size);
   const int64_t planes = plane_entries(problem, side) * heads;
   if (planes > std::numeric_limits<int32_t>::max() / std::max<int64_t>(tiles, 1)) {
-    throw core::Error(ANYATTN_UNSUPPORTED, core::text("the problem has ", planes, " heads of ", tiles,
-                                                      " tiles, but CUDA's limit is 2^31 - 1 tiles"));
+    throw core::Error(
+        ANYATTN_UNSUPPORTED,
+        fmt::format("the problem has {} heads of {} tiles, but CUDA's limit is 2^31 - 1 tiles", planes, tiles));
   }
 
   constexpr int kTailRounds = 4;

@@ -40,9 +40,9 @@ Owned<cudaGraph_t> captured(cudaStream_t stream, const std::function<void(void*)
 class Device final : public core::Device {
  public:
   Device(const Gpu& gpu, const cudaDeviceProp& properties) : gpu_(gpu) {
-    name = core::text("cuda:", gpu.ordinal);
-    description = core::text(properties.name, ", compute capability ", properties.major, ".", properties.minor, ", ",
-                             gpu.multiprocessors, " SMs, ", properties.totalGlobalMem >> 20U, " MiB");
+    name = fmt::format("cuda:{}", gpu.ordinal);
+    description = fmt::format("{}, compute capability {}.{}, {} SMs, {} MiB", properties.name, properties.major,
+                              properties.minor, gpu.multiprocessors, properties.totalGlobalMem >> 20U);
     kernels.push_back(decode::make_family(gpu));
     if (gpu.compute_capability == 90) kernels.push_back(sm90::make_family(gpu));
     kernels.push_back(sm80::make_family(gpu));
@@ -51,7 +51,7 @@ class Device final : public core::Device {
   void* allocate(uint64_t bytes) override {
     const CurrentGpu current(gpu_);
     void* data = nullptr;
-    check(cudaMalloc(&data, bytes), core::text("allocating ", bytes, " bytes").c_str());
+    check(cudaMalloc(&data, bytes), fmt::format("allocating {} bytes", bytes).c_str());
     return data;
   }
 
@@ -176,7 +176,7 @@ core::Devices devices() {
         objection.empty()) {
       found.push_back(std::make_shared<Device>(gpu, properties));
     } else {
-      objections.push_back(core::text(properties.name, ": ", objection));
+      objections.push_back(fmt::format("{}: {}", properties.name, objection));
     }
   }
   if (found.empty()) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::listed(objections, "; "));

@@ -39,7 +39,7 @@ Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tilin
   block_q = tiling.block_q;
   block_kv = tiling.block_kv;
   workspace_bytes = layout_.bytes();
-  if (problem.has(core::Feature::packed)) bad_offsets_ = reserve(sizeof(int));
+  if (problem.has(core::Feature::varlen)) bad_offsets_ = reserve(sizeof(int));
   if (checks_pages_) bad_pages_ = reserve(problem.batch * int64_t{sizeof(int)});
   if (needs.cells && problem.features.has_any({core::Feature::mask, core::Feature::bias}) && has_scores(problem)) {
     log2_cell_keys_ = log2_cell_keys(problem.kv_len);
@@ -75,7 +75,7 @@ void Executable::run(const core::Buffers& buffers, const core::Launch& launch) c
 void Executable::launch_prologue(Run& run) const {
   constexpr int kFewSequences = 128;
   const bool checks_offsets =
-      problem_.has(core::Feature::packed) && (counter_count_ > 0 || problem_.batch > kFewSequences);
+      problem_.has(core::Feature::varlen) && (counter_count_ > 0 || problem_.batch > kFewSequences);
   if (!checks_offsets && !checks_pages_) {
     if (counter_count_ > 0) zero_counters({run.counters, counter_count_}, run.stream);
     return;

@@ -8,13 +8,7 @@
 namespace anyattn::cuda {
 namespace {
 
-Variant variant_needed(const core::Problem& problem) {
-  using enum core::Feature;
-  // A plain kernel takes the maximum before it scales, and folds the scale into the exponential.
-  const bool ordinary_scale = problem.scale >= 0x1p-60F && problem.scale <= 0x1p60F;
-  return ordinary_scale && !problem.features.has_any({mask, bias, softcap, alibi, dropout}) ? Variant::plain
-                                                                                            : Variant::general;
-}
+Variant variant_needed(const core::Problem& problem) { return problem.is_plain() ? Variant::plain : Variant::general; }
 
 std::string keep_block(std::vector<const Instance*>& instances, const char* name, int Tiling::* size, int forced) {
   if (forced == 0) return {};
@@ -48,7 +42,7 @@ std::unique_ptr<core::Executable> Family::prepare(const core::Problem& problem) 
 core::Features Family::every_feature_but(core::Features lacking) {
   using enum core::Feature;
   constexpr core::Features kKnown{mask,       bias,         bias_gradient, softcap,      alibi,
-                                  sinks,      dropout,      packed,        mixed_dtypes, value_dim,
+                                  sinks,      dropout,      varlen,        mixed_dtypes, value_dim,
                                   wide_heads, lse_gradient, deterministic, paged,        batch_invariant};
   return kKnown.without(lacking);
 }

@@ -30,7 +30,7 @@ class Family : public core::Kernel {
     return found;
   }
 
-  // Of those that this back end knows, so that a new feature is refused until it is added here.
+  // This lists the features that the back end knows, so that a new one is refused until it is added there.
   static core::Features every_feature_but(core::Features lacking);
 
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }

@@ -13,13 +13,13 @@ void check(cudaError_t status, const char* doing) {
                                  ? "; a forked child cannot use CUDA after its parent has, so spawn it"
                                  : "";
   throw core::Error(status == cudaErrorMemoryAllocation ? ANYATTN_OUT_OF_MEMORY : ANYATTN_DEVICE_ERROR,
-                    core::text("CUDA failed while ", doing, ": ", cudaGetErrorString(status), advice));
+                    fmt::format("CUDA failed while {}: {}{}", doing, cudaGetErrorString(status), advice));
 }
 
 void* find_in_driver(const char* name, int version) {
   void* found = nullptr;
   check(cudaGetDriverEntryPointByVersion(name, &found, version, cudaEnableDefault), "looking into the driver");
-  if (found == nullptr) throw core::Error(ANYATTN_DEVICE_ERROR, core::text("the CUDA driver has no ", name));
+  if (found == nullptr) throw core::Error(ANYATTN_DEVICE_ERROR, fmt::format("the CUDA driver has no {}", name));
   return found;
 }
 
@@ -52,7 +52,7 @@ CurrentGpu::~CurrentGpu() {
   if (restore_ != nullptr) restore_(previous_);
 }
 
-void require_reachable(const Gpu& gpu, const char* name, const void* address, Stream stream) {
+void require_reachable(const Gpu& gpu, std::string_view name, const void* address, Stream stream) {
   if (address == nullptr || gpu.reads_any_host_memory) return;
   // Asking the driver about every operand would add a fifth to a call's host time, so the thread remembers some
   // regions.
@@ -72,7 +72,7 @@ void require_reachable(const Gpu& gpu, const char* name, const void* address, St
   cudaStreamCaptureStatus capture{};
   check(cudaStreamIsCapturing(stream.handle, &capture), "asking whether a stream is captured");
   if (capture == cudaStreamCaptureStatusNone)
-    core::refuse(name, " is not in memory that cuda:", gpu.ordinal, " can reach");
+    core::refuse("{} is not in memory that cuda:{} can reach", name, gpu.ordinal);
 }
 
 void make_ready(const Instance& instance) {
@@ -84,7 +84,7 @@ void launch_with(const Entry& entry, Grid grid, Stream stream, void** arguments)
   if (grid.blocks == 0) return;
   if (grid.blocks > std::numeric_limits<int32_t>::max()) {
     throw core::Error(ANYATTN_UNSUPPORTED,
-                      core::text("the problem needs ", grid.blocks, " thread blocks, but CUDA's limit is 2^31 - 1"));
+                      fmt::format("the problem needs {} thread blocks, but CUDA's limit is 2^31 - 1", grid.blocks));
   }
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;

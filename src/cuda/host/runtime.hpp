@@ -78,7 +78,7 @@ struct Stream {
 };
 
 // Refuses memory that the current GPU cannot reach, since a kernel that touched it would end the whole context.
-void require_reachable(const Gpu& gpu, const char* name, const void* address, Stream stream);
+void require_reachable(const Gpu& gpu, std::string_view name, const void* address, Stream stream);
 
 struct Grid {
   int64_t blocks;

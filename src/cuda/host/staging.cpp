@@ -32,8 +32,8 @@ bool is_vector_stride(int64_t stride, core::DType dtype) {
 
 core::TensorLayout wanted_layout(const core::Problem& problem, Operand operand) {
   core::Axes extent = problem[operand].extent;
-  extent.column = padded_dim(static_cast<int>(extent.column), problem.dtype);
-  return core::dense_layout(operand == Operand::out ? problem[operand].dtype : problem.dtype, extent);
+  extent.column = padded_dim(static_cast<int>(extent.column), problem.compute_type);
+  return core::dense_layout(operand == Operand::out ? problem[operand].dtype : problem.compute_type, extent);
 }
 
 bool is_ready(const core::Problem& problem, Operand operand) {

@@ -41,7 +41,7 @@ class Backward final : public BackwardExecutable {
       : BackwardExecutable(problem, gpu, instance,
                            is_ordered(problem) ? std::nullopt : std::optional(SumOrder::by_register)),
         main_(instance),
-        ordered_dq_(instances(problem.dtype).backward.ordered_dq),
+        ordered_dq_(instances(problem.compute_type).backward.ordered_dq),
         main_schedule_(make_schedule(problem, gpu, Side::keys, main_.block_kv, group_parts())),
         dq_schedule_(make_schedule(problem, gpu, Side::queries, ordered_dq_.block_q)) {
     make_ready(main_);
@@ -68,14 +68,19 @@ class Sm80 final : public Family {
   using Family::Family;
 
   [[nodiscard]] const char* name() const override { return "sm80"; }
-  [[nodiscard]] core::Features features() const override { return every_feature_but({}); }
+  [[nodiscard]] core::Support support() const override {
+    using enum core::Format;
+    return {.passes = {core::Pass::forward, core::Pass::backward},
+            .formats = {f32, f16, bf16},
+            .features = every_feature_but({})};
+  }
 
  private:
   // A streamed instance covers everything.
   [[nodiscard]] std::string limit(const core::Problem& /*problem*/) const override { return {}; }
 
   [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
-    const Instances& all = instances(problem.dtype);
+    const Instances& all = instances(problem.compute_type);
     Candidates found = covering_among(problem.pass == core::Pass::forward ? all.forward : all.backward.main, problem);
     // Only general kernels read pages or an unaligned cache, and an invariant row's bits must not depend on either.
     if (problem.features.has_any({core::Feature::paged, core::Feature::batch_invariant}) ||

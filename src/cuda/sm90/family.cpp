@@ -96,7 +96,7 @@ const std::vector<Method>& methods(const core::Problem& problem) {
   using enum core::DType;
   static const auto* const all = new std::array{forward_methods<f16>(), forward_methods<bf16>(),
                                                 backward_methods<f16>(), backward_methods<bf16>()};
-  return (*all)[(problem.pass == core::Pass::forward ? 0 : 2) + (problem.dtype == f16 ? 0 : 1)];
+  return (*all)[(problem.pass == core::Pass::forward ? 0 : 2) + (problem.compute_type == f16 ? 0 : 1)];
 }
 
 const Method& as_method(const Instance* candidate) { return static_cast<const Method&>(*candidate); }
@@ -106,13 +106,15 @@ class Sm90 final : public Family {
   using Family::Family;
 
   [[nodiscard]] const char* name() const override { return "sm90"; }
-  [[nodiscard]] core::Features features() const override {
-    return every_feature_but({Feature::wide_heads, Feature::batch_invariant});
+  [[nodiscard]] core::Support support() const override {
+    using enum core::Format;
+    return {.passes = {core::Pass::forward, core::Pass::backward},
+            .formats = {f16, bf16},
+            .features = every_feature_but({Feature::wide_heads, Feature::batch_invariant})};
   }
 
  private:
   [[nodiscard]] std::string limit(const core::Problem& problem) const override {
-    if (problem.dtype == core::DType::f32) return "does not support f32 k and v";
     if (problem[Operand::q].element_count() == 0 || problem.batch == 0 || problem.kv_len == 0)
       return "does not support empty tensors";
     if (has_unaligned_cache(problem)) return "needs a cache whose rows are whole, aligned runs of 16 bytes";

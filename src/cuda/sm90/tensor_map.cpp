@@ -27,7 +27,7 @@ CUtensorMap make_map(const Matrix& matrix, int rows, int columns, int box_rows) 
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw core::Error(ANYATTN_DEVICE_ERROR,
-                      core::text("CUDA failed while encoding a tensor map: error ", static_cast<int>(status)));
+                      fmt::format("CUDA failed while encoding a tensor map: error {}", static_cast<int>(status)));
   }
   return map;
 }

@@ -15,12 +15,13 @@ MetalDriver::~MetalDriver() {
 std::shared_ptr<Memory> MetalDriver::allocate(uint64_t bytes) {
   const Pool pool;
   if (const uint64_t most = device()->maxBufferLength(); bytes > most) {
-    throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text("this Metal device cannot allocate ", bytes,
-                                                        " bytes; its buffers hold at most ", most));
+    throw core::Error(
+        ANYATTN_OUT_OF_MEMORY,
+        fmt::format("this Metal device cannot allocate {} bytes; its buffers hold at most {}", bytes, most));
   }
   retire(false);
   auto buffer = NS::TransferPtr(device()->newBuffer(bytes, MTL::ResourceStorageModeShared));
-  if (!buffer) throw failure(core::text("allocating ", bytes, " bytes"), nullptr, ANYATTN_OUT_OF_MEMORY);
+  if (!buffer) throw failure(fmt::format("allocating {} bytes", bytes), nullptr, ANYATTN_OUT_OF_MEMORY);
   return std::make_shared<Buffer>(std::move(buffer));
 }
 

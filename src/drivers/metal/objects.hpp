@@ -29,7 +29,7 @@ inline std::string text_of(const NS::String* string) { return string == nullptr 
 inline core::Error failure(const std::string& doing, const NS::Error* error,
                            anyattn_status status = ANYATTN_DEVICE_ERROR) {
   const std::string cause = error == nullptr ? "" : ": " + text_of(error->localizedDescription());
-  return {status, core::text("Metal failed while ", doing, cause)};
+  return {status, fmt::format("Metal failed while {}{}", doing, cause)};
 }
 
 struct Buffer final : Memory {

@@ -13,7 +13,7 @@ NS::String* string_of(const std::string& text) { return NS::String::string(text.
 
 template <class Object>
 Owned<Object> compiled(Object* object, const Program& program, NS::Error* const& error) {
-  if (object == nullptr) throw failure(core::text("compiling ", program.name), error);
+  if (object == nullptr) throw failure(fmt::format("compiling {}", program.name), error);
   return NS::TransferPtr(object);
 }
 
@@ -56,13 +56,15 @@ void Pipelines::compile(const Pipeline& pipeline) {
       device_->newComputePipelineState(descriptor.get(), MTL::PipelineOptionNone, nullptr, &error), program, error);
 
   if (const NS::UInteger most = state->maxTotalThreadsPerThreadgroup(); most < program.threads) {
-    throw core::Error(ANYATTN_UNSUPPORTED, core::text(program.name, " needs groups of ", program.threads,
-                                                      " threads, but this Metal device gives it ", most));
+    throw core::Error(ANYATTN_UNSUPPORTED,
+                      fmt::format("{} needs groups of {} threads, but this Metal device gives it {}", program.name,
+                                  program.threads, most));
   }
   if (const NS::UInteger width = state->threadExecutionWidth();
       pipeline.subgroup_size != 0 && width != pipeline.subgroup_size) {
-    throw core::Error(ANYATTN_UNSUPPORTED, core::text(program.name, " needs SIMD groups of ", pipeline.subgroup_size,
-                                                      " threads, but this Metal device gives it ", width));
+    throw core::Error(ANYATTN_UNSUPPORTED,
+                      fmt::format("{} needs SIMD groups of {} threads, but this Metal device gives it {}", program.name,
+                                  pipeline.subgroup_size, width));
   }
   states_[pipeline] = state;
 }

@@ -23,8 +23,8 @@ void choose_queue(Physical& physical, std::optional<uint32_t> wanted) {
     physical.timestamp_bits = families[family].timestampValidBits;
     return;
   }
-  if (wanted) core::refuse("queue_family is ", *wanted, ", which is not one that computes");
-  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text(physical.properties.deviceName, " cannot compute"));
+  if (wanted) core::refuse("queue_family is {}, which is not one that computes", *wanted);
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} cannot compute", physical.properties.deviceName));
 }
 
 // Throws what the device lacks.
@@ -33,13 +33,13 @@ Physical examined(VkPhysicalDevice handle, std::optional<uint32_t> queue_family 
   const VkPhysicalDeviceProperties& properties = physical.properties;
   api().vkGetPhysicalDeviceProperties(handle, &physical.properties);
   const auto require = [&](bool holds, const std::string& otherwise) {
-    if (!holds) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text(properties.deviceName, " ", otherwise));
+    if (!holds) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} {}", properties.deviceName, otherwise));
   };
   require(properties.apiVersion >= VK_API_VERSION_1_1, "lacks Vulkan 1.1");
   require(properties.limits.maxPerStageDescriptorStorageBuffers >= kStorageBindings,
-          core::text("binds fewer than ", kStorageBindings, " storage buffers"));
+          fmt::format("binds fewer than {} storage buffers", kStorageBindings));
   require(properties.vendorID != kLavapipeVendor || VK_API_VERSION_MAJOR(properties.driverVersion) >= kOldestLavapipe,
-          core::text("is older than Mesa ", kOldestLavapipe));
+          fmt::format("is older than Mesa {}", kOldestLavapipe));
   choose_queue(physical, queue_family);
 
   VkPhysicalDeviceSubgroupProperties subgroups{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES};
@@ -48,9 +48,9 @@ Physical examined(VkPhysicalDevice handle, std::optional<uint32_t> queue_family 
   VkPhysicalDeviceProperties2 more{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &sizes};
   api().vkGetPhysicalDeviceProperties2(handle, &more);
   physical.allocation_bytes = sizes.maxMemoryAllocationSize;
-  physical.description =
-      core::text(properties.deviceName, ", Vulkan ", VK_API_VERSION_MAJOR(properties.apiVersion), ".",
-                 VK_API_VERSION_MINOR(properties.apiVersion), ", subgroups of ", subgroups.subgroupSize);
+  physical.description = fmt::format("{}, Vulkan {}.{}, subgroups of {}", properties.deviceName,
+                                     VK_API_VERSION_MAJOR(properties.apiVersion),
+                                     VK_API_VERSION_MINOR(properties.apiVersion), subgroups.subgroupSize);
   return physical;
 }
 

@@ -79,7 +79,7 @@ std::string meaning_of(VkResult result) {
     case VK_ERROR_INCOMPATIBLE_DRIVER: return "no driver is installed";
     case VK_ERROR_INITIALIZATION_FAILED: return "no driver could start";
     case VK_ERROR_LAYER_NOT_PRESENT: return "ANYATTN_VULKAN_VALIDATION is set, but the validation layer did not load";
-    default: return core::text("VkResult ", static_cast<int>(result));
+    default: return fmt::format("VkResult {}", static_cast<int>(result));
   }
 }
 
@@ -108,7 +108,7 @@ void check(VkResult result, const char* doing) {
     const bool lacks_memory = result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY ||
                               result == VK_ERROR_TOO_MANY_OBJECTS;
     throw core::Error(lacks_memory ? ANYATTN_OUT_OF_MEMORY : ANYATTN_DEVICE_ERROR,
-                      core::text("Vulkan failed in ", doing, ": ", meaning_of(result)));
+                      fmt::format("Vulkan failed in {}: {}", doing, meaning_of(result)));
   }
   if (!is_validating()) return;
   if (const std::string finding = findings().take(); !finding.empty()) {

@@ -34,8 +34,8 @@ Context::Context(Physical chosen, const anyattn_vulkan_engine& engine, Preserved
 
 Buffer::Buffer(const Context& context, uint64_t bytes, Place place) {
   if (bytes > context.physical.allocation_bytes) {
-    throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text("a buffer of ", bytes, " bytes is past this device's limit of ",
-                                                        context.physical.allocation_bytes));
+    throw core::Error(ANYATTN_OUT_OF_MEMORY, fmt::format("a buffer of {} bytes is past this device's limit of {}",
+                                                         bytes, context.physical.allocation_bytes));
   }
   const VkBufferUsageFlags use = place == Place::uniform
                                      ? VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT

@@ -126,7 +126,7 @@ std::shared_ptr<const Heap::Range> Heap::take(const VkMemoryRequirements& needs,
 std::shared_ptr<Heap::Block> Heap::new_block(Kind kind, uint64_t bytes) {
   if (blocks_.size() >= most_allocations_) {
     throw core::Error(ANYATTN_OUT_OF_MEMORY,
-                      core::text("this Vulkan device allows only ", most_allocations_, " allocations at a time"));
+                      fmt::format("this Vulkan device allows only {} allocations at a time", most_allocations_));
   }
   auto block = std::make_shared<Block>(device_, kind, bytes);
   blocks_.push_back(block);

@@ -21,9 +21,9 @@ constexpr const char* kSuffix = ".so";
 // A packager may delete our copy in favour of the system's.
 Library load_library() {
   try {
-    return {core::text("libanyattn_wgpu", kSuffix), "wgpu-native"};
+    return {fmt::format("libanyattn_wgpu{}", kSuffix), "wgpu-native"};
   } catch (const core::Error& ours) {
-    return {core::text("libwgpu_native", kSuffix), core::text(ours.what(), "; the system's also")};
+    return {fmt::format("libwgpu_native{}", kSuffix), fmt::format("{}; the system's also", ours.what())};
   }
 }
 
@@ -90,11 +90,12 @@ Adapter examined(const Api& api, const Owned<WGPUAdapter>& handle) {
   const std::string name = text_of(info.device);
   const bool is_old = is_old_lavapipe(info.vendorID, text_of(info.description));
   api.wgpuAdapterInfoFreeMembers(info);
-  if (is_old) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text(name, " is older than Mesa ", kOldestLavapipe));
+  if (is_old)
+    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} is older than Mesa {}", name, kOldestLavapipe));
 
   WGPULimits limits{};
   api.wgpuAdapterGetLimits(handle.get(), &limits);
-  return {.description = core::text(name, ", wgpu-native on ", name_of(info.backendType)),
+  return {.description = fmt::format("{}, wgpu-native on {}", name, name_of(info.backendType)),
           .capabilities = capabilities_of(limits, kind_of(info.adapterType), name),
           .open = [api, handle, limits] {
             return std::make_unique<WebgpuDriver>(api, request_device(api, handle.get(), limits));

@@ -68,7 +68,7 @@ Slots slots_to_move(const Bindings& bindings, const Accesses& accesses) {
 Accesses accesses_of(const Program& program) {
   Accesses accesses{};
   for (uint32_t slot = 0; slot < kStorageBindings; ++slot) {
-    const size_t start = program.wgsl.find(core::text("@binding(", slot, ")"));
+    const size_t start = program.wgsl.find(fmt::format("@binding({})", slot));
     if (start == std::string_view::npos) continue;
     const std::string_view declaration = program.wgsl.substr(start, program.wgsl.find('>', start) - start);
     accesses[slot] = declaration.ends_with("read_write") ? Access::write : Access::read;

@@ -13,7 +13,7 @@ template <class Function>
 Function required(const std::function<void*(const char*)>& find, const char* name) {
   void* address = find(name);
   if (address == nullptr)
-    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, core::text("wgpu-native's ", name, " was not found"));
+    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("wgpu-native's {} was not found", name));
   return reinterpret_cast<Function>(address);
 }
 
@@ -23,7 +23,7 @@ Api::Api(const std::function<void*(const char*)>& find) {
   const uint32_t major = required<decltype(&wgpuGetVersion)>(find, "wgpuGetVersion")() >> 24;
   if (major != kMajorVersion) {
     throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
-                      core::text("wgpu-native is version ", major, ", but anyattn needs ", kMajorVersion));
+                      fmt::format("wgpu-native is version {}, but anyattn needs {}", major, kMajorVersion));
   }
 #define ANYATTN_FUNCTION(name) name = required<decltype(name)>(find, #name);
   ANYATTN_WEBGPU_FUNCTIONS(ANYATTN_FUNCTION)

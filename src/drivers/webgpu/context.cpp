@@ -87,16 +87,16 @@ void Context::checked(const char* doing, const std::function<void()>& calls) con
   if (thrown) std::rethrow_exception(thrown);
   // wgpu-native reports a failed allocation as a validation error.
   if (exhaustion.code != WGPUErrorType_NoError || invalidity.message.find("Not enough memory") != std::string::npos) {
-    throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text("WebGPU ran out of memory while ", doing));
+    throw core::Error(ANYATTN_OUT_OF_MEMORY, fmt::format("WebGPU ran out of memory while {}", doing));
   }
   if (invalidity.code != WGPUErrorType_NoError) {
-    throw core::Error(ANYATTN_DEVICE_ERROR, core::text("WebGPU failed while ", doing, ": ", invalidity.message));
+    throw core::Error(ANYATTN_DEVICE_ERROR, fmt::format("WebGPU failed while {}: {}", doing, invalidity.message));
   }
 }
 
 Owned<WGPUBuffer> Context::create_buffer(uint64_t bytes, WGPUBufferUsage usage) const {
   return create(api.wgpuDeviceCreateBuffer, api.wgpuBufferRelease, {.usage = usage, .size = bytes},
-                core::text("allocating ", bytes, " bytes").c_str());
+                fmt::format("allocating {} bytes", bytes).c_str());
 }
 
 void Context::write(WGPUBuffer buffer, uint64_t offset, std::span<const std::byte> bytes) const {
@@ -128,7 +128,7 @@ void Context::read(WGPUBuffer buffer, size_t bytes, const std::function<void(con
     checked("reading a buffer", [&] { start_mapping(api, buffer, bytes, report); });
     while (report.code == WGPUMapAsyncStatus_Unknown) api.wgpuDevicePoll(device(), 1, nullptr);
     if (report.code != WGPUMapAsyncStatus_Success) {
-      throw core::Error(ANYATTN_DEVICE_ERROR, core::text("WebGPU failed while reading a buffer: ", report.message));
+      throw core::Error(ANYATTN_DEVICE_ERROR, fmt::format("WebGPU failed while reading a buffer: {}", report.message));
     }
     use(static_cast<const std::byte*>(api.wgpuBufferGetConstMappedRange(buffer, 0, bytes)));
     api.wgpuBufferUnmap(buffer);

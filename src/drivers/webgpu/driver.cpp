@@ -18,7 +18,7 @@ Capabilities capabilities_of(const WGPULimits& limits, Kind kind, const std::str
   const auto require = [&](const char* limit, uint64_t value, uint64_t least) {
     if (value >= least) return;
     throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
-                      core::text(name, " has a ", limit, " of ", value, ", but anyattn needs ", least));
+                      fmt::format("{} has a {} of {}, but anyattn needs {}", name, limit, value, least));
   };
   const Capabilities defaults;
   const uint32_t threads = std::min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX);
@@ -40,8 +40,9 @@ WebgpuDriver::WebgpuDriver(const Api& api, Owned<WGPUDevice> device)
 
 std::shared_ptr<Memory> WebgpuDriver::allocate(uint64_t bytes) {
   if (const uint64_t most = limits_of(api(), context_.device()).maxBufferSize; bytes > most) {
-    throw core::Error(ANYATTN_OUT_OF_MEMORY, core::text("this WebGPU device cannot allocate ", bytes,
-                                                        " bytes; its buffers hold at most ", most));
+    throw core::Error(
+        ANYATTN_OUT_OF_MEMORY,
+        fmt::format("this WebGPU device cannot allocate {} bytes; its buffers hold at most {}", bytes, most));
   }
   Owned<WGPUBuffer> buffer;
   context_.guarded([&] {

@@ -35,7 +35,7 @@ void Pipelines::compile(const Pipeline& pipeline) {
   if (compiled_.contains(pipeline)) return;
   const Api& api = context_.api;
   const std::string_view code = pipeline.program->wgsl;
-  const std::string doing = core::text("compiling ", pipeline.program->name);
+  const std::string doing = fmt::format("compiling {}", pipeline.program->name);
   const WGPUShaderSourceWGSL source{.chain = {.sType = WGPUSType_ShaderSourceWGSL}, .code = view_of(code)};
   const auto module = context_.create(api.wgpuDeviceCreateShaderModule, api.wgpuShaderModuleRelease,
                                       {.nextInChain = &source.chain}, doing.c_str());

@@ -52,7 +52,7 @@ int log2_within(int64_t count, int least, int most) {
   return std::bit_width(static_cast<uint64_t>(std::clamp<int64_t>(count, least, most) - 1));
 }
 
-int piece_width(const core::Problem& problem) { return problem.dtype == core::DType::f32 ? kQuad : kOctet; }
+int piece_width(const core::Problem& problem) { return problem.compute_type == core::DType::f32 ? kQuad : kOctet; }
 
 Decode decode_params(const core::Problem& problem, const drivers::Capabilities& device) {
   const Program& program = program_for(problem);
@@ -76,9 +76,8 @@ Decode decode_params(const core::Problem& problem, const drivers::Capabilities& 
 }
 
 std::string objection(const core::Problem& problem, const drivers::Capabilities& /*device*/) {
-  if (problem.pass != core::Pass::forward) return "has no backward pass";
   if (problem.expected_q_len > kMostQueries) {
-    return core::text("takes at most ", kMostQueries, " queries, not ", problem.expected_q_len);
+    return fmt::format("takes at most {} queries, not {}", kMostQueries, problem.expected_q_len);
   }
   if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit) {
     return "takes fewer than 2^30 rows for each KV head";
@@ -128,11 +127,14 @@ Schedule plan(const core::Problem& problem, const drivers::Capabilities& device)
 }  // namespace
 
 // Without batch_invariant, since the splits follow the batch.
-constinit const Family kDecodeFamily{.name = "decode",
-                                     .features = {mask, bias, softcap, alibi, sinks, dropout, packed, mixed_dtypes,
-                                                  value_dim, wide_heads, deterministic, paged},
-                                     .runs_on = [](const drivers::Capabilities&) { return true; },
-                                     .objection = objection,
-                                     .plan = plan};
+constinit const Family kDecodeFamily{
+    .name = "decode",
+    .support = {.passes = {core::Pass::forward},
+                .formats = {core::Format::f32, core::Format::f16, core::Format::bf16},
+                .features = {mask, bias, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim, wide_heads,
+                             deterministic, paged}},
+    .runs_on = [](const drivers::Capabilities&) { return true; },
+    .objection = objection,
+    .plan = plan};
 
 }  // namespace anyattn::shader

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "core/problem.hpp"
+#include "core/backend.hpp"
 #include "drivers/capabilities.hpp"
 #include "shader/job.hpp"
 
@@ -13,9 +13,9 @@ namespace anyattn::shader {
 // Its functions are pure, and need no device.
 struct Family {
   const char* name;
-  core::Features features;
+  core::Support support;
   bool (*runs_on)(const drivers::Capabilities&);
-  // Why a problem within `features` is still beyond the family, or empty.
+  // Why a problem within `support` is still beyond the family, or empty.
   std::string (*objection)(const core::Problem&, const drivers::Capabilities&);
   Schedule (*plan)(const core::Problem&, const drivers::Capabilities&);
 };

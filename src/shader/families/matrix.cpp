@@ -48,8 +48,8 @@ bool runs_on(const Capabilities& device) {
 
 // The first that is wide enough, or else the widest. Null if the device has none for the dtype.
 const MatrixVariant* variant_for(const core::Problem& problem, const Capabilities& device, Scope scope) {
-  if (problem.dtype == core::DType::f32) return nullptr;
-  const auto input = problem.dtype == core::DType::f16 ? drivers::MatrixInput::f16 : drivers::MatrixInput::bf16;
+  if (problem.compute_type == core::DType::f32) return nullptr;
+  const auto input = problem.compute_type == core::DType::f16 ? drivers::MatrixInput::f16 : drivers::MatrixInput::bf16;
   const MatrixVariant* widest = nullptr;
   for (const MatrixVariant& variant : programs::kMatrixVariants) {
     if (variant.unit.input != input || !runs(device, variant, scope)) continue;
@@ -77,9 +77,9 @@ const Program& forward_program(const core::Problem& problem, const Capabilities&
 template <Scope scope>
 std::string objection(const core::Problem& problem, const Capabilities& device) {
   const MatrixVariant* variant = variant_for(problem, device, scope);
-  if (variant == nullptr) return core::text("does not support ", name_of(problem.dtype), " on this device");
+  if (variant == nullptr) return fmt::format("does not support {} on this device", name_of(problem.compute_type));
   if (std::max(problem.head_dim, problem.value_dim) > variant->largest_dim) {
-    return core::text("has no head dim above ", variant->largest_dim);
+    return fmt::format("has no head dim above {}", variant->largest_dim);
   }
   if (problem.scale <= 0) return "needs a scale above 0";
   if (scope == Scope::group && has_falling_rows(problem)) return "takes no negative row stride";
@@ -109,15 +109,19 @@ Schedule plan(const core::Problem& problem, const Capabilities& device) {
 
 constinit const Family kGroupMatrixFamily{
     .name = "group-matrix",
-    .features = {mask, bias, softcap, alibi, sinks, dropout, packed, value_dim, deterministic},
+    .support = {.passes = {core::Pass::forward},
+                .formats = {core::Format::f16, core::Format::bf16},
+                .features = {mask, bias, softcap, alibi, sinks, dropout, varlen, value_dim, deterministic}},
     .runs_on = runs_on<Scope::group>,
     .objection = objection<Scope::group>,
     .plan = plan<Scope::group>};
 
 constinit const Family kSubgroupMatrixFamily{
     .name = "subgroup-matrix",
-    .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, packed, mixed_dtypes, value_dim,
-                 lse_gradient, deterministic, paged},
+    .support = {.passes = {core::Pass::forward, core::Pass::backward},
+                .formats = {core::Format::f16, core::Format::bf16},
+                .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim,
+                             lse_gradient, deterministic, paged}},
     .runs_on = runs_on<Scope::subgroup>,
     .objection = objection<Scope::subgroup>,
     .plan = plan<Scope::subgroup>};

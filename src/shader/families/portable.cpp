@@ -45,8 +45,10 @@ Schedule plan(const core::Problem& problem, const drivers::Capabilities& device)
 
 constinit const Family kPortableFamily{
     .name = "portable",
-    .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, packed, mixed_dtypes, value_dim, wide_heads,
-                 lse_gradient, deterministic, paged, batch_invariant},
+    .support = {.passes = {core::Pass::forward, core::Pass::backward},
+                .formats = {core::Format::f32, core::Format::f16, core::Format::bf16},
+                .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim,
+                             wide_heads, lse_gradient, deterministic, paged, batch_invariant}},
     .runs_on = [](const drivers::Capabilities&) { return true; },
     .objection = objection,
     .plan = plan};

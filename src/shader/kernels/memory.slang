@@ -1,6 +1,7 @@
 // Bindings, and the elements of the tensors within them. Buffers hold 32-bit words, so that no device feature is needed.
 #pragma once
 
+#include "rules/softmax.h"
 #include "shader/params.h"
 
 using namespace anyattn.rules;
@@ -28,7 +29,6 @@ BOUND(8, b, ConstantBuffer<Params> params);
 [vk::constant_id(kLooseKeys)] const uint loose_keys = 0;
 [vk::constant_id(kRenormalises)] const uint renormalises = 0;
 
-static const float kLowest = -3.4028234e38F;
 // A NaN in f32, and two in f16 and in bf16. It is stored as bits, since WGSL promises nothing of a NaN in arithmetic.
 static const uint kNanBits = 0x7fff7fffU;
 

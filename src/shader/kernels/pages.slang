@@ -25,7 +25,7 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   const Attention call = params.attention;
   const Index place = place_of(group);
   const int entry = place.batch;
-  const Range rows = packed_rows(given(cu_seqlens_q, params.views[4], entry, 0),
+  const Range rows = varlen_rows(given(cu_seqlens_q, params.views[4], entry, 0),
                                  given(cu_seqlens_q, params.views[4], entry + 1, call.q_len), call.q_len);
   const Claim claim = {rows, {0, call.kv_len}, given(q_lengths, params.views[1], entry, length_of(rows)),
                        given(kv_lengths, params.views[2], entry, call.kv_len)};

@@ -18,14 +18,6 @@ INPUT(5, uint, bias);
 bool has_mask() { return params.views[4].format == kByte; }
 bool has_dropout() { return general != 0 && params.attention.dropout_threshold != 0; }
 
-// A device's own tanh may be far less accurate than f32, near 0 above all.
-float accurate_tanh(float x) {
-  const float square = x * x;
-  const float series = x + x * square * (-1.0F / 3 + square * (2.0F / 15 - square * (17.0F / 315)));
-  const float magnitude = 1 - 2 / (exp(2 * abs(x)) + 1);
-  return select(square < 0.04F, series, select(x < 0, -magnitude, magnitude));
-}
-
 // Pairs past the ends get those at the ends.
 uint4 pair_offsets(View view, int entry, int4 heads, int4 rows, int4 keys) {
   return offset_of(view, entry, 0, 0) + uint4(heads) * view.stride.head +
@@ -52,11 +44,6 @@ float4 biases_of(int entry, int4 heads, int4 rows, int4 keys) {
   return biases;
 }
 
-struct Score {
-  float value;  // -inf when hidden
-  float slope;  // of the softcap
-};
-
 // One query head of one sequence.
 struct Head {
   Sequence sequence;
@@ -79,14 +66,10 @@ struct Head {
 
   // `scaled` is the product times score_factor, and `added` is what biases_of gives for the pair.
   Score score(float scaled, float added, int row, int key) {
-    Score result = {scaled, 1};
-    if (params.attention.softcap != 0) {
-      const float bent = accurate_tanh(scaled);
-      result = {softcapped(bent, params.attention.softcap), softcap_derivative(bent)};
-    }
-    result.value += added + alibi_bias(alibi_slope, sequence.band.offset, row, key);
+    const ScoreModifiers modifiers = {params.attention.softcap, alibi_slope, sequence.band.offset};
+    const Score result = modified_score(modifiers, scaled, added, row, key);
     const bool is_hidden = or(added == params.minus_infinity, !sees(sequence.band, row, key));
-    return {select(is_hidden, params.minus_infinity, result.value), select(is_hidden, 0, result.slope)};
+    return {select(is_hidden, params.minus_infinity, result.value), select(is_hidden, 0, result.derivative)};
   }
 
   bool keeps(int row, int key) {

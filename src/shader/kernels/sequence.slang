@@ -2,7 +2,7 @@
 #pragma once
 
 #include "rules/indices.h"
-#include "rules/visibility.h"
+#include "rules/sequence.h"
 #include "shader/kernels/memory.slang"
 
 #ifdef WRITES_TABLE
@@ -53,7 +53,7 @@ struct Claim {
 };
 
 Range owned_range(uint offsets, int entry, int total) {
-  return packed_rows(table_int(offsets, entry, 0), table_int(offsets, entry + 1, total), total);
+  return varlen_rows(table_int(offsets, entry, 0), table_int(offsets, entry + 1, total), total);
 }
 
 bool has_bad_page(int entry) {

@@ -49,7 +49,7 @@ struct Step {
     [ForceUnroll] for (int i = 0; i < 4; ++i) {
       const Score score = head.score(scores[i], biases[i], pair_rows[i], pair_keys[i]);
       scores[i] = score.value;
-      slopes[i] = score.slope;
+      slopes[i] = score.derivative;
     }
     return slopes;
   }

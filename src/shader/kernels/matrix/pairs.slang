@@ -73,7 +73,7 @@ struct Pairs {
     EACH_ELEMENT(e) {
       const Score score = head.score(products[e] * params.attention.score_factor, added[e], row(at[e]), key(at[e]));
       result.scores[e] = score.value;
-      result.slopes[e] = score.slope;
+      result.slopes[e] = score.derivative;
     }
     return result;
   }

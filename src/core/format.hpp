@@ -1,0 +1,37 @@
+// The formats in which k and v can be stored. A kernel is refused a format until it opts in.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/dtype.hpp"
+#include "core/enum_set.hpp"
+
+namespace anyattn::core {
+
+enum class Format : uint8_t { f32, f16, bf16 };
+
+using Formats = EnumSet<Format>;
+
+// A row is a run of blocks, each of which can be decoded on its own.
+struct FormatTraits {
+  Format format;
+  const char* name;
+  DType stored_as;     // The caller's tensor has this dtype.
+  DType compute_type;  // Keys in this format make it the problem's compute type.
+  int block_elements;
+  int block_bytes;
+
+  [[nodiscard]] constexpr int64_t bytes_of(int64_t elements) const { return elements / block_elements * block_bytes; }
+};
+
+inline constexpr std::array kFormats = {
+    FormatTraits{Format::f32, "f32", DType::f32, DType::f32, 1, 4},
+    FormatTraits{Format::f16, "f16", DType::f16, DType::f16, 1, 2},
+    FormatTraits{Format::bf16, "bf16", DType::bf16, DType::bf16, 1, 2},
+};
+
+constexpr const FormatTraits& traits_of(Format format) { return kFormats[static_cast<size_t>(format)]; }
+
+}  // namespace anyattn::core
