@@ -8,8 +8,8 @@ set(case_sources
 add_library(anyattn_testkit STATIC
   case.cpp case_inputs.cpp compare.cpp inputs.cpp parallel.cpp random.cpp
   ${case_sources}
-  harness/append.cpp harness/block_sizes.cpp harness/conformance.cpp harness/page_table.cpp harness/placement.cpp
-  harness/rearranged.cpp harness/scene.cpp harness/scene_images.cpp harness/target.cpp harness/trial.cpp
+  harness/append.cpp harness/block_sizes.cpp harness/buffer_layout.cpp harness/case_data.cpp harness/conformance.cpp
+  harness/input_images.cpp harness/page_table.cpp harness/placement.cpp harness/rearranged.cpp harness/target.cpp
   reference/matrix.cpp reference/reference.cpp reference/row_block.cpp)
 target_include_directories(anyattn_testkit PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(anyattn_testkit PUBLIC anyattn::anyattn PRIVATE Threads::Threads)

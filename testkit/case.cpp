@@ -69,7 +69,7 @@ uint64_t Case::data_seed() const {
   return hash;
 }
 
-Case packed(Case spec, const std::vector<int32_t>& q_lengths, const std::vector<int32_t>& kv_lengths) {
+Case varlen(Case spec, const std::vector<int32_t>& q_lengths, const std::vector<int32_t>& kv_lengths) {
   spec.sizes.batch = static_cast<int>(q_lengths.size());
   spec.lengths.cu_seqlens_q = offsets_of(q_lengths);
   spec.sizes.q_len = spec.lengths.cu_seqlens_q.back();

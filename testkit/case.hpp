@@ -155,7 +155,7 @@ struct Case {
 std::string describe(const Case& spec);
 
 // Makes `spec` a packed batch of these lengths. Without key lengths, k and v stay a cache.
-Case packed(Case spec, const std::vector<int32_t>& q_lengths, const std::vector<int32_t>& kv_lengths);
+Case varlen(Case spec, const std::vector<int32_t>& q_lengths, const std::vector<int32_t>& kv_lengths);
 
 // Puts the keys in pages, and rounds the capacity up to whole ones.
 Case paged(Case spec, const Paging& paging);

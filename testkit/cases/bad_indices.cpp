@@ -82,7 +82,7 @@ void add_pages(CaseList& list) {
     list.add_in_each_width(hidden);
   }
   list.add_in_each_width(paged(bad_case("page-alone", {1, 4, 1, 3008, 32, 1}, {.with_bad_page = {0}}), {}));
-  Case mixed = packed(bad_case("packed-pages", {0, 2, 0, 300}, {}), {140, 1, 33}, {});
+  Case mixed = varlen(bad_case("packed-pages", {0, 2, 0, 300}, {}), {140, 1, 33}, {});
   mixed.lengths.kv_lengths = {140, 300, 257};
   mixed.lengths.with_bad_page = {2};
   list.add_in_each_width(paged(mixed, {}));

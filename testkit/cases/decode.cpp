@@ -72,13 +72,13 @@ void add_lengths(CaseList& list) {
 
   const Case uneven = cached("uneven", {7, 4, 1, 6000, 16, 2}, {40, 0, 6000, 1, 300, 2049, 64});
   list.add_in_each_width(uneven);
-  Case uneven_pages = paged(packed(uneven, {1, 1, 3, 1, 0, 16, 1}, {}), {});
+  Case uneven_pages = paged(varlen(uneven, {1, 1, 3, 1, 0, 16, 1}, {}), {});
   uneven_pages.name += "-paged";
   uneven_pages.options.max_seqlen_q = 16;
   list.add_in_each_width(uneven_pages);
 
   // Hints only help to choose a kernel and its splits, so wrong ones change nothing.
-  Case understated = packed(cached("understated", {0, 4, 0, 2000, 32, 2}, {2000, 900, 30}), {1, 70, 17}, {});
+  Case understated = varlen(cached("understated", {0, 4, 0, 2000, 32, 2}, {2000, 900, 30}), {1, 70, 17}, {});
   understated.options.max_seqlen_q = understated.options.max_seqlen_k = 1;
   list.add_in_each_width(understated);
 

@@ -82,7 +82,7 @@ void add_sequences(CaseList& list) {
   }
   // Hints only help to choose tiles, so wrong ones change nothing.
   for (const int32_t hint : {1, kMost}) {
-    list.add_in_each_width(packed({.name = text("extreme/max-seqlen-", hint),
+    list.add_in_each_width(varlen({.name = text("extreme/max-seqlen-", hint),
                                    .sizes = {1, 2},
                                    .options = {.max_seqlen_q = hint, .max_seqlen_k = hint}},
                                   {200, 3, 70}, {150, 260, 1}));

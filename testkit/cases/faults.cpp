@@ -127,10 +127,10 @@ void add_precision_faults(CaseList& list) {
 void add_sequence_faults(CaseList& list) {
   const Options causal{.causal = true};
   list.add_in_each_dtype(
-      packed({.name = "fault/packed-grouped-heads", .sizes = {.heads = 32, .kv_heads = 8}, .options = causal},
+      varlen({.name = "fault/packed-grouped-heads", .sizes = {.heads = 32, .kv_heads = 8}, .options = causal},
              {5, 9, 3}, {5, 9, 3}));
-  list.add_in_each_dtype(packed({.name = "fault/empty-sequences", .sizes = {1, 2}}, {0, 1, 0, 1}, {0, 3, 0, 5}));
-  list.add_in_each_dtype(packed({.name = "fault/one-sided-sequences", .sizes = {1, 2}}, {3, 0, 70, 2}, {4, 70, 0, 9}));
+  list.add_in_each_dtype(varlen({.name = "fault/empty-sequences", .sizes = {1, 2}}, {0, 1, 0, 1}, {0, 3, 0, 5}));
+  list.add_in_each_dtype(varlen({.name = "fault/one-sided-sequences", .sizes = {1, 2}}, {3, 0, 70, 2}, {4, 70, 0, 9}));
   const std::vector<int32_t> offsets = {0, 300, 301, 600, 944};
   list.add_in_each_dtype({.name = "fault/rows-past-last-offset",
                           .sizes = {4, 1, 946},

@@ -32,7 +32,7 @@ void add_grid_limits(CaseList& list) {
   add_large(list, {.name = "batch-65536", .sizes = {65536, 8, 4}, .dtype = DType::f16}, sample);
   add_large(list, {.name = "heads-65536", .sizes = {1, 65536, 10, 10, 16}, .dtype = DType::bf16}, sample);
   add_large(list,
-            packed({.name = "sequences-80000", .sizes = {.head_dim = 16}, .dtype = DType::f16}, sixteens, sixteens),
+            varlen({.name = "sequences-80000", .sizes = {.head_dim = 16}, .dtype = DType::f16}, sixteens, sixteens),
             sample);
 }
 

@@ -13,7 +13,7 @@ void add_merge_cases(CaseList& list) {
     list.add_in_each_width(spec);
   };
   add({.name = "merge/bshd", .sizes = sizes, .options = {.layout = Layout::bshd}});
-  add(packed({.name = "merge/packed", .sizes = sizes}, {30, 7}, {}));
+  add(varlen({.name = "merge/packed", .sizes = sizes}, {30, 7}, {}));
   add({.name = "merge/no-lse", .sizes = sizes, .lse = false});
   add({.name = "merge/f32-parts", .sizes = sizes, .f32_q = true});
   add({.name = "merge/f32-out", .sizes = sizes, .f32_out = true});

@@ -50,7 +50,7 @@ void add_packing(Case& spec, Random& random, bool keys_too) {
   const std::vector<int32_t> queries = per_entry(spec, random, spec.sizes.q_len / 4, spec.sizes.q_len);
   const std::vector<int32_t> keys = per_entry(spec, random, spec.sizes.kv_len / 4, spec.sizes.kv_len);
   if (!keys_too) spec.lengths.kv_lengths = keys;
-  spec = packed(spec, queries, keys_too ? keys : std::vector<int32_t>());
+  spec = varlen(spec, queries, keys_too ? keys : std::vector<int32_t>());
 }
 
 constexpr std::array kOptions = std::to_array<Option>({

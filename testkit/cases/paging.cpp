@@ -26,7 +26,7 @@ void add_page_sizes(CaseList& list) {
       list.add_in_each_width(paged(spec, {.size = size}));
     }
     // Prefill, a later chunk, decode and an idle request in one call.
-    Case mixed = packed(in_a_cache(text("size-", size, "-packed")), {140, 1, 33, 0, 2}, {});
+    Case mixed = varlen(in_a_cache(text("size-", size, "-packed")), {140, 1, 33, 0, 2}, {});
     mixed.sizes.heads = 2;
     mixed.sizes.kv_heads = 1;
     mixed.sizes.head_dim = mixed.sizes.value_dim = 128;
@@ -139,7 +139,7 @@ void add_append_cases(CaseList& list) {
   };
   add("bhsd", [](Case&) {});
   add("bshd", [](Case& spec) { spec.options.layout = Layout::bshd; });
-  add("packed", [](Case& spec) { spec = packed(spec, {40}, {}); });
+  add("packed", [](Case& spec) { spec = varlen(spec, {40}, {}); });
   add("i64-slots", [](Case& spec) { spec.append = Appending{.slots = DType::i64}; });
   add("f32-rows", [](Case& spec) { spec.f32_q = true; });
   add("contiguous", [](Case& spec) { spec.append = Appending{.pages = 3, .page_size = 101}; });

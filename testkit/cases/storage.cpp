@@ -25,7 +25,7 @@ void add_all_operands_alike(CaseList& list) {
   for (const auto& [name, storage] : storages()) {
     Case spec{.name = text("storage/", name), .sizes = kGroupedSizes, .storage = storage};
     list.add_in_each_width(spec);
-    list.add_in_each_width(with_score_options(packed(spec, {35, 20}, {9, 70})));
+    list.add_in_each_width(with_score_options(varlen(spec, {35, 20}, {9, 70})));
     spec.name += "-lengths";
     spec.lengths = {.q_lengths = {35, 20}, .kv_lengths = {9, 70}, .q_offsets = {3, 40}};
     list.add_in_each_width(with_score_options(spec));

@@ -102,7 +102,7 @@ void add_crowds(CaseList& list) {
             .sizes = {150, 2, 140, 140, 16},
             .lengths = {.q_lengths = ragged, .kv_lengths = reversed}});
   list.add(
-      packed({.name = "crowd/packed", .sizes = {1, 3}, .dtype = DType::bf16, .options = causal}, ragged, reversed));
+      varlen({.name = "crowd/packed", .sizes = {1, 3}, .dtype = DType::bf16, .options = causal}, ragged, reversed));
 }
 
 }  // namespace

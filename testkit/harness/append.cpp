@@ -48,18 +48,18 @@ Image appended(const Placement& cache, const Array<float>& fresh, const Array<in
 
 }  // namespace
 
-AppendImages append_images(const Case& spec, const Scene& scene) {
+AppendImages append_images(const Case& spec, const BufferLayout& layout) {
   Random random(spec.data_seed());
-  const Index& cache = scene["k_cache"].operand().extents;
+  const Index& cache = layout["k_cache"].operand().extents;
   const Array<int64_t> slots =
-      slots_of(scene["slots"].operand(), cache[0] * cache[2], spec.append->past_the_cache, random);
-  AppendImages images{.inputs = {{"slots", image_of(scene["slots"], slots)}}, .caches = {}};
-  for (const std::string& cache_name : scene.outputs(Pass::forward)) {
+      slots_of(layout["slots"].operand(), cache[0] * cache[2], spec.append->past_the_cache, random);
+  AppendImages images{.inputs = {{"slots", image_of(layout["slots"], slots)}}, .caches = {}};
+  for (const std::string& cache_name : layout.outputs(Pass::forward)) {
     const std::string name = cache_name.substr(0, 1);
-    const Placement& placement = scene[name];
+    const Placement& placement = layout[name];
     const Array<float> fresh = normal_array(placement.operand().extents, placement.operand().dtype, random.bits());
     placement.write(images.inputs[name] = placement.filled(kPoison), fresh);
-    images.caches[cache_name] = appended(scene[cache_name], fresh, slots);
+    images.caches[cache_name] = appended(layout[cache_name], fresh, slots);
   }
   return images;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "testkit/case.hpp"
-#include "testkit/harness/scene.hpp"
+#include "testkit/harness/buffer_layout.hpp"
 
 namespace anyattn::testkit {
 
@@ -11,6 +11,6 @@ struct AppendImages {
   Images caches;  // bit for bit as they must end, having begun as the marker
 };
 
-AppendImages append_images(const Case& spec, const Scene& scene);
+AppendImages append_images(const Case& spec, const BufferLayout& layout);
 
 }  // namespace anyattn::testkit

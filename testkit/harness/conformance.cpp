@@ -8,8 +8,8 @@
 #include <mutex>
 
 #include "testkit/harness/block_sizes.hpp"
+#include "testkit/harness/case_data.hpp"
 #include "testkit/harness/target.hpp"
-#include "testkit/harness/trial.hpp"
 #include "testkit/parallel.hpp"
 #include "testkit/text.hpp"
 
@@ -31,7 +31,7 @@ struct Session {
 
 class CaseRun {
  public:
-  CaseRun(const Case& spec, Session& session) : spec_(spec), session_(session), scene_(spec) {}
+  CaseRun(const Case& spec, Session& session) : spec_(spec), session_(session), layout_(spec) {}
 
   void check() {
     if (session_.against && !plans_only() && !expect_other_device(*session_.against)) return;
@@ -42,7 +42,7 @@ class CaseRun {
   [[nodiscard]] bool plans_only() const { return spec_.large && !session_.settings.full; }
 
   // Made when the first kernel takes the case.
-  Trial& trial() { return trial_ ? *trial_ : trial_.emplace(spec_, scene_); }
+  CaseData& data() { return data_ ? *data_ : data_.emplace(spec_, layout_); }
 
   [[nodiscard]] std::vector<Pass> passes() const {
     return spec_.has_backward() ? std::vector{Pass::forward, Pass::backward} : std::vector{Pass::forward};
@@ -74,22 +74,22 @@ class CaseRun {
     std::vector<Part> parts;
     parts.reserve(spec_.merge_parts);
     for (int part = 0; part < spec_.merge_parts; ++part) {
-      parts.push_back(
-          {scene_[Scene::part_name("out", part)].view(buffer), scene_[Scene::part_name("lse", part)].view(buffer)});
+      parts.push_back({layout_[BufferLayout::part_name("out", part)].view(buffer),
+                       layout_[BufferLayout::part_name("lse", part)].view(buffer)});
     }
-    const Operands whole = scene_.operands(buffer);
+    const Operands whole = layout_.operands(buffer);
     merge(device, parts, {whole.out, whole.lse}, spec_.options.layout);
   }
 
   void launch_append(const Device& device, void* buffer) const {
-    const auto view = [&](const char* name) { return scene_.view(name, buffer); };
+    const auto view = [&](const char* name) { return layout_.view(name, buffer); };
     append_kv(device, view("k_cache"), view("v_cache"), view("k"), view("v"), view("slots"), spec_.options.layout);
   }
 
   // Planning may compile shaders, for which the other cases need not wait. The plan that counts meets any error again,
   // except a validation layer's finding, which is thrown only once.
   void compile_ahead(const Device& device, const Options& options, Outcome& outcome) const try {
-    if (spec_.is_attention()) const Plan plan(device, outcome.pass, options, scene_.operands(nullptr));
+    if (spec_.is_attention()) const Plan plan(device, outcome.pass, options, layout_.operands(nullptr));
   } catch (const Error& error) {
     if (error.status() == ANYATTN_INTERNAL_ERROR) outcome.fail(error.what());
   }
@@ -99,7 +99,7 @@ class CaseRun {
     std::optional<Plan> plan;
     const auto make_plan = [&] {
       if (!spec_.is_attention()) return;
-      plan.emplace(target.device(), outcome.pass, options, scene_.operands(nullptr));
+      plan.emplace(target.device(), outcome.pass, options, layout_.operands(nullptr));
       outcome.block_q = plan->block_q();
       outcome.block_kv = plan->block_kv();
       if (plans_only()) outcome.status = Status::planned;
@@ -110,14 +110,14 @@ class CaseRun {
 
     const auto launch = [&](void* buffer, const Launch& where) {
       if (plan) {
-        session_.settings.launch(*plan, outcome, options, scene_.operands(buffer), where);
+        session_.settings.launch(*plan, outcome, options, layout_.operands(buffer), where);
       } else if (spec_.append) {
         launch_append(target.device(), buffer);
       } else {
         launch_merge(target.device(), buffer);
       }
     };
-    const Call call{scene_, {&trial().inputs(), &forward}, plan ? plan->workspace_bytes() : 0, runs(outcome), launch};
+    const Call call{layout_, {&data().inputs(), &forward}, plan ? plan->workspace_bytes() : 0, runs(outcome), launch};
     Images outputs;
     target.attempt(outcome, [&] {
       session_.tell(session_.settings.on_start, outcome);
@@ -126,7 +126,7 @@ class CaseRun {
         std::erase(untaken_, outcome.pass);
         return;
       }
-      if (target.device().name() == "cpu" && !trial().bad_operand().empty()) {
+      if (target.device().name() == "cpu" && !data().bad_operand().empty()) {
         expect_refusal(target, call, outcome);
       } else {
         outputs = target.execute(call, outcome);
@@ -147,9 +147,9 @@ class CaseRun {
       }
     };
     for (const auto& [name, image] : target.execute(call, outcome)) {
-      if (image != scene_[name].filled(kMarker)) outcome.fail(name + ": it was written, although the call is bad");
+      if (image != layout_[name].filled(kMarker)) outcome.fail(name + ": it was written, although the call is bad");
     }
-    const std::string& culprit = trial().bad_operand();
+    const std::string& culprit = data().bad_operand();
     if (!answer.starts_with(culprit)) outcome.fail(text(culprit, " must be refused, but ", answer));
   }
 
@@ -158,11 +158,11 @@ class CaseRun {
     bool is_default = false;
     target.attempt(outcome, [&] {
       is_default =
-          Plan(target.device(), Pass::forward, options_for(""), scene_.operands(nullptr)).kernel() == outcome.kernel;
+          Plan(target.device(), Pass::forward, options_for(""), layout_.operands(nullptr)).kernel() == outcome.kernel;
     });
-    for (const Rearranged& other : trial().rearranged()) {
+    for (const Rearranged& other : data().rearranged()) {
       Outcome part = blank(target, is_default ? "" : outcome.kernel, Pass::forward);
-      target.attempt(part, [&] { other.compare(other.run(target, session_.settings, part), scene_, outputs, part); });
+      target.attempt(part, [&] { other.compare(other.run(target, session_.settings, part), layout_, outputs, part); });
       if (part.status != Status::failed) continue;  // a kernel may refuse some arrangements
       for (const std::string& fault : part.messages) outcome.fail(fault);
     }
@@ -179,7 +179,7 @@ class CaseRun {
       }
       outputs.merge(more);
     }
-    trial().expect(outputs);
+    data().expect(outputs);
     return true;
   }
 
@@ -188,7 +188,7 @@ class CaseRun {
     if (!spec_.every_block_size) return all;
     Outcome outcome = blank(target, kernel, pass);
     target.attempt(outcome,
-                   [&] { all = with_every_block_size(target.device(), pass, all[0], scene_.operands(nullptr)); });
+                   [&] { all = with_every_block_size(target.device(), pass, all[0], layout_.operands(nullptr)); });
     if (outcome.status == Status::failed) report(outcome);
     return all;
   }
@@ -199,7 +199,7 @@ class CaseRun {
     for (const Options& options : variants(target, kernel, pass)) {
       Outcome outcome = blank(target, kernel, pass);
       Images outputs = run(target, options, forward, outcome);
-      if (!outputs.empty()) trial().judge(outputs, forward, outcome);
+      if (!outputs.empty()) data().judge(outputs, forward, outcome);
       if (outcome.status == Status::passed && !spec_.arrangements.empty()) check_arrangements(target, outputs, outcome);
       if (outcome.status == Status::passed && passing.empty()) passing = std::move(outputs);
       if (outcome.status != Status::skipped) std::erase(untaken_, pass);
@@ -211,7 +211,7 @@ class CaseRun {
   void check_kernel(Target& target, const std::string& kernel) {
     Images forward = check_pass(target, kernel, Pass::forward, {});
     if (!spec_.has_backward()) return;
-    if (forward.empty() && !plans_only()) forward = trial().stand_in_for_forward();
+    if (forward.empty() && !plans_only()) forward = data().stand_in_for_forward();
     check_pass(target, kernel, Pass::backward, forward);
   }
 
@@ -233,8 +233,8 @@ class CaseRun {
 
   const Case& spec_;
   Session& session_;
-  Scene scene_;
-  std::optional<Trial> trial_;
+  BufferLayout layout_;
+  std::optional<CaseData> data_;
   std::vector<Pass> untaken_;  // by any kernel of the present device
 };
 
@@ -256,7 +256,7 @@ void require_valid(const Case& spec) {
   Options options = spec.options;
   options.kernel.clear();
   try {
-    const Plan plan(Device::open("cpu"), Pass::forward, options, Scene(spec).operands(nullptr));
+    const Plan plan(Device::open("cpu"), Pass::forward, options, BufferLayout(spec).operands(nullptr));
   } catch (const Error& error) {
     if (error.status() != ANYATTN_UNSUPPORTED) throw;
   }

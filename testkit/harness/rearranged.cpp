@@ -29,7 +29,7 @@ Case rearranged_case(const Case& original, const Inputs& inputs, const Arrangeme
     spec.options.layout = Layout::bshd;
     spec.options.max_seqlen_q = spec.sizes.q_len;
     spec.options.max_seqlen_k = std::ranges::max(spec.lengths.kv_lengths);
-    spec = packed(spec, spec.lengths.q_lengths, {});
+    spec = varlen(spec, spec.lengths.q_lengths, {});
     spec.lengths.q_lengths.clear();
   } else if (spec.sizes.batch == 1 && arrangement.spare_keys == 0) {
     spec.lengths.q_lengths.clear();
@@ -63,7 +63,7 @@ void copy_chunk(const Inputs& from, const Chunk& chunk, Inputs& to, const Sequen
 }  // namespace
 
 Rearranged::Rearranged(const Case& original, const Inputs& inputs, const Arrangement& arrangement)
-    : arrangement_(arrangement), spec_(rearranged_case(original, inputs, arrangement)), scene_(spec_) {
+    : arrangement_(arrangement), spec_(rearranged_case(original, inputs, arrangement)), layout_(spec_) {
   Inputs moved;
   moved.options = spec_.options;
   moved.lengths = spec_.lengths;
@@ -76,23 +76,23 @@ Rearranged::Rearranged(const Case& original, const Inputs& inputs, const Arrange
   moved.sinks = inputs.sinks;
   sequences_ = sequences_of(moved);
   for (const Sequence& sequence : sequences_) copy_chunk(inputs, arrangement.chunks[sequence.number], moved, sequence);
-  images_ = scene_.images_of(moved);
+  images_ = layout_.images_of(moved);
 }
 
 Images Rearranged::run(Target& target, const Settings& settings, Outcome& outcome) const {
   Options options = spec_.options;
   options.kernel = outcome.kernel;
-  const Plan plan(target.device(), Pass::forward, options, scene_.operands(nullptr));
+  const Plan plan(target.device(), Pass::forward, options, layout_.operands(nullptr));
   const auto launch = [&](void* buffer, const Launch& where) {
-    settings.launch(plan, outcome, options, scene_.operands(buffer), where);
+    settings.launch(plan, outcome, options, layout_.operands(buffer), where);
   };
-  return target.execute({scene_, {&images_}, plan.workspace_bytes(), 1, launch}, outcome);
+  return target.execute({layout_, {&images_}, plan.workspace_bytes(), 1, launch}, outcome);
 }
 
-void Rearranged::compare(const Images& outputs, const Scene& original, const Images& original_outputs,
+void Rearranged::compare(const Images& outputs, const BufferLayout& original, const Images& original_outputs,
                          Outcome& outcome) const {
   for (const auto& [name, image] : outputs) {
-    const Array<float> here = scene_[name].read(image).values;
+    const Array<float> here = layout_[name].read(image).values;
     const Array<float> there = original[name].read(original_outputs.at(name)).values;
     std::vector<Index> differing;
     for (const Sequence& sequence : sequences_) {

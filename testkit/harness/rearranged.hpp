@@ -3,7 +3,7 @@
 
 #include "testkit/case.hpp"
 #include "testkit/conformance.hpp"
-#include "testkit/harness/scene.hpp"
+#include "testkit/harness/buffer_layout.hpp"
 #include "testkit/harness/target.hpp"
 
 namespace anyattn::testkit {
@@ -20,12 +20,13 @@ class Rearranged {
   Images run(Target& target, const Settings& settings, Outcome& outcome) const;
 
   // Records the rows of `outputs` whose bits are not those that the original call gave them.
-  void compare(const Images& outputs, const Scene& original, const Images& original_outputs, Outcome& outcome) const;
+  void compare(const Images& outputs, const BufferLayout& original, const Images& original_outputs,
+               Outcome& outcome) const;
 
  private:
   const Arrangement& arrangement_;
   Case spec_;
-  Scene scene_;
+  BufferLayout layout_;
   std::vector<Sequence> sequences_;
   Images images_;
 };

@@ -48,17 +48,17 @@ bool Target::is_marked(uint64_t offset, uint64_t bytes) const {
 }
 
 Images Target::run_once(const Call& call, Pass pass, const Launch& launch) const {
-  const Scene& scene = call.scene;
-  for (const std::string& name : scene.outputs(pass)) scene[name].upload(buffer_, scene[name].filled(kMarker));
+  const BufferLayout& layout = call.layout;
+  for (const std::string& name : layout.outputs(pass)) layout[name].upload(buffer_, layout[name].filled(kMarker));
   call.launch(buffer_.data(), launch);
   device_.synchronize();
   Images outputs;
-  for (const std::string& name : scene.outputs(pass)) outputs[name] = scene[name].download(buffer_);
+  for (const std::string& name : layout.outputs(pass)) outputs[name] = layout[name].download(buffer_);
   return outputs;
 }
 
 void Target::reserve(const Call& call) {
-  const uint64_t needed = call.scene.bytes() + call.workspace_bytes + 2 * kWorkspaceGuardBytes;
+  const uint64_t needed = call.layout.bytes() + call.workspace_bytes + 2 * kWorkspaceGuardBytes;
   if (buffer_.size() >= needed) return;
   buffer_ = {};
   buffer_ = Buffer(device_, needed);
@@ -73,11 +73,11 @@ bool Target::can_hold(const Call& call) try {
 }
 
 Images Target::execute(const Call& call, Outcome& outcome) {
-  const uint64_t workspace = call.scene.bytes() + kWorkspaceGuardBytes;
-  const std::array guards = {call.scene.bytes(), workspace + call.workspace_bytes};
+  const uint64_t workspace = call.layout.bytes() + kWorkspaceGuardBytes;
+  const std::array guards = {call.layout.bytes(), workspace + call.workspace_bytes};
   reserve(call);
   for (const Images* images : call.inputs) {
-    for (const auto& [name, image] : *images) call.scene[name].upload(buffer_, image);
+    for (const auto& [name, image] : *images) call.layout[name].upload(buffer_, image);
   }
   for (const uint64_t guard : guards) fill(guard, kWorkspaceGuardBytes, kMarker);
   fill(workspace, call.workspace_bytes, kPoison);
@@ -96,7 +96,7 @@ Images Target::execute(const Call& call, Outcome& outcome) {
   if (!is_marked(guards[1], kWorkspaceGuardBytes)) outcome.fail("workspace: the guard after it was written");
   for (const Images* images : call.inputs) {
     for (const auto& [name, image] : *images) {
-      if (call.scene[name].download(buffer_) != image) outcome.fail(name + ": this input or its guard was written");
+      if (call.layout[name].download(buffer_) != image) outcome.fail(name + ": this input or its guard was written");
     }
   }
   return outputs;

@@ -10,13 +10,13 @@
 #include <vector>
 
 #include "testkit/conformance.hpp"
-#include "testkit/harness/scene.hpp"
+#include "testkit/harness/buffer_layout.hpp"
 
 namespace anyattn::testkit {
 
 // One call to the library, to be made `runs` times with the same bits as its result.
 struct Call {
-  const Scene& scene;
+  const BufferLayout& layout;
   std::vector<const Images*> inputs;
   uint64_t workspace_bytes;
   int runs;

@@ -1,7 +1,7 @@
 // A run allocates nothing, so a plan's workspace is all the memory that it needs beyond its operands.
 #include <gtest/gtest.h>
 
-#include "testkit/harness/scene.hpp"
+#include "testkit/harness/buffer_layout.hpp"
 #include "tests/api/support.hpp"
 
 namespace anyattn::tests {
@@ -12,7 +12,7 @@ using testkit::Case;
 uint64_t workspace_bytes(const Device& device, Pass pass, Case spec) {
   // Or CUDA would prepare the launches, and some of these problems are too large to launch.
   spec.options.expected_runs = 1;
-  return Plan(device, pass, spec.options, testkit::Scene(spec).operands(nullptr)).workspace_bytes();
+  return Plan(device, pass, spec.options, testkit::BufferLayout(spec).operands(nullptr)).workspace_bytes();
 }
 
 TEST(Memory, ALongF32HeadNeedsUnder100MB) {
@@ -45,7 +45,7 @@ TEST(Memory, ManyTinySequencesNeedAboutAsMuchAsTheirOperands) {
   const Case spec{.name = "", .sizes = {3'000'000, 1, 2, 2, 8}, .dtype = DType::bf16};
   for (const Device& device : Device::all()) {
     EXPECT_LT(workspace_bytes(device, Pass::forward, spec) + workspace_bytes(device, Pass::backward, spec),
-              testkit::Scene(spec).bytes())
+              testkit::BufferLayout(spec).bytes())
         << device.name();
   }
 }

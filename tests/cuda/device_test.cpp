@@ -8,7 +8,7 @@
 
 #include "cuda/host/runtime.hpp"
 #include "cuda/host/scratch.hpp"
-#include "testkit/harness/scene.hpp"
+#include "testkit/harness/buffer_layout.hpp"
 #include "tests/api/support.hpp"
 
 namespace anyattn::tests {
@@ -106,7 +106,7 @@ TEST_F(Cuda, LongWorkTakesItsTilesFromACounter) {
   if (std::ranges::count(device.kernels(), "sm90") == 0) GTEST_SKIP() << "only Hopper's kernels are persistent";
   const auto workspace_bytes = [&](int length) {
     const testkit::Case spec{.name = "", .sizes = {4, 16, length, length, 128}, .dtype = DType::bf16};
-    return Plan(device, Pass::forward, {}, testkit::Scene(spec).operands(nullptr)).workspace_bytes();
+    return Plan(device, Pass::forward, {}, testkit::BufferLayout(spec).operands(nullptr)).workspace_bytes();
   };
   EXPECT_EQ(workspace_bytes(512), 0U);
   EXPECT_GT(workspace_bytes(4096), 0U);

@@ -81,7 +81,7 @@ TEST(ReferenceGradients, WithEveryOption) {
 }
 
 TEST(ReferenceGradients, Packed) {
-  expect_gradients(with_score_options(packed({.name = "", .sizes = kSmall}, {2, 0, 3}, {4, 2, 1})));
+  expect_gradients(with_score_options(varlen({.name = "", .sizes = kSmall}, {2, 0, 3}, {4, 2, 1})));
 }
 
 TEST(ReferenceValues, FollowTheDefinitionForOneRow) {

@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "testkit/conformance.hpp"
-#include "testkit/harness/scene.hpp"
+#include "testkit/harness/buffer_layout.hpp"
 #include "tests/api/support.hpp"
 #include "tests/robustness/broken_call.hpp"
 #include "tests/robustness/random_case.hpp"
@@ -78,9 +78,9 @@ void expect_refusals(const Device& device, const Case& spec) {
   SCOPED_TRACE(device.name() + " " + spec.name + " " + describe(spec));
   testkit::Random random(spec.data_seed());
   const Pass pass = spec.has_backward() && random.chance(0.5) ? Pass::backward : Pass::forward;
-  const testkit::Scene scene(spec);
-  const MarkedMemory memory(device, scene.bytes());
-  const Operands operands = scene.operands(memory.data());
+  const testkit::BufferLayout layout(spec);
+  const MarkedMemory memory(device, layout.bytes());
+  const Operands operands = layout.operands(memory.data());
   const Plan plan(device, pass, spec.options, operands);
   const Workspace workspace(device, plan);
   const CArguments valid{static_cast<int32_t>(pass), spec.options.c(), operands.c(), workspace.launch().c()};

@@ -1,7 +1,7 @@
 // Running out of memory, and running for long.
 #include <gtest/gtest.h>
 
-#include "testkit/harness/scene.hpp"
+#include "testkit/harness/buffer_layout.hpp"
 #include "testkit/random.hpp"
 #include "tests/api/support.hpp"
 
@@ -43,7 +43,7 @@ TEST(OutOfMemory, ForScratchLeavesTheCpuWorking) {
   const Device device = Device::open("cpu");
   const testkit::Case spec{.name = "", .sizes = {1, 1 << 16, 1 << 27, 1024}, .dtype = DType::bf16};
   const Buffer nowhere(device, 1);
-  const Operands operands = testkit::Scene(spec).operands(nowhere.data());
+  const Operands operands = testkit::BufferLayout(spec).operands(nowhere.data());
   const uint64_t bytes = Plan(device, Pass::backward, {}, operands).workspace_bytes();
   ASSERT_GE(bytes, kTooManyBytes);
   const std::string message = refusal([&] { Attention(device).run(Pass::backward, operands); }, ANYATTN_OUT_OF_MEMORY);

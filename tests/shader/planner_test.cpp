@@ -9,7 +9,7 @@
 #include "shader/dispatch.hpp"
 #include "shader/families/family.hpp"
 #include "shader/programs.hpp"
-#include "testkit/harness/scene.hpp"
+#include "testkit/harness/buffer_layout.hpp"
 
 namespace anyattn::shader {
 namespace {
@@ -33,7 +33,7 @@ class Planned {
   explicit Planned(const Case& spec, core::Pass pass = core::Pass::forward,
                    const drivers::Capabilities& device = kLeastDevice)
       : device_(device),
-        operands_(testkit::Scene(spec).operands(nullptr).c()),
+        operands_(testkit::BufferLayout(spec).operands(nullptr).c()),
         problem_(core::Problem::validated(pass, spec.options.c(), operands_)),
         family(*std::ranges::find_if(families(), [&](const Family* each) { return takes(*each); })),
         schedule(family->plan(problem_, device)) {}
@@ -217,7 +217,7 @@ TEST(Planner, NeedsLittleMemoryForManyTinySequences) {
 TEST(Planner, ChecksPagesAndOffsetsWithNoDispatchBesideTheirCopy) {
   const Case cache{.name = "", .sizes = {2, 4, 1, 4096}, .lengths = {.kv_lengths = {9, 4000}}};
   EXPECT_EQ(Planned(testkit::paged(cache, {})).schedule.jobs.size(), 3U) << "pages, attend and combine";
-  const Case batch = testkit::packed({.name = "", .sizes = {0, 2}}, {100, 30}, {100, 30});
+  const Case batch = testkit::varlen({.name = "", .sizes = {0, 2}}, {100, 30}, {100, 30});
   EXPECT_EQ(Planned(batch).schedule.jobs.size(), 4U) << "offsets, the fills of lse and out, and forward";
 }
 

@@ -29,10 +29,10 @@ inline constexpr std::array<IntegerOperand, 5> kIntegerOperands = {{
     {"cu_seqlens_k", &Operands::cu_seqlens_k, &Lengths::cu_seqlens_k},
 }};
 
-class Scene {
+class BufferLayout {
  public:
   // Lays the operands out. It takes no memory, however large they are.
-  explicit Scene(const Case& spec);
+  explicit BufferLayout(const Case& spec);
 
   [[nodiscard]] uint64_t bytes() const { return bytes_; }
   [[nodiscard]] const Placement& operator[](const std::string& name) const { return placements_.at(name); }

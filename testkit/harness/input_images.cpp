@@ -1,9 +1,9 @@
-// What a scene's inputs hold.
+// What a layout's inputs hold.
 #include <algorithm>
 #include <utility>
 
+#include "testkit/harness/buffer_layout.hpp"
 #include "testkit/harness/page_table.hpp"
-#include "testkit/harness/scene.hpp"
 
 namespace anyattn::testkit {
 namespace {
@@ -25,7 +25,8 @@ void write_used(const Placement& placement, Image& image, const Array<float>& va
 
 }  // namespace
 
-void Scene::add_paged_images(const Inputs& inputs, const std::vector<Sequence>& sequences, Images& images) const {
+void BufferLayout::add_paged_images(const Inputs& inputs, const std::vector<Sequence>& sequences,
+                                    Images& images) const {
   const PageTable table = page_table_of(spec_, inputs, sequences);
   Image& numbers = images["page_table"] = placements_.at("page_table").filled(kPoison);
   for (int64_t number = 0; number < row_count(table.listed.extents()); ++number) {
@@ -52,7 +53,7 @@ void Scene::add_paged_images(const Inputs& inputs, const std::vector<Sequence>& 
   }
 }
 
-void Scene::add_integer_images(const Lengths& lengths, Images& images) const {
+void BufferLayout::add_integer_images(const Lengths& lengths, Images& images) const {
   for (const auto& [name, field, values] : kIntegerOperands) {
     if (!placements_.contains(name)) continue;
     Image& target = images[name] = placements_.at(name).filled(kPoison);
@@ -63,7 +64,7 @@ void Scene::add_integer_images(const Lengths& lengths, Images& images) const {
   }
 }
 
-Images Scene::images_of(const Inputs& inputs) const {
+Images BufferLayout::images_of(const Inputs& inputs) const {
   Images images;
   const auto image = [&](const char* name) -> Image& { return images[name] = placements_.at(name).filled(kPoison); };
   const std::vector<Sequence> sequences = sequences_of(inputs);

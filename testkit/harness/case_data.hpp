@@ -5,14 +5,14 @@
 
 #include "testkit/case.hpp"
 #include "testkit/conformance.hpp"
+#include "testkit/harness/buffer_layout.hpp"
 #include "testkit/harness/rearranged.hpp"
-#include "testkit/harness/scene.hpp"
 
 namespace anyattn::testkit {
 
-class Trial {
+class CaseData {
  public:
-  Trial(const Case& spec, const Scene& scene);
+  CaseData(const Case& spec, const BufferLayout& layout);
 
   [[nodiscard]] const Images& inputs() const { return images_; }
   [[nodiscard]] const std::deque<Rearranged>& rearranged() const { return rearranged_; }
@@ -34,7 +34,7 @@ class Trial {
   void prepare_merge();
 
   const Case& spec_;
-  const Scene& scene_;
+  const BufferLayout& layout_;
   Inputs inputs_;
   std::string bad_operand_;
   Images images_;

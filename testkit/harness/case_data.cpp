@@ -1,4 +1,4 @@
-#include "testkit/harness/trial.hpp"
+#include "testkit/harness/case_data.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -67,9 +67,9 @@ void judge_bits(const std::string& name, const Image& actual, const Image& expec
 
 }  // namespace
 
-Trial::Trial(const Case& spec, const Scene& scene) : spec_(spec), scene_(scene) {
+CaseData::CaseData(const Case& spec, const BufferLayout& layout) : spec_(spec), layout_(layout) {
   if (spec.append) {
-    AppendImages images = append_images(spec, scene);
+    AppendImages images = append_images(spec, layout);
     images_ = std::move(images.inputs);
     expected_caches_ = std::move(images.caches);
     if (spec.append->past_the_cache) bad_operand_ = "slots";
@@ -84,10 +84,10 @@ Trial::Trial(const Case& spec, const Scene& scene) : spec_(spec), scene_(scene) 
   });
 }
 
-void Trial::prepare_attention() {
+void CaseData::prepare_attention() {
   inputs_ = inputs_of(spec_);
   bad_operand_ = testkit::bad_operand(inputs_);
-  images_ = scene_.images_of(inputs_);
+  images_ = layout_.images_of(inputs_);
   if (spec_.values_defined) {
     expected_ = reference(inputs_, spec_.has_backward() ? Pass::backward : Pass::forward, spec_.sample);
   }
@@ -95,7 +95,7 @@ void Trial::prepare_attention() {
 }
 
 // Merging one row is attention over its parts, with their outs as values and their lses as scores.
-void Trial::prepare_merge() {
+void CaseData::prepare_merge() {
   const Index out_extents = spec_.query_extents(spec_.sizes.value_dim);
   const int64_t rows = row_count(out_extents);
   const int64_t parts = spec_.merge_parts;
@@ -108,7 +108,7 @@ void Trial::prepare_merge() {
   inputs_.bias.generate([&](const Index& index) { return random_lse(random, index[0]); });
   for (int part = 0; part < parts; ++part) {
     const auto write = [&](const char* result, const Array<float>& values, Index source) {
-      const Placement& placement = scene_[Scene::part_name(result, part)];
+      const Placement& placement = layout_[BufferLayout::part_name(result, part)];
       Image& image = images_[placement.operand().name] = placement.filled(kPoison);
       for (; source[0] < rows; ++source[0]) {
         placement.write_row(image, row_start(out_extents, source[0]), &values[source], placement.operand().extents[3]);
@@ -122,40 +122,40 @@ void Trial::prepare_merge() {
   expected_.lse.extents = spec_.query_extents(1);
 }
 
-Images Trial::stand_in_for_forward() const {
+Images CaseData::stand_in_for_forward() const {
   Images images;
-  for (const std::string& name : scene_.outputs(Pass::forward)) {
+  for (const std::string& name : layout_.outputs(Pass::forward)) {
     const Expected& expected = expected_.*member_named<Expected>(name);
-    Array<float> values(scene_[name].operand().extents);
+    Array<float> values(layout_[name].operand().extents);
     for_each_estimate(expected, [&](const Estimate& estimate, int64_t position) {
       values.values()[position] = static_cast<float>(estimate.value);
     });
-    scene_[name].write(images[name] = scene_[name].filled(kMarker), values);
+    layout_[name].write(images[name] = layout_[name].filled(kMarker), values);
   }
   return images;
 }
 
-void Trial::expect(const Images& outputs) {
+void CaseData::expect(const Images& outputs) {
   if (spec_.append) {
     if (!outputs.empty()) expected_caches_ = outputs;
     return;
   }
   for (const auto& [name, image] : outputs) {
-    const Array<float> values = scene_[name].read(image).values;
+    const Array<float> values = layout_[name].read(image).values;
     for_each_estimate(expected_.*member_named<Expected>(name), [&](Estimate& estimate, int64_t position) {
       estimate = {values.values()[position], 2 * estimate.allowance};
     });
   }
 }
 
-void Trial::judge(const Images& outputs, const Images& forward, Outcome& outcome) const {
+void CaseData::judge(const Images& outputs, const Images& forward, Outcome& outcome) const {
   if (spec_.append) {
     for (const auto& [name, image] : outputs) judge_bits(name, image, expected_caches_.at(name), outcome);
     return;
   }
   Results<Array<float>> actual;
-  for (const std::string& name : scene_.outputs(outcome.pass)) {
-    Reading reading = scene_[name].read(outputs.at(name));
+  for (const std::string& name : layout_.outputs(outcome.pass)) {
+    Reading reading = layout_[name].read(outputs.at(name));
     if (spec_.values_defined) judge_values(name, reading, expected_.*member_named<Expected>(name), outcome);
     if (reading.stray_bytes > 0) {
       outcome.fail(text(name, ": ", reading.stray_bytes, " bytes outside it were written, the first at byte ",
@@ -164,7 +164,7 @@ void Trial::judge(const Images& outputs, const Images& forward, Outcome& outcome
     actual.*member_named<Array<float>>(name) = std::move(reading.values);
   }
   if (!spec_.invariant || outcome.pass != Pass::backward) return;
-  actual.out = scene_["out"].read(forward.at("out")).values;
+  actual.out = layout_["out"].read(forward.at("out")).values;
   if (std::string fault = spec_.invariant(inputs_, actual); !fault.empty()) outcome.fail(std::move(fault));
 }
 

@@ -1,4 +1,4 @@
-#include "testkit/harness/scene.hpp"
+#include "testkit/harness/buffer_layout.hpp"
 
 #include <utility>
 
@@ -16,7 +16,7 @@ AxisOrder trailing_axes(AxisSet axes) {
 
 }  // namespace
 
-Scene::Scene(const Case& spec) : spec_(spec) {
+BufferLayout::BufferLayout(const Case& spec) : spec_(spec) {
   if (spec.append) {
     add_append(*spec.append);
     return;
@@ -31,21 +31,21 @@ Scene::Scene(const Case& spec) : spec_(spec) {
   if (spec.has_backward()) add_gradients();
 }
 
-Operand Scene::per_query(std::string name, DType dtype, int64_t columns) const {
+Operand BufferLayout::per_query(std::string name, DType dtype, int64_t columns) const {
   return {std::move(name), dtype, spec_.query_extents(columns),
           matrix_order(spec_.options.layout, !spec_.lengths.cu_seqlens_q.empty())};
 }
 
-Operand Scene::per_key(std::string name, int64_t columns) const {
+Operand BufferLayout::per_key(std::string name, int64_t columns) const {
   return {std::move(name), spec_.dtype, spec_.cache_extents(columns),
           matrix_order(spec_.options.layout, !spec_.lengths.cu_seqlens_k.empty())};
 }
 
-Operand Scene::like_lse(std::string name) const {
+Operand BufferLayout::like_lse(std::string name) const {
   return {std::move(name), DType::f32, spec_.query_extents(1), lse_order(!spec_.lengths.cu_seqlens_q.empty())};
 }
 
-void Scene::add(View Operands::* field, Operand operand, std::vector<std::string>* outputs) {
+void BufferLayout::add(View Operands::* field, Operand operand, std::vector<std::string>* outputs) {
   const std::string name = operand.name;
   const Storage& storage = spec_.storage_for(name);
   if (storage.alias.empty()) {
@@ -57,7 +57,7 @@ void Scene::add(View Operands::* field, Operand operand, std::vector<std::string
   if (outputs != nullptr) outputs->push_back(name);
 }
 
-void Scene::add_attention() {
+void BufferLayout::add_attention() {
   add(&Operands::q, per_query("q", spec_.q_dtype(), spec_.sizes.head_dim));
   add(&Operands::k, per_key("k", spec_.sizes.head_dim));
   add(&Operands::v, per_key("v", spec_.sizes.value_dim));
@@ -65,7 +65,7 @@ void Scene::add_attention() {
   add_score_operands();
 }
 
-void Scene::add_integers() {
+void BufferLayout::add_integers() {
   for (const auto& [name, field, values] : kIntegerOperands) {
     const int64_t count = std::ssize(spec_.lengths.*values);
     if (count > 0) add(field, {name, DType::i32, {count, 1, 1, 1}, {0}});
@@ -74,7 +74,7 @@ void Scene::add_integers() {
   if (spec_.device_seed) add(&Operands::seed, {"seed", DType::i64, {1, 1, 1, 1}, {0}});
 }
 
-void Scene::add_score_operands() {
+void BufferLayout::add_score_operands() {
   if (const auto& mask = spec_.mask) {
     add(&Operands::mask,
         {"mask", DType::boolean, spec_.pair_extents(mask->expanded ? kAllAxes : mask->axes), trailing_axes(kAllAxes)});
@@ -89,7 +89,7 @@ void Scene::add_score_operands() {
   if (spec_.sinks) add(&Operands::sinks, {"sinks", DType::f32, spec_.pair_extents(kHeads), {1}});
 }
 
-void Scene::add_gradients() {
+void BufferLayout::add_gradients() {
   const auto like = [&](const char* model, const char* name) {
     Operand operand = placements_.at(model).operand();
     operand.name = name;
@@ -108,16 +108,16 @@ void Scene::add_gradients() {
   if (spec_.sinks && spec_.dsinks) add(&Operands::dsinks, like("sinks", "dsinks"), &backward_outputs_);
 }
 
-std::string Scene::part_name(const char* result, int part) { return text(result, "s[", part, "]"); }
+std::string BufferLayout::part_name(const char* result, int part) { return text(result, "s[", part, "]"); }
 
-void Scene::add_parts() {
+void BufferLayout::add_parts() {
   for (int part = 0; part < spec_.merge_parts; ++part) {
     add(nullptr, per_query(part_name("out", part), spec_.q_dtype(), spec_.sizes.value_dim));
     add(nullptr, like_lse(part_name("lse", part)));
   }
 }
 
-void Scene::add_append(const Appending& append) {
+void BufferLayout::add_append(const Appending& append) {
   const auto add_pair = [&](const std::string& name, int64_t columns) {
     Operand fresh = per_query(name, spec_.q_dtype(), columns);
     fresh.extents[1] = spec_.sizes.kv_heads;
@@ -131,11 +131,11 @@ void Scene::add_append(const Appending& append) {
   add(nullptr, {"slots", append.slots, {rows[0], 1, rows[2], 1}, order});
 }
 
-View Scene::view(const std::string& name, void* buffer) const {
+View BufferLayout::view(const std::string& name, void* buffer) const {
   return placements_.contains(name) ? placements_.at(name).view(buffer) : View();
 }
 
-Operands Scene::operands(void* buffer) const {
+Operands BufferLayout::operands(void* buffer) const {
   Operands operands;
   for (const auto& [name, field] : fields_) operands.*field = placements_.at(name).view(buffer);
   return operands;
