@@ -1,5 +1,5 @@
-#include "cpu/append.hpp"
-
+// This copies new rows of k and v into a cache, for anyattn_append_kv.
+#include "cpu/backend.hpp"
 #include "cpu/call.hpp"
 #include "cpu/float_mode.hpp"
 #include "rules/paging.h"
@@ -7,10 +7,20 @@
 namespace anyattn::cpu {
 namespace {
 
-int slot_at(const Tensor& slots, int64_t entry, int64_t row) {
-  if (slots.dtype == DType::i32) return *slots.at<int32_t>(entry, 0, row);
-  const uint64_t slot = *slots.at<int64_t>(entry, 0, row);
-  return rules::narrowed_slot(static_cast<int>(slot), static_cast<int>(slot >> 32U));
+int slot_at(const Tensor& slots, int64_t batch_index, int64_t row) {
+  switch (slots.dtype) {
+    case DType::i32: return *slots.at<int32_t>(batch_index, 0, row);
+    case DType::i64: {
+      const uint64_t slot = *slots.at<int64_t>(batch_index, 0, row);
+      return rules::narrowed_slot(static_cast<int>(slot), static_cast<int>(slot >> 32U));
+    }
+    case DType::none:
+    case DType::f32:
+    case DType::f16:
+    case DType::bf16:
+    case DType::boolean: break;
+  }
+  unvalidated_dtype();
 }
 
 }  // namespace
@@ -23,13 +33,13 @@ void append_rows(const core::Append& append) {
     const Tensor cache(part.cache);
     const core::Axes& extent = part.fresh.layout.extent;
     for (int64_t index = 0; index < extent.batch * extent.row; ++index) {
-      const int64_t entry = index / extent.row;
+      const int64_t batch_index = index / extent.row;
       const int64_t row = index % extent.row;
-      const int slot = slot_at(slots, entry, row);
+      const int slot = slot_at(slots, batch_index, row);
       if (!rules::is_in_cache(slot, append.slot_count)) continue;
       const rules::PageRow place = rules::page_row(slot, append.page_size);
       for (int64_t head = 0; head < extent.head; ++head) {
-        copy_elements(fresh.rows(entry, head, row, 1), cache.rows(place.page, head, place.row, 1));
+        copy_elements(fresh.rows(batch_index, head, row, 1), cache.rows(place.page, head, place.row, 1));
       }
     }
   }

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/rounding.hpp"
-#include "cpu/matrix.hpp"
+#include "cpu/routines.hpp"
 
 namespace anyattn::cpu {
 
@@ -12,7 +12,7 @@ namespace anyattn::cpu {
 // a thread's scratch.
 class Arena {
  public:
-  // Products work on blocks of up to this many rows, columns and terms, and may touch all of the last one.
+  // A microkernel works on up to this many rows, columns and steps of depth, and may touch them all at an edge too.
   static constexpr int kPadding = 32;
 
   Arena() = default;
@@ -30,8 +30,16 @@ class Arena {
     return {array<float>(static_cast<size_t>(round_up(rows, kPadding)) * stride), stride};
   }
 
-  // Where a Multiplier can pack a matrix of this size.
-  std::byte* room(int rows, int columns) { return reinterpret_cast<std::byte*>(tile(rows, columns).data); }
+  // Gives a tile whose rows are all the same memory.
+  Tile row(int columns) { return {array<float>(columns), 0}; }
+
+  // Gives memory in which GemmRoutines can pack a matrix of this size into a panel.
+  std::byte* pack_buffer(int rows, int columns) { return reinterpret_cast<std::byte*>(tile(rows, columns).data); }
+
+  OnlineSoftmax softmax(int rows, int value_dim) {
+    const int padded = rows + kCacheLineFloats;
+    return {array<float>(padded), array<float>(padded), tile(rows, value_dim), value_dim};
+  }
 
   [[nodiscard]] size_t used() const { return used_; }
 

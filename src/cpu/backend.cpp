@@ -1,3 +1,4 @@
+// This implements the core's Device and Kernel for the CPU, on which a kernel is an instruction set.
 #include "cpu/backend.hpp"
 
 #include <pthread.h>
@@ -9,22 +10,71 @@
 #include <cstring>
 #include <new>
 #include <optional>
+#include <stdexcept>
 
+#include "core/block_sizes.hpp"
 #include "core/error.hpp"
-#include "cpu/append.hpp"
-#include "cpu/kernel.hpp"
+#include "cpu/executable.hpp"
 #include "cpu/machine.hpp"
-#include "cpu/merge.hpp"
+#include "cpu/pool.hpp"
 #include "cpu/scratch_cache.hpp"
 #include "cpu/targets.hpp"
-#include "cpu/tiling.hpp"
 
 namespace anyattn::cpu {
 namespace {
 
-// 0 until they are set or first needed.
+// These are 0 until they are set or first needed.
 std::atomic<int> chosen_threads = 0;
 std::atomic<int> default_threads = 0;
+
+std::unique_ptr<Executable> prepare_pass(const Config& config) {
+  switch (config.problem.pass) {
+    case core::Pass::forward: return prepare_forward(config);
+    case core::Pass::backward: return prepare_backward(config);
+  }
+  throw std::logic_error("unknown pass");
+}
+
+bool is_within_budget(const Executable& executable, Config config) {
+  const uint64_t budget = budget_for_threads(config.problem);
+  if (executable.workspace_bytes <= budget || config.threads <= 2) return true;
+  config.threads = 2;
+  return executable.workspace_bytes <= budget + prepare_pass(config)->workspace_bytes;
+}
+
+class TargetKernel final : public core::Kernel {
+ public:
+  explicit TargetKernel(const Target& target) : target_(target) {}
+
+  [[nodiscard]] const char* name() const override { return target_.name; }
+
+  [[nodiscard]] core::Support support() const override {
+    using enum core::Feature;
+    return {.passes = {core::Pass::forward, core::Pass::backward},
+            .formats = target_.formats,
+            .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim,
+                         wide_heads, lse_gradient, deterministic, paged, batch_invariant}};
+  }
+
+  [[nodiscard]] std::string objection(const core::Problem& problem) const override {
+    return core::objection_to_blocks(problem, kQueryBlocks, kKeyBlocks);
+  }
+
+  [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
+    Config config = choose_config(problem, *target_.routines, problem.threads > 0 ? problem.threads : num_threads());
+    std::unique_ptr<Executable> executable = prepare_pass(config);
+    while (!is_within_budget(*executable, config)) {
+      shrink_workspace(config);
+      executable = prepare_pass(config);
+    }
+    // A caller who names a count may bring the threads too.
+    if (problem.threads == 0) start_pool(config.threads);
+    return executable;
+  }
+
+ private:
+  Target target_;
+};
 
 class Processor final : public core::Device {
  public:
@@ -32,7 +82,7 @@ class Processor final : public core::Device {
     name = "cpu";
     description = processor_name();
     is_host = true;
-    for (const Target& target : targets) kernels.push_back(make_kernel(target));
+    for (const Target& target : targets) kernels.push_back(std::make_unique<TargetKernel>(target));
   }
 
   void* allocate(uint64_t bytes) override { return allocate_aligned(bytes); }
@@ -80,7 +130,7 @@ int num_threads() noexcept {
     const std::optional<int> requested = threads_from_environment();
     return default_threads = requested ? std::min(*requested, kMostThreads) : available_cpus();
   } catch (const std::bad_alloc&) {
-    return 1;  // the next call asks again
+    return 1;  // The next call asks again.
   }
 }
 

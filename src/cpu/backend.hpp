@@ -6,8 +6,13 @@ namespace anyattn::cpu {
 
 core::Devices devices();
 
-// 0 restores the default.
+// A count of 0 restores the default.
 void set_num_threads(int threads);
 int num_threads() noexcept;
+
+// The device does anyattn_merge and anyattn_append_kv with these.
+struct Routines;
+void merge_parts(const core::Merge& merge, const Routines& routines);
+void append_rows(const core::Append& append);
 
 }  // namespace anyattn::cpu

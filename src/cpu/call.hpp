@@ -1,17 +1,17 @@
-// One run's operands, and the sequences and rows that they hold.
+// A Call holds one run's operands, and finds the sequences and the GQA groups in them.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <span>
 
-#include "core/problem.hpp"
 #include "core/rounding.hpp"
-#include "cpu/routines.hpp"
+#include "cpu/config.hpp"
 #include "rules/visibility.h"
 
 namespace anyattn::cpu {
 
+using core::Feature;
 using core::Operand;
 
 constexpr int length_of(Range range) { return std::max(range.hi - range.lo, 0); }
@@ -33,17 +33,17 @@ struct Tensor {
   explicit operator bool() const { return dtype != DType::none; }
 
   template <class Element = std::byte>
-  [[nodiscard]] Element* at(int64_t entry, int64_t head = 0, int64_t row = 0, int64_t column = 0) const {
-    const int64_t offset = entry * stride.batch + head * stride.head + row * stride.row + column * stride.column;
+  [[nodiscard]] Element* at(int64_t batch, int64_t head = 0, int64_t row = 0, int64_t column = 0) const {
+    const int64_t offset = batch * stride.batch + head * stride.head + row * stride.row + column * stride.column;
     return reinterpret_cast<Element*>(data + offset * element_bytes);
   }
 
-  [[nodiscard]] Matrix block(int64_t entry, int64_t head, int64_t first_row, int rows, Range keys) const {
-    return {at(entry, head, first_row, keys.lo), dtype, rows, length_of(keys), stride.row, stride.column};
+  [[nodiscard]] Matrix block(int64_t batch, int64_t head, int64_t first_row, int rows, Range keys) const {
+    return {at(batch, head, first_row, keys.lo), dtype, rows, length_of(keys), stride.row, stride.column};
   }
 
-  [[nodiscard]] Matrix rows(int64_t entry, int64_t head, int64_t first, int count) const {
-    return block(entry, head, first, count, {0, columns});
+  [[nodiscard]] Matrix rows(int64_t batch, int64_t head, int64_t first, int count) const {
+    return block(batch, head, first, count, {0, columns});
   }
 
   std::byte* data = nullptr;
@@ -53,27 +53,28 @@ struct Tensor {
   core::Axes stride;
 };
 
-// A batch entry, a packed sequence, or the packed rows that belong to no sequence.
+// A sequence owns `rows` of q and `keys` of k and v, padding included, and its band counts from the start of both. The
+// rows of a varlen batch that lie outside every sequence form two gaps, whose bands are empty.
 struct Sequence {
-  int entry = 0;
-  Range rows{};        // where it lies in q, with its padding
-  Range keys{};        // likewise in k
-  rules::Band band{};  // counts from the start of both
+  int batch_index = 0;
+  Range rows{};
+  Range keys{};
+  rules::Band band{};
   bool is_gap = false;
 };
 
-// A row within its sequence.
+// A query's row counts from the start of its sequence.
 struct Query {
   int head;
   int row;
 };
 
-// Consecutive queries of a HeadGroup.
+// A strip is a few dozen consecutive queries of a GqaGroup, which are the rows of one tile of S.
 using Strip = std::span<const Query>;
 
 inline int height_of(Strip strip) { return static_cast<int>(strip.size()); }
 
-// Queries of a HeadGroup by number: [lo, hi).
+// These are the queries that a GqaGroup numbers from lo to below hi.
 struct QueryRange {
   int64_t lo;
   int64_t hi;
@@ -81,9 +82,9 @@ struct QueryRange {
   [[nodiscard]] int64_t size() const { return hi - lo; }
 };
 
-// The query heads of one sequence that read one KV head. Its queries are numbered row by row, with the heads side by
-// side, so that they share packed keys and neighbours see nearly the same ones.
-struct HeadGroup {
+// A group is the query heads of one sequence that read one KV head. As in packed GQA, its queries are numbered row by
+// row with the heads side by side, so that one panel of K serves them all and neighbours see nearly the same keys.
+struct GqaGroup {
   Sequence sequence;
   int kv_head;
   int first_head;
@@ -97,80 +98,97 @@ struct HeadGroup {
     return {static_cast<int>(queries.lo / heads), static_cast<int>(divide_up(queries.hi, heads))};
   }
 
-  [[nodiscard]] Strip list(QueryRange queries, Query* room) const;
+  [[nodiscard]] Strip list(QueryRange queries, Query* buffer) const;
 
-  // Roughly the pairs of a query and a key that are visible, which measures work.
+  // Estimates how many pairs of a query and a key are visible, which measures work.
   [[nodiscard]] double pairs(QueryRange queries) const;
 
-  [[nodiscard]] Matrix row(const Tensor& tensor, Query query) const {
-    return tensor.rows(sequence.entry, query.head, sequence.rows.lo + query.row, 1);
-  }
-
-  // Visits the strip's rows of each head, with the place of the first in the strip; the next is `heads` further on.
-  template <class Visit>
-  void for_each_head(const Tensor& tensor, Strip strip, Range columns, const Visit& visit) const {
-    for (int first = 0; first < std::min(heads, height_of(strip)); ++first) {
-      const int count = divide_up(height_of(strip) - first, heads);
-      visit(tensor.block(sequence.entry, strip[first].head, sequence.rows.lo + strip[first].row, count, columns),
-            first);
-    }
-  }
-
-  // The strip's rows as f32: where they lie, if that will do, and otherwise converted into `room`.
-  [[nodiscard]] Matrix rows_as_f32(const Routines& routines, const Tensor& tensor, Strip strip, Tile room) const;
-
-  void expect(const Tensor& tensor, Range rows, Lookahead& lookahead) const;
-
-  [[nodiscard]] float* floats(const Tensor& tensor, Query query) const {
-    return tensor.at<float>(sequence.entry, query.head, sequence.rows.lo + query.row);
+  [[nodiscard]] Matrix query_rows(const Tensor& tensor, int head, Range rows) const {
+    return tensor.rows(sequence.batch_index, head, sequence.rows.lo + rows.lo, length_of(rows));
   }
 
   [[nodiscard]] Matrix key_rows(const Tensor& tensor, Range keys) const {
-    return tensor.rows(sequence.entry, kv_head, sequence.keys.lo + keys.lo, length_of(keys));
+    return tensor.rows(sequence.batch_index, kv_head, sequence.keys.lo + keys.lo, length_of(keys));
   }
+
+  [[nodiscard]] Matrix row(const Tensor& tensor, Query query) const {
+    return query_rows(tensor, query.head, {query.row, query.row + 1});
+  }
+
+  [[nodiscard]] float* floats(const Tensor& tensor, Query query) const {
+    return tensor.at<float>(sequence.batch_index, query.head, sequence.rows.lo + query.row);
+  }
+
+  // Visits the strip's rows of each head, with the place of the first in the strip. The next is `heads` further on.
+  template <class Visit>
+  void for_each_head(const Tensor& tensor, Strip strip, Range columns, const Visit& visit) const {
+    for (int first = 0; first < std::min(heads, height_of(strip)); ++first) {
+      const auto [head, first_row] = strip[first];
+      const int count = divide_up(height_of(strip) - first, heads);
+      visit(tensor.block(sequence.batch_index, head, sequence.rows.lo + first_row, count, columns), first);
+    }
+  }
+
+  void prefetch(const Tensor& tensor, Range rows, Prefetcher& prefetcher) const;
 };
 
-class Call {
+// A tile of S is a strip against a block of keys. Only `keys` are multiplied, since the rest of the block is hidden.
+struct TileInfo {
+  const GqaGroup& group;
+  Strip strip;
+  Range block;
+  Range keys;
+
+  [[nodiscard]] int rows() const { return height_of(strip); }
+  [[nodiscard]] int columns() const { return length_of(keys); }
+  [[nodiscard]] int skipped_keys() const { return keys.lo - block.lo; }
+};
+
+class Call : public Config {
  public:
-  Call(const core::Problem& problem, const core::Buffers& buffers);
+  Call(const Config& config, const core::Buffers& buffers);
 
   const Tensor& operator[](Operand operand) const { return tensors_[operand]; }
 
-  // Only for a batch that is not packed.
-  [[nodiscard]] Sequence entry(int index) const { return sequence_after({}, index); }
+  // The batch must not be varlen.
+  [[nodiscard]] Sequence sequence_at(int batch_index) const { return sequence_after({}, batch_index); }
 
-  // Together the sequences cover each row and key once.
+  // Visits the sequences and gaps that own any row or key. Together they cover each of those once.
   template <class Visit>
   void for_each_sequence(const Visit& visit) const {
+    const auto visit_unless_empty = [&](const Sequence& sequence) {
+      if (!is_empty(sequence.rows) || !is_empty(sequence.keys)) visit(sequence);
+    };
     Sequence sequence = leading_gap();
-    if (problem_.has(core::Feature::varlen)) visit(sequence);
-    for (int index = 0; index < problem_.batch; ++index) {
-      sequence = sequence_after(sequence, index);
-      visit(sequence);
+    visit_unless_empty(sequence);
+    for (int batch_index = 0; batch_index < problem.batch; ++batch_index) {
+      sequence = sequence_after(sequence, batch_index);
+      visit_unless_empty(sequence);
     }
-    if (problem_.has(core::Feature::varlen)) visit(trailing_gap(sequence));
+    if (problem.has(Feature::varlen)) visit_unless_empty(trailing_gap(sequence));
   }
 
   template <class Visit>
   void for_each_group(const Visit& visit) const {
-    const int size = problem_.group_size();
+    const int size = problem.group_size();
     for_each_sequence([&](const Sequence& sequence) {
-      for (int head = 0; head < problem_.kv_heads; ++head) visit(HeadGroup{sequence, head, head * size, size});
+      for (int head = 0; head < problem.kv_heads; ++head) visit(GqaGroup{sequence, head, head * size, size});
     });
   }
 
-  // One query head on its own.
-  [[nodiscard]] HeadGroup head(const Sequence& sequence, int index) const {
-    return {sequence, index / problem_.group_size(), index, 1};
+  [[nodiscard]] GqaGroup single_head(const Sequence& sequence, int head) const {
+    return {sequence, head / problem.group_size(), head, 1};
   }
 
+  // Gives a strip's rows of q, out or d_out as f32: where they lie if that will do, and otherwise copied into `buffer`.
+  [[nodiscard]] Matrix load_strip(Operand operand, const GqaGroup& group, Strip strip, Tile buffer) const;
+
  private:
-  [[nodiscard]] int integer(Operand operand, int index, int otherwise) const;
+  [[nodiscard]] int integer(Operand operand, int index, int if_absent) const;
   [[nodiscard]] Sequence leading_gap() const;
-  [[nodiscard]] Sequence sequence_after(const Sequence& previous, int index) const;
+  [[nodiscard]] Sequence sequence_after(const Sequence& previous, int batch_index) const;
   [[nodiscard]] Sequence trailing_gap(const Sequence& last) const;
 
-  const core::Problem& problem_;
   core::PerOperand<Tensor> tensors_;
 };
 

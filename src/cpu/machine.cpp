@@ -20,7 +20,7 @@ namespace anyattn::cpu {
 namespace {
 
 #ifdef __linux__
-using Affinity = std::array<cpu_set_t, 8>;  // one set holds only 1,024 CPUs
+using Affinity = std::array<cpu_set_t, 8>;  // One set holds only 1,024 CPUs.
 
 // Packages bring their own copies of OpenMP under names of their own, such as libgomp-a34b3233.so.1.
 std::vector<std::string> openmp_libraries() {
@@ -53,7 +53,8 @@ void add_openmp_places(void* library, const Affinity& main_thread, Affinity& all
   CPU_OR_S(sizeof places, allowed.data(), allowed.data(), places.data());
 }
 
-// The main thread's, since the calling thread may be pinned for reasons of its own, as it was before OpenMP pinned it.
+// Gives the main thread's affinity as it was before OpenMP pinned it. The calling thread's would not do, since that
+// thread may be pinned for reasons of its own.
 std::optional<Affinity> process_affinity() {
   Affinity main_thread{};
   if (sched_getaffinity(getpid(), sizeof main_thread, main_thread.data()) != 0) return std::nullopt;
@@ -77,7 +78,7 @@ int cpus_by_affinity() {
   return static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
 }
 
-// No limit reads "max" in version 2 of cgroups, and -1 in version 1.
+// A group without a limit has a quota of "max" in version 2 of cgroups, and of -1 in version 1.
 std::optional<int> quota_of(const std::string& group) {
   int64_t quota = 0;
   int64_t period = 0;

@@ -1,8 +1,9 @@
-// Views of two-dimensional memory: the caller's, our own scratch, and what a matrix product reads.
+// These are views of two-dimensional memory: the caller's tensors, our own scratch, and the operands of a GEMM.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 
 #include "core/dtype.hpp"
 #include "core/rounding.hpp"
@@ -14,7 +15,10 @@ using core::DType;
 inline constexpr int kCacheLineBytes = 64;
 inline constexpr int kCacheLineFloats = kCacheLineBytes / sizeof(float);
 
-// Any dtype and any strides, which count elements.
+// A switch on a dtype ends here for those that validation refuses. It cannot throw, since it may be on a pool thread.
+[[noreturn]] inline void unvalidated_dtype() { std::abort(); }
+
+// A matrix may have any dtype and any strides, which count elements.
 struct Matrix {
   std::byte* data;
   DType dtype;
@@ -38,7 +42,7 @@ void fill_with_zeros(const Matrix& matrix);
 // Keeps every bit, unless it must round to another dtype.
 void copy_elements(const Matrix& from, const Matrix& to);
 
-// Contiguous rows that may lie anywhere, as those of a paged cache do.
+// Each of these rows is contiguous, but they may lie anywhere, as those of a paged cache do.
 struct RowList {
   const std::byte* const* rows;
   int count;
@@ -46,12 +50,12 @@ struct RowList {
   DType dtype;
 };
 
-// f32 scratch whose rows begin on cache lines and have room for whole vectors.
+// A tile is f32 scratch whose rows begin on cache lines and are padded to whole vectors.
 struct Tile {
   float* data;
   ptrdiff_t stride;
 
-  // An odd number of cache lines, so that the rows of a column spread over all cache sets.
+  // Gives an odd number of cache lines, so that the rows of a column spread over all cache sets.
   static constexpr int stride_for(int columns) { return (divide_up(columns, kCacheLineFloats) | 1) * kCacheLineFloats; }
 
   [[nodiscard]] float* row(int index) const { return data + index * stride; }
@@ -61,15 +65,15 @@ struct Tile {
   }
 };
 
-// One side of a product, in the form that a Multiplier packed it. Its lines are the left side's rows or the right
-// side's columns, and the product sums over its depth.
-struct Factor {
+// A panel is the A or B of a GEMM, packed as its microkernel reads it. The GEMM sums over the depth, and the outer axis
+// is the other one: A's rows, or B's columns.
+struct Panel {
   const std::byte* data;
-  ptrdiff_t line_bytes;
+  ptrdiff_t outer_bytes;
   ptrdiff_t depth_bytes;
 
-  [[nodiscard]] Factor from(int line, int depth) const {
-    return {data + line * line_bytes + depth * depth_bytes, line_bytes, depth_bytes};
+  [[nodiscard]] Panel from(int outer, int depth) const {
+    return {data + outer * outer_bytes + depth * depth_bytes, outer_bytes, depth_bytes};
   }
 };
 

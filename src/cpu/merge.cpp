@@ -1,15 +1,14 @@
-#include "cpu/merge.hpp"
-
+// This merges results that were computed over disjoint keys, for anyattn_merge.
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cmath>
 
 #include "core/rounding.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/call.hpp"
 #include "cpu/float_mode.hpp"
 #include "cpu/pool.hpp"
+#include "rules/softmax.h"
 
 namespace anyattn::cpu {
 namespace {
@@ -17,48 +16,45 @@ namespace {
 constexpr int kColumnsAtOnce = 512;
 constexpr int64_t kElementsPerTask = 1 << 15;
 
-struct Place {
-  int64_t entry;
-  int64_t head;
-  int64_t row;
-};
+// Merges some columns of one row, and writes the row's lse too.
+void merge_row(const core::Merge& merge, const Routines& routines, int64_t batch, int64_t head, int64_t row,
+               Range columns) {
+  const auto lse_of = [&](const core::MergePart& part) { return Tensor(part.lse).at<float>(batch, head, row); };
+  const auto out_of = [&](const core::MergePart& part) { return Tensor(part.out).block(batch, head, row, 1, columns); };
+  const int count = length_of(columns);
+  alignas(kCacheLineBytes) std::array<float, kColumnsAtOnce> o;
+  alignas(kCacheLineBytes) std::array<float, kColumnsAtOnce> part_o;
 
-float& lse_at(const core::MergePart& part, Place place) {
-  return *Tensor(part.lse).at<float>(place.entry, place.head, place.row);
-}
-
-Matrix out_at(const core::MergePart& part, Place place, Range columns) {
-  return Tensor(part.out).block(place.entry, place.head, place.row, 1, columns);
-}
-
-void merge_row(const core::Merge& merge, const Routines& routines, Place place) {
-  float maximum = kHidden;
-  for (const core::MergePart& part : merge.parts) maximum = std::max(maximum, lse_at(part, place));
-  const auto weight_of = [&](float lse) { return lse == kHidden ? 0 : std::exp(lse - maximum); };
-  float sum = 0;
-  for (const core::MergePart& part : merge.parts) sum += weight_of(lse_at(part, place));
-
-  const int width = static_cast<int>(merge.whole.out.layout.extent.column);
-  for (int block = 0; block < divide_up(width, kColumnsAtOnce); ++block) {
-    const Range columns = block_of(block, kColumnsAtOnce, width);
-    alignas(kCacheLineBytes) std::array<float, kColumnsAtOnce> values;
-    alignas(kCacheLineBytes) std::array<float, kColumnsAtOnce> total;
-    std::fill_n(total.begin(), round_up(length_of(columns), kCacheLineFloats), 0.0F);
-    for (const core::MergePart& part : merge.parts) {
-      const float lse = lse_at(part, place);
-      if (lse == kHidden) continue;
-      routines.load(out_at(part, place, columns), {values.data(), 0});
-      routines.add_scaled(values.data(), weight_of(lse) / sum, total.data(), length_of(columns));
+  rules::SoftmaxState state{kHidden, 0};
+  for (const core::MergePart& part : merge.parts) {
+    const rules::SoftmaxState part_state{*lse_of(part), 1};
+    if (part_state.max == kHidden) continue;
+    if (state.sum == 0) {
+      state = part_state;
+      routines.load(out_of(part), {o.data(), 0});
+      continue;
     }
-    routines.store({total.data(), 0}, kUnscaled, out_at(merge.whole, place, columns));
+    const rules::SoftmaxMerge merged = rules::merge_softmax(state, part_state);
+    state = merged.state;
+    if (merged.a_factor != 1) routines.scale(o.data(), count, merged.a_factor);
+    routines.load(out_of(part), {part_o.data(), 0});
+    routines.add_scaled(part_o.data(), merged.b_factor, o.data(), count);
   }
-  if (merge.whole.lse.layout) lse_at(merge.whole, place) = maximum + std::log(sum);
+  if (state.sum == 0) std::fill_n(o.begin(), round_up(count, kCacheLineFloats), 0.0F);
+
+  const rules::SoftmaxResult result = rules::finish_softmax(state, kHidden);
+  routines.store({o.data(), 0}, {&result.factor, 0}, out_of(merge.whole));
+  if (merge.whole.lse.layout) *lse_of(merge.whole) = result.lse;
 }
 
 }  // namespace
 
 void merge_parts(const core::Merge& merge, const Routines& routines) {
   const core::Axes& extent = merge.whole.out.layout.extent;
+  const int width = static_cast<int>(extent.column);
+  // A row without columns may still have an lse to write.
+  const int blocks = std::max(divide_up(width, kColumnsAtOnce), merge.whole.lse.layout ? 1 : 0);
+  if (blocks == 0) return;
   const int64_t rows = extent.batch * extent.head * extent.row;
   const int64_t rows_per_task = kElementsPerTask / (extent.column + 1) + 1;
   std::atomic<int64_t> next = 0;
@@ -66,7 +62,11 @@ void merge_parts(const core::Merge& merge, const Routines& routines) {
     const FloatMode mode;
     for (int64_t first = next.fetch_add(rows_per_task); first < rows; first = next.fetch_add(rows_per_task)) {
       for (int64_t row = first; row < std::min(first + rows_per_task, rows); ++row) {
-        merge_row(merge, routines, {row / extent.row / extent.head, row / extent.row % extent.head, row % extent.row});
+        const int64_t matrix = row / extent.row;
+        for (int block = 0; block < blocks; ++block) {
+          merge_row(merge, routines, matrix / extent.head, matrix % extent.head, row % extent.row,
+                    block_of(block, kColumnsAtOnce, width));
+        }
       }
     }
   });

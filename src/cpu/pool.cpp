@@ -20,18 +20,18 @@
 namespace anyattn::cpu {
 namespace {
 
-// Long enough to catch the next of a run of calls, and short enough not to starve another library's threads.
+// This is long enough to catch the next of a run of calls, and short enough not to starve another library's threads.
 constexpr std::chrono::microseconds kSpinTime{100};
-// Asking can be slow, as when it waits for Python's lock.
+// Asking whether to stop can be slow, as when it waits for Python's lock.
 constexpr std::chrono::milliseconds kTimeBetweenQuestions{100};
 constexpr unsigned kCheckpointsPerClockReading = 8;
 
 class Pool;
 
-// What a checkpoint throws, and Run::work catches.
+// A checkpoint throws this, and Run::work catches it.
 struct Stopped : std::exception {};
 
-// One call of run_on_pool.
+// A Run is one call of run_on_pool.
 class Run {
  public:
   Run(int threads, Job job, core::StopRequest stop) : threads_(threads), job_(job), stop_(stop) {}
@@ -55,7 +55,7 @@ class Run {
   std::optional<std::chrono::steady_clock::time_point> next_question_;
 };
 
-// What this thread is working on.
+// Each thread records here what it is working on.
 struct Assignment {
   Run* run = nullptr;
   int thread = 0;
@@ -127,8 +127,8 @@ class alignas(kCacheLineBytes) Worker {
 
 class Pool {
  public:
-  // Never destroyed, so that calls made while the process exits still work. A forked child has none of the threads,
-  // and perhaps a held lock, so it abandons the pool for a new one.
+  // The pool is never destroyed, so that calls made while the process exits still work. A forked child has none of the
+  // threads, and perhaps a held lock, so it abandons the pool for a new one.
   static Pool& instance() {
     static Pool* pool = [] {
       Pool* const first = new Pool;
@@ -151,7 +151,7 @@ class Pool {
   void invite(int threads, Run& run) {
     grow(threads - 1);
     helpers_ = std::min<int>(threads - 1, started_);
-    // Children first: each must be invited by the time that its parent wakes it.
+    // Children come first, since each must be invited by the time that its parent wakes it.
     for (int thread = helpers_; thread > 0; --thread) {
       helper(thread)->invite(run, helper(2 * thread + 1), helper(2 * thread + 2));
     }
@@ -210,7 +210,7 @@ void Run::work(int thread) {
   const Assignment outer = std::exchange(assignment, {this, thread});
   try {
     job_(thread);
-  } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch): the caller's thread reports it
+  } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch): The caller's thread reports it.
   }
   assignment = outer;
 }

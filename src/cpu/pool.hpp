@@ -1,4 +1,4 @@
-// The process's one pool of threads.
+// The process has one pool of threads.
 #pragma once
 
 #include <thread>
@@ -46,7 +46,7 @@ inline void pause_briefly() {
 #endif
 }
 
-// For what a running thread is about to do.
+// Spins and then yields, so the condition should be one that a running thread is about to meet.
 template <class Condition>
 void wait_until(const Condition& condition) {
   constexpr int kSpins = 1000;

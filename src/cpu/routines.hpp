@@ -1,12 +1,13 @@
-// All that depends on the instruction set. The passes are compiled once, and call these on whole tiles or rows.
+// This table holds all that depends on the instruction set. The passes are compiled once, and call it on whole tiles or
+// rows.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <limits>
 
-#include "cpu/lookahead.hpp"
 #include "cpu/matrix.hpp"
+#include "cpu/prefetcher.hpp"
 #include "rules/dropout.h"
 #include "rules/visibility.h"
 
@@ -14,88 +15,85 @@ namespace anyattn::cpu {
 
 using rules::Range;
 
-// The score of a key that a row does not see.
+// A key that a row does not see has this score.
 inline constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 enum class Update : uint8_t { overwrite, add };
 
-struct ProductShape {
+struct GemmShape {
   int rows;
   int columns;
   int depth;
 };
 
-struct Product {
-  Factor left;
-  Factor right;
-  ProductShape shape;
-  Tile result;
+// A GEMM is C = A B or C += A B, with f32 sums. A is rows by depth, and B is depth by columns.
+struct Gemm {
+  Panel a;
+  Panel b;
+  GemmShape shape;
+  Tile c;
   Update update;
-  Lookahead* lookahead = nullptr;
+  Prefetcher* prefetcher = nullptr;
 
-  [[nodiscard]] Product part(Range rows, Range columns) const {
-    return {left.from(rows.lo, 0),
-            right.from(columns.lo, 0),
-            {rows.hi - rows.lo, columns.hi - columns.lo, shape.depth},
-            result.from(rows.lo, columns.lo),
-            update,
-            lookahead};
+  [[nodiscard]] Gemm part(Range rows, Range columns) const {
+    const GemmShape smaller{rows.hi - rows.lo, columns.hi - columns.lo, shape.depth};
+    return {a.from(rows.lo, 0), b.from(columns.lo, 0), smaller, c.from(rows.lo, columns.lo), update, prefetcher};
   }
 };
 
-inline constexpr int kRowListStep = 16;
-inline constexpr int kRowsAhead = 2;  // how far the products prefetch, and so how often a list repeats its last row
+struct GemmRoutines {
+  int key_step;       // A panel can be entered at multiples of this many keys.
+  int forward_rows;   // A forward strip has this many queries.
+  int backward_rows;  // A backward strip has this many, which are also the depth of two of its GEMMs.
+  int edge_rows;      // A strip has only this many where the band's edge crosses it, since height wastes work there.
+  int decode_rows;    // Packing K and V does not pay for up to this many queries.
 
-// A few queries' rows against rows of k or v, whose length is a multiple of kRowListStep.
-struct RowListProduct {
-  Tile left;
-  int queries;
-  RowList right;
-  Tile result;
-};
+  // These fill an Arena::pack_buffer, or point at the source if it will do as it is. The first two take f32 with
+  // contiguous rows, or for A contiguous columns. The last takes K or V as the B of GEMMs that have `rows` rows in all.
+  Panel (*pack_a)(const Matrix& source, std::byte* buffer);
+  Panel (*pack_b)(const Matrix& source, std::byte* buffer);
+  Panel (*pack_kv)(const Matrix& source, int64_t rows, std::byte* buffer);
 
-// Matrix products with f32 sums.
-struct Multiplier {
-  int key_step;       // a Factor can be entered at multiples of this many keys
-  int forward_rows;   // rows worth multiplying at once
-  int backward_rows;  // likewise, where they are also the depth of two products
-  int edge_rows;      // the same where the band's edge crosses a tile, and height wastes work
-  int unpacked_rows;  // up to this many, packing k and v does not pay
+  void (*multiply)(const Gemm& gemm);
 
-  // These pack into an Arena::room, or point at the source where it will do. The first two take f32 with contiguous
-  // rows or, on the left, columns. The last takes k or v, which `rows` rows will be multiplied with.
-  Factor (*left)(const Matrix& source, std::byte* room);
-  Factor (*right_of_tile)(const Matrix& source, std::byte* room);
-  Factor (*right)(const Matrix& source, int64_t rows, std::byte* room);
-
-  void (*multiply)(const Product& product);
-
-  // Each thread brackets its products with these.
+  // Each thread calls these before its first GEMM and after its last.
   void (*begin)();
   void (*end)();
 };
 
-// A strip of scores with the keys along its rows. Times `unit`, which is positive, they are natural logarithms.
+// A decode GEMM multiplies a few queries with rows of K or V that are not packed. The head dim must be a multiple of
+// kDecodeStep. It prefetches kRowsAhead rows ahead, so the list must repeat its last row that many times.
+struct DecodeGemm {
+  Tile a;
+  int queries;
+  RowList b;
+  Tile c;
+};
+
+inline constexpr int kDecodeStep = 16;
+inline constexpr int kRowsAhead = 2;
+
+// A tile of S has a row for each query. The rest of each row's last vector is kHidden.
 struct ScoreTile {
   Tile values;
   int rows;
-  int keys;  // the rest of each row's last vector is kHidden
-  float unit;
+  int keys;
+  float softmax_scale;  // The softmax multiplies the values by this, which is positive.
 };
 
-// The softmax of some rows over the keys so far. The arrays have room for a vector past their last row.
-struct RunningSoftmax {
-  float* maximum;  // in the scores' unit
+// This is a rules::SoftmaxState and an accumulator for each of some rows. The arrays end with a spare vector.
+struct OnlineSoftmax {
+  float* max;  // The running max is not yet multiplied by the softmax scale.
   float* sum;
-  Tile out;  // not yet divided by the sum; holds anything while the maximum is kHidden
+  Tile o;  // A row is not yet divided by its sum, and holds anything while its max is kHidden.
   int value_dim;
 
-  [[nodiscard]] RunningSoftmax from(int row) const { return {maximum + row, sum + row, out.from(row, 0), value_dim}; }
+  [[nodiscard]] OnlineSoftmax from(int row) const { return {max + row, sum + row, o.from(row, 0), value_dim}; }
 };
 
 struct RowFactors {
   const float* data;
-  ptrdiff_t stride;  // 0 gives every row the same
+  ptrdiff_t stride;  // A stride of 0 gives every row the same factor.
 };
 
 inline constexpr float kOne = 1;
@@ -105,46 +103,46 @@ struct DropoutRow {
   rules::DropoutStream stream;
   int row;
   uint32_t threshold;
-  float factor;  // for the values kept
+  float factor;  // The values that are kept are multiplied by this.
 };
 
 struct Routines {
   // Converts to f32, and zeroes the rest of each row's last vector.
   void (*load)(const Matrix& from, Tile to);
-  // Rounds to nearest even.
+  // Multiplies each row by its factor, and rounds to nearest even.
   void (*store)(Tile from, RowFactors factors, const Matrix& to);
 
   void (*add_scaled)(const float* from, float factor, float* to, int count);
-  // Of f32 matrices with contiguous rows.
+  // Gives the dot products of matching rows, which must be f32 and contiguous.
   void (*dot_rows)(const Matrix& first, const Matrix& second, float* products);
 
-  // Turns scores into weights relative to the new maximum, and brings `state` to that maximum.
-  void (*advance_softmax)(const ScoreTile& scores, const RunningSoftmax& state);
-  // The same, but it gives the weights only as a left Factor, which saves a pass where that needs packing.
-  Factor (*advance_softmax_and_pack)(const ScoreTile& scores, const RunningSoftmax& state, std::byte* room);
-  // `lse` comes in holding each row's sink, or kHidden. The sums become the factors that complete `out`.
-  void (*finish_softmax)(const RunningSoftmax& state, int rows, float unit, float* lse);
-  // Turns scores into probabilities, and the gradients of the weights into those of the scores.
-  void (*differentiate_softmax)(const ScoreTile& scores, Tile gradients, const float* lse, const float* delta);
+  // Raises the running max, replaces S by P = exp(S - max), and rescales the sum and O to the new max.
+  void (*online_softmax)(const ScoreTile& s, const OnlineSoftmax& softmax);
+  // Does the same, but gives P only as a panel for A, which saves a pass where A needs packing.
+  Panel (*online_softmax_and_pack)(const ScoreTile& s, const OnlineSoftmax& softmax, std::byte* buffer);
+  // Is the vector form of rules::finish_softmax. `lse` comes in holding the sinks, and the sums become O's factors.
+  void (*finish_softmax)(const OnlineSoftmax& softmax, int rows, float softmax_scale, float* lse);
+  // Replaces S by P = exp(S - lse), and dP by dS = P * (dP - delta).
+  void (*softmax_backward)(const ScoreTile& s, Tile dp, const float* lse, const float* delta);
 
   // These work on one row of a tile, whose first value belongs to keys.lo.
-  void (*scale)(float* scores, int count, float factor);
+  void (*scale)(float* values, int count, float factor);
   void (*softcap)(float* scores, int count, float factor, float softcap, float* tanh_values);
-  void (*differentiate_softcap)(float* gradients, int count, const float* tanh_values);
+  void (*softcap_backward)(float* ds, int count, const float* tanh_values);
   void (*add_bias)(float* scores, int count, const float* bias);
   void (*add_alibi)(float* scores, Range keys, float slope, int offset, int row);
   void (*apply_mask)(float* scores, int count, const uint8_t* mask, int64_t stride);
   void (*hide_outside)(float* scores, int count, Range visible);
-  void (*drop)(float* values, Range keys, const DropoutRow& dropout);
+  void (*apply_dropout)(float* values, Range keys, const DropoutRow& dropout);
 
-  // The columns of one row of a mask or a bias, from the first that leaves its key visible to the last.
+  // Gives the columns of one row of a mask or a bias, from the first that leaves its key visible to the last.
   Range (*visible_span)(const Matrix& row);
 
-  // The first overwrites its result with q times the keys' transpose; the second adds the weights times the values.
-  void (*multiply_keys)(const RowListProduct& product);
-  void (*multiply_values)(const RowListProduct& product);
+  // The first computes S = Q K^T, and the second O += P V.
+  void (*decode_qk)(const DecodeGemm& gemm);
+  void (*decode_pv)(const DecodeGemm& gemm);
 
-  Multiplier multiplier;
+  GemmRoutines gemm;
 };
 
 }  // namespace anyattn::cpu

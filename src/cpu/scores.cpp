@@ -5,129 +5,123 @@
 namespace anyattn::cpu {
 namespace {
 
-using core::Feature;
-
 Range rows_of(Strip strip) { return {strip.front().row, strip.back().row + 1}; }
 
-bool covers(Range outer, Range inner) { return outer.lo <= inner.lo && outer.hi >= inner.hi; }
-
-// Of a mask or a bias.
-Matrix row_of(const Tensor& tensor, const Patch& patch, Query query) {
-  return tensor.block(patch.group.sequence.entry, query.head, query.row, 1, patch.keys);
+Matrix row_of(const Tensor& mask_or_bias, const TileInfo& tile, Query query) {
+  return mask_or_bias.block(tile.group.sequence.batch_index, query.head, query.row, 1, tile.keys);
 }
 
 }  // namespace
 
-Scores::Scores(const Setup& setup, int strip_rows, Arena& arena)
-    : problem_(setup.problem),
-      routines_(setup.routines),
-      is_plain_(problem_.has_plain_scores()),
-      values_(arena.tile(strip_rows, setup.block_kv)),
-      tanh_values_(arena.tile(problem_.has(Feature::softcap) ? strip_rows : 0, setup.block_kv)),
-      bias_row_{arena.array<float>(setup.block_kv), 0} {}
+Scores::Scores(const Call& call, int strip_rows, Arena& arena)
+    : call_(call),
+      routines_(call.routines),
+      is_plain_(call.problem.has_plain_scores()),
+      s_(arena.tile(strip_rows, call.block_kv)),
+      tanh_values_(arena.tile(call.problem.has(Feature::softcap) ? strip_rows : 0, call.block_kv)),
+      bias_row_(arena.row(call.block_kv)) {}
 
-int Scores::strip_height(const HeadGroup& group, QueryRange queries, Range block, int tall) const {
+int Scores::strip_height(const GqaGroup& group, QueryRange queries, Range block) const {
   const Range rows = group.rows_of(queries);
   const Range any = overlap(rules::keys_of_any_row(group.sequence.band, rows), block);
   const Range every = overlap(rules::keys_of_every_row(group.sequence.band, rows), block);
-  const int low = routines_.multiplier.edge_rows;
-  return length_of(any) - length_of(every) > low ? std::min(low, tall) : tall;
+  const int all = static_cast<int>(queries.size());
+  const int few = routines_.gemm.edge_rows;
+  return length_of(any) - length_of(every) > few ? std::min(few, all) : all;
 }
 
-Range Scores::trimmed(const Tensor& hider, const Patch& patch) const {
-  if (!hider || is_empty(patch.keys)) return patch.keys;
-  const bool rows_agree = hider.stride.row == 0 && (hider.stride.head == 0 || patch.group.heads == 1);
-  const int count = length_of(patch.keys);
-  Range hull{count, 0};
-  for (const Query query : patch.strip) {
-    const Range span = routines_.visible_span(row_of(hider, patch, query));
+Range Scores::keys_left_by(const Tensor& mask_or_bias, const TileInfo& tile) const {
+  if (!mask_or_bias || is_empty(tile.keys)) return tile.keys;
+  const bool rows_agree = mask_or_bias.stride.row == 0 && (mask_or_bias.stride.head == 0 || tile.group.heads == 1);
+  Range hull{tile.columns(), 0};
+  for (const Query query : tile.strip) {
+    const Range span = routines_.visible_span(row_of(mask_or_bias, tile, query));
     if (!is_empty(span)) hull = {std::min(hull.lo, span.lo), std::max(hull.hi, span.hi)};
-    if (rows_agree || length_of(hull) == count) break;
+    if (rows_agree || length_of(hull) == tile.columns()) break;
   }
-  return {patch.keys.lo + hull.lo, patch.keys.lo + hull.hi};
+  return {tile.keys.lo + hull.lo, tile.keys.lo + hull.hi};
 }
 
-Patch Scores::visible_part(const Call& call, const Patch& block) const {
-  Patch patch = block;
-  patch.keys = overlap(rules::keys_of_any_row(block.group.sequence.band, rows_of(block.strip)), block.keys);
-  patch.keys = trimmed(call[Operand::mask], patch);
-  patch.keys = trimmed(call[Operand::bias], patch);
-  if (!is_empty(patch.keys)) patch.keys.lo -= (patch.keys.lo - block.keys.lo) % routines_.multiplier.key_step;
-  return patch;
+TileInfo Scores::visible_tile(const GqaGroup& group, Strip strip, Range block) const {
+  TileInfo tile{group, strip, block, overlap(rules::keys_of_any_row(group.sequence.band, rows_of(strip)), block)};
+  tile.keys = keys_left_by(call_[Operand::mask], tile);
+  tile.keys = keys_left_by(call_[Operand::bias], tile);
+  if (!is_empty(tile.keys)) tile.keys.lo -= tile.skipped_keys() % routines_.gemm.key_step;
+  return tile;
 }
 
-void Scores::modify_row(const Call& call, const Patch& patch, int index) const {
-  const Sequence& sequence = patch.group.sequence;
-  const Query query = patch.strip[index];
-  const int count = length_of(patch.keys);
-  float* const scores = values_.row(index);
-  if (problem_.has(Feature::softcap)) {
-    routines_.softcap(scores, count, problem_.softcap_factor, problem_.softcap, tanh_values_.row(index));
+void Scores::multiply(const TileInfo& tile, const Panel& q, const Panel& kt) const {
+  Prefetcher prefetcher;
+  if (const Tensor& bias = call_[Operand::bias]) {
+    tile.group.for_each_head(bias, tile.strip, tile.keys,
+                             [&](const Matrix& part, int /*first*/) { prefetcher.add(part); });
+  }
+  const GemmShape shape{tile.rows(), tile.columns(), call_.problem.head_dim};
+  routines_.gemm.multiply({q, kt, shape, s_, Update::overwrite, &prefetcher});
+}
+
+void Scores::modify_row(const TileInfo& tile, int row) const {
+  const core::Problem& problem = call_.problem;
+  const Sequence& sequence = tile.group.sequence;
+  const Query query = tile.strip[row];
+  const int count = tile.columns();
+  float* const scores = s_.row(row);
+  if (problem.has(Feature::softcap)) {
+    routines_.softcap(scores, count, problem.softcap_factor, problem.softcap, tanh_values_.row(row));
   } else if (!is_plain_) {
-    routines_.scale(scores, count, problem_.scale);
+    routines_.scale(scores, count, problem.scale);
   }
-  if (const Tensor& bias = call[Operand::bias]) {
-    routines_.load(row_of(bias, patch, query), bias_row_);
+  if (const Tensor& bias = call_[Operand::bias]) {
+    routines_.load(row_of(bias, tile, query), bias_row_);
     routines_.add_bias(scores, count, bias_row_.data);
   }
-  if (const Tensor& slopes = call[Operand::alibi_slopes]) {
-    routines_.add_alibi(scores, patch.keys, *slopes.at<float>(sequence.entry, query.head), sequence.band.offset,
-                        query.row);
+  if (const Tensor& slopes = call_[Operand::alibi_slopes]) {
+    const float slope = *slopes.at<float>(sequence.batch_index, query.head);
+    routines_.add_alibi(scores, tile.keys, slope, sequence.band.offset, query.row);
   }
-  if (const Tensor& mask = call[Operand::mask]) {
-    routines_.apply_mask(scores, count, mask.at<uint8_t>(sequence.entry, query.head, query.row, patch.keys.lo),
-                         mask.stride.column);
-  }
-}
-
-void Scores::hide_outside_band(const Patch& patch) const {
-  const rules::Band& band = patch.group.sequence.band;
-  const int count = length_of(patch.keys);
-  const bool fills_vectors = count % routines_.multiplier.key_step == 0;
-  if (fills_vectors && covers(rules::keys_of_every_row(band, rows_of(patch.strip)), patch.keys)) return;
-  for (int index = 0; index < height_of(patch.strip); ++index) {
-    const Range seen = overlap(rules::keys_of_row(band, patch.strip[index].row), patch.keys);
-    routines_.hide_outside(values_.row(index), count, {seen.lo - patch.keys.lo, seen.hi - patch.keys.lo});
+  if (const Tensor& mask = call_[Operand::mask]) {
+    const uint8_t* const flags = mask.at<uint8_t>(sequence.batch_index, query.head, query.row, tile.keys.lo);
+    routines_.apply_mask(scores, count, flags, mask.stride.column);
   }
 }
 
-ScoreTile Scores::compute(const Call& call, const Patch& patch, const Factor& queries, const Factor& keys) const {
-  const int rows = height_of(patch.strip);
-  const int count = length_of(patch.keys);
-  Lookahead lookahead;
-  if (const Tensor& bias = call[Operand::bias]) {
-    patch.group.for_each_head(bias, patch.strip, patch.keys,
-                              [&](const Matrix& part, int /*first*/) { lookahead.add(part); });
+void Scores::hide_outside_band(const TileInfo& tile) const {
+  const rules::Band& band = tile.group.sequence.band;
+  const int count = tile.columns();
+  const int unmasked = length_of(overlap(rules::keys_of_every_row(band, rows_of(tile.strip)), tile.keys));
+  const bool fills_vectors = count % routines_.gemm.key_step == 0;
+  if (unmasked == count && fills_vectors) return;
+  for (int row = 0; row < tile.rows(); ++row) {
+    const Range seen = overlap(rules::keys_of_row(band, tile.strip[row].row), tile.keys);
+    routines_.hide_outside(s_.row(row), count, {seen.lo - tile.keys.lo, seen.hi - tile.keys.lo});
   }
-  routines_.multiplier.multiply(
-      {queries, keys, {rows, count, problem_.head_dim}, values_, Update::overwrite, &lookahead});
-  return modify(call, patch);
 }
 
-ScoreTile Scores::modify(const Call& call, const Patch& patch) const {
-  if (!is_plain_ || problem_.has(Feature::mask)) {
-    for (int index = 0; index < height_of(patch.strip); ++index) modify_row(call, patch, index);
+ScoreTile Scores::modify(const TileInfo& tile) const {
+  if (!is_plain_ || call_.problem.has(Feature::mask)) {
+    for (int row = 0; row < tile.rows(); ++row) modify_row(tile, row);
   }
-  hide_outside_band(patch);
-  return {values_, height_of(patch.strip), length_of(patch.keys), unit()};
+  hide_outside_band(tile);
+  return {s_, tile.rows(), tile.columns(), softmax_scale()};
 }
 
-void Scores::drop(const Call& call, const Patch& patch, Tile values) const {
-  if (!problem_.has(Feature::dropout)) return;
-  const uint64_t seed = call[Operand::seed] ? *call[Operand::seed].at<uint64_t>(0) : problem_.seed;
-  for (int index = 0; index < height_of(patch.strip); ++index) {
-    const Query query = patch.strip[index];
+void Scores::modify_backward(const TileInfo& tile, Tile ds) const {
+  if (!call_.problem.has(Feature::softcap)) return;
+  for (int row = 0; row < tile.rows(); ++row) {
+    routines_.softcap_backward(ds.row(row), tile.columns(), tanh_values_.row(row));
+  }
+}
+
+void Scores::apply_dropout(const TileInfo& tile, Tile values) const {
+  const core::Problem& problem = call_.problem;
+  if (!problem.has(Feature::dropout)) return;
+  const uint64_t seed = call_[Operand::seed] ? *call_[Operand::seed].at<uint64_t>(0) : problem.seed;
+  for (int row = 0; row < tile.rows(); ++row) {
+    const Query query = tile.strip[row];
     const rules::DropoutStream stream = rules::dropout_stream(
-        static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32U), patch.group.sequence.entry, query.head);
-    routines_.drop(values.row(index), patch.keys,
-                   {stream, query.row, problem_.dropout_threshold, problem_.dropout_scale});
-  }
-}
-
-void Scores::undo_softcap(const Patch& patch, Tile gradients) const {
-  if (!problem_.has(Feature::softcap)) return;
-  for (int index = 0; index < height_of(patch.strip); ++index) {
-    routines_.differentiate_softcap(gradients.row(index), length_of(patch.keys), tanh_values_.row(index));
+        static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32U), tile.group.sequence.batch_index, query.head);
+    routines_.apply_dropout(values.row(row), tile.keys,
+                            {stream, query.row, problem.dropout_threshold, problem.dropout_scale});
   }
 }
 

@@ -2,54 +2,45 @@
 
 #include "cpu/arena.hpp"
 #include "cpu/call.hpp"
-#include "cpu/tiling.hpp"
 
 namespace anyattn::cpu {
 
-// A strip of queries against some keys of a block.
-struct Patch {
-  const HeadGroup& group;
-  Strip strip;
-  Range keys;
-};
-
-// Makes a strip's scores, with every option that shapes them, for both passes.
+// Makes one tile of S at a time for both passes, with every option that shapes it.
 class Scores {
  public:
-  Scores(const Setup& setup, int strip_rows, Arena& arena);
+  Scores(const Call& call, int strip_rows, Arena& arena);
 
-  // The height for the next strip of `queries`: `tall`, or less where the band's edge crosses `block`.
-  [[nodiscard]] int strip_height(const HeadGroup& group, QueryRange queries, Range block, int tall) const;
+  // Says how many of `queries` make one strip: all of them, or fewer where the band's edge crosses `block`.
+  [[nodiscard]] int strip_height(const GqaGroup& group, QueryRange queries, Range block) const;
 
-  // The keys of `block` that the strip must multiply: none, if the band, the mask or the bias hides them all.
-  [[nodiscard]] Patch visible_part(const Call& call, const Patch& block) const;
+  // Finds the keys of `block` that the strip must multiply. There are none if the band, mask or bias hides them all.
+  [[nodiscard]] TileInfo visible_tile(const GqaGroup& group, Strip strip, Range block) const;
 
-  // `keys` begins at the patch's first key.
-  [[nodiscard]] ScoreTile compute(const Call& call, const Patch& patch, const Factor& queries,
-                                  const Factor& keys) const;
+  // Computes Q K^T into products(), and prefetches the tile's bias meanwhile.
+  void multiply(const TileInfo& tile, const Panel& q, const Panel& kt) const;
+  [[nodiscard]] Tile products() const { return s_; }
 
-  // The same in two steps, for a caller that makes the products itself.
-  [[nodiscard]] Tile products() const { return values_; }
-  [[nodiscard]] ScoreTile modify(const Call& call, const Patch& patch) const;
+  // Turns the products into scores. This is the vector form of rules::modified_score, followed by the mask and band.
+  [[nodiscard]] ScoreTile modify(const TileInfo& tile) const;
+
+  // Multiplies dS by the derivative of the modifiers, as they were last applied.
+  void modify_backward(const TileInfo& tile, Tile ds) const;
 
   // Zeroes the values that dropout drops, and scales the rest.
-  void drop(const Call& call, const Patch& patch, Tile values) const;
+  void apply_dropout(const TileInfo& tile, Tile values) const;
 
-  // From the gradients of the scores just computed to those of the scaled products.
-  void undo_softcap(const Patch& patch, Tile gradients) const;
-
-  // Times this, the scores are natural logarithms.
-  [[nodiscard]] float unit() const { return is_plain_ ? problem_.scale : 1; }
+  // Plain scores are left as the products, and the softmax applies the scale.
+  [[nodiscard]] float softmax_scale() const { return is_plain_ ? call_.problem.scale : 1; }
 
  private:
-  [[nodiscard]] Range trimmed(const Tensor& hider, const Patch& patch) const;
-  void modify_row(const Call& call, const Patch& patch, int index) const;
-  void hide_outside_band(const Patch& patch) const;
+  [[nodiscard]] Range keys_left_by(const Tensor& mask_or_bias, const TileInfo& tile) const;
+  void modify_row(const TileInfo& tile, int row) const;
+  void hide_outside_band(const TileInfo& tile) const;
 
-  const core::Problem& problem_;
+  const Call& call_;
   const Routines& routines_;
-  bool is_plain_;  // the products serve as scores, and the softmax applies the scale
-  Tile values_;
+  bool is_plain_;
+  Tile s_;
   Tile tanh_values_;
   Tile bias_row_;
 };

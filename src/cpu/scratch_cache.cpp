@@ -22,7 +22,7 @@ void* allocate_aligned(uint64_t bytes) {
   return memory;
 }
 
-// Heads the memory that it describes.
+// This header lies just before the memory that it describes.
 struct alignas(kAlignment) ScratchCache::Block {
   uint64_t bytes;
 };

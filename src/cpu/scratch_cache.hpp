@@ -9,7 +9,7 @@
 
 namespace anyattn::cpu {
 
-// Memory on a multiple of 256 bytes, for std::free. Throws if there is none.
+// Allocates on a multiple of 256 bytes, or throws. The memory is released with std::free.
 void* allocate_aligned(uint64_t bytes);
 
 // Keeps a few scratch blocks between calls, so that repeated calls take no page faults. It has no lock that a fork

@@ -13,7 +13,7 @@ struct Target {
   core::Formats formats{core::Format::f32, core::Format::f16, core::Format::bf16};
 };
 
-// The instruction sets that this processor runs, best first.
+// Lists the instruction sets that this processor runs, best first.
 std::vector<Target> supported_targets();
 
 // One file under simd/ defines each.

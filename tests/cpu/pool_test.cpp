@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "core/error.hpp"
-#include "cpu/share.hpp"
+#include "cpu/scheduler.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -32,9 +32,9 @@ bool does_each_task_once(int threads, int tasks) {
   std::vector<int> done(tasks);
   std::atomic<int64_t> tickets = 0;
   run_on_pool(threads, [&](int /*thread*/) {
-    Share share(threads, tickets);
+    Scheduler scheduler(threads, tickets);
     for (int& count : done) {
-      if (share.takes(1)) ++count;
+      if (scheduler.claims(1)) ++count;
     }
   });
   return done == std::vector(tasks, 1);
@@ -129,7 +129,7 @@ int cpus_of_this_thread() {
 }
 
 TEST(Pool, IsNotPinnedByTheThreadThatStartsIt) {
-  constexpr int kThreads = 24;  // more than any other test has started
+  constexpr int kThreads = 24;  // This is more than any other test has started.
   std::atomic<int> cpus_of_the_last = 0;
   std::thread([&] {
     cpu_set_t one{};
@@ -161,24 +161,24 @@ TEST(Pool, WorksInAChildForkedDuringAJob) {
   EXPECT_EQ(status, 0);
 }
 
-TEST(FixedShares, TakeEachTaskOnceAndBalanceTheirCosts) {
+TEST(StaticSchedule, ClaimsEachTaskOnceAndBalancesTheCosts) {
   constexpr int kThreads = 7;
   constexpr int kTasks = 100;
-  Share survey(kThreads);
-  for (int task = 1; task <= kTasks; ++task) EXPECT_FALSE(survey.takes(task));
+  Scheduler dry_run(kThreads);
+  for (int task = 1; task <= kTasks; ++task) EXPECT_FALSE(dry_run.claims(task));
 
-  std::vector<int> takers(kTasks);
+  std::vector<int> claimants(kTasks);
   for (int thread = 0; thread < kThreads; ++thread) {
-    Share share(kThreads, thread, survey.offered_cost());
+    Scheduler scheduler(kThreads, thread, dry_run.offered_cost());
     double cost = 0;
     for (int task = 1; task <= kTasks; ++task) {
-      if (!share.takes(task)) continue;
-      ++takers[task - 1];
+      if (!scheduler.claims(task)) continue;
+      ++claimants[task - 1];
       cost += task;
     }
-    EXPECT_NEAR(cost, survey.offered_cost() / kThreads, kTasks);
+    EXPECT_NEAR(cost, dry_run.offered_cost() / kThreads, kTasks);
   }
-  EXPECT_EQ(takers, std::vector(kTasks, 1));
+  EXPECT_EQ(claimants, std::vector(kTasks, 1));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The arithmetic of each instruction set, more closely than the conformance allowance can see it.
+// These test the arithmetic of each instruction set more closely than the conformance allowance can.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -22,14 +22,14 @@ class EachTarget : public testing::TestWithParam<Target> {
  protected:
   static const Routines& routines() { return *GetParam().routines; }
 
-  // The weights of one row, whose greatest score must be 0.
+  // Gives the P of one row, whose greatest score must be 0.
   static std::vector<float> exp_of(std::vector<float> scores) {
     const int count = static_cast<int>(scores.size());
     scores.resize(round_up(count, kCacheLineFloats), kHidden);
-    std::array<float, kCacheLineFloats> maximum{kHidden};
+    std::array<float, kCacheLineFloats> max{kHidden};
     std::array<float, kCacheLineFloats> sum{};
     std::array<float, kCacheLineFloats> out{};
-    routines().advance_softmax({{scores.data(), 0}, 1, count, 1}, {maximum.data(), sum.data(), {out.data(), 0}, 1});
+    routines().online_softmax({{scores.data(), 0}, 1, count, 1}, {max.data(), sum.data(), {out.data(), 0}, 1});
     return scores;
   }
 
@@ -100,7 +100,7 @@ TEST_P(EachTarget, LoadsEvery16BitValueExactly) {
 TEST_P(EachTarget, StoresRoundToNearestEvenAndOverflowToInfinity) {
   std::vector<float> values(kCount);
   std::vector<uint16_t> bits(kCount);
-  // The lower halves that lie on and beside the ties of both dtypes.
+  // These lower halves lie on and beside the ties of both dtypes.
   for (const uint32_t lower : {0U, 0x0fffU, 0x1000U, 0x3000U, 0x7fffU, 0x8000U, 0x8001U, 0xf000U, 0xffffU}) {
     for (uint32_t upper = 0; upper < kCount; ++upper) values[upper] = std::bit_cast<float>(upper << 16U | lower);
     for (const DType dtype : {DType::f16, DType::bf16}) {

@@ -1,4 +1,4 @@
-// What a run promises beside its values, which the conformance cases check.
+// The conformance cases check the values of a run. These test what else it promises.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -12,6 +12,7 @@
 
 #include "core/plan.hpp"
 #include "cpu/backend.hpp"
+#include "tests/cpu/dense_operands.hpp"
 
 namespace {
 
@@ -34,7 +35,7 @@ namespace {
 
 using core::Operand;
 
-// Both passes over one causal head, long enough for threads to divide its keys.
+// Runs both passes over one causal head, which is long enough for threads to divide its keys.
 class Step {
  public:
   explicit Step(int threads) {
@@ -128,7 +129,7 @@ TEST(Run, NeitherFollowsNorChangesTheCallersFloatingPointModes) {
   EXPECT_TRUE(step.values() == expected);
 }
 
-// One head of dim 1, which can be very long in little memory: all rows of an input are the same memory.
+// This is one head of dim 1. It can be very long in little memory, because all rows of an input are the same memory.
 class LongCall {
  public:
   LongCall(core::Pass pass, int64_t queries, int64_t keys) {
@@ -191,6 +192,41 @@ TEST(Run, StopsWithinATaskOnThePoolAndOnTheCallersThreads) {
     }
   }
   EXPECT_TRUE(results_with(3) == expected);
+}
+
+// Runs backward with every gradient filled with ones, and expects all of them to become zeros.
+void expect_zero_gradients(const core::Axes& q_extent, int64_t keys, const std::vector<int64_t>& bias_shape) {
+  using enum Operand;
+  const auto [batch, heads, queries, dim] = q_extent;
+  for (const int thread_count : {0, 2}) {
+    DenseOperands given;
+    for (const Operand operand : {q, out, d_out, dq}) given.fill(operand, {batch, heads, queries, dim}, 1);
+    for (const Operand operand : {k, v, dk, dv}) given.fill(operand, {batch, heads == 0 ? 0 : 1, keys, dim}, 1);
+    for (const Operand operand : {sinks, dsinks}) given.fill(operand, {heads}, 1);
+    for (const Operand operand : {bias, dbias}) given.fill(operand, bias_shape, 1);
+    given.fill(lse, {batch, heads, queries}, 1);
+    const core::Plan plan(devices().front(), core::Pass::backward, {}, given.operands());
+    anyattn_launch launch{};
+    launch.thread_count = thread_count;
+    for (; launch.thread_index < std::max(thread_count, 1); ++launch.thread_index) {
+      plan.run_with_scratch(given.operands(), launch);
+    }
+    for (const Operand operand : {dk, dv, dsinks, dbias}) {
+      const std::vector<float> values = given.floats(operand);
+      EXPECT_EQ(std::ranges::count(values, 0.0F), std::ssize(values)) << core::traits_of(operand).name;
+    }
+  }
+}
+
+// Walking the batch and the heads of these calls would take hours.
+TEST(Run, GivesZeroGradientsAtOnceWithoutQueries) {
+  constexpr int64_t kHuge = 1 << 29;
+  constexpr int64_t kMany = 1 << 16;
+  expect_zero_gradients({kHuge, 1 << 20, 0, 16}, 0, {1});
+  expect_zero_gradients({kHuge, kMany, 0, 16}, 0, {kHuge, kMany, 0, 1});
+  expect_zero_gradients({kMany, kMany, 0, 1}, 2, {kMany, 1, 2});
+  expect_zero_gradients({kHuge, 0, 1000, 16}, 1000, {1000, 1});
+  expect_zero_gradients({0, kMany, kHuge, 16}, 0, {kMany, kHuge, 0});
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// The products follow the visible pairs, however long the sequence. They are counted, since a test cannot trust a
-// clock.
+// The work of the GEMMs follows the visible pairs, however long the sequence. It is counted, since a test cannot trust
+// a clock.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -7,72 +7,50 @@
 #include <functional>
 #include <vector>
 
-#include "cpu/pass.hpp"
+#include "cpu/executable.hpp"
 #include "cpu/targets.hpp"
+#include "tests/cpu/dense_operands.hpp"
 
 namespace anyattn::cpu {
 namespace {
 
 constexpr int64_t kDim = 16;
 constexpr int kDocument = 384;
-// For the pairs that share a strip with visible ones.
+// This allows for the hidden pairs that lie in a tile with visible ones.
 constexpr double kEdges = 1.2;
 
 int64_t multiply_adds = 0;
 
-void count_product(const Product& product) {
-  multiply_adds += int64_t{product.shape.rows} * product.shape.columns * product.shape.depth;
-  kBaselineRoutines.multiplier.multiply(product);
+void count_gemm(const Gemm& gemm) {
+  multiply_adds += int64_t{gemm.shape.rows} * gemm.shape.columns * gemm.shape.depth;
+  kBaselineRoutines.gemm.multiply(gemm);
 }
 
-// One head of zeros, on one thread.
-class Head {
+// Runs one head of zeros on one thread.
+class Head : public DenseOperands {
  public:
   explicit Head(int rows) : length(rows) {
     using enum Operand;
-    for (const Operand operand : {q, k, v, out, d_out, dq, dk, dv}) {
-      set(operand, ANYATTN_F32, {1, 1, length, kDim}, std::vector<float>(length * kDim));
-    }
-    set(lse, ANYATTN_F32, {1, 1, length}, std::vector<float>(length));
+    for (const Operand operand : {q, k, v, out, d_out, dq, dk, dv}) fill(operand, {1, 1, length, kDim}, 0);
+    fill(lse, {1, 1, length}, 0);
   }
 
-  template <class Element>
-  void set(Operand operand, int32_t dtype, const std::vector<int64_t>& shape, const std::vector<Element>& values) {
-    const auto bytes = std::as_bytes(std::span(values));
-    memory_[operand].assign(bytes.begin(), bytes.end());
-    anyattn_tensor& tensor = operands_.*core::traits_of(operand).field = {};
-    tensor.dtype = dtype;
-    tensor.rank = static_cast<int32_t>(shape.size());
-    int64_t stride = 1;
-    for (int axis = tensor.rank - 1; axis >= 0; stride *= shape[axis--]) {
-      tensor.shape[axis] = shape[axis];
-      tensor.strides[axis] = stride;
-    }
-  }
-
-  // The pairs that the pass multiplies.
+  // Counts the pairs that the pass multiplies.
   double pairs(core::Pass pass) {
-    const core::Problem problem = core::Problem::validated(pass, options, operands_);
+    const core::Problem problem = core::Problem::validated(pass, options, operands());
     Routines counting = kBaselineRoutines;
-    counting.multiplier.multiply = count_product;
-    const Setup setup = choose_setup(problem, counting, 1);
+    counting.gemm.multiply = count_gemm;
+    const Config config = choose_config(problem, counting, 1);
     const bool forward = pass == core::Pass::forward;
-    const auto prepared = forward ? prepare_forward(setup) : prepare_backward(setup);
+    const auto prepared = forward ? prepare_forward(config) : prepare_backward(config);
     std::vector<std::byte> workspace(prepared->workspace_bytes);
-    core::Buffers buffers;
-    for (const core::OperandTraits& traits : core::kOperands)
-      buffers[traits.operand] = {memory_[traits.operand].data()};
     multiply_adds = 0;
-    prepared->run(buffers, {.workspace = {workspace.data()}});
+    prepared->run(buffers(), {.workspace = {workspace.data()}});
     return static_cast<double>(multiply_adds) / kDim / (forward ? 2 : 5);
   }
 
   const int length;
   anyattn_options options{};
-
- private:
-  anyattn_operands operands_{};
-  core::PerOperand<std::vector<std::byte>> memory_;
 };
 
 // `hide` sets an option, and gives the pairs that it leaves visible.

@@ -1,4 +1,4 @@
-// Between the caller's tensors, of any dtype and strides, and f32 tiles.
+// These convert between the caller's tensors, of any dtype and strides, and f32 tiles.
 #pragma once
 
 #include <algorithm>
@@ -37,7 +37,7 @@ HWY_INLINE void write_rounded(Vector value, Element* to) {
   }
 }
 
-// Up to a vector of elements at any stride, followed by zeros.
+// Reads up to a vector of elements at any stride, followed by zeros.
 template <class Element>
 Vector gather(const Element* from, int64_t stride, int count) {
   std::array<Element, kLanes> elements{};
@@ -66,15 +66,15 @@ void load_by_rows(const Matrix from, Tile to) {
   }
 }
 
-// Up to a square of a matrix whose columns are contiguous.
+// Loads up to a square of a matrix whose columns are contiguous.
 template <class Element>
 HWY_INLINE void load_square(const Element* source, int64_t stride, int rows, int columns, Tile to) {
   Square square;
   HWY_UNROLL(16)
   for (int column = 0; column < kLanes; ++column) {
-    const Element* const line = source + column * stride;
+    const Element* const first = source + column * stride;
     square[column] = zeros();
-    if (column < columns) square[column] = rows == kLanes ? read_as_floats(line) : gather(line, 1, rows);
+    if (column < columns) square[column] = rows == kLanes ? read_as_floats(first) : gather(first, 1, rows);
   }
   transpose(square);
   HWY_UNROLL(16)
@@ -129,9 +129,13 @@ void store_elements(Tile from, RowFactors factors, const Matrix to) {
 template <class Visit>
 HWY_INLINE void with_element(DType dtype, const Visit& visit) {
   switch (dtype) {
+    case DType::f32: visit(float{}); break;
     case DType::f16: visit(hwy::float16_t{}); break;
     case DType::bf16: visit(hwy::bfloat16_t{}); break;
-    default: visit(float{});
+    case DType::none:
+    case DType::i32:
+    case DType::i64:
+    case DType::boolean: unvalidated_dtype();
   }
 }
 

@@ -1,10 +1,10 @@
-// exp and tanh, over the ranges that attention needs.
+// These are exp and tanh, over the ranges that attention needs.
 #pragma once
 
 #include <numbers>
 
 #include "cpu/simd/vector.hpp"
-// After vector.hpp, which chooses the target.
+// This must come after vector.hpp, which chooses the target.
 #include "hwy/contrib/math/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -12,7 +12,7 @@ namespace anyattn::cpu::HWY_NAMESPACE {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-// Coefficients from the constant term up.
+// The coefficients run from the constant term up.
 template <class... Higher>
 HWY_INLINE Vector polynomial([[maybe_unused]] Vector x, float lowest, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {
@@ -31,9 +31,9 @@ HWY_INLINE Vector at_most(Vector x, Vector bound) {
   return HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2 ? hn::Min(bound, x) : hn::IfThenElse(hn::Gt(x, bound), bound, x);
 }
 
-// 2^(x * factor) for a positive factor and an x of at most 0. It is exactly 1 at 0 and 0 at -inf, and NaN stays NaN.
-// The coefficients minimise the greatest relative error, which is below 1e-7 before rounding.
-// NOLINTBEGIN(modernize-use-std-numbers): a fitted coefficient is only near ln 2
+// Gives 2^(x * factor) for a positive factor and an x of at most 0. It is exactly 1 at 0 and 0 at -inf, and NaN stays
+// NaN. The coefficients minimise the greatest relative error, which is below 1e-7 before rounding.
+// NOLINTBEGIN(modernize-use-std-numbers): A fitted coefficient is only near ln 2.
 #if HWY_TARGET <= HWY_AVX3
 HWY_INLINE Vector exp2_of_product(Vector x, Vector factor) {
   const Vector exponent = hn::Mul(x, factor);
@@ -54,7 +54,7 @@ HWY_INLINE Vector exp2_of_product(Vector x, Vector factor) {
 #endif
 // NOLINTEND(modernize-use-std-numbers)
 
-// Accurate relative to its value, which a large softcap multiplies.
+// The error is small relative to the value, which a large softcap multiplies.
 HWY_INLINE Vector tanh(Vector x) {
   const Vector size = hn::Abs(x);
   const Vector decay = exp2_of_product(hn::Neg(size), splat(2 * kLog2E));

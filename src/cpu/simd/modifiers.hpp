@@ -1,4 +1,4 @@
-// The rules, applied along one row of scores. The compiler vectorises the scalar loops.
+// These apply the rules along one row of scores. The compiler vectorises the scalar loops.
 #pragma once
 
 #include <algorithm>
@@ -17,8 +17,8 @@ inline void softcap(float* HWY_RESTRICT scores, int count, float factor, float c
   for (int key = 0; key < count; ++key) scores[key] = rules::softcapped(tanh_values[key], cap);
 }
 
-inline void differentiate_softcap(float* HWY_RESTRICT gradients, int count, const float* HWY_RESTRICT tanh_values) {
-  for (int key = 0; key < count; ++key) gradients[key] *= rules::softcap_derivative(tanh_values[key]);
+inline void softcap_backward(float* HWY_RESTRICT ds, int count, const float* HWY_RESTRICT tanh_values) {
+  for (int key = 0; key < count; ++key) ds[key] *= rules::softcap_derivative(tanh_values[key]);
 }
 
 inline void add_bias(float* HWY_RESTRICT scores, int count, const float* HWY_RESTRICT bias) {
@@ -57,7 +57,7 @@ inline void hide_outside(float* scores, int count, Range visible) {
   }
 }
 
-inline void drop(float* values, Range keys, const DropoutRow& given) {
+inline void apply_dropout(float* values, Range keys, const DropoutRow& given) {
   const DropoutRow dropout = given;
   const unsigned row_hash = rules::dropout_row_hash(dropout.stream, dropout.row);
   for (int key = keys.lo; key < keys.hi; ++key) {
@@ -92,8 +92,12 @@ inline Range visible_span(const Matrix& row) {
     case DType::boolean: return span_without<uint8_t>(row, 0);
     case DType::f16: return span_without<uint16_t>(row, 0xfc00);
     case DType::bf16: return span_without<uint16_t>(row, 0xff80);
-    default: return span_without<uint32_t>(row, 0xff800000);
+    case DType::f32: return span_without<uint32_t>(row, 0xff800000);
+    case DType::none:
+    case DType::i32:
+    case DType::i64: break;
   }
+  unvalidated_dtype();
 }
 
 }  // namespace anyattn::cpu::HWY_NAMESPACE

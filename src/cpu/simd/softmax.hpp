@@ -1,4 +1,4 @@
-// The online softmax and its derivative, on strips of scores.
+// These are the online softmax and its derivative, on tiles of S.
 #pragma once
 
 #include <algorithm>
@@ -34,19 +34,17 @@ inline void dot_rows(const Matrix& first, const Matrix& second, float* products)
   }
 }
 
-// A row that has seen nothing yet holds anything, and becomes zero.
-HWY_INLINE void decay_out(float* out, int count, float previous_maximum, float decay) {
-  const auto unused = hn::Eq(splat(previous_maximum), splat(kHidden));
+// A row of O that has seen no key yet holds anything, and becomes zero.
+HWY_INLINE void rescale_o(float* o, int count, float old_max, float rescale) {
+  const auto unused = hn::Eq(splat(old_max), splat(kHidden));
   HWY_UNROLL(4)
   for (int index = 0; index < count; index += kLanes) {
-    write(hn::IfThenZeroElse(unused, hn::Mul(read(out + index), splat(decay))), out + index);
+    write(hn::IfThenZeroElse(unused, hn::Mul(read(o + index), splat(rescale))), o + index);
   }
 }
 
-// What to subtract from scores with this maximum, so that a row that sees nothing has weights of 0 rather than NaN.
-HWY_INLINE Vector finite_reference(Vector maximum) {
-  return hn::IfThenZeroElse(hn::Eq(maximum, splat(kHidden)), maximum);
-}
+// Gives what to subtract from scores with this max, so that a row that sees no key has a P of 0 rather than NaN.
+HWY_INLINE Vector zero_if_hidden(Vector max) { return hn::IfThenZeroElse(hn::Eq(max, splat(kHidden)), max); }
 
 HWY_INLINE Vector lane_maxima(const float* scores, int count) {
   Vector even = splat(kHidden);
@@ -61,95 +59,95 @@ HWY_INLINE Vector lane_maxima(const float* scores, int count) {
   return hn::Max(even, odd);
 }
 
-// The maximum is subtracted before any multiplication, so the greatest score gives exactly 1 however large it is.
-HWY_INLINE Vector weights_of(const float* scores, float maximum, Vector to_log2) {
-  return exp2_of_product(hn::Sub(read(scores), splat(maximum)), to_log2);
+// The max is subtracted before any multiplication, so the greatest score gives exactly 1 however large it is.
+HWY_INLINE Vector probabilities(const float* scores, float max, Vector to_log2) {
+  return exp2_of_product(hn::Sub(read(scores), splat(max)), to_log2);
 }
 
-// Replaces one row's scores by their weights, and returns the sums of the lanes.
-struct WeighInPlace {
-  HWY_INLINE Vector operator()(const ScoreTile& scores, int row, float maximum, Vector to_log2) const {
-    float* const values = scores.values.row(row);
+// Replaces one row of S by P, and returns the sums of the lanes.
+struct PInPlace {
+  HWY_INLINE Vector operator()(const ScoreTile& s, int row, float max, Vector to_log2) const {
+    float* const values = s.values.row(row);
     Vector sums = zeros();
     HWY_UNROLL(2)
-    for (int key = 0; key < scores.keys; key += kLanes) {
-      const Vector weights = weights_of(values + key, maximum, to_log2);
-      write(weights, values + key);
-      sums = hn::Add(sums, weights);
+    for (int key = 0; key < s.keys; key += kLanes) {
+      const Vector p = probabilities(values + key, max, to_log2);
+      write(p, values + key);
+      sums = hn::Add(sums, p);
     }
     return sums;
   }
 };
 
-// Up to a vector's worth of rows, whose maxima and sums then take one vector each.
-template <class Weigh>
-HWY_INLINE void advance_rows(const ScoreTile& strip, const RunningSoftmax& running, int first, const Weigh weigh) {
-  const ScoreTile scores{strip.values.from(first, 0), std::min(strip.rows - first, kLanes), strip.keys, strip.unit};
-  const RunningSoftmax state = running.from(first);
-  const Vector to_log2 = splat(scores.unit * kLog2E);
+// Takes up to a vector's worth of rows, whose maxima and sums then fill one vector each.
+template <class MakeP>
+HWY_INLINE void online_softmax_rows(const ScoreTile& tile, const OnlineSoftmax& all_rows, int first,
+                                    const MakeP make_p) {
+  const ScoreTile s{tile.values.from(first, 0), std::min(tile.rows - first, kLanes), tile.keys, tile.softmax_scale};
+  const OnlineSoftmax softmax = all_rows.from(first);
+  const Vector to_log2 = splat(s.softmax_scale * kLog2E);
   Square partial;
   for (int row = 0; row < kLanes; ++row) {
-    partial[row] = row < scores.rows ? lane_maxima(scores.values.row(row), scores.keys) : splat(kHidden);
+    partial[row] = row < s.rows ? lane_maxima(s.values.row(row), s.keys) : splat(kHidden);
   }
-  const Vector previous = read(state.maximum);
-  const Vector maximum = hn::Max(maximum_of_each(partial), previous);
-  const Vector reference = finite_reference(maximum);
-  const Vector decay = exp2_of_product(hn::Sub(previous, reference), to_log2);
-  std::array<float, kLanes> references;
-  std::array<float, kLanes> decays;
-  write(reference, references.data());
-  write(decay, decays.data());
+  const Vector old_max = read(softmax.max);
+  const Vector max = hn::Max(max_of_each(partial), old_max);
+  const Vector finite_max = zero_if_hidden(max);
+  const Vector rescale = exp2_of_product(hn::Sub(old_max, finite_max), to_log2);
+  std::array<float, kLanes> finite_maxima;
+  std::array<float, kLanes> rescales;
+  write(finite_max, finite_maxima.data());
+  write(rescale, rescales.data());
 
-  for (int row = 0; row < scores.rows; ++row) {
-    partial[row] = weigh(scores, row, references[row], to_log2);
-    decay_out(state.out.row(row), state.value_dim, state.maximum[row], decays[row]);
+  for (int row = 0; row < s.rows; ++row) {
+    partial[row] = make_p(s, row, finite_maxima[row], to_log2);
+    rescale_o(softmax.o.row(row), softmax.value_dim, softmax.max[row], rescales[row]);
   }
   const Vector sums = sum_each(partial);
-  const auto used = hn::FirstN(kFloats, scores.rows);
-  write(hn::IfThenElse(used, hn::MulAdd(read(state.sum), decay, sums), read(state.sum)), state.sum);
-  write(hn::IfThenElse(used, maximum, previous), state.maximum);
+  const auto used = hn::FirstN(kFloats, s.rows);
+  write(hn::IfThenElse(used, hn::MulAdd(read(softmax.sum), rescale, sums), read(softmax.sum)), softmax.sum);
+  write(hn::IfThenElse(used, max, old_max), softmax.max);
 }
 
-inline void advance_softmax(const ScoreTile& scores, const RunningSoftmax& state) {
-  for (int first = 0; first < scores.rows; first += kLanes) advance_rows(scores, state, first, WeighInPlace{});
+inline void online_softmax(const ScoreTile& s, const OnlineSoftmax& softmax) {
+  for (int first = 0; first < s.rows; first += kLanes) online_softmax_rows(s, softmax, first, PInPlace{});
 }
 
-inline void finish_softmax(const RunningSoftmax& state, int rows, float unit, float* lse) {
+inline void finish_softmax(const OnlineSoftmax& softmax, int rows, float softmax_scale, float* lse) {
   for (int row = 0; row < rows; ++row) {
-    if (state.maximum[row] == kHidden) std::fill_n(state.out.row(row), state.value_dim, 0.0F);
+    if (softmax.max[row] == kHidden) std::fill_n(softmax.o.row(row), softmax.value_dim, 0.0F);
   }
   for (int row = 0; row < rows; row += kLanes) {
-    const Vector maximum = hn::Mul(read(state.maximum + row), splat(unit));
+    const Vector max = hn::Mul(read(softmax.max + row), splat(softmax_scale));
     const Vector sink = read(lse + row);
-    const Vector top = hn::Max(maximum, sink);
-    const Vector decay = exp2_of_product(hn::Sub(maximum, finite_reference(top)), splat(kLog2E));
-    const Vector sink_weight = exp2_of_product(hn::Sub(sink, finite_reference(top)), splat(kLog2E));
-    // The greatest weight is 1, so this changes only the sum of a row that sees nothing.
-    const Vector sum = at_least(hn::MulAdd(read(state.sum + row), decay, sink_weight), splat(1));
-    write(hn::Div(decay, sum), state.sum + row);
-    write(hn::IfThenElse(hn::IsNaN(sum), sum, hn::Add(top, hn::Log(kFloats, sum))), lse + row);
+    const Vector new_max = hn::Max(max, sink);
+    const Vector rescale = exp2_of_product(hn::Sub(max, zero_if_hidden(new_max)), splat(kLog2E));
+    const Vector sink_p = exp2_of_product(hn::Sub(sink, zero_if_hidden(new_max)), splat(kLog2E));
+    // The greatest term is 1, so this changes only the sum of a row that sees no key.
+    const Vector sum = at_least(hn::MulAdd(read(softmax.sum + row), rescale, sink_p), splat(1));
+    write(hn::Div(rescale, sum), softmax.sum + row);
+    write(hn::IfThenElse(hn::IsNaN(sum), sum, hn::Add(new_max, hn::Log(kFloats, sum))), lse + row);
   }
 }
 
-HWY_INLINE void differentiate_row(float* HWY_RESTRICT scores, float* HWY_RESTRICT gradients, int count, float unit,
-                                  float lse, float delta) {
-  const Vector reference = finite_reference(splat(lse));
+HWY_INLINE void softmax_backward_row(float* HWY_RESTRICT scores, float* HWY_RESTRICT dp, int count, float softmax_scale,
+                                     float lse, float delta) {
+  const Vector finite_lse = zero_if_hidden(splat(lse));
   HWY_UNROLL(2)
   for (int key = 0; key < count; key += kLanes) {
     // Rounding can lift a huge score far above its lse.
-    const Vector logarithm = at_most(hn::MulSub(read(scores + key), splat(unit), reference), zeros());
+    const Vector logarithm = at_most(hn::MulSub(read(scores + key), splat(softmax_scale), finite_lse), zeros());
     write(exp2_of_product(logarithm, splat(kLog2E)), scores + key);
-    float* const lanes = gradients + key;
-    const float* const probabilities = scores + key;
+    float* const lanes = dp + key;
+    const float* const p = scores + key;
     HWY_UNROLL(1)
-    for (int lane = 0; lane < kLanes; ++lane)
-      lanes[lane] = rules::score_gradient(probabilities[lane], lanes[lane], delta);
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = rules::score_gradient(p[lane], lanes[lane], delta);
   }
 }
 
-inline void differentiate_softmax(const ScoreTile& scores, Tile gradients, const float* lse, const float* delta) {
-  for (int row = 0; row < scores.rows; ++row) {
-    differentiate_row(scores.values.row(row), gradients.row(row), scores.keys, scores.unit, lse[row], delta[row]);
+inline void softmax_backward(const ScoreTile& s, Tile dp, const float* lse, const float* delta) {
+  for (int row = 0; row < s.rows; ++row) {
+    softmax_backward_row(s.values.row(row), dp.row(row), s.keys, s.softmax_scale, lse[row], delta[row]);
   }
 }
 

@@ -1,5 +1,5 @@
-// The vector of the instruction set that the including file chose. Only code between HWY_BEFORE_NAMESPACE and
-// HWY_AFTER_NAMESPACE is compiled for it, so no inline function that other files share can need more than the baseline.
+// This defines the vector of the instruction set that the including file chose. Only code between HWY_BEFORE_NAMESPACE
+// and HWY_AFTER_NAMESPACE is compiled for it, so no inline function that other files use needs more than the baseline.
 #pragma once
 
 // The tiles are laid out for a vector length that the compiler knows.
@@ -16,7 +16,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 template <int kCount>
-using Vectors = Vector[kCount];  // NOLINT(modernize-avoid-c-arrays): std::array would drop the vector's attributes
+using Vectors = Vector[kCount];  // NOLINT(modernize-avoid-c-arrays): std::array would drop the attributes.
 inline constexpr Floats kFloats;
 inline constexpr int kLanes = hn::MaxLanes(kFloats);
 
@@ -80,7 +80,7 @@ HWY_INLINE Vector sum_each(Square& vectors) {
   return reduce_each(vectors, [](Vector first, Vector second) HWY_ATTR { return hn::Add(first, second); });
 }
 
-HWY_INLINE Vector maximum_of_each(Square& vectors) {
+HWY_INLINE Vector max_of_each(Square& vectors) {
   return reduce_each(vectors, [](Vector first, Vector second) HWY_ATTR { return hn::Max(first, second); });
 }
 

@@ -1,5 +1,5 @@
-// Products for so few queries that packing k and v would cost more than multiplying them. These read the rows where
-// they lie, and are bound by memory.
+// These GEMMs are for so few queries that packing K and V would cost more than multiplying them. They read the rows
+// where they lie, and are bound by memory.
 #pragma once
 
 #include <algorithm>
@@ -31,30 +31,30 @@ struct Row {
   }
 
   const Element* elements;
-  const Element* ahead;  // to fetch meanwhile
+  const Element* ahead;  // This row is prefetched meanwhile.
 };
 
 // With the head dim along the lanes, each query and key leave a vector that is still to be summed.
 template <class Element, int kQueries>
-HWY_INLINE void dot_with_rows(const RowListProduct& product, int first, int run) {
+HWY_INLINE void qk_microkernel(const DecodeGemm& gemm, int first, int run) {
   std::array<Row<Element>, kWidth> rows;
   for (int key = 0; key < kWidth; ++key)
-    rows[key] = Row<Element>::of(product.right, std::min(first + key * run, product.right.count - 1));
+    rows[key] = Row<Element>::of(gemm.b, std::min(first + key * run, gemm.b.count - 1));
   constexpr int kSquares = divide_up(kQueries * kWidth, kLanes);
-  Square sums[kSquares];  // NOLINT(modernize-avoid-c-arrays): as for Vectors
+  Square sums[kSquares];  // NOLINT(modernize-avoid-c-arrays): std::array would drop the attributes.
   HWY_UNROLL(16)
   for (int index = 0; index < kSquares * kLanes; ++index) sums[index / kLanes][index % kLanes] = zeros();
 
-  HWY_ASSUME(product.right.columns > 0);
-  for (int step = 0; step < product.right.columns; step += kRowListStep) {
+  HWY_ASSUME(gemm.b.columns > 0);
+  for (int step = 0; step < gemm.b.columns; step += kDecodeStep) {
     for (const Row<Element>& row : rows) __builtin_prefetch(row.ahead + step);
-    for (int offset = 0; offset < kRowListStep; offset += kLanes) {
+    for (int offset = 0; offset < kDecodeStep; offset += kLanes) {
       Vectors<kWidth> keys;
       for (int key = 0; key < kWidth; ++key) keys[key] = read_as_floats(rows[key].elements + step + offset);
       HWY_UNROLL(16)
       for (int index = 0; index < kQueries * kWidth; ++index) {
         Vector& sum = sums[index / kLanes][index % kLanes];
-        sum = hn::MulAdd(read(product.left.row(index / kWidth) + step + offset), keys[index % kWidth], sum);
+        sum = hn::MulAdd(read(gemm.a.row(index / kWidth) + step + offset), keys[index % kWidth], sum);
       }
     }
   }
@@ -62,28 +62,27 @@ HWY_INLINE void dot_with_rows(const RowListProduct& product, int first, int run)
   std::array<float, size_t{kSquares} * kLanes> scores;
   HWY_UNROLL(4)
   for (int square = 0; square < kSquares; ++square) write(sum_each(sums[square]), &scores[square * kLanes]);
-  for (int key = 0; key < kWidth && first + key * run < product.right.count; ++key) {
-    for (int query = 0; query < kQueries; ++query)
-      product.result.row(query)[first + key * run] = scores[query * kWidth + key];
+  for (int key = 0; key < kWidth && first + key * run < gemm.b.count; ++key) {
+    for (int query = 0; query < kQueries; ++query) gemm.c.row(query)[first + key * run] = scores[query * kWidth + key];
   }
 }
 
 template <class Element, int kQueries>
-void dot_with_keys(const RowListProduct product) {
-  const int run = run_length(product.right);
+void multiply_qk(const DecodeGemm gemm) {
+  const int run = run_length(gemm.b);
   for (int step = 0; step < run; ++step) {
-    for (int first = step; first < product.right.count; first += kWidth * run)
-      dot_with_rows<Element, kQueries>(product, first, run);
+    for (int first = step; first < gemm.b.count; first += kWidth * run)
+      qk_microkernel<Element, kQueries>(gemm, first, run);
   }
 }
 
 template <class Element, int kQueries, int kVectors>
-HWY_INLINE void add_columns(const RowListProduct& product, Range steps, int run, int column) {
+HWY_INLINE void pv_microkernel(const DecodeGemm& gemm, Range steps, int run, int column) {
   Vectors<kQueries * kVectors> sums;
   for (Vector& sum : sums) sum = zeros();
   for (int step = steps.lo; step < steps.hi; ++step) {
-    for (ptrdiff_t key = step; key < product.right.count; key += run) {
-      const auto row = Row<Element>::of(product.right, key);
+    for (ptrdiff_t key = step; key < gemm.b.count; key += run) {
+      const auto row = Row<Element>::of(gemm.b, key);
       for (int offset = 0; offset < kVectors * kLanes; offset += kCacheLineBytes / sizeof(Element))
         __builtin_prefetch(row.ahead + column + offset);
       Vectors<kVectors> values;
@@ -91,54 +90,54 @@ HWY_INLINE void add_columns(const RowListProduct& product, Range steps, int run,
         values[vector] = read_as_floats(row.elements + column + vector * kLanes);
       HWY_UNROLL(16)
       for (int index = 0; index < kQueries * kVectors; ++index) {
-        sums[index] = hn::MulAdd(splat(product.left.row(index / kVectors)[key]), values[index % kVectors], sums[index]);
+        sums[index] = hn::MulAdd(splat(gemm.a.row(index / kVectors)[key]), values[index % kVectors], sums[index]);
       }
     }
   }
   HWY_UNROLL(16)
   for (int index = 0; index < kQueries * kVectors; ++index) {
-    float* const target = product.result.row(index / kVectors) + column + ptrdiff_t{index % kVectors} * kLanes;
+    float* const target = gemm.c.row(index / kVectors) + column + ptrdiff_t{index % kVectors} * kLanes;
     write(hn::Add(read(target), sums[index]), target);
   }
 }
 
 template <class Element, int kQueries>
-void add_weighted_values(const RowListProduct product) {
-  const int run = run_length(product.right);
+void multiply_pv(const DecodeGemm gemm) {
+  const int run = run_length(gemm.b);
   for (int step = 0; step < run; step += kRowsAhead) {
     const Range steps{step, std::min(step + kRowsAhead, run)};
     int column = 0;
-    for (; column + kWidth * kLanes <= product.right.columns; column += kWidth * kLanes)
-      add_columns<Element, kQueries, kWidth>(product, steps, run, column);
-    if (column + kLanes < product.right.columns) {
-      add_columns<Element, kQueries, 2>(product, steps, run, column);
+    for (; column + kWidth * kLanes <= gemm.b.columns; column += kWidth * kLanes)
+      pv_microkernel<Element, kQueries, kWidth>(gemm, steps, run, column);
+    if (column + kLanes < gemm.b.columns) {
+      pv_microkernel<Element, kQueries, 2>(gemm, steps, run, column);
       column += 2 * kLanes;
     }
-    if (column < product.right.columns) add_columns<Element, kQueries, 1>(product, steps, run, column);
+    if (column < gemm.b.columns) pv_microkernel<Element, kQueries, 1>(gemm, steps, run, column);
   }
 }
 
-// For each number of queries.
-using GroupRoutines = std::array<void (*)(RowListProduct), kQueriesAtOnce>;
+// The routine for n queries lies at index n - 1.
+using RoutinesByQueries = std::array<void (*)(DecodeGemm), kQueriesAtOnce>;
 
-inline void multiply_in_groups(const RowListProduct& product, const GroupRoutines& routines) {
-  for (int first = 0; first < product.queries; first += kQueriesAtOnce) {
-    const int queries = std::min(product.queries - first, kQueriesAtOnce);
-    routines[queries - 1]({product.left.from(first, 0), queries, product.right, product.result.from(first, 0)});
+inline void multiply_by_fours(const DecodeGemm& gemm, const RoutinesByQueries& routines) {
+  for (int first = 0; first < gemm.queries; first += kQueriesAtOnce) {
+    const int queries = std::min(gemm.queries - first, kQueriesAtOnce);
+    routines[queries - 1]({gemm.a.from(first, 0), queries, gemm.b, gemm.c.from(first, 0)});
   }
 }
 
-inline void multiply_keys(const RowListProduct& product) {
-  with_element(product.right.dtype, [&]<class Element>(Element) {
-    multiply_in_groups(product, {dot_with_keys<Element, 1>, dot_with_keys<Element, 2>, dot_with_keys<Element, 3>,
-                                 dot_with_keys<Element, 4>});
+inline void decode_qk(const DecodeGemm& gemm) {
+  with_element(gemm.b.dtype, [&]<class Element>(Element) {
+    multiply_by_fours(
+        gemm, {multiply_qk<Element, 1>, multiply_qk<Element, 2>, multiply_qk<Element, 3>, multiply_qk<Element, 4>});
   });
 }
 
-inline void multiply_values(const RowListProduct& product) {
-  with_element(product.right.dtype, [&]<class Element>(Element) {
-    multiply_in_groups(product, {add_weighted_values<Element, 1>, add_weighted_values<Element, 2>,
-                                 add_weighted_values<Element, 3>, add_weighted_values<Element, 4>});
+inline void decode_pv(const DecodeGemm& gemm) {
+  with_element(gemm.b.dtype, [&]<class Element>(Element) {
+    multiply_by_fours(
+        gemm, {multiply_pv<Element, 1>, multiply_pv<Element, 2>, multiply_pv<Element, 3>, multiply_pv<Element, 4>});
   });
 }
 

@@ -8,13 +8,13 @@
 
 namespace anyattn::cpu {
 
-// Memory that will be needed soon. A product fetches it into the second-level cache a few lines at a time, which hides
-// the wait behind its arithmetic; fetched all at once, it would stall as the reads themselves do.
-class Lookahead {
+// Lists memory that will be needed soon. A GEMM fetches it into the second-level cache a few lines at a time, which
+// hides the wait behind its arithmetic. Fetched all at once, it would stall as the reads themselves do.
+class Prefetcher {
  public:
   static constexpr int kCapacity = 32;
 
-  // Only a hint: scattered rows, and matrices beyond the capacity, are left out.
+  // This is only a hint, so it leaves out rows that are not contiguous, and matrices beyond the capacity.
   void add(const Matrix& matrix) {
     if (matrix.column_stride != 1 || matrix.rows <= 0 || count_ == kCapacity) return;
     const int bytes = core::size_of(matrix.dtype);

@@ -16,21 +16,21 @@ inline constexpr int kMostThreads = 4096;
 // Packing a key costs about as much as multiplying it with this many queries.
 inline constexpr int kPackingQueries = 8;
 
-// What is settled before any operand is read.
-struct Setup {
+// A plan settles these before any operand is read.
+struct Config {
   const core::Problem& problem;
   const Routines& routines;
-  int threads;   // the most that are worth using
-  int block_q;   // queries that share packed keys in forward; queries in a strip in backward
-  int block_kv;  // keys packed at a time
+  int threads;   // More threads than this are not worth using.
+  int block_q;   // A forward task has this many queries, and so has a backward strip.
+  int block_kv;  // This many keys are packed at a time.
 };
 
-Setup choose_setup(const core::Problem& problem, const Routines& routines, int available_threads);
+Config choose_config(const core::Problem& problem, const Routines& routines, int available_threads);
 
-// The most workspace that many threads may need beyond what two do.
+// Gives the most workspace that many threads may need beyond what two do.
 uint64_t budget_for_threads(const core::Problem& problem);
 
 // Takes one step towards a smaller workspace: smaller blocks while there are any, and then fewer threads.
-void economise(Setup& setup);
+void shrink_workspace(Config& config);
 
 }  // namespace anyattn::cpu

@@ -1,0 +1,137 @@
+#include "cpu/config.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <iterator>
+#include <stdexcept>
+
+#include "core/rounding.hpp"
+#include "cpu/machine.hpp"
+
+namespace anyattn::cpu {
+namespace {
+
+// Below this many multiply-adds, a thread costs more than it saves.
+constexpr double kWorkPerThread = 400'000;
+// A wider strip of scores would leave the first-level cache between the steps of its softmax.
+constexpr int kWidestForwardStrip = 256;
+// Of all the tiling, only the bounds of the key blocks reach a row's bits.
+constexpr int kInvariantKeyBlock = 128;
+
+// This sizes the work, by the caller's expectation where the lengths are not known yet.
+struct Extent {
+  explicit Extent(const core::Problem& problem)
+      : groups(int64_t{problem.batch} * problem.kv_heads),
+        queries(int64_t{problem.expected_q_len} * problem.group_size()),
+        keys(problem.expected_kv_len),
+        row_bytes(static_cast<int64_t>(sizeof(float)) * (problem.head_dim + problem.value_dim)) {
+    if (problem.has(core::Feature::varlen)) {
+      groups = int64_t{problem.kv_heads} * divide_up(problem.q_len, std::max(problem.expected_q_len, 1));
+    }
+  }
+
+  int64_t groups;
+  int64_t queries;  // Each GQA group has this many.
+  int keys;
+  int64_t row_bytes;  // A key with its value takes this many as f32, and so does a query with its result.
+};
+
+// Gives the largest size that `suits`, but no larger than it takes to hold `length`.
+template <class Sizes, class Suits>
+int largest_block(const Sizes& sizes, int64_t length, const Suits& suits) {
+  int chosen = sizes.front();
+  for (const int size : sizes) {
+    if (chosen < length && suits(size)) chosen = size;
+  }
+  return chosen;
+}
+
+// Small blocks repack more, so only large ones must leave each thread many tasks to balance with.
+bool leaves_enough_tasks(int64_t tasks, int size, int threads) {
+  return threads == 1 || tasks >= int64_t{threads} * std::max(size / 64, 1);
+}
+
+void choose_forward_blocks(const Extent& extent, Config& config) {
+  const int64_t cache = second_level_cache_bytes();
+  config.block_q = largest_block(kQueryBlocks, extent.queries, [&](int size) {
+    return size * extent.row_bytes <= cache / 2 &&
+           leaves_enough_tasks(extent.groups * divide_up(extent.queries, size), size, config.threads);
+  });
+  if (config.problem.has(core::Feature::batch_invariant)) {
+    config.block_kv = kInvariantKeyBlock;
+    return;
+  }
+  config.block_kv = largest_block(kKeyBlocks, extent.keys, [&](int size) {
+    // Nothing is packed for few queries, and longer runs of keys stream faster.
+    if (extent.queries <= config.routines.gemm.decode_rows) return size * extent.row_bytes <= cache;
+    return size <= kWidestForwardStrip && size * extent.row_bytes <= cache / 4;
+  });
+}
+
+// A block of keys keeps K, K^T, V^T, dK and dV in the cache.
+void choose_backward_blocks(const Extent& extent, Config& config) {
+  const int64_t cache = second_level_cache_bytes();
+  config.block_q =
+      largest_block(kQueryBlocks, extent.queries, [&](int size) { return size <= config.routines.gemm.backward_rows; });
+  config.block_kv = largest_block(kKeyBlocks, extent.keys, [&](int size) {
+    return size * extent.row_bytes <= cache / 4 &&
+           leaves_enough_tasks(extent.groups * divide_up(extent.keys, size), size, config.threads);
+  });
+}
+
+struct PassTuning {
+  int gemms;
+  uint64_t budget_megabytes;  // Threads may add this much workspace for each 128 of head_dim + value_dim.
+  void (*choose_blocks)(const Extent& extent, Config& config);
+};
+
+PassTuning tuning_of(core::Pass pass) {
+  switch (pass) {
+    case core::Pass::forward: return {.gemms = 2, .budget_megabytes = 36, .choose_blocks = choose_forward_blocks};
+    case core::Pass::backward: return {.gemms = 5, .budget_megabytes = 54, .choose_blocks = choose_backward_blocks};
+  }
+  throw std::logic_error("unknown pass");
+}
+
+int useful_threads(const core::Problem& problem, const Extent& extent, int available) {
+  const double pairs =
+      static_cast<double>(extent.groups) * static_cast<double>(extent.queries + kPackingQueries) * (problem.kv_len + 1);
+  const double work = pairs * (problem.head_dim + problem.value_dim) / 2 * tuning_of(problem.pass).gemms;
+  return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, std::min(available, kMostThreads)));
+}
+
+template <class Sizes>
+int next_smaller(const Sizes& sizes, int size) {
+  return *std::prev(std::ranges::find(sizes, size));
+}
+
+}  // namespace
+
+Config choose_config(const core::Problem& problem, const Routines& routines, int available_threads) {
+  const Extent extent(problem);
+  Config config{problem, routines, useful_threads(problem, extent, available_threads), 0, 0};
+  tuning_of(problem.pass).choose_blocks(extent, config);
+  if (problem.block_q != 0) config.block_q = problem.block_q;
+  if (problem.block_kv != 0) config.block_kv = problem.block_kv;
+  return config;
+}
+
+uint64_t budget_for_threads(const core::Problem& problem) {
+  return (tuning_of(problem.pass).budget_megabytes << 20U) * std::max((problem.head_dim + problem.value_dim) / 128, 1);
+}
+
+void shrink_workspace(Config& config) {
+  const core::Problem& problem = config.problem;
+  const bool can_lower_q = problem.block_q == 0 && config.block_q > kQueryBlocks.front();
+  const bool can_lower_kv =
+      problem.block_kv == 0 && config.block_kv > kKeyBlocks.front() && !problem.has(core::Feature::batch_invariant);
+  if (can_lower_q && (!can_lower_kv || config.block_q > config.block_kv)) {
+    config.block_q = next_smaller(kQueryBlocks, config.block_q);
+  } else if (can_lower_kv) {
+    config.block_kv = next_smaller(kKeyBlocks, config.block_kv);
+  } else {
+    config.threads -= divide_up(config.threads, 8);
+  }
+}
+
+}  // namespace anyattn::cpu

@@ -1,0 +1,141 @@
+// This is FlashAttention's forward pass for one block of queries. Its O stays in the cache while the blocks of K and V
+// pass, so a task reads each of those once and writes O once.
+#include "cpu/forward_mainloop.hpp"
+
+#include <algorithm>
+
+#include "cpu/pool.hpp"
+
+namespace anyattn::cpu {
+namespace {
+
+// The decode GEMMs sum in another order, so with them a row's bits would depend on how many queries came with it.
+bool can_use_decode_gemms(const core::Problem& problem) {
+  const auto has_whole_vectors = [&](Operand operand) {
+    return problem[operand].stride.column == 1 && problem[operand].extent.column % kDecodeStep == 0;
+  };
+  return !problem.has(Feature::batch_invariant) && has_whole_vectors(Operand::k) && has_whole_vectors(Operand::v);
+}
+
+}  // namespace
+
+ForwardMainloop::ForwardMainloop(const Call& call, Arena& arena)
+    : call_(call),
+      routines_(call.routines),
+      gemm_(routines_.gemm),
+      queries_(arena.array<Query>(call.block_q)),
+      q_(arena.tile(call.block_q, call.problem.head_dim)),
+      lse_(arena.array<float>(call.block_q)),
+      scores_(call, gemm_.forward_rows, arena),
+      kt_(call, Operand::k, call.problem.k_format, Transpose::yes, arena),
+      v_(call, Operand::v, call.problem.v_format, Transpose::no, arena),
+      q_pack_buffer_(arena.pack_buffer(call.block_q, call.problem.head_dim)),
+      p_pack_buffer_(arena.pack_buffer(gemm_.forward_rows, call.block_kv)) {}
+
+void ForwardMainloop::run(const ForwardTask& task, const OnlineSoftmax& softmax) {
+  // The prologue empties the softmax, and loads the rows of Q that lie within the sequence's length.
+  std::fill_n(softmax.max, task.queries.size(), kHidden);
+  std::fill_n(softmax.sum, task.queries.size(), 0.0F);
+  if (is_empty(task.keys)) return;
+  const GqaGroup& group = task.group;
+  const QueryRange used{task.queries.lo, std::min(task.queries.hi, group.queries_of({0, group.sequence.band.rows}).hi)};
+  const Matrix q_rows = call_.load_strip(Operand::q, group, group.list(used, queries_), q_);
+
+  if (q_rows.rows <= gemm_.decode_rows && can_use_decode_gemms(call_.problem)) {
+    run_decode({group, used, task.keys}, q_rows, softmax);
+  } else {
+    run_prefill({group, used, task.keys}, q_rows, softmax);
+  }
+}
+
+// Packs each block of K and V once, and passes the queries over it a strip at a time.
+void ForwardMainloop::run_prefill(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax) {
+  const Panel q = gemm_.pack_a(q_rows, q_pack_buffer_);
+  const Range blocks = rules::tiles_touching(task.keys, call_.block_kv);
+  for (int index = blocks.lo; index < blocks.hi; ++index) {
+    const Range block = block_of(index, call_.block_kv, task.keys.hi);
+    Prefetcher prefetcher;
+    prefetch_block(task, index + 1, prefetcher);
+
+    for (int first = 0, rows = 0; first < q_rows.rows; first += rows) {
+      checkpoint();
+      const int64_t next = task.queries.lo + first;
+      rows = scores_.strip_height(task.group, {next, std::min(next + gemm_.forward_rows, task.queries.hi)}, block);
+      const TileInfo tile = scores_.visible_tile(task.group, Strip(queries_ + first, rows), block);
+      if (is_empty(tile.keys)) continue;
+
+      // GEMM 1 computes S = Q K^T.
+      scores_.multiply(tile, q.from(first, 0), kt_.panel(tile, q_rows.rows));
+      const ScoreTile s = scores_.modify(tile);
+
+      // The online softmax computes P = exp(S - max), and rescales O to the new max.
+      const Panel p = online_softmax(tile, s, softmax.from(first));
+
+      // GEMM 2 computes O += P V.
+      const GemmShape shape{rows, softmax.value_dim, tile.columns()};
+      gemm_.multiply({p, v_.panel(tile, q_rows.rows), shape, softmax.from(first).o, Update::add, &prefetcher});
+    }
+  }
+}
+
+// Takes the same steps for a few queries, but reads K and V where they lie.
+void ForwardMainloop::run_decode(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax) const {
+  const Tile q{reinterpret_cast<float*>(q_rows.data), q_rows.row_stride};
+  const Strip strip(queries_, q_rows.rows);
+  const Range blocks = rules::tiles_touching(task.keys, call_.block_kv);
+  for (int index = blocks.lo; index < blocks.hi; ++index) {
+    checkpoint();
+    const TileInfo tile = scores_.visible_tile(task.group, strip, block_of(index, call_.block_kv, task.keys.hi));
+    if (is_empty(tile.keys)) continue;
+
+    // GEMM 1 computes S = Q K^T.
+    routines_.decode_qk({q, tile.rows(), kt_.list(tile), scores_.products()});
+    const ScoreTile s = scores_.modify(tile);
+
+    // The online softmax replaces S by P = exp(S - max), and rescales O to the new max.
+    routines_.online_softmax(s, softmax);
+    const Tile p = s.values;
+    scores_.apply_dropout(tile, p);
+
+    // GEMM 2 computes O += P V.
+    routines_.decode_pv({p, tile.rows(), v_.list(tile), softmax.o});
+  }
+}
+
+void ForwardMainloop::epilogue(const ForwardTask& task, const OnlineSoftmax& softmax) const {
+  const GqaGroup& group = task.group;
+  const Strip all = group.list(task.queries, queries_);
+  std::fill_n(lse_, all.size(), kHidden);
+  if (const Tensor& sinks = call_[Operand::sinks]; sinks && !group.sequence.is_gap) {
+    std::ranges::transform(all, lse_, [&](Query query) { return *sinks.at<float>(0, query.head); });
+  }
+
+  // With the sink counted as one more score, out = O / sum and lse = max + log(sum).
+  routines_.finish_softmax(softmax, height_of(all), softmax_scale(), lse_);
+  group.for_each_head(call_[Operand::out], all, {0, softmax.value_dim}, [&](const Matrix& out, int first) {
+    routines_.store({softmax.o.row(first), softmax.o.stride * group.heads}, {softmax.sum + first, group.heads}, out);
+  });
+  if (const Tensor& lse = call_[Operand::lse]) {
+    for (int row = 0; row < height_of(all); ++row) *group.floats(lse, all[row]) = lse_[row];
+  }
+}
+
+// Gives P as a panel, after dropout.
+Panel ForwardMainloop::online_softmax(const TileInfo& tile, const ScoreTile& s, const OnlineSoftmax& softmax) const {
+  if (!call_.problem.has(Feature::dropout)) return routines_.online_softmax_and_pack(s, softmax, p_pack_buffer_);
+  routines_.online_softmax(s, softmax);
+  scores_.apply_dropout(tile, s.values);
+  return gemm_.pack_a(s.values.matrix(s.rows, s.keys), p_pack_buffer_);
+}
+
+// Past the task's last block, this fetches the rows of out that the epilogue will write.
+void ForwardMainloop::prefetch_block(const ForwardTask& task, int index, Prefetcher& prefetcher) const {
+  if (const Range block = block_of(index, call_.block_kv, task.keys.hi); is_empty(block)) {
+    task.group.prefetch(call_[Operand::out], task.group.rows_of(task.queries), prefetcher);
+  } else {
+    v_.prefetch(task.group, block, prefetcher);
+    kt_.prefetch(task.group, block, prefetcher);
+  }
+}
+
+}  // namespace anyattn::cpu

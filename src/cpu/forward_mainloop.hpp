@@ -1,0 +1,48 @@
+#pragma once
+
+#include "cpu/arena.hpp"
+#include "cpu/call.hpp"
+#include "cpu/kv_loader.hpp"
+#include "cpu/scores.hpp"
+
+namespace anyattn::cpu {
+
+// A task is a block of queries against a run of keys. Split-KV cuts that run only between blocks of keys.
+struct ForwardTask {
+  const GqaGroup& group;
+  QueryRange queries;
+  Range keys;
+};
+
+class ForwardMainloop {
+ public:
+  ForwardMainloop(const Call& call, Arena& arena);
+
+  // Starts `softmax` anew, and passes the task's keys through it.
+  void run(const ForwardTask& task, const OnlineSoftmax& softmax);
+
+  // Adds the sinks to a softmax that has met all keys, and writes out and lse.
+  void epilogue(const ForwardTask& task, const OnlineSoftmax& softmax) const;
+
+  [[nodiscard]] float softmax_scale() const { return scores_.softmax_scale(); }
+
+ private:
+  void run_prefill(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax);
+  void run_decode(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax) const;
+  [[nodiscard]] Panel online_softmax(const TileInfo& tile, const ScoreTile& s, const OnlineSoftmax& softmax) const;
+  void prefetch_block(const ForwardTask& task, int index, Prefetcher& prefetcher) const;
+
+  const Call& call_;
+  const Routines& routines_;
+  const GemmRoutines& gemm_;
+  Query* queries_;
+  Tile q_;
+  float* lse_;
+  Scores scores_;
+  KvLoader kt_;
+  KvLoader v_;
+  std::byte* q_pack_buffer_;
+  std::byte* p_pack_buffer_;
+};
+
+}  // namespace anyattn::cpu
