@@ -30,6 +30,12 @@ set(CMAKE_CUDA17_EXTENSION_COMPILE_OPTION -std=c++20)
 
 set(ANYATTN_SM80_CODE "sm_80,sm_90,compute_80" CACHE STRING
   "What the sm80 family is built as. Cards newer than those named compile the PTX, compute_80, on first use")
+set(ANYATTN_CUDA_ONLY "" CACHE STRING
+  "For work on a kernel: build only the instances of one family, element type and head dim, such as sm90-bf16-128")
+if(ANYATTN_CUDA_ONLY AND NOT ANYATTN_CUDA_ONLY MATCHES
+   "^((sm80|decode)-f32-(64|128)|(sm80|sm90|decode)-b?f16-(64|128|256)|decode-b?f16-576)$")
+  message(FATAL_ERROR "ANYATTN_CUDA_ONLY is ${ANYATTN_CUDA_ONLY}, which names no instances; see docs/cuda.md")
+endif()
 
 # anyattn_add_kernels(<target> <nvcc's -gencode values> <sources>...) compiles kernels into the library.
 function(anyattn_add_kernels target gencode)
@@ -44,22 +50,29 @@ function(anyattn_add_kernels target gencode)
   target_sources(anyattn PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-set(sm80_gencode "arch=compute_80,code=[${ANYATTN_SM80_CODE}]")
-# Compiled as one, since nvcc takes longer over the headers than over these.
-anyattn_join_sources(passes.cu passes/cells.cu passes/copy.cu passes/finish_dq.cu passes/merge.cu passes/prologue.cu
-  passes/row_terms.cu passes/sum_parts.cu)
-# These start early from Hopper on, which takes a second form of their code. Jetson Orin cannot run sm_80 binaries,
-# and needs the first form's PTX.
-anyattn_add_kernels(anyattn_cuda_passes "arch=compute_80,code=[sm_80,compute_80];arch=compute_90,code=[sm_90,compute_90]"
-  decode/instances.cu ${CMAKE_CURRENT_BINARY_DIR}/passes.cu)
-foreach(element IN ITEMS F32 F16 BF16)
-  anyattn_add_kernels(anyattn_sm80_${element} ${sm80_gencode} sm80/forward.cu sm80/backward.cu)
-  target_compile_definitions(anyattn_sm80_${element} PRIVATE ANYATTN_ELEMENT=${element})
-endforeach()
-foreach(element IN ITEMS F16 BF16)
-  anyattn_add_kernels(anyattn_sm90_${element} arch=compute_90a,code=sm_90a sm90/forward.cu sm90/backward.cu)
-  target_compile_definitions(anyattn_sm90_${element} PRIVATE ANYATTN_ELEMENT=${element})
-endforeach()
+# anyattn_add_family(<family> <element types> <nvcc's -gencode values> <sources>...) does so for each element type.
+function(anyattn_add_family family elements gencode)
+  foreach(element IN LISTS elements)
+    set(target anyattn_${family}_${element})
+    anyattn_add_kernels(${target} "${gencode}" ${ARGN})
+    target_compile_definitions(${target} PRIVATE ANYATTN_ELEMENT=${element})
+    string(TOLOWER ${element} dtype)
+    if(ANYATTN_CUDA_ONLY MATCHES "^${family}-${dtype}-(.+)")
+      target_compile_definitions(${target} PRIVATE ANYATTN_ONLY_DIM=${CMAKE_MATCH_1})
+    elseif(ANYATTN_CUDA_ONLY)
+      target_compile_definitions(${target} PRIVATE ANYATTN_ONLY_DIM=0)
+    endif()
+  endforeach()
+endfunction()
+
+# The passes and decode use programmatic dependent launch from Hopper on, which takes a second form of their code.
+# Jetson Orin cannot run sm_80 binaries, and needs the first form's PTX.
+set(both_forms "arch=compute_80,code=[sm_80,compute_80];arch=compute_90,code=[sm_90,compute_90]")
+anyattn_add_kernels(anyattn_cuda_passes "${both_forms}" decode/plan_splits.cu passes/cells.cu passes/copy.cu
+  passes/finish_dq.cu passes/merge.cu passes/prologue.cu passes/row_terms.cu passes/sum_parts.cu)
+anyattn_add_family(decode "F32;F16;BF16" "${both_forms}" decode/instances.cu)
+anyattn_add_family(sm80 "F32;F16;BF16" "arch=compute_80,code=[${ANYATTN_SM80_CODE}]" sm80/forward.cu sm80/backward.cu)
+anyattn_add_family(sm90 "F16;BF16" arch=compute_90a,code=sm_90a sm90/forward.cu sm90/backward.cu)
 
 if(ANYATTN_TESTS)
   # CUDA is enabled only in this folder.

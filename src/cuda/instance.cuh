@@ -1,5 +1,8 @@
-// Turns a struct with a static `run` into a kernel and its Instance.
+// A kernel is written as a struct with a static `run`. This file turns one into a __global__ function and its Instance.
 #pragma once
+
+#include <utility>
+#include <vector>
 
 #include "cuda/instance.hpp"
 #include "cuda/ptx/math.cuh"
@@ -29,14 +32,37 @@ Entry entry_of() {
 }
 
 template <template <class> class Body>
-Entry entry_for(core::DType dtype) {
-  if (dtype == core::DType::f32) return entry_of<Body<F32>>();
-  return dtype == core::DType::f16 ? entry_of<Body<F16>>() : entry_of<Body<BF16>>();
+Entry entry_for(core::DType compute_type) {
+  return with_element(compute_type, []<class T>(T) { return entry_of<Body<T>>(); });
 }
 
 template <class Body>
 Instance instance_of() {
   return {Body::kTiling, entry_of<Body>()};
+}
+
+template <class T, class F32Table, class Table>
+constexpr const auto& table_for(const F32Table& for_f32, const Table& for_16_bits) {
+  if constexpr (kIsF32<T>) {
+    return for_f32;
+  } else {
+    return for_16_bits;
+  }
+}
+
+// Lists make<config>() for each config of a tuning table. With ANYATTN_CUDA_ONLY, CMake defines the one head dim to
+// compile, which is 0 for the other families and element types.
+template <const auto& kTable, class Made = Instance, size_t kRow = 0, class Make>
+std::vector<Made> instantiate(const Make& make, std::vector<Made> made = {}) {
+  if constexpr (kRow == std::size(kTable)) {
+    return made;
+  } else {
+#ifdef ANYATTN_ONLY_DIM
+    if constexpr (kTable[kRow].dim == ANYATTN_ONLY_DIM)
+#endif
+      made.push_back(make.template operator()<kTable[kRow]>());
+    return instantiate<kTable, Made, kRow + 1>(make, std::move(made));
+  }
 }
 
 }  // namespace anyattn::cuda

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/dtype.hpp"
+#include "cuda/elements.hpp"
 
 namespace anyattn::cuda {
 
@@ -15,7 +15,7 @@ enum class Variant : uint8_t {
 };
 
 struct Tiling {
-  core::DType dtype;
+  core::Format kv_format;
   int dim;
   int block_q;
   int block_kv;

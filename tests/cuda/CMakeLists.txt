@@ -9,7 +9,7 @@ target_link_libraries(cuda_tiles_test PRIVATE anyattn_tile_kernels anyattn_core 
 
 anyattn_test_program(cuda_graph launch_graph_test.cpp ${library}/host/launch_graph.cpp ${library}/host/runtime.cpp)
 target_link_libraries(cuda_graph_test PRIVATE anyattn_core CUDA::cudart_static
-  "$<FILTER:$<TARGET_OBJECTS:anyattn_cuda_passes>,INCLUDE,/passes\\.cu\\.o$>")
+  "$<FILTER:$<TARGET_OBJECTS:anyattn_cuda_passes>,INCLUDE,/prologue\\.cu\\.o$>")
 add_dependencies(cuda_graph_test anyattn_cuda_passes)
 
 anyattn_test_program(cuda_device device_test.cpp ${library}/host/runtime.cpp ${library}/host/scratch.cpp)

@@ -78,7 +78,7 @@ TEST(Tiles, Sm80LoadsStoresAndMultiplies) {
 TEST(Tiles, Sm90LoadsStoresAndMultiplies) {
   if (compute_capability_major() != 9) GTEST_SKIP() << "no Hopper device";
   expect_exact_products([](const cuda::Params& params, int b_rows, float* result) {
-    const cuda::Tiling tiling{core::DType::bf16, kTileSide, kTileSide, kTileSide, cuda::Variant::plain};
+    const cuda::Tiling tiling{core::Format::bf16, kTileSide, kTileSide, kTileSide, cuda::Variant::plain};
     multiply_sm90(params, cuda::sm90::make_maps(params, tiling), b_rows, result);
   });
 }

@@ -37,7 +37,7 @@ struct Attend {
   static constexpr bool kWide = kDim > 256;
   static constexpr int kMostRows = kWide ? 16 : 16 * kWarps;
   static constexpr int kWarpColumns = kWide ? 128 : kDim;
-  static constexpr Tiling kTiling{kDTypeOf<T>, kDim, kMostRows, kKeys, Variant::general};
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kMostRows, kKeys, Variant::general};
 
   using Out = Fragment<16, kWarpColumns>;
   using KeyTile = sm80::SharedTile<T, kKeys, kDim, kIsF32<T> ? sm80::Banks::padded : sm80::Banks::swizzled>;

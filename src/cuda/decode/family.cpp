@@ -20,6 +20,13 @@ using core::Operand;
 
 constexpr int kMostQueries = 16;
 
+const Instances& instances(core::DType compute_type) {
+  return *with_element(compute_type, []<class T>(T /*element*/) {
+    static const auto* const all = new Instances(instances_of<T>());
+    return all;
+  });
+}
+
 // The folded heads walk the keys together, so they can skip only what is hidden from all of them.
 bool heads_share_cells(const core::Problem& problem) {
   return problem.group_size() == 1 ||
@@ -90,7 +97,7 @@ class Decode final : public Executable {
     sharing.partial_totals = totals_.in<float>(run.workspace);
     sharing.partial_values = values_.in<float>(run.workspace);
     sharing.v_within_k = is_v_within_k(params);
-    if (needs_table(problem())) launch(kernels.plan_splits, {1}, run.stream, params, sharing);
+    if (needs_table(problem())) launch(plan_splits_kernel(), {1}, run.stream, params, sharing);
     launch(attend_, {int64_t{sharing.items} * params.kv_heads * sharing.row_tiles}, run.stream, params, sharing);
     if (!may_split()) return;
     const int64_t rows = int64_t{params.batch} * params.kv_heads * sharing.planned_rows;
@@ -121,7 +128,9 @@ class Decoder final : public Family {
     if (problem.batch == 0 || problem[Operand::q].element_count() == 0) return "does not support empty tensors";
     if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit)
       return "takes fewer than 2^30 folded rows";
-    return covering(problem).empty() ? "takes f32 head dims only up to 128" : "";
+    const bool is_too_wide =
+        problem.compute_type == core::DType::f32 && std::max(problem.head_dim, problem.value_dim) > 128;
+    return is_too_wide ? "takes f32 head dims only up to 128" : "";
   }
 
   [[nodiscard]] Candidates covering(const core::Problem& problem) const override {

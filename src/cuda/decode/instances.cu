@@ -5,38 +5,32 @@
 namespace anyattn::cuda::decode {
 namespace {
 
-// Head dim, keys in a buffer.
-template <class T>
-std::vector<Instance> list() {
-  if constexpr (kIsF32<T>) {
-    return {instance_of<Attend<T, 64, 64>>(), instance_of<Attend<T, 128, 32>>()};
-  } else {
-    return {instance_of<Attend<T, 64, 128>>(), instance_of<Attend<T, 128, 64>>(), instance_of<Attend<T, 256, 32>>(),
-            instance_of<Attend<T, 576, 16>>()};
-  }
-}
+using T = ANYATTN_ELEMENT;
 
-template <class T>
-std::vector<Instance> list_for_unaligned_caches() {
-  if constexpr (kIsF32<T>) {
-    return {instance_of<Attend<T, 128, 32, true>>()};
-  } else {
-    return {instance_of<Attend<T, 128, 64, true>>(), instance_of<Attend<T, 576, 16, true>>()};
-  }
-}
+struct Config {
+  int dim;
+  int block_kv;
+};
 
-template <class T>
-const Instances& instances_of() {
-  static const auto* const all =
-      new Instances{list<T>(), list_for_unaligned_caches<T>(), entry_of<PlanSplits>(), entry_of<MergeSplits<T>>()};
-  return *all;
-}
+constexpr Config kF32Table[] = {{.dim = 64, .block_kv = 64}, {.dim = 128, .block_kv = 32}};
+constexpr Config k16BitTable[] = {{.dim = 64, .block_kv = 128},
+                                  {.dim = 128, .block_kv = 64},
+                                  {.dim = 256, .block_kv = 32},
+                                  {.dim = 576, .block_kv = 16}};
+
+// These instances can also read an unaligned cache.
+constexpr Config kUnalignedF32Table[] = {{.dim = 128, .block_kv = 32}};
+constexpr Config kUnaligned16BitTable[] = {{.dim = 128, .block_kv = 64}, {.dim = 576, .block_kv = 16}};
 
 }  // namespace
 
-const Instances& instances(core::DType dtype) {
-  if (dtype == core::DType::f32) return instances_of<F32>();
-  return dtype == core::DType::f16 ? instances_of<F16>() : instances_of<BF16>();
+template <>
+Instances instances_of<T>() {
+  return {instantiate<table_for<T>(kF32Table, k16BitTable)>(
+              [&]<Config kRow>() { return instance_of<Attend<T, kRow.dim, kRow.block_kv>>(); }),
+          instantiate<table_for<T>(kUnalignedF32Table, kUnaligned16BitTable)>(
+              [&]<Config kRow>() { return instance_of<Attend<T, kRow.dim, kRow.block_kv, true>>(); }),
+          entry_of<MergeSplits<T>>()};
 }
 
 }  // namespace anyattn::cuda::decode

@@ -29,6 +29,7 @@ std::string keep_forced_blocks(std::vector<const Instance*>& instances, const co
 std::string Family::objection(const core::Problem& problem) const {
   if (std::string reason = limit(problem); !reason.empty()) return reason;
   Candidates candidates = covering(problem);
+  if (candidates.empty()) return "has no instance for this problem in this build";
   return keep_forced_blocks(candidates, problem);
 }
 
@@ -50,7 +51,9 @@ core::Features Family::every_feature_but(core::Features lacking) {
 bool Family::covers(const Instance& instance, const core::Problem& problem) const {
   const bool wide_enough =
       instance.dim >= std::max(problem.head_dim, problem.value_dim) || instance.variant == Variant::streamed;
-  return wide_enough && instance.variant >= variant_needed(problem) && instance.shared_bytes <= gpu_.shared_bytes;
+  const bool reads_kv = instance.kv_format == problem.k_format && instance.kv_format == problem.v_format;
+  return wide_enough && reads_kv && instance.variant >= variant_needed(problem) &&
+         instance.shared_bytes <= gpu_.shared_bytes;
 }
 
 }  // namespace anyattn::cuda

@@ -39,7 +39,7 @@ class Family : public core::Kernel {
   // Why the problem is beyond the family, block sizes aside; or empty.
   [[nodiscard]] virtual std::string limit(const core::Problem& problem) const = 0;
 
-  // Never empty for a problem within limit().
+  // Lists the instances that can run a problem within limit(), preferred first. ANYATTN_CUDA_ONLY may leave none.
   [[nodiscard]] virtual Candidates covering(const core::Problem& problem) const = 0;
 
   // The candidates have any block sizes that the problem forces, and the GPU is current.

@@ -2,31 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
-#include "core/dtype.hpp"
+#include "cuda/elements.hpp"
 
 #define ANYATTN_DEVICE __device__ __forceinline__
 
 namespace anyattn::cuda {
-
-// Storage only; the toolkit's half types would double the time that a kernel takes to compile.
-struct F16 {
-  uint16_t bits;
-};
-struct BF16 {
-  uint16_t bits;
-};
-using F32 = float;
-
-template <class T>
-inline constexpr bool kIsF32 = std::is_same_v<T, F32>;
-template <class T>
-inline constexpr bool kIsF16 = std::is_same_v<T, F16>;
-template <class T>
-inline constexpr core::DType kDTypeOf = kIsF32<T>   ? core::DType::f32
-                                        : kIsF16<T> ? core::DType::f16
-                                                    : core::DType::bf16;
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kInfinity = __builtin_huge_valf();

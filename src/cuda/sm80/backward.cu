@@ -6,35 +6,35 @@
 namespace anyattn::cuda::sm80 {
 namespace {
 
+using T = ANYATTN_ELEMENT;
 using enum Variant;
 
-// Head dim, queries, keys, warps. The general kernels fit the 99 KB of shared memory that consumer cards offer, and
-// stand in there for the plain ones that do not.
-template <class T>
-std::vector<Instance> list() {
-  if constexpr (kIsF32<T>) {
-    return {
-        instance_of<Backward<T, 64, 32, 64, 4, plain>>(),
-        instance_of<Backward<T, 64, 32, 64, 4, general>>(),
-        instance_of<Backward<T, 128, 32, 32, 4, plain>>(),
-        instance_of<Backward<T, 128, 32, 32, 4, streamed>>(),
-    };
-  } else {
-    return {
-        instance_of<Backward<T, 64, 64, 128, 8, plain>>(),  instance_of<Backward<T, 64, 32, 128, 8, general>>(),
-        instance_of<Backward<T, 128, 64, 128, 8, plain>>(), instance_of<Backward<T, 128, 64, 64, 8, general>>(),
-        instance_of<Backward<T, 256, 64, 64, 8, plain>>(),  instance_of<Backward<T, 256, 32, 32, 4, streamed>>(),
-    };
-  }
-}
+// The general kernels fit the 99 KB of shared memory that consumer cards offer, and stand in there for the plain ones
+// that do not.
+constexpr Config kF32Table[] = {
+    {.dim = 64, .block_q = 32, .block_kv = 64, .warps = 4, .variant = plain},
+    {.dim = 64, .block_q = 32, .block_kv = 64, .warps = 4, .variant = general},
+    {.dim = 128, .block_q = 32, .block_kv = 32, .warps = 4, .variant = plain},
+    {.dim = 128, .block_q = 32, .block_kv = 32, .warps = 4, .variant = streamed},
+};
 
-using Element = ANYATTN_ELEMENT;
+constexpr Config k16BitTable[] = {
+    {.dim = 64, .block_q = 64, .block_kv = 128, .warps = 8, .variant = plain},
+    {.dim = 64, .block_q = 32, .block_kv = 128, .warps = 8, .variant = general},
+    {.dim = 128, .block_q = 64, .block_kv = 128, .warps = 8, .variant = plain},
+    {.dim = 128, .block_q = 64, .block_kv = 64, .warps = 8, .variant = general},
+    {.dim = 256, .block_q = 64, .block_kv = 64, .warps = 8, .variant = plain},
+    {.dim = 256, .block_q = 32, .block_kv = 32, .warps = 4, .variant = streamed},
+};
 
 }  // namespace
 
 template <>
-BackwardInstances backward_instances<kDTypeOf<Element>>() {
-  return {list<Element>(), instance_of<OrderedDq<Element>>(), instance_of<BiasGradient<Element>>()};
+BackwardInstances backward_instances<T>() {
+  return {instantiate<table_for<T>(kF32Table, k16BitTable)>([&]<Config kRow>() {
+            return instance_of<Backward<T, kRow.dim, kRow.block_q, kRow.block_kv, kRow.warps, kRow.variant>>();
+          }),
+          instance_of<OrderedDq<T>>(), instance_of<BiasGradient<T>>()};
 }
 
 }  // namespace anyattn::cuda::sm80

@@ -18,7 +18,7 @@ struct Backward {
   static constexpr bool kStreamed = kVariant == Variant::streamed;
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kBlocksPerSm = 8 / kWarps;
-  static constexpr Tiling kTiling{kDTypeOf<T>, kDim, kQueries, kKeys, kVariant};
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kQueries, kKeys, kVariant};
 
   // Shares are 32 rows tall where that leaves them at least 16 wide: the squarer a share, the less it loads.
   template <int kRows, int kColumns>

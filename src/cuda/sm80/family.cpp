@@ -99,6 +99,13 @@ class Sm80 final : public Family {
 
 }  // namespace
 
+const Instances& instances(core::DType compute_type) {
+  return *with_element(compute_type, []<class T>(T /*element*/) {
+    static const auto* const all = new Instances{forward_instances<T>(), backward_instances<T>()};
+    return all;
+  });
+}
+
 std::unique_ptr<core::Kernel> make_family(const Gpu& gpu) { return std::make_unique<Sm80>(gpu); }
 
 }  // namespace anyattn::cuda::sm80

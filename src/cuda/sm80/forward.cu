@@ -5,32 +5,31 @@
 namespace anyattn::cuda::sm80 {
 namespace {
 
+using T = ANYATTN_ELEMENT;
 using enum Variant;
 
-// Head dim, queries, keys.
-template <class T>
-std::vector<Instance> list() {
-  if constexpr (kIsF32<T>) {
-    return {
-        instance_of<Forward<T, 64, 64, 64, plain>>(),
-        instance_of<Forward<T, 64, 64, 32, general>>(),
-        instance_of<Forward<T, 128, 64, 32, plain>>(),
-        instance_of<Forward<T, 128, 64, 32, streamed>>(),
-    };
-  } else {
-    return {
-        instance_of<Forward<T, 64, 128, 64, plain>>(),  instance_of<Forward<T, 64, 64, 64, general>>(),
-        instance_of<Forward<T, 128, 128, 64, plain>>(), instance_of<Forward<T, 128, 64, 64, general>>(),
-        instance_of<Forward<T, 256, 64, 64, plain>>(),  instance_of<Forward<T, 256, 64, 32, streamed>>(),
-    };
-  }
-}
+constexpr Config kF32Table[] = {
+    {.dim = 64, .block_q = 64, .block_kv = 64, .variant = plain},
+    {.dim = 64, .block_q = 64, .block_kv = 32, .variant = general},
+    {.dim = 128, .block_q = 64, .block_kv = 32, .variant = plain},
+    {.dim = 128, .block_q = 64, .block_kv = 32, .variant = streamed},
+};
+
+constexpr Config k16BitTable[] = {
+    {.dim = 64, .block_q = 128, .block_kv = 64, .variant = plain},
+    {.dim = 64, .block_q = 64, .block_kv = 64, .variant = general},
+    {.dim = 128, .block_q = 128, .block_kv = 64, .variant = plain},
+    {.dim = 128, .block_q = 64, .block_kv = 64, .variant = general},
+    {.dim = 256, .block_q = 64, .block_kv = 64, .variant = plain},
+    {.dim = 256, .block_q = 64, .block_kv = 32, .variant = streamed},
+};
 
 }  // namespace
 
 template <>
-std::vector<Instance> forward_instances<kDTypeOf<ANYATTN_ELEMENT>>() {
-  return list<ANYATTN_ELEMENT>();
+std::vector<Instance> forward_instances<T>() {
+  return instantiate<table_for<T>(kF32Table, k16BitTable)>(
+      [&]<Config kRow>() { return instance_of<Forward<T, kRow.dim, kRow.block_q, kRow.block_kv, kRow.variant>>(); });
 }
 
 }  // namespace anyattn::cuda::sm80

@@ -17,7 +17,7 @@ struct Forward {
   static constexpr int kThreads = 128;
   static constexpr int kBlocksPerSm = 2;
   static constexpr int kWarpRows = kQueries / (kThreads / 32);
-  static constexpr Tiling kTiling{kDTypeOf<T>, kDim, kQueries, kKeys, kVariant};
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kQueries, kKeys, kVariant};
 
   struct Shared {
     SharedTile<T, kQueries, kDim> q;

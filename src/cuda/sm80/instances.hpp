@@ -7,14 +7,21 @@
 
 namespace anyattn::cuda::sm80 {
 
+// This is one row of a tuning table. Forward always has four warps.
+struct Config {
+  int dim, block_q, block_kv;
+  int warps = 4;
+  Variant variant;
+};
+
 struct BackwardInstances {
   std::vector<Instance> main;
   Instance ordered_dq, bias_gradient;
 };
 
-template <core::DType>
+template <class T>
 std::vector<Instance> forward_instances();
-template <core::DType>
+template <class T>
 BackwardInstances backward_instances();
 
 struct Instances {
@@ -22,15 +29,6 @@ struct Instances {
   BackwardInstances backward;
 };
 
-template <core::DType kDType>
-const Instances& instances() {
-  static const auto* const all = new Instances{forward_instances<kDType>(), backward_instances<kDType>()};
-  return *all;
-}
-
-inline const Instances& instances(core::DType dtype) {
-  if (dtype == core::DType::f32) return instances<core::DType::f32>();
-  return dtype == core::DType::f16 ? instances<core::DType::f16>() : instances<core::DType::bf16>();
-}
+const Instances& instances(core::DType compute_type);
 
 }  // namespace anyattn::cuda::sm80

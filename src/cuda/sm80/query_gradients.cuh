@@ -16,7 +16,7 @@ struct StreamedScores {
   static constexpr int kSize = 64;
   static constexpr int kThreads = 128;
   static constexpr int kBlocksPerSm = 2;
-  static constexpr Tiling kTiling{kDTypeOf<T>, kDim, kSize, kSize, Variant::streamed};
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kSize, kSize, Variant::streamed};
 
   using Tile = Fragment<16, kSize>;
 

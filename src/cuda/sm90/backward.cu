@@ -36,39 +36,71 @@ struct Abreast {
   }
 };
 
-template <class Body>
-struct Costed {
-  Costs costs;
+struct PartConfig {
+  Makes outputs;
+  int inner_rows;  // The inner loop takes this many queries at a time, or keys in the part for dq.
+  int stages;
+  Costs costs{};
 };
 
-// Head dim, streamed rows, gradients, variant, buffers for the streamed rows. Costs matter only among equals.
-template <int kDim, int kStreamed, Makes kMakes, Variant kVariant, int kStages>
-Costed<Backward<T, kDim, kStreamed, kMakes, kVariant, kStages>> part(Costs costs = {}) {
-  return {costs};
-}
+struct Config {
+  int dim;
+  Variant variant;
+  PartConfig parts[kMostParts];  // The spare ones have no stages.
+};
 
-template <class... Bodies>
-Method method(Costed<Bodies>... costed) {
-  const std::vector<Part> parts{{Bodies::kTiling, Bodies::kKeptSide, costed.costs}...};
-  return {{parts.front(), entry_of<Abreast<Bodies...>>()}, parts, (Bodies::kAddsDq || ...)};
+// clang-format off
+constexpr Config kTable[] = {
+    {.dim = 64, .variant = plain, .parts = {
+        {.outputs = all, .inner_rows = 128, .stages = 2, .costs = {.per_step = 2250, .per_work = 3000}}}},
+    {.dim = 64, .variant = plain, .parts = {
+        {.outputs = dk_dv, .inner_rows = 128, .stages = 3, .costs = {.per_step = 1950, .per_work = 2000}},
+        {.outputs = dq, .inner_rows = 128, .stages = 3, .costs = {.per_step = 1500, .per_work = 1500}}}},
+    {.dim = 64, .variant = general, .parts = {
+        {.outputs = all, .inner_rows = 128, .stages = 2, .costs = {.per_step = 3500, .per_work = 3000}}}},
+    {.dim = 64, .variant = general, .parts = {
+        {.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {.per_step = 1600, .per_work = 2000}},
+        {.outputs = dq, .inner_rows = 64, .stages = 3, .costs = {.per_step = 1200, .per_work = 1500}}}},
+    {.dim = 128, .variant = plain, .parts = {
+        {.outputs = all, .inner_rows = 64, .stages = 2, .costs = {.per_step = 2000, .per_work = 6000}}}},
+    {.dim = 128, .variant = plain, .parts = {
+        {.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {.per_step = 1480, .per_work = 3000}},
+        {.outputs = dq, .inner_rows = 128, .stages = 2, .costs = {.per_step = 2200, .per_work = 2000}}}},
+    {.dim = 128, .variant = general, .parts = {
+        {.outputs = all, .inner_rows = 64, .stages = 3, .costs = {.per_step = 2500, .per_work = 6000}}}},
+    {.dim = 128, .variant = general, .parts = {
+        {.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {.per_step = 2000, .per_work = 3000}},
+        {.outputs = dq, .inner_rows = 64, .stages = 3, .costs = {.per_step = 1600, .per_work = 2000}}}},
+    {.dim = 256, .variant = plain, .parts = {
+        {.outputs = dk, .inner_rows = 48, .stages = 2},
+        {.outputs = dv, .inner_rows = 80, .stages = 2},
+        {.outputs = dq, .inner_rows = 48, .stages = 2}}},
+    {.dim = 256, .variant = general, .parts = {
+        {.outputs = dk, .inner_rows = 48, .stages = 2},
+        {.outputs = dv, .inner_rows = 48, .stages = 3},
+        {.outputs = dq, .inner_rows = 48, .stages = 2}}},
+};
+// clang-format on
+
+// Collects the row's parts in `Bodies`, and then makes their kernel.
+template <Config kRow, class... Bodies>
+Method method_of(std::vector<Part> parts = {}) {
+  constexpr size_t kNext = sizeof...(Bodies);
+  if constexpr (kNext < kMostParts && kRow.parts[kNext % kMostParts].stages > 0) {
+    constexpr PartConfig kPart = kRow.parts[kNext];
+    using Body = Backward<T, kRow.dim, kPart.inner_rows, kPart.outputs, kRow.variant, kPart.stages>;
+    parts.push_back({Body::kTiling, Body::kKeptSide, kPart.costs});
+    return method_of<kRow, Bodies..., Body>(parts);
+  } else {
+    return {{parts.front(), entry_of<Abreast<Bodies...>>()}, parts, (Bodies::kAddsDq || ...)};
+  }
 }
 
 }  // namespace
 
 template <>
-std::vector<Method> backward_methods<kDTypeOf<T>>() {
-  return {
-      method(part<64, 128, all, plain, 2>({2250, 3000})),
-      method(part<64, 128, dk_dv, plain, 3>({1950, 2000}), part<64, 128, dq, plain, 3>({1500, 1500})),
-      method(part<64, 128, all, general, 2>({3500, 3000})),
-      method(part<64, 64, dk_dv, general, 3>({1600, 2000}), part<64, 64, dq, general, 3>({1200, 1500})),
-      method(part<128, 64, all, plain, 2>({2000, 6000})),
-      method(part<128, 64, dk_dv, plain, 3>({1480, 3000}), part<128, 128, dq, plain, 2>({2200, 2000})),
-      method(part<128, 64, all, general, 3>({2500, 6000})),
-      method(part<128, 64, dk_dv, general, 3>({2000, 3000}), part<128, 64, dq, general, 3>({1600, 2000})),
-      method(part<256, 48, dk, plain, 2>(), part<256, 80, dv, plain, 2>(), part<256, 48, dq, plain, 2>()),
-      method(part<256, 48, dk, general, 2>(), part<256, 48, dv, general, 3>(), part<256, 48, dq, general, 2>()),
-  };
+std::vector<Method> backward_methods<T>() {
+  return instantiate<kTable, Method>([&]<Config kRow>() { return method_of<kRow>(); });
 }
 
 }  // namespace anyattn::cuda::sm90

@@ -33,7 +33,7 @@ struct Backward {
   static constexpr int kGroups = 2;
   static constexpr int kKept = kGroups * kGroupRows;
   static constexpr int kThreads = 128 * (kGroups + 1);
-  static constexpr Tiling kTiling{kDTypeOf<T>, kDim, kKeysKept ? kStreamed : kKept, kKeysKept ? kKept : kStreamed,
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kKeysKept ? kStreamed : kKept, kKeysKept ? kKept : kStreamed,
                                   kVariant};
 
   using Sum = Fragment<16, kDim>;

@@ -93,10 +93,19 @@ class Backward final : public BackwardExecutable {
 };
 
 const std::vector<Method>& methods(const core::Problem& problem) {
-  using enum core::DType;
-  static const auto* const all = new std::array{forward_methods<f16>(), forward_methods<bf16>(),
-                                                backward_methods<f16>(), backward_methods<bf16>()};
-  return (*all)[(problem.pass == core::Pass::forward ? 0 : 2) + (problem.compute_type == f16 ? 0 : 1)];
+  struct Methods {
+    std::vector<Method> forward, backward;
+  };
+  const Methods& all = *with_element(problem.compute_type, []<class T>(T /*element*/) {
+    if constexpr (kIsF32<T>) {
+      static const Methods kNone;
+      return &kNone;
+    } else {
+      static const auto* const made = new const Methods{forward_methods<T>(), backward_methods<T>()};
+      return made;
+    }
+  });
+  return problem.pass == core::Pass::forward ? all.forward : all.backward;
 }
 
 const Method& as_method(const Instance* candidate) { return static_cast<const Method&>(*candidate); }

@@ -8,29 +8,42 @@ namespace {
 using T = ANYATTN_ELEMENT;
 using enum Variant;
 
-template <int kDim, int kQueries, int kKeys, Variant kVariant, int kQueryStages, int kStages>
-Method method(Costs costs = {}) {
-  const Instance instance = instance_of<Forward<T, kDim, kQueries, kKeys, kVariant, kQueryStages, kStages>>();
-  return {instance, {{static_cast<const Tiling&>(instance), Side::queries, costs}}, false};
-}
+struct Config {
+  int dim, block_q, block_kv;
+  Variant variant;
+  int q_stages, kv_stages;
+  Costs costs{};
+};
+
+// clang-format off
+constexpr Config kTable[] = {
+    {.dim =  64, .block_q = 192, .block_kv = 128, .variant = plain,   .q_stages = 2, .kv_stages = 3,
+     .costs = {.per_step = 1470, .per_work = 1100}},
+    {.dim =  64, .block_q = 128, .block_kv = 128, .variant = plain,   .q_stages = 2, .kv_stages = 3,
+     .costs = {.per_step = 1160, .per_work = 800}},
+    {.dim =  64, .block_q =  64, .block_kv = 128, .variant = plain,   .q_stages = 2, .kv_stages = 3,
+     .costs = {.per_step = 830, .per_work = 500}},
+    {.dim =  64, .block_q =  64, .block_kv =  64, .variant = plain,   .q_stages = 2, .kv_stages = 3,
+     .costs = {.per_step = 500, .per_work = 400}},
+    {.dim =  64, .block_q = 128, .block_kv = 128, .variant = general, .q_stages = 2, .kv_stages = 3},
+    {.dim = 128, .block_q = 128, .block_kv = 128, .variant = plain,   .q_stages = 2, .kv_stages = 2,
+     .costs = {.per_step = 1500, .per_work = 1500}},
+    {.dim = 128, .block_q =  64, .block_kv = 128, .variant = plain,   .q_stages = 2, .kv_stages = 2,
+     .costs = {.per_step = 1150, .per_work = 1000}},
+    {.dim = 128, .block_q = 128, .block_kv = 128, .variant = general, .q_stages = 2, .kv_stages = 2},
+    {.dim = 256, .block_q = 128, .block_kv =  80, .variant = plain,   .q_stages = 1, .kv_stages = 2},
+    {.dim = 256, .block_q = 128, .block_kv =  64, .variant = general, .q_stages = 1, .kv_stages = 2},
+};
+// clang-format on
 
 }  // namespace
 
-// Head dim, queries, keys, variant, buffers for Q, buffers for K and for V. Costs matter only among equals.
 template <>
-std::vector<Method> forward_methods<kDTypeOf<T>>() {
-  return {
-      method<64, 192, 128, plain, 2, 3>({1470, 1100}),
-      method<64, 128, 128, plain, 2, 3>({1160, 800}),
-      method<64, 64, 128, plain, 2, 3>({830, 500}),
-      method<64, 64, 64, plain, 2, 3>({500, 400}),
-      method<64, 128, 128, general, 2, 3>(),
-      method<128, 128, 128, plain, 2, 2>({1500, 1500}),
-      method<128, 64, 128, plain, 2, 2>({1150, 1000}),
-      method<128, 128, 128, general, 2, 2>(),
-      method<256, 128, 80, plain, 1, 2>(),
-      method<256, 128, 64, general, 1, 2>(),
-  };
+std::vector<Method> forward_methods<T>() {
+  return instantiate<kTable, Method>([&]<Config kRow>() {
+    using Body = Forward<T, kRow.dim, kRow.block_q, kRow.block_kv, kRow.variant, kRow.q_stages, kRow.kv_stages>;
+    return Method{instance_of<Body>(), {{Body::kTiling, Side::queries, kRow.costs}}, false};
+  });
 }
 
 }  // namespace anyattn::cuda::sm90

@@ -18,7 +18,7 @@ struct Forward {
   static constexpr int kThreads = 128 * (kGroups + 1);
   static constexpr bool kStartsEarly = true;
   static constexpr int kBlocksPerSm = 1;
-  static constexpr Tiling kTiling{kDTypeOf<T>, kDim, kQueries, kKeys, kVariant};
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kQueries, kKeys, kVariant};
 
   struct Shared {
     SharedTile<T, kQueries, kDim> q[kQueryStages];

@@ -29,9 +29,9 @@ struct Method : Instance {
   bool adds_dq;
 };
 
-template <core::DType>
+template <class T>
 std::vector<Method> forward_methods();
-template <core::DType>
+template <class T>
 std::vector<Method> backward_methods();
 
 }  // namespace anyattn::cuda::sm90
