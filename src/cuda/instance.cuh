@@ -24,21 +24,21 @@ struct KernelOf<Body, void(const Arguments&...)> {
 };
 
 template <class Body>
-Entry entry_of() {
-  Entry entry{KernelOf<Body, decltype(Body::run)>::function(), Body::kThreads, 0, false};
-  if constexpr (requires { Body::kStartsEarly; }) entry.starts_early = Body::kStartsEarly;
-  if constexpr (requires { typename Body::Shared; }) entry.shared_bytes = sizeof(typename Body::Shared);
-  return entry;
+EntryPoint entry_point_of() {
+  EntryPoint point{KernelOf<Body, decltype(Body::run)>::function(), Body::kThreads, 0, false};
+  if constexpr (requires { Body::kDependentLaunch; }) point.dependent_launch = Body::kDependentLaunch;
+  if constexpr (requires { typename Body::Shared; }) point.shared_bytes = sizeof(typename Body::Shared);
+  return point;
 }
 
 template <template <class> class Body>
-Entry entry_for(core::DType compute_type) {
-  return with_element(compute_type, []<class T>(T) { return entry_of<Body<T>>(); });
+EntryPoint entry_point_for(core::DType compute_type) {
+  return with_element(compute_type, []<class T>(T) { return entry_point_of<Body<T>>(); });
 }
 
 template <class Body>
 Instance instance_of() {
-  return {Body::kTiling, entry_of<Body>()};
+  return {Body::kTiling, entry_point_of<Body>()};
 }
 
 template <class T, class F32Table, class Table>

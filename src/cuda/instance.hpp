@@ -1,4 +1,4 @@
-// One compiled kernel, as the host sees it.
+// The host sees each compiled kernel as an Instance.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +7,11 @@
 
 namespace anyattn::cuda {
 
-// Each covers what the ones before it do.
+// Each variant covers what the ones before it do.
 enum class Variant : uint8_t {
-  plain,     // the band, grouped heads, ragged and packed batches, sinks, and a positive scale
-  general,   // every option
-  streamed,  // every option and any head dims, `dim` columns at a time
+  plain,    // It knows the band, GQA, lengths, varlen batches, sinks, and a positive scale.
+  general,  // It knows every option.
+  chunked,  // It also takes any head dims, `dim` columns at a time.
 };
 
 struct Tiling {
@@ -22,13 +22,15 @@ struct Tiling {
   Variant variant;
 };
 
-struct Entry {
+struct EntryPoint {
   const void* function;
   int threads;
   int shared_bytes;
-  bool starts_early;  // it may begin before the stream's earlier kernels end, and waits for them itself
+  // With programmatic dependent launch, a kernel may begin before the stream's earlier kernels end, and waits for them
+  // itself.
+  bool dependent_launch;
 };
 
-struct Instance : Tiling, Entry {};  // NOLINT(misc-multiple-inheritance): both are plain data
+struct Instance : Tiling, EntryPoint {};  // NOLINT(misc-multiple-inheritance): both are plain data
 
 }  // namespace anyattn::cuda

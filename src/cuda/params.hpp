@@ -1,4 +1,4 @@
-// What the host hands to a kernel. Strides count elements, and an absent operand has null data.
+// The host hands these arguments to a kernel. Strides count elements, and an absent operand has null data.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace anyattn::cuda {
 
-// The two sides of the score matrix.
+// These are the two sides of the score matrix.
 enum class Side : uint8_t { queries, keys };
 
 // Every row is contiguous and begins on a multiple of 16 bytes; staging makes it so, except for a cache.
@@ -19,11 +19,11 @@ struct Matrix {
 // A cache is never staged. Where its rows are not aligned vectors, some kernels can read them as this describes.
 struct UnalignedRows {
   int64_t column_stride;
-  int columns;    // 0: the rows are aligned vectors
-  bool in_words;  // they are contiguous, and aligned to 4 bytes
+  int columns;    // It is 0 if the rows are aligned vectors.
+  bool in_words;  // The rows are contiguous, and aligned to 4 bytes.
 };
 
-// Any strides, read or written element by element.
+// This tensor may have any strides, and is read or written element by element.
 struct Strided {
   void* data;
   int64_t batch, head, row, column;
@@ -35,21 +35,22 @@ struct Integers {
   int64_t stride;
 };
 
-// What the mask and the bias leave of each cell of a coarse grid over the scores, one byte a cell. A row of cells has
-// a bounded length, which keeps the grid linear in size.
-struct Cells {
+// The tile mask cuts the scores into tiles of its own size, and holds a byte of flags for each, which says what the
+// mask and the bias leave of it. A row of tiles has a bounded length, which keeps the tile mask linear in size.
+struct TileMask {
   static constexpr int kRows = 64;
   static constexpr int kMostInRow = 1024;
   static constexpr uint8_t kSomeVisible = 1;
   static constexpr uint8_t kSomeMasked = 2;
 
   uint8_t* data;
-  int64_t batch, head, row, column;  // strides; 0 where both operands broadcast
-  int log2_keys;                     // a cell's width
+  int64_t batch, head, row, column;  // These strides are 0 where both operands broadcast.
+  int log2_keys;                     // A tile is 2 ^ log2_keys keys wide.
 };
 
-// A row's -lse / scale and -delta, each as a sum of bf16 numbers, for the tensor cores to add to its products.
-struct alignas(16) TermRecord {
+// A record holds a row's -lse / scale and -delta, each as a sum of bf16 numbers, for the tensor cores to add to S and
+// dP.
+struct alignas(16) StatsRecord {
   uint32_t lse[2], delta[2];  // NOLINT(modernize-avoid-c-arrays): kernels index them
 };
 
@@ -59,31 +60,32 @@ struct alignas(8) RowShift {
   float lse, log_sum;
 };
 
-// Backward's lse and delta for each query row. Each sequence begins a tile, and is padded with rows that weigh nothing.
-struct RowTerms {
-  static constexpr int kLog2TileOfSums = 4;  // where DqSums follow this order
-  static constexpr int kLog2Vector = 2;      // otherwise
+// Backward's row statistics are the lse and delta of each query row. Each sequence begins a tile, and is padded with
+// rows whose P is 0.
+struct RowStats {
+  static constexpr int kLog2AccumTile = 4;  // Tiles have this size where there is a DqAccum.
+  static constexpr int kLog2Vector = 2;     // Elsewhere they are one vector of floats.
 
-  float* lse;           // +inf where no key is visible, so that every probability is 0; -0 with a RowShift
-  float* delta;         // d_out . out - d_lse
-  TermRecord* records;  // the same again, if a kernel wants them so
-  RowShift* shifts;     // null where no lse can be coarse
-  int64_t length;       // per head
+  float* lse;            // It is +inf where no key is visible, so that P is 0, and -0 with a RowShift.
+  float* delta;          // It is dO . O - d_lse.
+  StatsRecord* records;  // These repeat lse and delta, if a kernel wants them as records.
+  RowShift* shifts;      // It is null where no lse can be coarse.
+  int64_t length;        // Each head has this many rows.
   int log2_tile;
 };
 
-// dq in f32, to which every tile of keys adds. Rows are in RowTerms' order, and each 16 x 8 block lies as a warp
-// holds it. No columns: dq is made another way.
-struct DqSums {
-  static constexpr int kColumnStep = 64;  // `columns` is a multiple of it
+// Every tile of keys adds its part of dQ to this f32 accumulator. Rows are in RowStats' order, and each 16 x 8 block
+// lies as a warp holds it. It has no columns if dQ is made another way.
+struct DqAccum {
+  static constexpr int kColumnStep = 64;  // `columns` is a multiple of this.
 
   float* data;
   int columns;
 };
 
-// Within a block of DqSums: one register of every lane, then the next, which suits scalar atomics; or one lane's four
-// registers, then the next lane's, which suits vector stores.
-enum class SumOrder : uint8_t { by_register, by_lane };
+// Within a block of DqAccum, by_register holds one register of every lane and then the next, which suits scalar
+// atomics. by_lane holds one lane's four registers and then the next lane's, which suits vector stores.
+enum class AccumOrder : uint8_t { by_register, by_lane };
 
 // Divides numbers below 2^31 with a multiply and a shift. A division takes some forty dependent instructions, which
 // shows in the time of a small problem.
@@ -93,29 +95,30 @@ struct Divisor {
   uint32_t shift;
 };
 
-// The order in which a grid visits tiles. Planes (heads of batch entries) go one after another, so that the blocks at
-// work share their operands in the L2 cache. Only the last few, the tail, go side by side, longest tiles first, so
-// that all blocks end together.
+// A schedule is the order in which a grid visits work tiles. The (batch, head) pairs go one after another, so that the
+// blocks at work share their operands in the L2 cache. Only the last few pairs, the tail, go side by side, longest
+// tiles first, so that all blocks end together.
 struct Schedule {
-  int count;      // of all tiles
-  Divisor tiles;  // per plane; for a packed batch, slots over all its sequences
+  int count;      // This counts all work tiles.
+  Divisor tiles;  // This counts those of one pair; in a varlen batch, the slots of all its sequences.
   Divisor heads;
-  int first_tail_plane;
-  Divisor tail_planes;
+  int first_tail_pair;
+  Divisor tail_pairs;
   bool last_tile_first;
 };
 
-// Null table: k and v are not paged.
+// The table is null if k and v are not paged.
 struct Pages {
   Strided table;
   Divisor size;
   int count;
 };
 
-// What the prologue found, as 0 or 1. Where it has not looked, the pointer is null and the kernels look for themselves.
+// The prologue kernel writes 1 here if it finds bad indices, and otherwise 0. Where it has not looked, the pointer is
+// null and the kernels look for themselves.
 struct BadIndices {
   int* offsets;
-  int* pages;  // for each batch entry
+  int* pages;  // Each sequence has its own.
 };
 
 struct BiasExtent {
@@ -128,24 +131,25 @@ struct Params {
   Integers q_lengths, kv_lengths, q_offsets, cu_seqlens_q, cu_seqlens_k;
   Pages pages;
   BadIndices bad;
-  Cells cells;
-  RowTerms row_terms;
+  TileMask tile_mask;
+  RowStats row_stats;
 
   int batch, heads, kv_heads, q_len, kv_len;
-  // Heads of q for each head of k. Backward may cut each group into parts, whose dk and dv are summed afterwards.
+  // A GQA group has group_size heads of q for one head of k. Backward may cut each group into parts of part_size heads,
+  // whose dK and dV are summed afterwards.
   Divisor group_size, group_parts;
   int part_size;
-  int head_dim, value_dim;  // rounded up to whole 16-byte vectors
+  int head_dim, value_dim;  // These are rounded up to whole 16-byte vectors.
   int window_left, window_right, q_offset;
   bool has_q_offset;
-  bool has_device_lengths;  // any of the Integers, or of BadIndices
-  bool f32_results;         // out, or dk and dv, although k and v are 16-bit
-  bool bias_in_pairs;       // two neighbouring keys' biases, from an even key, can be loaded at once
+  bool has_device_lengths;  // Some of the Integers or of the BadIndices are present.
+  bool f32_results;         // out, or dk and dv, are f32 although k and v are 16-bit.
+  bool bias_in_pairs;       // The biases of an even key and the next can be loaded at once.
 
   float scale, softcap, softcap_factor;
-  // Kept weights take as much of dropout_scale as f16 can hold before they are rounded, or small ones would underflow;
-  // the sums take the rest.
-  float dropout_scale, dropout_weight_scale, dropout_sum_scale;
+  // P takes as much of dropout_scale as f16 can hold before it is rounded, or small values would underflow. The
+  // accumulator takes the rest.
+  float dropout_scale, dropout_p_scale, dropout_accum_scale;
   uint32_t dropout_threshold;
   uint64_t seed;
   const uint64_t* device_seed;

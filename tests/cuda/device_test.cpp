@@ -1,4 +1,4 @@
-// Contexts, pointers and scratch memory, and what long work needs of its scheduler.
+// These tests cover contexts, pointers and scratch memory, and what long work needs of its tile scheduler.
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-// Which runs a plan's graph takes, and which it leaves to be launched one by one.
+// These tests show which runs a plan's graph takes, and which it leaves to be launched one by one.
 #include "cuda/host/launch_graph.hpp"
 
 #include <gtest/gtest.h>

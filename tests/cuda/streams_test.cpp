@@ -62,7 +62,7 @@ class Streams : public testing::Test {
     return {Device::open("cuda"), {.name = "", .sizes = {2, 4, 200, 300, 64, 2}, .dtype = dtype, .options = options}};
   }
 
-  // Both passes, taking their scratch memory from the device.
+  // Queues both passes, which take their scratch memory from the device.
   void enqueue(const Problem& problem) const {
     const Attention attention(problem.device, problem.inputs.options);
     attention.run(Pass::forward, problem.operands, {.stream = stream.get()});
@@ -104,13 +104,13 @@ class Streams : public testing::Test {
 TEST_F(Streams, ACallQueuesBehindEarlierWorkAndDoesNotWait) {
   for (const DType dtype : {DType::bf16, DType::f32}) {
     Problem problem = problem_with({.causal = true}, dtype);
-    enqueue(problem);  // loading a kernel for the first time may wait
+    enqueue(problem);  // Loading a kernel for the first time may wait.
     problem.device.synchronize(stream.get());
     const Tensor new_q = redraw_q(problem, 1);
     Gate gate(stream.get());
     enqueue_copy(problem.q, new_q);
     enqueue(problem);
-    cuda_check(cudaStreamSynchronize(nullptr));  // whatever strayed to the default stream has now used the old q
+    cuda_check(cudaStreamSynchronize(nullptr));  // Whatever strayed to the default stream has now used the old q.
     EXPECT_TRUE(gate.open()) << "the call waited for the stream";
     EXPECT_EQ(problem.faults(Pass::forward) + problem.faults(Pass::backward), "");
   }
@@ -155,7 +155,7 @@ TEST_F(Streams, APlanDoesNotTieItsStreamsTogether) {
   const Problem unheld = problem_with({});
   for (const Problem* problem : {&held, &unheld}) problem->run(Pass::forward);
   held.device.synchronize();
-  const Plan plan = held.plan(Pass::backward);  // which has several kernels, and so a graph
+  const Plan plan = held.plan(Pass::backward);  // It has several kernels, and so a graph.
   const std::array workspaces{Workspace(held.device, plan), Workspace(held.device, plan)};
   Gate gate(stream.get());
   plan.run(held.operands, workspaces[0].launch(stream.get()));

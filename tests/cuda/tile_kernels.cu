@@ -1,4 +1,4 @@
-#include "cuda/sm80/product.cuh"
+#include "cuda/sm80/gemm.cuh"
 #include "cuda/sm90/tile.cuh"
 #include "tests/cuda/tile_kernels.hpp"
 
@@ -21,15 +21,15 @@ __global__ void products_sm80(const __grid_constant__ Params params, int b_rows,
   sm80::finish_fetches();
   const int first = 16 * warp_index();
   Strip strips[3]{};
-  sm80::multiply_add<BF16>(strips[0], rows_of(a, first), rows_of(b));
-  sm80::multiply_add<BF16>(strips[1], sm80::in_registers<BF16>(strips[0]), columns_of(b));
+  sm80::gemm<BF16>(strips[0], rows_of(a, first), rows_of(b));
+  sm80::gemm<BF16>(strips[1], sm80::in_registers<BF16>(strips[0]), columns_of(b));
   s.store(strips[0], first, 0);
   __syncthreads();
-  sm80::multiply_add<BF16>(strips[2], columns_of(s, first), columns_of(b));
+  sm80::gemm<BF16>(strips[2], columns_of(s, first), columns_of(b));
   for (int matrix = 0; matrix < 3; ++matrix) write(strips[matrix], result, matrix);
 }
 
-__global__ void products_sm90(const __grid_constant__ Params params, const __grid_constant__ sm90::Maps maps,
+__global__ void products_sm90(const __grid_constant__ Params params, const __grid_constant__ sm90::TensorMaps maps,
                               int b_rows, float* result) {
 #if __CUDA_ARCH__ == 900
   __shared__ sm90::SharedTile<BF16, kTileSide, kTileSide> a, b, s;
@@ -44,16 +44,16 @@ __global__ void products_sm90(const __grid_constant__ Params params, const __gri
   __syncthreads();
   landed.wait(0);
   Strip strips[3]{};
-  sm90::start_product<BF16>(strips[0], rows_of(a), rows_of(b));
-  sm90::await_products<0>(strips[0]);
-  sm90::Packed<BF16, kTileSide> packed;
-  packed.pack(strips[0]);
-  s.store(packed, 16 * warp_index());
+  sm90::start_gemm<BF16>(strips[0], rows_of(a), rows_of(b));
+  sm90::wait_for_gemms<0>(strips[0]);
+  sm90::RegisterOperand<BF16, kTileSide> operand;
+  operand.pack(strips[0]);
+  s.store(operand, 16 * warp_index());
   ptx::fence_async();
   __syncthreads();
-  sm90::start_product<BF16>(strips[1], packed, columns_of(b));
-  sm90::start_product<BF16>(strips[2], columns_of(s), columns_of(b));
-  sm90::await_products<0>(strips[1], strips[2]);
+  sm90::start_gemm<BF16>(strips[1], operand, columns_of(b));
+  sm90::start_gemm<BF16>(strips[2], columns_of(s), columns_of(b));
+  sm90::wait_for_gemms<0>(strips[1], strips[2]);
   for (int matrix = 0; matrix < 3; ++matrix) write(strips[matrix], result, matrix);
 #endif
 }
@@ -64,7 +64,7 @@ void multiply_sm80(const Params& params, int b_rows, float* result) {
   products_sm80<<<1, kThreads>>>(params, b_rows, result);
 }
 
-void multiply_sm90(const Params& params, const sm90::Maps& maps, int b_rows, float* result) {
+void multiply_sm90(const Params& params, const sm90::TensorMaps& maps, int b_rows, float* result) {
   products_sm90<<<1, kThreads>>>(params, maps, b_rows, result);
 }
 

@@ -10,6 +10,6 @@ inline constexpr int kTileSide = 64;
 // `result` gets three f32 matrices: s = a b^T, then s b with s in registers, then s^T b with s in shared memory.
 // The rows of b from `b_rows` on must read as zeros. a is params.q, and b is params.k.
 void multiply_sm80(const cuda::Params& params, int b_rows, float* result);
-void multiply_sm90(const cuda::Params& params, const cuda::sm90::Maps& maps, int b_rows, float* result);
+void multiply_sm90(const cuda::Params& params, const cuda::sm90::TensorMaps& maps, int b_rows, float* result);
 
 }  // namespace anyattn::tests

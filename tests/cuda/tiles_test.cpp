@@ -1,4 +1,4 @@
-// The tile operations alone. Elements are -1, 0 and 1, so every product is exact.
+// These tests run the tile operations alone. Elements are -1, 0 and 1, so every product is exact.
 #include <cuda_runtime_api.h>
 #include <gtest/gtest.h>
 
@@ -79,7 +79,7 @@ TEST(Tiles, Sm90LoadsStoresAndMultiplies) {
   if (compute_capability_major() != 9) GTEST_SKIP() << "no Hopper device";
   expect_exact_products([](const cuda::Params& params, int b_rows, float* result) {
     const cuda::Tiling tiling{core::Format::bf16, kTileSide, kTileSide, kTileSide, cuda::Variant::plain};
-    multiply_sm90(params, cuda::sm90::make_maps(params, tiling), b_rows, result);
+    multiply_sm90(params, cuda::sm90::make_tensor_maps(params, tiling), b_rows, result);
   });
 }
 

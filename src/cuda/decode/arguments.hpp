@@ -1,5 +1,5 @@
-// How decode shares out its work. The query heads of a KV head are folded into one matrix, whose row n is query
-// n / group size of head n % group size; and each sequence's keys are split among as many blocks as its length earns.
+// Decode packs the query heads of a GQA group into one matrix, whose row n is query n / group size of head n % group
+// size. It uses split-KV: each sequence's keys are split among as many blocks as its length earns.
 #pragma once
 
 #include <algorithm>
@@ -8,31 +8,32 @@
 namespace anyattn::cuda::decode {
 
 struct alignas(16) Split {
-  int entry;
+  int batch_index;
   int index;
-  int count;  // of the entry's splits; 0: this one is spare
+  int count;  // The sequence has this many splits. It is 0 in a spare Split.
   int bad_offsets;
 };
 
-struct Sharing {
+struct SplitKv {
   static constexpr int kMostRounds = 8;
 
-  int items;  // splits over the whole batch, spare ones included
-  // Made on the device where lengths differ. Without them, every entry has items / batch.
+  int items;  // This counts the splits of the whole batch, spare ones included.
+  // These tables are made on the device where lengths differ. Without them, every sequence has items / batch splits.
   Split* splits;
-  int* first_item;  // for each entry
+  int* first_item;  // Each sequence has one.
 
-  int blocks_at_once;  // that the GPU can give one KV head's row tile, over the whole batch
-  int row_warps;       // each takes 16 rows; a block's other warps take other keys or columns
+  int blocks_at_once;  // The GPU can give this many blocks to one KV head's row tile, over the whole batch.
+  int row_warps;       // Each takes 16 rows, and a block's other warps take other keys or columns.
   int row_tiles;
-  int planned_rows;  // folded; a sequence that turns out to have more is not split
+  int planned_rows;  // A sequence that turns out to have more packed rows is not split.
   bool v_within_k;
 
-  // For each item, KV head and planned row.
-  float* partial_totals;  // pairs
+  // Each item, KV head and planned row has a SoftmaxState and a row of unnormalised O.
+  float* partial_states;
   float* partial_values;
 
-  // Enough to fill the GPU; and, where splits stay long, to fill it several times, so that the last round is short.
+  // Gives enough splits to fill the GPU. Where they stay long, it fills the GPU several times, so that the last round
+  // is short.
   [[nodiscard]] constexpr int splits_for(int keys, int64_t all_keys) const {
     constexpr float kShortest = 128;
     constexpr float kLong = 2048;

@@ -27,8 +27,8 @@ const Instances& instances(core::DType compute_type) {
   });
 }
 
-// The folded heads walk the keys together, so they can skip only what is hidden from all of them.
-bool heads_share_cells(const core::Problem& problem) {
+// Packed GQA heads go through the keys together, so they can skip only what is hidden from all of them.
+bool heads_share_tile_mask(const core::Problem& problem) {
   return problem.group_size() == 1 ||
          (problem[Operand::mask].extent.head == 1 && problem[Operand::bias].extent.head == 1);
 }
@@ -40,21 +40,21 @@ bool needs_table(const core::Problem& problem) {
   return problem.has(Feature::varlen) || (problem.batch > 1 && has_device_lengths(problem));
 }
 
-Sharing share_out(const core::Problem& problem, const Gpu& gpu, const Instance& instance) {
-  Sharing sharing{};
-  sharing.planned_rows = problem.expected_q_len * problem.group_size();
+SplitKv plan_split_kv(const core::Problem& problem, const Gpu& gpu, const Instance& instance) {
+  SplitKv split_kv{};
+  split_kv.planned_rows = problem.expected_q_len * problem.group_size();
   const int tile_rows =
-      std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(sharing.planned_rows))), 16, instance.block_q);
-  sharing.row_warps = tile_rows / 16;
-  sharing.row_tiles = divide_up(sharing.planned_rows, tile_rows);
+      std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(split_kv.planned_rows))), 16, instance.block_q);
+  split_kv.row_warps = tile_rows / 16;
+  split_kv.row_tiles = divide_up(split_kv.planned_rows, tile_rows);
   // One block keeps a multiprocessor's loads going, unless it has much to compute; and fewer splits merge sooner.
-  const int blocks = gpu.multiprocessors * (sharing.row_warps == 1 && instance.dim <= 128 ? 1 : 2);
-  sharing.blocks_at_once = std::max(blocks / problem.kv_heads / sharing.row_tiles, 1);
-  // With a table: the splits that length earns, and one more for each entry and each gap of a packed batch.
-  sharing.items = needs_table(problem)
-                      ? (Sharing::kMostRounds * sharing.blocks_at_once) + problem.batch + 3
-                      : problem.batch * sharing.splits_for(problem.kv_len, int64_t{problem.kv_len} * problem.batch);
-  return sharing;
+  const int blocks = gpu.multiprocessors * (split_kv.row_warps == 1 && instance.dim <= 128 ? 1 : 2);
+  split_kv.blocks_at_once = std::max(blocks / problem.kv_heads / split_kv.row_tiles, 1);
+  // A table has room for the splits that length earns, and one more for each sequence and each gap of a varlen batch.
+  split_kv.items = needs_table(problem)
+                       ? (SplitKv::kMostRounds * split_kv.blocks_at_once) + problem.batch + 3
+                       : problem.batch * split_kv.splits_for(problem.kv_len, int64_t{problem.kv_len} * problem.batch);
+  return split_kv;
 }
 
 bool is_v_within_k(const Params& params) {
@@ -70,43 +70,45 @@ bool is_v_within_k(const Params& params) {
 class Decode final : public Executable {
  public:
   Decode(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
-      : Executable(problem, gpu, instance, {.cells = heads_share_cells(problem), .page_check = !checks_pages(problem)}),
+      : Executable(problem, gpu, instance,
+                   {.tile_mask = heads_share_tile_mask(problem), .page_check = !checks_pages(problem)}),
         attend_(instance),
-        sharing_(share_out(problem, gpu, instance)) {
+        split_kv_(plan_split_kv(problem, gpu, instance)) {
     make_ready(instance);
     if (needs_table(problem)) {
-      splits_ = reserve(sharing_.items * int64_t{sizeof(Split)});
+      splits_ = reserve(split_kv_.items * int64_t{sizeof(Split)});
       first_items_ = reserve(problem.batch * int64_t{sizeof(int)});
     }
     if (!may_split()) return;
     const int64_t bytes_for_each_row =
-        int64_t{sharing_.items} * problem.kv_heads * sharing_.planned_rows * size_of(core::DType::f32);
-    totals_ = reserve(2 * bytes_for_each_row);
+        int64_t{split_kv_.items} * problem.kv_heads * split_kv_.planned_rows * size_of(core::DType::f32);
+    states_ = reserve(2 * bytes_for_each_row);
     values_ = reserve(padded_dim(problem.value_dim, problem.compute_type) * bytes_for_each_row);
   }
 
  private:
-  [[nodiscard]] bool may_split() const { return sharing_.items > problem().batch; }
+  [[nodiscard]] bool may_split() const { return split_kv_.items > problem().batch; }
 
   void launch_kernels(Run& run) const override {
     const Params& params = run.params;
     const Instances& kernels = instances(problem().compute_type);
-    Sharing sharing = sharing_;
-    sharing.splits = splits_.in<Split>(run.workspace);
-    sharing.first_item = first_items_.in<int>(run.workspace);
-    sharing.partial_totals = totals_.in<float>(run.workspace);
-    sharing.partial_values = values_.in<float>(run.workspace);
-    sharing.v_within_k = is_v_within_k(params);
-    if (needs_table(problem())) launch(plan_splits_kernel(), {1}, run.stream, params, sharing);
-    launch(attend_, {int64_t{sharing.items} * params.kv_heads * sharing.row_tiles}, run.stream, params, sharing);
+    SplitKv split_kv = split_kv_;
+    split_kv.splits = splits_.in<Split>(run.workspace);
+    split_kv.first_item = first_items_.in<int>(run.workspace);
+    split_kv.partial_states = states_.in<float>(run.workspace);
+    split_kv.partial_values = values_.in<float>(run.workspace);
+    split_kv.v_within_k = is_v_within_k(params);
+    if (needs_table(problem())) launch(plan_splits_kernel(), {1}, run.stream, params, split_kv);
+    launch(attend_, {int64_t{split_kv.items} * params.kv_heads * split_kv.row_tiles}, run.stream, params, split_kv);
     if (!may_split()) return;
-    const int64_t rows = int64_t{params.batch} * params.kv_heads * sharing.planned_rows;
-    launch(kernels.merge_splits, {divide_up(rows, kernels.merge_splits.threads / 32)}, run.stream, params, sharing);
+    const int64_t rows = int64_t{params.batch} * params.kv_heads * split_kv.planned_rows;
+    launch(kernels.combine_splits, {divide_up(rows, kernels.combine_splits.threads / 32)}, run.stream, params,
+           split_kv);
   }
 
   Instance attend_;
-  Sharing sharing_;
-  WorkspaceLayout::Part splits_, first_items_, totals_, values_;
+  SplitKv split_kv_;
+  WorkspaceLayout::Part splits_, first_items_, states_, values_;
 };
 
 class Decoder final : public Family {
@@ -127,7 +129,7 @@ class Decoder final : public Family {
     if (problem.expected_q_len > kMostQueries) return fmt::format("takes at most {} queries", kMostQueries);
     if (problem.batch == 0 || problem[Operand::q].element_count() == 0) return "does not support empty tensors";
     if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit)
-      return "takes fewer than 2^30 folded rows";
+      return "takes fewer than 2^30 packed GQA rows";
     const bool is_too_wide =
         problem.compute_type == core::DType::f32 && std::max(problem.head_dim, problem.value_dim) > 128;
     return is_too_wide ? "takes f32 head dims only up to 128" : "";

@@ -7,7 +7,7 @@
 
 namespace anyattn::cuda::decode {
 
-// Forward for 1 to 16 queries, on every GPU from Ampere on.
+// This family runs forward for 1 to 16 queries, with split-KV and packed GQA, on every GPU from Ampere on.
 std::unique_ptr<core::Kernel> make_family(const Gpu& gpu);
 
 }  // namespace anyattn::cuda::decode

@@ -30,7 +30,7 @@ Instances instances_of<T>() {
               [&]<Config kRow>() { return instance_of<Attend<T, kRow.dim, kRow.block_kv>>(); }),
           instantiate<table_for<T>(kUnalignedF32Table, kUnaligned16BitTable)>(
               [&]<Config kRow>() { return instance_of<Attend<T, kRow.dim, kRow.block_kv, true>>(); }),
-          entry_of<MergeSplits<T>>()};
+          entry_point_of<CombineSplits<T>>()};
 }
 
 }  // namespace anyattn::cuda::decode

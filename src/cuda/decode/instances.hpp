@@ -7,8 +7,8 @@
 namespace anyattn::cuda::decode {
 
 struct Instances {
-  std::vector<Instance> attend, attend_unaligned;  // narrowest first
-  Entry merge_splits;                              // a warp for each folded row
+  std::vector<Instance> attend, attend_unaligned;  // The narrowest come first.
+  EntryPoint combine_splits;                       // It takes a warp for each packed GQA row.
 };
 
 // instances.cu is compiled once for each element type.
@@ -16,6 +16,6 @@ template <class T>
 Instances instances_of();
 
 // Gives the kernel that fills the tables of splits, in one block.
-Entry plan_splits_kernel();
+EntryPoint plan_splits_kernel();
 
 }  // namespace anyattn::cuda::decode

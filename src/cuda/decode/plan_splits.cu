@@ -4,42 +4,45 @@
 
 namespace anyattn::cuda::decode {
 
-// Fills Sharing's tables from the lengths on the device, in one block.
+// Fills SplitKv's tables from the lengths on the device, in one block.
 struct PlanSplits {
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerSm = 1;
-  static constexpr bool kStartsEarly = true;
+  static constexpr bool kDependentLaunch = true;
 
-  ANYATTN_DEVICE static void run(const Params& params, const Sharing& sharing) {
-    ptx::let_next_kernel_start();
-    ptx::await_earlier_kernels();
-    const int gap = params.cu_seqlens_q.data != nullptr ? 1 : 0;  // packed rows outside every sequence need zeros
+  ANYATTN_DEVICE static void run(const Params& params, const SplitKv& split_kv) {
+    ptx::launch_dependents();
+    ptx::wait_for_earlier_kernels();
+    // The rows outside every varlen sequence need zeros.
+    const int gap = params.cu_seqlens_q.data != nullptr ? 1 : 0;
     const int each = (params.batch + 2 * gap + kThreads - 1) / kThreads;
     const int first = static_cast<int>(threadIdx.x) * each - gap;
     const int end = min(first + each, params.batch + gap);
     const bool bad_offsets = has_bad_offsets(params);
-    const auto keys_of = [&](int entry) {
-      return keys_to_split(params, sharing, sequence_of(params, entry, bad_offsets));
+    const auto keys_of = [&](int batch_index) {
+      return keys_to_split(params, split_kv, sequence_of(params, batch_index, bad_offsets));
     };
 
-    int64_t own_keys = 0;
-    for (int entry = first; entry < end; ++entry) own_keys += keys_of(entry);
-    const int64_t all_keys = sums(own_keys).all;
-    int own_items = 0;
-    for (int entry = first; entry < end; ++entry) own_items += sharing.splits_for(keys_of(entry), all_keys);
-    const Sums items = sums(own_items);
+    int64_t thread_keys = 0;
+    for (int batch_index = first; batch_index < end; ++batch_index) thread_keys += keys_of(batch_index);
+    const int64_t all_keys = sums(thread_keys).all;
+    int thread_items = 0;
+    for (int batch_index = first; batch_index < end; ++batch_index)
+      thread_items += split_kv.splits_for(keys_of(batch_index), all_keys);
+    const Sums items = sums(thread_items);
 
     int item = items.before;
-    for (int entry = first; entry < end; ++entry) {
-      if (is_real_entry(params, entry)) sharing.first_item[entry] = item;
-      const int count = sharing.splits_for(keys_of(entry), all_keys);
-      for (int index = 0; index < count; ++index) sharing.splits[item++] = {entry, index, count, bad_offsets ? 1 : 0};
+    for (int batch_index = first; batch_index < end; ++batch_index) {
+      if (is_in_batch(params, batch_index)) split_kv.first_item[batch_index] = item;
+      const int count = split_kv.splits_for(keys_of(batch_index), all_keys);
+      for (int index = 0; index < count; ++index)
+        split_kv.splits[item++] = {batch_index, index, count, bad_offsets ? 1 : 0};
     }
-    for (item = items.all + threadIdx.x; item < sharing.items; item += kThreads) sharing.splits[item] = {};
+    for (item = items.all + threadIdx.x; item < split_kv.items; item += kThreads) split_kv.splits[item] = {};
   }
 
   struct Sums {
-    int64_t before;  // of the earlier threads' values
+    int64_t before;  // This sums the earlier threads' values.
     int64_t all;
   };
 
@@ -64,6 +67,6 @@ struct PlanSplits {
   }
 };
 
-Entry plan_splits_kernel() { return entry_of<PlanSplits>(); }
+EntryPoint plan_splits_kernel() { return entry_point_of<PlanSplits>(); }
 
 }  // namespace anyattn::cuda::decode

@@ -1,5 +1,5 @@
-// What surrounds the main backward kernels of every family: the row terms before them; the sums that they leave open,
-// dbias and dsinks after.
+// Every family's main backward kernels have the same passes around them. The row statistics come before. The sums that
+// they leave open, dbias and dsinks come after.
 #pragma once
 
 #include <optional>
@@ -8,20 +8,21 @@
 
 namespace anyattn::cuda {
 
-// Whether dq may be added up in DqSums, which is not deterministic, and pads short sequences and narrow heads a lot.
-bool may_sum_dq(const core::Problem& problem);
+// Tells whether dq may be added up in a DqAccum, which is not deterministic, and pads short sequences and narrow heads
+// a lot.
+bool may_accumulate_dq(const core::Problem& problem);
 
 class BackwardExecutable : public Executable {
  protected:
-  // With `sum_order` the family adds dq into DqSums; without, it writes dq itself.
+  // With an `accum_order` the family adds dq into a DqAccum. Without one, it writes dq itself.
   BackwardExecutable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling,
-                     std::optional<SumOrder> sum_order, bool wants_records = false);
+                     std::optional<AccumOrder> accum_order, bool wants_records = false);
 
-  // For the kernels that make dk or dv.
+  // The kernels that make dk or dv cut each GQA group into this many parts.
   [[nodiscard]] int group_parts() const { return group_parts_; }
 
  private:
-  virtual void launch_gradients(const Run& run, const DqSums& sums) const = 0;
+  virtual void launch_gradients(const Run& run, const DqAccum& dq_accum) const = 0;
 
   void launch_kernels(Run& run) const final;
   void launch_bias_gradient(const Run& run) const;
@@ -29,15 +30,15 @@ class BackwardExecutable : public Executable {
 
   [[nodiscard]] core::TensorLayout parts_layout(core::Operand gradient) const;
   WorkspaceLayout::Part reserve_parts(core::Operand gradient);
-  void launch_in_parts(const Run& run, const DqSums& sums) const;
+  void launch_in_parts(const Run& run, const DqAccum& dq_accum) const;
 
-  std::optional<SumOrder> sum_order_;
+  std::optional<AccumOrder> accum_order_;
   int group_parts_;
-  int sum_columns_;
+  int accum_columns_;
   int log2_row_tile_;
-  int64_t padded_rows_;  // per head
+  int64_t padded_rows_;  // Each head has this many.
   Schedule row_schedule_;
-  WorkspaceLayout::Part lses_, deltas_, records_, shifts_, sums_, dk_parts_, dv_parts_;
+  WorkspaceLayout::Part lses_, deltas_, records_, shifts_, dq_accum_, dk_parts_, dv_parts_;
 };
 
 }  // namespace anyattn::cuda

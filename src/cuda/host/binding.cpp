@@ -14,7 +14,7 @@ namespace {
 
 using core::Operand;
 
-bool is_packed(const core::Problem& problem, Side side) {
+bool is_varlen(const core::Problem& problem, Side side) {
   return static_cast<bool>(problem[side == Side::queries ? Operand::cu_seqlens_q : Operand::cu_seqlens_k]);
 }
 
@@ -89,8 +89,8 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.softcap = problem.softcap;
   params.softcap_factor = problem.softcap_factor;
   params.dropout_scale = problem.dropout_scale;
-  params.dropout_weight_scale = std::min(problem.dropout_scale, problem.pass == core::Pass::forward ? 0x1p7F : 0x1p15F);
-  params.dropout_sum_scale = problem.dropout_scale / params.dropout_weight_scale;
+  params.dropout_p_scale = std::min(problem.dropout_scale, problem.pass == core::Pass::forward ? 0x1p7F : 0x1p15F);
+  params.dropout_accum_scale = problem.dropout_scale / params.dropout_p_scale;
   params.dropout_threshold = problem.dropout_threshold;
   params.seed = problem.seed;
   params.device_seed = buffers[Operand::seed].pointer<const uint64_t>();
@@ -99,32 +99,32 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
 
 int64_t tile_count(const core::Problem& problem, Side side, int size) {
   const int length = side == Side::queries ? problem.q_len : problem.kv_len;
-  // A spare slot for each sequence, and for the rows before the first and after the last.
-  return is_packed(problem, side) ? int64_t{length} / size + problem.batch + 2 : divide_up(length, size);
+  // There is a spare slot for each sequence, and for the rows before the first and after the last.
+  return is_varlen(problem, side) ? int64_t{length} / size + problem.batch + 2 : divide_up(length, size);
 }
 
-int64_t plane_entries(const core::Problem& problem, Side side) { return is_packed(problem, side) ? 1 : problem.batch; }
+int64_t batch_count(const core::Problem& problem, Side side) { return is_varlen(problem, side) ? 1 : problem.batch; }
 
 Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, int tile_size, int group_parts) {
   const bool queries = side == Side::queries;
   const int heads = queries ? problem.heads : problem.kv_heads * group_parts;
   const int64_t tiles = tile_count(problem, side, tile_size);
-  const int64_t planes = plane_entries(problem, side) * heads;
-  if (planes > std::numeric_limits<int32_t>::max() / std::max<int64_t>(tiles, 1)) {
+  const int64_t pairs = batch_count(problem, side) * heads;
+  if (pairs > std::numeric_limits<int32_t>::max() / std::max<int64_t>(tiles, 1)) {
     throw core::Error(
         ANYATTN_UNSUPPORTED,
-        fmt::format("the problem has {} heads of {} tiles, but CUDA's limit is 2^31 - 1 tiles", planes, tiles));
+        fmt::format("the problem has {} heads of {} tiles, but CUDA's limit is 2^31 - 1 tiles", pairs, tiles));
   }
 
   constexpr int kTailRounds = 4;
   const bool even = !is_banded(problem) && !has_device_lengths(problem);
   const int64_t tail =
-      even || tiles == 0 ? 0 : std::min(planes, divide_up(int64_t{kTailRounds} * gpu.multiprocessors, tiles));
-  return {.count = static_cast<int>(tiles * planes),
+      even || tiles == 0 ? 0 : std::min(pairs, divide_up(int64_t{kTailRounds} * gpu.multiprocessors, tiles));
+  return {.count = static_cast<int>(tiles * pairs),
           .tiles = make_divisor(tiles),
           .heads = make_divisor(heads),
-          .first_tail_plane = static_cast<int>(planes - tail),
-          .tail_planes = make_divisor(tail),
+          .first_tail_pair = static_cast<int>(pairs - tail),
+          .tail_pairs = make_divisor(tail),
           .last_tile_first = queries};
 }
 

@@ -1,4 +1,4 @@
-// From the core's description of a call to a kernel's arguments.
+// These functions turn the core's description of a call into a kernel's arguments.
 #pragma once
 
 #include "core/problem.hpp"
@@ -12,21 +12,22 @@ Divisor make_divisor(int64_t value);
 Matrix matrix_at(void* data, const core::TensorLayout& layout);
 Strided strided(void* data, const core::TensorLayout& layout);
 
-// Whether two neighbours in a row, from an even column, can be loaded at once.
+// Tells whether two neighbours in a row, from an even column, can be loaded at once.
 bool holds_aligned_pairs(const core::TensorLayout& layout, const core::Buffer& buffer);
 
-// Causal, or with a window.
+// Tells whether the call is causal or has a window.
 bool is_banded(const core::Problem& problem);
 
-// Whether the kernels read lengths or offsets that the host cannot know.
+// Tells whether the kernels read lengths or offsets that the host cannot know.
 bool has_device_lengths(const core::Problem& problem);
 
-// Everything but the matrices and what lies in the workspace.
+// Fills in everything but the matrices and what lies in the workspace.
 Params make_params(const core::Problem& problem, const core::Buffers& buffers);
 
-// Tiles of `size` along one side: for each batch entry, or slots for the whole of a packed batch.
+// A head has batch_count times tile_count tiles of `size` along one side. A varlen batch counts as a batch of one,
+// whose tiles are the slots of all its sequences.
 int64_t tile_count(const core::Problem& problem, Side side, int size);
-int64_t plane_entries(const core::Problem& problem, Side side);
+int64_t batch_count(const core::Problem& problem, Side side);
 
 Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, int tile_size, int group_parts = 1);
 

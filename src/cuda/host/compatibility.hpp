@@ -1,4 +1,4 @@
-// Which GPUs and drivers can run this build's kernels.
+// These functions tell which GPUs and drivers can run this build's kernels.
 #pragma once
 
 #include <string>

@@ -63,7 +63,7 @@ class Device final : public core::Device {
   void upload(core::Buffer to, const void* host, uint64_t bytes) override {
     const CurrentGpu current(gpu_);
     check(cudaMemcpy(to.pointer(), host, bytes, cudaMemcpyHostToDevice), "copying to the device");
-    synchronize(nullptr);  // from pageable memory the copy may still be in flight
+    synchronize(nullptr);  // A copy from pageable memory may still be in flight.
   }
 
   void download(core::Buffer from, void* host, uint64_t bytes) override {

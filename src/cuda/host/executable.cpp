@@ -12,16 +12,17 @@ namespace {
 
 using core::Operand;
 
-int log2_cell_keys(int kv_len) {
-  const auto narrowest = static_cast<uint64_t>(std::max<int64_t>(divide_up(kv_len, Cells::kMostInRow), Cells::kRows));
+int log2_mask_tile_keys(int kv_len) {
+  const auto narrowest =
+      static_cast<uint64_t>(std::max<int64_t>(divide_up(kv_len, TileMask::kMostInRow), TileMask::kRows));
   return static_cast<int>(std::bit_width(narrowest - 1));
 }
 
-core::Axes cell_counts(const core::Problem& problem, int log2_keys) {
+core::Axes mask_tile_counts(const core::Problem& problem, int log2_keys) {
   const core::Axes& mask = problem[Operand::mask].extent;
   const core::Axes& bias = problem[Operand::bias].extent;
   return {std::max(mask.batch, bias.batch), std::max(mask.head, bias.head),
-          divide_up(std::max(mask.row, bias.row), Cells::kRows),
+          divide_up(std::max(mask.row, bias.row), TileMask::kRows),
           divide_up(std::max(mask.column, bias.column), int64_t{1} << log2_keys)};
 }
 
@@ -41,10 +42,10 @@ Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tilin
   workspace_bytes = layout_.bytes();
   if (problem.has(core::Feature::varlen)) bad_offsets_ = reserve(sizeof(int));
   if (checks_pages_) bad_pages_ = reserve(problem.batch * int64_t{sizeof(int)});
-  if (needs.cells && problem.features.has_any({core::Feature::mask, core::Feature::bias}) && has_scores(problem)) {
-    log2_cell_keys_ = log2_cell_keys(problem.kv_len);
-    cell_layout_ = core::dense_layout(core::DType::boolean, cell_counts(problem, log2_cell_keys_));
-    cells_ = reserve(cell_layout_.element_count());
+  if (needs.tile_mask && problem.features.has_any({core::Feature::mask, core::Feature::bias}) && has_scores(problem)) {
+    log2_mask_tile_keys_ = log2_mask_tile_keys(problem.kv_len);
+    tile_mask_layout_ = core::dense_layout(core::DType::boolean, mask_tile_counts(problem, log2_mask_tile_keys_));
+    tile_mask_ = reserve(tile_mask_layout_.element_count());
   }
 }
 
@@ -98,13 +99,17 @@ void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stre
   Run run{make_params(problem_, buffers), workspace, counters_.in<unsigned>(workspace), stream};
   Params& params = run.params;
   staging_.bind(params, buffers, run.workspace);
-  const core::Axes& stride = cell_layout_.stride;
-  params.cells = {
-      cells_.in<uint8_t>(run.workspace), stride.batch, stride.head, stride.row, stride.column, log2_cell_keys_};
+  const core::Axes& stride = tile_mask_layout_.stride;
+  params.tile_mask = {tile_mask_.in<uint8_t>(run.workspace),
+                      stride.batch,
+                      stride.head,
+                      stride.row,
+                      stride.column,
+                      log2_mask_tile_keys_};
 
   launch_prologue(run);
   staging_.transfer(core::Access::read, buffers, run.workspace, run.stream);
-  if (cell_layout_) summarize_cells(params, cell_layout_.extent, run.stream);
+  if (tile_mask_layout_) build_tile_mask(params, tile_mask_layout_.extent, run.stream);
   launch_kernels(run);
   staging_.transfer(core::Access::written, buffers, run.workspace, run.stream);
 }

@@ -1,4 +1,4 @@
-// What surrounds the main kernels of every family and pass: the prologue, staging, and the cells of a mask.
+// Every family's main kernels have the same passes around them: the prologue, staging, and the tile mask.
 #pragma once
 
 #include <memory>
@@ -24,9 +24,9 @@ class Executable : public core::Executable {
     Stream stream;
   };
 
-  // What a family may do without.
+  // A family may do without these passes.
   struct Needs {
-    bool cells;
+    bool tile_mask;
     bool page_check;
   };
 
@@ -50,11 +50,11 @@ class Executable : public core::Executable {
   Gpu gpu_;
   WorkspaceLayout layout_;
   Staging staging_;
-  core::TensorLayout cell_layout_;
-  int log2_cell_keys_ = 0;
+  core::TensorLayout tile_mask_layout_;
+  int log2_mask_tile_keys_ = 0;
   bool checks_pages_;
   int counter_count_ = 0;
-  WorkspaceLayout::Part cells_, counters_, bad_offsets_, bad_pages_;
+  WorkspaceLayout::Part tile_mask_, counters_, bad_offsets_, bad_pages_;
   std::unique_ptr<LaunchGraph> graph_;
 };
 

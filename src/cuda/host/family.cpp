@@ -18,7 +18,8 @@ std::string keep_block(std::vector<const Instance*>& instances, const char* name
   return core::objection_to_block(name, forced, std::vector(offered.begin(), offered.end()));
 }
 
-// Drops those with other block sizes than the problem forces. If that leaves none, says which sizes there were.
+// Drops the instances with other block sizes than the problem forces. If that leaves none, it says which sizes there
+// were.
 std::string keep_forced_blocks(std::vector<const Instance*>& instances, const core::Problem& problem) {
   const std::string objection = keep_block(instances, "block_q", &Tiling::block_q, problem.block_q);
   return objection.empty() ? keep_block(instances, "block_kv", &Tiling::block_kv, problem.block_kv) : objection;
@@ -50,7 +51,7 @@ core::Features Family::every_feature_but(core::Features lacking) {
 
 bool Family::covers(const Instance& instance, const core::Problem& problem) const {
   const bool wide_enough =
-      instance.dim >= std::max(problem.head_dim, problem.value_dim) || instance.variant == Variant::streamed;
+      instance.dim >= std::max(problem.head_dim, problem.value_dim) || instance.variant == Variant::chunked;
   const bool reads_kv = instance.kv_format == problem.k_format && instance.kv_format == problem.v_format;
   return wide_enough && reads_kv && instance.variant >= variant_needed(problem) &&
          instance.shared_bytes <= gpu_.shared_bytes;

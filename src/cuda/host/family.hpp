@@ -1,4 +1,4 @@
-// What the families of kernels share: choosing among their instances.
+// The families of kernels all choose among their instances in this way.
 #pragma once
 
 #include <memory>
@@ -36,7 +36,7 @@ class Family : public core::Kernel {
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
 
  private:
-  // Why the problem is beyond the family, block sizes aside; or empty.
+  // Says why the problem is beyond the family, block sizes aside. The answer is empty if it is not.
   [[nodiscard]] virtual std::string limit(const core::Problem& problem) const = 0;
 
   // Lists the instances that can run a problem within limit(), preferred first. ANYATTN_CUDA_ONLY may leave none.

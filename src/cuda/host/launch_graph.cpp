@@ -20,9 +20,9 @@ class BesideCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-void add_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to, bool starts_early) {
+void add_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to, bool dependent_launch) {
   cudaGraphEdgeData edge{};
-  if (starts_early) {
+  if (dependent_launch) {
     edge.from_port = cudaGraphKernelNodePortProgrammatic;
     edge.type = cudaGraphDependencyTypeProgrammatic;
   }
@@ -59,14 +59,14 @@ LaunchGraph::LaunchGraph(const Gpu& gpu, Launches launches) : gpu_(gpu), launche
   cudaGraph_t graph = nullptr;
   check(cudaGraphCreate(&graph, 0), kPreparing);
   graph_.reset(graph);
-  const Stream::Taker add_node = [&](const cudaKernelNodeParams& kernel, bool starts_early) {
+  const Stream::Taker add_node = [&](const cudaKernelNodeParams& kernel, bool dependent_launch) {
     cudaGraphNode_t node = nullptr;
     check(cudaGraphAddKernelNode(&node, graph, nullptr, 0, &kernel), kPreparing);
-    if (!nodes_.empty()) add_edge(graph, nodes_.back(), node, starts_early);
+    if (!nodes_.empty()) add_edge(graph, nodes_.back(), node, dependent_launch);
     nodes_.push_back(node);
   };
   launches_({}, Stream(gpu, nullptr).diverted_to(add_node));
-  if (nodes_.size() < 2) return;  // a graph begins a microsecond later on the GPU, which one launch does not repay
+  if (nodes_.size() < 2) return;  // A graph begins a microsecond later on the GPU, which one launch does not repay.
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiateWithFlags(&executable, graph, 0), kPreparing);
   executable_.reset(executable);
@@ -76,7 +76,7 @@ LaunchGraph::LaunchGraph(const Gpu& gpu, Launches launches) : gpu_(gpu), launche
 LaunchGraph::~LaunchGraph() {
   const CurrentGpu current(gpu_, std::nothrow);
   const BesideCapture beside;
-  executable_.reset();  // the driver keeps it until its runs have ended
+  executable_.reset();  // The driver keeps it until its runs have ended.
   graph_.reset();
 }
 
@@ -104,7 +104,7 @@ bool LaunchGraph::serves(cudaStream_t stream) {
 void LaunchGraph::point_at(const Addresses& addresses, Stream stream) {
   addresses_.reset();
   size_t next = 0;
-  const Stream::Taker update_node = [&](const cudaKernelNodeParams& kernel, bool /*starts_early*/) {
+  const Stream::Taker update_node = [&](const cudaKernelNodeParams& kernel, bool /*dependent_launch*/) {
     check(cudaGraphExecKernelNodeSetParams(executable_.get(), nodes_.at(next++), &kernel), "updating a plan's graph");
   };
   launches_(addresses, stream.diverted_to(update_node));

@@ -1,5 +1,5 @@
-// A plan's launches as a CUDA graph. The driver queues a whole graph in half the time that it takes for one kernel, and
-// changes a node's arguments in about as long again.
+// A plan keeps its launches as a CUDA graph. The driver queues a whole graph in half the time that it takes for one
+// kernel, and changes a node's arguments in about as long again.
 #pragma once
 
 #include <cuda.h>
@@ -16,7 +16,7 @@ namespace anyattn::cuda {
 
 class LaunchGraph {
  public:
-  // All that the kernels' arguments depend on.
+  // The kernels' arguments depend on nothing else.
   struct Addresses {
     core::Buffers buffers;
     core::Buffer workspace;
@@ -44,7 +44,7 @@ class LaunchGraph {
   Owned<cudaGraphExec_t> executable_{nullptr, cudaGraphExecDestroy};
   std::vector<cudaGraphNode_t> nodes_;
   CUcontext context_ = nullptr;
-  std::mutex mutex_;  // for running, and for what follows
+  std::mutex mutex_;  // It guards running, and the members that follow.
   std::optional<unsigned long long> stream_id_;
   std::optional<Addresses> addresses_;
 };

@@ -6,29 +6,29 @@
 namespace anyattn::cuda {
 namespace {
 
-MergeTerm term_of(const core::MergePart& part) {
+MergePart bound_part(const core::MergePart& part) {
   return {strided(part.out.buffer.pointer(), part.out.layout), strided(part.lse.buffer.pointer(), part.lse.layout)};
 }
 
 // A launch takes only so many parts; `running` carries the earlier ones' result into the next.
-void merge_in_rounds(const core::Merge& merge, const MergeTerm& running, Stream stream) {
+void merge_in_rounds(const core::Merge& merge, const MergePart& running, Stream stream) {
   const core::Axes& extent = merge.whole.out.layout.extent;
-  MergeTerms terms{};
+  MergeParts parts{};
   for (const core::MergePart& part : merge.parts) {
-    if (terms.count == MergeTerms::kMost) {
-      merge_terms(terms, running, extent, stream);
-      terms = {{running}, 1};
+    if (parts.count == MergeParts::kMost) {
+      merge_parts(parts, running, extent, stream);
+      parts = {{running}, 1};
     }
-    terms.at[terms.count++] = term_of(part);
+    parts.at[parts.count++] = bound_part(part);
   }
-  merge_terms(terms, term_of(merge.whole), extent, stream);
+  merge_parts(parts, bound_part(merge.whole), extent, stream);
 }
 
 }  // namespace
 
 void run_merge(core::Device& device, const core::Merge& merge, Stream stream) {
   const core::Axes& extent = merge.whole.out.layout.extent;
-  if (merge.parts.size() <= MergeTerms::kMost) {
+  if (merge.parts.size() <= MergeParts::kMost) {
     merge_in_rounds(merge, {}, stream);
     return;
   }

@@ -8,7 +8,7 @@ namespace anyattn::cuda {
 
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // or a recoverable error would be reported again
+  cudaGetLastError();  // Otherwise a recoverable error would be reported again.
   const char* const advice = status == cudaErrorInitializationError
                                  ? "; a forked child cannot use CUDA after its parent has, so spawn it"
                                  : "";
@@ -80,32 +80,32 @@ void make_ready(const Instance& instance) {
         "loading a kernel");
 }
 
-void launch_with(const Entry& entry, Grid grid, Stream stream, void** arguments) {
+void launch_with(const EntryPoint& kernel, Grid grid, Stream stream, void** arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > std::numeric_limits<int32_t>::max()) {
     throw core::Error(ANYATTN_UNSUPPORTED,
                       fmt::format("the problem needs {} thread blocks, but CUDA's limit is 2^31 - 1", grid.blocks));
   }
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attribute.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks, grid.slices),
-                                  .blockDim = dim3(entry.threads),
-                                  .dynamicSmemBytes = static_cast<size_t>(entry.shared_bytes),
+                                  .blockDim = dim3(kernel.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(kernel.shared_bytes),
                                   .stream = stream.handle,
-                                  .attrs = &early,
-                                  .numAttrs = entry.starts_early && stream.overlaps_launches ? 1U : 0U};
+                                  .attrs = &attribute,
+                                  .numAttrs = kernel.dependent_launch && stream.has_dependent_launch ? 1U : 0U};
   if (stream.taker != nullptr) {
-    (*stream.taker)({.func = const_cast<void*>(entry.function),
+    (*stream.taker)({.func = const_cast<void*>(kernel.function),
                      .gridDim = config.gridDim,
                      .blockDim = config.blockDim,
-                     .sharedMemBytes = static_cast<unsigned>(entry.shared_bytes),
+                     .sharedMemBytes = static_cast<unsigned>(kernel.shared_bytes),
                      .kernelParams = arguments,
                      .extra = nullptr},
                     config.numAttrs > 0);
     return;
   }
-  check(cudaLaunchKernelExC(&config, entry.function, arguments), "launching a kernel");
+  check(cudaLaunchKernelExC(&config, kernel.function, arguments), "launching a kernel");
 }
 
 }  // namespace anyattn::cuda

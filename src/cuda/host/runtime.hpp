@@ -1,4 +1,4 @@
-// The CUDA runtime, with failures as exceptions.
+// These wrappers of the CUDA runtime throw exceptions when it fails.
 #pragma once
 
 #include <cuda.h>
@@ -31,14 +31,14 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Han
 
 struct Gpu {
   int ordinal;
-  int compute_capability;  // 80 for 8.0
+  int compute_capability;  // Version 8.0 is 80.
   int multiprocessors;
-  int shared_bytes;  // the most that one block can have
+  int shared_bytes;  // One block can have at most this many.
   bool has_memory_pools;
   bool reads_any_host_memory;
 };
 
-// The calling thread's, which is null until something makes one current.
+// Gives the calling thread's context, which is null until something makes one current.
 CUcontext current_context();
 
 // Makes one of the GPU's contexts current, and puts back what the caller had, which may be none. It never touches
@@ -46,7 +46,7 @@ CUcontext current_context();
 class CurrentGpu {
  public:
   explicit CurrentGpu(const Gpu& gpu);
-  // For releasing things, which is tried even if the driver has failed or has shut down.
+  // This form is for releasing things, which is tried even if the driver has failed or has shut down.
   CurrentGpu(const Gpu& gpu, std::nothrow_t /*tag*/) noexcept;
   CurrentGpu(const CurrentGpu&) = delete;
   CurrentGpu& operator=(const CurrentGpu&) = delete;
@@ -56,14 +56,14 @@ class CurrentGpu {
   void enter(const Gpu& gpu);
 
   CUcontext previous_ = nullptr;
-  decltype(&cuCtxSetCurrent) restore_ = nullptr;  // null if the caller's context served
+  decltype(&cuCtxSetCurrent) restore_ = nullptr;  // It is null if the caller's context served.
 };
 
 struct Stream {
-  using Taker = std::function<void(const cudaKernelNodeParams& kernel, bool starts_early)>;
+  using Taker = std::function<void(const cudaKernelNodeParams& kernel, bool dependent_launch)>;
 
   Stream(const Gpu& gpu, void* callers)
-      : handle(static_cast<cudaStream_t>(callers)), overlaps_launches(gpu.compute_capability >= 90) {}
+      : handle(static_cast<cudaStream_t>(callers)), has_dependent_launch(gpu.compute_capability >= 90) {}
 
   // Kernels that are launched on the result go to `other`, and are not queued.
   [[nodiscard]] Stream diverted_to(const Taker& other) const {
@@ -73,7 +73,7 @@ struct Stream {
   }
 
   cudaStream_t handle;
-  bool overlaps_launches;
+  bool has_dependent_launch;
   const Taker* taker = nullptr;
 };
 
@@ -82,19 +82,19 @@ void require_reachable(const Gpu& gpu, std::string_view name, const void* addres
 
 struct Grid {
   int64_t blocks;
-  int slices = 1;  // gridDim.y
+  int slices = 1;  // This is gridDim.y.
 };
 
 // Loads the kernel onto the current GPU and lets it have its shared memory.
 void make_ready(const Instance& instance);
 
 // An empty grid launches nothing.
-void launch_with(const Entry& entry, Grid grid, Stream stream, void** arguments);
+void launch_with(const EntryPoint& kernel, Grid grid, Stream stream, void** arguments);
 
 template <class... Arguments>
-void launch(const Entry& entry, Grid grid, Stream stream, const Arguments&... arguments) {
+void launch(const EntryPoint& kernel, Grid grid, Stream stream, const Arguments&... arguments) {
   std::array<void*, sizeof...(Arguments)> pointers{const_cast<Arguments*>(&arguments)...};
-  launch_with(entry, grid, stream, pointers.data());
+  launch_with(kernel, grid, stream, pointers.data());
 }
 
 }  // namespace anyattn::cuda

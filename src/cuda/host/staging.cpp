@@ -24,7 +24,7 @@ constexpr std::array<std::pair<Operand, Matrix Params::*>, 8> kMatrices = {{
     {Operand::dv, &Params::dv},
 }};
 
-// Hopper's copy engine takes no negative stride, nor one of 2^40 bytes.
+// TMA takes no negative stride, nor one of 2^40 bytes.
 bool is_vector_stride(int64_t stride, core::DType dtype) {
   const int64_t bytes = stride * size_of(dtype);
   return bytes >= 0 && bytes < int64_t{1} << 40 && bytes % core::kVectorBytes == 0;

@@ -1,5 +1,5 @@
-// Kernels move matrices in aligned 16-byte vectors of k's dtype. One that is laid out otherwise goes through a copy,
-// unless it is a cache.
+// Kernels move matrices in aligned 16-byte vectors. A matrix that is laid out otherwise goes through a copy, unless it
+// is a cache.
 #pragma once
 
 #include <vector>
@@ -10,10 +10,10 @@
 
 namespace anyattn::cuda {
 
-// A head dim as kernels see it.
+// Gives a head dim as kernels see it.
 int padded_dim(int dim, core::DType dtype);
 
-// Whether k or v is a cache that is laid out otherwise, which only some kernels can read.
+// Tells whether k or v is a cache that is laid out otherwise, which only some kernels can read.
 bool has_unaligned_cache(const core::Problem& problem);
 
 class Staging {
@@ -35,7 +35,7 @@ class Staging {
 
   const core::Problem& problem_;
   std::vector<Copy> copies_;
-  std::vector<core::Operand> unaligned_;  // read where they lie
+  std::vector<core::Operand> unaligned_;  // These are read where they lie.
 };
 
 }  // namespace anyattn::cuda

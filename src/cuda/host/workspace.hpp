@@ -14,7 +14,7 @@ class WorkspaceLayout {
   struct Part {
     int64_t offset = -1;
 
-    // Null for a part that was never reserved, and without a workspace.
+    // Gives null for a part that was never reserved, and without a workspace.
     template <class Element = std::byte>
     Element* in(std::byte* workspace) const {
       if (offset < 0 || workspace == nullptr) return nullptr;
@@ -32,7 +32,7 @@ class WorkspaceLayout {
   [[nodiscard]] int64_t bytes() const { return end_ == 0 ? 0 : end_ + kAlignment; }
 
  private:
-  static constexpr int64_t kAlignment = 128;  // a cache line
+  static constexpr int64_t kAlignment = 128;  // This is a cache line.
 
   int64_t end_ = 0;
 };

@@ -37,11 +37,11 @@ struct AppendRows : WarpPerItem {
 
 void append_rows(const Strided& fresh, const core::Axes& extent, const Slots& slots, const Strided& cache,
                  Stream stream) {
-  launch(entry_of<AppendRows>(), AppendRows::grid(whole_rows(extent)), stream, fresh, extent, slots, cache);
+  launch(entry_point_of<AppendRows>(), AppendRows::grid(whole_rows(extent)), stream, fresh, extent, slots, cache);
 }
 
 void copy_padded(const Strided& from, int64_t columns, const Strided& to, const core::Axes& extent, Stream stream) {
-  launch(entry_of<CopyPadded>(), CopyPadded::grid(whole_rows(extent)), stream, from, columns, to, extent);
+  launch(entry_point_of<CopyPadded>(), CopyPadded::grid(whole_rows(extent)), stream, from, columns, to, extent);
 }
 
 }  // namespace anyattn::cuda

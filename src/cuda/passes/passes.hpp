@@ -1,4 +1,4 @@
-// The small, memory-bound kernels that every family shares. Each function queues one on `stream`.
+// Every family uses these small, memory-bound kernels. Each function queues one on `stream`.
 #pragma once
 
 #include "core/operand.hpp"
@@ -10,12 +10,12 @@ namespace anyattn::cuda {
 // Fills `extent` of `to`, converting the dtype, with zeros from column `columns` on.
 void copy_padded(const Strided& from, int64_t columns, const Strided& to, const core::Axes& extent, Stream stream);
 
-// Fills params.cells, of which there are `counts`.
-void summarize_cells(const Params& params, const core::Axes& counts, Stream stream);
+// Fills params.tile_mask, which has `counts` tiles.
+void build_tile_mask(const Params& params, const core::Axes& counts, Stream stream);
 
 struct Counters {
   unsigned* data;
-  int count;  // at most 32
+  int count;  // There are at most 32.
 };
 
 void zero_counters(const Counters& counters, Stream stream);
@@ -26,23 +26,23 @@ void run_prologue(const Params& params, const Counters& counters, bool checks_pa
 // The next two take a schedule over tiles of this many queries.
 inline constexpr int kRowPassTile = 32;
 
-// Fills params.row_terms, with their shifts if it `renormalises`, and zeroes `sums`.
-void prepare_row_terms(const Params& params, core::DType dtype, bool renormalises, const Schedule& schedule,
-                       const DqSums& sums, Stream stream);
+// Fills params.row_stats, with their shifts if it `renormalises`, and zeroes `dq_accum`.
+void prepare_row_stats(const Params& params, core::DType compute_type, bool renormalises, const Schedule& schedule,
+                       const DqAccum& dq_accum, Stream stream);
 
-// Scales the finished sums and rounds them into dq.
-void finish_dq(const Params& params, core::DType dtype, const Schedule& schedule, const DqSums& sums, SumOrder order,
-               Stream stream);
+// Scales the finished accumulator and rounds it into dq.
+void finish_dq(const Params& params, core::DType compute_type, const Schedule& schedule, const DqAccum& dq_accum,
+               AccumOrder order, Stream stream);
 
 // Sums each `parts` neighbouring heads of an f32 matrix of `extent` into one head of `whole`.
-void sum_parts(const Matrix& from, const core::Axes& extent, int parts, const Matrix& whole, core::DType dtype,
+void sum_parts(const Matrix& from, const core::Axes& extent, int parts, const Matrix& whole, core::DType compute_type,
                Stream stream);
 
-// Writes params.dsinks from params.row_terms.
+// Writes params.dsinks from params.row_stats.
 void sum_sink_gradients(const Params& params, Stream stream);
 
 struct Slots {
-  Strided of_row;  // i32 or i64
+  Strided of_row;  // Its dtype is i32 or i64.
   int count;
   int page_size;
 };
@@ -51,18 +51,18 @@ struct Slots {
 void append_rows(const Strided& fresh, const core::Axes& extent, const Slots& slots, const Strided& cache,
                  Stream stream);
 
-struct MergeTerm {
+struct MergePart {
   Strided out, lse;
 };
 
-struct MergeTerms {
+struct MergeParts {
   static constexpr int kMost = 8;
 
-  MergeTerm at[kMost];  // NOLINT(modernize-avoid-c-arrays): kernels index it
+  MergePart at[kMost];  // NOLINT(modernize-avoid-c-arrays): kernels index it
   int count;
 };
 
-// `whole` may be one of the terms.
-void merge_terms(const MergeTerms& terms, const MergeTerm& whole, const core::Axes& extent, Stream stream);
+// `whole` may be one of the parts.
+void merge_parts(const MergeParts& parts, const MergePart& whole, const core::Axes& extent, Stream stream);
 
 }  // namespace anyattn::cuda

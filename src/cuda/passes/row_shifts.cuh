@@ -1,8 +1,9 @@
-// Sums again the probabilities of rows whose lse is coarse, to find the RowShifts that renormalise them.
+// Rows whose lse is coarse have their P summed again here, to find the RowShifts that renormalise them.
 #pragma once
 
 #include "cuda/passes/passes.hpp"
-#include "cuda/sm80/product.cuh"
+#include "cuda/sm80/gemm.cuh"
+#include "cuda/tile/scheduler.cuh"
 #include "cuda/tile/scores.cuh"
 
 namespace anyattn::cuda {
@@ -13,56 +14,58 @@ template <class T, int kThreads>
 struct RowShifts {
   static constexpr int kDim = 128 / sizeof(T);
   static constexpr int kKeys = 64;
-  using Share = sm80::WarpShare<kRowPassTile, kKeys, kThreads / 32, kRowPassTile / 16>;
+  using Region = sm80::WarpTile<kRowPassTile, kKeys, kThreads / 32, kRowPassTile / 16>;
 
   struct Shared {
     sm80::SharedTile<T, kRowPassTile, kDim> q;
     sm80::SharedTile<T, kKeys, kDim> k;
     float sums[kKeys / 16][kRowPassTile];
-    Work work;  // here, to spare registers
+    WorkTile work;  // It lies here to spare registers.
   };
 
   const Params& params;
-  const Work& work = shared_storage<Shared>().work;
+  const WorkTile& work = shared_storage<Shared>().work;
 
   ANYATTN_DEVICE float lse_of(int row) const {
     const Sequence& sequence = work.sequence;
-    return row < sequence.band.rows ? element<float>(params.lse, sequence.entry, work.head, sequence.q_begin + row) : 0;
+    return row < sequence.band.rows
+               ? element<float>(params.lse, sequence.batch_index, work.head, sequence.q_begin + row)
+               : 0;
   }
 
-  // S = Q K^T for the warp's share of one tile, in chunks of the head dim.
-  ANYATTN_DEVICE typename Share::Tile products(const Share& share, int first_key) const {
+  // Computes S = Q K^T for the warp's part of one tile, in chunks of the head dim.
+  ANYATTN_DEVICE typename Region::Tile qk(const Region& region, int first_key) const {
     Shared& shared = shared_storage<Shared>();
-    typename Share::Tile tile{};
+    typename Region::Tile tile{};
     for (int column = 0; column < params.head_dim; column += kDim) {
       __syncthreads();
       shared.q.template fetch<kThreads>(
           query_rows<T>(params.q, work.sequence, work.head, params.head_dim).from(work.first, column));
-      shared.k.template fetch_keys<kThreads>(params.k, work.sequence, work.kv_head, first_key, column, params.head_dim);
+      shared.k.template fetch_kv<kThreads>(params.k, work.sequence, work.kv_head, first_key, column, params.head_dim);
       sm80::finish_fetches();
-      sm80::multiply_add<T>(tile, rows_of(shared.q, share.row), rows_of(shared.k, share.column));
+      sm80::gemm<T>(tile, rows_of(shared.q, region.row), rows_of(shared.k, region.column));
     }
     return tile;
   }
 
   // Leaves in shared memory each warp's part of each row's sum of exp(S - lse).
   ANYATTN_DEVICE void sum_probabilities() const {
-    const Share share(warp_index());
-    const int first_row = work.first + share.row;
+    const Region region(warp_index());
+    const int first_row = work.first + region.row;
     const float lses[2] = {lse_of(first_row + lane_row()), lse_of(first_row + lane_row() + row_step(1))};
     float sums[2] = {};
-    Walk<Side::keys, kKeys, true> walk(work.sequence, {work.first, work.first + kRowPassTile});
-    while (const Step step = walk.next(params, work.sequence, work.head)) {
-      auto scores = products(share, step.first);
-      finish_scores<true>(scores, Patch<T, Side::queries>{params, work.sequence, work.head, first_row,
-                                                          step.first + share.column, step});
-      scores.each([&](float& score, int r, int) { sums[r] += probability_of(score, lses[r]); });
+    TileIterator<Side::keys, kKeys, true> tiles(work.sequence, {work.first, work.first + kRowPassTile});
+    while (const VisibleTile tile = tiles.next(params, work.sequence, work.head)) {
+      auto s = qk(region, tile.first);
+      finish_scores<true>(
+          s, Patch<T, Side::queries>{params, work.sequence, work.head, first_row, tile.first + region.column, tile});
+      s.each([&](float& score, int r, int) { sums[r] += probability_of(score, lses[r]); });
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float sum = lanes_sum<4>(sums[r]);
       if (lane_column() == 0)
-        shared_storage<Shared>().sums[share.column / 16][share.row + lane_row() + row_step(r)] = sum;
+        shared_storage<Shared>().sums[region.column / 16][region.row + lane_row() + row_step(r)] = sum;
     }
     __syncthreads();
   }
@@ -72,16 +75,16 @@ struct RowShifts {
     if (__builtin_expect(any_coarse, 0)) sum_probabilities();
     const int row = work.first + threadIdx.x;
     if (threadIdx.x >= kRowPassTile || row >= work.sequence.band.rows) return;
-    const int64_t index = row_terms_index(params, work.sequence, work.head) + row;
+    const int64_t index = row_stats_index(params, work.sequence, work.head) + row;
     RowShift shift{};
     if (const float lse = any_coarse ? lse_of(row) : 0; rules::is_coarse_lse(lse)) {
       float sum = params.sinks.data == nullptr ? 0 : probability_of(element<float>(params.sinks, 0, work.head), lse);
       for (const auto& part : shared_storage<Shared>().sums) sum += part[threadIdx.x];
       const float log_sum = logf(sum);
       shift = {lse, rules::is_sum_of_whole_row(log_sum, lse) ? log_sum : 0};
-      params.row_terms.lse[index] = -0.0F;
+      params.row_stats.lse[index] = -0.0F;
     }
-    params.row_terms.shifts[index] = shift;
+    params.row_stats.shifts[index] = shift;
   }
 };
 

@@ -26,10 +26,11 @@ struct SumParts : WarpPerItem {
 
 }  // namespace
 
-void sum_parts(const Matrix& from, const core::Axes& extent, int parts, const Matrix& whole, core::DType dtype,
+void sum_parts(const Matrix& from, const core::Axes& extent, int parts, const Matrix& whole, core::DType compute_type,
                Stream stream) {
   const core::Axes summed{extent.batch, extent.head / parts, extent.row, extent.column};
-  launch(entry_for<SumParts>(dtype), WarpPerItem::grid(whole_rows(summed)), stream, from, parts, whole, summed);
+  launch(entry_point_for<SumParts>(compute_type), WarpPerItem::grid(whole_rows(summed)), stream, from, parts, whole,
+         summed);
 }
 
 }  // namespace anyattn::cuda

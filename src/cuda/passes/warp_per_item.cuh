@@ -1,4 +1,4 @@
-// For kernels in which each warp takes one point of a four-axis grid.
+// This is the base of kernels in which each warp takes one point of a four-axis grid.
 #pragma once
 
 #include "core/operand.hpp"
@@ -22,9 +22,9 @@ struct WarpPerItem {
   // The last block's spare warps get a batch index of counts.batch or more.
   ANYATTN_DEVICE static core::Axes item(const core::Axes& counts) {
     const int64_t index = int64_t{blockIdx.x} * kWarps + warp_index();
-    const int64_t line = index / counts.column;
-    const int64_t plane = line / counts.row;
-    return {plane / counts.head, plane % counts.head, line % counts.row, index % counts.column};
+    const int64_t row = index / counts.column;
+    const int64_t pair = row / counts.row;
+    return {pair / counts.head, pair % counts.head, row % counts.row, index % counts.column};
   }
 };
 

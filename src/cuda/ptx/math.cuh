@@ -1,4 +1,4 @@
-// Element types, conversions and the special-function unit.
+// These functions convert elements, use the special-function unit, and control programmatic dependent launch.
 #pragma once
 
 #include <cstdint>
@@ -57,7 +57,7 @@ ANYATTN_DEVICE float reciprocal(float x) {
   return result;
 }
 
-// Good to 2^-11.
+// The result is good to 2^-11.
 ANYATTN_DEVICE float coarse_tanh(float x) {
   float result;
   asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -70,15 +70,15 @@ ANYATTN_DEVICE float min_keeping_nan(float a, float b) {
   return result;
 }
 
-// A kernel that starts early calls both of these, the second before it touches global memory. Only code built for
-// Hopper or later may be launched early.
-ANYATTN_DEVICE void let_next_kernel_start() {
+// A kernel that uses programmatic dependent launch calls both of these, the second before it touches global memory.
+// Only code built for Hopper or later may be launched that way.
+ANYATTN_DEVICE void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-ANYATTN_DEVICE void await_earlier_kernels() {
+ANYATTN_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

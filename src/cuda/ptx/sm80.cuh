@@ -1,4 +1,4 @@
-// Asynchronous copies, matrix loads and warp-wide products.
+// These wrap Ampere's cp.async, ldmatrix and mma.sync.
 #pragma once
 
 #include "cuda/ptx/math.cuh"
@@ -6,13 +6,13 @@
 namespace anyattn::cuda::ptx {
 
 // Copies 16 bytes, or writes zeros without reading `from`.
-ANYATTN_DEVICE void copy_async(uint32_t to, const void* from, bool in_bounds) {
+ANYATTN_DEVICE void cp_async(uint32_t to, const void* from, bool in_bounds) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(in_bounds ? 16 : 0)
                : "memory");
 }
 
 // Fills 4 bytes: the first `bytes` of them from `from`, and the rest with zeros.
-ANYATTN_DEVICE void copy_word_async(uint32_t to, const void* from, int bytes) {
+ANYATTN_DEVICE void cp_async_word(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
@@ -20,33 +20,34 @@ ANYATTN_DEVICE void store_shared(uint32_t to, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word));
 }
 
-ANYATTN_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+ANYATTN_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int kLatest>
-ANYATTN_DEVICE void wait_for_copy_groups_but() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kLatest) : "memory");
+template <int kPending>
+ANYATTN_DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-ANYATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+ANYATTN_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 ANYATTN_DEVICE void add_to_global(float* sum, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(value));
 }
 
-// Four matrices of 8 rows by 16 bytes. Lanes 8n to 8n + 7 give the addresses of matrix n's rows.
-ANYATTN_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row_address) {
+// Loads four matrices of 8 rows by 16 bytes. Lanes 8n to 8n + 7 give the addresses of matrix n's rows.
+ANYATTN_DEVICE void ldmatrix(uint32_t (&to)[4], uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(row_address));
 }
 
-ANYATTN_DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row_address) {
+ANYATTN_DEVICE void ldmatrix_transposed(uint32_t (&to)[4], uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(row_address));
 }
 
-// c (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). For F32 the unit reads only the upper 19 bits of each element.
+// Computes c (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). For F32 the tensor cores read only the upper 19 bits of
+// each element.
 template <class T>
 ANYATTN_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define ANYATTN_MMA(shape, type)                                   \

@@ -1,19 +1,19 @@
-// Hopper's barriers, copy engine and register reallocation.
+// These wrap Hopper's barriers, its Tensor Memory Accelerator (TMA) and its register reallocation.
 #pragma once
 
 #include "cuda/ptx/math.cuh"
 
 namespace anyattn::cuda::ptx {
 
-// True in one lane of the warp.
+// Returns true in one lane of the warp.
 ANYATTN_DEVICE bool elect_one() {
   uint32_t elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
   return elected != 0;
 }
 
-// From shared memory; the other lanes get anything. Words that travel with a buffer are read only by the lane that will
-// release it, and a branch would hide from the compiler that the warp stays together.
+// Loads from shared memory in lane 0, and gives the other lanes anything. Words that travel with a pipeline's stage are
+// read only by the lane that will release it, and a branch would hide from the compiler that the warp stays together.
 template <class Words>
 ANYATTN_DEVICE Words load_in_first_lane(const void* from) {
   Words words;
@@ -33,7 +33,7 @@ ANYATTN_DEVICE Words load_in_first_lane(const void* from) {
   return words;
 }
 
-// A barrier in shared memory. A phase ends when `count` arrivals and every expected byte have come.
+// This is an mbarrier in shared memory. A phase ends when `count` arrivals and every expected byte have come.
 struct Barrier {
   uint64_t state;
 
@@ -45,7 +45,8 @@ struct Barrier {
 
   ANYATTN_DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
-  // One arrival for the whole warp. A branch around arrive() would hide from the compiler that the warp stays together.
+  // Arrives once for the whole warp. A branch around arrive() would hide from the compiler that the warp stays
+  // together.
   ANYATTN_DEVICE void arrive_as_warp() {
     asm volatile(
         "{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address())
@@ -69,7 +70,7 @@ struct Barrier {
   }
 };
 
-// Makes this thread's earlier writes to shared memory visible to the tensor cores and the copy engine.
+// Makes this thread's earlier writes to shared memory visible to the tensor cores and to TMA.
 ANYATTN_DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 ANYATTN_DEVICE void named_sync(int id, int threads) {
@@ -80,9 +81,9 @@ ANYATTN_DEVICE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-ANYATTN_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+ANYATTN_DEVICE void prefetch_tensor_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
-ANYATTN_DEVICE void load_box(uint32_t to, const void* map, const int (&at)[4], Barrier& landed) {
+ANYATTN_DEVICE void tma_load(uint32_t to, const void* map, const int (&at)[4], Barrier& landed) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
       "[%6];" ::"r"(to),
@@ -90,12 +91,12 @@ ANYATTN_DEVICE void load_box(uint32_t to, const void* map, const int (&at)[4], B
       : "memory");
 }
 
-ANYATTN_DEVICE void prefetch_box(const void* map, const int (&at)[4]) {
+ANYATTN_DEVICE void tma_prefetch(const void* map, const int (&at)[4]) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(at[0]), "r"(at[1]),
                "r"(at[2]), "r"(at[3]));
 }
 
-ANYATTN_DEVICE void load_bytes(uint32_t to, const void* from, int bytes, Barrier& landed) {
+ANYATTN_DEVICE void tma_load_bytes(uint32_t to, const void* from, int bytes, Barrier& landed) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                "l"(from), "r"(bytes), "r"(landed.address())
                : "memory");
@@ -103,7 +104,7 @@ ANYATTN_DEVICE void load_bytes(uint32_t to, const void* from, int bytes, Barrier
 
 // Begins to add floats in shared memory to global memory, atomically, as one bulk operation, which is empty unless
 // `wanted`. The whole warp calls this, and always the same lane acts.
-ANYATTN_DEVICE void add_in_bulk(float* to, uint32_t from, int bytes, bool wanted) {
+ANYATTN_DEVICE void tma_reduce_add(float* to, uint32_t from, int bytes, bool wanted) {
   asm volatile(
       "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %3, 0, p;"
       "@p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;}" ::
@@ -113,18 +114,18 @@ ANYATTN_DEVICE void add_in_bulk(float* to, uint32_t from, int bytes, bool wanted
 }
 
 // Waits until this thread's bulk operations have read their shared memory.
-ANYATTN_DEVICE void wait_for_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+ANYATTN_DEVICE void tma_wait_for_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Ends a basic block with a loop that never repeats. Within one, ptxas hoists the wait for a product above the
+// Ends a basic block with a loop that never repeats. Within one block, ptxas hoists the wait for a GEMM above the
 // arithmetic that was meant to overlap it.
-ANYATTN_DEVICE void end_block(int never_negative) {
+ANYATTN_DEVICE void end_basic_block(int never_negative) {
   asm volatile(
       "{.reg .pred p; again: setp.lt.s32 p, %0, 0; @p nanosleep.u32 0; @p bra.uni again;}" ::"r"(never_negative)
       : "memory");
 }
 
-// The reverse of load_matrices.
-ANYATTN_DEVICE void store_matrices(uint32_t row_address, const uint32_t (&from)[4]) {
+// Stores four matrices in the layout in which ldmatrix loads them.
+ANYATTN_DEVICE void stmatrix(uint32_t row_address, const uint32_t (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(from[0]),
                "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");

@@ -1,11 +1,12 @@
-// The warpgroup's asynchronous product: sum (64 x N) = left (64 x 16) * right (16 x N), plus sum if `add`.
+// wgmma is a warpgroup's asynchronous GEMM. It computes sum (64 x N) = left (64 x 16) * right (16 x N), plus the old
+// sum if `add` is set.
 #pragma once
 
 #include "cuda/ptx/math.cuh"
 
 namespace anyattn::cuda::ptx {
 
-// Comes between ordinary writes to a product's registers and the product.
+// This must come between ordinary writes to a GEMM's registers and the GEMM.
 ANYATTN_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 ANYATTN_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -15,7 +15,7 @@ constexpr Config kF32Table[] = {
     {.dim = 64, .block_q = 32, .block_kv = 64, .warps = 4, .variant = plain},
     {.dim = 64, .block_q = 32, .block_kv = 64, .warps = 4, .variant = general},
     {.dim = 128, .block_q = 32, .block_kv = 32, .warps = 4, .variant = plain},
-    {.dim = 128, .block_q = 32, .block_kv = 32, .warps = 4, .variant = streamed},
+    {.dim = 128, .block_q = 32, .block_kv = 32, .warps = 4, .variant = chunked},
 };
 
 constexpr Config k16BitTable[] = {
@@ -24,7 +24,7 @@ constexpr Config k16BitTable[] = {
     {.dim = 128, .block_q = 64, .block_kv = 128, .warps = 8, .variant = plain},
     {.dim = 128, .block_q = 64, .block_kv = 64, .warps = 8, .variant = general},
     {.dim = 256, .block_q = 64, .block_kv = 64, .warps = 8, .variant = plain},
-    {.dim = 256, .block_q = 32, .block_kv = 32, .warps = 4, .variant = streamed},
+    {.dim = 256, .block_q = 32, .block_kv = 32, .warps = 4, .variant = chunked},
 };
 
 }  // namespace

@@ -12,7 +12,7 @@
 namespace anyattn::cuda::sm80 {
 namespace {
 
-// How many blocks share one tile's `columns`.
+// Gives the number of blocks among which one tile's `columns` are divided.
 int slice_count(const Tiling& tiling, int columns) { return divide_up(columns, tiling.dim); }
 
 class Forward final : public Executable {
@@ -39,7 +39,7 @@ class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
       : BackwardExecutable(problem, gpu, instance,
-                           is_ordered(problem) ? std::nullopt : std::optional(SumOrder::by_register)),
+                           is_ordered(problem) ? std::nullopt : std::optional(AccumOrder::by_register)),
         main_(instance),
         ordered_dq_(instances(problem.compute_type).backward.ordered_dq),
         main_schedule_(make_schedule(problem, gpu, Side::keys, main_.block_kv, group_parts())),
@@ -49,11 +49,11 @@ class Backward final : public BackwardExecutable {
   }
 
  private:
-  static bool is_ordered(const core::Problem& problem) { return !may_sum_dq(problem); }
+  static bool is_ordered(const core::Problem& problem) { return !may_accumulate_dq(problem); }
 
-  void launch_gradients(const Run& run, const DqSums& sums) const override {
+  void launch_gradients(const Run& run, const DqAccum& dq_accum) const override {
     const int slices = slice_count(main_, std::max(problem().head_dim, problem().value_dim));
-    launch(main_, {main_schedule_.count, slices}, run.stream, run.params, main_schedule_, sums);
+    launch(main_, {main_schedule_.count, slices}, run.stream, run.params, main_schedule_, dq_accum);
     if (!is_ordered(problem())) return;
     launch(ordered_dq_, {dq_schedule_.count, slice_count(ordered_dq_, problem().head_dim)}, run.stream, run.params,
            dq_schedule_);
@@ -76,7 +76,7 @@ class Sm80 final : public Family {
   }
 
  private:
-  // A streamed instance covers everything.
+  // A chunked instance covers everything.
   [[nodiscard]] std::string limit(const core::Problem& /*problem*/) const override { return {}; }
 
   [[nodiscard]] Candidates covering(const core::Problem& problem) const override {

@@ -7,7 +7,7 @@
 
 namespace anyattn::cuda::sm80 {
 
-// Kernels on mma.sync and cp.async, for every GPU from Ampere on: every dtype, head dim and option.
+// This family uses mma.sync and cp.async. It runs every dtype, head dim and option on every GPU from Ampere on.
 std::unique_ptr<core::Kernel> make_family(const Gpu& gpu);
 
 }  // namespace anyattn::cuda::sm80

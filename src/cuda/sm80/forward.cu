@@ -12,7 +12,7 @@ constexpr Config kF32Table[] = {
     {.dim = 64, .block_q = 64, .block_kv = 64, .variant = plain},
     {.dim = 64, .block_q = 64, .block_kv = 32, .variant = general},
     {.dim = 128, .block_q = 64, .block_kv = 32, .variant = plain},
-    {.dim = 128, .block_q = 64, .block_kv = 32, .variant = streamed},
+    {.dim = 128, .block_q = 64, .block_kv = 32, .variant = chunked},
 };
 
 constexpr Config k16BitTable[] = {
@@ -21,7 +21,7 @@ constexpr Config k16BitTable[] = {
     {.dim = 128, .block_q = 128, .block_kv = 64, .variant = plain},
     {.dim = 128, .block_q = 64, .block_kv = 64, .variant = general},
     {.dim = 256, .block_q = 64, .block_kv = 64, .variant = plain},
-    {.dim = 256, .block_q = 64, .block_kv = 32, .variant = streamed},
+    {.dim = 256, .block_q = 64, .block_kv = 32, .variant = chunked},
 };
 
 }  // namespace

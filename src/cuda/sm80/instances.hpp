@@ -1,4 +1,5 @@
-// The sm80 family's kernels, preferred first. The .cu files that list them are compiled once for each dtype.
+// The sm80 family lists its kernels here, preferred first. The .cu files with their tuning tables are compiled once for
+// each element type.
 #pragma once
 
 #include <vector>

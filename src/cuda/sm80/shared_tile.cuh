@@ -6,12 +6,12 @@
 
 namespace anyattn::cuda::sm80 {
 
-// How a tile keeps its accesses free of bank conflicts. Padding each row by 16 bytes leaves every address a base plus a
+// A tile avoids bank conflicts in one of two ways. Padding each row by 16 bytes leaves every address a base plus a
 // constant. Swizzling permutes the 16-byte pieces of each 128-byte line, which stays whole: an H100 then streams from
 // memory 3% faster.
 enum class Banks : uint8_t { padded, swizzled };
 
-// A row-major tile in shared memory.
+// This is a row-major tile in shared memory.
 template <class T, int kRows, int kColumns, Banks kBanks = Banks::padded>
 struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
   static constexpr int kVector = 16 / sizeof(T);
@@ -24,7 +24,7 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     return *reinterpret_cast<const SharedTile<T, kCount, kColumns, kBanks>*>(at[first]);
   }
 
-  // Of the 16 bytes at a thread's own place, moved by a constant number of rows and columns.
+  // Gives the address of the 16 bytes at a thread's own place, moved by a constant number of rows and columns.
   ANYATTN_DEVICE uint32_t address(int row, int column, int down, int across) const {
     if constexpr (kBanks == Banks::padded) {
       return ptx::shared_address(&at[row][column]) + down * sizeof at[0] + across * sizeof(T);
@@ -47,20 +47,20 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     const T* source = from.data + row * from.stride + column;
 #pragma unroll
     for (int step = 0; step < kRows; step += kRowsAtOnce) {
-      ptx::copy_async(address(row, column, step, 0), source, step < rows_left && step >= skipped - row);
+      ptx::cp_async(address(row, column, step, 0), source, step < rows_left && step >= skipped - row);
       source += kRowsAtOnce * from.stride;
     }
   }
 
-  // From k or v, which must be aligned and not paged. Keys that are not in use read as zeros.
+  // Fetches from k or v, which must be aligned and not paged. Keys that are not in use read as zeros.
   template <int kThreads>
-  ANYATTN_DEVICE void fetch_keys(const Matrix& matrix, const Sequence& sequence, int kv_head, int first_key,
-                                 int first_column, int columns) {
+  ANYATTN_DEVICE void fetch_kv(const Matrix& matrix, const Sequence& sequence, int kv_head, int first_key,
+                               int first_column, int columns) {
     fetch<kThreads>(key_rows<T>(matrix, sequence, kv_head, columns).from(first_key, first_column),
                     rules::first_key_in_use(sequence.band) - first_key);
   }
 
-  // Like fetch, for rows that lie anywhere: start_of(row) gives each one's address, or null for zeros.
+  // Fetches rows that lie anywhere. start_of(row) gives each one's address, or null for zeros.
   template <int kThreads, class StartOf>
   ANYATTN_DEVICE void gather(const T* any_address, int columns, const StartOf& start_of) {
     constexpr int kThreadsInRow = 8;
@@ -77,12 +77,12 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
       const T* const source = (starts[pass] == nullptr ? any_address : starts[pass]) + column;
 #pragma unroll
       for (int step = 0; step < kColumns; step += kThreadsInRow * kVector) {
-        ptx::copy_async(address(row, column, pass * kRowsAtOnce, step), source + step, step < columns_left);
+        ptx::cp_async(address(row, column, pass * kRowsAtOnce, step), source + step, step < columns_left);
       }
     }
   }
 
-  // Like gather, for rows with any alignment and strides. A warp takes a row, and each lane 4 bytes of it at a time.
+  // Gathers rows with any alignment and strides. A warp takes a row, and each lane 4 bytes of it at a time.
   template <int kThreads, class StartOf>
   ANYATTN_DEVICE void gather_unaligned(const T* any_address, const UnalignedRows& layout, int columns,
                                        const StartOf& start_of) {
@@ -96,7 +96,7 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
         const T* const source = count == 0 ? any_address : start + column * layout.column_stride;
         const uint32_t to = address(row, column / kVector * kVector, 0, 0) + column % kVector * sizeof(T);
         if (kIsF32<T> || layout.in_words) {
-          ptx::copy_word_async(to, source, count * sizeof(T));
+          ptx::cp_async_word(to, source, count * sizeof(T));
         } else {
           const auto* const halves = reinterpret_cast<const uint16_t*>(source);
           const uint32_t low = count > 0 ? __ldcg(halves) : 0;
@@ -107,11 +107,11 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     }
   }
 
-  // From k or v, paged or not, for forward. The first key in use stands in for those before it, whose weights are 0. A
-  // constant `layout` of zeros leaves out the code for unaligned rows.
+  // Gathers from k or v for forward, whether they are paged or not. The first key in use stands in for those before it,
+  // whose P is 0. A constant `layout` of zeros leaves out the code for unaligned rows.
   template <int kThreads>
-  ANYATTN_DEVICE void gather_keys(const Params& params, const Matrix& matrix, const Sequence& sequence, int kv_head,
-                                  int first_key, int first_column, int columns, const UnalignedRows& layout) {
+  ANYATTN_DEVICE void gather_kv(const Params& params, const Matrix& matrix, const Sequence& sequence, int kv_head,
+                                int first_key, int first_column, int columns, const UnalignedRows& layout) {
     const T* const head = static_cast<const T*>(matrix.data) + kv_head * matrix.head;
     const int first_in_use = rules::first_key_in_use(sequence.band);
     const auto rows_from = [&](const T* corner) {
@@ -152,7 +152,7 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
 
 // Makes every thread's fetches visible to the block.
 ANYATTN_DEVICE void finish_fetches() {
-  ptx::wait_for_copies();
+  ptx::cp_async_wait_all();
   __syncthreads();
 }
 

@@ -9,35 +9,35 @@ namespace anyattn::cuda::sm90 {
 namespace {
 
 using T = ANYATTN_ELEMENT;
-using enum Makes;
+using enum Outputs;
 using enum Variant;
 
-// No part needs another's results, so they share a launch and fill the multiprocessors that one would leave idle.
+// No part needs another's results, so they share one launch and fill the multiprocessors that one would leave idle.
 template <class... Parts>
-struct Abreast {
+struct FusedLaunch {
   static_assert(sizeof...(Parts) <= kMostParts);
   static constexpr int kThreads = std::max({Parts::kThreads...});
-  static constexpr bool kStartsEarly = true;
+  static constexpr bool kDependentLaunch = true;
   static constexpr int kBlocksPerSm = 1;
   using Shared = std::array<std::byte, std::max({sizeof(typename Parts::Shared)...})>;
 
-  ANYATTN_DEVICE static void run(const Params& params, const std::array<Errand, sizeof...(Parts)>& errands,
-                                 const DqSums& sums) {
-    run_own<0, Parts...>(params, errands.data(), sums);
+  ANYATTN_DEVICE static void run(const Params& params, const std::array<KernelArguments, sizeof...(Parts)>& arguments,
+                                 const DqAccum& dq_accum) {
+    run_own<0, Parts...>(params, arguments.data(), dq_accum);
   }
 
   template <int kNumber, class First, class... Later>
-  ANYATTN_DEVICE static void run_own(const Params& params, const Errand* errands, const DqSums& sums) {
+  ANYATTN_DEVICE static void run_own(const Params& params, const KernelArguments* arguments, const DqAccum& dq_accum) {
     if (sizeof...(Later) == 0 || blockIdx.y == kNumber) {
-      First::run(params, errands[kNumber], sums);
+      First::run(params, arguments[kNumber], dq_accum);
     } else if constexpr (sizeof...(Later) > 0) {
-      run_own<kNumber + 1, Later...>(params, errands, sums);
+      run_own<kNumber + 1, Later...>(params, arguments, dq_accum);
     }
   }
 };
 
 struct PartConfig {
-  Makes outputs;
+  Outputs outputs;
   int inner_rows;  // The inner loop takes this many queries at a time, or keys in the part for dq.
   int stages;
   Costs costs{};
@@ -89,10 +89,10 @@ Method method_of(std::vector<Part> parts = {}) {
   if constexpr (kNext < kMostParts && kRow.parts[kNext % kMostParts].stages > 0) {
     constexpr PartConfig kPart = kRow.parts[kNext];
     using Body = Backward<T, kRow.dim, kPart.inner_rows, kPart.outputs, kRow.variant, kPart.stages>;
-    parts.push_back({Body::kTiling, Body::kKeptSide, kPart.costs});
+    parts.push_back({Body::kTiling, Body::kOuterSide, kPart.costs});
     return method_of<kRow, Bodies..., Body>(parts);
   } else {
-    return {{parts.front(), entry_of<Abreast<Bodies...>>()}, parts, (Bodies::kAddsDq || ...)};
+    return {{parts.front(), entry_point_of<FusedLaunch<Bodies...>>()}, parts, (Bodies::kAccumulatesDq || ...)};
   }
 }
 

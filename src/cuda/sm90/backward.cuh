@@ -1,338 +1,362 @@
-// Backward. A block keeps 128 rows of one side, and the other side streams past:
+// This is the backward pass of FlashAttention-2 and -3. Each pair of a tile of queries and a tile of keys takes these
+// steps, where * multiplies element by element:
 //
-//                 kept      streamed   scores         d_weights        sums
-//   keys kept     K, V      Q, dO      K Q^T          V dO^T           dk += dS Q, dv += P dO
-//   queries kept  Q, dO     K, V       Q K^T          dO V^T           dq += dS K
+//   (1)  S   = Q K^T       and then P = exp(scale S - lse)
+//   (2)  dP  = dO V^T      and then dS = P * (dP - delta)
+//   (3)  dV += P^T dO
+//   (4)  dK += dS^T Q
+//   (5)  dQ += dS K
 //
-// With keys kept, a block can also add its part of dq to global memory, for five products in all. Parts that each
-// make only some of the gradients take seven or eight, but are deterministic and fit wider heads in registers.
+// The epilogue multiplies dK and dQ by the scale. A work tile is 128 rows of the outer side, 64 for each consumer, and
+// the main loop goes along the inner side:
+//
+//   Outputs          outer   inner   GEMMs
+//   all              K, V    Q, dO   1 to 5, and dQ is added up in global memory
+//   dk_dv, dk, dv    K, V    Q, dO   those of 1 to 4 that they need
+//   dq               Q, dO   K, V    1, 2 and 5
+//
+// The outer side runs down a consumer's fragments, so with K and V there it holds S, P, dP and dS transposed. Parts
+// that each make only some of the gradients take seven or eight GEMMs in all, but are deterministic and fit wider heads
+// in registers.
 #pragma once
 
-#include "cuda/sm90/dq_adder.cuh"
+#include "cuda/sm90/dq_gemm.cuh"
 #include "cuda/sm90/instances.hpp"
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/sm90/route.cuh"
-#include "cuda/sm90/term_records.cuh"
+#include "cuda/sm90/stats_records.cuh"
 #include "cuda/sm90/tile.cuh"
+#include "cuda/sm90/tile_iterator.cuh"
 #include "cuda/tile/score_gradients.cuh"
 #include "cuda/tile/store.cuh"
 
 namespace anyattn::cuda::sm90 {
 
-template <class T, int kDim, int kStreamed, Makes kMakes, Variant kVariant, int kStages>
+template <class T, int kDim, int kInnerRows, Outputs kOutputs, Variant kVariant, int kStages>
 struct Backward {
   static constexpr bool kGeneral = kVariant != Variant::plain;
-  static constexpr bool kKeysKept = kMakes != Makes::dq;
-  static constexpr bool kNeedsGradients = kMakes != Makes::dv;
-  static constexpr bool kMakesDv = kKeysKept && kMakes != Makes::dk;
-  static constexpr bool kAddsDq = kMakes == Makes::all;
-  static constexpr bool kFoldsTerms = kKeysKept && !kGeneral;
-  static constexpr bool kLanesReadTerms = kKeysKept && kGeneral;  // so each must release the stage
-  static constexpr Side kKeptSide = kKeysKept ? Side::keys : Side::queries;
-  static constexpr Side kStreamedSide = kKeysKept ? Side::queries : Side::keys;
-  static constexpr int kGroups = 2;
-  static constexpr int kKept = kGroups * kGroupRows;
-  static constexpr int kThreads = 128 * (kGroups + 1);
-  static constexpr Tiling kTiling{format_of(T{}), kDim, kKeysKept ? kStreamed : kKept, kKeysKept ? kKept : kStreamed,
-                                  kVariant};
+  static constexpr bool kHoldsKeys = kOutputs != Outputs::dq;
+  static constexpr bool kNeedsDs = kOutputs != Outputs::dv;
+  static constexpr bool kMakesDk = kHoldsKeys && kNeedsDs;
+  static constexpr bool kMakesDv = kHoldsKeys && kOutputs != Outputs::dk;
+  static constexpr bool kAccumulatesDq = kOutputs == Outputs::all;
+  static constexpr bool kGemmsAddStats = kHoldsKeys && !kGeneral;  // stats_records.cuh says how.
+  static constexpr bool kLanesReadStats = kHoldsKeys && kGeneral;  // Each lane must then release the stage.
+  static constexpr Side kOuterSide = kHoldsKeys ? Side::keys : Side::queries;
+  static constexpr Side kInnerSide = kHoldsKeys ? Side::queries : Side::keys;
+  static constexpr int kConsumers = 2;
+  static constexpr int kOuterRows = kConsumers * kWarpgroupRows;
+  static constexpr int kThreads = 128 * (kConsumers + 1);
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kHoldsKeys ? kInnerRows : kOuterRows,
+                                  kHoldsKeys ? kOuterRows : kInnerRows, kVariant};
 
-  using Sum = Fragment<16, kDim>;
-  using Scores = Fragment<16, kStreamed>;
-  using Adder = std::conditional_t<kAddsDq, DqAdder<T, kDim, kStreamed, kKept>, NoDqAdder>;
+  // Each side has two operands. The first, Q or K, goes into S, and the second, dO or V, into dP.
+  static constexpr int kQ = 0, kK = 0, kDo = 1;
 
-  // The terms come first because compute-sanitizer takes a product to read twice their size.
+  using Scores = Fragment<16, kInnerRows>;
+  using Dq = std::conditional_t<kAccumulatesDq, DqGemm<T, kDim, kInnerRows, kOuterRows>, NoDqGemm>;
+  using Stats = std::conditional_t<kGemmsAddStats, StatsRecords<kInnerRows>, SharedRowStats<kInnerRows>>;
+
+  // The statistics come first because compute-sanitizer takes a GEMM to read twice their size.
   struct Shared {
-    std::conditional_t<kFoldsTerms, TermRecords<kStreamed>, SharedRowTerms<kStreamed>> terms[kKeysKept ? kStages : 1];
-    Stop stops[kStages];
+    Stats stats[kHoldsKeys ? kStages : 1];
+    TileInfo infos[kStages];
     DqTarget dq_targets[kStages];
-    Ring<2> pooled;  // of the adder's tiles
-    Ring<1> kept_ring;
-    Ring<kStages> ring;
-    WorkQueue queue;
+    Pipeline<2> ds_pipeline;
+    Pipeline<1> outer_pipeline;
+    Pipeline<kStages> inner_pipeline;
+    TileScheduler scheduler;
     UnusedKeyFilter filter;
-    // In each pair, the operand of the scores and then that of d_weights.
-    SharedTile<T, kKept, kDim> kept[kNeedsGradients ? 2 : 1];
-    SharedTile<T, kStreamed, kDim> streamed[kStages][2];
-    [[no_unique_address]] typename Adder::Tiles dq_tiles;
+    SharedTile<T, kOuterRows, kDim> outer[kNeedsDs ? 2 : 1];
+    SharedTile<T, kInnerRows, kDim> inner[kStages][2];
+    [[no_unique_address]] typename Dq::Tiles dq_tiles;
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
 
-  ANYATTN_DEVICE static void run(const Params& params, const Errand& errand, const DqSums& sums) {
-    const Maps& maps = errand.maps;
+  ANYATTN_DEVICE static void run(const Params& params, const KernelArguments& arguments, const DqAccum& dq_accum) {
+    const TensorMaps& maps = arguments.maps;
     Shared& shared = shared_storage<Shared>();
     const int warp = start_block([&] {
-      constexpr int kReaders = kThreads / 32 - 4;
-      ptx::prefetch_map(&maps.k);
-      ptx::prefetch_map(&maps.v);
-      ptx::prefetch_map(&maps.q);
-      ptx::prefetch_map(&maps.d_out);
-      shared.kept_ring.init(kReaders);
-      shared.ring.init(kLanesReadTerms ? 32 * kReaders : kReaders);
-      shared.queue.init(kReaders);
+      constexpr int kConsumerWarps = 4 * kConsumers;
+      ptx::prefetch_tensor_map(&maps.k);
+      ptx::prefetch_tensor_map(&maps.v);
+      ptx::prefetch_tensor_map(&maps.q);
+      ptx::prefetch_tensor_map(&maps.d_out);
+      shared.outer_pipeline.init(kConsumerWarps);
+      shared.inner_pipeline.init(kLanesReadStats ? 32 * kConsumerWarps : kConsumerWarps);
+      shared.scheduler.init(kConsumerWarps);
       shared.filter.init();
-      if (kAddsDq) shared.pooled.init(kReaders, kReaders);
+      if (kAccumulatesDq) shared.ds_pipeline.init(kConsumerWarps, kConsumerWarps);
     });
     if (warp < 4) {
-      ptx::give_up_registers<kAddsDq ? 24 : 40>();
-      if (warp == 0) Producer{params, maps, shared}.run(errand.tour);
+      ptx::give_up_registers<kAccumulatesDq ? 24 : 40>();
+      if (warp == 0) Producer{params, maps, shared}.run(arguments.scheduler);
     } else {
-      ptx::take_registers<kAddsDq ? 240 : 232>();
-      Consumer(params, sums, shared, warp - 4).run();
+      ptx::take_registers<kAccumulatesDq ? 240 : 232>();
+      Consumer(params, dq_accum, shared, warp - 4).run();
     }
   }
 
+  class Consumer {
+   public:
+    ANYATTN_DEVICE Consumer(const Params& params, const DqAccum& dq_accum, Shared& shared, int warp)
+        : params_(params), dq_accum_(dq_accum), shared_(shared), warp_(warp), ping_pong_(warp / 4) {}
+
+    ANYATTN_DEVICE void run() {
+      for (unsigned work_count = 0; !warp_uniform(shared_.scheduler.wait(work_count).idle); ++work_count) {
+        // The prologue waits for the outer tiles. If they are queries, it also reads their lse and delta.
+        const WorkTile& work = shared_.scheduler[work_count];
+        if constexpr (!kHoldsKeys) lane_stats_ = {params_, work.sequence, work.head, work.first + 16 * warp_};
+        shared_.outer_pipeline.wait(work_count);
+        main_loop(work);
+        if constexpr (kAccumulatesDq) {
+          // GEMM 5 lags, so the last tile's is still to do.
+          typename Dq::Half dq;
+          dq_gemm().start(dq, i_ - 1, shared_.outer[kK]);
+          wait_for_gemms<0>(dq);
+          shared_.outer_pipeline.release(work_count);
+          accumulate_previous_dq(dq);
+        } else {
+          shared_.outer_pipeline.release(work_count);
+        }
+        epilogue(work);
+        shared_.scheduler.release(work_count);
+      }
+      if constexpr (kAccumulatesDq) ptx::tma_wait_for_reads();
+    }
+
+   private:
+    ANYATTN_DEVICE void main_loop(const WorkTile& work) {
+      TileInfo info{};
+      DqTarget target{};
+      for (bool is_first = true; !info.is_last(); is_first = false, ++i_) {
+        const unsigned stage = shared_.inner_pipeline.wait(i_);
+        if (!kGeneral && info.unmasked_after > 0) {
+          --info.unmasked_after;
+          info.flags = 0;
+          target = {target.first_block + kInnerRows / 16, kInnerRows};
+        } else {
+          info = shared_.infos[stage].read_as_warp();
+          if (kAccumulatesDq) target = shared_.dq_targets[stage].read_as_warp();
+        }
+        step(work, info, stage, is_first);
+        previous_target_ = target;
+      }
+    }
+
+    // Adds inner tile i to the gradients. The first tile overwrites them, which spares zeroing them.
+    ANYATTN_DEVICE void step(const WorkTile& work, const TileInfo& info, unsigned stage, bool is_first) {
+      const int row = work.first + 16 * warp_;
+      const Patch<T, kOuterSide> patch{
+          params_,    work.sequence, info.q_head, kHoldsKeys ? info.first : row, kHoldsKeys ? row : info.first,
+          info.tile()};
+
+      // GEMM 1 is S = Q K^T, and GEMM 2 is dP = dO V^T. Their results become P and dS in place.
+      Scores s;
+      Scores dp;
+      ping_pong_.wait_for_turn();
+      start_score_gemm(s, stage, kQ);
+      if constexpr (kNeedsDs) start_score_gemm(dp, stage, kDo);
+      ping_pong_.pass_turn();
+      make_p_and_ds(s, dp, patch, stage);
+      RegisterOperand<T, kInnerRows> p;
+      RegisterOperand<T, kInnerRows> ds;
+      if constexpr (kNeedsDs) ds.pack(dp);
+      if constexpr (kMakesDv) {
+        apply_dropout<kGeneral>(s, patch);
+        p.pack(s);
+      }
+
+      const auto add_to_gradients = [&](const auto& meanwhile) {
+        const auto& inner = shared_.inner[stage];
+        // GEMM 3 is dV += P^T dO.
+        if constexpr (kMakesDv) start_accumulating_gemm<T>(dv_, p, columns_of(inner[kDo]), !is_first);
+        // GEMM 4 is dK += dS^T Q.
+        if constexpr (kMakesDk) start_accumulating_gemm<T>(dk_, ds, columns_of(inner[kQ]), !is_first);
+        // GEMM 5 is dQ += dS K, which stays in registers if the block holds the queries.
+        if constexpr (!kHoldsKeys) start_accumulating_gemm<T>(dq_, ds, columns_of(inner[kK]), !is_first);
+        meanwhile();
+        wait_for_gemms<0>();
+        if constexpr (kMakesDv) pin(dv_);
+        if constexpr (kMakesDk) pin(dk_);
+        if constexpr (!kHoldsKeys) pin(dq_);
+      };
+      if constexpr (kAccumulatesDq) {
+        // Here GEMM 5 is that of tile i - 1. It goes first, so that its result can leave while GEMMs 3 and 4 run.
+        dq_gemm().store_ds(i_, ds);
+        if (is_first) {
+          add_to_gradients([&] { dq_gemm().publish_ds(i_); });
+        } else {
+          typename Dq::Half dq;
+          dq_gemm().start(dq, i_ - 1, shared_.outer[kK]);
+          dq_gemm().publish_ds(i_);
+          add_to_gradients([&] {
+            wait_for_gemms<2>(dq);
+            accumulate_previous_dq(dq);
+            ptx::end_basic_block(params_.batch);
+          });
+        }
+      } else {
+        add_to_gradients([] {});
+      }
+      if constexpr (kLanesReadStats) {
+        shared_.inner_pipeline.release_as_lane(i_);
+      } else {
+        shared_.inner_pipeline.release(i_);
+      }
+    }
+
+    // Starts GEMM 1 on both sides' first operands, or GEMM 2 on their second.
+    ANYATTN_DEVICE void start_score_gemm(Scores& result, unsigned stage, int operand) const {
+      ptx::wgmma_fence();
+      issue_gemm<T>(result, rows_of(shared_.outer[operand], warp_ / 4 * kWarpgroupRows),
+                    rows_of(shared_.inner[stage][operand]), false);
+      if constexpr (kGemmsAddStats) shared_.stats[stage].issue_addition(result, selectors_[operand]);
+      ptx::wgmma_commit();
+    }
+
+    // Turns `s` into P = exp(scale S - lse), and `dp` into dS = P * (dP - delta). A plain kernel takes the exponentials
+    // while GEMM 2 runs.
+    ANYATTN_DEVICE void make_p_and_ds(Scores& s, Scores& dp, const Patch<T, kOuterSide>& patch, unsigned stage) const {
+      const auto& stats = [&]() -> const auto& {
+        if constexpr (kGemmsAddStats) {
+          return added_stats_;
+        } else if constexpr (kHoldsKeys) {
+          return shared_.stats[stage];
+        } else {
+          return lane_stats_;
+        }
+      }();
+      if constexpr (kGeneral) {
+        wait_for_gemms<0>(s);
+        if constexpr (kNeedsDs) {
+          pin(dp);
+        } else {
+          dp.fill(0);
+        }
+        score_gradients<true>(s, dp, patch, stats);
+      } else {
+        wait_for_gemms<kNeedsDs ? 1 : 0>(s);
+        plain_probabilities(s, patch, stats.lse());
+        if constexpr (kNeedsDs) {
+          pin(s);
+          ptx::end_basic_block(params_.batch);
+          wait_for_gemms<0>(dp);
+          plain_gradients(s, dp, stats.delta());
+        }
+      }
+    }
+
+    ANYATTN_DEVICE Dq dq_gemm() const { return {shared_.dq_tiles, shared_.ds_pipeline, warp_}; }
+
+    template <class Half>
+    ANYATTN_DEVICE void accumulate_previous_dq(const Half& dq) const {
+      dq_gemm().accumulate(dq, i_ - 1, dq_accum_, previous_target_);
+    }
+
+    ANYATTN_DEVICE void epilogue(const WorkTile& work) {
+      if (kNeedsDs) (kHoldsKeys ? dk_ : dq_).scale(params_.scale);
+      if (kGeneral && kMakesDv) dv_.scale(params_.dropout_accum_scale);
+      if constexpr (!kHoldsKeys) {
+        store_rows(query_rows<T>(params_.dq, work.sequence, work.head, params_.head_dim).from(work.first + 16 * warp_),
+                   dq_);
+      }
+      if constexpr (kMakesDk) store_key_gradient<T>(params_, params_.dk, params_.head_dim, work, 16 * warp_, 0, dk_);
+      if constexpr (kMakesDv) store_key_gradient<T>(params_, params_.dv, params_.value_dim, work, 16 * warp_, 0, dv_);
+    }
+
+    const Params& params_;
+    const DqAccum& dq_accum_;
+    Shared& shared_;
+    const int warp_;
+    const PingPongBarrier<kAccumulatesDq ? 1 : kConsumers> ping_pong_;  // Exchanging dS already staggers them.
+    const StatsSelector selectors_[2] = {StatsSelector(0), StatsSelector(1)};
+    Fragment<16, kDim> dq_, dk_, dv_;  // Those that the part does not make take no registers.
+    AddedStats added_stats_;
+    LaneRowStats lane_stats_;
+    DqTarget previous_target_;
+    unsigned i_ = 0;  // This counts the inner tiles over all of the block's work tiles.
+  };
+
   struct Producer {
     const Params& params;
-    const Maps& maps;
+    const TensorMaps& maps;
     Shared& shared;
-    unsigned kept_use = 0;
-    unsigned use = 0;
+    unsigned work_count = 0;
+    unsigned i = 0;
 
-    // Both operands of one side.
+    // These are the boxes of one side's two operands: K and V, or Q and dO.
     template <Side kSide>
-    struct Pair {
+    struct Operands {
       static constexpr bool kKeys = kSide == Side::keys;
       Box boxes[2];
 
-      ANYATTN_DEVICE Pair(const Params& params, const Work& work, int q_head, int first) {
+      ANYATTN_DEVICE Operands(const Params& params, const WorkTile& work, int q_head, int first) {
         const int head = kKeys ? work.kv_head : q_head;
         boxes[0] = box_of<kSide>(params, kKeys ? params.k : params.q, work.sequence, head, first);
         boxes[1] = box_of<kSide>(params, kKeys ? params.v : params.d_out, work.sequence, head, first);
       }
 
-      ANYATTN_DEVICE static const CUtensorMap& map(const Maps& maps, int index) {
+      ANYATTN_DEVICE static const CUtensorMap& map(const TensorMaps& maps, int index) {
         return index == 0 ? (kKeys ? maps.k : maps.q) : (kKeys ? maps.v : maps.d_out);
       }
 
       template <class Tile, int kCount>
-      ANYATTN_DEVICE void load(Tile (&tiles)[kCount], const Maps& maps, ptx::Barrier& full) const {
+      ANYATTN_DEVICE void load(Tile (&tiles)[kCount], const TensorMaps& maps, ptx::Barrier& full) const {
         full.arrive_expecting(sizeof tiles);
 #pragma unroll
         for (int index = 0; index < kCount; ++index) tiles[index].load(map(maps, index), boxes[index], full);
       }
 
       template <class Tile, int kCount>
-      ANYATTN_DEVICE void prefetch(Tile (&)[kCount], const Maps& maps) const {
+      ANYATTN_DEVICE void prefetch(Tile (&)[kCount], const TensorMaps& maps) const {
 #pragma unroll
         for (int index = 0; index < kCount; ++index) Tile::prefetch(map(maps, index), boxes[index]);
       }
     };
 
-    ANYATTN_DEVICE void run(const Tour& tour) {
-      shared.queue.template produce<kKeptSide, kKept>(params, tour, [&](const Work& work) {
-        follow_route<kStreamedSide, kStreamed, kKept, kGeneral>(
-            params, work, [&](const Stop& stop, bool is_first, int unused) { load(work, stop, is_first, unused); });
+    ANYATTN_DEVICE void run(const SchedulerArguments& arguments) {
+      shared.scheduler.template produce<kOuterSide, kOuterRows>(params, arguments, [&](const WorkTile& work) {
+        for_each_tile<kInnerSide, kInnerRows, kOuterRows, kGeneral>(
+            params, work, [&](const TileInfo& info, bool is_first, int unused) { load(work, info, is_first, unused); });
       });
     }
 
-    // The kept tiles have one buffer, which frees late: the first streamed tile goes ahead, and they wait in the L2
+    // The outer tiles have one stage, which empties late. So the first inner tile goes ahead, and they wait in the L2
     // cache.
-    ANYATTN_DEVICE void load(const Work& work, const Stop& stop, bool is_first, int unused) {
-      const auto kept = [&] { return Pair<kKeptSide>(params, work, work.head, work.first); };
-      if (is_first && use > 0 && ptx::elect_one()) kept().prefetch(shared.kept, maps);
-      Pair<kStreamedSide> streamed(params, work, stop.head, stop.first);
-      int64_t first_term = row_terms_index(params, work.sequence, stop.head) + stop.first;
-      int rows_left = work.sequence.band.rows - stop.first;
+    ANYATTN_DEVICE void load(const WorkTile& work, const TileInfo& info, bool is_first, int unused) {
+      const auto outer = [&] { return Operands<kOuterSide>(params, work, work.head, work.first); };
+      if (is_first && i > 0 && ptx::elect_one()) outer().prefetch(shared.outer, maps);
+      Operands<kInnerSide> inner(params, work, info.q_head, info.first);
+      int64_t first_stat = row_stats_index(params, work.sequence, info.q_head) + info.first;
+      int rows_left = work.sequence.band.rows - info.first;
 #pragma unroll 1
-      for (int tile = 0; tile <= stop.steady; ++tile) {
-        const unsigned stage = shared.ring.stage(use);
-        ptx::Barrier& full = shared.ring.acquire(use++);
+      for (int tile = 0; tile <= info.unmasked_after; ++tile) {
+        const unsigned stage = shared.inner_pipeline.stage(i);
+        ptx::Barrier& full = shared.inner_pipeline.acquire(i++);
         if (ptx::elect_one()) {
-          if (tile == 0) shared.stops[stage] = stop;
-          if (tile == 0 && kAddsDq) shared.dq_targets[stage] = {static_cast<unsigned>(first_term / 16), rows_left};
-          if constexpr (kFoldsTerms) {
-            load_terms(shared.terms[stage].records, params.row_terms.records + first_term, rows_left, full);
-          } else if constexpr (kLanesReadTerms) {
-            load_terms(shared.terms[stage].lses, params.row_terms.lse + first_term, rows_left, full);
-            load_terms(shared.terms[stage].deltas, params.row_terms.delta + first_term, rows_left, full);
+          if (tile == 0) shared.infos[stage] = info;
+          if (tile == 0 && kAccumulatesDq)
+            shared.dq_targets[stage] = {static_cast<unsigned>(first_stat / 16), rows_left};
+          if constexpr (kGemmsAddStats) {
+            load_stats(shared.stats[stage].records, params.row_stats.records + first_stat, rows_left, full);
+          } else if constexpr (kLanesReadStats) {
+            load_stats(shared.stats[stage].lses, params.row_stats.lse + first_stat, rows_left, full);
+            load_stats(shared.stats[stage].deltas, params.row_stats.delta + first_stat, rows_left, full);
           }
-          streamed.load(shared.streamed[stage], maps, shared.filter.barrier_for(unused, full));
+          inner.load(shared.inner[stage], maps, shared.filter.barrier_for(unused, full));
         }
-        shared.filter.hand_on(shared.streamed[stage], 2, unused, full);
+        shared.filter.hand_on(shared.inner[stage], 2, unused, full);
         if (tile == 0 && is_first) {
-          ptx::Barrier& kept_full = shared.kept_ring.acquire(kept_use++);
-          const int unused_kept = kKeysKept ? first_key_in_use(params, work.sequence) - work.first : 0;
-          if (ptx::elect_one()) kept().load(shared.kept, maps, shared.filter.barrier_for(unused_kept, kept_full));
-          shared.filter.hand_on(shared.kept, kNeedsGradients ? 2 : 1, unused_kept, kept_full);
+          ptx::Barrier& outer_full = shared.outer_pipeline.acquire(work_count++);
+          const int outer_unused = kHoldsKeys ? first_key_in_use(params, work.sequence) - work.first : 0;
+          if (ptx::elect_one()) outer().load(shared.outer, maps, shared.filter.barrier_for(outer_unused, outer_full));
+          shared.filter.hand_on(shared.outer, kNeedsDs ? 2 : 1, outer_unused, outer_full);
         }
-        streamed.boxes[1].row = streamed.boxes[0].row += kStreamed;
-        first_term += kStreamed;
-        rows_left -= kStreamed;
+        inner.boxes[1].row = inner.boxes[0].row += kInnerRows;
+        first_stat += kInnerRows;
+        rows_left -= kInnerRows;
       }
     }
-  };
-
-  class Consumer {
-   public:
-    ANYATTN_DEVICE Consumer(const Params& params, const DqSums& sums, Shared& shared, int warp)
-        : params_(params), sums_(sums), shared_(shared), warp_(warp), turns_(warp / 4) {}
-
-    ANYATTN_DEVICE void run() {
-      for (unsigned work_use = 0; !warp_uniform(shared_.queue.await(work_use).idle); ++work_use) {
-        const Work& work = shared_.queue[work_use];
-        if constexpr (!kKeysKept) own_terms_ = {params_, work.sequence, work.head, work.first + 16 * warp_};
-        shared_.kept_ring.await(work_use);
-        sum_tiles(work);
-        if constexpr (kAddsDq) {
-          typename Adder::Half dq;
-          adder().start(dq, use_ - 1, shared_.kept[0]);
-          await_products<0>(dq);
-          shared_.kept_ring.release(work_use);
-          send_dq(dq);
-        } else {
-          shared_.kept_ring.release(work_use);
-        }
-        store(work);
-        shared_.queue.release(work_use);
-      }
-      if constexpr (kAddsDq) ptx::wait_for_bulk_reads();
-    }
-
-   private:
-    ANYATTN_DEVICE void sum_tiles(const Work& work) {
-      Stop stop{};
-      DqTarget target{};
-      for (bool first = true; !stop.last(); first = false, ++use_) {
-        const unsigned stage = shared_.ring.await(use_);
-        if (!kGeneral && stop.steady > 0) {
-          --stop.steady;
-          stop.flags = 0;
-          target = {target.first_block + kStreamed / 16, kStreamed};
-        } else {
-          stop = shared_.stops[stage].read_as_warp();
-          if (kAddsDq) target = shared_.dq_targets[stage].read_as_warp();
-        }
-        add_tile(work, stop, stage, first);
-        lagging_target_ = target;
-      }
-    }
-
-    ANYATTN_DEVICE void add_tile(const Work& work, const Stop& stop, unsigned stage, bool first) {
-      const int own = work.first + 16 * warp_;
-      const Patch<T, kKeptSide> patch{
-          params_, work.sequence, stop.head, kKeysKept ? stop.first : own, kKeysKept ? own : stop.first, stop.step()};
-      Scores scores;
-      Scores gradients;
-      turns_.take();
-      start_scores(scores, stage, 0);
-      if constexpr (kNeedsGradients) start_scores(gradients, stage, 1);
-      turns_.pass();
-      finish_scores(scores, gradients, patch, stage);
-
-      Packed<T, kStreamed> packed_weights;
-      Packed<T, kStreamed> packed_gradients;
-      if constexpr (kNeedsGradients) packed_gradients.pack(gradients);
-      if constexpr (kMakesDv) {
-        drop_weights<kGeneral>(scores, patch);
-        packed_weights.pack(scores);
-      }
-      const auto add_products = [&](const auto& meanwhile) {
-        const auto& streamed = shared_.streamed[stage];
-        if constexpr (kMakesDv) start_adding_product<T>(dv_, packed_weights, columns_of(streamed[1]), !first);
-        if constexpr (kNeedsGradients)
-          start_adding_product<T>(gradient_, packed_gradients, columns_of(streamed[0]), !first);
-        meanwhile();
-        await_products<0>();
-        if constexpr (kMakesDv) pin(dv_);
-        if constexpr (kNeedsGradients) pin(gradient_);
-      };
-      if constexpr (kAddsDq) {
-        adder().pool(use_, packed_gradients);
-        if (first) {
-          add_products([&] { adder().announce(use_); });
-        } else {
-          typename Adder::Half dq;
-          adder().start(dq, use_ - 1, shared_.kept[0]);
-          adder().announce(use_);
-          add_products([&] {
-            await_products<2>(dq);
-            send_dq(dq);
-            ptx::end_block(params_.batch);
-          });
-        }
-      } else {
-        add_products([] {});
-      }
-      if constexpr (kLanesReadTerms) {
-        shared_.ring.release_as_lane(use_);
-      } else {
-        shared_.ring.release(use_);
-      }
-    }
-
-    // Product 0 is the scores, and product 1 d_weights.
-    ANYATTN_DEVICE void start_scores(Scores& result, unsigned stage, int product) const {
-      ptx::wgmma_fence();
-      queue_product<T>(result, rows_of(shared_.kept[product], warp_ / 4 * kGroupRows),
-                       rows_of(shared_.streamed[stage][product]), false);
-      if constexpr (kFoldsTerms) shared_.terms[stage].queue_addition(result, pickers_[product]);
-      ptx::wgmma_commit();
-    }
-
-    // A plain kernel takes its exponentials while the second product runs.
-    ANYATTN_DEVICE void finish_scores(Scores& scores, Scores& gradients, const Patch<T, kKeptSide>& patch,
-                                      unsigned stage) const {
-      const auto& terms = [&]() -> const auto& {
-        if constexpr (kFoldsTerms) {
-          return folded_terms_;
-        } else if constexpr (kKeysKept) {
-          return shared_.terms[stage];
-        } else {
-          return own_terms_;
-        }
-      }();
-      if constexpr (kGeneral) {
-        await_products<0>(scores);
-        if constexpr (kNeedsGradients) {
-          pin(gradients);
-        } else {
-          gradients.fill(0);
-        }
-        score_gradients<true>(scores, gradients, patch, terms);
-      } else {
-        await_products<kNeedsGradients ? 1 : 0>(scores);
-        plain_probabilities(scores, patch, terms.lse());
-        if constexpr (kNeedsGradients) {
-          pin(scores);
-          ptx::end_block(params_.batch);
-          await_products<0>(gradients);
-          plain_gradients(scores, gradients, terms.delta());
-        }
-      }
-    }
-
-    ANYATTN_DEVICE Adder adder() const { return {shared_.dq_tiles, shared_.pooled, warp_}; }
-
-    // That of the tile before use_.
-    template <class Half>
-    ANYATTN_DEVICE void send_dq(const Half& dq) const {
-      adder().send(dq, use_ - 1, sums_, lagging_target_);
-    }
-
-    ANYATTN_DEVICE void store(const Work& work) {
-      if (kNeedsGradients) gradient_.scale(params_.scale);
-      if (kGeneral && kMakesDv) dv_.scale(params_.dropout_sum_scale);
-      if constexpr (!kKeysKept) {
-        store_rows(query_rows<T>(params_.dq, work.sequence, work.head, params_.head_dim).from(work.first + 16 * warp_),
-                   gradient_);
-      } else if constexpr (kNeedsGradients) {
-        store_key_gradient<T>(params_, params_.dk, params_.head_dim, work, 16 * warp_, 0, gradient_);
-      }
-      if constexpr (kMakesDv) store_key_gradient<T>(params_, params_.dv, params_.value_dim, work, 16 * warp_, 0, dv_);
-    }
-
-    const Params& params_;
-    const DqSums& sums_;
-    Shared& shared_;
-    const int warp_;
-    const Turns<kAddsDq ? 1 : kGroups> turns_;  // pooling the gradients already staggers the consumers
-    const TermPicker pickers_[2] = {TermPicker(0), TermPicker(1)};
-    Sum gradient_;  // dk or dq
-    Sum dv_;
-    FoldedTerms folded_terms_;
-    LaneRowTerms own_terms_;
-    DqTarget lagging_target_;
-    unsigned use_ = 0;
   };
 };
 

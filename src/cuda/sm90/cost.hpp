@@ -8,7 +8,7 @@
 
 namespace anyattn::cuda::sm90 {
 
-// Which of these Methods, among those of the first one's head dim and variant, should take the least time.
+// Gives the index of the Method that should take the least time, among those of the first one's head dim and variant.
 size_t cheapest(std::span<const Instance* const> methods, const core::Problem& problem, const Gpu& gpu);
 
 }  // namespace anyattn::cuda::sm90

@@ -16,7 +16,7 @@ namespace {
 using core::Feature;
 using core::Operand;
 
-// Whether a pass takes a few hundred microseconds or more.
+// Tells whether a pass takes a few hundred microseconds or more.
 bool is_long(const core::Problem& problem) {
   const double pairs = 1.0 * problem.batch * problem.heads * problem.q_len * problem.kv_len;
   return pairs * (problem.head_dim + problem.value_dim) * (problem.pass == core::Pass::forward ? 1 : 2.5) > 1e11;
@@ -33,26 +33,28 @@ class Launcher {
     }
     grid_ = {std::min(std::ranges::max(schedules_, {}, &Schedule::count).count, gpu.multiprocessors),
              static_cast<int>(schedules_.size())};
-    // A counter must be zeroed first, which short and even work does not repay. Long work needs one however even it is:
-    // other streams' kernels, such as NCCL's, may hold some multiprocessors, whose fixed shares would then start late.
+    // The tile scheduler's counter must be zeroed first, which short and even work does not repay. Long work needs one
+    // however even it is: other streams' kernels, such as NCCL's, may hold some multiprocessors, whose fixed tiles
+    // would then start late.
     const bool unforeseeable = problem.features.has_any({Feature::mask, Feature::bias}) || has_device_lengths(problem);
     const Schedule& first = schedules_.front();
     counted_ = first.count > gpu.multiprocessors &&
-               (unforeseeable || (is_banded(problem) && first.first_tail_plane > 0) || is_long(problem));
+               (unforeseeable || (is_banded(problem) && first.first_tail_pair > 0) || is_long(problem));
   }
 
   [[nodiscard]] int counter_count() const { return counted_ ? static_cast<int>(schedules_.size()) : 0; }
 
   template <class... More>
   void run(const Params& params, unsigned* counters, Stream stream, const More&... more) const {
-    std::array<Errand, kMostParts> errands;
+    std::array<KernelArguments, kMostParts> arguments;
     for (size_t index = 0; index < schedules_.size(); ++index) {
       const Part& part = method_.parts[index];
       const bool has_first_tiles = index > 0 && part.block_q == method_.block_q && part.block_kv == method_.block_kv;
-      errands[index] = {has_first_tiles ? errands[0].maps : make_maps(params, part),
-                        {schedules_[index], counted_ ? counters + index : nullptr}};
+      arguments[index] = {has_first_tiles ? arguments[0].maps : make_tensor_maps(params, part),
+                          {schedules_[index], counted_ ? counters + index : nullptr}};
     }
-    launch(method_, grid_, stream, params, errands, more...);  // which copies as many as the kernel takes
+    // The launch copies only as many of the arguments as the kernel takes.
+    launch(method_, grid_, stream, params, arguments, more...);
   }
 
  private:
@@ -78,15 +80,16 @@ class Forward final : public Executable {
 class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Method& method)
-      : BackwardExecutable(problem, gpu, method, method.adds_dq ? std::optional(SumOrder::by_lane) : std::nullopt,
+      : BackwardExecutable(problem, gpu, method,
+                           method.accumulates_dq ? std::optional(AccumOrder::by_lane) : std::nullopt,
                            method.variant == Variant::plain),
         launcher_(problem, gpu, method, group_parts()) {
     reserve_counters(launcher_.counter_count());
   }
 
  private:
-  void launch_gradients(const Run& run, const DqSums& sums) const override {
-    launcher_.run(run.params, run.counters, run.stream, sums);
+  void launch_gradients(const Run& run, const DqAccum& dq_accum) const override {
+    launcher_.run(run.params, run.counters, run.stream, dq_accum);
   }
 
   Launcher launcher_;
@@ -132,7 +135,8 @@ class Sm90 final : public Family {
 
   [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
     Candidates found = covering_among(methods(problem), problem);
-    if (!may_sum_dq(problem)) std::erase_if(found, [](const Instance* each) { return as_method(each).adds_dq; });
+    if (!may_accumulate_dq(problem))
+      std::erase_if(found, [](const Instance* each) { return as_method(each).accumulates_dq; });
     return found;
   }
 

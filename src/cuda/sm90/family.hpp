@@ -7,7 +7,7 @@
 
 namespace anyattn::cuda::sm90 {
 
-// Kernels on wgmma and the copy engine, for Hopper alone: f16 and bf16, head dims to 256, every option.
+// This family uses wgmma and TMA, on Hopper alone. It runs f16 and bf16 with head dims to 256.
 std::unique_ptr<core::Kernel> make_family(const Gpu& gpu);
 
 }  // namespace anyattn::cuda::sm90

@@ -1,4 +1,5 @@
-// The sm90 family's kernels. The .cu files that list them are compiled once for each dtype.
+// The sm90 family lists its kernels here. The .cu files with their tuning tables are compiled once for each element
+// type.
 #pragma once
 
 #include <cstdint>
@@ -9,24 +10,26 @@
 
 namespace anyattn::cuda::sm90 {
 
-// Which gradients a part of backward makes.
-enum class Makes : uint8_t { all, dk_dv, dk, dv, dq };
+// These are the gradients that one part of backward makes.
+enum class Outputs : uint8_t { all, dk_dv, dk, dv, dq };
 
-// Nanoseconds on an H100, fitted to timings over many lengths. Only their ratios matter.
+// Costs are nanoseconds on an H100, fitted to timings over many lengths. Only their ratios matter, and only among
+// methods of one head dim and variant.
 struct Costs {
-  int per_step;  // for each tile that streams past
-  int per_work;  // for each tile that is kept
+  int per_step;  // Each step of the main loop costs this.
+  int per_work;  // Each work tile costs this besides.
 };
 
 struct Part : Tiling {
-  Side side;  // of the tiles that a block keeps
+  Side side;  // The work tiles lie along this side.
   Costs costs;
 };
 
-// One way to run a pass: a kernel, each row of whose grid does one part. The first part's tiling stands for the whole.
+// A Method is one way to run a pass. It is a kernel, each row of whose grid does one part. The first part's tiling
+// stands for the whole.
 struct Method : Instance {
   std::vector<Part> parts;
-  bool adds_dq;
+  bool accumulates_dq;
 };
 
 template <class T>

@@ -1,21 +1,22 @@
-// How a block's warps cooperate: one producer warp finds work and loads tiles into rings, and warpgroups of consumers
-// compute.
+// The sm90 kernels are warp-specialised. One producer warp finds work tiles and has TMA load their operands into
+// pipelines, and warpgroups of consumers compute. This file holds what keeps them in step.
 #pragma once
 
 #include "cuda/ptx/sm90.cuh"
 #include "cuda/sm90/arguments.hpp"
 #include "cuda/tile/fragment.cuh"
-#include "cuda/tile/sequence.cuh"
+#include "cuda/tile/scheduler.cuh"
 
 namespace anyattn::cuda::sm90 {
 
-// The barriers of kStages buffers that are filled and emptied in turn. Both sides number the uses from 0.
+// A Pipeline holds the barriers of kStages buffers that are filled and emptied in turn. The producer and the consumers
+// each count the buffers that they have been through, and that count gives both the stage and the barriers' phase.
 template <int kStages>
-struct Ring {
+struct Pipeline {
   ptx::Barrier full[kStages];
   ptx::Barrier empty[kStages];
 
-  ANYATTN_DEVICE static unsigned stage(unsigned use) { return use % kStages; }
+  ANYATTN_DEVICE static unsigned stage(unsigned count) { return count % kStages; }
 
   ANYATTN_DEVICE void init(int consumers, int producers = 1) {
 #pragma unroll
@@ -25,22 +26,24 @@ struct Ring {
     }
   }
 
-  // The producer waits for the buffer to be free, and gets the barrier on which to say that it is full.
-  ANYATTN_DEVICE ptx::Barrier& acquire(unsigned use) {
-    empty[stage(use)].wait((use / kStages + 1) % 2);
-    return full[stage(use)];
+  // The producer waits here for the stage to be empty, and gets the barrier on which to say that it is full.
+  ANYATTN_DEVICE ptx::Barrier& acquire(unsigned count) {
+    empty[stage(count)].wait((count / kStages + 1) % 2);
+    return full[stage(count)];
   }
 
-  ANYATTN_DEVICE unsigned await(unsigned use) const {
-    full[stage(use)].wait(use / kStages % 2);
-    return stage(use);
+  // A consumer waits here for the stage to be full, and gets its index.
+  ANYATTN_DEVICE unsigned wait(unsigned count) const {
+    full[stage(count)].wait(count / kStages % 2);
+    return stage(count);
   }
 
-  // Every consumer warp calls this.
-  ANYATTN_DEVICE void release(unsigned use) { empty[stage(use)].arrive_as_warp(); }
+  // Every consumer warp calls this when it has done with the stage.
+  ANYATTN_DEVICE void release(unsigned count) { empty[stage(count)].arrive_as_warp(); }
 
-  // An arrival orders only its own thread's reads. A ring whose buffers every lane reads counts lanes, and takes this.
-  ANYATTN_DEVICE void release_as_lane(unsigned use) { empty[stage(use)].arrive(); }
+  // An arrival orders only its own thread's reads. A pipeline whose stages every lane reads counts lanes, and takes
+  // this.
+  ANYATTN_DEVICE void release_as_lane(unsigned count) { empty[stage(count)].arrive(); }
 };
 
 // TMA fills with zeros only past a sequence's end, but the keys left of its window may hold NaN too. So a tile that
@@ -77,44 +80,47 @@ class UnusedKeyFilter {
   unsigned parity_;
 };
 
-// Carries each piece of work from the producer to the consumers. An idle one ends the kernel.
-class WorkQueue {
+// The tile scheduler finds each work tile of a persistent block in the producer, and carries it to the consumers. An
+// idle work tile ends the kernel.
+class TileScheduler {
  public:
-  ANYATTN_DEVICE void init(int consumer_warps) { ring_.init(32 * consumer_warps); }
+  ANYATTN_DEVICE void init(int consumer_warps) { pipeline_.init(32 * consumer_warps); }
 
-  // The producer warp calls load(work) for each of the block's tiles.
+  // The producer warp calls this, and it calls load(work) for each of the block's work tiles.
   template <Side kSide, int kTileSize, class Load>
-  ANYATTN_DEVICE void produce(const Params& params, const Tour& tour, const Load& load) {
-    unsigned use = 0;
-    await_lengths(params);
-    // A producer that keeps keys has no register to spare for the verdict, and asks again for each piece of work.
+  ANYATTN_DEVICE void produce(const Params& params, const SchedulerArguments& arguments, const Load& load) {
+    unsigned count = 0;
+    wait_for_lengths(params);
+    // On the side of the keys the producer has no register to spare for the verdict, and asks again for each work tile.
     const bool verdict = kSide == Side::queries && warp_uniform(has_bad_offsets(params)) != 0;
-    for (unsigned round = 1, index = blockIdx.x; index < tour.schedule.count; index = following(tour, round++)) {
+    for (unsigned round = 1, index = blockIdx.x; index < arguments.schedule.count;
+         index = next_index(arguments, round++)) {
       const bool bad_offsets = kSide == Side::queries ? verdict : has_bad_offsets(params);
-      const Work work = locate<kSide, kTileSize>(params, tour.schedule, index, bad_offsets);
-      ptx::await_earlier_kernels();
-      if (!work.idle) load(publish(use++, [&](Work& slot) { slot = work; }));
+      const WorkTile work = find_work_tile<kSide, kTileSize>(params, arguments.schedule, index, bad_offsets);
+      ptx::wait_for_earlier_kernels();
+      if (!work.idle) load(publish(count++, [&](WorkTile& slot) { slot = work; }));
     }
-    publish(use, [](Work& slot) { slot.idle = true; });
+    publish(count, [](WorkTile& slot) { slot.idle = true; });
   }
 
-  ANYATTN_DEVICE const Work& await(unsigned use) const { return slots_[ring_.await(use)]; }
-  ANYATTN_DEVICE const Work& operator[](unsigned use) const { return slots_[ring_.stage(use)]; }
-  ANYATTN_DEVICE void release(unsigned use) { ring_.release_as_lane(use); }
+  ANYATTN_DEVICE const WorkTile& wait(unsigned count) const { return slots_[pipeline_.wait(count)]; }
+  ANYATTN_DEVICE const WorkTile& operator[](unsigned count) const { return slots_[pipeline_.stage(count)]; }
+  ANYATTN_DEVICE void release(unsigned count) { pipeline_.release_as_lane(count); }
 
  private:
   static constexpr int kSlots = 4;
 
   // Without a counter, rounds alternate in direction, which evens out tiles that are sorted by length.
-  ANYATTN_DEVICE static unsigned following(const Tour& tour, unsigned round) {
-    if (tour.next == nullptr) return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-    return gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(tour.next, 1) : 0);
+  ANYATTN_DEVICE static unsigned next_index(const SchedulerArguments& arguments, unsigned round) {
+    if (arguments.counter == nullptr)
+      return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    return gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(arguments.counter, 1) : 0);
   }
 
   template <class Write>
-  ANYATTN_DEVICE const Work& publish(unsigned use, const Write& write) {
-    ptx::Barrier& full = ring_.acquire(use);
-    Work& slot = slots_[ring_.stage(use)];
+  ANYATTN_DEVICE const WorkTile& publish(unsigned count, const Write& write) {
+    ptx::Barrier& full = pipeline_.acquire(count);
+    WorkTile& slot = slots_[pipeline_.stage(count)];
     if (ptx::elect_one()) {
       write(slot);
       full.arrive();
@@ -123,34 +129,35 @@ class WorkQueue {
     return slot;
   }
 
-  Ring<kSlots> ring_;
-  Work slots_[kSlots];
+  Pipeline<kSlots> pipeline_;
+  WorkTile slots_[kSlots];
 };
 
-// The consumers start their products in turn, so that one's softmax runs under another's products.
-template <int kGroups>
-class Turns {
+// The ping-pong barrier makes the consumers start their GEMMs in turn, so that one's softmax runs under another's
+// GEMMs.
+template <int kConsumers>
+class PingPongBarrier {
  public:
-  ANYATTN_DEVICE explicit Turns(int group) : group_(group) {
-    if (group == kGroups - 1) pass();
+  ANYATTN_DEVICE explicit PingPongBarrier(int consumer) : consumer_(consumer) {
+    if (consumer == kConsumers - 1) pass_turn();
   }
 
-  ANYATTN_DEVICE void take() const {
-    if (kGroups > 1) ptx::named_sync(1 + group_, 256);
+  ANYATTN_DEVICE void wait_for_turn() const {
+    if (kConsumers > 1) ptx::named_sync(1 + consumer_, 256);
   }
 
-  ANYATTN_DEVICE void pass() const {
-    if (kGroups > 1) ptx::named_arrive(group_ == kGroups - 1 ? 1 : 2 + group_, 256);
+  ANYATTN_DEVICE void pass_turn() const {
+    if (kConsumers > 1) ptx::named_arrive(consumer_ == kConsumers - 1 ? 1 : 2 + consumer_, 256);
   }
 
  private:
-  int group_;
+  int consumer_;
 };
 
-// Sets up a block's barriers and returns the warp's index. Warp 0 is the producer.
+// Sets up a block's barriers and returns the warp's index. Warp 0 is the producer, and the consumers begin at warp 4.
 template <class Init>
 ANYATTN_DEVICE int start_block(const Init& init) {
-  ptx::let_next_kernel_start();
+  ptx::launch_dependents();
   const int warp = warp_index();
   if (warp == 0 && ptx::elect_one()) init();
   __syncthreads();

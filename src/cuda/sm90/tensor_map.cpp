@@ -34,7 +34,7 @@ CUtensorMap make_map(const Matrix& matrix, int rows, int columns, int box_rows) 
 
 }  // namespace
 
-Maps make_maps(const Params& params, const Tiling& tiling) {
+TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling) {
   const bool paged = params.pages.table.data != nullptr;
   const int keys = paged ? static_cast<int>(params.pages.size.value) : params.kv_len;
   const int key_box = paged ? std::gcd(keys, tiling.block_kv) : tiling.block_kv;

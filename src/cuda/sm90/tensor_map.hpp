@@ -5,7 +5,7 @@
 
 namespace anyattn::cuda::sm90 {
 
-// With boxes of the tiling's sizes. The map of an absent matrix stays blank.
-Maps make_maps(const Params& params, const Tiling& tiling);
+// Makes TMA's tensor maps, with boxes of the tiling's sizes. The map of an absent matrix stays blank.
+TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling);
 
 }  // namespace anyattn::cuda::sm90

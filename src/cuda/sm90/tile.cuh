@@ -1,4 +1,4 @@
-// Tiles in shared memory, and warpgroup-wide products of them.
+// This file holds the tiles that TMA loads into shared memory, and a warpgroup's GEMMs on them.
 #pragma once
 
 #include "cuda/ptx/sm90.cuh"
@@ -9,19 +9,19 @@
 
 namespace anyattn::cuda::sm90 {
 
-inline constexpr int kGroupRows = 64;  // of a warpgroup's product
+inline constexpr int kWarpgroupRows = 64;  // A warpgroup's GEMM has this many rows.
 
-// Where a tile's first row lies in a tensor map.
+// A Box holds the TMA coordinates of a tile's first row.
 struct Box {
   int row, fine, coarse;
 
   ANYATTN_DEVICE Box below(int rows) const { return {row + rows, fine, coarse}; }
 };
 
-// For `count` rows from `begin`, in a map whose row axis has `length`.
-ANYATTN_DEVICE Box box_at(const Matrix& matrix, int entry, int head, int begin, int count, int length) {
+// Gives the box for `count` rows from `begin`, in a tensor map whose row axis has `length`.
+ANYATTN_DEVICE Box box_at(const Matrix& matrix, int batch_index, int head, int begin, int count, int length) {
   const int lead = length - count;
-  const uint64_t bytes = 2 * (entry * matrix.batch + head * matrix.head + (begin - lead) * matrix.row);
+  const uint64_t bytes = 2 * (batch_index * matrix.batch + head * matrix.head + (begin - lead) * matrix.row);
   return {lead, static_cast<int>(bytes % (uint64_t{1} << kLog2CoarseStep) >> kLog2FineStep),
           static_cast<int>(bytes >> kLog2CoarseStep)};
 }
@@ -29,13 +29,13 @@ ANYATTN_DEVICE Box box_at(const Matrix& matrix, int entry, int head, int begin, 
 template <Side kSide>
 ANYATTN_DEVICE Box box_of(const Params& params, const Matrix& matrix, const Sequence& sequence, int head, int first) {
   Box box = kSide == Side::queries
-                ? box_at(matrix, sequence.entry, head, sequence.q_begin, sequence.band.rows, params.q_len)
-                : box_at(matrix, sequence.entry, head, sequence.kv_begin, sequence.band.keys, params.kv_len);
+                ? box_at(matrix, sequence.batch_index, head, sequence.q_begin, sequence.band.rows, params.q_len)
+                : box_at(matrix, sequence.batch_index, head, sequence.kv_begin, sequence.band.keys, params.kv_len);
   box.row += first;
   return box;
 }
 
-// For the piece of a page that begins at `key`.
+// Gives the box for the piece of a page that begins at `key`.
 ANYATTN_DEVICE Box paged_box_of(const Params& params, const Matrix& matrix, const Sequence& sequence, int head,
                                 int key) {
   const int page_size = params.pages.size.value;
@@ -44,9 +44,9 @@ ANYATTN_DEVICE Box paged_box_of(const Params& params, const Matrix& matrix, cons
   return box_at(matrix, place.page, head, place.row, count, page_size);
 }
 
-// A fragment of 16 rows, rounded to be a product's left operand.
+// This is a fragment of 16 rows, rounded to be a GEMM's left operand.
 template <class T, int kColumns>
-struct Packed {
+struct RegisterOperand {
   static constexpr int kDepth = kColumns;
   static constexpr bool kDown = false;
 
@@ -60,7 +60,7 @@ struct Packed {
   ANYATTN_DEVICE const auto& at(int step) const { return steps[step]; }
 };
 
-// Panels of 64 columns, whose 16-byte pieces are swizzled by their row, as the copy engine and wgmma expect.
+// A tile lies in panels of 64 columns, whose 16-byte pieces are swizzled by their row, as TMA and wgmma expect.
 template <class T, int kRows, int kColumns>
 struct alignas(1024) SharedTile {
   static constexpr int kPanels = kColumns / kPanelColumns;
@@ -73,7 +73,7 @@ struct alignas(1024) SharedTile {
   ANYATTN_DEVICE void load(const CUtensorMap& map, const Box& box, ptx::Barrier& landed, int first_row = 0) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(ptx::shared_address(panels[panel][first_row]), &map,
+      ptx::tma_load(ptx::shared_address(panels[panel][first_row]), &map,
                     {panel * kPanelColumns, box.row, box.fine, box.coarse}, landed);
     }
   }
@@ -81,7 +81,7 @@ struct alignas(1024) SharedTile {
   ANYATTN_DEVICE static void prefetch(const CUtensorMap& map, const Box& box) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel)
-      ptx::prefetch_box(&map, {panel * kPanelColumns, box.row, box.fine, box.coarse});
+      ptx::tma_prefetch(&map, {panel * kPanelColumns, box.row, box.fine, box.coarse});
   }
 
   // The whole warp calls this.
@@ -93,25 +93,26 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  ANYATTN_DEVICE void store(const Packed<T, kColumns>& packed, int first_row) {
+  ANYATTN_DEVICE void store(const RegisterOperand<T, kColumns>& operand, int first_row) {
     const int row = first_row + lane_index() % 16;
     const uint32_t start = ptx::shared_address(panels[0][row]) + ((lane_index() / 16) ^ (row % 8)) * 16;
 #pragma unroll
     for (int step = 0; step < kColumns / 16; ++step)
-      ptx::store_matrices((start ^ (step % 4 * 32)) + step / 4 * kPanelBytes, packed.at(step));
+      ptx::stmatrix((start ^ (step % 4 * 32)) + step / 4 * kPanelBytes, operand.at(step));
   }
 };
 
-// An operand in shared memory. With kIsDown its inner index runs down the tile, otherwise along the rows.
+// This GEMM operand lies in shared memory. With kIsDown its inner index runs down the tile, and otherwise along the
+// rows.
 template <int kInnerSize, int kPanelBytes, bool kIsDown>
 struct SharedOperand {
   static constexpr int kDepth = kInnerSize;
   static constexpr bool kDown = kIsDown;
 
-  uint32_t start;  // in units of 16 bytes
+  uint32_t start;  // It counts units of 16 bytes.
 
-  // The descriptor for 16 of the inner index: the start, the distances between panels and between groups of eight
-  // rows, and the 128-byte swizzle.
+  // Gives the descriptor for 16 of the inner index. That holds the start, the distances between panels and between
+  // groups of eight rows, and the 128-byte swizzle.
   ANYATTN_DEVICE uint64_t at(int step) const {
     const int offset = kDown ? step * 16 * 128 : step / 4 * kPanelBytes + step % 4 * 32;
     constexpr uint32_t kBetweenPanels = (kDown ? kPanelBytes / 16 : 1) << 16U;
@@ -135,16 +136,16 @@ ANYATTN_DEVICE auto columns_of(const SharedTile<T, kRows, kColumns>& tile, int p
   return SharedOperand<kRows, SharedTile<T, kRows, kColumns>::kPanelBytes, true>{descriptor_start(tile.panels[panel])};
 }
 
-// Keeps the compiler from moving uses of a fragment across the start or the end of its product.
+// Keeps the compiler from moving uses of a fragment across the start or the end of its GEMM.
 template <class Tile>
 ANYATTN_DEVICE void pin(Tile& tile) {
   tile.each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
 }
 
-// Queues result[i][j] = left's outer index i . right's outer index j, plus what it held if `add`. Each warp holds 16
-// rows of the result.
+// Issues a GEMM that makes result[i][j] the dot product of left's outer index i and right's outer index j, plus what it
+// held if `add` is set. Each warp holds 16 rows of the result.
 template <class T, int kColumns, class Left, class Right>
-ANYATTN_DEVICE void queue_product(Fragment<16, kColumns>& result, const Left& left, const Right& right, bool add) {
+ANYATTN_DEVICE void issue_gemm(Fragment<16, kColumns>& result, const Left& left, const Right& right, bool add) {
   static_assert(Left::kDepth == Right::kDepth);
 #pragma unroll
   for (int step = 0; step < Left::kDepth / 16; ++step) {
@@ -153,23 +154,23 @@ ANYATTN_DEVICE void queue_product(Fragment<16, kColumns>& result, const Left& le
 }
 
 template <class T, class Tile, class Left, class Right>
-ANYATTN_DEVICE void start_product(Tile& result, const Left& left, const Right& right) {
+ANYATTN_DEVICE void start_gemm(Tile& result, const Left& left, const Right& right) {
   ptx::wgmma_fence();
-  queue_product<T>(result, left, right, false);
+  issue_gemm<T>(result, left, right, false);
   ptx::wgmma_commit();
 }
 
 template <class T, class Tile, class Left, class Right>
-ANYATTN_DEVICE void start_adding_product(Tile& sum, const Left& left, const Right& right, bool add = true) {
+ANYATTN_DEVICE void start_accumulating_gemm(Tile& sum, const Left& left, const Right& right, bool add = true) {
   pin(sum);
   ptx::wgmma_fence();
-  queue_product<T>(sum, left, right, add);
+  issue_gemm<T>(sum, left, right, add);
   ptx::wgmma_commit();
 }
 
-// Waits for `results`, after which kLater products were started.
+// Waits for `results`, after which kLater other GEMMs were started.
 template <int kLater, class... Tiles>
-ANYATTN_DEVICE void await_products(Tiles&... results) {
+ANYATTN_DEVICE void wait_for_gemms(Tiles&... results) {
   ptx::wgmma_wait<kLater>();
   (pin(results), ...);
 }

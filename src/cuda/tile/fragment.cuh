@@ -1,4 +1,4 @@
-// A warp's tile of f32 values, in the layout in which mma and wgmma accumulate.
+// A Fragment is a warp's tile of f32 values, in the layout in which mma and wgmma accumulate.
 #pragma once
 
 #include "cuda/ptx/math.cuh"
@@ -22,7 +22,7 @@ ANYATTN_DEVICE Storage& shared_storage() {
 ANYATTN_DEVICE int lane_row() { return lane_index() / 4; }
 ANYATTN_DEVICE int lane_column() { return lane_index() % 4 * 2; }
 
-// These two are over aligned groups of kLanes lanes.
+// These two reduce over aligned groups of kLanes lanes.
 template <int kLanes>
 ANYATTN_DEVICE float lanes_max(float value) {
 #pragma unroll
@@ -77,7 +77,7 @@ struct Fragment {
     each([&](float& value, int r, int) { value *= factors[r]; });
   }
 
-  // Columns [16 step, 16 step + 16) of rows [16 block, 16 block + 16), as the left operand of a 16-bit product.
+  // Rounds columns [16 step, 16 step + 16) of rows [16 block, 16 block + 16) into the left operand of a 16-bit GEMM.
   template <class T>
   ANYATTN_DEVICE void pack_operand(uint32_t (&operand)[4], int block, int step) const {
 #pragma unroll

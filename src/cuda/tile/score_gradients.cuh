@@ -1,4 +1,5 @@
-// Backward's arithmetic on a fragment. lse(r, c) and delta(r, c) give the terms of an element's query row.
+// These functions take a fragment from Q K^T to P, and from dP to dS. lse(r, c) and delta(r, c) give the statistics of
+// an element's query row.
 #pragma once
 
 #include "cuda/ptx/sm80.cuh"
@@ -6,31 +7,30 @@
 
 namespace anyattn::cuda {
 
-// A plain kernel's products q . k become probabilities.
+// Turns a plain kernel's S = Q K^T into P = exp(scale S - lse).
 template <class Place, class Tile, class Lse>
-ANYATTN_DEVICE void plain_probabilities(Tile& scores, const Place& patch, const Lse& lse) {
-  hide_outside_band(scores, patch);
+ANYATTN_DEVICE void plain_probabilities(Tile& s, const Place& patch, const Lse& lse) {
+  hide_outside_band(s, patch);
   const float factor = patch.params.scale * kLog2E;
-  scores.each([&](float& score, int r, int c) { score = ptx::exp2(fmaf(score, factor, lse(r, c) * -kLog2E)); });
+  s.each([&](float& score, int r, int c) { score = ptx::exp2(fmaf(score, factor, lse(r, c) * -kLog2E)); });
 }
 
-// A plain kernel's products d_out . v become the gradients of the scores.
+// Turns a plain kernel's dP = dO V^T into dS = P * (dP - delta), element by element.
 template <class Tile, class Delta>
-ANYATTN_DEVICE void plain_gradients(const Tile& probabilities, Tile& d_weights, const Delta& delta) {
-  d_weights.each(
-      [&](float& value, int r, int c) { value = rules::score_gradient(probabilities(r, c), value, delta(r, c)); });
+ANYATTN_DEVICE void plain_gradients(const Tile& p, Tile& dp, const Delta& delta) {
+  dp.each([&](float& value, int r, int c) { value = rules::score_gradient(p(r, c), value, delta(r, c)); });
 }
 
-// Whether a row's lse in RowTerms says that it has a RowShift.
+// Tells from a row's lse in RowStats whether it has a RowShift.
 ANYATTN_DEVICE bool is_shifted(float lse) { return __float_as_uint(lse) == __float_as_uint(-0.0F); }
 
-// For a tile in which some row has a RowShift.
+// Subtracts the RowShifts, in a tile where some row has one.
 template <class Place, class Tile>
-ANYATTN_DEVICE void shift_rows(Tile& scores, const Place& patch) {
+ANYATTN_DEVICE void shift_rows(Tile& s, const Place& patch) {
   const Params& params = patch.params;
-  const RowShift* const shifts = params.row_terms.shifts + row_terms_index(params, patch.sequence, patch.head(0));
+  const RowShift* const shifts = params.row_stats.shifts + row_stats_index(params, patch.sequence, patch.head(0));
   const int last_row = patch.sequence.band.rows - 1;
-  scores.each([&](float& score, int r, int c) {
+  s.each([&](float& score, int r, int c) {
     const float2 shift = __ldca(reinterpret_cast<const float2*>(shifts + min(patch.query(r, c), last_row)));
     score = (score - shift.x) - shift.y;
   });
@@ -38,50 +38,48 @@ ANYATTN_DEVICE void shift_rows(Tile& scores, const Place& patch) {
 
 enum class GradientOf : uint8_t { scaled_product, bias };
 
-// `scores` goes from q . k to the probabilities, and `gradients` from d_out . v to the gradient that is asked for.
-template <bool kGeneral, GradientOf kOf = GradientOf::scaled_product, class Place, class Tile, class Terms>
-ANYATTN_DEVICE void score_gradients(Tile& scores, Tile& gradients, const Place& patch, const Terms& terms,
-                                    int first_term = 0) {
-  const auto lse = terms.lse(first_term);
-  const auto delta = terms.delta(first_term);
+// Turns `s` from Q K^T into P, and `ds` from dP into the gradient that kOf asks for.
+template <bool kGeneral, GradientOf kOf = GradientOf::scaled_product, class Place, class Tile, class Stats>
+ANYATTN_DEVICE void score_gradients(Tile& s, Tile& ds, const Place& patch, const Stats& stats, int first_stat = 0) {
+  const auto lse = stats.lse(first_stat);
+  const auto delta = stats.delta(first_stat);
   if constexpr (!kGeneral) {
-    plain_probabilities(scores, patch, lse);
-    plain_gradients(scores, gradients, delta);
+    plain_probabilities(s, patch, lse);
+    plain_gradients(s, ds, delta);
   } else {
     const Params& params = patch.params;
     if (params.dropout_threshold != 0) {
-      each_with_dropout(gradients, patch,
-                        [&](float& value, bool kept) { value = kept ? value * params.dropout_scale : 0; });
+      each_with_dropout(ds, patch, [&](float& value, bool kept) { value = kept ? value * params.dropout_scale : 0; });
     }
-    // The probability is multiplied in last, so that the softcap's derivative needs no registers meanwhile.
-    gradients.each([&](float& value, int r, int c) { value = rules::score_gradient(1, value, delta(r, c)); });
-    scale_and_cap<typename Place::Element>(scores, params, [&](int r, int c, float derivative) {
-      if (kOf == GradientOf::scaled_product) gradients(r, c) *= derivative;
+    // P is multiplied in last, so that the softcap's derivative needs no registers meanwhile.
+    ds.each([&](float& value, int r, int c) { value = rules::score_gradient(1, value, delta(r, c)); });
+    scale_and_cap<typename Place::Element>(s, params, [&](int r, int c, float derivative) {
+      if (kOf == GradientOf::scaled_product) ds(r, c) *= derivative;
     });
-    add_biases_and_mask(scores, patch);
-    if (__builtin_expect(params.row_terms.shifts != nullptr && terms.has_shifted_row(), 0)) shift_rows(scores, patch);
-    hide_outside_band(scores, patch);
-    scores.each([&](float& score, int r, int c) {
+    add_biases_and_mask(s, patch);
+    if (__builtin_expect(params.row_stats.shifts != nullptr && stats.has_shifted_row(), 0)) shift_rows(s, patch);
+    hide_outside_band(s, patch);
+    s.each([&](float& score, int r, int c) {
       score = probability_of(score, lse(r, c));
-      gradients(r, c) *= score;
+      ds(r, c) *= score;
     });
   }
 }
 
-// The terms of a lane's own rows, for a fragment with queries down.
-struct LaneRowTerms {
+// These are the statistics of a lane's own rows, for a fragment whose rows are queries.
+struct LaneRowStats {
   float lses[2];
   float deltas[2];
 
-  LaneRowTerms() = default;
+  LaneRowStats() = default;
 
-  ANYATTN_DEVICE LaneRowTerms(const Params& params, const Sequence& sequence, int head, int first_query) {
-    const int64_t index = row_terms_index(params, sequence, head) + first_query + lane_row();
+  ANYATTN_DEVICE LaneRowStats(const Params& params, const Sequence& sequence, int head, int first_query) {
+    const int64_t index = row_stats_index(params, sequence, head) + first_query + lane_row();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const bool used = first_query + lane_row() + row_step(r) < sequence.band.rows;
-      lses[r] = used ? params.row_terms.lse[index + row_step(r)] : kInfinity;
-      deltas[r] = used ? params.row_terms.delta[index + row_step(r)] : 0;
+      lses[r] = used ? params.row_stats.lse[index + row_step(r)] : kInfinity;
+      deltas[r] = used ? params.row_stats.delta[index + row_step(r)] : 0;
     }
   }
 
@@ -98,18 +96,18 @@ struct LaneRowTerms {
   }
 };
 
-// A tile's terms in shared memory, for fragments with keys down.
+// These are a tile's statistics in shared memory, for fragments whose columns are queries.
 template <int kQueries>
-struct alignas(16) SharedRowTerms {
+struct alignas(16) SharedRowStats {
   float lses[kQueries];
   float deltas[kQueries];
 
   // Begins to copy them, with zeros past the sequence. The block's first kQueries / 4 threads do the work.
-  ANYATTN_DEVICE void fetch(const RowTerms& terms, int64_t first, int rows_left) {
+  ANYATTN_DEVICE void fetch(const RowStats& stats, int64_t first, int rows_left) {
     const int row = 4 * threadIdx.x;
     if (row >= kQueries) return;
-    ptx::copy_async(ptx::shared_address(lses + row), terms.lse + first + row, row < rows_left);
-    ptx::copy_async(ptx::shared_address(deltas + row), terms.delta + first + row, row < rows_left);
+    ptx::cp_async(ptx::shared_address(lses + row), stats.lse + first + row, row < rows_left);
+    ptx::cp_async(ptx::shared_address(deltas + row), stats.delta + first + row, row < rows_left);
   }
 
   ANYATTN_DEVICE auto lse(int first = 0) const { return by_column(lses + first); }
@@ -124,8 +122,8 @@ struct alignas(16) SharedRowTerms {
   }
 
  private:
-  ANYATTN_DEVICE static auto by_column(const float* terms) {
-    const auto* const pairs = reinterpret_cast<const float2*>(terms + lane_column());
+  ANYATTN_DEVICE static auto by_column(const float* stats) {
+    const auto* const pairs = reinterpret_cast<const float2*>(stats + lane_column());
     return [pairs](int, int c) {
       const float2 pair = pairs[c / 2 * 4];
       return c % 2 == 0 ? pair.x : pair.y;

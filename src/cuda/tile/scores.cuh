@@ -1,16 +1,17 @@
-// Applies the rules to a fragment of scores. A plain kernel knows only the band; a general one knows every option.
+// These functions apply the score modifiers, the masks and dropout to a fragment. A plain kernel knows only the band,
+// and a general one knows every option.
 #pragma once
 
 #include "cuda/tile/fragment.cuh"
+#include "cuda/tile/iterator.cuh"
 #include "cuda/tile/sequence.cuh"
-#include "cuda/tile/walk.cuh"
 #include "rules/dropout.h"
 #include "rules/score.h"
 
 namespace anyattn::cuda {
 
-// Where a warp's fragment lies in the score matrix. kDown says which side runs down its rows. The functions below take
-// any type with these members.
+// A Patch says where a warp's fragment lies in the score matrix. kDown is the side that runs down its rows. The
+// functions below take any type with these members.
 template <class T, Side kDown>
 struct Patch {
   using Element = T;
@@ -18,12 +19,12 @@ struct Patch {
 
   const Params& params;
   const Sequence& sequence;
-  int own_head;
+  int q_head;
   int first_query;
   int first_key;
-  Step step;
+  VisibleTile tile;
 
-  ANYATTN_DEVICE int head(int) const { return own_head; }
+  ANYATTN_DEVICE int head(int) const { return q_head; }
 
   ANYATTN_DEVICE int query(int r, int c) const {
     return first_query + (kQueriesDown ? lane_row() + row_step(r) : lane_column() + column_step(c));
@@ -37,17 +38,18 @@ struct Patch {
 // Past the tensor's edge this gives its last row or column, whose value hide_outside_band then overwrites.
 template <class Element, class Place>
 ANYATTN_DEVICE const Element* address_in(const Strided& tensor, const Place& patch, int r, int c) {
-  return static_cast<const Element*>(tensor.data) + index_of(tensor, patch.sequence.entry, patch.head(r),
+  return static_cast<const Element*>(tensor.data) + index_of(tensor, patch.sequence.batch_index, patch.head(r),
                                                              min(patch.query(r, c), patch.params.q_len - 1),
                                                              min(patch.key(r, c), patch.params.kv_len - 1));
 }
 
-// With queries down, rows past the sequence's length may be left as they are: nothing sums across rows.
+// Sets the scores outside the band to -inf. Where the fragment's rows are queries, those past the sequence's length may
+// be left as they are, since nothing sums across rows.
 template <class Place, class Tile>
 ANYATTN_DEVICE void hide_outside_band(Tile& scores, const Place& patch) {
   constexpr bool kQueriesDown = Place::kQueriesDown;
   const rules::Band& band = patch.sequence.band;
-  if (!patch.step.edge) return;
+  if (!patch.tile.edge) return;
 #pragma unroll
   for (int r = 0; r < Tile::kLaneRows; ++r) {
     const int index = kQueriesDown ? patch.query(r, 0) : patch.key(r, 0);
@@ -112,26 +114,26 @@ ANYATTN_DEVICE void add_biases_and_mask(Tile& scores, const Place& patch) {
       add_bias<T>(scores, patch);
     }
   }
-  if (params.alibi_slopes.data != nullptr && is_real_entry(params, patch.sequence.entry)) {
+  if (params.alibi_slopes.data != nullptr && is_in_batch(params, patch.sequence.batch_index)) {
     scores.each([&](float& score, int r, int c) {
-      const float slope = __ldg(&element<float>(params.alibi_slopes, patch.sequence.entry, patch.head(r)));
+      const float slope = __ldg(&element<float>(params.alibi_slopes, patch.sequence.batch_index, patch.head(r)));
       score += rules::alibi_bias(slope, patch.sequence.band.offset, patch.query(r, c), patch.key(r, c));
     });
   }
-  if (patch.step.masked) {
+  if (patch.tile.masked) {
     scores.each([&](float& score, int r, int c) {
       if (__ldg(address_in<uint8_t>(params.mask, patch, r, c)) == 0) score = -kInfinity;
     });
   }
 }
 
-// What a score must still be multiplied by: a plain kernel leaves the scale for the exponential's own multiply.
+// Gives what a score must still be multiplied by. A plain kernel leaves the scale for the exponential's own multiply.
 template <bool kGeneral>
 ANYATTN_DEVICE float score_unit(const Params& params) {
   return kGeneral ? 1.0F : params.scale;
 }
 
-// From products q . k to scores in score_unit, with -inf for what is hidden.
+// Turns Q K^T into scores in score_unit, with -inf for what is hidden.
 template <bool kGeneral, class Place, class Tile>
 ANYATTN_DEVICE void finish_scores(Tile& scores, const Place& patch) {
   if constexpr (kGeneral) {
@@ -153,17 +155,17 @@ ANYATTN_DEVICE void each_with_dropout(Tile& tile, const Place& patch, const Visi
   const uint64_t seed = params.device_seed != nullptr ? __ldg(params.device_seed) : params.seed;
   tile.each([&](float& value, int r, int c) {
     const rules::DropoutStream stream = rules::dropout_stream(
-        static_cast<unsigned>(seed), static_cast<unsigned>(seed >> 32U), patch.sequence.entry, patch.head(r));
+        static_cast<unsigned>(seed), static_cast<unsigned>(seed >> 32U), patch.sequence.batch_index, patch.head(r));
     visit(value, rules::dropout_keeps(rules::dropout_row_hash(stream, patch.query(r, c)),
                                       rules::dropout_key_hash(stream, patch.key(r, c)), params.dropout_threshold));
   });
 }
 
 template <bool kGeneral, class Place, class Tile>
-ANYATTN_DEVICE void drop_weights(Tile& weights, const Place& patch) {
+ANYATTN_DEVICE void apply_dropout(Tile& p, const Place& patch) {
   if (!kGeneral || patch.params.dropout_threshold == 0) return;
-  each_with_dropout(weights, patch,
-                    [&](float& weight, bool kept) { weight = kept ? weight * patch.params.dropout_weight_scale : 0; });
+  each_with_dropout(p, patch,
+                    [&](float& value, bool kept) { value = kept ? value * patch.params.dropout_p_scale : 0; });
 }
 
 }  // namespace anyattn::cuda

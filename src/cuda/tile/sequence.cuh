@@ -1,4 +1,4 @@
-// From a position in the grid to a tile of one sequence. Whatever the device-side lengths and offsets hold, the rows
+// These functions find one sequence's rows and keys. Whatever the lengths and offsets on the device hold, the rows
 // named here lie inside the tensors. A bad sequence uses none of its rows, and all of them are written as NaN.
 #pragma once
 
@@ -14,21 +14,14 @@ namespace anyattn::cuda {
 inline constexpr uint32_t kNanBits = 0x7fff7fffU;
 
 struct Sequence {
-  int entry;            // -1 and params.batch stand for the packed rows before the first offset and after the last
-  int q_begin, q_span;  // its rows of q, padding included: all of them are written
+  // In a varlen batch, -1 and params.batch stand for the rows before the first offset and after the last.
+  int batch_index;
+  int q_begin, q_span;  // These rows of q include padding, and all of them are written.
   int kv_begin, kv_span;
   rules::Band band;
-  uint32_t filler;  // for the results of its unused rows: 0, or kNanBits in a bad sequence
+  uint32_t filler;  // Unused rows get this result: 0, or kNanBits in a bad sequence.
 
   ANYATTN_DEVICE bool is_bad() const { return filler != 0; }
-};
-
-struct alignas(16) Work {
-  Sequence sequence;
-  int head;  // of q; or, on the side of the keys, a part of a group
-  int kv_head;
-  int first;  // the tile's first row or key within the sequence
-  bool idle;  // a packed batch has a few more slots than tiles
 };
 
 struct Quotient {
@@ -50,22 +43,22 @@ ANYATTN_DEVICE bool holds_lengths(const Integers& offsets, int batch, int total)
   return rules::offsets_are_lengths(read(offsets, 0), sum, total);
 }
 
-// Whether a packed batch has a bad offset, among every `step`th from the `first`. The whole warp calls this. All the
+// Looks for a bad offset in a varlen batch, among every `step`th from the `first`. The whole warp calls this. All the
 // loads of a round are independent, so that a small batch waits for memory only once.
 ANYATTN_DEVICE bool scan_offsets(const Params& params, int first, int step) {
-  const bool packs_keys = params.cu_seqlens_k.data != nullptr;
+  const bool has_varlen_keys = params.cu_seqlens_k.data != nullptr;
   const Integers of_q = params.cu_seqlens_q;
-  const Integers of_k = packs_keys ? params.cu_seqlens_k : of_q;
-  const int key_total = packs_keys ? params.kv_len : params.q_len;
+  const Integers of_k = has_varlen_keys ? params.cu_seqlens_k : of_q;
+  const int key_total = has_varlen_keys ? params.kv_len : params.q_len;
   bool bad = false;
   bool starts_late = false;
 #pragma unroll 1
   for (int index = first; index <= params.batch; index += step) {
     const int2 before{read(of_q, max(index - 1, 0)), read(of_k, max(index - 1, 0))};
-    const int2 own{read(of_q, index), read(of_k, index)};
-    bad |= rules::is_bad_offset(max(before.x, 0), own.x, params.q_len) |
-           rules::is_bad_offset(max(before.y, 0), own.y, key_total);
-    starts_late |= index == 0 && (own.x > 0 || own.y > 0);
+    const int2 offset{read(of_q, index), read(of_k, index)};
+    bad |= rules::is_bad_offset(max(before.x, 0), offset.x, params.q_len) |
+           rules::is_bad_offset(max(before.y, 0), offset.y, key_total);
+    starts_late |= index == 0 && (offset.x > 0 || offset.y > 0);
   }
   if (__builtin_expect(starts_late, 0)) {
     bad |= holds_lengths(of_q, params.batch, params.q_len) || holds_lengths(of_k, params.batch, key_total);
@@ -80,24 +73,26 @@ ANYATTN_DEVICE bool has_bad_offsets(const Params& params) {
 }
 
 // Bad offsets leave every row before the first sequence.
-ANYATTN_DEVICE rules::Range rows_of_entry(const Params& params, const Integers& offsets, int entry, int length,
-                                          bool bad_offsets) {
+ANYATTN_DEVICE rules::Range rows_of_sequence(const Params& params, const Integers& offsets, int batch_index, int length,
+                                             bool bad_offsets) {
   if (offsets.data == nullptr) return {0, length};
-  const rules::Range given{entry < 0 ? 0 : read(offsets, entry),
-                           entry == params.batch ? length : read(offsets, entry + 1)};
-  return bad_offsets ? rules::Range{0, entry < 0 ? length : 0} : given;
+  const rules::Range given{batch_index < 0 ? 0 : read(offsets, batch_index),
+                           batch_index == params.batch ? length : read(offsets, batch_index + 1)};
+  return bad_offsets ? rules::Range{0, batch_index < 0 ? length : 0} : given;
 }
 
-ANYATTN_DEVICE bool is_real_entry(const Params& params, int entry) { return entry >= 0 && entry < params.batch; }
+ANYATTN_DEVICE bool is_in_batch(const Params& params, int batch_index) {
+  return batch_index >= 0 && batch_index < params.batch;
+}
 
-// It takes no notice of the pages.
-ANYATTN_DEVICE Sequence sequence_by_lengths(const Params& params, int entry, bool bad_offsets) {
-  const rules::Range q = rows_of_entry(params, params.cu_seqlens_q, entry, params.q_len, bad_offsets);
-  const rules::Range kv = rows_of_entry(params, params.cu_seqlens_k, entry, params.kv_len, bad_offsets);
-  Sequence sequence{entry, q.lo, q.hi - q.lo, kv.lo, kv.hi - kv.lo, {}, bad_offsets ? kNanBits : 0};
-  if (!is_real_entry(params, entry)) return sequence;
+// Gives the sequence as its lengths and offsets describe it, and takes no notice of its pages.
+ANYATTN_DEVICE Sequence sequence_by_lengths(const Params& params, int batch_index, bool bad_offsets) {
+  const rules::Range q = rows_of_sequence(params, params.cu_seqlens_q, batch_index, params.q_len, bad_offsets);
+  const rules::Range kv = rows_of_sequence(params, params.cu_seqlens_k, batch_index, params.kv_len, bad_offsets);
+  Sequence sequence{batch_index, q.lo, q.hi - q.lo, kv.lo, kv.hi - kv.lo, {}, bad_offsets ? kNanBits : 0};
+  if (!is_in_batch(params, batch_index)) return sequence;
   const auto length = [&](const Integers& given, int span) {
-    return given.data == nullptr ? span : read(given, entry);
+    return given.data == nullptr ? span : read(given, batch_index);
   };
   int rows = length(params.q_lengths, sequence.q_span);
   int keys = length(params.kv_lengths, sequence.kv_span);
@@ -106,126 +101,68 @@ ANYATTN_DEVICE Sequence sequence_by_lengths(const Params& params, int entry, boo
     rows = keys = 0;
   }
   int offset = params.has_q_offset ? params.q_offset : keys - rows;
-  if (params.q_offsets.data != nullptr) offset = read(params.q_offsets, entry);
+  if (params.q_offsets.data != nullptr) offset = read(params.q_offsets, batch_index);
   sequence.band = rules::make_band(rows, keys, offset, params.window_left, params.window_right);
   return sequence;
 }
 
-ANYATTN_DEVICE Sequence sequence_of(const Params& params, int entry, bool bad_offsets) {
-  Sequence sequence = sequence_by_lengths(params, entry, bad_offsets);
-  if (params.bad.pages != nullptr && is_real_entry(params, entry) && __ldca(params.bad.pages + entry) != 0) {
+ANYATTN_DEVICE Sequence sequence_of(const Params& params, int batch_index, bool bad_offsets) {
+  Sequence sequence = sequence_by_lengths(params, batch_index, bad_offsets);
+  if (params.bad.pages != nullptr && is_in_batch(params, batch_index) && __ldca(params.bad.pages + batch_index) != 0) {
     sequence.filler = kNanBits;
     sequence.band.rows = sequence.band.keys = 0;
   }
   return sequence;
 }
 
-// Giving each packed sequence one spare slot lets its first slot follow from its offset alone, with no prefix sum.
-ANYATTN_DEVICE int first_slot(int entry, int begin, int tile_size) { return begin / tile_size + entry + 1; }
-
-ANYATTN_DEVICE int entry_of_slot(const Params& params, const Integers& offsets, int slot, int tile_size) {
-  int lo = -1;
-  int hi = params.batch;
-  while (lo < hi) {
-    const int middle = lo + (hi - lo + 1) / 2;
-    if (first_slot(middle, read(offsets, middle), tile_size) <= slot) {
-      lo = middle;
-    } else {
-      hi = middle - 1;
-    }
-  }
-  return lo;
-}
-
-template <Side kSide, int kTileSize>
-ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsigned index, bool bad_offsets) {
-  constexpr bool kQueries = kSide == Side::queries;
-  const int into_tail = index - schedule.first_tail_plane * schedule.tiles.value;
-  const bool in_tail = into_tail >= 0;
-  const Quotient place = in_tail ? divide(into_tail, schedule.tail_planes) : divide(index, schedule.tiles);
-  const Quotient plane = divide(in_tail ? schedule.first_tail_plane + place.remainder : place.quotient, schedule.heads);
-  int tile = in_tail ? place.quotient : place.remainder;
-  if (schedule.last_tile_first) tile = schedule.tiles.value - 1 - tile;
-
-  const Integers& offsets = kQueries ? params.cu_seqlens_q : params.cu_seqlens_k;
-  const bool packed = offsets.data != nullptr;
-  // Searching even bad offsets is harmless, and spares the search a wait for the verdict.
-  int entry = packed ? entry_of_slot(params, offsets, tile, kTileSize) : plane.quotient;
-  if (packed && bad_offsets) entry = -1;
-  const Sequence sequence = sequence_of(params, entry, bad_offsets);
-  if (packed) tile -= first_slot(entry, kQueries ? sequence.q_begin : sequence.kv_begin, kTileSize);
-  const int span = kQueries ? sequence.q_span : sequence.kv_span;
-  const bool idle = tile >= (span + kTileSize - 1) / kTileSize;
-  const int kv_head = divide(plane.remainder, kQueries ? params.group_size : params.group_parts).quotient;
-  return {sequence, plane.remainder, kv_head, idle ? 0 : tile * kTileSize, idle};
-}
-
-// The whole warp calls this.
-template <Side kSide, int kTileSize>
-ANYATTN_DEVICE Work locate(const Params& params, const Schedule& schedule, unsigned index) {
-  return locate<kSide, kTileSize>(params, schedule, index, has_bad_offsets(params));
-}
-
-// A kernel that starts early must wait before it locates its work only if that reads memory.
-ANYATTN_DEVICE void await_lengths(const Params& params) {
-  if (params.has_device_lengths) ptx::await_earlier_kernels();
-}
-
-template <Side kSide, int kTileSize>
-ANYATTN_DEVICE Work locate_and_await(const Params& params, const Schedule& schedule, unsigned index) {
-  await_lengths(params);
-  const Work work = locate<kSide, kTileSize>(params, schedule, index);
-  ptx::await_earlier_kernels();
-  return work;
-}
-
-// Where the sequence's first row lies in RowTerms, whose tiles take slots as those of a grid do.
-ANYATTN_DEVICE int64_t row_terms_index(const Params& params, const Sequence& sequence, int head) {
-  const int shift = params.row_terms.log2_tile;
+// Gives the index of the sequence's first row in RowStats, whose tiles take slots as those of a schedule do.
+ANYATTN_DEVICE int64_t row_stats_index(const Params& params, const Sequence& sequence, int head) {
+  const int shift = params.row_stats.log2_tile;
   const int64_t slot = params.cu_seqlens_q.data != nullptr
-                           ? (sequence.q_begin >> shift) + sequence.entry + 1
-                           : int64_t{sequence.entry} * (((params.q_len - 1) >> shift) + 1);
-  return head * params.row_terms.length + (slot << shift);
+                           ? (sequence.q_begin >> shift) + sequence.batch_index + 1
+                           : int64_t{sequence.batch_index} * (((params.q_len - 1) >> shift) + 1);
+  return head * params.row_stats.length + (slot << shift);
 }
 
-ANYATTN_DEVICE int64_t index_of(const Strided& tensor, int64_t entry, int64_t head, int64_t row = 0,
+ANYATTN_DEVICE int64_t index_of(const Strided& tensor, int64_t batch_index, int64_t head, int64_t row = 0,
                                 int64_t column = 0) {
-  return entry * tensor.batch + head * tensor.head + row * tensor.row + column * tensor.column;
+  return batch_index * tensor.batch + head * tensor.head + row * tensor.row + column * tensor.column;
 }
 
 template <class T>
-ANYATTN_DEVICE T& element(const Strided& tensor, int entry, int head, int row = 0) {
-  return static_cast<T*>(tensor.data)[index_of(tensor, entry, head, row)];
+ANYATTN_DEVICE T& element(const Strided& tensor, int batch_index, int head, int row = 0) {
+  return static_cast<T*>(tensor.data)[index_of(tensor, batch_index, head, row)];
 }
 
 ANYATTN_DEVICE bool is_paged(const Params& params) { return params.pages.table.data != nullptr; }
 
-// Where a key below the sequence's length lies in k and v: its index along their batch axis, and its row there.
+// Gives where a key below the sequence's length lies in k and v: its index along their batch axis, and its row there.
 ANYATTN_DEVICE rules::PageRow place_of_key(const Params& params, const Sequence& sequence, int key) {
-  if (!is_paged(params)) return {sequence.entry, sequence.kv_begin + key};
+  if (!is_paged(params)) return {sequence.batch_index, sequence.kv_begin + key};
   const Quotient place = divide(key, params.pages.size);
-  return {rules::listed_page(element<int>(params.pages.table, sequence.entry, 0, place.quotient), params.pages.count),
-          place.remainder};
+  return {
+      rules::listed_page(element<int>(params.pages.table, sequence.batch_index, 0, place.quotient), params.pages.count),
+      place.remainder};
 }
 
-// Whether any of the sequence's pages in use is bad, among every `step`th from the `first`.
+// Looks for a bad page among every `step`th of the sequence's pages in use, from the `first`.
 ANYATTN_DEVICE bool scan_pages(const Params& params, const Sequence& sequence, int first, int step) {
   const rules::Range used = rules::pages_in_use(sequence.band, params.pages.size.value);
   bool bad = false;
 #pragma unroll 4
   for (int column = used.lo + first; column < used.hi; column += step) {
-    bad |= rules::is_bad_page(element<int>(params.pages.table, sequence.entry, 0, column), params.pages.count);
+    bad |= rules::is_bad_page(element<int>(params.pages.table, sequence.batch_index, 0, column), params.pages.count);
   }
   return bad;
 }
 
-// One head of one sequence, or a corner of it.
+// These are the rows of one head of one sequence, or a corner of them.
 template <class T>
 struct Rows {
   T* data;
   int64_t stride;
-  int used;  // rows that count; the others read as zeros
-  int span;  // rows that exist; those past `used` are written as `filler`
+  int used;  // This many rows count, and the others read as zeros.
+  int span;  // This many exist, and those past `used` are written as `filler`.
   int columns;
   uint32_t filler = 0;
 
@@ -236,14 +173,14 @@ struct Rows {
 
 template <class T>
 ANYATTN_DEVICE Rows<T> query_rows(const Matrix& matrix, const Sequence& sequence, int head, int columns) {
-  const int64_t start = sequence.entry * matrix.batch + head * matrix.head + sequence.q_begin * matrix.row;
+  const int64_t start = sequence.batch_index * matrix.batch + head * matrix.head + sequence.q_begin * matrix.row;
   return {
       static_cast<T*>(matrix.data) + start, matrix.row, sequence.band.rows, sequence.q_span, columns, sequence.filler};
 }
 
 template <class T>
 ANYATTN_DEVICE Rows<T> key_rows(const Matrix& matrix, const Sequence& sequence, int kv_head, int columns) {
-  const int64_t start = sequence.entry * matrix.batch + kv_head * matrix.head + sequence.kv_begin * matrix.row;
+  const int64_t start = sequence.batch_index * matrix.batch + kv_head * matrix.head + sequence.kv_begin * matrix.row;
   return {
       static_cast<T*>(matrix.data) + start, matrix.row, sequence.band.keys, sequence.kv_span, columns, sequence.filler};
 }

@@ -1,8 +1,8 @@
-// Writes a fragment to global memory straight from registers.
+// These functions write a fragment to global memory straight from registers.
 #pragma once
 
 #include "cuda/tile/fragment.cuh"
-#include "cuda/tile/sequence.cuh"
+#include "cuda/tile/scheduler.cuh"
 
 namespace anyattn::cuda {
 
@@ -55,7 +55,7 @@ ANYATTN_DEVICE void store_rows(const Rows<T>& to, const Fragment<kRows, kColumns
   }
 }
 
-// For out, dk and dv, which may be wanted in f32. rows_as(Element{}) says where they go.
+// Stores out, dk or dv, which may be wanted in f32. rows_as(Element{}) says where the tile goes.
 template <class T, class Tile, class RowsAs>
 ANYATTN_DEVICE void store_result(const Params& params, const Tile& tile, const RowsAs& rows_as) {
   if (!kIsF32<T> && params.f32_results) {
@@ -66,7 +66,7 @@ ANYATTN_DEVICE void store_result(const Params& params, const Tile& tile, const R
 }
 
 template <class T, class Tile>
-ANYATTN_DEVICE void store_key_gradient(const Params& params, const Matrix& matrix, int columns, const Work& work,
+ANYATTN_DEVICE void store_key_gradient(const Params& params, const Matrix& matrix, int columns, const WorkTile& work,
                                        int row, int column, const Tile& tile) {
   store_result<T>(params, tile, [&]<class Element>(Element) {
     return key_rows<Element>(matrix, work.sequence, work.head, columns).from(work.first + row, column);

@@ -1,4 +1,4 @@
-// Backward's pre-pass, and the sinks' gradient, which follows from it.
+// These kernels make backward's row statistics, and the sinks' gradient, which follows from them.
 #include "cuda/host/runtime.hpp"
 #include "cuda/instance.cuh"
 #include "cuda/passes/passes.hpp"
@@ -33,42 +33,44 @@ ANYATTN_DEVICE void split(float value, uint32_t (&pairs)[2]) {
   pairs[1] = ptx::pack<BF16>(rest - upper(rest), 0);
 }
 
-ANYATTN_DEVICE TermRecord record_of(float lse, float delta) {
-  TermRecord record;
+ANYATTN_DEVICE StatsRecord record_of(float lse, float delta) {
+  StatsRecord record;
   split(lse, record.lse);
   split(delta, record.delta);
   return record;
 }
 
 ANYATTN_DEVICE float d_lse_of(const Params& params, const Sequence& sequence, int head, int row) {
-  return params.d_lse.data == nullptr ? 0 : element<float>(params.d_lse, sequence.entry, head, sequence.q_begin + row);
+  return params.d_lse.data == nullptr
+             ? 0
+             : element<float>(params.d_lse, sequence.batch_index, head, sequence.q_begin + row);
 }
 
 template <class T>
-struct PrepareRowTerms {
+struct PrepareRowStats {
   static constexpr int kLanesInRow = 8;
   static constexpr int kThreads = kRowPassTile * kLanesInRow;
-  static constexpr bool kStartsEarly = true;
+  static constexpr bool kDependentLaunch = true;
   static constexpr int kBlocksPerSm = 6;
 
-  ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqSums& sums) {
-    ptx::let_next_kernel_start();
-    write_terms(params, locate_and_await<Side::queries, kRowPassTile>(params, schedule, blockIdx.x), sums);
+  ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum) {
+    ptx::launch_dependents();
+    write_stats(params, find_work_tile_and_wait<Side::queries, kRowPassTile>(params, schedule, blockIdx.x), dq_accum);
   }
 
   // Gives the lse of the thread's row, or -inf if that is not in use.
-  ANYATTN_DEVICE static float write_terms(const Params& params, const Work& work, const DqSums& sums) {
+  ANYATTN_DEVICE static float write_stats(const Params& params, const WorkTile& work, const DqAccum& dq_accum) {
     constexpr int kVector = 16 / sizeof(T);
     const Sequence& sequence = work.sequence;
     const int row = work.first + threadIdx.x / kLanesInRow;
     const int lane = threadIdx.x % kLanesInRow;
-    const int first_of_tile = row >> params.row_terms.log2_tile << params.row_terms.log2_tile;
+    const int first_of_tile = row >> params.row_stats.log2_tile << params.row_stats.log2_tile;
     if (work.idle || first_of_tile >= sequence.band.rows) return -kInfinity;
 
     float lse = -kInfinity;
     float delta = 0;
     if (row < sequence.band.rows) {
-      lse = element<float>(params.lse, sequence.entry, work.head, sequence.q_begin + row);
+      lse = element<float>(params.lse, sequence.batch_index, work.head, sequence.q_begin + row);
       if (lane == 0) delta = -d_lse_of(params, sequence, work.head, row);
       const T* const out = query_rows<T>(params.out, sequence, work.head, 0).from(row).data;
       const T* const d_out = query_rows<T>(params.d_out, sequence, work.head, 0).from(row).data;
@@ -78,36 +80,36 @@ struct PrepareRowTerms {
       }
     }
     delta = lanes_sum<kLanesInRow>(delta);
-    const int64_t index = row_terms_index(params, sequence, work.head) + row;
+    const int64_t index = row_stats_index(params, sequence, work.head) + row;
     if (lane == 0) {
       const bool hidden = lse == -kInfinity;
-      const RowTerms& terms = params.row_terms;
-      terms.lse[index] = hidden ? kInfinity : lse;
-      terms.delta[index] = hidden ? 0 : delta;
+      const RowStats& stats = params.row_stats;
+      stats.lse[index] = hidden ? kInfinity : lse;
+      stats.delta[index] = hidden ? 0 : delta;
       // A record must be finite. The rows that it cannot hide that way lie outside the band, which does.
-      if (terms.records != nullptr)
-        terms.records[index] = hidden ? TermRecord{} : record_of(-lse / params.scale, -delta);
+      if (stats.records != nullptr)
+        stats.records[index] = hidden ? StatsRecord{} : record_of(-lse / params.scale, -delta);
     }
-    for (int column = 4 * lane; column < sums.columns; column += 4 * kLanesInRow) {
-      *reinterpret_cast<float4*>(sums.data + index * sums.columns + column) = {};
+    for (int column = 4 * lane; column < dq_accum.columns; column += 4 * kLanesInRow) {
+      *reinterpret_cast<float4*>(dq_accum.data + index * dq_accum.columns + column) = {};
     }
     return lse;
   }
 };
 
-// The same for a call with a bias or ALiBi, whose rows may need RowShifts too.
+// This does the same for a call with a bias or ALiBi, whose rows may need RowShifts too.
 template <class T>
-struct PrepareRowTermsAndShifts : PrepareRowTerms<T> {
-  using Base = PrepareRowTerms<T>;
+struct PrepareRowStatsAndShifts : PrepareRowStats<T> {
+  using Base = PrepareRowStats<T>;
   using Shifts = RowShifts<T, Base::kThreads>;
   using Shared = typename Shifts::Shared;
 
-  ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqSums& sums) {
-    ptx::let_next_kernel_start();
-    const Work work = locate_and_await<Side::queries, kRowPassTile>(params, schedule, blockIdx.x);
+  ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum) {
+    ptx::launch_dependents();
+    const WorkTile work = find_work_tile_and_wait<Side::queries, kRowPassTile>(params, schedule, blockIdx.x);
     if (work.idle) return;
     if (threadIdx.x == 0) shared_storage<Shared>().work = work;
-    const float lse = Base::write_terms(params, work, sums);
+    const float lse = Base::write_stats(params, work, dq_accum);
     Shifts{params}.write(__syncthreads_or(rules::is_coarse_lse(lse)) != 0);
   }
 };
@@ -120,21 +122,21 @@ struct SumSinkGradients {
   ANYATTN_DEVICE static void run(const Params& params) {
     const int head = blockIdx.x;
     const float sink = element<float>(params.sinks, 0, head);
-    const int teams = params.batch >= 32 ? 32 : 1;  // each takes its own batch entries
+    const int teams = params.batch >= 32 ? 32 : 1;  // Each team takes its own sequences.
     const int team_size = kThreads / teams;
-    const RowTerms& terms = params.row_terms;
+    const RowStats& stats = params.row_stats;
     const bool bad_offsets = has_bad_offsets(params);
     float sum = 0;
-    for (int entry = threadIdx.x / team_size; entry < params.batch; entry += teams) {
-      const Sequence sequence = sequence_of(params, entry, bad_offsets);
-      const int64_t first = row_terms_index(params, sequence, head);
+    for (int batch_index = threadIdx.x / team_size; batch_index < params.batch; batch_index += teams) {
+      const Sequence sequence = sequence_of(params, batch_index, bad_offsets);
+      const int64_t first = row_stats_index(params, sequence, head);
       sum += __uint_as_float(sequence.filler);
       for (int row = threadIdx.x % team_size; row < sequence.q_span && sink != -kInfinity; row += team_size) {
         if (row < sequence.band.rows) {
-          const RowShift shift = terms.shifts == nullptr ? RowShift{} : terms.shifts[first + row];
-          sum -= expf(sink - shift.lse - shift.log_sum - terms.lse[first + row]) * terms.delta[first + row];
+          const RowShift shift = stats.shifts == nullptr ? RowShift{} : stats.shifts[first + row];
+          sum -= expf(sink - shift.lse - shift.log_sum - stats.lse[first + row]) * stats.delta[first + row];
         } else {
-          sum += d_lse_of(params, sequence, head, row);  // a padded row's lse is the sink itself
+          sum += d_lse_of(params, sequence, head, row);  // A padded row's lse is the sink itself.
         }
       }
     }
@@ -149,14 +151,15 @@ struct SumSinkGradients {
 
 }  // namespace
 
-void prepare_row_terms(const Params& params, core::DType dtype, bool renormalises, const Schedule& schedule,
-                       const DqSums& sums, Stream stream) {
-  const Entry entry = renormalises ? entry_for<PrepareRowTermsAndShifts>(dtype) : entry_for<PrepareRowTerms>(dtype);
-  launch(entry, {schedule.count}, stream, params, schedule, sums);
+void prepare_row_stats(const Params& params, core::DType compute_type, bool renormalises, const Schedule& schedule,
+                       const DqAccum& dq_accum, Stream stream) {
+  const EntryPoint kernel = renormalises ? entry_point_for<PrepareRowStatsAndShifts>(compute_type)
+                                         : entry_point_for<PrepareRowStats>(compute_type);
+  launch(kernel, {schedule.count}, stream, params, schedule, dq_accum);
 }
 
 void sum_sink_gradients(const Params& params, Stream stream) {
-  launch(entry_of<SumSinkGradients>(), {params.heads}, stream, params);
+  launch(entry_point_of<SumSinkGradients>(), {params.heads}, stream, params);
 }
 
 }  // namespace anyattn::cuda

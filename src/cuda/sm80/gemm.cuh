@@ -1,4 +1,4 @@
-// Warp-wide matrix products. An operand loads the four registers that hold 16 of its outer indices over one 32-byte
+// These GEMMs are one warp wide. An operand loads the four registers that hold 16 of its outer indices over one 32-byte
 // step of the inner index.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace anyattn::cuda::sm80 {
 template <class T>
 inline constexpr int kStepDepth = 32 / sizeof(T);
 
-// Which operand of the product a load serves: each wants its registers paired differently.
+// This says which operand of the GEMM a load serves, since each wants its registers paired differently.
 enum class Hand : uint8_t { left, right };
 
 // The inner index runs along the tile's rows in memory; the outer index counts rows from `first`.
@@ -25,8 +25,8 @@ struct InnerAlongRows {
     const int matrix = lane_index() / 8;
     const int outer_half = kHand == Hand::left ? matrix % 2 : matrix / 2;
     const int inner_half = kHand == Hand::left ? matrix / 2 : matrix % 2;
-    ptx::load_matrices(to, tile.address(first + 8 * outer_half + lane_index() % 8, inner_half * tile.kVector,
-                                        16 * block, step * kStepDepth<T>));
+    ptx::ldmatrix(to, tile.address(first + 8 * outer_half + lane_index() % 8, inner_half * tile.kVector, 16 * block,
+                                   step * kStepDepth<T>));
   }
 };
 
@@ -54,13 +54,13 @@ struct InnerDownColumns {
       const int matrix = lane_index() / 8;
       const int outer_half = kHand == Hand::left ? matrix % 2 : matrix / 2;
       const int inner_half = kHand == Hand::left ? matrix / 2 : matrix % 2;
-      ptx::load_matrices_transposed(
+      ptx::ldmatrix_transposed(
           to, tile.address(8 * inner_half + lane_index() % 8, first + 8 * outer_half, 16 * step, 16 * block));
     }
   }
 };
 
-// A left operand like InnerAlongRows, for a partner that is InnerDownColumns: f32 then needs even and odd halves.
+// This left operand is like InnerAlongRows, but its partner is InnerDownColumns, so f32 needs even and odd halves.
 template <class T, int kRows, int kColumns>
 struct InnerAlongRowsInPairs : InnerAlongRows<T, kRows, kColumns> {
   template <Hand kHand>
@@ -79,7 +79,7 @@ struct InnerAlongRowsInPairs : InnerAlongRows<T, kRows, kColumns> {
   }
 };
 
-// A left operand that stays in registers. Its partner must be InnerDownColumns.
+// This left operand stays in registers. Its partner must be InnerDownColumns.
 template <class T, class Tile>
 struct InRegisters {
   static constexpr int kDepth = Tile::kColumns;
@@ -133,9 +133,9 @@ struct SplitOperand {
   }
 };
 
-// sums (16 x 16) += left * right, for one step.
+// Computes sums (16 x 16) += left * right, for one step.
 template <class T>
-ANYATTN_DEVICE void multiply_step(float (*sums)[4], const uint32_t (&left)[4], const uint32_t (&right)[4]) {
+ANYATTN_DEVICE void gemm_step(float (*sums)[4], const uint32_t (&left)[4], const uint32_t (&right)[4]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if constexpr (kIsF32<T>) {
@@ -154,9 +154,9 @@ ANYATTN_DEVICE void multiply_step(float (*sums)[4], const uint32_t (&left)[4], c
   }
 }
 
-// sum[i][j] += left's outer index i . right's outer index j.
+// Adds to sum[i][j] the dot product of left's outer index i and right's outer index j.
 template <class T, class Tile, class Left, class Right>
-ANYATTN_DEVICE void multiply_add(Tile& sum, const Left& left, const Right& right) {
+ANYATTN_DEVICE void gemm(Tile& sum, const Left& left, const Right& right) {
   static_assert(Left::kDepth == Right::kDepth && Tile::kColumns % 16 == 0);
   // Unrolled in full, f32's many temporaries would be hoisted until they spill.
   constexpr int kSteps = Left::kDepth / kStepDepth<T>;
@@ -170,20 +170,20 @@ ANYATTN_DEVICE void multiply_add(Tile& sum, const Left& left, const Right& right
       uint32_t b[4];
       right.template load<Hand::right>(b, column, step);
 #pragma unroll
-      for (int row = 0; row < Tile::kRows / 16; ++row) multiply_step<T>(&sum.blocks[row][2 * column], a[row], b);
+      for (int row = 0; row < Tile::kRows / 16; ++row) gemm_step<T>(&sum.blocks[row][2 * column], a[row], b);
     }
   }
 }
 
-// A warp's share of a kRows x kColumns result, with kWarpsDown of the block's kWarps down it.
+// This is one warp's tile of a kRows x kColumns result, with kWarpsDown of the block's kWarps down it.
 template <int kRows, int kColumns, int kWarps, int kWarpsDown>
-struct WarpShare {
+struct WarpTile {
   using Tile = Fragment<kRows / kWarpsDown, kColumns / (kWarps / kWarpsDown)>;
 
   int row;
   int column;
 
-  ANYATTN_DEVICE explicit WarpShare(int warp)
+  ANYATTN_DEVICE explicit WarpTile(int warp)
       : row(warp % kWarpsDown * Tile::kRows), column(warp / kWarpsDown * Tile::kColumns) {}
 };
 

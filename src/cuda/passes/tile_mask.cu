@@ -1,27 +1,27 @@
-// Summarises the mask and the bias cell by cell. A scan stops as soon as the rest of the cell could change nothing, so
-// a finite bias costs one read a cell.
+// This kernel builds the tile mask from the mask and the bias. A scan stops as soon as the rest of the tile could
+// change nothing, so a finite bias costs one read a tile.
 #include "cuda/passes/passes.hpp"
 #include "cuda/passes/warp_per_item.cuh"
 
 namespace anyattn::cuda {
 namespace {
 
-// One operand's part of a cell.
+// A Region is one operand's part of a tile.
 struct Region {
   const Strided& tensor;
   int64_t corner;
   int rows;
   int keys;
 
-  ANYATTN_DEVICE Region(const Strided& operand, const Params& params, const core::Axes& cell) : tensor(operand) {
-    const int first_row = cell.row * Cells::kRows;
-    const int first_key = cell.column << params.cells.log2_keys;
-    corner = index_of(tensor, cell.batch, cell.head, first_row, first_key);
-    rows = tensor.row == 0 ? 1 : min(params.q_len - first_row, Cells::kRows);
-    keys = tensor.column == 0 ? 1 : min(params.kv_len - first_key, 1 << params.cells.log2_keys);
+  ANYATTN_DEVICE Region(const Strided& operand, const Params& params, const core::Axes& tile) : tensor(operand) {
+    const int first_row = tile.row * TileMask::kRows;
+    const int first_key = tile.column << params.tile_mask.log2_keys;
+    corner = index_of(tensor, tile.batch, tile.head, first_row, first_key);
+    rows = tensor.row == 0 ? 1 : min(params.q_len - first_row, TileMask::kRows);
+    keys = tensor.column == 0 ? 1 : min(params.kv_len - first_key, 1 << params.tile_mask.log2_keys);
   }
 
-  // The union of flags_at(index) over pieces of kWidth keys, until it holds `enough`.
+  // Gives the union of flags_at(index) over pieces of kWidth keys, and stops once that holds `enough`.
   template <int kWidth, class FlagsAt>
   ANYATTN_DEVICE unsigned scan(unsigned enough, const FlagsAt& flags_at) const {
     constexpr int kLoadsInFlight = 8;
@@ -42,7 +42,7 @@ struct Region {
 };
 
 ANYATTN_DEVICE unsigned flags_of(bool some_visible, bool some_masked) {
-  return (some_visible ? Cells::kSomeVisible : 0) | (some_masked ? Cells::kSomeMasked : 0);
+  return (some_visible ? TileMask::kSomeVisible : 0) | (some_masked ? TileMask::kSomeMasked : 0);
 }
 
 ANYATTN_DEVICE unsigned mask_flags(const Region& region) {
@@ -64,37 +64,36 @@ ANYATTN_DEVICE unsigned mask_flags(const Region& region) {
 template <class Element>
 ANYATTN_DEVICE bool bias_hides_all(const Region& region) {
   const auto* const values = static_cast<const Element*>(region.tensor.data);
-  return 0 == region.scan<1>(Cells::kSomeVisible,
+  return 0 == region.scan<1>(TileMask::kSomeVisible,
                              [&](int64_t index) { return flags_of(load_float(values + index) != -kInfinity, false); });
 }
 
-struct SummarizeCells : WarpPerItem {
+struct BuildTileMask : WarpPerItem {
   ANYATTN_DEVICE static void run(const Params& params, const core::Axes& counts) {
-    const core::Axes cell = item(counts);
-    if (cell.batch >= counts.batch) return;
-    unsigned flags = params.mask.data == nullptr ? Cells::kSomeVisible : mask_flags({params.mask, params, cell});
-    if (params.bias.data != nullptr && (flags & Cells::kSomeVisible) != 0) {
-      const Region region(params.bias, params, cell);
+    const core::Axes tile = item(counts);
+    if (tile.batch >= counts.batch) return;
+    unsigned flags = params.mask.data == nullptr ? TileMask::kSomeVisible : mask_flags({params.mask, params, tile});
+    if (params.bias.data != nullptr && (flags & TileMask::kSomeVisible) != 0) {
+      const Region region(params.bias, params, tile);
       const core::DType dtype = params.bias.dtype;
       if (dtype == core::DType::f32   ? bias_hides_all<F32>(region)
           : dtype == core::DType::f16 ? bias_hides_all<F16>(region)
                                       : bias_hides_all<BF16>(region)) {
-        flags &= ~Cells::kSomeVisible;
+        flags &= ~TileMask::kSomeVisible;
       }
     }
-    const Cells& cells = params.cells;
+    const TileMask& tile_mask = params.tile_mask;
     if (lane_index() == 0) {
-      cells
-          .data[cell.batch * cells.batch + cell.head * cells.head + cell.row * cells.row + cell.column * cells.column] =
-          flags;
+      tile_mask.data[tile.batch * tile_mask.batch + tile.head * tile_mask.head + tile.row * tile_mask.row +
+                     tile.column * tile_mask.column] = flags;
     }
   }
 };
 
 }  // namespace
 
-void summarize_cells(const Params& params, const core::Axes& counts, Stream stream) {
-  launch(entry_of<SummarizeCells>(), SummarizeCells::grid(counts), stream, params, counts);
+void build_tile_mask(const Params& params, const core::Axes& counts, Stream stream) {
+  launch(entry_point_of<BuildTileMask>(), BuildTileMask::grid(counts), stream, params, counts);
 }
 
 }  // namespace anyattn::cuda

@@ -1,0 +1,72 @@
+// Only the producer runs the tile iterator. It tells the consumers what they need to know along with each tile.
+#pragma once
+
+#include "cuda/ptx/sm90.cuh"
+#include "cuda/tile/iterator.cuh"
+#include "cuda/tile/scheduler.cuh"
+
+namespace anyattn::cuda::sm90 {
+
+// A TileInfo describes one tile of the main loop, and counts the tiles right after it that need no masking and are not
+// the last. Those get no TileInfo, since a load from shared memory can wait hundreds of cycles behind the tensor cores.
+struct alignas(16) TileInfo {
+  static constexpr int kEdge = 1;
+  static constexpr int kMasked = 2;
+  static constexpr int kLast = 4;
+
+  int first;
+  int q_head;
+  int unmasked_after;
+  int flags;
+
+  ANYATTN_DEVICE VisibleTile tile() const { return {first, (flags & kEdge) != 0, (flags & kMasked) != 0}; }
+  ANYATTN_DEVICE bool is_last() const { return (flags & kLast) != 0; }
+
+  ANYATTN_DEVICE TileInfo read_as_warp() const {
+    const int4 words = ptx::load_in_first_lane<int4>(this);
+    return {warp_uniform(words.x), warp_uniform(words.y), warp_uniform(words.z), warp_uniform(words.w)};
+  }
+};
+
+// The sequence lies in shared memory, which is slow to read behind the tensor cores, so only a window pays for that.
+ANYATTN_DEVICE int first_key_in_use(const Params& params, const Sequence& sequence) {
+  return params.window_left == rules::kUnbounded ? 0 : rules::first_key_in_use(sequence.band);
+}
+
+// Calls visit(info, is_first, unused) for each TileInfo along kSide, over the heads of q that the work tile covers.
+// `unused` counts the tile's first keys that the window hides from the whole sequence. A work tile that sees nothing
+// gets one tile past the sequence's end, all zeros and all hidden, so that consumers need no case for it.
+template <Side kSide, int kSize, int kWorkSize, bool kGeneral, class Visit>
+ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, const Visit& visit) {
+  using Iterator = TileIterator<kSide, kSize, kGeneral>;
+  const auto from_start = [&] { return Iterator(work.sequence, {work.first, work.first + kWorkSize}); };
+  const auto heads = [&] { return kSide == Side::queries ? params.part_size : 1; };
+  int head = work.head * heads();
+  Iterator tiles = from_start();
+  const auto advance = [&] {
+    for (;;) {
+      const VisibleTile tile = tiles.next(params, work.sequence, head);
+      if (tile || kSide == Side::keys || head + 1 == (work.head + 1) * heads()) return tile;
+      ++head;
+      tiles = from_start();
+    }
+  };
+
+  const int first_in_use = first_key_in_use(params, work.sequence);
+  VisibleTile tile = advance();
+  if (!tile) {
+    const int end = kSide == Side::keys ? work.sequence.band.keys : work.sequence.band.rows;
+    tile = {(end + kSize - 1) / kSize * kSize, true, false};
+  }
+  for (bool is_first = true; tile; is_first = false) {
+    // The tile after one with unused keys gets a TileInfo, which keeps their filter out of the unmasked loops.
+    const bool has_unused_keys = kSide == Side::keys && tile.first < first_in_use;
+    TileInfo info{tile.first, head, has_unused_keys ? 0 : tiles.skip_unmasked_tiles(),
+                  (tile.edge ? TileInfo::kEdge : 0) | (tile.masked ? TileInfo::kMasked : 0)};
+    tile = advance();
+    if (!tile) info.flags |= TileInfo::kLast;
+    visit(info, is_first, has_unused_keys ? first_in_use - info.first : 0);
+  }
+}
+
+}  // namespace anyattn::cuda::sm90

@@ -1,0 +1,106 @@
+// The tile iterator steps along one side of the score matrix, past the tiles that the band, the mask or the bias wholly
+// hides.
+#pragma once
+
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/sequence.cuh"
+
+namespace anyattn::cuda {
+
+// Gives the union of the tile mask's flags over a rectangle of scores.
+ANYATTN_DEVICE unsigned tile_mask_flags(const TileMask& tile_mask, const Sequence& sequence, int head,
+                                        rules::Range rows, rules::Range keys) {
+  const uint8_t* const flags_of_head = tile_mask.data + sequence.batch_index * tile_mask.batch + head * tile_mask.head;
+  const int last_row = (min(rows.hi, sequence.band.rows) - 1) / TileMask::kRows;
+  const int last_column = (min(keys.hi, sequence.band.keys) - 1) >> tile_mask.log2_keys;
+  unsigned flags = 0;
+#pragma unroll 1
+  for (int row = rows.lo / TileMask::kRows; row <= last_row; ++row) {
+#pragma unroll 1
+    for (int column = keys.lo >> tile_mask.log2_keys; column <= last_column; ++column) {
+      flags |= flags_of_head[row * tile_mask.row + column * tile_mask.column];
+    }
+  }
+  return flags;
+}
+
+struct VisibleTile {
+  int first;    // This is the tile's first key or row. It is negative when no tile is left.
+  bool edge;    // The band may hide some of the tile.
+  bool masked;  // The mask hides some of it.
+
+  ANYATTN_DEVICE explicit operator bool() const { return first >= 0; }
+};
+
+// Iterates along kSide in tiles of kSize, beside the fixed range `across` of the other side. A whole warp moves
+// together. Only a general kernel reads the tile mask, where each lane looks up one of the next 32 tiles.
+template <Side kSide, int kSize, bool kGeneral>
+class TileIterator {
+ public:
+  ANYATTN_DEVICE TileIterator(const Sequence& sequence, rules::Range across) : across_(across) {
+    const rules::Band& band = sequence.band;
+    const bool along_keys = kSide == Side::keys;
+    tiles_ = uniform(rules::tiles_touching(
+        along_keys ? rules::keys_of_any_row(band, across) : rules::rows_of_any_key(band, across), kSize));
+    unmasked_ = uniform(along_keys ? rules::keys_of_every_row(band, across) : rules::rows_of_every_key(band, across));
+  }
+
+  ANYATTN_DEVICE VisibleTile next(const Params& params, const Sequence& sequence, int head) {
+    if constexpr (kGeneral) {
+      if (params.tile_mask.data != nullptr) return next_visible(params, sequence, head);
+    }
+    return tiles_.lo < tiles_.hi ? tile_at(tiles_.lo++, false) : VisibleTile{-1, false, false};
+  }
+
+  // Keeps only one of `count` even splits of the tiles.
+  ANYATTN_DEVICE void keep_split(int index, int count) {
+    const int size = (tiles_.hi - tiles_.lo + count - 1) / count;
+    tiles_.lo += index * size;
+    tiles_.hi = min(tiles_.hi, tiles_.lo + size);
+  }
+
+  // Skips the coming tiles that need no masking and have another after them, and counts them.
+  ANYATTN_DEVICE int skip_unmasked_tiles() {
+    const int count =
+        kGeneral || tiles_.lo * kSize < unmasked_.lo ? 0 : max(min(unmasked_.hi / kSize, tiles_.hi - 1) - tiles_.lo, 0);
+    tiles_.lo += count;
+    return count;
+  }
+
+ private:
+  ANYATTN_DEVICE static rules::Range uniform(rules::Range range) {
+    return {warp_uniform(range.lo), warp_uniform(range.hi)};
+  }
+
+  ANYATTN_DEVICE VisibleTile tile_at(int tile, bool masked) const {
+    const int first = tile * kSize;
+    return {first, first < unmasked_.lo || first + kSize > unmasked_.hi, masked};
+  }
+
+  ANYATTN_DEVICE VisibleTile next_visible(const Params& params, const Sequence& sequence, int head) {
+    while (visible_ == 0) {
+      if (tiles_.lo >= tiles_.hi) return {-1, false, false};
+      const int tile = tiles_.lo + lane_index();
+      const rules::Range along{tile * kSize, tile * kSize + kSize};
+      unsigned flags = 0;
+      if (tile < tiles_.hi) {
+        flags = kSide == Side::keys ? tile_mask_flags(params.tile_mask, sequence, head, across_, along)
+                                    : tile_mask_flags(params.tile_mask, sequence, head, along, across_);
+      }
+      visible_ = __ballot_sync(kWholeWarp, (flags & TileMask::kSomeVisible) != 0);
+      masked_ = __ballot_sync(kWholeWarp, (flags & TileMask::kSomeMasked) != 0);
+      tiles_.lo += 32;
+    }
+    const int lane = __ffs(static_cast<int>(visible_)) - 1;
+    visible_ &= visible_ - 1;
+    return tile_at(tiles_.lo - 32 + lane, (masked_ >> lane & 1U) != 0);
+  }
+
+  rules::Range across_;
+  rules::Range tiles_;
+  rules::Range unmasked_;
+  unsigned visible_ = 0;
+  unsigned masked_ = 0;
+};
+
+}  // namespace anyattn::cuda
