@@ -21,10 +21,7 @@ using core::Operand;
 constexpr int kMostQueries = 16;
 
 const Instances& instances(core::DType compute_type) {
-  return *with_element(compute_type, []<class T>(T /*element*/) {
-    static const auto* const all = new Instances(instances_of<T>());
-    return all;
-  });
+  return made_once_for(compute_type, []<class T>(T /*element*/) { return instances_of<T>(); });
 }
 
 // Packed GQA heads go through the keys together, so they can skip only what is hidden from all of them.
@@ -91,7 +88,6 @@ class Decode final : public Executable {
 
   void launch_kernels(Run& run) const override {
     const Params& params = run.params;
-    const Instances& kernels = instances(problem().compute_type);
     SplitKv split_kv = split_kv_;
     split_kv.splits = splits_.in<Split>(run.workspace);
     split_kv.first_item = first_items_.in<int>(run.workspace);
@@ -102,8 +98,8 @@ class Decode final : public Executable {
     launch(attend_, {int64_t{split_kv.items} * params.kv_heads * split_kv.row_tiles}, run.stream, params, split_kv);
     if (!may_split()) return;
     const int64_t rows = int64_t{params.batch} * params.kv_heads * split_kv.planned_rows;
-    launch(kernels.combine_splits, {divide_up(rows, kernels.combine_splits.threads / 32)}, run.stream, params,
-           split_kv);
+    const EntryPoint& combine = instances(problem().compute_type).combine_splits;
+    launch(combine, {divide_up(rows, combine.threads / 32)}, run.stream, params, split_kv);
   }
 
   Instance attend_;

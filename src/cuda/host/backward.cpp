@@ -58,8 +58,8 @@ bool may_accumulate_dq(const core::Problem& problem) {
   constexpr double kTimesTheOperands = 3;
   double operand_bytes = 0;
   for (const Operand operand : {Operand::q, Operand::k, Operand::v, Operand::out}) {
-    operand_bytes += 2.0 * static_cast<double>(problem[operand].element_count()) *
-                     size_of(problem.compute_type);  // Each has a gradient of its own size.
+    // Each has a gradient of its own size.
+    operand_bytes += 2.0 * static_cast<double>(problem[operand].element_count()) * size_of(problem[operand].dtype);
   }
   const double accum_bytes = static_cast<double>(count_padded_rows(problem, RowStats::kLog2AccumTile)) * problem.heads *
                              round_up(problem.head_dim, DqAccum::kColumnStep) * sizeof(float);

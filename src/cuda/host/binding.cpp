@@ -1,8 +1,10 @@
 #include "cuda/host/binding.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <limits>
+#include <utility>
 
 #include "core/error.hpp"
 #include "core/rounding.hpp"
@@ -13,6 +15,15 @@ namespace anyattn::cuda {
 namespace {
 
 using core::Operand;
+
+// These lengths and offsets lie on the device, where tile/sequence.cuh reads them.
+constexpr auto kLengths = std::to_array<std::pair<Operand, Integers Params::*>>({
+    {Operand::q_lengths, &Params::q_lengths},
+    {Operand::kv_lengths, &Params::kv_lengths},
+    {Operand::q_offsets, &Params::q_offsets},
+    {Operand::cu_seqlens_q, &Params::cu_seqlens_q},
+    {Operand::cu_seqlens_k, &Params::cu_seqlens_k},
+});
 
 bool is_varlen(const core::Problem& problem, Side side) {
   return static_cast<bool>(problem[side == Side::queries ? Operand::cu_seqlens_q : Operand::cu_seqlens_k]);
@@ -46,15 +57,11 @@ bool is_banded(const core::Problem& problem) {
 }
 
 bool has_device_lengths(const core::Problem& problem) {
-  return problem[Operand::q_lengths] || problem[Operand::kv_lengths] || problem[Operand::q_offsets] ||
-         problem[Operand::cu_seqlens_q];
+  return std::ranges::any_of(kLengths, [&](const auto& row) { return static_cast<bool>(problem[row.first]); });
 }
 
 Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   const auto tensor = [&](Operand operand) { return strided(buffers[operand].pointer(), problem[operand]); };
-  const auto integers = [&](Operand operand) {
-    return Integers{buffers[operand].pointer<const int>(), problem[operand].stride.batch};
-  };
   Params params{};
   params.lse = tensor(Operand::lse);
   params.d_lse = tensor(Operand::d_lse);
@@ -64,11 +71,8 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.alibi_slopes = tensor(Operand::alibi_slopes);
   params.sinks = tensor(Operand::sinks);
   params.dsinks = tensor(Operand::dsinks);
-  params.q_lengths = integers(Operand::q_lengths);
-  params.kv_lengths = integers(Operand::kv_lengths);
-  params.q_offsets = integers(Operand::q_offsets);
-  params.cu_seqlens_q = integers(Operand::cu_seqlens_q);
-  params.cu_seqlens_k = integers(Operand::cu_seqlens_k);
+  for (const auto& [operand, member] : kLengths)
+    params.*member = {buffers[operand].pointer<const int>(), problem[operand].stride.batch};
   params.pages = {tensor(Operand::page_table), make_divisor(problem.page_size), problem.page_count};
   params.batch = problem.batch;
   params.heads = problem.heads;
@@ -89,7 +93,7 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.softcap = problem.softcap;
   params.softcap_factor = problem.softcap_factor;
   params.dropout_scale = problem.dropout_scale;
-  params.dropout_p_scale = std::min(problem.dropout_scale, problem.pass == core::Pass::forward ? 0x1p7F : 0x1p15F);
+  params.dropout_p_scale = std::min(problem.dropout_scale, for_pass(problem, 0x1p7F, 0x1p15F));
   params.dropout_accum_scale = problem.dropout_scale / params.dropout_p_scale;
   params.dropout_threshold = problem.dropout_threshold;
   params.seed = problem.seed;

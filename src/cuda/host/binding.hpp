@@ -1,11 +1,23 @@
 // These functions turn the core's description of a call into a kernel's arguments.
 #pragma once
 
+#include <stdexcept>
+
 #include "core/problem.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/params.hpp"
 
 namespace anyattn::cuda {
+
+// Picks the value for the problem's pass. Every choice between the passes goes through here.
+template <class Value>
+Value for_pass(const core::Problem& problem, Value forward, Value backward) {
+  switch (problem.pass) {
+    case core::Pass::forward: return forward;
+    case core::Pass::backward: return backward;
+  }
+  throw std::logic_error("CUDA has no kernels for this pass");
+}
 
 Divisor make_divisor(int64_t value);
 

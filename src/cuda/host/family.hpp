@@ -11,6 +11,20 @@
 
 namespace anyattn::cuda {
 
+// Gives make(T{}) for the compute type's element T. It is made once, and outlives every plan.
+template <class Make>
+const auto& made_once_for(core::DType compute_type, const Make& make) {
+  return *with_element(compute_type, [&](auto element) {
+    static const auto* const made = new auto(make(element));
+    return made;
+  });
+}
+
+template <class Made, class Kind>
+std::unique_ptr<core::Executable> make_executable(const core::Problem& problem, const Gpu& gpu, const Kind& instance) {
+  return std::make_unique<Made>(problem, gpu, instance);
+}
+
 class Family : public core::Kernel {
  public:
   explicit Family(const Gpu& gpu) : gpu_(gpu) {}

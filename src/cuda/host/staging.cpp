@@ -30,10 +30,17 @@ bool is_vector_stride(int64_t stride, core::DType dtype) {
   return bytes >= 0 && bytes < int64_t{1} << 40 && bytes % core::kVectorBytes == 0;
 }
 
+// Kernels read k and v in their own formats, and write out in its own dtype. The other matrices have the compute type.
+core::DType wanted_dtype(const core::Problem& problem, Operand operand) {
+  if (operand == Operand::k) return traits_of(problem.k_format).stored_as;
+  if (operand == Operand::v) return traits_of(problem.v_format).stored_as;
+  return operand == Operand::out ? problem[operand].dtype : problem.compute_type;
+}
+
 core::TensorLayout wanted_layout(const core::Problem& problem, Operand operand) {
   core::Axes extent = problem[operand].extent;
   extent.column = padded_dim(static_cast<int>(extent.column), problem.compute_type);
-  return core::dense_layout(operand == Operand::out ? problem[operand].dtype : problem.compute_type, extent);
+  return core::dense_layout(wanted_dtype(problem, operand), extent);
 }
 
 bool is_ready(const core::Problem& problem, Operand operand) {

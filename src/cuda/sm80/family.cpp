@@ -81,7 +81,7 @@ class Sm80 final : public Family {
 
   [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
     const Instances& all = instances(problem.compute_type);
-    Candidates found = covering_among(problem.pass == core::Pass::forward ? all.forward : all.backward.main, problem);
+    Candidates found = covering_among(*for_pass(problem, &all.forward, &all.backward.main), problem);
     // Only general kernels read pages or an unaligned cache, and an invariant row's bits must not depend on either.
     if (problem.features.has_any({core::Feature::paged, core::Feature::batch_invariant}) ||
         has_unaligned_cache(problem)) {
@@ -92,18 +92,16 @@ class Sm80 final : public Family {
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,
                                                                const core::Problem& problem) const override {
-    if (problem.pass == core::Pass::forward) return std::make_unique<Forward>(problem, gpu(), *candidates.front());
-    return std::make_unique<Backward>(problem, gpu(), *candidates.front());
+    const auto make = for_pass(problem, &make_executable<Forward, Instance>, &make_executable<Backward, Instance>);
+    return make(problem, gpu(), *candidates.front());
   }
 };
 
 }  // namespace
 
 const Instances& instances(core::DType compute_type) {
-  return *with_element(compute_type, []<class T>(T /*element*/) {
-    static const auto* const all = new Instances{forward_instances<T>(), backward_instances<T>()};
-    return all;
-  });
+  return made_once_for(
+      compute_type, []<class T>(T /*element*/) { return Instances{forward_instances<T>(), backward_instances<T>()}; });
 }
 
 std::unique_ptr<core::Kernel> make_family(const Gpu& gpu) { return std::make_unique<Sm80>(gpu); }

@@ -19,7 +19,7 @@ using core::Operand;
 // Tells whether a pass takes a few hundred microseconds or more.
 bool is_long(const core::Problem& problem) {
   const double pairs = 1.0 * problem.batch * problem.heads * problem.q_len * problem.kv_len;
-  return pairs * (problem.head_dim + problem.value_dim) * (problem.pass == core::Pass::forward ? 1 : 2.5) > 1e11;
+  return pairs * (problem.head_dim + problem.value_dim) * for_pass(problem, 1.0, 2.5) > 1e11;
 }
 
 // Launches a method, with one block for every multiprocessor in each of its parts.
@@ -99,16 +99,14 @@ const std::vector<Method>& methods(const core::Problem& problem) {
   struct Methods {
     std::vector<Method> forward, backward;
   };
-  const Methods& all = *with_element(problem.compute_type, []<class T>(T /*element*/) {
+  const Methods& all = made_once_for(problem.compute_type, []<class T>(T /*element*/) {
     if constexpr (kIsF32<T>) {
-      static const Methods kNone;
-      return &kNone;
+      return Methods{};
     } else {
-      static const auto* const made = new const Methods{forward_methods<T>(), backward_methods<T>()};
-      return made;
+      return Methods{forward_methods<T>(), backward_methods<T>()};
     }
   });
-  return problem.pass == core::Pass::forward ? all.forward : all.backward;
+  return *for_pass(problem, &all.forward, &all.backward);
 }
 
 const Method& as_method(const Instance* candidate) { return static_cast<const Method&>(*candidate); }
@@ -142,9 +140,8 @@ class Sm90 final : public Family {
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,
                                                                const core::Problem& problem) const override {
-    const Method& method = as_method(candidates[cheapest(candidates, problem, gpu())]);
-    if (problem.pass == core::Pass::forward) return std::make_unique<Forward>(problem, gpu(), method);
-    return std::make_unique<Backward>(problem, gpu(), method);
+    const auto make = for_pass(problem, &make_executable<Forward, Method>, &make_executable<Backward, Method>);
+    return make(problem, gpu(), as_method(candidates[cheapest(candidates, problem, gpu())]));
   }
 };
 

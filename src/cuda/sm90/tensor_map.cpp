@@ -9,6 +9,7 @@
 namespace anyattn::cuda::sm90 {
 namespace {
 
+// Every format that an sm90 instance declares has 16-bit elements, as box_at also assumes.
 CUtensorMap make_map(const Matrix& matrix, int rows, int columns, int box_rows) {
   CUtensorMap map{};
   if (matrix.data == nullptr) return map;
