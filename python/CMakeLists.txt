@@ -1,4 +1,4 @@
-# Leaves an importable package in <build>/python, laid out as a wheel installs it.
+# The build leaves an importable package in <build>/python, laid out as a wheel installs it.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_hint OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
@@ -14,7 +14,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/anyattn)
 nanobind_add_module(anyattn_native BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS NOMINSIZE
   native/array.cpp native/call.cpp native/module.cpp native/passes.cpp native/settings.cpp native/staging.cpp
   native/unlocked.cpp)
-target_link_libraries(anyattn_native PRIVATE anyattn::anyattn anyattn_dep::dlpack)
+target_link_libraries(anyattn_native PRIVATE anyattn::anyattn anyattn_dep::dlpack anyattn_fmt)
 set_target_properties(anyattn_native PROPERTIES
   OUTPUT_NAME _native
   LIBRARY_OUTPUT_DIRECTORY $<1:${package}>
@@ -31,7 +31,7 @@ list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_BINARY_DIR}/)
 add_custom_target(anyattn_python ALL DEPENDS ${sources}
   COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/bin
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:anyattn> ${package}/bin/$<TARGET_SONAME_FILE_NAME:anyattn>)
-get_property(companions TARGET anyattn PROPERTY ANYATTN_COMPANIONS) # what the library loads from its own folder
+get_property(companions TARGET anyattn PROPERTY ANYATTN_COMPANIONS) # The library loads these from its own folder.
 file(COPY ${companions} DESTINATION ${package}/bin)
 add_dependencies(anyattn_python anyattn_native)
 if(TARGET anyattn_cli)

@@ -1,4 +1,4 @@
-"""Exact FlashAttention, forward and backward, on NumPy arrays, PyTorch tensors and other DLPack arrays."""
+"""Computes exact FlashAttention, forward and backward, on NumPy arrays, PyTorch tensors and other DLPack arrays."""
 
 import importlib
 from types import ModuleType

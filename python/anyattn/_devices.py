@@ -5,7 +5,7 @@ from anyattn import _native
 
 @dataclass(frozen=True)
 class Device:
-    """A device that can compute attention. `device=` takes it or its name."""
+    """Describes a device that can compute attention. `device=` takes it or its name."""
 
     name: str
     description: str

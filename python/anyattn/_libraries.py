@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from anyattn import _native
-from anyattn._arguments import INDICES, Operands, Options, type_name
+from anyattn._arguments import type_name
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
+from anyattn._operands import INDICES, Operands
+from anyattn._options import Options
 
 
 class NumPy(Library):
@@ -25,7 +27,7 @@ class NumPy(Library):
     def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:  # noqa: ARG002
         return host_array(name, values, dtype)
 
-    def lent(self, array: Any, output: str | None = None) -> Any:
+    def exported(self, array: Any, output: str | None = None) -> Any:
         dtype = array.dtype
         if not (array.flags.aligned and dtype.isnative):
             if output:
@@ -43,7 +45,7 @@ class NumPy(Library):
 
 
 def _has_ordered_rows(array: Any) -> bool:
-    """Whether each row is contiguous, and no axis is broadcast and so has no place in the order."""
+    """Tells whether each row is contiguous, and no axis is broadcast and so has no place in the order."""
     is_broadcast = any(stride == 0 and extent > 1 for stride, extent in zip(array.strides, array.shape, strict=True))
     return array.strides[-1] == array.itemsize and not is_broadcast
 
@@ -64,7 +66,7 @@ def _readable_cache(cache: Any, inputs: Operands, layout: str) -> Any:
 
 
 class Foreign(Library):
-    """Any library that speaks DLPack, such as JAX or CuPy. Results are our own memory, which it adopts."""
+    """Serves any library that speaks DLPack, such as JAX or CuPy. Results are our own memory, which it adopts."""
 
     def __init__(self, array_type: type, namespace: Any) -> None:
         self.array_type = array_type
@@ -89,7 +91,7 @@ class Foreign(Library):
         copy = self.namespace.asarray(indices)
         return copy.to_device(like.device) if hasattr(copy, "to_device") else copy
 
-    def returned(self, array: Any) -> Any:
+    def imported(self, array: Any) -> Any:
         return self.namespace.from_dlpack(array)
 
 

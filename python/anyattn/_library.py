@@ -1,4 +1,4 @@
-"""The passes in terms of the few things that differ between array libraries."""
+"""Writes the passes in terms of the few things that differ between array libraries."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from anyattn import _native, _threads, _tuning
-from anyattn._arguments import INDICES, Operands, Options, lacks_seed
+from anyattn._arguments import lacks_seed
+from anyattn._operands import INDICES, Operands, gradient_names
+from anyattn._options import Options
 
 Array = TypeVar("Array")
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
-GRADIENT_OF = {"q": "dq", "k": "dk", "v": "dv", "bias": "dbias", "sinks": "dsinks"}
 
 
 @dataclass(frozen=True)
 class Gradients(Generic[Array]):
-    """What backward gives. `dbias` is there with `bias_grad=True`, and `dsinks` where there are sinks."""
+    """Holds what backward gives. `dbias` is there with `bias_grad=True`, and `dsinks` where there are sinks."""
 
     dq: Array
     dk: Array
@@ -34,14 +35,14 @@ class Library(ABC):
 
     @abstractmethod
     def empty(self, like: Any, shape: Sequence[int], *, f32: bool = False) -> Any:
-        """New memory on `like`'s device, in its dtype or f32."""
+        """Allocates memory on `like`'s device, in its dtype or f32."""
 
     @abstractmethod
     def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:
-        """A list or an array as an array of `dtype` on `like`'s device. INDICES from the host may stay there."""
+        """Makes a list or an array an array of `dtype` on `like`'s device. INDICES from the host may stay there."""
 
     def uploaded(self, indices: Any, like: Any) -> Any:  # noqa: ARG002
-        """What `converted` gave, on `like`'s device. It is the same object unless that had left it on the host."""
+        """Copies to `like`'s device the indices that `converted` left on the host, and returns others as they are."""
         return indices
 
     def upload_indices(self, inputs: Operands) -> Operands:
@@ -52,19 +53,19 @@ class Library(ABC):
                 on_host[name], inputs[name] = inputs[name], copy
         return on_host
 
-    def lent(self, array: Any, output: str | None = None) -> Any:  # noqa: ARG002
-        """An array in the form that the native module reads. `output` is its name, if it will be written."""
+    def exported(self, array: Any, output: str | None = None) -> Any:  # noqa: ARG002
+        """Returns the array in the form that the native module reads. `output` is its name, if it will be written."""
         return array
 
-    def returned(self, array: Any) -> Any:
-        """What `empty` gave, as the caller gets it."""
+    def imported(self, array: Any) -> Any:
+        """Turns what `empty` gave into an array of the caller's library."""
         return array
 
     def run(self, backward: bool, options: Options, inputs: Operands, outputs: Operands) -> None:
         _threads.follow_pytorch()
         on_host = self.upload_indices(inputs)
-        inputs = {name: self.lent(array) for name, array in inputs.items()}
-        outputs = {name: self.lent(array, name) for name, array in outputs.items()}
+        inputs = {name: self.exported(array) for name, array in inputs.items()}
+        outputs = {name: self.exported(array, name) for name, array in outputs.items()}
         _native.attend(backward, options, _tuning.current, inputs, on_host, outputs, None, None, None)
 
     def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Any) -> tuple[Any, Any]:
@@ -73,27 +74,28 @@ class Library(ABC):
             raise ValueError(f"dropout is {options.dropout!r}, but there is no seed; only PyTorch tensors may omit it")
         outputs = self.forward_outputs(inputs, options, with_lse, out)
         self.run(False, options, inputs, outputs)
-        lse = self.returned(outputs["lse"]) if with_lse else None
-        return self.returned(outputs["out"]) if out is None else out, lse
+        lse = self.imported(outputs["lse"]) if with_lse else None
+        return self.imported(outputs["out"]) if out is None else out, lse
 
     def backward(self, inputs: Operands, options: Options, bias_grad: bool) -> Operands:
         outputs = self.backward_outputs(inputs, bias_grad)
         self.run(True, options, inputs, outputs)
-        return {name: self.returned(array) for name, array in outputs.items()}
+        return {name: self.imported(array) for name, array in outputs.items()}
 
     def merge(self, outs: list[Any], lses: list[Any], layout: str) -> tuple[Any, Any]:
         _threads.follow_pytorch()
         out, lse = self.merge_outputs(outs[0], layout)
-        outs, lses = ([self.lent(part) for part in parts] for parts in (outs, lses))
-        _native.merge(outs, lses, self.lent(out, "out"), self.lent(lse, "lse"), layout, None, None)
-        return self.returned(out), self.returned(lse)
+        outs, lses = ([self.exported(part) for part in parts] for parts in (outs, lses))
+        _native.merge(outs, lses, self.exported(out, "out"), self.exported(lse, "lse"), layout, None, None)
+        return self.imported(out), self.imported(lse)
 
     def append(self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str) -> None:
         copy = self.uploaded(slots, k_cache)
         on_host = None if copy is slots else slots
-        k_cache, k = self.lent(k_cache, "k_cache"), self.lent(k)
-        v_cache, v = None if v_cache is None else self.lent(v_cache, "v_cache"), None if v is None else self.lent(v)
-        _native.append_kv(k_cache, v_cache, k, v, self.lent(copy), on_host, layout, None, None)
+        k_cache, k = self.exported(k_cache, "k_cache"), self.exported(k)
+        v_cache = None if v_cache is None else self.exported(v_cache, "v_cache")
+        v = None if v is None else self.exported(v)
+        _native.append_kv(k_cache, v_cache, k, v, self.exported(copy), on_host, layout, None, None)
 
     def forward_outputs(self, inputs: Operands, options: Options, with_lse: bool, out: Any = None) -> Operands:
         q = inputs["q"]
@@ -103,11 +105,7 @@ class Library(ABC):
         return outputs
 
     def backward_outputs(self, inputs: Operands, bias_grad: bool) -> Operands:
-        return {
-            gradient: self.empty_like(inputs[name])
-            for name, gradient in GRADIENT_OF.items()
-            if name in inputs and (bias_grad or name != "bias")
-        }
+        return {gradient: self.empty_like(inputs[name]) for name, gradient in gradient_names(inputs, bias_grad)}
 
     def merge_outputs(self, part: Any, layout: str) -> tuple[Any, Any]:
         return self.empty_like(part), self.empty(part, lse_shape(part.shape, layout), f32=True)
@@ -120,7 +118,7 @@ class Library(ABC):
 
 
 def lse_shape(rows: Sequence[int], layout: str) -> tuple[int, ...]:
-    """From the shape of q or out. Where that has a wrong rank, the library goes on to refuse it by name."""
+    """Derives it from the shape of q or out. Where that has a wrong rank, the library goes on to refuse it by name."""
     if len(rows) == 3:
         return rows[1], rows[0]
     if len(rows) != 4:
@@ -135,7 +133,7 @@ def require_convertible(name: str, given: object, dtype: str) -> None:
 
 
 def host_array(name: str, values: Any, dtype: str) -> np.ndarray[Any, Any]:
-    """A new array. Indices saturate, so that one which is out of range stays so."""
+    """Returns a new array. Indices saturate, so that one which is out of range stays so."""
     array = np.asarray(values)
     if array.size:
         require_convertible(name, array.dtype.name, dtype)

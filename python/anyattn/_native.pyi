@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
-from anyattn._arguments import Options
+from anyattn._options import Options
 from anyattn._tuning import Tuning
 
 class Device:
@@ -12,13 +12,20 @@ class Device:
     @property
     def kernels(self) -> list[str]: ...
 
+# This is a row of the table in include/anyattn/operands.hpp. An input is an operand that forward reads.
+class _Operand(TypedDict):
+    dtype: str
+    is_input: bool
+    gradient_of: str | None
+
+def operands() -> dict[str, _Operand]: ...
 def devices() -> list[Device]: ...
 def version() -> str: ...
 def set_num_threads(n: int) -> None: ...
 def num_threads() -> int: ...
 def empty_beside(like: Any, shape: Sequence[int], f32: bool) -> Any: ...
 
-# `inputs` and `outputs` are keyed by the fields of anyattn_operands.
+# `inputs` and `outputs` are keyed by the operands' names.
 # `on_host` has the host's originals of some indices in `inputs`, or of `slots`. Their bad values are refused.
 # `exchange` is the library's __dlpack_c_exchange_api__, or None to use __dlpack__.
 # `stream` takes the work; with None it goes to the default stream, and the call waits for it.

@@ -1,11 +1,12 @@
-"""The public functions for keys that come in parts: merging results over them, and adding them to a cache."""
+"""Serves keys that come in parts: it merges the results over them, and appends them to a KV cache."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from anyattn._arguments import Layout, mismatch
+from anyattn._arguments import mismatch
 from anyattn._libraries import library_of
 from anyattn._library import Array
+from anyattn._options import Layout
 
 
 def merge(outs: Iterable[Array], lses: Iterable[Array], *, layout: Layout = "bhsd") -> tuple[Array, Array]:
@@ -27,16 +28,16 @@ def append_kv(
     """Copies new keys and values into their caches, in place.
 
     Args:
-        k_cache: (pages, Hkv, page size, D). A contiguous cache's pages are its batch entries.
-        v_cache: The same with Dv; or None, with v, where the values are a view of the keys.
-        k: (B, Hkv, L, D), or packed (T, Hkv, D), in the caches' dtype or float32.
-        v: The same with Dv.
-        slots: (B, L) or T integers: page * page size + row. A negative one is skipped.
+        k_cache: It is (pages, Hkv, page size, D). A contiguous cache has one page for each batch index.
+        v_cache: It is the same with Dv. It and v are None where the values are a view of the keys.
+        k: The new keys are (B, Hkv, L, D), or varlen (T, Hkv, D), in the caches' dtype or float32.
+        v: The new values are the same with Dv.
+        slots: Each of these (B, L) or T integers is page * page size + row. A negative one is skipped.
         layout: "bshd" swaps the head and length axes of all that have four.
     """
     library = library_of("k_cache", k_cache)
     for name, array in {"k": k, "v_cache": v_cache, "v": v}.items():
         if not isinstance(array, library.array_type) and (array is not None or name == "k"):
             raise mismatch(name, array, "k_cache", k_cache)
-    dtype = "int32" if "32" in str(getattr(slots, "dtype", "")) else "int64"  # the kernels read either
+    dtype = "int32" if "32" in str(getattr(slots, "dtype", "")) else "int64"  # The kernels read either.
     library.append(k_cache, v_cache, k, v, library.converted("slots", slots, dtype, k_cache), layout)

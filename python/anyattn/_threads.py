@@ -1,4 +1,4 @@
-"""How many threads work on the CPU."""
+"""Decides how many threads work on the CPU."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import sys
 from anyattn import _native
 
 _is_chosen = False
-_followed: int | None = None  # the count of PyTorch's that the pool's size was last taken from
+_followed: int | None = None  # The pool was last sized from this thread count of PyTorch's.
 
 
 def set_num_threads(n: int) -> None:
@@ -39,4 +39,4 @@ def _forget_pytorch() -> None:
     _followed = None
 
 
-os.register_at_fork(after_in_child=_forget_pytorch)  # a child is often pinned to CPUs of its own
+os.register_at_fork(after_in_child=_forget_pytorch)  # A child is often pinned to CPUs of its own.

@@ -1,4 +1,4 @@
-"""Overrides for benchmarks and tests. They hold for the whole process, since autograd runs on threads of its own."""
+"""Benchmarks and tests override choices here, for the whole process, since autograd runs on threads of its own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ class Tuning(NamedTuple):
     kernel: str = ""
     block_q: int = 0
     block_kv: int = 0
-    always_stage: bool = False  # copy host arrays to the device even when it is the CPU
+    always_stage: bool = False  # Host arrays are copied to the device even when it is the CPU.
 
 
 current: Tuning | None = None

@@ -32,21 +32,23 @@ anyattn_dtype dtype_of(std::string_view name, nb::handle object, DLDataType dtyp
     if (dtype.code == known.code && dtype.bits == known.bits && dtype.lanes == 1) return known.ours;
   }
   if (dtype.code == kDLFloat && dtype.bits == 64) {
-    raise_type_error(name, " is float64, but anyattn computes on float32, float16 and bfloat16: convert it, as with ",
-                     "astype(numpy.float32) or .float()");
+    raise_type_error(
+        "{} is float64, but anyattn computes on float32, float16 and bfloat16: convert it, as with "
+        "astype(numpy.float32) or .float()",
+        name);
   }
-  raise_type_error(name, " has dtype ", attribute_text(object, "dtype"), ", which anyattn does not take");
+  raise_type_error("{} has dtype {}, which anyattn does not take", name, attribute_text(object, "dtype"));
 }
 
 Place place_of(std::string_view name, nb::handle object, DLDevice device) {
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
   if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged) return {device.device_id};
-  raise_value_error(name, " is on ", attribute_text(object, "device"), ", but must be in host or CUDA memory");
+  raise_value_error("{} is on {}, but must be in host or CUDA memory", name, attribute_text(object, "device"));
 }
 
 Array described(std::string_view name, nb::handle object, const DLTensor& given) {
   if (given.ndim > ANYATTN_MAX_RANK) {
-    raise_value_error(name, " has ", std::to_string(given.ndim), " axes, but no operand has more than 4");
+    raise_value_error("{} has {} axes, but no operand has more than 4", name, given.ndim);
   }
   Array array;
   array.place = place_of(name, object, given.device);
@@ -65,10 +67,10 @@ nb::ndarray<nb::ro> exported(std::string_view name, nb::handle object, Access ac
   }
   nb::ndarray<nb::ro> readable;
   if (object.is_none() || !nb::try_cast(object, readable, false)) {
-    raise_type_error(name, ", a ", nb::inst_name(object).c_str(), " of dtype ", attribute_text(object, "dtype"),
-                     ", cannot be read through DLPack");
+    raise_type_error("{}, a {} of dtype {}, cannot be read through DLPack", name, nb::inst_name(object).c_str(),
+                     attribute_text(object, "dtype"));
   }
-  if (access == Access::written) raise_value_error(name, " is read-only, but results are written to it");
+  if (access == Access::written) raise_value_error("{} is read-only, but results are written to it", name);
   return readable;
 }
 

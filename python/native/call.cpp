@@ -18,7 +18,7 @@ void Call::bind(std::string_view name, nb::handle object, Access access, anyattn
     first_name_ = name;
     place_ = array.place;
   } else if (array.place != place_) {
-    raise_value_error(name, " is on ", array.place.name(), ", but ", first_name_, " is on ", place_.name());
+    raise_value_error("{} is on {}, but {} is on {}", name, array.place.name(), first_name_, place_.name());
   }
   slot = array.tensor;
   bindings_.push_back({&slot, access, std::move(array.owner)});
@@ -28,8 +28,8 @@ Device Call::device(const std::optional<std::string>& named) const {
   if (place_.is_host()) return Device::open(named.value_or("cpu"));
   const std::string here = place_.name();
   if (named && *named != here && *named != "cuda" && *named != "best") {
-    raise_value_error("device is '", *named, "', but ", first_name_, " is on ", here,
-                      ", and only host arrays are copied to another device");
+    raise_value_error("device is '{}', but {} is on {}, and only host arrays are copied to another device", *named,
+                      first_name_, here);
   }
   return Device::open(here);
 }

@@ -14,7 +14,7 @@
 
 namespace anyattn::python {
 
-// The arrays of one call into the library. They must all lie in one place, and outlive the call.
+// A Call holds the arrays of one call into the library. They must all lie in one place, and outlive the call.
 class Call {
  public:
   explicit Call(nb::handle exchange);
@@ -22,7 +22,7 @@ class Call {
   // Describes `object` in `slot`, which must stay where it is.
   void bind(std::string_view name, nb::handle object, Access access, anyattn_tensor& slot);
 
-  // The device that the caller named, or else the one where the arrays lie.
+  // Opens the device that the caller named, or else the one where the arrays lie.
   [[nodiscard]] Device device(const std::optional<std::string>& named) const;
 
   [[nodiscard]] Place place() const { return place_; }

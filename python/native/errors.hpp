@@ -1,19 +1,21 @@
+// These functions raise Python's exceptions with a formatted message.
 #pragma once
 
+#include <fmt/format.h>
 #include <nanobind/nanobind.h>
 
-#include <string>
+#include <utility>
 
 namespace anyattn::python {
 
-template <class... Parts>
-[[noreturn]] void raise_type_error(const Parts&... parts) {
-  throw nanobind::type_error((std::string() += ... += parts).c_str());
+template <class... Args>
+[[noreturn]] void raise_type_error(fmt::format_string<Args...> format, Args&&... args) {
+  throw nanobind::type_error(fmt::format(format, std::forward<Args>(args)...).c_str());
 }
 
-template <class... Parts>
-[[noreturn]] void raise_value_error(const Parts&... parts) {
-  throw nanobind::value_error((std::string() += ... += parts).c_str());
+template <class... Args>
+[[noreturn]] void raise_value_error(fmt::format_string<Args...> format, Args&&... args) {
+  throw nanobind::value_error(fmt::format(format, std::forward<Args>(args)...).c_str());
 }
 
 }  // namespace anyattn::python

@@ -1,10 +1,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <anyattn/device.hpp>
+#include <anyattn/operands.hpp>
 #include <exception>
+#include <string_view>
 
 #include "array.hpp"
 #include "passes.hpp"
@@ -26,9 +29,35 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    if (error.status() == ANYATTN_INTERRUPTED && PyErr_Occurred() != nullptr) return;  // a signal handler has raised
+    // The exception that a signal handler has raised is left in place.
+    if (error.status() == ANYATTN_INTERRUPTED && PyErr_Occurred() != nullptr) return;
     PyErr_SetString(exception_type(error.status()), error.what());
   }
+}
+
+// Returns the name that NumPy and PyTorch give to an operand's dtype, or "floats" if it may have several.
+std::string_view dtype_name(const detail::OperandTraits& operand) {
+  switch (operand.dtypes) {
+    case detail::DTypes::floats: return "floats";
+    case detail::DTypes::f32: return "float32";
+    case detail::DTypes::i32: return "int32";
+    case detail::DTypes::i64: return "int64";
+    case detail::DTypes::boolean: return "bool";
+  }
+  nb::raise("an operand has unknown dtypes");
+}
+
+// Returns the table of operands, from which Python derives its conversions and gradients. _native.pyi has its columns.
+nb::dict operands() {
+  nb::dict table;
+  for (const detail::OperandTraits& operand : detail::kOperands) {
+    nb::dict row;
+    row["dtype"] = dtype_name(operand);
+    row["is_input"] = operand.in_forward == Access::read;
+    row["gradient_of"] = operand.gradient_of ? nb::cast(detail::traits_of(*operand.gradient_of).name) : nb::none();
+    table[nb::cast(operand.name)] = row;
+  }
+  return table;
 }
 
 void define(nb::module_& module) {
@@ -40,6 +69,7 @@ void define(nb::module_& module) {
       .def_prop_ro("description", &Device::description)
       .def_prop_ro("kernels", &Device::kernels);
   module.def("devices", &Device::all, nb::call_guard<Unlocked>());
+  module.def("operands", &operands);
   module.def("version", &version);
   module.def("set_num_threads", &set_num_threads, arg("n"));
   module.def("num_threads", &num_threads);
@@ -55,4 +85,4 @@ void define(nb::module_& module) {
 }  // namespace
 }  // namespace anyattn::python
 
-NB_MODULE(_native, module) { anyattn::python::define(module); }  // NOLINT: nanobind's entry point
+NB_MODULE(_native, module) { anyattn::python::define(module); }  // NOLINT: This is nanobind's entry point.

@@ -1,10 +1,10 @@
 #include "passes.hpp"
 
+#include <fmt/format.h>
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
-#include <anyattn/plan.hpp>
-#include <array>
+#include <anyattn/operands.hpp>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -17,60 +17,31 @@
 namespace anyattn::python {
 namespace {
 
-struct Field {
-  std::string_view name;
-  anyattn_tensor anyattn_operands::* slot;
-};
-
-#define ANYATTN_FIELD(name) \
-  Field { #name, &anyattn_operands::name }
-constexpr std::array kFields = {ANYATTN_FIELD(q),
-                                ANYATTN_FIELD(k),
-                                ANYATTN_FIELD(v),
-                                ANYATTN_FIELD(out),
-                                ANYATTN_FIELD(lse),
-                                ANYATTN_FIELD(d_out),
-                                ANYATTN_FIELD(d_lse),
-                                ANYATTN_FIELD(dq),
-                                ANYATTN_FIELD(dk),
-                                ANYATTN_FIELD(dv),
-                                ANYATTN_FIELD(dbias),
-                                ANYATTN_FIELD(dsinks),
-                                ANYATTN_FIELD(q_lengths),
-                                ANYATTN_FIELD(kv_lengths),
-                                ANYATTN_FIELD(q_offsets),
-                                ANYATTN_FIELD(cu_seqlens_q),
-                                ANYATTN_FIELD(cu_seqlens_k),
-                                ANYATTN_FIELD(mask),
-                                ANYATTN_FIELD(bias),
-                                ANYATTN_FIELD(alibi_slopes),
-                                ANYATTN_FIELD(sinks),
-                                ANYATTN_FIELD(seed),
-                                ANYATTN_FIELD(page_table)};
-#undef ANYATTN_FIELD
+using detail::kOperands;
+using detail::OperandTraits;
 
 void bind_all(Call& call, const nb::dict& arrays, Access access, anyattn_operands& operands) {
   for (const auto [key, array] : arrays) {
     const auto name = nb::cast<std::string_view>(key);
-    const auto* field = std::ranges::find(kFields, name, &Field::name);
-    if (field == kFields.end()) raise_type_error("there is no operand ", name);
-    call.bind(name, array, access, operands.*field->slot);
+    const auto* operand = std::ranges::find(kOperands, name, &OperandTraits::name);
+    if (operand == kOperands.end()) raise_type_error("there is no operand {}", name);
+    call.bind(name, array, access, operands.*operand->field);
   }
 }
 
-// An offset held in an array without axes serves every batch entry.
+// An offset held in an array without axes serves every sequence.
 void broadcast_single_offset(anyattn_operands& operands) {
   anyattn_tensor& offsets = operands.q_offsets;
   if (offsets.dtype == ANYATTN_NONE || offsets.rank != 0) return;
-  const bool packed = operands.cu_seqlens_q.dtype != ANYATTN_NONE;
+  const bool varlen = operands.cu_seqlens_q.dtype != ANYATTN_NONE;
   offsets.rank = 1;
-  offsets.shape[0] = packed ? std::max<int64_t>(operands.cu_seqlens_q.shape[0] - 1, 0) : operands.q.shape[0];
+  offsets.shape[0] = varlen ? std::max<int64_t>(operands.cu_seqlens_q.shape[0] - 1, 0) : operands.q.shape[0];
 }
 
 // A GPU can answer a bad index only with NaN, so the originals of those that were uploaded are checked here.
 void check_originals(const nb::dict& on_host, nb::handle exchange, int32_t pass, const anyattn_options& options,
                      anyattn_operands operands) {
-  for (const Field& field : kFields) (operands.*field.slot).data = nullptr;
+  for (const OperandTraits& operand : kOperands) (operands.*operand.field).data = nullptr;
   Call originals(exchange);
   bind_all(originals, on_host, Access::read, operands);
   broadcast_single_offset(operands);
@@ -101,7 +72,7 @@ void run_in_callers_workspace(const Call& call, const Device& device, int32_t pa
   check(anyattn_plan_run(plan.get(), &operands, &launch));
 }
 
-// For the library's calls that need no plan.
+// Runs one of the library's calls that need no plan.
 template <class Operands>
 void run_in_place(anyattn_status (*function)(anyattn_device*, const Operands*, const anyattn_launch*), const Call& call,
                   const Operands& operands, std::optional<uintptr_t> stream) {
@@ -114,7 +85,7 @@ void run_in_place(anyattn_status (*function)(anyattn_device*, const Operands*, c
 
 }  // namespace
 
-void attend(bool backward, const nb::tuple& options, nb::handle tuning, const nb::dict& inputs, const nb::dict& on_host,
+void attend(bool backward, nb::handle options, nb::handle tuning, const nb::dict& inputs, const nb::dict& on_host,
             const nb::dict& outputs, nb::handle exchange, std::optional<uintptr_t> stream, nb::handle allocate) {
   const Settings settings = read_settings(options, tuning);
   anyattn_operands operands{};
@@ -158,8 +129,8 @@ void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handl
   operands.layout = static_cast<int32_t>(read_layout(layout));
   Call call(exchange);
   for (size_t part = 0; part < outs.size(); ++part) {
-    call.bind("outs[" + std::to_string(part) + "]", outs[part], Access::read, part_outs[part]);
-    call.bind("lses[" + std::to_string(part) + "]", lses[part], Access::read, part_lses[part]);
+    call.bind(fmt::format("outs[{}]", part), outs[part], Access::read, part_outs[part]);
+    call.bind(fmt::format("lses[{}]", part), lses[part], Access::read, part_lses[part]);
   }
   call.bind("out", out, Access::written, operands.out);
   call.bind("lse", lse, Access::written, operands.lse);

@@ -1,4 +1,4 @@
-// The calls that compute. anyattn/_native.pyi describes their arguments.
+// These are the calls that compute. anyattn/_native.pyi describes their arguments.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -10,7 +10,7 @@ namespace anyattn::python {
 
 namespace nb = nanobind;
 
-void attend(bool backward, const nb::tuple& options, nb::handle tuning, const nb::dict& inputs, const nb::dict& on_host,
+void attend(bool backward, nb::handle options, nb::handle tuning, const nb::dict& inputs, const nb::dict& on_host,
             const nb::dict& outputs, nb::handle exchange, std::optional<uintptr_t> stream, nb::handle allocate);
 
 void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse, nb::handle layout,

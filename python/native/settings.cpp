@@ -17,71 +17,88 @@ namespace {
 namespace nb = nanobind;
 
 template <class Number>
-std::optional<Number> read_number(const char* name, nb::handle value) {
-  if (value.is_none()) return std::nullopt;
+Number read_number(const char* name, nb::handle value) {
   if (!PyFloat_Check(value.ptr()) && !PyLong_Check(value.ptr()) &&
       nb::getattr(value, "requires_grad", nb::none()).is(Py_True)) {
-    raise_value_error(name, " requires a gradient, but gets none; give a plain number, or learn a factor on q");
+    raise_value_error("{} requires a gradient, but gets none; give a plain number, or learn a factor on q", name);
   }
   Number number{};
   if (!nb::try_cast(value, number)) {
-    raise_type_error(name, " is ", nb::repr(value).c_str(), ", but must be ",
+    raise_type_error("{} is {}, but must be {}", name, nb::repr(value).c_str(),
                      std::is_integral_v<Number> ? "a 64-bit integer" : "a number");
   }
   return number;
 }
 
-std::optional<int32_t> read_int32(const char* name, nb::handle value) {
-  const std::optional<int64_t> wide = read_number<int64_t>(name, value);
-  if (!wide) return std::nullopt;
-  if (!std::in_range<int32_t>(*wide)) raise_value_error(name, " is ", std::to_string(*wide), ", which exceeds 32 bits");
-  return static_cast<int32_t>(*wide);
+int32_t read_int32(const char* name, nb::handle value) {
+  const auto wide = read_number<int64_t>(name, value);
+  if (!std::in_range<int32_t>(wide)) raise_value_error("{} is {}, which exceeds 32 bits", name, wide);
+  return static_cast<int32_t>(wide);
 }
 
 // Every bound beyond 32 bits means the same, and callers write "no limit" as sys.maxsize.
-std::optional<int32_t> read_bound(const char* name, nb::handle value) {
+int32_t read_bound(const char* name, nb::handle value) {
   constexpr int32_t kLargest = std::numeric_limits<int32_t>::max();
-  return read_number<int64_t>(name, value).value_or(0) > kLargest ? kLargest : read_int32(name, value);
+  return read_number<int64_t>(name, value) > kLargest ? kLargest : read_int32(name, value);
 }
 
-bool read_flag(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
+// Python gives the seed's 64 bits as an i64, which is all that PyTorch's operators carry.
+uint64_t read_seed(const char* name, nb::handle value) {
+  return static_cast<uint64_t>(read_number<int64_t>(name, value));
+}
+
+bool read_flag(const char* /*name*/, nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
+
+std::string read_text(const char* name, nb::handle value) {
+  std::string text;
+  if (!nb::try_cast(value, text)) raise_type_error("{} is {}, but must be a string", name, nb::repr(value).c_str());
+  return text;
+}
+
+// Sets `field` to what `reader` makes of `value`, unless that is None. An error calls the value `name`.
+template <class Field, class Reader>
+void assign(Field& field, Reader reader, const char* name, const nb::object& value) {
+  if (!value.is_none()) field = reader(name, value);
+}
 
 }  // namespace
 
 Layout read_layout(nb::handle layout) {
   std::string_view name;
   if (!nb::try_cast(layout, name) || (name != "bhsd" && name != "bshd")) {
-    raise_value_error("layout is ", nb::repr(layout).c_str(), ", but must be 'bhsd' or 'bshd'");
+    raise_value_error("layout is {}, but must be 'bhsd' or 'bshd'", nb::repr(layout).c_str());
   }
   return name == "bhsd" ? Layout::bhsd : Layout::bshd;
 }
 
-Settings read_settings(const nb::tuple& options, nb::handle tuning) {
-  size_t field = 0;
-  const auto next = [&]() -> nb::handle { return options[field++]; };
+// Reads an attribute of `source` into the field of the same name in anyattn::Options.
+#define ANYATTN_READ(source, name, reader) assign(settings.options.name, reader, #name, (source).attr(#name))
+
+Settings read_settings(nb::handle options, nb::handle tuning) {
   Settings settings;
-  Options& read = settings.options;
-  read.layout = read_layout(next());
-  read.causal = read_flag(next());
-  read.window.left = read_bound("window left", next());
-  read.window.right = read_bound("window right", next());
-  read.q_offset = read_int32("q_offset", next());
-  read.scale = read_number<double>("scale", next());
-  read.softcap = read_number<double>("softcap", next()).value_or(0);
-  read.dropout = read_number<double>("dropout", next()).value_or(0);
-  read.seed = static_cast<uint64_t>(read_number<int64_t>("seed", next()).value_or(0));
-  read.deterministic = read_flag(next());
-  read.batch_invariant = read_flag(next());
-  read.max_seqlen_q = read_bound("max_seqlen_q", next()).value_or(0);
-  read.max_seqlen_k = read_bound("max_seqlen_k", next()).value_or(0);
-  if (const nb::handle device = next(); !device.is_none()) settings.device = nb::cast<std::string>(device);
+  settings.options.layout = read_layout(options.attr("layout"));
+  assign(settings.options.window.left, read_bound, "window left", options.attr("window_left"));
+  assign(settings.options.window.right, read_bound, "window right", options.attr("window_right"));
+  assign(settings.options.seed, read_seed, "seed", options.attr("seed_value"));
+  assign(settings.device, read_text, "device", options.attr("device"));
+  ANYATTN_READ(options, causal, read_flag);
+  ANYATTN_READ(options, q_offset, read_int32);
+  ANYATTN_READ(options, scale, read_number<double>);
+  ANYATTN_READ(options, softcap, read_number<double>);
+  ANYATTN_READ(options, dropout, read_number<double>);
+  ANYATTN_READ(options, deterministic, read_flag);
+  ANYATTN_READ(options, batch_invariant, read_flag);
+  ANYATTN_READ(options, max_seqlen_q, read_bound);
+  ANYATTN_READ(options, max_seqlen_k, read_bound);
   if (!tuning.is_none()) {
-    read.kernel = nb::cast<std::string>(tuning.attr("kernel"));
-    read.block_q = nb::cast<int32_t>(tuning.attr("block_q"));
-    read.block_kv = nb::cast<int32_t>(tuning.attr("block_kv"));
-    settings.always_stage = read_flag(tuning.attr("always_stage"));
+    ANYATTN_READ(tuning, kernel, read_text);
+    ANYATTN_READ(tuning, block_q, read_int32);
+    ANYATTN_READ(tuning, block_kv, read_int32);
+    settings.always_stage = nb::cast<bool>(tuning.attr("always_stage"));
   }
   return settings;
 }
+
+#undef ANYATTN_READ
 
 }  // namespace anyattn::python

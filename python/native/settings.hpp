@@ -1,4 +1,4 @@
-// Python's Options and Tuning tuples (anyattn/_arguments.py, anyattn/_tuning.py), read with errors that name the field.
+// This file reads Python's Options (anyattn/_options.py) and Tuning (anyattn/_tuning.py) by their fields' names.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -16,7 +16,7 @@ struct Settings {
 };
 
 // `tuning` may be None.
-Settings read_settings(const nanobind::tuple& options, nanobind::handle tuning);
+Settings read_settings(nanobind::handle options, nanobind::handle tuning);
 
 Layout read_layout(nanobind::handle layout);
 

@@ -46,33 +46,33 @@ Staged::Staged(const Device& device, const anyattn_tensor& host) : host_(host), 
     span += std::abs(reach);
     before_origin += std::max<int64_t>(-reach, 0);
   }
-  packed_ = count < span;
-  if (packed_) copy_ = row_major;
+  compacted_ = count < span;
+  if (compacted_) copy_ = row_major;
   buffer_ = Buffer(device, static_cast<size_t>(std::min(count, span) * element_bytes(host)));
   copy_.data = buffer_.data();
-  copy_.byte_offset = packed_ ? 0 : static_cast<uint64_t>(before_origin * element_bytes(host));
+  copy_.byte_offset = compacted_ ? 0 : static_cast<uint64_t>(before_origin * element_bytes(host));
 }
 
 void Staged::upload() const {
-  if (!packed_) {
+  if (!compacted_) {
     buffer_.upload(origin(host_) - copy_.byte_offset, buffer_.size());
     return;
   }
-  std::vector<std::byte> packed;
-  packed.reserve(buffer_.size());
+  std::vector<std::byte> compact;
+  compact.reserve(buffer_.size());
   for_each_run(host_, origin(host_), 0,
-               [&](const std::byte* run, int64_t bytes) { packed.insert(packed.end(), run, run + bytes); });
-  buffer_.upload(packed.data(), packed.size());
+               [&](const std::byte* run, int64_t bytes) { compact.insert(compact.end(), run, run + bytes); });
+  buffer_.upload(compact.data(), compact.size());
 }
 
 void Staged::download() const {
-  if (!packed_) {
+  if (!compacted_) {
     buffer_.download(origin(host_) - copy_.byte_offset, buffer_.size());
     return;
   }
-  std::vector<std::byte> packed(buffer_.size());
-  buffer_.download(packed.data(), packed.size());
-  const std::byte* next = packed.data();
+  std::vector<std::byte> compact(buffer_.size());
+  buffer_.download(compact.data(), compact.size());
+  const std::byte* next = compact.data();
   for_each_run(host_, origin(host_), 0, [&](std::byte* run, int64_t bytes) {
     std::copy_n(next, bytes, run);
     next += bytes;

@@ -7,7 +7,7 @@
 
 namespace anyattn::python {
 
-// A device's copy of a host tensor, which takes no more room than the tensor's distinct elements.
+// This is a device's copy of a host tensor. It takes no more memory than the tensor's distinct elements.
 class Staged {
  public:
   Staged(const Device& device, const anyattn_tensor& host);
@@ -19,7 +19,7 @@ class Staged {
  private:
   anyattn_tensor host_;
   anyattn_tensor copy_;
-  bool packed_ = false;  // the copy leaves out the gaps between the host's elements
+  bool compacted_ = false;  // If it is set, the copy leaves out the gaps between the host's elements.
   Buffer buffer_;
 };
 

@@ -8,7 +8,7 @@
 namespace anyattn::python {
 namespace {
 
-// The only thread on which Python runs signal handlers. The others need not compete for the GIL during a call.
+// Python runs signal handlers only on this thread. The others need not compete for the GIL during a call.
 auto main_thread = decltype(PyThread_get_thread_ident()){};
 
 void lock(PyThreadState* state) {
@@ -32,7 +32,7 @@ Unlocked::Unlocked() : state_(PyEval_SaveThread()) {}
 Unlocked::~Unlocked() { lock(state_); }
 
 anyattn_launch Unlocked::launch(std::optional<uintptr_t> stream) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream as an integer
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream as an integer.
   Launch launch{.stream = reinterpret_cast<void*>(stream.value_or(0))};
   if (PyThread_get_thread_ident() == main_thread) {
     launch.should_stop = run_signal_handlers;

@@ -1,4 +1,4 @@
-// Work that runs without the GIL.
+// This file lets work run without the GIL.
 #pragma once
 
 #include <anyattn/anyattn.h>
@@ -13,8 +13,8 @@ namespace anyattn::python {
 // Call it once, with the GIL, before any Unlocked is made.
 void find_main_thread();
 
-// Releases the GIL while it lives. If the interpreter begins to exit meanwhile, this thread sleeps until the process
-// ends. nanobind's own guard would abort then, because Python ends such a thread by unwinding its stack.
+// An Unlocked releases the GIL while it lives. If the interpreter begins to exit meanwhile, this thread sleeps until
+// the process ends. nanobind's own guard would abort then, because Python ends such a thread by unwinding its stack.
 class Unlocked {
  public:
   Unlocked();

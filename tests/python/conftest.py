@@ -32,7 +32,7 @@ def cuda(request):
 
 @pytest.fixture(params=["cpu", "cuda", "vulkan", "webgpu", "metal"])
 def backend(request):
-    """A name for `device=`, to which host arrays are copied."""
+    """Gives a name for `device=`, to which host arrays are copied."""
     if request.param != "cpu":
         require_device(request.param)
     return request.param

@@ -1,4 +1,4 @@
-"""Attention in f64 from its definition, and operands to try it on. PyTorch's autograd supplies the gradients."""
+"""Computes attention in f64 from its definition, and makes operands for it. Autograd supplies the gradients."""
 
 from typing import NamedTuple
 
@@ -11,11 +11,11 @@ ROUNDING = {torch.float32: 2.0**-16, torch.float16: 2.0**-10, torch.bfloat16: 2.
 class Exact(NamedTuple):
     out: torch.Tensor
     lse: torch.Tensor
-    out_allowance: torch.Tensor  # the project's accuracy bound for each element
+    out_allowance: torch.Tensor  # This is the project's accuracy bound for each element.
 
 
 def operands(device="cpu", dtype=torch.float32, batch=2, heads=(4, 2), lengths=(37, 70), dims=(32, 32)):
-    """q, k and v. The pairs are for the queries and the keys, and for q and v."""
+    """Makes q, k and v. The pairs are for the queries and the keys, and for q and v."""
     sizes = ((heads[0], lengths[0], dims[0]), (heads[1], lengths[1], dims[0]), (heads[1], lengths[1], dims[1]))
     return [torch.randn(batch, *size).to(device, dtype) for size in sizes]
 
@@ -29,7 +29,7 @@ def wide(tensor):
 
 
 def _geometry(batch, q_len, kv_len, causal=False, window=(None, None), q_offset=None, q_lengths=None, kv_lengths=None):
-    """Which pairs are visible, and how far each key lies ahead of its query."""
+    """Returns which pairs are visible, and how far each key lies ahead of its query."""
 
     def column(given, default):
         return wide(default if given is None else given).reshape(-1, 1, 1, 1).expand(batch, 1, 1, 1)
@@ -42,7 +42,7 @@ def _geometry(batch, q_len, kv_len, causal=False, window=(None, None), q_offset=
 
 
 def exact(q, k, v, *, scale=None, softcap=None, bias=None, alibi_slopes=None, sinks=None, mask=None, keep=1, **seen):
-    """For bhsd operands. `keep` multiplies the probabilities, as dropout does."""
+    """Takes bhsd operands. `keep` multiplies the probabilities, as dropout does."""
     dtype, (batch, heads, q_len, dim), kv_len = k.dtype, q.shape, k.size(2)
     q, k, v = wide(q), *(wide(each).repeat_interleave(heads // each.size(1), 1) for each in (k, v))
     scale = dim**-0.5 if scale is None else scale
@@ -58,14 +58,14 @@ def exact(q, k, v, *, scale=None, softcap=None, bias=None, alibi_slopes=None, si
     sink = wide([-torch.inf] * heads if sinks is None else sinks)[:, None, None].expand(batch, heads, q_len, 1)
     logits = torch.cat([scores, sink], -1)
     empty = logits.isneginf().all(-1, keepdim=True)
-    logits = logits.masked_fill(empty, 0)  # so that no gradient is NaN
-    weights, lse = logits.softmax(-1)[..., :-1] * ~empty * keep, logits.logsumexp(-1, keepdim=True)
+    logits = logits.masked_fill(empty, 0)  # This keeps NaN out of the gradients.
+    p, lse = logits.softmax(-1)[..., :-1] * ~empty * keep, logits.logsumexp(-1, keepdim=True)
 
     largest_score = abs(scale) * q.norm(dim=-1, keepdim=True) * k.norm(dim=-1).amax(-1)[..., None, None]
     relative = ROUNDING[dtype] + 2.0**-27 * max(dim, v.size(-1), 128) * (lse.abs() * ~empty + largest_score)
     relative = relative + (2.0**-11 * softcap if softcap and dtype != torch.float32 else 0)
-    out = weights @ v
-    allowance = relative * (out.abs() + 2 * (weights**2 @ v**2).sqrt()) + (2.0**-24 if dtype == torch.float16 else 0)
+    out = p @ v
+    allowance = relative * (out.abs() + 2 * (p**2 @ v**2).sqrt()) + (2.0**-24 if dtype == torch.float16 else 0)
     return Exact(out, lse.masked_fill(empty, -torch.inf).squeeze(-1), allowance.detach())
 
 
@@ -76,7 +76,7 @@ def assert_out(out, expected):
 
 
 def assert_near(given, expected, dtype=torch.float32, terms=0):
-    """Within a few roundings of the largest element, or of the `terms` that cancel in it.
+    """Allows a few roundings of the largest element, or of the `terms` that cancel in it.
 
     The conformance kit judges gradients element by element.
     """

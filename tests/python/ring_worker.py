@@ -1,4 +1,4 @@
-"""What each process of test_ring.py runs. Rings of every size up to the world's are made of its last ranks."""
+"""Each process of test_ring.py runs this. Rings of every size up to the world's are made of its last ranks."""
 
 import datetime
 import itertools
@@ -21,7 +21,7 @@ def shard(tensor, group, order):
 
 
 def check_both_passes(device, group, causal, order, dtype):
-    torch.manual_seed(0)  # every rank draws the whole sequence
+    torch.manual_seed(0)  # Every rank draws the whole sequence.
     whole = leaves(*operands(device, dtype, lengths=(120, 120), dims=(32, 16)))
     expected = exact(*whole, causal=causal).out
     d_out = torch.randn(expected.shape).to(dtype)

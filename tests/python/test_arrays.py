@@ -1,4 +1,4 @@
-"""NumPy and other libraries, and the copies that take host arrays to a device."""
+"""Tests NumPy and other libraries, and the copies that take host arrays to a device."""
 
 import tracemalloc
 

@@ -81,7 +81,7 @@ def test_autocast(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_backward_has_forwards_weights_with_f32_queries_over_16_bit_keys(device, dtype):
+def test_backward_has_forwards_probabilities_with_f32_queries_over_16_bit_keys(device, dtype):
     _, k, v = operands(device, dtype)
     q, k, v = leaves(torch.randn(2, 4, 37, 32, device=device) * 30, k, v)
     out = anyattn.attention(q, k, v)

@@ -68,7 +68,7 @@ def test_serving(run_benchmark):
 def test_models(run_benchmark):
     status, rows = run_benchmark("models.py", "whisper", "gpt2", "--rounds", "1")
     assert (status, len(rows)) == (0, 2)
-    assert all(peer["difference"] > 0 for _, peer in rows)  # so they did not both run the same attention
+    assert all(peer["difference"] > 0 for _, peer in rows)  # So they did not both run the same attention.
 
 
 def test_the_chart_shows_the_recorded_results(tmp_path):

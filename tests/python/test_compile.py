@@ -1,4 +1,4 @@
-"""The operators under torch.compile, export and tracing."""
+"""Tests the operators under torch.compile, export and tracing."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn._arguments import Options
+from anyattn._options import Options
 from anyattn.torch import _operators, scaled_dot_product_attention
 from reference import assert_gradients, assert_near, leaves, operands
 
@@ -29,9 +29,9 @@ def every_function(q, k, v, bias, sinks):
     merged, lse = anyattn.merge([first[0], second[0]], [first[1], second[1]])
     rows = q.transpose(1, 2).flatten(0, 1)
     offsets = torch.arange(3, device=q.device) * q.size(2)
-    packed = anyattn.attention_varlen(rows, rows, rows, offsets, offsets, max_seqlen_q=q.size(2), scale=0.05)
+    varlen = anyattn.attention_varlen(rows, rows, rows, offsets, offsets, max_seqlen_q=q.size(2), scale=0.05)
     dropped_in = scaled_dot_product_attention(q[None], k, v, bias, is_causal=True, enable_gqa=True)
-    return merged, lse, packed, dropped_in
+    return merged, lse, varlen, dropped_in
 
 
 def arguments(device, lengths=(37, 70)):
@@ -74,7 +74,7 @@ def test_compiled_dropout_draws_anew_and_checkpointing_repeats_it(device, backen
     q, k, v = leaves(*operands(device, heads=(2, 2)))
     out = attend(q, k, v)
     (dv,) = torch.autograd.grad(out, v, out)
-    torch.testing.assert_close((dv * v).sum(), out.square().sum(), rtol=1e-4, atol=0)  # out is linear in v
+    torch.testing.assert_close((dv * v).sum(), out.square().sum(), rtol=1e-4, atol=0)  # out is linear in v.
     assert not torch.equal(out, attend(q, k, v))
 
 
@@ -84,7 +84,7 @@ def test_the_compilers_cuda_graphs(cuda):
         return (scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True),)
 
     compiled = torch.compile(function, fullgraph=True, mode="reduce-overhead")
-    for _ in range(3):  # it warms up, records and replays
+    for _ in range(3):  # It warms up, records and replays.
         check(compiled, function, leaves(*operands(cuda)))
 
 
@@ -152,12 +152,12 @@ def test_opcheck(device):
     inputs = {"q": q.transpose(1, 2).contiguous().transpose(1, 2), "k": k, "v": v, "bias": bias, "sinks": sinks}
     inputs = dict(zip(inputs, leaves(*inputs.values()), strict=True))
     options = Options(causal=True, dropout=0.5, seed_value=3, deterministic=True)
-    forward = _operators.flattened(_operators.FORWARD_INPUTS, inputs, options)
+    forward = tuple(_operators.flattened(_operators.FORWARD_ARGUMENTS, inputs, options))
     torch.library.opcheck(_operators.FORWARD, forward)
 
     out, lse = (each.detach() for each in _operators.FORWARD(*forward))
     inputs = {name: each.detach() for name, each in inputs.items()} | {"out": out, "lse": lse, "d_out": out * 2}
     torch.library.opcheck(
-        _operators.BACKWARD, (True, *_operators.flattened(_operators.BACKWARD_INPUTS, inputs, options))
+        _operators.BACKWARD, (True, *_operators.flattened(_operators.BACKWARD_ARGUMENTS, inputs, options))
     )
     torch.library.opcheck(_operators.MERGE, (leaves(out, -out), leaves(lse, -lse), "bhsd"))

@@ -1,4 +1,4 @@
-"""Streams, graphs and memory."""
+"""Tests streams, graphs and memory on CUDA."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ import anyattn
 from anyattn.flash_attn import flash_attn_with_kvcache
 from reference import assert_near, assert_out, exact, leaves, operands
 
-DELAY_CYCLES = 200_000_000  # about a tenth of a second
+DELAY_CYCLES = 200_000_000  # This takes about a tenth of a second.
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def side_stream(cuda):
 
 
 def captured(stream, work):
-    work()  # loads the kernels, which a capture may not
+    work()  # This loads the kernels, which a capture may not do.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         results = work()
@@ -42,7 +42,7 @@ def check_both_passes(results, inputs, **options):
 def test_work_follows_the_current_stream_and_the_host_does_not_wait(side_stream):
     inputs, new_q = leaves(*operands("cuda")), operands("cuda")[0]
     lengths = torch.tensor([50, 70], device="cuda")
-    both_passes(*inputs, kv_lengths=lengths)  # loading a kernel may wait for the device
+    both_passes(*inputs, kv_lengths=lengths)  # Loading a kernel may wait for the device.
     torch.cuda._sleep(DELAY_CYCLES)
     inputs[0].detach().copy_(new_q)
     results = both_passes(*inputs, kv_lengths=lengths)
@@ -60,13 +60,13 @@ def test_a_graph_replays_both_passes_on_new_values_and_lengths(side_stream):
         check_both_passes(results, inputs, kv_lengths=lengths, causal=True)
 
 
-def test_a_graph_replays_packed_batches_and_merges(side_stream):
+def test_a_graph_replays_varlen_batches_and_merges(side_stream):
     q, k, v = operands("cuda", batch=1)
-    packed = [each[0].transpose(0, 1) for each in (q, k, v)]
+    varlen = [each[0].transpose(0, 1) for each in (q, k, v)]
     q_offsets, k_offsets = torch.tensor([[0, 37], [0, 35]], dtype=torch.int32, device="cuda")
 
     def work():
-        halves = ((packed[0], packed[1][begin:], packed[2][begin:]) for begin in (0, 35))
+        halves = ((varlen[0], varlen[1][begin:], varlen[2][begin:]) for begin in (0, 35))
         parts = [anyattn.attention_varlen(*half, q_offsets, k_offsets, return_lse=True) for half in halves]
         return anyattn.merge(*zip(*parts, strict=True))[0]
 
@@ -96,7 +96,7 @@ def test_each_replay_draws_a_new_dropout_pattern_for_both_passes(side_stream):
     for _ in range(2):
         graph.replay()
         assert previous is None or not torch.equal(out, previous)
-        torch.testing.assert_close((dv * v).sum(), out.square().sum(), rtol=1e-4, atol=0)  # out is linear in v
+        torch.testing.assert_close((dv * v).sum(), out.square().sum(), rtol=1e-4, atol=0)  # out is linear in v.
         previous = out.clone()
 
 

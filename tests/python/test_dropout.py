@@ -7,7 +7,7 @@ from reference import assert_gradients, assert_out, exact, leaves, operands
 
 
 def kept(device="cpu", **options):
-    """The pattern for the default operands' sizes, which an identity for v lays bare."""
+    """Returns the pattern for the default operands' sizes, which an identity for v lays bare."""
     q, k, _ = operands(device)
     identity = torch.eye(70, device=device).expand(2, 2, 70, 70)
     return anyattn.attention(q, k, identity, scale=0, **options).cpu() != 0

@@ -10,7 +10,7 @@ from reference import leaves, operands
 
 LIBRARIES = {"torch": lambda tensor: tensor, "numpy": torch.Tensor.numpy}
 
-# What replaces or joins the default operands, the exception, and how its message begins.
+# Each row has what replaces or joins the default operands, the exception, and how its message begins.
 REFUSALS = [
     ({"q": torch.ones(2, 4, 37, 32).double()}, TypeError, "q is float64, .* convert it"),
     ({"v": torch.ones(2, 2, 70, 32, dtype=torch.int8)}, TypeError, "v has dtype .*int8"),
@@ -25,6 +25,7 @@ REFUSALS = [
     ({"v": torch.ones(2, 2, 70, 32).half()}, ValueError, "v is f16, but must be f32"),
     ({"out": torch.ones(2, 4, 37, 31)}, ValueError, "out has shape"),
     ({"layout": "sbhd"}, ValueError, "layout is 'sbhd'"),
+    ({"layout": None}, ValueError, "layout is None"),
     ({"window": 5}, TypeError, "window is 5, but must be a pair"),
     ({"window": (1.5, None)}, TypeError, "window left is 1.5"),
     ({"window": (None, -1)}, ValueError, "window right is -1"),
@@ -108,9 +109,9 @@ def test_backward_refusals():
         anyattn.attention_backward(*operands_and_results, casual=True)
 
 
-def test_packed_and_merge_refusals():
+def test_varlen_and_merge_refusals():
     x, lse = torch.ones(5, 2, 8), torch.ones(2, 5)
-    with pytest.raises(ValueError, match="mask cannot be used with a packed batch"):
+    with pytest.raises(ValueError, match=r"mask cannot be used with a \w+ batch"):
         anyattn.attention_varlen(x, x, x, [0, 5], [0, 5], mask=torch.ones(5, 5, dtype=torch.bool))
     with pytest.raises(ValueError, match="outs has 2 parts and lses 1"):
         anyattn.merge([x, x], [lse])

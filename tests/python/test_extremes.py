@@ -1,4 +1,4 @@
-"""Scores and caches at the ends of their ranges, on every back end, against unfused attention in f32."""
+"""Tests scores and caches at the ends of their ranges, on every back end, against unfused attention in f32."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ LOW_BIASES = {
 
 
 def unfused(q, k, v, bias):
-    """In f32, where a huge bias absorbs the scores as it does in a model."""
+    """Computes in f32, where a huge bias absorbs the scores as it does in a model."""
     return (q.float() @ k.float().mT * q.size(-1) ** -0.5 + bias.float()).softmax(-1) @ v.float()
 
 
@@ -36,7 +36,7 @@ def test_a_row_that_a_finite_bias_wholly_masks_shares_its_gradient(backend, name
 def test_masked_rows_among_ordinary_ones(backend, name):
     dtype, low = LOW_BIASES[name]
     bias = torch.randn(2, 1, 37, 70).to(dtype)
-    bias[0, :, :, :24], bias[0, :, :5] = low, low  # as left padding makes it
+    bias[0, :, :, :24], bias[0, :, :5] = low, low  # Left padding makes such a bias.
     *inputs, bias = leaves(*operands(dtype=dtype, heads=(2, 2)), bias)
     out, expected = anyattn.attention(*inputs, bias=bias, device=backend), unfused(*inputs, bias)
     assert_near(out, expected, dtype)
@@ -50,7 +50,7 @@ def test_a_backward_over_one_shard_takes_the_global_lse_as_it_is(backend, bias):
     out, lse = anyattn.attention(q, k, v, return_lse=True, **options)
     shard = anyattn.attention_backward(q, q, k[:, :, :30], v[:, :, :30], out, lse, **options)
     (dv,) = torch.autograd.grad(exact(q, k, v.requires_grad_()).out, v, q.double())
-    assert_near(shard.dv, dv[:, :, :30], terms=abs(bias) / 16)  # a score near the bias is rounded at that size
+    assert_near(shard.dv, dv[:, :, :30], terms=abs(bias) / 16)  # A score near the bias is rounded at that size.
 
 
 @pytest.mark.parametrize("queries", [1, 40])
@@ -73,7 +73,7 @@ def test_extreme_softcaps(backend, scale, softcap):
     assert_gradients([out], [expected.out], (q, k, v), terms=1)
 
 
-def test_an_f32_query_over_16_bit_keys_has_one_set_of_weights(backend):
+def test_an_f32_query_over_16_bit_keys_has_one_set_of_probabilities(backend):
     q, k, v = leaves(torch.full((1, 1, 1, 1), 100.2), *(torch.full((1, 1, 2, 1), each).bfloat16() for each in (100, 1)))
     anyattn.attention(q, k, v, device=backend).sum().backward()
     assert v.grad.flatten().tolist() == [0.5, 0.5]

@@ -7,7 +7,7 @@ from anyattn import flash_attn
 from reference import DTYPES, assert_gradients, assert_near, assert_out, exact, leaves, wide
 
 SLOPES = [0.5, 0.2, 0.1, 0.0]
-# What follows the tensors in flash-attn's order, and the same as anyattn's options.
+# Each case has the arguments that follow the tensors in flash-attn's order, and the same as anyattn's options.
 ARGUMENTS = {
     "defaults": ((), {}),
     "causal": ((0.0, 0.3, True), {"scale": 0.3, "causal": True}),
@@ -74,7 +74,7 @@ def test_dropout_drops(device):
 
 
 def stored(storage, k, v):
-    """Caches that hold two entries of 48 rows, the keywords that find them, and a function that reads one back."""
+    """Returns caches of two sequences of 48 rows, the keywords that find them, and a function that reads one back."""
     if storage == "contiguous":
         return k.clone(), v.clone(), {}, lambda cache: cache
     name, shape = ("cache_batch_idx", (2,)) if storage == "indexed" else ("block_table", (2, 3))
@@ -86,7 +86,7 @@ def stored(storage, k, v):
 
 
 def rotated(x, angles, interleaved):
-    """By complex multiplication, for angles of (B, L, pairs)."""
+    """Rotates by complex multiplication, for angles of (B, L, pairs)."""
     pairs, result = angles.size(-1), x.to("cpu", torch.float32, copy=True)
     real, imaginary = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
     if not interleaved:
@@ -138,7 +138,7 @@ def test_reading_a_cache(device):
 
 
 def flash_lse(q, k, slopes, column_only):
-    """For causal (L, H, D) operands, with ALiBi in the form that flash-attn's kernel adds it."""
+    """Takes causal (L, H, D) operands, and adds ALiBi in the form that flash-attn's kernel does."""
     keys, positions = torch.arange(len(k)), torch.arange(len(k) - len(q), len(k))[:, None]
     scores = torch.einsum("ihd,jhd->hij", wide(q), wide(k)) * q.size(-1) ** -0.5
     scores += wide(slopes)[:, None, None] * (keys if column_only else keys - positions)
@@ -153,8 +153,8 @@ def test_lse_with_causal_alibi_is_flash_attns(device, causal, window, column_onl
     q, k, slopes = (torch.rand(shape, device=device) for shape in ((2, 3, 4, 8), (2, 20, 4, 8), (2, 4)))
     named = {"causal": causal, "window_size": window, "alibi_slopes": slopes}
 
-    def expected(entry, rows=slice(None), keys=slice(None)):
-        return flash_lse(q[entry, rows], k[entry, keys], slopes[entry], column_only)
+    def expected(sequence, rows=slice(None), keys=slice(None)):
+        return flash_lse(q[sequence, rows], k[sequence, keys], slopes[sequence], column_only)
 
     lse = flash_attn.flash_attn_func(q, k, k, return_attn_probs=True, **named)[1]
     assert_near(lse, torch.stack([expected(0), expected(1)]))

@@ -1,4 +1,4 @@
-"""Bad lengths, offsets, pages and slots: refused where the host can read them, and NaN where only a GPU can."""
+"""Bad lengths, offsets, pages and slots are refused where the host can read them, and give NaN on a GPU."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from reference import assert_out, exact, operands
 
 ON_HOST = {"list": lambda values: values, "numpy": np.array, "tensor": torch.tensor}
 
-# For 2 entries of 37 queries, over 70 keys or over 3 pages of 70.
+# These are for 2 sequences of 37 queries, over 70 keys or over 3 pages of 70.
 REFUSALS = {
     r"kv_lengths\[1\] is 71": {"kv_lengths": [70, 71]},
     r"kv_lengths\[0\] is -1": {"kv_lengths": [-1, 5]},
@@ -60,8 +60,8 @@ def test_values_on_a_gpu_make_only_their_sequence_nan(cuda, message):
     ((name, values),) = REFUSALS[message].items()
     good = {"kv_lengths": range(71), "q_lengths": range(38), "page_table": [[0]]}[name]
     out = anyattn.attention(*operands_for(REFUSALS[message], cuda), **{name: torch.tensor(values, device=cuda)})
-    for entry, value in zip(out, values, strict=True):
-        assert entry.isfinite().all() if value in good else entry.isnan().all()
+    for sequence, value in zip(out, values, strict=True):
+        assert sequence.isfinite().all() if value in good else sequence.isnan().all()
 
 
 def test_backward_refuses_them_too(device):
@@ -95,7 +95,7 @@ def test_the_largest_unsigned_values_stay_large(convert, dtype):
     [([0, 7, 5], "must not decrease"), ([5, 7], "holds lengths"), ([0, 5, 13], "has only 12 rows")],
     ids=["decreasing", "lengths", "past"],
 )
-def test_packed_offsets(device, form, offsets, message):
+def test_cu_seqlens(device, form, offsets, message):
     x, good = torch.ones(12, 2, 8, device=device), [0] * (len(offsets) - 1) + [12]
     with pytest.raises(ValueError, match=f"^cu_seqlens_q.*{message}"):
         anyattn.attention_varlen(x, x, x, ON_HOST[form](offsets), good)
@@ -103,7 +103,7 @@ def test_packed_offsets(device, form, offsets, message):
         anyattn.attention_varlen(x, x, x, good, ON_HOST[form](offsets))
 
 
-def test_packed_offsets_may_end_early(device):
+def test_cu_seqlens_may_end_early(device):
     x = torch.ones(12, 2, 8, device=device)
     assert anyattn.attention_varlen(x, x, x, [0, 5, 7], [0, 5, 7])[:, 0, 0].round().tolist() == [1] * 7 + [0] * 5
 
@@ -123,14 +123,14 @@ def test_a_slot_past_the_cache_is_refused(device, form, slot):
     assert not cache.any()
 
 
-# For 3 new keys and caches of 2 pages of 4. The first sequence is good and takes page 0, and the second is bad.
+# These have 3 new keys and caches of 2 pages of 4. The first sequence is good and takes page 0, and the second is bad.
 BAD_STEPS = {
     "full": (r"cache_seqlens\[1\] is 2 and 3 keys are new, but the cache holds 4", {"cache_seqlens": [1, 2]}),
     "negative": (r"cache_seqlens\[1\] is -1", {"cache_seqlens": [1, -1]}),
     "wrapping": (r"cache_seqlens\[1\] is 4294967296", {"cache_seqlens": [1, 2**32]}),
-    "entry": (r"cache_batch_idx\[1\] is 7, but the cache has 2 entries", {"cache_batch_idx": [0, 7]}),
-    "negative_entry": (r"cache_batch_idx\[1\] is -1", {"cache_batch_idx": [0, -1]}),
-    "wrapping_entry": (r"cache_batch_idx\[1\] is 4611686018427387904", {"cache_batch_idx": [0, 2**62]}),
+    "batch_index": (r"cache_batch_idx\[1\] is 7, but the cache's batch size is 2", {"cache_batch_idx": [0, 7]}),
+    "negative_batch_index": (r"cache_batch_idx\[1\] is -1", {"cache_batch_idx": [0, -1]}),
+    "wrapping_batch_index": (r"cache_batch_idx\[1\] is 4611686018427387904", {"cache_batch_idx": [0, 2**62]}),
     "padding": (r"cache_leftpad\[1\] is 4, but must be from 0 to the sequence's 3 keys", {"cache_leftpad": [0, 4]}),
     "negative_padding": (r"cache_leftpad\[1\] is -3", {"cache_leftpad": [0, -3]}),
     "wrapping_padding": (r"cache_leftpad\[1\] is 4294967296", {"cache_leftpad": [0, 2**32]}),
@@ -163,7 +163,7 @@ def test_left_padding_may_cover_the_keys_but_not_pass_them(device, lengths):
 
 
 @pytest.mark.parametrize("name", BAD_STEPS)
-def test_on_a_gpu_it_gives_nan_and_keeps_to_its_own_entry(cuda, name):
+def test_on_a_gpu_it_gives_nan_and_keeps_to_its_own_sequence(cuda, name):
     caches = torch.zeros(2, 2, 4, 1, 8, device=cuda)
     out = step(name, caches, cuda)
     assert out[0].isfinite().all()
@@ -172,7 +172,7 @@ def test_on_a_gpu_it_gives_nan_and_keeps_to_its_own_entry(cuda, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["full", "negative", "wrapping", "negative_entry", "negative_page", "padding", "negative_padding"]
+    "name", ["full", "negative", "wrapping", "negative_batch_index", "negative_page", "padding", "negative_padding"]
 )
 def test_a_traced_step_cannot_read_them_but_writes_nothing_for_the_bad_sequence(name):
     """A dispatch mode takes the CPU through the code that serves a GPU, up to the attention that refuses."""

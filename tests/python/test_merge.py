@@ -4,11 +4,11 @@ import torch
 import anyattn
 from reference import DTYPES, assert_gradients, assert_near, exact, leaves, operands
 
-# Each form's out, from bhsd and back again.
+# Each pair converts a form's out from bhsd, and back again.
 FORMS = {
     "bhsd": (lambda out: out, lambda out: out),
     "bshd": (lambda out: out.transpose(1, 2), lambda out: out.transpose(1, 2)),
-    "packed": (lambda out: out[0].transpose(0, 1), lambda out: out.transpose(0, 1)[None]),
+    "varlen": (lambda out: out[0].transpose(0, 1), lambda out: out.transpose(0, 1)[None]),
 }
 
 
@@ -27,7 +27,7 @@ def parts(q, k, v):
 def test_merged_parts_are_the_whole_in_both_passes(device, dtype, form):
     inputs = leaves(*operands(device, DTYPES[dtype], batch=1))
     (there, back), (outs, lses) = FORMS[form], parts(*inputs)
-    if form == "packed":
+    if form == "varlen":
         out, lse = anyattn.merge(map(there, outs), [each[0] for each in lses])
     else:
         out, lse = anyattn.merge(map(there, outs), lses, layout=form)

@@ -1,4 +1,4 @@
-"""The tests that the onnx package holds for its Attention node, judged on the attention output."""
+"""Runs the tests that the onnx package holds for its Attention node, and judges the attention output."""
 
 import importlib
 
@@ -17,7 +17,7 @@ CASES = [case for case in onnx.backend.test.case.node._NodeTestCases if "_expand
 
 
 def translated(node, values):
-    """The node's inputs and attributes as bhsd operands and anyattn's options."""
+    """Returns the node's inputs and attributes as bhsd operands and anyattn's options."""
     attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
     given = iter(values)
     inputs = [next(given) if name else None for name in node.input]
@@ -41,7 +41,7 @@ def translated(node, values):
         options["q_offset"] = past_k.shape[2]
     if mask is not None:
         options["mask" if mask.dtype == bool else "bias"] = mask
-        k, v = k[:, :, : mask.shape[-1]], v[:, :, : mask.shape[-1]]  # keys past a short mask are hidden
+        k, v = k[:, :, : mask.shape[-1]], v[:, :, : mask.shape[-1]]  # Keys past a short mask are hidden.
     return (q, k, v), options
 
 

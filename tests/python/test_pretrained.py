@@ -1,4 +1,4 @@
-"""Pretrained models with "anyattn" attention. They are downloaded from the Hugging Face hub."""
+"""Tests pretrained models with "anyattn" attention. They are downloaded from the Hugging Face hub."""
 
 import shutil
 import subprocess

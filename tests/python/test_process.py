@@ -1,4 +1,4 @@
-"""What the package does to the process around it."""
+"""Tests what the package does to the process around it."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import torch
 import anyattn
 from reference import operands
 
-# A call that would take many minutes, in little memory.
+# This call would take many minutes, in little memory.
 ENDLESS = """
 def endless(backward=False, **options):
     x = np.broadcast_to(np.float32(1), (1, 1, 2**20, 1))
@@ -109,7 +109,7 @@ def test_openmps_pinning_does_not_reach_the_pool_and_pytorchs_count_does():
 
 def test_the_interpreter_exits_while_daemon_threads_are_in_calls():
     source = """
-        class SlowExit:  # the short calls return while the interpreter is finalizing
+        class SlowExit:  # The short calls return while the interpreter is finalizing.
             def __del__(self, sleep=time.sleep):
                 sleep(0.3)
 
@@ -211,7 +211,7 @@ def test_other_threads_run_during_a_call():
     saw_it_partly_written = False
     worker.start()
     while worker.is_alive():
-        corners = out[0, :, ::256, 0].tobytes()  # one snapshot, under the GIL
+        corners = out[0, :, ::256, 0].tobytes()  # This takes one snapshot, under the GIL.
         saw_it_partly_written |= 0 < np.count_nonzero(np.frombuffer(corners, np.float32)) < 64
     assert saw_it_partly_written
 

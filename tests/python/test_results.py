@@ -6,7 +6,7 @@ import torch
 import anyattn
 from reference import DTYPES, assert_gradients, assert_near, assert_out, exact, leaves, operands
 
-# For the default operands: batch 2, 4 heads, 37 queries and 70 keys.
+# These fit the default operands, which have a batch of 2, 4 heads, 37 queries and 70 keys.
 OPTIONS = {
     "causal": lambda: {"causal": True},
     "window": lambda: {"window": (9, 4)},
@@ -83,11 +83,11 @@ def test_bshd_is_the_same_with_axes_swapped(device):
 
 
 def test_slices_of_one_projection(device):
-    (packed,) = leaves(torch.randn(2, 37, 3, 4, 32, device=device))
-    q, k, v = packed.permute(2, 0, 3, 1, 4)
+    (qkv,) = leaves(torch.randn(2, 37, 3, 4, 32, device=device))
+    q, k, v = qkv.permute(2, 0, 3, 1, 4)
     out = anyattn.attention(q, k, v)
-    assert out.transpose(1, 2).is_contiguous()  # as the next projection wants it
-    assert_gradients([out], [exact(q, k, v).out], [packed])
+    assert out.transpose(1, 2).is_contiguous()  # The next projection wants it so.
+    assert_gradients([out], [exact(q, k, v).out], [qkv])
 
 
 def test_explicit_backward_equals_autograd(device):

@@ -1,4 +1,4 @@
-"""anyattn.torch.scaled_dot_product_attention against PyTorch's own, in f64."""
+"""Compares anyattn.torch.scaled_dot_product_attention with PyTorch's own, in f64."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ import anyattn
 from anyattn.torch import scaled_dot_product_attention as ours
 from reference import assert_gradients, assert_near, leaves, operands, wide
 
-# The axes that query, key, value and attn_mask have before their last two; and whether heads are grouped.
+# Each case has the axes of query, key, value and attn_mask before their last two, and then enable_gqa.
 SHAPES = {
     "no_batch": ((), (), (), (), False),
     "one_axis": ((3,), (3,), (3,), (3,), False),
@@ -18,8 +18,8 @@ SHAPES = {
     "one_query_head": ((2, 1), (2, 4), (2, 4), (4,), False),
     "mixed_ranks": ((4,), (2, 1), (), (1,), False),
     "shared_keys": ((2, 4), (1, 4), (2, 4), (1, 1), False),
-    "grouped": ((2, 6), (2, 2), (2, 2), (6,), True),
-    "grouped_apart": ((2, 12), (2, 2), (2, 3), (), True),
+    "gqa": ((2, 6), (2, 2), (2, 2), (6,), True),
+    "gqa_apart": ((2, 12), (2, 2), (2, 3), (), True),
     "five_axes_shared_mask": ((2, 3, 4), (2, 3, 2), (2, 3, 2), (1, 4), True),
     "five_axes_full_mask": ((2, 3, 4), (2, 1, 4), (3, 4), (2, 3, 1), False),
     "five_axes_outer_mask": ((2, 3, 4), (2, 3, 4), (2, 3, 4), (2, 1, 4), False),
@@ -43,11 +43,11 @@ def check(*arguments, terms=0, **options):
 @pytest.mark.parametrize("masking", ["causal", "bool", "float"])
 @pytest.mark.parametrize("name", SHAPES)
 def test_ranks_broadcasting_and_masks(device, name, masking):
-    *leading, grouped = SHAPES[name]
+    *leading, enable_gqa = SHAPES[name]
     last = ((5, 8), (7, 8), (7, 6), (5, 7))
     *inputs, bias = leaves(*(torch.randn(*a, *b, device=device) for a, b in zip(leading, last, strict=True)))
     options = {"causal": {"is_causal": True}, "bool": {"attn_mask": bias > 0}, "float": {"attn_mask": bias}}[masking]
-    check(*inputs, scale=0.3, enable_gqa=grouped, **options)
+    check(*inputs, scale=0.3, enable_gqa=enable_gqa, **options)
 
 
 def test_an_empty_batch_among_several_axes():
@@ -81,7 +81,7 @@ def test_autocast_gives_pytorchs_dtype(device):
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_refusals():
     q, k, v = operands()
-    with pytest.raises(ValueError, match="grouped heads need enable_gqa"):
+    with pytest.raises(ValueError, match="GQA needs enable_gqa"):
         ours(q, k, v)
     with pytest.raises(ValueError, match="batch axes do not broadcast"):
         ours(q.repeat(2, 1, 1, 1), k, v, enable_gqa=True)
@@ -106,4 +106,4 @@ def test_pytorchs_own_samples(device, dtype):
         assert ours(*arguments, **sample.kwargs).isfinite().all()
         # The samples saturate the softmax, so dq and dk are what is left when terms of the size of k * v cancel.
         terms = float((arguments[1].abs().max() * arguments[2].abs().max()).detach())
-        check(*arguments, terms=terms, **sample.kwargs | {"dropout_p": 0.0})  # no two implementations drop alike
+        check(*arguments, terms=terms, **sample.kwargs | {"dropout_p": 0.0})  # No two implementations drop alike.

@@ -1,4 +1,4 @@
-"""Paged caches, appending and batch invariance."""
+"""Tests paged KV caches, appending and batch invariance."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ LENGTHS = [70, 23]
 
 
 def paged(k, v, page_size):
-    """Caches that append_kv has filled with the first LENGTHS of k and v, among NaN; and their table."""
+    """Returns caches that append_kv has filled with the first LENGTHS of k and v, among NaN, and their table."""
     columns = -(-70 // page_size)
     table = torch.randperm(2 * columns + 3)[: 2 * columns].view(2, columns)
     positions = torch.arange(70)
@@ -46,7 +46,7 @@ def test_prefill_and_decode_share_a_call(device):
     )
 
 
-def test_numpy_appends_packed_f32_rows_and_keys_alone():
+def test_numpy_appends_varlen_f32_rows_and_keys_alone():
     cache, rows = np.zeros((3, 4, 2, 8), np.float16), np.random.default_rng(0).standard_normal((3, 2, 8), np.float32)
     anyattn.append_kv(cache, None, rows, None, [9, -1, 4], layout="bshd")
     expected = np.zeros_like(cache)
@@ -84,7 +84,7 @@ def test_a_compiled_step_appends_in_place_and_passes_opcheck(device):
 @pytest.mark.parametrize("storage", ["paged", "contiguous"])
 def test_autocast_never_converts_a_cache(device, storage, dtype):
     q, k, v = operands(device, DTYPES[dtype], batch=1, lengths=(1, 64))
-    if storage == "paged":  # far too large to copy
+    if storage == "paged":  # This cache is far too large to copy.
         caches, options = [each.expand(2**29, -1, -1, -1) for each in (k, v)], {"page_table": [[4000]]}
     else:
         caches, options = (k, v), {"kv_lengths": [64]}
@@ -112,7 +112,7 @@ def test_autocast_knows_a_cache_by_its_bounds(device, bound):
     assert_out(out, exact(q.bfloat16(), k, v, **BOUNDS[bound]))
 
 
-def test_autocast_knows_flash_attns_cache_and_a_packed_one(device):
+def test_autocast_knows_flash_attns_cache_and_a_varlen_one(device):
     q, k, v = (each.transpose(1, 2) for each in operands(device, torch.float16, batch=1, lengths=(1, 500)))
 
     def results():

@@ -1,4 +1,4 @@
-"""Host tensors on the back ends whose memory Python cannot see."""
+"""Tests host tensors on the back ends whose memory Python cannot see."""
 
 import os
 import re

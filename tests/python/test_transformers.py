@@ -1,4 +1,4 @@
-"""Small random models with "anyattn" attention, against the same weights with eager attention."""
+"""Compares small random models with "anyattn" attention against the same weights with eager attention."""
 
 import copy
 import itertools
@@ -20,7 +20,7 @@ SIZES |= {
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
-}  # so that attention is sharp
+}  # These make attention sharp.
 DECODER = SIZES | {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 5}
 CONFIGS = {
     "mistral": DECODER,
@@ -37,7 +37,7 @@ DOCUMENTS = [0, 7, 8, LENGTH]
 
 
 def models(name, device, kind=transformers.AutoModel):
-    """Ours, and eager."""
+    """Returns the model with "anyattn" attention, and the same with eager attention."""
     config = transformers.AutoConfig.for_model(name, **CONFIGS[name])
     pair = [kind.from_config(copy.deepcopy(config), attn_implementation=each) for each in ("anyattn", "eager")]
     pair[0].load_state_dict(pair[1].state_dict())
@@ -74,7 +74,7 @@ def assert_same_training_step(pair, states):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The inputs of each call that reaches the library."""
+    """Collects the inputs of each call that reaches the library."""
     seen, attend = [], _native.attend
     monkeypatch.setattr(_native, "attend", lambda *arguments: seen.append(arguments[3]) or attend(*arguments))
     return seen
@@ -129,7 +129,7 @@ def test_a_prompt_fed_in_pieces(device, calls, static):
 @pytest.mark.parametrize("name", DECODERS)
 def test_packed_documents_are_as_if_alone(device, calls, name, form):
     pair, inputs = models(name, device), packed(device, form)
-    together = pair[0](**inputs, use_cache=form == "offsets")[0]  # with a cache, transformers ignores the positions
+    together = pair[0](**inputs, use_cache=form == "offsets")[0]  # A cache makes transformers ignore positions.
     assert_same_training_step(pair, [together, each_document_alone(pair[1], inputs["input_ids"])])
     assert calls
     assert all("cu_seqlens_q" in call for call in calls)
@@ -148,7 +148,7 @@ def test_packed_documents_with_padding(device):
 
 
 def test_other_masks_are_honoured(device):
-    pair, inputs = models("llama4_text", device), batch(device)  # attends within chunks
+    pair, inputs = models("llama4_text", device), batch(device)  # It attends within chunks.
     assert_near(*(model(**inputs)[0] for model in pair))
 
     (ours, eager), tokens = models("mistral", device), inputs["input_ids"]

@@ -1,4 +1,4 @@
-"""Which models are refused at load, and which keywords are refused in a layer."""
+"""Tests which models are refused at load, and which keywords are refused in a layer."""
 
 import pickle
 import subprocess

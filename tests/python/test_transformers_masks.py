@@ -1,4 +1,4 @@
-"""Models whose masks have no bounds, and models that compute with their masks."""
+"""Tests models whose masks have no bounds, and models that compute with their masks."""
 
 import functools
 
@@ -29,7 +29,7 @@ def generated(model, inputs, **settings):
 
 @pytest.fixture
 def operand_names(monkeypatch):
-    """Those that reach the library in any call."""
+    """Collects the names of the operands that reach the library in any call."""
     seen, attend = set(), _native.attend
     monkeypatch.setattr(_native, "attend", lambda *arguments: seen.update(arguments[3]) or attend(*arguments))
     return seen
@@ -90,7 +90,7 @@ def test_compiled_decode_steps_share_a_graph(name, reference):
         lambda **given: (compiled_step if given["input_ids"].size(1) == 1 else eager_step)(**given)
     )
     assert_near(*(generated(model, inputs, cache_implementation="static") for model in (ours, theirs)))
-    assert 1 <= len(graphs) <= 2  # a sliding cache's length is a number, for which PyTorch compiles once more
+    assert 1 <= len(graphs) <= 2  # A sliding cache's length is a number, for which PyTorch compiles once more.
 
 
 def test_a_mask_for_other_keys_is_refused():

@@ -1,4 +1,4 @@
-"""Every architecture of the installed transformers, shrunk, with "anyattn" against "sdpa" or else eager attention."""
+"""Shrinks every architecture of transformers, and compares "anyattn" with "sdpa" or else eager attention."""
 
 import collections
 import contextlib
@@ -41,7 +41,7 @@ def transformers_alone():
 
 @pytest.fixture(scope="module")
 def counts(request):
-    """How many architectures had each outcome of each check. It is printed at the end."""
+    """Counts the architectures that had each outcome of each check, and prints that at the end."""
     counter = collections.Counter()
     yield counter
     plugins = request.config.pluginmanager
@@ -50,7 +50,7 @@ def counts(request):
 
 
 def states(output):
-    """The results that have a value for each token or patch."""
+    """Returns the results that have a value for each token or patch."""
     names = ("logits", "last_hidden_state", "logits_per_image", "logits_per_audio")
     found = next((output[name] for name in names if hasattr(output, "keys") and name in output), None)
     result = output[0] if found is None else found
@@ -59,7 +59,7 @@ def states(output):
 
 
 def working_inputs(reference):
-    """The first inputs that the model takes, and its results for them."""
+    """Returns the first inputs that the model takes, and its results for them."""
     failure = ReferenceFailedError("it takes neither text, images nor sound")
     for inputs in tiny_models.candidate_inputs(reference):
         try:
@@ -71,7 +71,7 @@ def working_inputs(reference):
 
 
 def seeded(model, inputs):
-    torch.manual_seed(1)  # some models draw random numbers even outside training
+    torch.manual_seed(1)  # Some models draw random numbers even outside training.
     result = states(model(**inputs))
     assert result.isfinite().all()
     return result
@@ -153,7 +153,7 @@ def check_one_document(ours, reference, inputs):
 
 
 def load(name):
-    """The two models, or None if anyattn refuses the architecture."""
+    """Returns the two models, or None if anyattn refuses the architecture."""
     with transformers_alone():
         config = tiny_models.tiny_config(name)
         empty = tiny_models.empty_reference(name, config)

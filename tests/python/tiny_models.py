@@ -30,7 +30,7 @@ LIMITS = {
     r".*(heads?|head_num)": HEADS,
     r"rotary_dim": HEAD_DIM // 2,
     r"(.*sliding_window(_size)?|attention_window_size|local_attention)": 6,
-    r"index_topk": 8,  # no fewer than a packed document has, since ties among the scores break by the row's length
+    r"index_topk": 8,  # No packed document has more tokens, since ties among the scores break by the row's length.
     r"(attention_chunk_size|mamba_chunk_size|chunk_size)": 4,
     r"(image_size|max_source_positions)": 64,
     r"mamba_d_ssm": 2 * HIDDEN,
@@ -42,9 +42,9 @@ LIMITS = {
 DEPTHS = r"(.*num_(\w+_)?layers|n_layers?|(en|de)coder_layers|depth|layers)"
 NOT_DEPTHS = r".*(shared|dense|nextn|mtp|conv|feat_extract|adapter).*"
 DERIVED = ("stage_names", "out_features", "out_indices", "_out_features", "_out_indices")
-SHARP = {"initializer_range": 0.15, "init_std": 0.15}  # so that attention is far from uniform
+SHARP = {"initializer_range": 0.15, "init_std": 0.15}  # These keep attention far from uniform.
 
-# What the patterns above get wrong, by the type of a config.
+# These correct what the patterns above get wrong, by the type of a config.
 EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 MAMBA_FIRST = {"layers_block_type": ["mamba", "hybrid", "hybrid"], "num_hidden_layers": 3}
 MAMBA_FIRST |= {"attention_head_dim": 2 * HEAD_DIM, "attention_hidden_size": 2 * HIDDEN}
@@ -83,7 +83,7 @@ CORRECTIONS = {
     "molmo3_adapter": {"vision_feature_layer": [1, 0]},
     "moonshine": {"encoder_num_key_value_heads": HEADS, "decoder_num_key_value_heads": HEADS},
     "nemotron": {"num_key_value_heads": 2},
-    "pp_formulanet_vision": {"initializer_range": 0.02},  # or its last convolutions saturate the decoder's softmax
+    "pp_formulanet_vision": {"initializer_range": 0.02},  # With more, its convolutions saturate the decoder's softmax.
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "swin": {"window_size": 2},
     "xmod": {"default_language": "en_XX"},
@@ -182,7 +182,7 @@ def build(name, config, attention):
 
 
 def empty_reference(name, config):
-    """Has no weights. Its attention is "sdpa", or eager where the architecture has no other."""
+    """Builds a model without weights. Its attention is "sdpa", or eager where the architecture has no other."""
     with torch.device("meta"):
         try:
             return build(name, config, "sdpa")
@@ -199,15 +199,15 @@ def left_padding():
 
 
 def candidate_inputs(model):
-    """Sets of inputs that the model may take, without padding."""
+    """Gives sets of inputs that the model may take, without padding."""
     names, config = inspect.signature(model.forward).parameters, model.config
     decoder = {"decoder_input_ids": tokens(length=7)} if "decoder_input_ids" in names else {}
     text = {"input_ids": tokens()} if "input_ids" in names else {}
-    if "token_type_ids" in names and "pixel_values" in names:  # which lays blocks over a causal mask
+    if "token_type_ids" in names and "pixel_values" in names:  # Such a model lays blocks over a causal mask.
         text["token_type_ids"] = (torch.arange(LENGTH) > 7).long().expand(2, -1)
     if text:
         yield text | decoder
-    if "grid_thw" in names:  # two images, cut into patches
+    if "grid_thw" in names:  # It takes two images, cut into patches.
         area = getattr(config, "temporal_patch_size", 1) * getattr(config, "patch_size", 1) ** 2
         yield {next(iter(names)): torch.randn(24, 3 * area), "grid_thw": torch.tensor([[1, 4, 4], [1, 2, 4]])}
     if "pixel_values" in names:

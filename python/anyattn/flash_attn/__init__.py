@@ -1,4 +1,4 @@
-"""flash-attn 2's functions, with its argument names, order and defaults, on any device and also in float32."""
+"""Offers flash-attn 2's functions, with its argument names, order and defaults, on any device and also in float32."""
 
 from anyattn.flash_attn._cache import flash_attn_with_kvcache
 from anyattn.flash_attn._functions import flash_attn_func, flash_attn_varlen_func

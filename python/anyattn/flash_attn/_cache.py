@@ -1,4 +1,4 @@
-"""flash-attn's decoding step: rotate, append and attend."""
+"""Implements flash-attn's decoding step, which applies the rotary embedding, appends to the KV cache and attends."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor
 from anyattn._attention import attention
 from anyattn._library import require_convertible
 from anyattn._parts import append_kv
-from anyattn.flash_attn._functions import has_shifted_lse, shifted_lse, translated
+from anyattn.flash_attn._functions import common_options, has_shifted_lse, shifted_lse
 from anyattn.torch._operators import needs_dispatcher
 from anyattn.torch._tensors import different_devices, saturated
 
@@ -44,14 +44,14 @@ def _require_together(**pair: Tensor | None) -> None:
 
 
 def _indices(name: str, values: Tensor, q: Tensor) -> Tensor:
-    """As i32, in which a value that is out of range stays so."""
+    """Returns them as i32, in which a value that is out of range stays so."""
     if values.is_meta and not q.is_meta:
         raise different_devices(name, values, "q", q)
     require_convertible(name, values.dtype, "int32")
     return values if values.dtype == torch.int32 else saturated(values).int()
 
 
-def _per_entry(name: str, values: Tensor, q: Tensor) -> Tensor:
+def _per_sequence(name: str, values: Tensor, q: Tensor) -> Tensor:
     if values.shape != q.shape[:1] or values.is_floating_point():
         raise ValueError(f"{name} is {values.dtype} of shape {tuple(values.shape)}, but must be {q.size(0)} integers")
     return _indices(name, values, q)
@@ -69,19 +69,19 @@ def _first_outside(name: str, values: Tensor, highest: int) -> str | None:
     return None
 
 
-def _page_table(q: Tensor, entries: int, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor | None:
-    """To choose among a contiguous cache's entries is to page it, with one page for each."""
+def _page_table(q: Tensor, pages: int, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor | None:
+    """Treats a contiguous cache with cache_batch_idx as a paged one, which has one page for each batch index."""
     if block_table is not None:
         if cache_batch_idx is not None:
-            raise ValueError("cache_batch_idx is given with block_table, which already says where each entry lies")
+            raise ValueError("cache_batch_idx is given with block_table, which already says where each sequence lies")
         if block_table.ndim != 2 or block_table.size(0) != q.size(0):
             raise ValueError(f"block_table has shape {tuple(block_table.shape)}, but must be ({q.size(0)}, max_pages)")
         return _indices("block_table", block_table, q)
     if cache_batch_idx is None:
         return None
-    chosen = _per_entry("cache_batch_idx", cache_batch_idx, q)
-    if fault := _first_outside("cache_batch_idx", cache_batch_idx, entries - 1):
-        raise ValueError(f"{fault}, but the cache has {entries} entries")
+    chosen = _per_sequence("cache_batch_idx", cache_batch_idx, q)
+    if fault := _first_outside("cache_batch_idx", cache_batch_idx, pages - 1):
+        raise ValueError(f"{fault}, but the cache's batch size is {pages}")
     return chosen.unsqueeze(1)
 
 
@@ -110,7 +110,7 @@ def _require_padding_among_keys(leftpad: Tensor, cache_seqlens: int | Tensor, ap
 
 
 def _slots(positions: Tensor, table: Tensor | None, page_size: int) -> Tensor:
-    """Where (B, L) positions lie in the cache. Those that a bad page holds lie outside it."""
+    """Returns where (B, L) positions lie in the cache. Those that a bad page holds lie outside it."""
     if table is None:
         table = torch.arange(positions.size(0), device=positions.device).unsqueeze(1)
     columns = (positions // page_size).clamp(0, table.size(1) - 1)
@@ -141,9 +141,9 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Appends k and v to the bshd caches at `cache_seqlens`, and attends over them. It has no backward pass."""
     _require_consistent(q, k_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, num_splits)
-    options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     table = _page_table(q, k_cache.size(0), block_table, cache_batch_idx)
-    if table is None:  # spare entries are allowed
+    if table is None:  # The cache's batch may be larger than q's.
         k_cache, v_cache = k_cache[: q.size(0)], v_cache[: q.size(0)]
     capacity, appended = k_cache.size(1) * (1 if table is None else table.size(1)), 0 if k is None else k.size(1)
     if cache_seqlens is None:
@@ -155,7 +155,7 @@ def flash_attn_with_kvcache(
     table, lengths = None if table is None else table.to(q.device), lengths.to(q.device)
     starts = None
     if cache_leftpad is not None:
-        starts = _per_entry("cache_leftpad", cache_leftpad, q).to(q.device)
+        starts = _per_sequence("cache_leftpad", cache_leftpad, q).to(q.device)
         _require_padding_among_keys(cache_leftpad, cache_seqlens, appended, capacity)
         options["mask"] = torch.arange(capacity, device=q.device) >= starts[:, None, None, None]
         # Bad padding that the host could not see becomes a bad length, for which a GPU gives NaN.
@@ -211,7 +211,7 @@ def _require_consistent(
 
 def _lengths(cache_seqlens: int | Tensor, q: Tensor, appended: int, capacity: int) -> Tensor:
     if isinstance(cache_seqlens, Tensor):
-        lengths = _per_entry("cache_seqlens", cache_seqlens, q)
+        lengths = _per_sequence("cache_seqlens", cache_seqlens, q)
         fault = _first_outside("cache_seqlens", cache_seqlens, capacity - appended)
         if fault is None:
             return lengths

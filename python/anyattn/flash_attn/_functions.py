@@ -1,4 +1,4 @@
-"""The functions that have a backward pass."""
+"""Implements those of flash-attn's functions that have a backward pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +9,10 @@ from torch import Tensor
 from anyattn._attention import attention, attention_varlen
 
 
-def translated(
+def common_options(
     softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, alibi_slopes: Tensor | None
 ) -> dict[str, Any]:
-    """The arguments that all of flash-attn's functions have, as anyattn's options."""
+    """Returns the arguments that all of flash-attn's functions have, as anyattn's options."""
     return {
         "layout": "bshd",
         "scale": softmax_scale,
@@ -24,7 +24,7 @@ def translated(
 
 
 def has_shifted_lse(options: dict[str, Any], keys: int) -> bool:
-    """Whether flash-attn's lse exceeds anyattn's by the ALiBi slope times the query's position.
+    """Tells whether flash-attn's lse exceeds anyattn's by the ALiBi slope times the query's position.
 
     Its causal kernel adds slope * j to a score where the definition has -slope * (position - j). It runs that kernel if
     no later key is visible, unless the left window is shorter than the longest sequence's `keys`.
@@ -38,13 +38,13 @@ def _slopes(options: dict[str, Any], lse: Tensor) -> Tensor:
 
 
 def shifted_lse(lse: Tensor, options: dict[str, Any], keys: int | Tensor) -> Tensor:
-    """flash-attn's lse from anyattn's (B, H, Lq). `keys` counts those in use, as a number or as (B, 1, 1)."""
+    """Makes flash-attn's lse from anyattn's (B, H, Lq). `keys` counts those in use, as a number or as (B, 1, 1)."""
     positions = torch.arange(-lse.size(2), 0, device=lse.device) + keys
     return lse + _slopes(options, lse).unsqueeze(-1) * positions
 
 
 def _shifted_varlen_lse(lse: Tensor, options: dict[str, Any], cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> Tensor:
-    """The same from (H, total_q)."""
+    """Makes flash-attn's lse from anyattn's (H, total_q)."""
     ends = torch.as_tensor(cu_seqlens_q, device=lse.device)[1:].long()
     if not ends.numel():
         return lse
@@ -55,7 +55,7 @@ def _shifted_varlen_lse(lse: Tensor, options: dict[str, Any], cu_seqlens_q: Tens
 
 
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
-    if return_attn_probs and dropout_p != 0:  # only then does flash-attn fill its third result
+    if return_attn_probs and dropout_p != 0:  # Only then does flash-attn fill its third result.
         raise ValueError("return_attn_probs is set with dropout, but anyattn never holds the probabilities")
     return {"dropout": dropout_p, "deterministic": deterministic, "return_lse": return_attn_probs}
 
@@ -73,8 +73,8 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention on bshd tensors. `return_attn_probs` gives (out, lse, an empty tensor), and only without dropout."""
-    options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    """Attends on bshd tensors. `return_attn_probs` gives (out, lse, an empty tensor), and only without dropout."""
+    options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     result = attention(q, k, v, **options, **_training(dropout_p, deterministic, return_attn_probs))
     if not return_attn_probs:
         return result
@@ -102,8 +102,8 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """`flash_attn_func` for a packed batch. With `block_table`, k and v hold pages and there is no backward."""
-    options = translated(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    """Runs `flash_attn_func` on a varlen batch. With `block_table`, k and v hold pages and there is no backward."""
+    options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training(dropout_p, deterministic, return_attn_probs)
     if block_table is None:
         options["cu_seqlens_k"] = cu_seqlens_k

@@ -1,4 +1,4 @@
-"""The forms whose operands are stacked in one tensor. Each spells out flash-attn's signature."""
+"""Implements the qkvpacked and kvpacked forms, whose operands are stacked in one tensor."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +8,12 @@ from torch import Tensor
 from anyattn.flash_attn._functions import flash_attn_func, flash_attn_varlen_func
 
 
-def _unpacked(name: str, packed: Tensor, rank: int) -> tuple[Tensor, ...]:
-    if packed.ndim != rank or packed.size(-3) != len(name):
-        raise ValueError(f"{name} has shape {tuple(packed.shape)}, but needs {rank} axes, {len(name)} before the heads")
-    return packed.unbind(-3)
+def _unstacked(name: str, stacked: Tensor, rank: int) -> tuple[Tensor, ...]:
+    if stacked.ndim != rank or stacked.size(-3) != len(name):
+        raise ValueError(
+            f"{name} has shape {tuple(stacked.shape)}, but needs {rank} axes, {len(name)} before the heads"
+        )
+    return stacked.unbind(-3)
 
 
 def flash_attn_qkvpacked_func(
@@ -25,8 +27,8 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` on (B, L, 3, H, D)."""
-    q, k, v = _unpacked("qkv", qkv, 5)
+    """Runs `flash_attn_func` on (B, L, 3, H, D)."""
+    q, k, v = _unstacked("qkv", qkv, 5)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_func(q, k, v, *rest)
 
@@ -43,8 +45,8 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` on q and (B, Lk, 2, Hkv, D)."""
-    k, v = _unpacked("kv", kv, 5)
+    """Runs `flash_attn_func` on q and (B, Lk, 2, Hkv, D)."""
+    k, v = _unstacked("kv", kv, 5)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_func(q, k, v, *rest)
 
@@ -62,8 +64,8 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_varlen_func` on (total, 3, H, D)."""
-    q, k, v = _unpacked("qkv", qkv, 4)
+    """Runs `flash_attn_varlen_func` on (total, 3, H, D)."""
+    q, k, v = _unstacked("qkv", qkv, 4)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest)
 
@@ -84,7 +86,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_varlen_func` on q and (total_k, 2, Hkv, D)."""
-    k, v = _unpacked("kv", kv, 4)
+    """Runs `flash_attn_varlen_func` on q and (total_k, 2, Hkv, D)."""
+    k, v = _unstacked("kv", kv, 4)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest)

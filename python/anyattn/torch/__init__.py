@@ -1,4 +1,4 @@
-"""Drop-in and distributed attention for PyTorch. Importing it registers torch.ops.anyattn."""
+"""Offers drop-in and distributed attention for PyTorch. Importing it registers torch.ops.anyattn."""
 
 from anyattn.torch._ring import ring_attention
 from anyattn.torch._sdpa import scaled_dot_product_attention

@@ -1,4 +1,4 @@
-"""The operators' derivatives."""
+"""Gives the operators their derivatives."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from anyattn._arguments import Operands, Options
-from anyattn._library import GRADIENT_OF
+from anyattn._operands import GRADIENT_OF, Operands, gradient_names
+from anyattn._options import Options
 from anyattn.torch import _operators
-from anyattn.torch._operators import BACKWARD_INPUTS, FORWARD_INPUTS, flattened, gradient_names, needs_dispatcher
+from anyattn.torch._operators import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS, flattened, needs_dispatcher
 from anyattn.torch._tensors import TENSORS
 
 
@@ -25,15 +25,15 @@ def records_gradients(tensors: Collection[Tensor]) -> bool:
 
 
 def has_wider_queries(inputs: Operands) -> bool:
-    """Whether an f32 q goes with 16-bit keys, which only forward allows."""
+    """Tells whether an f32 q goes with 16-bit keys, which only forward allows."""
     return bool(inputs["q"].dtype == torch.float32 and inputs["k"].dtype in (torch.float16, torch.bfloat16))
 
 
 def gradients(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
     if not (needs_dispatcher(inputs.values()) or records_gradients(inputs.values())):
         return TENSORS.backward(inputs, options, bias_grad)
-    results = _operators.BACKWARD(bias_grad, *flattened(BACKWARD_INPUTS, inputs, options))
-    return dict(zip(gradient_names(inputs, bias_grad), results, strict=True))
+    results = _operators.BACKWARD(bias_grad, *flattened(BACKWARD_ARGUMENTS, inputs, options))
+    return {gradient: result for (_, gradient), result in zip(gradient_names(inputs, bias_grad), results, strict=True)}
 
 
 def _save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[Tensor, Tensor]) -> None:
@@ -43,13 +43,13 @@ def _save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[
 
 
 def _attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, names: Sequence[str]) -> tuple[Any, ...]:
-    """One for each of `names`, which are those of the call's arguments."""
+    """Returns a gradient or None for each of `names`, which are those of the call's arguments."""
     inputs, options = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.options
     if has_wider_queries(inputs):
-        # This comes from a program that was traced without gradients, and so does not round q. Its lse would give a
-        # rounded q weights that do not sum to 1.
+        # This comes from a program that was traced without gradients, and so does not round q. With a rounded q,
+        # its lse would give probabilities that do not sum to 1.
         inputs["q"] = inputs["q"].to(inputs["k"].dtype)
-        inputs["out"], inputs["lse"] = _operators.FORWARD(*flattened(FORWARD_INPUTS, inputs, options))
+        inputs["out"], inputs["lse"] = _operators.FORWARD(*flattened(FORWARD_ARGUMENTS, inputs, options))
         d_out = None if d_out is None else d_out.to(inputs["k"].dtype)
     inputs["d_out"] = torch.zeros_like(inputs["out"]) if d_out is None else d_out
     if d_lse is not None:
@@ -61,7 +61,7 @@ def _attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, n
 
 
 class _Attention(torch.autograd.Function):
-    """The forward pass with its derivative, without the dispatcher's cost."""
+    """Records the forward pass for autograd, without the dispatcher's cost."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Operands, Options, bool], *_tensors: Tensor) -> Any:
@@ -85,14 +85,14 @@ def recorded_forward(inputs: Operands, options: Options, with_lse: bool) -> tupl
 
 
 def _save_forward(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    _save_attention(ctx, *_operators.unflattened(FORWARD_INPUTS, inputs), output)
+    _save_attention(ctx, *_operators.unflattened(FORWARD_ARGUMENTS, inputs), output)
 
 
 def _differentiate_forward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    return _attention_gradients(ctx, d_out, d_lse, (*FORWARD_INPUTS, *Options._fields))
+    return _attention_gradients(ctx, d_out, d_lse, FORWARD_ARGUMENTS)
 
 
-def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:  # noqa: ARG001 (as Function names them)
+def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:  # noqa: ARG001 (Function names them so.)
     raise RuntimeError("anyattn has no double backward: the gradients of attention cannot be differentiated again")
 
 
@@ -106,7 +106,7 @@ def _differentiate_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[T
     outs, lses = parts[: len(parts) // 2], torch.stack(parts[len(parts) // 2 :])
 
     def swapped(per_row: Tensor) -> Tensor:
-        """Between the order of lse's axes and that of out's."""
+        """Converts between the order of lse's axes and that of out's."""
         return per_row.mT if per_row.ndim == 2 or ctx.layout == "bshd" else per_row
 
     # The weights are normalised as in forward, and not by the merged lse, which loses their sum when it is huge.

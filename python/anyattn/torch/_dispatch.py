@@ -1,18 +1,20 @@
-"""The passes on tensors as callers give them: under autocast, autograd or the compiler, each by its cheapest route."""
+"""Runs the passes on tensors as callers give them, by the cheapest route under autocast, autograd or the compiler."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyattn._arguments import Operands, Options, lacks_seed
+from anyattn._arguments import lacks_seed
+from anyattn._operands import WITHOUT_GRADIENT, Operands
+from anyattn._options import Options
 from anyattn.torch import _autograd, _operators
 from anyattn.torch._autograd import has_wider_queries, records_gradients
-from anyattn.torch._operators import FORWARD_INPUTS, flattened, needs_dispatcher
+from anyattn.torch._operators import FORWARD_ARGUMENTS, flattened, needs_dispatcher
 from anyattn.torch._tensors import TENSORS, Tensors, different_devices
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_MOST_KEYS_TO_EACH_QUERY = 4  # as in the core's Problem::reads_a_cache
+_MOST_KEYS_TO_EACH_QUERY = 4  # The core's Problem::reads_a_cache has the same limit.
 
 
 def _device_type(tensor: Tensor) -> str:
@@ -20,7 +22,7 @@ def _device_type(tensor: Tensor) -> str:
 
 
 def _reads_a_cache(inputs: Operands, options: Options) -> bool:
-    """Without lengths or pages, it does if it is inference over keys that dwarf the queries and may go unused."""
+    """A call reads a KV cache if it has lengths or pages, or is inference over very many keys that may go unused."""
     if "page_table" in inputs or "kv_lengths" in inputs:
         return True
     is_placed = options.q_offset is not None or "q_offsets" in inputs
@@ -33,7 +35,7 @@ def _reads_a_cache(inputs: Operands, options: Options) -> bool:
 
 
 def autocast(inputs: Operands, options: Options | None = None) -> None:
-    """With the call's `options`, it leaves a cache as it is."""
+    """Casts the inputs in place to autocast's dtype. Given the call's `options`, it leaves a KV cache as it is."""
     device_type = _device_type(inputs["q"])
     if not torch.is_autocast_enabled(device_type):
         return
@@ -65,8 +67,9 @@ def _copied_to(out: Tensor, result: Tensor, keys: Tensor) -> Tensor:
 def _require_differentiable(inputs: Operands, out: Tensor | None) -> None:
     if out is not None:
         raise ValueError("out is given, but autograd cannot record a call that writes to it; use torch.no_grad()")
-    if "alibi_slopes" in inputs and inputs["alibi_slopes"].requires_grad:
-        raise ValueError("alibi_slopes requires a gradient, but gets none; detach it, or learn a bias instead")
+    for name in WITHOUT_GRADIENT:
+        if name in inputs and inputs[name].requires_grad:
+            raise ValueError(f"{name} requires a gradient, but gets none; detach it, or learn a bias instead")
 
 
 def _differentiable_forward(inputs: Operands, options: Options, with_lse: bool) -> tuple[Any, Any]:
@@ -75,7 +78,7 @@ def _differentiable_forward(inputs: Operands, options: Options, with_lse: bool) 
         out, lse = _differentiable_forward(inputs | {"q": inputs["q"].to(inputs["k"].dtype)}, options, with_lse)
         return out.float(), lse
     if needs_dispatcher(inputs.values()):
-        return _operators.FORWARD(*flattened(FORWARD_INPUTS, inputs, options))  # type: ignore[no-any-return]
+        return _operators.FORWARD(*flattened(FORWARD_ARGUMENTS, inputs, options))  # type: ignore[no-any-return]
     return _autograd.recorded_forward(inputs, options, with_lse)
 
 
@@ -83,7 +86,7 @@ class Torch(Tensors):
     def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Tensor | None) -> tuple[Any, Any]:
         autocast(inputs, options)
         if lacks_seed(inputs, options):
-            # Drawn where the data lies, so that the host does not wait and a replayed graph draws anew.
+            # It is drawn where the data lies, so that the host does not wait and a replayed graph draws anew.
             inputs["seed"] = torch.randint(2**63 - 1, (), dtype=torch.int64, device=inputs["q"].device)
         tensors = inputs.values() if out is None else (*inputs.values(), out)
         recorded = records_gradients(tensors)
@@ -91,7 +94,7 @@ class Torch(Tensors):
             _require_differentiable(inputs, out)
             return _differentiable_forward(inputs, options, with_lse)
         if needs_dispatcher(tensors):
-            result, lse = _operators.FORWARD(*flattened(FORWARD_INPUTS, inputs, options))
+            result, lse = _operators.FORWARD(*flattened(FORWARD_ARGUMENTS, inputs, options))
             return result if out is None else _copied_to(out, result, inputs["k"]), lse
         if out is not None:
             torch.autograd.graph.increment_version(out)

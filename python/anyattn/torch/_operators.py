@@ -1,54 +1,59 @@
-"""The passes as torch.ops.anyattn, which the compiler, export and dispatch modes can see.
+"""Registers the passes as torch.ops.anyattn, which the compiler, export and dispatch modes can see.
 
 Programs that torch.export has saved name these operators and their arguments. So a schema may grow only at its end, by
 arguments that have defaults.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
 
-from anyattn._arguments import CONVERTED, INDICES, Operands, Options
+from anyattn._operands import INDICES, NAMES, Operands
+from anyattn._options import Options
 from anyattn.torch._tensors import TENSORS, different_devices
 
-FORWARD_INPUTS = ("q", "k", "v", "mask", "bias", *CONVERTED)
-BACKWARD_INPUTS = ("d_out", "d_lse", "out", "lse", *FORWARD_INPUTS)
+FORWARD_ARGUMENTS = ("q", "k", "v", *Options._fields)
+BACKWARD_ARGUMENTS = ("d_out", "d_lse", "out", "lse", *FORWARD_ARGUMENTS)
 
-_OPTIONS = (
-    "str layout, bool causal, SymInt? window_left, SymInt? window_right, SymInt? q_offset, float? scale, "
-    "float? softcap, float dropout, SymInt? seed_value, bool deterministic, bool batch_invariant, "
-    "SymInt? max_seqlen_q, SymInt? max_seqlen_k, str? device"
-)
+# The first release's schemas ended with this argument, and had no defaults. Every later argument has one.
+_LAST_WITHOUT_DEFAULT = "device"
+
+_SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "SymInt", float: "float", str: "str"}
+_SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # PyTorch is retiring TorchScript
+_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # PyTorch is retiring TorchScript.
 
 
 def needs_dispatcher(tensors: Collection[Tensor]) -> bool:
-    """Whether the call must go through an operator. Otherwise it skips the dispatcher, which triples its host time."""
+    """Tells whether the call must go through an operator. Others skip the dispatcher, which triples their host time."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or _is_jit_tracing():
         return True
     if torch._C._are_functorch_transforms_active():
         return True
-    for tensor in tensors:  # noqa: SIM110 (a generator is slower)
+    for tensor in tensors:  # noqa: SIM110 (A generator is slower.)
         if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg():
             return True
     return False
 
 
-def flattened(names: Sequence[str], inputs: Operands, options: Options) -> tuple[Any, ...]:
-    return (*[inputs.get(name) for name in names], *options)
+def flattened(names: Sequence[str], inputs: Operands, options: Options) -> list[Any]:
+    """Returns the operator's arguments with these names."""
+    return [inputs.get(name) if name in NAMES else getattr(options, name) for name in names]
 
 
 def unflattened(names: Sequence[str], arguments: Sequence[Any]) -> tuple[Operands, Options]:
-    inputs = {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}
-    return inputs, Options._make(arguments[len(names) :])
-
-
-def gradient_names(inputs: Operands, bias_grad: bool) -> list[str]:
-    """What the backward operator returns, in order."""
-    return ["dq", "dk", "dv"] + ["dbias"] * bias_grad + ["dsinks"] * ("sinks" in inputs)
+    """Undoes `flattened`. The dispatcher leaves out the last arguments where they equal their defaults."""
+    inputs, fields = {}, {}
+    for name, value in zip(names, arguments, strict=False):
+        if value is None:
+            continue
+        if name in NAMES:
+            inputs[name] = value
+        else:
+            fields[name] = value
+    return inputs, Options(**fields)
 
 
 def _require_one_device(tensors: Operands) -> None:
@@ -60,22 +65,22 @@ def _require_one_device(tensors: Operands) -> None:
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return TENSORS.forward(*unflattened(FORWARD_INPUTS, arguments), True, None)
+    return TENSORS.forward(*unflattened(FORWARD_ARGUMENTS, arguments), True, None)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    inputs, options = unflattened(FORWARD_INPUTS, arguments)
+    inputs, options = unflattened(FORWARD_ARGUMENTS, arguments)
     _require_one_device(inputs)
     outputs = TENSORS.forward_outputs(inputs, options, True)
     return outputs["out"], outputs["lse"]
 
 
 def _backward(bias_grad: bool, *arguments: Any) -> list[Tensor]:
-    return list(TENSORS.backward(*unflattened(BACKWARD_INPUTS, arguments), bias_grad).values())
+    return list(TENSORS.backward(*unflattened(BACKWARD_ARGUMENTS, arguments), bias_grad).values())
 
 
 def _fake_backward(bias_grad: bool, *arguments: Any) -> list[Tensor]:
-    inputs = unflattened(BACKWARD_INPUTS, arguments)[0]
+    inputs = unflattened(BACKWARD_ARGUMENTS, arguments)[0]
     _require_one_device({"q": inputs["q"]} | inputs)
     return list(TENSORS.backward_outputs(inputs, bias_grad).values())
 
@@ -98,12 +103,18 @@ def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[...
 
 
 def _parameters(names: Sequence[str]) -> str:
-    return ", ".join([*(f"Tensor? {name}" for name in names), _OPTIONS])
+    """Returns the part of a schema that declares these arguments, with the types and defaults of Options."""
+    types, parameters = get_type_hints(Options), []
+    for index, name in enumerate(names):
+        kind = "Tensor?" if name in NAMES else _SCHEMA_TYPES[types[name]]
+        has_default = index > names.index(_LAST_WITHOUT_DEFAULT)
+        parameters.append(f"{kind} {name}={Options._field_defaults[name]!r}" if has_default else f"{kind} {name}")
+    return ", ".join(parameters)
 
 
-FORWARD = _define("forward", f"({_parameters(FORWARD_INPUTS)}) -> (Tensor, Tensor)", _forward, _fake_forward)
+FORWARD = _define("forward", f"({_parameters(FORWARD_ARGUMENTS)}) -> (Tensor, Tensor)", _forward, _fake_forward)
 BACKWARD = _define(
-    "backward", f"(bool bias_grad, {_parameters(BACKWARD_INPUTS)}) -> Tensor[]", _backward, _fake_backward
+    "backward", f"(bool bias_grad, {_parameters(BACKWARD_ARGUMENTS)}) -> Tensor[]", _backward, _fake_backward
 )
 MERGE = _define("merge", "(Tensor[] outs, Tensor[] lses, str layout) -> (Tensor, Tensor)", TENSORS.merge, _fake_merge)
 APPEND = _define(

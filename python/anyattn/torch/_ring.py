@@ -1,4 +1,4 @@
-"""Attention over a sequence that is sharded across the ranks of a process group."""
+"""Computes attention over a sequence that is sharded across the ranks of a process group."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ _ALL = slice(None)
 
 
 class _Block(NamedTuple):
-    """The part of this rank's queries and of one rank's keys that holds every visible pair of them."""
+    """A block is the part of this rank's queries and of one rank's keys that holds every visible pair of them."""
 
     rows: slice = _ALL
     keys: slice = _ALL
@@ -42,13 +42,13 @@ class _Ring:
         def wait() -> tuple[Tensor, ...]:
             for request in requests:
                 request.wait()
-            transfers.clear()  # kept the sent tensors alive
+            transfers.clear()  # They kept the sent tensors alive.
             return received
 
         return wait
 
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[_Block | None, Tensor, Tensor]]:
-        """Each rank's k and v, this one's first. The next pair travels while the caller works on this one."""
+        """Yields each rank's k and v, this one's first. The next pair travels while the caller works on this one."""
         k, v = k.contiguous(), v.contiguous()
         for step in range(self.size):
             arrival = self.pass_on(k, v) if step + 1 < self.size else None
@@ -82,7 +82,7 @@ class _Ring:
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring) -> Tensor:
-        total = None  # in f32, so that the number of ranks adds no rounding
+        total = None  # It is kept in f32, so that the number of ranks adds no rounding.
         for block, keys, values in ring.circulate(k, v):
             if block is None:
                 continue
@@ -93,7 +93,7 @@ class _RingAttention(torch.autograd.Function):
             else:
                 rows, rows_lse = total[:, :, block.rows], lse[:, :, block.rows]
                 rows[:], rows_lse[:] = merge([rows, part.float()], [rows_lse, part_lse])
-        assert total is not None  # every rank sees its own keys
+        assert total is not None  # Every rank sees its own keys.
         out = total.to(q.dtype)
         ctx.ring = ring
         ctx.save_for_backward(q, k, v, out, lse)
@@ -115,9 +115,9 @@ class _RingGradients(torch.autograd.Function):
         arrival = None
         for block, keys, values in ring.circulate(k, v):
             if block is not None:
-                own = [each[:, :, block.rows] for each in (d_out, q, out, lse)]
+                d_out_rows, q_rows, out_rows, lse_rows = (each[:, :, block.rows] for each in (d_out, q, out, lse))
                 seen = (keys[:, :, block.keys], values[:, :, block.keys])
-                part = attention_backward(own[0], own[1], *seen, own[2], own[3], causal=block.causal)
+                part = attention_backward(d_out_rows, q_rows, *seen, out_rows, lse_rows, causal=block.causal)
             if arrival is not None:
                 dk, dv = arrival()
             if block is not None:
@@ -143,10 +143,10 @@ def ring_attention(
     """Computes this rank's rows of attention over the keys of all ranks, each of which calls it, and later backward.
 
     Args:
-        q: This rank's shard, (B, H, L, D). Every rank's has the same shape.
-        k: (B, Hkv, L, D).
-        v: (B, Hkv, L, Dv).
-        group: By default every process.
+        q: This rank's shard of the queries is (B, H, L, D). Every rank's has the same shape.
+        k: Its shard of the keys is (B, Hkv, L, D).
+        v: Its shard of the values is (B, Hkv, L, Dv).
+        group: By default every process takes part.
         causal: A query sees no later key of the whole sequence.
         order: Rank r of W holds chunk r of W; or with "zigzag" chunks r and 2W - 1 - r of 2W, one after the other,
             which gives every rank the same causal work.

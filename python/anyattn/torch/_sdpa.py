@@ -1,11 +1,12 @@
-"""PyTorch's scaled_dot_product_attention, on anyattn's kernels."""
+"""Runs PyTorch's scaled_dot_product_attention on anyattn's kernels."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from anyattn._arguments import Options, type_name
+from anyattn._arguments import type_name
+from anyattn._options import Options
 from anyattn.torch._dispatch import TORCH, autocast
 
 
@@ -21,10 +22,12 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Has the signature and meaning of torch.nn.functional.scaled_dot_product_attention."""
     q_offset: int | None = 0
-    if type(attn_mask).__name__ == "CausalBias":  # torch.nn.attention.bias's; it has no elements
+    if type(attn_mask).__name__ == "CausalBias":  # This class of torch.nn.attention.bias has no elements.
         q_offset = None if attn_mask.variant.name == "LOWER_RIGHT" else 0  # type: ignore[union-attr]
         attn_mask, is_causal = None, True
-    _require_tensors(query=query, key=key, value=value, **({} if attn_mask is None else {"attn_mask": attn_mask}))
+    _require_tensors(query=query, key=key, value=value)
+    if attn_mask is not None:
+        _require_tensors(attn_mask=attn_mask)
     options = Options(causal=is_causal, q_offset=q_offset, scale=scale, dropout=0.0 if dropout_p == 1 else dropout_p)
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     if (
@@ -51,11 +54,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
     inputs = {"q": q, "k": k, "v": v}
     if mask is not None:
         inputs["mask" if mask.dtype == torch.bool else "bias"] = mask
-    autocast(inputs)  # PyTorch's function casts whatever it is given, even a cache
+    autocast(inputs)  # PyTorch's function casts whatever it is given, even a cache.
     return TORCH.forward(inputs, options, False, None)[0]  # type: ignore[no-any-return]
 
 
-def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Gives them the same batch axes, and k and v a number of heads that divides q's."""
 
     def refusal(reason: str) -> ValueError:
@@ -67,15 +70,15 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, 
         return q, k, v
     q_heads, k_heads, v_heads = (each.size(-3) if each.ndim > 2 else 1 for each in (q, k, v))
     kv_heads = v_heads if k_heads == 1 else k_heads
-    if grouped and v_heads not in (1, kv_heads):
+    if enable_gqa and v_heads not in (1, kv_heads):
         kv_heads = math.lcm(k_heads, v_heads)
         k, v = k.repeat_interleave(kv_heads // k_heads, -3), v.repeat_interleave(kv_heads // v_heads, -3)
     elif v_heads not in (1, kv_heads):
         raise refusal("whose heads do not broadcast")
     if q_heads == 1:
         q_heads = kv_heads
-    if not grouped and kv_heads not in (1, q_heads):
-        raise refusal("whose heads do not broadcast; grouped heads need enable_gqa")
+    if not enable_gqa and kv_heads not in (1, q_heads):
+        raise refusal("whose heads do not broadcast; GQA needs enable_gqa")
     try:
         batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
     except RuntimeError:
@@ -94,16 +97,16 @@ def _attend_any_rank(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, optio
         if q.numel() == 0:
             mask = mask.expand(*q.shape[:2], *mask.shape[2:])
         elif not _first_axes_merge(mask, q):
-            # Merging these axes would write the mask out for every entry.
-            entries = zip(q, k, v, mask.expand(q.size(0), *mask.shape[1:]), strict=True)
-            return torch.stack([_attend_any_rank(*entry, options) for entry in entries])
+            # Merging these axes would write the mask out for every batch index.
+            slices = zip(q, k, v, mask.expand(q.size(0), *mask.shape[1:]), strict=True)
+            return torch.stack([_attend_any_rank(*each, options) for each in slices])
         mask = mask.flatten(0, 1)
     merged = _attend_any_rank(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask, options)
     return merged.unflatten(0, q.shape[:2])  # type: ignore[no-any-return]
 
 
 def _first_axes_merge(mask: Tensor, q: Tensor) -> bool:
-    """Whether, without a copy, they become one axis that broadcasts to what q's become."""
+    """Tells whether the mask's first two axes flatten, without a copy, to one that broadcasts to q's flattened two."""
     if mask.shape[:2] == (1, 1):
         return True
     return mask.shape[:2] == q.shape[:2] and mask.stride(0) == mask.stride(1) * mask.size(1)

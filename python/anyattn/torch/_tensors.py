@@ -1,4 +1,4 @@
-"""The passes on real tensors, unseen by autograd and the dispatcher."""
+"""Runs the passes on real tensors, unseen by autograd and the dispatcher."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from anyattn import _native, _threads, _tuning
-from anyattn._arguments import INDICES, Operands, Options
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
+from anyattn._operands import INDICES, Operands
+from anyattn._options import Options
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"anyattn needs PyTorch 2.11 or later, but this is {torch.__version__}")
@@ -27,7 +28,7 @@ def different_devices(name: str, tensor: Tensor, model_name: str, model: Tensor)
 
 
 def saturated(indices: Tensor) -> Tensor:
-    """Limits them to the range of i32, so that narrowing leaves one that is out of range so."""
+    """Limits them to the range of i32, so that an index that is out of range stays so when it is narrowed."""
     wide = indices.long()
     if indices.dtype == torch.uint64:
         wide = wide.masked_fill(wide < 0, INT32_MAX)
@@ -45,10 +46,11 @@ class Tensors(Library):
         return torch.empty_like(like) if like.stride()[-1:] == (1,) else like.new_empty(like.shape)
 
     def empty_out(self, q: Tensor, v: Tensor) -> Any:
-        if not (q.ndim and v.ndim) or q.stride(-1) != 1:
+        strides, v_shape = q.stride(), v.shape  # Asking for one axis at a time is slower.
+        if not (strides and v_shape) or strides[-1] != 1:
             return super().empty_out(q, v)
-        width = v.size(-1)
-        if width == q.size(-1):
+        width = v_shape[-1]
+        if width == q.shape[-1]:
             return torch.empty_like(q)
         row_strides = torch.empty_like(q[..., :1]).stride()[:-1]
         return q.new_empty_strided((*q.shape[:-1], width), (*(stride * width for stride in row_strides), 1))
@@ -59,7 +61,7 @@ class Tensors(Library):
             if values.dtype == wanted and values.device == like.device:
                 return values
             tensor = values
-        elif torch.compiler.is_compiling():  # it cannot trace NumPy's dtypes
+        elif torch.compiler.is_compiling():  # The compiler cannot trace NumPy's dtypes.
             tensor = torch.tensor(values, dtype=wanted if wanted.is_floating_point else None, device=like.device)
         else:
             tensor = torch.tensor(host_array(name, values, dtype), device="cpu")

@@ -1,4 +1,4 @@
-"""anyattn as an attention implementation of Hugging Face transformers."""
+"""Makes anyattn an attention implementation of Hugging Face transformers."""
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -12,5 +12,5 @@ __all__ = ["register"]
 def register() -> None:
     """Lets models be loaded with `attn_implementation="anyattn"`."""
     AttentionInterface.register("anyattn", attend)
-    AttentionMaskInterface.register("anyattn", make_mask)  # without it, models would drop their padding
+    AttentionMaskInterface.register("anyattn", make_mask)  # Without it, models would drop their padding.
     watch_loading()

@@ -1,4 +1,4 @@
-"""What each layer calls."""
+"""Defines the attention function that each layer calls."""
 
 from typing import Any, NamedTuple
 
@@ -10,18 +10,18 @@ from anyattn.transformers._documents import Offsets, document_numbers
 from anyattn.transformers._masks import HAS_SDPA, Bounds, Mask
 
 
-class Keywords(NamedTuple):
-    """Where the keywords that reach a layer's attention can come from."""
+class KeywordSources(NamedTuple):
+    """Says where the keywords that reach a layer's attention can come from."""
 
-    own: frozenset[str]  # the layer may give these itself
-    inputs: frozenset[str]  # the model takes these from its caller
+    own: frozenset[str]  # The layer may give these itself.
+    inputs: frozenset[str]  # The model takes these from its caller.
 
 
-# By a layer's class. Loading a model fills it.
-KEYWORDS: dict[type, Keywords] = {}
+# It is keyed by a layer's class, and loading a model fills it.
+KEYWORD_SOURCES: dict[type, KeywordSources] = {}
 
 # The masks and the rotary embedding have already taken from these whatever bears on attention.
-_SPENT = ("position_ids", "cache_position", "position_embeddings", "max_length_q", "max_length_k", "num_items_in_batch")
+_USED = ("position_ids", "cache_position", "position_embeddings", "max_length_q", "max_length_k", "num_items_in_batch")
 
 
 def attend(
@@ -50,7 +50,7 @@ def attend(
     query may see, (B, Lq, K).
     """
     _refuse_unknown(module, others)
-    if query.size(0) == 1 and key.size(0) != 1:  # learned queries, which the batch shares
+    if query.size(0) == 1 and key.size(0) != 1:  # The whole batch shares learned queries.
         query = query.expand(key.size(0), -1, -1, -1)
     if attention_mask is None:
         causal = _is_causal(module) if is_causal is None else is_causal
@@ -80,8 +80,8 @@ def attend(
     if sinks is None:
         return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
     out, lse = attention(query, key, value, return_lse=True, **options)
-    share = (lse[..., None] - sinks).sigmoid()  # of each row's softmax, that its sink leaves to the keys
-    return (out * share).to(out.dtype).transpose(1, 2).contiguous(), None
+    key_mass = (lse[..., None] - sinks).sigmoid()  # A row's sink leaves this much of its softmax to the keys.
+    return (out * key_mass).to(out.dtype).transpose(1, 2).contiguous(), None
 
 
 def _is_causal(module: torch.nn.Module) -> bool:
@@ -96,9 +96,9 @@ def _refuse_unknown(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
         raise ValueError(f'output_attentions is given, but {reason}; use attn_implementation="eager"')
     for name, given in keywords.items():
         if name.startswith("cu_") and given is not None:
-            raise ValueError(f"{name} is given, but transformers names packed offsets cu_seq_lens_q and cu_seq_lens_k")
+            raise ValueError(f"{name} is given, but transformers names varlen offsets cu_seq_lens_q and cu_seq_lens_k")
         for each in given if isinstance(given, (list, tuple)) else (given,):
-            if isinstance(each, Tensor) and name not in _SPENT and not _is_handed_down(module, name, each):
+            if isinstance(each, Tensor) and name not in _USED and not _is_handed_down(module, name, each):
                 raise ValueError(
                     f"{type(module).__name__} gives its attention the tensor {name}, which anyattn does not know and "
                     'which could change the result; leave it out of the inputs, or use attn_implementation="eager"'
@@ -107,7 +107,7 @@ def _refuse_unknown(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
 
 def _is_handed_down(module: torch.nn.Module, name: str, tensor: Tensor) -> bool:
     """Models pass their caller's spare keywords to every layer: other parts' inputs, and a batch's ids and labels."""
-    known = KEYWORDS.get(type(module))
+    known = KEYWORD_SOURCES.get(type(module))
     if known is None or name in known.own:
         return False
     return name in known.inputs or (tensor.ndim <= 2 and not tensor.is_floating_point())
@@ -125,7 +125,7 @@ def _bounds_and_bias(
 
 
 def _offsets(bounds: Bounds, of_queries: Offsets | None, of_keys: Offsets | None) -> tuple[Offsets, Offsets] | None:
-    """Those that the layer is given override those of its mask."""
+    """Returns the cu_seqlens of the queries and keys. Those that the layer is given override those of its mask."""
     if of_queries is not None:
         return of_queries, of_queries if of_keys is None else of_keys
     if of_keys is not None:
@@ -134,7 +134,7 @@ def _offsets(bounds: Bounds, of_queries: Offsets | None, of_keys: Offsets | None
 
 
 def _listed(indices: Tensor, kv_length: int) -> Tensor:
-    """The mask of the listed keys. An index outside them, such as -1, fills a place in a short list."""
+    """Returns the mask of the listed keys. An index outside them, such as -1, fills a place in a short list."""
     places = torch.where((indices >= 0) & (indices < kv_length), indices, kv_length).long()
     listed = indices.new_zeros((*indices.shape[:-1], kv_length + 1), dtype=torch.bool).scatter(-1, places, True)
     return listed[:, None, :, :-1] if indices.ndim == 3 else listed[..., :-1]

@@ -42,4 +42,4 @@ def refuse_to_continue(cache: Any, keys_are_chosen: bool) -> None:
         return
     message = "this cache holds packed documents, and new tokens would see all of them"
     require(~packed | (length == 0), f"{message}. To decode, give each document a row of its own")
-    setattr(cache, _NOTE, None)  # it has been reset, or a graph noted it and there was only one document
+    setattr(cache, _NOTE, None)  # The cache has been reset, or a graph noted it and there was only one document.

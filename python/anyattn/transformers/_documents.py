@@ -1,4 +1,4 @@
-"""Documents that are packed into the rows of a batch."""
+"""Describes the documents that are packed into the rows of a batch."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ class Documents:
         return Documents(numbers.diff(prepend=numbers[:, :1]) != 0)
 
     def are_absent(self) -> bool:
-        """Whether every row is known to be a single document. A traced graph cannot know."""
+        """Tells whether every row is known to be a single document. A traced graph cannot know."""
         return not is_tracing(self.starts) and not self.starts.any()
 
     def refuse(self, reason: str) -> None:
@@ -62,12 +62,12 @@ class Documents:
         return Documents((within % size == 0) & (indices > 0))
 
     def mask(self, kv_length: int) -> Tensor:
-        """(B, 1, L, kv_length), true within a document. A static cache has more keys than the batch has tokens."""
+        """Returns (B, 1, L, kv_length), true within a document. A static cache has more keys than there are tokens."""
         numbers = self.starts.cumsum(1)
         return numbers[:, None, :, None] == pad(numbers, (0, kv_length - numbers.size(1)))[:, None, None, :]
 
     def offsets(self) -> Tensor:
-        """The cu_seqlens of the B * L tokens."""
+        """Returns the cu_seqlens of the B * L tokens."""
         numbers = pad(self.starts[:, 1:], (1, 0), value=True).flatten().cumsum(0)
         # A graph's shapes cannot depend on the data, so it allows for a document to each token, and the rest are empty.
         count = numbers.numel() if is_tracing(numbers) else int(numbers[-1])
@@ -75,7 +75,7 @@ class Documents:
 
 
 def document_numbers(offsets: Offsets, batch: int, length: int, name: str) -> Tensor:
-    """Each token's document, as (B, L), from offsets into the B * L tokens."""
+    """Returns each token's document, as (B, L), from offsets into the B * L tokens."""
     offsets = torch.as_tensor(offsets)
     if offsets.ndim != 1 or offsets.size(0) < 2:
         raise ValueError(f"{name} must have one axis and at least two offsets, but its shape is {tuple(offsets.shape)}")
@@ -92,7 +92,7 @@ class PackedPadding(StandIn):
         like = documents.starts if padding is None else padding
         super().__init__(tuple(like.shape), torch.long if padding is None else padding.dtype, like.device)
         self.documents, self.padding = documents, padding
-        self.arrived = False  # whether a mask has been made from it
+        self.arrived = False  # It is set once a mask has been made from this object.
 
     def build(self) -> Tensor:
         return torch.ones(self.shape, dtype=self.dtype, device=self.device) if self.padding is None else self.padding

@@ -1,4 +1,4 @@
-"""What a layer's code shows about how it calls its attention."""
+"""Reads from a layer's code how it calls its attention."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 
 def keywords_of(layer: torch.nn.Module) -> frozenset[str] | None:
-    """The names among which are all keywords that the layer itself gives its attention.
+    """Returns a set of names that includes every keyword that the layer itself gives its attention.
 
     None stands for a layer that never asks transformers for an attention implementation.
     """
@@ -49,5 +49,5 @@ def _strings(constant: object) -> Iterator[str]:
 
 
 def parameters_of(model: torch.nn.Module | type[torch.nn.Module]) -> list[str]:
-    """Those of its forward method, after self."""
+    """Returns the parameters of its forward method, after self."""
     return list(inspect.signature((model if isinstance(model, type) else type(model)).forward).parameters)[1:]

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from anyattn.transformers._attention import KEYWORDS, Keywords
+from anyattn.transformers._attention import KEYWORD_SOURCES, KeywordSources
 from anyattn.transformers._layers import keywords_of, parameters_of
 from anyattn.transformers._masks import HAS_SDPA
 from anyattn.transformers._obstacles import takes_tokens
@@ -29,7 +29,7 @@ def watch_loading() -> None:
 
     @functools.wraps(choose)
     def get_correct_attn_implementation(self: PreTrainedModel, *arguments: Any, **keywords: Any) -> str:
-        chosen = choose(self, *arguments, **keywords)  # a model calls this before it builds its layers
+        chosen = choose(self, *arguments, **keywords)  # A model calls this before it builds its layers.
         if chosen == "anyattn":
             _refuse_in_tables(type(self))
         return chosen
@@ -76,7 +76,7 @@ def _watch_assignment() -> None:
 
 
 def _models_with(is_wanted: Callable[[Any], bool]) -> list[PreTrainedModel]:
-    """Those in which some part has such a config. A config does not know its models, but the garbage collector does."""
+    """Finds the models in which a part has such a config. Only the garbage collector knows a config's models."""
     models = [each for each in gc.get_objects() if PreTrainedModel in type(each).__mro__ and "config" in vars(each)]
     return [each for each in models if any(is_wanted(vars(part).get("config")) for part in each.modules())]
 
@@ -141,8 +141,8 @@ def _prepare(model: PreTrainedModel) -> None:
     inputs = frozenset(name for each in models for name in parameters_of(each))
     for layer in model.modules():
         if (own := keywords_of(layer)) is not None:
-            known = KEYWORDS.get(type(layer))
-            KEYWORDS[type(layer)] = Keywords(own, inputs if known is None else inputs | known.inputs)
+            known = KEYWORD_SOURCES.get(type(layer))
+            KEYWORD_SOURCES[type(layer)] = KeywordSources(own, inputs if known is None else inputs | known.inputs)
     for each in ours:
         HAS_SDPA[type(each.config)] = HAS_SDPA.get(type(each.config), True) and each._supports_sdpa
         if takes_tokens(each):

@@ -14,13 +14,13 @@ MARKERS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 
 
 def has_masks(inputs: dict[str, Any]) -> bool:
-    """Whether the caller has made the masks, or a model around this one has found the documents."""
+    """Tells whether the caller has made the masks, or a model around this one has found the documents."""
     padding = inputs.get("attention_mask")
     return padding is not None and not (isinstance(padding, Tensor) and padding.ndim == 2)
 
 
 def marked_documents(inputs: dict[str, Any]) -> Documents | None:
-    """None stands for inputs that cannot mark any."""
+    """Returns the documents that the inputs mark, or None if they cannot mark any."""
     tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or tokens.size(1) < 2 or has_masks(inputs):
         return None
@@ -33,7 +33,7 @@ def marked_documents(inputs: dict[str, Any]) -> Documents | None:
         return None
     cache = given_cache(inputs)
     cached = cache.get_seq_length() if cache is not None and hasattr(cache, "get_seq_length") else 0
-    unknown = isinstance(cached, Tensor) and is_tracing(cached)  # a static cache keeps its length in a tensor
+    unknown = isinstance(cached, Tensor) and is_tracing(cached)  # A static cache keeps its length in a tensor.
     if (not unknown and cached > 0) or (padding is not None and (padding.size(0) != batch or padding.size(1) < length)):
         return None
 
@@ -50,7 +50,7 @@ def marked_documents(inputs: dict[str, Any]) -> Documents | None:
 
 
 def text_row_documents(inputs: dict[str, Any]) -> Documents | None:
-    """Those that the caller may have meant by (4, B, L) ids, whose first row holds the text's own positions."""
+    """Returns the documents that the caller may have meant by (4, B, L) ids, whose first row has text positions."""
     positions = inputs.get("position_ids")
     if not isinstance(positions, Tensor) or positions.ndim != 3 or positions.size(0) != 4:
         return None

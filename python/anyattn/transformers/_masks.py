@@ -1,4 +1,4 @@
-"""What a model makes once for all its layers, in place of a tensor of every query and key."""
+"""Makes the mask that a model shares among its layers, in place of a tensor of every query and key."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,18 +12,18 @@ from anyattn.transformers._documents import Documents, PackedPadding
 from anyattn.transformers._patterns import recognised
 from anyattn.transformers._stand_in import StandIn
 
-# By a config's class: whether its model was written for "sdpa" too, and so understands boolean masks and `is_causal`.
+# This says, by a config's class, whether its model supports "sdpa", and so understands boolean masks and `is_causal`.
 HAS_SDPA: dict[type, bool] = {}
 
 
 class Bounds(NamedTuple):
-    """The keys that each query sees, in the terms of the kernels. All of the fields apply."""
+    """Describes the keys that each query sees, in the terms of the kernels. All of the fields apply."""
 
     window: tuple[int | None, int | None] = (None, None)
     q_offset: int | Tensor = 0
-    visible: Tensor | None = None  # booleans, (B, 1, 1 or Lq, Lk)
+    visible: Tensor | None = None  # These booleans are (B, 1, 1 or Lq, Lk).
     documents: Documents | None = None
-    offsets: Tensor | None = None  # the cu_seqlens of the documents
+    offsets: Tensor | None = None  # These are the cu_seqlens of the documents.
 
 
 class Mask(StandIn):
@@ -34,7 +34,7 @@ class Mask(StandIn):
     ) -> None:
         super().__init__(shape, dtype, device)
         self.bounds = bounds
-        self.padding = padding  # the model's two-axis attention_mask, whole
+        self.padding = padding  # This is the whole of the model's two-axis attention_mask.
 
     def booleans(self) -> Tensor:
         (left, right), q_offset, visible, documents, _ = self.bounds
@@ -56,7 +56,7 @@ class Mask(StandIn):
         return torch.where(self.booleans(), zero, torch.finfo(self.dtype).min)
 
     def for_layer(self, q_length: int, kv_length: int) -> Bounds | Tensor:
-        """What a layer with these lengths attends by."""
+        """Returns the bounds or the mask for a layer with these lengths."""
         if self.edited is not None:
             return self.edited
         bounds, missed = self.bounds, kv_length - self.shape[3]
@@ -87,7 +87,7 @@ class Mask(StandIn):
         bounds = self.bounds
         if end - begin != self.shape[2]:
             visible = bounds.visible
-            if bounds.documents is not None:  # which never go with `visible`
+            if bounds.documents is not None:  # Documents never go with `visible`.
                 visible = bounds.documents.mask(self.shape[3])
             if visible is not None and visible.size(2) > 1:
                 visible = visible[index]
@@ -97,7 +97,7 @@ class Mask(StandIn):
 
 
 def _takes_rows(index: Any) -> bool:
-    """Whether it has the form [:, :, begin:end, :]."""
+    """Tells whether the index has the form [:, :, begin:end, :]."""
     if not isinstance(index, tuple) or len(index) not in (3, 4):
         return False
     if not all(isinstance(each, slice) and each.step is None for each in index):
@@ -128,10 +128,10 @@ def make_mask(
     **_others: Any,
 ) -> Mask | Tensor:
     """Takes the arguments of transformers' `sdpa_mask`, which evaluates the patterns that have no bounds."""
-    if isinstance(attention_mask, Mask):  # generate() made it already
+    if isinstance(attention_mask, Mask):  # generate() has made it already.
         return attention_mask
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
-    padding, documents = _unpacked(attention_mask, shape, device)
+    padding, documents = _padding_and_documents(attention_mask, shape, device)
     dtype = torch.bool if HAS_SDPA.get(type(config), False) else dtype
     pattern = recognised(mask_function)
     if pattern is not None and pattern.documents is not None:
@@ -168,12 +168,14 @@ def make_mask(
 def _with_documents(bounds: Bounds, documents: Documents, kv_length: int) -> Bounds:
     if bounds.visible is None and documents.starts.size(1) == kv_length:
         return Bounds(bounds.window, 0, None, documents, documents.offsets())
-    same = documents.mask(kv_length)  # a varlen call takes no mask
+    same = documents.mask(kv_length)  # A varlen call takes no mask.
     return Bounds(bounds.window, bounds.q_offset, same if bounds.visible is None else same & bounds.visible)
 
 
-def _unpacked(given: Any, shape: tuple[int, ...], device: torch.device) -> tuple[Tensor | None, Documents | None]:
-    """The padding and the documents in a two-axis attention_mask."""
+def _padding_and_documents(
+    given: Any, shape: tuple[int, ...], device: torch.device
+) -> tuple[Tensor | None, Documents | None]:
+    """Returns the padding and the documents in a two-axis attention_mask."""
     if not isinstance(given, PackedPadding):
         return given, None
     given.arrived = True
@@ -192,4 +194,4 @@ def _unpadded_keys(padding: Tensor | None, kv_length: int, kv_offset: int) -> Te
     if padded is None:
         return None
     keys = padded[:, None, None, kv_offset : kv_offset + kv_length].bool()
-    return None if not is_tracing(keys) and keys.all() else keys  # the kernels are faster without a mask
+    return None if not is_tracing(keys) and keys.all() else keys  # The kernels are faster without a mask.

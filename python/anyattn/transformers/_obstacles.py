@@ -1,4 +1,4 @@
-"""What, beside attention, can carry one packed document into the next."""
+"""Finds what, beside attention, can carry one packed document into the next."""
 
 from collections.abc import Iterator
 
@@ -10,19 +10,19 @@ from anyattn.transformers._layers import parameters_of
 # A mask alone decides what the layers of these types see.
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "moe"}
 
-# Words in the names of modules that combine neighbouring tokens.
+# A module with one of these words in its name combines neighbouring tokens.
 _MIXERS = ("Mamba", "Recurrent", "DeltaNet", "LinearAttention", "LightningAttention", "Compressor")
 
-# The fields of a config that mix tokens with no module of their own.
+# These fields of a config mix tokens with no module of their own. They are BLT's, ESM's and MobileBERT's.
 _MIXING_OPTIONS = {
-    "encoder_hash_byte_group_size": "it hashes and pools neighbouring bytes",  # BLT
-    "token_dropout": "token_dropout scales its embeddings by the whole row's share of masked tokens",  # ESM
-    "trigram_input": "trigram_input embeds each token with its neighbours",  # MobileBERT
+    "encoder_hash_byte_group_size": "it hashes and pools neighbouring bytes",
+    "token_dropout": "token_dropout scales its embeddings by the whole row's share of masked tokens",
+    "trigram_input": "trigram_input embeds each token with its neighbours",
 }
 
 
 def text_models(model: PreTrainedModel) -> list[PreTrainedModel]:
-    """The model and those of its parts through which the tokens pass, as opposed to its image and audio encoders."""
+    """Returns the model and the parts through which the tokens pass, as opposed to its image and audio encoders."""
     parts = [each for each in _own_modules(model) if isinstance(each, PreTrainedModel) and takes_tokens(each)]
     return [model, *(each for part in parts for each in text_models(part))]
 
@@ -32,7 +32,7 @@ def takes_tokens(model: PreTrainedModel) -> bool:
 
 
 def obstacle(model: PreTrainedModel) -> str | None:
-    """Why the model cannot keep packed documents apart, if it cannot."""
+    """Returns why the model cannot keep packed documents apart, if it cannot."""
     if model.config.is_encoder_decoder and "decoder_input_ids" in parameters_of(model):
         return "its decoder would attend to all of the encoder's documents"
     for name, reason in _MIXING_OPTIONS.items():
@@ -42,7 +42,7 @@ def obstacle(model: PreTrainedModel) -> str | None:
 
 
 def indexer_reads_offsets(model: PreTrainedModel) -> bool:
-    """Whether its only obstacle is a top-k indexer, which recent releases confine to the documents of cu_seq_lens_q."""
+    """Tells whether the only obstacle is a top-k indexer, which recent releases confine by cu_seq_lens_q."""
     indexed = any(getattr(part.config, "layer_types", None) for part in text_models(model))
     confined = hasattr(masking_utils, "create_compression_mask")
     return indexed and confined and _mixer(model, {"indexed_attention"}, _MIXERS) is None
@@ -53,7 +53,7 @@ def _mixer(model: PreTrainedModel, harmless_layers: set[str], words: tuple[str, 
         if others := set(getattr(part.config, "layer_types", None) or ()) - harmless_layers:
             return f"its {min(others)} layers mix tokens outside attention"
         if part.config.sub_configs and len(text_models(part)) > 1:
-            continue  # its own modules only project images or sound for the language model inside it
+            continue  # Its own modules only project images or sound for the language model inside it.
         for module in _own_modules(part):
             if _mixes_tokens(module, words):
                 return f"its {type(module).__name__} mixes tokens outside attention"
@@ -67,7 +67,7 @@ def longest_packed_row(model: PreTrainedModel) -> int | None:
 
 
 def _own_modules(parent: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """All that lie below it, down to the models that it holds, but not inside those."""
+    """Yields all the modules below it, down to the models that it holds, but not inside those."""
     for child in parent.children():
         yield child
         if not isinstance(child, PreTrainedModel):

@@ -20,7 +20,7 @@ from anyattn.transformers._obstacles import indexer_reads_offsets, longest_packe
 
 
 class Packing:
-    """What a model can do with packed documents. Each model that takes tokens holds one."""
+    """Says what a model can do with packed documents. Each model that takes tokens holds one."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model_class = type(model)
@@ -29,7 +29,7 @@ class Packing:
         self.takes_positions = any("position_ids" in parameters_of(each) for each in text_models(model))
 
     def objection(self, has_positions: bool, length: int) -> str | None:
-        """Why masks cannot keep the documents of such a batch apart, if they cannot."""
+        """Returns why masks cannot keep the documents of such a batch apart, if they cannot."""
         if self.reads_offsets:
             return "its indexer knows only those of a cu_seq_lens_q tensor, in a single row with no attention_mask"
         if self.obstacle is None and has_positions and not self.takes_positions:
@@ -49,7 +49,7 @@ def watch_packing(model: PreTrainedModel) -> None:
         return
     vars(model)["_anyattn_packing"] = Packing(model)
     _wrap_class(type(model))
-    if "forward" in vars(model):  # accelerate has put a method of its own here, which calls the one it found
+    if "forward" in vars(model):  # accelerate has put a method of its own here, which calls the one it found.
         found, names = model.forward, parameters_of(model)
         model.forward = functools.wraps(found)(lambda *given, **named: _call(model, found, names, given, named))
 
@@ -122,7 +122,7 @@ def _call_unmarked(packing: Packing, inputs: dict[str, Any], forward: Callable[[
 
 
 def _padding_to_give(packing: Packing, documents: Documents, inputs: dict[str, Any]) -> PackedPadding | Tensor | None:
-    """What takes the place of `attention_mask`. None leaves it as it is."""
+    """Returns what takes the place of `attention_mask`. None leaves it as it is."""
     padding, positions, offsets = (inputs.get(name) for name in ("attention_mask", "position_ids", "cu_seq_lens_q"))
     batch, length = documents.starts.shape
     if documents.are_absent():
@@ -130,7 +130,7 @@ def _padding_to_give(packing: Packing, documents: Documents, inputs: dict[str, A
             return None
         if (positions.diff() == 1).all():
             return None
-        if offsets is not None:  # which override the positions for the models inside this one too
+        if offsets is not None:  # They override the positions for the models inside this one too.
             return PackedPadding(documents, padding)
         # Without a padding mask, transformers would start a document at every gap in the positions.
         return torch.ones_like(documents.starts, dtype=torch.long)

@@ -16,13 +16,13 @@ class Pattern(NamedTuple):
 
     left: int | None = None
     right: int | None = None
-    documents: Tensor | None = None  # (B, L) numbers, which never decrease along a row
-    renumbered: bool = False  # the window compares position ids, not indices
+    documents: Tensor | None = None  # These (B, L) numbers never decrease along a row.
+    renumbered: bool = False  # If it is set, the window compares position ids, not indices.
     chunk: int | None = None
 
 
 def recognised(function: Callable[..., Any]) -> Pattern | None:
-    """None stands for a function that only evaluating it can tell about."""
+    """Returns the function's pattern, or None if only evaluating the function can tell what it hides."""
     pattern = _read(function)
     # Position ids count up within a document, so only there do they differ as indices do.
     return None if pattern is None or (pattern.renumbered and pattern.documents is None) else pattern
@@ -66,11 +66,11 @@ def _renumbered(function: Callable[..., Any], _position_ids: Tensor) -> Pattern 
     return Pattern(inner.left, inner.right, renumbered=True)
 
 
-# By the name of the function, or of the one that made it. Each is given what the function has captured.
+# The key is the name of the function, or of the one that made it. A reader is given what the function has captured.
 _READERS: dict[str, Callable[..., Pattern | None]] = {
     "causal_mask_function": lambda: Pattern(right=0),
     "bidirectional_mask_function": Pattern,
-    "sliding_window_overlay": lambda size: Pattern(left=size - 1) if size > 0 else None,  # it counts the query
+    "sliding_window_overlay": lambda size: Pattern(left=size - 1) if size > 0 else None,  # It counts the query.
     "sliding_window_bidirectional_overlay": lambda reach: Pattern(reach, reach) if reach >= 0 else None,
     "chunked_overlay": lambda size, _left_padding: Pattern(chunk=size),
     "packed_sequence_mask_function": lambda documents: Pattern(documents=documents),

@@ -1,4 +1,4 @@
-"""An object that models can use as a tensor, although it holds something else."""
+"""Defines an object that models can use as a tensor, although it holds something else."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +15,13 @@ class StandIn:
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.ndim, self.dtype, self.device = torch.Size(shape), len(shape), dtype, device
-        self.edited: Tensor | None = None  # the tensor, once a model has written to it
+        self.edited: Tensor | None = None  # It holds the tensor once a model has written to it.
 
     def build(self) -> Tensor:
         raise NotImplementedError
 
     def tensor(self, operation: str = "") -> Tensor:
-        """The tensor to run an operation on. It is kept if the operation works in place."""
+        """Returns the tensor to run an operation on. It is kept if the operation works in place."""
         if self.edited is None and (operation == "__setitem__" or (operation[-1:] == "_" and operation[-2:] != "__")):
             self.edited = self.build().clone()
         return self.build() if self.edited is None else self.edited
