@@ -143,8 +143,11 @@ def check_packing(ours, reference, inputs, markers):
 
 @torch.no_grad()
 def check_one_document(ours, reference, inputs):
-    """Offsets that mark a single document override positions that restart."""
+    """Offsets that mark a single document override positions that restart, as an attention_mask of ones does."""
     inputs = {name: each[:1] for name, each in inputs.items()} | {"position_ids": torch.arange(LENGTH)[None] % 5}
+    if reference.config.model_type == "aimv2":
+        # An attention_mask makes its text causal, but its "sdpa" drops a mask of ones, and the causality with it.
+        reference.set_attn_implementation("eager")
     with transformers_alone():
         expected = seeded(reference, inputs | {"attention_mask": torch.ones(1, LENGTH, dtype=torch.long)})
     whole = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, LENGTH], dtype=torch.int32))
