@@ -8,23 +8,21 @@ file(READ ${workloads_file} workloads)
 file(CONFIGURE OUTPUT workloads.json.inc CONTENT "R\"json(@workloads@)json\"" @ONLY)
 
 add_executable(anyattn_cli
-  common_flags.cpp console.cpp flag.cpp json.cpp main.cpp text.cpp
+  command_line.cpp common_flags.cpp console.cpp main.cpp text.cpp
   bench_command.cpp check_command.cpp check_report.cpp devices_command.cpp run_command.cpp
   bench/accuracy.cpp bench/fixture.cpp bench/host_peaks.cpp bench/report.cpp bench/timing.cpp bench/work.cpp
   bench/workloads.cpp
-  files/disk.cpp files/npy.cpp files/npz.cpp files/safetensors.cpp files/signal_cleanup.cpp files/stored_tensor.cpp
+  files/disk.cpp files/header.cpp files/npy.cpp files/npz.cpp files/safetensors.cpp files/signal_cleanup.cpp
+  files/stored_tensor.cpp
   run/axes.cpp run/catalog.cpp run/decode.cpp run/destination.cpp run/inputs.cpp run/layers.cpp run/meaning.cpp
   run/names.cpp run/results.cpp run/sequences.cpp run/sources.cpp)
 set_target_properties(anyattn_cli PROPERTIES OUTPUT_NAME anyattn)
 target_include_directories(anyattn_cli PRIVATE ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(anyattn_cli PRIVATE
-  anyattn anyattn_testkit anyattn_dep::cli11 anyattn_dep::nlohmann_json Threads::Threads)
+  anyattn anyattn_fmt anyattn_testkit anyattn_dep::cli11 anyattn_dep::nlohmann_json Threads::Threads)
 anyattn_link_miniz(anyattn_cli)
 
 # The command's time goes to the library and the reference, so optimising it further would only slow the build.
 target_compile_options(anyattn_cli PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
-set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(bench/host_peaks.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast")
-
-# g++ sees uninitialised reads in the moves of a std::variant.
-target_compile_options(anyattn_cli PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -1,25 +1,28 @@
-// What `anyattn check` says about its outcomes.
+// Prints what `anyattn check` says about its cases and their outcomes.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "cli/console.hpp"
 #include "testkit/conformance.hpp"
 
 namespace anyattn::cli {
 
+void print_cases(const std::vector<testkit::Case>& cases, Console& console);
+
 class CheckReport {
  public:
   explicit CheckReport(Console& console) : console_(console) {}
 
-  // Prints its faults at once.
+  // Counts the outcome, and prints its faults at once.
   void add(const testkit::Outcome& outcome);
   void print_summary(double seconds);
 
-  // Something passed, and nothing failed.
+  // Returns whether something passed, and nothing failed.
   [[nodiscard]] bool succeeded() const { return counts_.passed > 0 && counts_.failed == 0; }
 
  private:
@@ -28,7 +31,7 @@ class CheckReport {
 
     void add(testkit::Status status);
     [[nodiscard]] std::string text() const;
-    [[nodiscard]] Json::Object json() const;
+    [[nodiscard]] Json json() const;
   };
 
   struct KernelSummary {
@@ -41,8 +44,8 @@ class CheckReport {
 
   Console& console_;
   Counts counts_;
-  std::map<std::pair<std::string, std::string>, KernelSummary> kernels_;  // by device and kernel
-  Json::Array failures_;
+  std::map<std::pair<std::string, std::string>, KernelSummary> kernels_;  // A key is a device and a kernel.
+  std::vector<testkit::Outcome> failures_;
 };
 
 }  // namespace anyattn::cli

@@ -1,12 +1,13 @@
 #include "cli/console.hpp"
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdlib>
-#include <iomanip>
 #include <iostream>
+#include <nlohmann/json.hpp>
 #include <system_error>
 #include <utility>
 
@@ -40,7 +41,8 @@ void Console::line(std::string_view text) {
 void Console::document(const Json& result) {
   if (!json_) return;
   erase_progress();
-  std::cout << result.dump(2) << '\n' << std::flush;
+  // Bytes that are not UTF-8 become U+FFFD, all beyond ASCII is escaped, and NaN and infinity become null.
+  std::cout << result.dump(2, ' ', true, Json::error_handler_t::replace) << '\n' << std::flush;
 }
 
 void Console::notice(std::string_view text) {
@@ -49,15 +51,15 @@ void Console::notice(std::string_view text) {
 }
 
 void Console::error(std::string_view text) {
-  notice(concat("error: ", text));
-  document(Json::Object{{"error", std::string(text)}});
+  notice(fmt::format("error: {}", text));
+  document({{"error", text}});
 }
 
 void Console::progress(size_t done, size_t total, std::string_view what) {
   if (!can_redraw_stderr()) return;
-  constexpr size_t kLongest = 60;  // a line that wraps could not be erased
+  constexpr size_t kLongest = 60;  // A line that wraps could not be erased.
   erase_progress();
-  std::cerr << concat('[', done, '/', total, "] ", printable(what.substr(0, kLongest)));
+  std::cerr << fmt::format("[{}/{}] {}", done, total, printable(what.substr(0, kLongest)));
   showing_progress_ = true;
 }
 
@@ -76,7 +78,7 @@ void Table::row(const std::vector<std::string>& cells) {
   std::string text;
   for (size_t index = 0; index < cells.size(); ++index) {
     const int width = columns_.at(index).width;
-    text += concat(width < 0 ? std::left : std::right, std::setw(std::abs(width)), cells[index], "  ");
+    text += width < 0 ? fmt::format("{:<{}}  ", cells[index], -width) : fmt::format("{:>{}}  ", cells[index], width);
   }
   console_.line(text.substr(0, text.find_last_not_of(' ') + 1));
 }

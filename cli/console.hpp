@@ -1,14 +1,17 @@
-// All that a command prints. Results go to stdout, as text or as one JSON document; the rest goes to stderr.
+// A command prints only through the console. Results go to stdout, as text or as one JSON document; the rest goes to
+// stderr.
 #pragma once
 
 #include <cstddef>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "cli/json.hpp"
-
 namespace anyattn::cli {
+
+// The documents keep their keys in the order of insertion.
+using Json = nlohmann::ordered_json;
 
 // Opens /dev/null in place of a standard stream that is closed. Otherwise the next file that is opened would take the
 // stream's descriptor, and receive what is printed.
@@ -38,12 +41,12 @@ class Console {
   bool showing_progress_ = false;
 };
 
-// Columns of fixed widths, so that each row can be printed as soon as it is known.
+// A table has columns of fixed widths, so that each row can be printed as soon as it is known.
 class Table {
  public:
   struct Column {
     std::string title;
-    int width;  // negative: aligned to the left
+    int width;  // A negative width aligns the column to the left.
   };
 
   // Prints the titles.

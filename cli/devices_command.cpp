@@ -1,37 +1,30 @@
-#include <anyattn/device.hpp>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
-#include "cli/command.hpp"
+#include <anyattn/device.hpp>
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.hpp"
 
 namespace anyattn::cli {
-namespace {
 
-class DevicesCommand final : public Command {
- public:
-  std::vector<FlagGroup> flags() override { return {}; }
-
-  Exit run(Console& console) override {
-    Json::Array devices;
-    Json::Array unavailable;
-    for (const Backend& backend : backends()) {
-      for (const std::string& name : backend.devices) {
-        const Device device = Device::open(name);
-        console.line(concat(name, ": ", device.description()));
-        console.line(concat("  kernels: ", joined(device.kernels())));
-        devices.emplace_back(
-            Json::Object{{"name", name}, {"description", device.description()}, {"kernels", device.kernels()}});
-      }
-      if (backend.devices.empty()) {
-        console.line(concat(backend.name, ": unavailable: ", backend.unavailable_reason));
-        unavailable.emplace_back(Json::Object{{"backend", backend.name}, {"reason", backend.unavailable_reason}});
-      }
+Exit devices_command(Console& console) {
+  Json devices = Json::array();
+  Json unavailable = Json::array();
+  for (const Backend& backend : backends()) {
+    for (const std::string& name : backend.devices) {
+      const Device device = Device::open(name);
+      console.line(fmt::format("{}: {}", name, device.description()));
+      console.line(fmt::format("  kernels: {}", fmt::join(device.kernels(), ", ")));
+      devices.push_back({{"name", name}, {"description", device.description()}, {"kernels", device.kernels()}});
     }
-    console.document(Json::Object{{"version", version()}, {"devices", devices}, {"unavailable", unavailable}});
-    return Exit::success;
+    if (backend.devices.empty()) {
+      console.line(fmt::format("{}: unavailable: {}", backend.name, backend.unavailable_reason));
+      unavailable.push_back({{"backend", backend.name}, {"reason", backend.unavailable_reason}});
+    }
   }
-};
-
-}  // namespace
-
-std::unique_ptr<Command> devices_command() { return std::make_unique<DevicesCommand>(); }
+  console.document({{"version", version()}, {"devices", devices}, {"unavailable", unavailable}});
+  return Exit::success;
+}
 
 }  // namespace anyattn::cli

@@ -1,9 +1,12 @@
-// How a command ends.
+// Defines the ways in which a command ends.
 #pragma once
+
+#include <fmt/format.h>
 
 #include <cstdint>
 #include <stdexcept>
 #include <string_view>
+#include <utility>
 
 #include "cli/text.hpp"
 
@@ -11,9 +14,9 @@ namespace anyattn::cli {
 
 enum class Exit : uint8_t {
   success = 0,
-  wrong_result = 1,  // a result misses the reference, or nothing was checked
-  refused = 2,       // a bad flag or file, or a problem that no kernel covers
-  failed = 3,        // a device, memory or the disk let us down
+  wrong_result = 1,  // A result misses the reference, or nothing was checked.
+  refused = 2,       // A flag or a file is bad, or no kernel covers the problem.
+  failed = 3,        // A device, memory or the disk failed.
 };
 
 // The user's flags or files break a rule.
@@ -22,9 +25,10 @@ class Refusal : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-template <typename... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  throw Refusal(printable(concat(parts...)));  // here, since what() would end at a NUL
+// Throws a Refusal. Its message is escaped here, since what() would end at a NUL.
+template <typename... Arguments>
+[[noreturn]] void refuse(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+  throw Refusal(printable(fmt::format(format, std::forward<Arguments>(arguments)...)));
 }
 
 // Calls `work`, and begins any refusal with what it concerns.
@@ -33,7 +37,7 @@ auto concerning(std::string_view subject, const Work& work) {
   try {
     return work();
   } catch (const Refusal& refusal) {
-    refuse(subject, ": ", refusal.what());
+    refuse("{}: {}", subject, refusal.what());
   }
 }
 

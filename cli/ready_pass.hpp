@@ -4,11 +4,9 @@
 #include <anyattn/options.hpp>
 #include <anyattn/plan.hpp>
 
-#include "cli/json.hpp"
-
 namespace anyattn::cli {
 
-// A plan with its workspace.
+// Holds a plan together with its workspace.
 class ReadyPass {
  public:
   ReadyPass(const Device& device, Pass pass, const Options& options, const Operands& operands)
@@ -22,13 +20,6 @@ class ReadyPass {
     return plan_.time(operands, launch(), repeats);
   }
 
-  [[nodiscard]] Json::Object described() const {
-    return {{"kernel", plan_.kernel()},
-            {"block_q", plan_.block_q()},
-            {"block_kv", plan_.block_kv()},
-            {"workspace_bytes", plan_.workspace_bytes()}};
-  }
-
  private:
   [[nodiscard]] Launch launch() const { return {.workspace = workspace_.data(), .workspace_bytes = workspace_.size()}; }
 
@@ -36,5 +27,15 @@ class ReadyPass {
   Plan plan_;
   Buffer workspace_;
 };
+
+// nlohmann_json calls this to convert a pass. It is a template so that this header need not include that library.
+template <typename BasicJson>
+void to_json(BasicJson& json, const ReadyPass& pass) {
+  const Plan& plan = pass.plan();
+  json = {{"kernel", plan.kernel()},
+          {"block_q", plan.block_q()},
+          {"block_kv", plan.block_kv()},
+          {"workspace_bytes", plan.workspace_bytes()}};
+}
 
 }  // namespace anyattn::cli

@@ -6,7 +6,7 @@ namespace anyattn::cli {
 
 class Stopwatch {
  public:
-  // Since it was made.
+  // Returns the time since the stopwatch was made.
   [[nodiscard]] double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
  private:

@@ -1,16 +1,17 @@
 #include "cli/text.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cctype>
-#include <iomanip>
-#include <vector>
 
 namespace anyattn::cli {
 namespace {
 
-// The length in bytes of the character that begins `text`, or 0 if it is malformed or a control character.
+// Returns the length in bytes of the character that begins `text`, or 0 if it is malformed or a control character.
 size_t printable_length(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text.front());
   if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
@@ -21,39 +22,25 @@ size_t printable_length(std::string_view text) {
     if (std::countl_one(next) != 1) return 0;
     code = code << 6 | (next & 0x3fU);
   }
-  constexpr std::array<uint32_t, 5> kLowest = {0, 0, 0xa0, 0x800, 0x10000};  // 0x80 to 0x9f are controls too
+  constexpr std::array<uint32_t, 5> kLowest = {0, 0, 0xa0, 0x800, 0x10000};  // The codes 0x80 to 0x9f are controls too.
   const bool surrogate = code >= 0xd800 && code < 0xe000;
   return code >= kLowest[length] && code <= 0x10ffff && !surrogate ? length : 0;
 }
 
 }  // namespace
 
-std::string joined(std::span<const std::string> items, std::string_view separator) {
-  std::string text;
-  for (const std::string& item : items) text.append(&item == items.data() ? "" : separator).append(item);
-  return text;
-}
-
 std::string lowercase(std::string text) {
   for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return text;
 }
 
-std::string shape_text(std::span<const int64_t> shape) {
-  std::vector<std::string> extents(shape.size());
-  std::ranges::transform(shape, extents.begin(), [](int64_t extent) { return std::to_string(extent); });
-  return concat('(', joined(extents), ')');
-}
-
-std::string fixed(double value, int decimals) { return concat(std::fixed, std::setprecision(decimals), value); }
-
-std::string scientific(double value) { return concat(std::scientific, std::setprecision(1), value); }
+std::string shape_text(std::span<const int64_t> shape) { return fmt::format("({})", fmt::join(shape, ", ")); }
 
 std::string with_unit(double value, std::span<const char* const> units) {
   size_t unit = 0;
   for (; value >= 999.5 && unit + 1 < units.size(); ++unit) value /= 1000;
   const int decimals = static_cast<int>(value < 99.95) + static_cast<int>(value < 9.995);
-  return concat(fixed(value, value == 0 ? 0 : decimals), ' ', units[unit]);
+  return fmt::format("{:.{}f} {}", value, value == 0 ? 0 : decimals, units[unit]);
 }
 
 std::string duration_text(double seconds) { return with_unit(seconds * 1e6, std::array{"us", "ms", "s"}); }
@@ -67,7 +54,7 @@ std::string printable(std::string_view text) {
     if (length > 0) {
       shown += text.substr(0, length);
     } else {
-      shown += concat("\\x", std::hex, std::setw(2), std::setfill('0'), +static_cast<unsigned char>(text.front()));
+      shown += fmt::format("\\x{:02x}", static_cast<unsigned char>(text.front()));
     }
     text.remove_prefix(std::max<size_t>(length, 1));
   }

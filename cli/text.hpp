@@ -1,35 +1,25 @@
-// Building the strings that people read.
+// Writes shapes, units and names in the forms in which the command shows them.
 #pragma once
 
+#include <anyattn/options.hpp>
 #include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
 
-#include "testkit/text.hpp"
-
 namespace anyattn::cli {
 
-template <typename... Parts>
-std::string concat(const Parts&... parts) {
-  return testkit::text(parts...);
-}
-
-std::string joined(std::span<const std::string> items, std::string_view separator = ", ");
+inline std::string name_of(Layout layout) { return layout == Layout::bhsd ? "bhsd" : "bshd"; }
+inline std::string name_of(Pass pass) { return pass == Pass::forward ? "forward" : "backward"; }
 
 // Changes only the letters of ASCII.
 std::string lowercase(std::string text);
 
-// "(2, 4, 64)".
+// Returns text such as "(2, 4, 64)".
 std::string shape_text(std::span<const int64_t> shape);
 
-// With `decimals` digits after the point.
-std::string fixed(double value, int decimals);
-
-// "1.2e-07".
-std::string scientific(double value);
-
-// "41.3 us": three digits, and whichever unit suits them. `value` is in the first, and each is 1000 of the last.
+// Returns text such as "41.3 us", with three digits and whichever unit suits them. `value` is in the first, and each is
+// 1000 of the last.
 std::string with_unit(double value, std::span<const char* const> units);
 std::string duration_text(double seconds);
 std::string size_text(double bytes);

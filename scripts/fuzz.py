@@ -14,16 +14,16 @@ from pathlib import Path
 
 from workshop import ROOT, Build, Venv, require, require_all, run, usable_cores
 
-SOURCES = ["tests/fuzz/tensor_file.cpp", "cli/json.cpp", "cli/text.cpp", "cli/run/decode.cpp", "cli/run/names.cpp"]
-SOURCES += [f"cli/files/{name}.cpp" for name in ("npy", "npz", "safetensors", "stored_tensor")]
+SOURCES = ["tests/fuzz/tensor_file.cpp", "cli/text.cpp", "cli/run/decode.cpp", "cli/run/names.cpp"]
+SOURCES += [f"cli/files/{name}.cpp" for name in ("header", "npy", "npz", "safetensors", "stored_tensor")]
 COMPILER = ["clang++", "-std=c++20", "-O1", "-g", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 FORMATS = ("npy", "npz", "safetensors")
 
 
 def include_flags(build: Build) -> list[str]:
-    """Those with which CMake compiled the command."""
+    """Returns the include flags with which CMake compiled the command."""
     entries = json.loads((build.folder / "compile_commands.json").read_text())
-    words = next(shlex.split(entry["command"]) for entry in entries if entry["file"].endswith("cli/json.cpp"))
+    words = next(shlex.split(entry["command"]) for entry in entries if entry["file"].endswith("cli/main.cpp"))
     system = [f"-isystem{words[at + 1]}" for at, word in enumerate(words) if word == "-isystem"]
     return system + [word for word in words if word.startswith("-I")]
 
@@ -35,7 +35,7 @@ def build_fuzzer(build: Build, program: Path) -> None:
         list(pool.map(lambda source: run(*COMPILER, *flags, "-c", source, "-o", objects[source]), SOURCES))
     library = build.folder / "bin"
     libraries = [f"-L{library}", f"-Wl,-rpath,{library}", "-lanyattn", *library.glob("libminiz.*")]
-    run(*COMPILER, *objects.values(), *libraries, "-o", program)
+    run(*COMPILER, *objects.values(), build.folder / "src/libanyattn_fmt.a", *libraries, "-o", program)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-# The f64 reference and the conformance cases. They see the library only through its public headers.
+# Builds the f64 reference and the conformance cases, which see the library only through its public headers.
 find_package(Threads REQUIRED)
 
 set(case_sources
@@ -12,7 +12,9 @@ add_library(anyattn_testkit STATIC
   harness/input_images.cpp harness/page_table.cpp harness/placement.cpp harness/rearranged.cpp harness/target.cpp
   reference/matrix.cpp reference/reference.cpp reference/row_block.cpp)
 target_include_directories(anyattn_testkit PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(anyattn_testkit PUBLIC anyattn::anyattn PRIVATE Threads::Threads)
+target_link_libraries(anyattn_testkit PUBLIC anyattn::anyattn anyattn_fmt PRIVATE Threads::Threads)
+# The archive holds fmt too, because tests/docs links it without CMake.
+target_sources(anyattn_testkit PRIVATE $<TARGET_OBJECTS:anyattn_fmt>)
 
 # The reference spends its time here, in debug builds too.
 set_source_files_properties(reference/matrix.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast")

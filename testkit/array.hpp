@@ -8,17 +8,17 @@
 
 namespace anyattn::testkit {
 
-// Batch entry, head, row and column: the extents of an array, or a place in it.
+// An Index holds a batch index, a head, a row and a column. It gives the extents of an array, or a place in it.
 using Index = std::array<int64_t, 4>;
 
 inline int64_t row_count(const Index& extents) { return extents[0] * extents[1] * extents[2]; }
 
-// The first element of the row that comes `number`th in row-major order.
+// Returns the place of the first element of the row that comes `number`th in row-major order.
 inline Index row_start(const Index& extents, int64_t number) {
   return {number / extents[2] / extents[1], number / extents[2] % extents[1], number % extents[2], 0};
 }
 
-// Row-major host values. An axis of extent 1 broadcasts. A default Array is an absent operand.
+// An Array holds row-major host values. An axis of extent 1 broadcasts. A default Array is an absent operand.
 template <class Value>
 class Array {
  public:

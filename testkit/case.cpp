@@ -1,18 +1,18 @@
 #include "testkit/case.hpp"
 
+#include <fmt/format.h>
+
 #include <numeric>
 #include <utility>
-
-#include "testkit/text.hpp"
 
 namespace anyattn::testkit {
 namespace {
 
 std::string unless_equal(int value, int usual, const char* separator) {
-  return value == usual ? "" : text(separator, value);
+  return value == usual ? "" : fmt::format("{}{}", separator, value);
 }
 
-std::string bound_text(const std::optional<int32_t>& bound) { return bound ? text(*bound) : ""; }
+std::string bound_text(const std::optional<int32_t>& bound) { return bound ? std::to_string(*bound) : ""; }
 
 std::vector<int32_t> offsets_of(const std::vector<int32_t>& lengths) {
   std::vector<int32_t> offsets(lengths.size() + 1);
@@ -64,7 +64,7 @@ const Storage& Case::storage_for(const std::string& operand) const {
 }
 
 uint64_t Case::data_seed() const {
-  uint64_t hash = 0xcbf29ce484222325U ^ seed;  // FNV-1a
+  uint64_t hash = 0xcbf29ce484222325U ^ seed;  // This is the FNV-1a hash.
   for (const char letter : name) hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001b3U;
   return hash;
 }
@@ -93,20 +93,21 @@ std::string describe(const Case& spec) {
   const Sizes& sizes = spec.sizes;
   const Options& options = spec.options;
   const Window& window = options.window;
-  std::string result = text("B", sizes.batch, " H", sizes.heads, unless_equal(sizes.kv_heads, sizes.heads, "/"), " L",
-                            sizes.q_len, unless_equal(sizes.kv_len, sizes.q_len, "x"), " D", sizes.head_dim,
-                            unless_equal(sizes.value_dim, sizes.head_dim, "/"), " ", name_of(spec.dtype));
+  std::string result =
+      fmt::format("B{} H{}{} L{}{} D{}{} {}", sizes.batch, sizes.heads, unless_equal(sizes.kv_heads, sizes.heads, "/"),
+                  sizes.q_len, unless_equal(sizes.kv_len, sizes.q_len, "x"), sizes.head_dim,
+                  unless_equal(sizes.value_dim, sizes.head_dim, "/"), name_of(spec.dtype));
   const std::initializer_list<std::pair<bool, std::string>> words = {
       {options.layout == Layout::bshd, "bshd"},
       {options.causal, "causal"},
-      {window.left || window.right, text("window=", bound_text(window.left), ",", bound_text(window.right))},
-      {options.q_offset.has_value(), text("q_offset=", options.q_offset.value_or(0))},
-      {options.scale.has_value(), text("scale=", options.scale.value_or(0))},
+      {window.left || window.right, fmt::format("window={},{}", bound_text(window.left), bound_text(window.right))},
+      {options.q_offset.has_value(), fmt::format("q_offset={}", options.q_offset.value_or(0))},
+      {options.scale.has_value(), fmt::format("scale={:g}", options.scale.value_or(0))},
       {options.softcap != 0, "softcap"},
       {options.dropout != 0, "dropout"},
       {options.deterministic, "deterministic"},
       {options.batch_invariant, "batch_invariant"},
-      {spec.paging.has_value(), text("page=", spec.paging.value_or(Paging()).size)},
+      {spec.paging.has_value(), fmt::format("page={}", spec.paging.value_or(Paging()).size)},
       {!spec.lengths.q_lengths.empty(), "q_lengths"},
       {!spec.lengths.kv_lengths.empty(), "kv_lengths"},
       {!spec.lengths.q_offsets.empty(), "q_offsets"},

@@ -1,4 +1,4 @@
-// A conformance case: a description from which the inputs, their places in memory and the checks all follow.
+// A conformance case is a description from which the inputs, their places in memory and the checks all follow.
 #pragma once
 
 #include <anyattn/options.hpp>
@@ -14,16 +14,16 @@
 
 namespace anyattn::testkit {
 
-// A set of logical axes.
+// An AxisSet has one bit for each logical axis.
 using AxisSet = unsigned;
 inline constexpr AxisSet kBatch = 1, kHeads = 2, kRows = 4, kColumns = 8, kAllAxes = 15;
 inline bool has_axis(AxisSet set, size_t axis) { return ((set >> axis) & 1U) != 0; }
-// "b1qk": a letter for each axis in the set.
+// Returns a letter for each axis in the set and a 1 for each other, as in "b1qk".
 std::string axis_letters(AxisSet axes);
 
 // NOLINTBEGIN(readability-redundant-member-init): -Wextra wants them where a designated initialiser omits some.
 
-// In a packed batch `batch` counts the sequences, and a packed length is the total.
+// In a varlen batch `batch` counts the sequences, and q_len and kv_len are totals over them.
 struct Sizes {
   int batch = 1;
   int heads = 1;
@@ -34,62 +34,62 @@ struct Sizes {
   int value_dim = head_dim;
 };
 
-// How an operand lies in memory. Amounts are in elements.
+// A Storage says how an operand lies in memory. Amounts are in elements.
 struct Storage {
-  bool heads_swapped = false;  // heads and rows change places
-  bool transposed = false;     // the last two axes change places
-  int64_t step = 1;            // the smallest stride
-  int64_t padding = 0;         // each larger stride grows to the next multiple of this
-  int64_t spare_rows = 0;      // as in a cache
-  int64_t shift = 0;           // from an aligned address
-  int64_t row_stride = 0;      // so large that only the rows themselves are touched
+  bool heads_swapped = false;  // Heads and rows change places.
+  bool transposed = false;     // The last two axes change places.
+  int64_t step = 1;            // This is the smallest stride.
+  int64_t padding = 0;         // Each larger stride grows to the next multiple of this.
+  int64_t spare_rows = 0;      // Unused rows follow the others, as in a cache.
+  int64_t shift = 0;           // The operand begins this far from an aligned address.
+  int64_t row_stride = 0;      // If set, this is so large that only the rows themselves are touched.
   AxisSet negative = 0;
-  AxisSet repeated = 0;  // stride 0; for inputs only
-  std::string alias{};   // k or v is the leading columns of this earlier operand, "q" or "k"
+  AxisSet repeated = 0;  // These axes have stride 0, which only an input may have.
+  std::string alias{};   // k or v is the leading columns of this earlier operand, "q" or "k".
 };
 
 struct Mask {
-  AxisSet axes = kAllAxes;                    // it broadcasts along the others
-  std::function<bool(const Index&)> shows{};  // default: 7 pairs in 10, at random
-  bool expanded = false;                      // the device gets it at full size all the same
+  AxisSet axes = kAllAxes;                    // It broadcasts along the other axes.
+  std::function<bool(const Index&)> shows{};  // By default it shows 7 pairs in 10, at random.
+  bool expanded = false;                      // The device gets it at full size even if it broadcasts.
 };
 
 enum class BiasGradient : uint8_t { none, as_bias, f32 };
 
 struct Bias {
   AxisSet axes = kAllAxes;
-  std::function<float(const Index&)> value_at{};  // default: N(0, 1)
-  bool f32 = false;                               // rather than k's dtype
+  std::function<float(const Index&)> value_at{};  // By default the values are drawn from N(0, 1).
+  bool f32 = false;                               // Otherwise it has k's dtype.
   BiasGradient gradient = BiasGradient::as_bias;
 };
 
 // k and v lie in shuffled pages. Sizes::kv_len is a multiple of their size.
 struct Paging {
   int size = 16;
-  int shared = 0;  // so many leading pages are common to all entries
+  int shared = 0;  // All sequences have this many leading pages in common.
 };
 
-// The caches of append_kv. The new rows have the sizes and dtype of q, but the heads of k.
+// This describes the caches of append_kv. The new rows have the sizes and dtype of q, but the heads of k.
 struct Appending {
   int pages = 7;
   int page_size = 16;
   DType slots = DType::i32;
   bool values = true;
-  bool past_the_cache = false;  // some slots are; the CPU must refuse them, and a GPU skip them
+  bool past_the_cache = false;  // Some slots lie past the cache. The CPU must refuse them, and a GPU skip them.
 };
 
-// Consecutive queries of one batch entry.
+// A chunk is a run of consecutive queries of one sequence.
 struct Chunk {
-  int entry, first, rows;
+  int batch_index, first, rows;
 };
 
-// Another call in which to compute some of a case's rows: each chunk is one of its entries.
+// An arrangement is another call in which to compute some of a case's rows. Each chunk is one of its sequences.
 struct Arrangement {
   std::string name;
   std::vector<Chunk> chunks;
-  int spare_keys = 0;  // the capacity past the longest entry
+  int spare_keys = 0;  // The cache has this much capacity past the longest sequence.
   int page_size = 0;
-  bool packed = false;
+  bool is_varlen = false;
   int threads = 0;
 };
 
@@ -102,34 +102,34 @@ struct Case {
 
   std::optional<Mask> mask{};
   std::optional<Bias> bias{};
-  AxisSet alibi = 0;  // the slopes' axes: kHeads, or kBatch | kHeads
+  AxisSet alibi = 0;  // The slopes have these axes: kHeads, or kBatch | kHeads.
   bool sinks = false;
-  bool dsinks = true;  // where there are sinks
-  bool lse = true;     // without it, only forward runs
+  bool dsinks = true;  // This matters only where there are sinks.
+  bool lse = true;     // Without it, only forward runs.
   bool d_lse = false;
-  bool device_seed = false;  // options.seed travels as an operand
-  bool f32_q = false;        // with either of these over 16-bit k, only forward runs
+  bool device_seed = false;  // options.seed travels as an operand.
+  bool f32_q = false;        // With either of these two over a 16-bit k, only forward runs.
   bool f32_out = false;
-  int merge_parts = 0;                      // checks merge instead of attention, on parts in q's dtype
-  std::optional<Appending> append{};        // checks append_kv instead of attention
-  std::optional<Paging> paging{};           // with it, only forward runs
-  std::vector<Arrangement> arrangements{};  // forward must give their rows the same bits
+  int merge_parts = 0;                      // If set, the case checks merge on parts in q's dtype.
+  std::optional<Appending> append{};        // If set, the case checks append_kv.
+  std::optional<Paging> paging{};           // With it, only forward runs.
+  std::vector<Arrangement> arrangements{};  // Forward must give their rows the same bits.
 
   Storage storage{};
-  std::map<std::string, Storage> storage_of{};  // exceptions, by operand name
+  std::map<std::string, Storage> storage_of{};  // The operands that it names do not follow `storage`.
 
-  uint64_t seed = 0;                      // with the name, it fixes the data: N(0, 1) to begin with
-  std::function<void(Inputs&)> edit{};    // changes the data, which is rounded afterwards
-  bool planted = false;                   // the keys on each side of mask and tile edges dominate their rows
-  std::optional<double> out_tolerance{};  // where this is tighter than the allowance
-  // A further check after backward. It returns what is wrong, or nothing.
+  uint64_t seed = 0;                      // With the name it fixes the data, which begins as N(0, 1).
+  std::function<void(Inputs&)> edit{};    // It changes the data, which is rounded afterwards.
+  bool planted = false;                   // The keys beside mask and tile edges dominate their rows.
+  std::optional<double> out_tolerance{};  // It applies where it is tighter than the allowance.
+  // This further check follows backward. It returns what is wrong, or nothing.
   std::function<std::string(const Inputs&, const Results<Array<float>>&)> invariant{};
 
   bool forward_only = false;
   bool every_block_size = false;
-  bool values_defined = true;  // otherwise only the invariant judges them
-  int runs = 2;                // of a pass that promises the same bits each time
-  bool large = false;          // only planned, unless the full list is asked for
+  bool values_defined = true;  // Otherwise only the invariant judges the values.
+  int runs = 2;                // A pass that promises the same bits each time runs this often.
+  bool large = false;          // A large case is only planned, unless the full list is asked for.
   Sample sample{};
 
   [[nodiscard]] DType q_dtype() const { return f32_q ? DType::f32 : dtype; }
@@ -140,10 +140,10 @@ struct Case {
 
   [[nodiscard]] Index query_extents(int64_t columns) const;
   [[nodiscard]] Index key_extents(int64_t columns) const;
-  // Those of k and v as the device gets them, and of their page table.
+  // These return the extents of k and v as the device gets them, and of their page table.
   [[nodiscard]] Index cache_extents(int64_t columns) const;
   [[nodiscard]] Index table_extents() const;
-  // B x H x Lq x Lk, with 1 for the axes left out.
+  // Returns B x H x Lq x Lk, with 1 for the axes left out.
   [[nodiscard]] Index pair_extents(AxisSet axes) const;
   [[nodiscard]] const Storage& storage_for(const std::string& operand) const;
   [[nodiscard]] uint64_t data_seed() const;
@@ -151,10 +151,10 @@ struct Case {
 
 // NOLINTEND(readability-redundant-member-init)
 
-// "B2 H4/2 L64x96 D64 f16 causal bias"
+// Returns the sizes and options, as in "B2 H4/2 L64x96 D64 f16 causal bias=bhqk".
 std::string describe(const Case& spec);
 
-// Makes `spec` a packed batch of these lengths. Without key lengths, k and v stay a cache.
+// Makes `spec` a varlen batch of these lengths. Without key lengths, k and v stay a cache.
 Case varlen(Case spec, const std::vector<int32_t>& q_lengths, const std::vector<int32_t>& kv_lengths);
 
 // Puts the keys in pages, and rounds the capacity up to whole ones.
@@ -162,7 +162,7 @@ Case paged(Case spec, const Paging& paging);
 
 Inputs inputs_of(const Case& spec);
 
-// The one list. Names are unique.
+// Returns the one list of cases, whose names are unique.
 std::vector<Case> all_cases();
 
 }  // namespace anyattn::testkit

@@ -1,4 +1,4 @@
-// The data of a case.
+// Draws the data of a case.
 #include <cmath>
 #include <numeric>
 
@@ -9,7 +9,7 @@
 namespace anyattn::testkit {
 namespace {
 
-// The keys on each side of two places where the row's visibility changes, and one beside a possible tile edge.
+// Returns the keys on each side of two places where the row's visibility changes, and one beside a possible tile edge.
 std::vector<int64_t> keys_to_plant(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row,
                                    Random& random) {
   constexpr int64_t kSmallestTile = 16;
@@ -43,7 +43,7 @@ void aim(std::span<float> query, std::span<const float> key, double wanted) {
 // No 16-bit tolerance notices one ordinary key among thousands, but it does notice one that holds much of its row.
 void plant_keys(Inputs& inputs, uint64_t seed) {
   constexpr double kScore = 10;
-  constexpr int kSweeps = 2;  // aiming at one key disturbs the others a little
+  constexpr int kSweeps = 2;  // Aiming at one key disturbs the others a little.
   const int64_t heads = inputs.q.extents()[1];
   const auto width = static_cast<size_t>(inputs.q.extents()[3]);
   const std::vector<Sequence> sequences = sequences_of(inputs);
@@ -80,7 +80,7 @@ void add_score_operands(Inputs& inputs, const Case& spec, Random& random) {
     inputs.alibi_slopes.generate([&](const Index&) { return std::exp2(-2 - 5 * random.unit()); });
   }
   if (spec.sinks) {
-    // Near a typical lse, so that a sink takes a good share of its rows.
+    // A sink lies near a typical lse, so that it takes a good part of its rows' probability.
     inputs.sinks = Array<float>(spec.pair_extents(kHeads));
     inputs.sinks.generate([&](const Index&) { return (spec.planted ? 8 : 2) + 4 * random.unit(); });
   }
@@ -99,7 +99,7 @@ void follow_storage(Array<float>& array, const Storage& storage, const Inputs& i
   });
 }
 
-// Gives the same keys and values to the entries that list the same page.
+// Gives the same keys and values to the sequences that list the same page.
 void follow_paging(Array<float>& array, const Paging& paging) {
   array.generate([&](Index index) {
     if (index[2] / paging.size < paging.shared) index[0] = 0;
@@ -132,7 +132,7 @@ Inputs inputs_of(const Case& spec) {
     follow_storage(array, spec.storage_for(name), inputs);
     round_to(dtype, array.values());
   };
-  finish("q", inputs.q, spec.dtype);  // a kernel may round an f32 q to k's dtype
+  finish("q", inputs.q, spec.dtype);  // A kernel may round an f32 q to k's dtype.
   finish("k", inputs.k, spec.dtype);
   finish("v", inputs.v, spec.dtype);
   finish("d_out", inputs.d_out, spec.dtype);

@@ -1,11 +1,11 @@
 #include "testkit/compare.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <stdexcept>
-
-#include "testkit/text.hpp"
 
 namespace anyattn::testkit {
 namespace {
@@ -13,16 +13,16 @@ namespace {
 void judge(Verdict& verdict, const Index& index, double value, const Estimate& expected) {
   if (value == expected.value || (std::isnan(value) && std::isnan(expected.value))) return;
   double error = std::abs(value - expected.value);
-  double share = error / expected.allowance;
-  if (std::isnan(share)) error = share = std::numeric_limits<double>::infinity();
+  double ratio = error / expected.allowance;
+  if (std::isnan(ratio)) error = ratio = std::numeric_limits<double>::infinity();
   verdict.largest_error = std::max(verdict.largest_error, error);
-  if (share > verdict.worst_share) {
-    verdict.worst_share = share;
+  if (ratio > verdict.worst_ratio) {
+    verdict.worst_ratio = ratio;
     verdict.worst_index = index;
     verdict.worst_value = value;
     verdict.worst_expected = expected;
   }
-  if (share <= 1) return;
+  if (ratio <= 1) return;
   if (verdict.wrong++ == 0) verdict.first_wrong = verdict.last_wrong = index;
   for (size_t axis = 0; axis < index.size(); ++axis) {
     verdict.first_wrong[axis] = std::min(verdict.first_wrong[axis], index[axis]);
@@ -33,8 +33,8 @@ void judge(Verdict& verdict, const Index& index, double value, const Estimate& e
 std::string ranges(const Index& first, const Index& last) {
   std::string result;
   for (size_t axis = 0; axis < first.size(); ++axis) {
-    result += text(axis == 0 ? "[" : ", ", first[axis]);
-    if (last[axis] != first[axis]) result += text("..", last[axis]);
+    result += fmt::format("{}{}", axis == 0 ? "[" : ", ", first[axis]);
+    if (last[axis] != first[axis]) result += fmt::format("..{}", last[axis]);
   }
   return result + "]";
 }
@@ -45,7 +45,8 @@ Verdict compare(const Expected& expected, std::span<const float> actual) {
   const int64_t width = expected.extents[3];
   const int64_t rows = row_count(expected.extents);
   if (std::ssize(actual) != rows * width) {
-    throw std::invalid_argument(text("the result has ", actual.size(), " elements, but the reference ", rows * width));
+    throw std::invalid_argument(
+        fmt::format("the result has {} elements, but the reference {}", actual.size(), rows * width));
   }
   Verdict verdict;
   for (int64_t number = 0; number < rows; ++number) {
@@ -59,10 +60,10 @@ Verdict compare(const Expected& expected, std::span<const float> actual) {
 }
 
 std::string describe(const Verdict& verdict) {
-  if (verdict.wrong == 0) return text("all ", verdict.checked, " right");
-  return text(verdict.wrong, " of ", verdict.checked, " wrong in ", ranges(verdict.first_wrong, verdict.last_wrong),
-              "; worst ", ranges(verdict.worst_index, verdict.worst_index), " is ", verdict.worst_value, ", expected ",
-              verdict.worst_expected.value, " +- ", verdict.worst_expected.allowance);
+  if (verdict.wrong == 0) return fmt::format("all {} right", verdict.checked);
+  return fmt::format("{} of {} wrong in {}; worst {} is {:g}, expected {:g} +- {:g}", verdict.wrong, verdict.checked,
+                     ranges(verdict.first_wrong, verdict.last_wrong), ranges(verdict.worst_index, verdict.worst_index),
+                     verdict.worst_value, verdict.worst_expected.value, verdict.worst_expected.allowance);
 }
 
 }  // namespace anyattn::testkit

@@ -9,15 +9,15 @@
 
 namespace anyattn::testkit {
 
-// How one result differs from the reference. NaN matches only NaN, and an infinity only itself.
+// A verdict says how one result differs from the reference. NaN matches only NaN, and an infinity only itself.
 struct Verdict {
   int64_t checked = 0;
   int64_t wrong = 0;
-  Index first_wrong{}, last_wrong{};  // on each axis
+  Index first_wrong{}, last_wrong{};  // These bound the wrong elements on each axis.
   double largest_error = 0;
 
-  // The element whose error is the largest share of its allowance. A share above 1 is wrong.
-  double worst_share = 0;
+  // These describe the element with the largest ratio of error to allowance. A ratio above 1 is wrong.
+  double worst_ratio = 0;
   Index worst_index{};
   double worst_value = 0;
   Estimate worst_expected;
@@ -26,7 +26,7 @@ struct Verdict {
 // `actual` is the whole result, row-major on the logical axes. Rows outside the sample are not read.
 Verdict compare(const Expected& expected, std::span<const float> actual);
 
-// "12 of 4096 wrong in [0, 1, 64..65, 0..63]; worst [0, 1, 64, 3] is 0.5, expected 0.25 +- 0.001"
+// Returns text such as "12 of 4096 wrong in [0, 1, 64..65, 0..63]; worst [0, 1, 64, 3] is 0.5, expected 0.25 +- 0.001".
 std::string describe(const Verdict& verdict);
 
 }  // namespace anyattn::testkit

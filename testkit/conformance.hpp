@@ -17,18 +17,18 @@ namespace anyattn::testkit {
 
 enum class Status : uint8_t { passed, failed, skipped, planned };
 
-// Of one pass of one case, on one kernel with one pair of block sizes.
+// An outcome is the result of one pass of one case, on one kernel with one pair of block sizes.
 struct Outcome {
   const Case* spec = nullptr;
   std::string device;
-  std::string kernel;  // "merge" or "append_kv" for those calls, and empty where no kernel takes the case
+  std::string kernel;  // It is "merge" or "append_kv" for those calls, and empty where no kernel takes the case.
   Pass pass = Pass::forward;
   int block_q = 0;
   int block_kv = 0;
 
   Status status = Status::passed;
-  std::vector<std::string> messages;  // the faults, or the reason for a skip
-  double worst_share = 0;             // the largest error, as a share of its allowance
+  std::vector<std::string> messages;  // These are the faults, or the reason for a skip.
+  double worst_ratio = 0;             // This is the largest ratio of an error to its allowance.
   std::string worst_result;
 
   void fail(std::string fault) {
@@ -42,17 +42,17 @@ struct Outcome {
   }
 };
 
-// "name (sizes and options) device kernel pass blocks"
+// Returns "name (sizes and options) device kernel pass blocks".
 std::string describe(const Outcome& outcome);
 
 struct Settings {
   std::vector<Device> devices;
-  std::string kernel;             // empty: each in turn
-  std::optional<Device> against;  // its results replace the reference's values, with twice the allowance
-  bool full = false;              // run the large cases too
+  std::string kernel;             // If it is empty, each kernel runs in turn.
+  std::optional<Device> against;  // Its results replace the reference's values, with twice the allowance.
+  bool full = false;              // The large cases run too.
 
   // These two are called from any thread, but one call at a time.
-  std::function<void(const Outcome&)> on_start;  // just before the device runs it
+  std::function<void(const Outcome&)> on_start;  // It is called just before the device runs.
   std::function<void(const Outcome&)> on_outcome;
 
   // Stands in for Plan::run, so that a test can plant a fault.

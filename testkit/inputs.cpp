@@ -21,14 +21,14 @@ const char* bad_offsets(const Inputs& inputs) {
 }
 
 Span span_of(int64_t number, int64_t rows, const std::vector<int32_t>& offsets, const std::vector<int32_t>& lengths) {
-  Span span{.entry = number, .first = 0, .capacity = rows};
+  Span span{.batch_index = number, .first = 0, .capacity = rows};
   if (!offsets.empty())
-    span = {.entry = 0, .first = offsets[number], .capacity = offsets[number + 1] - offsets[number]};
+    span = {.batch_index = 0, .first = offsets[number], .capacity = offsets[number + 1] - offsets[number]};
   span.length = lengths.empty() ? span.capacity : lengths[number];
   return span;
 }
 
-// With its lengths as they are given, good or bad. The offsets are good.
+// Returns the sequence with its lengths as they are given, good or bad. The offsets must be good.
 Sequence given_sequence(const Inputs& inputs, int64_t number) {
   const Lengths& given = inputs.lengths;
   const Span queries = span_of(number, inputs.q.extents()[2], given.cu_seqlens_q, given.q_lengths);
@@ -64,7 +64,7 @@ uint32_t stirred(uint32_t x) {
 
 uint32_t folded(uint32_t x) { return x ^ (x >> 16U); }
 
-// Of the argument's low 32 bits.
+// Hashes the argument's low 32 bits.
 uint32_t hashed(uint64_t x) { return folded(stirred(folded(static_cast<uint32_t>(x)))); }
 
 }  // namespace
@@ -72,7 +72,7 @@ uint32_t hashed(uint64_t x) { return folded(stirred(folded(static_cast<uint32_t>
 std::vector<Sequence> sequences_of(const Inputs& inputs) {
   const auto whole = [](const Array<float>& array, int64_t number) {
     const Index& extents = array.extents();
-    return Span{.entry = extents[0] == 1 ? 0 : number, .capacity = extents[2], .length = extents[2]};
+    return Span{.batch_index = extents[0] == 1 ? 0 : number, .capacity = extents[2], .length = extents[2]};
   };
   const bool has_bad_offsets = bad_offsets(inputs) != nullptr;
   std::vector<Sequence> sequences;

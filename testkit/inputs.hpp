@@ -1,5 +1,5 @@
-// An attention problem as host values on the logical axes, and what the definition says about each of its pairs.
-// Nothing here uses the library's own rules, or a mistake in them would agree with itself.
+// Holds an attention problem as host values on the logical axes, and tells what the definition says about each of its
+// pairs. Nothing here uses the library's own rules, or a mistake in them would agree with itself.
 #pragma once
 
 #include <anyattn/options.hpp>
@@ -11,65 +11,65 @@
 
 namespace anyattn::testkit {
 
-// The integer operands. An empty one is absent.
+// These are the integer operands. An empty one is absent.
 struct Lengths {
   // NOLINTBEGIN(readability-redundant-member-init): -Wextra wants them where a designated initialiser omits some.
   std::vector<int32_t> q_lengths{}, kv_lengths{}, q_offsets{};
   std::vector<int32_t> cu_seqlens_q{}, cu_seqlens_k{};
-  std::vector<int32_t>
-      with_bad_page{};  // the entries whose page tables misname one of the pages in use, if they use any
+  // The page tables of these sequences misname one of the pages in use, if they use any.
+  std::vector<int32_t> with_bad_page{};
   // NOLINTEND(readability-redundant-member-init)
 };
 
-// Arrays are batch x heads x rows x columns whatever options.layout says; a packed one has one batch entry.
-// Their values are already rounded to the dtype in which a device gets them.
+// Arrays are batch x heads x rows x columns whatever options.layout says; a varlen one has a batch of 1. Their values
+// are already rounded to the dtype in which a device gets them.
 struct Inputs {
-  DType dtype = DType::f32;  // of k and v; it sets the allowance
+  DType dtype = DType::f32;  // This is the dtype of k and v, which sets the allowance.
   Options options;
   Lengths lengths;
   Array<float> q, k, v;
-  Array<float> d_out;  // for backward
-  Array<float> d_lse;  // B x H x Lq x 1; this and the rest are optional
-  Array<float> mask;   // 0 hides a key
+  Array<float> d_out;  // Only backward reads it.
+  Array<float> d_lse;  // It is B x H x Lq x 1. This and the rest are optional.
+  Array<float> mask;   // A 0 hides a key.
   Array<float> bias;
-  Array<float> alibi_slopes;  // (1 or B) x H x 1 x 1
-  Array<float> sinks;         // 1 x H x 1 x 1
+  Array<float> alibi_slopes;  // They are (1 or B) x H x 1 x 1.
+  Array<float> sinks;         // They are 1 x H x 1 x 1.
 };
 
-// The part of q, or of k and v, that belongs to one sequence.
+// A span is the part of q, or of k and v, that belongs to one sequence.
 struct Span {
-  int64_t entry = 0;     // along the batch axis
-  int64_t first = 0;     // along the row axis
-  int64_t capacity = 0;  // rows that it owns
-  int64_t length = 0;    // of which these are in use
+  int64_t batch_index = 0;
+  int64_t first = 0;     // It begins at this row.
+  int64_t capacity = 0;  // It owns this many rows.
+  int64_t length = 0;    // This many of them are in use.
 
   [[nodiscard]] Index index(int64_t head, int64_t row, int64_t column = 0) const {
-    return {entry, head, first + row, column};
+    return {batch_index, head, first + row, column};
   }
 };
 
-// A batch entry or a packed sequence. A bad one has its lengths clamped. Bad offsets make every sequence bad, and give
-// each the whole of a packed tensor.
+// A bad sequence has its lengths clamped. Bad offsets make every sequence bad, and give each the whole of a varlen
+// tensor.
 struct Sequence {
   int64_t number = 0;
   Span queries, keys;
-  int64_t offset = 0;  // query i stands at position i + offset
+  int64_t offset = 0;  // Query i stands at position i + offset.
   bool is_bad = false;
 };
 
 std::vector<Sequence> sequences_of(const Inputs& inputs);
 
-// The first operand with a bad length, offset or page number, or empty if there is none.
+// Returns the name of the first operand with a bad length, offset or page number, or an empty string.
 std::string bad_operand(const Inputs& inputs);
 
-// Whether the lengths, causality and the window leave the key visible to any of its sequence's queries.
+// Returns whether the lengths, causality and the window leave the key visible to any of its sequence's queries.
 bool is_in_use(const Inputs& inputs, const Sequence& sequence, int64_t key);
 
 bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key);
 
 double scale_of(const Inputs& inputs);
 
-// The pairs that dropout keeps in one head of one sequence.
+// Tells which pairs dropout keeps in one head of one sequence.
 class DropoutPattern {
  public:
   DropoutPattern(double dropout, uint64_t seed, int64_t sequence, int64_t head);

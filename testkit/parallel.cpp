@@ -8,8 +8,8 @@
 namespace anyattn::testkit {
 namespace {
 
-// Shared by all loops, so that an inner one takes the cores that an outer one has finished with.
-// Before main() the library's pool has its default size, which respects affinity and cgroup quotas.
+// All loops share this count, so that an inner one takes the cores that an outer one has finished with. Before main()
+// the library's pool has its default size, which respects affinity and cgroup quotas.
 std::atomic<int> idle_cores = num_threads() - 1;
 
 bool take_core() {
@@ -46,7 +46,7 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
     run(item);
   }
   if (!helpers.empty()) {
-    ++idle_cores;  // this thread only waits from here on
+    ++idle_cores;  // This thread only waits from here on.
     helpers.clear();
     --idle_cores;
   }

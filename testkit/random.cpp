@@ -10,7 +10,7 @@
 namespace anyattn::testkit {
 namespace {
 
-// The Box-Muller transform.
+// Draws from N(0, 1) by the Box-Muller transform.
 void fill_normal(std::span<float> values, Random random) {
   for (size_t index = 0; index < values.size(); index += 2) {
     const float radius = std::sqrt(-2 * std::log(static_cast<float>(1 - random.unit())));

@@ -1,4 +1,4 @@
-// Seeded data. It depends on neither the thread count nor the standard library's distributions.
+// Draws seeded data, which depends on neither the thread count nor the standard library's distributions.
 #pragma once
 
 #include <anyattn/view.hpp>
@@ -11,7 +11,7 @@
 
 namespace anyattn::testkit {
 
-// The SplitMix64 generator.
+// This is the SplitMix64 generator.
 class Random {
  public:
   explicit Random(uint64_t seed) : state_(seed) {}
@@ -23,7 +23,7 @@ class Random {
     return x ^ (x >> 31U);
   }
 
-  // In [0, 1).
+  // Returns a number in [0, 1).
   double unit() { return static_cast<double>(bits() >> 11U) * 0x1p-53; }
   bool chance(double probability) { return unit() < probability; }
   // Both ends are included.
@@ -34,7 +34,7 @@ class Random {
     return values.begin()[bits() % values.size()];
   }
 
-  // The numbers below `count`, shuffled.
+  // Returns the numbers below `count`, shuffled.
   std::vector<int32_t> permutation(int32_t count);
 
  private:
@@ -44,7 +44,7 @@ class Random {
 // Rounds each value to the nearest that `dtype` holds.
 void round_to(DType dtype, std::span<float> values);
 
-// N(0, 1), rounded to `dtype`.
+// Returns values from N(0, 1), rounded to `dtype`.
 Array<float> normal_array(const Index& extents, DType dtype, uint64_t seed);
 
 }  // namespace anyattn::testkit

@@ -1,8 +1,9 @@
-// Attention and its gradients in f64, with the error allowed around each element. docs/conformance.md has the bound.
+// Computes attention and its gradients in f64, with the error allowed around each element. docs/conformance.md has the
+// bound.
 //
 //   Inputs inputs;
 //   inputs.dtype = DType::bf16;
-//   inputs.q = normal_array({batch, heads, length, head_dim}, inputs.dtype, seed);  // likewise k, v and d_out
+//   inputs.q = normal_array({batch, heads, length, head_dim}, inputs.dtype, seed);  // Do likewise for k and v.
 //   const Reference expected = reference(inputs, Pass::forward, {.groups = 4, .rows = 32});
 //   const Verdict verdict = compare(expected.out, tensor.to_host());
 #pragma once
@@ -21,15 +22,15 @@ struct Estimate {
   double allowance = 0;
 };
 
-// One result, row by row. Rows outside the sample are empty.
+// This holds one result, row by row. Rows outside the sample are empty.
 struct Expected {
   Index extents{};
-  Array<std::vector<Estimate>> rows;  // has one column
+  Array<std::vector<Estimate>> rows;  // This array has one column.
 
   explicit operator bool() const { return static_cast<bool>(rows); }
 };
 
-// One value for each result of the two passes.
+// This has one value for each result of the two passes.
 template <class Value>
 struct Results {
   Value out, lse;
@@ -38,12 +39,12 @@ struct Results {
 
 using Reference = Results<Expected>;
 
-// How much of a large problem to compute. The choice is spread evenly and includes the last.
+// A sample says how much of a large problem to compute. The choice is spread evenly and includes the last.
 struct Sample {
   static constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
 
-  int64_t groups = kAll;  // a group is one KV head of one sequence, with the query heads that read it
-  int64_t rows = kAll;    // of each query head in those groups
+  int64_t groups = kAll;  // A GQA group is one KV head of one sequence, with the query heads that read it.
+  int64_t rows = kAll;    // This many rows are taken from each query head in those groups.
 
   [[nodiscard]] bool is_whole() const { return groups == kAll && rows == kAll; }
 };

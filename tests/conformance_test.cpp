@@ -1,4 +1,4 @@
-// The case list on every device and kernel. `anyattn check` runs the same, and can pick cases.
+// Runs the case list on every device and kernel. `anyattn check` runs the same, and can pick cases.
 #include "testkit/conformance.hpp"
 
 #include <gtest/gtest.h>

@@ -8,7 +8,7 @@ namespace anyattn::tests {
 
 std::vector<testkit::Case> small_cases(size_t step) {
   constexpr double kMostProducts = 3e7;
-  constexpr int kMostHeads = 64;  // each is at least one whole tile of work
+  constexpr int kMostHeads = 64;  // Each head is at least one whole tile of work.
   std::vector<testkit::Case> sample;
   size_t count = 0;
   for (testkit::Case& spec : testkit::all_cases()) {

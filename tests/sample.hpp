@@ -1,4 +1,4 @@
-// Parts of the conformance list, for devices that are too slow for all of it.
+// Runs parts of the conformance list, for devices that are too slow for all of it.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace anyattn::tests {
 
-// Every `step`th of the cases that take little arithmetic.
+// Returns every `step`th of the cases that take little arithmetic.
 std::vector<testkit::Case> small_cases(size_t step);
 
 struct Tally {

@@ -11,17 +11,17 @@ namespace anyattn::cli {
 namespace {
 
 constexpr int64_t kSampledRows = 32;
-constexpr int64_t kPairsWorthComputingWhole = 1 << 19;  // only then does the reference give dk and dv
+constexpr int64_t kPairsWorthComputingWhole = 1 << 19;  // Only a whole group gives dk and dv.
 
-// Some consecutive heads of one batch entry.
+// This picks some consecutive heads of one sequence.
 struct Heads {
-  int64_t entry, first, count;
+  int64_t batch_index, first, count;
   Layout layout;
 
   // Downloads just the range that holds them. Three axes mean lse.
   [[nodiscard]] testkit::Array<float> of(const Tensor& tensor) const {
     const View logical = layout == Layout::bshd && tensor.rank() == 4 ? tensor.transposed(1, 2) : View(tensor.c());
-    const View part = logical.sliced(0, entry, entry + 1).sliced(1, first, first + count);
+    const View part = logical.sliced(0, batch_index, batch_index + 1).sliced(1, first, first + count);
     const Shape strides = part.strides();
     const int64_t rows = part.shape()[2];
     const int64_t columns = part.rank() == 4 ? part.shape()[3] : 1;
@@ -40,15 +40,15 @@ struct Heads {
   }
 };
 
-// One head of k or v, gathered from its pages if it has any.
+// Returns one head of k or v, gathered from its pages if it has any.
 testkit::Array<float> cached_rows(const Fixture& fixture, const Tensor& cache, Heads head) {
   if (!fixture.page_table) return head.of(cache);
-  const std::vector<int32_t>& pages = fixture.pages[head.entry];
+  const std::vector<int32_t>& pages = fixture.pages[head.batch_index];
   const int64_t page_size = cache.shape()[head.layout == Layout::bhsd ? 2 : 1];
   testkit::Array<float> rows({1, 1, std::ssize(pages) * page_size, cache.shape()[3]});
   auto next = rows.values().begin();
   for (const int32_t page : pages) {
-    head.entry = page;
+    head.batch_index = page;
     next = std::ranges::copy(head.of(cache).values(), next).out;
   }
   return rows;
@@ -56,8 +56,8 @@ testkit::Array<float> cached_rows(const Fixture& fixture, const Tensor& cache, H
 
 int64_t last_of_the_longest(const Workload& workload) {
   int64_t found = 0;
-  for (int64_t entry = 1; entry < workload.sizes.batch; ++entry) {
-    if (workload.keys_of(entry) >= workload.keys_of(found)) found = entry;
+  for (int64_t batch_index = 1; batch_index < workload.sizes.batch; ++batch_index) {
+    if (workload.keys_of(batch_index) >= workload.keys_of(found)) found = batch_index;
   }
   return found;
 }
@@ -65,7 +65,7 @@ int64_t last_of_the_longest(const Workload& workload) {
 void tally(Accuracy& accuracy, const testkit::Expected& expected, const testkit::Array<float>& actual) {
   const testkit::Verdict verdict = testkit::compare(expected, actual.values());
   accuracy.largest_error = std::max(accuracy.largest_error, verdict.largest_error);
-  accuracy.worst_share = std::max(accuracy.worst_share, verdict.worst_share);
+  accuracy.worst_ratio = std::max(accuracy.worst_ratio, verdict.worst_ratio);
   accuracy.checked += verdict.checked;
   accuracy.wrong += verdict.wrong;
 }
@@ -74,13 +74,13 @@ void tally(Accuracy& accuracy, const testkit::Expected& expected, const testkit:
 
 Accuracy sampled_accuracy(Pass pass, const Fixture& fixture, const Workload& workload, const Options& options) {
   const Sizes& sizes = workload.sizes;
-  // The reference gets the group as a problem of its own. The last group shows a wrong offset best, but dropout
-  // depends on the numbers of the entry and the head, which only the first group keeps.
-  const int64_t entry = options.dropout == 0 ? last_of_the_longest(workload) : 0;
+  // The reference gets the group as a problem of its own. The last group shows a wrong offset best, but dropout depends
+  // on the batch index and the head's number, which only the first group keeps.
+  const int64_t batch_index = options.dropout == 0 ? last_of_the_longest(workload) : 0;
   const int64_t kv_head = options.dropout == 0 ? sizes.kv_heads - 1 : 0;
   const int64_t group = sizes.heads / sizes.kv_heads;
-  const Heads queries{.entry = entry, .first = kv_head * group, .count = group, .layout = options.layout};
-  const Heads keys{.entry = entry, .first = kv_head, .count = 1, .layout = options.layout};
+  const Heads queries{.batch_index = batch_index, .first = kv_head * group, .count = group, .layout = options.layout};
+  const Heads keys{.batch_index = batch_index, .first = kv_head, .count = 1, .layout = options.layout};
   const bool whole = group * sizes.q_len * sizes.kv_len <= kPairsWorthComputingWhole;
 
   testkit::Inputs inputs;
@@ -89,7 +89,7 @@ Accuracy sampled_accuracy(Pass pass, const Fixture& fixture, const Workload& wor
   inputs.q = queries.of(fixture.q);
   inputs.k = cached_rows(fixture, fixture.k, keys);
   inputs.v = cached_rows(fixture, fixture.v, keys);
-  inputs.lengths.kv_lengths = {static_cast<int32_t>(workload.keys_of(entry))};
+  inputs.lengths.kv_lengths = {static_cast<int32_t>(workload.keys_of(batch_index))};
   if (pass == Pass::backward) inputs.d_out = queries.of(fixture.d_out);
   const testkit::Reference expected = reference(inputs, pass, {.rows = whole ? testkit::Sample::kAll : kSampledRows});
 

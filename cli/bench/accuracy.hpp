@@ -8,7 +8,7 @@ namespace anyattn::cli {
 
 struct Accuracy {
   double largest_error = 0;
-  double worst_share = 0;  // of an element's allowance
+  double worst_ratio = 0;  // This is the largest ratio of an element's error to its allowance.
   int64_t checked = 0;
   int64_t wrong = 0;
 };

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kPageLimit = 1 << 30;
 constexpr size_t kBeyondCaches = size_t{256} << 20;
 constexpr size_t kMostCaches = 64;
-constexpr size_t kMostBytes = size_t{2} << 30;  // for caches that are mostly spare capacity
+constexpr size_t kMostBytes = size_t{2} << 30;  // This limits caches that are mostly spare capacity.
 
 // Repeats one block, since drawing every value would take far longer than attention does on a GPU. The block's length
 // is prime, so the repeats never line up with rows or heads.
@@ -40,12 +40,14 @@ class RandomFill {
   std::vector<std::byte> block_;
 };
 
-// Just the pages in use, shuffled.
+// Returns each sequence's pages, which are shuffled. Only those in use exist.
 std::vector<std::vector<int32_t>> dealt_pages(const Workload& workload, int32_t page_size, uint64_t seed) {
-  const auto pages_of = [&](int64_t entry) { return (workload.keys_of(entry) + page_size - 1) / page_size; };
+  const auto pages_of = [&](int64_t batch_index) {
+    return (workload.keys_of(batch_index) + page_size - 1) / page_size;
+  };
   int64_t count = 0;
-  for (int64_t entry = 0; entry < workload.sizes.batch; ++entry) count += pages_of(entry);
-  if (count >= kPageLimit) refuse("the cache would have ", count, " pages, but the limit is 2^30 - 1");
+  for (int64_t batch_index = 0; batch_index < workload.sizes.batch; ++batch_index) count += pages_of(batch_index);
+  if (count >= kPageLimit) refuse("the cache would have {} pages, but the limit is 2^30 - 1", count);
   const std::vector<int32_t> order = testkit::Random(seed).permutation(static_cast<int32_t>(count));
   std::vector<std::vector<int32_t>> pages;
   for (auto next = order.begin(); std::ssize(pages) < workload.sizes.batch; next += std::ssize(pages.back())) {
@@ -57,7 +59,8 @@ std::vector<std::vector<int32_t>> dealt_pages(const Workload& workload, int32_t 
 Tensor table_of(const Device& device, const std::vector<std::vector<int32_t>>& pages) {
   const size_t columns = std::ranges::max(pages, {}, &std::vector<int32_t>::size).size();
   std::vector<int32_t> table(pages.size() * columns, -1);
-  for (size_t entry = 0; entry < pages.size(); ++entry) std::ranges::copy(pages[entry], &table[entry * columns]);
+  for (size_t batch_index = 0; batch_index < pages.size(); ++batch_index)
+    std::ranges::copy(pages[batch_index], &table[batch_index * columns]);
   return Tensor::from_host(device, table, {std::ssize(pages), static_cast<int64_t>(columns)});
 }
 
@@ -73,19 +76,19 @@ Fixture::Fixture(const Device& device, const Workload& workload, DType dtype, co
   const auto like = [&](const Tensor& model) { return Tensor(device, model.shape(), dtype); };
   RandomFill filled(dtype, options.seed);
 
-  int64_t entries = sizes.batch;  // of k and v
+  int64_t cache_batch = sizes.batch;  // This is the extent of the first axis of k and v.
   if (workload.page_size) {
     pages = dealt_pages(workload, *workload.page_size, options.seed);
     page_table = table_of(device, pages);
-    entries = 0;
-    for (const std::vector<int32_t>& own : pages) entries += std::ssize(own);
+    cache_batch = 0;
+    for (const std::vector<int32_t>& listed : pages) cache_batch += std::ssize(listed);
   }
   const int64_t rows = workload.page_size ? *workload.page_size : sizes.kv_len;
   if (!workload.kv_lengths.empty()) kv_lengths = Tensor::from_host(device, workload.kv_lengths, {sizes.batch});
 
   q = filled(matrix(sizes.batch, sizes.heads, sizes.q_len, sizes.head_dim));
-  k = filled(matrix(entries, sizes.kv_heads, rows, sizes.head_dim));
-  v = filled(matrix(entries, sizes.kv_heads, rows, sizes.value_dim));
+  k = filled(matrix(cache_batch, sizes.kv_heads, rows, sizes.head_dim));
+  v = filled(matrix(cache_batch, sizes.kv_heads, rows, sizes.value_dim));
   out = matrix(sizes.batch, sizes.heads, sizes.q_len, sizes.value_dim);
   lse = Tensor(device, lse_shape(q, options.layout), DType::f32);
   if (with_backward) {
@@ -97,8 +100,8 @@ Fixture::Fixture(const Device& device, const Workload& workload, DType dtype, co
   if (!workload.is_decode()) return;
   const size_t cache_bytes = k.buffer().size() + v.buffer().size();
   size_t bytes_in_use = 0;
-  for (int64_t entry = 0; entry < sizes.batch; ++entry) {
-    bytes_in_use += cache_bytes / (entries * rows) * workload.keys_of(entry);
+  for (int64_t batch_index = 0; batch_index < sizes.batch; ++batch_index) {
+    bytes_in_use += cache_bytes / (cache_batch * rows) * workload.keys_of(batch_index);
   }
   const size_t most = std::min(kMostCaches, kMostBytes / cache_bytes);
   for (size_t caches = 1; caches < most && caches * bytes_in_use < kBeyondCaches; ++caches) {
@@ -122,12 +125,12 @@ Operands Fixture::operands() const {
 
 std::vector<Operands> Fixture::rotation() const {
   // The fixture's own come last, so that its outputs end up as their result.
-  std::vector<Operands> turns(other_caches_.size() + 1, operands());
+  std::vector<Operands> sets(other_caches_.size() + 1, operands());
   for (size_t index = 0; index < other_caches_.size(); ++index) {
-    turns[index].k = other_caches_[index].k;
-    turns[index].v = other_caches_[index].v;
+    sets[index].k = other_caches_[index].k;
+    sets[index].v = other_caches_[index].v;
   }
-  return turns;
+  return sets;
 }
 
 std::vector<Tensor> Fixture::inputs(Pass pass) const {

@@ -15,7 +15,7 @@
 namespace anyattn::cli {
 namespace {
 
-constexpr int kChains = 12;  // enough to hide the FMA's latency, and few enough for 16 registers
+constexpr int kChains = 12;  // These are enough to hide the FMA's latency, and few enough for 16 registers.
 constexpr int kSteps = 1 << 22;
 constexpr int kRounds = 5;
 constexpr size_t kFloatsRead = size_t{1} << 27;
@@ -81,7 +81,7 @@ Loops widest_loops() {
   return {multiply_add<Floats4>, read_all<Floats4>};
 }
 
-// The best of a few rounds in which every thread calls `work` with its index, and gets back an amount.
+// Returns the best rate of a few rounds in which every thread calls `work` with its index, and gets back an amount.
 double best_rate(const std::function<double(size_t)>& work) {
   std::vector<double> amounts(num_threads());
   double best = 0;
@@ -107,7 +107,8 @@ double measure_host_flops() {
 double measure_host_bytes_per_second() {
   std::vector<std::vector<float>> parts(num_threads());
   return best_rate([&](size_t index) {
-    parts[index].resize(kFloatsRead / parts.size());  // in the first round, and so in memory near this thread
+    // This allocates in the first round, and so in memory near this thread.
+    parts[index].resize(kFloatsRead / parts.size());
     return widest_loops().read_all(parts[index]);
   });
 }

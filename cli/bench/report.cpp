@@ -1,7 +1,9 @@
 #include "cli/bench/report.hpp"
 
+#include <fmt/format.h>
+
 #include <array>
-#include <vector>
+#include <nlohmann/json.hpp>
 
 #include "cli/bench/host_peaks.hpp"
 
@@ -14,7 +16,7 @@ std::string flops_text(double flops) { return with_unit(flops / 1e9, std::array{
 std::string bandwidth_text(double bytes) { return with_unit(bytes / 1e9, std::array{"GB/s", "TB/s"}); }
 
 Table titled_table(Console& console, const Device& device) {
-  console.line(concat(device.name(), ": ", device.description()));
+  console.line(fmt::format("{}: {}", device.name(), device.description()));
   return {console,
           {{"workload", -15},
            {"dtype", -5},
@@ -43,8 +45,8 @@ std::optional<double> ratio_to_forward(const Measurement& measurement) {
 
 std::string error_text(const std::optional<Accuracy>& accuracy) {
   if (!accuracy) return kAbsent;
-  const std::string error = scientific(accuracy->largest_error);
-  return accuracy->wrong == 0 ? error : concat(error, "  WRONG: ", accuracy->wrong, " of ", accuracy->checked);
+  const std::string error = fmt::format("{:.1e}", accuracy->largest_error);
+  return accuracy->wrong == 0 ? error : fmt::format("{}  WRONG: {} of {}", error, accuracy->wrong, accuracy->checked);
 }
 
 std::vector<std::string> cells(const Subject& subject, const Plan& plan, const Measurement& measurement,
@@ -55,19 +57,24 @@ std::vector<std::string> cells(const Subject& subject, const Plan& plan, const M
           name_of(subject.dtype),
           name_of(subject.pass),
           plan.kernel(),
-          concat(plan.block_q(), 'x', plan.block_kv()),
+          fmt::format("{}x{}", plan.block_q(), plan.block_kv()),
           duration_text(seconds),
           measurement.with_transfers ? duration_text(measurement.with_transfers->median) : kAbsent,
           subject.workload.is_decode() ? bandwidth_text(measurement.work.bytes / seconds)
                                        : flops_text(measurement.work.flops / seconds),
-          share ? fixed(100 * *share, 0) + "%" : kAbsent,
-          ratio ? fixed(*ratio, 2) : kAbsent,
+          share ? fmt::format("{:.0f}%", 100 * *share) : kAbsent,
+          ratio ? fmt::format("{:.2f}", *ratio) : kAbsent,
           size_text(static_cast<double>(plan.workspace_bytes())),
           size_text(score_matrix_bytes(subject)),
           error_text(measurement.accuracy)};
 }
 
-Json::Object described(const Subject& subject) {
+template <typename Value>
+Json or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json described(const Subject& subject) {
   const std::vector<int32_t>& lengths = subject.workload.kv_lengths;
   const Sizes& sizes = subject.workload.sizes;
   return {{"workload", subject.workload.name},
@@ -82,18 +89,18 @@ Json::Object described(const Subject& subject) {
           {"value_dim", sizes.value_dim},
           {"causal", subject.workload.causal},
           {"kv_lengths", lengths.empty() ? Json() : Json(lengths)},
-          {"page_size", subject.workload.page_size}};
+          {"page_size", or_null(subject.workload.page_size)}};
 }
 
 Json described(const std::optional<Accuracy>& accuracy) {
   if (!accuracy) return {};
-  return Json::Object{{"largest", accuracy->largest_error},
-                      {"share_of_allowance", accuracy->worst_share},
-                      {"checked", accuracy->checked},
-                      {"wrong", accuracy->wrong}};
+  return {{"largest", accuracy->largest_error},
+          {"share_of_allowance", accuracy->worst_ratio},
+          {"checked", accuracy->checked},
+          {"wrong", accuracy->wrong}};
 }
 
-Json::Object described(const Measurement& measurement) {
+Json described(const Measurement& measurement) {
   const Timing& timing = measurement.on_device;
   return {{"seconds", timing.median},
           {"fastest_seconds", timing.fastest},
@@ -102,16 +109,16 @@ Json::Object described(const Measurement& measurement) {
           {"seconds_with_transfers", measurement.with_transfers ? Json(measurement.with_transfers->median) : Json()},
           {"flops_per_second", measurement.work.flops / timing.median},
           {"bytes_per_second", measurement.work.bytes / timing.median},
-          {"ratio_to_forward", ratio_to_forward(measurement)},
+          {"ratio_to_forward", or_null(ratio_to_forward(measurement))},
           {"error", described(measurement.accuracy)}};
 }
-
-void append(Json::Object& object, const Json::Object& more) { object.insert(object.end(), more.begin(), more.end()); }
 
 }  // namespace
 
 BenchReport::BenchReport(Console& console, const Device& device)
     : console_(console), device_(device), table_(titled_table(console, device)) {}
+
+BenchReport::~BenchReport() = default;
 
 std::optional<double> BenchReport::share_of_peak(const Subject& subject, const Measurement& measurement) {
   if (device_.name() != "cpu") return std::nullopt;
@@ -127,33 +134,33 @@ std::optional<double> BenchReport::share_of_peak(const Subject& subject, const M
 void BenchReport::add(const Subject& subject, const ReadyPass& pass, const Measurement& measurement) {
   const std::optional<double> share = share_of_peak(subject, measurement);
   table_.row(cells(subject, pass.plan(), measurement, share));
-  Json::Object result = described(subject);
-  append(result, pass.described());
-  append(result, described(measurement));
-  append(result, {{"share_of_peak", share}, {"score_matrix_bytes", score_matrix_bytes(subject)}});
-  results_.emplace_back(std::move(result));
+  Json result = described(subject);
+  result.update(Json(pass));
+  result.update(described(measurement));
+  result.update({{"share_of_peak", or_null(share)}, {"score_matrix_bytes", score_matrix_bytes(subject)}});
+  results_.push_back(std::move(result));
   if (measurement.accuracy && measurement.accuracy->wrong > 0) ++wrong_rows_;
 }
 
 void BenchReport::add_skipped(const Subject& subject, const std::string& reason) {
   table_.row({subject.workload.name, name_of(subject.dtype), name_of(subject.pass), "skipped: " + reason});
-  Json::Object result = described(subject);
-  result.emplace_back("reason", reason);
-  skipped_.emplace_back(std::move(result));
+  Json result = described(subject);
+  result["reason"] = reason;
+  skipped_.push_back(std::move(result));
 }
 
 Exit BenchReport::finish() {
   if (peak_flops_) console_.line("peak f32 arithmetic: " + flops_text(*peak_flops_));
   if (peak_bytes_per_second_) console_.line("peak memory reads: " + bandwidth_text(*peak_bytes_per_second_));
-  console_.document(Json::Object{{"device", device_.name()},
-                                 {"description", device_.description()},
-                                 {"threads", device_.name() == "cpu" ? Json(num_threads()) : Json()},
-                                 {"peak_flops_per_second", peak_flops_},
-                                 {"peak_bytes_per_second", peak_bytes_per_second_},
-                                 {"results", results_},
-                                 {"skipped", skipped_}});
+  console_.document({{"device", device_.name()},
+                     {"description", device_.description()},
+                     {"threads", device_.name() == "cpu" ? Json(num_threads()) : Json()},
+                     {"peak_flops_per_second", or_null(peak_flops_)},
+                     {"peak_bytes_per_second", or_null(peak_bytes_per_second_)},
+                     {"results", results_},
+                     {"skipped", skipped_}});
   if (wrong_rows_ > 0) {
-    console_.notice(concat(wrong_rows_, " of ", results_.size(), " results miss the reference"));
+    console_.notice(fmt::format("{} of {} results miss the reference", wrong_rows_, results_.size()));
     return Exit::wrong_result;
   }
   if (results_.empty()) console_.notice("no kernel covers any of these problems");

@@ -3,6 +3,7 @@
 #include <anyattn/device.hpp>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "cli/bench/accuracy.hpp"
 #include "cli/bench/timing.hpp"
@@ -13,7 +14,7 @@
 
 namespace anyattn::cli {
 
-// What one row of the results is about.
+// A subject is what one row of the results is about.
 struct Subject {
   Workload workload;
   DType dtype;
@@ -24,7 +25,7 @@ struct Measurement {
   Work work{};
   Timing on_device;
   std::optional<Timing> with_transfers;
-  std::optional<double> forward_seconds;  // beside a backward pass
+  std::optional<double> forward_seconds;  // Only the measurement of a backward pass has it.
   std::optional<Accuracy> accuracy;
 };
 
@@ -32,6 +33,7 @@ struct Measurement {
 class BenchReport {
  public:
   BenchReport(Console& console, const Device& device);
+  ~BenchReport();  // It is defined where Json is a complete type.
 
   void add(const Subject& subject, const ReadyPass& pass, const Measurement& measurement);
   void add_skipped(const Subject& subject, const std::string& reason);
@@ -43,7 +45,7 @@ class BenchReport {
   Console& console_;
   Device device_;
   Table table_;
-  Json::Array results_, skipped_;
+  std::vector<Json> results_, skipped_;
   std::optional<double> peak_flops_, peak_bytes_per_second_;
   size_t wrong_rows_ = 0;
 };

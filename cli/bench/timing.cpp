@@ -24,20 +24,21 @@ Timing sampled(double budget, const std::function<double()>& sample) {
 Timing sampled_in_bursts(double budget, const std::function<double(int)>& mean_of) {
   constexpr double kBurstSeconds = 5e-3;
   constexpr double kMostRepeats = 200;
-  double estimate = mean_of(1);  // warms up, and may have loaded code
+  double estimate = mean_of(1);  // This run warms up, and may have loaded code.
   if (estimate < budget) estimate = mean_of(1);
   const auto repeats = static_cast<int>(std::clamp(kBurstSeconds / estimate, 1.0, kMostRepeats));
   return sampled(budget, [&] { return mean_of(repeats); });
 }
 
 // Plan::time repeats one set of operands, so this queues the runs itself and reads the host's clock.
-double mean_over_rotation(const Device& device, const ReadyPass& pass, const std::vector<Operands>& turns, int rounds) {
+double mean_over_rotation(const Device& device, const ReadyPass& pass, const std::vector<Operands>& rotation,
+                          int rounds) {
   const Stopwatch stopwatch;
   for (int round = 0; round < rounds; ++round) {
-    for (const Operands& operands : turns) pass.run(operands);
+    for (const Operands& operands : rotation) pass.run(operands);
   }
   device.synchronize();
-  return stopwatch.seconds() / static_cast<double>(rounds * turns.size());
+  return stopwatch.seconds() / static_cast<double>(rounds * rotation.size());
 }
 
 // A graphics driver slows the GPU's clock while it idles, as it does during a compilation, and is slow to raise it.
@@ -63,13 +64,13 @@ std::vector<Mirror> mirrors_of(const std::vector<Tensor>& tensors) {
 }  // namespace
 
 Timing time_on_device(const Device& device, const ReadyPass& pass, const Fixture& fixture, double budget) {
-  const std::vector<Operands> turns = fixture.rotation();
-  wake(device, pass, turns.back());
-  if (turns.size() == 1 || pass.pass() == Pass::backward) {
-    return sampled_in_bursts(budget, [&](int repeats) { return pass.time(turns.back(), repeats); });
+  const std::vector<Operands> rotation = fixture.rotation();
+  wake(device, pass, rotation.back());
+  if (rotation.size() == 1 || pass.pass() == Pass::backward) {
+    return sampled_in_bursts(budget, [&](int repeats) { return pass.time(rotation.back(), repeats); });
   }
   return sampled_in_bursts(budget, [&](int repeats) {
-    return mean_over_rotation(device, pass, turns, 1 + repeats / static_cast<int>(turns.size()));
+    return mean_over_rotation(device, pass, rotation, 1 + repeats / static_cast<int>(rotation.size()));
   });
 }
 

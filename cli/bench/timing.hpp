@@ -8,7 +8,7 @@
 
 namespace anyattn::cli {
 
-// Seconds per run.
+// The times are in seconds per run.
 struct Timing {
   double median = 0, fastest = 0, slowest = 0;
   size_t samples = 0;

@@ -6,7 +6,7 @@
 namespace anyattn::cli {
 namespace {
 
-Work work_of_entry(Pass pass, const Sizes& sizes, DType dtype, const Options& options) {
+Work work_of_sequence(Pass pass, const Sizes& sizes, DType dtype, const Options& options) {
   const int64_t offset = options.q_offset ? *options.q_offset : sizes.kv_len - sizes.q_len;
   const std::optional<int32_t> left = options.window.left;
   const std::optional<int32_t> right = options.causal ? 0 : options.window.right;
@@ -21,7 +21,7 @@ Work work_of_entry(Pass pass, const Sizes& sizes, DType dtype, const Options& op
   const double rows = sizes.heads * sizes.q_len + sizes.kv_heads * keys;
   const double bytes = rows * static_cast<double>((sizes.head_dim + sizes.value_dim) * size_of(dtype));
 
-  // Forward has the products q.k and p.v. Backward repeats the first and adds those for dp, dv, dq and dk.
+  // Forward has the GEMMs S = Q Kᵀ and O = P V. Backward repeats the first and adds those for dP, dV, dQ and dK.
   if (pass == Pass::forward) return {.flops = 2 * pairs * (sizes.head_dim + sizes.value_dim), .bytes = bytes};
   return {.flops = 2 * pairs * (3 * sizes.head_dim + 2 * sizes.value_dim), .bytes = 2 * bytes};
 }
@@ -31,9 +31,9 @@ Work work_of_entry(Pass pass, const Sizes& sizes, DType dtype, const Options& op
 Work work_of(Pass pass, const Workload& workload, DType dtype, const Options& options) {
   Work total{};
   Sizes sizes = workload.sizes;
-  for (int64_t entry = 0; entry < sizes.batch; ++entry) {
-    sizes.kv_len = workload.keys_of(entry);
-    const Work work = work_of_entry(pass, sizes, dtype, options);
+  for (int64_t batch_index = 0; batch_index < sizes.batch; ++batch_index) {
+    sizes.kv_len = workload.keys_of(batch_index);
+    const Work work = work_of_sequence(pass, sizes, dtype, options);
     total = {.flops = total.flops + work.flops, .bytes = total.bytes + work.bytes};
   }
   return total;

@@ -6,7 +6,7 @@
 
 namespace anyattn::cli {
 
-// What a pass has to do at the least. Hidden pairs, and keys that no query sees, do not count.
+// This is what a pass has to do at the least. Hidden pairs, and keys that no query sees, do not count.
 struct Work {
   double flops;
   double bytes;

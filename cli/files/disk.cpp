@@ -1,6 +1,7 @@
 #include "cli/files/disk.hpp"
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -19,11 +20,11 @@ namespace {
 
 fs::path replaceable_file(const fs::path& given) {
   std::error_code error;
-  fs::path path = fs::weakly_canonical(fs::absolute(given), error);  // writes through a symbolic link
-  if (error) refuse(error.message());
+  fs::path path = fs::weakly_canonical(fs::absolute(given), error);  // A symbolic link is written through.
+  if (error) refuse("{}", error.message());
   if (fs::exists(path)) {
     if (!fs::is_regular_file(path)) refuse("it exists, and is not a regular file");
-    if (access(path.c_str(), W_OK) != 0) refuse(std::strerror(errno));
+    if (access(path.c_str(), W_OK) != 0) refuse("{}", std::strerror(errno));
   }
   return path;
 }
@@ -33,32 +34,33 @@ fs::path replaceable_file(const fs::path& given) {
 InputFile::InputFile(const fs::path& path) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
-  if (error) refuse(error.message());
-  if (!fs::is_regular_file(status)) refuse(fs::is_directory(status) ? "it is a folder" : "it is not a regular file");
+  if (error) refuse("{}", error.message());
+  if (!fs::is_regular_file(status))
+    refuse("{}", fs::is_directory(status) ? "it is a folder" : "it is not a regular file");
   size_ = fs::file_size(path);
   if (size_ == 0) refuse("it is empty");
   const int descriptor = open(path.c_str(), O_RDONLY);
-  if (descriptor < 0) refuse(std::strerror(errno));
+  if (descriptor < 0) refuse("{}", std::strerror(errno));
   void* address = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
   const int cause = errno;
   close(descriptor);
-  if (address == MAP_FAILED) refuse(std::strerror(cause));
+  if (address == MAP_FAILED) refuse("{}", std::strerror(cause));
   mapping_ = {address, [size = size_](void* mapped) { munmap(mapped, size); }};
 }
 
 OutputFile::OutputFile(const fs::path& path)
     : path_(replaceable_file(path)),
-      temporary_(path_.parent_path() / concat(".anyattn-", std::random_device()(), ".tmp")),
+      temporary_(path_.parent_path() / fmt::format(".anyattn-{}.tmp", std::random_device()())),
       remove_on_signal_(temporary_) {
   file_ = std::fopen(temporary_.c_str(), "wbx");
-  if (file_ == nullptr) refuse("cannot write in its folder: ", std::strerror(errno));
+  if (file_ == nullptr) refuse("cannot write in its folder: {}", std::strerror(errno));
   std::error_code error;
   if (fs::exists(path_, error)) fs::permissions(temporary_, fs::status(path_, error).permissions(), error);
 }
 
 OutputFile::~OutputFile() {
   std::fclose(file_);
-  std::remove(temporary_.c_str());  // already gone after commit()
+  std::remove(temporary_.c_str());  // After commit() it is already gone.
 }
 
 void OutputFile::write(std::span<const std::byte> bytes) {

@@ -1,4 +1,5 @@
-// Files on disk. A path that cannot be used is a Refusal; a write that fails later is a std::system_error.
+// Reads and writes files on disk. A path that cannot be used is a Refusal; a write that fails later is a
+// std::system_error.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +13,7 @@
 
 namespace anyattn::cli {
 
-// Mapped rather than read, so that only the wanted tensors of a large file are touched.
+// The file is mapped rather than read, so that only the wanted tensors of a large file are touched.
 class InputFile {
  public:
   explicit InputFile(const std::filesystem::path& path);
@@ -24,8 +25,8 @@ class InputFile {
   std::shared_ptr<void> mapping_;
 };
 
-// Appears under its name only when complete, so that a failure never damages an earlier file. Until then it is a hidden
-// file in the same folder, which an exception or a fatal signal removes.
+// The file appears under its name only when complete, so that a failure never damages an earlier file. Until then it is
+// a hidden file in the same folder, which an exception or a fatal signal removes.
 class OutputFile {
  public:
   explicit OutputFile(const std::filesystem::path& path);

@@ -1,4 +1,4 @@
-// The tensor file formats.
+// Reads and writes the formats of tensor files.
 #pragma once
 
 #include <anyattn/view.hpp>
@@ -31,13 +31,13 @@ struct NamedView {
   View view;
 };
 
-// What goes before the row-major data of these tensors. .npy takes f32 and f16, and .safetensors bf16 too.
+// These return what goes before the row-major data of these tensors. .npy takes f32 and f16, and .safetensors bf16 too.
 std::string npy_header(const View& tensor);
 std::string safetensors_header(std::span<const NamedView> tensors);
 
 struct NpzMember {
   std::string name;
-  std::function<std::string()> npy_file;  // called when its turn comes, so that only one is in memory at a time
+  std::function<std::string()> npy_file;  // It is called in its turn, so that only one is in memory at a time.
 };
 
 // Passes the bytes of an uncompressed .npz file to `write`, piece by piece.

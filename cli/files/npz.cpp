@@ -1,4 +1,5 @@
-// NumPy's .npz: a zip archive of .npy files, stored or deflated.
+// NumPy's .npz file is a zip archive of .npy files, stored or deflated.
+#include <fmt/format.h>
 #include <miniz/miniz.h>
 
 #include <algorithm>
@@ -43,7 +44,7 @@ class ZipReader {
     if (mz_zip_peek_last_error(&zip_) == MZ_ZIP_FAILED_FINDING_CENTRAL_DIR) {
       refuse("the zip archive has no directory; is the file truncated?");
     }
-    refuse("the zip archive cannot be read: ", zip_.last_error());
+    refuse("the zip archive cannot be read: {}", zip_.last_error());
   }
 
   [[nodiscard]] mz_uint count() const { return zip_.m_total_files; }
@@ -51,15 +52,16 @@ class ZipReader {
   std::string name(mz_uint index) {
     std::string text(mz_zip_reader_get_filename(&zip_, index, nullptr, 0), '\0');
     mz_zip_reader_get_filename(&zip_, index, text.data(), text.size());
-    text.pop_back();  // the terminating NUL
+    text.pop_back();  // This drops the terminating NUL.
     return text;
   }
 
-  // Grows with the data that is really there, and gives up early unless that is a .npy file of the claimed size.
+  // Unzips one member. The result grows with the data that is really there, and the work stops early unless that is a
+  // .npy file of the claimed size.
   std::string npy_file(mz_uint index) {
     std::unique_ptr<mz_zip_reader_extract_iter_state, decltype(&mz_zip_reader_extract_iter_free)> member(
         mz_zip_reader_extract_iter_new(&zip_, index, 0), mz_zip_reader_extract_iter_free);
-    if (!member) refuse("it cannot be unzipped: ", zip_.last_error());
+    if (!member) refuse("it cannot be unzipped: {}", zip_.last_error());
     std::string data;
     data.reserve(std::min<uint64_t>(member->file_stat.m_uncomp_size, file_.size()));
     std::array<char, 2 * kLargestNpyHeader> chunk{};
@@ -131,8 +133,9 @@ void write_npz(std::span<const NpzMember> members, const std::function<void(std:
   require(mz_zip_writer_init(&zip, 0));
   for (const NpzMember& member : members) {
     const std::string npy = member.npy_file();
-    require(mz_zip_writer_add_mem_ex_v2(&zip, concat(member.name, kExtension).c_str(), npy.data(), npy.size(), nullptr,
-                                        0, MZ_NO_COMPRESSION, 0, 0, &time, nullptr, 0, nullptr, 0));
+    require(mz_zip_writer_add_mem_ex_v2(&zip, fmt::format("{}{}", member.name, kExtension).c_str(), npy.data(),
+                                        npy.size(), nullptr, 0, MZ_NO_COMPRESSION, 0, 0, &time, nullptr, 0, nullptr,
+                                        0));
   }
   require(mz_zip_writer_finalize_archive(&zip));
 }

@@ -1,13 +1,13 @@
-// .safetensors: the header's length in eight bytes, a JSON header, and the tensors' bytes without gaps.
+// A .safetensors file holds the header's length in eight bytes, a JSON header, and the tensors' bytes without gaps.
 #include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
 
 #include "cli/failure.hpp"
 #include "cli/files/formats.hpp"
-#include "cli/files/sizes.hpp"
-#include "cli/json.hpp"
+#include "cli/files/header.hpp"
 
 namespace anyattn::cli {
 namespace {
@@ -32,17 +32,16 @@ constexpr auto kElements = std::to_array<std::pair<std::string_view, Element>>({
     {"BOOL", {boolean, 1}},
 });
 
-Element named_element(const Json& dtype) {
-  const auto* given = dtype.get_if<std::string>();
+Element named_element(const nlohmann::json& dtype) {
   for (const auto& [name, element] : kElements) {
-    if (given != nullptr && *given == name) return element;
+    if (dtype.is_string() && dtype.get<std::string>() == name) return element;
   }
-  refuse("dtype ", dtype.dump(), " is not F64, F32, F16, BF16, an integer or BOOL");
+  refuse("dtype {} is not F64, F32, F16, BF16, an integer or BOOL", dtype.dump());
 }
 
-std::string_view data_of(const Json& entry, std::string_view all_data) {
+std::string_view data_of(const nlohmann::json& entry, std::string_view all_data) {
   const Shape offsets = sizes_in(entry, "data_offsets");
-  if (offsets.size() != 2 || offsets[0] > offsets[1]) refuse("data_offsets ", shape_text(offsets), " is not a range");
+  if (offsets.size() != 2 || offsets[0] > offsets[1]) refuse("data_offsets {} is not a range", shape_text(offsets));
   return part_of(all_data, offsets[0], offsets[1] - offsets[0], "its data");
 }
 
@@ -50,10 +49,10 @@ void require_tiling(std::vector<std::string_view> parts, std::string_view all_da
   std::ranges::sort(parts, {}, [](std::string_view part) { return std::pair(part.data(), part.size()); });
   size_t covered = 0;
   for (const std::string_view part : parts) {
-    if (part.data() != all_data.data() + covered) refuse("tensors overlap or leave a gap at data byte ", covered);
+    if (part.data() != all_data.data() + covered) refuse("tensors overlap or leave a gap at data byte {}", covered);
     covered += part.size();
   }
-  if (covered != all_data.size()) refuse(all_data.size() - covered, " bytes follow the last tensor");
+  if (covered != all_data.size()) refuse("{} bytes follow the last tensor", all_data.size() - covered);
 }
 
 }  // namespace
@@ -62,20 +61,19 @@ bool is_safetensors(std::string_view file) { return file.size() > kLengthBytes &
 
 Archive parse_safetensors(std::string_view file) {
   const uint64_t length = from_little_endian(part_of(file, 0, kLengthBytes, "the header's length"));
-  if (length > kLargestHeader) refuse("the header claims ", length, " bytes, but the limit is ", kLargestHeader);
-  const Json header = Json::parse(part_of(file, kLengthBytes, length, "the header"));
-  const auto* entries = header.get_if<Json::Object>();
-  if (entries == nullptr) refuse("the header is not a JSON object");
+  if (length > kLargestHeader) refuse("the header claims {} bytes, but the limit is {}", length, kLargestHeader);
+  const nlohmann::json header = parse_header(part_of(file, kLengthBytes, length, "the header"));
+  if (!header.is_object()) refuse("the header is not a JSON object");
 
   const std::string_view all_data = file.substr(kLengthBytes + length);
   std::vector<std::string_view> parts;
   Archive archive;
-  for (const auto& member : *entries) {
-    if (member.first == "__metadata__") continue;
-    parts.push_back(concerning("tensor " + member.first, [&] { return data_of(member.second, all_data); }));
-    archive[member.first] = [entry = member.second, data = parts.back()] {
+  for (const auto& member : header.items()) {
+    if (member.key() == "__metadata__") continue;
+    parts.push_back(concerning("tensor " + member.key(), [&] { return data_of(member.value(), all_data); }));
+    archive[member.key()] = [entry = member.value(), data = parts.back()] {
       StoredTensor tensor;
-      tensor.element = named_element(entry["dtype"]);
+      tensor.element = named_element(entry.value("dtype", nlohmann::json()));
       tensor.shape = sizes_in(entry, "shape");
       tensor.data = data;
       tensor.require_size(data.size());
@@ -87,19 +85,17 @@ Archive parse_safetensors(std::string_view file) {
 }
 
 std::string safetensors_header(std::span<const NamedView> tensors) {
-  Json::Object entries;
+  auto entries = nlohmann::ordered_json::object();
   size_t offset = 0;
   for (const auto& [name, view] : tensors) {
     const auto* known =
         std::ranges::find(kElements, element_of(view.dtype()), &decltype(kElements)::value_type::second);
     const size_t end = offset + view.element_count() * size_of(view.dtype());
-    entries.emplace_back(name, Json::Object{{"dtype", std::string(known->first)},
-                                            {"shape", view.shape()},
-                                            {"data_offsets", Json::Array{offset, end}}});
+    entries[name] = {{"dtype", known->first}, {"shape", view.shape()}, {"data_offsets", {offset, end}}};
     offset = end;
   }
-  std::string header = Json(std::move(entries)).dump();
-  header.resize((header.size() + kLengthBytes - 1) / kLengthBytes * kLengthBytes, ' ');  // aligns the data
+  std::string header = entries.dump();
+  header.resize((header.size() + kLengthBytes - 1) / kLengthBytes * kLengthBytes, ' ');  // This aligns the data.
   return to_little_endian(header.size(), kLengthBytes) + header;
 }
 

@@ -9,7 +9,7 @@
 namespace anyattn::cli {
 namespace {
 
-// The signals of POSIX that end a process and can be caught.
+// These are the signals of POSIX that end a process and can be caught.
 constexpr std::array kFatalSignals = {SIGABRT, SIGALRM, SIGBUS,  SIGFPE,    SIGHUP, SIGILL,  SIGINT,
                                       SIGPIPE, SIGPROF, SIGQUIT, SIGSEGV,   SIGSYS, SIGTERM, SIGTRAP,
                                       SIGUSR1, SIGUSR2, SIGXCPU, SIGVTALRM, SIGXFSZ};

@@ -1,5 +1,7 @@
 #include "cli/files/stored_tensor.hpp"
 
+#include <fmt/format.h>
+
 #include <bit>
 
 #include "cli/failure.hpp"
@@ -10,11 +12,11 @@ static_assert(std::endian::native == std::endian::little, "files are read and wr
 
 std::string Element::name() const {
   switch (kind) {
-    case Kind::floating: return concat("float", 8 * bytes);
+    case Kind::floating: return fmt::format("float{}", 8 * bytes);
     case Kind::bfloat: return "bfloat16";
-    case Kind::signed_integer: return concat("int", 8 * bytes);
-    case Kind::unsigned_integer: return concat("uint", 8 * bytes);
-    case Kind::opaque: return concat("void", 8 * bytes);
+    case Kind::signed_integer: return fmt::format("int{}", 8 * bytes);
+    case Kind::unsigned_integer: return fmt::format("uint{}", 8 * bytes);
+    case Kind::opaque: return fmt::format("void{}", 8 * bytes);
     default: return "bool";
   }
 }
@@ -37,17 +39,17 @@ uint64_t StoredTensor::bits(size_t index) const {
 void StoredTensor::require_size(uint64_t bytes) const {
   uint64_t needed = element.bytes;
   for (const int64_t extent : shape) {
-    if (__builtin_mul_overflow(needed, extent, &needed)) refuse("shape ", shape_text(shape), " is impossibly large");
+    if (__builtin_mul_overflow(needed, extent, &needed)) refuse("shape {} is impossibly large", shape_text(shape));
   }
   if (needed == bytes) return;
-  refuse(element.name(), " of shape ", shape_text(shape), " needs ", needed, " bytes, but has ", bytes,
+  refuse("{} of shape {} needs {} bytes, but has {}{}", element.name(), shape_text(shape), needed, bytes,
          needed > bytes ? "; is the file truncated?" : "");
 }
 
 std::string_view part_of(std::string_view file, uint64_t offset, uint64_t size, std::string_view what) {
   if (offset > file.size() || size > file.size() - offset) {
-    refuse(what, " needs ", size, " bytes from byte ", offset, ", but there are only ", file.size(),
-           " in all; is the file truncated?");
+    refuse("{} needs {} bytes from byte {}, but there are only {} in all; is the file truncated?", what, size, offset,
+           file.size());
   }
   return file.substr(offset, size);
 }

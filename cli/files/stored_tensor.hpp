@@ -1,4 +1,4 @@
-// A tensor as a file holds it. The parsers take a file's bytes, trust none of them, and throw a Refusal.
+// Describes a tensor as a file holds it. The parsers take a file's bytes, trust none of them, and throw a Refusal.
 #pragma once
 
 #include <anyattn/view.hpp>
@@ -21,7 +21,7 @@ struct Element {
   bool operator==(const Element&) const = default;
   [[nodiscard]] bool is_float() const { return kind == Kind::floating || kind == Kind::bfloat; }
 
-  // As NumPy names it: "float64".
+  // Returns NumPy's name for it, such as "float64".
   [[nodiscard]] std::string name() const;
 };
 
@@ -33,11 +33,11 @@ struct StoredTensor {
   std::string_view data;
   bool big_endian = false;
   bool column_major = false;
-  std::shared_ptr<const std::string> unzipped;  // owns `data` where it comes from a zip archive
+  std::shared_ptr<const std::string> unzipped;  // This owns `data` where that comes from a zip archive.
 
   [[nodiscard]] size_t count() const { return data.size() / element.bytes; }
 
-  // The element's bits, widened with zeros.
+  // Returns the element's bits, widened with zeros.
   [[nodiscard]] uint64_t bits(size_t index) const;
 
   // Refuses data of another size than the shape needs.
@@ -47,7 +47,7 @@ struct StoredTensor {
 // Each tensor is read only on request, so that unrelated ones cost nothing and may have any type.
 using Archive = std::map<std::string, std::function<StoredTensor()>>;
 
-// Bytes [offset, offset + size) of a file, which is refused as truncated if it lacks them.
+// Returns bytes [offset, offset + size) of a file, which is refused as truncated if it lacks them.
 std::string_view part_of(std::string_view file, uint64_t offset, uint64_t size, std::string_view what);
 
 uint64_t from_little_endian(std::string_view bytes);

@@ -1,5 +1,7 @@
 #include "cli/run/axes.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <iterator>
 
@@ -11,16 +13,16 @@ namespace {
 // In transformers, the first axis of this mask is the batch, however many it has.
 bool is_attention_mask(const Sources::Source& source) { return source.entry.name.spelling == "attention_mask"; }
 
-// Whether some tensor has a value for each of `entries` batch entries.
-bool has_batch_of(const Sources& sources, int64_t entries) {
+// Returns whether some tensor begins with a batch axis of this extent.
+bool has_batch_of(const Sources& sources, int64_t batch) {
   return std::ranges::any_of(kRoles, [&](const Role& role) {
-    const Sources::Source* source = sources.find(role.name);
+    const Sources::Source* source = sources.find(role.operand);
     if (source == nullptr) return false;
     const Shape& shape = source->tensor.shape;
-    const bool is_on_scores = role.type == Role::Type::mask || role.type == Role::Type::bias;
+    const bool is_on_scores = role.operand == Operand::mask || role.operand == Operand::bias;
     const bool starts_with_batch = is_on_scores ? shape.size() == 4 || (shape.size() == 2 && is_attention_mask(*source))
-                                                : role.type == Role::Type::integer && !shape.empty();
-    return starts_with_batch && entries > 1 && shape.front() == entries;
+                                                : role.dtypes() == DTypes::i32 && !shape.empty();
+    return starts_with_batch && batch > 1 && shape.front() == batch;
   });
 }
 
@@ -34,14 +36,17 @@ Shape per_head_shape(Shape shape) {
 }  // namespace
 
 MissingAxes::MissingAxes(const Sources& sources, Layout layout, Console& console)
-    : layout_(layout), q_(sources.find("q")->tensor.shape) {
-  const bool is_packed = sources.find("cu_seqlens_q") != nullptr || sources.find("cu_seqlens_k") != nullptr;
-  if (is_packed || (q_.size() != 2 && q_.size() != 3)) return;
-  for (const char* name : {"k", "v"}) {
-    const Sources::Source& other = *sources.find(name);
+    : layout_(layout), q_(sources.find(Operand::q)->tensor.shape) {
+  const bool is_varlen =
+      sources.find(Operand::cu_seqlens_q) != nullptr || sources.find(Operand::cu_seqlens_k) != nullptr;
+  if (is_varlen || (q_.size() != 2 && q_.size() != 3)) return;
+  for (const Operand operand : {Operand::k, Operand::v}) {
+    const Sources::Source& other = *sources.find(operand);
     if (other.tensor.shape.size() == q_.size()) continue;
-    refuse(other.entry.origin(), ": ", name, " has shape ", shape_text(other.tensor.shape), " and q has ",
-           shape_text(q_), ", so it is unclear which axes are left out; give them as many axes, or add cu_seqlens_q");
+    refuse(
+        "{}: {} has shape {} and q has {}, so it is unclear which axes are left out; give them as many axes, or add "
+        "cu_seqlens_q",
+        other.entry.origin(), role_of(operand).name(), shape_text(other.tensor.shape), shape_text(q_));
   }
   lacks_heads_ = q_.size() == 2 || has_batch_of(sources, q_.front());
   lacks_batch_ = q_.size() == 2 || !lacks_heads_;
@@ -50,7 +55,7 @@ MissingAxes::MissingAxes(const Sources& sources, Layout layout, Console& console
                                     ? "heads (or batch), length, head dim; for length first, pass --layout bshd"
                                     : "length, heads, head dim";
     console.notice(
-        concat("reading the axes of q, k and v as ", lacks_heads_ ? "batch, length, head dim" : without_batch));
+        fmt::format("reading the axes of q, k and v as {}", lacks_heads_ ? "batch, length, head dim" : without_batch));
   }
   q_ = with_missing(q_, 4, head_axis());
 }
@@ -71,8 +76,8 @@ Shape MissingAxes::score_shape(const Sources::Source& source) const {
   // NumPy would align the first of three axes with the heads, and the first of two with the queries.
   const bool has_three = shape.size() == 3;
   if (shape.front() == q_[has_three ? head_axis() : 3 - head_axis()]) {
-    refuse("the first axis of shape ", shape_text(shape), " may be the batch or the ", has_three ? "heads" : "queries",
-           "; save it with four axes: batch, heads, queries, keys");
+    refuse("the first axis of shape {} may be the batch or the {}; save it with four axes: batch, heads, queries, keys",
+           shape_text(shape), has_three ? "heads" : "queries");
   }
   shape.insert(shape.begin() + 1, 4 - shape.size(), 1);
   return shape;
@@ -80,14 +85,11 @@ Shape MissingAxes::score_shape(const Sources::Source& source) const {
 
 Shape MissingAxes::restored(const Role& role, const Sources::Source& source) const {
   const Shape& shape = source.tensor.shape;
-  if (shape.size() > ANYATTN_MAX_RANK) refuse("shape ", shape_text(shape), " has more than 4 axes");
-  switch (role.type) {
-    case Role::Type::matrix: return with_missing(shape, 4, head_axis());
-    case Role::Type::mask:
-    case Role::Type::bias: return score_shape(source);
-    case Role::Type::f32: return role.operand == &Operands::d_lse ? with_missing(shape, 3, 1) : per_head_shape(shape);
-    case Role::Type::integer: break;
-  }
+  if (shape.size() > ANYATTN_MAX_RANK) refuse("shape {} has more than 4 axes", shape_text(shape));
+  if (role.operand == Operand::mask || role.operand == Operand::bias) return score_shape(source);
+  if (role.operand == Operand::alibi_slopes || role.operand == Operand::sinks) return per_head_shape(shape);
+  if (role.operand == Operand::d_lse) return with_missing(shape, 3, 1);
+  if (role.dtypes() == DTypes::floats) return with_missing(shape, 4, head_axis());
   return shape.empty() ? Shape{1} : shape;
 }
 

@@ -14,7 +14,7 @@ class MissingAxes {
   // Gives notice of how it reads three axes.
   MissingAxes(const Sources& sources, Layout layout, Console& console);
 
-  // The shape under which the library gets this tensor.
+  // Returns the shape under which the library gets this tensor.
   [[nodiscard]] Shape restored(const Role& role, const Sources::Source& source) const;
 
   // lse is written without the axes that q lacks.
@@ -28,7 +28,7 @@ class MissingAxes {
   Layout layout_;
   bool lacks_batch_ = false;
   bool lacks_heads_ = false;
-  Shape q_;  // with all its axes
+  Shape q_;  // This is q's shape with all its axes.
 };
 
 }  // namespace anyattn::cli

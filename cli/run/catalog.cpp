@@ -1,5 +1,8 @@
 #include "cli/run/catalog.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <map>
@@ -33,7 +36,7 @@ std::vector<std::string> members_of(const std::vector<Entry>& entries) {
   return names;
 }
 
-// The colon of FILE:TENSOR, or npos. Both parts may hold colons of their own.
+// Returns the place of the colon in FILE:TENSOR, or npos. Both parts may hold colons of their own.
 size_t colon_after_file(const std::string& place) {
   if (exists(place)) return std::string::npos;
   size_t colon = place.find(':');
@@ -53,7 +56,7 @@ Catalog::Catalog(const std::vector<std::string>& arguments) {
     const std::string given = argument.substr(0, equals);
     const ParsedName name = parse_name(given);
     if (name.role == nullptr || !name.prefix.empty()) {
-      refuse(argument, ": there is no such file, and no tensor is named ", given, " (see --help)");
+      refuse("{}: there is no such file, and no tensor is named {} (see --help)", argument, given);
     }
     add_assigned(name, argument.substr(equals + 1));
   }
@@ -77,7 +80,8 @@ void Catalog::add_whole(const std::string& path) {
       only.kind = Entry::Kind::loose;
       only.name = file_name;
     }
-  } else if (members_of(entries) == std::vector<std::string>{"arr_0", "arr_1", "arr_2"}) {  // numpy.savez(f, q, k, v)
+  } else if (members_of(entries) == std::vector<std::string>{"arr_0", "arr_1", "arr_2"}) {
+    // numpy.savez(f, q, k, v) gives these names.
     for (Entry& entry : entries) entry.kind = Entry::Kind::loose;
   }
   entries_.insert(entries_.end(), entries.begin(), entries.end());
@@ -92,9 +96,9 @@ void Catalog::add_assigned(const ParsedName& name, const std::string& place) {
     return entries.size() == 1 || (entry.name.role == name.role && entry.name.prefix.empty());
   };
   if (std::ranges::count_if(entries, is_meant) != 1) {
-    if (entries.empty()) refuse(path, ": it holds no tensor");
-    if (entries.size() == 1 && entries.front().member.empty()) refuse(place, ": a .npy file has no named tensors");
-    refuse(place, ": write ", name.spelling, '=', path, ":TENSOR, with one of ", first_few(members_of(entries)));
+    if (entries.empty()) refuse("{}: it holds no tensor", path);
+    if (entries.size() == 1 && entries.front().member.empty()) refuse("{}: a .npy file has no named tensors", place);
+    refuse("{}: write {}={}:TENSOR, with one of {}", place, name.spelling, path, first_few(members_of(entries)));
   }
   for (Entry& entry : entries) {
     entry.kind = is_meant(entry) ? Entry::Kind::assigned : Entry::Kind::unasked;
@@ -121,8 +125,8 @@ void Catalog::remove_repeats() {
 
 std::string first_few(const std::vector<std::string>& names) {
   constexpr size_t kShown = 8;
-  if (names.size() <= kShown) return joined(names);
-  return concat(joined(std::span(names).first(kShown)), " and ", names.size() - kShown, " more");
+  if (names.size() <= kShown) return fmt::format("{}", fmt::join(names, ", "));
+  return fmt::format("{} and {} more", fmt::join(std::span(names).first(kShown), ", "), names.size() - kShown);
 }
 
 }  // namespace anyattn::cli

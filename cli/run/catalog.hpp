@@ -1,4 +1,4 @@
-// Every tensor in the files that the user named, before any has a role.
+// Lists every tensor in the files that the user named, before any has a role.
 #pragma once
 
 #include <cstdint>
@@ -14,19 +14,19 @@ namespace anyattn::cli {
 
 struct Entry {
   enum class Kind : uint8_t {
-    assigned,  // given as NAME=FILE or NAME=FILE:TENSOR
-    loose,     // without a name of its own, as in a .npy file
-    member,    // named in an archive
-    unasked,   // in an archive from which only other tensors were asked for
+    assigned,  // It was given as NAME=FILE or NAME=FILE:TENSOR.
+    loose,     // It has no name of its own, as in a .npy file.
+    member,    // It has a name in an archive.
+    unasked,   // It lies in an archive from which only other tensors were asked for.
   };
 
   Kind kind;
   std::string path;
-  std::string member;  // its name in the archive, or empty in a .npy file
-  ParsedName name;     // of NAME, the file or the member, for the first three kinds in turn
+  std::string member;  // This is its name in the archive, and is empty for a .npy file.
+  ParsedName name;     // It is parsed from NAME if assigned, from the file's name if loose, and else from `member`.
   std::function<StoredTensor()> read;
 
-  // For messages: "q.npy", or "in.npz: tensor q".
+  // Names the tensor in a message, as "q.npy" or "in.npz: tensor q".
   [[nodiscard]] std::string origin() const { return member.empty() ? path : path + ": tensor " + member; }
 };
 
@@ -49,7 +49,7 @@ class Catalog {
   std::vector<Entry> entries_;
 };
 
-// "a, b, c and 20 more".
+// Returns a list such as "a, b, c and 20 more".
 std::string first_few(const std::vector<std::string>& names);
 
 }  // namespace anyattn::cli

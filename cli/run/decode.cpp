@@ -27,15 +27,15 @@ int32_t whole_float_at(const StoredTensor& tensor, size_t index) {
   const uint64_t bits = tensor.bits(index);
   const double value = tensor.element.bytes == sizeof(double) ? std::bit_cast<double>(bits)
                                                               : std::bit_cast<float>(static_cast<uint32_t>(bits));
-  if (value != std::floor(value)) refuse("it holds ", value, ", which is not a whole number");
-  if (std::abs(value) > std::numeric_limits<int32_t>::max()) refuse("it holds ", value, ", which does not fit 32 bits");
+  if (value != std::floor(value)) refuse("it holds {:g}, which is not a whole number", value);
+  if (std::abs(value) > std::numeric_limits<int32_t>::max()) refuse("it holds {:g}, which does not fit 32 bits", value);
   return static_cast<int32_t>(value);
 }
 
 int32_t integer_at(const StoredTensor& tensor, size_t index) {
   if (tensor.element.is_float()) return whole_float_at(tensor, index);
   const auto narrowed = [](auto value) {
-    if (!std::in_range<int32_t>(value)) refuse("it holds ", value, ", which does not fit 32 bits");
+    if (!std::in_range<int32_t>(value)) refuse("it holds {}, which does not fit 32 bits", value);
     return static_cast<int32_t>(value);
   };
   if (tensor.element.kind != Element::Kind::signed_integer) return narrowed(tensor.bits(index));
@@ -45,8 +45,12 @@ int32_t integer_at(const StoredTensor& tensor, size_t index) {
 
 }  // namespace
 
+void require_float(const Element& element) {
+  if (!element.is_float()) refuse("it is {}, but must be a float", element.name());
+}
+
 DType float_dtype(const Element& element) {
-  if (!element.is_float()) refuse("it is ", element.name(), ", but must be a float");
+  require_float(element);
   if (element.kind == Element::Kind::bfloat) return DType::bf16;
   return element.bytes == 2 ? DType::f16 : DType::f32;
 }
@@ -61,7 +65,7 @@ std::vector<float> decode_f32(const StoredTensor& tensor, Overflow overflow) {
   for (size_t index = 0; index < values.size(); ++index) {
     auto value = std::bit_cast<double>(tensor.bits(index));
     if (std::isfinite(value) && std::abs(value) > kLargest) {
-      if (overflow == Overflow::refuse) refuse("it holds ", value, ", which is too large for f32");
+      if (overflow == Overflow::refuse) refuse("it holds {:g}, which is too large for f32", value);
       value = std::copysign(kLargest, value);
     }
     values[index] = static_cast<float>(value);
@@ -78,7 +82,7 @@ std::vector<std::byte> decode_floats(const StoredTensor& tensor, DType dtype, Ov
   convert(bytes.data(), dtype, rounded.data(), DType::f32, values.size());
   for (size_t index = 0; index < values.size(); ++index) {
     if (std::isinf(rounded[index]) && !std::isinf(values[index])) {
-      refuse("it holds ", values[index], ", which is too large for ", name_of(dtype));
+      refuse("it holds {:g}, which is too large for {}", values[index], name_of(dtype));
     }
   }
   return bytes;
@@ -86,7 +90,7 @@ std::vector<std::byte> decode_floats(const StoredTensor& tensor, DType dtype, Ov
 
 std::vector<int32_t> decode_integers(const StoredTensor& tensor) {
   if ((tensor.element.is_float() && tensor.element.bytes == 2) || tensor.element.kind == Element::Kind::boolean) {
-    refuse("it is ", tensor.element.name(), ", but must be an integer");
+    refuse("it is {}, but must be an integer", tensor.element.name());
   }
   std::vector<int32_t> values(tensor.count());
   for (size_t index = 0; index < values.size(); ++index) values[index] = integer_at(tensor, index);
@@ -100,7 +104,7 @@ std::vector<std::byte> decode_booleans(const StoredTensor& tensor) {
   std::vector<std::byte> bytes(tensor.count());
   for (size_t index = 0; index < bytes.size(); ++index) {
     const double value = is_float ? static_cast<double>(floats[index]) : integer_at(tensor, index);
-    if (value != 0 && value != 1) refuse("it holds ", value, ", but may hold only 0 (hidden) and 1 (visible)");
+    if (value != 0 && value != 1) refuse("it holds {:g}, but may hold only 0 (hidden) and 1 (visible)", value);
     bytes[index] = static_cast<std::byte>(value == 1);
   }
   return bytes;

@@ -1,4 +1,4 @@
-// From a file's elements to the library's. Each throws a Refusal rather than change a value's meaning.
+// Converts a file's elements to the library's. Each function throws a Refusal rather than change a value's meaning.
 #pragma once
 
 #include <anyattn/view.hpp>
@@ -10,10 +10,12 @@
 
 namespace anyattn::cli {
 
-// What becomes of a finite value that is too large for the new type.
+// This says what becomes of a finite value that is too large for the new type.
 enum class Overflow : uint8_t { refuse, saturate };
 
-// The library's dtype for a float element: its own, or f32 for float64.
+void require_float(const Element& element);
+
+// Returns the library's dtype for a float element: its own, or f32 for float64.
 DType float_dtype(const Element& element);
 
 // The results keep the file's order of elements.

@@ -1,5 +1,8 @@
 #include "cli/run/destination.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <span>
@@ -38,7 +41,7 @@ void write_archive(OutputFile& file, const std::vector<NamedTensor>& results) {
 }
 
 void write_safetensors(OutputFile& file, std::vector<NamedTensor> results) {
-  // Wider elements first, so that each tensor is aligned for readers that map the file.
+  // Wider elements come first, so that each tensor is aligned for readers that map the file.
   std::ranges::stable_partition(results, [](const NamedTensor& result) { return result.tensor.dtype() == DType::f32; });
   std::vector<NamedView> views;
   views.reserve(results.size());
@@ -61,9 +64,9 @@ Destination::Destination(std::string path, const std::vector<std::string>& input
     }
     for (const std::string& input : input_paths) {
       std::error_code absent;
-      if (std::filesystem::equivalent(input, path_, absent)) refuse("the output would replace the input ", input);
+      if (std::filesystem::equivalent(input, path_, absent)) refuse("the output would replace the input {}", input);
     }
-    const OutputFile trial(path_);  // not kept, so that killing the computation leaves nothing behind
+    const OutputFile probe(path_);  // It is not kept, so that killing the computation leaves nothing behind.
   });
 }
 
@@ -80,7 +83,8 @@ void Destination::write(const std::vector<NamedTensor>& results, Console& consol
   for (const auto& [name, tensor] : results) {
     if (format_ != Format::safetensors && tensor.dtype() == DType::bf16) widened.push_back(name);
   }
-  if (!widened.empty()) console.notice(concat("writing ", joined(widened), " as f32, since NumPy has no bf16"));
+  if (!widened.empty())
+    console.notice(fmt::format("writing {} as f32, since NumPy has no bf16", fmt::join(widened, ", ")));
 }
 
 }  // namespace anyattn::cli

@@ -14,7 +14,7 @@ struct NamedTensor {
   Tensor tensor;
 };
 
-// The file that `anyattn run` writes.
+// This is the file that `anyattn run` writes.
 class Destination {
  public:
   // Refuses now, before any work is done, a path that cannot be written or that is one of the inputs.

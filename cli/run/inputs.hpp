@@ -13,7 +13,7 @@
 
 namespace anyattn::cli {
 
-// The input operands, first on the host and then on a device. It refers to the sources, which must outlive it.
+// Holds the input operands, first on the host and then on a device. It refers to the sources, which must outlive it.
 class Inputs {
  public:
   // `dtype`, if given, is what q, k, v and d_out are rounded to.

@@ -1,5 +1,8 @@
 #include "cli/run/layers.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <map>
 #include <set>
@@ -31,13 +34,13 @@ Layer::Layer(const std::vector<const Entry*>& members, const std::string& wanted
     most = std::max(most, roles.size());
     if (roles.size() == most) candidates.push_back(prefix);
   }
-  if (candidates.empty() && !wanted.empty()) refuse("--prefix is ", wanted, ", but no q, k or v has that in its name");
+  if (candidates.empty() && !wanted.empty()) refuse("--prefix is {}, but no q, k or v has that in its name", wanted);
   if (std::ranges::count(candidates, wanted_words) > 0) candidates = {wanted_words};
   if (candidates.size() > 1) {
     std::vector<std::string> names;
     names.reserve(candidates.size());
-    for (const Words& prefix : candidates) names.push_back(joined(prefix, "."));
-    refuse("there are several sets of q, k and v; choose one with --prefix: ", first_few(names));
+    for (const Words& prefix : candidates) names.push_back(fmt::format("{}", fmt::join(prefix, ".")));
+    refuse("there are several sets of q, k and v; choose one with --prefix: {}", first_few(names));
   }
   if (!candidates.empty()) prefix_ = candidates.front();
   for (const auto& [prefix, roles] : layers) {

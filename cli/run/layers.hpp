@@ -13,10 +13,10 @@ class Layer {
   // `wanted` is --prefix, or empty. Without it, several layers that are equally complete are refused.
   Layer(const std::vector<const Entry*>& members, const std::string& wanted);
 
-  // Whether the tensor has a role here. A mask, for one, may lie further out than q: model.mask serves model.0.q.
+  // Returns whether the tensor has a role here. A mask may lie further out than q: model.mask serves model.0.q.
   [[nodiscard]] bool uses(const Entry& member) const;
 
-  // Whether the tensor's name is closer to another layer's than to this one's.
+  // Returns whether the tensor's name is closer to another layer's than to this one's.
   [[nodiscard]] bool is_of_another(const Entry& member) const;
 
  private:

@@ -1,5 +1,8 @@
 #include "cli/run/meaning.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <sstream>
@@ -46,45 +49,47 @@ bool is_zero(const Entry& member) {
     const StoredTensor tensor = member.read();
     return tensor.data.find_first_not_of('\0') == std::string_view::npos;
   } catch (const Refusal&) {
-    return false;  // it is of a type that cannot be read, such as text
+    return false;  // It is of a type that cannot be read, such as text.
   }
 }
 
 }  // namespace
 
 const Role& mask_or_bias(const StoredTensor& tensor, std::string_view spelling) {
-  if (!tensor.element.is_float() || tensor.count() == 0) return role_named("mask");
+  if (!tensor.element.is_float() || tensor.count() == 0) return role_of(Operand::mask);
   const std::vector<float> values = decode_f32(tensor, Overflow::saturate);
   const bool is_all_zeros = std::ranges::all_of(values, [](float value) { return value == 0; });
   const bool is_flags = std::ranges::all_of(values, [](float value) { return value == 0 || value == 1; });
 
   // PyTorch adds a float attn_mask to the scores, and transformers does the same with an attention_mask of four axes.
   if (spelling != "mask") {
-    if (!is_flags || is_all_zeros) return role_named("bias");
-    if (spelling == "attention_mask" && tensor.shape.size() <= 2) return role_named("mask");
-    refuse("it holds the floats 0 and 1, which PyTorch would add to the scores and which would then hide nothing; ",
-           "name it mask if 0 is hidden, or bias to add it");
+    if (!is_flags || is_all_zeros) return role_of(Operand::bias);
+    if (spelling == "attention_mask" && tensor.shape.size() <= 2) return role_of(Operand::mask);
+    refuse(
+        "it holds the floats 0 and 1, which PyTorch would add to the scores and which would then hide nothing; name it "
+        "mask if 0 is hidden, or bias to add it");
   }
   if (is_all_zeros) {
-    refuse("it holds only the float 0, which hides every key as a flag and none if added to the scores; ",
-           "save it as bool, or name it bias");
+    refuse(
+        "it holds only the float 0, which hides every key as a flag and none if added to the scores; save it as bool, "
+        "or name it bias");
   }
-  if (is_flags) return role_named("mask");
+  if (is_flags) return role_of(Operand::mask);
   if (std::ranges::all_of(values, [](float value) { return value == 0 || value <= kHidingBias; })) {
-    return role_named("bias");
+    return role_of(Operand::bias);
   }
   refuse("it holds other floats than 0 and 1; a tensor that is added to the scores is named bias");
 }
 
 void require_safe_to_ignore(const Entry& member, const Options& options) {
-  if (member.member.ends_with(".bias")) return;  // the weight of a linear layer, as PyTorch names it
+  if (member.member.ends_with(".bias")) return;  // PyTorch gives this name to a linear layer's parameter.
   const Words words = words_of(member.member.substr(member.member.find_last_of("./") + 1));
-  const std::string text = concat('_', joined(words, "_"), '_');
+  const std::string text = fmt::format("_{}_", fmt::join(words, "_"));
   const auto has = [&](std::string_view patterns) { return holds_any(text, patterns); };
   const std::string or_ignore = ", or leave it out with --ignore " + member.member;
   const bool is_length = has(kLengthPatterns) && !has("_max");
   if (is_length || has(kOperandPatterns) || (member.name.role != nullptr && !is_required(member.name.role))) {
-    refuse("its meaning is unclear; give it a role with NAME=", member.path, ':', member.member,
+    refuse("its meaning is unclear; give it a role with NAME={}:{}{}{}", member.path, member.member,
            has("mask_") ? " (in a mask, true is visible)" : "", or_ignore);
   }
   const auto option_patterns = std::to_array<OptionPattern>({
@@ -96,7 +101,7 @@ void require_safe_to_ignore(const Entry& member, const Options& options) {
   });
   for (const auto& [patterns, flag, is_given, zero_means_off] : option_patterns) {
     if (!has(patterns) || is_given || (zero_means_off && is_zero(member))) continue;
-    refuse("options are not read from files; pass ", flag, or_ignore);
+    refuse("options are not read from files; pass {}{}", flag, or_ignore);
   }
 }
 

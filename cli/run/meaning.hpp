@@ -1,4 +1,4 @@
-// Tensors whose names leave their meaning open.
+// Judges the tensors whose names leave their meaning open.
 #pragma once
 
 #include <anyattn/options.hpp>

@@ -1,5 +1,8 @@
 #include "cli/run/names.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cctype>
 #include <filesystem>
@@ -25,7 +28,7 @@ const Role* role_spelled(const std::string& spelling) {
   static const auto roles = [] {
     std::map<std::string, const Role*> all;
     for (const Role& role : kRoles) {
-      std::istringstream spellings(concat(role.name, ' ', role.synonyms));
+      std::istringstream spellings(fmt::format("{} {}", role.name(), role.synonyms));
       for (std::string each; spellings >> each;) all[each] = &role;
     }
     return all;
@@ -34,7 +37,7 @@ const Role* role_spelled(const std::string& spelling) {
   return found == roles.end() ? nullptr : found->second;
 }
 
-// The one of q, k and v that the words mention, or null if they mention none or several.
+// Returns the one of q, k and v that the words mention, or null if they mention none or several.
 const Role* mentioned_role(const Words& words) {
   std::set<const Role*> roles;
   for (const std::string& word : words) {
@@ -67,7 +70,8 @@ Words stems_of(std::span<const std::string> paths) {
   return stems;
 }
 
-// The names in lower case, from the first letter in which they differ. The folders count if nothing else differs.
+// Returns the names in lower case, from the first letter in which they differ. The folders count if nothing else
+// differs.
 Words distinct_endings(std::span<const std::string> paths) {
   Words names = stems_of(paths);
   if (std::ranges::count(names, names.front()) == std::ssize(names)) names.assign(paths.begin(), paths.end());
@@ -78,8 +82,8 @@ Words distinct_endings(std::span<const std::string> paths) {
   return names;
 }
 
-// For names that run words together, such as "inputkey" or "qrot". Empty unless each has a role of its own, which
-// agrees with any that `by_words` gives it.
+// Finds the roles of names that run words together, such as "inputkey" or "qrot". The result is empty unless each has a
+// role of its own, which agrees with any that `by_words` gives it.
 std::vector<const Role*> roles_by_initials(const Words& names, const std::vector<const Role*>& by_words) {
   std::vector<const Role*> roles;
   for (const std::string& name : names) {
@@ -109,12 +113,12 @@ Words words_of(std::string_view name) {
 }
 
 ParsedName parse_name(std::string_view name) {
-  constexpr size_t kMostWords = 4;  // of a role's name
+  constexpr size_t kMostWords = 4;  // No role's name or synonym has more words.
   Words words = words_of(name);
   size_t end = words.size();
   while (end > 0 && kind_of(words[end - 1].front()) == Letter::digit) --end;
   for (size_t begin = end - std::min(end, kMostWords); begin < end; ++begin) {
-    const std::string spelling = joined(std::span(words).subspan(begin, end - begin), "_");
+    const std::string spelling = fmt::format("{}", fmt::join(std::span(words).subspan(begin, end - begin), "_"));
     if (const Role* role = role_spelled(spelling)) {
       words.erase(std::next(words.begin(), begin), std::next(words.begin(), end));
       return {role, spelling, words};
@@ -126,7 +130,7 @@ ParsedName parse_name(std::string_view name) {
 std::vector<const Role*> roles_of_files(std::span<const std::string> paths) {
   if (paths.empty()) return {};
   std::vector<const Role*> roles = roles_by_words(stems_of(paths));
-  if (std::ranges::none_of(roles, is_required)) roles = roles_by_words(paths);  // the folders may tell, as in q/0.npy
+  if (std::ranges::none_of(roles, is_required)) roles = roles_by_words(paths);  // The folders may tell, as in q/0.npy.
   if (auto by_initials = roles_by_initials(distinct_endings(paths), roles); !by_initials.empty()) return by_initials;
   return roles;
 }
@@ -135,7 +139,9 @@ bool letters_contradict(std::span<const std::string> paths, std::span<const Role
   const Words names = distinct_endings(paths);
   int misplaced = 0;
   for (size_t index = 0; index < names.size(); ++index) {
-    const auto letters = [&](const std::string& name) { return std::ranges::count(name, roles[index]->name.front()); };
+    const auto letters = [&](const std::string& name) {
+      return std::ranges::count(name, roles[index]->name().front());
+    };
     if (letters(std::ranges::max(names, {}, letters)) > letters(names[index])) ++misplaced;
   }
   return misplaced > 1;

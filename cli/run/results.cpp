@@ -1,30 +1,8 @@
 #include "cli/run/results.hpp"
 
 #include <anyattn/attention.hpp>
-#include <array>
 
 namespace anyattn::cli {
-namespace {
-
-struct Result {
-  const char* name;
-  View Operands::* operand;
-  const char* model;  // the input whose axes it has
-};
-
-constexpr auto kResults = std::to_array<Result>({
-    {"out", &Operands::out, "q"},
-    {"lse", &Operands::lse, "q"},
-    {"dq", &Operands::dq, "q"},
-    {"dk", &Operands::dk, "k"},
-    {"dv", &Operands::dv, "v"},
-    {"dbias", &Operands::dbias, "bias"},
-    {"dsinks", &Operands::dsinks, "sinks"},
-});
-
-View unplaced_like(const View& view) { return view ? View(nullptr, view.dtype(), view.shape()) : View(); }
-
-}  // namespace
 
 void describe_output(Operands& operands, Layout layout, std::optional<DType> dtype, bool with_lse) {
   Shape shape = operands.q.shape();
@@ -34,22 +12,24 @@ void describe_output(Operands& operands, Layout layout, std::optional<DType> dty
 }
 
 void describe_gradients(Operands& operands, bool with_dbias) {
-  operands.dq = unplaced_like(operands.q);
-  operands.dk = unplaced_like(operands.k);
-  operands.dv = unplaced_like(operands.v);
-  operands.dsinks = unplaced_like(operands.sinks);
-  if (with_dbias) operands.dbias = unplaced_like(operands.bias);
+  for (const detail::OperandTraits& traits : detail::kOperands) {
+    if (traits.in_backward != Access::written || (traits.operand == Operand::dbias && !with_dbias)) continue;
+    const View& input = operands.*detail::view_of(*traits.gradient_of);
+    if (input) operands.*detail::view_of(traits.operand) = View(nullptr, input.dtype(), input.shape());
+  }
 }
 
 std::vector<NamedTensor> allocate_results(const Device& device, Operands& operands, const Sources& sources,
                                           const MissingAxes& axes) {
   std::vector<NamedTensor> results;
-  for (const auto& [name, operand, model] : kResults) {
-    View& view = operands.*operand;
-    if (!view) continue;
-    Shape stored = operand == &Operands::lse ? axes.lse_as_stored(view.shape()) : sources.find(model)->tensor.shape;
-    if (operand == &Operands::out) stored.back() = view.shape().back();
-    results.push_back({name, Tensor(device, stored, view.dtype())});
+  for (const detail::OperandTraits& traits : detail::kOperands) {
+    View& view = operands.*detail::view_of(traits.operand);
+    if (!is_result(traits) || !view) continue;
+    // A gradient has the axes of its input's file, and out has those of q's.
+    Shape stored = sources.find(traits.gradient_of.value_or(Operand::q))->tensor.shape;
+    if (traits.operand == Operand::out) stored.back() = view.shape().back();
+    if (traits.operand == Operand::lse) stored = axes.lse_as_stored(view.shape());
+    results.push_back({std::string(traits.name), Tensor(device, stored, view.dtype())});
     const Buffer& buffer = results.back().tensor.buffer();
     if (!has_queries(operands)) buffer.upload(std::vector<std::byte>(buffer.size()).data(), buffer.size());
     view = View(buffer.data(), view.dtype(), view.shape());

@@ -1,4 +1,5 @@
-// The tensors that `anyattn run` computes. They are described first, without addresses, and allocated after planning.
+// Makes the tensors that `anyattn run` computes. They are described first, without addresses, and allocated after
+// planning.
 #pragma once
 
 #include <anyattn/device.hpp>
@@ -16,7 +17,7 @@ namespace anyattn::cli {
 void describe_output(Operands& operands, Layout layout, std::optional<DType> dtype, bool with_lse);
 void describe_gradients(Operands& operands, bool with_dbias);
 
-// Without queries nothing needs to run, however many batch entries and heads the shape claims: all results are zero.
+// Without queries nothing needs to run, however many sequences and heads the shape claims: all results are zero.
 inline bool has_queries(const Operands& operands) { return operands.q.element_count() > 0; }
 
 // Points the described operands at new tensors, which have the axes that the input files had. out is the first.

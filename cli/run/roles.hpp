@@ -1,50 +1,78 @@
-// The tensors that `anyattn run` looks for, by name.
+// Lists the tensors that `anyattn run` looks for. They are the inputs in the library's table of operands.
 #pragma once
 
 #include <algorithm>
 #include <anyattn/options.hpp>
 #include <array>
-#include <cstdint>
 #include <span>
 #include <string_view>
 
 namespace anyattn::cli {
 
-struct Role {
-  enum class Type : uint8_t { matrix, bias, f32, integer, mask };
+using detail::Access;
+using detail::DTypes;
+using detail::Operand;
 
-  std::string_view name;
-  View Operands::* operand;
-  Type type;
-  std::string_view synonyms;  // what other libraries call it, separated by spaces
+// A role is the operand that a tensor from a file stands for.
+struct Role {
+  Operand operand{};
+  std::string_view synonyms;  // Other libraries use these names, which spaces separate.
+
+  // The command's q_offset is singular, because it may also be one number for the whole batch.
+  [[nodiscard]] constexpr std::string_view name() const {
+    return operand == Operand::q_offsets ? "q_offset" : detail::traits_of(operand).name;
+  }
+
+  [[nodiscard]] constexpr DTypes dtypes() const { return detail::traits_of(operand).dtypes; }
 };
 
-inline constexpr auto kRoles = std::to_array<Role>({
-    {"q", &Operands::q, Role::Type::matrix, "query queries query_states query_layer xq"},
-    {"k", &Operands::k, Role::Type::matrix, "key keys key_states key_layer xk k_cache key_cache"},
-    {"v", &Operands::v, Role::Type::matrix, "value values value_states value_layer xv v_cache value_cache"},
-    {"d_out", &Operands::d_out, Role::Type::matrix, "dout do d_o d_output grad_out grad_output out_grad"},
-    {"d_lse", &Operands::d_lse, Role::Type::f32, "dlse grad_lse"},
-    {"mask", &Operands::mask, Role::Type::mask, "attn_mask attention_mask"},
-    {"bias", &Operands::bias, Role::Type::bias, "attn_bias attention_bias"},
-    {"alibi_slopes", &Operands::alibi_slopes, Role::Type::f32, "slopes"},
-    {"sinks", &Operands::sinks, Role::Type::f32, "sink"},
-    {"q_lengths", &Operands::q_lengths, Role::Type::integer, "q_lens query_lengths seqused_q"},
-    {"kv_lengths", &Operands::kv_lengths, Role::Type::integer, "kv_lens k_lengths key_lengths seqused_k cache_seqlens"},
-    {"q_offset", &Operands::q_offsets, Role::Type::integer, "q_offsets"},
-    {"cu_seqlens_q", &Operands::cu_seqlens_q, Role::Type::integer, "cu_seqlens cu_seq_lens_q"},
-    {"cu_seqlens_k", &Operands::cu_seqlens_k, Role::Type::integer, "cu_seqlens_kv cu_seq_lens_k"},
-    {"page_table", &Operands::page_table, Role::Type::integer, "block_table block_tables"},
+// An operand needs a line here only if it has synonyms. Messages and JSON list these roles first, in this order.
+inline constexpr auto kRolesWithSynonyms = std::to_array<Role>({
+    {Operand::q, "query queries query_states query_layer xq"},
+    {Operand::k, "key keys key_states key_layer xk k_cache key_cache"},
+    {Operand::v, "value values value_states value_layer xv v_cache value_cache"},
+    {Operand::d_out, "dout do d_o d_output grad_out grad_output out_grad"},
+    {Operand::d_lse, "dlse grad_lse"},
+    {Operand::mask, "attn_mask attention_mask"},
+    {Operand::bias, "attn_bias attention_bias"},
+    {Operand::alibi_slopes, "slopes"},
+    {Operand::sinks, "sink"},
+    {Operand::q_lengths, "q_lens query_lengths seqused_q"},
+    {Operand::kv_lengths, "kv_lens k_lengths key_lengths seqused_k cache_seqlens"},
+    {Operand::q_offsets, "q_offsets"},
+    {Operand::cu_seqlens_q, "cu_seqlens cu_seq_lens_q"},
+    {Operand::cu_seqlens_k, "cu_seqlens_kv cu_seq_lens_k"},
+    {Operand::page_table, "block_table block_tables"},
 });
 
-// q, k and v, which every call needs.
+constexpr bool is_result(const detail::OperandTraits& traits) {
+  return traits.in_forward == Access::written || traits.in_backward == Access::written;
+}
+
+// The seed is the one input that comes from a flag instead.
+constexpr bool is_read_from_a_file(const detail::OperandTraits& traits) {
+  return !is_result(traits) && traits.operand != Operand::seed;
+}
+
+inline constexpr auto kRoles = [] {
+  std::array<Role, std::ranges::count_if(detail::kOperands, is_read_from_a_file)> roles{};
+  std::ranges::copy(kRolesWithSynonyms, roles.begin());
+  size_t count = kRolesWithSynonyms.size();
+  for (const detail::OperandTraits& traits : detail::kOperands) {
+    const bool is_listed = std::ranges::count(kRolesWithSynonyms, traits.operand, &Role::operand) > 0;
+    if (is_read_from_a_file(traits) && !is_listed) roles[count++] = {traits.operand, ""};
+  }
+  return roles;
+}();
+
+// Every call needs q, k and v.
 inline constexpr std::span<const Role> kRequiredRoles = std::span(kRoles).first(3);
 
 inline bool is_required(const Role* role) {
   return std::ranges::any_of(kRequiredRoles, [role](const Role& required) { return role == &required; });
 }
 
-// `name` is one of the table's own.
-inline const Role& role_named(std::string_view name) { return *std::ranges::find(kRoles, name, &Role::name); }
+// Returns the role of an operand that is read from a file.
+inline const Role& role_of(Operand operand) { return *std::ranges::find(kRoles, operand, &Role::operand); }
 
 }  // namespace anyattn::cli

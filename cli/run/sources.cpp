@@ -1,5 +1,8 @@
 #include "cli/run/sources.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <utility>
@@ -11,7 +14,8 @@
 namespace anyattn::cli {
 namespace {
 
-// Whether reading the files in order agrees with their names. It does for q.npy k.npy k.npy, where v is k again.
+// Returns whether reading the files in order agrees with their names. It does for q.npy k.npy k.npy, where v is k
+// again.
 bool is_in_order(const std::vector<const Role*>& named, const std::vector<const Role*>& missing) {
   return std::ranges::all_of(named, [&](const Role* role) {
     const auto place = static_cast<size_t>(std::ranges::find(missing, role) - missing.begin());
@@ -19,7 +23,7 @@ bool is_in_order(const std::vector<const Role*>& named, const std::vector<const 
   });
 }
 
-// Gives the one file without a telling name the role that is left. False if the names do not settle every role.
+// Gives the one file without a telling name the role that is left. Returns false if the names do not settle every role.
 bool complete_by_names(std::vector<const Role*>& named, std::vector<const Role*> missing) {
   for (const Role* role : named) {
     if (role != nullptr && std::erase(missing, role) == 0) return false;
@@ -39,17 +43,17 @@ Sources::Sources(InputFlags flags, const Options& options, Console& console)
   add_loose(loose);
   for (const Entry* entry : entries(Entry::Kind::unasked)) ignored_.push_back(entry->member);
   if (const std::vector<const Role*> missing = missing_roles(); !missing.empty()) {
-    const std::string_view name = missing.front()->name;
-    refuse(joined(paths()), ": no tensor is named ", name,
-           ignored_.empty() ? "" : concat("; write ", name, "=FILE:TENSOR with one of ", first_few(ignored_)));
+    const std::string_view name = missing.front()->name();
+    refuse("{}: no tensor is named {}{}", fmt::join(paths(), ", "), name,
+           ignored_.empty() ? "" : fmt::format("; write {}=FILE:TENSOR with one of {}", name, first_few(ignored_)));
   }
   for (const Entry* entry : unused) concerning(entry->origin(), [&] { require_safe_to_ignore(*entry, options); });
-  share_packed_offsets();
+  reuse_cu_seqlens_for_keys();
   give_notices(console);
 }
 
-const Sources::Source* Sources::find(std::string_view role) const {
-  const auto found = found_.find(role);
+const Sources::Source* Sources::find(Operand operand) const {
+  const auto found = found_.find(operand);
   return found == found_.end() ? nullptr : &found->second;
 }
 
@@ -64,7 +68,7 @@ std::vector<const Entry*> Sources::entries(Entry::Kind kind) const {
 std::vector<const Role*> Sources::missing_roles() const {
   std::vector<const Role*> missing;
   for (const Role& role : kRequiredRoles) {
-    if (find(role.name) == nullptr) missing.push_back(&role);
+    if (find(role.operand) == nullptr) missing.push_back(&role);
   }
   return missing;
 }
@@ -73,8 +77,9 @@ StoredTensor Sources::read(const Entry& entry) const {
   StoredTensor tensor = entry.read();
   if (tensor.element.kind == Element::Kind::opaque) {
     if (flags_.dtype != DType::bf16) {
-      refuse("its dtype is V2, which is how NumPy saves bfloat16 and other types that it does not know; ",
-             "if it is bfloat16, pass --dtype bf16");
+      refuse(
+          "its dtype is V2, which is how NumPy saves bfloat16 and other types that it does not know; if it is "
+          "bfloat16, pass --dtype bf16");
     }
     tensor.element = element_of(DType::bf16);
   }
@@ -84,13 +89,13 @@ StoredTensor Sources::read(const Entry& entry) const {
 void Sources::add(const Role& named, const Entry& entry) {
   const StoredTensor tensor = concerning(entry.origin(), [&] { return read(entry); });
   const Role* role = &named;
-  if (named.type == Role::Type::mask) {
+  if (named.operand == Operand::mask) {
     role = concerning(entry.origin(), [&] { return &mask_or_bias(tensor, entry.name.spelling); });
   }
-  const auto [place, is_new] = found_.try_emplace(role->name, Source{entry, tensor});
+  const auto [place, is_new] = found_.try_emplace(role->operand, Source{entry, tensor});
   if (is_new) return;
-  refuse(entry.origin(), " and ", place->second.entry.origin(), ": ", role->name, " is given twice",
-         role->type == Role::Type::bias ? " (a mask that is added to the scores is a bias)" : "",
+  refuse("{} and {}: {} is given twice{}{}", entry.origin(), place->second.entry.origin(), role->name(),
+         role->operand == Operand::bias ? " (a mask that is added to the scores is a bias)" : "",
          entry.kind == Entry::Kind::member ? "; leave one out with --ignore" : "");
 }
 
@@ -144,40 +149,43 @@ void Sources::add_loose(const std::vector<const Entry*>& loose) {
     const auto unnamed = std::ranges::find(roles, nullptr);
     const bool stands_out = std::ranges::count(roles, nullptr) == 1;
     const std::string& path = stands_out ? paths[unnamed - roles.begin()] : paths.back();
-    refuse(path, ": a file beyond q, k and v needs a name, as in mask=", path);
+    refuse("{}: a file beyond q, k and v needs a name, as in mask={}", path, path);
   }
   const bool is_guess = std::ranges::count(roles, nullptr) > 1;
   if (is_in_order(roles, missing) && !(is_guess && letters_contradict(paths, missing))) {
     roles = missing;
   } else if (!complete_by_names(roles, missing)) {
-    refuse(joined(paths), ": the names and the order of these files disagree on which is q, k and v; write NAME=FILE");
+    refuse("{}: the names and the order of these files disagree on which is q, k and v; write NAME=FILE",
+           fmt::join(paths, ", "));
   }
   for (size_t index = 0; index < loose.size(); ++index) add(*roles[index], *loose[index]);
 }
 
 // Self-attention has one cu_seqlens for both the queries and the keys.
-void Sources::share_packed_offsets() {
-  const Source* offsets = find("cu_seqlens_q");
-  if (offsets != nullptr && offsets->entry.name.spelling == "cu_seqlens" && find("k")->tensor.shape.size() == 3) {
-    found_.try_emplace("cu_seqlens_k", *offsets);
+void Sources::reuse_cu_seqlens_for_keys() {
+  const Source* offsets = find(Operand::cu_seqlens_q);
+  if (offsets != nullptr && offsets->entry.name.spelling == "cu_seqlens" &&
+      find(Operand::k)->tensor.shape.size() == 3) {
+    found_.try_emplace(Operand::cu_seqlens_k, *offsets);
   }
 }
 
 void Sources::give_notices(Console& console) const {
   std::vector<std::string> readings;
   for (const Role& role : kRoles) {
-    const Source* source = find(role.name);
+    const Source* source = find(role.operand);
     if (source == nullptr) continue;
     const Entry& entry = source->entry;
     const std::string& label = entry.member.empty() ? entry.path : entry.member;
     const bool is_spelled_out =
         entry.kind == Entry::Kind::assigned
-            ? entry.name.spelling == role.name
-            : label == role.name || std::filesystem::path(label).filename() == concat(role.name, ".npy");
+            ? entry.name.spelling == role.name()
+            : label == role.name() || std::filesystem::path(label).filename() == fmt::format("{}.npy", role.name());
     if (is_spelled_out) continue;
-    readings.push_back(concat(label, " as ", role.name, role.type == Role::Type::mask ? " (true is visible)" : ""));
+    readings.push_back(
+        fmt::format("{} as {}{}", label, role.name(), role.operand == Operand::mask ? " (true is visible)" : ""));
   }
-  if (!readings.empty()) console.notice("reading " + joined(readings));
+  if (!readings.empty()) console.notice(fmt::format("reading {}", fmt::join(readings, ", ")));
   if (!ignored_.empty()) console.notice("ignoring the tensors named " + first_few(ignored_));
 }
 

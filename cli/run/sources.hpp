@@ -4,7 +4,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "cli/console.hpp"
@@ -12,7 +11,7 @@
 
 namespace anyattn::cli {
 
-// The flags that say which tensors are read, and how.
+// These flags say which tensors are read, and how.
 struct InputFlags {
   std::vector<std::string> arguments;
   std::string prefix;
@@ -20,7 +19,7 @@ struct InputFlags {
   std::optional<DType> dtype;
 };
 
-// The tensors in the files that the user named, each under the name of its role. q, k and v are always there.
+// Holds the tensors in the files that the user named, each in its role. q, k and v are always there.
 class Sources {
  public:
   struct Source {
@@ -31,8 +30,8 @@ class Sources {
   // Gives notice of each role that was not spelled out, and of the tensors that it ignores.
   Sources(InputFlags flags, const Options& options, Console& console);
 
-  // Null when absent.
-  [[nodiscard]] const Source* find(std::string_view role) const;
+  // Returns null when no tensor has that role.
+  [[nodiscard]] const Source* find(Operand operand) const;
 
   [[nodiscard]] const std::vector<std::string>& paths() const { return catalog_.paths(); }
   [[nodiscard]] const std::vector<std::string>& ignored() const { return ignored_; }
@@ -45,12 +44,12 @@ class Sources {
   std::vector<const Entry*> add_loose_extras();
   std::vector<const Entry*> add_members(size_t loose_count);
   void add_loose(const std::vector<const Entry*>& loose);
-  void share_packed_offsets();
+  void reuse_cu_seqlens_for_keys();
   void give_notices(Console& console) const;
 
   InputFlags flags_;
   Catalog catalog_;
-  std::map<std::string_view, Source> found_;
+  std::map<Operand, Source> found_;
   std::vector<std::string> ignored_;
 };
 

@@ -1,4 +1,7 @@
-// Bad lengths, packed offsets, page numbers and slots. The CPU must refuse each, and a GPU answer with NaN.
+// These cases have bad lengths, varlen offsets, page numbers and slots. The CPU must refuse each, and a GPU answer with
+// NaN.
+#include <fmt/format.h>
+
 #include <numeric>
 
 #include "testkit/cases/list.hpp"
@@ -63,7 +66,7 @@ void add_offsets(CaseList& list) {
     std::iota(offsets.begin(), offsets.end(), 0);
     std::vector<int32_t> falling = offsets;
     falling.back() -= 2;
-    list.add_in_each_width(bad_case(text("last-of-", count, "-offsets"), {count, 1, count, count, 16},
+    list.add_in_each_width(bad_case(fmt::format("last-of-{}-offsets", count), {count, 1, count, count, 16},
                                     {.cu_seqlens_q = offsets, .cu_seqlens_k = falling}));
   }
 }
@@ -71,7 +74,7 @@ void add_offsets(CaseList& list) {
 void add_pages(CaseList& list) {
   for (const int q_len : {1, 70}) {
     const auto in_a_cache = [&](const char* name, int kv_len, const Lengths& lengths) {
-      return bad_case(text(name, "-q", q_len), {4, 4, q_len, kv_len, 32, 2}, lengths);
+      return bad_case(fmt::format("{}-q{}", name, q_len), {4, 4, q_len, kv_len, 32, 2}, lengths);
     };
     const Case pages = in_a_cache("pages", 300, {.kv_lengths = {300, 129, 77, 200}, .with_bad_page = {0, 1, 3}});
     add_with_and_without_options(list, paged(pages, {}));
@@ -95,7 +98,7 @@ void add_bad_index_cases(CaseList& list) {
   add_offsets(list);
   add_pages(list);
   for (const DType slots : {DType::i32, DType::i64}) {
-    list.add_in_each_width({.name = text("bad-index/slots-", name_of(slots)),
+    list.add_in_each_width({.name = fmt::format("bad-index/slots-{}", name_of(slots)),
                             .sizes = {3, 2, 11},
                             .append = Appending{.slots = slots, .past_the_cache = true}});
   }

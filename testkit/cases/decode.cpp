@@ -1,4 +1,6 @@
-// A few queries against a cache, where kernels fold grouped heads together, split the keys and merge the parts.
+// These cases run a few queries against a cache, where kernels use packed GQA, and split-KV with its merge.
+#include <fmt/format.h>
+
 #include <tuple>
 
 #include "testkit/cases/list.hpp"
@@ -18,7 +20,7 @@ Case cached(const std::string& name, const Sizes& sizes, std::vector<int32_t> kv
 
 void add_shapes(CaseList& list) {
   for (const int q_len : {1, 2, 3, 4, 7, 8, 9, 15, 16}) {
-    list.add_in_each_width(cached(text("q", q_len), {2, 8, q_len, 600, 64, 2}, {577, q_len}));
+    list.add_in_each_width(cached(fmt::format("q{}", q_len), {2, 8, q_len, 600, 64, 2}, {577, q_len}));
   }
   for (const auto& [group, q_len] : {std::pair{1, 1},
                                      {2, 16},
@@ -34,7 +36,7 @@ void add_shapes(CaseList& list) {
                                      {71, 1},
                                      {128, 1},
                                      {128, 2}}) {
-    list.add_in_each_width(cached(text("group-", group, "-q", q_len), {1, 2 * group, q_len, 300, 64, 2}, {290}));
+    list.add_in_each_width(cached(fmt::format("group-{}-q{}", group, q_len), {1, 2 * group, q_len, 300, 64, 2}, {290}));
   }
   for (const auto& [dim, value_dim] : {std::pair{1, 1},
                                        {20, 20},
@@ -47,12 +49,12 @@ void add_shapes(CaseList& list) {
                                        {64, 160},
                                        {256, 256},
                                        {512, 512}}) {
-    list.add_in_each_dtype(cached(text("d", dim, "-", value_dim), {1, 4, 1, 700, dim, 1, value_dim}, {}));
+    list.add_in_each_dtype(cached(fmt::format("d{}-{}", dim, value_dim), {1, 4, 1, 700, dim, 1, value_dim}, {}));
   }
   for (const auto& [heads, q_len] : {std::pair{16, 1}, {128, 2}}) {
-    Case latent = cached(text("latent-", heads), {2, heads, q_len, 520, 576, 1, 512}, {513, 40});
-    latent.storage_of["v"].alias = "k";
-    list.add_in_each_width(latent);
+    Case mla = cached(fmt::format("latent-{}", heads), {2, heads, q_len, 520, 576, 1, 512}, {513, 40});
+    mla.storage_of["v"].alias = "k";
+    list.add_in_each_width(mla);
   }
   Case blocks = cached("blocks", {2, 8, 2, 700, 64, 2}, {700, 131});
   blocks.every_block_size = true;
@@ -100,7 +102,7 @@ void add_splits(CaseList& list) {
   sinks.edit = constant(&Inputs::sinks, 9);
   list.add_in_each_dtype(sinks);
 
-  // Splits weigh by their key counts here, which an lse that large no longer holds. Values that rise show it.
+  // Each split counts in proportion to its keys here, which an lse that large no longer tells. Rising values show it.
   for (const auto& [dtype, lowest, tolerance] :
        {std::tuple{DType::f32, std::numeric_limits<float>::lowest(), 1e-4}, {DType::bf16, -0x1.fep127F, 0.02}}) {
     Case spec = split("lowest-bias");

@@ -1,4 +1,6 @@
-// Legal values at the ends of their ranges.
+// These cases have legal values at the ends of their ranges.
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "testkit/cases/list.hpp"
@@ -38,18 +40,18 @@ void add_options(CaseList& list) {
   };
   for (const auto& [name, options] : extremes) {
     list.add_in_each_width(
-        {.name = text("extreme/", name), .sizes = kSizes, .options = options, .planted = !options.scale});
+        {.name = fmt::format("extreme/{}", name), .sizes = kSizes, .options = options, .planted = !options.scale});
   }
   for (const double scale : {0.0, -0.125}) {
     list.add_in_each_width(with_score_options(
-        {.name = text("extreme/scale", std::showpos, scale), .sizes = kSizes, .options = {.scale = scale}}));
+        {.name = fmt::format("extreme/scale{:+g}", scale), .sizes = kSizes, .options = {.scale = scale}}));
   }
   list.add_in_each_width(
       {.name = "extreme/more-queries-causal", .sizes = {1, 2, 300, 40}, .options = {.causal = true}});
   list.add_in_each_width(
       {.name = "extreme/alibi-far", .sizes = kSizes, .options = {.q_offset = 5000}, .alibi = kHeads});
   for (const float sink : {-kInfinity, -200.0F, 200.0F}) {
-    list.add_in_each_width({.name = text("extreme/sinks", std::showpos, sink),
+    list.add_in_each_width({.name = fmt::format("extreme/sinks{:+g}", sink),
                             .sizes = kSizes,
                             .options = {.causal = true, .q_offset = -9},
                             .sinks = true,
@@ -61,7 +63,7 @@ void add_softcaps(CaseList& list) {
   // A query of zeros has products of 0, which an infinite factor would turn into NaN.
   const Edit zero_query = [](Inputs& inputs) { std::fill_n(&inputs.q[{0, 0, 3, 0}], kSizes.head_dim, 0.0F); };
   for (const auto& [scale, softcap] : {std::pair{0.125, 3e38}, {0.125, 1e30}, {0.125, 1e6}, {8.0, 1.2e-38}}) {
-    list.add_in_each_width({.name = text("extreme/softcap-", softcap),
+    list.add_in_each_width({.name = fmt::format("extreme/softcap-{:g}", softcap),
                             .sizes = kSizes,
                             .options = {.scale = scale, .softcap = softcap},
                             .edit = zero_query,
@@ -73,16 +75,18 @@ void add_sequences(CaseList& list) {
   for (const auto& [name, lengths] :
        {std::pair{"q-offsets", Lengths{.q_offsets = {kLeast, kMost, -69, 1 << 30}}},
         {"late-start", {.cu_seqlens_q = {5, 20, 20, 50, 66}, .cu_seqlens_k = {70, 80, 90, 140, 140}}}}) {
-    const Case spec{
-        .name = text("extreme/", name), .sizes = {4, 2, 70, 150}, .options = {.causal = true}, .lengths = lengths};
+    const Case spec{.name = fmt::format("extreme/{}", name),
+                    .sizes = {4, 2, 70, 150},
+                    .options = {.causal = true},
+                    .lengths = lengths};
     list.add_in_each_width(spec);
     Case general = with_score_options(spec);
-    general.alibi = 0;  // at a distance of 2^31 it would leave nothing to check
+    general.alibi = 0;  // At a distance of 2^31 it would leave nothing to check.
     list.add_in_each_width(general);
   }
   // Hints only help to choose tiles, so wrong ones change nothing.
   for (const int32_t hint : {1, kMost}) {
-    list.add_in_each_width(varlen({.name = text("extreme/max-seqlen-", hint),
+    list.add_in_each_width(varlen({.name = fmt::format("extreme/max-seqlen-{}", hint),
                                    .sizes = {1, 2},
                                    .options = {.max_seqlen_q = hint, .max_seqlen_k = hint}},
                                   {200, 3, 70}, {150, 260, 1}));

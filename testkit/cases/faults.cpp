@@ -1,4 +1,6 @@
 // Each case stands for a kind of fault that attention kernels have had.
+#include <fmt/format.h>
+
 #include <cmath>
 
 #include "testkit/cases/list.hpp"
@@ -10,7 +12,7 @@ Edit nan_row(Array<float> Inputs::* operand, const Index& start) {
   return [=](Inputs& inputs) { std::fill_n(&(inputs.*operand)[start], (inputs.*operand).extents()[3], NAN); };
 }
 
-// With q = 0, column d of out is then the weight of the keys j with j mod Dv = d.
+// With q = 0, column d of out is then the sum of P over the keys j with j mod Dv = d.
 void one_hot_values(Inputs& inputs) {
   constant(&Inputs::q, 0)(inputs);
   inputs.v.generate([&](const Index& at) { return at[2] % inputs.v.extents()[3] == at[3]; });
@@ -25,7 +27,7 @@ void add_softmax_faults(CaseList& list) {
                           .sizes = {1, 1, 8, 8, 8},
                           .mask = Mask{.shows = [](const Index& pair) { return pair[2] < 4 && pair[3] < 4; }}});
   for (const int length : {3, 300}) {
-    const std::string name = text("fault/lowest-bias-", length);
+    const std::string name = fmt::format("fault/lowest-bias-{}", length);
     const Sizes sizes{1, 1, length, length, 4};
     const float lowest = std::numeric_limits<float>::lowest();
     list.add({.name = name, .sizes = sizes, .bias = first_row_at(lowest), .out_tolerance = 2e-5});
@@ -41,7 +43,7 @@ void add_softmax_faults(CaseList& list) {
             .out_tolerance = 1,
             .forward_only = true});
   for (const int length : {64, 192, 704, 67}) {
-    list.add({.name = text("fault/negative-scores-", length),
+    list.add({.name = fmt::format("fault/negative-scores-{}", length),
               .sizes = {1, 1, length},
               .dtype = DType::bf16,
               .edit = all_of({constant(&Inputs::q, 4), constant(&Inputs::k, -4)})});
@@ -59,7 +61,7 @@ void add_softmax_faults(CaseList& list) {
         inputs.k[{0, 0, key, 0}] = rise * static_cast<float>(key);
     };
     list.add_in_each_dtype(
-        {.name = text("fault/score-ramp", std::showpos, rise), .sizes = {1, 1, 70, 900}, .edit = ramp});
+        {.name = fmt::format("fault/score-ramp{:+g}", rise), .sizes = {1, 1, 70, 900}, .edit = ramp});
   }
 }
 
@@ -81,7 +83,7 @@ void add_nan_faults(CaseList& list) {
                           .lengths = {.q_lengths = {16, 9, 1}, .kv_lengths = {16, 9, 1}}});
 }
 
-// Two equally likely keys. Every score's gradient fits f16, and every element of dq, dk and dv is far beyond it.
+// Makes two equally likely keys. Every score's gradient fits f16, and every element of dq, dk and dv is far beyond it.
 void overflowing_gradients(Inputs& inputs) {
   inputs.q.generate([](const Index& at) { return at[3] % 2 == 0 ? 1 : -1; });
   inputs.k.generate([](const Index& at) { return at[2] == 0 ? 16 : -16; });
@@ -92,7 +94,7 @@ void overflowing_gradients(Inputs& inputs) {
 std::string gradients_are_infinite(const Inputs& /*inputs*/, const Results<Array<float>>& results) {
   for (const auto& [name, gradient] : {std::pair{"dq", &results.dq}, {"dk", &results.dk}, {"dv", &results.dv}}) {
     for (const float value : gradient->values()) {
-      if (!std::isinf(value)) return text(name, " holds ", value, ", but must overflow to infinity");
+      if (!std::isinf(value)) return fmt::format("{} holds {:g}, but must overflow to infinity", name, value);
     }
   }
   return "";
@@ -108,7 +110,7 @@ void add_precision_faults(CaseList& list) {
   for (const int q_len : {1, 16}) {
     // Batch invariance keeps a kernel from splitting the keys as it likes.
     for (const bool invariant : {false, true}) {
-      list.add({.name = text("fault/narrow-accumulator-", q_len, invariant ? "-invariant" : ""),
+      list.add({.name = fmt::format("fault/narrow-accumulator-{}{}", q_len, invariant ? "-invariant" : ""),
                 .sizes = {1, 1, q_len, 32768, 128},
                 .dtype = DType::f16,
                 .options = {.batch_invariant = invariant},
@@ -139,8 +141,8 @@ void add_sequence_faults(CaseList& list) {
                                     {"heads", {2, 0, 5, 7}},
                                     {"queries", {2, 2, 0, 7}},
                                     {"keys", {2, 2, 5, 0}}}) {
-    list.add_in_each_width({.name = text("fault/no-", name), .sizes = sizes});
-    list.add_in_each_width(with_score_options({.name = text("fault/no-", name), .sizes = sizes}));
+    list.add_in_each_width({.name = fmt::format("fault/no-{}", name), .sizes = sizes});
+    list.add_in_each_width(with_score_options({.name = fmt::format("fault/no-{}", name), .sizes = sizes}));
   }
   list.add_in_each_width(
       {.name = "fault/no-sequences", .sizes = {0, 2, 5, 7}, .lengths = {.cu_seqlens_q = {0}, .cu_seqlens_k = {0}}});

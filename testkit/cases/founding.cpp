@@ -1,4 +1,6 @@
-// The plainest uses, with the absolute bounds on an f32 out.
+// These cases are the plainest uses, with the absolute bounds on an f32 out.
+#include <fmt/format.h>
+
 #include <cmath>
 #include <numbers>
 #include <tuple>
@@ -41,9 +43,9 @@ void add_bounded(CaseList& list, const std::string& name, int q_len, int kv_len,
 
 void add_founding_cases(CaseList& list) {
   for (const int length : {64, 128}) {
-    list.add_in_each_dtype({.name = text("founding/plain-", length), .sizes = {2, 4, length}});
+    list.add_in_each_dtype({.name = fmt::format("founding/plain-{}", length), .sizes = {2, 4, length}});
     list.add_in_each_dtype(
-        {.name = text("founding/causal-", length), .sizes = {2, 4, length}, .options = {.causal = true}});
+        {.name = fmt::format("founding/causal-{}", length), .sizes = {2, 4, length}, .options = {.causal = true}});
   }
   list.add({.name = "founding/sawtooth",
             .sizes = {1, 12, 512},
@@ -64,7 +66,7 @@ void add_founding_cases(CaseList& list) {
                                              {129, 129, 20},
                                              {600, 600, 1},
                                              {1500, 1500, 1}}) {
-    add_bounded(list, text("uniform-", q_len, "x", kv_len), q_len, kv_len, heads, uniform(), 2e-5);
+    add_bounded(list, fmt::format("uniform-{}x{}", q_len, kv_len), q_len, kv_len, heads, uniform(), 2e-5);
   }
   add_bounded(list, "large-scores", 65, 97, 3, uniform(8), 2e-4);
   add_bounded(list, "zero-scores", 67, 35, 2, uniform(0), 2e-5);

@@ -1,5 +1,7 @@
-// Rows that a finite bias wholly masks. Their f32 lse cannot hold the logarithm of their sum, but their gradients must
-// still be those of the weights that forward used.
+// These cases have rows that a finite bias wholly masks. Their f32 lse cannot hold the logarithm of their sum, but
+// their gradients must still be those of the P that forward used.
+#include <fmt/format.h>
+
 #include "testkit/cases/list.hpp"
 
 namespace anyattn::testkit {
@@ -7,7 +9,7 @@ namespace {
 
 constexpr Sizes kSizes{.batch = 2, .heads = 4, .q_len = 150, .kv_len = 150, .kv_heads = 2};
 
-// The float mask of a causal model whose second batch entry is padded on the left.
+// Returns a case with the float mask of a causal model whose second sequence is padded on the left.
 Case left_padded(const std::string& name, float lowest, const Sizes& sizes = kSizes) {
   const auto value_at = [=](const Index& pair) { return pair[3] > pair[2] || pair[3] < 70 * pair[0] ? lowest : 0; };
   return {.name = "huge-bias/" + name,
@@ -24,7 +26,7 @@ void add_magnitudes(CaseList& list) {
   list.add(narrow);
   // Here the lse may be rounded up as well as down. A small scale lets the bias absorb the products.
   for (const float size : {-2e6F, -1e7F, -1e8F, 1e8F}) {
-    list.add_in_each_width({.name = text("huge-bias/rounded", std::showpos, size),
+    list.add_in_each_width({.name = fmt::format("huge-bias/rounded{:+g}", size),
                             .sizes = {1, 2, 70},
                             .options = {.causal = true, .scale = 5e-4},
                             .bias = Bias{.axes = kRows, .value_at = [=](const Index&) { return size; }, .f32 = true}});

@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kQueries = 150;
 
-// Entry 0 is the end of a long sequence, entry 1 a whole short one.
+// Batch index 0 holds the end of a long sequence, and 1 a whole short one.
 std::vector<Arrangement> arrangements() {
   constexpr int kLast = kQueries - 1;
   std::vector<Chunk> crowd;
@@ -17,7 +17,10 @@ std::vector<Arrangement> arrangements() {
           {.name = "in a larger cache", .chunks = {{0, 70, 5}}, .spare_keys = 2500, .threads = 7},
           {.name = "in a crowd", .chunks = crowd},
           {.name = "in pages", .chunks = {{1, kLast, 1}, {0, 31, 2}}, .page_size = 3},
-          {.name = "packed", .chunks = {{0, 100, 1}, {1, 9, 130}, {1, 0, 1}}, .page_size = 16, .packed = true}};
+          {.name = "in a varlen batch",
+           .chunks = {{0, 100, 1}, {1, 9, 130}, {1, 0, 1}},
+           .page_size = 16,
+           .is_varlen = true}};
 }
 
 Case invariant(const std::string& name, int dim, int value_dim, int kv_len) {
@@ -59,7 +62,7 @@ void add_invariance_cases(CaseList& list) {
   add("mask-bias", [](Case& spec) {
     spec.mask = Mask{};
     spec.bias = Bias{};
-    std::erase_if(spec.arrangements, [](const Arrangement& arrangement) { return arrangement.packed; });
+    std::erase_if(spec.arrangements, [](const Arrangement& arrangement) { return arrangement.is_varlen; });
   });
 }
 

@@ -1,4 +1,7 @@
-// Sizes beyond a launch grid, a 32-bit offset or a device's limits. They take gigabytes, and are judged on samples.
+// These cases have sizes beyond a launch grid, a 32-bit offset or a device's limits. They take gigabytes, and are
+// judged on samples.
+#include <fmt/format.h>
+
 #include <cmath>
 #include <numeric>
 
@@ -16,7 +19,7 @@ std::string passes_drop_alike(const Inputs& inputs, const Results<Array<float>>&
   const double backward = dot(results.dv, inputs.v);
   // Another pattern would move a sum by about the norm of out.
   if (std::abs(forward - backward) <= 0.01 * std::sqrt(dot(results.out, results.out))) return "";
-  return text("the sum of d_out * out is ", forward, ", but that of dv * v is ", backward);
+  return fmt::format("the sum of d_out * out is {:g}, but that of dv * v is {:g}", forward, backward);
 }
 
 void add_large(CaseList& list, Case spec, const Sample& sample) {
@@ -39,7 +42,7 @@ void add_grid_limits(CaseList& list) {
 // The first stride passes 2^31 elements. The second passes 2^31 bytes, for devices whose buffers end at 4 GiB.
 void add_far_rows(CaseList& list, Case spec, const char* operand, int element_bytes) {
   for (const auto& [name, stride] : {std::pair{"far-rows-", 1 << 30}, {"rows-2g-", (1 << 30) / element_bytes}}) {
-    spec.name = text(name, operand);
+    spec.name = fmt::format("{}{}", name, operand);
     spec.storage_of[operand] = {.row_stride = stride};
     add_large(list, spec, {});
   }

@@ -1,4 +1,4 @@
-// The parts of the case list, and what they share.
+// Declares the parts of the case list, and what they share.
 #pragma once
 
 #include <array>
@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "testkit/case.hpp"
-#include "testkit/text.hpp"
 
 namespace anyattn::testkit {
 
@@ -23,7 +22,7 @@ class CaseList {
   // Each appends the dtype to the name.
   void add(Case spec);
   void add_in_each_dtype(Case spec);
-  // In f32 and one 16-bit dtype, the two taking turns, since kernels treat them alike.
+  // Adds the case in f32 and one 16-bit dtype, the two taking turns, since kernels treat them alike.
   void add_in_each_width(Case spec);
 
   std::vector<Case> cases;

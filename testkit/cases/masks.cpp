@@ -1,4 +1,6 @@
-// Masks and biases: each way to broadcast them, and patterns that hide whole tiles.
+// These cases broadcast masks and biases in each way, and have patterns that hide whole tiles.
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "testkit/cases/list.hpp"
@@ -11,7 +13,7 @@ void add_broadcasts(CaseList& list) {
     // Rows of 136 keys are aligned for vector loads, and rows of 135 are not.
     const Sizes sizes{
         .batch = 2, .heads = 2, .q_len = 70, .kv_len = axes % 3 == 0 ? 135 : 136, .kv_heads = axes % 5 < 2 ? 1 : 2};
-    const std::string name = text("broadcast/", axis_letters(axes));
+    const std::string name = fmt::format("broadcast/{}", axis_letters(axes));
     list.add_in_each_width({.name = name + "-mask", .sizes = sizes, .mask = Mask{axes}, .planted = true});
     list.add_in_each_width({.name = name + "-bias", .sizes = sizes, .bias = Bias{axes}});
     // With sinks, a bias that is the same for every key still has a gradient.
@@ -45,9 +47,9 @@ void add_hidden_tiles(CaseList& list) {
     const auto bias = [=](const Index& pair) { return shows(pair) ? static_cast<float>(pair[3] % 3) : -kInfinity; };
     const Sizes sizes{.heads = 2, .q_len = 300, .kv_len = 424, .kv_heads = 1};
     list.add_in_each_width(
-        {.name = text("hidden/", name, "-mask"), .sizes = sizes, .mask = Mask{.shows = shows}, .planted = true});
+        {.name = fmt::format("hidden/{}-mask", name), .sizes = sizes, .mask = Mask{.shows = shows}, .planted = true});
     list.add_in_each_width(
-        {.name = text("hidden/", name, "-bias"), .sizes = sizes, .bias = Bias{.value_at = bias}, .planted = true});
+        {.name = fmt::format("hidden/{}-bias", name), .sizes = sizes, .bias = Bias{.value_at = bias}, .planted = true});
   }
   // A tile that the mask nearly fills still needs masking.
   list.add_in_each_width({.name = "hidden/one-key",
@@ -56,11 +58,11 @@ void add_hidden_tiles(CaseList& list) {
                           .planted = true});
 }
 
-// As llama.cpp calls it: f32 q and out over a 16-bit cache, causal only through a 16-bit bias.
+// Adds the call that llama.cpp makes: f32 q and out over a 16-bit cache, causal only through a 16-bit bias.
 void add_engine_call(CaseList& list) {
   for (const int q_len : {1, 70}) {
     const auto causal = [=](const Index& pair) { return pair[3] <= pair[2] + 200 - q_len ? 0 : -kInfinity; };
-    list.add_in_each_width({.name = text("hidden/f32-over-cache-", q_len),
+    list.add_in_each_width({.name = fmt::format("hidden/f32-over-cache-{}", q_len),
                             .sizes = {.heads = 4, .q_len = q_len, .kv_len = 512, .head_dim = 128, .kv_heads = 2},
                             .bias = Bias{kRows | kColumns, causal},
                             .lse = false,

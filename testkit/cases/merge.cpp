@@ -1,4 +1,6 @@
-// Merging results over parts of the keys.
+// These cases merge results over parts of the keys.
+#include <fmt/format.h>
+
 #include "testkit/cases/list.hpp"
 
 namespace anyattn::testkit {
@@ -6,7 +8,7 @@ namespace anyattn::testkit {
 void add_merge_cases(CaseList& list) {
   const Sizes sizes{.batch = 2, .heads = 3, .q_len = 37, .head_dim = 72};
   for (const int parts : {1, 2, 5, 40}) {
-    list.add_in_each_dtype({.name = text("merge/parts-", parts), .sizes = sizes, .merge_parts = parts});
+    list.add_in_each_dtype({.name = fmt::format("merge/parts-{}", parts), .sizes = sizes, .merge_parts = parts});
   }
   const auto add = [&](Case spec) {
     spec.merge_parts = 3;

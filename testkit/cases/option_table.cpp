@@ -6,21 +6,21 @@
 namespace anyattn::testkit {
 namespace {
 
-std::vector<int32_t> per_entry(const Case& spec, Random& random, int lo, int hi) {
+std::vector<int32_t> per_sequence(const Case& spec, Random& random, int lo, int hi) {
   std::vector<int32_t> values(spec.sizes.batch);
   for (int32_t& value : values) value = random.between(lo, hi);
   return values;
 }
 
 void add_lengths(Case& spec, Random& random) {
-  spec.lengths.q_lengths = per_entry(spec, random, spec.sizes.q_len / 3, spec.sizes.q_len);
-  spec.lengths.kv_lengths = per_entry(spec, random, spec.sizes.kv_len / 3, spec.sizes.kv_len);
+  spec.lengths.q_lengths = per_sequence(spec, random, spec.sizes.q_len / 3, spec.sizes.q_len);
+  spec.lengths.kv_lengths = per_sequence(spec, random, spec.sizes.kv_len / 3, spec.sizes.kv_len);
 }
 
 void add_offsets(Case& spec, Random& random) {
-  spec.lengths.q_offsets = per_entry(spec, random, -spec.sizes.q_len / 4, spec.sizes.kv_len / 2);
+  spec.lengths.q_offsets = per_sequence(spec, random, -spec.sizes.q_len / 4, spec.sizes.kv_len / 2);
   const Window& window = spec.options.window;
-  if (!window.left && !spec.options.causal) spec.options.window.right = 20;  // or the offsets would not matter
+  if (!window.left && !spec.options.causal) spec.options.window.right = 20;  // Otherwise the offsets would not matter.
 }
 
 void add_bias(Case& spec, Random& random) {
@@ -46,9 +46,9 @@ void add_wide_heads(Case& spec, Random& random) {
   spec.sizes.q_len = std::min(spec.sizes.q_len, 40);
 }
 
-void add_packing(Case& spec, Random& random, bool keys_too) {
-  const std::vector<int32_t> queries = per_entry(spec, random, spec.sizes.q_len / 4, spec.sizes.q_len);
-  const std::vector<int32_t> keys = per_entry(spec, random, spec.sizes.kv_len / 4, spec.sizes.kv_len);
+void make_varlen(Case& spec, Random& random, bool keys_too) {
+  const std::vector<int32_t> queries = per_sequence(spec, random, spec.sizes.q_len / 4, spec.sizes.q_len);
+  const std::vector<int32_t> keys = per_sequence(spec, random, spec.sizes.kv_len / 4, spec.sizes.kv_len);
   if (!keys_too) spec.lengths.kv_lengths = keys;
   spec = varlen(spec, queries, keys_too ? keys : std::vector<int32_t>());
 }
@@ -78,8 +78,8 @@ constexpr std::array kOptions = std::to_array<Option>({
     {"d_lse", [](Case& spec, Random&) { spec.d_lse = true; }},
     {"deterministic", [](Case& spec, Random&) { spec.options.deterministic = true; }},
     {"invariant", [](Case& spec, Random&) { spec.options.batch_invariant = spec.forward_only = true; }},
-    {"packed", [](Case& spec, Random& random) { add_packing(spec, random, true); }},
-    {"packed_q", [](Case& spec, Random& random) { add_packing(spec, random, false); }},
+    {"packed", [](Case& spec, Random& random) { make_varlen(spec, random, true); }},
+    {"packed_q", [](Case& spec, Random& random) { make_varlen(spec, random, false); }},
     {"paged", [](Case& spec, Random& random) { spec = paged(spec, {.size = random.pick({1, 5, 16, 64})}); }},
 });
 
@@ -93,7 +93,7 @@ bool is_forward_only(const Option& option) {
 
 bool is_backward_only(const Option& option) { return option.name == "d_lse" || option.name == "deterministic"; }
 
-// Packed batches refuse a mask and a bias, and packed keys have no pages.
+// Varlen batches refuse a mask and a bias, and varlen keys have no pages. The names of cases call them packed.
 bool can_combine(const Option& first, const Option& second) {
   if (is_backward_only(first) && is_forward_only(second)) return false;
   if (is_forward_only(first) && is_backward_only(second)) return false;

@@ -1,4 +1,4 @@
-// The options, each as a change to a case.
+// Lists the options, each as a change to a case.
 #pragma once
 
 #include <span>
@@ -21,10 +21,10 @@ std::span<const Option> all_options();
 
 bool is_forward_only(const Option& option);
 bool is_backward_only(const Option& option);
-// `first` is the earlier.
+// `first` must come before `second` in that order.
 bool can_combine(const Option& first, const Option& second);
 
-// A mix of those that can combine.
+// Returns a random mix of options that can combine.
 std::vector<Option> draw_options(Random& random);
 
 Case combined(const std::string& name, const Sizes& sizes, const std::vector<Option>& options);

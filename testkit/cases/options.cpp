@@ -1,4 +1,6 @@
-// Each option alone, every pair of them, and seeded mixes of many.
+// These cases try each option alone, every pair of them, and seeded mixes of many.
+#include <fmt/format.h>
+
 #include "testkit/cases/list.hpp"
 #include "testkit/cases/option_table.hpp"
 
@@ -9,17 +11,17 @@ void add_singles_and_pairs(CaseList& list) {
   for (size_t index = 0; index < all_options().size(); ++index) {
     const Option& first = all_options()[index];
     for (const int dim : {64, 128}) {
-      list.add_in_each_width(combined(text("option/", first.name, "-d", dim), {2, 2, 140, 150, dim}, {first}));
+      list.add_in_each_width(combined(fmt::format("option/{}-d{}", first.name, dim), {2, 2, 140, 150, dim}, {first}));
     }
     for (const Option& second : all_options().subspan(index + 1)) {
       if (!can_combine(first, second)) continue;
       list.add_in_each_width(
-          combined(text("pair/", first.name, "+", second.name), {2, 2, 67, 136, 32}, {first, second}));
+          combined(fmt::format("pair/{}+{}", first.name, second.name), {2, 2, 67, 136, 32}, {first, second}));
     }
   }
 }
 
-// Each forward option on a few queries, in a contiguous cache and in a paged one.
+// Adds each forward option on a few queries, in a contiguous cache and in a paged one.
 void add_decode_options(CaseList& list) {
   const Option& pages = all_options().back();
   const auto add = [&](const std::string& name, const std::vector<Option>& options) {
@@ -30,9 +32,9 @@ void add_decode_options(CaseList& list) {
   };
   for (const Option& option : all_options()) {
     if (is_backward_only(option)) continue;
-    add(text("decode/option-", option.name), {option});
+    add(fmt::format("decode/option-{}", option.name), {option});
     if (&option != &pages && can_combine(option, pages))
-      add(text("decode/option-", option.name, "+paged"), {option, pages});
+      add(fmt::format("decode/option-{}+paged", option.name), {option, pages});
   }
 }
 
@@ -43,7 +45,7 @@ void add_mixes(CaseList& list) {
     const std::vector<Option> options = draw_options(random);
     const Sizes sizes{random.between(1, 3), random.between(1, 2), random.between(1, 200), random.between(1, 280),
                       random.pick({5, 32, 40, 64, 80, 128, 136, 256})};
-    Case spec = combined(text("mix/", number), sizes, options);
+    Case spec = combined(fmt::format("mix/{}", number), sizes, options);
     spec.dtype = random.pick({DType::f32, DType::f16, DType::bf16});
     list.add(spec);
   }

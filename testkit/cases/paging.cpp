@@ -1,4 +1,6 @@
-// Paged caches, and appending to a cache.
+// These cases read paged caches, and append to a cache.
+#include <fmt/format.h>
+
 #include <tuple>
 
 #include "testkit/cases/list.hpp"
@@ -6,9 +8,9 @@
 namespace anyattn::testkit {
 namespace {
 
-constexpr Sizes kGrouped{.batch = 3, .heads = 4, .q_len = 70, .kv_len = 300, .kv_heads = 2};
+constexpr Sizes kGqaSizes{.batch = 3, .heads = 4, .q_len = 70, .kv_len = 300, .kv_heads = 2};
 
-Case in_a_cache(std::string name, const Sizes& sizes = kGrouped) {
+Case in_a_cache(std::string name, const Sizes& sizes = kGqaSizes) {
   return {.name = "paged/" + std::move(name),
           .sizes = sizes,
           .options = {.causal = true},
@@ -19,14 +21,14 @@ Case in_a_cache(std::string name, const Sizes& sizes = kGrouped) {
 void add_page_sizes(CaseList& list) {
   for (const int size : {1, 3, 4, 16, 64, 128, 256}) {
     for (const auto& [q_len, dim, layout] : {std::tuple{1, 128, Layout::bshd}, {70, 64, Layout::bhsd}}) {
-      Case spec = in_a_cache(text("size-", size, "-q", q_len));
+      Case spec = in_a_cache(fmt::format("size-{}-q{}", size, q_len));
       spec.sizes.q_len = q_len;
       spec.sizes.head_dim = spec.sizes.value_dim = dim;
       spec.options.layout = layout;
       list.add_in_each_width(paged(spec, {.size = size}));
     }
-    // Prefill, a later chunk, decode and an idle request in one call.
-    Case mixed = varlen(in_a_cache(text("size-", size, "-packed")), {140, 1, 33, 0, 2}, {});
+    // This one call holds prefill, a later chunk, decode and an idle request.
+    Case mixed = varlen(in_a_cache(fmt::format("size-{}-packed", size)), {140, 1, 33, 0, 2}, {});
     mixed.sizes.heads = 2;
     mixed.sizes.kv_heads = 1;
     mixed.sizes.head_dim = mixed.sizes.value_dim = 128;
@@ -40,7 +42,7 @@ void add_paged_head_dims(CaseList& list) {
   for (const auto& [dim, value_dim] :
        {std::pair{5, 5}, {32, 32}, {64, 64}, {80, 80}, {128, 128}, {192, 128}, {256, 256}, {576, 512}}) {
     for (const int q_len : {2, 40}) {
-      Case spec = in_a_cache(text("d", dim, "-q", q_len), {3, 2, q_len, 150, dim, 1, value_dim});
+      Case spec = in_a_cache(fmt::format("d{}-q{}", dim, q_len), {3, 2, q_len, 150, dim, 1, value_dim});
       if (dim == 576) spec.storage_of["v"].alias = "k";
       list.add_in_each_dtype(paged(spec, {}));
     }
@@ -50,7 +52,7 @@ void add_paged_head_dims(CaseList& list) {
 void add_tables(CaseList& list) {
   for (const int q_len : {1, 70}) {
     const auto add = [&](const char* name, const Paging& paging, const std::function<void(Case&)>& change = {}) {
-      Case spec = in_a_cache(text(name, "-q", q_len));
+      Case spec = in_a_cache(fmt::format("{}-q{}", name, q_len));
       spec.sizes.q_len = q_len;
       if (change) change(spec);
       list.add_in_each_width(paged(spec, paging));
@@ -77,7 +79,7 @@ void add_tables(CaseList& list) {
 // The keys that the window hides from a whole sequence hold NaN, and their table entries anything, as in every case.
 void add_freed_keys(CaseList& list) {
   for (const auto& [q_len, left, dim] : {std::tuple{1, 511, 128}, {40, 511, 64}, {40, 21, 128}, {200, 99, 256}}) {
-    Case spec{.name = text("freed/q", q_len, "-left-", left),
+    Case spec{.name = fmt::format("freed/q{}-left-{}", q_len, left),
               .sizes = {2, 2, q_len, 640, dim, 1},
               .options = {.causal = true, .window = {.left = left}},
               .lengths = {.kv_lengths = {637, 600}},
@@ -106,7 +108,7 @@ void add_odd_caches(CaseList& list) {
   for (const int q_len : {1, 20}) {
     const auto add = [&](const char* name, int dim, const Storage& storage) {
       Case spec = in_a_cache("", {3, 2, q_len, 300, dim, 1});
-      spec.name = text("odd-cache/", name, "-q", q_len);
+      spec.name = fmt::format("odd-cache/{}-q{}", name, q_len);
       spec.storage_of = {{"k", storage}, {"v", storage}};
       list.add_in_each_width(spec);
       spec.name += "-paged";
@@ -133,7 +135,7 @@ void add_paging_cases(CaseList& list) {
 
 void add_append_cases(CaseList& list) {
   const auto add = [&](const char* name, const std::function<void(Case&)>& change) {
-    Case spec{.name = text("append/", name), .sizes = {3, 2, 11}, .append = Appending{}};
+    Case spec{.name = fmt::format("append/{}", name), .sizes = {3, 2, 11}, .append = Appending{}};
     change(spec);
     list.add_in_each_dtype(spec);
   };

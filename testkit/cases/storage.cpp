@@ -1,4 +1,6 @@
-// Strides, alignment and aliasing.
+// These cases vary strides, alignment and aliasing.
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "testkit/cases/list.hpp"
@@ -19,11 +21,11 @@ std::vector<std::pair<const char*, Storage>> storages() {
           {"every-other", {.step = 2}}};
 }
 
-constexpr Sizes kGroupedSizes{.batch = 2, .heads = 4, .q_len = 35, .kv_len = 70, .kv_heads = 2};
+constexpr Sizes kGqaSizes{.batch = 2, .heads = 4, .q_len = 35, .kv_len = 70, .kv_heads = 2};
 
 void add_all_operands_alike(CaseList& list) {
   for (const auto& [name, storage] : storages()) {
-    Case spec{.name = text("storage/", name), .sizes = kGroupedSizes, .storage = storage};
+    Case spec{.name = fmt::format("storage/{}", name), .sizes = kGqaSizes, .storage = storage};
     list.add_in_each_width(spec);
     list.add_in_each_width(with_score_options(varlen(spec, {35, 20}, {9, 70})));
     spec.name += "-lengths";
@@ -33,7 +35,7 @@ void add_all_operands_alike(CaseList& list) {
   // A vector that straddles the end of such a row holds poison, or must not be written.
   for (const int dim : {59, 100}) {
     list.add_in_each_dtype(
-        {.name = text("storage/padded-d", dim), .sizes = {1, 2, 70, 70, dim}, .storage = {.padding = 8}});
+        {.name = fmt::format("storage/padded-d{}", dim), .sizes = {1, 2, 70, 70, dim}, .storage = {.padding = 8}});
   }
 }
 
@@ -43,33 +45,36 @@ void add_one_operand_apart(CaseList& list) {
     for (const auto& [name, storage] : {std::pair{"padded", Storage{.heads_swapped = true, .padding = 8}},
                                         {"misaligned", {.shift = 3}},
                                         {"transposed", {.transposed = true}}}) {
-      list.add_in_each_width(
-          {.name = text("storage/", operand, "-", name), .sizes = kGroupedSizes, .storage_of = {{operand, storage}}});
+      list.add_in_each_width({.name = fmt::format("storage/{}-{}", operand, name),
+                              .sizes = kGqaSizes,
+                              .storage_of = {{operand, storage}}});
     }
   }
   for (const char* operand : {"mask", "bias", "dbias", "d_lse"}) {
-    list.add_in_each_width(with_score_options({.name = text("storage/", operand, "-transposed"),
-                                               .sizes = kGroupedSizes,
+    list.add_in_each_width(with_score_options({.name = fmt::format("storage/{}-transposed", operand),
+                                               .sizes = kGqaSizes,
                                                .storage_of = {{operand, {.transposed = true, .shift = 1}}}}));
   }
 }
 
 void add_shared_memory(CaseList& list) {
   const auto add = [&](const char* name, const Sizes& sizes, std::map<std::string, Storage> storage_of) {
-    list.add_in_each_width({.name = text("storage/", name), .sizes = sizes, .storage_of = std::move(storage_of)});
+    list.add_in_each_width(
+        {.name = fmt::format("storage/{}", name), .sizes = sizes, .storage_of = std::move(storage_of)});
   };
   add("permuted", {84, 3, 3},
       {{"q", {.heads_swapped = true}}, {"k", {.transposed = true}}, {"d_out", {.repeated = kAllAxes}}});
-  add("shifted-1-2-3", kGroupedSizes, {{"q", {.shift = 1}}, {"k", {.shift = 2}}, {"v", {.shift = 3}}});
-  add("repeated-entries", kGroupedSizes, {{"k", {.repeated = kBatch}}, {"v", {.repeated = kBatch | kHeads}}});
-  // Not both at once: identical terms round alike, whereas the allowance takes their errors to be independent.
-  add("repeated-q", kGroupedSizes, {{"q", {.repeated = kRows}}});
-  add("repeated-d_out", kGroupedSizes, {{"d_out", {.repeated = kRows}}});
+  add("shifted-1-2-3", kGqaSizes, {{"q", {.shift = 1}}, {"k", {.shift = 2}}, {"v", {.shift = 3}}});
+  add("repeated-entries", kGqaSizes, {{"k", {.repeated = kBatch}}, {"v", {.repeated = kBatch | kHeads}}});
+  // q and d_out are not repeated at once, because identical terms round alike, whereas the allowance takes their errors
+  // to be independent.
+  add("repeated-q", kGqaSizes, {{"q", {.repeated = kRows}}});
+  add("repeated-d_out", kGqaSizes, {{"d_out", {.repeated = kRows}}});
   add("one-buffer", {2, 2, 70}, {{"k", {.alias = "q"}}, {"v", {.alias = "q"}}});
   add("v-within-k", {.heads = 4, .q_len = 9, .kv_len = 70, .head_dim = 576, .kv_heads = 1, .value_dim = 512},
       {{"v", {.alias = "k"}}});
   list.add_in_each_width(with_score_options({.name = "storage/repeated",
-                                             .sizes = kGroupedSizes,
+                                             .sizes = kGqaSizes,
                                              .storage_of = {{"mask", {.repeated = kHeads | kRows}},
                                                             {"bias", {.repeated = kBatch | kColumns}},
                                                             {"d_lse", {.repeated = kAllAxes}}}}));

@@ -1,4 +1,6 @@
-// Lengths and head dims around the sizes at which kernels change tile or instance.
+// These cases have lengths and head dims around the sizes at which kernels change tile or instance.
+#include <fmt/format.h>
+
 #include <tuple>
 #include <utility>
 
@@ -10,12 +12,12 @@ namespace {
 
 constexpr std::array kTileSizes = {16, 32, 64, 80, 96, 128, 176, 192, 256};
 
-Sizes grouped(int q_len, int kv_len, int head_dim, int value_dim) {
+Sizes gqa_sizes(int q_len, int kv_len, int head_dim, int value_dim) {
   return {.heads = 2, .q_len = q_len, .kv_len = kv_len, .head_dim = head_dim, .kv_heads = 1, .value_dim = value_dim};
 }
 
 void add_edges(CaseList& list, int length, int head_dim) {
-  const auto name = [&](const char* kind) { return text("tile/", kind, "-", length, "-d", head_dim); };
+  const auto name = [&](const char* kind) { return fmt::format("tile/{}-{}-d{}", kind, length, head_dim); };
   const Sizes square{1, 1, length, length, head_dim};
   list.add_in_each_width({.name = name("full"), .sizes = square, .planted = true});
   list.add_in_each_width({.name = name("causal"), .sizes = square, .options = {.causal = true}, .planted = true});
@@ -31,30 +33,30 @@ void add_edges(CaseList& list, int length, int head_dim) {
                           .planted = true});
 }
 
-// Plain, causal, and with the options that need a general kernel.
+// Adds the sizes plain, causal, and with the options that need a general kernel.
 void add_dims(CaseList& list, const Sizes& sizes, void (CaseList::*add)(Case)) {
-  const std::string name = text("dims/d", sizes.head_dim, "-v", sizes.value_dim);
+  const std::string name = fmt::format("dims/d{}-v{}", sizes.head_dim, sizes.value_dim);
   (list.*add)({.name = name + "-plain", .sizes = sizes});
   (list.*add)({.name = name + "-causal", .sizes = sizes, .options = {.causal = true}, .planted = true});
   (list.*add)(with_score_options({.name = name, .sizes = sizes}));
 }
 
 void add_head_dims(CaseList& list) {
-  for (const int dim : {32, 64, 128, 256}) add_dims(list, grouped(390, 417, dim, dim), &CaseList::add_in_each_dtype);
-  add_dims(list, grouped(135, 150, 512, 512), &CaseList::add_in_each_dtype);
-  add_dims(list, grouped(135, 150, 576, 512), &CaseList::add_in_each_dtype);
+  for (const int dim : {32, 64, 128, 256}) add_dims(list, gqa_sizes(390, 417, dim, dim), &CaseList::add_in_each_dtype);
+  add_dims(list, gqa_sizes(135, 150, 512, 512), &CaseList::add_in_each_dtype);
+  add_dims(list, gqa_sizes(135, 150, 576, 512), &CaseList::add_in_each_dtype);
   for (const int dim : {1, 7, 8, 16, 33, 40, 59, 65, 72, 80, 96, 129, 160, 192, 255, 257, 320}) {
-    add_dims(list, grouped(70, 135, dim, dim), &CaseList::add_in_each_width);
+    add_dims(list, gqa_sizes(70, 135, dim, dim), &CaseList::add_in_each_width);
   }
   for (const auto& [dim, value_dim] :
        {std::pair{192, 128}, {64, 128}, {128, 64}, {32, 256}, {256, 32}, {40, 1}, {3, 72}, {8, 512}, {576, 64}}) {
-    add_dims(list, grouped(70, 135, dim, value_dim), &CaseList::add_in_each_width);
+    add_dims(list, gqa_sizes(70, 135, dim, value_dim), &CaseList::add_in_each_width);
   }
 }
 
 void add_block_sizes(CaseList& list) {
   for (const int dim : {32, 64, 128, 256}) {
-    const Case window{.name = text("blocks/window-d", dim),
+    const Case window{.name = fmt::format("blocks/window-d{}", dim),
                       .sizes = {1, 1, 257, 287, dim},
                       .options = {.window = {.left = 129, .right = 17}},
                       .planted = true,
@@ -70,11 +72,11 @@ void add_block_sizes(CaseList& list) {
                           .every_block_size = true});
 }
 
-// Few queries over many keys, where kernels fold heads together and split the keys; and the reverse.
+// Adds few queries over many keys, where kernels use packed GQA and split-KV, and also the reverse.
 void add_lopsided(CaseList& list) {
   for (const auto& [q_len, heads, dim] : {std::tuple{1, 8, 128}, {2, 3, 64}, {5, 4, 64}, {17, 1, 256}}) {
     const Case spec{
-        .name = text("lopsided/q", q_len),
+        .name = fmt::format("lopsided/q{}", q_len),
         .sizes = {.batch = 2, .heads = heads, .q_len = q_len, .kv_len = 2100, .head_dim = dim, .kv_heads = 1},
         .options = {.causal = true},
         .lengths = {.kv_lengths = {2049, 300}},
@@ -85,7 +87,8 @@ void add_lopsided(CaseList& list) {
   list.add_in_each_width({.name = "lopsided/k3", .sizes = {1, 2, 2100, 3}});
 }
 
-// Several times more tiles than a GPU has multiprocessors, so that each block of a persistent kernel takes many.
+// These have several times more tiles than a GPU has multiprocessors, so that each block of a persistent kernel takes
+// many.
 void add_crowds(CaseList& list) {
   Random random(1);
   std::vector<int32_t> ragged(150);

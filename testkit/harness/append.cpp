@@ -7,7 +7,7 @@
 namespace anyattn::testkit {
 namespace {
 
-// Distinct slots, of which every third is replaced by one outside the cache.
+// Returns distinct slots, of which every third is replaced by one outside the cache.
 Array<int64_t> slots_of(const Operand& operand, int64_t slot_count, bool past_the_cache, Random& random) {
   constexpr int64_t kHighWord = int64_t{1} << 32;
   const std::vector<int32_t> order = random.permutation(static_cast<int32_t>(slot_count));

@@ -1,4 +1,4 @@
-// The data of a case that checks append_kv.
+// Draws the data of a case that checks append_kv.
 #pragma once
 
 #include "testkit/case.hpp"
@@ -8,7 +8,7 @@ namespace anyattn::testkit {
 
 struct AppendImages {
   Images inputs;
-  Images caches;  // bit for bit as they must end, having begun as the marker
+  Images caches;  // The caches begin as the marker, and must end as these, bit for bit.
 };
 
 AppendImages append_images(const Case& spec, const BufferLayout& layout);

@@ -1,12 +1,12 @@
 #include "testkit/harness/block_sizes.hpp"
 
+#include <fmt/format.h>
+
 #include <anyattn/plan.hpp>
 #include <set>
 #include <sstream>
 #include <string>
 #include <utility>
-
-#include "testkit/text.hpp"
 
 namespace anyattn::testkit {
 namespace {
@@ -22,9 +22,9 @@ std::string refusal_of(const Device& device, Pass pass, const Options& options, 
   return "no refusal";
 }
 
-// From "... of 99991; it has 16, 32 and 64".
+// Reads the sizes from a refusal that ends as "... of 99991; it has 16, 32 and 64" does.
 std::vector<int32_t> listed_sizes(const std::string& refusal) {
-  const std::string lead = text(kImplausibleSize, "; it has ");
+  const std::string lead = fmt::format("{}; it has ", kImplausibleSize);
   const size_t found = refusal.find(lead);
   std::istringstream words(found == std::string::npos ? "" : refusal.substr(found + lead.size()));
   std::vector<int32_t> sizes;

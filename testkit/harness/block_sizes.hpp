@@ -6,8 +6,8 @@
 
 namespace anyattn::testkit {
 
-// `options`, followed by variants that between them force each block_q and block_kv that its kernel offers for the
-// problem. The sizes come from the kernel's refusal of one that it lacks; a refusal without them is an Error.
+// Returns `options`, followed by variants that between them force each block_q and block_kv that its kernel offers for
+// the problem. The sizes come from the kernel's refusal of one that it lacks; a refusal without them is an Error.
 std::vector<Options> with_every_block_size(const Device& device, Pass pass, const Options& options,
                                            const Operands& operands);
 

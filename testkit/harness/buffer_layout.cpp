@@ -1,13 +1,13 @@
 #include "testkit/harness/buffer_layout.hpp"
 
-#include <utility>
+#include <fmt/format.h>
 
-#include "testkit/text.hpp"
+#include <utility>
 
 namespace anyattn::testkit {
 namespace {
 
-// Without the leading axes along which it broadcasts.
+// Returns the axes of an operand, without the leading ones along which it broadcasts.
 AxisOrder trailing_axes(AxisSet axes) {
   AxisOrder order{0, 1, 2, 3};
   while (!order.empty() && !has_axis(axes, order.front())) order.erase(order.begin());
@@ -26,8 +26,8 @@ BufferLayout::BufferLayout(const Case& spec) : spec_(spec) {
   } else {
     add_attention();
   }
-  add(&Operands::out, per_query("out", spec.out_dtype(), spec.sizes.value_dim), &forward_outputs_);
-  if (spec.lse) add(&Operands::lse, like_lse("lse"), &forward_outputs_);
+  add(per_query("out", spec.out_dtype(), spec.sizes.value_dim), &forward_outputs_);
+  if (spec.lse) add(like_lse("lse"), &forward_outputs_);
   if (spec.has_backward()) add_gradients();
 }
 
@@ -45,7 +45,7 @@ Operand BufferLayout::like_lse(std::string name) const {
   return {std::move(name), DType::f32, spec_.query_extents(1), lse_order(!spec_.lengths.cu_seqlens_q.empty())};
 }
 
-void BufferLayout::add(View Operands::* field, Operand operand, std::vector<std::string>* outputs) {
+void BufferLayout::add(Operand operand, std::vector<std::string>* outputs) {
   const std::string name = operand.name;
   const Storage& storage = spec_.storage_for(name);
   if (storage.alias.empty()) {
@@ -53,40 +53,38 @@ void BufferLayout::add(View Operands::* field, Operand operand, std::vector<std:
   } else {
     placements_.emplace(name, placements_.at(storage.alias).aliased_as(std::move(operand)));
   }
-  if (field != nullptr) fields_[name] = field;
   if (outputs != nullptr) outputs->push_back(name);
 }
 
 void BufferLayout::add_attention() {
-  add(&Operands::q, per_query("q", spec_.q_dtype(), spec_.sizes.head_dim));
-  add(&Operands::k, per_key("k", spec_.sizes.head_dim));
-  add(&Operands::v, per_key("v", spec_.sizes.value_dim));
+  add(per_query("q", spec_.q_dtype(), spec_.sizes.head_dim));
+  add(per_key("k", spec_.sizes.head_dim));
+  add(per_key("v", spec_.sizes.value_dim));
   add_integers();
   add_score_operands();
 }
 
 void BufferLayout::add_integers() {
-  for (const auto& [name, field, values] : kIntegerOperands) {
+  for (const auto& [name, values] : kIntegerOperands) {
     const int64_t count = std::ssize(spec_.lengths.*values);
-    if (count > 0) add(field, {name, DType::i32, {count, 1, 1, 1}, {0}});
+    if (count > 0) add({name, DType::i32, {count, 1, 1, 1}, {0}});
   }
-  if (spec_.paging) add(&Operands::page_table, {"page_table", DType::i32, spec_.table_extents(), {0, 2}});
-  if (spec_.device_seed) add(&Operands::seed, {"seed", DType::i64, {1, 1, 1, 1}, {0}});
+  if (spec_.paging) add({"page_table", DType::i32, spec_.table_extents(), {0, 2}});
+  if (spec_.device_seed) add({"seed", DType::i64, {1, 1, 1, 1}, {0}});
 }
 
 void BufferLayout::add_score_operands() {
   if (const auto& mask = spec_.mask) {
-    add(&Operands::mask,
-        {"mask", DType::boolean, spec_.pair_extents(mask->expanded ? kAllAxes : mask->axes), trailing_axes(kAllAxes)});
+    add({"mask", DType::boolean, spec_.pair_extents(mask->expanded ? kAllAxes : mask->axes), trailing_axes(kAllAxes)});
   }
   if (const auto& bias = spec_.bias) {
-    add(&Operands::bias, {"bias", spec_.bias_dtype(), spec_.pair_extents(bias->axes), trailing_axes(bias->axes)});
+    add({"bias", spec_.bias_dtype(), spec_.pair_extents(bias->axes), trailing_axes(bias->axes)});
   }
   if (spec_.alibi != 0) {
     const AxisOrder order = has_axis(spec_.alibi, 0) ? AxisOrder{0, 1} : AxisOrder{1};
-    add(&Operands::alibi_slopes, {"alibi_slopes", DType::f32, spec_.pair_extents(spec_.alibi), order});
+    add({"alibi_slopes", DType::f32, spec_.pair_extents(spec_.alibi), order});
   }
-  if (spec_.sinks) add(&Operands::sinks, {"sinks", DType::f32, spec_.pair_extents(kHeads), {1}});
+  if (spec_.sinks) add({"sinks", DType::f32, spec_.pair_extents(kHeads), {1}});
 }
 
 void BufferLayout::add_gradients() {
@@ -95,25 +93,25 @@ void BufferLayout::add_gradients() {
     operand.name = name;
     return operand;
   };
-  add(&Operands::d_out, like("out", "d_out"));
-  if (spec_.d_lse) add(&Operands::d_lse, like("lse", "d_lse"));
-  add(&Operands::dq, like("q", "dq"), &backward_outputs_);
-  add(&Operands::dk, like("k", "dk"), &backward_outputs_);
-  add(&Operands::dv, like("v", "dv"), &backward_outputs_);
+  add(like("out", "d_out"));
+  if (spec_.d_lse) add(like("lse", "d_lse"));
+  add(like("q", "dq"), &backward_outputs_);
+  add(like("k", "dk"), &backward_outputs_);
+  add(like("v", "dv"), &backward_outputs_);
   if (spec_.bias && spec_.bias->gradient != BiasGradient::none) {
     Operand dbias = like("bias", "dbias");
     if (spec_.bias->gradient == BiasGradient::f32) dbias.dtype = DType::f32;
-    add(&Operands::dbias, dbias, &backward_outputs_);
+    add(dbias, &backward_outputs_);
   }
-  if (spec_.sinks && spec_.dsinks) add(&Operands::dsinks, like("sinks", "dsinks"), &backward_outputs_);
+  if (spec_.sinks && spec_.dsinks) add(like("sinks", "dsinks"), &backward_outputs_);
 }
 
-std::string BufferLayout::part_name(const char* result, int part) { return text(result, "s[", part, "]"); }
+std::string BufferLayout::part_name(const char* result, int part) { return fmt::format("{}s[{}]", result, part); }
 
 void BufferLayout::add_parts() {
   for (int part = 0; part < spec_.merge_parts; ++part) {
-    add(nullptr, per_query(part_name("out", part), spec_.q_dtype(), spec_.sizes.value_dim));
-    add(nullptr, like_lse(part_name("lse", part)));
+    add(per_query(part_name("out", part), spec_.q_dtype(), spec_.sizes.value_dim));
+    add(like_lse(part_name("lse", part)));
   }
 }
 
@@ -121,14 +119,14 @@ void BufferLayout::add_append(const Appending& append) {
   const auto add_pair = [&](const std::string& name, int64_t columns) {
     Operand fresh = per_query(name, spec_.q_dtype(), columns);
     fresh.extents[1] = spec_.sizes.kv_heads;
-    add(nullptr, fresh);
-    add(nullptr, per_key(name + "_cache", columns), &forward_outputs_);
+    add(fresh);
+    add(per_key(name + "_cache", columns), &forward_outputs_);
   };
   add_pair("k", spec_.sizes.head_dim);
   if (append.values) add_pair("v", spec_.sizes.value_dim);
   const Index rows = spec_.query_extents(1);
   const AxisOrder order = spec_.lengths.cu_seqlens_q.empty() ? AxisOrder{0, 2} : AxisOrder{2};
-  add(nullptr, {"slots", append.slots, {rows[0], 1, rows[2], 1}, order});
+  add({"slots", append.slots, {rows[0], 1, rows[2], 1}, order});
 }
 
 View BufferLayout::view(const std::string& name, void* buffer) const {
@@ -137,7 +135,9 @@ View BufferLayout::view(const std::string& name, void* buffer) const {
 
 Operands BufferLayout::operands(void* buffer) const {
   Operands operands;
-  for (const auto& [name, field] : fields_) operands.*field = placements_.at(name).view(buffer);
+  for (const detail::OperandTraits& traits : detail::kOperands) {
+    operands.*detail::view_of(traits.operand) = view(std::string(traits.name), buffer);
+  }
   return operands;
 }
 

@@ -1,4 +1,4 @@
-// All the operands of a case, one after another in a single buffer.
+// Lays all the operands of a case one after another in a single buffer.
 #pragma once
 
 #include <anyattn/options.hpp>
@@ -13,21 +13,21 @@
 
 namespace anyattn::testkit {
 
-using Images = std::map<std::string, Image>;  // by operand name
+using Images = std::map<std::string, Image>;  // The keys are the names of operands.
 
+// Each integer operand takes its values from one member of Lengths.
 struct IntegerOperand {
   const char* name;
-  View Operands::* field;
   std::vector<int32_t> Lengths::* values;
 };
 
-inline constexpr std::array<IntegerOperand, 5> kIntegerOperands = {{
-    {"q_lengths", &Operands::q_lengths, &Lengths::q_lengths},
-    {"kv_lengths", &Operands::kv_lengths, &Lengths::kv_lengths},
-    {"q_offsets", &Operands::q_offsets, &Lengths::q_offsets},
-    {"cu_seqlens_q", &Operands::cu_seqlens_q, &Lengths::cu_seqlens_q},
-    {"cu_seqlens_k", &Operands::cu_seqlens_k, &Lengths::cu_seqlens_k},
-}};
+inline constexpr auto kIntegerOperands = std::to_array<IntegerOperand>({
+    {"q_lengths", &Lengths::q_lengths},
+    {"kv_lengths", &Lengths::kv_lengths},
+    {"q_offsets", &Lengths::q_offsets},
+    {"cu_seqlens_q", &Lengths::cu_seqlens_q},
+    {"cu_seqlens_k", &Lengths::cu_seqlens_k},
+});
 
 class BufferLayout {
  public:
@@ -40,11 +40,11 @@ class BufferLayout {
     return pass == Pass::forward ? forward_outputs_ : backward_outputs_;
   }
 
-  // With a null buffer, they serve for planning.
+  // With a null buffer, the operands serve for planning.
   [[nodiscard]] Operands operands(void* buffer) const;
-  // Absent where the case has no such operand.
+  // The view is absent where the case has no such operand.
   [[nodiscard]] View view(const std::string& name, void* buffer) const;
-  // For a case that checks merge.
+  // Names one part of out or lse in a case that checks merge.
   [[nodiscard]] static std::string part_name(const char* result, int part);
 
   // Poison fills whatever the definition says has no influence. A bad sequence gets none wherever clamping may lead, so
@@ -52,7 +52,7 @@ class BufferLayout {
   [[nodiscard]] Images images_of(const Inputs& inputs) const;
 
  private:
-  void add(View Operands::* field, Operand operand, std::vector<std::string>* outputs = nullptr);
+  void add(Operand operand, std::vector<std::string>* outputs = nullptr);
   void add_attention();
   void add_gradients();
   void add_integers();
@@ -68,7 +68,6 @@ class BufferLayout {
   const Case& spec_;
   uint64_t bytes_ = 0;
   std::map<std::string, Placement> placements_;
-  std::map<std::string, View Operands::*> fields_;
   std::vector<std::string> forward_outputs_, backward_outputs_;
 };
 

@@ -1,5 +1,7 @@
 #include "testkit/harness/case_data.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -8,7 +10,6 @@
 #include "testkit/compare.hpp"
 #include "testkit/harness/append.hpp"
 #include "testkit/random.hpp"
-#include "testkit/text.hpp"
 
 namespace anyattn::testkit {
 namespace {
@@ -40,18 +41,18 @@ float random_lse(Random& random, int64_t row) {
 
 void judge_values(const std::string& name, const Reading& reading, const Expected& expected, Outcome& outcome) {
   const Verdict verdict = expected ? compare(expected, reading.values.values()) : Verdict();
-  if (verdict.worst_share > outcome.worst_share) {
-    outcome.worst_share = verdict.worst_share;
+  if (verdict.worst_ratio > outcome.worst_ratio) {
+    outcome.worst_ratio = verdict.worst_ratio;
     outcome.worst_result = name;
   }
-  const std::string unwritten = reading.unwritten > 0 ? text(reading.unwritten, " never written") : "";
+  const std::string unwritten = reading.unwritten > 0 ? fmt::format("{} never written", reading.unwritten) : "";
   if (verdict.wrong > 0) {
-    outcome.fail(text(name, ": ", describe(verdict), unwritten.empty() ? "" : "; ", unwritten));
+    outcome.fail(fmt::format("{}: {}{}{}", name, describe(verdict), unwritten.empty() ? "" : "; ", unwritten));
   } else if (!unwritten.empty()) {
-    outcome.fail(text(name, ": ", unwritten));
+    outcome.fail(fmt::format("{}: {}", name, unwritten));
   } else if (verdict.checked < std::ssize(reading.values.values())) {
     const auto count = std::ranges::count_if(reading.values.values(), [](float value) { return std::isnan(value); });
-    if (count > 0) outcome.fail(text(name, ": ", count, " are NaN outside the sample"));
+    if (count > 0) outcome.fail(fmt::format("{}: {} are NaN outside the sample", name, count));
   }
 }
 
@@ -61,8 +62,8 @@ void judge_bits(const std::string& name, const Image& actual, const Image& expec
   for (size_t word = 0; word < actual.size(); ++word) {
     if (actual[word] != expected[word]) ++(expected[word] == kMarker ? stray : wrong);
   }
-  if (wrong > 0) outcome.fail(text(name, ": ", 2 * wrong, " bytes of the given slots are wrong"));
-  if (stray > 0) outcome.fail(text(name, ": ", 2 * stray, " bytes outside the given slots were written"));
+  if (wrong > 0) outcome.fail(fmt::format("{}: {} bytes of the given slots are wrong", name, 2 * wrong));
+  if (stray > 0) outcome.fail(fmt::format("{}: {} bytes outside the given slots were written", name, 2 * stray));
 }
 
 }  // namespace
@@ -158,8 +159,8 @@ void CaseData::judge(const Images& outputs, const Images& forward, Outcome& outc
     Reading reading = layout_[name].read(outputs.at(name));
     if (spec_.values_defined) judge_values(name, reading, expected_.*member_named<Expected>(name), outcome);
     if (reading.stray_bytes > 0) {
-      outcome.fail(text(name, ": ", reading.stray_bytes, " bytes outside it were written, the first at byte ",
-                        reading.first_stray));
+      outcome.fail(fmt::format("{}: {} bytes outside it were written, the first at byte {}", name, reading.stray_bytes,
+                               reading.first_stray));
     }
     actual.*member_named<Array<float>>(name) = std::move(reading.values);
   }

@@ -1,4 +1,4 @@
-// What a case needs on the host, made once for all devices and kernels: input images and expected results.
+// Holds a case's input images and expected results, which are made once for all devices and kernels.
 #pragma once
 
 #include <deque>
@@ -17,10 +17,11 @@ class CaseData {
   [[nodiscard]] const Images& inputs() const { return images_; }
   [[nodiscard]] const std::deque<Rearranged>& rearranged() const { return rearranged_; }
 
-  // The operand for which the CPU must refuse the case, or empty.
+  // Returns the name of the operand for which the CPU must refuse the case, or an empty string.
   [[nodiscard]] const std::string& bad_operand() const { return bad_operand_; }
 
-  // The reference's out and lse, so that backward can be judged although forward failed. Zero outside the sample.
+  // Returns the reference's out and lse, so that backward can be judged although forward failed. They are zero outside
+  // the sample.
   [[nodiscard]] Images stand_in_for_forward() const;
 
   // Expects these outputs of another device from now on. Both sides may err, so the allowance doubles.
@@ -39,7 +40,7 @@ class CaseData {
   std::string bad_operand_;
   Images images_;
   Reference expected_;
-  Images expected_caches_;  // of append_kv
+  Images expected_caches_;  // Only a case that checks append_kv has these.
   std::deque<Rearranged> rearranged_;
 };
 

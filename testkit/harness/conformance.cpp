@@ -1,5 +1,7 @@
 #include "testkit/conformance.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <anyattn/attention.hpp>
 #include <anyattn/cache.hpp>
@@ -11,12 +13,11 @@
 #include "testkit/harness/case_data.hpp"
 #include "testkit/harness/target.hpp"
 #include "testkit/parallel.hpp"
-#include "testkit/text.hpp"
 
 namespace anyattn::testkit {
 namespace {
 
-// What all cases share.
+// All cases share one session.
 struct Session {
   void tell(const std::function<void(const Outcome&)>& listener, const Outcome& outcome) {
     const std::scoped_lock lock(mutex);
@@ -41,7 +42,7 @@ class CaseRun {
  private:
   [[nodiscard]] bool plans_only() const { return spec_.large && !session_.settings.full; }
 
-  // Made when the first kernel takes the case.
+  // The data is made when the first kernel takes the case.
   CaseData& data() { return data_ ? *data_ : data_.emplace(spec_, layout_); }
 
   [[nodiscard]] std::vector<Pass> passes() const {
@@ -60,7 +61,7 @@ class CaseRun {
   [[nodiscard]] Options options_for(const std::string& kernel) const {
     Options options = spec_.options;
     options.kernel = kernel;
-    if (spec_.device_seed) options.seed = ~options.seed;  // the operand must prevail
+    if (spec_.device_seed) options.seed = ~options.seed;  // The operand must prevail.
     return options;
   }
 
@@ -94,7 +95,7 @@ class CaseRun {
     if (error.status() == ANYATTN_INTERNAL_ERROR) outcome.fail(error.what());
   }
 
-  // Gives the outputs, or none after an error or when only planning. `forward` is empty in that pass.
+  // Returns the outputs, or none after an error or when only planning. `forward` is empty in that pass.
   Images run(Target& target, const Options& options, const Images& forward, Outcome& outcome) {
     std::optional<Plan> plan;
     const auto make_plan = [&] {
@@ -122,7 +123,7 @@ class CaseRun {
     target.attempt(outcome, [&] {
       session_.tell(session_.settings.on_start, outcome);
       if (spec_.large && !target.can_hold(call)) {
-        outcome.skip(text(target.device().name(), " cannot allocate the one buffer that holds a large case"));
+        outcome.skip(fmt::format("{} cannot allocate the one buffer that holds a large case", target.device().name()));
         std::erase(untaken_, outcome.pass);
         return;
       }
@@ -150,7 +151,7 @@ class CaseRun {
       if (image != layout_[name].filled(kMarker)) outcome.fail(name + ": it was written, although the call is bad");
     }
     const std::string& culprit = data().bad_operand();
-    if (!answer.starts_with(culprit)) outcome.fail(text(culprit, " must be refused, but ", answer));
+    if (!answer.starts_with(culprit)) outcome.fail(fmt::format("{} must be refused, but {}", culprit, answer));
   }
 
   // Where the library would itself pick this kernel it is left to pick again, since its choice must not show either.
@@ -163,7 +164,7 @@ class CaseRun {
     for (const Rearranged& other : data().rearranged()) {
       Outcome part = blank(target, is_default ? "" : outcome.kernel, Pass::forward);
       target.attempt(part, [&] { other.compare(other.run(target, session_.settings, part), layout_, outputs, part); });
-      if (part.status != Status::failed) continue;  // a kernel may refuse some arrangements
+      if (part.status != Status::failed) continue;  // A kernel may refuse some arrangements.
       for (const std::string& fault : part.messages) outcome.fail(fault);
     }
   }
@@ -193,7 +194,7 @@ class CaseRun {
     return all;
   }
 
-  // Gives the outputs of the first variant that passes.
+  // Returns the outputs of the first variant that passes.
   Images check_pass(Target& target, const std::string& kernel, Pass pass, const Images& forward) {
     Images passing;
     for (const Options& options : variants(target, kernel, pass)) {
@@ -235,15 +236,15 @@ class CaseRun {
   Session& session_;
   BufferLayout layout_;
   std::optional<CaseData> data_;
-  std::vector<Pass> untaken_;  // by any kernel of the present device
+  std::vector<Pass> untaken_;  // No kernel of the present device has taken these passes.
 };
 
 }  // namespace
 
 std::string describe(const Outcome& outcome) {
-  return text(outcome.spec->name, " (", describe(*outcome.spec), ") ", outcome.device, " ", outcome.kernel,
-              outcome.kernel.empty() ? "" : " ", outcome.pass == Pass::forward ? "forward" : "backward",
-              outcome.block_q == 0 ? "" : text(" ", outcome.block_q, "x", outcome.block_kv));
+  return fmt::format("{} ({}) {} {}{}{}{}", outcome.spec->name, describe(*outcome.spec), outcome.device, outcome.kernel,
+                     outcome.kernel.empty() ? "" : " ", outcome.pass == Pass::forward ? "forward" : "backward",
+                     outcome.block_q == 0 ? "" : fmt::format(" {}x{}", outcome.block_q, outcome.block_kv));
 }
 
 void require_valid(const Case& spec) {

@@ -1,4 +1,4 @@
-// What a layout's inputs hold.
+// Writes the inputs of a case into their images.
 #include <algorithm>
 #include <utility>
 
@@ -54,7 +54,7 @@ void BufferLayout::add_paged_images(const Inputs& inputs, const std::vector<Sequ
 }
 
 void BufferLayout::add_integer_images(const Lengths& lengths, Images& images) const {
-  for (const auto& [name, field, values] : kIntegerOperands) {
+  for (const auto& [name, values] : kIntegerOperands) {
     if (!placements_.contains(name)) continue;
     Image& target = images[name] = placements_.at(name).filled(kPoison);
     for (Index index{}; const int32_t value : lengths.*values) {

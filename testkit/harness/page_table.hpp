@@ -1,4 +1,4 @@
-// The pages in which a case's keys and values lie.
+// Chooses the pages in which a case's keys and values lie.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,8 @@
 namespace anyattn::testkit {
 
 struct PageTable {
-  Array<int32_t> pages;   // B x 1 x max_pages x 1: where each page is
-  Array<int32_t> listed;  // likewise: what the device is told
+  Array<int32_t> pages;   // This says where each page is. Both arrays are B x 1 x max_pages x 1.
+  Array<int32_t> listed;  // This is what the device is told.
 };
 
 // The pages are shuffled. Table entries that are not in use list pages of NaN, or numbers far outside the cache.

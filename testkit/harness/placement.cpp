@@ -15,7 +15,7 @@ int64_t next_multiple(int64_t value, int64_t unit) { return unit == 0 ? value : 
 
 std::byte* bytes_of(Image& image) { return reinterpret_cast<std::byte*>(image.data()); }
 
-// Innermost first.
+// Returns the axes as they lie in memory, the innermost first.
 AxisOrder memory_order(AxisOrder order, const Storage& storage) {
   const auto heads = std::ranges::find(order, 1);
   const auto rows = std::ranges::find(order, kRowAxis);
@@ -26,7 +26,7 @@ AxisOrder memory_order(AxisOrder order, const Storage& storage) {
   return order;
 }
 
-// With sizes that the compiler knows, because a call for each element would dominate a check.
+// Copies with sizes that the compiler knows, because a call for each element would dominate a check.
 void copy_element(void* to, const void* from, int64_t bytes) {
   switch (bytes) {
     case 2: std::memcpy(to, from, 2); break;
@@ -37,12 +37,12 @@ void copy_element(void* to, const void* from, int64_t bytes) {
 
 }  // namespace
 
-AxisOrder matrix_order(Layout layout, bool packed) {
-  if (packed) return {2, 1, 3};
+AxisOrder matrix_order(Layout layout, bool is_varlen) {
+  if (is_varlen) return {2, 1, 3};
   return layout == Layout::bshd ? AxisOrder{0, 2, 1, 3} : AxisOrder{0, 1, 2, 3};
 }
 
-AxisOrder lse_order(bool packed) { return packed ? AxisOrder{1, 2} : AxisOrder{0, 1, 2}; }
+AxisOrder lse_order(bool is_varlen) { return is_varlen ? AxisOrder{1, 2} : AxisOrder{0, 1, 2}; }
 
 Placement::Placement(Operand operand, const Storage& storage, uint64_t offset)
     : operand_(std::move(operand)),

@@ -1,4 +1,4 @@
-// Where one operand lies in a device buffer, and its image on the host: the elements, the gaps and the guards.
+// Places one operand in a device buffer. Its image is the copy on the host of its elements, gaps and guards.
 #pragma once
 
 #include <anyattn/device.hpp>
@@ -12,19 +12,19 @@
 
 namespace anyattn::testkit {
 
-// In 16-bit words, since both patterns below repeat with that period.
+// An image is kept in 16-bit words, since both patterns below repeat with that period.
 using Image = std::vector<uint16_t>;
 
 // Both are NaN in every float dtype. The marker is a signalling one, so even adding zero to it shows.
-inline constexpr uint16_t kPoison = 0xffff;  // what an input holds where it must not be read
-inline constexpr uint16_t kMarker = 0x7fa5;  // what an output holds before a run
+inline constexpr uint16_t kPoison = 0xffff;  // An input holds this where it must not be read.
+inline constexpr uint16_t kMarker = 0x7fa5;  // An output holds this before a run.
 
 inline constexpr uint64_t kGuardBytes = 256;
 
-// The logical axes that the library sees, in its order.
+// An AxisOrder lists the logical axes that the library sees, in its order.
 using AxisOrder = std::vector<size_t>;
-AxisOrder matrix_order(Layout layout, bool packed);
-AxisOrder lse_order(bool packed);
+AxisOrder matrix_order(Layout layout, bool is_varlen);
+AxisOrder lse_order(bool is_varlen);
 
 struct Operand {
   std::string name;
@@ -33,12 +33,12 @@ struct Operand {
   AxisOrder order;
 };
 
-// An output after a run.
+// A reading is what an output holds after a run.
 struct Reading {
   Array<float> values;
   int64_t unwritten = 0;
-  int64_t stray_bytes = 0;  // written in guards and gaps
-  int64_t first_stray = 0;  // in bytes from the element whose indices are all 0
+  int64_t stray_bytes = 0;  // These were written in guards and gaps.
+  int64_t first_stray = 0;  // This counts bytes from the element whose indices are all 0.
 };
 
 class Placement {
@@ -46,7 +46,7 @@ class Placement {
   // Takes the buffer from `offset`, a multiple of kGuardBytes, to end().
   Placement(Operand operand, const Storage& storage, uint64_t offset);
 
-  // The leading columns of this operand, under another name.
+  // Returns the leading columns of this operand, under another name.
   [[nodiscard]] Placement aliased_as(Operand operand) const;
 
   [[nodiscard]] const Operand& operand() const { return operand_; }
@@ -55,7 +55,7 @@ class Placement {
 
   [[nodiscard]] Image filled(uint16_t pattern) const;
   void write_element(Image& image, const Index& index, const void* element) const;
-  // The first `columns` of the row that begins at `start`.
+  // Writes the first `columns` of the row that begins at `start`.
   void write_row(Image& image, const Index& start, const float* values, int64_t columns) const;
   void write(Image& image, const Array<float>& values) const;
   [[nodiscard]] Reading read(Image image) const;
@@ -69,8 +69,8 @@ class Placement {
   Operand operand_;
   int64_t element_bytes_;
   uint64_t offset_;
-  Index strides_{};     // in the image
-  int64_t origin_ = 0;  // the byte of the image at which all indices are 0
+  Index strides_{};     // These are the strides in the image.
+  int64_t origin_ = 0;  // All indices are 0 at this byte of the image.
   // The image is one piece, or one for each row when the rows lie far apart on the device.
   int64_t pieces_ = 1;
   int64_t piece_bytes_ = 0;

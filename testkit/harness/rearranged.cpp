@@ -1,9 +1,9 @@
 #include "testkit/harness/rearranged.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstring>
-
-#include "testkit/text.hpp"
 
 namespace anyattn::testkit {
 namespace {
@@ -13,7 +13,7 @@ Case rearranged_case(const Case& original, const Inputs& inputs, const Arrangeme
   Case spec = original;
   spec.lengths = {};
   for (const Chunk& chunk : arrangement.chunks) {
-    const Sequence& sequence = sequences[chunk.entry];
+    const Sequence& sequence = sequences[chunk.batch_index];
     const auto position = static_cast<int32_t>(sequence.offset + chunk.first);
     // As in chunked prefill, a causal cache holds nothing past the chunk yet.
     const int64_t keys = original.options.causal ? position + chunk.rows : sequence.keys.length;
@@ -25,7 +25,7 @@ Case rearranged_case(const Case& original, const Inputs& inputs, const Arrangeme
   spec.sizes.q_len = std::ranges::max(spec.lengths.q_lengths);
   spec.sizes.kv_len = std::ranges::max(spec.lengths.kv_lengths) + arrangement.spare_keys;
   spec.options.threads = arrangement.threads;
-  if (arrangement.packed) {
+  if (arrangement.is_varlen) {
     spec.options.layout = Layout::bshd;
     spec.options.max_seqlen_q = spec.sizes.q_len;
     spec.options.max_seqlen_k = std::ranges::max(spec.lengths.kv_lengths);
@@ -45,7 +45,7 @@ void copy_row(const Array<float>& from, const Index& source, Array<float>& to, c
 void copy_chunk(const Inputs& from, const Chunk& chunk, Inputs& to, const Sequence& sequence) {
   for (int64_t head = 0; head < to.q.extents()[1]; ++head) {
     for (int64_t row = 0; row < chunk.rows; ++row) {
-      const Index source{chunk.entry, head, chunk.first + row, 0};
+      const Index source{chunk.batch_index, head, chunk.first + row, 0};
       const Index target = sequence.queries.index(head, row);
       copy_row(from.q, source, to.q, target, to.q.extents()[3]);
       if (from.mask) copy_row(from.mask, source, to.mask, target, sequence.keys.length);
@@ -54,7 +54,7 @@ void copy_chunk(const Inputs& from, const Chunk& chunk, Inputs& to, const Sequen
   }
   for (int64_t head = 0; head < to.k.extents()[1]; ++head) {
     for (const auto array : {&Inputs::k, &Inputs::v}) {
-      copy_row(from.*array, {chunk.entry, head, 0, 0}, to.*array, sequence.keys.index(head, 0),
+      copy_row(from.*array, {chunk.batch_index, head, 0, 0}, to.*array, sequence.keys.index(head, 0),
                sequence.keys.length * (to.*array).extents()[3]);
     }
   }
@@ -98,15 +98,15 @@ void Rearranged::compare(const Images& outputs, const BufferLayout& original, co
     for (const Sequence& sequence : sequences_) {
       const Chunk& chunk = arrangement_.chunks[sequence.number];
       for (int64_t number = 0; number < here.extents()[1] * chunk.rows; ++number) {
-        const Index source{chunk.entry, number / chunk.rows, chunk.first + number % chunk.rows, 0};
+        const Index source{chunk.batch_index, number / chunk.rows, chunk.first + number % chunk.rows, 0};
         const float* row = &here[sequence.queries.index(source[1], number % chunk.rows)];
         if (std::memcmp(row, &there[source], here.extents()[3] * sizeof(float)) != 0) differing.push_back(source);
       }
     }
     if (differing.empty()) continue;
     const Index& first = differing.front();
-    outcome.fail(text(name, ": ", differing.size(), " rows have other bits ", arrangement_.name, " (", describe(spec_),
-                      "), the first being [", first[0], ", ", first[1], ", ", first[2], "]"));
+    outcome.fail(fmt::format("{}: {} rows have other bits {} ({}), the first being [{}, {}, {}]", name,
+                             differing.size(), arrangement_.name, describe(spec_), first[0], first[1], first[2]));
   }
 }
 

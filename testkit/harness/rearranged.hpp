@@ -1,4 +1,4 @@
-// Some rows of a batch-invariant case, put into another call.
+// Puts some rows of a batch-invariant case into another call.
 #pragma once
 
 #include "testkit/case.hpp"
@@ -10,13 +10,14 @@ namespace anyattn::testkit {
 
 class Rearranged {
  public:
-  // The case has no lengths of queries, offsets or dropout, and is not packed.
+  // The case has no lengths of queries, offsets or dropout, and is not a varlen batch.
   Rearranged(const Case& original, const Inputs& inputs, const Arrangement& arrangement);
   Rearranged(const Rearranged&) = delete;
   Rearranged& operator=(const Rearranged&) = delete;
   ~Rearranged() = default;
 
-  // Within Target::attempt(). Gives the outputs of outcome.kernel, or of the library's choice if that is empty.
+  // It must be called within Target::attempt(). Returns the outputs of outcome.kernel, or of the library's choice if
+  // that is empty.
   Images run(Target& target, const Settings& settings, Outcome& outcome) const;
 
   // Records the rows of `outputs` whose bits are not those that the original call gave them.

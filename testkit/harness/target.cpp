@@ -1,14 +1,14 @@
 #include "testkit/harness/target.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
-
-#include "testkit/text.hpp"
 
 namespace anyattn::testkit {
 namespace {
 
-// So that the workspace has only the alignment that the ABI asks for.
+// The odd size leaves the workspace only the alignment that the ABI asks for.
 constexpr uint64_t kWorkspaceGuardBytes = kGuardBytes + 16;
 
 }  // namespace
@@ -28,7 +28,7 @@ void Target::attempt(Outcome& outcome, const std::function<void()>& work) {
     if (error.status() == ANYATTN_UNSUPPORTED && !lost_) {
       outcome.skip(error.what());
     } else {
-      outcome.fail(text(error.what(), lost_ ? "; the device is lost, and runs no more cases" : ""));
+      outcome.fail(fmt::format("{}{}", error.what(), lost_ ? "; the device is lost, and runs no more cases" : ""));
     }
   }
 }
@@ -88,7 +88,7 @@ Images Target::execute(const Call& call, Outcome& outcome) {
   Images outputs = run_once(call, outcome.pass, launch);
   for (int run = 2; run <= call.runs && outcome.status == Status::passed; ++run) {
     for (const auto& [name, image] : run_once(call, outcome.pass, launch)) {
-      if (image != outputs[name]) outcome.fail(text(name, ": run ", run, " gave other bits than the first"));
+      if (image != outputs[name]) outcome.fail(fmt::format("{}: run {} gave other bits than the first", name, run));
     }
   }
 

@@ -1,4 +1,4 @@
-// A device under test.
+// A target is a device under test, with the buffer in which its cases run.
 #pragma once
 
 #include <anyattn/device.hpp>
@@ -14,7 +14,7 @@
 
 namespace anyattn::testkit {
 
-// One call to the library, to be made `runs` times with the same bits as its result.
+// This call to the library is made `runs` times, and must give the same bits each time.
 struct Call {
   const BufferLayout& layout;
   std::vector<const Images*> inputs;
@@ -34,10 +34,11 @@ class Target {
   // Once the device is lost, the outcome is a skip.
   void attempt(Outcome& outcome, const std::function<void()>& work);
 
-  // Within attempt(). Gives the outputs of outcome.pass, and records damage to the inputs and around the workspace.
+  // It must be called within attempt(). Returns the outputs of outcome.pass, and records damage to the inputs and
+  // around the workspace.
   Images execute(const Call& call, Outcome& outcome);
 
-  // Whether the device has a buffer for the call. Also only within `attempt`.
+  // Returns whether the device has a buffer for the call. It too must be called within attempt().
   bool can_hold(const Call& call);
 
  private:
@@ -48,7 +49,7 @@ class Target {
   [[nodiscard]] bool responds() const;
 
   Device device_;
-  Buffer buffer_;  // kept between calls, because allocation is slow on a GPU
+  Buffer buffer_;  // It is kept between calls, because allocation is slow on a GPU.
   std::mutex mutex_;
   std::atomic<bool> lost_ = false;
 };

@@ -1,5 +1,5 @@
-// The pieces of the allowance. Every result is a sum of terms, and may be off by what their errors come to when all
-// push the same way, plus twice what they come to when independent.
+// Builds the allowance. Every result is a sum of terms, and may be off by what their errors come to when all push the
+// same way, plus twice what they come to when independent.
 #pragma once
 
 #include <anyattn/view.hpp>
@@ -13,16 +13,16 @@ namespace anyattn::testkit {
 
 inline double bound_of(double sum, double sum_of_squares) { return std::abs(sum) + 2 * std::sqrt(sum_of_squares); }
 
-// The relative error of a term whose factors were rounded to `dtype`.
+// Returns the relative error of a term whose factors were rounded to `dtype`.
 inline double rounding_error(DType dtype) {
   if (dtype == DType::f32) return 0x1p-16;
   return dtype == DType::f16 ? 0x1p-10 : 0x1p-7;
 }
 
-// What a value may lose by underflow.
+// Returns what a value may lose by underflow.
 inline double underflow_error(DType dtype) { return dtype == DType::f16 ? 0x1p-24 : 0x1p-100; }
 
-// The errors of a plain sum.
+// Gathers the errors of a plain sum.
 class SumError {
  public:
   void add(double error) {
@@ -37,7 +37,7 @@ class SumError {
   double squares_ = 0;
 };
 
-// A side of a product, with the squares that its bound needs.
+// A factor is one side of a product, with the squares that its bound needs.
 struct Factor {
   Factor() = default;
   explicit Factor(Matrix matrix) : plain(std::move(matrix)), squares(plain.squared()) {}
@@ -48,7 +48,7 @@ struct Factor {
   Matrix plain, squares;
 };
 
-// The errors of a sum of matrix products whose left sides are inexact.
+// Gathers the errors of a sum of matrix products whose left sides are inexact.
 class ProductError {
  public:
   ProductError() = default;
@@ -67,29 +67,28 @@ class ProductError {
   Matrix sum_, squares_;
 };
 
-// The left side of a product, and the errors that each of its elements may carry.
-struct Weights {
-  [[nodiscard]] Weights transposed() const {
-    Weights result{values.transposed(), {}};
+// This is the left side of a product, which is P or dS, with the errors that each of its elements may carry.
+struct InexactMatrix {
+  [[nodiscard]] InexactMatrix transposed() const {
+    InexactMatrix result{values.transposed(), {}};
     for (const Factor& source : errors) result.errors.push_back(source.transposed());
     return result;
   }
 
   Matrix values;
-  std::vector<Factor> errors;  // one for each source of error, always in the same order
+  std::vector<Factor> errors;  // There is one for each source of error, always in the same order.
 };
 
-// A sum of products of weights with exact values, which keeps each source of error apart.
+// Sums products of an inexact matrix with an exact one, and keeps each source of error apart.
 class BoundedSum {
  public:
   BoundedSum() = default;
   BoundedSum(int64_t rows, int64_t columns) : values_(rows, columns) {}
 
-  void add(const Weights& weights, const Factor& right) {
-    values_.add_product(weights.values, right.plain);
-    while (errors_.size() < weights.errors.size()) errors_.emplace_back(values_.rows(), values_.columns());
-    for (size_t source = 0; source < weights.errors.size(); ++source)
-      errors_[source].add(weights.errors[source], right);
+  void add(const InexactMatrix& left, const Factor& right) {
+    values_.add_product(left.values, right.plain);
+    while (errors_.size() < left.errors.size()) errors_.emplace_back(values_.rows(), values_.columns());
+    for (size_t source = 0; source < left.errors.size(); ++source) errors_[source].add(left.errors[source], right);
   }
 
   [[nodiscard]] const Matrix& values() const { return values_; }

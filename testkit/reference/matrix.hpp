@@ -5,7 +5,7 @@
 
 namespace anyattn::testkit {
 
-// A small f64 matrix, at first zero. Both axes are padded with zeros, so that products have no ragged edge.
+// This small f64 matrix begins as zeros. Both axes are padded with zeros, so that products have no ragged edge.
 class Matrix {
  public:
   static constexpr int64_t kPadding = 8;
@@ -30,7 +30,7 @@ class Matrix {
   const double& operator()(int64_t row, int64_t column) const { return values_[row * stride_ + column]; }
 
   [[nodiscard]] Matrix transposed() const;
-  [[nodiscard]] Matrix squared() const;  // element by element
+  [[nodiscard]] Matrix squared() const;  // It squares each element.
   [[nodiscard]] std::vector<double> row_norms() const;
 
   void add_product(const Matrix& left, const Matrix& right);

@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kBlockRows = 64;
 constexpr int64_t kTileKeys = 64;
 
-// Up to `wanted` of the numbers below `count`, evenly spread, with the last among them.
+// Returns up to `wanted` of the numbers below `count`, evenly spread, with the last among them.
 std::vector<int64_t> spread(int64_t count, int64_t wanted) {
   std::vector<int64_t> numbers(std::min(count, wanted));
   const int64_t gaps = std::ssize(numbers) - 1;
@@ -36,7 +36,7 @@ Expected unfilled(Index extents, int64_t columns) {
 
 Expected unfilled(const Index& extents) { return unfilled(extents, extents[3]); }
 
-// For the packed rows outside every sequence, which no group writes.
+// Fills the rows of a varlen batch that lie outside every sequence, which no group writes.
 void fill_unwritten(Expected& result, double value) {
   for (std::vector<Estimate>& row : result.rows.values()) {
     if (row.empty()) row.assign(result.extents[3], {value, 0});
@@ -112,7 +112,7 @@ void spoil(Expected& result, const Owns& owns) {
 void spoil(Reference& results, const Sequence& sequence, bool is_whole_call) {
   const auto rows_of = [&](const Span& span) {
     return [&](const Index& at) {
-      return is_whole_call || (at[0] == span.entry && at[2] >= span.first && at[2] < span.first + span.capacity);
+      return is_whole_call || (at[0] == span.batch_index && at[2] >= span.first && at[2] < span.first + span.capacity);
     };
   };
   for (Expected* result : {&results.out, &results.lse, &results.dq}) spoil(*result, rows_of(sequence.queries));

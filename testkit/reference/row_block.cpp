@@ -10,25 +10,25 @@ namespace {
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 constexpr double kHugeBias = 2048;
-constexpr double kNegligible = 100;  // a score so far below the lse has no weight
+constexpr double kNegligible = 100;  // A score so far below the lse adds nothing to P.
 
 struct Row {
   double lse = 0;
-  double sink_share = 0;
-  double error = 0;                  // the relative error of each of its probabilities
-  double highest_inexact = kHidden;  // of the scores that no bias absorbs
-  double delta = 0;                  // d_out . out - d_lse
+  double sink_p = 0;
+  double error = 0;                  // This is the relative error of each of its elements of P.
+  double highest_inexact = kHidden;  // This is the highest score that no bias absorbs.
+  double delta = 0;                  // This is δ = d_out · out − d_lse.
   double delta_error = 0;
   double d_out_norm = 0;
 };
 
-// The rows' pairs with one tile of keys.
+// This holds the block's rows against one tile of keys.
 struct Pairs {
   KeyTile* tile = nullptr;
-  Matrix visible;  // 1 or 0
-  Matrix p;        // scores at first, then probabilities
-  Matrix slope;    // of the softcap
-  Matrix keep;     // 0, or 1 / (1 - dropout)
+  Matrix visible;  // Each element is 1 or 0.
+  Matrix p;        // It holds S at first, and then P.
+  Matrix slope;    // This is the derivative of the softcap.
+  Matrix keep;     // Dropout multiplies P by this, which is 0 or 1 / (1 - dropout).
 
   template <class Function>
   [[nodiscard]] Matrix each(const Function& value_at) const {
@@ -41,6 +41,7 @@ class RowBlock {
   RowBlock(Group& group, int64_t head, std::span<const int64_t> numbers)
       : group_(group), head_(head), numbers_(numbers), q_(gathered(inputs_.q, queries_, head, numbers)) {}
 
+  // Computes S = Q Kᵀ, P = softmax(S) and O = P V.
   void forward(Reference& results) {
     for (KeyTile& tile : group_.tiles) score(tile);
     const std::vector<double> q_norms = q_.plain.row_norms();
@@ -53,24 +54,25 @@ class RowBlock {
       row.error = has_exact_scores && inputs_.bias ? row_error(0, 0) : error;
     }
     BoundedSum out(count_, inputs_.v.extents()[3]);
-    for (const Pairs& pairs : pairs_) out.add(value_weights(pairs), pairs.tile->v);
+    for (const Pairs& pairs : pairs_) out.add(p_after_dropout(pairs), pairs.tile->v);
     store(results.out, queries_, head_, numbers_, out, 1, underflow_);
   }
 
+  // Computes dQ = dS K, dK += dSᵀ Q and dV += Pᵀ dO.
   void backward(Reference& results, Totals& totals) {
     const Factor d_out(gathered(inputs_.d_out, queries_, head_, numbers_));
     find_deltas(d_out.plain, results.out);
     if (totals.dsinks) add_sink_gradient(totals);
     BoundedSum dq(count_, inputs_.q.extents()[3]);
     for (const Pairs& pairs : pairs_) {
-      const Weights ds = score_gradients(pairs, d_out.plain, totals);
+      const InexactMatrix ds = compute_ds(pairs, d_out.plain, totals);
       dq.add(ds, pairs.tile->k);
       if (!group_.has_key_gradients) continue;
-      const Weights for_dk = ds.transposed();
-      const Weights for_dv = value_weights(pairs).transposed();
+      const InexactMatrix ds_transposed = ds.transposed();
+      const InexactMatrix p_transposed = p_after_dropout(pairs).transposed();
       const std::scoped_lock lock(pairs.tile->mutex);
-      pairs.tile->dk.add(for_dk, q_);
-      pairs.tile->dv.add(for_dv, d_out);
+      pairs.tile->dk.add(ds_transposed, q_);
+      pairs.tile->dv.add(p_transposed, d_out);
     }
     store(results.dq, queries_, head_, numbers_, dq, scale_, (std::abs(scale_) + 1) * underflow_);
   }
@@ -139,7 +141,7 @@ class RowBlock {
     });
     rows_[i].lse = largest + std::log(sum);
     if (sum == 0) return;
-    rows_[i].sink_share = std::exp(sink - largest) / sum;
+    rows_[i].sink_p = std::exp(sink - largest) / sum;
     for_each_score([&](double& s) { s /= sum; });
   }
 
@@ -151,18 +153,17 @@ class RowBlock {
     return rounding_error(inputs_.dtype) + dot_error_ * score_size + hardware_tanh;
   }
 
-  // In f16 any visible weight may underflow on its way into a product.
-  [[nodiscard]] Weights with_underflow(Weights weights, const Pairs& pairs) const {
-    if (inputs_.dtype != DType::f16) return weights;
-    weights.errors.emplace_back(pairs.each([&](int64_t i, int64_t j) { return underflow_ * pairs.visible(i, j); }));
-    return weights;
+  // In f16 any visible element of P or dS may underflow on its way into a product.
+  [[nodiscard]] InexactMatrix with_underflow(InexactMatrix left, const Pairs& pairs) const {
+    if (inputs_.dtype != DType::f16) return left;
+    left.errors.emplace_back(pairs.each([&](int64_t i, int64_t j) { return underflow_ * pairs.visible(i, j); }));
+    return left;
   }
 
-  [[nodiscard]] Weights value_weights(const Pairs& pairs) const {
-    Weights weights{pairs.each([&](int64_t i, int64_t j) { return pairs.p(i, j) * pairs.keep(i, j); }), {}};
-    weights.errors.emplace_back(
-        pairs.each([&](int64_t i, int64_t j) { return rows_[i].error * weights.values(i, j); }));
-    return with_underflow(std::move(weights), pairs);
+  [[nodiscard]] InexactMatrix p_after_dropout(const Pairs& pairs) const {
+    InexactMatrix p{pairs.each([&](int64_t i, int64_t j) { return pairs.p(i, j) * pairs.keep(i, j); }), {}};
+    p.errors.emplace_back(pairs.each([&](int64_t i, int64_t j) { return rows_[i].error * p.values(i, j); }));
+    return with_underflow(std::move(p), pairs);
   }
 
   void find_deltas(const Matrix& d_out, const Expected& out) {
@@ -172,9 +173,9 @@ class RowBlock {
       double delta = inputs_.d_lse ? -inputs_.d_lse[index] : 0;
       double squares = 0;
       for (int64_t column = 0; const Estimate& element : out.rows[index]) {
-        const double weight = d_out(i, column++);
-        delta += weight * element.value;
-        squares += weight * element.allowance * weight * element.allowance;
+        const double factor = d_out(i, column++);
+        delta += factor * element.value;
+        squares += factor * element.allowance * factor * element.allowance;
       }
       rows_[i].delta = delta;
       rows_[i].delta_error = std::sqrt(squares);
@@ -185,16 +186,16 @@ class RowBlock {
   void add_sink_gradient(Totals& totals) const {
     const std::scoped_lock lock(totals.mutex);
     for (const Row& row : rows_) {
-      const double term = -row.sink_share * row.delta;
-      totals.dsinks[{0, head_, 0, 0}].add(term, row.error * term, row.sink_share * row.delta_error);
+      const double term = -row.sink_p * row.delta;
+      totals.dsinks[{0, head_, 0, 0}].add(term, row.error * term, row.sink_p * row.delta_error);
     }
   }
 
-  // The gradients of the scaled dot products. Those after the softcap go to dbias.
-  Weights score_gradients(const Pairs& pairs, const Matrix& d_out, Totals& totals) const {
-    const Matrix dots = product(d_out, pairs.tile->v_transposed);
+  // Returns dS = P ∘ (dP − δ), times the softcap's derivative. dbias gets dS before that factor.
+  InexactMatrix compute_ds(const Pairs& pairs, const Matrix& d_out, Totals& totals) const {
+    const Matrix dp = product(d_out, pairs.tile->v_transposed);  // This is dP = dO Vᵀ.
     const Matrix ds = pairs.each(
-        [&](int64_t i, int64_t j) { return pairs.p(i, j) * (dots(i, j) * pairs.keep(i, j) - rows_[i].delta); });
+        [&](int64_t i, int64_t j) { return pairs.p(i, j) * (dp(i, j) * pairs.keep(i, j) - rows_[i].delta); });
     const Matrix rounding = pairs.each([&](int64_t i, int64_t j) { return rows_[i].error * ds(i, j); });
     Matrix inherited = pairs.each([&](int64_t i, int64_t j) {
       return pairs.p(i, j) * (rows_[i].delta_error + dot_error_ * rows_[i].d_out_norm * pairs.tile->v_norms[j]);
@@ -210,10 +211,10 @@ class RowBlock {
     const auto sloped = [&](const Matrix& matrix) {
       return pairs.each([&](int64_t i, int64_t j) { return matrix(i, j) * pairs.slope(i, j); });
     };
-    Weights weights{sloped(ds), {}};
-    weights.errors.emplace_back(sloped(rounding), rounding.squared());
-    weights.errors.emplace_back(std::move(inherited));
-    return with_underflow(std::move(weights), pairs);
+    InexactMatrix result{sloped(ds), {}};
+    result.errors.emplace_back(sloped(rounding), rounding.squared());
+    result.errors.emplace_back(std::move(inherited));
+    return with_underflow(std::move(result), pairs);
   }
 
   Group& group_;
@@ -228,7 +229,7 @@ class RowBlock {
   int64_t count_ = std::ssize(numbers_);
   Factor q_;
   std::vector<Row> rows_ = std::vector<Row>(count_);
-  std::vector<Pairs> pairs_;  // only for tiles with a visible pair
+  std::vector<Pairs> pairs_;  // Only the tiles with a visible pair are here.
 };
 
 }  // namespace

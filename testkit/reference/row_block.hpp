@@ -1,4 +1,4 @@
-// The reference's unit of work: a few rows of one query head against all the keys of its group.
+// The reference's unit of work is a few rows of one query head against all the keys of its GQA group.
 #pragma once
 
 #include <cstdint>
@@ -13,13 +13,13 @@
 
 namespace anyattn::testkit {
 
-// Consecutive keys of one group. Those past the sequence's length are zero.
+// A tile holds consecutive keys of one group. Those past the sequence's length are zero.
 struct KeyTile {
   int64_t first = 0;
   Factor k, v;
   Matrix k_transposed, v_transposed;
   std::vector<double> v_norms;
-  std::mutex mutex;  // for dk and dv
+  std::mutex mutex;  // It guards dk and dv.
   BoundedSum dk, dv;
 };
 
@@ -32,7 +32,7 @@ struct Group {
   double longest_key;
 };
 
-// An element of dbias or dsinks, which many groups add to.
+// A total is an element of dbias or dsinks, which many groups add to.
 struct Total {
   void add(double term, double rounding, double inherited) {
     value += term;
@@ -42,15 +42,15 @@ struct Total {
 
   double value = 0;
   SumError rounding_errors;
-  SumError inherited_errors;  // from out and from the products with d_out
+  SumError inherited_errors;  // These come from out and from the products with d_out.
 };
 
 struct Totals {
   std::mutex mutex;
-  Array<Total> dbias, dsinks;  // absent when not wanted
+  Array<Total> dbias, dsinks;  // Each is absent when it is not wanted.
 };
 
-// `rows` of a head of `array`, as f64. Those past the span's length are zero.
+// Returns `rows` of a head of `array`, as f64. Those past the span's length are zero.
 Matrix gathered(const Array<float>& array, const Span& span, int64_t head, std::span<const int64_t> rows);
 
 // Writes `sum`, times `factor`, to `rows` of a head of `result`. `floor` is added to each allowance.

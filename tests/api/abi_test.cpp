@@ -1,4 +1,4 @@
-// The promises of anyattn.h that hold across releases, and its refusals of broken calls.
+// Tests the promises of anyattn.h that hold across releases, and its refusals of broken calls.
 #include <gtest/gtest.h>
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 namespace anyattn::tests {
 namespace {
 
-// What a caller with a later header passes.
+// This is what a caller with a later header passes.
 template <class Struct>
 struct Newer {
   explicit Newer(const Struct& fields) : known(fields) { known.size = sizeof *this; }

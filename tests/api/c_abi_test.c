@@ -1,10 +1,10 @@
-/* A C99 program on the C ABI: known answers in both passes, and that each option changes the result. */
+/* This C99 program on the C ABI checks known answers in both passes, and that each option changes the result. */
 #include <anyattn/anyattn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* One head of two queries and two keys, with a head dim of 1. */
+/* The problem is one head of two queries and two keys, with a head dim of 1. */
 static float q[] = {1, 2};
 static float k[] = {0, 1};
 static float v[] = {4, 8};
@@ -25,7 +25,7 @@ static anyattn_tensor tensor(void* data, int32_t dtype, int32_t rank, const int6
 
 static anyattn_tensor vector(void* data, int32_t dtype, int64_t count) { return tensor(data, dtype, 1, &count); }
 
-/* With rank 3, an lse. */
+/* With rank 3, the tensor has the shape of lse. */
 static anyattn_tensor rows(float* data, int32_t rank) {
   const int64_t shape[] = {1, 1, 2, 1};
   return tensor(data, ANYATTN_F32, rank, shape);
@@ -70,7 +70,7 @@ static void check_both_passes(anyattn_device* device) {
   anyattn_plan_destroy(plan);
 }
 
-/* The sum of out, with q, k and v added to `operands`. */
+/* Returns the sum of out, with q, k and v added to `operands`. */
 static float attend(anyattn_device* device, anyattn_options options, anyattn_operands operands) {
   float out[2];
   options.size = sizeof options;

@@ -47,7 +47,7 @@ class AppendRefusal : public testing::Test {
   std::vector<std::vector<uint8_t>> memory_;
 };
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): `change` is a statement
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `change` is a statement.
 #define EXPECT_ANSWER(change, message) EXPECT_EQ(after([&](Arguments& with) { change; }), message)
 
 TEST_F(AppendRefusal, OfMissingOperands) {

@@ -15,7 +15,7 @@ struct Format {
 
   [[nodiscard]] unsigned infinity() const { return 0x7fffU >> fraction_bits << fraction_bits; }
 
-  // Of positive bits, by the definition of a binary float. Infinity counts as the next power of two.
+  // Returns the value of positive bits, by the definition of a binary float. Infinity counts as the next power of two.
   [[nodiscard]] double value(unsigned bits) const {
     const int exponent = static_cast<int>(bits >> fraction_bits);
     const int bias = static_cast<int>(infinity() >> fraction_bits) / 2;

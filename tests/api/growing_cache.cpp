@@ -56,11 +56,11 @@ Operands GrowingCache::operands() const {
 void GrowingCache::grow_to(const std::vector<int32_t>& lengths) {
   std::vector<int32_t> slots(slots_.element_count(), -1);
   std::vector<int32_t> table(pages_.size(), -1);
-  for (int entry = 0; entry < kBatch; ++entry) {
-    for (int key = 0; key < lengths[entry]; ++key) {
-      const int row = entry * kCapacity + key;
+  for (int sequence = 0; sequence < kBatch; ++sequence) {
+    for (int key = 0; key < lengths[sequence]; ++key) {
+      const int row = sequence * kCapacity + key;
       const int32_t page = table[row / page_size_] = pages_[row / page_size_];
-      if (key >= problem_.inputs.lengths.kv_lengths[entry]) slots[row] = page * page_size_ + key % page_size_;
+      if (key >= problem_.inputs.lengths.kv_lengths[sequence]) slots[row] = page * page_size_ + key % page_size_;
     }
   }
   problem_.inputs.lengths.kv_lengths = lengths;

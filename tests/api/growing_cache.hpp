@@ -8,13 +8,13 @@
 
 namespace anyattn::tests {
 
-// Two sequences whose cache begins as NaN and grows. Every step is the same two calls, with the same operands.
+// Holds two sequences whose cache begins as NaN and grows. Every step is the same two calls, with the same operands.
 class GrowingCache {
  public:
   // A page size of 0 makes the cache contiguous.
   GrowingCache(const Device& device, int page_size);
 
-  // Lengths to grow to in turn. They cross tiles, pages and any likely split of the keys.
+  // Returns the lengths to grow to in turn. They cross tiles, pages and any likely split of the keys.
   static std::vector<std::vector<int32_t>> stages();
 
   // Rewrites the lengths, the slots and the page table on the device.
@@ -26,9 +26,9 @@ class GrowingCache {
  private:
   [[nodiscard]] Operands operands() const;
 
-  Problem problem_;  // its k and v are all the rows that will ever be appended
+  Problem problem_;  // Its k and v are all the rows that will ever be appended.
   int page_size_;
-  std::vector<int32_t> pages_;  // of entry 0, then of entry 1
+  std::vector<int32_t> pages_;  // The first sequence's pages come before the second's.
   Tensor k_cache_, v_cache_, lengths_, slots_, page_table_;
   Plan plan_;
   Workspace workspace_;

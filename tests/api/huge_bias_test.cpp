@@ -1,4 +1,4 @@
-// Backward beside a huge bias, in the ways of calling that the conformance cases do not have.
+// Tests backward beside a huge bias, in the ways of calling that the conformance cases do not have.
 #include <gtest/gtest.h>
 
 #include "tests/api/support.hpp"
@@ -6,7 +6,8 @@
 namespace anyattn::tests {
 namespace {
 
-// One query of zeros weighs its keys alike, so with d_out = 1 each element of dv is 1 over the number of all its keys.
+// One query of zeros gives its keys equal probability, so with d_out = 1 each element of dv is 1 over the number of all
+// its keys.
 std::vector<float> dv_of_shard(const Device& device, float bias, int64_t keys, int64_t shard_keys) {
   const auto filled = [&](const Shape& shape, float value) {
     return Tensor::from_host(device, std::vector<float>(View(nullptr, DType::f32, shape).element_count(), value), shape,

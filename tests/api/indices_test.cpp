@@ -1,4 +1,5 @@
-// The host's refusals of bad lengths, offsets, pages and slots, word for word. The conformance cases judge the GPUs.
+// Tests the host's refusals of bad lengths, offsets, pages and slots, word for word. The conformance cases judge the
+// GPUs.
 #include <gtest/gtest.h>
 
 #include <deque>
@@ -31,7 +32,7 @@ class Indices : public testing::Test {
     return answer({12, 1, 8}, {12, 1, 8}, {.cu_seqlens_q = integers(offsets), .cu_seqlens_k = integers(offsets)});
   }
 
-  // One query, over three pages of four keys.
+  // Returns the answer for one query over three pages of four keys.
   static std::string answer_to_pages(const Operands& with, const Options& options = {}) {
     return answer({1, 1, 1, 8}, {3, 1, 4, 8}, with, options);
   }

@@ -10,7 +10,7 @@ namespace {
 using testkit::Case;
 
 uint64_t workspace_bytes(const Device& device, Pass pass, Case spec) {
-  // Or CUDA would prepare the launches, and some of these problems are too large to launch.
+  // Otherwise CUDA would prepare the launches, and some of these problems are too large to launch.
   spec.options.expected_runs = 1;
   return Plan(device, pass, spec.options, testkit::BufferLayout(spec).operands(nullptr)).workspace_bytes();
 }
@@ -60,7 +60,7 @@ TEST(Memory, AHugeCallWithoutRowsNeedsNoneAndEnds) {
   }
 }
 
-// One case for each option, and for each way to broadcast a mask or a bias.
+// Returns one case for each option, and for each way to broadcast a mask or a bias.
 std::vector<Case> cases_with_options() {
   std::vector<Case> cases = testkit::all_cases();
   std::erase_if(cases, [](const Case& spec) {

@@ -8,7 +8,7 @@
 namespace anyattn::tests {
 namespace {
 
-// Equal extents, so that the same tensors serve either layout.
+// The extents are equal, so that the same tensors serve either layout.
 constexpr testkit::Sizes kTinySizes{1, 4, 4, 4, 8};
 
 class EachOption : public testing::TestWithParam<std::string> {
@@ -52,7 +52,7 @@ TEST_P(EachOption, ChangesOut) {
   expect_new("sinks", {}, {.sinks = four});
 }
 
-TEST_P(EachOption, PackedOffsetsChangeOut) {
+TEST_P(EachOption, VarlenOffsetsChangeOut) {
   const View rows(problem.q.data(), DType::f32, {4, 4, 8});
   const auto attend = [&](int32_t q_split, int32_t k_split) {
     const Tensor q_offsets = Tensor::from_host(device, std::vector{0, q_split, 4}, {3});

@@ -1,13 +1,11 @@
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include "testkit/harness/block_sizes.hpp"
-#include "testkit/text.hpp"
 #include "tests/api/support.hpp"
 
 namespace anyattn::tests {
 namespace {
-
-using testkit::text;
 
 constexpr testkit::Sizes kSizes{1, 2, 70, 90};
 
@@ -44,7 +42,7 @@ TEST(Plans, RefuseABlockSizeWithThoseOnOffer) {
   for (const Device& device : Device::all()) {
     const Problem problem(device, {.name = "", .sizes = kSizes, .options = {.block_kv = 17}});
     const std::string message = refusal([&] { (void)problem.plan(Pass::forward); }, ANYATTN_UNSUPPORTED);
-    EXPECT_TRUE(message.starts_with(text("on ", device.name(), ", kernel "))) << message;
+    EXPECT_TRUE(message.starts_with(fmt::format("on {}, kernel ", device.name()))) << message;
     EXPECT_NE(message.find("has no block_kv of 17; it has "), std::string::npos) << message;
   }
 }
@@ -58,7 +56,7 @@ TEST(Plans, OnAGpuKeepTheAlignmentAndTheThreadsToThemselves) {
   Launch launch = workspace.launch();
   launch.thread_count = 2;
   EXPECT_EQ(refusal([&] { plan.run(problem.operands, launch); }),
-            text("thread_count is 2, but the caller's threads cannot do ", device.name(), "'s work"));
+            fmt::format("thread_count is 2, but the caller's threads cannot do {}'s work", device.name()));
   problem.operands.q = View(problem.k.data(), DType::f32, problem.q.shape(), problem.q.strides(), 4);
   EXPECT_EQ(refusal([&] { plan.run(problem.operands, workspace.launch()); }),
             "q's address is not a multiple of 16 bytes, but in the plan it is");
@@ -106,9 +104,9 @@ TEST_F(CpuPlan, RefusesAShortOrMisalignedWorkspace) {
   launch.workspace_offset = 8;
   EXPECT_EQ(refused_run(), "workspace's address is not a multiple of 16 bytes");
   launch.workspace_bytes = needed - 1;
-  EXPECT_EQ(refused_run(), text("workspace has ", needed - 1, " bytes, but the plan needs ", needed));
+  EXPECT_EQ(refused_run(), fmt::format("workspace has {} bytes, but the plan needs {}", needed - 1, needed));
   launch = {.workspace_bytes = needed};
-  EXPECT_EQ(refused_run(), text("workspace has 0 bytes, but the plan needs ", needed));
+  EXPECT_EQ(refused_run(), fmt::format("workspace has 0 bytes, but the plan needs {}", needed));
 }
 
 TEST_F(CpuPlan, RefusesAThreadIndexOutsideTheCount) {

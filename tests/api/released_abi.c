@@ -1,5 +1,5 @@
-/* The ABI as released, on 64-bit platforms. This compiles only while anyattn.h keeps it: add lines, and never change
- * one. tests/cmake/test_install.py checks that the library exports exactly these functions. */
+/* Pins the ABI as released, on 64-bit platforms. This compiles only while anyattn.h keeps it: add lines, and never
+ * change one. tests/cmake/test_install.py checks that the library exports exactly these functions. */
 #include <anyattn/anyattn.h>
 #include <anyattn/metal.h>
 #include <anyattn/vulkan.h>

@@ -1,9 +1,10 @@
 #include "tests/api/support.hpp"
 
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "testkit/compare.hpp"
-#include "testkit/text.hpp"
 
 namespace anyattn::tests {
 
@@ -11,7 +12,8 @@ std::string refusal(const std::function<void()>& call, anyattn_status status) {
   try {
     call();
   } catch (const Error& error) {
-    return error.status() == status ? error.what() : testkit::text("status ", error.status(), ": ", error.what());
+    return error.status() == status ? error.what()
+                                    : fmt::format("status {}: {}", static_cast<int>(error.status()), error.what());
   }
   return "the call succeeded";
 }
@@ -63,7 +65,7 @@ std::string Problem::faults(Pass pass) const {
   std::string all;
   const auto judge = [&](const char* name, const testkit::Expected& right, const Tensor& output) {
     const testkit::Verdict verdict = compare(right, output.to_host());
-    if (verdict.wrong > 0) all += testkit::text(device.name(), " ", name, ": ", describe(verdict), "\n");
+    if (verdict.wrong > 0) all += fmt::format("{} {}: {}\n", device.name(), name, describe(verdict));
   };
   if (pass == Pass::forward) {
     judge("out", expected.out, results.out);

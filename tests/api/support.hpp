@@ -1,4 +1,4 @@
-// What the tests of the public interface share.
+// Declares what the tests of the public interface share.
 #pragma once
 
 #include <anyattn/anyattn.hpp>
@@ -12,28 +12,28 @@
 
 namespace anyattn::tests {
 
-// The message of the Error that `call` throws with `status`, or else a note of what it did.
+// Returns the message of the Error that `call` throws with `status`, or else a note of what it did.
 std::string refusal(const std::function<void()>& call, anyattn_status status = ANYATTN_INVALID_ARGUMENT);
 
-// Whether it is a GPU that the CPU emulates.
+// Returns whether the device is a GPU that the CPU emulates.
 inline bool is_software(const Device& device) { return device.description().ends_with(", software"); }
 
-// The operands of both passes of a case on a device, row-major, with the reference for judging the results.
-// Of a case's options it handles those that need no operand; a test adds others to `operands` and `inputs`.
+// Holds the operands of both passes of a case on a device, row-major, with the reference for judging the results. Of a
+// case's options it handles those that need no operand; a test adds others to `operands` and `inputs`.
 class Problem {
  public:
   Problem(Device where, const testkit::Case& spec);
 
-  // Copies to the device.
+  // Copies the values to the device.
   [[nodiscard]] Tensor tensor(const testkit::Array<float>& values) const;
   [[nodiscard]] Plan plan(Pass pass) const { return {device, pass, inputs.options, operands}; }
   void run(Pass pass) const { Attention(device, inputs.options).run(pass, operands); }
 
   // Makes the outputs NaN.
   void clear(Pass pass) const;
-  // Those of all the pass's outputs.
+  // Returns the bytes of all the pass's outputs.
   [[nodiscard]] std::vector<std::byte> bytes(Pass pass) const;
-  // How the outputs miss the reference, or nothing.
+  // Describes how the outputs miss the reference, or returns an empty string.
   [[nodiscard]] std::string faults(Pass pass) const;
 
   Device device;
@@ -46,7 +46,7 @@ class Problem {
   [[nodiscard]] std::vector<Tensor> outputs(Pass pass) const;
 };
 
-// Memory for the runs of a plan.
+// Holds the memory for the runs of a plan.
 struct Workspace {
   Workspace(const Device& device, const Plan& plan) : buffer(device, plan.workspace_bytes()) {}
 

@@ -1,4 +1,4 @@
-// The caller's threads: doing the CPU's work, and calling the library at once.
+// Tests the caller's threads, both as they do the CPU's work and as they call the library at once.
 #include <gtest/gtest.h>
 
 #include <thread>
@@ -21,11 +21,11 @@ void last_first(int count, const std::function<void(int)>& share) {
   for (int index = count - 1; index >= 0; --index) share(index);
 }
 
-// One head, many heads, and one query over many keys, which kernels divide in different ways.
+// These are one head, many heads, and one query over many keys, which kernels divide in different ways.
 constexpr std::array<testkit::Sizes, 3> kShapes = {
     {{1, 1, 400, 400, 16}, {3, 4, 40, 50, 16, 2}, {1, 2, 1, 3000, 16, 1}}};
 
-void expect_shares_make_the_whole(Schedule schedule, const testkit::Sizes& sizes, int planned, int count) {
+void expect_parts_make_the_whole(Schedule schedule, const testkit::Sizes& sizes, int planned, int count) {
   const Problem problem(Device::open("cpu"),
                         {.name = "", .sizes = sizes, .options = {.causal = true, .threads = planned}});
   for (const Pass pass : {Pass::forward, Pass::backward}) {
@@ -49,7 +49,7 @@ TEST(CallersThreads, ShareAPlanAtOnceOrOneAfterAnother) {
   for (const Schedule schedule : {at_once, last_first}) {
     for (const testkit::Sizes& sizes : kShapes) {
       for (const auto& [planned, count] : {std::pair{1, 1}, {3, 3}, {8, 3}, {19, 19}}) {
-        expect_shares_make_the_whole(schedule, sizes, planned, count);
+        expect_parts_make_the_whole(schedule, sizes, planned, count);
       }
     }
   }

@@ -1,4 +1,4 @@
-// Every refusal of a call's arguments, word for word. None may touch an operand.
+// Tests every refusal of a call's arguments, word for word. None may touch an operand.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -14,7 +14,7 @@ using enum DType;
 
 // Each line changes a valid call in one way, and the call is valid again afterwards.
 #define EXPECT_REFUSAL(change, message) \
-  EXPECT_EQ(refusal_after([&] { change; }), message)  // NOLINT(bugprone-macro-parentheses): it is a statement
+  EXPECT_EQ(refusal_after([&] { change; }), message)  // NOLINT(bugprone-macro-parentheses): It is a statement.
 
 class Validation : public testing::Test {
  protected:
@@ -147,7 +147,7 @@ TEST_F(Validation, OptionalOperands) {
   EXPECT_REFUSAL(with.seed = view({2}, i64), "seed has shape (2), but must be (1) to match a single number");
 }
 
-TEST_F(Validation, PackedBatches) {
+TEST_F(Validation, VarlenBatches) {
   EXPECT_REFUSAL(with.cu_seqlens_k = view({3}, i32), "cu_seqlens_k is given without cu_seqlens_q");
   EXPECT_REFUSAL(with.cu_seqlens_q = view({3}, i32),
                  "q has shape (2, 4, 5, 8), but needs 3 axes: total length, heads, head dim");

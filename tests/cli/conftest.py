@@ -1,7 +1,7 @@
 import json
 import subprocess
 
-import ml_dtypes  # noqa: F401 (teaches NumPy, and so safetensors, bfloat16)
+import ml_dtypes  # noqa: F401 (This teaches bfloat16 to NumPy, and so to safetensors.)
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file

@@ -1,4 +1,4 @@
-"""Unfused attention and its gradients in float64, on bhsd tensors named as `anyattn run` names them."""
+"""Computes unfused attention and its gradients in float64, on bhsd tensors named as `anyattn run` names them."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""What `anyattn bench` counts and reports. How fast anything is has no place here."""
+"""Tests what `anyattn bench` counts and reports. How fast anything is has no place here."""
 
 import json
 from pathlib import Path

@@ -77,7 +77,7 @@ def test_a_compressed_tensor_is_refused_by_its_header_before_the_rest_is_inflate
     with zipfile.ZipFile(cli.folder / "in.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("q.npy", npy_of(data=bytes(10**7)))
     damaged = bytearray((cli.folder / "in.npz").read_bytes())
-    damaged[5000:5100] = b"\xff" * 100  # halfway; whatever inflates that far reports this instead
+    damaged[5000:5100] = b"\xff" * 100  # This is halfway. Whatever inflates that far reports this instead.
     (cli.folder / "in.npz").write_bytes(damaged)
     assert "needs 8 bytes, but has 10000000" in cli.refusal("run", "in.npz", "-o", "out.npy")
 

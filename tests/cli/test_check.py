@@ -1,4 +1,4 @@
-"""`anyattn check` as a command. CTest runs the whole case list."""
+"""Tests `anyattn check` as a command. CTest runs the whole case list."""
 
 import pytest
 
@@ -53,7 +53,10 @@ def test_a_wrong_result_is_named_and_fails(cli):
     assert first.startswith("FAIL shape/")
     assert "cpu portable forward" in first
     assert " wrong in [0, 0, " in first
-    assert cli.json(*flags, status=1)["failures"][0]["kernel"] == "portable"
+    result = cli.json(*flags, status=1)
+    assert result["failures"][0]["kernel"] == "portable"
+    # JSON has no infinity, so an infinite error is null.
+    assert result["kernels"][0]["worst_errors"][0]["share_of_allowance"] is None
 
 
 @pytest.mark.parametrize(

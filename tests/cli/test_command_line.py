@@ -28,6 +28,8 @@ def test_help(cli, command):
         ("bench huge", "no workload is named huge; there are"),
         ("bench --dtype f32,f64", '--dtype: "f64" is not one of f32, f16, bf16'),
         ("bench --scale 0,5", "--scale"),
+        ("bench --scale nan", '--scale: "nan" is not a finite number'),
+        ("bench --seed 0x10", '--seed: "0x10" is not a whole number'),
         ("bench --window-left 1.5", '--window-left: "1.5" is not a whole number'),
         ("bench --causal=false", "causal"),
         ("bench --shape 1,2,3", "needs 4"),
@@ -52,6 +54,18 @@ def test_dtypes_are_spelled_alike_in_every_command(cli, qkv, name, spellings):
     flags = ["--shape", "1,1,4,8", "--seconds", 0, "--device", "CPU", "--pass", "Forward", "--layout", "BSHD"]
     rows = cli.json("bench", *flags, "--dtype", spellings.replace(" ", ","))["results"]
     assert {row["dtype"] for row in rows} == {name}
+
+
+def test_numbers_are_decimal_and_lists_may_be_repeated(cli):
+    cases = cli.json("check", "--list", "--shape", "1,1", "--shape", "010,8", "--dtype", "f32")["cases"]
+    assert [case["description"] for case in cases] == ["B1 H1 L10 D8 f32"]
+
+
+def test_json_keeps_its_keys_in_order(cli, qkv):
+    report = cli.json("run", cli.save(qkv), "-o", "o.npz")
+    assert list(report) == ["device", "output", "inputs", "ignored", "forward", "tensors"]
+    assert list(report["inputs"]) == ["q", "k", "v"]
+    assert list(report["forward"]) == ["kernel", "block_q", "block_kv", "workspace_bytes", "seconds"]
 
 
 def test_devices_are_named_in_any_case(cli, qkv):

@@ -44,7 +44,7 @@ def test_named_npy_files_beside_an_archive(cli, qkv):
 @pytest.mark.parametrize(
     "header",
     [
-        "{'descr': '<f4', 'fortran_order': False, 'shape': (2L, 4L, 9L, 8L), }",  # Python 2's
+        "{'descr': '<f4', 'fortran_order': False, 'shape': (2L, 4L, 9L, 8L), }",  # Python 2 wrote this.
         '{"shape":(2,4,9,8,),\r\n\t"descr":"f4",\n"fortran_order":False,\n}',
     ],
 )
@@ -60,7 +60,7 @@ def test_headers_that_other_writers_make(cli, qkv, header):
 def test_npz(cli, qkv, save, zip64, monkeypatch):
     if zip64:
         monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)
-    tensors = qkv | {name: np.tile(qkv[name], (1, 1, 100, 1)) for name in "kv"}  # more than one chunk to inflate
+    tensors = qkv | {name: np.tile(qkv[name], (1, 1, 100, 1)) for name in "kv"}  # These inflate in several chunks.
     save(cli.folder / "in.npz", notes=np.array(["text"]), **tensors)
     assert_same(cli.results("in.npz"), attention(tensors))
 

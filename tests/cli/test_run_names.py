@@ -139,9 +139,9 @@ def test_q_offsets(cli, qkv):
 
 
 def test_one_cu_seqlens_serves_both_sides(cli, qkv):
-    packed, offsets = dict.fromkeys("qkv", qkv["k"].reshape(26, 2, 8)), np.array([0, 7, 26])
-    both = cli.results(cli.save(packed | {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}))
-    assert_same(cli.results(cli.save(packed | {"cu_seqlens": offsets})), both, 0)
+    varlen, offsets = dict.fromkeys("qkv", qkv["k"].reshape(26, 2, 8)), np.array([0, 7, 26])
+    both = cli.results(cli.save(varlen | {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}))
+    assert_same(cli.results(cli.save(varlen | {"cu_seqlens": offsets})), both, 0)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def training(qkv):
     return {**qkv, "d_out": normal(*qkv["q"].shape)}
 
 
-# The flags, what they mean to the NumPy computation, and further tensors.
+# Each row has the flags, what they mean to the NumPy computation, and further tensors.
 OPTIONS = {
     "causal": ("--causal", {"causal": True}, {}),
     "window-left": ("--window-left 2", {"window": (2, np.inf)}, {}),
@@ -67,11 +67,11 @@ def test_bshd_layout(cli, training):
     assert_same(cli.results(cli.save(swapped), "--layout", "bshd"), expected)
 
 
-def test_packed_sequences_behave_as_if_alone(cli):
+def test_varlen_sequences_behave_as_if_alone(cli):
     rows, keys = [0, 3, 3, 10], [0, 5, 5, 16]
-    packed = {"q": normal(10, 4, 8), "d_out": normal(10, 4, 6), "k": normal(16, 2, 8), "v": normal(16, 2, 6)}
+    varlen = {"q": normal(10, 4, 8), "d_out": normal(10, 4, 6), "k": normal(16, 2, 8), "v": normal(16, 2, 6)}
     offsets = {"cu_seqlens_q": np.array(rows), "cu_seqlens_k": np.array(keys)}
-    results = cli.results(cli.save(packed | offsets), "--causal")
+    results = cli.results(cli.save(varlen | offsets), "--causal")
 
     def sequence(tensors, number):
         parts = {}
@@ -81,7 +81,7 @@ def test_packed_sequences_behave_as_if_alone(cli):
         return parts
 
     for number in (0, 2):
-        assert_same(sequence(results, number), attention(sequence(packed, number), causal=True))
+        assert_same(sequence(results, number), attention(sequence(varlen, number), causal=True))
 
 
 @pytest.mark.parametrize("order", "CF")

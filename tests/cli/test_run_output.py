@@ -71,7 +71,7 @@ def test_failed_write_keeps_the_earlier_file(cli, qkv, output, status):
 
 
 def partial_files(folder):
-    """The temporary files that have some data."""
+    """Returns the temporary files that have some data."""
     found = []
     for path in folder.glob(".anyattn-*"):
         with contextlib.suppress(FileNotFoundError):
@@ -120,7 +120,7 @@ def test_a_signal_while_it_writes_leaves_no_temporary_file(cli, name, dispositio
 
 
 def released_inputs():
-    """What the files in format_1 were computed from, with --causal and the flags of the test below."""
+    """Returns what the files in format_1 were computed from, with --causal and the flags of the test below."""
     shapes = {"q": (1, 2, 3, 4), "k": (1, 1, 5, 4), "v": (1, 1, 5, 4), "d_out": (1, 2, 3, 4), "bias": 5, "sinks": 2}
     return {
         name: ((np.arange(np.prod(shape)) * (number + 2) % 11 - 5) / 8).reshape(shape).astype(np.float32)

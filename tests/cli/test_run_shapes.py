@@ -1,4 +1,4 @@
-"""Tensors with fewer axes than the library's, or with no elements."""
+"""Tests tensors with fewer axes than the library's, or with no elements."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-// A libFuzzer target for all that `anyattn run` does with a file's bytes. scripts/fuzz.py builds and runs it.
+// This libFuzzer target covers all that `anyattn run` does with a file's bytes. scripts/fuzz.py builds and runs it.
 #include <cstdlib>
 #include <functional>
 
@@ -45,7 +45,7 @@ void read(std::string_view file) {
 }  // namespace
 }  // namespace anyattn::cli
 
-// NOLINTNEXTLINE(readability-identifier-naming, misc-use-internal-linkage): libFuzzer's entry point
+// NOLINTNEXTLINE(readability-identifier-naming, misc-use-internal-linkage): This is libFuzzer's entry point.
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* bytes, size_t size) {
   anyattn::cli::read({reinterpret_cast<const char*>(bytes), size});
   return 0;

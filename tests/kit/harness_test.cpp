@@ -10,7 +10,7 @@
 namespace anyattn::testkit {
 namespace {
 
-constexpr const char* kKernel = "portable";  // every CPU has it, and it takes every case
+constexpr const char* kKernel = "portable";  // Every CPU has it, and it takes every case.
 
 using Substitute = std::function<void(Pass, const Options&, const Operands&)>;
 
@@ -115,7 +115,7 @@ TEST(Harness, CatchesALastBitThatDependsOnTheCall) {
       {"in a larger cache", [](const Options&, const Operands& operands) { return operands.k.shape()[2] > 2000; }},
       {"in a crowd",
        [](const Options&, const Operands& operands) { return operands.q.rank() == 4 && operands.q.shape()[0] > 9; }},
-      {"packed", [](const Options&, const Operands& operands) { return operands.q.rank() == 3; }}};
+      {"in a varlen batch", [](const Options&, const Operands& operands) { return operands.q.rank() == 3; }}};
   for (const auto& cause : causes) {
     const auto substitute = [&](Pass pass, const Options& options, const Operands& operands) {
       run_on_cpu(pass, options, operands);
@@ -225,7 +225,7 @@ TEST(Harness, TakesAnotherDevicesResultsAsTheExpectedOnes) {
     });
     const Outcome forward = outcomes_of("founding/plain-64/f32", substitute, settings).at(0);
     EXPECT_EQ(forward.status, other_errs ? Status::failed : Status::passed);
-    EXPECT_EQ(forward.worst_share == 0, !other_errs);
+    EXPECT_EQ(forward.worst_ratio == 0, !other_errs);
   }
 }
 

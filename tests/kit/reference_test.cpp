@@ -21,7 +21,7 @@ Reference forward_of(const std::string& case_name) {
   throw std::invalid_argument("there is no case " + case_name);
 }
 
-// The scalar whose gradients backward gives.
+// Returns the scalar whose gradients backward gives.
 double loss(const Inputs& inputs) {
   const Reference results = reference(inputs, Pass::forward);
   double sum = 0;
@@ -80,7 +80,7 @@ TEST(ReferenceGradients, WithEveryOption) {
   }
 }
 
-TEST(ReferenceGradients, Packed) {
+TEST(ReferenceGradients, Varlen) {
   expect_gradients(with_score_options(varlen({.name = "", .sizes = kSmall}, {2, 0, 3}, {4, 2, 1})));
 }
 

@@ -1,5 +1,5 @@
 anyattn_test_program(robustness broken_call.cpp property_test.cpp random_case.cpp resources_test.cpp)
-set_target_properties(robustness_test PROPERTIES ENABLE_EXPORTS ON) # for the sanitizers' options
+set_target_properties(robustness_test PROPERTIES ENABLE_EXPORTS ON) # The sanitizers must find their options.
 add_test(NAME random_calls COMMAND robustness_test --gtest_filter=RandomCalls.*)
 add_test(NAME resources COMMAND robustness_test --gtest_filter=-RandomCalls.*)
 # The validation layer's own tables would count as a leak.

@@ -1,7 +1,9 @@
 #include "tests/robustness/broken_call.hpp"
 
 #include <algorithm>
+#include <anyattn/operands.hpp>
 #include <cmath>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -20,36 +22,18 @@ struct Operand {
   [[nodiscard]] bool has_elements() const { return std::ranges::count(shape(), 0) == 0; }
 };
 
-// Those that the pass uses. The first is q.
+// Returns the operands that the call has and its pass uses. The first is q.
 std::vector<Operand> operands_of(CArguments& call) {
-  anyattn_operands& all = call.operands;
-  const bool forward = call.pass == ANYATTN_FORWARD;
-  std::vector<Operand> used = {{"q", &all.q, true},
-                               {"k", &all.k, true},
-                               {"v", &all.v, true},
-                               {"out", &all.out, true, forward},
-                               {"lse", &all.lse, !forward, forward},
-                               {"q_lengths", &all.q_lengths},
-                               {"kv_lengths", &all.kv_lengths},
-                               {"q_offsets", &all.q_offsets},
-                               {"cu_seqlens_q", &all.cu_seqlens_q},
-                               {"cu_seqlens_k", &all.cu_seqlens_k},
-                               {"mask", &all.mask},
-                               {"bias", &all.bias},
-                               {"alibi_slopes", &all.alibi_slopes},
-                               {"sinks", &all.sinks},
-                               {"seed", &all.seed},
-                               {"page_table", &all.page_table}};
-  if (!forward) {
-    used.insert(used.end(), {{"d_out", &all.d_out, true},
-                             {"d_lse", &all.d_lse},
-                             {"dq", &all.dq, true, true},
-                             {"dk", &all.dk, true, true},
-                             {"dv", &all.dv, true, true},
-                             {"dbias", &all.dbias, false, true},
-                             {"dsinks", &all.dsinks, false, true}});
+  const auto pass = static_cast<Pass>(call.pass);
+  const std::set<std::string_view> required{"q", "k", "v", "out", "d_out", "dq", "dk", "dv"};
+  std::vector<Operand> used;
+  for (const detail::OperandTraits& traits : detail::kOperands) {
+    anyattn_tensor& tensor = call.operands.*traits.field;
+    const detail::Access access = traits.access(pass);
+    if (access == detail::Access::unused || tensor.dtype == ANYATTN_NONE) continue;
+    const bool is_required = required.contains(traits.name) || (traits.name == "lse" && pass == Pass::backward);
+    used.push_back({std::string(traits.name), &tensor, is_required, access == detail::Access::written});
   }
-  std::erase_if(used, [](const Operand& operand) { return operand.tensor->dtype == ANYATTN_NONE; });
   return used;
 }
 
@@ -73,7 +57,7 @@ bool break_axis(const Operand& operand, Random& random) {
   switch (random.between(0, 3)) {
     case 0: tensor.shape[axis] = random.pick<int64_t>({-1, INT64_MIN, INT64_MAX}); return true;
     case 1:
-      if (operand.name == "page_table" && axis == 1) return false;  // it may list any number of pages
+      if (operand.name == "page_table" && axis == 1) return false;  // It may list any number of pages.
       tensor.shape[axis] += 10'000;
       return true;
     case 2:

@@ -13,7 +13,7 @@
 
 namespace {
 
-// Of this thread's allocations, so many succeed before one fails. Negative: none fails.
+// Of this thread's allocations, so many succeed before one fails. If it is negative, none fails.
 thread_local int successes_left = -1;
 
 enum Verdict : uint8_t { recovered, broken, nothing_failed };

@@ -1,5 +1,5 @@
-// Random calls on every device: each is right, or refused with its memory untouched. ANYATTN_ROUNDS=n makes n times as
-// many.
+// Makes random calls on every device. Each must be right, or refused with its memory untouched. ANYATTN_ROUNDS=n makes
+// n times as many.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -19,11 +19,11 @@ namespace {
 using testkit::Case;
 
 // A software device takes seconds to compile the pipelines of each new problem, so it gets only those that are the
-// likeliest to lead a kernel astray: bad page numbers and bad packed offsets.
+// likeliest to lead a kernel astray: bad page numbers and bad varlen offsets.
 std::vector<Case> cases_for(const Device& device) {
   const char* rounds = std::getenv("ANYATTN_ROUNDS");
-  const double share = rounds == nullptr ? 1 : std::stod(rounds);
-  const auto count = static_cast<size_t>(std::max(1.0, share * (is_software(device) ? 2 : 300)));
+  const double factor = rounds == nullptr ? 1 : std::stod(rounds);
+  const auto count = static_cast<size_t>(std::max(1.0, factor * (is_software(device) ? 2 : 300)));
   std::vector<Case> cases;
   for (uint64_t seed = 0; cases.size() < count; ++seed) {
     Case spec = random_case(seed);
@@ -42,7 +42,7 @@ TEST(RandomCalls, ThatAreValidAreRightAndKeepWithinTheirTensors) {
   }
 }
 
-// Bytes that any run would change.
+// This memory holds bytes that any run would change.
 class MarkedMemory {
  public:
   MarkedMemory(const Device& device, size_t bytes) : marks_(bytes, 0x3c), buffer_(device, bytes) {

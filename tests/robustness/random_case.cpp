@@ -1,7 +1,8 @@
 #include "tests/robustness/random_case.hpp"
 
+#include <fmt/format.h>
+
 #include "testkit/cases/option_table.hpp"
-#include "testkit/text.hpp"
 
 namespace anyattn::tests {
 namespace {
@@ -20,7 +21,7 @@ testkit::Sizes random_sizes(Random& random) {
   const int heads = random.chance(0.02) ? 0 : random.between(1, 3);
   testkit::Sizes sizes{batch, heads, random_length(random), random_length(random),
                        random.pick({random.between(1, 140), 8 * random.between(1, 16), 64, 128})};
-  if (random.chance(0.15)) {  // a step of decoding, with keys enough to split
+  if (random.chance(0.15)) {  // This makes a step of decoding, with keys enough to split.
     sizes.q_len = random.between(1, 16);
     sizes.kv_len = random.between(500, 900);
   }
@@ -57,7 +58,8 @@ void spoil_device_values(Case& spec, Random& random) {
   testkit::Lengths& lengths = spec.lengths;
   spoil(lengths.q_lengths, sizes.q_len, random);
   spoil(lengths.kv_lengths, sizes.kv_len, random);
-  if (spec.alibi == 0) spoil(lengths.q_offsets, sizes.kv_len, random);  // far away, ALiBi leaves nothing to check
+  // With a far offset, ALiBi would leave nothing to check.
+  if (spec.alibi == 0) spoil(lengths.q_offsets, sizes.kv_len, random);
   spoil(lengths.cu_seqlens_q, sizes.q_len, random);
   spoil(lengths.cu_seqlens_k, sizes.kv_len, random);
   if (spec.paging) lengths.with_bad_page = {random.between(0, sizes.batch)};
@@ -75,7 +77,7 @@ Case random_case(uint64_t seed) {
                   [&](const auto& option) { return option.name == pages.name || !can_combine(option, pages); });
     options.push_back(pages);
   }
-  Case spec = combined(testkit::text("random/", seed), random_sizes(random), options);
+  Case spec = combined(fmt::format("random/{}", seed), random_sizes(random), options);
   spec.dtype = random.pick({DType::f32, DType::f16, DType::bf16});
   spec.options.threads = random.pick({0, 1, 3, 16});
   spec.options.max_seqlen_q = random.pick({0, 0, 1, 70, INT32_MAX});

@@ -1,4 +1,4 @@
-// Running out of memory, and running for long.
+// These tests run out of memory, and run for long.
 #include <gtest/gtest.h>
 
 #include "testkit/harness/buffer_layout.hpp"
@@ -18,7 +18,7 @@ extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
 namespace anyattn::tests {
 namespace {
 
-// More than an address space holds.
+// This is more than an address space holds.
 constexpr uint64_t kTooManyBytes = uint64_t{1} << 50;
 
 void expect_it_still_works(const Device& device) {
@@ -51,7 +51,7 @@ TEST(OutOfMemory, ForScratchLeavesTheCpuWorking) {
   expect_it_still_works(device);
 }
 
-// 0 where it is not known, as under the sanitizers, which report leaks themselves.
+// Returns 0 where it is not known, as under the sanitizers, which report leaks themselves.
 int64_t host_bytes_in_use() {
 #ifdef __GLIBC__
   const struct mallinfo2 heap = mallinfo2();
@@ -61,7 +61,7 @@ int64_t host_bytes_in_use() {
 #endif
 }
 
-// Five calls of the library, one of them refused, on a shape that has most likely not come before.
+// Makes five calls of the library, one of them refused, on a shape that has most likely not come before.
 void call_on_a_new_shape(const Problem& all, testkit::Random& random) {
   const int rows = random.between(1, 48);
   const int keys = random.between(1, 300);
@@ -85,7 +85,7 @@ TEST(TenThousandCalls, WithChangingShapesLeakNothing) {
     // A software device is slow, and what it shares with hardware would show as well in fewer calls.
     const int shapes = is_software(device) ? kShapes / 10 : kShapes;
     testkit::Random random(0);
-    // Until every cache has what it will hold.
+    // These first calls fill every cache.
     for (int shape = 0; shape < shapes / 2; ++shape) call_on_a_new_shape(all, random);
     const int64_t before = host_bytes_in_use();
     for (int shape = 0; shape < shapes; ++shape) call_on_a_new_shape(all, random);
