@@ -43,8 +43,8 @@ Tensor in_words(Tensor tensor) {
 
 Job copy_job(const Tensor& from, const Tensor& to) {
   Job job = elementwise_job(programs::kCopy, to.layout.extent);
-  job.uses[first_slot] = {from, kEachElement};
-  job.uses[result_slot] = {to, kEachElement};
+  job.uses[BIND_SOURCE] = {from, kEachElement};
+  job.uses[BIND_RESULT] = {to, kEachElement};
   return job;
 }
 
@@ -66,9 +66,9 @@ BoundSchedule plan_merge(const core::Merge& merge) {
   for (const core::MergePart& part : merge.parts) {
     Job& job = jobs.emplace_back(elementwise_job(programs::kMerge, {extent.batch, extent.head, extent.row}));
     job.work_per_item *= static_cast<double>(extent.column);
-    job.uses[first_slot] = {bind(bound, "one of outs", part.out), kEachRow};
-    job.uses[second_slot] = {bind(bound, "one of lses", part.lse), kEachRow};
-    job.uses[result_slot] = {state, kEachRow};
+    job.uses[BIND_SOURCE] = {bind(bound, "one of outs", part.out), kEachRow};
+    job.uses[BIND_SOURCE_LSE] = {bind(bound, "one of lses", part.lse), kEachRow};
+    job.uses[BIND_RESULT] = {state, kEachRow};
   }
   jobs.front().params.is_first_part = 1;
   jobs.back().params.is_last_part = 1;
@@ -93,9 +93,9 @@ BoundSchedule plan_append(const core::Append& append) {
     Job& job = bound.schedule.jobs.emplace_back(elementwise_job(programs::kAppend, fresh.layout.extent));
     job.params.page_size = append.page_size;
     job.params.page_count = append.slot_count / append.page_size;
-    job.uses[first_slot] = {fresh, kEachElement};
-    job.uses[second_slot] = {slots, kEachRow};
-    job.uses[result_slot] = {cache, {0, 1, 0, 1}};
+    job.uses[BIND_SOURCE] = {fresh, kEachElement};
+    job.uses[BIND_SLOTS] = {slots, kEachRow};
+    job.uses[BIND_RESULT] = {cache, {0, 1, 0, 1}};
     job.may_overlap = !is_keys;
   }
   return bound;

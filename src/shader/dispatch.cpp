@@ -14,6 +14,7 @@ using Axis = int64_t Axes::*;
 
 static_assert(sizeof(Params) <= drivers::kUniformBytes);
 static_assert(std::extent_v<decltype(Params::views)> == drivers::kStorageBindings);
+static_assert(BIND_PARAMS == drivers::kStorageBindings);
 
 constexpr std::array kAxes = {&Axes::batch, &Axes::head, &Axes::row, &Axes::column};
 // The kernels count items, and the bytes of a binding, in 32 bits.
@@ -68,14 +69,14 @@ class Cutter {
       return;
     }
     Dispatch dispatch{.pipeline = job_.pipeline, .params = job_.params};
-    for (size_t slot = 0; slot < job_.uses.size(); ++slot) {
-      const Use& use = job_.uses[slot];
-      const Window& window = dispatch.windows[slot] = window_of(use, box);
+    for (size_t binding = 0; binding < job_.uses.size(); ++binding) {
+      const Use& use = job_.uses[binding];
+      const Window& window = dispatch.windows[binding] = window_of(use, box);
       if (window.end - window.begin > binding_bytes_) {
         halve(box, axis_that_shrinks(use, box));
         return;
       }
-      dispatch.params.views[slot] = view_of(use.tensor, window);
+      dispatch.params.views[binding] = view_of(use.tensor, window);
     }
     dispatch.params.first = index_of(box.first);
     dispatch.params.count = index_of(box.count);

@@ -26,18 +26,6 @@ struct Use {
   int64_t items_per_head = 1;       // this many items in a row along the head axis share their run
 };
 
-// The bindings, as the kernels number them.
-enum Slot : uint8_t {
-  first_slot = 0,
-  second_slot,
-  third_slot,
-  fourth_slot,
-  mask_slot,
-  bias_slot,
-  table_slot,
-  result_slot
-};
-
 struct Job {
   drivers::Pipeline pipeline;
   Params params{};  // but for the views and the box

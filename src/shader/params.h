@@ -3,6 +3,7 @@
 #pragma once
 
 #include "rules/portable.h"
+#include "shader/bindings.h"
 
 namespace anyattn::shader {
 

@@ -41,8 +41,9 @@ Planner::Planner(const core::Problem& problem, const drivers::Capabilities& devi
 Schedule Planner::forward(const Program& program) {
   const Tensor lse = result(Operand::lse, Tiled::rows);
   const Tensor out = result(Operand::out, Tiled::rows);
-  Job job = tiled_job(program, Tiled::rows, lse, out.layout.extent.column);
-  job.uses[result_slot] = {out, kEachHead};
+  Job job = tiled_job(program, Tiled::rows, out.layout.extent.column);
+  job.uses[BIND_LSE] = {lse, job.uses[BIND_Q].per_item};
+  job.uses[BIND_RESULT] = {out, kEachHead};
   add(job);
   return finish(program.lines, program.step);
 }
@@ -56,10 +57,13 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
   add_row_terms(lse, d_out);
   if (problem_.may_have_coarse_lse()) add_row_factors(lse);
   const int64_t key_columns = std::max(dk.layout.extent.column, dv.layout.extent.column);
-  add_key_gradients(tiled_job(dk_dv_program, Tiled::keys, d_out, key_columns), dk, dv);
+  Job key_job = tiled_job(dk_dv_program, Tiled::keys, key_columns);
+  key_job.uses[BIND_D_OUT] = {d_out, key_job.uses[BIND_Q].per_item};
+  add_key_gradients(key_job, dk, dv);
 
-  Job job = tiled_job(dq_program, Tiled::rows, d_out, dq.layout.extent.column);
-  job.uses[result_slot] = {dq, kEachHead};
+  Job job = tiled_job(dq_program, Tiled::rows, dq.layout.extent.column);
+  job.uses[BIND_D_OUT] = {d_out, job.uses[BIND_Q].per_item};
+  job.uses[BIND_RESULT] = {dq, kEachHead};
   job.may_overlap = true;
   add(job);
   if (problem_[Operand::dbias]) add_bias_gradient(d_out);
@@ -102,11 +106,11 @@ Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axe
 
   const Axes key_run{problem_.has(Feature::paged) ? 0 : row_run.batch, std::min<int64_t>(row_run.head, 1), 0, 0};
   const int64_t sharing = row_run.head == 1 ? problem_.group_size() : 1;
-  job.uses[first_slot] = {q_, row_run};
-  job.uses[second_slot] = {k_, key_run, sharing};
-  job.uses[third_slot] = {v_, key_run, sharing};
-  job.uses[mask_slot] = {mask_, row_run};
-  job.uses[bias_slot] = {bias_, row_run};
+  job.uses[BIND_Q] = {q_, row_run};
+  job.uses[BIND_K] = {k_, key_run, sharing};
+  job.uses[BIND_V] = {v_, key_run, sharing};
+  job.uses[BIND_MASK] = {mask_, row_run};
+  job.uses[BIND_BIAS] = {bias_, row_run};
   return job;
 }
 
@@ -127,7 +131,7 @@ Job Planner::portable_job(const Program& program, const Axes& grid, const Axes& 
   return job;
 }
 
-Job Planner::tiled_job(const Program& program, Tiled tiled, const Tensor& fourth, int64_t columns) const {
+Job Planner::tiled_job(const Program& program, Tiled tiled, int64_t columns) const {
   Axes grid = tile_grid(tiled, program.lines);
   grid.column = divide_up(columns, program.columns);
   const bool owns_rows = tiled == Tiled::rows;
@@ -135,8 +139,7 @@ Job Planner::tiled_job(const Program& program, Tiled tiled, const Tensor& fourth
   const Axes row_run{is_packed(tiled) ? 0 : 1, heads, 0, 0};
   Job job = demands_.is_portable ? portable_job(program, grid, row_run) : job_with_scores(program, grid, row_run);
   job.pipeline.subgroup_size = demands_.subgroup_size;
-  job.uses[fourth_slot] = {fourth, row_run};
-  if (owns_rows) job.uses[mask_slot].per_item.row = job.uses[bias_slot].per_item.row = program.lines;
+  if (owns_rows) job.uses[BIND_MASK].per_item.row = job.uses[BIND_BIAS].per_item.row = program.lines;
   const int64_t steps = divide_up(owns_rows ? problem_.expected_kv_len : problem_.expected_q_len, program.step);
   job.work_per_item = demands_.work_per_operation * work_per_step(program, (owns_rows ? 1 : 2) * program.columns) *
                       static_cast<double>(heads * steps);
@@ -146,10 +149,10 @@ Job Planner::tiled_job(const Program& program, Tiled tiled, const Tensor& fourth
 void Planner::add_row_terms(const Tensor& lse, const Tensor& d_out) {
   const Program& program = programs::kRowTerms;
   Job job = staging_.job_with_table(program, tile_grid(Tiled::rows, program.lines));
-  job.uses[first_slot] = {staging_.aligned(Operand::out, kQuad, problem_.compute_type), kEachHead};
-  job.uses[second_slot] = {lse, kEachHead};
-  job.uses[third_slot] = {staging_.within_reach(Operand::d_lse), kEachHead};
-  job.uses[fourth_slot] = {d_out, kEachHead};
+  job.uses[BIND_SAVED_OUT] = {staging_.aligned(Operand::out, kQuad, problem_.compute_type), kEachHead};
+  job.uses[BIND_SAVED_LSE] = {lse, kEachHead};
+  job.uses[BIND_D_LSE] = {staging_.within_reach(Operand::d_lse), kEachHead};
+  job.uses[BIND_D_OUT] = {d_out, kEachHead};
   job.work_per_item = kWorkPerElement * program.lines * problem_.value_dim;
   add(job);
 }
@@ -158,10 +161,10 @@ void Planner::add_row_factors(const Tensor& lse) {
   const Program& program = programs::kRowFactors;
   const Axes row_run{is_packed(Tiled::rows) ? 0 : 1, 1, 0, 0};
   Job job = portable_job(program, tile_grid(Tiled::rows, program.lines), row_run);
-  job.uses[third_slot] = {};
-  job.uses[fourth_slot] = {lse, row_run};
-  job.uses[mask_slot].per_item.row = job.uses[bias_slot].per_item.row = program.lines;
-  job.uses[result_slot] = {staging_.row_factors(), row_run};
+  job.uses[BIND_V] = {};
+  job.uses[BIND_LSE] = {lse, row_run};
+  job.uses[BIND_MASK].per_item.row = job.uses[BIND_BIAS].per_item.row = program.lines;
+  job.uses[BIND_RESULT] = {staging_.row_factors(), row_run};
   job.work_per_item = 2.0 * program.lines * problem_.head_dim * round_up(problem_.expected_kv_len, program.step);
   job.may_overlap = true;
   add(job);
@@ -169,15 +172,15 @@ void Planner::add_row_factors(const Tensor& lse) {
 
 // dv takes the mask's binding, if there is no mask. Otherwise each gradient gets a job of its own.
 void Planner::add_key_gradients(Job job, const Tensor& dk, const Tensor& dv) {
-  job.uses[result_slot] = {dk, kEachHead};
+  job.uses[BIND_RESULT] = {dk, kEachHead};
   job.params.results = kDk;
   if (mask_.layout) {
     add(job);
-    job.uses[result_slot] = {dv, kEachHead};
+    job.uses[BIND_RESULT] = {dv, kEachHead};
     job.params.results = kDv;
     job.may_overlap = true;
   } else {
-    job.uses[mask_slot] = {dv, kEachHead};
+    job.uses[BIND_DV] = {dv, kEachHead};
     job.params.results |= kDv;
   }
   add(job);
@@ -195,8 +198,8 @@ void Planner::add_bias_gradient(const Tensor& d_out) {
                       summed(extent.column, divide_up(problem_.kv_len, program.step))};
   const Axes row_run{extent.batch == 1 ? 0 : 1, extent.head == 1 ? 0 : 1, 0, 0};
   Job job = portable_job(program, grid, row_run);
-  job.uses[fourth_slot] = {d_out, row_run};
-  job.uses[result_slot] = {dbias, {1, 1, program.lines, program.step}};
+  job.uses[BIND_D_OUT] = {d_out, row_run};
+  job.uses[BIND_RESULT] = {dbias, {1, 1, program.lines, program.step}};
   job.params.repeats = repeats;
   job.work_per_item = work_per_step(program, 0) * repeats.batch * repeats.head * repeats.row * repeats.column;
   add(job);
@@ -204,7 +207,7 @@ void Planner::add_bias_gradient(const Tensor& d_out) {
 
 void Planner::add_sink_gradient() {
   Job job = staging_.job_with_table(programs::kSinkGradient, {.head = problem_.heads});
-  job.uses[result_slot] = {staging_.within_reach(Operand::dsinks), {0, 1, 0, 0}};
+  job.uses[BIND_RESULT] = {staging_.within_reach(Operand::dsinks), {0, 1, 0, 0}};
   job.work_per_item = kWorkPerElement * problem_.batch * problem_.expected_q_len;
   add(job);
 }

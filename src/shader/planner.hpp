@@ -25,7 +25,6 @@ bool reads_a_loose_cache(const core::Problem& problem, int alignment);
 // The axis that a program's groups share out among themselves.
 enum class Tiled : uint8_t { rows, keys };
 
-// Bindings: 0 q, 1 k, 2 v, 3 lse or in backward d_out, 4 mask or else dv, 5 bias, 6 the table, 7 the result.
 // Grids: entries, heads, tiles of `lines` as sequence.slang finds them, and runs of `columns`. Use it once.
 class Planner {
  public:
@@ -49,7 +48,7 @@ class Planner {
   [[nodiscard]] bool is_packed(Tiled tiled) const;
   [[nodiscard]] double work_per_step(const Program& program, int result_columns) const;
   [[nodiscard]] Job portable_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
-  [[nodiscard]] Job tiled_job(const Program& program, Tiled tiled, const Tensor& fourth, int64_t columns) const;
+  [[nodiscard]] Job tiled_job(const Program& program, Tiled tiled, int64_t columns) const;
   void add_row_terms(const Tensor& lse, const Tensor& d_out);
   void add_row_factors(const Tensor& lse);
   void add_key_gradients(Job job, const Tensor& dk, const Tensor& dv);

@@ -122,10 +122,10 @@ drivers::Command Queue::command_of(const Dispatch& dispatch) const {
                            .uniforms = std::as_bytes(std::span(&dispatch.params, 1)),
                            .groups = dispatch.groups,
                            .may_overlap = dispatch.may_overlap};
-  for (size_t slot = 0; slot < drivers::kStorageBindings; ++slot) {
-    if (dispatch.windows[slot].handle == nullptr) continue;
-    drivers::Binding& binding = command.bindings[slot] = resolved(dispatch.windows[slot]);
-    binding.bytes = round_up(binding.bytes, core::kVectorBytes);
+  for (size_t binding = 0; binding < drivers::kStorageBindings; ++binding) {
+    if (dispatch.windows[binding].handle == nullptr) continue;
+    drivers::Binding& bound = command.bindings[binding] = resolved(dispatch.windows[binding]);
+    bound.bytes = round_up(bound.bytes, core::kVectorBytes);
   }
   return command;
 }

@@ -93,19 +93,19 @@ void Staging::lay_out_table() {
 
 void Staging::check_offsets() {
   Job job = job_with_table(programs::kOffsets, {});
-  job.uses[first_slot] = {as_given(Operand::cu_seqlens_q)};
-  job.uses[second_slot] = {as_given(Operand::cu_seqlens_k)};
+  job.uses[BIND_CU_SEQLENS_Q] = {as_given(Operand::cu_seqlens_q)};
+  job.uses[BIND_CU_SEQLENS_K] = {as_given(Operand::cu_seqlens_k)};
   job.work_per_item = kWorkPerElement * problem_.batch;
   add_beside(before_, job);
 }
 
 void Staging::check_pages() {
   Job job = job_with_table(programs::kPages, {.batch = problem_.batch, .row = offsets_.page_shares});
-  job.uses[first_slot] = {as_given(Operand::page_table), {1, 0, 0, 0}};
-  job.uses[second_slot] = {as_given(Operand::q_lengths)};
-  job.uses[third_slot] = {as_given(Operand::kv_lengths)};
-  job.uses[fourth_slot] = {as_given(Operand::q_offsets)};
-  job.uses[mask_slot] = {as_given(Operand::cu_seqlens_q)};
+  job.uses[BIND_PAGE_TABLE] = {as_given(Operand::page_table), {1, 0, 0, 0}};
+  job.uses[BIND_Q_LENGTHS] = {as_given(Operand::q_lengths)};
+  job.uses[BIND_KV_LENGTHS] = {as_given(Operand::kv_lengths)};
+  job.uses[BIND_Q_OFFSETS] = {as_given(Operand::q_offsets)};
+  job.uses[BIND_CU_SEQLENS_Q] = {as_given(Operand::cu_seqlens_q)};
   job.work_per_item = kWorkPerElement * offsets_.pages_per_entry / offsets_.page_shares;
   add_beside(before_, job);
 }
@@ -115,7 +115,7 @@ Job Staging::job_with_table(const Program& program, const Axes& grid) const {
   job.params.attention = attention_params(problem_, offsets_);
   job.params.page_size = problem_.page_size;
   job.params.page_count = problem_.page_count;
-  job.uses[table_slot] = {table_};
+  job.uses[BIND_TABLE] = {table_};
   return job;
 }
 

@@ -95,7 +95,7 @@ Job attend_job(const core::Problem& problem, const Planner& planner, const Decod
   // The kernel asks about these as it runs, which saves pipelines.
   job.pipeline.constants[kQueryFormat] = job.pipeline.constants[kPaged] = 0;
   job.params.decode = decode;
-  job.uses[result_slot] = {parts, row_run};
+  job.uses[BIND_RESULT] = {parts, row_run};
   job.work_per_item = kWorkPerElement * (problem.head_dim + problem.value_dim) *
                       static_cast<double>(divide_up(problem.expected_kv_len, decode.most_splits));
   return job;
@@ -117,9 +117,9 @@ Schedule plan(const core::Problem& problem, const drivers::Capabilities& device)
   combine.params.decode = decode;
   combine.items_per_group = static_cast<int>(programs::kCombine.threads) / decode.split_lanes;
   combine.work_per_item = kWorkPerElement * kQuad * decode.most_splits;
-  combine.uses[first_slot] = {parts, kEachHead};
-  combine.uses[fourth_slot] = {lse, kEachHead};
-  combine.uses[result_slot] = {out, kEachHead};
+  combine.uses[BIND_SOURCE] = {parts, kEachHead};
+  combine.uses[BIND_LSE] = {lse, kEachHead};
+  combine.uses[BIND_RESULT] = {out, kEachHead};
   planner.add(combine);
   return planner.finish(program_for(problem).lines, program_for(problem).step);
 }

@@ -1,14 +1,14 @@
 // dbias. The grid is its entries, heads, row tiles and key steps, and a group sums over the axes that it broadcasts.
 #include "shader/kernels/score_gradients.slang"
 
-OUTPUT(7, Atomic<uint>, result);
+OUTPUT(BIND_RESULT, Atomic<uint>, result);
 
 void add_tile(inout Products sums, Tile tile, int head_number, int first_step) {
   const int4 span = span_of(tile);
   const Head head = Head(tile.sequence, head_number);
   const int end = lesser(span.y, (first_step + params.repeats.column) * STEP);
   [loop] for (int key = greater(span.x, first_step * STEP); key < end; key += STEP) {
-    const Products gradients = gradients_of({head, tile.first, key}, params.views[2].columns, false).scores;
+    const Products gradients = gradients_of({head, tile.first, key}, params.views[BIND_V].columns, false).scores;
     [ForceUnroll] for (int j = 0; j < kHeld; ++j) {
       sums.at[j] = {sums.at[j][0] + gradients.at[j][0], sums.at[j][1] + gradients.at[j][1]};
     }
@@ -21,7 +21,7 @@ float staged_weight(int line, int other) {
 
 // An output's stride is 0 only along an axis of one element, which then takes the sum of the tile along it.
 void store_sums(Products sums, Index place, bool is_bad) {
-  const View view = params.views[7];
+  const View view = params.views[BIND_RESULT];
   const int summed_rows = view.stride.row == 0 ? LINES : 1;
   const int summed_keys = view.stride.column == 0 ? kDepth : 1;
   const int rows = view.stride.row == 0 ? 1 : lesser(params.attention.q_len - place.row * LINES, LINES);

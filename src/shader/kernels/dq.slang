@@ -3,7 +3,7 @@
 #include "shader/kernels/score_gradients.slang"
 #include "shader/kernels/spoil.slang"
 
-OUTPUT(7, uint, dq);
+OUTPUT(BIND_RESULT, uint, dq);
 
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
@@ -19,8 +19,8 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   Sums sums = {};
   [loop] for (int key = span.x; key < span.y; key += STEP) {
     const Step step = {head, tile.first, key};
-    accumulate(sums, gradients_of(step, params.views[2].columns, true).scores, k, step.key_block(params.views[1]), first_column);
+    accumulate(sums, gradients_of(step, params.views[BIND_V].columns, true).scores, k, step.key_block(params.views[BIND_K]), first_column);
   }
-  store_gradient(dq, result_block(params.views[7], tile, place.head, tile.sequence.rows), sums,
+  store_gradient(dq, result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows), sums,
                  tile.sequence.band.rows - tile.first, first_column, params.attention.scale);
 }

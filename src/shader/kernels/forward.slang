@@ -3,8 +3,8 @@
 #include "shader/kernels/spoil.slang"
 #include "shader/kernels/step.slang"
 
-OUTPUT(3, uint, lse);
-OUTPUT(7, uint, result);
+OUTPUT(BIND_LSE, uint, lse);
+OUTPUT(BIND_RESULT, uint, result);
 
 // Of the thread's rows. The maximum is never -inf, so that a hidden score's weight is always 0.
 struct Softmax {
@@ -50,13 +50,13 @@ void drop_weights(Step step, inout Products weights) {
 void store_rows(Tile tile, Index place, Softmax softmax, Sums sums) {
   PerLine sum = summed_across(softmax.sum);
   PerLine maximum = softmax.maximum;
-  const Block block = result_block(params.views[7], tile, place.head, tile.sequence.rows);
-  const bool writes_lse = is_present(params.views[3]) && place.column == 0 && across() == 0;
+  const Block block = result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows);
+  const bool writes_lse = is_present(params.views[BIND_LSE]) && place.column == 0 && across() == 0;
   [loop] for (int line = down(); line < LINES; line += kDown) {
     const RowEnd end = row_end(maximum[0].x, sum[0].x, place.head);
     store_line(result, block, sums, line, place.column * COLUMNS, end.factor);
     if (writes_lse && line < block.lines) {
-      lse[row_offset(params.views[3], tile.sequence, place.head, tile.first + line)] = asuint(end.lse);
+      lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first + line)] = asuint(end.lse);
     }
     sum = rotated(sum);
     maximum = rotated(maximum);
@@ -85,7 +85,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
     }
     sums.scale_lines(softmax.advance(weights));
     if (has_dropout()) drop_weights(step, weights);
-    accumulate(sums, weights, v, step.key_block(params.views[2]), place.column * COLUMNS);
+    accumulate(sums, weights, v, step.key_block(params.views[BIND_V]), place.column * COLUMNS);
   }
   store_rows(tile, place, softmax, sums);
 }

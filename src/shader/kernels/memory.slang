@@ -17,8 +17,9 @@ using namespace anyattn.shader;
 #endif
 #define INPUT(number, Element, name) BOUND(number, t, Input<Element> name)
 #define OUTPUT(number, Element, name) BOUND(number, u, Output<Element> name)
+#define UNIFORM(number, Type, name) BOUND(number, b, ConstantBuffer<Type> name)
 
-BOUND(8, b, ConstantBuffer<Params> params);
+UNIFORM(BIND_PARAMS, Params, params);
 
 [vk::constant_id(kQueryFormat)] const uint query_format = 0;
 [vk::constant_id(kKeyFormat)] const uint key_format = 0;

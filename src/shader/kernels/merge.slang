@@ -2,21 +2,21 @@
 // outs, then their largest lse and the sum of their weights. The last part turns these into out and lse.
 #include "shader/kernels/memory.slang"
 
-INPUT(0, uint, part_out);
-INPUT(1, uint, part_lse);
-OUTPUT(7, float, state);
+INPUT(BIND_SOURCE, uint, part_out);
+INPUT(BIND_SOURCE_LSE, uint, part_lse);
+OUTPUT(BIND_RESULT, float, state);
 
 [numthreads(THREADS, 1, 1)]
 void main(uint thread: SV_DispatchThreadID) {
   const Index at = place_of(thread);
   if (is_past_the_box(at)) return;
-  const View part = params.views[0];
-  const uint row = offset_of(params.views[7], at.batch, at.head, at.row);
+  const View part = params.views[BIND_SOURCE];
+  const uint row = offset_of(params.views[BIND_RESULT], at.batch, at.head, at.row);
   const uint terms = row + part.columns;
   const bool is_first = params.is_first_part != 0;
   const bool is_last = params.is_last_part != 0;
 
-  const float lse = asfloat(part_lse[offset_of(params.views[1], at.batch, at.head, at.row)]);
+  const float lse = asfloat(part_lse[offset_of(params.views[BIND_SOURCE_LSE], at.batch, at.head, at.row)]);
   const float earlier = is_first ? kLowest : state[terms];
   const float maximum = max(earlier, lse);
   const float factor = exp(earlier - maximum);

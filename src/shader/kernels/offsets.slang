@@ -3,19 +3,19 @@
 #define WRITES_TABLE
 #include "shader/kernels/sequence.slang"
 
-INPUT(0, int, cu_seqlens_q);
-INPUT(1, int, cu_seqlens_k);
+INPUT(BIND_CU_SEQLENS_Q, int, cu_seqlens_q);
+INPUT(BIND_CU_SEQLENS_K, int, cu_seqlens_k);
 
 // Here and below, x is of the queries and y of the keys.
 int2 offsets_at(int index) {
-  int2 offsets = {cu_seqlens_q[offset_of(params.views[0], index, 0, 0)], 0};
-  if (is_present(params.views[1])) offsets.y = cu_seqlens_k[offset_of(params.views[1], index, 0, 0)];
+  int2 offsets = {cu_seqlens_q[offset_of(params.views[BIND_CU_SEQLENS_Q], index, 0, 0)], 0};
+  if (is_present(params.views[BIND_CU_SEQLENS_K])) offsets.y = cu_seqlens_k[offset_of(params.views[BIND_CU_SEQLENS_K], index, 0, 0)];
   return offsets;
 }
 
 void put(int index, int2 offsets) {
   set_table_word(params.attention.table.cu_seqlens_q, index, offsets.x);
-  if (is_present(params.views[1])) set_table_word(params.attention.table.cu_seqlens_k, index, offsets.y);
+  if (is_present(params.views[BIND_CU_SEQLENS_K])) set_table_word(params.attention.table.cu_seqlens_k, index, offsets.y);
 }
 
 int2 totals() { return {params.attention.q_len, params.attention.kv_len}; }

@@ -4,11 +4,11 @@
 #include "shader/kernels/sequence.slang"
 #include "shader/kernels/vote.slang"
 
-INPUT(0, int, page_table);
-INPUT(1, int, q_lengths);
-INPUT(2, int, kv_lengths);
-INPUT(3, int, q_offsets);
-INPUT(4, int, cu_seqlens_q);
+INPUT(BIND_PAGE_TABLE, int, page_table);
+INPUT(BIND_Q_LENGTHS, int, q_lengths);
+INPUT(BIND_KV_LENGTHS, int, kv_lengths);
+INPUT(BIND_Q_OFFSETS, int, q_offsets);
+INPUT(BIND_CU_SEQLENS_Q, int, cu_seqlens_q);
 
 int given(Input<int> buffer, View view, int entry, int otherwise) {
   if (!is_present(view)) return otherwise;
@@ -25,18 +25,18 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   const Attention call = params.attention;
   const Index place = place_of(group);
   const int entry = place.batch;
-  const Range rows = varlen_rows(given(cu_seqlens_q, params.views[4], entry, 0),
-                                 given(cu_seqlens_q, params.views[4], entry + 1, call.q_len), call.q_len);
-  const Claim claim = {rows, {0, call.kv_len}, given(q_lengths, params.views[1], entry, length_of(rows)),
-                       given(kv_lengths, params.views[2], entry, call.kv_len)};
-  const int offset = given(q_offsets, params.views[3], entry, claim.usual_offset());
+  const Range rows = varlen_rows(given(cu_seqlens_q, params.views[BIND_CU_SEQLENS_Q], entry, 0),
+                                 given(cu_seqlens_q, params.views[BIND_CU_SEQLENS_Q], entry + 1, call.q_len), call.q_len);
+  const Claim claim = {rows, {0, call.kv_len}, given(q_lengths, params.views[BIND_Q_LENGTHS], entry, length_of(rows)),
+                       given(kv_lengths, params.views[BIND_KV_LENGTHS], entry, call.kv_len)};
+  const int offset = given(q_offsets, params.views[BIND_Q_OFFSETS], entry, claim.usual_offset());
   const Range used = pages_in_use(claim.band(offset, claim.has_bad_length()), params.page_size);
 
   bool is_bad = false;
   [loop] for (int first = used.lo + place.row * kRun + thread; first < used.hi; first += call.table.page_shares * kRun) {
     int pages[kPagesAtOnce];
     [ForceUnroll] for (int i = 0; i < kPagesAtOnce; ++i) {
-      pages[i] = page_table[offset_of(params.views[0], entry, 0, lesser(first + i * THREADS, used.hi - 1))];
+      pages[i] = page_table[offset_of(params.views[BIND_PAGE_TABLE], entry, 0, lesser(first + i * THREADS, used.hi - 1))];
     }
     [ForceUnroll] for (int i = 0; i < kPagesAtOnce; ++i) {
       const int column = first + i * THREADS;

@@ -3,13 +3,13 @@
 #include "shader/kernels/step.slang"
 #include "shader/kernels/vote.slang"
 
-INPUT(3, float, lse);
-OUTPUT(7, float, factors);
+INPUT(BIND_LSE, float, lse);
+OUTPUT(BIND_RESULT, float, factors);
 
 // A row past the sequence's end gets the last one's.
 float lse_of(Tile tile, int head, int line) {
   const int row = lesser(tile.first + line, length_of(tile.sequence.rows) - 1);
-  return lse[row_offset(params.views[3], tile.sequence, head, row)];
+  return lse[row_offset(params.views[BIND_LSE], tile.sequence, head, row)];
 }
 
 // Of the probabilities of the thread's lines, over the keys from `span.x` to `span.y`.
@@ -50,7 +50,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const int4 span = span_of(tile);
   if (span.z == 0) return;
   const int lines = lesser(length_of(tile.sequence.rows) - tile.first, LINES);
-  const uint first_offset = row_offset(params.views[7], tile.sequence, place.head, tile.first);
+  const uint first_offset = row_offset(params.views[BIND_RESULT], tile.sequence, place.head, tile.first);
   if (!is_true_for_any(is_coarse_lse(lse_of(tile, place.head, thread)), thread)) {
     if (thread < lines) factors[first_offset + thread] = 1;
     return;

@@ -2,22 +2,22 @@
 #define WRITES_TABLE
 #include "shader/kernels/sequence.slang"
 
-INPUT(0, uint4, outputs);
-INPUT(1, uint, lse);
-INPUT(2, uint, d_lse);
-INPUT(3, uint4, d_out);
+INPUT(BIND_SAVED_OUT, uint4, outputs);
+INPUT(BIND_SAVED_LSE, uint, lse);
+INPUT(BIND_D_LSE, uint, d_lse);
+INPUT(BIND_D_OUT, uint4, d_out);
 
 static const int kLanes = THREADS / LINES;  // of one row
 
 groupshared float parts[THREADS];
 
 float part_of_delta(Sequence sequence, int head, int row, int lane) {
-  const uint out_row = row_offset(params.views[0], sequence, head, row);
-  const uint d_out_row = row_offset(params.views[3], sequence, head, row);
+  const uint out_row = row_offset(params.views[BIND_SAVED_OUT], sequence, head, row);
+  const uint d_out_row = row_offset(params.views[BIND_D_OUT], sequence, head, row);
   float4 sums = 0;
-  for (uint column = 4 * lane; column < params.views[0].columns; column += 4 * kLanes) {
-    sums += load_quad(outputs, params.views[0].format, out_row + column) *
-            load_quad(d_out, params.views[3].format, d_out_row + column);
+  for (uint column = 4 * lane; column < params.views[BIND_SAVED_OUT].columns; column += 4 * kLanes) {
+    sums += load_quad(outputs, params.views[BIND_SAVED_OUT].format, out_row + column) *
+            load_quad(d_out, params.views[BIND_D_OUT].format, d_out_row + column);
   }
   return (sums.x + sums.y) + (sums.z + sums.w);
 }
@@ -32,9 +32,9 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   synchronize();
   if (thread % kLanes != 0 || row >= length_of(sequence.rows)) return;
 
-  float2 terms = float2(asfloat(lse[row_offset(params.views[1], sequence, place.head, row)]), 0);
+  float2 terms = float2(asfloat(lse[row_offset(params.views[BIND_SAVED_LSE], sequence, place.head, row)]), 0);
   for (int lane = 0; lane < kLanes; ++lane) terms.y += parts[thread + lane];
-  if (is_present(params.views[2])) terms.y -= asfloat(d_lse[row_offset(params.views[2], sequence, place.head, row)]);
+  if (is_present(params.views[BIND_D_LSE])) terms.y -= asfloat(d_lse[row_offset(params.views[BIND_D_LSE], sequence, place.head, row)]);
   // An empty row has no gradient, whatever its d_lse holds.
   if (terms.x == params.minus_infinity) terms = 0;
   const uint offset = row_terms_offset(sequence, place.head, row);

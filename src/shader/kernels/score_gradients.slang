@@ -3,7 +3,7 @@
 
 #include "shader/kernels/step.slang"
 
-INPUT(3, uint4, d_out);
+INPUT(BIND_D_OUT, uint4, d_out);
 
 struct RowTerms {
   float4 lse;
@@ -81,7 +81,7 @@ struct StepGradients {
 StepGradients gradients_of(Step step, int value_columns, bool before_softcap) {
   StepGradients gradients;
   gradients.weights = scaled_products(step);
-  gradients.scores = pair_products(d_out, step.row_block(params.views[3]), v, step.key_block(params.views[2]), value_columns);
+  gradients.scores = pair_products(d_out, step.row_block(params.views[BIND_D_OUT]), v, step.key_block(params.views[BIND_V]), value_columns);
   if (general != 0) {
     gradients.finish_general(step, before_softcap);
   } else {

@@ -7,15 +7,15 @@
 
 // dk and dv have one binding too many, so dv takes the mask's. With a mask each gets a dispatch of its own.
 #ifdef WRITES_DV
-OUTPUT(4, uint, mask);
+OUTPUT(BIND_DV, uint, mask);
 static const bool kOwnsKeys = true;
 #else
-INPUT(4, uint, mask);
+INPUT(BIND_MASK, uint, mask);
 static const bool kOwnsKeys = false;
 #endif
-INPUT(5, uint, bias);
+INPUT(BIND_BIAS, uint, bias);
 
-bool has_mask() { return params.views[4].format == kByte; }
+bool has_mask() { return params.views[BIND_MASK].format == kByte; }
 bool has_dropout() { return general != 0 && params.attention.dropout_threshold != 0; }
 
 // Pairs past the ends get those at the ends.
@@ -29,15 +29,15 @@ uint4 pair_offsets(View view, int entry, int4 heads, int4 rows, int4 keys) {
 float4 biases_of(int entry, int4 heads, int4 rows, int4 keys) {
   float4 biases = 0;
   uint4 words;
-  if (is_present(params.views[5])) {
-    const uint format = params.views[5].format;
-    const uint4 offsets = pair_offsets(params.views[5], entry, heads, rows, keys);
+  if (is_present(params.views[BIND_BIAS])) {
+    const uint format = params.views[BIND_BIAS].format;
+    const uint4 offsets = pair_offsets(params.views[BIND_BIAS], entry, heads, rows, keys);
     [ForceUnroll] for (int i = 0; i < 4; ++i) words[i] = bias[offsets[i] >> (format == kF32 ? 0 : 1)];
     if (format != kF32) words >>= offsets % 2 * 16;
     [ForceUnroll] for (int i = 0; i < 4; ++i) biases[i] = value_of(words[i], format);
   }
   if (has_mask()) {
-    const uint4 offsets = pair_offsets(params.views[4], entry, heads, rows, keys);
+    const uint4 offsets = pair_offsets(params.views[BIND_MASK], entry, heads, rows, keys);
     [ForceUnroll] for (int i = 0; i < 4; ++i) words[i] = mask[offsets[i] / 4];
     biases = select(((words >> (offsets % 4 * 8)) & 0xffU) == 0, float4(params.minus_infinity), biases);
   }

@@ -6,14 +6,14 @@
 #include "shader/kernels/memory.slang"
 
 #ifdef WRITES_TABLE
-OUTPUT(6, uint, table);
+OUTPUT(BIND_TABLE, uint, table);
 
-void set_table_word(uint field, uint index, uint word) { table[params.views[6].origin + field + index] = word; }
+void set_table_word(uint field, uint index, uint word) { table[params.views[BIND_TABLE].origin + field + index] = word; }
 #else
-INPUT(6, uint, table);
+INPUT(BIND_TABLE, uint, table);
 #endif
 
-uint table_word(uint field, uint index) { return table[params.views[6].origin + field + index]; }
+uint table_word(uint field, uint index) { return table[params.views[BIND_TABLE].origin + field + index]; }
 float table_float(uint field, uint index) { return asfloat(table_word(field, index)); }
 
 int table_int(uint field, int index, int otherwise) {
@@ -133,7 +133,7 @@ uint row_number(Sequence sequence, int head, int row) {
 
 // Where in the table's binding a row's lse lies, with its delta after it.
 uint row_terms_offset(Sequence sequence, int head, int row) {
-  return params.views[6].origin + params.attention.table.row_terms + 2 * row_number(sequence, head, row);
+  return params.views[BIND_TABLE].origin + params.attention.table.row_terms + 2 * row_number(sequence, head, row);
 }
 
 // A row that sees no key has an lse of 0 here, so that its probabilities come out as 0. A row past the sequence's end
@@ -144,7 +144,7 @@ float2 row_terms_of(Sequence sequence, int head, int row) {
 }
 
 uint row_factor_offset(Sequence sequence, int head, int row) {
-  return params.views[6].origin + params.attention.table.row_factors + row_number(sequence, head, row);
+  return params.views[BIND_TABLE].origin + params.attention.table.row_factors + row_number(sequence, head, row);
 }
 
 // What row_factors.slang found. A row past the sequence's end gets the last one's.

@@ -2,7 +2,7 @@
 #include "rules/score.h"
 #include "shader/kernels/sequence.slang"
 
-OUTPUT(7, uint, result);
+OUTPUT(BIND_RESULT, uint, result);
 
 groupshared float sums[THREADS];
 
@@ -26,5 +26,5 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   synchronize();
   if (thread != 0) return;
   for (int other = 1; other < THREADS; ++other) sum += sums[other];
-  result[offset_of(params.views[7], 0, head, 0)] = is_bad ? kNanBits : asuint(sum);
+  result[offset_of(params.views[BIND_RESULT], 0, head, 0)] = is_bad ? kNanBits : asuint(sum);
 }

@@ -14,19 +14,19 @@ void spoil(Output<uint> buffer, View view, Tile tile, Index place, Range owned, 
 }
 
 void spoil_dq(Output<uint> dq, Tile tile, Index place, int thread) {
-  spoil(dq, params.views[7], tile, place, tile.sequence.rows, thread);
+  spoil(dq, params.views[BIND_RESULT], tile, place, tile.sequence.rows, thread);
 }
 
 // `result` is dk, or dv in a dispatch that writes only that.
 void spoil_dk_dv(Output<uint> result, Output<uint> dv, Tile tile, Index place, int thread) {
-  spoil(result, params.views[7], tile, place, tile.sequence.keys, thread);
-  if (params.results == (kDk | kDv)) spoil(dv, params.views[4], tile, place, tile.sequence.keys, thread);
+  spoil(result, params.views[BIND_RESULT], tile, place, tile.sequence.keys, thread);
+  if (params.results == (kDk | kDv)) spoil(dv, params.views[BIND_DV], tile, place, tile.sequence.keys, thread);
 }
 
 void spoil_out_lse(Output<uint> result, Output<uint> lse, Tile tile, Index place, int thread) {
   static_assert(LINES <= THREADS, "each row has a thread");
-  spoil(result, params.views[7], tile, place, tile.sequence.rows, thread);
-  if (place.column == 0 && is_present(params.views[3]) && thread < lesser(length_of(tile.sequence.rows) - tile.first, LINES)) {
-    lse[row_offset(params.views[3], tile.sequence, place.head, tile.first + thread)] = kNanBits;
+  spoil(result, params.views[BIND_RESULT], tile, place, tile.sequence.rows, thread);
+  if (place.column == 0 && is_present(params.views[BIND_LSE]) && thread < lesser(length_of(tile.sequence.rows) - tile.first, LINES)) {
+    lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first + thread)] = kNanBits;
   }
 }

@@ -4,9 +4,9 @@
 #include "shader/kernels/scores.slang"
 #include "shader/kernels/tiles.slang"
 
-INPUT(0, uint4, q);
-INPUT(1, uint4, k);
-INPUT(2, uint4, v);
+INPUT(BIND_Q, uint4, q);
+INPUT(BIND_K, uint4, k);
+INPUT(BIND_V, uint4, v);
 
 struct Step {
   Head head;
@@ -69,7 +69,7 @@ Products pair_products(Input<uint4> row_buffer, Block rows, Input<uint4> key_buf
 
 Products scaled_products(Step step) {
   Products products =
-      pair_products(q, step.row_block(params.views[0]), k, step.key_block(params.views[1]), params.views[0].columns);
+      pair_products(q, step.row_block(params.views[BIND_Q]), k, step.key_block(params.views[BIND_K]), params.views[BIND_Q].columns);
   products.scale(params.attention.score_factor);
   return products;
 }

@@ -2,7 +2,7 @@
 // v once for LINES lines, in under 16 KiB of shared memory and with no subgroup operations.
 #include "shader/kernels/decode/key_products.slang"
 
-OUTPUT(7, float4, parts);
+OUTPUT(BIND_RESULT, float4, parts);
 
 // A team of threads shares a row of v. Each team has its own keys and its own running softmax, so a step
 // needs no reduction over the group.
@@ -10,7 +10,7 @@ int team() { return thread >> params.decode.column_lanes_log2; }
 int teams() { return THREADS >> params.decode.column_lanes_log2; }
 int lanes() { return 1 << params.decode.column_lanes_log2; }
 int lane() { return thread & (lanes() - 1); }
-bool has_columns() { return lane() * piece_width() < params.views[2].columns; }
+bool has_columns() { return lane() * piece_width() < params.views[BIND_V].columns; }
 
 struct Values {
   uint4 pieces[kPieces];
@@ -19,7 +19,7 @@ struct Values {
     pieces = {};
     if (has_columns()) {
       [ForceUnroll] for (int i = 0; i < kPieces; ++i) {
-        pieces[i] = fetch_piece(v, params.views[2], key_starts[starts + team() + i * teams()].y, lane());
+        pieces[i] = fetch_piece(v, params.views[BIND_V], key_starts[starts + team() + i * teams()].y, lane());
       }
     }
   }
@@ -89,7 +89,7 @@ void store_parts(Task task, int split, int quad, inout Running running) {
       if (!has_columns() || row >= task.sequence.band.rows) break;
       float4 total = 0;
       [loop] for (int other = lane(); other < THREADS; other += lanes()) total += exchange[i * THREADS + other];
-      const uint part = part_offset(params.views[7], task.sequence, line_heads[kQuad * quad + i], row, split);
+      const uint part = part_offset(params.views[BIND_RESULT], task.sequence, line_heads[kQuad * quad + i], row, split);
       parts[part + 1 + lane() * piece_width() / kQuad + side] = total;
       if (side == 0 && lane() == 0) parts[part] = float4(picked(running.maximum, i), picked(running.sum, i), 0, 0);
     }

@@ -4,8 +4,8 @@
 #include "rules/paging.h"
 #include "shader/kernels/decode/splits.slang"
 
-INPUT(1, uint4, k);
-INPUT(2, uint4, v);
+INPUT(BIND_K, uint4, k);
+INPUT(BIND_V, uint4, v);
 
 static const int kQuads = LINES / kQuad;  // a quad here is one number for each of four lines
 
@@ -64,7 +64,7 @@ struct Task {
       const uint listed = table_word(offsets.pages, sequence.entry * offsets.pages_per_entry + place.page);
       place.page = listed_page(asint(listed), params.page_count);
     }
-    return uint2(offset_of(params.views[1], place.page, kv_head, place.row),
-                 offset_of(params.views[2], place.page, kv_head, place.row)) / uint(loose_keys == 0 ? piece_width() : 1);
+    return uint2(offset_of(params.views[BIND_K], place.page, kv_head, place.row),
+                 offset_of(params.views[BIND_V], place.page, kv_head, place.row)) / uint(loose_keys == 0 ? piece_width() : 1);
   }
 };

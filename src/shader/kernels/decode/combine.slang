@@ -2,9 +2,9 @@
 // split_lanes threads share an item.
 #include "shader/kernels/decode/splits.slang"
 
-INPUT(0, float4, parts);
-OUTPUT(3, uint, lse);
-OUTPUT(7, uint, result);
+INPUT(BIND_SOURCE, float4, parts);
+OUTPUT(BIND_LSE, uint, lse);
+OUTPUT(BIND_RESULT, uint, result);
 
 static const int kAtOnce = 4;
 
@@ -30,7 +30,7 @@ Part lane_part(Tile tile, Index place, int lane) {
   [loop] for (int first = lane; first < count; first += kAtOnce * lanes) {
     Part loaded[kAtOnce];
     [ForceUnroll] for (int i = 0; i < kAtOnce; ++i) {
-      const uint part = part_offset(params.views[0], tile.sequence, place.head, tile.first, lesser(first + i * lanes, count - 1));
+      const uint part = part_offset(params.views[BIND_SOURCE], tile.sequence, place.head, tile.first, lesser(first + i * lanes, count - 1));
       loaded[i] = {parts[part].x, parts[part].y, parts[part + 1 + place.column]};
     }
     [ForceUnroll] for (int i = 0; i < kAtOnce; ++i) {
@@ -55,14 +55,14 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   if (thread >= items || tile.first >= length_of(tile.sequence.rows)) return;
 
   const RowEnd end = row_end(total.maximum, total.sum, place.head);
-  const View view = params.views[7];
+  const View view = params.views[BIND_RESULT];
   const uint offset = row_offset(view, tile.sequence, place.head, tile.first) + kQuad * place.column;
   if (tile.sequence.is_bad) {
     store_nan_quad(result, view.format, offset);
   } else {
     store_quad(result, view.format, offset, select(bool4(end.factor == 0), float4(0), total.columns * end.factor));
   }
-  if (place.column == 0 && is_present(params.views[3])) {
-    lse[row_offset(params.views[3], tile.sequence, place.head, tile.first)] = tile.sequence.is_bad ? kNanBits : asuint(end.lse);
+  if (place.column == 0 && is_present(params.views[BIND_LSE])) {
+    lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first)] = tile.sequence.is_bad ? kNanBits : asuint(end.lse);
   }
 }

@@ -3,7 +3,7 @@
 
 #include "shader/kernels/decode/cache.slang"
 
-INPUT(0, uint4, q);
+INPUT(BIND_Q, uint4, q);
 
 static const int kLanes = 8;
 static const int kKeysAtOnce = THREADS / kLanes;
@@ -21,7 +21,7 @@ int query_slot(int quad, int piece, int element) {
 int product_slot(int key, int lane) { return key * kLanes + ((lane + key) & (kLanes - 1)); }
 
 void stage_queries(Task task, int first_column) {
-  const View view = params.views[0];
+  const View view = params.views[BIND_Q];
   const int quad = thread / (kStagedColumns / kQuad);
   const int column = thread % (kStagedColumns / kQuad) * kQuad;
   if (quad >= kQuads || first_column + column >= view.columns) return;
@@ -43,7 +43,7 @@ struct KeyProducts {
   // `starts` is the step's half of key_starts.
   __init(Task task, int starts, bool is_first_step) {
     sums = {};
-    const int columns = params.views[1].columns;
+    const int columns = params.views[BIND_K].columns;
     [loop] for (int first = 0; first < columns; first += kRunsHeld * kLanes * piece_width()) {
       const int piece = first / piece_width() + thread % kLanes;
       uint4 pieces[kRunsHeld][kKeysHeld] = {};
@@ -51,7 +51,7 @@ struct KeyProducts {
         const uint start = key_starts[starts + thread / kLanes + i * kKeysAtOnce].x;
         [ForceUnroll] for (int run = 0; run < kRunsHeld; ++run) {
           if ((piece + run * kLanes) * piece_width() < columns) {
-            pieces[run][i] = fetch_piece(k, params.views[1], start, piece + run * kLanes);
+            pieces[run][i] = fetch_piece(k, params.views[BIND_K], start, piece + run * kLanes);
           }
         }
       }

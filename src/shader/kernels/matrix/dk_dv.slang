@@ -3,7 +3,7 @@
 #define WRITES_DV
 #include "shader/kernels/matrix/gradients.slang"
 
-OUTPUT(7, uint, result);
+OUTPUT(BIND_RESULT, uint, result);
 
 // Units in flight. Wide heads leave registers for only one.
 static const int kAtOnce = DIM > 64 ? 1 : kUnits;
@@ -15,8 +15,8 @@ struct FetchedRows {
   float4 factors;  // in a kernel that renormalises, the first threads fetch these too
 
   [ForceInline] __init(Head head, int first) {
-    queries = FetchedLines(q, rows_of(params.views[0], head.sequence, head.number, first));
-    d_outs = FetchedLines(d_out, rows_of(params.views[3], head.sequence, head.number, first));
+    queries = FetchedLines(q, rows_of(params.views[BIND_Q], head.sequence, head.number, first));
+    d_outs = FetchedLines(d_out, rows_of(params.views[BIND_D_OUT], head.sequence, head.number, first));
     terms = 0;
     factors = 0;
     if (thread >= STEP / 2) return;
@@ -40,8 +40,8 @@ void sum_dk_dv(Index place, Tile tile) {
   const Sequence sequence = tile.sequence;
   const Walk walk = Walk(tile);
   const int first_line = tile.first + first_own_line();
-  const OwnLines keys = OwnLines(k, keys_of(params.views[1], sequence, place.head, first_line));
-  const OwnLines values = OwnLines(v, keys_of(params.views[2], sequence, place.head, first_line));
+  const OwnLines keys = OwnLines(k, keys_of(params.views[BIND_K], sequence, place.head, first_line));
+  const OwnLines values = OwnLines(v, keys_of(params.views[BIND_V], sequence, place.head, first_line));
 
   ResultLines dk = ResultLines(place);
   ResultLines dv = ResultLines(place);
@@ -78,9 +78,9 @@ void sum_dk_dv(Index place, Tile tile) {
   // With a mask, dv has no binding of its own, and a second dispatch stores it.
   const bool is_used = first_line + lane() < sequence.band.keys;
   const float dv_factor = is_used ? params.attention.dropout_scale / early_dropout_scale() : 0;
-  const Block block = result_block(params.views[7], tile, place.head, sequence.keys);
+  const Block block = result_block(params.views[BIND_RESULT], tile, place.head, sequence.keys);
   if (params.results == (kDk | kDv)) {
-    dv.store(mask, result_block(params.views[4], tile, place.head, sequence.keys), dv_factor);
+    dv.store(mask, result_block(params.views[BIND_DV], tile, place.head, sequence.keys), dv_factor);
   }
   if (general != 0 && params.results == kDv) {
     dv.store(result, block, dv_factor);

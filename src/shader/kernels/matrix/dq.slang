@@ -1,7 +1,7 @@
 // dq on subgroup matrices. The grid is entries, heads, row tiles, and runs of COLUMNS columns.
 #include "shader/kernels/matrix/gradients.slang"
 
-OUTPUT(7, uint, result);
+OUTPUT(BIND_RESULT, uint, result);
 
 #pragma warning(push)
 #pragma warning(disable : 41035)  // an empty walk reads none of what it leaves unset
@@ -18,8 +18,8 @@ void sum_dq(Index place, Tile tile) {
   }
   const int row = first_line + lane() % UNIT_ROWS;
   const float2 terms = {term_of(sequence, place.head, row, 0) * lse_factor(), term_of(sequence, place.head, row, 1)};
-  const OwnLines queries = OwnLines(q, rows_of(params.views[0], sequence, place.head, first_line));
-  const OwnLines d_outs = OwnLines(d_out, rows_of(params.views[3], sequence, place.head, first_line));
+  const OwnLines queries = OwnLines(q, rows_of(params.views[BIND_Q], sequence, place.head, first_line));
+  const OwnLines d_outs = OwnLines(d_out, rows_of(params.views[BIND_D_OUT], sequence, place.head, first_line));
   const Sum lse = spread(terms.x);
   const Sum delta = spread(terms.y);
   Sum factor = Sum(1.0F);
@@ -40,7 +40,7 @@ void sum_dq(Index place, Tile tile) {
     const Left factors[kUnits] = rounded(scores);
     [ForceUnroll] for (int u = 0; u < kUnits; ++u) dq.add(factors[u], stage.first_input(u));
   }
-  dq.store(result, result_block(params.views[7], tile, place.head, sequence.rows),
+  dq.store(result, result_block(params.views[BIND_RESULT], tile, place.head, sequence.rows),
            row < sequence.band.rows ? params.attention.scale : 0);
 }
 #pragma warning(pop)

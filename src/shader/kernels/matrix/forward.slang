@@ -2,8 +2,8 @@
 #include "shader/kernels/matrix/stages.slang"
 #include "shader/kernels/spoil.slang"
 
-OUTPUT(3, uint, lse);
-OUTPUT(7, uint, result);
+OUTPUT(BIND_LSE, uint, lse);
+OUTPUT(BIND_RESULT, uint, result);
 
 // Reducing a row goes through shared memory, so the maximum is raised only when some weight would pass this power of 2.
 static const float kHeadroom = 8;
@@ -103,7 +103,7 @@ void attend(Index place, Tile tile) {
     keys = fetch_keys(head, walk.others.lo);
     values = fetch_values(head, walk.others.lo);
   }
-  Rows rows = {OwnLines(q, rows_of(params.views[0], tile.sequence, place.head, first_line)),
+  Rows rows = {OwnLines(q, rows_of(params.views[BIND_Q], tile.sequence, place.head, first_line)),
                {kLowest, Sum(kLowest), Sum(0.0F)}, ResultLines(place)};
 
   Stage stage = {0};
@@ -133,9 +133,9 @@ void attend(Index place, Tile tile) {
   const bool is_used = row < tile.sequence.band.rows;
   const float sum = row_total(rows.softmax.sum);
   const RowEnd end = end_of_row(rows.softmax.own_maximum * nats_per_unit(), sum, is_used, place.head);
-  rows.out.store(result, result_block(params.views[7], tile, place.head, tile.sequence.rows), end.factor);
-  if (is_present(params.views[3]) && place.column == 0 && lane() < UNIT_ROWS && row < length_of(tile.sequence.rows)) {
-    lse[row_offset(params.views[3], tile.sequence, place.head, row)] = asuint(end.lse);
+  rows.out.store(result, result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows), end.factor);
+  if (is_present(params.views[BIND_LSE]) && place.column == 0 && lane() < UNIT_ROWS && row < length_of(tile.sequence.rows)) {
+    lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, row)] = asuint(end.lse);
   }
 }
 #pragma warning(pop)

@@ -4,7 +4,7 @@
 #include "shader/kernels/matrix/stages.slang"
 #include "shader/kernels/spoil.slang"
 
-INPUT(3, uint4, d_out);
+INPUT(BIND_D_OUT, uint4, d_out);
 
 // Term 0 is the row's lse, and term 1 its delta.
 float term_of(Sequence sequence, int head, int row, int term) {

@@ -21,14 +21,14 @@ float position_of(uint row, uint column, float unused) { return float(row * UNIT
 
 #include "shader/kernels/matrix/pairs.slang"
 
-INPUT(0, Element, q);
-INPUT(1, Element, k);
-INPUT(2, Element, v);
-OUTPUT(3, uint, lse);
-OUTPUT(7, Element, result);
+INPUT(BIND_Q, Element, q);
+INPUT(BIND_K, Element, k);
+INPUT(BIND_V, Element, v);
+OUTPUT(BIND_LSE, uint, lse);
+OUTPUT(BIND_RESULT, Element, result);
 #pragma warning(push)
 #pragma warning(disable : 39001)  // that the binding is taken
-OUTPUT(7, uint, result_words);
+OUTPUT(BIND_RESULT, uint, result_words);
 #pragma warning(pop)
 
 float larger(float a, float b) { return max(a, b); }
@@ -59,8 +59,8 @@ struct Softmax {
   Outs out;
 
   [ForceInline] [mutating] void advance<let mode : CoopMatClampMode>(Queries queries, Pairs pairs) {
-    const Block keys = keys_of(params.views[1], pairs.head.sequence, pairs.head.kv_number, pairs.first_other);
-    const Block values = keys_of(params.views[2], pairs.head.sequence, pairs.head.kv_number, pairs.first_other);
+    const Block keys = keys_of(params.views[BIND_K], pairs.head.sequence, pairs.head.kv_number, pairs.first_other);
+    const Block values = keys_of(params.views[BIND_V], pairs.head.sequence, pairs.head.kv_number, pairs.first_other);
     const TensorView<2, false, 1, 0> transposed;
     const Keys key_tile = Keys.Load(k, aligned(keys.origin), layout_of<mode>(keys, STEP), transposed);
     Sum scores = coopMatMulAdd<float, false>(queries, key_tile, Sum(0.0F));
@@ -94,7 +94,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
     return;
   }
   const Head head = Head(sequence, place.head);
-  const Block rows = rows_of(params.views[0], sequence, place.head, tile.first);
+  const Block rows = rows_of(params.views[BIND_Q], sequence, place.head, tile.first);
   const Queries queries = Queries.Load(q, aligned(rows.origin), layout_of<CoopMatClampMode.Constant>(rows, LINES));
 
   // Rows past the length take part as zeros, and are cleared at the end.
@@ -104,7 +104,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   Range inner;
   inner.lo = clamped((unmasked.lo - origin + STEP - 1) / STEP, steps.lo, steps.hi);
   inner.hi = clamped((unmasked.hi - origin) / STEP, inner.lo, steps.hi);
-  if (params.views[1].columns != DIM || params.views[2].columns != DIM) inner.hi = inner.lo;
+  if (params.views[BIND_K].columns != DIM || params.views[BIND_V].columns != DIM) inner.hi = inner.lo;
 
   Softmax softmax = {Sum(kLowest), Sum(0.0F), Outs(0.0F)};
   [loop] for (int step = inner.lo; step < inner.hi; ++step) {
@@ -122,12 +122,12 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
     const int row = tile.first + int(uint(at[e]) / UNIT);
     const RowEnd end = end_of_row(maximum[e], factor[e], row < sequence.band.rows, place.head);
     factor[e] = end.factor;
-    if (is_present(params.views[3]) && uint(at[e]) % UNIT == 0 && row < length_of(sequence.rows)) {
-      lse[row_offset(params.views[3], sequence, place.head, row)] = asuint(end.lse);
+    if (is_present(params.views[BIND_LSE]) && uint(at[e]) % UNIT == 0 && row < length_of(sequence.rows)) {
+      lse[row_offset(params.views[BIND_LSE], sequence, place.head, row)] = asuint(end.lse);
     }
   }
   const Outs out = makeTuple(softmax.out, factor.ReduceRow<DIM>(either)).MapElement(unless_zero_at);
-  const Block block = result_block(params.views[7], tile, place.head, sequence.rows);
+  const Block block = result_block(params.views[BIND_RESULT], tile, place.head, sequence.rows);
   Queries(out.MapElement(ready_at))
       .Store(result, aligned(block.origin), layout_of<CoopMatClampMode.Constant>(block, LINES));
 }

@@ -4,9 +4,9 @@
 
 #include "shader/kernels/matrix/subgroup.slang"
 
-INPUT(0, uint4, q);
-INPUT(1, uint4, k);
-INPUT(2, uint4, v);
+INPUT(BIND_Q, uint4, q);
+INPUT(BIND_K, uint4, k);
+INPUT(BIND_V, uint4, v);
 
 // A thread's share of one input's lines. Past the ends it takes the last line or octet again, which spares the load a
 // branch; those meet weights of 0, or the zeros of OwnLines. The sequence must have a line.
@@ -58,11 +58,11 @@ struct Stage {
 };
 
 [ForceInline] FetchedLines fetch_keys(Head head, int first) {
-  return FetchedLines(k, keys_of(params.views[1], head.sequence, head.kv_number, first));
+  return FetchedLines(k, keys_of(params.views[BIND_K], head.sequence, head.kv_number, first));
 }
 
 [ForceInline] FetchedLines fetch_values(Head head, int first) {
-  return FetchedLines(v, keys_of(params.views[2], head.sequence, head.kv_number, first));
+  return FetchedLines(v, keys_of(params.views[BIND_V], head.sequence, head.kv_number, first));
 }
 
 // Which others a group steps through. All its subgroups branch alike, which drivers can see and make use of.
