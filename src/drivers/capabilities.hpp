@@ -1,4 +1,5 @@
-// What a device can do. The defaults are WebGPU's default limits, which the portable kernels keep within.
+// Capabilities say what a device can do. The defaults are WebGPU's default limits, which the portable kernels keep
+// within.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@ enum class Kind : uint8_t { discrete, integrated, software };
 enum class Language : uint8_t { spirv, wgsl, msl };
 enum class MatrixInput : uint8_t { f16, bf16 };
 
-// A product of m x k by k x n that a subgroup's matrix unit sums in f32.
+// A subgroup's matrix unit multiplies m x k by k x n, and sums in f32.
 struct MatrixShape {
   uint32_t m = 0;
   uint32_t n = 0;
@@ -34,11 +35,11 @@ struct Capabilities {
   uint64_t binding_bytes = uint64_t{128} << 20;
   uint32_t shared_bytes = 16 << 10;
   uint32_t max_threads = 256;
-  uint32_t compute_units = 0;  // 0: unknown
-  uint32_t subgroup_size = 0;  // one that a pipeline can insist on, 32 if it may; 0: none
+  uint32_t compute_units = 0;  // It is 0 if the API does not say.
+  uint32_t subgroup_size = 0;  // A pipeline can insist on this size. It is 32 where that is allowed, and 0 if none is.
   // With either of these come 16-bit storage and arithmetic, subgroup operations and SPIR-V 1.6.
-  std::vector<MatrixShape> subgroup_matrices;    // KHR_cooperative_matrix, or simdgroup_matrix
-  std::vector<GroupMatrixShape> group_matrices;  // NV_cooperative_matrix2, with all its features but block loads
+  std::vector<MatrixShape> subgroup_matrices;    // They come from KHR_cooperative_matrix or simdgroup_matrix.
+  std::vector<GroupMatrixShape> group_matrices;  // They need all of NV_cooperative_matrix2 but block loads.
 };
 
 }  // namespace anyattn::drivers

@@ -1,4 +1,4 @@
-// What a GPU API must offer for running compute shaders. A driver knows nothing of attention.
+// A driver is what a GPU API must offer for running compute shaders. It knows nothing of attention.
 #pragma once
 
 #include <array>
@@ -20,30 +20,32 @@ namespace anyattn::drivers {
 inline constexpr uint32_t kStorageBindings = 8;
 inline constexpr uint32_t kUniformBytes = 512;
 inline constexpr uint32_t kConstants = 8;
-// Of a binding's offset, and of the size of an allocation. No API may ask for more.
+// A binding's offset and an allocation's size are multiples of this. No API may ask for more.
 inline constexpr uint64_t kBindingAlignment = 256;
-// The groups of one dispatch. Every API allows this many.
+// Every API allows this many groups in one dispatch.
 inline constexpr uint32_t kMaxGroups = 65535;
 
-// One shader, in each language that it is built for. Its entry point is `main`.
+// A Program is one shader, in each language that it is built for. Its entry point is `main`.
 struct Program {
   const char* name = "";
-  uint32_t threads = 0;  // of a group, all along x
+  uint32_t threads = 0;  // A group has this many, all along x.
   std::span<const uint32_t> spirv;
   std::string_view wgsl;
   std::string_view msl;
 };
 
-// A program with its late choices made.
+// A Pipeline is a program with its specialisation constants and its subgroup size chosen.
 struct Pipeline {
   const Program* program = nullptr;
-  std::array<uint32_t, kConstants> constants{};  // by specialization id; a program need not have them all
-  uint32_t subgroup_size = 0;                    // 0: any; else Capabilities::subgroup_size, in full subgroups
+  // The index is the specialisation id. A program need not have them all.
+  std::array<uint32_t, kConstants> constants{};
+  // With 0, any size will do. Otherwise this is Capabilities::subgroup_size, and the subgroups are full.
+  uint32_t subgroup_size = 0;
 
   auto operator<=>(const Pipeline&) const = default;
 };
 
-// A buffer on the device. Work in flight keeps its buffers alive.
+// Memory is a buffer on the device. Work in flight keeps its buffers alive.
 class Memory {
  public:
   Memory() = default;
@@ -53,7 +55,7 @@ class Memory {
 };
 
 struct Binding {
-  std::shared_ptr<Memory> memory;  // null: the program will not touch this binding
+  std::shared_ptr<Memory> memory;  // It is null if the program will not touch this binding.
   uint64_t offset = 0;
   uint64_t bytes = 0;
 };
@@ -61,14 +63,14 @@ struct Binding {
 using Bindings = std::array<Binding, kStorageBindings>;
 
 struct Command {
-  Pipeline pipeline;                    // compiled before
-  std::span<const std::byte> uniforms;  // at most kUniformBytes, copied when recorded
+  Pipeline pipeline;                    // It must have been compiled.
+  std::span<const std::byte> uniforms;  // There are at most kUniformBytes, which recording copies.
   Bindings bindings;
   uint32_t groups = 0;
-  bool may_overlap = false;  // it needs nothing from the commands since the last one that said false
+  bool may_overlap = false;  // It needs nothing from the commands since the last one that said false.
 };
 
-// Takes commands in order: each sees the results of all before it. A launch's stream points to one of these.
+// A Stream takes commands in order, and each sees the results of all before it. A launch's stream points to one.
 class Stream {
  public:
   Stream() = default;
@@ -79,8 +81,8 @@ class Stream {
   virtual void record(const Command& command) = 0;
 };
 
-// A device and its own stream. Calls come one at a time, and throw core::Error. Once the device is lost, so do all
-// that follow.
+// A Driver is a device with its own stream. Calls come one at a time, and throw core::Error. Once the device is lost,
+// so do all that follow.
 class Driver : public Stream {
  public:
   virtual std::shared_ptr<Memory> allocate(uint64_t bytes) = 0;
@@ -90,26 +92,26 @@ class Driver : public Stream {
 
   // Does nothing if it has compiled this pipeline before.
   virtual void compile(const Pipeline& pipeline) = 0;
-  // Whether compile() may be called beside any other call, itself included.
+  // Tells whether compile() may be called beside any other call, itself included.
   [[nodiscard]] virtual bool compiles_concurrently() const { return false; }
   virtual void submit() = 0;
-  // Submits too.
+  // Submits what has been recorded, and waits for it.
   virtual void wait() = 0;
 
-  // Seconds by the device's clock for what `work` records.
+  // Returns the seconds, by the device's clock, that the commands which `work` records take.
   virtual double time(const std::function<void()>& work) = 0;
 };
 
-// A device that can be listed without being started.
+// An Adapter is a device that can be listed without being started.
 struct Adapter {
   std::string description;
   Capabilities capabilities;
   std::function<std::unique_ptr<Driver>()> open;
-  // Only for an engine's queue that some calls must leave alone: starts another device on the same GPU.
-  std::function<std::unique_ptr<Driver>()> open_another{};  // NOLINT(readability-redundant-member-init): for -Wextra
+  // Starts another device on the same GPU. It is set only for an engine's queue that some calls must leave alone.
+  std::function<std::unique_ptr<Driver>()> open_another{};  // NOLINT(readability-redundant-member-init): -Wextra asks.
 };
 
-// Gives at least one adapter, or throws a core::Error that says why there is none.
+// Each of these returns at least one adapter, or throws a core::Error that says why there is none.
 std::vector<Adapter> metal_adapters();
 std::vector<Adapter> vulkan_adapters();
 std::vector<Adapter> webgpu_adapters();

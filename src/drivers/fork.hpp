@@ -19,14 +19,15 @@ inline constexpr const char* kForkAdvice =
 // In such a child nothing of a driver's may be used, or even freed.
 inline std::atomic<bool> is_forked_child = false;
 
-// Comes before every use of a driver.
+// This must come before every use of a driver.
 inline void require_unforked() {
   if (is_forked_child) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, kForkAdvice);
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
 }
 
-// Comes after a driver has started, and so has registered its exit handlers. Those wait for threads that a forked child
-// lacks. The handler added here runs before them, and in such a child ends the process with its streams flushed.
+// This must come after a driver has started, and so has registered its exit handlers. Those wait for threads that a
+// forked child lacks. The handler added here runs before them, and in such a child ends the process with its streams
+// flushed.
 inline void keep_exit_handlers_from_forked_children() {
 #ifdef __GLIBC__
   on_exit(

@@ -7,7 +7,7 @@
 namespace anyattn::drivers {
 namespace {
 
-// With its last slash, or empty.
+// Returns the folder of anyattn's library with its last slash, or an empty string.
 std::string own_folder() {
   Dl_info self{};
   if (dladdr(reinterpret_cast<void*>(&own_folder), &self) == 0 || self.dli_fname == nullptr) return "";

@@ -4,7 +4,7 @@
 
 namespace anyattn::drivers {
 
-// A shared library that is loaded when first needed, so that anyattn runs without it. It is never unloaded.
+// A Library is loaded when first needed, so that anyattn runs without it. It is never unloaded.
 class Library {
  public:
   // Looks beside anyattn's own library, and then where the system does. `what` names it in the error.

@@ -1,4 +1,4 @@
-// The system's devices, and an engine's own objects.
+// This file lists the system's devices, and wraps an engine's own objects.
 #include "drivers/metal/driver.hpp"
 #include "drivers/metal/interop.hpp"
 
@@ -14,7 +14,7 @@ Capabilities capabilities_of(MTL::Device* device) {
                             .binding_bytes = device->maxBufferLength(),
                             .shared_bytes = static_cast<uint32_t>(device->maxThreadgroupMemoryLength()),
                             .max_threads = static_cast<uint32_t>(device->maxThreadsPerThreadgroup().width)};
-  if (device->supportsFamily(MTL::GPUFamilyApple7)) {  // M1 and later
+  if (device->supportsFamily(MTL::GPUFamilyApple7)) {  // This holds for the M1 and later.
     capabilities.subgroup_size = kAppleSimdWidth;
     capabilities.subgroup_matrices = {{8, 8, 8, MatrixInput::f16}, {8, 8, 8, MatrixInput::bf16}};
   }
@@ -53,7 +53,7 @@ class EncoderStream final : public Stream {
  private:
   const Pipelines& pipelines_;
   Owned<MTL::ComputeCommandEncoder> encoder_;
-  std::vector<std::shared_ptr<Memory>> kept_;  // the engine's command buffer may hold no references
+  std::vector<std::shared_ptr<Memory>> kept_;  // The engine's command buffer may hold no references.
 };
 
 }  // namespace

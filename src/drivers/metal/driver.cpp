@@ -49,7 +49,7 @@ void MetalDriver::compile(const Pipeline& pipeline) {
   pipelines_.compile(pipeline);
 }
 
-// Blocks while the queue has its fill of unfinished ones.
+// Blocks while the queue has its fill of unfinished command buffers.
 Owned<MTL::CommandBuffer> MetalDriver::new_command_buffer() {
   retire(false);
   auto commands = NS::RetainPtr(queue_->commandBuffer());
@@ -91,7 +91,7 @@ void MetalDriver::retire(bool must_wait) {
     if (must_wait) commands->waitUntilCompleted();
     const MTL::CommandBufferStatus status = commands->status();
     if (status == MTL::CommandBufferStatusCompleted) {
-      commands->waitUntilCompleted();  // only after which the times are promised
+      commands->waitUntilCompleted();  // Metal promises the times only after this call.
       const Span span{commands->GPUStartTime(), commands->GPUEndTime()};
       busy_ = busy_ ? Span{std::min(busy_->start, span.start), std::max(busy_->end, span.end)} : span;
     } else if (status == MTL::CommandBufferStatusError) {

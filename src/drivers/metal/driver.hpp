@@ -28,7 +28,7 @@ class MetalDriver final : public Driver {
   [[nodiscard]] const Pipelines& pipelines() const { return pipelines_; }
 
  private:
-  // Seconds on the host's clock, as the GPU reports them.
+  // These are seconds on the host's clock, as the GPU reports them.
   struct Span {
     double start = 0;
     double end = 0;
@@ -43,8 +43,8 @@ class MetalDriver final : public Driver {
   Owned<MTL::CommandBuffer> open_;
   Owned<MTL::ComputeCommandEncoder> encoder_;
   std::deque<Owned<MTL::CommandBuffer>> in_flight_;
-  std::optional<Span> busy_;       // since the clock was last started
-  std::exception_ptr exhaustion_;  // not yet reported
+  std::optional<Span> busy_;       // It covers the work since the clock was last started.
+  std::exception_ptr exhaustion_;  // This lack of memory has not yet been reported.
   std::exception_ptr failure_;
 };
 

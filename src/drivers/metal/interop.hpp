@@ -1,4 +1,4 @@
-// An engine's own objects, as a driver's.
+// These functions wrap an engine's own objects as a driver's.
 #pragma once
 
 #include "drivers/driver.hpp"

@@ -1,4 +1,4 @@
-// metal-cpp's classes and selectors, defined once.
+// metal-cpp's classes and selectors are defined here, once.
 #define NS_PRIVATE_IMPLEMENTATION
 #define MTL_PRIVATE_IMPLEMENTATION
 #include <Metal/Metal.hpp>

@@ -1,5 +1,5 @@
-// Apple's metal-cpp, and its rules of ownership: a result of alloc, new or copy is ours (NS::TransferPtr); any other
-// lives until its pool drains, unless we retain it (NS::RetainPtr).
+// This file brings in Apple's metal-cpp. By its rules of ownership, a result of alloc, new or copy is ours
+// (NS::TransferPtr), and any other lives until its pool drains, unless we retain it (NS::RetainPtr).
 #pragma once
 
 #include <Metal/Metal.hpp>

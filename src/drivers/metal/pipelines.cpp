@@ -5,7 +5,7 @@
 namespace anyattn::drivers::metal {
 namespace {
 
-constexpr const char* kEntryPoint = "main_0";  // Slang renames `main`, which Metal reserves
+constexpr const char* kEntryPoint = "main_0";  // Slang renames `main`, which Metal reserves.
 
 static_assert(kUniformBytes < 4096, "setBytes takes less than 4 KB");
 
@@ -40,7 +40,7 @@ MTL::Library* Pipelines::library_of(const Program& program) {
 void Pipelines::compile(const Pipeline& pipeline) {
   if (states_.contains(pipeline)) return;
   const Program& program = *pipeline.program;
-  const auto constants = create<MTL::FunctionConstantValues>();  // Metal ignores those that the function lacks
+  const auto constants = create<MTL::FunctionConstantValues>();  // Metal ignores those that the function lacks.
   for (NS::UInteger id = 0; id < kConstants; ++id) {
     constants->setConstantValue(&pipeline.constants[id], MTL::DataTypeUInt, id);
   }
@@ -75,7 +75,7 @@ void Pipelines::encode(const Command& command, MTL::ComputeCommandEncoder* encod
     const Binding& binding = command.bindings[slot];
     encoder->setBuffer(binding.memory ? handle_of(*binding.memory) : placeholder_.get(), binding.offset, slot);
   }
-  std::array<std::byte, kUniformBytes> uniforms{};  // whole, since Metal may pad the struct further than we do
+  std::array<std::byte, kUniformBytes> uniforms{};  // All are sent, since Metal may pad the struct further than we do.
   std::ranges::copy(command.uniforms, uniforms.begin());
   encoder->setBytes(uniforms.data(), uniforms.size(), kStorageBindings);
   encoder->dispatchThreadgroups({command.groups, 1, 1}, {command.pipeline.program->threads, 1, 1});

@@ -6,7 +6,7 @@
 
 namespace anyattn::drivers::metal {
 
-// The programs that Metal has compiled from source for one device. Calls need a Pool.
+// This holds the programs that Metal has compiled from source for one device. Calls need a Pool.
 class Pipelines {
  public:
   explicit Pipelines(MTL::Device* device);
@@ -18,7 +18,7 @@ class Pipelines {
   MTL::Library* library_of(const Program& program);
 
   MTL::Device* device_;
-  Owned<MTL::Buffer> placeholder_;  // Metal's validation wants a buffer for each that a function declares
+  Owned<MTL::Buffer> placeholder_;  // Metal's validation wants a buffer for each that a function declares.
   std::map<const Program*, Owned<MTL::Library>> libraries_;
   std::map<Pipeline, Owned<MTL::ComputePipelineState>> states_;
 };

@@ -1,4 +1,4 @@
-// Lists the Vulkan devices that can run the shaders.
+// This file lists the Vulkan devices that can run the shaders.
 #include <optional>
 #include <string>
 
@@ -27,7 +27,7 @@ void choose_queue(Physical& physical, std::optional<uint32_t> wanted) {
   throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} cannot compute", physical.properties.deviceName));
 }
 
-// Throws what the device lacks.
+// Describes the device, or throws an error that says what it lacks.
 Physical examined(VkPhysicalDevice handle, std::optional<uint32_t> queue_family = std::nullopt) {
   Physical physical{.handle = handle};
   const VkPhysicalDeviceProperties& properties = physical.properties;

@@ -11,7 +11,7 @@
 namespace anyattn::drivers::vulkan {
 namespace {
 
-// The first of the validation layer's findings that has not yet been thrown.
+// This is the first of the validation layer's findings that has not yet been thrown.
 class Findings {
  public:
   void add(const char* finding) {

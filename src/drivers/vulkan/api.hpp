@@ -1,4 +1,4 @@
-// The Vulkan loader's functions, the one instance, and errors.
+// This file gives the Vulkan loader's functions and the one instance, and turns failures into errors.
 #pragma once
 
 #define VK_NO_PROTOTYPES
@@ -33,7 +33,7 @@ namespace anyattn::drivers::vulkan {
 struct Api {
   Library loader{"libvulkan.so.1", "the Vulkan loader"};
 #define ANYATTN_FUNCTION(name) PFN_##name name = loader.function<PFN_##name>(#name);
-  ANYATTN_VULKAN_FUNCTIONS(ANYATTN_FUNCTION)  // NOLINT(readability-identifier-naming): Vulkan names them
+  ANYATTN_VULKAN_FUNCTIONS(ANYATTN_FUNCTION)  // NOLINT(readability-identifier-naming): Vulkan names them.
 #undef ANYATTN_FUNCTION
 };
 

@@ -4,7 +4,7 @@
 
 namespace anyattn::drivers::vulkan {
 
-// A command buffer of the driver's own, with its fence. It is used again and again.
+// A Batch is a command buffer of the driver's own, with its fence. It is used again and again.
 class Batch {
  public:
   Batch(const Context& context, const Pipelines& pipelines);
@@ -12,7 +12,7 @@ class Batch {
   void begin();
   Recording& recording() { return recording_; }
   void submit() const;
-  // Whether it has run, in which case it lets go of its buffers.
+  // Tells whether it has run, in which case it lets go of its buffers.
   bool finish(bool wait);
 
  private:

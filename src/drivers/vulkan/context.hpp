@@ -1,4 +1,4 @@
-// A logical device, its objects and its buffers.
+// This file holds a logical device, its objects and its buffers.
 #pragma once
 
 #include <anyattn/vulkan.h>
@@ -16,7 +16,7 @@
 
 namespace anyattn::drivers::vulkan {
 
-// What is known of a device before it is started.
+// This is what is known of a device before it is started.
 struct Physical {
   VkPhysicalDevice handle = VK_NULL_HANDLE;
   VkPhysicalDeviceProperties properties{};
@@ -30,7 +30,7 @@ class Context {
  public:
   // Makes a device, with the optional features that it has.
   Context(Physical chosen, bool with_matrices);
-  // Borrows one.
+  // Borrows an engine's device.
   Context(Physical chosen, const anyattn_vulkan_engine& engine, PreservedFloats floats);
 
   [[nodiscard]] VkDevice device() const { return device_.get(); }
@@ -68,7 +68,7 @@ class Buffer final : public Memory {
   explicit Buffer(VkBuffer borrowed) : buffer_(borrowed, [](VkBuffer) {}) {}
 
   [[nodiscard]] VkBuffer handle() const { return buffer_.get(); }
-  // Except with Place::device. It needs no flushing.
+  // The address is null with Place::device. The memory needs no flushing.
   [[nodiscard]] std::byte* mapped() const { return memory_->mapped; }
 
  private:

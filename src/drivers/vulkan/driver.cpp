@@ -20,7 +20,7 @@ class VulkanDriver final : public Driver {
   ~VulkanDriver() override {
     try {
       retire(0);
-    } catch (const core::Error&) {  // NOLINT(bugprone-empty-catch): a lost device runs nothing more
+    } catch (const core::Error&) {  // NOLINT(bugprone-empty-catch): A lost device runs nothing more.
     }
   }
 

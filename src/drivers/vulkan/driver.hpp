@@ -10,7 +10,7 @@ namespace anyattn::drivers::vulkan {
 
 std::unique_ptr<Driver> open(Context context);
 
-// For an engine's own objects. None of these takes ownership.
+// These functions wrap an engine's own objects. None of them takes ownership.
 Adapter adapter_for(const anyattn_vulkan_engine& engine);
 std::shared_ptr<Memory> memory_for(VkBuffer buffer);
 // `driver` is a Vulkan one, and outlives the result.

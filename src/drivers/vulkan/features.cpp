@@ -22,7 +22,7 @@ class Extensions {
   std::vector<VkExtensionProperties> all_;
 };
 
-// All false if the chain lacks it.
+// Returns the struct of this type in the chain, or one that is all false if the chain lacks it.
 template <class Struct>
 Struct found_in(const VkDeviceCreateInfo& info, VkStructureType type) {
   for (const auto* link = static_cast<const VkBaseInStructure*>(info.pNext); link != nullptr; link = link->pNext) {
@@ -33,7 +33,7 @@ Struct found_in(const VkDeviceCreateInfo& info, VkStructureType type) {
 
 template <class Struct>
 Struct properties_of(VkPhysicalDevice device, VkStructureType type) {
-  Struct wanted{.sType = type};  // NOLINT(bugprone-invalid-enum-default-initialization): the driver fills it in
+  Struct wanted{.sType = type};  // NOLINT(bugprone-invalid-enum-default-initialization): The driver fills it in.
   VkPhysicalDeviceProperties2 all{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &wanted};
   api().vkGetPhysicalDeviceProperties2(device, &all);
   return wanted;
@@ -61,7 +61,7 @@ uint32_t compute_units_of(VkPhysicalDevice device) {
   return 0;
 }
 
-// 0 unless all that the matrix kernels need of the core is enabled.
+// Returns 0 unless every core feature that the matrix kernels need is enabled.
 uint32_t fixed_subgroup_size(VkPhysicalDevice device, const VkDeviceCreateInfo& enabled) {
   const auto core11 =
       found_in<VkPhysicalDeviceVulkan11Features>(enabled, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES);
@@ -190,7 +190,7 @@ Features::Features(VkPhysicalDevice device, bool with_matrices) {
   VkPhysicalDeviceFeatures2 all{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = chain_};
   api().vkGetPhysicalDeviceFeatures2(device, &all);
 
-  // The others are of no use, and some cost time.
+  // The other features are of no use, and some cost time.
   core11_ = {.sType = core11_.sType,
              .pNext = core11_.pNext,
              .storageBuffer16BitAccess = core11_.storageBuffer16BitAccess,

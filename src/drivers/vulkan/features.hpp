@@ -1,4 +1,4 @@
-// The optional features that the kernels use, and what a device can do with them.
+// This file finds the optional features that the kernels use, and what a device can do with them.
 #pragma once
 
 #include <vector>
@@ -9,10 +9,10 @@
 
 namespace anyattn::drivers::vulkan {
 
-// Those of them that a device has, as VkDeviceCreateInfo takes them. The structs point to one another.
+// This holds the features that a device has, as VkDeviceCreateInfo takes them. The structs point to one another.
 class Features {
  public:
-  // Those for matrices need an instance of Vulkan 1.3.
+  // The features for matrices need an instance of Vulkan 1.3.
   Features(VkPhysicalDevice device, bool with_matrices);
   Features(const Features&) = delete;
   Features& operator=(const Features&) = delete;
@@ -35,7 +35,7 @@ class Features {
                                                       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR};
 };
 
-// Of a device that was made, or would be, with `enabled`.
+// These describe a device that was made, or would be made, with `enabled`.
 Capabilities capabilities_of(VkInstance instance, VkPhysicalDevice device, const VkDeviceCreateInfo& enabled);
 PreservedFloats preserved_floats_of(VkPhysicalDevice device, const VkDeviceCreateInfo& enabled);
 

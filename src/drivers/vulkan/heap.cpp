@@ -11,7 +11,7 @@ namespace {
 // Uniforms are small, and the device memory that the host can write to may be scarce.
 uint64_t shared_block_bytes(Place place) { return place == Place::device ? 32 << 20 : 1 << 20; }
 
-// A buffer that takes more than this share of a block gets an allocation to itself.
+// A buffer that takes more than this fraction of a block gets an allocation to itself.
 constexpr uint64_t kLeastBuffersPerBlock = 4;
 
 uint32_t memory_type(VkPhysicalDevice physical, uint32_t allowed_types, Place place) {
@@ -33,7 +33,7 @@ uint32_t memory_type(VkPhysicalDevice physical, uint32_t allowed_types, Place pl
 
 }  // namespace
 
-// One allocation, and which of its bytes are free.
+// A Block is one allocation, and knows which of its bytes are free.
 class Heap::Block {
  public:
   Block(const Owned<VkDevice>& device, Kind of_kind, uint64_t bytes) : kind(of_kind), gaps_{{0, bytes}} {
@@ -48,7 +48,7 @@ class Heap::Block {
     check(api().vkMapMemory(device.get(), handle, 0, VK_WHOLE_SIZE, 0, &mapped_), "mapping a buffer");
   }
 
-  // The first range that fits, or null.
+  // Returns the first range that fits, or null.
   static std::shared_ptr<const Range> take(const std::shared_ptr<Block>& block, const VkMemoryRequirements& needs) {
     for (auto gap = block->gaps_.begin(); gap != block->gaps_.end(); ++gap) {
       const uint64_t offset = round_up(gap->first, needs.alignment);
@@ -69,7 +69,7 @@ class Heap::Block {
   const Kind kind;
 
  private:
-  using Gaps = std::map<uint64_t, uint64_t>;  // the end of each, by its start
+  using Gaps = std::map<uint64_t, uint64_t>;  // This maps the start of each gap to its end.
 
   // It holds the node that its bytes will need as a gap, so that giving them back cannot fail.
   struct Lease {
@@ -117,7 +117,7 @@ std::shared_ptr<const Heap::Range> Heap::take(const VkMemoryRequirements& needs,
       newest_[kind] = block;
       return Block::take(block, needs);
     } catch (const core::Error& error) {
-      if (error.status() != ANYATTN_OUT_OF_MEMORY) throw;  // there may still be room for the buffer alone
+      if (error.status() != ANYATTN_OUT_OF_MEMORY) throw;  // There may still be room for the buffer alone.
     }
   }
   return Block::take(new_block(kind, needs.size), needs);

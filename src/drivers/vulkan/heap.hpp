@@ -14,14 +14,15 @@ namespace anyattn::drivers::vulkan {
 
 enum class Place : uint8_t { device, host, uniform };
 
-// A device's memory. It may allow as few as 4096 allocations at a time, and what happens past its limit is undefined.
-// So small buffers share blocks, and the blocks are counted. Calls, and releases of ranges, come one at a time.
+// A Heap hands out a device's memory. A device may allow as few as 4096 allocations at a time, and what happens past
+// its limit is undefined, so small buffers share blocks, and the blocks are counted. Calls, and releases of ranges,
+// come one at a time.
 class Heap {
  public:
   struct Range {
     VkDeviceMemory memory = VK_NULL_HANDLE;
     uint64_t offset = 0;
-    std::byte* mapped = nullptr;  // except with Place::device
+    std::byte* mapped = nullptr;  // It is null with Place::device.
   };
 
   Heap(VkPhysicalDevice physical, Owned<VkDevice> device, uint32_t most_allocations)
@@ -44,8 +45,8 @@ class Heap {
   VkPhysicalDevice physical_;
   Owned<VkDevice> device_;
   uint32_t most_allocations_;
-  std::vector<std::weak_ptr<Block>> blocks_;       // each lives as long as any of its ranges
-  std::map<Kind, std::shared_ptr<Block>> newest_;  // but these are kept, so that a loop does not allocate
+  std::vector<std::weak_ptr<Block>> blocks_;       // Each lives as long as any of its ranges.
+  std::map<Kind, std::shared_ptr<Block>> newest_;  // These are kept alive, so that a loop does not allocate.
 };
 
 }  // namespace anyattn::drivers::vulkan

@@ -7,7 +7,7 @@
 
 namespace anyattn::drivers::vulkan {
 
-// The one layout that all programs share, and the pipelines compiled so far. Threads may share it.
+// This holds the one layout that all programs use, and the pipelines compiled so far. Threads may share it.
 class Pipelines {
  public:
   explicit Pipelines(const Context& context);
@@ -20,7 +20,7 @@ class Pipelines {
  private:
   struct Entry {
     std::mutex compiling;
-    Owned<VkPipeline> handle;  // never changes once set
+    Owned<VkPipeline> handle;  // It never changes once it is set.
   };
 
   [[nodiscard]] Owned<VkPipeline> create(const Pipeline& pipeline) const;

@@ -7,7 +7,7 @@
 
 namespace anyattn::drivers::vulkan {
 
-// Writes dispatches to a command buffer, and holds all that they need for as long as it may be submitted.
+// A Recording writes dispatches to a command buffer, and holds all that they need for as long as it may be submitted.
 class Recording final : public Stream {
  public:
   Recording(const Context& context, const Pipelines& pipelines, VkCommandBuffer commands)
@@ -16,10 +16,10 @@ class Recording final : public Stream {
   void record(const Command& command) override;
   // Orders what follows, in these stages, behind all earlier dispatches and copies on the queue.
   void order_before(VkPipelineStageFlags stages, VkAccessFlags accesses) const;
-  // The command buffer, ordered for another dispatch or copy.
+  // Adds a barrier for another dispatch or copy, and returns the command buffer.
   [[nodiscard]] VkCommandBuffer next_command() const;
 
-  // Once the command buffer has run for the last time: lets go of its buffers, and makes room for new commands.
+  // Lets go of the buffers, and makes room for new commands. The command buffer must have run for the last time.
   void clear();
 
  private:

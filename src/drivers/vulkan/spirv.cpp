@@ -8,7 +8,8 @@ namespace {
 
 using Words = std::vector<uint32_t>;
 
-// From the SPIR-V specification. An instruction's first word holds its length in words above its opcode.
+// These numbers come from the SPIR-V specification. An instruction's first word holds its length in words above its
+// opcode.
 constexpr size_t kHeaderWords = 5;
 constexpr uint32_t kOpExtension = 10;
 constexpr uint32_t kOpEntryPoint = 15;

@@ -6,15 +6,15 @@
 
 namespace anyattn::drivers::vulkan {
 
-// The sizes of float for which a device lets a shader ask that infinities, NaNs and signed zeros keep their meaning.
+// For these sizes of float, a device lets a shader ask that infinities, NaNs and signed zeros keep their meaning.
 // Unless it asks, the device's compiler may assume that there are none.
 struct PreservedFloats {
   bool f16 = false;
   bool f32 = false;
 };
 
-// The module with the execution mode SignedZeroInfNanPreserve for those sizes. It cannot be compiled in, since the
-// module would then be invalid on the other devices.
+// Returns the module with the execution mode SignedZeroInfNanPreserve for those sizes. The mode cannot be compiled in,
+// since the module would then be invalid on the other devices.
 std::vector<uint32_t> preserving(std::span<const uint32_t> module, PreservedFloats floats);
 
 }  // namespace anyattn::drivers::vulkan

@@ -1,4 +1,4 @@
-// Lists the adapters of our own copy of wgpu-native.
+// This file lists the adapters of our own copy of wgpu-native.
 #include <charconv>
 #include <string>
 
@@ -27,7 +27,7 @@ Library load_library() {
   }
 }
 
-// Never released, since devices outlive the program's static objects.
+// The instance is never released, since devices outlive the program's static objects.
 WGPUInstance create_instance(const Api& api) {
   // OpenGL is left out for its missing limits. Any flag turns off the default checks of indirect calls; we make none.
   const WGPUInstanceExtras extras{.chain = {.sType = static_cast<WGPUSType>(WGPUSType_InstanceExtras)},
@@ -83,7 +83,7 @@ const char* name_of(WGPUBackendType backend) {
   return backend == WGPUBackendType_Metal ? "Metal" : "Direct3D";
 }
 
-// Throws what the adapter lacks.
+// Describes the adapter, or throws an error that says what it lacks.
 Adapter examined(const Api& api, const Owned<WGPUAdapter>& handle) {
   WGPUAdapterInfo info{.adapterType = WGPUAdapterType_Unknown};
   api.wgpuAdapterGetInfo(handle.get(), &info);

@@ -34,8 +34,8 @@ bool overlap(const Binding& a, const Binding& b) {
   return a.memory == b.memory && a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes;
 }
 
-// Of each buffer that breaks a rule, either all the inputs or all the outputs. Where there is a choice it takes the
-// cheaper, so a large cache stays where it is.
+// For each buffer that breaks a rule, this picks either all the inputs or all the outputs. Where there is a choice it
+// takes the cheaper, so a large cache stays where it is.
 Slots slots_to_move(const Bindings& bindings, const Accesses& accesses) {
   Slots moved;
   for (const Binding& each : bindings) {
@@ -107,7 +107,7 @@ Binding Aliasing::spare(size_t slot, uint64_t bytes) {
   Binding& whole = spares_[slot];
   if (whole.bytes < bytes) {
     const uint64_t rounded = round_up(bytes, kBindingAlignment);
-    whole = {};  // so that the two never take memory at once
+    whole = {};  // The old buffer goes first, so that the two never take memory at once.
     whole = {driver_.allocate(rounded), 0, rounded};
   }
   return {whole.memory, 0, bytes};

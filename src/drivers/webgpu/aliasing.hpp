@@ -1,4 +1,4 @@
-// WebGPU's rules for bindings that share a buffer. Within one dispatch a buffer must be read-only in all of its
+// WebGPU has rules for bindings that share a buffer. Within one dispatch a buffer must be read-only in all of its
 // bindings or writable in all, and writable ranges must not overlap. Nothing here depends on wgpu-native.
 #pragma once
 
@@ -13,16 +13,16 @@ namespace anyattn::drivers::webgpu {
 enum class Access : uint8_t { none, read, write };
 using Accesses = std::array<Access, kStorageBindings>;
 
-// How the program's WGSL declares each storage binding.
+// Returns how the program's WGSL declares each storage binding.
 Accesses accesses_of(const Program& program);
 
-// Makes any command obey those rules, by moving some of its bindings to spare buffers.
+// Aliasing makes any command obey those rules, by moving some of its bindings to spare buffers.
 class Aliasing {
  public:
   // The driver allocates the spare buffers, and compiles the program that copies.
   explicit Aliasing(Driver& driver) : driver_(driver) {}
 
-  // Commands that in this order have the effect of the given one. That is itself, unless it breaks a rule.
+  // Returns commands that in this order have the effect of the given one. One that breaks no rule is returned as it is.
   std::vector<Command> resolved(const Command& command);
 
  private:

@@ -1,4 +1,4 @@
-// The functions of wgpu-native, and ownership of its objects.
+// This file gives the functions of wgpu-native, and ownership of its objects.
 #pragma once
 
 #include <wgpu.h>
@@ -30,12 +30,12 @@ namespace anyattn::drivers::webgpu {
   X(wgpuShaderModuleRelease)
 // clang-format on
 
-// Of one copy of the library: ours, or the one that made a caller's device.
+// These are the functions of one copy of the library: ours, or the one that made a caller's device.
 struct Api {
-  // `find` gives a function's address. Refuses any version but the one whose structs we were compiled with.
+  // `find` gives a function's address. Any version but the one whose structs we were compiled with is refused.
   explicit Api(const std::function<void*(const char*)>& find);
 
-// NOLINTBEGIN(bugprone-macro-parentheses, readability-identifier-naming): members under WebGPU's names
+// NOLINTBEGIN(bugprone-macro-parentheses, readability-identifier-naming): The members have WebGPU's names.
 #define ANYATTN_FUNCTION(name) decltype(&::name) name = nullptr;
   ANYATTN_WEBGPU_FUNCTIONS(ANYATTN_FUNCTION)
 #undef ANYATTN_FUNCTION
@@ -52,7 +52,7 @@ Owned<Handle> own(Handle handle, void (*release)(Handle)) {
 
 inline WGPUStringView view_of(std::string_view text) { return {text.data(), text.size()}; }
 
-// On one line.
+// Returns the text, joined into one line.
 std::string text_of(WGPUStringView view);
 
 }  // namespace anyattn::drivers::webgpu

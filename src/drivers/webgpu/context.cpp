@@ -49,7 +49,7 @@ Owned<WGPUDevice> own_device(const Api& api, WGPUDevice device) {
   return {device, [release = api.wgpuDeviceRelease](WGPUDevice dying) {
             try {
               std::ignore = AbortGuard().survives([&] { release(dying); });
-            } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): without a thread, it is never released
+            } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): Without a thread, it leaks.
             }
           }};
 }

@@ -24,7 +24,7 @@ WGPULimits limits_of(const Api& api, WGPUDevice device);
 // Takes over a reference, whose release survives a lost device.
 Owned<WGPUDevice> own_device(const Api& api, WGPUDevice device);
 
-// A device and its queue, with failures as exceptions.
+// A Context is a device and its queue. It turns their failures into exceptions.
 class Context {
  public:
   Context(const Api& functions, Owned<WGPUDevice> device);
@@ -34,7 +34,7 @@ class Context {
 
   // Runs the calls under the AbortGuard. If they abort, the device is lost. Each outermost use wakes another thread.
   void guarded(const std::function<void()>& calls) const;
-  // Likewise, and throws the first error of the calls, which the device's own error callback then does not see.
+  // Does the same, and throws the first error of the calls, which the device's own error callback then does not see.
   void checked(const char* doing, const std::function<void()>& calls) const;
 
   template <class Handle, class Descriptor>
@@ -53,14 +53,14 @@ class Context {
   void read(WGPUBuffer buffer, size_t bytes, const std::function<void(const std::byte*)>& use) const;
 
   void require_alive() const;
-  // Throws, as every guarded call does from now on.
+  // Marks the device as lost and throws, as every guarded call does from now on.
   [[noreturn]] void lose(const std::string& cause) const;
 
   const Api api;
 
  private:
   mutable AbortGuard guard_;
-  mutable std::string loss_;  // empty while the device lives
+  mutable std::string loss_;  // It is empty while the device lives.
   Owned<WGPUDevice> device_;
   Owned<WGPUQueue> queue_;
   Owned<WGPUBuffer> probe_;

@@ -37,7 +37,7 @@ class WebgpuDriver final : public Driver {
   Aliasing aliasing_{*this};
   std::vector<std::byte> host_uniforms_;
   Owned<WGPUBuffer> uniforms_;
-  std::vector<Command> recorded_;  // whose uniforms are in host_uniforms_
+  std::vector<Command> recorded_;  // Their uniforms are in host_uniforms_.
   WGPUComputePassTimestampWrites stamps_{};
 };
 

@@ -20,7 +20,7 @@ constexpr size_t kStackBytes = 8 << 20;
 
 using SignalHandler = void (*)(int, siginfo_t*, void*);
 
-// Handles SIGABRT for as long as any of these lives.
+// SIGABRT is handled for as long as any of these objects lives.
 class AbortHandling {
  public:
   explicit AbortHandling(SignalHandler handler) : handler_(handler) {
@@ -43,9 +43,9 @@ class AbortHandling {
     if (current.sa_sigaction == handler_) sigaction(SIGABRT, &previous, nullptr);
   }
 
-  // From within the handler. The signal comes again once that returns.
+  // The handler calls this. The signal comes again once the handler returns.
   static void pass_on() {
-    const struct sigaction theirs = std::exchange(previous, {});  // in case theirs passes it back
+    const struct sigaction theirs = std::exchange(previous, {});  // Their handler may pass the signal back.
     sigaction(SIGABRT, &theirs, nullptr);
     raise(SIGABRT);
   }
@@ -87,7 +87,7 @@ class AbortGuard::Thread {
     return state_ != State::aborted;
   }
 
-  // Gives false for one that has aborted, which never ends.
+  // Returns false for a thread that has aborted, which never ends.
   bool ends() {
     std::unique_lock lock(mutex_);
     if (state_ == State::aborted) return false;

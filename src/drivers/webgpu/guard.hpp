@@ -7,9 +7,9 @@
 
 namespace anyattn::drivers::webgpu {
 
-// A thread for such calls. While it works, a handler for SIGABRT stops this thread alone if it aborts, and leaves any
-// other abort to the handler that the process had. The caller's thread could not serve: Rust would take it to be
-// panicking for ever after, and wgpu-native frees nothing on such a thread.
+// An AbortGuard is a thread for such calls. While it works, a handler for SIGABRT stops this thread alone if it aborts,
+// and leaves any other abort to the handler that the process had. The caller's thread could not serve: Rust would take
+// it to be panicking for ever after, and wgpu-native frees nothing on such a thread.
 class AbortGuard {
  public:
   AbortGuard();

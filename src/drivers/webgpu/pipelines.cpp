@@ -43,7 +43,7 @@ void Pipelines::compile(const Pipeline& pipeline) {
   std::vector<WGPUConstantEntry> constants;
   for (uint32_t id = 0; id < kConstants; ++id) {
     ids[id] = std::to_string(id);
-    if (code.find("@id(" + ids[id] + ")") == std::string_view::npos) continue;  // setting it would be an error
+    if (code.find("@id(" + ids[id] + ")") == std::string_view::npos) continue;  // Setting it would be an error.
     constants.push_back({.key = view_of(ids[id]), .value = static_cast<double>(pipeline.constants[id])});
   }
   const WGPUProgrammableStageDescriptor stage{.module = module.get(),

@@ -7,7 +7,7 @@
 
 namespace anyattn::drivers::webgpu {
 
-// The programs that are compiled for one device, each with the layout of the bindings that it declares.
+// This holds the programs that are compiled for one device, each with the layout of the bindings that it declares.
 class Pipelines {
  public:
   explicit Pipelines(const Context& context);
@@ -24,7 +24,7 @@ class Pipelines {
   };
 
   const Context& context_;
-  std::array<Owned<WGPUBuffer>, kStorageBindings> placeholders_;  // a group must fill every binding of its layout
+  std::array<Owned<WGPUBuffer>, kStorageBindings> placeholders_;  // A bind group must fill every binding of its layout.
   std::map<Pipeline, Compiled> compiled_;
 };
 

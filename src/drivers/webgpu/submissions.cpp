@@ -56,7 +56,7 @@ void Submissions::submit(const Pass& pass, const std::function<void(WGPUCommandE
                                                kCounterBytes);
       commands = own(api.wgpuCommandEncoderFinish(encoder.get(), nullptr), api.wgpuCommandBufferRelease);
     });
-    context_.require_alive();  // a loss that is known already need not cost a panic
+    context_.require_alive();  // A loss that is known already need not cost a panic.
     if (in_flight_.size() == kMaxSubmissionsInFlight) {
       api.wgpuDevicePoll(context_.device(), 1, &in_flight_.front());
       in_flight_.pop_front();

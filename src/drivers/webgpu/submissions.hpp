@@ -7,8 +7,8 @@
 
 namespace anyattn::drivers::webgpu {
 
-// Submits work, and proves that it ran. Over Metal, wgpu takes a command buffer that the system has aborted for one
-// that has finished, and reports nothing.
+// This class submits work, and proves that it ran. Over Metal, wgpu takes a command buffer that the system has aborted
+// for one that has finished, and reports nothing.
 //
 // So submissions have serial numbers, and each ends its compute pass with a dispatch that advances a counter from the
 // previous number to its own. The counter falls behind for good if a pass, or the queue's writes before it, did not
@@ -16,7 +16,7 @@ namespace anyattn::drivers::webgpu {
 class Submissions {
  public:
   struct Pass {
-    std::function<void(WGPUComputePassEncoder)> encode;  // may be empty
+    std::function<void(WGPUComputePassEncoder)> encode;  // It may be empty.
     const WGPUComputePassTimestampWrites* stamps = nullptr;
   };
 

@@ -4,7 +4,7 @@
 
 namespace anyattn::drivers::webgpu {
 
-// Copies of any offset and size between the host and a device, which itself copies only whole words.
+// This class copies any range of bytes between the host and a device, which itself copies only whole words.
 class Transfers {
  public:
   Transfers(const Context& context, Submissions& submissions) : context_(context), submissions_(submissions) {}
@@ -15,7 +15,7 @@ class Transfers {
  private:
   const Context& context_;
   Submissions& submissions_;
-  Owned<WGPUBuffer> staging_;  // made late, since an engine that hands over its own buffers may never need it
+  Owned<WGPUBuffer> staging_;  // It is made late, since an engine that hands over its own buffers may never need it.
 };
 
 }  // namespace anyattn::drivers::webgpu
