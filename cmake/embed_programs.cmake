@@ -1,5 +1,5 @@
-# cmake -Dfolder=FOLDER -Dfile=FILE -Dpattern=REGEX -Dnames=NAME;... -P this: writes FOLDER/FILE.cpp from those of the
-# languages that each NAME.cmake lists which match REGEX.
+# cmake -Dfolder=FOLDER -Dfile=FILE -Dpattern=REGEX -Dnames=NAME;... -P embed_programs.cmake
+# This writes FOLDER/FILE.cpp, with each program in those of its languages that match REGEX. NAME.cmake lists them.
 set(code "#include \"shader/programs.hpp\"\nnamespace anyattn::shader::programs {\n")
 foreach(name IN LISTS names)
   include(${folder}/${name}.cmake)

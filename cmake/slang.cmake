@@ -1,4 +1,4 @@
-# Compiles Slang kernels to SPIR-V, WGSL and MSL, and embeds them in the library.
+# This file compiles Slang kernels to SPIR-V, WGSL and MSL, and embeds them in the library.
 include(${CMAKE_CURRENT_LIST_DIR}/slangc.cmake)
 set(ANYATTN_SHADERS AUTO CACHE STRING "Build the shader back ends: ON, OFF, or AUTO for when slangc is found")
 
@@ -35,20 +35,20 @@ function(anyattn_find_slangc)
   endif()
 endfunction()
 
-# The languages, in the order of drivers::Program's members, and slangc's options for each.
+# The languages are in the order of drivers::Program's members, and each has its options for slangc.
 set(anyattn_targets spirv wgsl msl)
 set(anyattn_spirv_options -target spirv)
 set(anyattn_wgsl_options -target wgsl)
 set(anyattn_msl_options -target metal -DMETAL -line-directive-mode none
-  -warnings-disable 39029,40100) # that Vulkan would want other bindings, and that it renames main
+  -warnings-disable 39029,40100) # It warns that Vulkan would want other bindings, and that it renames main.
 
-# anyattn_program(<Name> <file in kernels/, without .slang> THREADS <n> [LINES <n>] [STEP <n>] [COLUMNS <n>]
+# anyattn_program(<Name> <file in kernels/, without .slang> THREADS <n> [BLOCK_M <n>] [BLOCK_N <n>] [BLOCK_D <n>]
 #                 [DEFINES <macro>[=<value>]...] [TARGETS <language>...] [SPIRV <profile>] [OPTIONS <for slangc>...])
 # The four sizes become macros of the kernel and members of programs::k<Name>.
 function(anyattn_program name kernel)
-  set(sizes THREADS LINES STEP COLUMNS)
+  set(sizes THREADS BLOCK_M BLOCK_N BLOCK_D)
   cmake_parse_arguments(PARSE_ARGV 2 the "" "${sizes};SPIRV" "DEFINES;TARGETS;OPTIONS")
-  set(defaults LINES 0 STEP 0 COLUMNS 0 SPIRV spirv_1_3)
+  set(defaults BLOCK_M 0 BLOCK_N 0 BLOCK_D 0 SPIRV spirv_1_3)
   while(defaults)
     list(POP_FRONT defaults key value)
     if(NOT DEFINED the_${key})
@@ -66,12 +66,12 @@ function(anyattn_program name kernel)
 
   set(stem ${CMAKE_CURRENT_BINARY_DIR}/programs/${name})
   file(CONFIGURE OUTPUT ${stem}.cmake CONTENT
-    "set(targets ${the_TARGETS})\nset(threads ${the_THREADS})\nset(tile \"${the_LINES}, ${the_STEP}, ${the_COLUMNS}\")\n")
+    "set(targets ${the_TARGETS})\nset(threads ${the_THREADS})\nset(tile \"${the_BLOCK_M}, ${the_BLOCK_N}, ${the_BLOCK_D}\")\n")
   list(APPEND anyattn_program_files ${stem}.cmake)
   foreach(target IN LISTS the_TARGETS)
     set(command ${slangc} ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${kernel}.slang -I${PROJECT_SOURCE_DIR}/src
       -entry main -stage compute ${the_DEFINES} ${anyattn_${target}_options} ${the_OPTIONS}
-      -O0 # more would need spirv-opt, and the drivers optimise anyway
+      -O0 # A higher level would need spirv-opt, and the drivers optimise anyway.
       -o ${stem}.${target} -depfile ${stem}.${target}.d)
     if(anyattn_uses_carried)
       configure_file(${anyattn_carried}/${name}.${target} ${stem}.${target} COPYONLY)
@@ -119,7 +119,7 @@ namespace anyattn::shader::programs {
     anyattn_embed_languages(${target} programs "spirv|wgsl|msl")
   else()
     anyattn_embed_languages(${target} programs "spirv|wgsl")
-    add_library(anyattn_msl_programs OBJECT EXCLUDE_FROM_ALL) # for the tests' mock of Metal
+    add_library(anyattn_msl_programs OBJECT EXCLUDE_FROM_ALL) # The tests' mock of Metal links this.
     target_link_libraries(anyattn_msl_programs PRIVATE anyattn_drivers)
     anyattn_embed_languages(anyattn_msl_programs msl_programs msl)
   endif()

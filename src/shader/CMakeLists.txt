@@ -1,4 +1,4 @@
-target_sources(anyattn PRIVATE ../api/vulkan.cpp) # without shaders, its functions say so
+target_sources(anyattn PRIVATE ../api/vulkan.cpp) # Without shaders, its functions say that there are none.
 
 include(${PROJECT_SOURCE_DIR}/cmake/slang.cmake)
 anyattn_find_slangc()
@@ -11,22 +11,23 @@ add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp planner.cp
   families/decode.cpp families/list.cpp families/matrix.cpp families/portable.cpp)
 target_link_libraries(anyattn_shader PUBLIC anyattn_drivers anyattn_core)
 
-# The one list of programs. Each becomes programs::k<Name> in the generated shader/programs.hpp.
-anyattn_program(Forward forward THREADS 64 LINES 64 STEP 64 COLUMNS 64)
-anyattn_program(WideForward forward THREADS 128 LINES 64 STEP 128 COLUMNS 128 DEFINES EARLY_SQUARES=true EARLY_STRIPS=true)
-anyattn_program(Dq dq THREADS 128 LINES 128 STEP 64 COLUMNS 64)
-anyattn_program(WideDq dq THREADS 128 LINES 64 STEP 128 COLUMNS 128
-  DEFINES "EARLY_SQUARES=uses_octets()" "EARLY_STRIPS=uses_octets()" COUNTS_IN_QUADS)
-anyattn_program(DkDv dk_dv THREADS 128 LINES 128 STEP 32 COLUMNS 64)
-anyattn_program(WideDkDv dk_dv THREADS 128 LINES 64 STEP 64 COLUMNS 128
-  DEFINES "EARLY_SQUARES=!uses_octets()" EARLY_STRIPS=true COUNTS_IN_QUADS)
-anyattn_program(BiasGradient bias_gradient THREADS 64 LINES 64 STEP 32 COLUMNS 64)
-anyattn_program(Decode decode/attend THREADS 128 LINES 4 STEP 64)
-anyattn_program(TallDecode decode/attend THREADS 128 LINES 8 STEP 64)
-anyattn_program(Combine decode/combine THREADS 128 STEP 64)
+# This is the one list of programs. Each becomes programs::k<Name> in the generated shader/programs.hpp.
+anyattn_program(Forward portable/forward THREADS 64 BLOCK_M 64 BLOCK_N 64 BLOCK_D 64)
+anyattn_program(WideForward portable/forward THREADS 128 BLOCK_M 64 BLOCK_N 128 BLOCK_D 128
+  DEFINES PREFETCH_NT=true PREFETCH_NN=true)
+anyattn_program(Dq portable/dq THREADS 128 BLOCK_M 128 BLOCK_N 64 BLOCK_D 64)
+anyattn_program(WideDq portable/dq THREADS 128 BLOCK_M 64 BLOCK_N 128 BLOCK_D 128
+  DEFINES "PREFETCH_NT=uses_vec8()" "PREFETCH_NN=uses_vec8()" INDEXES_BY_VEC4)
+anyattn_program(DkDv portable/dk_dv THREADS 128 BLOCK_M 128 BLOCK_N 32 BLOCK_D 64)
+anyattn_program(WideDkDv portable/dk_dv THREADS 128 BLOCK_M 64 BLOCK_N 64 BLOCK_D 128
+  DEFINES "PREFETCH_NT=!uses_vec8()" PREFETCH_NN=true INDEXES_BY_VEC4)
+anyattn_program(BiasGradient portable/bias_gradient THREADS 64 BLOCK_M 64 BLOCK_N 32 BLOCK_D 64)
+anyattn_program(Decode decode/split_kv THREADS 128 BLOCK_M 4 BLOCK_N 64)
+anyattn_program(TallDecode decode/split_kv THREADS 128 BLOCK_M 8 BLOCK_N 64)
+anyattn_program(Combine decode/combine THREADS 128 BLOCK_N 64)
 anyattn_program(SinkGradient sink_gradient THREADS 128)
-anyattn_program(RowTerms row_terms THREADS 128 LINES 32)
-anyattn_program(RowFactors row_factors THREADS 64 LINES 64 STEP 64 COLUMNS 64)
+anyattn_program(RowStatistics row_statistics THREADS 128 BLOCK_M 32)
+anyattn_program(RowFactors portable/row_factors THREADS 64 BLOCK_M 64 BLOCK_N 64 BLOCK_D 64)
 anyattn_program(Offsets offsets THREADS 128)
 anyattn_program(Pages pages THREADS 128)
 anyattn_program(Copy copy THREADS 128)

@@ -106,7 +106,7 @@ class ShaderDevice final : public core::Device {
   void append(const core::Append& append, void* stream) override { run(plan_append(append), stream); }
 
  private:
-  // It shares the queue where it may, and with it the compiled pipelines.
+  // Returns a device on which to run the self-test. It uses this one's queue and compiled pipelines where it may.
   [[nodiscard]] std::shared_ptr<core::Device> untested_twin() const {
     drivers::Adapter another = queue_.adapter();
     another.open = another.open_another;
@@ -132,7 +132,7 @@ class ShaderDevice final : public core::Device {
 
 // ANYATTN_MINIMUM_LIMITS=1 makes a device seem the least that the back ends support.
 void apply_forced_limits(drivers::Adapter& adapter) {
-  const char* setting = std::getenv("ANYATTN_MINIMUM_LIMITS");  // NOLINT(concurrency-mt-unsafe): nothing here sets it
+  const char* setting = std::getenv("ANYATTN_MINIMUM_LIMITS");  // NOLINT(concurrency-mt-unsafe): Nothing here sets it.
   if (setting == nullptr || std::string_view(setting) != "1") return;
   adapter.capabilities = {.kind = adapter.capabilities.kind, .language = adapter.capabilities.language};
   adapter.description += ", minimum limits";

@@ -1,4 +1,4 @@
-// The back ends that run the shaders.
+// This file makes the devices of the back ends that run the shaders.
 #pragma once
 
 #include <memory>
@@ -12,7 +12,7 @@
 
 namespace anyattn::shader {
 
-// Runs a kernel of a device that tests nothing by itself. Gives what went wrong, or nothing.
+// A SelfTest runs a kernel on a device that tests nothing by itself. It returns what went wrong, or nothing.
 using SelfTest = std::string (*)(const std::shared_ptr<core::Device>& device, const std::string& kernel,
                                  const Variant&);
 
@@ -21,14 +21,15 @@ using SelfTest = std::string (*)(const std::shared_ptr<core::Device>& device, co
 std::shared_ptr<core::Device> device(const std::string& name, drivers::Adapter adapter, SelfTest self_test,
                                      Submission submission = Submission::at_once);
 
-// Names them `backend`:0 and so on, discrete GPUs first and software last.
+// Names the devices `backend`:0 and so on, with discrete GPUs first and software last.
 core::Devices devices(const std::string& backend, std::vector<drivers::Adapter> adapters, SelfTest self_test);
 
 // Tests one variant of each pass of every kernel at once. If the kernel of last resort fails, this throws an Error that
 // makes the device unavailable.
 void test_now(core::Device& device);
 
-// For bringing in an engine's buffers and streams. Refuses a device whose name does not begin with `backend`.
+// Returns the queue, through which an engine's buffers and streams are brought in. Refuses a device whose name does not
+// begin with `backend`.
 Queue& queue_of(core::Device& device, const std::string& backend);
 
 }  // namespace anyattn::shader

@@ -58,7 +58,7 @@ BoundSchedule plan_merge(const core::Merge& merge) {
   BoundSchedule bound;
   Axes extent = merge.whole.out.layout.extent;
   const int64_t columns = extent.column;
-  extent.column += 2;  // as merge.slang lays out its state
+  extent.column += 2;  // merge.slang keeps the running max and the running sum after each row.
   Tensor state{"the merge's workspace", core::dense_layout(core::DType::f32, extent)};
   bound.schedule.workspace_bytes = state.layout.element_count() * sizeof(float);
 

@@ -1,4 +1,4 @@
-// Jobs that move elements about: the planner's copies, merge and append.
+// These jobs move elements about: the planner's copies, merge and append.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,7 @@
 
 namespace anyattn::shader {
 
-// Whether each row is a whole number of aligned runs of `unit` adjacent elements. `unit` is a power of 2.
+// Tells whether each row is a whole number of aligned runs of `unit` adjacent elements. `unit` is a power of 2.
 bool is_aligned(const core::TensorLayout& layout, int unit);
 
 // Sees each i64 as two columns of i32, and each two 16-bit columns, which must be aligned, as one.
@@ -19,7 +19,7 @@ Tensor in_words(Tensor tensor);
 Job copy_job(const Tensor& from, const Tensor& to);
 Job fill_job(float value, const Tensor& to);
 
-// A schedule with the buffers that it names. The workspace comes first, for the caller to fill in.
+// This is a schedule with the buffers that it names. The workspace comes first, for the caller to fill in.
 struct BoundSchedule {
   Schedule schedule;
   std::vector<core::Buffer> buffers{1};

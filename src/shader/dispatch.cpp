@@ -21,7 +21,7 @@ constexpr std::array kAxes = {&Axes::batch, &Axes::head, &Axes::row, &Axes::colu
 constexpr double kMaxItems = 0x1p31;
 constexpr uint64_t kMaxBindingBytes = uint64_t{1} << 32;
 
-// A part of a job's grid.
+// A Box is a part of a job's grid.
 struct Box {
   Axes first{0, 0, 0, 0};
   Axes count;
@@ -39,14 +39,15 @@ Index index_of(const Axes& axes) {
           static_cast<unsigned>(axes.column)};
 }
 
-// The indices along one axis of a tensor that a box touches.
+// Returns the indices along one axis of a tensor that a box touches.
 Interval indices_touched(const Use& use, const Box& box, Axis axis) {
   const int64_t last = use.tensor.layout.extent.*axis - 1;
   const int64_t run = use.per_item.*axis;
   if (run == 0) return {0, last};
-  const int64_t sharing = axis == &Axes::head ? use.items_per_head : 1;
+  const int64_t items_per_run = axis == &Axes::head ? use.items_per_head : 1;
   const int64_t last_item = box.first.*axis + box.count.*axis - 1;
-  return {std::min(box.first.*axis / sharing * run, last), std::min((last_item / sharing + 1) * run - 1, last)};
+  return {std::min(box.first.*axis / items_per_run * run, last),
+          std::min((last_item / items_per_run + 1) * run - 1, last)};
 }
 
 class Cutter {
@@ -71,12 +72,12 @@ class Cutter {
     Dispatch dispatch{.pipeline = job_.pipeline, .params = job_.params};
     for (size_t binding = 0; binding < job_.uses.size(); ++binding) {
       const Use& use = job_.uses[binding];
-      const Window& window = dispatch.windows[binding] = window_of(use, box);
-      if (window.end - window.begin > binding_bytes_) {
+      const ByteRange& range = dispatch.ranges[binding] = range_of(use, box);
+      if (range.end - range.begin > binding_bytes_) {
         halve(box, axis_that_shrinks(use, box));
         return;
       }
-      dispatch.params.views[binding] = view_of(use.tensor, window);
+      dispatch.params.views[binding] = view_of(use.tensor, range);
     }
     dispatch.params.first = index_of(box.first);
     dispatch.params.count = index_of(box.count);
@@ -102,18 +103,18 @@ class Cutter {
     };
     const Axis widest = *std::ranges::max_element(kAxes, {}, reach);
     if (reach(widest) > 0) return widest;
-    const Window window = window_of(use, box);
+    const ByteRange range = range_of(use, box);
     throw core::Error(
         ANYATTN_UNSUPPORTED,
         fmt::format("the least part of {} that a kernel can work on spans {} bytes, but this device binds at most {}",
-                    use.tensor.name, window.end - window.begin, binding_bytes_));
+                    use.tensor.name, range.end - range.begin, binding_bytes_));
   }
 
   [[nodiscard]] int64_t origin_of(const Tensor& tensor) const {
     return static_cast<int64_t>(buffers_[tensor.buffer].byte_offset + tensor.byte_offset);
   }
 
-  [[nodiscard]] Window window_of(const Use& use, const Box& box) const {
+  [[nodiscard]] ByteRange range_of(const Use& use, const Box& box) const {
     const core::TensorLayout& layout = use.tensor.layout;
     if (!layout || layout.element_count() == 0) return {};
     Interval elements;
@@ -130,16 +131,16 @@ class Cutter {
             .end = origin + (elements.last + 1) * size};
   }
 
-  [[nodiscard]] View view_of(const Tensor& tensor, const Window& window) const {
+  [[nodiscard]] View view_of(const Tensor& tensor, const ByteRange& range) const {
     const core::TensorLayout& layout = tensor.layout;
     if (!layout) return {.format = kAbsent};
     return {.stride = index_of(layout.stride),
-            .origin = static_cast<unsigned>((origin_of(tensor) - window.begin) / size_of(layout.dtype)),
+            .origin = static_cast<unsigned>((origin_of(tensor) - range.begin) / size_of(layout.dtype)),
             .format = format_of(layout.dtype),
             .columns = static_cast<unsigned>(layout.extent.column)};
   }
 
-  // Runs of equal length, since a short last one would leave most of the device idle.
+  // Adds the dispatch in runs of equal length, since a short last one would leave most of the device idle.
   void add_in_runs(Dispatch dispatch, int64_t items) {
     const int64_t groups = divide_up(items, job_.items_per_group);
     const double work_per_group = std::max(job_.work_per_item, 1.0) * job_.items_per_group;
@@ -169,7 +170,7 @@ class Cutter {
 std::vector<Dispatch> dispatches_of(const Schedule& schedule, std::span<const core::Buffer> buffers,
                                     const Limits& limits) {
   std::vector<Dispatch> dispatches;
-  size_t unordered_from = 0;  // empty jobs leave no barrier for the next to rely on
+  size_t unordered_from = 0;  // Empty jobs leave no barrier for the next to rely on.
   for (const Job& job : schedule.jobs) {
     if (!job.may_overlap) unordered_from = dispatches.size();
     Cutter(job, buffers, limits, dispatches, dispatches.size() > unordered_from).cover({.count = job.grid});

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "core/operand.hpp"
@@ -11,29 +12,29 @@
 
 namespace anyattn::shader {
 
-// A tensor within one of the buffers that a run is given.
+// A Tensor lies within one of the buffers that a run is given.
 struct Tensor {
-  const char* name = "";
+  std::string_view name;
   core::TensorLayout layout;
   size_t buffer = 0;
   uint64_t byte_offset = 0;
 };
 
-// Which part of a tensor one item of the grid touches.
+// A Use says which part of a tensor one item of the grid touches.
 struct Use {
   Tensor tensor;
-  core::Axes per_item{0, 0, 0, 0};  // item i touches the ith run of this many; 0: any of the axis
-  int64_t items_per_head = 1;       // this many items in a row along the head axis share their run
+  core::Axes per_item{0, 0, 0, 0};  // Item i touches the ith run of this many elements. With 0 it may touch any.
+  int64_t items_per_head = 1;       // Under GQA, this many adjacent items along the head axis touch the same run.
 };
 
 struct Job {
   drivers::Pipeline pipeline;
-  Params params{};  // but for the views and the box
+  Params params{};  // The views and the box are filled in for each dispatch.
   std::array<Use, drivers::kStorageBindings> uses{};
   core::Axes grid;
   int items_per_group = 1;
-  double work_per_item = 1;  // at most about this many floating-point operations, or what takes as long
-  bool may_overlap = false;  // as drivers::Command has it
+  double work_per_item = 1;  // An item takes at most about as long as this many floating-point operations.
+  bool may_overlap = false;  // See drivers::Command::may_overlap.
 };
 
 // Jobs run one after another.

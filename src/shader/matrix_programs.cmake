@@ -1,15 +1,15 @@
-# The programs for matrix units, and the generated shader/matrix_variants.hpp, which tells the planner of them.
+# This lists the programs for matrix units, and generates shader/matrix_variants.hpp, which tells the planner of them.
 
-# anyattn_matrix_variants(<Name> UNIT <rows> <columns> [LANES <of a subgroup>] SHARED_KIB <n> INPUTS <F16|Bf16>...
-#                         DIM <largest head dim> FORWARD <tile> [SHORT_FORWARD <tile>] [DQ <tile> DK_DV <tile>]
+# anyattn_matrix_variants(<Name> MMA <rows> <columns> [LANES <of a subgroup>] SHARED_KIB <n> INPUTS <F16|Bf16>...
+#                         HEAD_DIM <largest head dim> FORWARD <tile> [SHORT_FORWARD <tile>] [DQ <tile> DK_DV <tile>]
 #                         [DEFINES ...] [TARGETS ...])
-# A tile is <threads> <lines> <step> <columns>. Without LANES the whole group holds each matrix.
+# A tile is <THREADS> <BLOCK_M> <BLOCK_N> <BLOCK_D>. Without LANES the whole group holds each matrix.
 function(anyattn_matrix_variants name)
-  cmake_parse_arguments(PARSE_ARGV 1 the "" "LANES;SHARED_KIB;DIM" "UNIT;INPUTS;FORWARD;SHORT_FORWARD;DQ;DK_DV;DEFINES;TARGETS")
-  list(POP_FRONT the_UNIT rows unit)
-  list(APPEND the_DEFINES DIM=${the_DIM} SHARED_KIB=${the_SHARED_KIB})
+  cmake_parse_arguments(PARSE_ARGV 1 the "" "LANES;SHARED_KIB;HEAD_DIM" "MMA;INPUTS;FORWARD;SHORT_FORWARD;DQ;DK_DV;DEFINES;TARGETS")
+  list(POP_FRONT the_MMA mma_m mma_n)
+  list(APPEND the_DEFINES HEAD_DIM=${the_HEAD_DIM} SHARED_KIB=${the_SHARED_KIB})
   if(the_LANES)
-    list(APPEND the_DEFINES UNIT_ROWS=${rows} UNIT=${unit} LANES=${the_LANES})
+    list(APPEND the_DEFINES MMA_M=${mma_m} MMA_N=${mma_n} LANES=${the_LANES})
     set(folder matrix/)
   else()
     set(the_LANES 0)
@@ -22,18 +22,19 @@ function(anyattn_matrix_variants name)
   set(suffixes Forward ShortForward Dq DkDv)
   foreach(input IN LISTS the_INPUTS)
     string(TOLOWER ${input} dtype)
-    string(APPEND anyattn_matrix_rows "MatrixVariant{{${rows}, ${unit}, ${unit}, drivers::MatrixInput::${dtype}}, "
-      "${the_LANES}, ${the_SHARED_KIB} << 10, ${the_DIM}")
+    string(APPEND anyattn_matrix_rows "MatrixVariant{{${mma_m}, ${mma_n}, ${mma_n}, drivers::MatrixInput::${dtype}}, "
+      "${the_LANES}, ${the_SHARED_KIB} << 10, ${the_HEAD_DIM}")
     foreach(role suffix IN ZIP_LISTS roles suffixes)
       set(tile ${the_${role}})
       if(tile)
-        list(POP_FRONT tile threads lines step columns)
+        list(POP_FRONT tile threads block_m block_n block_d)
         string(TOLOWER ${role} kernel)
         string(REPLACE short_ "" kernel ${kernel})
-        set(program ${name}${input}D${the_DIM}${suffix})
-        anyattn_program(${program} ${folder}${kernel} THREADS ${threads} LINES ${lines} STEP ${step} COLUMNS ${columns}
+        set(program ${name}${input}D${the_HEAD_DIM}${suffix})
+        anyattn_program(${program} ${folder}${kernel}
+          THREADS ${threads} BLOCK_M ${block_m} BLOCK_N ${block_n} BLOCK_D ${block_d}
           DEFINES ${the_DEFINES} INPUT_${input} TARGETS ${the_TARGETS} SPIRV spirv_1_6
-          OPTIONS -capability vk_mem_model -warnings-disable 41012) # that the profile needs extensions
+          OPTIONS -capability vk_mem_model -warnings-disable 41012) # It warns that the profile needs extensions.
         string(APPEND anyattn_matrix_rows ", &k${program}")
       else()
         string(APPEND anyattn_matrix_rows ", nullptr")
@@ -46,37 +47,38 @@ endfunction()
 
 # Of the variants that a device can run, the planner takes the first that is wide enough.
 
-# NV_cooperative_matrix2.
-set(group Group UNIT 16 16 SHARED_KIB 16 INPUTS F16 Bf16)
-anyattn_matrix_variants(${group} DIM 64 FORWARD 128 64 64 64)
-anyattn_matrix_variants(${group} DIM 128 FORWARD 128 64 64 128)
+# These need NV_cooperative_matrix2.
+set(group Group MMA 16 16 SHARED_KIB 16 INPUTS F16 Bf16)
+anyattn_matrix_variants(${group} HEAD_DIM 64 FORWARD 128 64 64 64)
+anyattn_matrix_variants(${group} HEAD_DIM 128 FORWARD 128 64 64 128)
 
-# NVIDIA and AMD.
-set(square Square UNIT 16 16 LANES 32 SHARED_KIB 48 INPUTS F16 Bf16)
-anyattn_matrix_variants(${square} DIM 64 FORWARD 256 128 64 64 SHORT_FORWARD 128 64 64 64
+# These serve NVIDIA and AMD.
+set(square Square MMA 16 16 LANES 32 SHARED_KIB 48 INPUTS F16 Bf16)
+anyattn_matrix_variants(${square} HEAD_DIM 64 FORWARD 256 128 64 64 SHORT_FORWARD 128 64 64 64
   DQ 256 128 64 64 DK_DV 128 64 32 64)
-anyattn_matrix_variants(${square} DIM 128 FORWARD 256 128 32 128 SHORT_FORWARD 128 64 32 128
+anyattn_matrix_variants(${square} HEAD_DIM 128 FORWARD 256 128 32 128 SHORT_FORWARD 128 64 32 128
   DQ 256 128 32 128 DK_DV 256 128 32 128)
-anyattn_matrix_variants(${square} DIM 256 FORWARD 256 128 16 256 DQ 256 128 16 128 DK_DV 256 128 16 64)
+anyattn_matrix_variants(${square} HEAD_DIM 256 FORWARD 256 128 16 256 DQ 256 128 16 128 DK_DV 256 128 16 64)
 
-# The same under drivers that offer less shared memory.
-set(compact Compact UNIT 16 16 LANES 32 SHARED_KIB 32 INPUTS F16)
-anyattn_matrix_variants(${compact} DIM 128 FORWARD 128 64 16 128 DQ 128 64 16 128 DK_DV 128 64 16 64)
+# These serve the same GPUs under drivers that offer less shared memory.
+set(compact Compact MMA 16 16 LANES 32 SHARED_KIB 32 INPUTS F16)
+anyattn_matrix_variants(${compact} HEAD_DIM 128 FORWARD 128 64 16 128 DQ 128 64 16 128 DK_DV 128 64 16 64)
 
-# Intel.
-set(flat Flat UNIT 8 16 LANES 32 SHARED_KIB 48 INPUTS F16)
-anyattn_matrix_variants(${flat} DIM 128 FORWARD 256 64 32 128 DQ 256 64 32 128 DK_DV 256 64 32 64)
+# These serve Intel.
+set(flat Flat MMA 8 16 LANES 32 SHARED_KIB 48 INPUTS F16)
+anyattn_matrix_variants(${flat} HEAD_DIM 128 FORWARD 256 64 32 128 DQ 256 64 32 128 DK_DV 256 64 32 64)
 
-# Apple silicon.
-set(apple Apple UNIT 8 8 LANES 32 SHARED_KIB 32 INPUTS F16 Bf16 TARGETS msl)
-anyattn_matrix_variants(${apple} DIM 64 FORWARD 128 32 32 64 DQ 128 32 16 64 DK_DV 128 32 16 64)
-anyattn_matrix_variants(${apple} DIM 128 FORWARD 128 32 16 128 DQ 128 32 16 128 DK_DV 128 32 16 64)
+# These serve Apple silicon.
+set(apple Apple MMA 8 8 LANES 32 SHARED_KIB 32 INPUTS F16 Bf16 TARGETS msl)
+anyattn_matrix_variants(${apple} HEAD_DIM 64 FORWARD 128 32 32 64 DQ 128 32 16 64 DK_DV 128 32 16 64)
+anyattn_matrix_variants(${apple} HEAD_DIM 128 FORWARD 128 32 16 128 DQ 128 32 16 128 DK_DV 128 32 16 64)
 
-# lavapipe, which mishandles a subgroup's barrier in a branch that other subgroups skip, so a group has only one. The
-# wider variant rounds through shared memory, as devices do whose layouts differ, so that the tests cover both ways.
-set(narrow Narrow UNIT 8 8 LANES 8 SHARED_KIB 32 INPUTS F16)
-anyattn_matrix_variants(${narrow} DIM 32 FORWARD 8 8 16 32 DQ 8 8 16 32 DK_DV 8 8 16 32)
-anyattn_matrix_variants(${narrow} DIM 64 FORWARD 8 8 8 64 DQ 8 8 8 32 DK_DV 8 8 8 32 DEFINES ROUNDS_THROUGH_SHARED)
+# These serve lavapipe. It mishandles a subgroup's barrier in a branch that other subgroups skip, so a group has only
+# one subgroup. The wider variant rounds through shared memory, as devices do whose layouts differ, so that the tests
+# cover both ways.
+set(narrow Narrow MMA 8 8 LANES 8 SHARED_KIB 32 INPUTS F16)
+anyattn_matrix_variants(${narrow} HEAD_DIM 32 FORWARD 8 8 16 32 DQ 8 8 16 32 DK_DV 8 8 16 32)
+anyattn_matrix_variants(${narrow} HEAD_DIM 64 FORWARD 8 8 8 64 DQ 8 8 8 32 DK_DV 8 8 8 32 DEFINES ROUNDS_THROUGH_SHARED)
 
 file(CONFIGURE OUTPUT ${CMAKE_CURRENT_BINARY_DIR}/programs/shader/matrix_variants.hpp @ONLY CONTENT [[
 #pragma once

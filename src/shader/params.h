@@ -1,5 +1,5 @@
-// What a dispatch tells its kernel. C++ and Slang both compile this file, so every struct is a multiple of 16 bytes,
-// which gives it one layout in both.
+// These are the parameters that a dispatch gives its kernel. C++ and Slang both compile this file, so every struct is a
+// multiple of 16 bytes, which gives it the same layout in both.
 #pragma once
 
 #include "rules/portable.h"
@@ -7,7 +7,7 @@
 
 namespace anyattn::shader {
 
-// How a View's elements are stored. Other 32-bit elements travel as f32, bit for bit.
+// A View's elements are stored in one of these formats. Other 32-bit elements travel as f32, bit for bit.
 static const unsigned kF32 = 0;
 static const unsigned kF16 = 1;
 static const unsigned kBf16 = 2;
@@ -21,8 +21,8 @@ struct Index {
   unsigned column;
 };
 
-// A tensor within a binding. Offsets count elements modulo 2^32, so strides may be negative and the origin may lie
-// outside the binding.
+// A View places a tensor within its binding. Offsets count elements modulo 2^32, so strides may be negative and the
+// origin may lie outside the binding.
 struct View {
   Index stride;
   unsigned origin;
@@ -31,8 +31,8 @@ struct View {
   unsigned padding;
 };
 
-// The table is the part of the workspace into which the small operands are gathered, to save bindings. These are
-// offsets into it, or kAbsent.
+// The table is the part of the workspace into which the small operands are gathered, to save bindings. Unless it says
+// otherwise, each member is an offset into the table in 32-bit words, or kAbsent.
 struct Table {
   unsigned q_lengths;
   unsigned kv_lengths;
@@ -40,16 +40,16 @@ struct Table {
   unsigned cu_seqlens_q;
   unsigned cu_seqlens_k;
   unsigned slopes;
-  unsigned slopes_per_entry;  // a stride
+  unsigned slopes_batch_stride;
   unsigned sinks;
   unsigned seed;
   unsigned pages;
-  unsigned pages_per_entry;  // a stride
-  unsigned bad_offsets;      // one word, which is 0 if the packed offsets are good
-  unsigned bad_pages;        // likewise a word for each share of each entry's pages
-  unsigned page_shares;      // how many groups check the pages of one entry
-  unsigned row_terms;        // lse and delta of each row
-  unsigned row_factors;      // for each row's probabilities; 1 unless its lse is coarse
+  unsigned pages_batch_stride;
+  unsigned bad_offsets;     // This word is 0 if the varlen offsets are good.
+  unsigned bad_pages;       // Each group that checks pages writes a word here, which is 0 if they are good.
+  unsigned page_groups;     // This many groups check the pages of one sequence.
+  unsigned row_statistics;  // Each row has its lse and then its delta.
+  unsigned row_factors;     // Each row has a factor for its P, which is 1 unless its lse is coarse.
 };
 
 struct Attention {
@@ -64,7 +64,7 @@ struct Attention {
   int q_offset;
   unsigned has_q_offset;
   float scale;
-  float score_factor;  // the scale, or with a softcap the factor of tanh's argument
+  float score_factor;  // This is the scale, or under a softcap the factor of tanh's argument.
   float softcap;
   unsigned dropout_threshold;
   float dropout_scale;
@@ -73,29 +73,29 @@ struct Attention {
 };
 
 struct Decode {
-  int filling_splits;  // enough to occupy the device
+  int filling_splits;  // This many splits occupy the device.
   int most_splits;
-  int longest_split;      // in keys, unless that takes more than most_splits
-  int part_quads;         // what one split leaves for one row
-  int column_lanes_log2;  // of how many threads share a row of v
-  int split_lanes;        // how many share the merging of a quad
+  int longest_split;   // A split has at most this many keys, unless that takes more than most_splits.
+  int partial_vec4s;   // One split's partial result for one row is this long.
+  int team_size_log2;  // A team is the threads that read one row of v together.
+  int combine_lanes;   // This many threads combine the splits of one vec4 of out.
   int padding;
   int more_padding;
 };
 
 struct Params {
-  View views[8];  // NOLINT(modernize-avoid-c-arrays): one for each binding
+  View views[BIND_PARAMS];  // NOLINT(modernize-avoid-c-arrays): Slang has no std::array.
   Attention attention;
-  Index first;  // the box of the grid that this dispatch works in
+  Index first;  // This dispatch works in the box of the grid that has `count` items from `first` on.
   Index count;
-  Index repeats;           // dbias: how many entries, heads and tiles each group sums
-  unsigned first_item;     // within the box, in row-major order
-  float fill;              // copy: for the columns that the source lacks
-  float minus_infinity;    // WGSL has no such constant
-  unsigned results;        // dk and dv: which of them to write
-  unsigned is_first_part;  // merge
+  Index repeats;           // Each group of the dbias kernel sums this many sequences, heads and tiles.
+  unsigned first_item;     // Items are numbered in row-major order within the box.
+  float fill;              // A copy puts this in the columns that its source lacks.
+  float minus_infinity;    // WGSL has no such constant.
+  unsigned outputs;        // The dk and dv kernels write kDk, kDv or both.
+  unsigned is_first_part;  // Merge takes its parts in one dispatch each.
   unsigned is_last_part;
-  int page_size;  // of a paged cache
+  int page_size;
   int page_count;
   Decode decode;
 };
@@ -103,27 +103,28 @@ struct Params {
 static const unsigned kDk = 1;
 static const unsigned kDv = 2;
 
-// The ids of the specialization constants.
-static const int kQueryFormat = 0;  // of q and d_out
-static const int kKeyFormat = 1;    // of k and v
-static const int kGeneral = 2;      // 1 with a mask, bias, softcap, ALiBi or dropout
-static const int kPaged = 3;
-static const int kInOctets = 4;      // 1 where the portable kernels fetch 16-bit rows eight elements at a time
-static const int kWindowed = 5;      // 1 where the portable kernels may meet keys before rules::first_key_in_use
-static const int kLooseKeys = 6;     // 1 where k and v are a cache that is not aligned, and are read element by element
-static const int kRenormalises = 7;  // 1 where backward applies Table::row_factors
+// These are the ids of the specialisation constants. Each but the formats is 0 or 1.
+static const int kQueryFormat = 0;   // q and d_out have this format.
+static const int kKeyFormat = 1;     // k and v have this one.
+static const int kGeneral = 2;       // The call is not plain; see Problem::is_plain.
+static const int kPaged = 3;         // k and v are a paged cache.
+static const int kUsesVec8 = 4;      // The portable kernels fetch 16-bit rows eight elements at a time.
+static const int kWindowed = 5;      // The portable kernels may meet keys before rules::first_key_in_use.
+static const int kUnalignedKv = 6;   // k and v are a cache that is not aligned, and are read element by element.
+static const int kRenormalises = 7;  // Backward applies Table::row_factors.
 
-// The elements that kernels load at once.
-static const int kQuad = 4;
-static const int kOctet = 8;
-// With kInOctets, head dims are a multiple of this: four threads' octets, whose first quads are multiplied first.
-static const int kOctetRun = 4 * kOctet;
+// Kernels load this many adjacent elements at once.
+static const int kVec4 = 4;
+static const int kVec8 = 8;
+// kUsesVec8 needs head dims that are a multiple of this. Four threads load a vec8 each, and the first halves of those
+// are multiplied first.
+static const int kVec8HeadDimMultiple = 4 * kVec8;
 
-// The loads that a decode thread has in flight.
-static const int kPieces = 8;
+// A thread of the decode kernel has this many loads in flight.
+static const int kDecodeLoads = 8;
 
-// The entries of a page table that a checking thread has in flight, and the limit of Table::page_shares.
+// A thread that checks pages has this many loads in flight, and Table::page_groups is at most kMostPageGroups.
 static const int kPagesAtOnce = 8;
-static const int kMostPageShares = 4;
+static const int kMostPageGroups = 4;
 
 }  // namespace anyattn::shader

@@ -22,19 +22,19 @@ Tensor staged_keys(Staging& staging, const core::Problem& problem, Operand opera
 
 }  // namespace
 
-bool reads_a_loose_cache(const core::Problem& problem, int alignment) {
+bool reads_an_unaligned_cache(const core::Problem& problem, int alignment) {
   return problem.reads_a_cache() &&
          !(is_aligned(problem[Operand::k], alignment) && is_aligned(problem[Operand::v], alignment));
 }
 
-Planner::Planner(const core::Problem& problem, const drivers::Capabilities& device, const Demands& demands)
+Planner::Planner(const core::Problem& problem, const drivers::Capabilities& device, const ProgramTraits& traits)
     : problem_(problem),
-      demands_(demands),
+      traits_(traits),
       staging_(problem, device.binding_bytes),
-      q_(staging_.aligned(Operand::q, demands.alignment,
-                          demands.rounds_queries ? problem.compute_type : problem[Operand::q].dtype)),
-      k_(staged_keys(staging_, problem, Operand::k, demands.alignment)),
-      v_(staged_keys(staging_, problem, Operand::v, demands.alignment)),
+      q_(staging_.aligned(Operand::q, traits.alignment,
+                          traits.rounds_q ? problem.compute_type : problem[Operand::q].dtype)),
+      k_(staged_keys(staging_, problem, Operand::k, traits.alignment)),
+      v_(staged_keys(staging_, problem, Operand::v, traits.alignment)),
       mask_(staging_.within_reach(Operand::mask)),
       bias_(staging_.within_reach(Operand::bias)) {}
 
@@ -45,16 +45,16 @@ Schedule Planner::forward(const Program& program) {
   job.uses[BIND_LSE] = {lse, job.uses[BIND_Q].per_item};
   job.uses[BIND_RESULT] = {out, kEachHead};
   add(job);
-  return finish(program.lines, program.step);
+  return finish(program.block_m, program.block_n);
 }
 
 Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_program) {
-  const Tensor d_out = staging_.aligned(Operand::d_out, demands_.alignment, problem_.compute_type);
+  const Tensor d_out = staging_.aligned(Operand::d_out, traits_.alignment, problem_.compute_type);
   const Tensor dq = result(Operand::dq, Tiled::rows);
   const Tensor dk = result(Operand::dk, Tiled::keys);
   const Tensor dv = result(Operand::dv, Tiled::keys);
   const Tensor lse = staging_.within_reach(Operand::lse);
-  add_row_terms(lse, d_out);
+  add_row_statistics(lse, d_out);
   if (problem_.may_have_coarse_lse()) add_row_factors(lse);
   const int64_t key_columns = std::max(dk.layout.extent.column, dv.layout.extent.column);
   Job key_job = tiled_job(dk_dv_program, Tiled::keys, key_columns);
@@ -68,7 +68,7 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
   add(job);
   if (problem_[Operand::dbias]) add_bias_gradient(d_out);
   if (problem_[Operand::dsinks]) add_sink_gradient();
-  return finish(dq_program.lines, dq_program.step);
+  return finish(dq_program.block_m, dq_program.block_n);
 }
 
 Schedule Planner::finish(int block_q, int block_kv) {
@@ -78,20 +78,21 @@ Schedule Planner::finish(int block_q, int block_kv) {
   return schedule;
 }
 
-bool Planner::is_packed(Tiled tiled) const {
+bool Planner::is_varlen(Tiled tiled) const {
   return static_cast<bool>(problem_[tiled == Tiled::rows ? Operand::cu_seqlens_q : Operand::cu_seqlens_k]);
 }
 
-Axes Planner::tile_grid(Tiled tiled, int lines, int folds) const {
-  const int heads = (tiled == Tiled::rows ? problem_.heads : problem_.kv_heads) / folds;
-  const int64_t length = int64_t{folds} * (tiled == Tiled::rows ? problem_.q_len : problem_.kv_len);
-  if (is_packed(tiled)) return {std::min(problem_.batch, 1), heads, length == 0 ? 0 : length / lines + problem_.batch};
-  return {problem_.batch, heads, divide_up(length, lines)};
+Axes Planner::tile_grid(Tiled tiled, int block_m, int packed_heads) const {
+  const int heads = (tiled == Tiled::rows ? problem_.heads : problem_.kv_heads) / packed_heads;
+  const int64_t length = int64_t{packed_heads} * (tiled == Tiled::rows ? problem_.q_len : problem_.kv_len);
+  if (is_varlen(tiled))
+    return {std::min(problem_.batch, 1), heads, length == 0 ? 0 : length / block_m + problem_.batch};
+  return {problem_.batch, heads, divide_up(length, block_m)};
 }
 
-double Planner::work_per_step(const Program& program, int result_columns) const {
+double Planner::work_per_tile(const Program& program, int result_columns) const {
   const int dp_columns = problem_.pass == core::Pass::backward ? problem_.value_dim : 0;
-  return 2.0 * program.lines * program.step * (problem_.head_dim + dp_columns + result_columns);
+  return 2.0 * program.block_m * program.block_n * (problem_.head_dim + dp_columns + result_columns);
 }
 
 Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axes& row_run) const {
@@ -100,15 +101,15 @@ Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axe
   job.pipeline.constants[kKeyFormat] = format_of(problem_.compute_type);
   job.pipeline.constants[kGeneral] = problem_.is_plain() ? 0 : 1;
   job.pipeline.constants[kPaged] = problem_.has(Feature::paged) ? 1 : 0;
-  job.pipeline.constants[kInOctets] = demands_.in_octets ? 1 : 0;
-  job.pipeline.constants[kLooseKeys] = reads_a_loose_cache(problem_, demands_.alignment) ? 1 : 0;
+  job.pipeline.constants[kUsesVec8] = traits_.uses_vec8 ? 1 : 0;
+  job.pipeline.constants[kUnalignedKv] = reads_an_unaligned_cache(problem_, traits_.alignment) ? 1 : 0;
   job.pipeline.constants[kRenormalises] = problem_.may_have_coarse_lse() ? 1 : 0;
 
   const Axes key_run{problem_.has(Feature::paged) ? 0 : row_run.batch, std::min<int64_t>(row_run.head, 1), 0, 0};
-  const int64_t sharing = row_run.head == 1 ? problem_.group_size() : 1;
+  const int64_t items_per_run = row_run.head == 1 ? problem_.group_size() : 1;
   job.uses[BIND_Q] = {q_, row_run};
-  job.uses[BIND_K] = {k_, key_run, sharing};
-  job.uses[BIND_V] = {v_, key_run, sharing};
+  job.uses[BIND_K] = {k_, key_run, items_per_run};
+  job.uses[BIND_V] = {v_, key_run, items_per_run};
   job.uses[BIND_MASK] = {mask_, row_run};
   job.uses[BIND_BIAS] = {bias_, row_run};
   return job;
@@ -117,14 +118,14 @@ Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axe
 Tensor Planner::result(Operand operand, Tiled tiled) {
   const bool is_lse = operand == Operand::lse;
   const Tensor staged =
-      is_lse ? staging_.within_reach(operand) : staging_.aligned(operand, demands_.alignment, problem_[operand].dtype);
-  if (staged.layout && is_packed(tiled)) {
+      is_lse ? staging_.within_reach(operand) : staging_.aligned(operand, traits_.alignment, problem_[operand].dtype);
+  if (staged.layout && is_varlen(tiled)) {
     add(is_lse ? fill_job(-std::numeric_limits<float>::infinity(), staged) : fill_job(0, in_words(staged)));
   }
   return staged;
 }
 
-// The other programs begin their steps at the first key in use, and so need no second pipeline for a window.
+// The matrix programs begin their tiles at the first key in use, and so need no second pipeline for a window.
 Job Planner::portable_job(const Program& program, const Axes& grid, const Axes& row_run) const {
   Job job = job_with_scores(program, grid, row_run);
   job.pipeline.constants[kWindowed] = problem_.window_left != rules::kUnbounded ? 1 : 0;
@@ -132,40 +133,40 @@ Job Planner::portable_job(const Program& program, const Axes& grid, const Axes& 
 }
 
 Job Planner::tiled_job(const Program& program, Tiled tiled, int64_t columns) const {
-  Axes grid = tile_grid(tiled, program.lines);
-  grid.column = divide_up(columns, program.columns);
-  const bool owns_rows = tiled == Tiled::rows;
-  const int heads = owns_rows ? 1 : problem_.group_size();
-  const Axes row_run{is_packed(tiled) ? 0 : 1, heads, 0, 0};
-  Job job = demands_.is_portable ? portable_job(program, grid, row_run) : job_with_scores(program, grid, row_run);
-  job.pipeline.subgroup_size = demands_.subgroup_size;
-  if (owns_rows) job.uses[BIND_MASK].per_item.row = job.uses[BIND_BIAS].per_item.row = program.lines;
-  const int64_t steps = divide_up(owns_rows ? problem_.expected_kv_len : problem_.expected_q_len, program.step);
-  job.work_per_item = demands_.work_per_operation * work_per_step(program, (owns_rows ? 1 : 2) * program.columns) *
-                      static_cast<double>(heads * steps);
+  Axes grid = tile_grid(tiled, program.block_m);
+  grid.column = divide_up(columns, program.block_d);
+  const bool tiles_queries = tiled == Tiled::rows;
+  const int heads = tiles_queries ? 1 : problem_.group_size();
+  const Axes row_run{is_varlen(tiled) ? 0 : 1, heads, 0, 0};
+  Job job = traits_.is_portable ? portable_job(program, grid, row_run) : job_with_scores(program, grid, row_run);
+  job.pipeline.subgroup_size = traits_.subgroup_size;
+  if (tiles_queries) job.uses[BIND_MASK].per_item.row = job.uses[BIND_BIAS].per_item.row = program.block_m;
+  const int64_t tiles = divide_up(tiles_queries ? problem_.expected_kv_len : problem_.expected_q_len, program.block_n);
+  job.work_per_item = traits_.work_per_operation * work_per_tile(program, (tiles_queries ? 1 : 2) * program.block_d) *
+                      static_cast<double>(heads * tiles);
   return job;
 }
 
-void Planner::add_row_terms(const Tensor& lse, const Tensor& d_out) {
-  const Program& program = programs::kRowTerms;
-  Job job = staging_.job_with_table(program, tile_grid(Tiled::rows, program.lines));
-  job.uses[BIND_SAVED_OUT] = {staging_.aligned(Operand::out, kQuad, problem_.compute_type), kEachHead};
+void Planner::add_row_statistics(const Tensor& lse, const Tensor& d_out) {
+  const Program& program = programs::kRowStatistics;
+  Job job = staging_.job_with_table(program, tile_grid(Tiled::rows, program.block_m));
+  job.uses[BIND_SAVED_OUT] = {staging_.aligned(Operand::out, kVec4, problem_.compute_type), kEachHead};
   job.uses[BIND_SAVED_LSE] = {lse, kEachHead};
   job.uses[BIND_D_LSE] = {staging_.within_reach(Operand::d_lse), kEachHead};
   job.uses[BIND_D_OUT] = {d_out, kEachHead};
-  job.work_per_item = kWorkPerElement * program.lines * problem_.value_dim;
+  job.work_per_item = kWorkPerElement * program.block_m * problem_.value_dim;
   add(job);
 }
 
 void Planner::add_row_factors(const Tensor& lse) {
   const Program& program = programs::kRowFactors;
-  const Axes row_run{is_packed(Tiled::rows) ? 0 : 1, 1, 0, 0};
-  Job job = portable_job(program, tile_grid(Tiled::rows, program.lines), row_run);
+  const Axes row_run{is_varlen(Tiled::rows) ? 0 : 1, 1, 0, 0};
+  Job job = portable_job(program, tile_grid(Tiled::rows, program.block_m), row_run);
   job.uses[BIND_V] = {};
   job.uses[BIND_LSE] = {lse, row_run};
-  job.uses[BIND_MASK].per_item.row = job.uses[BIND_BIAS].per_item.row = program.lines;
+  job.uses[BIND_MASK].per_item.row = job.uses[BIND_BIAS].per_item.row = program.block_m;
   job.uses[BIND_RESULT] = {staging_.row_factors(), row_run};
-  job.work_per_item = 2.0 * program.lines * problem_.head_dim * round_up(problem_.expected_kv_len, program.step);
+  job.work_per_item = 2.0 * program.block_m * problem_.head_dim * round_up(problem_.expected_kv_len, program.block_n);
   job.may_overlap = true;
   add(job);
 }
@@ -173,15 +174,15 @@ void Planner::add_row_factors(const Tensor& lse) {
 // dv takes the mask's binding, if there is no mask. Otherwise each gradient gets a job of its own.
 void Planner::add_key_gradients(Job job, const Tensor& dk, const Tensor& dv) {
   job.uses[BIND_RESULT] = {dk, kEachHead};
-  job.params.results = kDk;
+  job.params.outputs = kDk;
   if (mask_.layout) {
     add(job);
     job.uses[BIND_RESULT] = {dv, kEachHead};
-    job.params.results = kDv;
+    job.params.outputs = kDv;
     job.may_overlap = true;
   } else {
     job.uses[BIND_DV] = {dv, kEachHead};
-    job.params.results |= kDv;
+    job.params.outputs |= kDv;
   }
   add(job);
 }
@@ -190,18 +191,18 @@ void Planner::add_bias_gradient(const Tensor& d_out) {
   const Program& program = programs::kBiasGradient;
   const Tensor dbias = staging_.within_reach(Operand::dbias);
   const Axes& extent = dbias.layout.extent;
-  const Axes grid{extent.batch, extent.head, divide_up(extent.row, program.lines),
-                  divide_up(extent.column, program.step)};
-  const auto summed = [](int64_t own, int64_t all) { return static_cast<unsigned>(own == 1 ? all : 1); };
+  const Axes grid{extent.batch, extent.head, divide_up(extent.row, program.block_m),
+                  divide_up(extent.column, program.block_n)};
+  const auto summed = [](int64_t kept, int64_t all) { return static_cast<unsigned>(kept == 1 ? all : 1); };
   const Index repeats{summed(extent.batch, problem_.batch), summed(extent.head, problem_.heads),
-                      summed(extent.row, divide_up(problem_.q_len, program.lines)),
-                      summed(extent.column, divide_up(problem_.kv_len, program.step))};
+                      summed(extent.row, divide_up(problem_.q_len, program.block_m)),
+                      summed(extent.column, divide_up(problem_.kv_len, program.block_n))};
   const Axes row_run{extent.batch == 1 ? 0 : 1, extent.head == 1 ? 0 : 1, 0, 0};
   Job job = portable_job(program, grid, row_run);
   job.uses[BIND_D_OUT] = {d_out, row_run};
-  job.uses[BIND_RESULT] = {dbias, {1, 1, program.lines, program.step}};
+  job.uses[BIND_RESULT] = {dbias, {1, 1, program.block_m, program.block_n}};
   job.params.repeats = repeats;
-  job.work_per_item = work_per_step(program, 0) * repeats.batch * repeats.head * repeats.row * repeats.column;
+  job.work_per_item = work_per_tile(program, 0) * repeats.batch * repeats.head * repeats.row * repeats.column;
   add(job);
 }
 

@@ -1,4 +1,4 @@
-// From a problem and a family's programs to jobs. It is pure, and needs no device.
+// The planner turns a problem and a family's programs into jobs. It is pure, and needs no device.
 #pragma once
 
 #include <vector>
@@ -9,54 +9,56 @@
 
 namespace anyattn::shader {
 
-// What a family's programs have in common.
-struct Demands {
-  int alignment = kQuad;  // of rows and their lengths, in elements. Other tensors but caches are copied, and padded.
-  uint32_t subgroup_size = 0;     // for drivers::Pipeline
-  double work_per_operation = 1;  // less for programs that are faster than the portable ones
-  bool rounds_queries = false;    // an f32 q over 16-bit keys is first copied in their dtype
-  bool in_octets = false;         // kInOctets, which needs that alignment
-  bool is_portable = false;       // they are built on tiles.slang
+// ProgramTraits say what a family's programs have in common.
+struct ProgramTraits {
+  // Rows must be whole aligned runs of this many elements. Other tensors are copied and padded, unless they are caches.
+  int alignment = kVec4;
+  uint32_t subgroup_size = 0;     // See drivers::Pipeline::subgroup_size.
+  double work_per_operation = 1;  // It is less for programs that are faster than the portable ones.
+  bool rounds_q = false;          // An f32 q over 16-bit keys is first copied in the compute type.
+  bool uses_vec8 = false;         // This sets kUsesVec8, which needs an alignment of kVec8.
+  bool is_portable = false;       // The programs are those in kernels/portable.
 };
 
-// Whether k and v are a cache that lacks this alignment. It is read in place all the same, with kLooseKeys.
-bool reads_a_loose_cache(const core::Problem& problem, int alignment);
+// Tells whether k and v are a cache that lacks this alignment. It is read in place all the same, with kUnalignedKv.
+bool reads_an_unaligned_cache(const core::Problem& problem, int alignment);
 
-// The axis that a program's groups share out among themselves.
+// This is the axis that is cut into one tile for each group.
 enum class Tiled : uint8_t { rows, keys };
 
-// Grids: entries, heads, tiles of `lines` as sequence.slang finds them, and runs of `columns`. Use it once.
+// A Planner is used once. The axes of its grids are the batch, the heads, the tiles of block_m rows as sequence.slang
+// finds them, and the runs of block_d columns.
 class Planner {
  public:
-  Planner(const core::Problem& problem, const drivers::Capabilities& device, const Demands& demands);
+  Planner(const core::Problem& problem, const drivers::Capabilities& device, const ProgramTraits& traits);
 
   Schedule forward(const Program& program);
   // dbias and dsinks come from the portable programs.
   Schedule backward(const Program& dq_program, const Program& dk_dv_program);
 
-  // The parts of those, for a family that has other jobs.
+  // A family that has other jobs builds its schedule from these.
   [[nodiscard]] Staging& staging() { return staging_; }
-  [[nodiscard]] core::Axes tile_grid(Tiled tiled, int lines, int folds = 1) const;
-  // `row_run` is the entries and query heads of one item.
+  [[nodiscard]] core::Axes tile_grid(Tiled tiled, int block_m, int packed_heads = 1) const;
+  // `row_run` says how many sequences and query heads one item touches.
   [[nodiscard]] Job job_with_scores(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
-  // A staged output, which in a packed batch is first filled for the rows that lie outside every sequence.
+  // Returns a staged output. In a varlen batch it is first filled, for the rows that lie outside every sequence.
   Tensor result(core::Operand operand, Tiled tiled);
   void add(const Job& job) { jobs_.push_back(job); }
   Schedule finish(int block_q, int block_kv);
 
  private:
-  [[nodiscard]] bool is_packed(Tiled tiled) const;
-  [[nodiscard]] double work_per_step(const Program& program, int result_columns) const;
+  [[nodiscard]] bool is_varlen(Tiled tiled) const;
+  [[nodiscard]] double work_per_tile(const Program& program, int result_columns) const;
   [[nodiscard]] Job portable_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
   [[nodiscard]] Job tiled_job(const Program& program, Tiled tiled, int64_t columns) const;
-  void add_row_terms(const Tensor& lse, const Tensor& d_out);
+  void add_row_statistics(const Tensor& lse, const Tensor& d_out);
   void add_row_factors(const Tensor& lse);
   void add_key_gradients(Job job, const Tensor& dk, const Tensor& dv);
   void add_bias_gradient(const Tensor& d_out);
   void add_sink_gradient();
 
   const core::Problem& problem_;
-  Demands demands_;
+  ProgramTraits traits_;
   Staging staging_;
   Tensor q_;
   Tensor k_;

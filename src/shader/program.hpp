@@ -4,11 +4,11 @@
 
 namespace anyattn::shader {
 
-// A kernel with its sizes, as the list in CMakeLists.txt gives them. Those that it lacks are 0.
+// A Program is a kernel with its sizes, as the list in CMakeLists.txt gives them. Sizes that it lacks are 0.
 struct Program : drivers::Program {
-  int lines = 0;    // the rows that a group owns, or for dk and dv the keys
-  int step = 0;     // how many of the other axis it takes at a time
-  int columns = 0;  // of the result, for one group
+  int block_m = 0;  // A group holds this many rows of S, which are queries, or for dk and dv keys.
+  int block_n = 0;  // It takes this many columns of S at a time.
+  int block_d = 0;  // It computes this many columns of the result.
 };
 
 }  // namespace anyattn::shader

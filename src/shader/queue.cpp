@@ -11,18 +11,18 @@
 namespace anyattn::shader {
 namespace {
 
-// Of a submission's greatest work: how much may be saved up, and the least that a dispatch counts for.
-constexpr double kSavedShare = 1.0 / 32;
-constexpr double kDispatchShare = kSavedShare / 32;
+// Work is saved up to the first of these fractions of a full submission. A dispatch counts for at least the second.
+constexpr double kSavedFraction = 1.0 / 32;
+constexpr double kDispatchFraction = kSavedFraction / 32;
 
-// A small fraction of a second on a slow device of each kind.
+// This much work takes a small fraction of a second on a slow device of each kind.
 double work_per_submission(drivers::Kind kind) { return kind == drivers::Kind::discrete ? 0x1p39 : 0x1p35; }
 
 // The core adds an offset to a handle to judge alignment and aliasing, so handles are the addresses of ranges that
 // never overlap, on any device. They begin above all host addresses.
 void* new_handle(uint64_t bytes) {
   static std::atomic<uint64_t> next = uint64_t{1} << 60;
-  return reinterpret_cast<void*>(next.fetch_add(bytes));  // NOLINT(performance-no-int-to-ptr): never dereferenced
+  return reinterpret_cast<void*>(next.fetch_add(bytes));  // NOLINT(performance-no-int-to-ptr): Nothing reads it.
 }
 
 }  // namespace
@@ -31,7 +31,7 @@ Queue::Queue(std::string device_name, drivers::Adapter adapter, Submission submi
     : device_name_(std::move(device_name)),
       adapter_(std::move(adapter)),
       limits_{capabilities().binding_bytes, work_per_submission(capabilities().kind)},
-      work_worth_submitting_(submission == Submission::saved_up ? kSavedShare * limits_.work_per_submission : 0) {}
+      work_worth_submitting_(submission == Submission::saved_up ? kSavedFraction * limits_.work_per_submission : 0) {}
 
 std::shared_ptr<Queue> Queue::make(std::string device_name, drivers::Adapter adapter, Submission submission) {
   return {new Queue(std::move(device_name), std::move(adapter), submission), [](const Queue* queue) {
@@ -65,7 +65,7 @@ void* Queue::allocate(uint64_t bytes) {
   } catch (const core::Error& error) {
     if (error.status() != ANYATTN_OUT_OF_MEMORY) throw;
   }
-  wait();  // unfinished work may hold buffers that have been freed
+  wait();  // Unfinished work may hold buffers that have been freed.
   return adopt(driver().allocate(rounded), bytes);
 }
 
@@ -82,14 +82,14 @@ void Queue::free(void* handle) noexcept {
   allocations_.erase(handle);
 }
 
-drivers::Binding Queue::resolved(const Window& window) const {
-  const auto found = allocations_.find(window.handle);
-  if (found == allocations_.end()) core::refuse("{} is not in a buffer of {}", window.name, device_name_);
+drivers::Binding Queue::resolved(const ByteRange& range) const {
+  const auto found = allocations_.find(range.handle);
+  if (found == allocations_.end()) core::refuse("{} is not in a buffer of {}", range.name, device_name_);
   const Allocation& allocation = found->second;
-  if (window.begin < 0 || window.end < window.begin || std::cmp_greater(window.end, allocation.bytes)) {
-    core::refuse("{} reaches outside its buffer of {} bytes", window.name, allocation.bytes);
+  if (range.begin < 0 || range.end < range.begin || std::cmp_greater(range.end, allocation.bytes)) {
+    core::refuse("{} reaches outside its buffer of {} bytes", range.name, allocation.bytes);
   }
-  return {allocation.memory, static_cast<uint64_t>(window.begin), static_cast<uint64_t>(window.end - window.begin)};
+  return {allocation.memory, static_cast<uint64_t>(range.begin), static_cast<uint64_t>(range.end - range.begin)};
 }
 
 drivers::Binding Queue::resolved(core::Buffer buffer, uint64_t bytes) const {
@@ -113,7 +113,8 @@ void Queue::compile(const Schedule& schedule) {
   if (schedule.jobs.empty()) return;
   std::unique_lock lock = locked();
   drivers::Driver& compiler = driver();
-  if (compiler.compiles_concurrently()) lock.unlock();  // it can take seconds, in which other threads have work to run
+  // Compiling can take seconds, in which other threads have work to run.
+  if (compiler.compiles_concurrently()) lock.unlock();
   for (const Job& job : schedule.jobs) compiler.compile(job.pipeline);
 }
 
@@ -123,8 +124,8 @@ drivers::Command Queue::command_of(const Dispatch& dispatch) const {
                            .groups = dispatch.groups,
                            .may_overlap = dispatch.may_overlap};
   for (size_t binding = 0; binding < drivers::kStorageBindings; ++binding) {
-    if (dispatch.windows[binding].handle == nullptr) continue;
-    drivers::Binding& bound = command.bindings[binding] = resolved(dispatch.windows[binding]);
+    if (dispatch.ranges[binding].handle == nullptr) continue;
+    drivers::Binding& bound = command.bindings[binding] = resolved(dispatch.ranges[binding]);
     bound.bytes = round_up(bound.bytes, core::kVectorBytes);
   }
   return command;
@@ -145,7 +146,7 @@ void Queue::run(const Schedule& schedule, std::span<const core::Buffer> buffers,
   for (size_t index = 0; index < dispatches.size(); ++index) {
     if (unsubmitted_work_ + dispatches[index].work > limits_.work_per_submission) submit();
     driver().record(commands[index]);
-    unsubmitted_work_ += std::max(dispatches[index].work, kDispatchShare * limits_.work_per_submission);
+    unsubmitted_work_ += std::max(dispatches[index].work, kDispatchFraction * limits_.work_per_submission);
   }
   // Timed runs go together, so that the device does not wait for the host between them.
   if (!is_timing_ && unsubmitted_work_ > work_worth_submitting_) submit();

@@ -14,25 +14,25 @@ namespace anyattn::shader {
 
 inline constexpr uint64_t kMaxAllocationBytes = uint64_t{1} << 48;
 
-// A submission costs the host more than a small call costs the device. On a queue that no engine shares, nothing can
-// see a result without waiting for it here, so small calls are saved up.
+// A submission costs the host more than a small call costs the device. On a queue that no engine uses, nothing can see
+// a result without waiting for it here, so small calls are saved up.
 enum class Submission : uint8_t { at_once, saved_up };
 
-// A driver behind a lock, with the handles of its buffers. The driver starts when it is first needed.
+// A Queue is a driver behind a lock, with the handles of its buffers. The driver starts when it is first needed.
 class Queue {
  public:
   // In a forked child its calls throw, and it frees nothing.
   static std::shared_ptr<Queue> make(std::string device_name, drivers::Adapter adapter, Submission submission);
 
   void* allocate(uint64_t bytes);
-  // A handle for memory that an engine made. A binding may reach up to the next multiple of 16 bytes.
+  // Returns a handle for memory that an engine made. A binding may reach up to the next multiple of 16 bytes.
   void* adopt(std::shared_ptr<drivers::Memory> memory, uint64_t bytes);
   void free(void* handle) noexcept;
   void upload(core::Buffer to, const void* host, uint64_t bytes);
   void download(core::Buffer from, void* host, uint64_t bytes);
 
   void compile(const Schedule& schedule);
-  // Takes a compiled schedule. A refusal comes before anything runs.
+  // The schedule must have been compiled. A refusal comes before anything runs.
   void run(const Schedule& schedule, std::span<const core::Buffer> buffers, void* stream);
   // The handle names an engine's stream in a launch, until it is closed.
   void* open_stream(std::unique_ptr<drivers::Stream> stream);
@@ -54,7 +54,7 @@ class Queue {
   Queue(std::string device_name, drivers::Adapter adapter, Submission submission);
 
   [[nodiscard]] std::unique_lock<std::recursive_mutex> locked();
-  [[nodiscard]] drivers::Binding resolved(const Window& window) const;
+  [[nodiscard]] drivers::Binding resolved(const ByteRange& range) const;
   [[nodiscard]] drivers::Binding resolved(core::Buffer buffer, uint64_t bytes) const;
   [[nodiscard]] drivers::Command command_of(const Dispatch& dispatch) const;
   void submit();

@@ -14,7 +14,7 @@ using core::Operand;
 
 constexpr uint64_t kWordBytes = 4;
 
-// The bytes that a binding needs for one head.
+// Returns the bytes that a binding needs for one head.
 uint64_t reach_of(const core::TensorLayout& layout) {
   const int64_t elements = (layout.extent.row - 1) * std::abs(layout.stride.row) +
                            (layout.extent.column - 1) * std::abs(layout.stride.column) + 1;
@@ -59,35 +59,35 @@ Staging::Staging(const core::Problem& problem, uint64_t binding_bytes)
 // The two checks copy the operands that they read, so that they cost no dispatch beyond those of the copies.
 void Staging::lay_out_table() {
   const bool is_paged = problem_.has(core::Feature::paged);
-  const auto per_entry = [&](Operand operand) { return is_paged ? reserve(operand) : gather(operand); };
+  const auto per_sequence = [&](Operand operand) { return is_paged ? reserve(operand) : gather(operand); };
   const int64_t columns = problem_[Operand::page_table].extent.row;
-  const int64_t shares =
-      std::clamp<int64_t>(divide_up(columns, kPagesAtOnce * programs::kPages.threads), 1, kMostPageShares);
+  const int64_t page_groups =
+      std::clamp<int64_t>(divide_up(columns, kPagesAtOnce * programs::kPages.threads), 1, kMostPageGroups);
   const Axes& rows = problem_[Operand::lse].extent;
   const int64_t row_count = problem_.pass == core::Pass::backward ? problem_[Operand::lse].element_count() : 0;
-  offsets_ = {
-      .q_lengths = per_entry(Operand::q_lengths),
-      .kv_lengths = per_entry(Operand::kv_lengths),
-      .q_offsets = per_entry(Operand::q_offsets),
-      .cu_seqlens_q = reserve(Operand::cu_seqlens_q),
-      .cu_seqlens_k = reserve(Operand::cu_seqlens_k),
-      .slopes = gather(Operand::alibi_slopes),
-      .slopes_per_entry = static_cast<unsigned>(problem_[Operand::alibi_slopes].extent.batch > 1 ? problem_.heads : 0),
-      .sinks = gather(Operand::sinks),
-      .seed = gather(Operand::seed),
-      .pages = reserve(Operand::page_table),
-      .pages_per_entry = static_cast<unsigned>(columns),
-      .bad_offsets = problem_[Operand::cu_seqlens_q] ? take_words(1) : kAbsent,
-      .bad_pages = is_paged ? take_words(problem_.batch * shares) : kAbsent,
-      .page_shares = static_cast<unsigned>(shares),
-      .row_terms = take_words(2 * row_count),
-      .row_factors = kAbsent};
+  offsets_ = {.q_lengths = per_sequence(Operand::q_lengths),
+              .kv_lengths = per_sequence(Operand::kv_lengths),
+              .q_offsets = per_sequence(Operand::q_offsets),
+              .cu_seqlens_q = reserve(Operand::cu_seqlens_q),
+              .cu_seqlens_k = reserve(Operand::cu_seqlens_k),
+              .slopes = gather(Operand::alibi_slopes),
+              .slopes_batch_stride =
+                  static_cast<unsigned>(problem_[Operand::alibi_slopes].extent.batch > 1 ? problem_.heads : 0),
+              .sinks = gather(Operand::sinks),
+              .seed = gather(Operand::seed),
+              .pages = reserve(Operand::page_table),
+              .pages_batch_stride = static_cast<unsigned>(columns),
+              .bad_offsets = problem_[Operand::cu_seqlens_q] ? take_words(1) : kAbsent,
+              .bad_pages = is_paged ? take_words(problem_.batch * page_groups) : kAbsent,
+              .page_groups = static_cast<unsigned>(page_groups),
+              .row_statistics = take_words(2 * row_count),
+              .row_factors = kAbsent};
   if (problem_.may_have_coarse_lse()) {
     row_factors_ = take("the table of row factors", core::dense_layout(core::DType::f32, rows));
     offsets_.row_factors = row_factors_.byte_offset / kWordBytes;
   }
   const auto words = static_cast<int64_t>(bytes_ / kWordBytes);
-  table_ = {"the table of row terms and lengths", core::dense_layout(core::DType::i32, {.column = words}),
+  table_ = {"the table of row statistics and lengths", core::dense_layout(core::DType::i32, {.column = words}),
             kWorkspaceBuffer};
 }
 
@@ -100,13 +100,13 @@ void Staging::check_offsets() {
 }
 
 void Staging::check_pages() {
-  Job job = job_with_table(programs::kPages, {.batch = problem_.batch, .row = offsets_.page_shares});
+  Job job = job_with_table(programs::kPages, {.batch = problem_.batch, .row = offsets_.page_groups});
   job.uses[BIND_PAGE_TABLE] = {as_given(Operand::page_table), {1, 0, 0, 0}};
   job.uses[BIND_Q_LENGTHS] = {as_given(Operand::q_lengths)};
   job.uses[BIND_KV_LENGTHS] = {as_given(Operand::kv_lengths)};
   job.uses[BIND_Q_OFFSETS] = {as_given(Operand::q_offsets)};
   job.uses[BIND_CU_SEQLENS_Q] = {as_given(Operand::cu_seqlens_q)};
-  job.work_per_item = kWorkPerElement * offsets_.pages_per_entry / offsets_.page_shares;
+  job.work_per_item = kWorkPerElement * offsets_.pages_batch_stride / offsets_.page_groups;
   add_beside(before_, job);
 }
 
@@ -159,7 +159,7 @@ Schedule Staging::around(const std::vector<Job>& jobs) const {
   return schedule;
 }
 
-Tensor Staging::take(const char* name, const core::TensorLayout& layout) {
+Tensor Staging::take(std::string_view name, const core::TensorLayout& layout) {
   const Tensor taken{name, layout, kWorkspaceBuffer, round_up(bytes_, core::kVectorBytes)};
   bytes_ = taken.byte_offset + round_up(size_of(layout.dtype) * layout.element_count(), core::kVectorBytes);
   return taken;

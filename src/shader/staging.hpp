@@ -7,23 +7,24 @@
 
 namespace anyattn::shader {
 
-// Lays out the workspace, and gives the kernels each operand in a form that they can use: they load whole quads, and
-// find the small operands, with what the checks of their values found, in one table.
+// Staging lays out the workspace, and gives the kernels each operand in a form that they can use: they load whole
+// vec4s, and find the small operands, with the results of checking them, in one table.
 class Staging {
  public:
   Staging(const core::Problem& problem, uint64_t binding_bytes);
 
-  // The operand, or a dense copy if only that brings a head of it within one binding.
+  // Returns the operand, or a dense copy if only that brings a head of it within one binding.
   Tensor within_reach(core::Operand operand);
-  // Likewise, if it has this dtype and its rows are whole aligned units. Otherwise a copy, padded with zeros.
+  // Does the same if the operand has this dtype and its rows are whole aligned units. Otherwise it returns a copy that
+  // is padded with zeros.
   Tensor aligned(core::Operand operand, int unit, core::DType dtype);
   [[nodiscard]] Tensor as_given(core::Operand operand) const;
-  // A new tensor in the workspace.
-  Tensor take(const char* name, const core::TensorLayout& layout);
+  // Returns a new tensor in the workspace.
+  Tensor take(std::string_view name, const core::TensorLayout& layout);
 
-  // A job that has the table and the problem's sizes and options.
+  // Returns a job that has the table and the problem's sizes and options.
   [[nodiscard]] Job job_with_table(const Program& program, const core::Axes& grid) const;
-  // The part of the table that Table::row_factors names, or else absent.
+  // Returns the part of the table that Table::row_factors names, which may be absent.
   [[nodiscard]] const Tensor& row_factors() const { return row_factors_; }
 
   // Puts the copies before and after `jobs`.

@@ -16,7 +16,7 @@ std::string Verdicts::fault(const Variant& variant) {
   drivers::require_unforked();
   std::unique_lock lock(mutex_);
   if (!fault_.empty() || passed_.contains(variant)) return fault_;
-  lock.unlock();  // a test compiles, which can take seconds
+  lock.unlock();  // A test compiles pipelines, which can take seconds.
   const std::string found = test_(variant);
   lock.lock();
   if (found.empty()) passed_.insert(variant);

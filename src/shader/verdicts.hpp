@@ -11,18 +11,18 @@
 
 namespace anyattn::shader {
 
-// What chiefly decides which of a family's pipelines run. A test with the same values compiles few of its own.
+// These values chiefly decide which of a family's pipelines run. A test with the same values compiles few of its own.
 struct Variant {
   core::Pass pass = core::Pass::forward;
   core::DType dtype = core::DType::f16;
-  int head_dim = 64;  // a power of two from 32 to 256
+  int head_dim = 64;  // It is a power of two from 32 to 256.
 
   auto operator<=>(const Variant&) const = default;
 };
 
 Variant variant_of(const core::Problem& problem);
 
-// What the self-tests have shown of one family on one device. Threads may share it.
+// Verdicts record what the self-tests have shown of one family on one device. Threads may share them.
 class Verdicts {
  public:
   // `test` gives what went wrong, or nothing. If it throws, there is no verdict, and it is run again the next time.

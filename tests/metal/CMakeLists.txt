@@ -1,8 +1,8 @@
-# Runs the Metal driver and the shipped MSL on Linux, in a second copy of the library that has a mock of Metal under it.
+# This runs the Metal driver and the shipped MSL on Linux, in a second copy of the library with a mock of Metal under it.
 # Tests whose names begin with DISABLED_ are slow, and left to .ci/full.
 find_program(ANYATTN_CLANG clang++)
 if(NOT TARGET anyattn_shader OR NOT CMAKE_SYSTEM MATCHES "^Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64
-   OR CMAKE_CXX_FLAGS MATCHES sanitize) # the sanitizers cannot follow the mock from stack to stack
+   OR CMAKE_CXX_FLAGS MATCHES sanitize) # The sanitizers cannot follow the mock from stack to stack.
   return()
 endif()
 if(ANYATTN_CLANG)
@@ -31,7 +31,7 @@ get_target_property(fmt anyattn_dep::fmt INTERFACE_INCLUDE_DIRECTORIES)
 set(clang_flags -std=c++20 -fblocks -DMETALCPP_SYMBOL_VISIBILITY_HIDDEN -I${PROJECT_SOURCE_DIR}/include
   -I${PROJECT_SOURCE_DIR}/src -isystem${fmt} -isystem${metal_cpp} -isystem${aliases})
 list(JOIN clang_flags "\n" lines)
-file(CONFIGURE OUTPUT compile_flags.txt CONTENT "${lines}\n") # for clang-tidy
+file(CONFIGURE OUTPUT compile_flags.txt CONTENT "${lines}\n") # clang-tidy reads this.
 
 # metal-cpp is written with blocks, which only clang has. Its headers are long, so the sources are compiled as one.
 function(anyattn_compile_with_clang object)
@@ -73,4 +73,4 @@ set_target_properties(metal_engine_on_mock PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(metal_engine_on_mock PRIVATE anyattn_on_mock)
 target_link_options(metal_engine_on_mock PRIVATE LINKER:--gc-sections)
 add_test(NAME example.metal_engine_on_mock COMMAND metal_engine_on_mock)
-set_tests_properties(example.metal_engine_on_mock PROPERTIES DEPENDS metal) # which has compiled its kernels by then
+set_tests_properties(example.metal_engine_on_mock PROPERTIES DEPENDS metal) # That test compiles its kernels.

@@ -1,4 +1,4 @@
-// The Metal back end, through the public interface, over the mock.
+// These tests run the Metal back end over the mock, through the public interface.
 #include <anyattn/metal.h>
 #include <gmock/gmock.h>
 
@@ -72,9 +72,9 @@ std::string replaced(std::string text, const std::string& from, const std::strin
   return text;
 }
 
-// The one between staging two factors and multiplying them.
+// Removes the barrier between staging A and B and multiplying them.
 std::string without_a_barrier(std::string source) {
-  const size_t staging = source.find("    Squares_stage_0(");
+  const size_t staging = source.find("    NtLoader_stage_0(");
   const size_t call = source.find("synchronize_0();", staging);
   return call == std::string::npos ? source : source.insert(call, "// ");
 }
@@ -94,7 +94,7 @@ class Metal : public testing::Test {
   // Its own device would otherwise be tested under some test's conditions.
   static void SetUpTestSuite() { Device::open("metal"); }
 
-  void SetUp() override { conditions.is_apple_silicon = false; }  // which has fewer kernels to test itself with
+  void SetUp() override { conditions.is_apple_silicon = false; }  // Such a GPU has fewer kernels to test.
   void TearDown() override { conditions = {}; }
 
   static void expect_to_be_caught(std::string (*fault)(std::string)) {
@@ -177,7 +177,7 @@ TEST_F(Metal, ACommandBufferThatLackedMemoryIsReportedOnceBeforeAnyResult) {
   plan.run(problem.operands);
   engine.finish();
   conditions.command_error = 0;
-  const Buffer allocated_meanwhile(problem.device, 256);  // which would try again after lack of memory, and hide it
+  const Buffer allocated_meanwhile(problem.device, 256);  // This might try again after lack of memory, and so hide it.
   EXPECT_EQ(refusal([&] { std::ignore = problem.results.out.to_host(); }, ANYATTN_OUT_OF_MEMORY),
             "Metal failed while running work: a planted error");
   plan.run(problem.operands);

@@ -1,4 +1,4 @@
-// What the planner promises, for devices that this machine need not have.
+// These tests check what the planner promises, for devices that this machine need not have.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -27,7 +27,7 @@ const drivers::Capabilities kMatrixDevice{.kind = drivers::Kind::discrete,
                                           .subgroup_matrices = {{16, 16, 16, drivers::MatrixInput::f16}}};
 constexpr double kWorkLimit = 0x1p35;
 
-// A case whose operands are all in one buffer, which does not exist.
+// This plans a case whose operands are all in one buffer, which does not exist.
 class Planned {
  public:
   explicit Planned(const Case& spec, core::Pass pass = core::Pass::forward,
@@ -71,16 +71,16 @@ std::vector<core::Pass> passes_of(const Case& spec) {
 
 int64_t items_in(const Index& box) { return int64_t{box.batch} * box.head * box.row * box.column; }
 
-// The first limit that a job's dispatches break, or nothing.
+// Returns the first limit that a job's dispatches break, or nothing.
 std::string fault_of(const Job& job, const std::vector<Dispatch>& dispatches, const drivers::Capabilities& device) {
   int64_t items = 0;
   for (const Dispatch& dispatch : dispatches) {
     if (dispatch.groups == 0 || dispatch.groups > drivers::kMaxGroups) return fmt::format("{} groups", dispatch.groups);
     if (dispatch.groups > 1 && dispatch.work > kWorkLimit) return fmt::format("{} operations", dispatch.work);
-    for (const Window& window : dispatch.windows) {
-      if (window.begin % drivers::kBindingAlignment != 0 || window.begin < 0 ||
-          std::cmp_greater(window.end - window.begin, device.binding_bytes)) {
-        return fmt::format("{} from {} to {}", window.name, window.begin, window.end);
+    for (const ByteRange& range : dispatch.ranges) {
+      if (range.begin % drivers::kBindingAlignment != 0 || range.begin < 0 ||
+          std::cmp_greater(range.end - range.begin, device.binding_bytes)) {
+        return fmt::format("{} from {} to {}", range.name, range.begin, range.end);
       }
     }
     items += std::min(int64_t{dispatch.groups} * job.items_per_group,
@@ -141,17 +141,17 @@ TEST(Planner, CopiesNothingThatIsAligned) {
   EXPECT_EQ(plain.schedule.workspace_bytes, 0U);
 }
 
-TEST(Planner, FetchesOctetsByDtypeAndHeadDimAlone) {
-  const auto in_octets = [](DType dtype, int dim) {
+TEST(Planner, FetchesVec8sByDtypeAndHeadDimAlone) {
+  const auto uses_vec8 = [](DType dtype, int dim) {
     const Planned planned({.name = "", .sizes = {1, 1, 100, 100, dim}, .dtype = dtype});
     EXPECT_EQ(planned.schedule.jobs.size(), 1U) << "an operand was copied";
-    return planned.schedule.jobs.front().pipeline.constants[kInOctets] != 0;
+    return planned.schedule.jobs.front().pipeline.constants[kUsesVec8] != 0;
   };
-  EXPECT_TRUE(in_octets(DType::f16, 96));
-  EXPECT_TRUE(in_octets(DType::bf16, 128));
-  EXPECT_FALSE(in_octets(DType::f16, 80));
-  EXPECT_FALSE(in_octets(DType::f16, 36));
-  EXPECT_FALSE(in_octets(DType::f32, 128));
+  EXPECT_TRUE(uses_vec8(DType::f16, 96));
+  EXPECT_TRUE(uses_vec8(DType::bf16, 128));
+  EXPECT_FALSE(uses_vec8(DType::f16, 80));
+  EXPECT_FALSE(uses_vec8(DType::f16, 36));
+  EXPECT_FALSE(uses_vec8(DType::f32, 128));
 }
 
 TEST(Planner, NeedsLinearMemoryWithEveryOption) {
@@ -167,10 +167,10 @@ TEST(Planner, NeedsLinearMemoryWithEveryOption) {
   }
 }
 
-// The bytes of the workspace for an odd cache of this capacity, but for those of the page table.
+// Returns the bytes of the workspace for an odd cache of this capacity, less those of the page table.
 uint64_t workspace_beside_pages(Case spec, int capacity, const drivers::Capabilities& device) {
   spec.sizes.kv_len = capacity;
-  spec.options.max_seqlen_k = 300;  // decode's splits follow this
+  spec.options.max_seqlen_k = 300;  // Decode's splits follow this.
   const uint64_t pages = spec.paging ? sizeof(int32_t) * spec.sizes.batch * capacity / spec.paging->size : 0;
   return Planned(spec, core::Pass::forward, device).schedule.workspace_bytes - pages;
 }
@@ -192,16 +192,16 @@ TEST(Planner, NeedsNoMoreMemoryForALargerCacheOfAnyShape) {
 }
 
 TEST(Planner, ReadsOnlyUnalignedCachesByElement) {
-  const auto is_loose = [](int q_len, int dim) {
+  const auto is_unaligned = [](int q_len, int dim) {
     const Case spec{
         .name = "", .sizes = {1, 1, q_len, 999, dim}, .dtype = DType::f16, .lengths = {.kv_lengths = {500}}};
     return std::ranges::any_of(Planned(spec, core::Pass::forward, kMatrixDevice).schedule.jobs,
-                               [](const Job& job) { return job.pipeline.constants[kLooseKeys] != 0; });
+                               [](const Job& job) { return job.pipeline.constants[kUnalignedKv] != 0; });
   };
-  EXPECT_TRUE(is_loose(1, 100));
-  EXPECT_TRUE(is_loose(40, 100));
-  EXPECT_FALSE(is_loose(1, 104));
-  EXPECT_FALSE(is_loose(999, 100)) << "so many queries repay a copy";
+  EXPECT_TRUE(is_unaligned(1, 100));
+  EXPECT_TRUE(is_unaligned(40, 100));
+  EXPECT_FALSE(is_unaligned(1, 104));
+  EXPECT_FALSE(is_unaligned(999, 100)) << "so many queries repay a copy";
 }
 
 TEST(Planner, NeedsLittleMemoryForManyTinySequences) {
@@ -216,7 +216,7 @@ TEST(Planner, NeedsLittleMemoryForManyTinySequences) {
 
 TEST(Planner, ChecksPagesAndOffsetsWithNoDispatchBesideTheirCopy) {
   const Case cache{.name = "", .sizes = {2, 4, 1, 4096}, .lengths = {.kv_lengths = {9, 4000}}};
-  EXPECT_EQ(Planned(testkit::paged(cache, {})).schedule.jobs.size(), 3U) << "pages, attend and combine";
+  EXPECT_EQ(Planned(testkit::paged(cache, {})).schedule.jobs.size(), 3U) << "pages, split-KV and combine";
   const Case batch = testkit::varlen({.name = "", .sizes = {0, 2}}, {100, 30}, {100, 30});
   EXPECT_EQ(Planned(batch).schedule.jobs.size(), 4U) << "offsets, the fills of lse and out, and forward";
 }

@@ -1,4 +1,4 @@
-// Where one vendor's Vulkan differs from another's. What the device says of itself is edited.
+// These tests cover the ways in which vendors' Vulkan differs, by editing what the device says of itself.
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -82,7 +82,7 @@ TEST_F(Vulkan, SmallBuffersOutnumberTheAllocationsAndKeepApart) {
   const Device device = start();
   const auto values_of = [](size_t number) { return std::vector<float>(1 + number * 37 % 500, number); };
   std::vector<Tensor> tensors(300);
-  for (const size_t step : {1, 2, 3}) {  // later rounds fill the gaps that they make
+  for (const size_t step : {1, 2, 3}) {  // Later rounds fill the gaps that they make.
     for (size_t number = 0; number < tensors.size(); number += step) tensors[number] = {};
     for (size_t number = 0; number < tensors.size(); number += step) {
       const std::vector<float> values = values_of(number);

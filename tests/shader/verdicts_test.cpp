@@ -1,4 +1,4 @@
-// The self-test that a plan runs, on a device that passes for hardware and whose compiler can be made to err.
+// These tests run a plan's self-test, on a device that passes for hardware and whose compiler can be made to err.
 #include <gmock/gmock.h>
 
 #include "api/self_test.hpp"

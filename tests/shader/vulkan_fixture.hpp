@@ -50,7 +50,7 @@ class Vulkan : public testing::Test {
     return Device(new anyattn_device{shader::device("vulkan:test", adapter, nullptr, submission)});
   }
 
-  drivers::Adapter adapter;  // with nothing optional
+  drivers::Adapter adapter;  // It has nothing optional.
   drivers::Capabilities offered;
   testkit::Case small{.name = "small", .sizes = {1, 2, 70, 90}};
 };

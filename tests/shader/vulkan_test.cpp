@@ -1,4 +1,4 @@
-// The Vulkan driver under faults and small limits.
+// These tests run the Vulkan driver under faults and small limits.
 #include <anyattn/vulkan.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -17,7 +17,7 @@ namespace anyattn::tests {
 namespace {
 
 TEST_F(Vulkan, SplitsTensorsThatAreLargerThanABinding) {
-  adapter.capabilities.binding_bytes = 64 << 10;  // one head of these cases, or in decode one group of heads
+  adapter.capabilities.binding_bytes = 64 << 10;  // This holds one head of these cases, or in decode one GQA group.
   const std::vector<testkit::Case> cases = {
       {.name = "grouped", .sizes = {3, 4, 70, 150, 64, 2}, .options = {.causal = true}},
       {.name = "bshd", .sizes = {2, 3, 140}, .options = {.layout = Layout::bshd}},
@@ -28,7 +28,7 @@ TEST_F(Vulkan, SplitsTensorsThatAreLargerThanABinding) {
       {.name = "decode", .sizes = {3, 8, 1, 200, 64, 2}}};
   const Tally tally = conformance_of(start(), cases);
   for (const std::string& fault : tally.faults) ADD_FAILURE() << fault;
-  EXPECT_EQ(tally.passed, 10);  // each portable pass, and one in decode
+  EXPECT_EQ(tally.passed, 10);  // Each portable pass counts, and one in decode.
 }
 
 TEST_F(Vulkan, ALostDeviceIsAnErrorFromThenOn) {

@@ -58,7 +58,7 @@ Chromium::Chromium(const std::string& program) : folder_(new_folder()) {
       ends[1], folder_ / "log");
   close(ends[1]);
 
-  const std::filesystem::path page = folder_ / "page.html";  // about:blank has no WebGPU
+  const std::filesystem::path page = folder_ / "page.html";  // about:blank has no WebGPU.
   std::ofstream(page) << "<!doctype html>";
   const json target = call("Target.createTarget", {{"url", "about:blank"}})["targetId"];
   session_ = call("Target.attachToTarget", {{"targetId", target}, {"flatten", true}})["sessionId"];
@@ -71,7 +71,7 @@ Chromium::Chromium(const std::string& program) : folder_(new_folder()) {
 Chromium::~Chromium() {
   close(channel_);
   waitpid(process_, nullptr, 0);
-  std::error_code ignored;  // its helpers may still be writing there
+  std::error_code ignored;  // Its child processes may still be writing there.
   std::filesystem::remove_all(folder_, ignored);
 }
 
@@ -88,7 +88,7 @@ json Chromium::call(const std::string& method, const json& parameters) {
   json request{{"id", ++last_id_}, {"method", method}, {"params", parameters}};
   if (!session_.empty()) request["sessionId"] = session_;
   const std::string text = request.dump();
-  send(channel_, text.c_str(), text.size() + 1, MSG_NOSIGNAL);  // a failure shows in receive()
+  send(channel_, text.c_str(), text.size() + 1, MSG_NOSIGNAL);  // A failure shows in receive().
   json reply = receive();
   while (reply.value("id", 0) != last_id_) reply = receive();
   if (reply.contains("error")) throw std::runtime_error(method + ": " + reply["error"].dump());

@@ -8,7 +8,7 @@
 
 namespace anyattn::webgpu_test {
 
-// A headless Chromium with one page, driven over a pair of pipes by the DevTools protocol.
+// This is a headless Chromium with one page, driven over a pair of pipes by the DevTools protocol.
 class Chromium {
  public:
   explicit Chromium(const std::string& program);

@@ -1,4 +1,4 @@
-// The WGSL that ships, in Chromium's WebGPU, whose compiler is stricter than wgpu's. The real planner drives it.
+// The real planner runs the shipped WGSL in Chromium's WebGPU, whose compiler is stricter than wgpu's.
 #include "tests/webgpu/chromium.hpp"
 
 #include <gmock/gmock.h>
@@ -29,7 +29,7 @@ std::string hex_of(std::span<const std::byte> bytes) {
   return hex;
 }
 
-// Runs page.js.
+// A Page runs page.js.
 class Page {
  public:
   Page() {

@@ -1,4 +1,4 @@
-// Copies, the clock, an engine's own objects, and failures.
+// These tests cover copies, the clock, an engine's own objects, and failures.
 #include <anyattn/webgpu.h>
 #include <dlfcn.h>
 #include <gmock/gmock.h>
@@ -22,7 +22,7 @@ using testing::StartsWith;
 constexpr WGPUCallbackMode kAtOnce = WGPUCallbackMode_AllowSpontaneous;
 const testkit::Case kSmall{.name = "small", .sizes = {.heads = 2, .q_len = 70}};
 
-// An engine's device, from the copy of wgpu-native that this program links.
+// This is an engine's device, from the copy of wgpu-native that this program links.
 class Engine {
  public:
   Engine() {
@@ -63,7 +63,7 @@ class Engine {
   std::shared_ptr<WGPUDeviceImpl> device;
 };
 
-// What an engine's copy of wgpu-native does in place of a function, while `is_planted` is set.
+// An engine's copy of wgpu-native does this in place of a function, while `is_planted` is set.
 template <auto kReal, auto kFault>
 struct Planted {
   template <class Result, class... Arguments>
@@ -129,7 +129,7 @@ TEST_F(Webgpu, OperandsMayShareABuffer) {
 }
 
 TEST_F(Webgpu, CopiesAnyBytesAndNoOthers) {
-  constexpr size_t kBytes = (8 << 20) + 29;  // more than is staged at once
+  constexpr size_t kBytes = (8 << 20) + 29;  // This is more than is staged at once.
   std::vector<uint8_t> expected(kBytes, 0xee);
   std::vector<uint8_t> given(kBytes);
   std::iota(given.begin(), given.end(), 0);
@@ -163,7 +163,7 @@ TEST_F(Webgpu, TooLargeABufferIsRefusedAndTheDeviceGoesOn) {
 // Lavapipe never runs out, so the report is planted.
 TEST_F(Webgpu, ExhaustedMemoryIsAnErrorAndTheDeviceGoesOn) {
   static int reports = 0;
-  static bool as_wgpu_native = false;  // which calls it a validation error, in the second of the two scopes
+  static bool as_wgpu_native = false;  // It reports a validation error, in the second of the two scopes.
   static const auto pop_error = [](WGPUDevice device, WGPUPopErrorScopeCallbackInfo info) {
     const WGPUFuture future = wgpuDevicePopErrorScope(device, info);
     if (reports == 0) return future;

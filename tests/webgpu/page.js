@@ -1,4 +1,4 @@
-// The page's half of the driver in chromium_test.cpp, on a device with WebGPU's default limits and no features.
+// This is the page's half of the driver in chromium_test.cpp, on a device with default limits and no features.
 let device, placeholders;
 const buffers = new Map();
 const pipelines = new Map();

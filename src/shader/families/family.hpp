@@ -15,7 +15,7 @@ struct Family {
   const char* name;
   core::Support support;
   bool (*runs_on)(const drivers::Capabilities&);
-  // Why a problem within `support` is still beyond the family, or empty.
+  // Says why a problem within `support` is still beyond the family. The answer is empty if it is not.
   std::string (*objection)(const core::Problem&, const drivers::Capabilities&);
   Schedule (*plan)(const core::Problem&, const drivers::Capabilities&);
 };
@@ -23,7 +23,7 @@ struct Family {
 extern const Family kDecodeFamily;
 extern const Family kPortableFamily;
 
-// Preferred first.
+// Returns the families, with the preferred one first.
 std::span<const Family* const> families();
 
 }  // namespace anyattn::shader

@@ -1,4 +1,4 @@
-// The kernels for matrix units, in f16 and bf16.
+// These families run f16 and bf16 on the matrix units.
 #include "shader/families/matrix.hpp"
 
 #include <algorithm>
@@ -18,15 +18,17 @@ namespace {
 using enum core::Feature;
 using drivers::Capabilities;
 
-// Who holds each matrix.
+// Each matrix is held either by a subgroup or by the whole group.
 enum class Scope : uint8_t { subgroup, group };
 
 bool offers_group_matrices(const Capabilities& device, const MatrixVariant& variant) {
   const Program& program = *variant.forward;
   return std::ranges::any_of(device.group_matrices, [&](const drivers::GroupMatrixShape& shape) {
-    const auto divides_all = [&](uint32_t unit) { return program.step % unit == 0 && variant.largest_dim % unit == 0; };
+    const auto divides_all = [&](uint32_t unit) {
+      return program.block_n % unit == 0 && variant.largest_dim % unit == 0;
+    };
     return shape.threads == program.threads && shape.unit.input == variant.unit.input &&
-           program.lines % shape.unit.m == 0 && divides_all(shape.unit.n) && divides_all(shape.unit.k);
+           program.block_m % shape.unit.m == 0 && divides_all(shape.unit.n) && divides_all(shape.unit.k);
   });
 }
 
@@ -46,7 +48,7 @@ bool runs_on(const Capabilities& device) {
   return std::ranges::any_of(programs::kMatrixVariants, [&](const auto& each) { return runs(device, each, scope); });
 }
 
-// The first that is wide enough, or else the widest. Null if the device has none for the dtype.
+// Returns the first variant that is wide enough, or else the widest. It is null if the device has none for the dtype.
 const MatrixVariant* variant_for(const core::Problem& problem, const Capabilities& device, Scope scope) {
   if (problem.compute_type == core::DType::f32) return nullptr;
   const auto input = problem.compute_type == core::DType::f16 ? drivers::MatrixInput::f16 : drivers::MatrixInput::bf16;
@@ -68,9 +70,9 @@ bool has_falling_rows(const core::Problem& problem) {
 const Program& forward_program(const core::Problem& problem, const Capabilities& device, const MatrixVariant& variant) {
   const Program* shorter = variant.short_forward;
   if (shorter == nullptr) return *variant.forward;
-  if (problem.block_q != 0) return problem.block_q == shorter->lines ? *shorter : *variant.forward;
-  const int64_t groups = int64_t{problem.batch} * problem.heads * divide_up(problem.expected_q_len, shorter->lines);
-  const bool suits = std::cmp_less_equal(groups, device.compute_units) || problem.expected_q_len <= shorter->lines;
+  if (problem.block_q != 0) return problem.block_q == shorter->block_m ? *shorter : *variant.forward;
+  const int64_t groups = int64_t{problem.batch} * problem.heads * divide_up(problem.expected_q_len, shorter->block_m);
+  const bool suits = std::cmp_less_equal(groups, device.compute_units) || problem.expected_q_len <= shorter->block_m;
   return suits ? *shorter : *variant.forward;
 }
 
@@ -83,13 +85,14 @@ std::string objection(const core::Problem& problem, const Capabilities& device) 
   }
   if (problem.scale <= 0) return "needs a scale above 0";
   if (scope == Scope::group && has_falling_rows(problem)) return "takes no negative row stride";
-  if (scope == Scope::group && reads_a_loose_cache(problem, kOctet)) return "takes no cache that is not aligned";
+  if (scope == Scope::group && reads_an_unaligned_cache(problem, kVec8)) return "takes no cache that is not aligned";
   const Program* rows = problem.pass == core::Pass::forward ? &forward_program(problem, device, *variant) : variant->dq;
   if (rows == nullptr) return "has no backward";
   const bool has_two_heights = problem.pass == core::Pass::forward && variant->short_forward != nullptr;
-  const std::vector<int> heights =
-      has_two_heights ? std::vector{variant->short_forward->lines, variant->forward->lines} : std::vector{rows->lines};
-  return core::objection_to_blocks(problem, heights, {&rows->step, 1});
+  const std::vector<int> heights = has_two_heights
+                                       ? std::vector{variant->short_forward->block_m, variant->forward->block_m}
+                                       : std::vector{rows->block_m};
+  return core::objection_to_blocks(problem, heights, {&rows->block_n, 1});
 }
 
 template <Scope scope>
@@ -97,10 +100,10 @@ Schedule plan(const core::Problem& problem, const Capabilities& device) {
   const MatrixVariant& variant = *variant_for(problem, device, scope);
   const bool is_emulated = device.kind == drivers::Kind::software;
   Planner planner(problem, device,
-                  {.alignment = kOctet,
+                  {.alignment = kVec8,
                    .subgroup_size = variant.lanes,
                    .work_per_operation = is_emulated ? 1 : 0.25,
-                   .rounds_queries = true});
+                   .rounds_q = true});
   if (problem.pass == core::Pass::forward) return planner.forward(forward_program(problem, device, variant));
   return planner.backward(*variant.dq, *variant.dk_dv);
 }

@@ -1,4 +1,4 @@
-// The kernels that every device can run, with every option, in true f32.
+// This family runs on every device, with every option, in true f32.
 #include <algorithm>
 
 #include "core/block_sizes.hpp"
@@ -12,10 +12,10 @@ namespace {
 using enum core::Feature;
 
 const Program& fitting(int columns, const Program* narrow, const Program* wide) {
-  return columns <= narrow->columns ? *narrow : *wide;
+  return columns <= narrow->block_d ? *narrow : *wide;
 }
 
-// Forward's, or dq's.
+// Returns the program for forward, or in backward the one for dq.
 const Program& row_program(const core::Problem& problem) {
   if (problem.pass == core::Pass::forward)
     return fitting(problem.value_dim, &programs::kForward, &programs::kWideForward);
@@ -24,18 +24,18 @@ const Program& row_program(const core::Problem& problem) {
 
 std::string objection(const core::Problem& problem, const drivers::Capabilities& /*device*/) {
   const Program& program = row_program(problem);
-  return core::objection_to_blocks(problem, {&program.lines, 1}, {&program.step, 1});
+  return core::objection_to_blocks(problem, {&program.block_m, 1}, {&program.block_n, 1});
 }
 
-// Octets change the order of summation, so the strides have no say: a row's bits must not depend on them.
-Demands demands_of(const core::Problem& problem) {
-  const bool in_octets = problem[core::Operand::q].dtype != core::DType::f32 && problem.head_dim % kOctetRun == 0 &&
-                         problem.value_dim % kOctetRun == 0;
-  return {.alignment = in_octets ? kOctet : kQuad, .in_octets = in_octets, .is_portable = true};
+// Loading vec8s changes the order of summation, so the strides have no say: a row's bits must not depend on them.
+ProgramTraits traits_for(const core::Problem& problem) {
+  const bool uses_vec8 = problem[core::Operand::q].dtype != core::DType::f32 &&
+                         problem.head_dim % kVec8HeadDimMultiple == 0 && problem.value_dim % kVec8HeadDimMultiple == 0;
+  return {.alignment = uses_vec8 ? kVec8 : kVec4, .uses_vec8 = uses_vec8, .is_portable = true};
 }
 
 Schedule plan(const core::Problem& problem, const drivers::Capabilities& device) {
-  Planner planner(problem, device, demands_of(problem));
+  Planner planner(problem, device, traits_for(problem));
   if (problem.pass == core::Pass::forward) return planner.forward(row_program(problem));
   const int columns = std::max(problem.head_dim, problem.value_dim);
   return planner.backward(row_program(problem), fitting(columns, &programs::kDkDv, &programs::kWideDkDv));

@@ -1,4 +1,4 @@
-// Puts fresh rows in the slots of a cache, with one thread for each fresh element.
+// This kernel puts fresh rows in the slots of a cache, with one thread for each fresh element.
 #include "rules/paging.h"
 #include "shader/kernels/memory.slang"
 

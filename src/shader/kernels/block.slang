@@ -1,116 +1,116 @@
-// Some lines of one head of a tensor.
+// A Block is some rows of one head of a tensor. The tiled kernels load q, k, v and d_out through it.
 #pragma once
 
 #include "rules/paging.h"
 #include "shader/kernels/sequence.slang"
 
-// A quad, or an octet, on its way from memory.
+// This is a vec4 or a vec8 that has been fetched but not yet decoded.
 struct Fetched {
   uint4 words;
   uint offset;
 
-  // Of an octet.
-  Fetched second_quad() { return {words.zwzw, 0}; }
+  // Returns the second vec4 of a vec8.
+  Fetched second_half() { return {words.zwzw, 0}; }
 };
 
-// Nothing past `lines` or `columns` is ever read.
+// Nothing past `rows` or `columns` is ever read.
 struct Block {
   uint origin;
   uint stride;
   uint format;
-  int lines;
+  int rows;
   int columns;
-  // In a paged cache the origin is the head's in page 0, and the lines are keys from `first_key` on.
+  // In a paged cache the origin is the head's in page 0, and the rows are the keys from `first_key` on.
   bool is_paged;
   uint page_stride;
   uint first_listed;
   int first_key;
-  // Of k and v, the lines before `first_in_use` may hold anything, as may their entries in the page table.
-  bool is_of_keys;
+  // In k and v, the rows before `first_in_use` may hold anything, as may their entries in the page table.
+  bool is_kv;
   int first_in_use;
   uint column_stride;
 
-  // A loose block has any strides and any count of columns, and is read element by element.
-  bool is_loose() { return is_of_keys && loose_keys != 0; }
+  // An unaligned block has any strides and any count of columns, and is read element by element.
+  bool is_unaligned() { return is_kv && unaligned_kv != 0; }
 
-  bool holds(int line, int column) { return line < lines && column < columns; }
+  bool holds(int row, int column) { return row < rows && column < columns; }
 
-  uint offset(int line, int column) {
-    if (!is_paged) return origin + line * stride + column;
-    const PageRow place = page_row(first_key + line, params.page_size);
+  uint offset(int row, int column) {
+    if (!is_paged) return origin + row * stride + column;
+    const PageRow place = page_row(first_key + row, params.page_size);
     const int listed = asint(table_word(params.attention.table.pages, first_listed + place.page));
     return origin + listed_page(listed, params.page_count) * page_stride + place.row * stride + column;
   }
 
-  int nearest_line(int line) {
-    if (windowed == 0) return lesser(line, lines - 1);
-    return clamped(line, first_in_use, lines - 1);
+  int nearest_row(int row) {
+    if (windowed == 0) return lesser(row, rows - 1);
+    return clamped(row, first_in_use, rows - 1);
   }
 
-  uint4 gathered(Input<uint4> buffer, int line, int column, int count) {
-    return gather(buffer, format, offset(line, 0), column_stride, column, columns, count);
+  uint4 gathered(Input<uint4> buffer, int row, int column, int count) {
+    return gather(buffer, format, offset(row, 0), column_stride, column, columns, count);
   }
 
-  // Zeros, outside the lines in use and past the columns. The block must not be loose.
-  Fetched fetch(Input<uint4> buffer, int line, int column) {
-    Fetched quad = {uint4(0), 0};
-    if (line >= first_in_use && holds(line, column)) {
-      quad.offset = offset(line, column);
-      quad.words = fetch_quad(buffer, format, quad.offset);
+  // Gives zeros outside the rows in use and past the columns. The block must be aligned.
+  Fetched fetch(Input<uint4> buffer, int row, int column) {
+    Fetched vec4 = {uint4(0), 0};
+    if (row >= first_in_use && holds(row, column)) {
+      vec4.offset = offset(row, column);
+      vec4.words = fetch_vec4(buffer, format, vec4.offset);
     }
-    return quad;
+    return vec4;
   }
 
-  // Past the ends it reads the nearest line or quad again, which spares the load a branch. The block must have a line in
-  // use.
-  Fetched fetch_nearest(Input<uint4> buffer, int line, int column) {
-    if (is_loose()) return {gathered(buffer, nearest_line(line), column, kQuad), 0};
-#ifdef COUNTS_IN_QUADS  // so that the line's part of the index leaves a loop over columns
+  // Past the ends this reads the nearest row or vec4 again, which spares the load a branch. The block must have a row
+  // in use.
+  Fetched fetch_nearest_vec4(Input<uint4> buffer, int row, int column) {
+    if (is_unaligned()) return {gathered(buffer, nearest_row(row), column, kVec4), 0};
+#ifdef INDEXES_BY_VEC4  // The compiler can then move the row's part of the index out of a loop over columns.
     if (format == kF32 && !is_paged) {
-      return {buffer[(origin + nearest_line(line) * stride >> 2) + (uint(lesser(column, columns - kQuad)) >> 2)], 0};
+      return {buffer[(origin + nearest_row(row) * stride >> 2) + (uint(lesser(column, columns - kVec4)) >> 2)], 0};
     }
 #endif
-    const uint nearest = offset(nearest_line(line), lesser(column, columns - kQuad));
-    return {fetch_quad(buffer, format, nearest), nearest};
+    const uint nearest = offset(nearest_row(row), lesser(column, columns - kVec4));
+    return {fetch_vec4(buffer, format, nearest), nearest};
   }
 
-  // The same for an octet, of which the first quad is the one to decode.
-  Fetched fetch_nearest_octet(Input<uint4> buffer, int line, int column) {
-    const int nearest = nearest_line(line);
-    if (is_loose()) return {gathered(buffer, nearest, column, kOctet), 0};
-    if (is_paged) return {buffer[offset(nearest, lesser(column, columns - kOctet)) / kOctet], 0};
-    return {buffer[(origin + nearest * stride) / kOctet + uint(lesser(column, columns - kOctet)) / kOctet], 0};
+  // Does the same for a vec8. Decoding the result gives its first half.
+  Fetched fetch_nearest_vec8(Input<uint4> buffer, int row, int column) {
+    const int nearest = nearest_row(row);
+    if (is_unaligned()) return {gathered(buffer, nearest, column, kVec8), 0};
+    if (is_paged) return {buffer[offset(nearest, lesser(column, columns - kVec8)) / kVec8], 0};
+    return {buffer[(origin + nearest * stride) / kVec8 + uint(lesser(column, columns - kVec8)) / kVec8], 0};
   }
 
-  float4 decoded(Fetched quad) { return decoded_quad(quad.words, format, quad.offset); }
+  float4 decoded(Fetched vec4) { return decoded_vec4(vec4.words, format, vec4.offset); }
 };
 
-// The lines from `first` to `end` of a sequence that begins at line `start` of the tensor.
-Block block_of(View view, uint format, int entry, int head, int start, int first, int end) {
-  return {offset_of(view, entry, head, start + first), view.stride.row, format, end - first, int(view.columns),
+// Returns the rows from `first` to `end` of a sequence that begins at row `start` of the tensor.
+Block block_of(View view, uint format, int batch_index, int head, int start, int first, int end) {
+  return {offset_of(view, batch_index, head, start + first), view.stride.row, format, end - first, int(view.columns),
           false, 0, 0, 0, false, 0, view.stride.column};
 }
 
-// Of q or d_out.
-Block rows_of(View view, Sequence sequence, int head, int first) {
-  return block_of(view, query_format, sequence.entry, head, sequence.rows.lo, first, sequence.band.rows);
+// Returns the block of q or d_out that begins at query `first`.
+Block query_block(View view, Sequence sequence, int head, int first) {
+  return block_of(view, query_format, sequence.batch_index, head, sequence.rows.lo, first, sequence.band.rows);
 }
 
-// Of k or v.
-Block keys_of(View view, Sequence sequence, int kv_head, int first) {
-  Block block = block_of(view, key_format, sequence.entry, kv_head, sequence.keys.lo, first, sequence.band.keys);
+// Returns the block of k or v that begins at key `first`.
+Block kv_block(View view, Sequence sequence, int kv_head, int first) {
+  Block block = block_of(view, key_format, sequence.batch_index, kv_head, sequence.keys.lo, first, sequence.band.keys);
   block.first_in_use = first_key_in_use(sequence.band) - first;
-  block.is_of_keys = true;
+  block.is_kv = true;
   if (paged == 0) return block;
   block.origin = offset_of(view, 0, kv_head, 0);
   block.is_paged = true;
   block.page_stride = view.stride.batch;
-  block.first_listed = sequence.entry * params.attention.table.pages_per_entry;
+  block.first_listed = sequence.batch_index * params.attention.table.pages_batch_stride;
   block.first_key = first;
   return block;
 }
 
 // A result covers all that its sequence owns, and is zero past the lengths.
 Block result_block(View view, Tile tile, int head, Range owned) {
-  return block_of(view, view.format, tile.sequence.entry, head, owned.lo, tile.first, length_of(owned));
+  return block_of(view, view.format, tile.sequence.batch_index, head, owned.lo, tile.first, length_of(owned));
 }

@@ -1,4 +1,4 @@
-// Copies between any two layouts and formats, with one thread for each element of the result.
+// This kernel copies between any two layouts and formats, with one thread for each element of the result.
 #include "shader/kernels/memory.slang"
 
 INPUT(BIND_SOURCE, uint, source);

@@ -1,4 +1,5 @@
-// Bindings, and the elements of the tensors within them. Buffers hold 32-bit words, so that no device feature is needed.
+// Every kernel declares its bindings, and loads and stores elements, through this file. Buffers hold 32-bit words, so
+// that no device feature is needed.
 #pragma once
 
 #include "rules/softmax.h"
@@ -10,7 +11,7 @@ using namespace anyattn.shader;
 #define Input StructuredBuffer
 #define Output RWStructuredBuffer
 
-#ifdef METAL  // which ignores vk::binding
+#ifdef METAL  // Metal ignores vk::binding.
 #define BOUND(number, kind, declaration) declaration : register(kind##number)
 #else
 #define BOUND(number, kind, declaration) [[vk::binding(number)]] declaration
@@ -25,15 +26,17 @@ UNIFORM(BIND_PARAMS, Params, params);
 [vk::constant_id(kKeyFormat)] const uint key_format = 0;
 [vk::constant_id(kGeneral)] const uint general = 0;
 [vk::constant_id(kPaged)] const uint paged = 0;
-[vk::constant_id(kInOctets)] const uint in_octets = 0;
+[vk::constant_id(kUsesVec8)] const uint vec8_loads = 0;
 [vk::constant_id(kWindowed)] const uint windowed = 0;
-[vk::constant_id(kLooseKeys)] const uint loose_keys = 0;
+[vk::constant_id(kUnalignedKv)] const uint unaligned_kv = 0;
 [vk::constant_id(kRenormalises)] const uint renormalises = 0;
 
-// A NaN in f32, and two in f16 and in bf16. It is stored as bits, since WGSL promises nothing of a NaN in arithmetic.
+// These bits are a NaN in f32, and two in f16 and in bf16. A NaN is stored as bits, since WGSL promises nothing of one
+// in arithmetic.
 static const uint kNanBits = 0x7fff7fffU;
 
-// The place in the grid of an item of this dispatch: a workgroup, or in the untiled kernels a thread.
+// Returns the place in the grid of an item of this dispatch. An item is a workgroup, or in the untiled kernels a
+// thread.
 Index place_of(uint item) {
   const uint number = params.first_item + item;
   const uint rows = number / params.count.column;
@@ -55,7 +58,7 @@ Index balanced_place_of(uint item) {
   return place_of(start + (number - start) % last_heads * per_head + (number - start) / last_heads - params.first_item);
 }
 
-// Of rows, the last take longest, so they should start first.
+// Under a causal mask the last tiles of queries take longest, so this starts them first.
 Index reversed_place_of(uint item) {
   Index place = balanced_place_of(item);
   place.row = 2 * params.first.row + params.count.row - 1 - place.row;
@@ -66,12 +69,12 @@ bool is_past_the_box(Index place) { return place.batch - params.first.batch >= p
 
 void synchronize() { GroupMemoryBarrierWithGroupSync(); }
 
-bool uses_octets() { return in_octets != 0; }
+bool uses_vec8() { return vec8_loads != 0; }
 
 bool is_present(View view) { return view.format != kAbsent; }
 
-uint offset_of(View view, uint entry, uint head, uint row, uint column = 0) {
-  return view.origin + entry * view.stride.batch + head * view.stride.head + row * view.stride.row +
+uint offset_of(View view, uint batch_index, uint head, uint row, uint column = 0) {
+  return view.origin + batch_index * view.stride.batch + head * view.stride.head + row * view.stride.row +
          column * view.stride.column;
 }
 
@@ -79,24 +82,26 @@ float2 widened(uint pair, uint format) {
   return format == kF16 ? unpackHalf2x16ToFloat(pair) : asfloat(uint2(pair << 16, pair & 0xffff0000U));
 }
 
-// By hand, since the built-in conversions leave rounding and overflow to the device.
+// This rounds by hand, since the built-in conversions leave rounding and overflow to the device.
 uint rounded_to_f16(uint magnitude) {
   if (magnitude >= 0x477ff000U) return 0x7c00U;
-  if (magnitude < 0x38800000U) return asuint(asfloat(magnitude) + 0.5F) - 0x3f000000U;  // subnormal: the sum rounds
+  // Below 2^-14 the result is subnormal, and the addition rounds it.
+  if (magnitude < 0x38800000U) return asuint(asfloat(magnitude) + 0.5F) - 0x3f000000U;
   return (magnitude - 0x38000000U + 0xfffU + ((magnitude >> 13) & 1)) >> 13;
 }
 
-// To nearest even.
+// Rounds to the nearest f16 or bf16, with ties to even.
 uint narrowed(float value, uint format) {
   const uint magnitude = asuint(value) & 0x7fffffffU;
   if (magnitude > 0x7f800000U) return 0x7fffU;
-  const uint rounded = format == kF16 ? rounded_to_f16(magnitude) : (magnitude + 0x7fffU + ((magnitude >> 16) & 1)) >> 16;
+  const uint rounded =
+      format == kF16 ? rounded_to_f16(magnitude) : (magnitude + 0x7fffU + ((magnitude >> 16) & 1)) >> 16;
   return ((asuint(value) >> 16) & 0x8000U) | rounded;
 }
 
 uint width_of(uint format) { return format == kF32 ? 32 : format == kByte ? 8 : 16; }
 
-// An element as it is stored.
+// Returns an element as it is stored.
 uint load_bits(Input<uint> buffer, uint format, uint offset) {
   if (format == kF32) return buffer[offset];
   if (format == kByte) return (buffer[offset / 4] >> (offset % 4 * 8)) & 0xffU;
@@ -109,8 +114,8 @@ uint converted(uint bits, uint from, uint to) { return from == to ? bits : bits_
 
 float load(Input<uint> buffer, uint format, uint offset) { return value_of(load_bits(buffer, format, offset), format); }
 
-// The rest of a word belongs to other threads, or lies outside the tensor. Of threads that store to one element, one
-// wins whole.
+// Stores one element without touching the rest of its word, which belongs to other threads or lies outside the tensor.
+// If several threads store to one element, one of them wins whole.
 void store_bits(Output<Atomic<uint>> buffer, uint format, uint offset, uint bits) {
   if (format == kF32) {
     buffer[offset].store(bits);
@@ -121,50 +126,52 @@ void store_bits(Output<Atomic<uint>> buffer, uint format, uint offset, uint bits
   const uint shift = offset * width % 32;
   const uint field = ((1U << width) - 1) << shift;
   const uint before = buffer[word].load() & field;
-  // It goes by what the word then holds, since an exchange may fail for no reason.
+  // The loop tests what the word then holds, since an exchange may fail for no reason.
   [loop] for (uint seen = buffer[word].load(); (seen & field) == before && before != bits << shift;
               seen = buffer[word].load()) {
     buffer[word].compareExchange(seen, (seen & ~field) | (bits << shift));
   }
 }
 
-// A quad is four adjacent elements at an offset that is a multiple of 4. Fetching is apart from decoding, so that
+// A vec4 is four adjacent elements at an offset that is a multiple of 4. Fetching is separate from decoding, so that
 // several fetches can be in flight.
-uint4 fetch_quad(Input<uint4> buffer, uint format, uint offset) { return buffer[offset >> (format == kF32 ? 2 : 3)]; }
+uint4 fetch_vec4(Input<uint4> buffer, uint format, uint offset) { return buffer[offset >> (format == kF32 ? 2 : 3)]; }
 
-float4 decoded_quad(uint4 words, uint format, uint offset) {
+float4 decoded_vec4(uint4 words, uint format, uint offset) {
   if (format == kF32) return asfloat(words);
   const uint2 pairs = select(bool2((offset & 4) == 0), words.xy, words.zw);
   return float4(widened(pairs.x, format), widened(pairs.y, format));
 }
 
-float4 load_quad(Input<uint4> buffer, uint format, uint offset) {
-  return decoded_quad(fetch_quad(buffer, format, offset), format, offset);
+float4 load_vec4(Input<uint4> buffer, uint format, uint offset) {
+  return decoded_vec4(fetch_vec4(buffer, format, offset), format, offset);
 }
 
-// An index would move the vector out of the registers.
-T picked<T>(vector<T, 4> four, int i) { return select(i < 2, select(i == 0, four.x, four.y), select(i == 2, four.z, four.w)); }
+// Returns four[i] by selection, since a run-time index would move the vector out of the registers.
+T picked<T>(vector<T, 4> four, int i) {
+  return select(i < 2, select(i == 0, four.x, four.y), select(i == 2, four.z, four.w));
+}
 
-// The `count` elements of a row from `column` on, packed as in an aligned row, from a tensor with any strides. Those past
-// the row's end are zeros. They must fit in 16 bytes.
+// Loads `count` elements of a row from `column` on, from a tensor with any strides, and lays them out as an aligned row
+// would have them. They must fit in 16 bytes. Those past the row's end are zeros.
 uint4 gather(Input<uint4> buffer, uint format, uint row_start, uint stride, int column, int columns, int count) {
   uint4 words = 0;
-  [ForceUnroll] for (int i = 0; i < kOctet; ++i) {
+  [ForceUnroll] for (int i = 0; i < kVec8; ++i) {
     const uint offset = row_start + lesser(column + i, columns - 1) * stride;
     const uint number = format == kF32 ? offset : offset / 2;
     const uint word = select(column + i < columns, picked(buffer[number / 4], number % 4), 0U);
-    if (i < count && format == kF32) words[i % kQuad] = word;
+    if (i < count && format == kF32) words[i % kVec4] = word;
     if (i < count && format != kF32) words[i / 2] |= ((word >> (offset % 2 * 16)) & 0xffffU) << (i % 2 * 16);
   }
   return words;
 }
 
-void store_nan_quad(Output<uint> buffer, uint format, uint offset) {
+void store_nan_vec4(Output<uint> buffer, uint format, uint offset) {
   const uint first = format == kF32 ? offset : offset / 2;
   for (uint i = 0; i < (format == kF32 ? 4 : 2); ++i) buffer[first + i] = kNanBits;
 }
 
-void store_quad(Output<uint> buffer, uint format, uint offset, float4 values) {
+void store_vec4(Output<uint> buffer, uint format, uint offset, float4 values) {
   if (format == kF32) {
     [ForceUnroll] for (int i = 0; i < 4; ++i) buffer[offset + i] = asuint(values[i]);
     return;

@@ -1,5 +1,6 @@
-// Folds one part into a running merge, with one thread for each row. A row of the state is the weighted sum of the
-// outs, then their largest lse and the sum of their weights. The last part turns these into out and lse.
+// This kernel folds one part into a running merge, with one thread for each row. A row of the state holds the weighted
+// sum of the outs, then the running max of the lses, and then the running sum. The last part turns these into out and
+// lse.
 #include "shader/kernels/memory.slang"
 
 INPUT(BIND_SOURCE, uint, part_out);

@@ -1,4 +1,4 @@
-// The table, and where in the tensors a batch entry or a packed sequence lies.
+// This file reads the table, and finds where in the tensors a sequence and its tiles lie.
 #pragma once
 
 #include "rules/indices.h"
@@ -8,7 +8,9 @@
 #ifdef WRITES_TABLE
 OUTPUT(BIND_TABLE, uint, table);
 
-void set_table_word(uint field, uint index, uint word) { table[params.views[BIND_TABLE].origin + field + index] = word; }
+void set_table_word(uint field, uint index, uint word) {
+  table[params.views[BIND_TABLE].origin + field + index] = word;
+}
 #else
 INPUT(BIND_TABLE, uint, table);
 #endif
@@ -25,11 +27,11 @@ int length_of(Range range) { return range.hi - range.lo; }
 
 // The sequence owns `rows` and `keys` of the tensors. The band counts from their starts, and may use fewer.
 struct Sequence {
-  int entry;
+  int batch_index;
   Range rows;
   Range keys;
-  Band band;    // empty with a bad length or bad offsets
-  bool is_bad;  // by one of those or by a page, so all that it owns or adds to must become NaN
+  Band band;    // It is empty if a length or the varlen offsets are bad.
+  bool is_bad;  // A length, offset or page is bad, so all that the sequence owns or adds to must become NaN.
 };
 
 // What a call says of one sequence, whether it is good or not.
@@ -52,68 +54,70 @@ struct Claim {
   }
 };
 
-Range owned_range(uint offsets, int entry, int total) {
-  return varlen_rows(table_int(offsets, entry, 0), table_int(offsets, entry + 1, total), total);
+Range owned_range(uint offsets, int batch_index, int total) {
+  return varlen_rows(table_int(offsets, batch_index, 0), table_int(offsets, batch_index + 1, total), total);
 }
 
-bool has_bad_page(int entry) {
+bool has_bad_page(int batch_index) {
   const Table fields = params.attention.table;
   if (fields.bad_pages == kAbsent) return false;
-  uint verdicts = 0;
-  [ForceUnroll] for (int share = 0; share < kMostPageShares; ++share) {
-    verdicts |= table_word(fields.bad_pages, entry * fields.page_shares + lesser(share, fields.page_shares - 1));
+  uint flags = 0;
+  [ForceUnroll] for (int group = 0; group < kMostPageGroups; ++group) {
+    flags |= table_word(fields.bad_pages, batch_index * fields.page_groups + lesser(group, fields.page_groups - 1));
   }
-  return verdicts != 0;
+  return flags != 0;
 }
 
-Sequence sequence_of(int entry) {
+Sequence sequence_of(int batch_index) {
   const Attention call = params.attention;
-  const Range rows = owned_range(call.table.cu_seqlens_q, entry, call.q_len);
-  const Range keys = owned_range(call.table.cu_seqlens_k, entry, call.kv_len);
-  const Claim claim = {rows, keys, table_int(call.table.q_lengths, entry, length_of(rows)),
-                       table_int(call.table.kv_lengths, entry, length_of(keys))};
-  const int offset = table_int(call.table.q_offsets, entry, claim.usual_offset());
+  const Range rows = owned_range(call.table.cu_seqlens_q, batch_index, call.q_len);
+  const Range keys = owned_range(call.table.cu_seqlens_k, batch_index, call.kv_len);
+  const Claim claim = {rows, keys, table_int(call.table.q_lengths, batch_index, length_of(rows)),
+                       table_int(call.table.kv_lengths, batch_index, length_of(keys))};
+  const int offset = table_int(call.table.q_offsets, batch_index, claim.usual_offset());
   const bool is_empty = or(table_int(call.table.bad_offsets, 0, 0) != 0, claim.has_bad_length());
-  return {entry, rows, keys, claim.band(offset, is_empty), or(is_empty, has_bad_page(entry))};
+  return {batch_index, rows, keys, claim.band(offset, is_empty), or(is_empty, has_bad_page(batch_index))};
 }
 
-// How the rows or the keys of all sequences are cut into tiles.
+// A Tiling says how the queries or the keys of all sequences are cut into tiles.
 struct Tiling {
-  uint offsets;  // of the packed sequences, in the table
+  uint offsets;  // The varlen offsets lie here in the table.
   int total;
   int size;
-  int folds;  // each row or key stands for this many lines of a tile
+  int packed_heads;  // With packed GQA, each query is this many rows of a tile.
 
-  // The host does not know the lengths of packed sequences. It launches total * folds / size + batch tiles, and those
-  // of a sequence begin here, which leaves room for each one's ragged last tile.
-  int first_tile_of(int entry) { return owned_range(offsets, entry, total).lo * folds / size + entry; }
+  // The host does not know the lengths of varlen sequences, so it launches total * packed_heads / size + batch tiles.
+  // Those of a sequence begin here, which leaves room for each sequence's ragged last tile.
+  int first_tile_of(int batch_index) {
+    return owned_range(offsets, batch_index, total).lo * packed_heads / size + batch_index;
+  }
 };
 
 struct Tile {
   Sequence sequence;
-  int first;  // line, from the sequence's start. It may lie past the end.
+  int first;  // The tile's first row counts from the sequence's start, and may lie past its end.
 };
 
 Tile tile_at(Index place, Tiling tiling) {
-  int entry = place.batch;
+  int batch_index = place.batch;
   int tile = place.row;
   if (tiling.offsets != kAbsent) {
-    [loop] for (int end = params.attention.batch; end - entry > 1;) {
-      const int middle = (entry + end) / 2;
+    [loop] for (int end = params.attention.batch; end - batch_index > 1;) {
+      const int middle = (batch_index + end) / 2;
       if (tiling.first_tile_of(middle) <= tile) {
-        entry = middle;
+        batch_index = middle;
       } else {
         end = middle;
       }
     }
-    tile -= tiling.first_tile_of(entry);
+    tile -= tiling.first_tile_of(batch_index);
   }
-  const int lines = tiling.total * tiling.folds;
-  return {sequence_of(entry), tile < 0 || tile > lines / tiling.size ? lines : tile * tiling.size};
+  const int rows = tiling.total * tiling.packed_heads;
+  return {sequence_of(batch_index), tile < 0 || tile > rows / tiling.size ? rows : tile * tiling.size};
 }
 
-Tile row_tile_at(Index place, int size, int folds = 1) {
-  return tile_at(place, {params.attention.table.cu_seqlens_q, params.attention.q_len, size, folds});
+Tile row_tile_at(Index place, int size, int packed_heads = 1) {
+  return tile_at(place, {params.attention.table.cu_seqlens_q, params.attention.q_len, size, packed_heads});
 }
 
 Tile key_tile_at(Index place, int size) {
@@ -121,25 +125,25 @@ Tile key_tile_at(Index place, int size) {
 }
 
 uint row_offset(View view, Sequence sequence, int head, int row) {
-  return offset_of(view, sequence.entry, head, sequence.rows.lo + row);
+  return offset_of(view, sequence.batch_index, head, sequence.rows.lo + row);
 }
 
-// Among all the rows of the call.
+// Numbers a row among all the rows of the call.
 uint row_number(Sequence sequence, int head, int row) {
   const Attention call = params.attention;
-  const uint entry = call.table.cu_seqlens_q == kAbsent ? sequence.entry : 0;
-  return (entry * call.heads + head) * call.q_len + sequence.rows.lo + row;
+  const uint batch_index = call.table.cu_seqlens_q == kAbsent ? sequence.batch_index : 0;
+  return (batch_index * call.heads + head) * call.q_len + sequence.rows.lo + row;
 }
 
-// Where in the table's binding a row's lse lies, with its delta after it.
-uint row_terms_offset(Sequence sequence, int head, int row) {
-  return params.views[BIND_TABLE].origin + params.attention.table.row_terms + 2 * row_number(sequence, head, row);
+// Returns where in the table's binding a row's lse lies. Its delta follows.
+uint row_statistics_offset(Sequence sequence, int head, int row) {
+  return params.views[BIND_TABLE].origin + params.attention.table.row_statistics + 2 * row_number(sequence, head, row);
 }
 
-// A row that sees no key has an lse of 0 here, so that its probabilities come out as 0. A row past the sequence's end
-// gets the last one's terms.
-float2 row_terms_of(Sequence sequence, int head, int row) {
-  const uint offset = row_terms_offset(sequence, head, lesser(row, length_of(sequence.rows) - 1));
+// Returns the row's lse and delta. A row that sees no key has an lse of 0 here, so that its P comes out as 0. A row
+// past the sequence's end gets the last row's statistics.
+float2 row_statistics_of(Sequence sequence, int head, int row) {
+  const uint offset = row_statistics_offset(sequence, head, lesser(row, length_of(sequence.rows) - 1));
   return asfloat(uint2(table[offset], table[offset + 1]));
 }
 
@@ -147,11 +151,11 @@ uint row_factor_offset(Sequence sequence, int head, int row) {
   return params.views[BIND_TABLE].origin + params.attention.table.row_factors + row_number(sequence, head, row);
 }
 
-// What row_factors.slang found. A row past the sequence's end gets the last one's.
+// Returns the factor that portable/row_factors.slang found. A row past the sequence's end gets the last row's.
 float row_factor_of(Sequence sequence, int head, int row) {
   return asfloat(table[row_factor_offset(sequence, head, lesser(row, length_of(sequence.rows) - 1))]);
 }
 
-// A score's distance from its row's lse. Beside a huge bias, a score that rounds otherwise than it did in forward could
-// lie far above the lse. This keeps a NaN, which min() may not.
+// Limits a score's distance from its row's lse. Beside a huge bias, a score that rounds otherwise than it did in
+// forward could lie far above the lse. This keeps a NaN, which min() may not.
 float at_most_zero(float distance) { return select(distance > 0, 0, distance); }

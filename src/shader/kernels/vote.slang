@@ -1,20 +1,20 @@
-// A vote among a group's threads, with no subgroup operations.
+// The threads of a group vote here, with no subgroup operations.
 #pragma once
 
 #include "shader/kernels/memory.slang"
 
 groupshared uint votes[THREADS];
-groupshared uint verdict;
+groupshared uint outcome;
 
-// All the group's threads call it, once. WGSL allows a barrier under its result.
-bool is_true_for_any(bool own, int thread) {
-  votes[thread] = uint(own);
+// All the group's threads must call this, and only once. WGSL allows a barrier in a branch on its result.
+bool is_true_for_any(bool vote, int thread) {
+  votes[thread] = uint(vote);
   synchronize();
   if (thread == 0) {
     uint all = 0;
-    for (int other = 0; other < THREADS; ++other) all |= votes[other];
-    verdict = all;
+    for (int i = 0; i < THREADS; ++i) all |= votes[i];
+    outcome = all;
   }
-  synchronize();  // only in WGSL is the next a barrier too
-  return workgroupUniformLoad(verdict) != 0;
+  synchronize();  // The load that follows is a barrier only in WGSL.
+  return workgroupUniformLoad(outcome) != 0;
 }

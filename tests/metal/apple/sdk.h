@@ -1,5 +1,5 @@
-// The little of Apple's SDK that metal-cpp's headers mention. The build makes each SDK header that they include an
-// alias of this one, and tests/metal/mock defines the functions.
+// This is the little of Apple's SDK that metal-cpp's headers mention. The build makes each SDK header that they include
+// an alias of this one, and tests/metal/mock defines the functions.
 #pragma once
 
 #include <cmath>

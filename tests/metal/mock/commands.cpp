@@ -1,4 +1,4 @@
-// Queues, command buffers and encoders. Work runs as late as Metal's rules allow, so that a missing wait shows.
+// This mocks queues, command buffers and encoders. Work runs as late as Metal allows, so that a missing wait shows.
 #include <array>
 #include <chrono>
 #include <deque>
@@ -61,7 +61,7 @@ struct Encoder final : Resource {
 
   ~Encoder() override { require(commands == nullptr, "an encoder was released without endEncoding"); }
 
-  Strong commands;  // until it ends
+  Strong commands;  // The encoder holds this until it ends.
   size_t type;
   Dispatch next;
   size_t since_barrier = 0;

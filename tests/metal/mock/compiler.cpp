@@ -87,7 +87,7 @@ Compiled compile(const std::string& msl) {
   const std::string stem = unique_path();
   std::ofstream(stem + ".cpp") << cpp;
   const std::string files = for_shell(stem + ".cpp") + " -o " + for_shell(stem) + " 2>" + for_shell(stem + ".log");
-  // NOLINTNEXTLINE(bugprone-command-processor): every word is ours
+  // NOLINTNEXTLINE(bugprone-command-processor): Every word is ours.
   if (std::system(("env -u LD_PRELOAD " + command + " " + files).c_str()) != 0) {
     throw std::runtime_error(contents_of(stem + ".log"));
   }

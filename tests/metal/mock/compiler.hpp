@@ -1,4 +1,4 @@
-// Compiles MSL for the host, as C++ over the stand-in for metal_stdlib.
+// This compiles MSL for the host, as C++ over the stand-in for metal_stdlib.
 #pragma once
 
 #include <cstdint>

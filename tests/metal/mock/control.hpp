@@ -1,4 +1,4 @@
-// What a test can change and observe in the mock of Metal.
+// A test can change and observe these things in the mock of Metal.
 #pragma once
 
 #include <cstddef>
@@ -8,9 +8,10 @@
 namespace anyattn::mock {
 
 struct Conditions {
-  std::string (*edit_source)(std::string) = nullptr;  // plants a fault, even in pipelines that are already compiled
-  long command_error = 0;                             // an MTLCommandBufferError with which command buffers end
-  size_t most_threads = 1024;                         // that a new pipeline allows in a group
+  // This plants a fault, even in pipelines that are already compiled.
+  std::string (*edit_source)(std::string) = nullptr;
+  long command_error = 0;      // Command buffers end with this MTLCommandBufferError.
+  size_t most_threads = 1024;  // A new pipeline allows this many in a group.
   bool has_memory = true;
   bool is_apple_silicon = true;
 };

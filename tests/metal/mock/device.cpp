@@ -1,4 +1,4 @@
-// The device and its buffers.
+// This mocks the device and its buffers.
 #include "tests/metal/mock/device.hpp"
 
 #include <sys/mman.h>
@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kPageBytes = 4096;
 constexpr size_t kGuardBytes = size_t{16} << 32;
-constexpr size_t kLargestBuffer = size_t{256} << 20;  // the least that Metal promises
+constexpr size_t kLargestBuffer = size_t{256} << 20;  // This is the least that Metal promises.
 constexpr size_t kStorageModeShift = 4;
 constexpr size_t kStorageModeShared = 0;
 constexpr long kFamilyApple7 = 1007;
@@ -59,7 +59,7 @@ Buffer::Buffer(Object* maker, size_t bytes, size_t options)
 
 Buffer::~Buffer() { munmap(mapping_, writable_bytes_ + kGuardBytes); }
 
-// NOLINTBEGIN(readability-identifier-naming, misc-use-internal-linkage): Apple's names
+// NOLINTBEGIN(readability-identifier-naming, misc-use-internal-linkage): These are Apple's names.
 extern "C" {
 Object* MTLCreateSystemDefaultDevice() { return make<Device>(); }
 

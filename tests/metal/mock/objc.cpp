@@ -152,7 +152,7 @@ const std::string& text_of(const Object* string) { return string->as<String>().t
 Object* new_error(long code, std::string description) { return make<Error>(code, std::move(description)); }
 Object* new_array(Strong element) { return make<Array>(std::move(element)); }
 
-// NOLINTBEGIN(readability-identifier-naming, misc-use-internal-linkage): Apple's names
+// NOLINTBEGIN(readability-identifier-naming, misc-use-internal-linkage): These are Apple's names.
 extern "C" {
 Selector* sel_registerName(const char* name) { return selector(name); }
 Object* objc_lookUpClass(const char* name) { return class_named(name); }

@@ -1,5 +1,6 @@
-// Enough of the Objective-C runtime for metal-cpp's messages to reach C++ functions. It ends the process on a breach of
-// Cocoa's rules: a message to a freed object, a selector that the receiver lacks, an autorelease with no pool.
+// This is enough of the Objective-C runtime for metal-cpp's messages to reach C++ functions. It ends the process on a
+// breach of Cocoa's rules: a message to a freed object, a selector that the receiver lacks, or an autorelease with no
+// pool.
 #pragma once
 
 #include <atomic>
@@ -17,7 +18,7 @@ inline void require(bool holds, const char* rule) {
 }
 
 struct Selector {
-  void (*method)() = nullptr;  // first, for objc_msgSend jumps through it
+  void (*method)() = nullptr;  // It comes first, because objc_msgSend jumps through it.
   std::string name;
 };
 
@@ -28,7 +29,7 @@ struct Body {
   virtual ~Body() = default;
 };
 
-// What an `id` points to. It outlives its body, so that a late message is noticed.
+// An `id` points to an Object. It outlives its body, so that a late message is noticed.
 struct Object {
   std::unique_ptr<Body> body;
   std::atomic<int> references = 1;
@@ -42,7 +43,7 @@ struct Object {
   }
 };
 
-// With one reference, which is the caller's.
+// The object has one reference, which is the caller's.
 Object* adopt(std::unique_ptr<Body> body);
 
 template <class Kind, class... Arguments>
@@ -66,7 +67,7 @@ void define(const char* name, Method method) {
 // A message to this class's `alloc` gives what `allocate` makes.
 void define_class(const char* name, Object* (*allocate)());
 
-// Foundation.
+// These stand in for Foundation.
 Object* new_string(std::string text);
 const std::string& text_of(const Object* string);
 Object* new_error(long code, std::string description);

@@ -1,4 +1,4 @@
-// From source to a pipeline state.
+// This mocks the way from a shader's source to a pipeline state.
 #include "tests/metal/mock/pipelines.hpp"
 
 #include <algorithm>

@@ -10,7 +10,7 @@ class PipelineState final : public Body {
   PipelineState(std::string source, Constants constants, size_t threads)
       : most_threads(threads), source_(std::move(source)), constants_(std::move(constants)) {}
 
-  // Follows Conditions::edit_source.
+  // Returns the kernel, as Conditions::edit_source has it.
   Kernel kernel();
 
   const size_t most_threads;

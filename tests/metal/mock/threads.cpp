@@ -31,7 +31,7 @@ using msl::kExchangeBytes;
 using msl::kSimdWidth;
 
 constexpr size_t kMostThreads = 1024;
-constexpr size_t kStackWords = (64 << 10) + 24;  // the odd part spreads the stacks over the cache's sets
+constexpr size_t kStackWords = (64 << 10) + 24;  // The odd part spreads the stacks over the cache's sets.
 constexpr size_t kSavedRegisters = 6;
 
 enum class Stop : uint8_t { simd_group, threadgroup, end };
@@ -50,7 +50,7 @@ struct Machine {
   Fiber* running = nullptr;
   std::string fault;
   alignas(16) std::array<char, msl::kThreadgroupBytes> shared{};
-  // Two, since a lane may begin its next exchange before the others have read this one.
+  // There are two, since a lane may begin its next exchange before the others have read this one.
   alignas(16) std::array<std::array<char, kMostThreads * kExchangeBytes>, 2> exchanged{};
   std::unique_ptr<void*[]> stacks = std::make_unique_for_overwrite<void*[]>(kMostThreads * kStackWords);
 } machine;
@@ -66,7 +66,7 @@ void start() {
 }
 
 Fiber fiber_for(const msl::Thread& thread) {
-  void** entry = &machine.stacks[(thread.index + 1) * kStackWords - 2];  // aligned as if start() had been called
+  void** entry = &machine.stacks[(thread.index + 1) * kStackWords - 2];  // It is aligned as if start() had been called.
   *entry = reinterpret_cast<void*>(&start);
   return {.thread = thread, .stack_pointer = static_cast<void*>(entry - kSavedRegisters)};
 }
@@ -75,7 +75,7 @@ bool agree(std::span<const Fiber> fibers) {
   return std::ranges::all_of(fibers, [&](const Fiber& fiber) { return fiber.stop == fibers.front().stop; });
 }
 
-// Up to the next threadgroup barrier.
+// Runs the lanes up to the next threadgroup barrier.
 void run_simd_group(std::span<Fiber> lanes) {
   do {
     for (Fiber& lane : lanes) {
@@ -88,7 +88,7 @@ void run_simd_group(std::span<Fiber> lanes) {
 }
 
 void run_group(std::span<Fiber> fibers) {
-  machine.shared.fill(-1);  // NaN in every format: Metal does not clear this memory
+  machine.shared.fill(-1);  // These bits are NaN in every format, since Metal does not clear this memory.
   do {
     for (size_t first = 0; first < fibers.size(); first += kSimdWidth)
       run_simd_group(fibers.subspan(first, kSimdWidth));
@@ -136,7 +136,7 @@ const char* msl::exchange(const void* value, size_t bytes) {
 void msl::fault(const char* what) {
   machine.fault = what;
   stop_at(Stop::end);
-  std::abort();  // it is never resumed
+  std::abort();  // The fiber is never resumed.
 }
 
 }  // namespace anyattn

@@ -1,4 +1,4 @@
-// What MSL that was compiled for the host needs of the mock that runs it.
+// MSL that was compiled for the host needs these of the mock that runs it.
 #pragma once
 
 #include <stddef.h>
@@ -26,7 +26,7 @@ void wait_for_threadgroup();
 const char* exchange(const void* value, size_t bytes);
 [[noreturn]] void fault(const char* what);
 
-// Only while a kernel is loading.
+// This may be called only while a kernel is loading.
 uint32_t function_constant(uint32_t index);
 
 }  // namespace anyattn::msl

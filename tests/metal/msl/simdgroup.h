@@ -1,4 +1,4 @@
-// What the lanes of a SIMD group do together.
+// These are the operations that the lanes of a SIMD group do together.
 #pragma once
 
 #include "runtime.h"
@@ -8,7 +8,7 @@ namespace metal {
 
 inline uint lane() { return anyattn::msl::this_thread().index % anyattn::msl::kSimdWidth; }
 
-// Every lane's value.
+// This holds every lane's value.
 template <class T>
 class Lanes {
  public:

@@ -1,4 +1,4 @@
-// MSL's scalars and vectors. As in MSL, a vector converts to another only explicitly, and comparing gives bools.
+// These are MSL's scalars and vectors. As in MSL, a vector converts only explicitly, and comparing gives bools.
 #pragma once
 
 #include <stdint.h>
@@ -88,7 +88,7 @@ struct alignas(sizeof(Elements<T, N>)) vec : Elements<T, N> {
   COMPARISON(==) COMPARISON(!=) COMPARISON(<) COMPARISON(<=) COMPARISON(>) COMPARISON(>=) COMPARISON(&&) COMPARISON(||)
 };
 
-// Aligned only as its elements are.
+// A packed vector is aligned only as its elements are.
 template <class T, int N>
 struct packed_vec : Elements<T, N> {
   packed_vec() = default;

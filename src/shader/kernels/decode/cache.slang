@@ -1,4 +1,4 @@
-// How decode reads k and v: straight into registers, in pieces of 16 bytes, eight at a time for each thread.
+// Decode reads k and v straight into registers, in chunks of 16 bytes, eight at a time for each thread.
 #pragma once
 
 #include "rules/paging.h"
@@ -7,64 +7,67 @@
 INPUT(BIND_K, uint4, k);
 INPUT(BIND_V, uint4, v);
 
-static const int kQuads = LINES / kQuad;  // a quad here is one number for each of four lines
+static const int kRowVec4s = BLOCK_M / kVec4;  // A vec4 here holds one number for each of four rows.
 
 static int thread;
 
-int piece_width() { return key_format == kF32 ? kQuad : kOctet; }
+int chunk_width() { return key_format == kF32 ? kVec4 : kVec8; }
 
-float element_of(uint4 piece, int number) {
-  return key_format == kF32 ? asfloat(piece[number % kQuad]) : widened(piece[number / 2], key_format)[number % 2];
+float element_of(uint4 chunk, int number) {
+  return key_format == kF32 ? asfloat(chunk[number % kVec4]) : widened(chunk[number / 2], key_format)[number % 2];
 }
 
-// Of the row that begins at `start`.
-uint4 fetch_piece(Input<uint4> buffer, View view, uint start, int piece) {
-  if (loose_keys == 0) return buffer[start + piece];
-  return gather(buffer, key_format, start, view.stride.column, piece * piece_width(), view.columns, piece_width());
+// Fetches a chunk of the row that begins at `start`.
+uint4 fetch_chunk(Input<uint4> buffer, View view, uint start, int chunk) {
+  if (unaligned_kv == 0) return buffer[start + chunk];
+  return gather(buffer, key_format, start, view.stride.column, chunk * chunk_width(), view.columns, chunk_width());
 }
 
-// Where each key's rows of k and v begin, for this step and the next. They count pieces, or in a loose cache elements.
-groupshared uint2 key_starts[2 * STEP];
+// These say where each key's rows of k and v begin, for this tile and the next. They count chunks, or in an unaligned
+// cache elements.
+groupshared uint2 key_starts[2 * BLOCK_N];
 
-// A group's lines are the rows of all the query heads of one KV head, with the heads of a row adjacent.
-groupshared int line_rows[LINES];
-groupshared int line_heads[LINES];
+// With packed GQA, a group's rows are the queries of all the query heads of one KV head. The heads of one query are
+// adjacent.
+groupshared int row_queries[BLOCK_M];
+groupshared int row_heads[BLOCK_M];
 
-int4 lines_of(int quad) { return kQuad * quad + int4(0, 1, 2, 3); }
+int4 packed_rows(int vec4) { return kVec4 * vec4 + int4(0, 1, 2, 3); }
 
-int4 rows_of(int quad) {
-  const int4 lines = lines_of(quad);
-  return {line_rows[lines.x], line_rows[lines.y], line_rows[lines.z], line_rows[lines.w]};
+int4 queries_of(int vec4) {
+  const int4 rows = packed_rows(vec4);
+  return {row_queries[rows.x], row_queries[rows.y], row_queries[rows.z], row_queries[rows.w]};
 }
 
-int4 heads_of(int quad) {
-  const int4 lines = lines_of(quad);
-  return {line_heads[lines.x], line_heads[lines.y], line_heads[lines.z], line_heads[lines.w]};
+int4 heads_of(int vec4) {
+  const int4 rows = packed_rows(vec4);
+  return {row_heads[rows.x], row_heads[rows.y], row_heads[rows.z], row_heads[rows.w]};
 }
 
-struct Task {
+struct Split {
   Sequence sequence;
   int kv_head;
   Range keys;
 
-  void share_lines(int first_line) {
-    if (thread >= LINES) return;
-    const uint line = first_line + thread;
+  void publish_rows(int first_row) {
+    if (thread >= BLOCK_M) return;
+    const uint row = first_row + thread;
     const uint group_size = params.attention.group_size;
-    line_rows[thread] = line / group_size;
-    line_heads[thread] = kv_head * group_size + line % group_size;
+    row_queries[thread] = row / group_size;
+    row_heads[thread] = kv_head * group_size + row % group_size;
   }
 
   // Keys past the end read the last one again, which spares the loads a condition.
   uint2 starts_of(int key) {
-    PageRow place = {sequence.entry, sequence.keys.lo + lesser(key, keys.hi - 1)};
+    PageRow place = {sequence.batch_index, sequence.keys.lo + lesser(key, keys.hi - 1)};
     const Table offsets = params.attention.table;
     if (offsets.pages != kAbsent) {
       place = page_row(place.row, params.page_size);
-      const uint listed = table_word(offsets.pages, sequence.entry * offsets.pages_per_entry + place.page);
+      const uint listed = table_word(offsets.pages, sequence.batch_index * offsets.pages_batch_stride + place.page);
       place.page = listed_page(asint(listed), params.page_count);
     }
     return uint2(offset_of(params.views[BIND_K], place.page, kv_head, place.row),
-                 offset_of(params.views[BIND_V], place.page, kv_head, place.row)) / uint(loose_keys == 0 ? piece_width() : 1);
+                 offset_of(params.views[BIND_V], place.page, kv_head, place.row)) /
+           uint(unaligned_kv == 0 ? chunk_width() : 1);
   }
 };

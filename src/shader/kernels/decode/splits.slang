@@ -1,4 +1,4 @@
-// How decode splits a sequence's keys, and where each split leaves its part of a row.
+// This file says how split-KV cuts a sequence's keys, and where each split leaves its partial result.
 #pragma once
 
 #include "shader/kernels/scores.slang"
@@ -6,7 +6,7 @@
 int divide_up(int count, int unit) { return uint(count + unit - 1) / uint(unit); }
 
 // The plan knows only a bound on the lengths, so each sequence uses as many of the planned splits as suits it.
-struct Splits {
+struct SplitKv {
   Range keys;
   int size;
 
@@ -14,7 +14,7 @@ struct Splits {
     keys = keys_of_any_row(band, {0, band.rows});
     const int length = greater(length_of(keys), 1);
     const int wanted = lesser(divide_up(length, params.decode.filling_splits), params.decode.longest_split);
-    size = divide_up(greater(wanted, divide_up(length, params.decode.most_splits)), STEP) * STEP;
+    size = divide_up(greater(wanted, divide_up(length, params.decode.most_splits)), BLOCK_N) * BLOCK_N;
   }
 
   int count() { return divide_up(greater(length_of(keys), 0), size); }
@@ -25,7 +25,8 @@ struct Splits {
   }
 };
 
-// A part is a quad that begins with the maximum and the sum, and then the weighted sum of v. This counts quads.
-uint part_offset(View parts, Sequence sequence, int head, int row, int split) {
-  return row_offset(parts, sequence, head, row) / kQuad + split * params.decode.part_quads;
+// A row's partial result is a vec4 that begins with the running max and the running sum, and then O before it is
+// normalised. The offset counts vec4s.
+uint partial_offset(View partials, Sequence sequence, int head, int row, int split) {
+  return row_offset(partials, sequence, head, row) / kVec4 + split * params.decode.partial_vec4s;
 }

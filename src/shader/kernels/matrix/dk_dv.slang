@@ -1,88 +1,100 @@
-// dk and dv on subgroup matrices. The grid is entries, KV heads, key tiles, and runs of COLUMNS columns. A group sums
-// over all the query heads of its KV head, in a fixed order.
-#define WRITES_DV
-#include "shader/kernels/matrix/gradients.slang"
+// This kernel computes dK and dV on subgroup matrices. The grid's axes are the batch, the KV heads, the tiles of keys,
+// and the runs of BLOCK_D columns. Each subgroup keeps its rows of K, V, dK and dV in registers, while Q and dO pass
+// through shared memory. Under GQA a group sums over all the query heads of its KV head, in a fixed order.
+#define TRANSPOSED
+#include "shader/kernels/matrix/score_gradients.slang"
 
 OUTPUT(BIND_RESULT, uint, result);
 
-// Units in flight. Wide heads leave registers for only one.
-static const int kAtOnce = DIM > 64 ? 1 : kUnits;
+// This many fragments of Sᵀ are in flight together. Wide heads leave registers for only one.
+static const int kAtOnce = HEAD_DIM > 64 ? 1 : kFragments;
 
-struct FetchedRows {
-  FetchedLines queries;
-  FetchedLines d_outs;
-  float4 terms;    // the first threads fetch four rows' lse each, and the next their delta
-  float4 factors;  // in a kernel that renormalises, the first threads fetch these too
+// This is a thread's part of all that a stage holds for BLOCK_N queries.
+struct QueryPrefetch {
+  Prefetch of_q;
+  Prefetch of_d_out;
+  float4 statistics;  // The first threads fetch the lse of four queries each, and the next threads their delta.
+  float4 factors;     // In a kernel that renormalises, the first threads fetch these too.
 
   [ForceInline] __init(Head head, int first) {
-    queries = FetchedLines(q, rows_of(params.views[BIND_Q], head.sequence, head.number, first));
-    d_outs = FetchedLines(d_out, rows_of(params.views[BIND_D_OUT], head.sequence, head.number, first));
-    terms = 0;
+    of_q = Prefetch(q, query_block(params.views[BIND_Q], head.sequence, head.number, first));
+    of_d_out = Prefetch(d_out, query_block(params.views[BIND_D_OUT], head.sequence, head.number, first));
+    statistics = 0;
     factors = 0;
-    if (thread >= STEP / 2) return;
+    if (thread >= BLOCK_N / 2) return;
     [ForceUnroll] for (int i = 0; i < 4; ++i) {
-      const int row = first + thread % (STEP / 4) * 4 + i;
-      terms[i] = term_of(head.sequence, head.number, row, thread / (STEP / 4));
-      if (renormalises != 0) factors[i] = factor_of(head.sequence, head.number, row);
+      const int query = first + thread % (BLOCK_N / 4) * 4 + i;
+      statistics[i] = row_statistic(head.sequence, head.number, query, thread / (BLOCK_N / 4));
+      if (renormalises != 0) factors[i] = row_factor(head.sequence, head.number, query);
     }
   }
 
   [ForceInline] void fill(Stage stage) {
-    if (thread < STEP / 2) store_cell(stage.lses(0) + thread, asuint(terms * (thread < STEP / 4 ? lse_factor() : 1)));
-    if (renormalises != 0) {
-      if (thread < STEP / 4) store_cell(stage.factors(0) + thread, asuint(factors));
+    if (thread < BLOCK_N / 2) {
+      store_chunk(stage.lse(0) + thread, asuint(statistics * (thread < BLOCK_N / 4 ? lse_factor() : 1)));
     }
-    stage.fill(queries, d_outs);
+    if (renormalises != 0) {
+      if (thread < BLOCK_N / 4) store_chunk(stage.row_factor(0) + thread, asuint(factors));
+    }
+    stage.fill(of_q, of_d_out);
   }
 };
 
-void sum_dk_dv(Index place, Tile tile) {
+void compute_dk_dv(Index place, Tile tile) {
+  // The prologue loads K and V.
   const Sequence sequence = tile.sequence;
-  const Walk walk = Walk(tile);
-  const int first_line = tile.first + first_own_line();
-  const OwnLines keys = OwnLines(k, keys_of(params.views[BIND_K], sequence, place.head, first_line));
-  const OwnLines values = OwnLines(v, keys_of(params.views[BIND_V], sequence, place.head, first_line));
+  const TileIterator tiles = TileIterator(tile);
+  const int first_key = tile.first + subgroup_first_row();
+  const InputRows k_rows = InputRows(k, kv_block(params.views[BIND_K], sequence, place.head, first_key));
+  const InputRows v_rows = InputRows(v, kv_block(params.views[BIND_V], sequence, place.head, first_key));
 
-  ResultLines dk = ResultLines(place);
-  ResultLines dv = ResultLines(place);
+  ResultRows dk = ResultRows(place);
+  ResultRows dv = ResultRows(place);
   Stage stage = {0};
-  const int members = walk.is_empty() ? 0 : params.attention.group_size;
+  const int members = tiles.is_empty() ? 0 : params.attention.group_size;
   [loop] for (int member = 0; member < members; ++member) {
     const Head head = Head(sequence, place.head * params.attention.group_size + member);
-    FetchedRows next = FetchedRows(head, walk.others.lo);
-    [loop] for (int row = walk.others.lo; row < walk.others.hi; row += STEP, stage.turn()) {
+    QueryPrefetch next = QueryPrefetch(head, tiles.columns.lo);
+    [loop] for (int query = tiles.columns.lo; query < tiles.columns.hi; query += BLOCK_N, stage.flip()) {
       next.fill(stage);
-      next = FetchedRows(head, row + STEP);
-      const Pairs pairs = {head, first_line, row};
-      [ForceUnroll] for (int first = 0; first < kUnits; first += kAtOnce) {
-        const Sum products[kAtOnce] = score_products<kAtOnce>(keys, stage, first, pairs, walk.needs_mask(row));
-        Sum both[2 * kAtOnce];
-        [ForceUnroll] for (int u = 0; u < kAtOnce; ++u) {
-          Sum factor = Sum(1.0F);
-          if (renormalises != 0) factor = load_sum(stage.factors(first + u), 0);
-          const Gradients gradients =
-              gradients_of(pairs.of_unit(first + u), products[u], values.products(stage.second_input(first + u)),
-                           load_sum(stage.lses(first + u), 0), load_sum(stage.deltas(first + u), 0), factor);
-          both[2 * u] = gradients.weights;
-          both[2 * u + 1] = gradients.scores;
+      next = QueryPrefetch(head, query + BLOCK_N);
+      const FragmentInfo at = {head, first_key, query};
+      [ForceUnroll] for (int first = 0; first < kFragments; first += kAtOnce) {
+        // (1) Sᵀ = K Qᵀ
+        const FragmentC s[kAtOnce] = masked_qk<kAtOnce>(k_rows, stage, first, at, tiles.needs_mask(query));
+        FragmentC p_and_ds[2 * kAtOnce];
+        [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
+          // Loading with a pitch of 0 repeats the queries' numbers in every row.
+          FragmentC factor = FragmentC(1.0F);
+          if (renormalises != 0) factor = load_c(stage.row_factor(first + f), 0);
+          const FragmentInfo fragment = at.advanced(first + f);
+          // (2) dPᵀ = V dOᵀ
+          const FragmentC dp = v_rows.times_transposed(stage.d_out(first + f));
+          // Pᵀ = exp(Sᵀ − lse), and dSᵀ = Pᵀ ∘ (dPᵀ − δ).
+          const Gradients gradients = gradients_of(fragment, s[f], dp, load_c(stage.lse(first + f), 0),
+                                                   load_c(stage.delta(first + f), 0), factor);
+          p_and_ds[2 * f] = gradients.p;
+          p_and_ds[2 * f + 1] = gradients.ds;
         }
-        const Left factors[2 * kAtOnce] = rounded(both);
-        [ForceUnroll] for (int u = 0; u < kAtOnce; ++u) {
-          dv.add(factors[2 * u], stage.second_input(first + u));
-          dk.add(factors[2 * u + 1], stage.first_input(first + u));
+        const FragmentA rounded_p_and_ds[2 * kAtOnce] = rounded(p_and_ds);
+        [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
+          // (3) dV += Pᵀ dO
+          dv.add_product(rounded_p_and_ds[2 * f], stage.d_out(first + f));
+          // (4) dK += dSᵀ Q
+          dk.add_product(rounded_p_and_ds[2 * f + 1], stage.q(first + f));
         }
       }
     }
   }
 
-  // With a mask, dv has no binding of its own, and a second dispatch stores it.
-  const bool is_used = first_line + lane() < sequence.band.keys;
+  // The epilogue stores both. With a mask, dv has no binding of its own, and is the result of a second dispatch.
+  const bool is_used = first_key + lane() < sequence.band.keys;
   const float dv_factor = is_used ? params.attention.dropout_scale / early_dropout_scale() : 0;
   const Block block = result_block(params.views[BIND_RESULT], tile, place.head, sequence.keys);
-  if (params.results == (kDk | kDv)) {
-    dv.store(mask, result_block(params.views[BIND_DV], tile, place.head, sequence.keys), dv_factor);
+  if (params.outputs == (kDk | kDv)) {
+    dv.store(mask_or_dv, result_block(params.views[BIND_DV], tile, place.head, sequence.keys), dv_factor);
   }
-  if (general != 0 && params.results == kDv) {
+  if (general != 0 && params.outputs == kDv) {
     dv.store(result, block, dv_factor);
   } else {
     dk.store(result, block, is_used ? params.attention.scale : 0);
@@ -92,12 +104,12 @@ void sum_dk_dv(Index place, Tile tile) {
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = balanced_place_of(group);
-  const Tile tile = key_tile_at(place, LINES);
+  const Tile tile = key_tile_at(place, BLOCK_M);
   if (tile.first >= length_of(tile.sequence.keys)) return;
   if (tile.sequence.is_bad) {
-    spoil_dk_dv(result, mask, tile, place, index);
+    fill_dk_dv_with_nan(result, mask_or_dv, tile, place, index);
     return;
   }
-  begin();
-  FOR_KNOWN_LAYOUTS(sum_dk_dv(place, tile))
+  discover_layouts();
+  FOR_KNOWN_LAYOUTS(compute_dk_dv(place, tile))
 }

@@ -1,45 +1,57 @@
-// dq on subgroup matrices. The grid is entries, heads, row tiles, and runs of COLUMNS columns.
-#include "shader/kernels/matrix/gradients.slang"
+// This kernel computes dQ on subgroup matrices. The grid's axes are the batch, the heads, the tiles of queries, and the
+// runs of BLOCK_D columns. Each subgroup keeps its rows of Q, dO and dQ in registers, while K and V pass through shared
+// memory.
+#include "shader/kernels/matrix/score_gradients.slang"
 
 OUTPUT(BIND_RESULT, uint, result);
 
 #pragma warning(push)
-#pragma warning(disable : 41035)  // an empty walk reads none of what it leaves unset
-void sum_dq(Index place, Tile tile) {
+#pragma warning(disable : 41035)  // With no tiles, nothing reads the variables that are left unset.
+void compute_dq(Index place, Tile tile) {
+  // The prologue loads Q, dO and the row statistics, and fetches the first tile of K and V.
   const Sequence sequence = tile.sequence;
   const Head head = Head(sequence, place.head);
-  const Walk walk = Walk(tile);
-  const int first_line = tile.first + first_own_line();
-  FetchedLines keys;
-  FetchedLines values;
-  if (!walk.is_empty()) {
-    keys = fetch_keys(head, walk.others.lo);
-    values = fetch_values(head, walk.others.lo);
+  const TileIterator tiles = TileIterator(tile);
+  const int first_row = tile.first + subgroup_first_row();
+  Prefetch next_k;
+  Prefetch next_v;
+  if (!tiles.is_empty()) {
+    next_k = fetch_k(head, tiles.columns.lo);
+    next_v = fetch_v(head, tiles.columns.lo);
   }
-  const int row = first_line + lane() % UNIT_ROWS;
-  const float2 terms = {term_of(sequence, place.head, row, 0) * lse_factor(), term_of(sequence, place.head, row, 1)};
-  const OwnLines queries = OwnLines(q, rows_of(params.views[BIND_Q], sequence, place.head, first_line));
-  const OwnLines d_outs = OwnLines(d_out, rows_of(params.views[BIND_D_OUT], sequence, place.head, first_line));
-  const Sum lse = spread(terms.x);
-  const Sum delta = spread(terms.y);
-  Sum factor = Sum(1.0F);
-  if (renormalises != 0) factor = spread(factor_of(sequence, place.head, row));
+  const int row = first_row + lane() % MMA_M;
+  const float2 statistics = {row_statistic(sequence, place.head, row, kLse) * lse_factor(),
+                             row_statistic(sequence, place.head, row, kDelta)};
+  const InputRows q_rows = InputRows(q, query_block(params.views[BIND_Q], sequence, place.head, first_row));
+  const InputRows d_out_rows = InputRows(d_out, query_block(params.views[BIND_D_OUT], sequence, place.head, first_row));
+  const FragmentC lse = broadcast_rows(statistics.x);
+  const FragmentC delta = broadcast_rows(statistics.y);
+  FragmentC factor = FragmentC(1.0F);
+  if (renormalises != 0) factor = broadcast_rows(row_factor(sequence, place.head, row));
 
-  ResultLines dq = ResultLines(place);
+  ResultRows dq = ResultRows(place);
   Stage stage = {0};
-  [loop] for (int key = walk.others.lo; key < walk.others.hi; key += STEP, stage.turn()) {
-    stage.fill(keys, values);
-    keys = fetch_keys(head, key + STEP);
-    values = fetch_values(head, key + STEP);
-    const Pairs pairs = {head, first_line, key};
-    Sum scores[kUnits] = score_products<kUnits>(queries, stage, 0, pairs, walk.needs_mask(key));
-    [ForceUnroll] for (int u = 0; u < kUnits; ++u) {
-      const Sum d_weights = d_outs.products(stage.second_input(u));
-      scores[u] = gradients_of(pairs.of_unit(u), scores[u], d_weights, lse, delta, factor).scores;
+  [loop] for (int key = tiles.columns.lo; key < tiles.columns.hi; key += BLOCK_N, stage.flip()) {
+    stage.fill(next_k, next_v);
+    next_k = fetch_k(head, key + BLOCK_N);
+    next_v = fetch_v(head, key + BLOCK_N);
+    const FragmentInfo at = {head, first_row, key};
+
+    // (1) S = Q Kᵀ
+    const FragmentC s[kFragments] = masked_qk<kFragments>(q_rows, stage, 0, at, tiles.needs_mask(key));
+    FragmentC ds[kFragments];
+    [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
+      // (2) dP = dO Vᵀ
+      const FragmentC dp = d_out_rows.times_transposed(stage.v(f));
+      // P = exp(S − lse), and dS = P ∘ (dP − δ).
+      ds[f] = gradients_of(at.advanced(f), s[f], dp, lse, delta, factor).ds;
     }
-    const Left factors[kUnits] = rounded(scores);
-    [ForceUnroll] for (int u = 0; u < kUnits; ++u) dq.add(factors[u], stage.first_input(u));
+
+    // (5) dQ += dS K
+    const FragmentA rounded_ds[kFragments] = rounded(ds);
+    [ForceUnroll] for (int f = 0; f < kFragments; ++f) dq.add_product(rounded_ds[f], stage.k(f));
   }
+
   dq.store(result, result_block(params.views[BIND_RESULT], tile, place.head, sequence.rows),
            row < sequence.band.rows ? params.attention.scale : 0);
 }
@@ -48,12 +60,12 @@ void sum_dq(Index place, Tile tile) {
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = reversed_place_of(group);
-  const Tile tile = row_tile_at(place, LINES);
+  const Tile tile = row_tile_at(place, BLOCK_M);
   if (tile.first >= length_of(tile.sequence.rows)) return;
   if (tile.sequence.is_bad) {
-    spoil_dq(result, tile, place, index);
+    fill_dq_with_nan(result, tile, place, index);
     return;
   }
-  begin();
-  FOR_KNOWN_LAYOUTS(sum_dq(place, tile))
+  discover_layouts();
+  FOR_KNOWN_LAYOUTS(compute_dq(place, tile))
 }

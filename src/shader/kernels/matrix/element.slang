@@ -1,10 +1,10 @@
-// The 16-bit type that a matrix program multiplies.
+// Element is the 16-bit type that a matrix program multiplies.
 #pragma once
 
 #include "shader/kernels/memory.slang"
 
 #ifdef METAL
-typealias Element = float;  // see metal_unit.slang
+typealias Element = float;  // metal_mma.slang widens its inputs to f32.
 #elif defined(INPUT_Bf16)
 typealias Element = BFloat16;
 #else
@@ -24,7 +24,7 @@ typealias Element = half;
   }
 }
 
-// A value that converts to the nearest Element. No setting governs bf16, and NVIDIA's driver truncates it.
+// Returns a value that converts to the nearest Element. No setting governs bf16, and NVIDIA's driver truncates it.
 float ready_to_convert(float value) {
 #ifdef INPUT_Bf16
   const float power = asfloat(asuint(value) & 0xff800000U);

@@ -1,140 +1,144 @@
-// out and lse on subgroup matrices. The grid is entries, heads and row tiles.
+// This is FlashAttention's forward pass on subgroup matrices. The grid's axes are the batch, the heads and the tiles of
+// queries. Each subgroup keeps its rows of Q and O in registers, while K and V pass through shared memory.
+#include "shader/kernels/bad_sequence.slang"
 #include "shader/kernels/matrix/stages.slang"
-#include "shader/kernels/spoil.slang"
 
 OUTPUT(BIND_LSE, uint, lse);
 OUTPUT(BIND_RESULT, uint, result);
 
-// Reducing a row goes through shared memory, so the maximum is raised only when some weight would pass this power of 2.
+// Reducing a row goes through shared memory, so the running max is raised only when some P would pass this power of 2.
 static const float kHeadroom = 8;
 // One raise is enough. This bound ends the loop on a device that makes something else of an infinity or a NaN.
 static const int kMostRaises = 64;
 
-[ForceInline] Sum larger(Sum a, Sum b) {
+[ForceInline] FragmentC larger(FragmentC a, FragmentC b) {
   EACH_ELEMENT(e) a[e] = max(a[e], b[e]);
   return a;
 }
 
-[ForceInline] bool any_exceeds(Sum distances, float bits) {
+[ForceInline] bool any_exceeds(FragmentC distances, float bits) {
   float largest = kLowest;
   EACH_ELEMENT(e) largest = max(largest, distances[e]);
-  return WaveActiveAnyTrue(largest * (nats_per_unit() * kLog2E) > bits);
+  return WaveActiveAnyTrue(largest * (deferred_scale() * kLog2E) > bits);
 }
 
-[ForceInline] Sum weights_of(Sum distances) {
-  EACH_ELEMENT(e) distances[e] = weight_of(distances[e]);
+[ForceInline] FragmentC exponentials(FragmentC distances) {
+  EACH_ELEMENT(e) distances[e] = scaled_exp(distances[e]);
   return distances;
 }
 
-struct Softmax {
-  float own_maximum;  // of row lane(); never -inf
-  Sum maximum;        // the same, spread
-  Sum sum;            // of each column apart
+struct OnlineSoftmax {
+  float lane_m;  // Lane r has the running max of row r, which is never -inf.
+  FragmentC m;   // Every column holds the same running max.
+  FragmentC l;   // Each column has a running sum of its own.
 
-  // Raises the maximum if these scores call for it, and rescales what has been summed.
-  [ForceInline] [mutating] void make_room(Sum scores[kUnits], inout ResultLines out) {
-    Sum largest = scores[0];
-    [ForceUnroll] for (int u = 0; u < kUnits; ++u) largest = larger(largest, scores[u]);
-    // It runs once at most. Round an `if`, NVIDIA's compiler would copy all the sums in every step.
-    [loop] for (int raises = 0; and(raises < kMostRaises, any_exceeds(minus(largest, maximum), kHeadroom)); ++raises) {
-      const float raised = max(own_maximum, row_maximum(largest));
-      const Sum factor = spread(weight_of(own_maximum - raised));
-      own_maximum = raised;
-      maximum = spread(raised);
-      sum = times(sum, factor);
-      [ForceUnroll] for (int u = 0; u < COLUMNS / UNIT; ++u) out.units[u] = times(out.units[u], factor);
+  // Raises the running max if S calls for it, and rescales l and O to match.
+  [ForceInline] [mutating] void raise_max(FragmentC s[kFragments], inout ResultRows o) {
+    FragmentC largest = s[0];
+    [ForceUnroll] for (int f = 0; f < kFragments; ++f) largest = larger(largest, s[f]);
+    // This loop runs once at most. Round an `if`, NVIDIA's compiler would copy all the accumulators for every tile.
+    [loop] for (int raises = 0; and(raises < kMostRaises, any_exceeds(minus(largest, m), kHeadroom)); ++raises) {
+      const float new_m = max(lane_m, row_max(largest));
+      const FragmentC rescale = broadcast_rows(scaled_exp(lane_m - new_m));
+      lane_m = new_m;
+      m = broadcast_rows(new_m);
+      l = times(l, rescale);
+      [ForceUnroll] for (int f = 0; f < BLOCK_D / MMA_N; ++f) o.fragments[f] = times(o.fragments[f], rescale);
     }
   }
 
-  [ForceInline] [mutating] Sum weigh(Sum scores) {
-    const Sum weights = weights_of(minus(scores, maximum));
-    sum = plus(sum, weights);
-    return weights;
+  // Returns P = exp(S − m), and adds it to l.
+  [ForceInline] [mutating] FragmentC probabilities(FragmentC s) {
+    const FragmentC p = exponentials(minus(s, m));
+    l = plus(l, p);
+    return p;
   }
 };
 
-// The subgroup's rows on their way through the keys.
-struct Rows {
-  OwnLines queries;
-  Softmax softmax;
-  ResultLines out;
+[ForceInline] FragmentC[kFragments] qk(InputRows q_rows, Stage stage) {
+  FragmentC s[kFragments];
+  [ForceUnroll] for (int f = 0; f < kFragments; ++f) s[f] = q_rows.times_transposed(stage.k(f));
+  return s;
+}
 
-  [ForceInline] Sum[kUnits] products(Stage stage) {
-    Sum all[kUnits];
-    [ForceUnroll] for (int u = 0; u < kUnits; ++u) all[u] = queries.products(stage.first_input(u));
-    return all;
+[ForceInline] void mask_and_modify(inout FragmentC s[kFragments], FragmentInfo at, bool needs_mask) {
+  if (general != 0) {
+    [ForceUnroll] for (int f = 0; f < kFragments; ++f) s[f] = at.advanced(f).modified(s[f]).s;
+  } else if (needs_mask) {
+    [ForceUnroll] for (int f = 0; f < kFragments; ++f) s[f] = at.advanced(f).band_masked(s[f]);
   }
+}
 
-  // Turns products into scores. It holds all of a step's branches.
-  [ForceInline] [mutating] void settle(inout Sum scores[kUnits], Pairs pairs, bool needs_mask) {
-    if (general != 0) {
-      [ForceUnroll] for (int u = 0; u < kUnits; ++u) scores[u] = pairs.of_unit(u).modified(scores[u]).scores;
-    } else if (needs_mask) {
-      [ForceUnroll] for (int u = 0; u < kUnits; ++u) scores[u] = pairs.of_unit(u).within_band(scores[u]);
-    }
-    softmax.make_room(scores, out);
-  }
-
-  [ForceInline] [mutating] void add_values(Sum scores[kUnits], Pairs pairs, Stage stage) {
-    [ForceUnroll] for (int u = 0; u < kUnits; ++u) scores[u] = softmax.weigh(scores[u]);
-    if (has_dropout()) {
-      [ForceUnroll] for (int u = 0; u < kUnits; ++u) {
-        scores[u] = times(times(scores[u], pairs.of_unit(u).kept()), Sum(early_dropout_scale()));
-      }
-    }
-    const Left weights[kUnits] = rounded(scores);
-    [ForceUnroll] for (int u = 0; u < kUnits; ++u) out.add(weights[u], stage.second_input(u));
-  }
-};
-
-// The keys run a step ahead of the values, so that the next products overlap this step's exponentials. The general
-// kernels have no registers left for that.
+// In the plain kernels K runs one tile ahead of V, so that the next tile's Q Kᵀ overlaps this tile's exponentials with
+// no branch between them. The general kernels have no registers left for that.
 bool looks_ahead() { return general == 0; }
 
 #pragma warning(push)
-#pragma warning(disable : 41035)  // an empty walk reads none of what it leaves unset
+#pragma warning(disable : 41035)  // With no tiles, nothing reads the variables that are left unset.
 void attend(Index place, Tile tile) {
+  // The prologue loads Q, and fetches the first tile of K and V.
   const Head head = Head(tile.sequence, place.head);
-  const Walk walk = Walk(tile);
-  const int first_line = tile.first + first_own_line();
-  FetchedLines keys;
-  FetchedLines values;
-  if (!walk.is_empty()) {
-    keys = fetch_keys(head, walk.others.lo);
-    values = fetch_values(head, walk.others.lo);
+  const TileIterator tiles = TileIterator(tile);
+  const int first_row = tile.first + subgroup_first_row();
+  Prefetch next_k;
+  Prefetch next_v;
+  if (!tiles.is_empty()) {
+    next_k = fetch_k(head, tiles.columns.lo);
+    next_v = fetch_v(head, tiles.columns.lo);
   }
-  Rows rows = {OwnLines(q, rows_of(params.views[BIND_Q], tile.sequence, place.head, first_line)),
-               {kLowest, Sum(kLowest), Sum(0.0F)}, ResultLines(place)};
-
+  const InputRows q_rows = InputRows(q, query_block(params.views[BIND_Q], tile.sequence, place.head, first_row));
+  OnlineSoftmax softmax = {kLowest, FragmentC(kLowest), FragmentC(0.0F)};
+  ResultRows o = ResultRows(place);
   Stage stage = {0};
-  Sum scores[kUnits];
-  if (looks_ahead() && !walk.is_empty()) {
-    stage.fill(keys, values);
-    keys = fetch_keys(head, walk.others.lo + STEP);
-    scores = rows.products(stage);
-    stage.turn();
-  }
-  [loop] for (int key = walk.others.lo; key < walk.others.hi; key += STEP, stage.turn()) {
-    const Pairs pairs = {head, first_line, key};
-    if (looks_ahead()) rows.settle(scores, pairs, walk.needs_mask(key));
-    stage.fill(keys, values);
-    keys = fetch_keys(head, key + (looks_ahead() ? 2 : 1) * STEP);
-    values = fetch_values(head, key + STEP);
-    Sum products[kUnits] = rows.products(stage);
-    if (!looks_ahead()) {
-      rows.settle(products, pairs, walk.needs_mask(key));
-      scores = products;
-    }
-    rows.add_values(scores, pairs, stage);
-    scores = products;
+  FragmentC s[kFragments];
+  if (looks_ahead() && !tiles.is_empty()) {
+    stage.fill(next_k, next_v);
+    next_k = fetch_k(head, tiles.columns.lo + BLOCK_N);
+    s = qk(q_rows, stage);
+    stage.flip();
   }
 
-  const int row = first_line + lane();
+  [loop] for (int key = tiles.columns.lo; key < tiles.columns.hi; key += BLOCK_N, stage.flip()) {
+    const FragmentInfo at = {head, first_row, key};
+    if (looks_ahead()) {
+      mask_and_modify(s, at, tiles.needs_mask(key));
+      softmax.raise_max(s, o);
+    }
+    stage.fill(next_k, next_v);
+    next_k = fetch_k(head, key + (looks_ahead() ? 2 : 1) * BLOCK_N);
+    next_v = fetch_v(head, key + BLOCK_N);
+
+    // (1) S = Q Kᵀ, for the next tile if the kernel looks ahead.
+    FragmentC new_s[kFragments] = qk(q_rows, stage);
+    if (!looks_ahead()) {
+      mask_and_modify(new_s, at, tiles.needs_mask(key));
+      softmax.raise_max(new_s, o);
+      s = new_s;
+    }
+
+    // P = exp(S − m)
+    FragmentC p[kFragments];
+    [ForceUnroll] for (int f = 0; f < kFragments; ++f) p[f] = softmax.probabilities(s[f]);
+    if (has_dropout()) {
+      [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
+        p[f] = times(times(p[f], at.advanced(f).dropout_mask()), FragmentC(early_dropout_scale()));
+      }
+    }
+
+    // (2) O += P V
+    const FragmentA rounded_p[kFragments] = rounded(p);
+    [ForceUnroll] for (int f = 0; f < kFragments; ++f) o.add_product(rounded_p[f], stage.v(f));
+    s = new_s;
+  }
+
+  // The epilogue stores O / l, and lse = m + log l.
+  const int row = first_row + lane();
   const bool is_used = row < tile.sequence.band.rows;
-  const float sum = row_total(rows.softmax.sum);
-  const RowEnd end = end_of_row(rows.softmax.own_maximum * nats_per_unit(), sum, is_used, place.head);
-  rows.out.store(result, result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows), end.factor);
-  if (is_present(params.views[BIND_LSE]) && place.column == 0 && lane() < UNIT_ROWS && row < length_of(tile.sequence.rows)) {
+  const float l = row_sum(softmax.l);
+  const RowEnd end = end_of_row(softmax.lane_m * deferred_scale(), l, is_used, place.head);
+  o.store(result, result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows), end.factor);
+  if (is_present(params.views[BIND_LSE]) && place.column == 0 && lane() < MMA_M &&
+      row < length_of(tile.sequence.rows)) {
     lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, row)] = asuint(end.lse);
   }
 }
@@ -143,12 +147,12 @@ void attend(Index place, Tile tile) {
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = reversed_place_of(group);
-  const Tile tile = row_tile_at(place, LINES);
+  const Tile tile = row_tile_at(place, BLOCK_M);
   if (tile.first >= length_of(tile.sequence.rows)) return;
   if (tile.sequence.is_bad) {
-    spoil_out_lse(result, lse, tile, place, index);
+    fill_out_lse_with_nan(result, lse, tile, place, index);
     return;
   }
-  begin();
+  discover_layouts();
   FOR_KNOWN_LAYOUTS(attend(place, tile))
 }

@@ -1,25 +1,25 @@
-// out and lse on matrices that a whole group holds (NV_cooperative_matrix2). The grid is entries, heads and row tiles.
-// The driver stages the operands itself. Loads that clamp are much slower, so only the edge steps have them.
-#include "shader/kernels/block.slang"
+// This is FlashAttention's forward pass on matrices that a whole group holds (NV_cooperative_matrix2). The grid's axes
+// are the batch, the heads and the tiles of queries. The driver stages the operands itself. Loads that clamp are much
+// slower, so only the tiles at the edges have them.
+#include "shader/kernels/bad_sequence.slang"
 #include "shader/kernels/matrix/element.slang"
-#include "shader/kernels/spoil.slang"
 
 using namespace linalg;
 
-#define UNIT STEP
+#define MMA_N BLOCK_N
 #define MATRIX(Type, rows, columns, use) CoopMat<Type, MemoryScope.Workgroup, rows, columns, CoopMatMatrixUse.use>
 
-typealias Sum = MATRIX(float, LINES, STEP, MatrixAccumulator);
-typealias Outs = MATRIX(float, LINES, DIM, MatrixAccumulator);
-typealias Queries = MATRIX(Element, LINES, DIM, MatrixA);
-typealias Keys = MATRIX(Element, DIM, STEP, MatrixB);
-typealias Weights = MATRIX(Element, LINES, STEP, MatrixA);
-typealias Values = MATRIX(Element, STEP, DIM, MatrixB);
+typealias FragmentC = MATRIX(float, BLOCK_M, BLOCK_N, MatrixAccumulator);
+typealias MatrixO = MATRIX(float, BLOCK_M, HEAD_DIM, MatrixAccumulator);
+typealias MatrixQ = MATRIX(Element, BLOCK_M, HEAD_DIM, MatrixA);
+typealias MatrixKt = MATRIX(Element, HEAD_DIM, BLOCK_N, MatrixB);
+typealias MatrixP = MATRIX(Element, BLOCK_M, BLOCK_N, MatrixA);
+typealias MatrixV = MATRIX(Element, BLOCK_N, HEAD_DIM, MatrixB);
 
-float position_of(uint row, uint column, float unused) { return float(row * UNIT + column); }
-[ForceInline] Sum positions() { return Sum(0.0F).MapElement(position_of); }
+float position_of(uint row, uint column, float unused) { return float(row * MMA_N + column); }
+[ForceInline] FragmentC positions() { return FragmentC(0.0F).MapElement(position_of); }
 
-#include "shader/kernels/matrix/pairs.slang"
+#include "shader/kernels/matrix/fragment_scores.slang"
 
 INPUT(BIND_Q, Element, q);
 INPUT(BIND_K, Element, k);
@@ -27,7 +27,7 @@ INPUT(BIND_V, Element, v);
 OUTPUT(BIND_LSE, uint, lse);
 OUTPUT(BIND_RESULT, Element, result);
 #pragma warning(push)
-#pragma warning(disable : 39001)  // that the binding is taken
+#pragma warning(disable : 39001)  // This is a second view of the same binding.
 OUTPUT(BIND_RESULT, uint, result_words);
 #pragma warning(pop)
 
@@ -38,47 +38,55 @@ float either(float a, float b) { return a; }
 float larger_at(uint row, uint column, float a, float b) { return max(a, b); }
 float power_at(uint row, uint column, float exponent) { return exp2(exponent); }
 float ready_at(uint row, uint column, float value) { return ready_to_convert(value); }
-float unless_zero_at(uint row, uint column, float value, float factor) { return select(factor == 0, 0, value * factor); }
-
-[ForceInline] Sum weights_of(Sum distances) { return (distances * (nats_per_unit() * kLog2E)).MapElement(power_at); }
-
-// Clearing the low bits, which are 0 already, lets the driver load 16 bytes at a time.
-uint aligned(uint elements) { return elements & ~(kOctet - 1); }
-
-TensorLayout<2, mode> layout_of<let mode : CoopMatClampMode>(Block block, int lines) {
-  const TensorLayout<2, mode> layout;
-  if (mode == CoopMatClampMode.Undefined) return layout.Dimension(lines, DIM).Stride(aligned(block.stride), 1);
-  return layout.Dimension(max(block.lines, 0), aligned(block.columns))
-      .Stride(aligned(block.stride), 1)
-      .Slice(0, lines, 0, DIM);
+float unless_zero_at(uint row, uint column, float value, float factor) {
+  return select(factor == 0, 0, value * factor);
 }
 
-struct Softmax {
-  Sum maximum;  // of the row, in every column; never -inf
-  Sum sum;      // of each column apart
-  Outs out;
+[ForceInline] FragmentC exponentials(FragmentC distances) {
+  return (distances * (deferred_scale() * kLog2E)).MapElement(power_at);
+}
 
-  [ForceInline] [mutating] void advance<let mode : CoopMatClampMode>(Queries queries, Pairs pairs) {
-    const Block keys = keys_of(params.views[BIND_K], pairs.head.sequence, pairs.head.kv_number, pairs.first_other);
-    const Block values = keys_of(params.views[BIND_V], pairs.head.sequence, pairs.head.kv_number, pairs.first_other);
+// Clearing the low bits, which are 0 already, lets the driver load 16 bytes at a time.
+uint aligned(uint elements) { return elements & ~(kVec8 - 1); }
+
+TensorLayout<2, mode> layout_of<let mode : CoopMatClampMode>(Block block, int rows) {
+  const TensorLayout<2, mode> layout;
+  if (mode == CoopMatClampMode.Undefined) return layout.Dimension(rows, HEAD_DIM).Stride(aligned(block.stride), 1);
+  return layout.Dimension(max(block.rows, 0), aligned(block.columns))
+      .Stride(aligned(block.stride), 1)
+      .Slice(0, rows, 0, HEAD_DIM);
+}
+
+struct Accumulators {
+  FragmentC m;  // Every column holds the row's running max, which is never -inf.
+  FragmentC l;  // Each column has a running sum of its own.
+  MatrixO o;
+
+  [ForceInline] [mutating] void add_tile<let mode : CoopMatClampMode>(MatrixQ q_tile, FragmentInfo at) {
+    const Block keys = kv_block(params.views[BIND_K], at.head.sequence, at.head.kv_number, at.first_column);
+    const Block values = kv_block(params.views[BIND_V], at.head.sequence, at.head.kv_number, at.first_column);
+    // (1) S = Q Kᵀ
     const TensorView<2, false, 1, 0> transposed;
-    const Keys key_tile = Keys.Load(k, aligned(keys.origin), layout_of<mode>(keys, STEP), transposed);
-    Sum scores = coopMatMulAdd<float, false>(queries, key_tile, Sum(0.0F));
+    const MatrixKt k_tile = MatrixKt.Load(k, aligned(keys.origin), layout_of<mode>(keys, BLOCK_N), transposed);
+    FragmentC s = coopMatMulAdd<float, false>(q_tile, k_tile, FragmentC(0.0F));
     if (general != 0) {
-      scores = pairs.modified(scores).scores;
+      s = at.modified(s).s;
     } else if (mode == CoopMatClampMode.Constant) {
-      scores = pairs.within_band(scores);
+      s = at.band_masked(s);
     }
 
-    const Sum raised = makeTuple(maximum, scores).MapElement(larger_at).ReduceRow<STEP>(larger);
-    const Sum factor = weights_of(maximum - raised);
-    Sum weights = weights_of(scores - raised);
-    maximum = raised;
-    sum = sum * factor + weights;
-    if (has_dropout()) weights = weights * pairs.kept() * early_dropout_scale();
-    out = out * factor.ReduceRow<DIM>(either);
-    const Values value_tile = Values.Load(v, aligned(values.origin), layout_of<mode>(values, STEP));
-    out = coopMatMulAdd<float, false>(Weights(weights.MapElement(ready_at)), value_tile, out);
+    // P = exp(S − m), and l and O are rescaled to the new m.
+    const FragmentC new_m = makeTuple(m, s).MapElement(larger_at).ReduceRow<BLOCK_N>(larger);
+    const FragmentC rescale = exponentials(m - new_m);
+    FragmentC p = exponentials(s - new_m);
+    m = new_m;
+    l = l * rescale + p;
+    if (has_dropout()) p = p * at.dropout_mask() * early_dropout_scale();
+    o = o * rescale.ReduceRow<HEAD_DIM>(either);
+
+    // (2) O += P V
+    const MatrixV v_tile = MatrixV.Load(v, aligned(values.origin), layout_of<mode>(values, BLOCK_N));
+    o = coopMatMulAdd<float, false>(MatrixP(p.MapElement(ready_at)), v_tile, o);
   }
 };
 
@@ -86,48 +94,49 @@ struct Softmax {
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   round_to_nearest();
   const Index place = reversed_place_of(group);
-  const Tile tile = row_tile_at(place, LINES);
+  const Tile tile = row_tile_at(place, BLOCK_M);
   const Sequence sequence = tile.sequence;
   if (tile.first >= length_of(sequence.rows)) return;
   if (sequence.is_bad) {
-    spoil_out_lse(result_words, lse, tile, place, index);
+    fill_out_lse_with_nan(result_words, lse, tile, place, index);
     return;
   }
   const Head head = Head(sequence, place.head);
-  const Block rows = rows_of(params.views[BIND_Q], sequence, place.head, tile.first);
-  const Queries queries = Queries.Load(q, aligned(rows.origin), layout_of<CoopMatClampMode.Constant>(rows, LINES));
+  const Block rows = query_block(params.views[BIND_Q], sequence, place.head, tile.first);
+  const MatrixQ q_tile = MatrixQ.Load(q, aligned(rows.origin), layout_of<CoopMatClampMode.Constant>(rows, BLOCK_M));
 
   // Rows past the length take part as zeros, and are cleared at the end.
-  const int origin = origin_of_steps(sequence.band);
-  const Range steps = steps_of(sequence.band, {tile.first, tile.first + LINES});
-  const Range unmasked = keys_of_every_row(sequence.band, {tile.first, tile.first + LINES});
+  const int origin = origin_of_tiles(sequence.band);
+  const Range tiles = tiles_of(sequence.band, {tile.first, tile.first + BLOCK_M});
+  const Range unmasked = keys_of_every_row(sequence.band, {tile.first, tile.first + BLOCK_M});
   Range inner;
-  inner.lo = clamped((unmasked.lo - origin + STEP - 1) / STEP, steps.lo, steps.hi);
-  inner.hi = clamped((unmasked.hi - origin) / STEP, inner.lo, steps.hi);
-  if (params.views[BIND_K].columns != DIM || params.views[BIND_V].columns != DIM) inner.hi = inner.lo;
+  inner.lo = clamped((unmasked.lo - origin + BLOCK_N - 1) / BLOCK_N, tiles.lo, tiles.hi);
+  inner.hi = clamped((unmasked.hi - origin) / BLOCK_N, inner.lo, tiles.hi);
+  if (params.views[BIND_K].columns != HEAD_DIM || params.views[BIND_V].columns != HEAD_DIM) inner.hi = inner.lo;
 
-  Softmax softmax = {Sum(kLowest), Sum(0.0F), Outs(0.0F)};
-  [loop] for (int step = inner.lo; step < inner.hi; ++step) {
-    softmax.advance<CoopMatClampMode.Undefined>(queries, {head, tile.first, origin + step * STEP});
+  Accumulators accumulators = {FragmentC(kLowest), FragmentC(0.0F), MatrixO(0.0F)};
+  [loop] for (int number = inner.lo; number < inner.hi; ++number) {
+    accumulators.add_tile<CoopMatClampMode.Undefined>(q_tile, {head, tile.first, origin + number * BLOCK_N});
   }
-  [loop] for (int edge = steps.lo; edge < steps.hi - length_of(inner); ++edge) {
-    const int step = edge < inner.lo ? edge : edge + length_of(inner);
-    softmax.advance<CoopMatClampMode.Constant>(queries, {head, tile.first, origin + step * STEP});
+  [loop] for (int edge = tiles.lo; edge < tiles.hi - length_of(inner); ++edge) {
+    const int number = edge < inner.lo ? edge : edge + length_of(inner);
+    accumulators.add_tile<CoopMatClampMode.Constant>(q_tile, {head, tile.first, origin + number * BLOCK_N});
   }
 
-  const Sum at = positions();
-  Sum factor = softmax.sum.ReduceRow<STEP>(added);
-  const Sum maximum = softmax.maximum * nats_per_unit();
+  // The epilogue stores O / l, and lse = m + log l.
+  const FragmentC at = positions();
+  FragmentC factor = accumulators.l.ReduceRow<BLOCK_N>(added);
+  const FragmentC m = accumulators.m * deferred_scale();
   EACH_ELEMENT(e) {
-    const int row = tile.first + int(uint(at[e]) / UNIT);
-    const RowEnd end = end_of_row(maximum[e], factor[e], row < sequence.band.rows, place.head);
+    const int row = tile.first + int(uint(at[e]) / MMA_N);
+    const RowEnd end = end_of_row(m[e], factor[e], row < sequence.band.rows, place.head);
     factor[e] = end.factor;
-    if (is_present(params.views[BIND_LSE]) && uint(at[e]) % UNIT == 0 && row < length_of(sequence.rows)) {
+    if (is_present(params.views[BIND_LSE]) && uint(at[e]) % MMA_N == 0 && row < length_of(sequence.rows)) {
       lse[row_offset(params.views[BIND_LSE], sequence, place.head, row)] = asuint(end.lse);
     }
   }
-  const Outs out = makeTuple(softmax.out, factor.ReduceRow<DIM>(either)).MapElement(unless_zero_at);
+  const MatrixO o = makeTuple(accumulators.o, factor.ReduceRow<HEAD_DIM>(either)).MapElement(unless_zero_at);
   const Block block = result_block(params.views[BIND_RESULT], tile, place.head, sequence.rows);
-  Queries(out.MapElement(ready_at))
-      .Store(result, aligned(block.origin), layout_of<CoopMatClampMode.Constant>(block, LINES));
+  MatrixQ(o.MapElement(ready_at))
+      .Store(result, aligned(block.origin), layout_of<CoopMatClampMode.Constant>(block, BLOCK_M));
 }

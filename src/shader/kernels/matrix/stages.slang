@@ -1,5 +1,6 @@
-// The STEP lines of two inputs that all subgroups of a group read: k and v, or for dk and dv q and d_out. There are two
-// stages, so that a step needs one barrier, and the next step's lines are fetched during this one's arithmetic.
+// All the subgroups of a group read their B operands from a stage in shared memory. A stage holds BLOCK_N rows of K and
+// V, or with kTransposed of Q and dO. There are two stages, so that a tile needs only one barrier, and the next tile's
+// rows are fetched into registers during this one's arithmetic.
 #pragma once
 
 #include "shader/kernels/matrix/subgroup.slang"
@@ -8,32 +9,32 @@ INPUT(BIND_Q, uint4, q);
 INPUT(BIND_K, uint4, k);
 INPUT(BIND_V, uint4, v);
 
-// A thread's share of one input's lines. Past the ends it takes the last line or octet again, which spares the load a
-// branch; those meet weights of 0, or the zeros of OwnLines. The sequence must have a line.
-struct FetchedLines {
-  static const int kOctets = DIM / 8;
-  static const int kCount = (STEP * kOctets + THREADS - 1) / THREADS;
-  uint4 octets[kCount];
+// This is a thread's part of BLOCK_N rows of one input. Past the ends it takes the last row or vec8 again, which spares
+// the load a branch; those meet a P or dS of 0, or the zeros of InputRows. The sequence must have a row.
+struct Prefetch {
+  static const int kPerRow = HEAD_DIM / 8;
+  static const int kCount = (BLOCK_N * kPerRow + THREADS - 1) / THREADS;
+  uint4 vec8s[kCount];
 
-  static int line(int i) { return thread / kOctets + i * (THREADS / kOctets); }
-  static int octet() { return thread % kOctets; }
-  static bool is_wanted(int i) { return or(STEP * kOctets % THREADS == 0, line(i) < STEP); }
+  static int row(int i) { return thread / kPerRow + i * (THREADS / kPerRow); }
+  static int vec8() { return thread % kPerRow; }
+  static bool is_wanted(int i) { return or(BLOCK_N * kPerRow % THREADS == 0, row(i) < BLOCK_N); }
 
   [ForceInline] __init(Input<uint4> buffer, Block block) {
-    static_assert(THREADS % kOctets == 0, "threads fetch whole lines");
+    static_assert(THREADS % kPerRow == 0, "threads fetch whole rows");
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
-      const int nearest = lesser(line(i), block.lines - 1);
-      if (block.is_loose()) {
-        octets[i] = block.gathered(buffer, nearest, octet() * kOctet, kOctet);
+      const int nearest = lesser(row(i), block.rows - 1);
+      if (block.is_unaligned()) {
+        vec8s[i] = block.gathered(buffer, nearest, vec8() * kVec8, kVec8);
       } else {
-        octets[i] = buffer[block.offset(nearest, 0) / kOctet + lesser(octet(), block.columns / kOctet - 1)];
+        vec8s[i] = buffer[block.offset(nearest, 0) / kVec8 + lesser(vec8(), block.columns / kVec8 - 1)];
       }
     }
   }
 
-  [ForceInline] void put(int at) {
+  [ForceInline] void store(int at) {
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
-      if (is_wanted(i)) store_cell(at + line(i) * kLinePitch + octet(), octets[i]);
+      if (is_wanted(i)) store_chunk(at + row(i) * kStagePitch + vec8(), vec8s[i]);
     }
   }
 };
@@ -41,46 +42,49 @@ struct FetchedLines {
 struct Stage {
   int at;
 
-  // Of the unit of lines with this number.
-  int first_input(int unit) { return at + unit * UNIT * kLinePitch; }
-  int second_input(int unit) { return first_input(unit) + STEP * kLinePitch; }
-  int lses(int unit) { return at + 2 * STEP * kLinePitch + unit * kSumPitch; }
-  int deltas(int unit) { return lses(unit) + STEP / 4; }
-  int factors(int unit) { return deltas(unit) + STEP / 4; }
+  // Each of these gives the chunk at which the rows for one fragment of S begin.
+  int k(int fragment) { return at + fragment * MMA_N * kStagePitch; }
+  int v(int fragment) { return k(fragment) + BLOCK_N * kStagePitch; }
+  [ForceInline] int q(int fragment) { return k(fragment); }
+  [ForceInline] int d_out(int fragment) { return v(fragment); }
+  int lse(int fragment) { return at + 2 * BLOCK_N * kStagePitch + fragment * kPitchC; }
+  int delta(int fragment) { return lse(fragment) + BLOCK_N / 4; }
+  int row_factor(int fragment) { return delta(fragment) + BLOCK_N / 4; }
 
-  [mutating] void turn() { at = kStageCells - at; }
+  [mutating] void flip() { at = kStageChunks - at; }
 
-  [ForceInline] void fill(FetchedLines first, FetchedLines second) {
-    first.put(first_input(0));
-    second.put(second_input(0));
+  [ForceInline] void fill(Prefetch k_or_q, Prefetch v_or_d_out) {
+    k_or_q.store(k(0));
+    v_or_d_out.store(v(0));
     synchronize();
   }
 };
 
-[ForceInline] FetchedLines fetch_keys(Head head, int first) {
-  return FetchedLines(k, keys_of(params.views[BIND_K], head.sequence, head.kv_number, first));
+[ForceInline] Prefetch fetch_k(Head head, int first) {
+  return Prefetch(k, kv_block(params.views[BIND_K], head.sequence, head.kv_number, first));
 }
 
-[ForceInline] FetchedLines fetch_values(Head head, int first) {
-  return FetchedLines(v, keys_of(params.views[BIND_V], head.sequence, head.kv_number, first));
+[ForceInline] Prefetch fetch_v(Head head, int first) {
+  return Prefetch(v, kv_block(params.views[BIND_V], head.sequence, head.kv_number, first));
 }
 
-// Which others a group steps through. All its subgroups branch alike, which drivers can see and make use of.
-struct Walk {
-  Range others;
+// A TileIterator says which columns of S a group goes through, and which of those need no mask. All the group's
+// subgroups branch alike, which drivers can see and make use of.
+struct TileIterator {
+  Range columns;
   Range unmasked;
 
   __init(Tile tile) {
     const Band band = tile.sequence.band;
-    const Range lines = {tile.first, tile.first + LINES};
-    const int origin = origin_of_steps(band);
-    const Range steps = steps_of(band, lines);
-    others = {origin + steps.lo * STEP, origin + steps.hi * STEP};
-    unmasked = kOwnsKeys ? rows_of_every_key(band, lines) : keys_of_every_row(band, lines);
+    const Range rows = {tile.first, tile.first + BLOCK_M};
+    const int origin = origin_of_tiles(band);
+    const Range tiles = tiles_of(band, rows);
+    columns = {origin + tiles.lo * BLOCK_N, origin + tiles.hi * BLOCK_N};
+    unmasked = kTransposed ? rows_of_every_key(band, rows) : keys_of_every_row(band, rows);
   }
 
-  bool is_empty() { return others.hi <= others.lo; }
+  bool is_empty() { return columns.hi <= columns.lo; }
 
-  // Rows past the length may take part unmasked, as zeros, and are cleared at the end.
-  bool needs_mask(int first) { return or(first < unmasked.lo, first + STEP > unmasked.hi); }
+  // Queries past the length may take part unmasked, as zeros, and are cleared at the end.
+  bool needs_mask(int first) { return or(first < unmasked.lo, first + BLOCK_N > unmasked.hi); }
 };

@@ -1,125 +1,128 @@
-// What a subgroup does by itself. It owns UNIT_ROWS lines (rows, or keys for dk and dv), and has a unit's worth of
-// shared memory through which values pass between its threads and its matrices.
+// A subgroup holds MMA_M rows of its group's tile, as fragments of MMA_N columns. It has one fragment's worth of shared
+// memory as scratch, through which values pass between its lanes and its fragments.
 #pragma once
 
 #include "shader/kernels/block.slang"
 
-static const int kUnits = STEP / UNIT;
-static const int kSumPitch = UNIT / 4;
-static const int kSumCells = UNIT_ROWS * kSumPitch;
-static const int kLeftPitch = UNIT / 8;
-static const int kLeftCells = UNIT_ROWS * kLeftPitch;
-static const int kLinePitch = DIM / 8 + 1;  // odd, so that a unit's lines lie on different banks
-static const int kTermCells = 3 * STEP / 4;  // for dk and dv: the lse, delta and factor of a step's rows
-static const int kStageCells = 2 * STEP * kLinePitch + kTermCells;
+static const int kFragments = BLOCK_N / MMA_N;  // A subgroup's part of one tile of S is this many fragments.
+
+// Shared memory is counted in chunks of 16 bytes, and a pitch is the chunks from one row to the next.
+static const int kPitchC = MMA_N / 4;
+static const int kChunksC = MMA_M * kPitchC;
+static const int kPitchA = MMA_N / 8;
+static const int kChunksA = MMA_M * kPitchA;
+static const int kStagePitch = HEAD_DIM / 8 + 1;       // It is odd, so that a fragment's rows lie on different banks.
+static const int kStatisticsChunks = 3 * BLOCK_N / 4;  // dk and dv stage each query's lse, delta and factor.
+static const int kStageChunks = 2 * BLOCK_N * kStagePitch + kStatisticsChunks;
 
 // Shared memory holds two stages, the positions, and each subgroup's scratch.
-static const int kPositions = 2 * kStageCells;
-static const int kCells = kPositions + (1 + THREADS / LANES) * kSumCells;
-groupshared uint4 cells[kCells];
+static const int kPositions = 2 * kStageChunks;
+static const int kChunks = kPositions + (1 + THREADS / LANES) * kChunksC;
+groupshared uint4 smem[kChunks];
 
 #ifdef METAL
-#include "shader/kernels/matrix/metal_unit.slang"
+#include "shader/kernels/matrix/metal_mma.slang"
 #else
-#include "shader/kernels/matrix/unit.slang"
+#include "shader/kernels/matrix/mma.slang"
 #endif
 
-static int thread;          // counted subgroup by subgroup
-static bool layouts_agree;  // element e of a Sum and of a Left are the same place in the matrix
+static int thread;          // Threads are counted subgroup by subgroup.
+static bool layouts_agree;  // Element e of a FragmentC and of a FragmentA lie at the same place in the matrix.
 
 int lane() { return thread % LANES; }
-int scratch() { return kPositions + (1 + thread / LANES) * kSumCells; }
-int first_own_line() { return thread / LANES * UNIT_ROWS; }
+int scratch() { return kPositions + (1 + thread / LANES) * kChunksC; }
+int subgroup_first_row() { return thread / LANES * MMA_M; }
 
-// Each element is its row * UNIT + its column.
-[ForceInline] Sum positions() { return load_sum(kPositions, kSumPitch); }
+// Returns the fragment in which each element is its row * MMA_N + its column.
+[ForceInline] FragmentC positions() { return load_c(kPositions, kPitchC); }
 
-#include "shader/kernels/matrix/pairs.slang"
+#include "shader/kernels/matrix/fragment_scores.slang"
 
-[ForceInline] void spill(Sum sum) {
+[ForceInline] void spill(FragmentC c) {
   synchronize_subgroup();
-  store_sum(sum, scratch(), kSumPitch);
+  store_c(c, scratch(), kPitchC);
   synchronize_subgroup();
 }
 
-float4 spilled(int cell) { return asfloat(load_cell(scratch() + cell)); }
+float4 spilled(int chunk) { return asfloat(load_chunk(scratch() + chunk)); }
 
-// Thread r gives the value for all of row r.
-[ForceInline] Sum spread(float of_row) {
+// Returns the fragment whose row r is filled with the value that lane r gives.
+[ForceInline] FragmentC broadcast_rows(float value) {
   synchronize_subgroup();
-  if (lane() < UNIT_ROWS) {
-    [ForceUnroll] for (int i = 0; i < kSumPitch; ++i) store_cell(scratch() + lane() * kSumPitch + i, asuint(of_row));
+  if (lane() < MMA_M) {
+    [ForceUnroll] for (int i = 0; i < kPitchC; ++i) store_chunk(scratch() + lane() * kPitchC + i, asuint(value));
   }
   synchronize_subgroup();
-  return load_sum(scratch(), kSumPitch);
+  return load_c(scratch(), kPitchC);
 }
 
-// Thread r gets that of row r, in this and the next.
-[ForceInline] float row_maximum(Sum sum) {
-  spill(sum);
+// In this reduction and the next, lane r gets the result of row r.
+[ForceInline] float row_max(FragmentC c) {
+  spill(c);
   float4 part = kLowest;
-  [ForceUnroll] for (int i = 0; i < kSumPitch; ++i) {
-    const float4 values = spilled(lane() % UNIT_ROWS * kSumPitch + i);
-    part = select(values > part, values, part);  // max may let a NaN hide the maximum
+  [ForceUnroll] for (int i = 0; i < kPitchC; ++i) {
+    const float4 values = spilled(lane() % MMA_M * kPitchC + i);
+    part = select(values > part, values, part);  // max() may let a NaN hide the maximum.
   }
   return max(max(part.x, part.y), max(part.z, part.w));
 }
 
-[ForceInline] float row_total(Sum sum) {
-  spill(sum);
+[ForceInline] float row_sum(FragmentC c) {
+  spill(c);
   float4 part = 0;
-  [ForceUnroll] for (int i = 0; i < kSumPitch; ++i) part += spilled(lane() % UNIT_ROWS * kSumPitch + i);
+  [ForceUnroll] for (int i = 0; i < kPitchC; ++i) part += spilled(lane() % MMA_M * kPitchC + i);
   return (part.x + part.y) + (part.z + part.w);
 }
 
-// Thread i gives the ith run of eight elements.
-[ForceInline] Left left_of_octets(uint4 octet) {
+// Lane i gives the fragment's ith vec8, in row-major order.
+[ForceInline] FragmentA fragment_of_vec8s(uint4 vec8) {
   synchronize_subgroup();
-  if (lane() < kLeftCells) store_cell(scratch() + lane(), octet);
+  if (lane() < kChunksA) store_chunk(scratch() + lane(), vec8);
   synchronize_subgroup();
-  return load_left(scratch(), kLeftPitch);
+  return load_a(scratch(), kPitchA);
 }
 
-uint4 rounded_octet(float4 low, float4 high) {
+uint4 rounded_vec8(float4 low, float4 high) {
   return uint4(rounded_pair(low.xy), rounded_pair(low.zw), rounded_pair(high.xy), rounded_pair(high.zw));
 }
 
-[ForceInline] Left rounded_in_place(Sum sum) {
-  Left left;
-  EACH_ELEMENT(e) left[e] = Element(ready_to_convert(sum[e]));
-  return left;
+[ForceInline] FragmentA rounded_in_place(FragmentC c) {
+  FragmentA a;
+  EACH_ELEMENT(e) a[e] = Element(ready_to_convert(c[e]));
+  return a;
 }
 
-[ForceInline] Left rounded_through_shared(Sum sum) {
-  spill(sum);
-  const int cell = lane() % kLeftCells * 2;
-  return left_of_octets(rounded_octet(spilled(cell), spilled(cell + 1)));
+[ForceInline] FragmentA rounded_through_shared(FragmentC c) {
+  spill(c);
+  const int chunk = lane() % kChunksA * 2;
+  return fragment_of_vec8s(rounded_vec8(spilled(chunk), spilled(chunk + 1)));
 }
 
-[ForceInline] Left[count] rounded<let count : int>(Sum sums[count]) {
-  Left lefts[count];
+// Rounds P or dS to 16 bits, to be the A operand of the next product.
+[ForceInline] FragmentA[count] rounded<let count : int>(FragmentC c[count]) {
+  FragmentA a[count];
   if (layouts_agree) {
-    [ForceUnroll] for (int u = 0; u < count; ++u) lefts[u] = rounded_in_place(sums[u]);
+    [ForceUnroll] for (int f = 0; f < count; ++f) a[f] = rounded_in_place(c[f]);
   } else {
-    [ForceUnroll] for (int u = 0; u < count; ++u) lefts[u] = rounded_through_shared(sums[u]);
+    [ForceUnroll] for (int f = 0; f < count; ++f) a[f] = rounded_through_shared(c[f]);
   }
-  return lefts;
+  return a;
 }
 
-// All the group's threads call this first.
-[ForceInline] void begin() {
-  static_assert(kCells * 16 <= SHARED_KIB << 10, "too much shared memory");
-  static_assert(LINES * LANES == THREADS * UNIT_ROWS, "each subgroup owns one unit of lines");
+// Finds out which lane holds which element of a fragment. All the group's threads call this first.
+[ForceInline] void discover_layouts() {
+  static_assert(kChunks * 16 <= SHARED_KIB << 10, "too much shared memory");
+  static_assert(BLOCK_M * LANES == THREADS * MMA_M, "each subgroup holds MMA_M rows");
   round_to_nearest();
   // A thread's place in its subgroup need not follow from its place in the group.
   thread = WaveGetWaveIndex() % (THREADS / LANES) * LANES + WaveGetLaneIndex() % LANES;
   const float4 run = float4(0, 1, 2, 3);
-  for (int cell = thread; cell < kSumCells; cell += THREADS) store_cell(kPositions + cell, asuint(run + 4 * cell));
+  for (int chunk = thread; chunk < kChunksC; chunk += THREADS) store_chunk(kPositions + chunk, asuint(run + 4 * chunk));
   synchronize();
-  const Sum of_sum = positions();
-  const Left of_left = left_of_octets(rounded_octet(run + 8 * lane(), run + 8 * lane() + 4));
-  bool agree = Sum.GetLength() == Left.GetLength();
-  if (agree) EACH_ELEMENT(e) agree = and(agree, of_sum[e] == float(of_left[e]));
+  const FragmentC in_c = positions();
+  const FragmentA in_a = fragment_of_vec8s(rounded_vec8(run + 8 * lane(), run + 8 * lane() + 4));
+  bool agree = FragmentC.GetLength() == FragmentA.GetLength();
+  if (agree) EACH_ELEMENT(e) agree = and(agree, in_c[e] == float(in_a[e]));
 #ifdef ROUNDS_THROUGH_SHARED
   layouts_agree = false;
 #else
@@ -127,12 +130,12 @@ uint4 rounded_octet(float4 low, float4 high) {
 #endif
 }
 
-#ifdef METAL  // where all the units are of one type
+#ifdef METAL  // All of Metal's fragments have one type, and so one layout.
 #define FOR_KNOWN_LAYOUTS(work) \
   layouts_agree = true;         \
   work;
 #else
-// A branch within each step would cost the plain kernels a tenth of their speed, so they get a copy for each case.
+// A branch within each tile would cost the plain kernels a tenth of their speed, so they get a copy for each case.
 // The usual case comes last, since NVIDIA's compiler treats the first copy's branches as divergent.
 #define FOR_KNOWN_LAYOUTS(work)           \
   if (general == 0 && !layouts_agree) {   \
@@ -144,65 +147,65 @@ uint4 rounded_octet(float4 low, float4 high) {
   work;
 #endif
 
-// The subgroup's lines of an input.
-struct OwnLines {
-  Left units[DIM / UNIT];
+// The subgroup keeps its rows of an input in registers, as A operands.
+struct InputRows {
+  FragmentA fragments[HEAD_DIM / MMA_N];
 
   [ForceInline] __init(Input<uint4> buffer, Block block) {
-    uint4 octets[DIM / UNIT];
-    [ForceUnroll] for (int u = 0; u < DIM / UNIT; ++u) {
-      octets[u] = block.fetch(buffer, lane() % kLeftCells / kLeftPitch, u * UNIT + lane() % kLeftPitch * 8).words;
+    uint4 vec8s[HEAD_DIM / MMA_N];
+    [ForceUnroll] for (int f = 0; f < HEAD_DIM / MMA_N; ++f) {
+      vec8s[f] = block.fetch(buffer, lane() % kChunksA / kPitchA, f * MMA_N + lane() % kPitchA * 8).words;
     }
-    [ForceUnroll] for (int u = 0; u < DIM / UNIT; ++u) units[u] = left_of_octets(octets[u]);
+    [ForceUnroll] for (int f = 0; f < HEAD_DIM / MMA_N; ++f) fragments[f] = fragment_of_vec8s(vec8s[f]);
   }
 
-  // With the UNIT staged lines at `at`.
-  [ForceInline] Sum products(int at) {
-    Sum sum = Sum(0.0F);
-    [ForceUnroll] for (int u = 0; u < DIM / UNIT; ++u) {
-      sum = multiply_add(units[u], load_transposed(at + u * kLeftPitch, kLinePitch), sum);
+  // Returns A Bᵀ, where B is the MMA_N staged rows that begin at chunk `b`.
+  [ForceInline] FragmentC times_transposed(int b) {
+    FragmentC c = FragmentC(0.0F);
+    [ForceUnroll] for (int f = 0; f < HEAD_DIM / MMA_N; ++f) {
+      c = mma(fragments[f], load_b_transposed(b + f * kPitchA, kStagePitch), c);
     }
-    return sum;
+    return c;
   }
 };
 
-// The subgroup's lines of a result, from `first_column` on.
-struct ResultLines {
-  Sum units[COLUMNS / UNIT];
+// The subgroup accumulates BLOCK_D columns of its rows of a result, from `first_column` on.
+struct ResultRows {
+  FragmentC fragments[BLOCK_D / MMA_N];
   int first_column;
 
   [ForceInline] __init(Index place) {
-    first_column = COLUMNS == DIM ? 0 : place.column * COLUMNS;
-    [ForceUnroll] for (int u = 0; u < COLUMNS / UNIT; ++u) units[u] = Sum(0.0F);
+    first_column = BLOCK_D == HEAD_DIM ? 0 : place.column * BLOCK_D;
+    [ForceUnroll] for (int f = 0; f < BLOCK_D / MMA_N; ++f) fragments[f] = FragmentC(0.0F);
   }
 
-  // Adds the UNIT staged lines at `at`, weighted.
-  [ForceInline] [mutating] void add(Left weights, int at) {
-    [ForceUnroll] for (int u = 0; u < COLUMNS / UNIT; ++u) {
-      units[u] = multiply_add(weights, load_right(at + first_column / 8 + u * kLeftPitch, kLinePitch), units[u]);
+  // Adds A B, where B is the MMA_N staged rows that begin at chunk `b`.
+  [ForceInline] [mutating] void add_product(FragmentA a, int b) {
+    [ForceUnroll] for (int f = 0; f < BLOCK_D / MMA_N; ++f) {
+      fragments[f] = mma(a, load_b(b + first_column / 8 + f * kPitchA, kStagePitch), fragments[f]);
     }
   }
 
-  // `block` is the whole group's. Thread r gives the factor of line r; one of 0 gives 0 even from NaN.
+  // `block` is the whole group's. Lane r gives the factor of row r, and a factor of 0 gives 0 even from NaN.
   [ForceInline] void store(Output<uint> buffer, Block block, float factor) {
-    [ForceUnroll] for (int u = 0; u < COLUMNS / UNIT; ++u) {
-      spill(units[u]);
-      store_spilled(buffer, block, first_column + u * UNIT, factor);
+    [ForceUnroll] for (int f = 0; f < BLOCK_D / MMA_N; ++f) {
+      spill(fragments[f]);
+      store_spilled(buffer, block, first_column + f * MMA_N, factor);
     }
   }
 };
 
-void store_spilled(Output<uint> buffer, Block block, int first_column, float own_factor) {
-  [ForceUnroll] for (int first = 0; first < kSumCells; first += LANES) {
-    const int cell = (first + lane()) % kSumCells;
-    const float factor = WaveReadLaneAt(own_factor, cell / kSumPitch);
-    const float4 values = select(bool4(factor == 0), float4(0), spilled(cell) * factor);
-    const int line = first_own_line() + cell / kSumPitch;
-    const int column = first_column + cell % kSumPitch * 4;
-    if (first + lane() < kSumCells && block.holds(line, column)) {
-      const uint offset = block.offset(line, column);
+void store_spilled(Output<uint> buffer, Block block, int first_column, float lane_factor) {
+  [ForceUnroll] for (int first = 0; first < kChunksC; first += LANES) {
+    const int chunk = (first + lane()) % kChunksC;
+    const float factor = WaveReadLaneAt(lane_factor, chunk / kPitchC);
+    const float4 values = select(bool4(factor == 0), float4(0), spilled(chunk) * factor);
+    const int row = subgroup_first_row() + chunk / kPitchC;
+    const int column = first_column + chunk % kPitchC * 4;
+    if (first + lane() < kChunksC && block.holds(row, column)) {
+      const uint offset = block.offset(row, column);
       if (block.format == kF32) {
-        store_quad(buffer, kF32, offset, values);
+        store_vec4(buffer, kF32, offset, values);
       } else {
         buffer[offset / 2] = rounded_pair(values.xy);
         buffer[offset / 2 + 1] = rounded_pair(values.zw);

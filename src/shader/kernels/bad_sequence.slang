@@ -1,0 +1,33 @@
+// A group answers for a tile of a bad sequence by filling its results with NaN. Where several groups divide the head
+// dim among themselves, the first fills all of it.
+#pragma once
+
+#include "shader/kernels/block.slang"
+
+void fill_with_nan(Output<uint> buffer, View view, Tile tile, Index place, Range owned, int thread) {
+  if (place.column != 0) return;
+  const Block block = result_block(view, tile, place.head, owned);
+  const int per_row = block.columns / kVec4;
+  [loop] for (int vec4 = thread; vec4 < clamped(block.rows, 0, BLOCK_M) * per_row; vec4 += THREADS) {
+    store_nan_vec4(buffer, block.format, block.offset(vec4 / per_row, vec4 % per_row * kVec4));
+  }
+}
+
+void fill_dq_with_nan(Output<uint> dq, Tile tile, Index place, int thread) {
+  fill_with_nan(dq, params.views[BIND_RESULT], tile, place, tile.sequence.rows, thread);
+}
+
+// `result` is dk, or dv in a dispatch that writes only that.
+void fill_dk_dv_with_nan(Output<uint> result, Output<uint> dv, Tile tile, Index place, int thread) {
+  fill_with_nan(result, params.views[BIND_RESULT], tile, place, tile.sequence.keys, thread);
+  if (params.outputs == (kDk | kDv)) fill_with_nan(dv, params.views[BIND_DV], tile, place, tile.sequence.keys, thread);
+}
+
+void fill_out_lse_with_nan(Output<uint> result, Output<uint> lse, Tile tile, Index place, int thread) {
+  static_assert(BLOCK_M <= THREADS, "each row has a thread");
+  fill_with_nan(result, params.views[BIND_RESULT], tile, place, tile.sequence.rows, thread);
+  if (place.column == 0 && is_present(params.views[BIND_LSE]) &&
+      thread < lesser(length_of(tile.sequence.rows) - tile.first, BLOCK_M)) {
+    lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first + thread)] = kNanBits;
+  }
+}

@@ -1,0 +1,123 @@
+// This file computes one tile of S for decode. Eight threads read a row of k together, and so read 128 adjacent bytes.
+#pragma once
+
+#include "shader/kernels/decode/cache.slang"
+
+INPUT(BIND_Q, uint4, q);
+
+static const int kLanes = 8;
+static const int kKeysAtOnce = THREADS / kLanes;
+static const int kKeysHeld = BLOCK_N / kKeysAtOnce;
+static const int kRunsHeld = kDecodeLoads / kKeysHeld;
+static const int kStagedColumns = 1024 / BLOCK_M;
+
+groupshared float4 staged_q[kRowVec4s * kStagedColumns];
+groupshared float4 exchange[BLOCK_N * kLanes];
+
+// Both orders keep neighbouring threads on different banks.
+int query_slot(int vec4, int chunk, int element) {
+  return vec4 * kStagedColumns + element * (kStagedColumns / chunk_width()) + chunk;
+}
+int product_slot(int key, int lane) { return key * kLanes + ((lane + key) & (kLanes - 1)); }
+
+void stage_queries(Split split, int first_column) {
+  const View view = params.views[BIND_Q];
+  const int vec4 = thread / (kStagedColumns / kVec4);
+  const int column = thread % (kStagedColumns / kVec4) * kVec4;
+  if (vec4 >= kRowVec4s || first_column + column >= view.columns) return;
+  const int4 queries = min(queries_of(vec4), split.sequence.band.rows - 1);
+  const int4 heads = heads_of(vec4);
+  float4 loaded[kVec4];
+  [ForceUnroll] for (int i = 0; i < kVec4; ++i) {
+    loaded[i] =
+        load_vec4(q, view.format, row_offset(view, split.sequence, heads[i], queries[i]) + first_column + column);
+  }
+  [ForceUnroll] for (int j = 0; j < kVec4; ++j) {
+    staged_q[query_slot(vec4, column / chunk_width(), column % chunk_width() + j)] =
+        float4(loaded[0][j], loaded[1][j], loaded[2][j], loaded[3][j]);
+  }
+}
+
+struct PartialQk {
+  float4 sums[kRowVec4s][kKeysHeld];  // These sums cover only the thread's own columns.
+
+  // `starts` says which half of key_starts is this tile's.
+  __init(Split split, int starts, bool is_first_tile) {
+    sums = {};
+    const int columns = params.views[BIND_K].columns;
+    [loop] for (int first = 0; first < columns; first += kRunsHeld * kLanes * chunk_width()) {
+      const int chunk = first / chunk_width() + thread % kLanes;
+      uint4 chunks[kRunsHeld][kKeysHeld] = {};
+      [ForceUnroll] for (int i = 0; i < kKeysHeld; ++i) {
+        const uint start = key_starts[starts + thread / kLanes + i * kKeysAtOnce].x;
+        [ForceUnroll] for (int run = 0; run < kRunsHeld; ++run) {
+          if ((chunk + run * kLanes) * chunk_width() < columns) {
+            chunks[run][i] = fetch_chunk(k, params.views[BIND_K], start, chunk + run * kLanes);
+          }
+        }
+      }
+      if (first % kStagedColumns == 0 && (is_first_tile || columns > kStagedColumns)) {
+        synchronize();
+        stage_queries(split, first);
+        synchronize();
+      }
+      const int staged = chunk & (kStagedColumns / chunk_width() - 1);
+      [ForceUnroll] for (int run = 0; run < kRunsHeld; ++run) {
+        if ((chunk + run * kLanes) * chunk_width() < columns) add(chunks[run], staged + run * kLanes);
+      }
+    }
+  }
+
+  [mutating] void add(uint4 chunks[kKeysHeld], int staged) {
+    [ForceUnroll] for (int element = 0; element < kVec8; ++element) {
+      if (element < chunk_width()) {
+        [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) {
+          const float4 query = staged_q[query_slot(vec4, staged, element)];
+          [ForceUnroll] for (int i = 0; i < kKeysHeld; ++i) {
+            sums[vec4][i] = fma(query, float4(element_of(chunks[i], element)), sums[vec4][i]);
+          }
+        }
+      }
+    }
+  }
+
+  // Gives thread vec4 * BLOCK_N + key the whole products of that vec4 of rows with that key.
+  float4 gathered() {
+    float4 whole = 0;
+    [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) {
+      if (vec4 > 0) synchronize();
+      [ForceUnroll] for (int i = 0; i < kKeysHeld; ++i) {
+        exchange[product_slot(thread / kLanes + i * kKeysAtOnce, thread % kLanes)] = sums[vec4][i];
+      }
+      synchronize();
+      if (thread / BLOCK_N == vec4) {
+        [ForceUnroll] for (int lane = 0; lane < kLanes; ++lane) whole += exchange[product_slot(thread % BLOCK_N, lane)];
+      }
+    }
+    return whole;
+  }
+};
+
+groupshared float4 scores[kRowVec4s * BLOCK_N];
+groupshared uint dropped[kRowVec4s * BLOCK_N];  // Each of the four rows has a bit.
+
+void publish_scores(Split split, int key, float4 products) {
+  const int4 queries = queries_of(thread / BLOCK_N);
+  float4 s = products * params.attention.score_factor;
+  if (general != 0) {
+    const int4 heads = heads_of(thread / BLOCK_N);
+    const float4 biases = biases_of(split.sequence.batch_index, heads, queries, int4(key));
+    uint bits = 0;
+    [ForceUnroll] for (int i = 0; i < kVec4; ++i) {
+      const Head head = Head(split.sequence, heads[i]);
+      s[i] = head.score(s[i], biases[i], queries[i], key).value;
+      if (has_dropout() && !head.keeps(queries[i], key)) bits |= 1U << i;
+    }
+    dropped[thread] = bits;
+  } else {
+    [ForceUnroll] for (int i = 0; i < kVec4; ++i) {
+      s[i] = select(sees(split.sequence.band, queries[i], key), s[i], params.minus_infinity);
+    }
+  }
+  scores[thread] = s;
+}

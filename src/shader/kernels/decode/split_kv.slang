@@ -1,0 +1,138 @@
+// This is the first half of split-KV decoding: a group takes BLOCK_M rows of packed GQA through one split of the keys,
+// and reads its K and V once. The grid's axes are the batch, the KV heads, the tiles of rows and the splits. It needs
+// under 16 KiB of shared memory and no subgroup operations.
+#include "shader/kernels/decode/scores.slang"
+
+OUTPUT(BIND_RESULT, float4, partials);
+
+// A team of threads reads one row of v together. Each team has its own keys and its own online softmax, so a tile needs
+// no reduction over the group.
+int team() { return thread >> params.decode.team_size_log2; }
+int teams() { return THREADS >> params.decode.team_size_log2; }
+int lanes() { return 1 << params.decode.team_size_log2; }
+int lane() { return thread & (lanes() - 1); }
+bool has_columns() { return lane() * chunk_width() < params.views[BIND_V].columns; }
+
+struct FetchedV {
+  uint4 chunks[kDecodeLoads];
+
+  __init(int starts) {
+    chunks = {};
+    if (has_columns()) {
+      [ForceUnroll] for (int i = 0; i < kDecodeLoads; ++i) {
+        chunks[i] = fetch_chunk(v, params.views[BIND_V], key_starts[starts + team() + i * teams()].y, lane());
+      }
+    }
+  }
+};
+
+// This is the online softmax of four rows over a team's keys, with the thread's columns of O.
+struct TeamSoftmax {
+  float4 m;
+  float4 l;
+  float4 o[kVec8];
+
+  [mutating] void raise_max(float4 new_m) {
+    const float4 rescale = exp(m - new_m);
+    m = new_m;
+    l *= rescale;
+    [ForceUnroll] for (int j = 0; j < kVec8; ++j) o[j] *= rescale;
+  }
+
+  [mutating] void add(FetchedV values, int first_score) {
+    float4 s[kDecodeLoads];
+    float4 new_m = m;
+    [ForceUnroll] for (int i = 0; i < kDecodeLoads; ++i) {
+      s[i] = scores[first_score + team() + i * teams()];
+      new_m = max(new_m, s[i]);
+    }
+    raise_max(new_m);
+    [ForceUnroll] for (int i = 0; i < kDecodeLoads; ++i) {
+      float4 p = exp(s[i] - m);
+      l += p;
+      if (has_dropout()) {
+        p = select((dropped[first_score + team() + i * teams()] & uint4(1, 2, 4, 8)) == 0, p, float4(0));
+      }
+      [ForceUnroll] for (int j = 0; j < kVec8; ++j) {
+        if (j < chunk_width()) o[j] = fma(p, float4(element_of(values.chunks[i], j)), o[j]);
+      }
+    }
+  }
+
+  // Gives every team the running max and the running sum of all the teams.
+  [mutating] void merge_teams() {
+    synchronize();
+    if (lane() == 0) {
+      scores[2 * team()] = m;
+      scores[2 * team() + 1] = l;
+    }
+    synchronize();
+    float4 new_m = m;
+    [loop] for (int peer = 0; peer < teams(); ++peer) new_m = max(new_m, scores[2 * peer]);
+    raise_max(new_m);
+    l = 0;
+    [loop] for (int peer = 0; peer < teams(); ++peer) l += scores[2 * peer + 1] * exp(scores[2 * peer] - new_m);
+  }
+};
+
+void store_partials(Split split, int number, int vec4, inout TeamSoftmax softmax) {
+  softmax.merge_teams();
+  [ForceUnroll] for (int side = 0; side < 2; ++side) {
+    if (kVec4 * side >= chunk_width()) break;
+    if (side > 0) synchronize();
+    [ForceUnroll] for (int i = 0; i < kVec4; ++i) {
+      exchange[i * THREADS + thread] = float4(softmax.o[kVec4 * side][i], softmax.o[kVec4 * side + 1][i],
+                                              softmax.o[kVec4 * side + 2][i], softmax.o[kVec4 * side + 3][i]);
+    }
+    synchronize();
+    [loop] for (int i = team(); i < kVec4; i += teams()) {
+      const int query = row_queries[kVec4 * vec4 + i];
+      if (!has_columns() || query >= split.sequence.band.rows) break;
+      float4 total = 0;
+      [loop] for (int peer = lane(); peer < THREADS; peer += lanes()) total += exchange[i * THREADS + peer];
+      const uint partial =
+          partial_offset(params.views[BIND_RESULT], split.sequence, row_heads[kVec4 * vec4 + i], query, number);
+      partials[partial + 1 + lane() * chunk_width() / kVec4 + side] = total;
+      if (side == 0 && lane() == 0) partials[partial] = float4(picked(softmax.m, i), picked(softmax.l, i), 0, 0);
+    }
+  }
+}
+
+[numthreads(THREADS, 1, 1)]
+void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
+  thread = index & (THREADS - 1);
+  const Index place = place_of(group);
+  const Tile tile = row_tile_at(place, BLOCK_M, params.attention.group_size);
+  const SplitKv splits = SplitKv(tile.sequence.band);
+  const Split split = {tile.sequence, int(place.head), splits.keys_of(place.column)};
+  const bool has_work =
+      place.column < splits.count() && tile.first < tile.sequence.band.rows * params.attention.group_size;
+  const int4 span = int4(split.keys.lo, split.keys.hi, int(has_work), 0);
+  if (span.z == 0) return;
+
+  split.publish_rows(tile.first);
+  const bool finds_keys = thread >= THREADS - BLOCK_N;
+  if (finds_keys) key_starts[thread % BLOCK_N] = split.starts_of(span.x + thread % BLOCK_N);
+  synchronize();
+  TeamSoftmax softmax[kRowVec4s] = {};
+  [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) softmax[vec4].m = kLowest;
+
+  [loop] for (int key = span.x; key < span.y; key += BLOCK_N) {
+    const int starts = (key - span.x) & BLOCK_N;
+    uint2 next_starts = 0;
+    if (finds_keys) next_starts = split.starts_of(key + BLOCK_N + thread % BLOCK_N);
+    // (1) S = Q Kᵀ
+    const PartialQk partial = PartialQk(split, starts, key == span.x);
+    FetchedV values = FetchedV(starts);  // V is on its way while S is finished.
+    const float4 products = partial.gathered();
+    if (finds_keys) key_starts[BLOCK_N - starts + thread % BLOCK_N] = next_starts;
+    if (thread < kRowVec4s * BLOCK_N) publish_scores(split, key + thread % BLOCK_N, products);
+    synchronize();
+    // P = exp(S − m), and (2) O += P V.
+    [loop] for (int first = 0; first < BLOCK_N; first += kDecodeLoads * teams()) {
+      if (first > 0) values = FetchedV(starts + first);
+      [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) softmax[vec4].add(values, vec4 * BLOCK_N + first);
+    }
+  }
+  [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) store_partials(split, place.column, vec4, softmax[vec4]);
+}

@@ -1,0 +1,98 @@
+// This is FlashAttention's forward pass in f32 arithmetic. The grid's axes are the batch, the heads, the tiles of
+// queries, and the runs of BLOCK_D columns of O. Tiles lie at fixed keys and no row affects another, so a row's bits do
+// not depend on the batch around it.
+#include "shader/kernels/bad_sequence.slang"
+#include "shader/kernels/portable/tile.slang"
+
+OUTPUT(BIND_LSE, uint, lse);
+OUTPUT(BIND_RESULT, uint, result);
+
+struct OnlineSoftmax {
+  PerRow m;  // The running max is never -inf, so that a masked score's P is always 0.
+  PerRow l;  // The running sum covers only the thread's own columns.
+
+  // Turns S into P in place, and returns the factors that bring O up to the new running max.
+  [mutating] PerRow update(inout ScoreTile s) {
+    PerRow thread_max = m;
+    [ForceUnroll] for (int j = 0; j < kHeld; ++j) {
+      thread_max = {max(thread_max[0], s.at[j][0]), max(thread_max[1], s.at[j][1])};
+    }
+    exchange(thread_max);
+    PerRow rescale;
+    [ForceUnroll] for (int side = 0; side < 2; ++side) {
+      float4 new_m = exchanged(0, side);
+      [ForceUnroll] for (int column = 1; column < kThreadColumns; ++column) new_m = max(new_m, exchanged(column, side));
+      float4 p_sum = 0;
+      [ForceUnroll] for (int j = 0; j < kHeld; ++j) {
+        s.at[j][side] = exp(s.at[j][side] - new_m);
+        p_sum += s.at[j][side];
+      }
+      rescale[side] = exp(m[side] - new_m);
+      l[side] = fma(l[side], rescale[side], p_sum);
+      m[side] = new_m;
+    }
+    return rescale;
+  }
+};
+
+void modify_scores(TileInfo at, inout ScoreTile s) {
+  [loop] for (int j = 0; j < kHeld; ++j) {
+    PerRow column = s.at[0];
+    [ForceUnroll] for (int side = 0; side < 2; ++side) at.modify(column[side], j, side);
+    s.rotate(column);
+  }
+}
+
+void apply_dropout(TileInfo at, inout ScoreTile p) {
+  [loop] for (int j = 0; j < kHeld; ++j) {
+    p.rotate({select(at.dropout_keeps(j, 0), p.at[0][0], float4(0)),
+              select(at.dropout_keeps(j, 1), p.at[0][1], float4(0))});
+  }
+}
+
+// Stores O / l, and lse = m + log l.
+void epilogue(Tile tile, Index place, OnlineSoftmax softmax, ResultTile o) {
+  PerRow l = row_sums(softmax.l);
+  PerRow m = softmax.m;
+  const Block block = result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows);
+  const bool writes_lse = is_present(params.views[BIND_LSE]) && place.column == 0 && thread_column() == 0;
+  [loop] for (int row = thread_row(); row < BLOCK_M; row += kThreadRows) {
+    const RowEnd end = row_end(m[0].x, l[0].x, place.head);
+    store_row(result, block, o, row, place.column * BLOCK_D, end.factor);
+    if (writes_lse && row < block.rows) {
+      lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first + row)] = asuint(end.lse);
+    }
+    l = rotated(l);
+    m = rotated(m);
+  }
+}
+
+[numthreads(THREADS, 1, 1)]
+void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
+  thread = index & (THREADS - 1);
+  const Index place = reversed_place_of(group);
+  const Tile tile = row_tile_at(place, BLOCK_M);
+  const int4 span = span_of(tile);
+  if (tile.sequence.is_bad) fill_out_lse_with_nan(result, lse, tile, place, thread);
+  if (span.z == 0) return;
+  const Head head = Head(tile.sequence, place.head);
+
+  OnlineSoftmax softmax = {{float4(kLowest), float4(kLowest)}, {float4(0), float4(0)}};
+  ResultTile o = {};
+  [loop] for (int key = span.x; key < span.y; key += BLOCK_N) {
+    const TileInfo at = {head, tile.first, key};
+    // (1) S = Q Kᵀ
+    ScoreTile s = scaled_qk(at);
+    if (general != 0) {
+      modify_scores(at, s);
+    } else {
+      at.mask_band(s);
+    }
+    // P = exp(S − m) takes the place of S, and O is rescaled to the new m.
+    o.scale_rows(softmax.update(s));
+    if (has_dropout()) apply_dropout(at, s);
+    // (2) O += P V
+    gemm_nn(o, s, v, at.keys_of(params.views[BIND_V]), place.column * BLOCK_D);
+  }
+  epilogue(tile, place, softmax, o);
+}
