@@ -27,13 +27,18 @@
 #define BIND_SAVED_LSE 1
 #define BIND_D_LSE 2
 
-// The kernels that check varlen offsets and page numbers have these.
-#define BIND_PAGE_TABLE 0
-#define BIND_Q_LENGTHS 1
-#define BIND_KV_LENGTHS 2
-#define BIND_Q_OFFSETS 3
+// The kernels that check varlen offsets and page numbers have these. Only the former has cu_seqlens_k.
 #define BIND_CU_SEQLENS_Q 4
 #define BIND_CU_SEQLENS_K 5
+#define BIND_PAGE_TABLE 5
+
+// These i32 operands have one element for each sequence, and the back end names them nowhere else. A row gives the
+// operand's number, its name, and the member of rules::SequenceArguments that it sets. The number is its place in the
+// table and its binding in the check of pages, so it must stay below BIND_CU_SEQLENS_Q.
+#define ANYATTN_SEQUENCE_OPERANDS(ROW) \
+  ROW(0, q_lengths, q_length)          \
+  ROW(1, kv_lengths, kv_length)        \
+  ROW(2, q_offsets, q_offset)
 
 // Copy, merge, append and split-KV's combine read from the first of these. Merge also has an lse, and append its slots.
 #define BIND_SOURCE 0

@@ -34,9 +34,8 @@ struct View {
 // The table is the part of the workspace into which the small operands are gathered, to save bindings. Unless it says
 // otherwise, each member is an offset into the table in 32-bit words, or kAbsent.
 struct Table {
-  unsigned q_lengths;
-  unsigned kv_lengths;
-  unsigned q_offsets;
+  unsigned sequence_operands;  // Each of ANYATTN_SEQUENCE_OPERANDS has `batch` words here, if the call has any.
+  unsigned given_operands;     // Bit n is set if the call has number n of those operands.
   unsigned cu_seqlens_q;
   unsigned cu_seqlens_k;
   unsigned slopes;
@@ -50,6 +49,7 @@ struct Table {
   unsigned page_groups;     // This many groups check the pages of one sequence.
   unsigned row_statistics;  // Each row has its lse and then its delta.
   unsigned row_factors;     // Each row has a factor for its P, which is 1 unless its lse is coarse.
+  unsigned padding;
 };
 
 struct Attention {
@@ -62,7 +62,7 @@ struct Attention {
   int window_left;
   int window_right;
   int q_offset;
-  unsigned has_q_offset;
+  unsigned has_q_offset;  // The call has either q_offset or the operand q_offsets.
   float scale;
   float score_factor;  // This is the scale, or under a softcap the factor of tanh's argument.
   float softcap;

@@ -14,6 +14,16 @@ using core::Operand;
 
 constexpr uint64_t kWordBytes = 4;
 
+struct SequenceOperand {
+  int number;
+  Operand operand;
+};
+
+#define ANYATTN_ROW(number, operand, member) SequenceOperand{number, Operand::operand},
+constexpr std::array kSequenceOperands = {ANYATTN_SEQUENCE_OPERANDS(ANYATTN_ROW)};
+#undef ANYATTN_ROW
+static_assert(kSequenceOperands.size() <= BIND_CU_SEQLENS_Q, "the check of pages has no binding left");
+
 // Returns the bytes that a binding needs for one head.
 uint64_t reach_of(const core::TensorLayout& layout) {
   const int64_t elements = (layout.extent.row - 1) * std::abs(layout.stride.row) +
@@ -37,7 +47,7 @@ Attention attention_params(const core::Problem& problem, const Table& table) {
           .window_left = problem.window_left,
           .window_right = problem.window_right,
           .q_offset = problem.q_offset.value_or(0),
-          .has_q_offset = problem.q_offset ? 1U : 0U,
+          .has_q_offset = problem.q_offset || problem[Operand::q_offsets] ? 1U : 0U,
           .scale = problem.scale,
           .score_factor = problem.has(core::Feature::softcap) ? problem.softcap_factor : problem.scale,
           .softcap = problem.softcap,
@@ -59,15 +69,12 @@ Staging::Staging(const core::Problem& problem, uint64_t binding_bytes)
 // The two checks copy the operands that they read, so that they cost no dispatch beyond those of the copies.
 void Staging::lay_out_table() {
   const bool is_paged = problem_.has(core::Feature::paged);
-  const auto per_sequence = [&](Operand operand) { return is_paged ? reserve(operand) : gather(operand); };
   const int64_t columns = problem_[Operand::page_table].extent.row;
   const int64_t page_groups =
       std::clamp<int64_t>(divide_up(columns, kPagesAtOnce * programs::kPages.threads), 1, kMostPageGroups);
   const Axes& rows = problem_[Operand::lse].extent;
   const int64_t row_count = problem_.pass == core::Pass::backward ? problem_[Operand::lse].element_count() : 0;
-  offsets_ = {.q_lengths = per_sequence(Operand::q_lengths),
-              .kv_lengths = per_sequence(Operand::kv_lengths),
-              .q_offsets = per_sequence(Operand::q_offsets),
+  offsets_ = {.sequence_operands = kAbsent,
               .cu_seqlens_q = reserve(Operand::cu_seqlens_q),
               .cu_seqlens_k = reserve(Operand::cu_seqlens_k),
               .slopes = gather(Operand::alibi_slopes),
@@ -82,6 +89,13 @@ void Staging::lay_out_table() {
               .page_groups = static_cast<unsigned>(page_groups),
               .row_statistics = take_words(2 * row_count),
               .row_factors = kAbsent};
+  for (const auto [number, operand] : kSequenceOperands) {
+    if (!problem_[operand]) continue;
+    if (offsets_.given_operands == 0)
+      offsets_.sequence_operands = take_words(problem_.batch * std::ssize(kSequenceOperands));
+    offsets_.given_operands |= 1U << number;
+    if (!is_paged) copy_to_table(operand, offsets_.sequence_operands + int64_t{number} * problem_.batch);
+  }
   if (problem_.may_have_coarse_lse()) {
     row_factors_ = take("the table of row factors", core::dense_layout(core::DType::f32, rows));
     offsets_.row_factors = row_factors_.byte_offset / kWordBytes;
@@ -102,9 +116,7 @@ void Staging::check_offsets() {
 void Staging::check_pages() {
   Job job = job_with_table(programs::kPages, {.batch = problem_.batch, .row = offsets_.page_groups});
   job.uses[BIND_PAGE_TABLE] = {as_given(Operand::page_table), {1, 0, 0, 0}};
-  job.uses[BIND_Q_LENGTHS] = {as_given(Operand::q_lengths)};
-  job.uses[BIND_KV_LENGTHS] = {as_given(Operand::kv_lengths)};
-  job.uses[BIND_Q_OFFSETS] = {as_given(Operand::q_offsets)};
+  for (const auto [number, operand] : kSequenceOperands) job.uses[number] = {as_given(operand)};
   job.uses[BIND_CU_SEQLENS_Q] = {as_given(Operand::cu_seqlens_q)};
   job.work_per_item = kWorkPerElement * offsets_.pages_batch_stride / offsets_.page_groups;
   add_beside(before_, job);
@@ -170,15 +182,19 @@ unsigned Staging::take_words(int64_t count) {
 }
 
 unsigned Staging::reserve(Operand operand) {
-  return problem_[operand] ? take_words(problem_[operand].element_count()) : kAbsent;
+  return problem_[operand] ? take_words(in_words(as_given(operand)).layout.element_count()) : kAbsent;
 }
 
 unsigned Staging::gather(Operand operand) {
-  if (!problem_[operand]) return kAbsent;
+  const unsigned offset = reserve(operand);
+  if (problem_[operand]) copy_to_table(operand, offset);
+  return offset;
+}
+
+void Staging::copy_to_table(Operand operand, uint64_t word_offset) {
   const Tensor given = in_words(as_given(operand));
-  const Tensor copy = take(given.name, core::dense_layout(given.layout.dtype, given.layout.extent));
-  add_beside(before_, copy_job(given, copy));
-  return copy.byte_offset / kWordBytes;
+  const core::TensorLayout dense = core::dense_layout(given.layout.dtype, given.layout.extent);
+  add_beside(before_, copy_job(given, {given.name, dense, kWorkspaceBuffer, word_offset * kWordBytes}));
 }
 
 }  // namespace anyattn::shader

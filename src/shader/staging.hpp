@@ -36,6 +36,7 @@ class Staging {
   unsigned take_words(int64_t count);
   unsigned reserve(core::Operand operand);
   unsigned gather(core::Operand operand);
+  void copy_to_table(core::Operand operand, uint64_t word_offset);
   void lay_out_table();
   void check_offsets();
   void check_pages();

@@ -13,24 +13,24 @@ void main(uint thread: SV_DispatchThreadID) {
   if (is_past_the_box(at)) return;
   const View part = params.views[BIND_SOURCE];
   const uint row = offset_of(params.views[BIND_RESULT], at.batch, at.head, at.row);
-  const uint terms = row + part.columns;
+  const uint statistics = row + part.columns;
   const bool is_first = params.is_first_part != 0;
-  const bool is_last = params.is_last_part != 0;
 
   const float lse = asfloat(part_lse[offset_of(params.views[BIND_SOURCE_LSE], at.batch, at.head, at.row)]);
-  const float earlier = is_first ? kLowest : state[terms];
-  const float maximum = max(earlier, lse);
-  const float factor = exp(earlier - maximum);
-  const float weight = exp(lse - maximum);
-  const float sum = (is_first ? 0 : state[terms + 1] * factor) + weight;
-  const float divisor = is_last && sum != 0 ? sum : 1;
+  SoftmaxState earlier = {kLowest, 0};
+  if (!is_first) earlier = {state[statistics], state[statistics + 1]};
+  const SoftmaxMerge merged = merge_softmax(earlier, {lse, 1});
+  SoftmaxResult end = {1, merged.state.max};
+  if (params.is_last_part != 0) end = finish_softmax(merged.state, params.minus_infinity);
+
   for (uint column = 0; column < part.columns; ++column) {
-    float value = is_first ? 0 : state[row + column] * factor;
+    float value = is_first ? 0 : state[row + column] * merged.a_factor;
+    // The out of a part that saw no key may hold anything.
     if (lse != params.minus_infinity) {
-      value += weight * load(part_out, part.format, offset_of(part, at.batch, at.head, at.row, column));
+      value += merged.b_factor * load(part_out, part.format, offset_of(part, at.batch, at.head, at.row, column));
     }
-    state[row + column] = value / divisor;
+    state[row + column] = value * end.factor;
   }
-  state[terms] = !is_last ? maximum : sum == 0 ? params.minus_infinity : maximum + log(sum);
-  state[terms + 1] = sum;
+  state[statistics] = end.lse;
+  state[statistics + 1] = merged.state.sum;
 }

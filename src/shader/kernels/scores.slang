@@ -91,18 +91,8 @@ bool shows_all(Band band, Range rows, Range keys) {
   return whole.lo <= rows.lo && rows.hi <= whole.hi;
 }
 
-struct RowEnd {
-  float factor;  // for the weighted sum of v
-  float lse;
-};
-
-// `sum` is that of exp(score - maximum) over the keys. The maximum is at least kLowest.
-RowEnd row_end(float maximum, float sum, int head) {
-  float sink = params.minus_infinity;
-  if (params.attention.table.sinks != kAbsent) sink = table_float(params.attention.table.sinks, head);
-  const float raised = max(maximum, sink);
-  const float share = exp(maximum - raised);
-  const float total = fma(sum, share, exp(sink - raised));
-  if (total == 0) return {0, params.minus_infinity};
-  return {share * params.attention.dropout_scale / total, raised + log(total)};
+// Ends a row's softmax with its head's sink. The factor for O includes dropout's scale.
+SoftmaxResult finish_row(SoftmaxState state, int head) {
+  const SoftmaxResult result = finish_softmax(state, sink_of(head));
+  return {result.factor * params.attention.dropout_scale, result.lse};
 }

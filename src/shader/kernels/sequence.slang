@@ -16,12 +16,14 @@ INPUT(BIND_TABLE, uint, table);
 #endif
 
 uint table_word(uint field, uint index) { return table[params.views[BIND_TABLE].origin + field + index]; }
-float table_float(uint field, uint index) { return asfloat(table_word(field, index)); }
 
 int table_int(uint field, int index, int otherwise) {
   if (field == kAbsent) return otherwise;
   return asint(table_word(field, index));
 }
+
+// A call without sinks has a sink of -inf.
+float sink_of(int head) { return asfloat(table_int(params.attention.table.sinks, head, asint(params.minus_infinity))); }
 
 int length_of(Range range) { return range.hi - range.lo; }
 
@@ -34,29 +36,16 @@ struct Sequence {
   bool is_bad;  // A length, offset or page is bad, so all that the sequence owns or adds to must become NaN.
 };
 
-// What a call says of one sequence, whether it is good or not.
-struct Claim {
-  Range rows;
-  Range keys;
-  int q_length;
-  int kv_length;
-
-  bool has_bad_length() { return or(is_bad_length(q_length, length_of(rows)), is_bad_length(kv_length, length_of(keys))); }
-
-  // For a sequence that has no q_offsets.
-  int usual_offset() {
-    return params.attention.has_q_offset != 0 ? params.attention.q_offset : kv_length - q_length;
-  }
-
-  Band band(int offset, bool is_empty) {
-    return make_band(select(is_empty, 0, q_length), select(is_empty, 0, kv_length), offset, params.attention.window_left,
-                     params.attention.window_right);
-  }
-};
+// These two take the number of one of ANYATTN_SEQUENCE_OPERANDS.
+bool is_given(int operand) { return (params.attention.table.given_operands >> operand & 1) != 0; }
+uint operand_field(int operand) { return params.attention.table.sequence_operands + operand * params.attention.batch; }
 
 Range owned_range(uint offsets, int batch_index, int total) {
   return varlen_rows(table_int(offsets, batch_index, 0), table_int(offsets, batch_index + 1, total), total);
 }
+
+// Returns where a sequence's row of the page table begins within Table::pages.
+uint first_listed_page(int batch_index) { return batch_index * params.attention.table.pages_batch_stride; }
 
 bool has_bad_page(int batch_index) {
   const Table fields = params.attention.table;
@@ -70,13 +59,15 @@ bool has_bad_page(int batch_index) {
 
 Sequence sequence_of(int batch_index) {
   const Attention call = params.attention;
-  const Range rows = owned_range(call.table.cu_seqlens_q, batch_index, call.q_len);
-  const Range keys = owned_range(call.table.cu_seqlens_k, batch_index, call.kv_len);
-  const Claim claim = {rows, keys, table_int(call.table.q_lengths, batch_index, length_of(rows)),
-                       table_int(call.table.kv_lengths, batch_index, length_of(keys))};
-  const int offset = table_int(call.table.q_offsets, batch_index, claim.usual_offset());
-  const bool is_empty = or(table_int(call.table.bad_offsets, 0, 0) != 0, claim.has_bad_length());
-  return {batch_index, rows, keys, claim.band(offset, is_empty), or(is_empty, has_bad_page(batch_index))};
+  SequenceArguments given = default_arguments(owned_range(call.table.cu_seqlens_q, batch_index, call.q_len),
+                                              owned_range(call.table.cu_seqlens_k, batch_index, call.kv_len),
+                                              call.has_q_offset != 0, call.q_offset);
+#define READ_FROM_TABLE(number, operand, member) \
+  if (is_given(number)) given.member = asint(table_word(operand_field(number), batch_index));
+  ANYATTN_SEQUENCE_OPERANDS(READ_FROM_TABLE)
+  const bool is_empty = or(table_int(call.table.bad_offsets, 0, 0) != 0, has_bad_length(given));
+  return {batch_index, given.rows, given.keys, band_of(given, is_empty, call.window_left, call.window_right),
+          or(is_empty, has_bad_page(batch_index))};
 }
 
 // A Tiling says how the queries or the keys of all sequences are cut into tiles.

@@ -9,7 +9,7 @@ groupshared float sums[THREADS];
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   const int head = place_of(group).head;
-  const float sink = table_float(params.attention.table.sinks, head);
+  const float sink = sink_of(head);
   float sum = 0;
   bool is_bad = false;
   for (int batch_index = 0; batch_index < params.attention.batch; ++batch_index) {

@@ -10,15 +10,12 @@ OUTPUT(BIND_RESULT, uint, result);
 static const int kAtOnce = 4;
 
 struct Partial {
-  float maximum;
-  float sum;
-  float4 columns;
+  SoftmaxState state;
+  float4 o;
 
-  [mutating] void add(Partial other) {
-    const float new_m = max(maximum, other.maximum);
-    const float factor = exp(maximum - new_m);
-    const float other_factor = exp(other.maximum - new_m);
-    this = {new_m, sum * factor + other.sum * other_factor, columns * factor + other.columns * other_factor};
+  [mutating] void add(Partial next) {
+    const SoftmaxMerge merged = merge_softmax(state, next.state);
+    this = {merged.state, o * merged.a_factor + next.o * merged.b_factor};
   }
 };
 
@@ -27,13 +24,13 @@ groupshared Partial shared_partials[THREADS];
 Partial lane_partial(Tile tile, Index place, int lane) {
   const int count = tile.first < tile.sequence.band.rows ? SplitKv(tile.sequence.band).count() : 0;
   const int lanes = params.decode.combine_lanes;
-  Partial total = {kLowest, 0, float4(0)};
+  Partial total = {{kLowest, 0}, float4(0)};
   [loop] for (int first = lane; first < count; first += kAtOnce * lanes) {
     Partial loaded[kAtOnce];
     [ForceUnroll] for (int i = 0; i < kAtOnce; ++i) {
       const uint partial = partial_offset(params.views[BIND_SOURCE], tile.sequence, place.head, tile.first,
                                           lesser(first + i * lanes, count - 1));
-      loaded[i] = {partials[partial].x, partials[partial].y, partials[partial + 1 + place.column]};
+      loaded[i] = {{partials[partial].x, partials[partial].y}, partials[partial + 1 + place.column]};
     }
     [ForceUnroll] for (int i = 0; i < kAtOnce; ++i) {
       if (first + i * lanes < count) total.add(loaded[i]);
@@ -56,13 +53,13 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   }
   if (thread >= items || tile.first >= length_of(tile.sequence.rows)) return;
 
-  const RowEnd end = row_end(total.maximum, total.sum, place.head);
+  const SoftmaxResult end = finish_row(total.state, place.head);
   const View view = params.views[BIND_RESULT];
   const uint offset = row_offset(view, tile.sequence, place.head, tile.first) + kVec4 * place.column;
   if (tile.sequence.is_bad) {
     store_nan_vec4(result, view.format, offset);
   } else {
-    store_vec4(result, view.format, offset, select(bool4(end.factor == 0), float4(0), total.columns * end.factor));
+    store_vec4(result, view.format, offset, select(bool4(end.factor == 0), float4(0), total.o * end.factor));
   }
   if (place.column == 0 && is_present(params.views[BIND_LSE])) {
     lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first)] =

@@ -135,7 +135,7 @@ void attend(Index place, Tile tile) {
   const int row = first_row + lane();
   const bool is_used = row < tile.sequence.band.rows;
   const float l = row_sum(softmax.l);
-  const RowEnd end = end_of_row(softmax.lane_m * deferred_scale(), l, is_used, place.head);
+  const SoftmaxResult end = finish_matrix_row(softmax.lane_m * deferred_scale(), l, is_used, place.head);
   o.store(result, result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows), end.factor);
   if (is_present(params.views[BIND_LSE]) && place.column == 0 && lane() < MMA_M &&
       row < length_of(tile.sequence.rows)) {

@@ -20,8 +20,8 @@ float scaled_exp(float distance) { return exp2(distance * (deferred_scale() * kL
 float early_dropout_scale() { return general != 0 ? min(params.attention.dropout_scale, 128.0F) : 1; }
 
 // A row past the length may have summed anything, and ends as one that sees nothing.
-RowEnd end_of_row(float m, float l, bool is_used, int head) {
-  const RowEnd end = row_end(is_used ? max(m, kLowest) : kLowest, is_used ? l : 0, head);
+SoftmaxResult finish_matrix_row(float m, float l, bool is_used, int head) {
+  const SoftmaxResult end = finish_row({is_used ? max(m, kLowest) : kLowest, is_used ? l : 0}, head);
   return {end.factor / early_dropout_scale(), end.lse};
 }
 

@@ -129,7 +129,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const FragmentC m = accumulators.m * deferred_scale();
   EACH_ELEMENT(e) {
     const int row = tile.first + int(uint(at[e]) / MMA_N);
-    const RowEnd end = end_of_row(m[e], factor[e], row < sequence.band.rows, place.head);
+    const SoftmaxResult end = finish_matrix_row(m[e], factor[e], row < sequence.band.rows, place.head);
     factor[e] = end.factor;
     if (is_present(params.views[BIND_LSE]) && uint(at[e]) % MMA_N == 0 && row < length_of(sequence.rows)) {
       lse[row_offset(params.views[BIND_LSE], sequence, place.head, row)] = asuint(end.lse);

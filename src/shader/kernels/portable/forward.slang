@@ -57,7 +57,7 @@ void epilogue(Tile tile, Index place, OnlineSoftmax softmax, ResultTile o) {
   const Block block = result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows);
   const bool writes_lse = is_present(params.views[BIND_LSE]) && place.column == 0 && thread_column() == 0;
   [loop] for (int row = thread_row(); row < BLOCK_M; row += kThreadRows) {
-    const RowEnd end = row_end(m[0].x, l[0].x, place.head);
+    const SoftmaxResult end = finish_row({m[0].x, l[0].x}, place.head);
     store_row(result, block, o, row, place.column * BLOCK_D, end.factor);
     if (writes_lse && row < block.rows) {
       lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first + row)] = asuint(end.lse);

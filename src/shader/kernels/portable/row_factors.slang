@@ -37,8 +37,7 @@ PerRow sums_of(Tile tile, Head head, int2 span) {
 
 float factor_of(float key_sum, float row_lse, int head) {
   if (!is_coarse_lse(row_lse)) return 1;
-  float sum = key_sum;
-  if (params.attention.table.sinks != kAbsent) sum += exp(table_float(params.attention.table.sinks, head) - row_lse);
+  const float sum = key_sum + exp(sink_of(head) - row_lse);
   return sum > 0 && is_sum_of_whole_row(log(sum), row_lse) ? 1 / sum : 1;
 }
 
