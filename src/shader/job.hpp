@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/format.hpp"
 #include "core/operand.hpp"
 #include "shader/params.h"
 #include "shader/program.hpp"
@@ -61,8 +62,30 @@ constexpr unsigned format_of(core::DType dtype) {
     case core::DType::f16: return kF16;
     case core::DType::bf16: return kBf16;
     case core::DType::boolean: return kByte;
-    default: return kF32;
+    case core::DType::f32:
+    case core::DType::i32:
+    case core::DType::i64: break;
   }
+  return kF32;
+}
+
+constexpr unsigned format_of(core::Format format) {
+  switch (format) {
+    case core::Format::f16: return kF16;
+    case core::Format::bf16: return kBf16;
+    case core::Format::f32: break;
+  }
+  return kF32;
+}
+
+// Returns how many elements of k or v a load of 16 bytes brings.
+constexpr int chunk_width(core::Format format) {
+  switch (format) {
+    case core::Format::f16:
+    case core::Format::bf16: return kVec8;
+    case core::Format::f32: break;
+  }
+  return kVec4;
 }
 
 }  // namespace anyattn::shader

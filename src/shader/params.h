@@ -104,14 +104,15 @@ static const unsigned kDk = 1;
 static const unsigned kDv = 2;
 
 // These are the ids of the specialisation constants. Each but the formats is 0 or 1.
-static const int kQueryFormat = 0;   // q and d_out have this format.
-static const int kKeyFormat = 1;     // k and v have this one.
-static const int kGeneral = 2;       // The call is not plain; see Problem::is_plain.
-static const int kPaged = 3;         // k and v are a paged cache.
-static const int kUsesVec8 = 4;      // The portable kernels fetch 16-bit rows eight elements at a time.
-static const int kWindowed = 5;      // The portable kernels may meet keys before rules::first_key_in_use.
-static const int kUnalignedKv = 6;   // k and v are a cache that is not aligned, and are read element by element.
-static const int kRenormalises = 7;  // Backward applies Table::row_factors.
+static const int kQueryFormat = 0;  // d_out has the format of q.
+static const int kKeyFormat = 1;
+static const int kValueFormat = 2;
+static const int kGeneral = 3;       // The call is not plain; see Problem::is_plain.
+static const int kPaged = 4;         // k and v are a paged cache.
+static const int kUsesVec8 = 5;      // The portable kernels fetch 16-bit rows eight elements at a time.
+static const int kWindowed = 6;      // The portable kernels may meet keys before rules::first_key_in_use.
+static const int kUnalignedKv = 7;   // k and v are a cache that is not aligned, and are read element by element.
+static const int kRenormalises = 8;  // Backward applies Table::row_factors.
 
 // Kernels load this many adjacent elements at once.
 static const int kVec4 = 4;

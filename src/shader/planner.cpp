@@ -15,9 +15,10 @@ using core::Axes;
 using core::Feature;
 using core::Operand;
 
-Tensor staged_keys(Staging& staging, const core::Problem& problem, Operand operand, int alignment) {
+// A cache is read in place, since no back end may copy one.
+Tensor staged_kv(Staging& staging, const core::Problem& problem, Operand operand, int alignment) {
   return problem.reads_a_cache() ? staging.within_reach(operand)
-                                 : staging.aligned(operand, alignment, problem.compute_type);
+                                 : staging.aligned(operand, alignment, problem[operand].dtype);
 }
 
 }  // namespace
@@ -33,8 +34,8 @@ Planner::Planner(const core::Problem& problem, const drivers::Capabilities& devi
       staging_(problem, device.binding_bytes),
       q_(staging_.aligned(Operand::q, traits.alignment,
                           traits.rounds_q ? problem.compute_type : problem[Operand::q].dtype)),
-      k_(staged_keys(staging_, problem, Operand::k, traits.alignment)),
-      v_(staged_keys(staging_, problem, Operand::v, traits.alignment)),
+      k_(staged_kv(staging_, problem, Operand::k, traits.alignment)),
+      v_(staged_kv(staging_, problem, Operand::v, traits.alignment)),
       mask_(staging_.within_reach(Operand::mask)),
       bias_(staging_.within_reach(Operand::bias)) {}
 
@@ -49,7 +50,7 @@ Schedule Planner::forward(const Program& program) {
 }
 
 Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_program) {
-  const Tensor d_out = staging_.aligned(Operand::d_out, traits_.alignment, problem_.compute_type);
+  const Tensor d_out = staging_.aligned(Operand::d_out, traits_.alignment, q_.layout.dtype);
   const Tensor dq = result(Operand::dq, Tiled::rows);
   const Tensor dk = result(Operand::dk, Tiled::keys);
   const Tensor dv = result(Operand::dv, Tiled::keys);
@@ -85,9 +86,8 @@ bool Planner::is_varlen(Tiled tiled) const {
 Axes Planner::tile_grid(Tiled tiled, int block_m, int packed_heads) const {
   const int heads = (tiled == Tiled::rows ? problem_.heads : problem_.kv_heads) / packed_heads;
   const int64_t length = int64_t{packed_heads} * (tiled == Tiled::rows ? problem_.q_len : problem_.kv_len);
-  if (is_varlen(tiled))
-    return {std::min(problem_.batch, 1), heads, length == 0 ? 0 : length / block_m + problem_.batch};
-  return {problem_.batch, heads, divide_up(length, block_m)};
+  if (!is_varlen(tiled)) return {problem_.batch, heads, divide_up(length, block_m)};
+  return {std::min(problem_.batch, 1), heads, length == 0 ? 0 : length / block_m + problem_.batch};
 }
 
 double Planner::work_per_tile(const Program& program, int result_columns) const {
@@ -98,7 +98,8 @@ double Planner::work_per_tile(const Program& program, int result_columns) const 
 Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axes& row_run) const {
   Job job = staging_.job_with_table(program, grid);
   job.pipeline.constants[kQueryFormat] = format_of(q_.layout.dtype);
-  job.pipeline.constants[kKeyFormat] = format_of(problem_.compute_type);
+  job.pipeline.constants[kKeyFormat] = format_of(problem_.k_format);
+  job.pipeline.constants[kValueFormat] = format_of(problem_.v_format);
   job.pipeline.constants[kGeneral] = problem_.is_plain() ? 0 : 1;
   job.pipeline.constants[kPaged] = problem_.has(Feature::paged) ? 1 : 0;
   job.pipeline.constants[kUsesVec8] = traits_.uses_vec8 ? 1 : 0;
@@ -150,7 +151,7 @@ Job Planner::tiled_job(const Program& program, Tiled tiled, int64_t columns) con
 void Planner::add_row_statistics(const Tensor& lse, const Tensor& d_out) {
   const Program& program = programs::kRowStatistics;
   Job job = staging_.job_with_table(program, tile_grid(Tiled::rows, program.block_m));
-  job.uses[BIND_SAVED_OUT] = {staging_.aligned(Operand::out, kVec4, problem_.compute_type), kEachHead};
+  job.uses[BIND_SAVED_OUT] = {staging_.aligned(Operand::out, kVec4, problem_[Operand::out].dtype), kEachHead};
   job.uses[BIND_SAVED_LSE] = {lse, kEachHead};
   job.uses[BIND_D_LSE] = {staging_.within_reach(Operand::d_lse), kEachHead};
   job.uses[BIND_D_OUT] = {d_out, kEachHead};

@@ -46,7 +46,7 @@ TEST_F(Vulkan, AKernelThatMiscomputesIsDroppedAndTheDeviceKept) {
          const VkAllocationCallbacks* allocator, VkPipeline* pipeline) {
         VkSpecializationInfo constants = *info->stage.pSpecializationInfo;
         std::array<uint32_t, drivers::kConstants> misread{};
-        misread[shader::kKeyFormat] = shader::kBf16;
+        misread[shader::kKeyFormat] = misread[shader::kValueFormat] = shader::kBf16;
         if (pipelines++ == 0) constants.pData = misread.data();
         VkComputePipelineCreateInfo edited = *info;
         edited.stage.pSpecializationInfo = &constants;

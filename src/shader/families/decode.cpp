@@ -52,8 +52,6 @@ int log2_within(int64_t count, int least, int most) {
   return std::bit_width(static_cast<uint64_t>(std::clamp<int64_t>(count, least, most) - 1));
 }
 
-int chunk_width(const core::Problem& problem) { return problem.compute_type == core::DType::f32 ? kVec4 : kVec8; }
-
 Decode decode_params(const core::Problem& problem, const drivers::Capabilities& device) {
   const Program& program = program_for(problem);
   const int64_t row_tiles =
@@ -67,12 +65,12 @@ Decode decode_params(const core::Problem& problem, const drivers::Capabilities& 
       program.block_n * divide_up(key_tiles, fastest_splits(row_tiles, key_tiles, resident, splits_for(kMostWaves)));
   if (problem[Operand::kv_lengths] || problem[Operand::cu_seqlens_k]) longest = std::min(longest, kLongestSplit);
   const int64_t most = std::min(divide_up(key_tiles * program.block_n, longest), splits_for(kMostWaves));
-  const int64_t chunks = divide_up(problem.value_dim, chunk_width(problem));
+  const int64_t chunks = divide_up(problem.value_dim, chunk_width(problem.v_format));
   const auto threads = static_cast<int>(program.threads);
   return {.filling_splits = static_cast<int>(std::min(splits_for(1), most)),
           .most_splits = static_cast<int>(most),
           .longest_split = static_cast<int>(longest),
-          .partial_vec4s = static_cast<int>(1 + chunks * chunk_width(problem) / kVec4),
+          .partial_vec4s = static_cast<int>(1 + chunks * chunk_width(problem.v_format) / kVec4),
           .team_size_log2 = log2_within(chunks, threads * kDecodeLoads / program.block_n, threads),
           .combine_lanes = 1 << log2_within(most / kPartialsPerLane, 1, 32)};
 }
@@ -104,7 +102,8 @@ Job split_kv_job(const core::Problem& problem, const Planner& planner, const Dec
 }
 
 Schedule plan(const core::Problem& problem, const drivers::Capabilities& device) {
-  Planner planner(problem, device, {.alignment = chunk_width(problem)});
+  Planner planner(problem, device,
+                  {.alignment = std::max(chunk_width(problem.k_format), chunk_width(problem.v_format))});
   const Decode decode = decode_params(problem, device);
   const Tensor lse = planner.result(Operand::lse, Tiled::rows);
   const Tensor out = planner.result(Operand::out, Tiled::rows);

@@ -32,9 +32,26 @@ bool offers_group_matrices(const Capabilities& device, const MatrixVariant& vari
   });
 }
 
+bool is_built_in(drivers::Language language, const Program& program) {
+  switch (language) {
+    case drivers::Language::spirv: return !program.spirv.empty();
+    case drivers::Language::wgsl: return !program.wgsl.empty();
+    case drivers::Language::msl: break;
+  }
+  return !program.msl.empty();
+}
+
+core::DType dtype_of(drivers::MatrixInput input) {
+  switch (input) {
+    case drivers::MatrixInput::f16: return core::DType::f16;
+    case drivers::MatrixInput::bf16: break;
+  }
+  return core::DType::bf16;
+}
+
 bool runs(const Capabilities& device, const MatrixVariant& variant, Scope scope) {
   const Program& program = *variant.forward;
-  const bool is_built = device.language == drivers::Language::msl ? !program.msl.empty() : !program.spirv.empty();
+  const bool is_built = is_built_in(device.language, program);
   if (!is_built || variant.shared_bytes > device.shared_bytes || program.threads > device.max_threads) return false;
   if (scope == Scope::group) {
     // lavapipe offers these matrices, but multiplies them wrongly.
@@ -50,11 +67,9 @@ bool runs_on(const Capabilities& device) {
 
 // Returns the first variant that is wide enough, or else the widest. It is null if the device has none for the dtype.
 const MatrixVariant* variant_for(const core::Problem& problem, const Capabilities& device, Scope scope) {
-  if (problem.compute_type == core::DType::f32) return nullptr;
-  const auto input = problem.compute_type == core::DType::f16 ? drivers::MatrixInput::f16 : drivers::MatrixInput::bf16;
   const MatrixVariant* widest = nullptr;
   for (const MatrixVariant& variant : programs::kMatrixVariants) {
-    if (variant.unit.input != input || !runs(device, variant, scope)) continue;
+    if (dtype_of(variant.unit.input) != problem.compute_type || !runs(device, variant, scope)) continue;
     if (variant.largest_dim >= std::max(problem.head_dim, problem.value_dim)) return &variant;
     if (widest == nullptr || variant.largest_dim > widest->largest_dim) widest = &variant;
   }
@@ -86,13 +101,14 @@ std::string objection(const core::Problem& problem, const Capabilities& device) 
   if (problem.scale <= 0) return "needs a scale above 0";
   if (scope == Scope::group && has_falling_rows(problem)) return "takes no negative row stride";
   if (scope == Scope::group && reads_an_unaligned_cache(problem, kVec8)) return "takes no cache that is not aligned";
-  const Program* rows = problem.pass == core::Pass::forward ? &forward_program(problem, device, *variant) : variant->dq;
-  if (rows == nullptr) return "has no backward";
-  const bool has_two_heights = problem.pass == core::Pass::forward && variant->short_forward != nullptr;
-  const std::vector<int> heights = has_two_heights
-                                       ? std::vector{variant->short_forward->block_m, variant->forward->block_m}
-                                       : std::vector{rows->block_m};
-  return core::objection_to_blocks(problem, heights, {&rows->block_n, 1});
+  switch (problem.pass) {
+    case core::Pass::backward:
+      return core::objection_to_blocks(problem, {&variant->dq->block_m, 1}, {&variant->dq->block_n, 1});
+    case core::Pass::forward: break;
+  }
+  std::vector heights = {variant->forward->block_m};
+  if (variant->short_forward != nullptr) heights.insert(heights.begin(), variant->short_forward->block_m);
+  return core::objection_to_blocks(problem, heights, {&forward_program(problem, device, *variant).block_n, 1});
 }
 
 template <Scope scope>
@@ -104,7 +120,10 @@ Schedule plan(const core::Problem& problem, const Capabilities& device) {
                    .subgroup_size = variant.lanes,
                    .work_per_operation = is_emulated ? 1 : 0.25,
                    .rounds_q = true});
-  if (problem.pass == core::Pass::forward) return planner.forward(forward_program(problem, device, variant));
+  switch (problem.pass) {
+    case core::Pass::forward: return planner.forward(forward_program(problem, device, variant));
+    case core::Pass::backward: break;
+  }
   return planner.backward(*variant.dq, *variant.dk_dv);
 }
 

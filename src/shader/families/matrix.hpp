@@ -16,7 +16,7 @@ struct MatrixVariant {
   int largest_dim = 0;
   const Program* forward = nullptr;
   const Program* short_forward = nullptr;  // It has fewer rows, for problems that would leave the device idle.
-  const Program* dq = nullptr;
+  const Program* dq = nullptr;             // Only the variants that have no lanes lack the two backward programs.
   const Program* dk_dv = nullptr;
 };
 

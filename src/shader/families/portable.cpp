@@ -17,8 +17,10 @@ const Program& fitting(int columns, const Program* narrow, const Program* wide) 
 
 // Returns the program for forward, or in backward the one for dq.
 const Program& row_program(const core::Problem& problem) {
-  if (problem.pass == core::Pass::forward)
-    return fitting(problem.value_dim, &programs::kForward, &programs::kWideForward);
+  switch (problem.pass) {
+    case core::Pass::forward: return fitting(problem.value_dim, &programs::kForward, &programs::kWideForward);
+    case core::Pass::backward: break;
+  }
   return fitting(problem.head_dim, &programs::kDq, &programs::kWideDq);
 }
 
@@ -29,14 +31,19 @@ std::string objection(const core::Problem& problem, const drivers::Capabilities&
 
 // Loading vec8s changes the order of summation, so the strides have no say: a row's bits must not depend on them.
 ProgramTraits traits_for(const core::Problem& problem) {
-  const bool uses_vec8 = problem[core::Operand::q].dtype != core::DType::f32 &&
-                         problem.head_dim % kVec8HeadDimMultiple == 0 && problem.value_dim % kVec8HeadDimMultiple == 0;
+  const bool is_16_bit = size_of(problem[core::Operand::q].dtype) == 2 && chunk_width(problem.k_format) == kVec8 &&
+                         chunk_width(problem.v_format) == kVec8;
+  const bool uses_vec8 =
+      is_16_bit && problem.head_dim % kVec8HeadDimMultiple == 0 && problem.value_dim % kVec8HeadDimMultiple == 0;
   return {.alignment = uses_vec8 ? kVec8 : kVec4, .uses_vec8 = uses_vec8, .is_portable = true};
 }
 
 Schedule plan(const core::Problem& problem, const drivers::Capabilities& device) {
   Planner planner(problem, device, traits_for(problem));
-  if (problem.pass == core::Pass::forward) return planner.forward(row_program(problem));
+  switch (problem.pass) {
+    case core::Pass::forward: return planner.forward(row_program(problem));
+    case core::Pass::backward: break;
+  }
   const int columns = std::max(problem.head_dim, problem.value_dim);
   return planner.backward(row_program(problem), fitting(columns, &programs::kDkDv, &programs::kWideDkDv));
 }

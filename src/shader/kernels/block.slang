@@ -1,7 +1,6 @@
 // A Block is some rows of one head of a tensor. The tiled kernels load q, k, v and d_out through it.
 #pragma once
 
-#include "rules/paging.h"
 #include "shader/kernels/sequence.slang"
 
 // This is a vec4 or a vec8 that has been fetched but not yet decoded.
@@ -37,9 +36,8 @@ struct Block {
 
   uint offset(int row, int column) {
     if (!is_paged) return origin + row * stride + column;
-    const PageRow place = page_row(first_key + row, params.page_size);
-    const int listed = asint(table_word(params.attention.table.pages, first_listed + place.page));
-    return origin + listed_page(listed, params.page_count) * page_stride + place.row * stride + column;
+    const PageRow place = paged_row(first_listed, first_key + row);
+    return origin + place.page * page_stride + place.row * stride + column;
   }
 
   int nearest_row(int row) {
@@ -97,17 +95,25 @@ Block query_block(View view, Sequence sequence, int head, int first) {
 }
 
 // Returns the block of k or v that begins at key `first`.
-Block kv_block(View view, Sequence sequence, int kv_head, int first) {
-  Block block = block_of(view, key_format, sequence.batch_index, kv_head, sequence.keys.lo, first, sequence.band.keys);
+Block kv_block(View view, uint format, Sequence sequence, int kv_head, int first) {
+  Block block = block_of(view, format, sequence.batch_index, kv_head, sequence.keys.lo, first, sequence.band.keys);
   block.first_in_use = first_key_in_use(sequence.band) - first;
   block.is_kv = true;
   if (paged == 0) return block;
   block.origin = offset_of(view, 0, kv_head, 0);
   block.is_paged = true;
   block.page_stride = view.stride.batch;
-  block.first_listed = sequence.batch_index * params.attention.table.pages_batch_stride;
+  block.first_listed = first_listed_page(sequence.batch_index);
   block.first_key = first;
   return block;
+}
+
+Block k_block(Sequence sequence, int kv_head, int first) {
+  return kv_block(params.views[BIND_K], key_format, sequence, kv_head, first);
+}
+
+Block v_block(Sequence sequence, int kv_head, int first) {
+  return kv_block(params.views[BIND_V], value_format, sequence, kv_head, first);
 }
 
 // A result covers all that its sequence owns, and is zero past the lengths.

@@ -24,6 +24,7 @@ UNIFORM(BIND_PARAMS, Params, params);
 
 [vk::constant_id(kQueryFormat)] const uint query_format = 0;
 [vk::constant_id(kKeyFormat)] const uint key_format = 0;
+[vk::constant_id(kValueFormat)] const uint value_format = 0;
 [vk::constant_id(kGeneral)] const uint general = 0;
 [vk::constant_id(kPaged)] const uint paged = 0;
 [vk::constant_id(kUsesVec8)] const uint vec8_loads = 0;

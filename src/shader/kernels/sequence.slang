@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rules/indices.h"
+#include "rules/paging.h"
 #include "rules/sequence.h"
 #include "shader/kernels/memory.slang"
 
@@ -46,6 +47,13 @@ Range owned_range(uint offsets, int batch_index, int total) {
 
 // Returns where a sequence's row of the page table begins within Table::pages.
 uint first_listed_page(int batch_index) { return batch_index * params.attention.table.pages_batch_stride; }
+
+// Returns the page of the cache that holds a sequence's key, and the key's row in it.
+PageRow paged_row(uint first_listed, int key) {
+  const PageRow place = page_row(key, params.page_size);
+  const int listed = asint(table_word(params.attention.table.pages, first_listed + place.page));
+  return {listed_page(listed, params.page_count), place.row};
+}
 
 bool has_bad_page(int batch_index) {
   const Table fields = params.attention.table;

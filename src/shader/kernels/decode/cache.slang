@@ -1,7 +1,6 @@
 // Decode reads k and v straight into registers, in chunks of 16 bytes, eight at a time for each thread.
 #pragma once
 
-#include "rules/paging.h"
 #include "shader/kernels/decode/splits.slang"
 
 INPUT(BIND_K, uint4, k);
@@ -11,16 +10,19 @@ static const int kRowVec4s = BLOCK_M / kVec4;  // A vec4 here holds one number f
 
 static int thread;
 
-int chunk_width() { return key_format == kF32 ? kVec4 : kVec8; }
+int chunk_width(uint format) { return format == kF32 ? kVec4 : kVec8; }
+int k_width() { return chunk_width(key_format); }
+int v_width() { return chunk_width(value_format); }
 
-float element_of(uint4 chunk, int number) {
-  return key_format == kF32 ? asfloat(chunk[number % kVec4]) : widened(chunk[number / 2], key_format)[number % 2];
+float element_of(uint4 chunk, uint format, int number) {
+  return format == kF32 ? asfloat(chunk[number % kVec4]) : widened(chunk[number / 2], format)[number % 2];
 }
 
-// Fetches a chunk of the row that begins at `start`.
-uint4 fetch_chunk(Input<uint4> buffer, View view, uint start, int chunk) {
+// Fetches a chunk of the row of k or v that begins at `start`.
+uint4 fetch_chunk(Input<uint4> buffer, View view, uint format, uint start, int chunk) {
   if (unaligned_kv == 0) return buffer[start + chunk];
-  return gather(buffer, key_format, start, view.stride.column, chunk * chunk_width(), view.columns, chunk_width());
+  const int width = chunk_width(format);
+  return gather(buffer, format, start, view.stride.column, chunk * width, view.columns, width);
 }
 
 // These say where each key's rows of k and v begin, for this tile and the next. They count chunks, or in an unaligned
@@ -60,14 +62,10 @@ struct Split {
   // Keys past the end read the last one again, which spares the loads a condition.
   uint2 starts_of(int key) {
     PageRow place = {sequence.batch_index, sequence.keys.lo + lesser(key, keys.hi - 1)};
-    const Table offsets = params.attention.table;
-    if (offsets.pages != kAbsent) {
-      place = page_row(place.row, params.page_size);
-      const uint listed = table_word(offsets.pages, sequence.batch_index * offsets.pages_batch_stride + place.page);
-      place.page = listed_page(asint(listed), params.page_count);
-    }
-    return uint2(offset_of(params.views[BIND_K], place.page, kv_head, place.row),
-                 offset_of(params.views[BIND_V], place.page, kv_head, place.row)) /
-           uint(unaligned_kv == 0 ? chunk_width() : 1);
+    if (params.attention.table.pages != kAbsent) place = paged_row(first_listed_page(sequence.batch_index), place.row);
+    const uint2 elements = {offset_of(params.views[BIND_K], place.page, kv_head, place.row),
+                            offset_of(params.views[BIND_V], place.page, kv_head, place.row)};
+    if (unaligned_kv != 0) return elements;
+    return elements / uint2(k_width(), v_width());
   }
 };

@@ -16,7 +16,7 @@ groupshared float4 exchange[BLOCK_N * kLanes];
 
 // Both orders keep neighbouring threads on different banks.
 int query_slot(int vec4, int chunk, int element) {
-  return vec4 * kStagedColumns + element * (kStagedColumns / chunk_width()) + chunk;
+  return vec4 * kStagedColumns + element * (kStagedColumns / k_width()) + chunk;
 }
 int product_slot(int key, int lane) { return key * kLanes + ((lane + key) & (kLanes - 1)); }
 
@@ -33,7 +33,7 @@ void stage_queries(Split split, int first_column) {
         load_vec4(q, view.format, row_offset(view, split.sequence, heads[i], queries[i]) + first_column + column);
   }
   [ForceUnroll] for (int j = 0; j < kVec4; ++j) {
-    staged_q[query_slot(vec4, column / chunk_width(), column % chunk_width() + j)] =
+    staged_q[query_slot(vec4, column / k_width(), column % k_width() + j)] =
         float4(loaded[0][j], loaded[1][j], loaded[2][j], loaded[3][j]);
   }
 }
@@ -45,14 +45,14 @@ struct PartialQk {
   __init(Split split, int starts, bool is_first_tile) {
     sums = {};
     const int columns = params.views[BIND_K].columns;
-    [loop] for (int first = 0; first < columns; first += kRunsHeld * kLanes * chunk_width()) {
-      const int chunk = first / chunk_width() + thread % kLanes;
+    [loop] for (int first = 0; first < columns; first += kRunsHeld * kLanes * k_width()) {
+      const int chunk = first / k_width() + thread % kLanes;
       uint4 chunks[kRunsHeld][kKeysHeld] = {};
       [ForceUnroll] for (int i = 0; i < kKeysHeld; ++i) {
         const uint start = key_starts[starts + thread / kLanes + i * kKeysAtOnce].x;
         [ForceUnroll] for (int run = 0; run < kRunsHeld; ++run) {
-          if ((chunk + run * kLanes) * chunk_width() < columns) {
-            chunks[run][i] = fetch_chunk(k, params.views[BIND_K], start, chunk + run * kLanes);
+          if ((chunk + run * kLanes) * k_width() < columns) {
+            chunks[run][i] = fetch_chunk(k, params.views[BIND_K], key_format, start, chunk + run * kLanes);
           }
         }
       }
@@ -61,20 +61,20 @@ struct PartialQk {
         stage_queries(split, first);
         synchronize();
       }
-      const int staged = chunk & (kStagedColumns / chunk_width() - 1);
+      const int staged = chunk & (kStagedColumns / k_width() - 1);
       [ForceUnroll] for (int run = 0; run < kRunsHeld; ++run) {
-        if ((chunk + run * kLanes) * chunk_width() < columns) add(chunks[run], staged + run * kLanes);
+        if ((chunk + run * kLanes) * k_width() < columns) add(chunks[run], staged + run * kLanes);
       }
     }
   }
 
   [mutating] void add(uint4 chunks[kKeysHeld], int staged) {
     [ForceUnroll] for (int element = 0; element < kVec8; ++element) {
-      if (element < chunk_width()) {
+      if (element < k_width()) {
         [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) {
           const float4 query = staged_q[query_slot(vec4, staged, element)];
           [ForceUnroll] for (int i = 0; i < kKeysHeld; ++i) {
-            sums[vec4][i] = fma(query, float4(element_of(chunks[i], element)), sums[vec4][i]);
+            sums[vec4][i] = fma(query, float4(element_of(chunks[i], key_format, element)), sums[vec4][i]);
           }
         }
       }

@@ -11,7 +11,7 @@ int team() { return thread >> params.decode.team_size_log2; }
 int teams() { return THREADS >> params.decode.team_size_log2; }
 int lanes() { return 1 << params.decode.team_size_log2; }
 int lane() { return thread & (lanes() - 1); }
-bool has_columns() { return lane() * chunk_width() < params.views[BIND_V].columns; }
+bool has_columns() { return lane() * v_width() < params.views[BIND_V].columns; }
 
 struct FetchedV {
   uint4 chunks[kDecodeLoads];
@@ -20,7 +20,8 @@ struct FetchedV {
     chunks = {};
     if (has_columns()) {
       [ForceUnroll] for (int i = 0; i < kDecodeLoads; ++i) {
-        chunks[i] = fetch_chunk(v, params.views[BIND_V], key_starts[starts + team() + i * teams()].y, lane());
+        const uint start = key_starts[starts + team() + i * teams()].y;
+        chunks[i] = fetch_chunk(v, params.views[BIND_V], value_format, start, lane());
       }
     }
   }
@@ -54,7 +55,7 @@ struct TeamSoftmax {
         p = select((dropped[first_score + team() + i * teams()] & uint4(1, 2, 4, 8)) == 0, p, float4(0));
       }
       [ForceUnroll] for (int j = 0; j < kVec8; ++j) {
-        if (j < chunk_width()) o[j] = fma(p, float4(element_of(values.chunks[i], j)), o[j]);
+        if (j < v_width()) o[j] = fma(p, float4(element_of(values.chunks[i], value_format, j)), o[j]);
       }
     }
   }
@@ -78,7 +79,7 @@ struct TeamSoftmax {
 void store_partials(Split split, int number, int vec4, inout TeamSoftmax softmax) {
   softmax.merge_teams();
   [ForceUnroll] for (int side = 0; side < 2; ++side) {
-    if (kVec4 * side >= chunk_width()) break;
+    if (kVec4 * side >= v_width()) break;
     if (side > 0) synchronize();
     [ForceUnroll] for (int i = 0; i < kVec4; ++i) {
       exchange[i * THREADS + thread] = float4(softmax.o[kVec4 * side][i], softmax.o[kVec4 * side + 1][i],
@@ -92,7 +93,7 @@ void store_partials(Split split, int number, int vec4, inout TeamSoftmax softmax
       [loop] for (int peer = lane(); peer < THREADS; peer += lanes()) total += exchange[i * THREADS + peer];
       const uint partial =
           partial_offset(params.views[BIND_RESULT], split.sequence, row_heads[kVec4 * vec4 + i], query, number);
-      partials[partial + 1 + lane() * chunk_width() / kVec4 + side] = total;
+      partials[partial + 1 + lane() * v_width() / kVec4 + side] = total;
       if (side == 0 && lane() == 0) partials[partial] = float4(picked(softmax.m, i), picked(softmax.l, i), 0, 0);
     }
   }

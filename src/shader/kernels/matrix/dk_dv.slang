@@ -45,8 +45,8 @@ void compute_dk_dv(Index place, Tile tile) {
   const Sequence sequence = tile.sequence;
   const TileIterator tiles = TileIterator(tile);
   const int first_key = tile.first + subgroup_first_row();
-  const InputRows k_rows = InputRows(k, kv_block(params.views[BIND_K], sequence, place.head, first_key));
-  const InputRows v_rows = InputRows(v, kv_block(params.views[BIND_V], sequence, place.head, first_key));
+  const InputRows k_rows = InputRows(k, k_block(sequence, place.head, first_key));
+  const InputRows v_rows = InputRows(v, v_block(sequence, place.head, first_key));
 
   ResultRows dk = ResultRows(place);
   ResultRows dv = ResultRows(place);

@@ -63,8 +63,8 @@ struct Accumulators {
   MatrixO o;
 
   [ForceInline] [mutating] void add_tile<let mode : CoopMatClampMode>(MatrixQ q_tile, FragmentInfo at) {
-    const Block keys = kv_block(params.views[BIND_K], at.head.sequence, at.head.kv_number, at.first_column);
-    const Block values = kv_block(params.views[BIND_V], at.head.sequence, at.head.kv_number, at.first_column);
+    const Block keys = k_block(at.head.sequence, at.head.kv_number, at.first_column);
+    const Block values = v_block(at.head.sequence, at.head.kv_number, at.first_column);
     // (1) S = Q Kᵀ
     const TensorView<2, false, 1, 0> transposed;
     const MatrixKt k_tile = MatrixKt.Load(k, aligned(keys.origin), layout_of<mode>(keys, BLOCK_N), transposed);

@@ -61,11 +61,11 @@ struct Stage {
 };
 
 [ForceInline] Prefetch fetch_k(Head head, int first) {
-  return Prefetch(k, kv_block(params.views[BIND_K], head.sequence, head.kv_number, first));
+  return Prefetch(k, k_block(head.sequence, head.kv_number, first));
 }
 
 [ForceInline] Prefetch fetch_v(Head head, int first) {
-  return Prefetch(v, kv_block(params.views[BIND_V], head.sequence, head.kv_number, first));
+  return Prefetch(v, v_block(head.sequence, head.kv_number, first));
 }
 
 // A TileIterator says which columns of S a group goes through, and which of those need no mask. All the group's

@@ -22,7 +22,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
     // (1) S = Q Kᵀ and (2) dP = dO Vᵀ give dS = P ∘ (dP − δ).
     const ScoreTile ds = gradients_of(at, params.views[BIND_V].columns, true).ds;
     // (5) dQ += dS K
-    gemm_nn(dq, ds, k, at.keys_of(params.views[BIND_K]), first_column);
+    gemm_nn(dq, ds, k, at.k_rows(), first_column);
   }
   store_gradient(result, result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows), dq,
                  tile.sequence.band.rows - tile.first, first_column, params.attention.scale);

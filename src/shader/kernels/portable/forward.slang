@@ -92,7 +92,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
     o.scale_rows(softmax.update(s));
     if (has_dropout()) apply_dropout(at, s);
     // (2) O += P V
-    gemm_nn(o, s, v, at.keys_of(params.views[BIND_V]), place.column * BLOCK_D);
+    gemm_nn(o, s, v, at.v_rows(), place.column * BLOCK_D);
   }
   epilogue(tile, place, softmax, o);
 }

@@ -18,7 +18,8 @@ struct TileInfo {
   int first_query() { return kTransposed ? first_column : first_row; }
   int first_key() { return kTransposed ? first_row : first_column; }
   Block queries_of(View view) { return query_block(view, head.sequence, head.number, first_query()); }
-  Block keys_of(View view) { return kv_block(view, head.sequence, head.kv_number, first_key()); }
+  Block k_rows() { return k_block(head.sequence, head.kv_number, first_key()); }
+  Block v_rows() { return v_block(head.sequence, head.kv_number, first_key()); }
 
   // These give the queries and the keys of the four scores in at[j][side] of a ScoreTile.
   int4 queries(int j, int side) {
@@ -73,8 +74,7 @@ ScoreTile tile_product(Input<uint4> query_buffer, Block queries, Input<uint4> ke
 
 // Returns S = Q Kᵀ for one tile, times the scale.
 ScoreTile scaled_qk(TileInfo at) {
-  ScoreTile s = tile_product(q, at.queries_of(params.views[BIND_Q]), k, at.keys_of(params.views[BIND_K]),
-                             params.views[BIND_Q].columns);
+  ScoreTile s = tile_product(q, at.queries_of(params.views[BIND_Q]), k, at.k_rows(), params.views[BIND_Q].columns);
   s.scale(params.attention.score_factor);
   return s;
 }
