@@ -23,12 +23,7 @@ struct Prefetch {
   [ForceInline] __init(Input<uint4> buffer, Block block) {
     static_assert(THREADS % kPerRow == 0, "threads fetch whole rows");
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
-      const int nearest = lesser(row(i), block.rows - 1);
-      if (block.is_unaligned()) {
-        vec8s[i] = block.gathered(buffer, nearest, vec8() * kVec8, kVec8);
-      } else {
-        vec8s[i] = buffer[block.offset(nearest, 0) / kVec8 + lesser(vec8(), block.columns / kVec8 - 1)];
-      }
+      vec8s[i] = block.fetch_nearest_vec8(buffer, row(i), vec8() * kVec8).words;
     }
   }
 
