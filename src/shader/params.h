@@ -104,7 +104,7 @@ static const unsigned kDk = 1;
 static const unsigned kDv = 2;
 
 // These are the ids of the specialisation constants. Each but the formats is 0 or 1.
-static const int kQueryFormat = 0;  // d_out has the format of q.
+static const int kQueryFormat = 0;  // This is the format of d_out too.
 static const int kKeyFormat = 1;
 static const int kValueFormat = 2;
 static const int kGeneral = 3;       // The call is not plain; see Problem::is_plain.

@@ -82,7 +82,7 @@ Adapter adapter_for(const anyattn_vulkan_engine& engine) {
           .open_another =
               [=] {
                 Context another(physical, capabilities.subgroup_size != 0);
-                if (!floats.f32) another.preserved_floats = {};  // so that it compiles the same code
+                if (!floats.f32) another.preserved_floats = {};  // It must compile the same code.
                 return open(std::move(another));
               }};
 }
