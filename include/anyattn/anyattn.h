@@ -1,4 +1,4 @@
-/* anyattn's C ABI: the only symbols that the shared library exports.
+/* This is anyattn's C ABI. The shared library exports only it and the interop headers' functions.
  *
  * Structs that begin with `size` grow only at the end. Zero them, set `size` to their sizeof, and fill in what you
  * need: zero is always the default. Every function may be called from any thread. */
@@ -23,16 +23,16 @@ extern "C" {
 
 typedef enum anyattn_status {
   ANYATTN_OK = 0,
-  ANYATTN_INVALID_ARGUMENT = 1,   /* the call breaks a rule; the outputs are untouched */
-  ANYATTN_UNSUPPORTED = 2,        /* valid, but no kernel of this device covers it; the outputs are untouched */
-  ANYATTN_DEVICE_UNAVAILABLE = 3, /* no such device, or its back end cannot start */
+  ANYATTN_INVALID_ARGUMENT = 1,   /* The call breaks a rule. The outputs are untouched. */
+  ANYATTN_UNSUPPORTED = 2,        /* No kernel of this device covers the call. The outputs are untouched. */
+  ANYATTN_DEVICE_UNAVAILABLE = 3, /* There is no such device, or its back end cannot start. */
   ANYATTN_OUT_OF_MEMORY = 4,
   ANYATTN_DEVICE_ERROR = 5,
   ANYATTN_INTERNAL_ERROR = 6,
-  ANYATTN_INTERRUPTED = 7 /* the launch's should_stop ended the run; the outputs are incomplete */
+  ANYATTN_INTERRUPTED = 7 /* The launch's should_stop ended the run. The outputs are incomplete. */
 } anyattn_status;
 
-/* Why this thread's latest failing call failed. Valid until the thread's next failure. */
+/* Says why this thread's latest failing call failed. The text is valid until the thread's next failure. */
 ANYATTN_API const char* anyattn_last_error(void);
 
 ANYATTN_API const char* anyattn_version(void);
@@ -40,28 +40,28 @@ ANYATTN_API const char* anyattn_version(void);
 /* ---- Tensors ---- */
 
 typedef enum anyattn_dtype {
-  ANYATTN_NONE = 0, /* marks an operand as absent */
+  ANYATTN_NONE = 0, /* This marks an operand as absent. */
   ANYATTN_F32 = 1,
   ANYATTN_F16 = 2,
   ANYATTN_BF16 = 3,
   ANYATTN_I32 = 4,
   ANYATTN_I64 = 5,
-  ANYATTN_BOOL = 6 /* one byte; anything but 0 is true */
+  ANYATTN_BOOL = 6 /* It takes one byte, and anything but 0 is true. */
 } anyattn_dtype;
 
 #define ANYATTN_MAX_RANK 4
 
-/* A view of device memory. Other structs embed it, so it never grows. */
+/* A tensor is a view of device memory. Other structs embed it, so it never grows. */
 typedef struct anyattn_tensor {
-  void* data;           /* a pointer, or a buffer handle on devices that have no pointers */
-  uint64_t byte_offset; /* from `data` to the element whose indices are all 0 */
-  int32_t dtype;        /* anyattn_dtype */
+  void* data;           /* This is a pointer, or a buffer handle on devices that have no pointers. */
+  uint64_t byte_offset; /* It leads from `data` to the element whose indices are all 0. */
+  int32_t dtype;        /* It holds an anyattn_dtype. */
   int32_t rank;
   int64_t shape[ANYATTN_MAX_RANK];
-  int64_t strides[ANYATTN_MAX_RANK]; /* in elements; inputs may have any, zero and negative included */
+  int64_t strides[ANYATTN_MAX_RANK]; /* They count elements. An input's may be zero or negative. */
 } anyattn_tensor;
 
-/* Bytes per element, or 0 for ANYATTN_NONE and unknown values. */
+/* Gives the bytes per element, or 0 for ANYATTN_NONE and unknown values. */
 ANYATTN_API size_t anyattn_dtype_size(int32_t dtype);
 ANYATTN_API const char* anyattn_dtype_name(int32_t dtype);
 
@@ -77,10 +77,10 @@ ANYATTN_API anyattn_status anyattn_convert(const void* from, int32_t from_dtype,
 
 typedef struct anyattn_device anyattn_device;
 
-/* Every back end that this release knows, built or not. The strings live as long as the library. */
+/* These list every back end that this release knows, built or not. The strings live as long as the library. */
 ANYATTN_API size_t anyattn_backend_count(void);
 ANYATTN_API const char* anyattn_backend_name(size_t backend);
-/* Why the back end has no device, or NULL when it has one. */
+/* Says why the back end has no device, or gives NULL when it has one. */
 ANYATTN_API const char* anyattn_backend_unavailable_reason(size_t backend);
 ANYATTN_API size_t anyattn_backend_device_count(size_t backend);
 ANYATTN_API const char* anyattn_backend_device_name(size_t backend, size_t index);
@@ -91,7 +91,7 @@ ANYATTN_API anyattn_status anyattn_device_open(const char* name, anyattn_device*
 ANYATTN_API void anyattn_device_close(anyattn_device* device);
 ANYATTN_API const char* anyattn_device_name(const anyattn_device* device);
 ANYATTN_API const char* anyattn_device_description(const anyattn_device* device);
-/* The kernels that this device can run, preferred first. */
+/* These list the kernels that this device can run, preferred first. */
 ANYATTN_API size_t anyattn_device_kernel_count(const anyattn_device* device);
 ANYATTN_API const char* anyattn_device_kernel_name(const anyattn_device* device, size_t index);
 
@@ -106,7 +106,7 @@ ANYATTN_API anyattn_status anyattn_buffer_upload(anyattn_device* device, void* b
 ANYATTN_API anyattn_status anyattn_buffer_download(anyattn_device* device, const void* buffer, uint64_t byte_offset,
                                                    void* host, uint64_t bytes);
 
-/* The size of the CPU pool. 0 restores the default: OMP_NUM_THREADS, or else the CPUs that affinity and the cgroup
+/* Sets the size of the CPU pool. 0 restores the default: OMP_NUM_THREADS, or else the CPUs that affinity and the cgroup
  * quota allow. */
 ANYATTN_API anyattn_status anyattn_set_num_threads(int32_t threads);
 ANYATTN_API int32_t anyattn_num_threads(void);
@@ -115,72 +115,73 @@ ANYATTN_API int32_t anyattn_num_threads(void);
 
 typedef enum anyattn_pass { ANYATTN_FORWARD = 0, ANYATTN_BACKWARD = 1 } anyattn_pass;
 
-/* The order of the axes of q, k, v, out and their gradients, where they have four. */
+/* A layout is the order of the axes of q, k, v, out and their gradients, where they have four. */
 typedef enum anyattn_layout { ANYATTN_BHSD = 0, ANYATTN_BSHD = 1 } anyattn_layout;
 
 typedef struct anyattn_options {
   size_t size;
-  const char* kernel;                 /* forces one by name; NULL picks the first that covers the problem */
-  uint64_t seed;                      /* for dropout, unless operands.seed is given */
-  double scale;                       /* with has_scale; default 1 / sqrt(D) */
-  double softcap;                     /* 0: none */
-  double dropout;                     /* in [0, 1) */
-  int32_t layout;                     /* anyattn_layout */
-  int32_t window_left, window_right;  /* inclusive distances, each with its has_ flag */
-  int32_t q_offset;                   /* with has_q_offset; by default the last query sees the last key */
-  int32_t block_q, block_kv;          /* force tile sizes */
-  int32_t threads;                    /* CPU: the most threads that will share one run; default anyattn_num_threads() */
-  int32_t max_seqlen_q, max_seqlen_k; /* the longest sequences: hints for tiling, which never affect correctness */
+  const char* kernel;                 /* A name forces that kernel. NULL picks the first that fits. */
+  uint64_t seed;                      /* Dropout uses it, unless operands.seed is given. */
+  double scale;                       /* It needs has_scale. The default is 1 / sqrt(D). */
+  double softcap;                     /* 0 means none. */
+  double dropout;                     /* It lies in [0, 1). */
+  int32_t layout;                     /* It holds an anyattn_layout. */
+  int32_t window_left, window_right;  /* These inclusive distances each need their has_ flag. */
+  int32_t q_offset;                   /* It needs has_q_offset. By default the last query sees the last key. */
+  int32_t block_q, block_kv;          /* These force the tile sizes. */
+  int32_t threads;                    /* At most so many CPU threads share a run; 0 means anyattn_num_threads(). */
+  int32_t max_seqlen_q, max_seqlen_k; /* The longest sequences guide the tiling, and never affect correctness. */
   uint8_t causal;
-  uint8_t has_scale, has_window_left, has_window_right, has_q_offset; /* a nonzero value without its flag is refused */
-  uint8_t deterministic;                                              /* backward gives the same bits on every run */
-  uint8_t batch_invariant; /* forward gives a row the same bits in any batch, chunk or cache, on any thread count */
-  uint8_t reserved[5];     /* zero */
-  uint64_t expected_runs;  /* of a plan; 0: many. A hint: a plan for a few is quicker to make, and slower to queue */
+  uint8_t has_scale, has_window_left, has_window_right, has_q_offset; /* A nonzero value without its flag is refused. */
+  uint8_t deterministic;                                              /* Backward gives the same bits on every run. */
+  uint8_t batch_invariant; /* Forward gives a row the same bits in any batch, chunk or cache, on any thread count. */
+  uint8_t reserved[5];     /* It must be zero. */
+  uint64_t expected_runs;  /* 0 means many. A plan for a few runs is quicker to make, and slower to queue. */
 } anyattn_options;
 
-/* In a packed batch q, out and their gradients are (total_q, H, D) and lse is (H, total_q); with cu_seqlens_k, k and v
- * are (total_k, Hkv, D). A pass ignores the operands that belong to the other. */
+/* The comments give each operand's shape and dtype. d_lse and all from dbias on are optional, and so is lse in
+ * forward. In a varlen batch q, out and their gradients are (total_q, H, D) and lse is (H, total_q); with cu_seqlens_k,
+ * k and v are (total_k, Hkv, D). A pass ignores the operands that belong to the other. */
 typedef struct anyattn_operands {
   size_t size;
   anyattn_tensor q;   /* B x H x Lq x D */
   anyattn_tensor k;   /* B x Hkv x Lk x D */
   anyattn_tensor v;   /* B x Hkv x Lk x Dv */
-  anyattn_tensor out; /* B x H x Lq x Dv; forward writes it and backward reads it */
-  anyattn_tensor lse; /* B x H x Lq, f32; likewise, and optional in forward */
+  anyattn_tensor out; /* B x H x Lq x Dv. Forward writes it and backward reads it. */
+  anyattn_tensor lse; /* B x H x Lq, f32. Forward writes it and backward reads it. */
 
-  anyattn_tensor d_out;      /* backward reads it; as out */
-  anyattn_tensor d_lse;      /* optional; as lse */
-  anyattn_tensor dq, dk, dv; /* backward writes them; as q, k and v */
-  anyattn_tensor dbias;      /* optional; bias's shape, in its dtype or f32 */
-  anyattn_tensor dsinks;     /* optional; as sinks */
+  anyattn_tensor d_out;      /* It is like out, and backward reads it. */
+  anyattn_tensor d_lse;      /* It is like lse, and backward reads it. */
+  anyattn_tensor dq, dk, dv; /* They are like q, k and v, and backward writes them. */
+  anyattn_tensor dbias;      /* It has bias's shape, and its dtype or f32. */
+  anyattn_tensor dsinks;     /* It is like sinks. */
 
-  anyattn_tensor q_lengths, kv_lengths, q_offsets; /* optional; B, i32 */
-  anyattn_tensor cu_seqlens_q, cu_seqlens_k;       /* optional; B + 1, i32 */
-  anyattn_tensor mask;                             /* optional; bool, broadcasts to B x H x Lq x Lk */
-  anyattn_tensor bias;                             /* optional; f32 or k's dtype, broadcasts likewise */
-  anyattn_tensor alibi_slopes;                     /* optional; H or B x H, f32 */
-  anyattn_tensor sinks;                            /* optional; H, f32 */
-  anyattn_tensor seed;                             /* optional; one i64, read when the kernel runs */
+  anyattn_tensor q_lengths, kv_lengths, q_offsets; /* B, i32 */
+  anyattn_tensor cu_seqlens_q, cu_seqlens_k;       /* B + 1, i32 */
+  anyattn_tensor mask;                             /* It is bool, and broadcasts to B x H x Lq x Lk. */
+  anyattn_tensor bias;                             /* It has f32 or k's dtype, and broadcasts likewise. */
+  anyattn_tensor alibi_slopes;                     /* H or B x H, f32 */
+  anyattn_tensor sinks;                            /* H, f32 */
+  anyattn_tensor seed;                             /* It is one i64, which is read when the kernel runs. */
 
-  /* Optional, forward only, never with cu_seqlens_k; B x max_pages, i32. k and v then hold pages: their batch axis
-   * counts pages and their length is the page size. Key j of entry b is row j % page size of page
+  /* B x max_pages, i32. It serves forward only, and never goes with cu_seqlens_k. k and v then hold pages: their batch
+   * axis counts pages and their length is the page size. Key j of sequence b is row j % page size of page
    * page_table[b][j / page size], and Lk is max_pages x page size. */
   anyattn_tensor page_table;
 } anyattn_operands;
 
-/* Where and with what a call runs. A NULL launch means all defaults. */
+/* A launch says where and with what a call runs. A NULL launch means all defaults. */
 typedef struct anyattn_launch {
   size_t size;
-  void* stream;              /* a cudaStream_t, or what an interop header gives */
-  void* workspace;           /* device memory, with any contents, that no concurrent run uses */
-  uint64_t workspace_offset; /* to a multiple of 16 bytes */
+  void* stream;              /* This is a cudaStream_t, or what an interop header gives. */
+  void* workspace;           /* This device memory may hold anything. No concurrent run may use it. */
+  uint64_t workspace_offset; /* It must lead to a multiple of 16 bytes. */
   uint64_t workspace_bytes;
-  /* CPU: with a count above 0 the call does only this thread's share, and leaves the pool alone. Call it once for each
+  /* On the CPU, a count above 0 makes the call do only this thread's share, without the pool. Call it once for each
    * index with the same operands and workspace, in any order or at once; the shares never wait for one another. */
   int32_t thread_index, thread_count;
-  /* CPU: a long run of attention calls this on the calling thread, about ten times a second, with `stop_context`. Any
-   * answer but 0 ends the run with ANYATTN_INTERRUPTED. It may call the library, and must not throw. */
+  /* A long run of attention on the CPU calls this on the calling thread, about ten times a second, with `stop_context`.
+   * Any answer but 0 ends the run with ANYATTN_INTERRUPTED. It may call the library, and must not throw. */
   int32_t (*should_stop)(void* context);
   void* stop_context;
 } anyattn_launch;
@@ -189,12 +190,12 @@ typedef struct anyattn_launch {
 ANYATTN_API anyattn_status anyattn_run(anyattn_device* device, int32_t pass, const anyattn_options* options,
                                        const anyattn_operands* operands, const anyattn_launch* launch);
 
-/* A validated problem with its kernel chosen. Immutable, so threads may share it. */
+/* A plan is a validated problem with its kernel chosen. Threads may share it. */
 typedef struct anyattn_plan anyattn_plan;
 
 typedef struct anyattn_plan_info {
   size_t size;
-  const char* kernel; /* lives as long as the plan */
+  const char* kernel; /* The name lives as long as the plan. */
   uint64_t workspace_bytes;
   int32_t block_q, block_kv;
 } anyattn_plan_info;
@@ -205,8 +206,8 @@ ANYATTN_API anyattn_status anyattn_plan_create(anyattn_device* device, int32_t p
 ANYATTN_API void anyattn_plan_destroy(anyattn_plan* plan);
 ANYATTN_API anyattn_status anyattn_plan_get_info(const anyattn_plan* plan, anyattn_plan_info* info);
 
-/* Neither allocates nor waits for a GPU, and can be captured in a CUDA graph. The operands may differ from the
- * planned ones only in their addresses. */
+/* A run neither allocates device memory nor waits for a GPU, and can be captured in a CUDA graph. The operands may
+ * differ from the planned ones only in their addresses. */
 ANYATTN_API anyattn_status anyattn_plan_run(const anyattn_plan* plan, const anyattn_operands* operands,
                                             const anyattn_launch* launch);
 
@@ -214,47 +215,47 @@ ANYATTN_API anyattn_status anyattn_plan_run(const anyattn_plan* plan, const anya
 ANYATTN_API anyattn_status anyattn_plan_time(const anyattn_plan* plan, const anyattn_operands* operands,
                                              const anyattn_launch* launch, int32_t repeats, double* seconds);
 
-/* Results over disjoint sets of keys, and where their combination goes. Three-axis outs are packed batches. */
+/* Results over disjoint sets of keys are combined into `out` and `lse`. Three-axis outs are varlen batches. */
 typedef struct anyattn_merge_operands {
   size_t size;
   size_t count;
-  const anyattn_tensor* outs; /* `count` of one shape and dtype */
+  const anyattn_tensor* outs; /* There are `count` of them, of one shape and dtype. */
   const anyattn_tensor* lses;
-  anyattn_tensor out; /* the parts' shape; any float dtype */
-  anyattn_tensor lse; /* optional */
-  int32_t layout;     /* anyattn_layout */
-  int32_t reserved;   /* zero */
+  anyattn_tensor out; /* It has the parts' shape, and any float dtype. */
+  anyattn_tensor lse; /* It is optional. */
+  int32_t layout;     /* It holds an anyattn_layout. */
+  int32_t reserved;   /* It must be zero. */
 } anyattn_merge_operands;
 
 /* Of `launch`, only the stream applies. */
 ANYATTN_API anyattn_status anyattn_merge(anyattn_device* device, const anyattn_merge_operands* operands,
                                          const anyattn_launch* launch);
 
-/* New keys and values, and where in a cache they go. A contiguous cache's pages are its batch entries. */
+/* New keys and values go to the given slots of a cache. A contiguous cache's pages are its batch entries. */
 typedef struct anyattn_append_operands {
   size_t size;
-  anyattn_tensor k_cache; /* pages x Hkv x page size x D; only the given slots are written */
-  anyattn_tensor v_cache; /* likewise, with Dv; absent, with v, where the values are a view of the keys */
-  anyattn_tensor k, v;    /* B x Hkv x L x D and Dv, or packed (T, Hkv, D); each in the caches' dtype or f32 */
-  /* B x L, or T; i32 or i64; page x page size + row. A negative slot is skipped. One past the cache is refused on the
-   * CPU, and skipped on a GPU. Each element of a slot given twice comes from either row. */
+  anyattn_tensor k_cache; /* pages x Hkv x page size x D. Only the given slots are written. */
+  anyattn_tensor v_cache; /* It has Dv. Omit it and v where the values are a view of the keys, as in MLA. */
+  anyattn_tensor k, v;    /* B x Hkv x L x D and Dv, or varlen (T, Hkv, D). Each has the caches' dtype or f32. */
+  /* B x L or T, i32 or i64. A slot is page x page size + row, and a negative one is skipped. One past the cache is
+   * refused on the CPU, and skipped on a GPU. Each element of a slot given twice comes from either row. */
   anyattn_tensor slots;
-  int32_t layout;   /* anyattn_layout */
-  int32_t reserved; /* zero */
+  int32_t layout;   /* It holds an anyattn_layout. */
+  int32_t reserved; /* It must be zero. */
 } anyattn_append_operands;
 
-/* Neither allocates device memory nor waits for a GPU. Of `launch`, only the stream applies. */
+/* This neither allocates device memory nor waits for a GPU. Of `launch`, only the stream applies. */
 ANYATTN_API anyattn_status anyattn_append_kv(anyattn_device* device, const anyattn_append_operands* operands,
                                              const anyattn_launch* launch);
 
-/* The CPU device refuses a bad length, packed offset or page number, but a GPU can only answer one with NaN. A caller
+/* The CPU device refuses a bad length, varlen offset or page number, but a GPU can only answer one with NaN. A caller
  * who has those values on the host can have them refused by name before uploading them. Here q_lengths, kv_lengths,
  * q_offsets, cu_seqlens_q, cu_seqlens_k and page_table point to host memory, or have NULL data to go unchecked. The
  * addresses of the other operands are ignored. */
 ANYATTN_API anyattn_status anyattn_check_indices(int32_t pass, const anyattn_options* options,
                                                  const anyattn_operands* operands);
 
-/* Likewise for the slots of anyattn_append_kv. */
+/* This does the same for the slots of anyattn_append_kv. */
 ANYATTN_API anyattn_status anyattn_check_slots(const anyattn_append_operands* operands);
 
 #ifdef __cplusplus

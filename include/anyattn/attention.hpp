@@ -1,4 +1,4 @@
-// The convenient form: calls that allocate their results and scratch memory.
+// These calls are the convenient form: they allocate their results and scratch memory.
 #pragma once
 
 #include <anyattn/anyattn.h>
@@ -24,11 +24,11 @@ struct Gradients {
 
 enum class BiasGrad : uint8_t { skip, compute };
 
-// The shape of the lse that goes with a q or an out. Three axes mean a packed batch.
+// Gives the shape of the lse that goes with a q or an out. Three axes mean a varlen batch.
 inline Shape lse_shape(const View& rows, Layout layout) {
   Shape shape = rows.shape();
   if (shape.size() == 3) return {shape[1], shape[0]};
-  if (shape.size() != 4) return {};  // the library then refuses `rows` by name
+  if (shape.size() != 4) return {};  // The library then refuses `rows` by name.
   return layout == Layout::bshd ? Shape{shape[0], shape[2], shape[1]} : Shape{shape[0], shape[1], shape[2]};
 }
 
@@ -89,14 +89,14 @@ class Attention {
   Options options_;
 };
 
-// Refuses bad lengths, packed offsets and page numbers in host memory. anyattn.h says which operands it reads.
+// Refuses bad lengths, varlen offsets and page numbers in host memory. anyattn.h says which operands it reads.
 inline void check_indices(Pass pass, const Options& options, const Operands& operands) {
   const anyattn_options c_options = options.c();
   const anyattn_operands c_operands = operands.c();
   check(anyattn_check_indices(static_cast<int32_t>(pass), &c_options, &c_operands));
 }
 
-// One result over some of the keys.
+// A Part is the result over some of the keys.
 struct Part {
   View out, lse;
 };

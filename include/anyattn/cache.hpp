@@ -1,4 +1,4 @@
-// Writing to a KV cache. Attention reads one through kv_lengths and page_table.
+// These functions write to a KV cache. Attention reads one through kv_lengths and page_table.
 #pragma once
 
 #include <anyattn/anyattn.h>

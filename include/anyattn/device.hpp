@@ -14,7 +14,7 @@ namespace anyattn {
 struct Backend {
   std::string name;
   std::vector<std::string> devices;
-  std::string unavailable_reason;  // empty when there is a device
+  std::string unavailable_reason;  // It is empty when there is a device.
 };
 
 inline std::vector<Backend> backends() {
@@ -29,13 +29,13 @@ inline std::vector<Backend> backends() {
   return all;
 }
 
-// A shared handle: copies refer to one device.
+// A Device is a shared handle: copies refer to one device.
 class Device {
  public:
   // Takes ownership, as of a device that an interop header made.
   explicit Device(anyattn_device* handle) : handle_(handle, anyattn_device_close) {}
 
-  // A device ("cpu", "cuda:1"), the first of a back end ("vulkan"), or "best".
+  // Opens a device ("cpu", "cuda:1"), the first of a back end ("vulkan"), or "best".
   static Device open(const std::string& name) {
     anyattn_device* handle = nullptr;
     check(anyattn_device_open(name.c_str(), &handle));
@@ -54,7 +54,7 @@ class Device {
   [[nodiscard]] std::string name() const { return anyattn_device_name(c()); }
   [[nodiscard]] std::string description() const { return anyattn_device_description(c()); }
 
-  // Preferred first.
+  // The preferred kernel comes first.
   [[nodiscard]] std::vector<std::string> kernels() const {
     std::vector<std::string> names(anyattn_device_kernel_count(c()));
     for (size_t index = 0; index < names.size(); ++index) names[index] = anyattn_device_kernel_name(c(), index);
@@ -67,7 +67,7 @@ class Device {
   std::shared_ptr<anyattn_device> handle_;
 };
 
-// Untyped device memory. Copies share it, and the last one frees it.
+// A Buffer is untyped device memory. Copies share it, and the last one frees it.
 class Buffer {
  public:
   Buffer() = default;
@@ -99,12 +99,12 @@ class Buffer {
     }
   }
 
-  anyattn_device* device_ = nullptr;  // kept open by data_'s deleter
+  anyattn_device* device_ = nullptr;  // data_'s deleter keeps it open.
   size_t size_ = 0;
   std::shared_ptr<void> data_;
 };
 
-// The size of the CPU pool; 0 restores the default.
+// Sets the size of the CPU pool; 0 restores the default.
 inline void set_num_threads(int threads) { check(anyattn_set_num_threads(threads)); }
 inline int num_threads() { return anyattn_num_threads(); }
 

@@ -1,4 +1,4 @@
-// The arguments of a call. anyattn.h gives each field's shape, dtype and default.
+// These are the arguments of a call. anyattn.h gives each field's shape, dtype and default.
 #pragma once
 
 #include <anyattn/anyattn.h>
@@ -16,7 +16,7 @@ enum class Layout : uint8_t { bhsd = ANYATTN_BHSD, bshd = ANYATTN_BSHD };
 // Every member has an initialiser, so that -Wextra accepts designated initialisers that omit some.
 // NOLINTBEGIN(readability-redundant-member-init)
 
-// Inclusive distances from a query's position.
+// The sides are inclusive distances from a query's position.
 struct Window {
   std::optional<int32_t> left{};
   std::optional<int32_t> right{};
@@ -41,7 +41,7 @@ struct Options {
   std::string kernel{};
   uint64_t expected_runs = 0;
 
-  // Points into `kernel`.
+  // The result points into `kernel`.
   [[nodiscard]] anyattn_options c() const {
     anyattn_options options{};
     options.size = sizeof options;

@@ -10,7 +10,7 @@
 
 namespace anyattn {
 
-// One pass over operands of fixed dtypes, shapes and strides. Immutable, so threads may share it.
+// A Plan is one pass over operands of fixed dtypes, shapes and strides. Threads may share it.
 class Plan {
  public:
   Plan(const Device& device, Pass pass, const Options& options, const Operands& operands) {
@@ -29,14 +29,14 @@ class Plan {
   [[nodiscard]] int block_kv() const { return info_.block_kv; }
   [[nodiscard]] uint64_t workspace_bytes() const { return info_.workspace_bytes; }
 
-  // Neither allocates nor waits for a GPU. `launch` brings workspace_bytes() of device memory.
+  // A run neither allocates device memory nor waits for a GPU. `launch` brings workspace_bytes() of device memory.
   void run(const Operands& operands, const Launch& launch = {}) const {
     const anyattn_operands c_operands = operands.c();
     const anyattn_launch c_launch = launch.c();
     check(anyattn_plan_run(c(), &c_operands, &c_launch));
   }
 
-  // Mean seconds per run over `repeats` runs, by the device's own clock.
+  // Gives the mean seconds per run over `repeats` runs, by the device's own clock.
   [[nodiscard]] double time(const Operands& operands, const Launch& launch, int repeats) const {
     const anyattn_operands c_operands = operands.c();
     const anyattn_launch c_launch = launch.c();

@@ -10,7 +10,7 @@
 
 namespace anyattn {
 
-// A row-major View that owns its memory. Copies share it.
+// A Tensor is a row-major View that owns its memory. Copies share it.
 class Tensor : public View {
  public:
   Tensor() = default;
@@ -49,7 +49,7 @@ class Tensor : public View {
     return bytes;
   }
 
-  // For f32, f16 and bf16 tensors.
+  // The tensor must be f32, f16 or bf16.
   [[nodiscard]] std::vector<float> to_host() const {
     std::vector<float> values(element_count());
     convert(to_bytes().data(), dtype(), values.data(), DType::f32, values.size());

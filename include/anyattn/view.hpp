@@ -31,13 +31,13 @@ inline void convert(const void* from, DType from_dtype, void* to, DType to_dtype
 
 using Shape = std::vector<int64_t>;
 
-// Device memory that someone else owns. A default View is an absent operand.
+// A View is device memory that someone else owns. A default View is an absent operand.
 class View {
  public:
   View() = default;
   explicit View(const anyattn_tensor& tensor) : tensor_(tensor) {}
 
-  // Row-major memory. The library writes through a view only where it is given as an output.
+  // Describes row-major memory. The library writes through a view only where it is given as an output.
   View(const void* data, DType dtype, const Shape& shape) {
     check(anyattn_tensor_contiguous(const_cast<void*>(data), static_cast<int32_t>(dtype),
                                     static_cast<int32_t>(shape.size()), shape.data(), &tensor_));
@@ -77,7 +77,7 @@ class View {
     return result;
   }
 
-  // Indices [begin, end) of one axis.
+  // Keeps the indices [begin, end) of one axis.
   [[nodiscard]] View sliced(int axis, int64_t begin, int64_t end) const {
     require_axis(axis);
     if (begin < 0 || end < begin || end > tensor_.shape[axis]) {

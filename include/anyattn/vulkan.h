@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-/* What vulkan_core.h's handles point to, on a 64-bit system. */
+/* vulkan_core.h's handles point to these, on a 64-bit system. */
 struct VkInstance_T;
 struct VkPhysicalDevice_T;
 struct VkDevice_T;
@@ -22,16 +22,16 @@ struct VkDeviceCreateInfo;
 
 typedef struct anyattn_vulkan_engine {
   size_t size;
-  struct VkInstance_T* instance; /* Vulkan 1.1 or later, from the system's loader */
+  struct VkInstance_T* instance; /* It has Vulkan 1.1 or later, and comes from the system's loader. */
   struct VkPhysicalDevice_T* physical_device;
   struct VkDevice_T* device;
   /* Copies, and calls that have no stream, submit to it before they return. No other thread may use it meanwhile. */
   struct VkQueue_T* queue;
-  /* Optional: what made the device. Kernels that need optional features are offered only if it enables them. */
+  /* This may be NULL. Kernels that need optional features are offered only if it enables them. */
   const struct VkDeviceCreateInfo* created_with;
-  struct VkPipelineCache_T* pipeline_cache; /* optional; without the EXTERNALLY_SYNCHRONIZED flag */
-  uint32_t queue_family;                    /* of `queue` and of the command buffers */
-  uint32_t reserved;                        /* zero */
+  struct VkPipelineCache_T* pipeline_cache; /* It may be NULL, and must not be EXTERNALLY_SYNCHRONIZED. */
+  uint32_t queue_family;                    /* `queue` and the command buffers belong to it. */
+  uint32_t reserved;                        /* It must be zero. */
 } anyattn_vulkan_engine;
 
 /* Close the device, and destroy its plans, before the VkDevice. A plan may test its kernel on a short-lived VkDevice of

@@ -9,13 +9,13 @@
 extern "C" {
 #endif
 
-/* What webgpu.h's WGPUDevice and WGPUBuffer point to. */
+/* webgpu.h's WGPUDevice and WGPUBuffer point to these. */
 struct WGPUDeviceImpl;
 struct WGPUBufferImpl;
 
 typedef struct anyattn_webgpu_engine {
   size_t size;
-  struct WGPUDeviceImpl* device; /* with at least WebGPU's default limits */
+  struct WGPUDeviceImpl* device; /* It has at least WebGPU's default limits. */
   /* Gives the address of a function, such as "wgpuDevicePoll", in the copy of wgpu-native that made the device. NULL
    * looks among the program's dynamic symbols, which serves when it is linked to the shared library. */
   void* (*find_function)(const char* name);

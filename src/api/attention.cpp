@@ -1,4 +1,4 @@
-// Entry points that plan and run attention.
+// These entry points plan and run attention.
 #include <algorithm>
 
 #include "api/boundary.hpp"

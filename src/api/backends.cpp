@@ -1,4 +1,4 @@
-// The one list of back ends, and the entry points that find devices in it.
+// Holds the one list of back ends, and the entry points that find devices in it.
 #include <array>
 #include <atomic>
 #include <mutex>
@@ -25,7 +25,7 @@
 namespace anyattn::api {
 namespace {
 
-// Whether a back end runs on one of src/drivers, which a forked child cannot use.
+// Says whether a back end runs on one of src/drivers, which a forked child cannot use.
 enum class Runs : uint8_t { by_itself, on_a_driver };
 
 // A back end starts when it is first asked for, so that a CPU user never loads a GPU driver.
@@ -99,7 +99,7 @@ core::Devices webgpu_devices() {
 #endif
 }
 
-// Fastest last. Never destroyed, so that calls made while the process exits still work.
+// The fastest comes last. The list is never destroyed, so that calls made while the process exits still work.
 std::array<Backend, 5>& backends() {
   static auto* const all = new std::array<Backend, 5>{{{"cpu", cpu::devices, Runs::by_itself},
                                                        {"webgpu", webgpu_devices, Runs::on_a_driver},

@@ -8,7 +8,7 @@
 namespace anyattn::api {
 namespace {
 
-// A fixed buffer, because it must also report that memory ran out.
+// The buffer is fixed, because it must also report that memory ran out.
 thread_local std::array<char, 2048> last_error{};
 
 anyattn_status recorded(anyattn_status status, std::string_view message) {

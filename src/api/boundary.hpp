@@ -1,4 +1,4 @@
-// What every C entry point needs: exceptions become statuses, and structs of any release become ours.
+// At every C entry point, exceptions become statuses, and structs of any release become ours.
 #pragma once
 
 #include <anyattn/anyattn.h>

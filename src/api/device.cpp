@@ -1,4 +1,4 @@
-// Entry points for an open device and its memory.
+// These entry points serve an open device and its memory.
 #include <algorithm>
 
 #include "api/boundary.hpp"

@@ -1,4 +1,4 @@
-// Metal's devices, and the entry points of anyattn/metal.h.
+// Lists Metal's devices, and implements anyattn/metal.h.
 #include "api/metal.hpp"
 
 #include <anyattn/metal.h>

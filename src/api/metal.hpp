@@ -4,7 +4,7 @@
 
 namespace anyattn::api {
 
-// Those that pass the self-test. Throws why, if there is none.
+// Gives the devices that pass the self-test, or throws the reason why there is none.
 core::Devices metal_devices();
 
 }  // namespace anyattn::api

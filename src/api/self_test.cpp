@@ -12,21 +12,22 @@
 namespace anyattn::api {
 namespace {
 
-constexpr int kKeys = 150;        // more than one tile, and a multiple of none
-constexpr int kRows = kKeys + 1;  // so that the first row sees no key
+constexpr int kKeys = 150;        // This is more than one tile, and a multiple of none.
+constexpr int kRows = kKeys + 1;  // The first row then sees no key.
 constexpr int kFewRows = 3;
 constexpr int kClasses = 8;
 constexpr double kFavour = 3;
 constexpr double kQuerySize = 2;
-constexpr double kTolerance = 0.004;               // relative, and absolute below 1; f16 rounds by an eighth of this
-constexpr double kBf16Tolerance = 8 * kTolerance;  // it has three bits fewer
+constexpr double kTolerance = 0.004;  // It is relative, but absolute below 1. f16 rounds by an eighth of it.
+constexpr double kBf16Tolerance = 8 * kTolerance;  // bf16 has three bits fewer.
 
 const double kScale = std::log(kFavour) / kQuerySize;
 
 int class_of_key(int key) { return key % kClasses; }
-int class_of_row(int row) { return (row + kClasses - 1) % kClasses; }  // that of the last key that it sees
+// A row has the class of the last key that it sees.
+int class_of_row(int row) { return (row + kClasses - 1) % kClasses; }
 
-// Of the first `count` keys.
+// Only the first `count` keys are counted.
 int members(int of_class, int count) { return (count - of_class + kClasses - 1) / kClasses; }
 
 struct Rows {
@@ -95,7 +96,7 @@ struct Problem {
   std::vector<float> lse;
 };
 
-// The rows from `first` on, which see the same keys when they are alone.
+// Checks the rows from `first` on, which see the same keys when they are alone.
 void test_forward(const Device& device, const Attention& attention, const Problem& problem, int first) {
   const Output output =
       attention.forward(problem.q.on(device).sliced(2, first, kRows), problem.k.on(device), problem.v.on(device));
@@ -137,7 +138,7 @@ void test_kernel(const Device& device, const std::string& kernel, const Problem&
 
 std::string self_test_fault(const std::shared_ptr<core::Device>& device, const std::string& kernel,
                             const shader::Variant& variant) {
-  device->free(device->allocate(1));  // which starts the device
+  device->free(device->allocate(1));  // This starts the device.
   try {
     test_kernel(Device(new anyattn_device{device}), kernel, Problem(variant));
     return "";
@@ -145,7 +146,7 @@ std::string self_test_fault(const std::shared_ptr<core::Device>& device, const s
     if (error.status() != ANYATTN_DEVICE_ERROR && error.status() != ANYATTN_UNSUPPORTED) {
       throw core::Error(error.status(), error.what());
     }
-    device->synchronize(nullptr);  // which throws if the device is lost
+    device->synchronize(nullptr);  // This throws if the device is lost.
     return fmt::format(
         "failed its self-test in {} at head dim {} on {} ({}); please report this, with the versions of your system, "
         "its GPU driver and anyattn ({})",

@@ -1,4 +1,4 @@
-// Entry points that describe and convert tensors without a device.
+// These entry points describe and convert tensors without a device.
 #include <algorithm>
 #include <utility>
 

@@ -1,4 +1,4 @@
-// The entry points of anyattn/vulkan.h.
+// Implements anyattn/vulkan.h.
 #include <anyattn/vulkan.h>
 
 #include "api/boundary.hpp"

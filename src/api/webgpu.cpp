@@ -1,4 +1,4 @@
-// The entry points of anyattn/webgpu.h.
+// Implements anyattn/webgpu.h.
 #include <anyattn/webgpu.h>
 
 #include "api/boundary.hpp"

@@ -11,9 +11,9 @@
 namespace anyattn::core {
 namespace {
 
-AxisOrder slot_order(bool packed) {
+AxisOrder slot_order(bool is_varlen) {
   static constexpr std::array kAxes = {&Axes::batch, &Axes::row};
-  if (packed) return {std::span(kAxes).subspan(1), "total length"};
+  if (is_varlen) return {std::span(kAxes).subspan(1), "total length"};
   return {kAxes, "batch, length"};
 }
 
@@ -30,9 +30,9 @@ Append Append::described(const anyattn_append_operands& operands) {
   const NamedTensor k{"k", operands.k};
   const NamedTensor v{"v", operands.v};
   const NamedTensor slots{"slots", operands.slots};
-  const bool packed = k.tensor.rank == 3;
+  const bool is_varlen = k.tensor.rank == 3;
   const AxisOrder cache_order = matrix_order(operands.layout, false);
-  const AxisOrder fresh_order = matrix_order(operands.layout, packed);
+  const AxisOrder fresh_order = matrix_order(operands.layout, is_varlen);
   const TensorLayout pages = own_layout(k_cache, cache_order);
   require_dtype(k_cache, {DType::f32, DType::f16, DType::bf16});
   const Axes rows = own_layout(k, fresh_order).extent;
@@ -51,7 +51,7 @@ Append Append::described(const anyattn_append_operands& operands) {
   Append append;
   append.parts.push_back(part(k_cache, k, "k_cache"));
   if (v_cache.present() || v.present()) append.parts.push_back(part(v_cache, v, "k and v_cache"));
-  append.slots = bound_tensor(slots, slot_order(packed), rows, "k", {DType::i32, DType::i64});
+  append.slots = bound_tensor(slots, slot_order(is_varlen), rows, "k", {DType::i32, DType::i64});
   append.slot_count = static_cast<int>(slot_count);
   append.page_size = slot_count == 0 ? 1 : static_cast<int>(pages.extent.row);
   return append;

@@ -9,20 +9,20 @@
 namespace anyattn::core {
 
 struct AppendPart {
-  BoundTensor cache;  // its batch axis counts pages
-  BoundTensor fresh;  // the cache's heads and columns, in its dtype or f32; packed rows have one batch entry
+  BoundTensor cache;  // Its batch axis counts pages.
+  BoundTensor fresh;  // It has the cache's heads and columns, and its dtype or f32. Varlen rows have a batch of 1.
 };
 
-// A validated append: fresh row (b, i) goes to slot slots[b, i] of its cache, by the rules of rules/paging.h.
+// An Append has been validated. Fresh row (b, i) goes to slot slots[b, i] of its cache, by the rules of rules/paging.h.
 struct Append {
   static Append validated(const anyattn_append_operands& operands);
-  // The same, but it takes no notice of the addresses.
+  // This validates likewise, but takes no notice of the addresses.
   static Append described(const anyattn_append_operands& operands);
 
-  std::vector<AppendPart> parts;  // the keys, then the values if there are any
-  BoundTensor slots;              // i32 or i64, along `batch` and `row`; may be empty
+  std::vector<AppendPart> parts;  // The keys come first, and then the values if there are any.
+  BoundTensor slots;              // They are i32 or i64, lie along `batch` and `row`, and may be empty.
   int page_size = 1;
-  int slot_count = 0;  // pages x page_size; may be 0
+  int slot_count = 0;  // This is pages x page_size, and may be 0.
 };
 
 }  // namespace anyattn::core

@@ -1,4 +1,4 @@
-// What a back end implements: devices, their ranked kernels, and the executables that kernels prepare.
+// A back end implements devices, their ranked kernels, and the executables that kernels prepare.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@
 
 namespace anyattn::core {
 
-// The caller's way to end a long run early. A device whose runs return without waiting has no use for it.
+// This is the caller's way to end a long run early. A device whose runs return without waiting has no use for it.
 struct StopRequest {
   int32_t (*function)(void* context) = nullptr;
   void* context = nullptr;
@@ -25,21 +25,21 @@ struct StopRequest {
 
 struct Launch {
   void* stream = nullptr;
-  Buffer workspace;  // aligned to kVectorBytes; holds anything
+  Buffer workspace;  // It is aligned to kVectorBytes, and may hold anything.
   int thread_index = 0;
-  int thread_count = 0;  // 0: the device's own threads
+  int thread_count = 0;  // With 0, the device's own threads do the work.
   StopRequest stop{};
 };
 
-// A kernel prepared for one problem. No run affects another, so threads may share it.
+// An Executable is a kernel prepared for one problem. No run affects another, so threads may share it.
 class Executable {
  public:
   virtual ~Executable() = default;
 
-  // Before the first run: does the work that only many runs repay.
+  // Does the work that only many runs repay. It is called before the first run.
   virtual void expect_many_runs() {}
 
-  // Neither allocates nor waits for a GPU. A refusal comes before any output is written.
+  // A run neither allocates device memory nor waits for a GPU. A refusal comes before any output is written.
   virtual void run(const Buffers& buffers, const Launch& launch) const = 0;
 
   int block_q = 0;
@@ -47,7 +47,7 @@ class Executable {
   uint64_t workspace_bytes = 0;
 };
 
-// What a kernel declares that it can do. It is never asked about a problem outside this.
+// A kernel declares here what it can do. It is never asked about a problem outside this.
 struct Support {
   EnumSet<Pass> passes;
   Formats formats;
@@ -65,10 +65,11 @@ class Kernel {
   // answer is empty if it is not.
   [[nodiscard]] virtual std::string objection(const Problem& problem) const = 0;
 
-  // Whether it objects because it has given wrong answers on this device. Being left with no other is then a failure.
+  // Says whether it objects because it has given wrong answers on this device. Being left with no other is then a
+  // failure.
   [[nodiscard]] virtual bool is_faulty() const { return false; }
 
-  // Cheap enough to call before every run. The problem outlives the result.
+  // This is cheap enough to call before every run. The problem outlives the result.
   [[nodiscard]] virtual std::unique_ptr<Executable> prepare(const Problem& problem) const = 0;
 };
 
@@ -85,19 +86,19 @@ class Device {
   // Lends `work` memory for what it queues on `stream`, without waiting for the device.
   virtual void with_scratch(uint64_t bytes, void* stream, const std::function<void(Buffer)>& work) = 0;
 
-  // Seconds that the device spends on what `work` queues on the stream that it is given.
+  // Gives the seconds that the device spends on what `work` queues on the stream that it is given.
   virtual double time(void* stream, const std::function<void(void* stream)>& work) = 0;
 
   virtual void merge(const Merge& merge, void* stream) = 0;
 
-  // Neither allocates device memory nor waits for a GPU.
+  // This neither allocates device memory nor waits for a GPU.
   virtual void append(const Append& append, void* stream) = 0;
 
   std::string name;
   std::string description;
-  std::vector<std::unique_ptr<Kernel>> kernels;  // preferred first
-  bool is_host = false;      // the caller's threads can do its work, and alignment does not matter to it
-  bool is_software = false;  // a GPU that the CPU emulates, which is never the best device
+  std::vector<std::unique_ptr<Kernel>> kernels;  // The preferred one comes first.
+  bool is_host = false;      // The caller's threads can do its work, and alignment does not matter to it.
+  bool is_software = false;  // The CPU emulates this GPU, so it is never the best device.
 };
 
 // A back end lists its devices, or throws an Error that says why there are none.

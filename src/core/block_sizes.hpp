@@ -1,4 +1,4 @@
-// A kernel's objection to block sizes that the caller forces, or empty. A size of 0 forces nothing.
+// These give a kernel's objection to block sizes that the caller forces, or nothing. A size of 0 forces nothing.
 #pragma once
 
 #include <span>
@@ -10,7 +10,7 @@ namespace anyattn::core {
 
 std::string objection_to_block(const char* name, int forced, std::span<const int> offered);
 
-// For a kernel that takes any block_q of `rows` with any block_kv of `keys`.
+// This serves a kernel that takes any block_q of `rows` with any block_kv of `keys`.
 std::string objection_to_blocks(const Problem& problem, std::span<const int> rows, std::span<const int> keys);
 
 }  // namespace anyattn::core

@@ -39,7 +39,7 @@ constexpr bool is_float(DType dtype) { return dtype == DType::f32 || dtype == DT
 
 const char* name_of(DType dtype);
 
-// Element `index` of an f32, f16 or bf16 host array. Stores round to nearest even.
+// These reach element `index` of an f32, f16 or bf16 host array. Stores round to nearest even.
 float load_float(const void* array, DType dtype, ptrdiff_t index);
 void store_float(void* array, DType dtype, ptrdiff_t index, float value);
 

@@ -5,7 +5,7 @@
 
 namespace anyattn::core {
 
-// A set of the values of an enum that has at most 32.
+// The enum may have at most 32 values.
 template <class Enum>
 class EnumSet {
  public:

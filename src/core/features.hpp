@@ -1,4 +1,4 @@
-// What a problem may ask of a kernel beyond plain attention. A kernel is refused a feature until it opts in.
+// A feature is something that a problem asks beyond plain attention. A kernel is refused a feature until it opts in.
 #pragma once
 
 #include <cstdint>

@@ -7,7 +7,7 @@
 namespace anyattn::core {
 namespace {
 
-// The operands that say where one side's sequences lie.
+// These operands say where one side's sequences lie.
 struct Side {
   Operand offsets;
   Operand lengths;

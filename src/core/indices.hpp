@@ -1,4 +1,4 @@
-// Refuses bad lengths, packed offsets, page numbers and slots, where the host can read them.
+// Refuses bad lengths, varlen offsets, page numbers and slots, where the host can read them.
 #pragma once
 
 #include "core/problem.hpp"

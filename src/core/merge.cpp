@@ -26,8 +26,8 @@ Merge Merge::validated(const anyattn_merge_operands& operands) {
   if (!first.present()) refuse("{} is missing", first.name);
   require_well_formed(first);
   require_dtype(first, {DType::f32, DType::f16, DType::bf16});
-  const bool packed = first.tensor.rank == 3;
-  const AxisOrder order = matrix_order(operands.layout, packed);
+  const bool is_varlen = first.tensor.rank == 3;
+  const AxisOrder order = matrix_order(operands.layout, is_varlen);
   const TensorLayout model = logical_layout(first, order);
 
   Merge merge;
@@ -36,7 +36,7 @@ Merge Merge::validated(const anyattn_merge_operands& operands) {
   merge.whole.out = bound(out, order, model.extent, {DType::f32, DType::f16, DType::bf16});
   require_distinct_elements(out);
   if (lse.present()) {
-    merge.whole.lse = bound(lse, lse_order(packed), model.extent, {DType::f32});
+    merge.whole.lse = bound(lse, lse_order(is_varlen), model.extent, {DType::f32});
     require_distinct_elements(lse);
     require_separate(out, lse);
   }
@@ -46,7 +46,7 @@ Merge Merge::validated(const anyattn_merge_operands& operands) {
     const NamedTensor part_out{out_name, operands.outs[index]};
     const NamedTensor part_lse{lse_name, operands.lses[index]};
     merge.parts.push_back({bound(part_out, order, model.extent, {model.dtype}),
-                           bound(part_lse, lse_order(packed), model.extent, {DType::f32})});
+                           bound(part_lse, lse_order(is_varlen), model.extent, {DType::f32})});
     for (const NamedTensor& input : {part_out, part_lse}) {
       require_separate(out, input);
       if (lse.present()) require_separate(lse, input);

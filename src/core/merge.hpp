@@ -13,12 +13,12 @@ struct MergePart {
   BoundTensor lse;
 };
 
-// A validated merge. A part whose lse is -inf contributes nothing, whatever its out holds.
+// A Merge has been validated. A part whose lse is -inf contributes nothing, whatever its out holds.
 struct Merge {
   static Merge validated(const anyattn_merge_operands& operands);
 
-  std::vector<MergePart> parts;  // at least one
-  MergePart whole;               // its lse may be absent
+  std::vector<MergePart> parts;  // There is at least one.
+  MergePart whole;               // Its lse may be absent.
 };
 
 }  // namespace anyattn::core

@@ -1,4 +1,4 @@
-// How back ends see the operands.
+// Back ends see the operands as layouts and buffers.
 #pragma once
 
 #include <anyattn/anyattn.h>
@@ -36,14 +36,14 @@ struct Axes {
   bool operator==(const Axes&) const = default;
 };
 
-// The alignment that lets a GPU kernel use its widest loads.
+// This alignment lets a GPU kernel use its widest loads.
 inline constexpr uint64_t kVectorBytes = 16;
 
-// An operand on the logical axes, whatever its rank and layout were. An axis that it lacks or broadcasts has extent 1
-// and stride 0, so a varlen tensor has a batch of 1, and lengths and offsets lie along `batch`.
+// Every operand is put on the same four axes, whatever its rank and layout were. An axis that it lacks or broadcasts
+// has extent 1 and stride 0, so a varlen tensor has a batch of 1, and lengths and offsets lie along `batch`.
 struct TensorLayout {
   DType dtype = DType::none;
-  bool vector_aligned = false;  // its first element lies on a multiple of kVectorBytes
+  bool vector_aligned = false;  // Its first element lies on a multiple of kVectorBytes.
   Axes extent;
   Axes stride{0, 0, 0, 0};
 

@@ -44,7 +44,7 @@ class MeetingSearch {
 
  private:
   struct Term {
-    int64_t stride = 0;  // in bytes; 0 ends the list
+    int64_t stride = 0;  // It counts bytes, and 0 ends the list.
     int64_t most = 0;
   };
 
@@ -57,7 +57,7 @@ class MeetingSearch {
   }
 
   std::array<Term, 2 * ANYATTN_MAX_RANK + 2> terms_{};
-  int steps_left_ = 1 << 16;  // only contrived strides use these up, and the tensors then count as separate
+  int steps_left_ = 1 << 16;  // Only contrived strides use these up, and the tensors then count as separate.
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Whether tensors share memory. They may interleave without sharing any, as the slices of a fused QKV do.
+// Finds out whether tensors share memory. They may interleave without sharing any, as the slices of a fused QKV do.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace anyattn::core {
 
-// The addresses from a tensor's lowest byte to past its highest. An empty tensor has none.
+// A footprint is the addresses from a tensor's lowest byte to past its highest. An empty tensor has none.
 struct Footprint {
   uintptr_t begin = 0;
   uintptr_t end = 0;

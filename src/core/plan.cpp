@@ -38,7 +38,7 @@ bool is_loaded_in_vectors(Operand operand) {
          operand == dk || operand == dv;
 }
 
-// The memory that one run uses.
+// Collects the memory that one run uses.
 class Occupants {
  public:
   void add(const NamedTensor& given, Access access) {

@@ -8,7 +8,7 @@
 
 namespace anyattn::core {
 
-// A validated problem with its kernel chosen, and the checks that stand between a caller and a run.
+// A Plan holds a validated problem with its kernel chosen, and checks each run's operands against it.
 class Plan {
  public:
   Plan(std::shared_ptr<Device> device, Pass pass, const anyattn_options& options, const anyattn_operands& operands);
@@ -21,10 +21,10 @@ class Plan {
 
   void run(const anyattn_operands& operands, const anyattn_launch& launch) const;
 
-  // Like run, but borrows the workspace from the device when `launch` has too little.
+  // Runs likewise, but borrows the workspace from the device when `launch` has too little.
   void run_with_scratch(const anyattn_operands& operands, const anyattn_launch& launch) const;
 
-  // Mean seconds per run.
+  // Gives the mean seconds per run.
   [[nodiscard]] double time(const anyattn_operands& operands, const anyattn_launch& launch, int repeats) const;
 
  private:
@@ -32,7 +32,7 @@ class Plan {
   [[nodiscard]] Launch checked_launch(const anyattn_launch& launch) const;
 
   std::shared_ptr<Device> device_;
-  anyattn_operands planned_;  // for comparison only: the addresses may be stale
+  anyattn_operands planned_;  // It serves only for comparison, since the addresses may be stale.
   Problem problem_;
   const Kernel& kernel_;
   std::unique_ptr<Executable> executable_;

@@ -1,4 +1,4 @@
-// The checks that apply to any one tensor.
+// These checks apply to any one tensor.
 #pragma once
 
 #include <anyattn/anyattn.h>
@@ -15,15 +15,15 @@ namespace anyattn::core {
 
 using Axis = int64_t Axes::*;
 
-// Which logical axis each of a tensor's own axes is.
+// An AxisOrder says which logical axis each of a tensor's own axes is.
 struct AxisOrder {
   std::span<const Axis> axes;
   const char* names;
 };
 
-// For q, k, v, out and their gradients. Refuses an unknown layout.
-AxisOrder matrix_order(int32_t layout, bool packed);
-AxisOrder lse_order(bool packed);
+// Gives the order for q, k, v, out and their gradients, and refuses an unknown layout.
+AxisOrder matrix_order(int32_t layout, bool is_varlen);
+AxisOrder lse_order(bool is_varlen);
 
 struct NamedTensor {
   std::string_view name;
@@ -44,7 +44,7 @@ void require_dtype(const NamedTensor& given, std::initializer_list<DType> allowe
 // Refuses a tensor that is missing or has another rank.
 TensorLayout logical_layout(const NamedTensor& given, const AxisOrder& order);
 
-// Likewise, and refuses other extents, saying that they come from `source`.
+// This form also refuses other extents, saying that they come from `source`.
 TensorLayout logical_layout(const NamedTensor& given, const AxisOrder& order, const Axes& extent,
                             std::string_view source);
 
@@ -54,7 +54,7 @@ void require_distinct_elements(const NamedTensor& given);
 // Refuses a null or misaligned address, unless the tensor is empty.
 void require_address(const NamedTensor& given);
 
-// For calls without a plan: checks a tensor's form, extents (which come from `source`) and dtype.
+// Checks a tensor's form, extents (which come from `source`) and dtype, for a call that has no plan.
 BoundTensor bound_tensor(const NamedTensor& given, const AxisOrder& order, const Axes& extent, std::string_view source,
                          std::initializer_list<DType> dtypes);
 

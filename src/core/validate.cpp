@@ -1,4 +1,4 @@
-// The rules for the options of attention, and the features that a call asks for.
+// Validates the options of attention, and collects the features that a call asks for.
 #include "core/validate.hpp"
 
 #include <algorithm>

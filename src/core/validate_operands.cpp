@@ -1,4 +1,4 @@
-// The rules for the operands of attention.
+// Validates the operands of attention.
 #include <algorithm>
 #include <array>
 

@@ -6,14 +6,14 @@
 
 namespace anyattn::rules {
 
-// A bijection in which every input bit affects every output bit.
+// This is a bijection in which every input bit affects every output bit.
 ANYATTN_RULE unsigned scramble(unsigned x) {
   x = (x ^ (x >> 16U)) * 0x7feb352dU;
   x = (x ^ (x >> 15U)) * 0x846ca68bU;
   return x ^ (x >> 16U);
 }
 
-// 64 bits for each head, so that two heads never share a pattern in practice.
+// Each head has 64 bits, so that two heads never share a pattern in practice.
 struct DropoutStream {
   unsigned rows;
   unsigned keys;

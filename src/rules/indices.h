@@ -1,6 +1,6 @@
-// Which lengths, packed offsets and page numbers are bad. The host refuses them where it can read them. A GPU cannot
-// refuse, so its kernels stay inside the tensors and give NaN: to one sequence for a bad length or page, and to the
-// whole call for bad offsets, which may make sequences overlap.
+// These rules say which lengths, varlen offsets and page numbers are bad. The host refuses them where it can read them.
+// A GPU cannot refuse, so its kernels stay inside the tensors and give NaN: to one sequence for a bad length or page,
+// and to the whole call for bad offsets, which may make sequences overlap.
 #pragma once
 
 #include "rules/portable.h"
@@ -23,7 +23,7 @@ ANYATTN_RULE bool offsets_are_lengths(int first, int sum, int total) { return fi
 
 ANYATTN_RULE bool is_bad_page(int page, int page_count) { return page < 0 || page >= page_count; }
 
-// The columns of a sequence's page table that must be good. The others may hold anything.
+// Gives the columns of a sequence's page table that must be good. The others may hold anything.
 ANYATTN_RULE Range pages_in_use(Band band, int page_size) {
   const Range keys = {first_key_in_use(band), band.keys};
   return tiles_touching(keys, page_size);

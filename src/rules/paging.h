@@ -1,4 +1,4 @@
-// Where a key lies in a paged cache.
+// These rules say where a key lies in a paged cache.
 #pragma once
 
 #include "rules/portable.h"
@@ -13,10 +13,10 @@ struct PageRow {
 // Splits an index of 0 or more. For a sequence's key, `page` is a column of the page table; for a slot, it is the page.
 ANYATTN_RULE PageRow page_row(int index, int page_size) { return {index / page_size, index % page_size}; }
 
-// The page that an entry of the page table stands for. Even a bad entry leads to one of the cache's.
+// Gives the page that an entry of the page table stands for. Even a bad entry leads to one of the cache's.
 ANYATTN_RULE int listed_page(int entry, int page_count) { return clamped(entry, 0, page_count - 1); }
 
-// An i64 slot, from its two halves. One that does not fit comes out negative.
+// Makes an i64 slot from its two halves. One that does not fit comes out negative.
 ANYATTN_RULE int narrowed_slot(int low, int high) { return high == 0 ? low : -1; }
 
 // Appending skips any other slot.

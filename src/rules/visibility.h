@@ -1,4 +1,4 @@
-// Which keys a row sees. Every tile range, in both directions, derives from the two shifts of one Band.
+// These rules say which keys a row sees. Every tile range, in both directions, derives from the two shifts of one Band.
 #pragma once
 
 #include "rules/portable.h"
@@ -9,7 +9,7 @@ namespace anyattn::rules {
 static const int kPositionLimit = 1 << 30;
 static const int kUnbounded = -1;
 
-// [lo, hi); empty when hi <= lo.
+// A Range is [lo, hi), and is empty when hi <= lo.
 struct Range {
   int lo;
   int hi;
@@ -19,7 +19,7 @@ struct Range {
 struct Band {
   int rows;
   int keys;
-  int offset;  // row i stands at position i + offset
+  int offset;  // Row i stands at position i + offset.
   int lo_shift;
   int hi_shift;
 };
@@ -45,7 +45,7 @@ ANYATTN_RULE Range keys_of_row(Band band, int row) {
 // kernel that loads them beside visible ones must put zeros in their place.
 ANYATTN_RULE int first_key_in_use(Band band) { return keys_of_row(band, 0).lo; }
 
-// The transpose of keys_of_row. The key is taken to be below band.keys.
+// This is the transpose of keys_of_row. The key is taken to be below band.keys.
 ANYATTN_RULE Range rows_of_key(Band band, int key) {
   return {clamped(key - band.hi_shift + 1, 0, band.rows), clamped(key - band.lo_shift + 1, 0, band.rows)};
 }
@@ -54,34 +54,34 @@ ANYATTN_RULE bool contains(Range range, int index) { return index >= range.lo &&
 
 ANYATTN_RULE bool sees(Band band, int row, int key) { return row < band.rows && contains(keys_of_row(band, row), key); }
 
-// The keys that at least one of `rows` sees. Rows past band.rows are ignored, here and below.
+// Gives the keys that at least one of `rows` sees. Rows past band.rows are ignored, here and below.
 ANYATTN_RULE Range keys_of_any_row(Band band, Range rows) {
   const int last = lesser(rows.hi, band.rows) - 1;
   if (last < rows.lo) return {0, 0};
   return {keys_of_row(band, rows.lo).lo, keys_of_row(band, last).hi};
 }
 
-// The keys that need no masking for `rows`.
+// Gives the keys that need no masking for `rows`.
 ANYATTN_RULE Range keys_of_every_row(Band band, Range rows) {
   const int last = lesser(rows.hi, band.rows) - 1;
   if (last < rows.lo) return {0, 0};
   return {keys_of_row(band, last).lo, keys_of_row(band, rows.lo).hi};
 }
 
-// The rows that see at least one of `keys`. Keys past band.keys are ignored.
+// Gives the rows that see at least one of `keys`. Keys past band.keys are ignored.
 ANYATTN_RULE Range rows_of_any_key(Band band, Range keys) {
   const int last = lesser(keys.hi, band.keys) - 1;
   if (last < keys.lo) return {0, 0};
   return {rows_of_key(band, keys.lo).lo, rows_of_key(band, last).hi};
 }
 
-// The rows that need no masking for `keys`: none, if some of the keys lie past band.keys.
+// Gives the rows that need no masking for `keys`. There are none if some of the keys lie past band.keys.
 ANYATTN_RULE Range rows_of_every_key(Band band, Range keys) {
   if (keys.hi > band.keys || keys.hi <= keys.lo) return {0, 0};
   return {rows_of_key(band, keys.hi - 1).lo, rows_of_key(band, keys.lo).hi};
 }
 
-// The tiles of `size` that a range touches.
+// Gives the tiles of `size` that a range touches.
 ANYATTN_RULE Range tiles_touching(Range range, int size) {
   if (range.hi <= range.lo) return {0, 0};
   return {range.lo / size, (range.hi + size - 1) / size};
