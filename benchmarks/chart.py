@@ -12,14 +12,23 @@ from typing import Any
 from xml.etree import ElementTree
 
 RESULTS = Path(__file__).parent / "results"
-RUNS = {  # each file's label and peers
-    "cuda-large": ("H100, CUDA, bf16, large", "cuDNN or FlashAttention-2"),
-    "cuda-small": ("H100, CUDA, f16, small", "cuDNN or FlashAttention-2"),
-    "cuda-f32": ("H100, CUDA, f32, small", "PyTorch"),
-    "cuda-decode": ("H100, CUDA, bf16, decode", "cuDNN or FlashAttention-2"),
-    "vulkan": ("H100, Vulkan, f16", "ggml"),
-    "vulkan-decode": ("H100, Vulkan, f16, decode", "ggml"),
-    "cpu-small": ("Xeon, 2 threads, f32, small", "PyTorch or ONNX Runtime"),
+RUNS = {
+    "cuda-large": "H100, CUDA, bf16, large",
+    "cuda-small": "H100, CUDA, f16, small",
+    "cuda-f32": "H100, CUDA, f32, small",
+    "cuda-decode": "H100, CUDA, bf16, decode",
+    "vulkan": "H100, Vulkan, f16",
+    "vulkan-decode": "H100, Vulkan, f16, decode",
+    "cpu-small": "Xeon, 2 threads, f32, small",
+}
+PEERS = {
+    "cudnn": "cuDNN",
+    "flash": "FlashAttention-2",
+    "flash-4": "FlashAttention-4",
+    "efficient": "PyTorch",
+    "pytorch": "PyTorch",
+    "onnxruntime": "ONNX Runtime",
+    "ggml": "ggml",
 }
 
 WIDTH, LEFT, BARS, TOP, ROW = 860, 270, 340, 44, 24
@@ -31,26 +40,29 @@ class Bar:
     label: str
     which: str
     peers: str
-    ratios: list[float]  # one for each workload, against its fastest peer
+    ratios: list[float]  # Each workload has one, against its fastest peer.
 
     @property
     def mean(self) -> float:
         return statistics.geometric_mean(self.ratios)
 
 
-def ratio_to_fastest_peer(contenders: list[dict[str, Any]]) -> float:
+def fastest_peer(contenders: list[dict[str, Any]]) -> tuple[str, float]:
+    """Gives its name, and its time over anyattn's."""
     peers = [each for each in contenders if not each["ours"] and each["seconds"] and each["agrees"]]
-    ours, *theirs = (float(statistics.median(each["seconds"])) for each in (contenders[0], *peers))
-    return min(theirs) / ours
+    seconds, name = min((statistics.median(each["seconds"]), each["name"]) for each in peers)
+    return PEERS[name], seconds / statistics.median(contenders[0]["seconds"])
 
 
 def recorded_bars() -> list[Bar]:
+    """A bar names the peers that were the fastest on at least one of its workloads."""
     bars = []
-    for name, (label, peers) in RUNS.items():
+    for name, label in RUNS.items():
         rows = json.loads((RESULTS / f"{name}.json").read_text())["results"]
         for which in COLOURS:
-            if ratios := [ratio_to_fastest_peer(row["contenders"]) for row in rows if row["pass"] == which]:
-                bars.append(Bar(label, which, peers, ratios))
+            if fastest := [fastest_peer(row["contenders"]) for row in rows if row["pass"] == which]:
+                peers, ratios = zip(*fastest, strict=True)
+                bars.append(Bar(label, which, " or ".join(dict.fromkeys(peers)), list(ratios)))
     return bars
 
 
@@ -67,9 +79,7 @@ def drawing(bars: list[Bar]) -> str:
         ElementTree.SubElement(root, tag, values).text = text
 
     add("rect", width=WIDTH, height=height, fill="white")
-    add(
-        "text", "anyattn's speed over the fastest peer, geometric mean of the workloads", x=12, y=24, font_weight="bold"
-    )
+    add("text", "anyattn's speed over the named peer, geometric mean of the workloads", x=12, y=24, font_weight="bold")
     for number, bar in enumerate(bars):
         top = TOP + ROW * number
         end = LEFT + max(bar.mean, 1) * unit

@@ -1,7 +1,7 @@
 """Times anyattn beside PyTorch's attention back ends, and beside ONNX Runtime on the CPU where it is installed.
 
 python benchmarks/compare.py small --device cpu --threads 2
-python benchmarks/compare.py large --device cuda --json large.json
+python benchmarks/compare.py large --device cuda --peers cudnn flash flash-4 --json large.json
 python benchmarks/compare.py 4,4096,4096,16,16,128,causal --blocks 128x64 128x128 --peers flash
 """
 
@@ -11,7 +11,7 @@ from harness.contenders import BACKENDS, Contender, ours, pytorch
 from harness.session import Session, kernel_parser
 from harness.workloads import Inputs, Workload, select
 
-PEERS = (*BACKENDS, "pytorch", "onnxruntime", "deterministic")
+PEERS = (*BACKENDS, "flash-4", "pytorch", "onnxruntime", "deterministic")
 
 
 def usual_peers(on_gpu: bool, dtype: str) -> list[str]:
@@ -32,6 +32,10 @@ def contenders(session: Session, workload: Workload, inputs: Inputs, peers: list
                 from harness.onnx_runtime import onnx_runtime  # noqa: PLC0415
 
                 field.append(onnx_runtime(inputs, flops, causal))
+        elif peer == "flash-4":
+            from harness.flash_attention_4 import flash_attention_4  # noqa: PLC0415
+
+            field.append(flash_attention_4(inputs, flops, causal))
         else:
             field.append(pytorch(peer, inputs, flops, is_causal=causal))
     return field

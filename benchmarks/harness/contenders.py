@@ -50,7 +50,7 @@ def _backward_step(attend: Attend, inputs: Inputs) -> Step:
     return lambda: torch.autograd.grad(out, leaves, inputs.d_out, retain_graph=True)
 
 
-def _step(attend: Attend, inputs: Inputs, backward: bool) -> Step:
+def step_of(attend: Attend, inputs: Inputs, backward: bool) -> Step:
     return _backward_step(attend, inputs) if backward else _forward_step(attend, inputs)
 
 
@@ -59,7 +59,7 @@ def ours(name: str, inputs: Inputs, flops: float, tuning: Tuning | None = None, 
     attend = partial(anyattn.attention_varlen if "cu_seqlens_q" in options else anyattn.attention, **options)
 
     def prepare(backward: bool) -> Step:
-        step = _step(attend, inputs, backward)
+        step = step_of(attend, inputs, backward)
 
         def tuned_step() -> Sequence[Tensor]:
             with forced(tuning):
@@ -81,7 +81,7 @@ def pytorch(name: str, inputs: Inputs, flops: float, **options: Any) -> Contende
             with sdpa_kernel(BACKENDS[name]):
                 return attend(q, k, v)
 
-        return _step(attend_in_backend if name in BACKENDS else attend, given, backward)
+        return step_of(attend_in_backend if name in BACKENDS else attend, given, backward)
 
     return Contender(name, prepare, flops)
 
@@ -95,6 +95,6 @@ def flex(
         blocks = create_block_mask(visible, None, None, inputs.q.size(2), inputs.k.size(2), device=inputs.q.device)
         compiled: Any = torch.compile(flex_attention, dynamic=False)
         grouped = inputs.q.size(1) != inputs.k.size(1)
-        return _step(partial(compiled, score_mod=score, block_mask=blocks, enable_gqa=grouped), inputs, backward)
+        return step_of(partial(compiled, score_mod=score, block_mask=blocks, enable_gqa=grouped), inputs, backward)
 
     return Contender("flex", prepare, flops)
