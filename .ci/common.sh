@@ -1,4 +1,4 @@
-# Sourced by .ci/run and .ci/full.
+# The other scripts in this folder source this one.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 PATH="${ANYATTN_VENV:-$PWD/build/venv}/bin:$PATH"

@@ -7,7 +7,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from workshop import ROOT, Build, Venv, require, run
+from tooling import ROOT, Build, Venv, require, run
 
 FOLDER = ROOT / "build/chromium"
 LAUNCHER = FOLDER / "launch"

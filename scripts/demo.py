@@ -1,7 +1,7 @@
 """Builds anyattn and runs attention on the best device, printing its time and its error against the f64 reference."""
 
 import lavapipe
-from workshop import Build, Venv, require, run
+from tooling import Build, Venv, require, run
 
 
 def main() -> None:

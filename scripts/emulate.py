@@ -6,7 +6,7 @@ It needs an x86-64 Linux machine with Debian's qemu-user and g++-aarch64-linux-g
 import shutil
 import sys
 
-from workshop import ROOT, Build, Venv, require, require_all, run, usable_cores
+from tooling import ROOT, Build, Venv, require, require_all, run, usable_cores
 
 ARM = "aarch64-linux-gnu"
 PROGRAM = "conformance_sample"

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from workshop import ROOT, Build, Venv, require, require_all, run, usable_cores
+from tooling import ROOT, Build, Venv, require, require_all, run, usable_cores
 
 SOURCES = ["tests/fuzz/tensor_file.cpp", "cli/text.cpp", "cli/run/decode.cpp", "cli/run/names.cpp"]
 SOURCES += [f"cli/files/{name}.cpp" for name in ("header", "npy", "npz", "safetensors", "stored_tensor")]

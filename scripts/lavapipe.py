@@ -8,7 +8,7 @@ import platform
 import shutil
 import sys
 
-from workshop import ROOT, Build, Venv, require, run
+from tooling import ROOT, Build, Venv, require, run
 
 PACKAGES = (
     "mesa-lavapipe=26.2.3",

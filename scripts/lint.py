@@ -1,10 +1,13 @@
 """Runs the linters. clang-tidy reads the build folder that `scripts/test.py` leaves for the same preset."""
 
+import json
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import tidy
 from includes import wrong_includes
-from workshop import ROOT, Build, Venv, project_files, require, require_all, run
+from tooling import ROOT, Build, Venv, project_files, require, require_all, run, usable_cores
 
 NATIVE = (".c", ".h", ".cpp", ".hpp", ".cu", ".cuh")
 
@@ -16,33 +19,53 @@ def includes_go_one_way() -> bool:
     return not faults
 
 
+def is_tidy(source: Path, database: Path) -> bool:
+    done = subprocess.run(
+        ["clang-tidy", "--quiet", "-p", database, source], capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        print(f"{done.stdout}{done.stderr}clang-tidy failed on {source}", flush=True)
+    return not done.returncode
+
+
 def sources_are_tidy(build: Build) -> bool:
-    database = build.folder / "compile_commands.json"
-    if not database.exists():
-        sys.exit(f"{database} is missing: run scripts/test.py --preset {build.preset} first")
-    sources = [ROOT / path for path in project_files(".cpp")]
-    flags_of = tidy.flags_in(database)
-    if (by_clang := build.folder / "tests/metal/compile_flags.txt").exists():  # CMake's list lacks these
-        flags = tuple(by_clang.read_text("utf-8").splitlines())
-        flags_of = {source: flags for source in sources if "metal" in str(source.relative_to(ROOT))} | flags_of
-    if left_out := [str(source.relative_to(ROOT)) for source in sources if source not in flags_of]:
-        print(f"Not in this build, so not checked: {', '.join(left_out)}")
-    return tidy.all_are_tidy({source: flags_of[source] for source in sources if source in flags_of})
+    commands = build.folder / "compile_commands.json"
+    if not commands.exists():
+        sys.exit(f"{commands} is missing: run scripts/test.py --preset {build.preset} first")
+    compiled = {Path(entry["file"]).resolve() for entry in json.loads(commands.read_text("utf-8"))}
+    metal_flags = (
+        build.folder / "tests/metal/compile_flags.txt"
+    )  # CMake does not list what clang compiles for the mock.
+    databases = {}
+    for name in project_files(".cpp"):
+        if ROOT / name in compiled:
+            databases[ROOT / name] = build.folder
+        elif "metal" in name and metal_flags.exists():
+            databases[ROOT / name] = metal_flags.parent
+        else:
+            print(f"Not in this build, so not checked: {name}")
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        verdicts = list(pool.map(is_tidy, databases, databases.values()))
+    return bool(verdicts) and all(verdicts)
 
 
 def main() -> None:
-    build = Build(Build.parser(__doc__, preset="dev").parse_args())
-    require("install the linters", lambda: Venv().install_requirements("lint"))
-    require_all(
-        {
-            "include direction": includes_go_one_way,
-            "clang-format": lambda: run("clang-format", "--dry-run", "--Werror", *project_files(*NATIVE)),
-            "ruff format": lambda: run("ruff", "format", "--check"),
-            "ruff check": lambda: run("ruff", "check"),
-            "mypy": lambda: run("mypy", "--strict"),
-            "clang-tidy": lambda: sources_are_tidy(build),
-        }
-    )
+    parser = Build.parser(__doc__, preset="dev")
+    parser.add_argument("--fix", action="store_true", help="reformat the files, and apply ruff's safe fixes")
+    parser.add_argument("--quick", action="store_true", help="leave out mypy and clang-tidy; this needs no build")
+    arguments = parser.parse_args()
+    purposes = ("lint",) if arguments.quick else ("lint", "test")  # mypy reads the types of what the sources import.
+    require("install the linters", lambda: Venv().install_requirements(*purposes))
+    fix = arguments.fix
+    format_options = ["-i"] if fix else ["--dry-run", "--Werror"]
+    quick = {
+        "include direction": includes_go_one_way,
+        "clang-format": lambda: run("clang-format", *format_options, *project_files(*NATIVE)),
+        "ruff check": lambda: run("ruff", "check", "--fix" if fix else "--no-fix"),
+        "ruff format": lambda: run("ruff", "format", *([] if fix else ["--check"])),
+    }
+    slow = {"mypy": lambda: run("mypy", "--strict"), "clang-tidy": lambda: sources_are_tidy(Build(arguments))}
+    require_all(quick if arguments.quick else quick | slow)
 
 
 if __name__ == "__main__":

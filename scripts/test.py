@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import chromium
 import lavapipe
-from workshop import ROOT, Build, Venv, require, require_all, run, usable_cores
+from tooling import ROOT, Build, Venv, require, require_all, run, usable_cores
 
 # Python cannot load an instrumented library, so these test the C++ code and the command.
 SANITIZED_PRESETS = ("asan", "tsan")

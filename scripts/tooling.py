@@ -1,4 +1,4 @@
-"""What the scripts share: their virtual environment, the build, and running steps. Needs only the standard library."""
+"""The scripts share a virtual environment, a build and a way to run steps. This needs only the standard library."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ def usable_cores() -> int:
 
 
 def project_files(*suffixes: str) -> list[str]:
-    """The files that git tracks or would add, relative to the root."""
+    """Lists the files that git tracks or would add, relative to the root."""
     names = output_of("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
     return sorted(name for name in names if name.endswith(suffixes) and (ROOT / name).exists())
 
@@ -58,7 +58,7 @@ def require_all(steps: Mapping[str, Callable[[], object]]) -> None:
 
 
 class Venv:
-    """build/venv, made when first needed; or the one that ANYATTN_VENV names, which is used as it is."""
+    """This is build/venv, made when first needed, or the one that ANYATTN_VENV names, which is used as it is."""
 
     def __init__(self) -> None:
         given = os.environ.get("ANYATTN_VENV")
@@ -77,8 +77,8 @@ class Venv:
         # Compiling all of PyTorch to bytecode would take longer than the tests that use a little of it.
         run(self.python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile", *arguments)
 
-    def install_requirements(self, purpose: str) -> None:
-        self.install("-r", f"scripts/requirements-{purpose}.txt")
+    def install_requirements(self, *purposes: str) -> None:
+        self.install(*(f"--requirement=scripts/requirements-{purpose}.txt" for purpose in purposes))
 
 
 def _has_recent_cmake() -> bool:
@@ -87,7 +87,7 @@ def _has_recent_cmake() -> bool:
 
 
 class Build:
-    """The build folder of one CMake preset."""
+    """A Build is the build folder of one CMake preset."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.preset: str = arguments.preset
@@ -117,7 +117,7 @@ class Build:
         run("cmake", "--build", self.folder, "--parallel", jobs, "--target", target)
 
     def setting(self, name: str) -> str:
-        """As CMake's cache has it."""
+        """Reads a setting from CMake's cache."""
         found = re.search(rf"^{name}:\w+=(.*)$", (self.folder / "CMakeCache.txt").read_text(), re.MULTILINE)
         return found[1] if found else ""
 
