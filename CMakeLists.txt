@@ -53,4 +53,4 @@ if(APPLE AND TARGET anyattn_dep::metal_cpp)
   string(APPEND backends ", metal")
 endif()
 message(STATUS "anyattn's back ends: ${backends}")
-file(WRITE ${PROJECT_BINARY_DIR}/backends.txt ${backends}) # for the scripts to report
+file(WRITE ${PROJECT_BINARY_DIR}/backends.txt ${backends}) # The scripts read and report this list.

@@ -48,7 +48,7 @@ class Bar:
 
 
 def fastest_peer(contenders: list[dict[str, Any]]) -> tuple[str, float]:
-    """Gives its name, and its time over anyattn's."""
+    """Returns the fastest peer's name, and its time divided by anyattn's."""
     peers = [each for each in contenders if not each["ours"] and each["seconds"] and each["agrees"]]
     seconds, name = min((statistics.median(each["seconds"]), each["name"]) for each in peers)
     return PEERS[name], seconds / statistics.median(contenders[0]["seconds"])

@@ -26,7 +26,7 @@ def prepare(attend: Attend, inputs: Inputs, mode: str, _backward: bool) -> Step:
 def main() -> None:
     session = Session(device_parser(__doc__).parse_args())
     inputs = Inputs.random(Workload("least", 1, 2, 2, 1, 1, 64, True), session.usual_dtype, session.device)
-    for mode in ("forward", "recorded", "both"):  # recorded: forward, for autograd
+    for mode in ("forward", "recorded", "both"):  # "recorded" is a forward pass that autograd records.
         field = [
             Contender(name, partial(prepare, attend, inputs, mode), 0, ours=name != "pytorch")
             for name, attend in ATTENDS.items()

@@ -20,7 +20,8 @@ from harness.workloads import DTYPES
 class Model(NamedTuple):
     kind: str
     sizes: dict[str, Any]
-    tokens: int | None  # of a training step; None for whisper's encoder, which only runs forward
+    # A training step has this many tokens. It is None for whisper's encoder, which only runs forward.
+    tokens: int | None
 
 
 _WHISPER_TINY = {"d_model": 384, "encoder_layers": 4, "encoder_attention_heads": 6, "encoder_ffn_dim": 1536}
@@ -32,13 +33,14 @@ _LLAMA_8B_LAYERS = {
 }
 MODELS = {
     "whisper": Model("whisper", _WHISPER_TINY | {"decoder_layers": 0}, None),
-    "gpt2": Model("gpt2", {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}, 1024),  # so that results compare
+    # Dropout is off so that the results can be compared.
+    "gpt2": Model("gpt2", {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}, 1024),
     "llama": Model("llama", _LLAMA_8B_LAYERS | {"num_hidden_layers": 2, "max_position_embeddings": 8192}, 8192),
 }
 
 
 def workload(model: Model, device: torch.device, dtype: torch.dtype) -> tuple[Any, Callable[[], torch.Tensor]]:
-    """The module, and one run of it, which gives its last hidden states or its embeddings' gradient."""
+    """Returns the module, and a function that runs it and returns its last hidden states or embeddings' gradient."""
     config = transformers.AutoConfig.for_model(model.kind, **model.sizes)
     with device:
         if model.tokens is None:

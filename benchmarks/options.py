@@ -27,7 +27,7 @@ PACKED_LENGTHS = (100, 4000)
 
 @dataclasses.dataclass(frozen=True)
 class Cases:
-    workload: Workload  # without a causal mask, and square
+    workload: Workload  # This must not be causal, and must have as many queries as keys.
     inputs: Inputs
     tunings: dict[str, Tuning | None]
 
@@ -39,7 +39,7 @@ class Cases:
         return [ours(name, inputs, flops, tuning, **options) for name, tuning in self.tunings.items()]
 
     def baseline(self, name: str, flops: float, *, comparable: bool = False, **options: Any) -> Contender:
-        """Our own call, by default on another problem."""
+        """Makes an anyattn call the baseline. By default it solves another problem, so its results are not compared."""
         tuning = next(iter(self.tunings.values()))
         return dataclasses.replace(ours(name, self.inputs, flops, tuning, **options), comparable=comparable)
 
@@ -67,7 +67,7 @@ class Cases:
         ]
 
     def bias(self) -> list[Contender]:
-        """One for each head, which the batch shares, as relative positions give."""
+        """Uses one bias for each head, shared across the batch, as a relative position bias is."""
         q, flops = self.inputs.q, self.workload.flops()
         bias = torch.randn(1, q.size(1), q.size(2), q.size(2), dtype=q.dtype, device=q.device)
         peers = ("efficient", "cudnn") if q.is_cuda else ("pytorch",)
@@ -77,7 +77,7 @@ class Cases:
         ]
 
     def document(self) -> list[Contender]:
-        """Both count every pair's operations, so that the ratio is that of their times."""
+        """Times a document mask beside an all-true one. Both count every pair's FLOPs, so the ratio compares times."""
         length, flops = self.workload.q_len, self.workload.flops()
         documents = torch.arange(length, device=self.inputs.q.device) * DOCUMENTS // length
         mask = documents[:, None] == documents
@@ -87,7 +87,7 @@ class Cases:
         ]
 
     def packed(self) -> list[Contender]:
-        """As many tokens as the dense batch has, in causal sequences of random lengths, with no maximum given."""
+        """Splits the dense batch's tokens into a causal varlen batch of random lengths, with no maximum given."""
         total, draw, offsets = self.workload.batch * self.workload.q_len, random.Random(0), [0]
         while offsets[-1] < total:
             offsets.append(min(offsets[-1] + draw.randint(*PACKED_LENGTHS), total))

@@ -20,7 +20,7 @@ def counted_lengths(text: str) -> list[int]:
 
 
 def scattered(cache: Tensor, places: Tensor, page_size: int) -> Tensor:
-    """The cache's pages at their places, in bshd memory as servers keep them, viewed as bhsd."""
+    """Scatters the cache's pages to `places` in bshd memory, as servers keep them, and returns a bhsd view."""
     rows = torch.nn.functional.pad(cache, (0, 0, 0, -cache.size(2) % page_size)).transpose(1, 2)
     pages = cache.new_empty(len(places), page_size, cache.size(1), cache.size(3))
     pages[places] = rows.reshape(pages.shape)
@@ -28,7 +28,7 @@ def scattered(cache: Tensor, places: Tensor, page_size: int) -> Tensor:
 
 
 def paged(session: Session, name: str, inputs: Inputs, lengths: list[int], page_size: int) -> list[Contender]:
-    """The entries take their pages in turn from the keys and values of `inputs`."""
+    """Makes paged contenders, whose sequences take their pages in turn from the keys and values of `inputs`."""
     counts = [-(-length // page_size) for length in lengths]
     places = torch.randperm(sum(counts), device=session.device)
     pools = Inputs(inputs.q, scattered(inputs.k, places, page_size), scattered(inputs.v, places, page_size), inputs.q)
@@ -49,7 +49,7 @@ def race_pages(session: Session, workload: Workload, dtype: str, page_size: int)
 
 
 def race_lengths(session: Session, model: Workload, lengths: list[int], dtype: str, page_size: int) -> None:
-    """Both batches are paged, and read the same number of keys."""
+    """Times an uneven batch beside an even one. Both are paged, and read the same number of keys."""
 
     def contenders(name: str, each: list[int]) -> list[Contender]:
         rows = sum(length + -length % page_size for length in each)

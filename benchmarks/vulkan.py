@@ -20,11 +20,11 @@ from harness.session import positive
 from harness.workloads import Workload, select
 
 SAMPLE_SECONDS = 0.01
-GGML_ERROR = 2e-2  # enough to tell that it solves the same problem
+GGML_ERROR = 2e-2  # This tolerance is enough to show that ggml solves the same problem.
 
 
 def time_ours(command: Path, workloads: Sequence[Workload], *, check: bool) -> list[float]:
-    """The command fails on a wrong result."""
+    """Returns each workload's time from `anyattn bench`. With `check`, the command fails on a wrong result."""
     flags = ["--device", "vulkan", "--dtype", "f16", "--pass", "forward", "--seconds", str(5 * SAMPLE_SECONDS)]
     flags += ["--json", "--no-transfers", *([] if check else ["--no-error"])]
     names = [workload.name for workload in workloads]
@@ -72,7 +72,7 @@ def main() -> None:
         for (workload, (path, sums)), each in theirs.items():
             timing = workers[path].submit(ggml.sample, arguments.ggml, path, workload, sums, SAMPLE_SECONDS)
             each.seconds.append(timing.result())
-    for child in multiprocessing.active_children():  # ggml can hang as it exits
+    for child in multiprocessing.active_children():  # ggml can hang as it exits.
         child.kill()
 
     for each, workload in zip(ours, workloads, strict=True):

@@ -32,4 +32,4 @@ async def install(channel: str, pins: list[str], prefix: Path, cache: Path, depe
 if __name__ == "__main__":
     channel, pins, prefix, cache, *flags = sys.argv[1:]
     asyncio.run(install(channel, pins.split(","), Path(prefix), Path(cache), "--dependencies" in flags))
-    os._exit(0)  # py-rattler's threads sometimes crash an orderly exit
+    os._exit(0)  # py-rattler's threads sometimes crash during an orderly exit.

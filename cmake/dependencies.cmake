@@ -1,4 +1,4 @@
-# Finds each dependency on this machine, or else installs its pinned conda-forge package into the build folder.
+# Finds each dependency on the system, or else installs its pinned conda-forge package into the build folder.
 include(${CMAKE_CURRENT_LIST_DIR}/fetch.cmake)
 
 # anyattn_declare(<name> <conda-forge package>=<version> [<#if condition under which installed headers will do>])
@@ -10,13 +10,13 @@ endfunction()
 anyattn_declare(cli11 cli11=2.7.2 "CLI11_VERSION_MAJOR == 2 && CLI11_VERSION_MINOR >= 3")
 anyattn_declare(dlpack dlpack=1.3 "DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3")
 anyattn_declare(fmt fmt=12.2.0 "FMT_VERSION / 10000 == 12")
-anyattn_declare(gtest gtest=1.15.2) # later builds do not link with g++ 12
+anyattn_declare(gtest gtest=1.15.2) # Later builds do not link with g++ 12.
 anyattn_declare(hwy libhwy=1.4.0 "HWY_MAJOR == 1 && HWY_MINOR >= 4")
-anyattn_declare(miniz miniz=3.1.1 "MZ_VER_MAJOR == 11 && MZ_VER_MINOR >= 3") # miniz 3.1 calls itself 11.3
+anyattn_declare(miniz miniz=3.1.1 "MZ_VER_MAJOR == 11 && MZ_VER_MINOR >= 3") # miniz 3.1 reports its version as 11.3.
 anyattn_declare(nlohmann_json nlohmann_json=3.12.0
   "NLOHMANN_JSON_VERSION_MAJOR == 3 && NLOHMANN_JSON_VERSION_MINOR >= 11")
 anyattn_declare(vulkan libvulkan-headers=1.4.341.0 "defined(VK_KHR_shader_bfloat16) && defined(VK_NV_cooperative_matrix2)")
-anyattn_declare(webgpu webgpu-headers=0.0.0.2024.11.12.bac5208) # the revision that this wgpu-native was built with
+anyattn_declare(webgpu webgpu-headers=0.0.0.2024.11.12.bac5208) # The wgpu-native below was built with this revision.
 anyattn_declare(wgpu wgpu-native=27.0.4.0)
 
 function(anyattn_fetch_declared name prefix_variable)
@@ -25,8 +25,8 @@ function(anyattn_fetch_declared name prefix_variable)
   set(${prefix_variable} ${prefix} PARENT_SCOPE)
 endfunction()
 
-# find_path's validator; `name` and `header` are the caller's. It asks the headers themselves, since some of the CMake
-# packages misstate their version and others bring libraries that we do not link.
+# Validates a folder for find_path, using the caller's `name` and `header`. It reads the version from the headers, since
+# some of the CMake packages misstate their version and others bring libraries that we do not link.
 function(anyattn_check_version result folder)
   get_property(condition GLOBAL PROPERTY anyattn_${name}_condition)
   set(probe ${anyattn_BINARY_DIR}/deps/probe_${name}.cpp)
@@ -106,7 +106,8 @@ function(anyattn_link_miniz program)
   add_library(anyattn_dep::miniz SHARED IMPORTED GLOBAL)
   set_target_properties(anyattn_dep::miniz PROPERTIES IMPORTED_LOCATION ${copy} INTERFACE_INCLUDE_DIRECTORIES ${miniz_headers})
   target_link_libraries(${program} PRIVATE anyattn_dep::miniz)
-  set_property(TARGET anyattn APPEND PROPERTY ANYATTN_COMPANIONS ${copy}) # for the Python package in the build folder
+  # The Python package in the build folder copies the files in this list.
+  set_property(TARGET anyattn APPEND PROPERTY ANYATTN_COMPANIONS ${copy})
 
   install(PROGRAMS ${copy} DESTINATION ${CMAKE_INSTALL_LIBDIR}/anyattn-libraries COMPONENT runtime)
   file(RELATIVE_PATH bin_to_copy ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/anyattn-libraries)

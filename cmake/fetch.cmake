@@ -34,7 +34,7 @@ function(anyattn_fetch pin prefix_variable)
   endif()
 
   message(STATUS "Downloading ${pin}")
-  file(REMOVE_RECURSE ${prefix}) # what an interrupted download left
+  file(REMOVE_RECURSE ${prefix}) # An interrupted download may have left files here.
   find_program(ANYATTN_MICROMAMBA micromamba)
   if(ANYATTN_MICROMAMBA)
     anyattn_run_installer(${pin}
@@ -46,7 +46,7 @@ function(anyattn_fetch pin prefix_variable)
   file(TOUCH ${prefix}/.complete)
 endfunction()
 
-# A conda package leaves its licences in the package cache.
+# Installs a conda package's licences, which conda leaves in the package cache.
 function(anyattn_install_licences prefix name)
   file(GLOB record ${prefix}/conda-meta/${name}-*.json)
   if(record)

@@ -1,8 +1,8 @@
 # Finds or fetches Slang's compiler.
 include(${CMAKE_CURRENT_LIST_DIR}/wheels.cmake)
-set(anyattn_oldest_slang 2026.12) # earlier ones have not been tried
+set(anyattn_oldest_slang 2026.12) # Earlier versions are untested.
 
-# find_program's validator. `command` may be a list.
+# Checks for find_program that slangc runs and is recent enough. `command` may be a list.
 function(anyattn_check_slangc result command)
   execute_process(COMMAND ${command} -version RESULT_VARIABLE failed OUTPUT_VARIABLE version ERROR_VARIABLE version)
   string(REGEX MATCH "[0-9]+\\.[0-9]+" version "${version}")
@@ -11,7 +11,7 @@ function(anyattn_check_slangc result command)
   endif()
 endfunction()
 
-# Slang's makers publish the compiler on PyPI, within slangtorch. Sets `slangc`, if that has one for this machine.
+# Sets `slangc` to the compiler that Slang's makers publish on PyPI within slangtorch, if there is one for the host.
 function(anyattn_fetch_slangtorch)
   set(version 1.3.22)
   set(folder ${anyattn_BINARY_DIR}/deps/slangtorch-${version})
@@ -27,7 +27,8 @@ function(anyattn_fetch_slangtorch)
   set(slangc ${found} PARENT_SCOPE)
 endfunction()
 
-# For macOS they publish only its library, within slangpy. Sets `slangc` to a script that drives it, if it loads.
+# Sets `slangc` to a script that drives Slang's compiler library, if the library loads. For macOS, Slang's makers
+# publish only that library on PyPI, within slangpy.
 function(anyattn_fetch_slangpy)
   anyattn_unpack_wheel(slangpy==0.43.1 folder FILES slangpy/libslang-compiler* slangpy/libslang-glsl*)
   set(anyattn_wheel_log "${anyattn_wheel_log}" PARENT_SCOPE)

@@ -25,7 +25,7 @@ def compile_kernel(slang: ctypes.CDLL, options: list[str], output: str, depfile:
     size = ctypes.c_size_t()
     if failed or not (code := slang.spGetEntryPointCode(request, 0, ctypes.byref(size))):
         return False
-    Path(output).write_bytes(ctypes.string_at(code, size.value))  # the library leaves this to its caller
+    Path(output).write_bytes(ctypes.string_at(code, size.value))  # The library leaves writing the output to its caller.
     sources = [
         slang.spGetDependencyFilePath(request, index) for index in range(slang.spGetDependencyFileCount(request))
     ]

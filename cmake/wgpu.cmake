@@ -1,7 +1,8 @@
 # Finds or fetches wgpu-native, and puts a copy beside anyattn's library, where it is looked for at run time.
 option(ANYATTN_WEBGPU "Build the WebGPU back end along with the other shader back ends" ON)
 
-# find_path's validator. The headers state no version, so it goes by names that only those of wgpu-native 27 have together.
+# Validates a folder for find_path. The headers state no version, so it looks for two names that occur together only in
+# wgpu-native 27.
 function(anyattn_check_wgpu result folder)
   file(STRINGS ${folder}/wgpu.h recent REGEX dx12PresentationSystem)
   if(EXISTS ${folder}/webgpu.h)
@@ -39,7 +40,7 @@ function(anyattn_find_wgpu)
   set_target_properties(anyattn_dep::wgpu_library PROPERTIES IMPORTED_LOCATION ${library} IMPORTED_NO_SONAME ON)
   target_link_libraries(anyattn_dep::wgpu_library INTERFACE anyattn_dep::wgpu)
 
-  # Its own name keeps it from replacing another version when it is installed.
+  # The copy has a name of its own, so that installing it replaces no other version of wgpu-native.
   include(GNUInstallDirs)
   get_target_property(folder anyattn LIBRARY_OUTPUT_DIRECTORY)
   if(NOT folder)

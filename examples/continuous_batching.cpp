@@ -1,5 +1,5 @@
 // Serves requests that join and leave, from one pool of pages. Each step packs prompt chunks and single decode tokens
-// into one call, and one plan serves every step. A finished request is checked against dense attention.
+// into one varlen call, and one plan serves every step. A finished request is checked against dense attention.
 // Usage: continuous_batching [DEVICE]
 #include <algorithm>
 #include <anyattn/anyattn.hpp>
@@ -26,9 +26,9 @@ constexpr DType kDType = DType::f16;
 
 constexpr int kPageSize = 16;
 constexpr int kPages = 24;
-constexpr int kMaxPages = 16;  // of one request
+constexpr int kMaxPages = 16;  // One request has at most this many pages.
 constexpr int kMaxRequests = 4;
-constexpr int kMaxTokens = 48;  // of one step
+constexpr int kMaxTokens = 48;  // One step has at most this many tokens.
 constexpr int kMaxChunk = kMaxTokens - kMaxRequests + 1;
 
 anyattn::Options options() { return {.layout = anyattn::Layout::bshd, .causal = true}; }
@@ -47,10 +47,11 @@ struct Request {
   int prompt, length;
   std::vector<float> q, k, v, out;
   std::vector<int32_t> pages;
-  int cached = 0;  // tokens
+  int cached = 0;  // This many of the request's tokens are in the KV cache.
 };
 
-// What one step tells the device. The shapes never change: spare tokens have no slot, and spare sequences no tokens.
+// Holds the inputs that one step uploads to the device. The shapes never change: spare tokens have no slot, and spare
+// sequences have no tokens.
 struct Batch {
   void add(Request& request, int tokens) {
     const auto copy = [&](const std::vector<float>& from, std::vector<float>& to, int width) {
@@ -83,7 +84,7 @@ void upload(const Tensor& tensor, const std::vector<Value>& values) {
   tensor.buffer().upload(values.data(), values.size() * sizeof(Value));
 }
 
-// One attention layer with its cache. Activations are f32, and append_kv rounds them to the cache's dtype.
+// Runs one attention layer and owns its KV cache. Activations are f32, and append_kv rounds them to the cache's dtype.
 class Layer {
  public:
   explicit Layer(anyattn::Device device) : device_(std::move(device)) {}
@@ -136,7 +137,7 @@ class Scheduler {
   std::vector<Request> step(const Layer& layer) {
     admit();
     Batch batch;
-    int spare_tokens = kMaxChunk - 1;  // beyond the one that each request is sure of
+    int spare_tokens = kMaxChunk - 1;  // Each request gets one token, and prompts share these extra ones.
     for (Request& request : running_) {
       const int tokens = std::clamp(request.prompt - request.cached, 1, 1 + spare_tokens);
       spare_tokens -= tokens - 1;

@@ -21,11 +21,11 @@ constexpr int64_t kLength = 100;
 constexpr int64_t kDim = 64;
 constexpr size_t kCount = kHeads * kLength * kDim;
 
-// Two layers of self-attention: x into y, and y back into x.
+// Runs two layers of self-attention, from x into y and then from y back into x.
 void attend_twice(MTL::CommandQueue* queue, MTL::Buffer* x, MTL::Buffer* y) {
   anyattn_device* handle = nullptr;
   anyattn::check(anyattn_metal_device_adopt(queue, &handle));
-  const anyattn::Device device(handle);  // a real engine keeps this, and with it the compiled pipelines
+  const anyattn::Device device(handle);  // A real engine keeps this, and with it the compiled pipelines.
   const auto view = [&](MTL::Buffer* buffer) {
     void* data = nullptr;
     anyattn::check(anyattn_metal_buffer_adopt(handle, buffer, &data));

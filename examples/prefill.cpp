@@ -1,4 +1,4 @@
-// Prefills a prompt chunk by chunk into a KV cache with grouped heads. One plan serves every chunk, because the
+// Prefills a prompt chunk by chunk into a KV cache, with GQA. One plan serves every chunk, because the
 // cache's length is read on the device.
 // Usage: prefill [DEVICE]
 #include <algorithm>

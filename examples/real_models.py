@@ -1,6 +1,6 @@
 """Takes q, k and v from pretrained models, runs `anyattn run` on them, and compares with the model's own attention.
 
-Needs torch, transformers and the anyattn command. The models come from the Hugging Face hub.
+It needs torch, transformers and the anyattn command. The models come from the Hugging Face hub.
 """
 
 import argparse
@@ -24,7 +24,7 @@ TEXT = (
     "coffee and diesel. The ferry's captain, who had made the crossing every morning for thirty years, said that she "
     "could tell the weather on the island from the way the gulls behaved, and that she had been wrong only twice."
 )
-TOLERANCE = 2e-5  # as a share of the layer's largest output, since both sides compute in f32
+TOLERANCE = 2e-5  # This is relative to the layer's largest output, and is tight because both sides compute in f32.
 
 
 class Layer(NamedTuple):
@@ -54,7 +54,7 @@ MODELS = {"whisper": run_whisper, "gpt2": run_gpt2}
 
 
 def record(run_model: Callable[[], None]) -> list[Layer]:
-    """Runs a model with its usual attention, and keeps what went into and came out of each layer's."""
+    """Runs a model with its usual attention, and records the attention inputs and output of each layer."""
     layers = []
 
     def recorded(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:

@@ -28,7 +28,7 @@ struct MappedBuffer {
   std::span<float> values;
 };
 
-// The first device, with one queue and one command buffer.
+// Opens the first Vulkan device, with one queue and one command buffer.
 class Engine {
  public:
   Engine() {
@@ -85,7 +85,7 @@ class Engine {
     require(VK(BeginCommandBuffer)(commands, &info));
   }
 
-  // With a barrier that lets the host read what shaders wrote.
+  // Ends the command buffer with a barrier that lets the host read what shaders wrote.
   void end() const {
     const VkMemoryBarrier barrier{.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
                                   .srcAccessMask = VK_ACCESS_SHADER_WRITE_BIT,
@@ -127,7 +127,7 @@ class Engine {
     VK(GetDeviceQueue)(device, queue_family, 0, &queue);
   }
 
-  // Vulkan promises that there is one.
+  // Returns a host-coherent memory type among those allowed. Vulkan guarantees that there is one.
   [[nodiscard]] uint32_t coherent_type(uint32_t allowed) const {
     VkPhysicalDeviceMemoryProperties memory{};
     VK(GetPhysicalDeviceMemoryProperties)(physical_device, &memory);

@@ -19,7 +19,7 @@ import anyattn
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 BYTES, WIDTH, HEADS, LAYERS, CONTEXT, BATCH = 256, 128, 4, 2, 128, 8
-TOLERANCE = 2e-3  # between the losses; rounding differs, and training amplifies it
+TOLERANCE = 2e-3  # The losses may differ by this much, since rounding differs and training amplifies it.
 
 
 class Block(nn.Module):
@@ -32,7 +32,8 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)  # views, which anyattn reads in place
+        # q, k and v are strided views, which anyattn reads in place.
+        q, k, v = self.qkv(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         x = x + self.projection(attend(q, k, v).transpose(1, 2).flatten(2))
         return torch.add(x, self.mlp(x))
 

@@ -1,4 +1,4 @@
-// One step of gradient descent on q, k and v: forward, then backward with the out and lse that forward gave.
+// Takes one step of gradient descent on q, k and v. It runs forward, then backward with the out and lse from forward.
 // Usage: training_step [DEVICE]
 #include <anyattn/anyattn.hpp>
 #include <iostream>
@@ -9,7 +9,7 @@
 
 namespace {
 
-// Half the sum of squares, whose gradient is `out` itself.
+// Returns half the sum of squares, whose gradient is `out` itself.
 double loss(const anyattn::Tensor& out) {
   const std::vector<float> values = out.to_host();
   return std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / 2;
@@ -28,7 +28,7 @@ anyattn::Tensor descended(const anyattn::Device& device, const anyattn::Tensor& 
 
 int main(int argc, char** argv) try {
   const auto device = anyattn::Device::open(argc > 1 ? argv[1] : "best");
-  const auto random_tensor = [&](unsigned seed) {  // batch, heads, length, head dim
+  const auto random_tensor = [&](unsigned seed) {  // The shape is (batch, heads, length, head dim).
     return anyattn::Tensor::from_host(device, random_values(2 * 4 * 128 * 64, seed), {2, 4, 128, 64},
                                       anyattn::DType::f16);
   };

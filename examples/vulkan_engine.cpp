@@ -21,7 +21,7 @@ constexpr int kHeads = 4;
 constexpr int kDim = 64;
 constexpr int kCapacity = 512;
 
-// Where the operands lie in one buffer, in floats.
+// The operands lie in one buffer at these offsets, which are counted in floats.
 constexpr size_t kQ = 0;
 constexpr size_t kK = kQ + kHeads * kDim;
 constexpr size_t kV = kK + kCapacity * kDim;

@@ -17,7 +17,8 @@ constexpr int64_t kLength = 100;
 constexpr int64_t kDim = 64;
 constexpr size_t kCount = kHeads * kLength * kDim;
 constexpr size_t kBytes = kCount * sizeof(float);
-constexpr WGPUCallbackMode kAtOnce = WGPUCallbackMode_AllowSpontaneous;  // wgpu-native calls back when it is done
+// wgpu-native calls back as soon as it is done.
+constexpr WGPUCallbackMode kAtOnce = WGPUCallbackMode_AllowSpontaneous;
 
 WGPUDevice engines_device() {
   WGPUAdapter adapter = nullptr;
@@ -62,12 +63,12 @@ std::vector<float> read(WGPUDevice device, WGPUQueue queue, WGPUBuffer buffer) {
   return values;
 }
 
-// Self-attention of x into out. The work is in the device's queue when this returns.
+// Runs self-attention on x and writes the result to out. The work is in the device's queue when this returns.
 void attend(WGPUDevice engines, WGPUBuffer x, WGPUBuffer out) {
   const anyattn_webgpu_engine engine{.size = sizeof engine, .device = engines};
   anyattn_device* handle = nullptr;
   anyattn::check(anyattn_webgpu_device_adopt(&engine, &handle));
-  const anyattn::Device device(handle);  // a real engine keeps this, and with it the compiled pipelines
+  const anyattn::Device device(handle);  // A real engine keeps this, and with it the compiled pipelines.
 
   const auto view = [&](WGPUBuffer buffer) {
     void* data = nullptr;

@@ -14,12 +14,12 @@ LAUNCHER = FOLDER / "launch"
 
 
 def download(cache: Path) -> list[Path]:
-    """Chromium's package and those that it needs and the machine lacks; none where apt does not offer it."""
-    cache.chmod(0o755)  # started by root, apt downloads as a user of its own
+    """Downloads Chromium's package and its missing dependencies. The list is empty if apt does not offer it."""
+    cache.chmod(0o755)  # When root starts apt, it downloads as a separate user, who needs access.
     for folder in ("lists/partial", "archives/partial"):
         (cache / folder).mkdir(parents=True)
     apt = ["apt-get", "-qq", f"-oDir::State::Lists={cache}/lists", f"-oDir::Cache={cache}", "-oDebug::NoLocking=1"]
-    subprocess.run([*apt, "update"], check=False)  # it fails for any one broken source
+    subprocess.run([*apt, "update"], check=False)  # One broken source makes this fail, so the status is ignored.
     found = subprocess.run([*apt, "install", "--download-only", "--no-install-recommends", "chromium"], check=False)
     return sorted(cache.glob("archives/*.deb")) if found.returncode == 0 else []
 
@@ -30,7 +30,7 @@ def unpack(packages: list[Path]) -> None:
     for package in packages:
         run("dpkg-deb", "--extract", package, FOLDER)
     program = FOLDER / "usr/lib/chromium/chromium"
-    if not program.exists():  # Ubuntu's package only installs a snap
+    if not program.exists():  # Ubuntu's package only installs a snap.
         return
     libraries = FOLDER / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
     # A launcher keeps these libraries from the other tests, and lavapipe's from Chromium.
@@ -46,7 +46,7 @@ def install() -> None:
 
 
 def set_up(build: Build, venv: Venv) -> None:
-    """Does nothing for a build that has found Chromium, has no use for it, or may not download."""
+    """Installs Chromium and configures with it, unless the build has found one, lacks WebGPU or may not download."""
     is_found = Path(build.setting("ANYATTN_CHROMIUM")).is_file()
     if is_found or "webgpu" not in build.backends() or not build.may_download():
         return

@@ -1,10 +1,13 @@
-"""Includes go one way: rules <- core <- back ends <- api. All else sees the library through its public headers."""
+"""Checks that includes go one way: rules <- core <- back ends <- api.
+
+Code outside the library, except the tests, may include only its public headers.
+"""
 
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
 
-# What each folder may include besides itself. Any other folder under src is a back end.
+# Each folder may include itself and the folders listed for it. Any other folder under src is a back end.
 BACKEND = ("include", "src/rules", "src/core")
 ALLOWED = {
     "include": (),
@@ -25,7 +28,7 @@ def _visible_from(path: str) -> tuple[str, ...]:
 
 
 def wrong_includes(sources: Mapping[str, str]) -> Iterator[str]:
-    """`sources` gives the text of every C, C++ and CUDA file by its path from the root."""
+    """Yields a message for each forbidden include. `sources` maps every source's path from the root to its text."""
     for path, text in sources.items():
         for name in INCLUDE.findall(text):
             folders = (posixpath.dirname(path), "", "src", "include")

@@ -36,9 +36,9 @@ def install(venv: Venv, channel: str = "conda-forge") -> None:
 
 
 def activate() -> None:
-    """For the commands that follow. The machine's own Vulkan devices stay in the list, ahead of this one."""
+    """Makes lavapipe visible to later commands. The system's own Vulkan devices stay in the list, ahead of it."""
     searched = {
-        "LD_LIBRARY_PATH": "lib",  # its LLVM needs a newer C++ library than the system may have
+        "LD_LIBRARY_PATH": "lib",  # lavapipe's LLVM needs a newer C++ library than the system may have.
         "VK_ADD_DRIVER_FILES": "share/vulkan/icd.d/lvp_icd.x86_64.json",
         "VK_ADD_LAYER_PATH": "share/vulkan/explicit_layer.d",
     }
@@ -46,15 +46,16 @@ def activate() -> None:
         os.environ[name] = os.pathsep.join(filter(None, [str(FOLDER / place), os.environ.get(name)]))
     os.environ["PATH"] += f"{os.pathsep}{FOLDER / 'bin'}"
     os.environ.setdefault("ANYATTN_VULKAN_VALIDATION", "1")
-    os.environ["ANYATTN_HAS_LAVAPIPE"] = "1"  # so tests that find no device fail, and are not skipped
+    os.environ["ANYATTN_HAS_LAVAPIPE"] = "1"  # With this set, tests that find no device fail instead of being skipped.
 
 
 def set_up(build: Build, venv: Venv) -> None:
-    """Does nothing for a build that has no shaders, or that may not download."""
+    """Installs and activates lavapipe, unless the build has no shaders or may not download."""
     if IS_OFFERED and build.may_download() and "vulkan" in build.backends():
         require("install lavapipe", lambda: install(venv, build.setting("ANYATTN_CONDA_CHANNEL")))
         activate()
-        # Otherwise their tests would be skipped. With validation asked for, there is no Vulkan without the layer.
+        # These devices must start, or their tests would be skipped. Since validation is requested, Vulkan starts only
+        # if the validation layer loads.
         expected = {f"{backend}:0" for backend in ("vulkan", "webgpu") if backend in build.backends()}
         require(f"start {' and '.join(sorted(expected))}", lambda: expected <= set(build.devices()))
 

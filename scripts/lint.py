@@ -33,9 +33,8 @@ def sources_are_tidy(build: Build) -> bool:
     if not commands.exists():
         sys.exit(f"{commands} is missing: run scripts/test.py --preset {build.preset} first")
     compiled = {Path(entry["file"]).resolve() for entry in json.loads(commands.read_text("utf-8"))}
-    metal_flags = (
-        build.folder / "tests/metal/compile_flags.txt"
-    )  # CMake does not list what clang compiles for the mock.
+    # compile_commands.json omits the sources that clang compiles for the Metal mock, so they have their own flags.
+    metal_flags = build.folder / "tests/metal/compile_flags.txt"
     databases = {}
     for name in project_files(".cpp"):
         if ROOT / name in compiled:

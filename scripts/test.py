@@ -7,7 +7,7 @@ import chromium
 import lavapipe
 from tooling import ROOT, Build, Venv, require, require_all, run, usable_cores
 
-# Python cannot load an instrumented library, so these test the C++ code and the command.
+# Python cannot load an instrumented library, so these presets test only the C++ code and the command.
 SANITIZED_PRESETS = ("asan", "tsan")
 
 
@@ -25,7 +25,7 @@ def build_all(build: Build, venv: Venv, sanitized: bool) -> None:
     require("configure", lambda: build.configure(venv, "ANYATTN_TESTS=ON", f"ANYATTN_PYTHON={not sanitized}"))
     require("find the shader compiler", lambda: has_expected_shaders(build))
     chromium.set_up(build, venv)
-    with ThreadPoolExecutor() as background:  # PyTorch is a long download
+    with ThreadPoolExecutor() as background:  # PyTorch is a long download, so it overlaps with compiling.
         installation = background.submit(venv.install_requirements, "test")
         require("compile", build.compile)
         require("finish installing the tests' packages", installation.result)
@@ -57,7 +57,8 @@ def main() -> None:
     sanitized = build.preset in SANITIZED_PRESETS
     if arguments.only != "run":
         build_all(build, venv, sanitized)
-    # The sanitizers would report on the driver. The first half installs it, and the second needs its paths.
+    # Sanitized builds go without lavapipe, since the sanitizers would report errors inside the driver. Otherwise this
+    # always runs: `--only build` installs lavapipe, and `--only run` needs its paths.
     if not sanitized:
         lavapipe.set_up(build, venv)
     if arguments.only != "build":

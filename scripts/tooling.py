@@ -1,4 +1,4 @@
-"""The scripts share a virtual environment, a build and a way to run steps. This needs only the standard library."""
+"""Gives the scripts a virtual environment, a build and a way to run steps, using only the standard library."""
 
 import argparse
 import json
@@ -58,7 +58,7 @@ def require_all(steps: Mapping[str, Callable[[], object]]) -> None:
 
 
 class Venv:
-    """This is build/venv, made when first needed, or the one that ANYATTN_VENV names, which is used as it is."""
+    """Manages build/venv, which is made when first needed. If ANYATTN_VENV names another, that one is used as it is."""
 
     def __init__(self) -> None:
         given = os.environ.get("ANYATTN_VENV")

@@ -5,7 +5,7 @@ add_library(anyattn_test_support STATIC api/growing_cache.cpp api/support.cpp sa
 target_link_libraries(anyattn_test_support PUBLIC anyattn_testkit GTest::gtest Threads::Threads)
 target_compile_options(anyattn_test_support PRIVATE -O0)
 
-set(skipped_status 77) # of a program whose tests were all skipped
+set(skipped_status 77) # A program exits with this status if all its tests were skipped.
 add_library(anyattn_test_main OBJECT main.cpp)
 target_link_libraries(anyattn_test_main PUBLIC GTest::gtest)
 target_compile_definitions(anyattn_test_main PRIVATE ANYATTN_SKIPPED_STATUS=${skipped_status})
@@ -39,7 +39,7 @@ set_target_properties(c_abi_test PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_link_libraries(c_abi_test PRIVATE anyattn::anyattn)
 add_test(NAME c_abi COMMAND c_abi_test)
 
-# That these compile is their test. scripts/fuzz.py links the second.
+# These sources pass their test by compiling. scripts/fuzz.py links the second.
 add_library(compiled_only OBJECT api/released_abi.c fuzz/tensor_file.cpp)
 target_link_libraries(compiled_only PRIVATE anyattn_testkit)
 

@@ -1,4 +1,4 @@
-"""The build under test: the one whose command ANYATTN_CLI names, by default that of the `dev` preset."""
+"""Locates the build under test from the command that ANYATTN_CLI names. The default is the `dev` preset's build."""
 
 import os
 from pathlib import Path

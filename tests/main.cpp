@@ -1,4 +1,4 @@
-// The main function of every test program. Its exit status alone tells CTest whether it passed, failed or was skipped.
+// Every test program uses this main. Its exit status alone tells CTest whether it passed, failed or was skipped.
 #include <gtest/gtest.h>
 
 #include <iostream>

@@ -1,4 +1,4 @@
-// Each outcome that a test can have, for tests/verdicts.cmake to combine.
+// Defines one test with each possible outcome, for tests/verdicts.cmake to combine.
 #include <gtest/gtest.h>
 
 namespace {

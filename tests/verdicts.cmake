@@ -1,4 +1,5 @@
-# cmake -Dprogram=OUTCOMES_TEST -Dskipped=STATUS -P this: checks the exit status that main.cpp gives each mix of outcomes.
+# Checks the exit status that main.cpp gives each mix of outcomes.
+# Usage: cmake -Dprogram=OUTCOMES_TEST -Dskipped=STATUS -P verdicts.cmake
 function(expect filter expected)
   execute_process(COMMAND ${program} --gtest_filter=${filter} RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
   if(NOT status STREQUAL expected)

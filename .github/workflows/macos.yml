@@ -6,7 +6,7 @@ permissions:
   contents: read
 
 jobs:
-  # The checkout, with the compiler library from slangpy, whose wheel needs macOS 26.
+  # This job builds the checkout with Slang's compiler library from slangpy, whose wheel needs macOS 26.
   checkout:
     runs-on: macos-26
     timeout-minutes: 90
@@ -32,7 +32,7 @@ jobs:
           name: sdist
           path: dist/*.tar.gz
 
-  # The source distribution, which carries its shaders and so needs no Slang.
+  # This job installs the source distribution, which carries its compiled shaders and so needs no Slang.
   from-sdist:
     needs: sdist
     runs-on: macos-15

@@ -1,1 +1,1 @@
-"""What the benchmark scripts share."""
+"""Holds the code that the benchmark scripts share."""

@@ -1,4 +1,4 @@
-"""anyattn and its peers, each as a step that can be repeated."""
+"""Wraps anyattn and each of its peers as a step that can be repeated."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from anyattn._tuning import Tuning, forced
 from harness.workloads import Inputs, cold_copies
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Step = Callable[[], Sequence[Tensor]]  # gives (out,) or (dq, dk, dv)
+Step = Callable[[], Sequence[Tensor]]  # A step returns (out,) or (dq, dk, dv).
 
 BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -30,10 +30,10 @@ BACKENDS = {
 @dataclass(frozen=True)
 class Contender:
     name: str
-    prepare: Callable[[bool], Step]  # given whether the pass is backward
-    flops: float  # of the forward pass
+    prepare: Callable[[bool], Step]  # The argument says whether the pass is backward.
+    flops: float  # This counts the forward pass only.
     ours: bool = False
-    comparable: bool = True  # it computes what the first contender does
+    comparable: bool = True  # This is true if the results should match the first contender's.
 
 
 def _forward_step(attend: Attend, inputs: Inputs) -> Step:
@@ -44,7 +44,7 @@ def _forward_step(attend: Attend, inputs: Inputs) -> Step:
 
 
 def _backward_step(attend: Attend, inputs: Inputs) -> Step:
-    """Everything that autograd runs for the gradients, and nothing of forward."""
+    """Returns a step that does everything autograd runs for the gradients, without the forward pass."""
     leaves = [tensor.detach().requires_grad_() for tensor in (inputs.q, inputs.k, inputs.v)]
     out = attend(*leaves)
     return lambda: torch.autograd.grad(out, leaves, inputs.d_out, retain_graph=True)
@@ -55,7 +55,7 @@ def step_of(attend: Attend, inputs: Inputs, backward: bool) -> Step:
 
 
 def ours(name: str, inputs: Inputs, flops: float, tuning: Tuning | None = None, **options: Any) -> Contender:
-    """`tuning` applies to the timed pass alone, since the passes have different block sizes."""
+    """Makes anyattn a contender. `tuning` applies to the timed pass alone, since the passes' block sizes differ."""
     attend = partial(anyattn.attention_varlen if "cu_seqlens_q" in options else anyattn.attention, **options)
 
     def prepare(backward: bool) -> Step:
@@ -71,7 +71,7 @@ def ours(name: str, inputs: Inputs, flops: float, tuning: Tuning | None = None, 
 
 
 def pytorch(name: str, inputs: Inputs, flops: float, **options: Any) -> Contender:
-    """One of BACKENDS, or else PyTorch's own choice."""
+    """Makes PyTorch a contender. If `name` is in BACKENDS it forces that back end; otherwise PyTorch chooses."""
 
     def prepare(backward: bool) -> Step:
         given = inputs.ungrouped() if name == "efficient" else inputs

@@ -8,7 +8,7 @@ from harness.workloads import Inputs
 
 
 def flash_attention_4(inputs: Inputs, flops: float, causal: bool) -> Contender:
-    """It takes its tensors as bshd, and is given views of the same memory as the other contenders."""
+    """FlashAttention-4 takes bshd tensors, so it gets transposed views of the memory that the other contenders use."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out: Tensor = flash_attn_func(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal=causal)[0]

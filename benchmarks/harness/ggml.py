@@ -1,4 +1,4 @@
-"""ggml's fused attention on Vulkan, through its C interface. A process can use only one of its matrix paths."""
+"""Runs ggml's fused attention on Vulkan through its C interface. A process can use only one of ggml's matrix paths."""
 
 import ctypes
 import os
@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from harness.workloads import Workload, cold_copies
 
-PATHS = {"coopmat2": {}, "coopmat": {"GGML_VK_DISABLE_COOPMAT2": "1"}}  # the environment that selects each
+# These environment variables select each matrix path.
+PATHS = {"coopmat2": {}, "coopmat": {"GGML_VK_DISABLE_COOPMAT2": "1"}}
 
 _F32, _F16 = 0, 1
-SUMS = {"f32": 10, "f16": 0}  # llama.cpp asks for the first; the second is ggml's default
+SUMS = {"f32": 10, "f16": 0}  # llama.cpp asks for f32 accumulation, and f16 is ggml's default.
 _MOST_CALLS = 256
 
 
@@ -24,7 +25,7 @@ class _Settings(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
-_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # Each tuple has the result's type, then the arguments' types.
     "version": (c_char_p,),
     "init": (c_void_p, _Settings),
     "new_tensor_4d": (c_void_p, c_void_p, c_int, *[c_int64] * 4),
@@ -59,7 +60,7 @@ _library = cache(_Library)
 
 @cache
 def _random(dtype: type[np.floating[Any]], batch: int, heads: int, length: int, dim: int) -> NDArray[Any]:
-    """Heads repeat, since drawing gigabytes would take longer than the measurement."""
+    """Repeats one random head, since drawing gigabytes would take longer than the measurement."""
     head = np.random.default_rng().standard_normal((length, dim), np.float32).astype(dtype)
     return np.ascontiguousarray(np.broadcast_to(head, (batch, heads, length, dim)))
 
@@ -73,7 +74,7 @@ class _Attention:
         keys = (workload.batch, workload.kv_heads, workload.kv_len, workload.head_dim)
         self._q = _random(np.float32, workload.batch, workload.heads, workload.q_len, workload.head_dim)
         self._k, self._v = _random(np.float16, *keys), _random(np.float16, *keys)
-        self._seen = workload.q_len if workload.causal else workload.kv_len  # by the last query
+        self._seen = workload.q_len if workload.causal else workload.kv_len  # The last query sees this many keys.
         q, mask = self._tensor(self._q), None
         if workload.causal:
             mask = self._tensor(np.triu(np.full((1, 1, workload.q_len, workload.kv_len), -np.inf, np.float16), 1))
@@ -112,14 +113,14 @@ class _Attention:
         return (time.perf_counter() - begin) / self._calls
 
     def lengthen(self, seconds: float) -> None:
-        """Until the graph takes this long, so that submitting it counts for little."""
+        """Adds calls to the graph until it takes `seconds`, so that submitting it counts for little."""
         while self._calls < _MOST_CALLS and self.seconds() * self._calls < seconds:
             for call in range(self._calls):
                 self._ggml("graph_add_node", self._graph, self._outs[call % len(self._outs)])
             self._calls *= 2
 
     def error(self) -> float:
-        """Of the first head's last row, as a share of its largest element."""
+        """Returns the largest error in the first head's last row, relative to that row's largest element."""
         _, heads, length, dim = self._q.shape
         row = np.empty(dim, np.float32)
         self._ggml("backend_tensor_get", self._outs[0], row.ctypes.data, (length - 1) * heads * row.nbytes, row.nbytes)
@@ -136,7 +137,7 @@ def version(folder: Path, path: str) -> str:
 @cache
 def _prepared(folder: Path, path: str, workload: Workload, sums: str) -> _Attention:
     attention = _Attention(_library(folder, path), workload, sums)
-    attention.seconds()  # compiles the shaders
+    attention.seconds()  # The first run compiles the shaders.
     return attention
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's fused attention on the CPU, which is forward only."""
+"""Makes ONNX Runtime's fused attention on the CPU a contender. It has only a forward pass."""
 
 import onnx
 import onnxruntime

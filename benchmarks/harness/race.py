@@ -11,23 +11,23 @@ from torch import Tensor
 from harness.contenders import Contender, Step
 from harness.timers import Timer
 
-BACKWARD_FLOPS = 2.5  # times forward's
+BACKWARD_FLOPS = 2.5  # The backward pass counts this many times the forward pass's FLOPs.
 
-# As shares of a result's largest element. These only tell that two contenders solve one problem, since the peer
-# errs too; `anyattn check` judges accuracy.
+# These tolerances are relative to a result's largest element. They show only that two contenders solve the same
+# problem, since the peer has errors too; `anyattn check` judges accuracy.
 _AGREEMENT = {torch.float32: 2e-4, torch.float16: 2.0**-7, torch.bfloat16: 2.0**-4}
 
 
 @dataclass
 class Entry:
-    """How one contender did in one pass."""
+    """Records how one contender did in one pass."""
 
     name: str
     ours: bool
     flops: float
-    bytes_read: int = 0  # where memory bounds the pass
-    seconds: list[float] = field(default_factory=list)  # one for each round
-    difference: float | None = None  # from the first contender's results
+    bytes_read: int = 0  # This is set only for a memory-bound pass.
+    seconds: list[float] = field(default_factory=list)  # Each round adds one sample.
+    difference: float | None = None  # This is the relative difference from the first contender's results.
     agrees: bool = True
     failure: str | None = None
 
@@ -37,7 +37,7 @@ class Entry:
 
     @property
     def spread(self) -> float:
-        """Half the rounds' range, as a share of their median."""
+        """Returns half the range of the rounds' times, relative to their median."""
         return (max(self.seconds) - min(self.seconds)) / 2 / self.median
 
     @property
@@ -47,10 +47,11 @@ class Entry:
 
 def race(contenders: Sequence[Contender], backward: bool, rounds: int, timer: Callable[[Step], Timer]) -> list[Entry]:
     entries = [Entry(each.name, each.ours, each.flops * (BACKWARD_FLOPS if backward else 1)) for each in contenders]
-    running: list[tuple[Entry, Timer, Step]] = []  # a graph needs the tensors that its step holds
+    # The steps are kept because a CUDA graph needs the tensors that its step holds.
+    running: list[tuple[Entry, Timer, Step]] = []
     expected: Sequence[Tensor] = ()
     for contender, entry in zip(contenders, entries, strict=True):
-        with warnings.catch_warnings(record=True) as warned:  # PyTorch says only in warnings why it has no kernel
+        with warnings.catch_warnings(record=True) as warned:  # PyTorch says only in warnings why it has no kernel.
             try:
                 step = contender.prepare(backward)
                 results = step()
@@ -63,7 +64,7 @@ def race(contenders: Sequence[Contender], backward: bool, rounds: int, timer: Ca
             except Exception as error:
                 entry.failure = _reason(error, [str(warning.message) for warning in warned])
     for number in range(rounds):
-        first = number % max(len(running), 1)  # each takes every place in turn, as clocks drift within a round
+        first = number % max(len(running), 1)  # The order rotates, since clock speeds drift within a round.
         for entry, sample, _ in running[first:] + running[:first]:
             entry.seconds.append(sample())
     return entries
@@ -73,7 +74,7 @@ def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
     shares = []
     for our, their in zip(ours, theirs, strict=True):
         summed = their.float()
-        if their.shape != our.shape:  # the gradients of a peer that was given a copy of k and v for each query head
+        if their.shape != our.shape:  # A peer without GQA has dk and dv for each query head, so sum each group.
             summed = summed.reshape(our.size(0), our.size(1), -1, *our.shape[2:]).sum(2)
         shares.append((our - summed).abs().max() / summed.abs().max().clamp_min(1e-3))
     return float(torch.stack(shares).max())

@@ -1,4 +1,4 @@
-"""The table and the JSON of one run."""
+"""Prints the table of one run, and writes its JSON."""
 
 import dataclasses
 import json
@@ -71,5 +71,5 @@ class Report:
 
 
 def _ratio(first: Entry, other: Entry) -> float:
-    """Of their rates, since a contender may be given other work."""
+    """Returns how many times faster `first` is. It compares rates where FLOPs are known, since the work may differ."""
     return first.rate / other.rate if first.flops else other.median / first.median

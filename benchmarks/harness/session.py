@@ -1,4 +1,4 @@
-"""One run of a script: its common flags and its races."""
+"""Defines the flags that the benchmark scripts share, and runs their races."""
 
 import argparse
 import dataclasses
@@ -81,7 +81,7 @@ class Session(Report):
 
     @property
     def tunings(self) -> dict[str, Tuning | None]:
-        """Our contenders, by name."""
+        """Maps the name of each anyattn contender to its forced tuning, or to None for the default."""
         tunings: dict[str, Tuning | None] = {}
         for kernel in self.arguments.kernel:
             for blocks in self.arguments.blocks:
@@ -99,4 +99,4 @@ class Session(Report):
         entries = race(contenders, which == "backward", self.arguments.rounds, timer)
         self.record(case, dtype, which, [dataclasses.replace(entry, bytes_read=bytes_read) for entry in entries])
         if self.on_gpu:
-            torch.cuda.empty_cache()  # the graphs' pools, which a later capture could not free
+            torch.cuda.empty_cache()  # This frees the CUDA graphs' memory pools, which a later capture could not free.

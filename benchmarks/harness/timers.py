@@ -23,13 +23,14 @@ def host_timer(step: Step, sample_seconds: float) -> Timer:
             begin = time.perf_counter()
             step()
             times.append(time.perf_counter() - begin)
-        return sorted(times)[(len(times) - 1) // 2]  # of several steps, the first also wakes the threads
+        # The lower median leaves out the first of several steps, which also wakes the threads.
+        return sorted(times)[(len(times) - 1) // 2]
 
     return sample
 
 
 def _wait_until_idle() -> None:
-    """A pool's threads spin for a while after their work, and would slow the next contender."""
+    """Waits for thread pools to stop spinning after their work, since they would slow the next contender."""
     nap = 0.005
     for _ in range(100):
         busy = time.process_time()

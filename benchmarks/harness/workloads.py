@@ -1,4 +1,4 @@
-"""Shapes to time, and random operands for them."""
+"""Defines the shapes to time, and makes random operands for them."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ class Workload:
     heads: int
     kv_heads: int
     head_dim: int
-    causal: bool  # from the top left, as PyTorch has it
+    causal: bool  # The causal mask is aligned to the top left, as in PyTorch.
 
     @property
     def is_decode(self) -> bool:
@@ -28,12 +28,12 @@ class Workload:
 
     @property
     def pairs(self) -> float:
-        """How many scores each head of each batch entry needs."""
+        """Returns how many scores each head of each sequence needs."""
         hidden = min(self.q_len, self.kv_len) * (self.kv_len - min(self.q_len, self.kv_len) / 2) if self.causal else 0
         return self.q_len * self.kv_len - hidden
 
     def flops(self, pairs: float | None = None) -> float:
-        """Of the forward pass."""
+        """Returns the forward pass's FLOPs."""
         return 4 * self.batch * self.heads * self.head_dim * (self.pairs if pairs is None else pairs)
 
 
@@ -53,13 +53,16 @@ class Inputs:
         return Inputs(normal(*queries), normal(*keys), normal(*keys), normal(*queries))
 
     def ungrouped(self) -> "Inputs":
-        """With a copy of k and v for each query head, for peers that have no grouped heads."""
+        """Returns the inputs with a copy of k and v for each query head, for peers that lack GQA."""
         group = self.q.size(1) // self.k.size(1)
         return Inputs(self.q, self.k.repeat_interleave(group, 1), self.v.repeat_interleave(group, 1), self.d_out)
 
 
 def cold_copies(cache_bytes: int) -> int:
-    """A decoder meets each layer's cache once a token, so no hardware cache holds it. This many copies prevent that."""
+    """Returns how many copies of a KV cache to rotate among, so that no hardware cache holds them.
+
+    A real decoder reads each layer's KV cache once per token, so it always comes from memory.
+    """
     copies = 1
     while copies < 16 and copies * cache_bytes < 256 * 2**20:
         copies *= 2

@@ -1,4 +1,4 @@
-"""Finding and fetching a made-up header-only dependency, with a local folder as the conda channel."""
+"""Tests finding and fetching a made-up header-only dependency, with a local folder as the conda channel."""
 
 import hashlib
 import io
@@ -40,7 +40,7 @@ def write_channel(folder):
 
 @pytest.fixture
 def configure(tmp_path):
-    """Gives the header that CMake chose, or its error, when `installed` is the version already on the machine."""
+    """Gives a function that configures with version `installed` present, and returns the chosen header or the error."""
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
     (tmp_path / "system/include").mkdir(parents=True)
     write_channel(tmp_path / "channel")

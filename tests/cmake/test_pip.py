@@ -1,4 +1,4 @@
-"""Each way to pip install, into a new environment outside the checkout. They build the commit, without CUDA."""
+"""Tests each way to pip install, into a new environment outside the checkout. Each builds HEAD, without CUDA."""
 
 import json
 import os
@@ -30,7 +30,8 @@ class Environment:
         self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         (folder / "tmp").mkdir()
         self.variables |= {"TMPDIR": str(folder / "tmp"), "CMAKE_ARGS": "-DANYATTN_CUDA=OFF"}
-        if shutil.which("ccache"):  # with the build folder in the source, the three builds have the same relative paths
+        # With the build folder inside the source, the three builds have the same relative paths for ccache.
+        if shutil.which("ccache"):
             self.variables |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "SKBUILD_BUILD_DIR": "build"}
             self.variables |= {"CCACHE_BASEDIR": str(folder), "CCACHE_NOHASHDIR": "1"}
         self.run(sys.executable, "-m", "venv", "venv")
@@ -47,7 +48,7 @@ class Environment:
         return self.folder / "source"
 
     def expect_attention(self):
-        """Gives the reasons why back ends are unavailable."""
+        """Checks that the installed package computes attention, and returns why any back end is unavailable."""
         shutil.rmtree(self.folder / "source", ignore_errors=True)
         assert self.run(self.bin / "python", "-c", SCRIPT).startswith(str(self.folder / "venv"))
         self.run(self.bin / "anyattn", "check", "--device", "cpu", "--shape", "1,2,70,32", "--causal")
@@ -61,7 +62,7 @@ def environment(tmp_path):
 
 
 def assert_has_shaders(reasons):
-    """Only a driver may be missing."""
+    """Asserts that the shader back ends were built and packaged, so that only a driver may be missing."""
     for backend in ("vulkan", "webgpu"):
         assert "this build has no" not in reasons.get(backend, "")
         assert "wgpu-native did not load" not in reasons.get(backend, "")

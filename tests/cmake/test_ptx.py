@@ -7,12 +7,13 @@ import pytest
 from built import BUILD
 
 OBJECTS = sorted(path for path in (BUILD / "src/cuda/CMakeFiles").rglob("*.cu.o") if "sm90" not in path.parent.name)
-FAT_BINARY = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # its magic number, version and header size
+# A fat binary starts with its magic number, version and header size.
+FAT_BINARY = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 PTX = 1
 
 
 def images_in(data):
-    """The kind and the architecture of each image in an object's fat binary."""
+    """Yields the kind and the architecture of each image in an object's fat binary."""
     start = data.index(FAT_BINARY) + 16
     end = start + struct.unpack_from("<Q", data, start - 8)[0]
     while start < end:

@@ -1,4 +1,4 @@
-"""slangc can give invalid SPIR-V without a word, and a driver may run it wrongly without one."""
+"""Validates the SPIR-V, since slangc can silently emit invalid code and a driver may silently run it wrongly."""
 
 import re
 import shutil
@@ -9,7 +9,8 @@ import pytest
 from built import BUILD
 
 PROGRAMS = sorted((BUILD / "src/shader/programs").glob("*.spirv"))
-OLDEST_VULKAN = {3: "vulkan1.1", 4: "vulkan1.2", 5: "vulkan1.2", 6: "vulkan1.3"}  # by SPIR-V's minor version
+# The keys are SPIR-V's minor versions.
+OLDEST_VULKAN = {3: "vulkan1.1", 4: "vulkan1.2", 5: "vulkan1.2", 6: "vulkan1.3"}
 
 
 @pytest.mark.skipif(not shutil.which("spirv-val"), reason="spirv-val is not installed")
@@ -19,7 +20,7 @@ def test_the_program_is_valid(program):
 
 
 def shared_accesses(listing):
-    """The instructions that load from shared memory or store to it."""
+    """Returns the instructions that load from shared memory or store to it."""
     types = set(re.findall(r"(%\d+) = OpTypePointer Workgroup", listing))
     pointers = {name for name, of_type in re.findall(r"(%\d+) = Op\w+ (%\d+)", listing) if of_type in types}
     pattern = r"Op(?:(?:Load|CooperativeMatrixLoadKHR) %\d+|Store|CooperativeMatrixStoreKHR|CopyMemory) (%\d+).*"
@@ -34,7 +35,8 @@ def test_a_matrix_program_shares_memory_as_the_vulkan_memory_model_asks(program)
     listing = subprocess.run(["spirv-dis", "--raw-id", program], check=True, capture_output=True, text=True).stdout
     assert "OpMemoryModel Logical Vulkan" in listing
     accesses = shared_accesses(listing)
-    if program.stem.startswith("Group"):  # the driver stages their matrices
+    # The driver stages these programs' matrices, so they use no shared memory themselves.
+    if program.stem.startswith("Group"):
         assert not accesses
         return
     assert accesses

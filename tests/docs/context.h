@@ -1,4 +1,4 @@
-/* What the manual's C fragments take for granted. Each becomes the body of RUN, and must cause no error. */
+/* Defines what the manual's C fragments take for granted. Each becomes the body of RUN, and must cause no error. */
 #include <anyattn/anyattn.h>
 #include <stdio.h>
 

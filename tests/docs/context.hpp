@@ -1,4 +1,4 @@
-// What the manual's C++ fragments take for granted. Each becomes the body of Context::run.
+// Defines what the manual's C++ fragments take for granted. Each becomes the body of Context::run.
 #pragma once
 
 #include <anyattn/anyattn.hpp>

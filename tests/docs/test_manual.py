@@ -1,4 +1,4 @@
-"""The examples and the links of README.md and docs/. A block fenced as `c++` or `py` needs a GPU, and is left out."""
+"""Tests the examples and links of README.md and docs/. A block fenced as `c++` or `py` needs a GPU and is left out."""
 
 import re
 import shlex
@@ -19,7 +19,7 @@ FENCED = re.compile(r"^```(\S*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def pages_with(language):
-    """A test's parameter for each page that has such blocks: the list of them."""
+    """Returns a test parameter for each page that has code blocks in `language`. It holds the list of those blocks."""
     blocks = {page: [text for kind, text in FENCED.findall(page.read_text()) if kind == language] for page in PAGES}
     found = [pytest.param(texts, id=str(page.relative_to(ROOT))) for page, texts in blocks.items() if texts]
     assert found

@@ -43,7 +43,7 @@ double correlation(double dropout, std::initializer_list<Place> steps) {
   return sum / kSide;
 }
 
-constexpr double kLimit = 4.5;  // standard deviations
+constexpr double kLimit = 4.5;  // The limit is in standard deviations.
 
 TEST(Dropout, TheReferenceDrawsTheSamePattern) {
   testkit::Random random(1);

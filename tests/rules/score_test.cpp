@@ -41,7 +41,7 @@ TEST(Score, TheChainAppliesSoftcapBeforeBiasAndAlibi) {
 }
 
 TEST(Score, GradientIsThatOfASoftmax) {
-  // Two keys with values 3 and -1, so that out is 4 p - 1.
+  // The two keys have the values 3 and -1, so out is 4 p - 1.
   const auto share = [](double score) { return 1 / (1 + std::exp(-score)); };
   const auto p = static_cast<float>(share(0.3));
   EXPECT_NEAR(score_gradient(p, 3, 4 * p - 1), 4 * (share(0.3 + 1e-5) - share(0.3 - 1e-5)) / 2e-5, 1e-6);

@@ -17,7 +17,7 @@ namespace {
 constexpr int kMost = std::numeric_limits<int>::max();
 constexpr int kLeast = std::numeric_limits<int>::min();
 
-// A band's arguments, judged by the definition in 64 bits.
+// Holds a band's arguments, and computes visibility from the definition in 64-bit arithmetic.
 struct Window {
   int rows, keys, offset, left, right;
 

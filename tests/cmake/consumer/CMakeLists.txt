@@ -1,4 +1,4 @@
-# Another project, in C alone or in C++, that uses an installed anyattn or a checkout.
+# Stands in for another project, in C alone or in C++, that uses an installed anyattn or a checkout.
 cmake_minimum_required(VERSION 3.25)
 project(consumer LANGUAGES ${LANGUAGE})
 if(CHECKOUT)
