@@ -25,11 +25,11 @@ int checked_count(const char* operand, const char* what, int64_t count) {
 
 void require_listed_dtype(const NamedTensor& given, detail::DTypes dtypes) {
   switch (dtypes) {
-    case detail::DTypes::floats: return;  // The other operands decide which of the three it may be.
-    case detail::DTypes::f32: return require_dtype(given, {DType::f32});
-    case detail::DTypes::i32: return require_dtype(given, {DType::i32});
-    case detail::DTypes::i64: return require_dtype(given, {DType::i64});
-    case detail::DTypes::boolean: return require_dtype(given, {DType::boolean});
+    case detail::DTypes::floats: break;  // The other operands decide which of the three it may be.
+    case detail::DTypes::f32: require_dtype(given, {DType::f32}); break;
+    case detail::DTypes::i32: require_dtype(given, {DType::i32}); break;
+    case detail::DTypes::i64: require_dtype(given, {DType::i64}); break;
+    case detail::DTypes::boolean: require_dtype(given, {DType::boolean}); break;
   }
 }
 
