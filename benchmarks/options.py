@@ -1,6 +1,6 @@
 """Times anyattn's options, each beside the best other way to get it, or beside our own call without it.
 
-python benchmarks/options.py --device cuda bias document packed deterministic
+python benchmarks/options.py --device cuda bias document varlen deterministic
 python benchmarks/options.py --device cuda softcap window    # these wait for FlexAttention to compile
 python benchmarks/options.py --device cpu bias --pass forward
 """
@@ -22,7 +22,7 @@ from harness.workloads import Inputs, Workload, select
 SOFTCAP = 30.0
 WINDOW = 1024
 DOCUMENTS = 4
-PACKED_LENGTHS = (100, 4000)
+VARLEN_LENGTHS = (100, 4000)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,11 +86,11 @@ class Cases:
             self.baseline("all-true", flops, mask=torch.ones_like(mask)),
         ]
 
-    def packed(self) -> list[Contender]:
+    def varlen(self) -> list[Contender]:
         """Splits the dense batch's tokens into a causal varlen batch of random lengths, with no maximum given."""
         total, draw, offsets = self.workload.batch * self.workload.q_len, random.Random(0), [0]
         while offsets[-1] < total:
-            offsets.append(min(offsets[-1] + draw.randint(*PACKED_LENGTHS), total))
+            offsets.append(min(offsets[-1] + draw.randint(*VARLEN_LENGTHS), total))
         pairs = sum((end - begin) ** 2 / 2 for begin, end in itertools.pairwise(offsets))
         dense = (self.inputs.q, self.inputs.k, self.inputs.v, self.inputs.d_out)
         inputs = Inputs(*(tensor.transpose(1, 2).flatten(0, 1).contiguous() for tensor in dense))
@@ -109,7 +109,7 @@ class Cases:
 
 CASES: dict[str, Callable[[Cases], list[Contender]]] = {
     case.__name__: case
-    for case in (Cases.bias, Cases.document, Cases.packed, Cases.deterministic, Cases.softcap, Cases.window)
+    for case in (Cases.bias, Cases.document, Cases.varlen, Cases.deterministic, Cases.softcap, Cases.window)
 }
 
 

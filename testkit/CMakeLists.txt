@@ -13,8 +13,6 @@ add_library(anyattn_testkit STATIC
   reference/matrix.cpp reference/reference.cpp reference/row_block.cpp)
 target_include_directories(anyattn_testkit PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(anyattn_testkit PUBLIC anyattn::anyattn anyattn_fmt PRIVATE Threads::Threads)
-# The archive holds fmt too, because tests/docs links it without CMake.
-target_sources(anyattn_testkit PRIVATE $<TARGET_OBJECTS:anyattn_fmt>)
 
 # The reference spends its time here, in debug builds too.
 set_source_files_properties(reference/matrix.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast")

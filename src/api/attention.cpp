@@ -113,15 +113,14 @@ anyattn_status anyattn_append_kv(anyattn_device* device, const anyattn_append_op
 
 anyattn_status anyattn_check_indices(int32_t pass, const anyattn_options* options, const anyattn_operands* operands) {
   return guarded([&] {
-    using enum core::Operand;
     const anyattn_operands tensors = checked_operands(operands);
     const auto problem = core::Problem::validated(checked_pass(pass), checked_options(options), tensors);
     core::Buffers buffers;
-    for (const core::Operand operand : {q_lengths, kv_lengths, q_offsets, cu_seqlens_q, cu_seqlens_k, page_table}) {
-      const core::NamedTensor given{traits_of(operand).name, tensors.*traits_of(operand).field};
-      if (!given.present() || given.tensor.data == nullptr) continue;
+    for (const core::OperandTraits& traits : core::kOperands) {
+      const core::NamedTensor given{traits.name, tensors.*traits.field};
+      if (traits.dtypes != anyattn::detail::DTypes::i32 || !given.present() || given.tensor.data == nullptr) continue;
       core::require_address(given);
-      buffers[operand] = given.buffer();
+      buffers[traits.operand] = given.buffer();
     }
     core::require_good_indices(problem, buffers);
   });

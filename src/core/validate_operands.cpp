@@ -93,7 +93,7 @@ class Validator {
     if (has(Operand::cu_seqlens_k) && !has(Operand::cu_seqlens_q)) refuse("cu_seqlens_k is given without cu_seqlens_q");
     const Axes& q = read(Operand::q, query_order());
     if (has(Operand::cu_seqlens_q) && !has(Operand::cu_seqlens_k) && given(Operand::k).tensor.rank == 3) {
-      refuse("k has the 3 axes of a packed batch, but cu_seqlens_k is missing");
+      refuse("k has the 3 axes of a varlen batch, but cu_seqlens_k is missing");
     }
     const Axes& k = read(Operand::k, key_order());
     const Axes& v = read(Operand::v, key_order());
@@ -177,7 +177,7 @@ class Validator {
   }
 
   void read_broadcast(Operand operand) {
-    if (has(Operand::cu_seqlens_q)) refuse("{} cannot be used with a packed batch", given(operand).name);
+    if (has(Operand::cu_seqlens_q)) refuse("{} cannot be used with a varlen batch", given(operand).name);
     const Axes& extent = read(operand, broadcast_order(operand));
     const Axes full{problem_.batch, problem_.heads, problem_.q_len, problem_.kv_len};
     if (std::ranges::any_of(kScoreAxes, [&](Axis axis) { return extent.*axis != 1 && extent.*axis != full.*axis; })) {

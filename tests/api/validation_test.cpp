@@ -158,10 +158,10 @@ TEST_F(Validation, VarlenBatches) {
                  "cu_seqlens_k has shape (4), but must be (3) to match cu_seqlens_q");
   EXPECT_REFUSAL((pack(), with.cu_seqlens_k = {}, with.k = with.v = view({3, 2, 6, 8})),
                  "k has batch 3, which differs from cu_seqlens_q's 2");
-  EXPECT_REFUSAL((pack(), with.cu_seqlens_k = {}), "k has the 3 axes of a packed batch, but cu_seqlens_k is missing");
+  EXPECT_REFUSAL((pack(), with.cu_seqlens_k = {}), "k has the 3 axes of a varlen batch, but cu_seqlens_k is missing");
   EXPECT_REFUSAL((pack(), with.lse = view({5, 4})), "lse has shape (5, 4), but must be (4, 5) to match q");
-  EXPECT_REFUSAL((pack(), with.mask = view({6}, boolean)), "mask cannot be used with a packed batch");
-  EXPECT_REFUSAL((pack(), with.bias = view({6})), "bias cannot be used with a packed batch");
+  EXPECT_REFUSAL((pack(), with.mask = view({6}, boolean)), "mask cannot be used with a varlen batch");
+  EXPECT_REFUSAL((pack(), with.bias = view({6})), "bias cannot be used with a varlen batch");
 }
 
 TEST_F(Validation, Backward) {

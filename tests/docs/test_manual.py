@@ -39,7 +39,8 @@ def test_python(blocks, monkeypatch):
 
 
 def build_and_run(compiler, source, folder):
-    libraries = [BUILD / "testkit/libanyattn_testkit.a", f"-L{COMMAND.parent}", f"-Wl,-rpath,{COMMAND.parent}"]
+    archives = [BUILD / "testkit/libanyattn_testkit.a", BUILD / "src/libanyattn_fmt.a"]
+    libraries = [*archives, f"-L{COMMAND.parent}", f"-Wl,-rpath,{COMMAND.parent}"]
     command = [*compiler, f"-I{ROOT}/include", f"-I{ROOT}", f"-I{HERE}", "-", "-xnone", *libraries, "-lanyattn"]
     subprocess.run([*command, "-o", folder / "example"], input=source, text=True, check=True)
     subprocess.run([folder / "example"], check=True)

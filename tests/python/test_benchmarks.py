@@ -48,7 +48,7 @@ def test_a_peer_that_fails_gives_its_reason_and_the_run_goes_on(run_benchmark):
 
 
 def test_options_and_host_time(run_benchmark):
-    cases = ["bias", "document", "packed", "deterministic"]
+    cases = ["bias", "document", "varlen", "deterministic"]
     status, rows = run_benchmark("options.py", *cases, "--workload", "2,128,128,2,2,64", *QUICK)
     assert (status, len(rows)) == (0, 7)
     status, rows = run_benchmark("host_time.py", "--rounds", "1")

@@ -102,7 +102,7 @@ TEST(Visibility, TilesTouchingCoverARangeAndNoMore) {
   }
 }
 
-TEST(Visibility, PackedRowsStayWithinTheTotal) {
+TEST(Visibility, VarlenRowsStayWithinTheTotal) {
   const auto offsets = {kLeast, -1, 0, 3, 10, 11, kMost};
   for (const int begin : offsets) {
     for (const int end : offsets) {
