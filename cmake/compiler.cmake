@@ -34,13 +34,3 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
   set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 endif()
-
-# anyattn_join_sources(<name> <source>...) writes <name>, which includes them all, in the current build folder.
-function(anyattn_join_sources name)
-  set(lines "")
-  foreach(source IN LISTS ARGN)
-    cmake_path(ABSOLUTE_PATH source)
-    string(APPEND lines "#include \"${source}\"\n")
-  endforeach()
-  file(CONFIGURE OUTPUT ${name} CONTENT "@lines@" @ONLY)
-endfunction()

@@ -33,23 +33,26 @@ set(clang_flags -std=c++20 -fblocks -DMETALCPP_SYMBOL_VISIBILITY_HIDDEN -I${PROJ
 list(JOIN clang_flags "\n" lines)
 file(CONFIGURE OUTPUT compile_flags.txt CONTENT "${lines}\n") # clang-tidy reads this.
 
-# metal-cpp is written with blocks, which only clang has. Its headers are long, so the sources are compiled as one.
-function(anyattn_compile_with_clang object)
-  anyattn_join_sources(${object}.cpp ${ARGN})
-  add_custom_command(OUTPUT ${object} DEPENDS ${ARGN} DEPFILE ${object}.d VERBATIM
-    COMMAND ${ANYATTN_CLANG} ${clang_flags} -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections
+# metal-cpp is written with blocks, which only clang has.
+function(anyattn_compile_with_clang object source)
+  cmake_path(ABSOLUTE_PATH source)
+  add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${ANYATTN_CLANG} ${clang_flags} -fPIC -fvisibility=hidden
+      -ffunction-sections -fdata-sections
       -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${ANYATTN_WERROR}>:-Werror>
-      -MD -MF ${object}.d -c ${object}.cpp -o ${CMAKE_CURRENT_BINARY_DIR}/${object})
+      -MD -MF ${object}.d -c ${source} -o ${CMAKE_CURRENT_BINARY_DIR}/${object})
 endfunction()
 
-set(driver metal_cpp.cpp adapters.cpp driver.cpp pipelines.cpp)
-list(TRANSFORM driver PREPEND ${PROJECT_SOURCE_DIR}/src/drivers/metal/)
-anyattn_compile_with_clang(driver.o ${driver})
+set(driver)
+foreach(name IN ITEMS metal_cpp adapters driver pipelines)
+  anyattn_compile_with_clang(${name}.o ${PROJECT_SOURCE_DIR}/src/drivers/metal/${name}.cpp)
+  list(APPEND driver ${name}.o)
+endforeach()
 
 # It has the library's own objects, but for the list of back ends, Metal's entry points, and programs that lack MSL.
 add_library(anyattn_on_mock SHARED
   mock/commands.cpp mock/compiler.cpp mock/device.cpp mock/objc.cpp mock/pipelines.cpp mock/threads.cpp
-  ${PROJECT_SOURCE_DIR}/src/api/backends.cpp ${PROJECT_SOURCE_DIR}/src/api/metal.cpp driver.o)
+  ${PROJECT_SOURCE_DIR}/src/api/backends.cpp ${PROJECT_SOURCE_DIR}/src/api/metal.cpp ${driver})
 target_link_libraries(anyattn_on_mock PRIVATE anyattn_core anyattn_cpu anyattn_msl_programs ${CMAKE_DL_LIBS}
   "$<FILTER:$<TARGET_OBJECTS:anyattn>,EXCLUDE,/(backends|metal|vulkan|webgpu)\\.cpp\\.o$>"
   "$<FILTER:$<TARGET_OBJECTS:anyattn_shader>,EXCLUDE,/programs\\.cpp\\.o$>")
