@@ -43,7 +43,7 @@ struct Parts {
   }
 
   ANYATTN_DEVICE static void add(Partial& sum, const Partial& part, float times = 1) {
-    const float factor = times * part.state.rescale_factor(sum.state.max);
+    const float factor = times * rules::rescale_factor(part.state.max, sum.state.max);
     sum.state.sum += factor * part.state.sum;
     sum.values = {sum.values.x + factor * part.values.x, sum.values.y + factor * part.values.y,
                   sum.values.z + factor * part.values.z, sum.values.w + factor * part.values.w};
@@ -70,7 +70,7 @@ ANYATTN_DEVICE void finish_row(const Params& params, const Sequence& sequence, P
   const float sink = sink_of(params, sequence, row.head);
   for (int column = 4 * lane_index(); column < params.value_dim; column += 4 * 32) {
     const auto [state, sum] = parts.combined(column);
-    const SoftmaxResult end = finish_softmax(params, state, sink);
+    const rules::SoftmaxResult end = finish_softmax(params, state, sink);
     const float4 out{sum.x * end.factor, sum.y * end.factor, sum.z * end.factor, sum.w * end.factor};
     if (!kIsF32<T> && params.f32_results) {
       store_four(query_rows<F32>(params.out, sequence, row.head, 0).from(row.query, column).data, out);

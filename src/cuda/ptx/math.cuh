@@ -45,12 +45,6 @@ ANYATTN_DEVICE float exp2(float x) {
   return result;
 }
 
-ANYATTN_DEVICE float log2(float x) {
-  float result;
-  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
 ANYATTN_DEVICE float reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -3,24 +3,14 @@
 
 #include "cuda/tile/scores.cuh"
 #include "cuda/tile/store.cuh"
+#include "rules/softmax.h"
 
 namespace anyattn::cuda {
 
 ANYATTN_DEVICE float finite_or_zero(float value) { return value == -kInfinity ? 0 : value; }
 
-// A row's sum of exp(score) is sum * exp(max). The two stay apart, since beside a huge bias an lse would lose the sum.
-struct alignas(8) SoftmaxState {
-  float max;
-  float sum;
-
-  // Gives the factor that brings this state to a max that is at least as high.
-  ANYATTN_DEVICE float rescale_factor(float higher) const { return ptx::exp2((max - finite_or_zero(higher)) * kLog2E); }
-};
-
-struct SoftmaxResult {
-  float factor;  // This normalises the row's P V.
-  float lse;
-};
+// The alignment lets split-KV move a state in one load or store.
+struct alignas(8) SoftmaxState : rules::SoftmaxState {};
 
 // A bad sequence's sink is NaN, which then reaches its lse and out.
 ANYATTN_DEVICE float sink_of(const Params& params, const Sequence& sequence, int head) {
@@ -29,12 +19,13 @@ ANYATTN_DEVICE float sink_of(const Params& params, const Sequence& sequence, int
   return has_sink ? element<float>(params.sinks, 0, head) : -kInfinity;
 }
 
-ANYATTN_DEVICE SoftmaxResult finish_softmax(const Params& params, SoftmaxState keys, float sink) {
-  const float new_max = fmaxf(keys.max, sink);
-  const float factor = keys.rescale_factor(new_max);
-  const float sum = keys.sum * factor + SoftmaxState{sink, 1}.rescale_factor(new_max);
-  return {sum == 0 ? 0 : factor * params.dropout_accum_scale * ptx::reciprocal(sum),
-          finite_or_zero(new_max) + ptx::log2(sum) * (1 / kLog2E)};
+// This is rules::finish_softmax with dropout's scale, and with the special-function unit's reciprocal for its division,
+// which would put a call into every kernel's epilogue.
+ANYATTN_DEVICE rules::SoftmaxResult finish_softmax(const Params& params, SoftmaxState keys, float sink) {
+  const rules::SoftmaxMerge merged = rules::merge_softmax(keys, {sink, 1});
+  const float sum = merged.state.sum;
+  return {sum == 0 ? 0 : merged.a_factor * params.dropout_accum_scale * ptx::reciprocal(sum),
+          merged.state.max + rules::log(sum)};
 }
 
 template <int kRows>
@@ -91,7 +82,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       const bool used = row + row_step(r) < sequence.band.rows;
-      const SoftmaxResult end = finish_softmax(params, state(r, used), sink);
+      const rules::SoftmaxResult end = finish_softmax(params, state(r, used), sink);
       factors[r] = end.factor;
       lses[r] = end.lse;
     }
