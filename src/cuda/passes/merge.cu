@@ -1,9 +1,11 @@
 #include "cuda/passes/passes.hpp"
 #include "cuda/passes/warp_per_item.cuh"
+#include "rules/softmax.h"
 
 namespace anyattn::cuda {
 namespace {
 
+// Each part is the softmax state {lse, 1}, and all are rescaled to the highest lse at once.
 struct Merge : WarpPerItem {
   ANYATTN_DEVICE static void run(const MergeParts& parts, const MergePart& whole, const core::Axes& extent) {
     const core::Axes row = item(whole_rows(extent));
@@ -16,12 +18,11 @@ struct Merge : WarpPerItem {
       lses[part] = part < parts.count ? load_as_float(lse.data, core::DType::f32, index_of(lse, row)) : -kInfinity;
       highest = fmaxf(highest, lses[part]);
     }
-    const float shift = highest == -kInfinity ? 0 : highest;
     float factors[MergeParts::kMost];
     float total = 0;
 #pragma unroll
     for (int part = 0; part < MergeParts::kMost; ++part) {
-      factors[part] = expf(lses[part] - shift);
+      factors[part] = rules::rescale_factor(lses[part], highest);
       total += factors[part];
     }
     for (int64_t column = lane_index(); column < extent.column; column += 32) {
@@ -36,7 +37,7 @@ struct Merge : WarpPerItem {
     }
     __syncwarp();  // Every lane must have read the lse that this may replace.
     if (lane_index() == 0 && whole.lse.data != nullptr) {
-      store_from_float(whole.lse.data, core::DType::f32, index_of(whole.lse, row), shift + logf(total));
+      store_from_float(whole.lse.data, core::DType::f32, index_of(whole.lse, row), highest + rules::log(total));
     }
   }
 };
