@@ -141,7 +141,7 @@ struct Params {
   int part_size;
   int head_dim, value_dim;  // These are rounded up to whole 16-byte vectors.
   int window_left, window_right, q_offset;
-  bool has_q_offset;
+  bool has_q_offset;        // The call gives q_offset or q_offsets.
   bool has_device_lengths;  // Some of the Integers or of the BadIndices are present.
   bool f32_results;         // out, or dk and dv, are f32 although k and v are 16-bit.
   bool bias_in_pairs;       // The biases of an even key and the next can be loaded at once.

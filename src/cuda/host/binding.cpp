@@ -85,7 +85,7 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.window_left = problem.window_left;
   params.window_right = problem.window_right;
   params.q_offset = problem.q_offset.value_or(0);
-  params.has_q_offset = problem.q_offset.has_value();
+  params.has_q_offset = problem.q_offset.has_value() || params.q_offsets.data != nullptr;
   params.has_device_lengths = has_device_lengths(problem);
   params.f32_results = problem[Operand::out].dtype != problem.compute_type;
   params.bias_in_pairs = holds_aligned_pairs(problem[Operand::bias], buffers[Operand::bias]);

@@ -6,7 +6,7 @@
 #include "cuda/ptx/math.cuh"
 #include "rules/indices.h"
 #include "rules/paging.h"
-#include "rules/visibility.h"
+#include "rules/sequence.h"
 
 namespace anyattn::cuda {
 
@@ -91,18 +91,13 @@ ANYATTN_DEVICE Sequence sequence_by_lengths(const Params& params, int batch_inde
   const rules::Range kv = rows_of_sequence(params, params.cu_seqlens_k, batch_index, params.kv_len, bad_offsets);
   Sequence sequence{batch_index, q.lo, q.hi - q.lo, kv.lo, kv.hi - kv.lo, {}, bad_offsets ? kNanBits : 0};
   if (!is_in_batch(params, batch_index)) return sequence;
-  const auto length = [&](const Integers& given, int span) {
-    return given.data == nullptr ? span : read(given, batch_index);
-  };
-  int rows = length(params.q_lengths, sequence.q_span);
-  int keys = length(params.kv_lengths, sequence.kv_span);
-  if (bad_offsets || rules::is_bad_length(rows, sequence.q_span) || rules::is_bad_length(keys, sequence.kv_span)) {
-    sequence.filler = kNanBits;
-    rows = keys = 0;
-  }
-  int offset = params.has_q_offset ? params.q_offset : keys - rows;
-  if (params.q_offsets.data != nullptr) offset = read(params.q_offsets, batch_index);
-  sequence.band = rules::make_band(rows, keys, offset, params.window_left, params.window_right);
+  rules::SequenceArguments given = rules::default_arguments(q, kv, params.has_q_offset, params.q_offset);
+  if (params.q_lengths.data != nullptr) given.q_length = read(params.q_lengths, batch_index);
+  if (params.kv_lengths.data != nullptr) given.kv_length = read(params.kv_lengths, batch_index);
+  if (params.q_offsets.data != nullptr) given.q_offset = read(params.q_offsets, batch_index);
+  const bool is_bad = bad_offsets || rules::has_bad_length(given);
+  if (is_bad) sequence.filler = kNanBits;
+  sequence.band = rules::band_of(given, is_bad, params.window_left, params.window_right);
   return sequence;
 }
 
