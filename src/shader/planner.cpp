@@ -50,6 +50,14 @@ Schedule Planner::forward(const Program& program) {
 }
 
 Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_program) {
+  // Without queries every gradient is zero, and the kernels could take hours to walk through the batch and the heads.
+  // They still run beside lengths or offsets, since a bad one must give NaN.
+  if (problem_[Operand::q].element_count() == 0 && !staging_.has_indices()) {
+    for (const Operand gradient : {Operand::dk, Operand::dv, Operand::dbias, Operand::dsinks}) {
+      if (problem_[gradient]) add(fill_job(0, staging_.as_given(gradient)));
+    }
+    return finish(dq_program.block_m, dq_program.block_n);
+  }
   const Tensor d_out = staging_.aligned(Operand::d_out, traits_.alignment, q_.layout.dtype);
   const Tensor dq = result(Operand::dq, Tiled::rows);
   const Tensor dk = result(Operand::dk, Tiled::keys);
@@ -60,6 +68,7 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
   const int64_t key_columns = std::max(dk.layout.extent.column, dv.layout.extent.column);
   Job key_job = tiled_job(dk_dv_program, Tiled::keys, key_columns);
   key_job.uses[BIND_D_OUT] = {d_out, key_job.uses[BIND_Q].per_item};
+  if (problem_.q_len == 0) key_job.params.attention.group_size = 1;  // No query head adds anything.
   add_key_gradients(key_job, dk, dv);
 
   Job job = tiled_job(dq_program, Tiled::rows, dq.layout.extent.column);
@@ -195,7 +204,8 @@ void Planner::add_bias_gradient(const Tensor& d_out) {
   const Axes grid{extent.batch, extent.head, divide_up(extent.row, program.block_m),
                   divide_up(extent.column, program.block_n)};
   const auto summed = [](int64_t kept, int64_t all) { return static_cast<unsigned>(kept == 1 ? all : 1); };
-  const Index repeats{summed(extent.batch, problem_.batch), summed(extent.head, problem_.heads),
+  const int heads_with_queries = problem_.q_len == 0 ? 0 : problem_.heads;
+  const Index repeats{summed(extent.batch, problem_.batch), summed(extent.head, heads_with_queries),
                       summed(extent.row, divide_up(problem_.q_len, program.block_m)),
                       summed(extent.column, divide_up(problem_.kv_len, program.block_n))};
   const Axes row_run{extent.batch == 1 ? 0 : 1, extent.head == 1 ? 0 : 1, 0, 0};

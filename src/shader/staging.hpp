@@ -22,6 +22,8 @@ class Staging {
   // Returns a new tensor in the workspace.
   Tensor take(std::string_view name, const core::TensorLayout& layout);
 
+  // Tells whether the call has lengths or offsets, which may be bad.
+  [[nodiscard]] bool has_indices() const { return offsets_.given_operands != 0 || offsets_.bad_offsets != kAbsent; }
   // Returns a job that has the table and the problem's sizes and options.
   [[nodiscard]] Job job_with_table(const Program& program, const core::Axes& grid) const;
   // Returns the part of the table that Table::row_factors names, which may be absent.

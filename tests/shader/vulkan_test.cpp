@@ -1,8 +1,10 @@
 // These tests run the Vulkan driver under faults and small limits.
 #include <anyattn/vulkan.h>
+#include <gmock/gmock.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <future>
 #include <optional>
 #include <semaphore>
@@ -29,6 +31,57 @@ TEST_F(Vulkan, SplitsTensorsThatAreLargerThanABinding) {
   const Tally tally = conformance_of(start(), cases);
   for (const std::string& fault : tally.faults) ADD_FAILURE() << fault;
   EXPECT_EQ(tally.passed, 10);  // Each portable pass counts, and one in decode.
+}
+
+// Runs backward with the gradients filled with ones, and expects all of them to become `expected`.
+void expect_gradients(const Device& device, const core::Axes& q_extent, int64_t keys, const Shape& bias_shape,
+                      const View& q_lengths = {}, float expected = 0) {
+  const auto ones = [&](const Shape& shape) {
+    const int64_t count = View(nullptr, DType::f32, shape).element_count();
+    return Tensor::from_host(device, std::vector<float>(count, 1), shape);
+  };
+  const auto [batch, heads, queries, dim] = q_extent;
+  const Tensor q = ones({batch, heads, queries, dim});
+  const Tensor k = ones({batch, heads == 0 ? 0 : 1, keys, dim});
+  const Tensor lse = ones({batch, heads, queries});
+  const Tensor sinks = ones({heads});
+  const Tensor bias = ones(bias_shape);
+  const std::array gradients = {ones(k.shape()), ones(k.shape()), ones({heads}), ones(bias_shape)};
+  Operands operands;
+  operands.q = operands.out = operands.d_out = operands.dq = q;
+  operands.k = operands.v = k;
+  operands.lse = lse;
+  operands.sinks = sinks;
+  operands.bias = bias;
+  operands.q_lengths = q_lengths;
+  operands.dk = gradients[0];
+  operands.dv = gradients[1];
+  operands.dsinks = gradients[2];
+  operands.dbias = gradients[3];
+  Attention(device, {}).run(Pass::backward, operands);
+  for (const Tensor& gradient : gradients) {
+    EXPECT_THAT(gradient.to_host(), testing::Each(testing::NanSensitiveFloatEq(expected)));
+  }
+}
+
+// Walking the batch and the heads of these calls would take hours.
+TEST_F(Vulkan, GivesZeroGradientsAtOnceWithoutQueries) {
+  constexpr int64_t kHuge = 1 << 29;
+  constexpr int64_t kMany = 1 << 16;
+  const Device device = start();
+  expect_gradients(device, {kHuge, 1 << 20, 0, 16}, 0, {1});
+  expect_gradients(device, {kHuge, kMany, 0, 16}, 0, {kHuge, kMany, 0, 1});
+  expect_gradients(device, {kMany, kMany, 0, 1}, 2, {kMany, 1, 2});
+  expect_gradients(device, {kHuge, 0, 1000, 16}, 1000, {1000, 1});
+  expect_gradients(device, {0, kMany, kHuge, 16}, 0, {kMany, kHuge, 0});
+}
+
+TEST_F(Vulkan, ChecksLengthsEvenWithoutQueries) {
+  const Device device = start();
+  for (const int32_t length : {0, 1}) {
+    const Tensor q_lengths = Tensor::from_host(device, std::array{length}, {1});
+    expect_gradients(device, {1, 1 << 12, 0, 16}, 2, {2}, q_lengths, length == 0 ? 0 : NAN);
+  }
 }
 
 TEST_F(Vulkan, ALostDeviceIsAnErrorFromThenOn) {
