@@ -63,11 +63,7 @@ anyattn_status anyattn_metal_buffer_adopt(anyattn_device* device, void* buffer, 
   return guarded([&] {
     void*& result = required(handle, "handle");
     anyattn::shader::Queue& queue = queue_of(device);
-    const anyattn::drivers::Binding whole = metal::adopted_buffer(queue.driver(), given(buffer, "buffer"));
-    if (whole.bytes % anyattn::core::kVectorBytes != 0) {
-      refuse("buffer has {} bytes, but must have a multiple of {}", whole.bytes, anyattn::core::kVectorBytes);
-    }
-    result = queue.adopt(whole.memory, whole.bytes);
+    result = queue.adopt(metal::adopted_buffer(queue.driver(), given(buffer, "buffer")));
   });
 }
 

@@ -24,20 +24,16 @@ anyattn::shader::Queue& queue_of(anyattn_device* device) {
   return anyattn::shader::queue_of(*required(device, "device").device, kName);
 }
 
-void require_handle(const void* handle, const char* name) {
-  if (handle == nullptr) refuse("{} is null", name);
-}
-
 }  // namespace
 
 anyattn_status anyattn_vulkan_device_adopt(const anyattn_vulkan_engine* engine, anyattn_device** device) {
   return guarded([&] {
     anyattn_device*& result = required(device, "device");
     const auto given = anyattn::api::current_form(&required(engine, "engine"), "engine");
-    require_handle(given.instance, "engine.instance");
-    require_handle(given.physical_device, "engine.physical_device");
-    require_handle(given.device, "engine.device");
-    require_handle(given.queue, "engine.queue");
+    required(given.instance, "engine.instance");
+    required(given.physical_device, "engine.physical_device");
+    required(given.device, "engine.device");
+    required(given.queue, "engine.queue");
     if (given.reserved != 0) refuse("engine.reserved is not zero");
     anyattn::drivers::require_unforked();
     result =
@@ -49,11 +45,11 @@ anyattn_status anyattn_vulkan_buffer_adopt(anyattn_device* device, VkBuffer buff
   return guarded([&] {
     void*& result = required(handle, "handle");
     anyattn::shader::Queue& queue = queue_of(device);
-    require_handle(buffer, "buffer");
+    required(buffer, "buffer");
     if (bytes % anyattn::core::kVectorBytes != 0 || bytes > anyattn::shader::kMaxAllocationBytes) {
       refuse("bytes is {}, but must be a multiple of {} within the buffer", bytes, anyattn::core::kVectorBytes);
     }
-    result = queue.adopt(vulkan::memory_for(buffer), bytes);
+    result = queue.adopt({.memory = {buffer, [](VkBuffer) {}}, .bytes = bytes});
   });
 }
 
@@ -61,7 +57,7 @@ anyattn_status anyattn_vulkan_stream_open(anyattn_device* device, VkCommandBuffe
   return guarded([&] {
     void*& result = required(stream, "stream");
     anyattn::shader::Queue& queue = queue_of(device);
-    require_handle(commands, "commands");
+    required(commands, "commands");
     result = queue.open_stream(vulkan::stream_for(queue.driver(), commands));
   });
 }

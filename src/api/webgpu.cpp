@@ -19,7 +19,7 @@ anyattn_status anyattn_webgpu_device_adopt(const anyattn_webgpu_engine* engine, 
   return guarded([&] {
     anyattn_device*& result = required(device, "device");
     const auto given = anyattn::api::current_form(&required(engine, "engine"), "engine");
-    if (given.device == nullptr) anyattn::core::refuse("engine.device is null");
+    required(given.device, "engine.device");
     anyattn::drivers::require_unforked();
     result = new anyattn_device{
         anyattn::shader::device("webgpu:engine", webgpu::adopted_device(given), anyattn::api::self_test_fault)};
@@ -30,13 +30,7 @@ anyattn_status anyattn_webgpu_buffer_adopt(anyattn_device* device, WGPUBufferImp
   return guarded([&] {
     void*& result = required(handle, "handle");
     anyattn::shader::Queue& queue = anyattn::shader::queue_of(*required(device, "device").device, "webgpu:engine");
-    if (buffer == nullptr) anyattn::core::refuse("buffer is null");
-    const anyattn::drivers::Binding whole = webgpu::adopted_buffer(queue.driver(), buffer);
-    if (whole.bytes % anyattn::core::kVectorBytes != 0) {
-      anyattn::core::refuse("buffer has ", whole.bytes, " bytes, but must have a multiple of ",
-                            anyattn::core::kVectorBytes);
-    }
-    result = queue.adopt(whole.memory, whole.bytes);
+    result = queue.adopt(webgpu::adopted_buffer(queue.driver(), &required(buffer, "buffer")));
   });
 }
 

@@ -1,7 +1,7 @@
 anyattn_require_headers(vulkan vulkan/vulkan_core.h)
 
 add_library(anyattn_drivers OBJECT library.cpp
-  vulkan/adapters.cpp vulkan/api.cpp vulkan/batch.cpp vulkan/context.cpp vulkan/driver.cpp
+  vulkan/adapters.cpp vulkan/api.cpp vulkan/context.cpp vulkan/driver.cpp
   vulkan/features.cpp vulkan/heap.cpp vulkan/pipelines.cpp vulkan/recording.cpp vulkan/spirv.cpp)
 target_link_libraries(anyattn_drivers PUBLIC anyattn_core anyattn_dep::vulkan ${CMAKE_DL_LIBS})
 # The APIs' structs are meant to be zero but for the few members that are named.

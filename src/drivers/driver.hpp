@@ -45,17 +45,11 @@ struct Pipeline {
   auto operator<=>(const Pipeline&) const = default;
 };
 
-// Memory is a buffer on the device. Work in flight keeps its buffers alive.
-class Memory {
- public:
-  Memory() = default;
-  Memory(const Memory&) = delete;
-  Memory& operator=(const Memory&) = delete;
-  virtual ~Memory() = default;
-};
+// Memory points to the API's own object for a buffer on the device. Work in flight keeps its buffers alive.
+using Memory = std::shared_ptr<void>;
 
 struct Binding {
-  std::shared_ptr<Memory> memory;  // It is null if the program will not touch this binding.
+  Memory memory;  // It is null if the program will not touch this binding.
   uint64_t offset = 0;
   uint64_t bytes = 0;
 };
@@ -85,7 +79,7 @@ class Stream {
 // so do all that follow.
 class Driver : public Stream {
  public:
-  virtual std::shared_ptr<Memory> allocate(uint64_t bytes) = 0;
+  virtual Memory allocate(uint64_t bytes) = 0;
   // These two take any offset and size, and return when the copy is complete.
   virtual void upload(const Binding& to, const std::byte* host) = 0;
   virtual void download(const Binding& from, std::byte* host) = 0;

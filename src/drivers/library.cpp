@@ -18,18 +18,15 @@ std::string own_folder() {
 
 }  // namespace
 
-Library::Library(const std::string& file, const std::string& what) : file_(file) {
-  for (const std::string& path : {own_folder() + file, file}) {
-    handle_ = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (handle_ != nullptr) return;
-  }
-  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} did not load: {}", what, dlerror()));
-}
-
-void* Library::symbol(const char* name) const {
-  void* address = dlsym(handle_, name);
-  if (address == nullptr) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} has no {}", file_, name));
-  return address;
+Finder load_library(const std::string& file, const std::string& what) {
+  void* library = dlopen((own_folder() + file).c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, what + " did not load: " + dlerror());
+  return [library, file](const char* name) {
+    void* address = dlsym(library, name);
+    if (address == nullptr) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} has no {}", file, name));
+    return address;
+  };
 }
 
 }  // namespace anyattn::drivers

@@ -1,25 +1,15 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 namespace anyattn::drivers {
 
-// A Library is loaded when first needed, so that anyattn runs without it. It is never unloaded.
-class Library {
- public:
-  // Looks beside anyattn's own library, and then where the system does. `what` names it in the error.
-  Library(const std::string& file, const std::string& what);
+// A Finder gives the address of a library's function.
+using Finder = std::function<void*(const char* name)>;
 
-  template <class Function>
-  [[nodiscard]] Function function(const char* name) const {
-    return reinterpret_cast<Function>(symbol(name));
-  }
-
- private:
-  [[nodiscard]] void* symbol(const char* name) const;
-
-  std::string file_;
-  void* handle_ = nullptr;
-};
+// Looks beside anyattn's own library, and then where the system does. `what` names the library in the error. It is
+// never unloaded, and the result throws for a function that it lacks.
+Finder load_library(const std::string& file, const std::string& what);
 
 }  // namespace anyattn::drivers

@@ -1,3 +1,4 @@
+// These functions pass over the devices that cannot run the shaders.
 #pragma once
 
 #include <string>
@@ -7,6 +8,17 @@
 #include "drivers/driver.hpp"
 
 namespace anyattn::drivers {
+
+inline void require_of(const std::string& device, bool holds, const std::string& otherwise) {
+  if (!holds) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} {}", device, otherwise));
+}
+
+// Old versions of Mesa's software device silently end a shader's loops after 65,535 iterations in all, which gives
+// wrong results. Version 26 is the oldest that is known not to.
+inline void refuse_old_lavapipe(const std::string& device, uint32_t vendor, uint32_t major_version) {
+  constexpr uint32_t kLavapipeVendor = 0x10005;
+  require_of(device, vendor != kLavapipeVendor || major_version >= 26, "is older than Mesa 26");
+}
 
 // `examine` gives a handle's adapter, or throws what it lacks. If none is left, this throws those reasons.
 template <class Handle, class Examine>

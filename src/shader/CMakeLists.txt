@@ -7,7 +7,7 @@ if(NOT slangc)
 endif()
 
 add_subdirectory(../drivers drivers)
-add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp planner.cpp queue.cpp staging.cpp verdicts.cpp
+add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp planner.cpp queue.cpp staging.cpp
   families/decode.cpp families/list.cpp families/matrix.cpp families/portable.cpp)
 target_link_libraries(anyattn_shader PUBLIC anyattn_drivers anyattn_core)
 

@@ -1,11 +1,14 @@
 #include "shader/backend.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
+#include <set>
 #include <string_view>
 #include <utility>
 
 #include "core/error.hpp"
+#include "drivers/fork.hpp"
 #include "shader/copies.hpp"
 #include "shader/families/family.hpp"
 
@@ -33,10 +36,17 @@ class ShaderExecutable final : public core::Executable {
   Schedule schedule_;
 };
 
+Variant variant_of(const core::Problem& problem) {
+  const unsigned widest = std::clamp(std::max(problem.head_dim, problem.value_dim), 32, 256);
+  return {problem.pass, problem.compute_type, static_cast<int>(std::bit_ceil(widest))};
+}
+
+// A ShaderKernel is one family on one device, with what the self-tests have shown of it there.
 class ShaderKernel final : public core::Kernel {
  public:
+  // `test` gives what went wrong, or nothing. If it throws, there is no verdict, and it is run again the next time.
   ShaderKernel(Queue& queue, const Family& family, std::function<std::string(const Variant&)> test)
-      : queue_(queue), family_(family), verdicts_(std::move(test)) {}
+      : queue_(queue), family_(family), test_(std::move(test)) {}
 
   [[nodiscard]] const char* name() const override { return family_.name; }
   [[nodiscard]] core::Support support() const override { return family_.support; }
@@ -46,8 +56,24 @@ class ShaderKernel final : public core::Kernel {
     return reason.empty() ? fault(variant_of(problem)) : reason;
   }
 
-  [[nodiscard]] bool is_faulty() const override { return verdicts_.has_fault(); }
-  [[nodiscard]] std::string fault(const Variant& variant) const { return verdicts_.fault(variant); }
+  [[nodiscard]] bool is_faulty() const override {
+    drivers::require_unforked();
+    const std::scoped_lock lock(mutex_);
+    return !fault_.empty();
+  }
+
+  // Tests a variant that is new. After one fault the family is not trusted with any, and this gives that fault.
+  [[nodiscard]] std::string fault(const Variant& variant) const {
+    drivers::require_unforked();
+    std::unique_lock lock(mutex_);
+    if (!fault_.empty() || passed_.contains(variant)) return fault_;
+    lock.unlock();  // A test compiles pipelines, which can take seconds.
+    const std::string found = test_(variant);
+    lock.lock();
+    if (found.empty()) passed_.insert(variant);
+    if (fault_.empty()) fault_ = found;
+    return fault_;
+  }
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
     return std::make_unique<ShaderExecutable>(queue_, family_.plan(problem, queue_.capabilities()));
@@ -56,7 +82,10 @@ class ShaderKernel final : public core::Kernel {
  private:
   Queue& queue_;
   const Family& family_;
-  mutable Verdicts verdicts_;
+  std::function<std::string(const Variant&)> test_;
+  mutable std::mutex mutex_;
+  mutable std::set<Variant> passed_;
+  mutable std::string fault_;
 };
 
 class ShaderDevice final : public core::Device {

@@ -5,16 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "core/backend.hpp"
-#include "drivers/driver.hpp"
 #include "shader/queue.hpp"
 #include "shader/verdicts.hpp"
 
 namespace anyattn::shader {
-
-// A SelfTest runs a kernel on a device that tests nothing by itself. It returns what went wrong, or nothing.
-using SelfTest = std::string (*)(const std::shared_ptr<core::Device>& device, const std::string& kernel,
-                                 const Variant&);
 
 // A plan tests the variant that it needs, unless the device is a software one, and passes over a kernel that has
 // failed.

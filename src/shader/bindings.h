@@ -5,6 +5,7 @@
 // one number for each head, therefore goes into the table instead; see Table in params.h.
 #pragma once
 
+// NOLINTBEGIN(modernize-macro-to-enum)
 // Every program that writes a tensor has its result here, and all but the copies, merge and append have the table.
 #define BIND_TABLE 6
 #define BIND_RESULT 7
@@ -44,3 +45,4 @@
 #define BIND_SOURCE 0
 #define BIND_SOURCE_LSE 1
 #define BIND_SLOTS 1
+// NOLINTEND(modernize-macro-to-enum)

@@ -50,30 +50,27 @@ Interval indices_touched(const Use& use, const Box& box, Axis axis) {
           std::min((last_item / items_per_run + 1) * run - 1, last)};
 }
 
-class Cutter {
- public:
-  Cutter(const Job& job, std::span<const core::Buffer> buffers, const Limits& limits, std::vector<Dispatch>& dispatches,
-         bool may_join)
-      : job_(job),
-        buffers_(buffers),
-        limits_(limits),
-        binding_bytes_(static_cast<int64_t>(std::min(limits.binding_bytes, kMaxBindingBytes) / core::kVectorBytes *
-                                            core::kVectorBytes)),
-        dispatches_(dispatches),
-        may_join_(may_join) {}
+// A Cutter adds one job's dispatches to a list.
+struct Cutter {
+  const Job& job;
+  std::span<const core::Buffer> buffers;
+  const Limits& limits;
+  std::vector<Dispatch>& dispatches;
+  size_t last_barrier;  // Dispatches after this one in the list may overlap it and each other.
+  int64_t binding_bytes = std::min(limits.binding_bytes, kMaxBindingBytes) / core::kVectorBytes * core::kVectorBytes;
 
   // Halves the box until every binding fits.
-  void cover(const Box& box) {
+  void cover(const Box& box) const {
     if (box.items() == 0) return;
     if (box.items() > kMaxItems) {
       halve(box, *std::ranges::max_element(kAxes, {}, [&](Axis axis) { return box.count.*axis; }));
       return;
     }
-    Dispatch dispatch{.pipeline = job_.pipeline, .params = job_.params};
-    for (size_t binding = 0; binding < job_.uses.size(); ++binding) {
-      const Use& use = job_.uses[binding];
+    Dispatch dispatch{.pipeline = job.pipeline, .params = job.params};
+    for (size_t binding = 0; binding < job.uses.size(); ++binding) {
+      const Use& use = job.uses[binding];
       const ByteRange& range = dispatch.ranges[binding] = range_of(use, box);
-      if (range.end - range.begin > binding_bytes_) {
+      if (range.end - range.begin > binding_bytes) {
         halve(box, axis_that_shrinks(use, box));
         return;
       }
@@ -85,8 +82,7 @@ class Cutter {
     add_in_runs(dispatch, static_cast<int64_t>(box.items()));
   }
 
- private:
-  void halve(const Box& box, Axis axis) {
+  void halve(const Box& box, Axis axis) const {
     Box half = box;
     half.count.*axis = box.count.*axis / 2;
     cover(half);
@@ -107,11 +103,11 @@ class Cutter {
     throw core::Error(
         ANYATTN_UNSUPPORTED,
         fmt::format("the least part of {} that a kernel can work on spans {} bytes, but this device binds at most {}",
-                    use.tensor.name, range.end - range.begin, binding_bytes_));
+                    use.tensor.name, range.end - range.begin, binding_bytes));
   }
 
   [[nodiscard]] int64_t origin_of(const Tensor& tensor) const {
-    return static_cast<int64_t>(buffers_[tensor.buffer].byte_offset + tensor.byte_offset);
+    return static_cast<int64_t>(buffers[tensor.buffer].byte_offset + tensor.byte_offset);
   }
 
   [[nodiscard]] ByteRange range_of(const Use& use, const Box& box) const {
@@ -126,7 +122,7 @@ class Cutter {
     const int64_t size = size_of(layout.dtype);
     const int64_t origin = origin_of(use.tensor);
     return {.name = use.tensor.name,
-            .handle = buffers_[use.tensor.buffer].handle,
+            .handle = buffers[use.tensor.buffer].handle,
             .begin = (origin + elements.first * size) & -static_cast<int64_t>(drivers::kBindingAlignment),
             .end = origin + (elements.last + 1) * size};
   }
@@ -141,28 +137,19 @@ class Cutter {
   }
 
   // Adds the dispatch in runs of equal length, since a short last one would leave most of the device idle.
-  void add_in_runs(Dispatch dispatch, int64_t items) {
-    const int64_t groups = divide_up(items, job_.items_per_group);
-    const double work_per_group = std::max(job_.work_per_item, 1.0) * job_.items_per_group;
-    const double longest = std::clamp<double>(limits_.work_per_submission / work_per_group, 1, drivers::kMaxGroups);
+  void add_in_runs(Dispatch dispatch, int64_t items) const {
+    const int64_t groups = divide_up(items, job.items_per_group);
+    const double work_per_group = std::max(job.work_per_item, 1.0) * job.items_per_group;
+    const double longest = std::clamp<double>(limits.work_per_submission / work_per_group, 1, drivers::kMaxGroups);
     const int64_t run = divide_up(groups, divide_up(groups, static_cast<int64_t>(longest)));
     for (int64_t first = 0; first < groups; first += run) {
-      dispatch.params.first_item = first * job_.items_per_group;
+      dispatch.params.first_item = first * job.items_per_group;
       dispatch.groups = std::min(run, groups - first);
       dispatch.work = dispatch.groups * work_per_group;
-      dispatch.may_overlap = has_begun_ || may_join_;
-      has_begun_ = true;
-      dispatches_.push_back(dispatch);
+      dispatch.may_overlap = dispatches.size() > last_barrier;
+      dispatches.push_back(dispatch);
     }
   }
-
-  const Job& job_;
-  std::span<const core::Buffer> buffers_;
-  Limits limits_;
-  int64_t binding_bytes_;
-  std::vector<Dispatch>& dispatches_;
-  bool may_join_;
-  bool has_begun_ = false;
 };
 
 }  // namespace
@@ -170,10 +157,10 @@ class Cutter {
 std::vector<Dispatch> dispatches_of(const Schedule& schedule, std::span<const core::Buffer> buffers,
                                     const Limits& limits) {
   std::vector<Dispatch> dispatches;
-  size_t unordered_from = 0;  // Empty jobs leave no barrier for the next to rely on.
+  size_t last_barrier = 0;  // Empty jobs leave no barrier for the next to rely on.
   for (const Job& job : schedule.jobs) {
-    if (!job.may_overlap) unordered_from = dispatches.size();
-    Cutter(job, buffers, limits, dispatches, dispatches.size() > unordered_from).cover({.count = job.grid});
+    if (!job.may_overlap) last_barrier = dispatches.size();
+    Cutter{job, buffers, limits, dispatches, last_barrier}.cover({.count = job.grid});
   }
   return dispatches;
 }

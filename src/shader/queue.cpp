@@ -61,18 +61,25 @@ void* Queue::allocate(uint64_t bytes) {
   const auto lock = locked();
   const uint64_t rounded = round_up(bytes, drivers::kBindingAlignment);
   try {
-    return adopt(driver().allocate(rounded), bytes);
+    return keep({driver().allocate(rounded), 0, bytes});
   } catch (const core::Error& error) {
     if (error.status() != ANYATTN_OUT_OF_MEMORY) throw;
   }
   wait();  // Unfinished work may hold buffers that have been freed.
-  return adopt(driver().allocate(rounded), bytes);
+  return keep({driver().allocate(rounded), 0, bytes});
 }
 
-void* Queue::adopt(std::shared_ptr<drivers::Memory> memory, uint64_t bytes) {
+void* Queue::adopt(drivers::Binding whole) {
+  if (whole.bytes % core::kVectorBytes != 0) {
+    core::refuse("buffer has {} bytes, but must have a multiple of {}", whole.bytes, core::kVectorBytes);
+  }
+  return keep(std::move(whole));
+}
+
+void* Queue::keep(drivers::Binding whole) {
   const auto lock = locked();
-  void* handle = new_handle(round_up(bytes + 1, drivers::kBindingAlignment));
-  allocations_.emplace(handle, Allocation{std::move(memory), bytes});
+  void* handle = new_handle(round_up(whole.bytes + 1, drivers::kBindingAlignment));
+  allocations_.emplace(handle, std::move(whole));
   return handle;
 }
 
@@ -85,7 +92,7 @@ void Queue::free(void* handle) noexcept {
 drivers::Binding Queue::resolved(const ByteRange& range) const {
   const auto found = allocations_.find(range.handle);
   if (found == allocations_.end()) core::refuse("{} is not in a buffer of {}", range.name, device_name_);
-  const Allocation& allocation = found->second;
+  const drivers::Binding& allocation = found->second;
   if (range.begin < 0 || range.end < range.begin || std::cmp_greater(range.end, allocation.bytes)) {
     core::refuse("{} reaches outside its buffer of {} bytes", range.name, allocation.bytes);
   }

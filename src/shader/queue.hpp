@@ -25,8 +25,9 @@ class Queue {
   static std::shared_ptr<Queue> make(std::string device_name, drivers::Adapter adapter, Submission submission);
 
   void* allocate(uint64_t bytes);
-  // Returns a handle for memory that an engine made. A binding may reach up to the next multiple of 16 bytes.
-  void* adopt(std::shared_ptr<drivers::Memory> memory, uint64_t bytes);
+  // Returns a handle for memory that an engine made. Its size must be a multiple of 16 bytes, since a binding may reach
+  // up to the next one.
+  void* adopt(drivers::Binding whole);
   void free(void* handle) noexcept;
   void upload(core::Buffer to, const void* host, uint64_t bytes);
   void download(core::Buffer from, void* host, uint64_t bytes);
@@ -46,17 +47,13 @@ class Queue {
   drivers::Driver& driver();
 
  private:
-  struct Allocation {
-    std::shared_ptr<drivers::Memory> memory;
-    uint64_t bytes = 0;
-  };
-
   Queue(std::string device_name, drivers::Adapter adapter, Submission submission);
 
   [[nodiscard]] std::unique_lock<std::recursive_mutex> locked();
   [[nodiscard]] drivers::Binding resolved(const ByteRange& range) const;
   [[nodiscard]] drivers::Binding resolved(core::Buffer buffer, uint64_t bytes) const;
   [[nodiscard]] drivers::Command command_of(const Dispatch& dispatch) const;
+  void* keep(drivers::Binding whole);
   void submit();
 
   std::string device_name_;
@@ -65,7 +62,7 @@ class Queue {
   double work_worth_submitting_;
   std::recursive_mutex mutex_;
   std::unique_ptr<drivers::Driver> driver_;
-  std::unordered_map<void*, Allocation> allocations_;
+  std::unordered_map<void*, drivers::Binding> allocations_;
   std::unordered_map<void*, std::unique_ptr<drivers::Stream>> streams_;
   void* scratch_ = nullptr;
   double unsubmitted_work_ = 0;

@@ -2,12 +2,10 @@
 #pragma once
 
 #include <compare>
-#include <functional>
-#include <mutex>
-#include <set>
+#include <memory>
 #include <string>
 
-#include "core/problem.hpp"
+#include "core/backend.hpp"
 
 namespace anyattn::shader {
 
@@ -20,23 +18,8 @@ struct Variant {
   auto operator<=>(const Variant&) const = default;
 };
 
-Variant variant_of(const core::Problem& problem);
-
-// Verdicts record what the self-tests have shown of one family on one device. Threads may share them.
-class Verdicts {
- public:
-  // `test` gives what went wrong, or nothing. If it throws, there is no verdict, and it is run again the next time.
-  explicit Verdicts(std::function<std::string(const Variant&)> test) : test_(std::move(test)) {}
-
-  // Tests a variant that is new. After one fault the family is not trusted with any, and this gives that fault.
-  std::string fault(const Variant& variant);
-  bool has_fault();
-
- private:
-  std::function<std::string(const Variant&)> test_;
-  std::mutex mutex_;
-  std::set<Variant> passed_;
-  std::string fault_;
-};
+// A SelfTest runs a kernel on a device that tests nothing by itself. It returns what went wrong, or nothing.
+using SelfTest = std::string (*)(const std::shared_ptr<core::Device>& device, const std::string& kernel,
+                                 const Variant&);
 
 }  // namespace anyattn::shader

@@ -47,7 +47,7 @@ class Page {
 
 class PageDriver final : public drivers::Driver {
  public:
-  std::shared_ptr<drivers::Memory> allocate(uint64_t bytes) override {
+  drivers::Memory allocate(uint64_t bytes) override {
     page_.call("release", json::array({std::exchange(unused_, {})}));
     page_.call("allocate", {++last_buffer_, bytes});
     return std::make_shared<Buffer>(last_buffer_, unused_);
@@ -96,15 +96,15 @@ class PageDriver final : public drivers::Driver {
   double time(const std::function<void()>& /*work*/) override { throw std::logic_error("the page has no clock"); }
 
  private:
-  struct Buffer final : drivers::Memory {
+  struct Buffer {
     Buffer(int number, std::vector<int>& when_unused) : id(number), unused(when_unused) {}
-    ~Buffer() override { unused.push_back(id); }
+    ~Buffer() { unused.push_back(id); }
 
     int id;
     std::vector<int>& unused;
   };
 
-  static int id_of(const drivers::Binding& binding) { return static_cast<const Buffer&>(*binding.memory).id; }
+  static int id_of(const drivers::Binding& binding) { return static_cast<const Buffer*>(binding.memory.get())->id; }
 
   Page page_;
   int last_buffer_ = 0;

@@ -4,7 +4,6 @@
 
 #include <Metal/Metal.hpp>
 #include <string>
-#include <utility>
 
 #include "core/error.hpp"
 #include "drivers/driver.hpp"
@@ -32,12 +31,6 @@ inline core::Error failure(const std::string& doing, const NS::Error* error,
   return {status, fmt::format("Metal failed while {}{}", doing, cause)};
 }
 
-struct Buffer final : Memory {
-  explicit Buffer(Owned<MTL::Buffer> owned) : handle(std::move(owned)) {}
-
-  Owned<MTL::Buffer> handle;
-};
-
-inline MTL::Buffer* handle_of(const Memory& memory) { return static_cast<const Buffer&>(memory).handle.get(); }
+inline MTL::Buffer* handle_of(const Binding& binding) { return static_cast<MTL::Buffer*>(binding.memory.get()); }
 
 }  // namespace anyattn::drivers::metal

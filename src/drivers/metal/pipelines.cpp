@@ -55,16 +55,15 @@ void Pipelines::compile(const Pipeline& pipeline) {
   const auto state = compiled(
       device_->newComputePipelineState(descriptor.get(), MTL::PipelineOptionNone, nullptr, &error), program, error);
 
-  if (const NS::UInteger most = state->maxTotalThreadsPerThreadgroup(); most < program.threads) {
-    throw core::Error(ANYATTN_UNSUPPORTED,
-                      fmt::format("{} needs groups of {} threads, but this Metal device gives it {}", program.name,
-                                  program.threads, most));
-  }
-  if (const NS::UInteger width = state->threadExecutionWidth();
-      pipeline.subgroup_size != 0 && width != pipeline.subgroup_size) {
-    throw core::Error(ANYATTN_UNSUPPORTED,
-                      fmt::format("{} needs SIMD groups of {} threads, but this Metal device gives it {}", program.name,
-                                  pipeline.subgroup_size, width));
+  const auto lack = [&](const char* groups, uint32_t needed, NS::UInteger given) {
+    return core::Error(ANYATTN_UNSUPPORTED, fmt::format("{} needs {} of {} threads, but this Metal device gives it {}",
+                                                        program.name, groups, needed, given));
+  };
+  const NS::UInteger most = state->maxTotalThreadsPerThreadgroup();
+  if (most < program.threads) throw lack("groups", program.threads, most);
+  const NS::UInteger width = state->threadExecutionWidth();
+  if (pipeline.subgroup_size != 0 && width != pipeline.subgroup_size) {
+    throw lack("SIMD groups", pipeline.subgroup_size, width);
   }
   states_[pipeline] = state;
 }
@@ -73,7 +72,7 @@ void Pipelines::encode(const Command& command, MTL::ComputeCommandEncoder* encod
   encoder->setComputePipelineState(states_.at(command.pipeline).get());
   for (NS::UInteger slot = 0; slot < kStorageBindings; ++slot) {
     const Binding& binding = command.bindings[slot];
-    encoder->setBuffer(binding.memory ? handle_of(*binding.memory) : placeholder_.get(), binding.offset, slot);
+    encoder->setBuffer(binding.memory ? handle_of(binding) : placeholder_.get(), binding.offset, slot);
   }
   std::array<std::byte, kUniformBytes> uniforms{};  // All are sent, since Metal may pad the struct further than we do.
   std::ranges::copy(command.uniforms, uniforms.begin());

@@ -3,10 +3,8 @@
 #include <string>
 
 #include "core/error.hpp"
-#include "drivers/software.hpp"
 #include "drivers/usable.hpp"
 #include "drivers/vulkan/driver.hpp"
-#include "drivers/vulkan/features.hpp"
 
 namespace anyattn::drivers {
 namespace vulkan {
@@ -32,14 +30,11 @@ Physical examined(VkPhysicalDevice handle, std::optional<uint32_t> queue_family 
   Physical physical{.handle = handle};
   const VkPhysicalDeviceProperties& properties = physical.properties;
   api().vkGetPhysicalDeviceProperties(handle, &physical.properties);
-  const auto require = [&](bool holds, const std::string& otherwise) {
-    if (!holds) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} {}", properties.deviceName, otherwise));
-  };
-  require(properties.apiVersion >= VK_API_VERSION_1_1, "lacks Vulkan 1.1");
-  require(properties.limits.maxPerStageDescriptorStorageBuffers >= kStorageBindings,
-          fmt::format("binds fewer than {} storage buffers", kStorageBindings));
-  require(properties.vendorID != kLavapipeVendor || VK_API_VERSION_MAJOR(properties.driverVersion) >= kOldestLavapipe,
-          fmt::format("is older than Mesa {}", kOldestLavapipe));
+  const std::string name = properties.deviceName;
+  require_of(name, properties.apiVersion >= VK_API_VERSION_1_1, "lacks Vulkan 1.1");
+  require_of(name, properties.limits.maxPerStageDescriptorStorageBuffers >= kStorageBindings,
+             fmt::format("binds fewer than {} storage buffers", kStorageBindings));
+  refuse_old_lavapipe(name, properties.vendorID, VK_API_VERSION_MAJOR(properties.driverVersion));
   choose_queue(physical, queue_family);
 
   VkPhysicalDeviceSubgroupProperties subgroups{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES};
@@ -48,24 +43,20 @@ Physical examined(VkPhysicalDevice handle, std::optional<uint32_t> queue_family 
   VkPhysicalDeviceProperties2 more{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &sizes};
   api().vkGetPhysicalDeviceProperties2(handle, &more);
   physical.allocation_bytes = sizes.maxMemoryAllocationSize;
-  physical.description = fmt::format("{}, Vulkan {}.{}, subgroups of {}", properties.deviceName,
-                                     VK_API_VERSION_MAJOR(properties.apiVersion),
-                                     VK_API_VERSION_MINOR(properties.apiVersion), subgroups.subgroupSize);
+  physical.description =
+      fmt::format("{}, Vulkan {}.{}, subgroups of {}", name, VK_API_VERSION_MAJOR(properties.apiVersion),
+                  VK_API_VERSION_MINOR(properties.apiVersion), subgroups.subgroupSize);
   return physical;
 }
 
-Adapter adapter_of(const Physical& physical) {
-  return {.description = physical.description + (is_validating() ? ", validated" : ""),
-          .capabilities = capabilities_of(instance(), physical.handle, Features(physical.handle, true).request()),
-          .open = [physical] { return open(Context(physical, true)); }};
-}
-
-std::vector<Adapter> adapters() {
-  const auto handles = enumerated<VkPhysicalDevice>([](uint32_t* count, VkPhysicalDevice* items) {
-    check(api().vkEnumeratePhysicalDevices(instance(), count, items), "listing devices");
+Adapter adapter_of(VkPhysicalDevice handle) {
+  const Physical physical = examined(handle);
+  Adapter adapter{.description = physical.description + (is_validating() ? ", validated" : ""),
+                  .open = [physical] { return open(new_context(physical, true)); }};
+  with_useful_features(physical, true, [&](const VkDeviceCreateInfo& enabled) {
+    adapter.capabilities = capabilities_of(instance(), physical, enabled);
   });
-  return usable_adapters(
-      handles, [](VkPhysicalDevice handle) { return adapter_of(examined(handle)); }, "Vulkan has no devices");
+  return adapter;
 }
 
 }  // namespace
@@ -74,14 +65,15 @@ Adapter adapter_for(const anyattn_vulkan_engine& engine) {
   const Physical physical = examined(engine.physical_device, engine.queue_family);
   const VkDeviceCreateInfo nothing{};
   const VkDeviceCreateInfo& enabled = engine.created_with != nullptr ? *engine.created_with : nothing;
-  const Capabilities capabilities = capabilities_of(engine.instance, physical.handle, enabled);
+  const Capabilities capabilities = capabilities_of(engine.instance, physical, enabled);
   const PreservedFloats floats = preserved_floats_of(physical.handle, enabled);
+  const Owned<VkDevice> borrowed(engine.device, [](VkDevice) {});
   return {.description = physical.description,
           .capabilities = capabilities,
-          .open = [=] { return open(Context(physical, engine, floats)); },
+          .open = [=] { return open({physical, borrowed, engine.queue, engine.pipeline_cache, floats}); },
           .open_another =
               [=] {
-                Context another(physical, capabilities.subgroup_size != 0);
+                Context another = new_context(physical, capabilities.subgroup_size != 0);
                 if (!floats.f32) another.preserved_floats = {};  // It must compile the same code.
                 return open(std::move(another));
               }};
@@ -89,6 +81,12 @@ Adapter adapter_for(const anyattn_vulkan_engine& engine) {
 
 }  // namespace vulkan
 
-std::vector<Adapter> vulkan_adapters() { return vulkan::adapters(); }
+std::vector<Adapter> vulkan_adapters() {
+  using namespace vulkan;
+  const auto handles = enumerated<VkPhysicalDevice>([](uint32_t* count, VkPhysicalDevice* items) {
+    check(api().vkEnumeratePhysicalDevices(instance(), count, items), "listing devices");
+  });
+  return usable_adapters(handles, adapter_of, "Vulkan has no devices");
+}
 
 }  // namespace anyattn::drivers

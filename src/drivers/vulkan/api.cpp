@@ -11,33 +11,18 @@
 namespace anyattn::drivers::vulkan {
 namespace {
 
-// This is the first of the validation layer's findings that has not yet been thrown.
-class Findings {
- public:
-  void add(const char* finding) {
-    const std::scoped_lock lock(mutex_);
-    if (first_.empty()) first_ = finding;
-  }
-
-  std::string take() {
-    const std::scoped_lock lock(mutex_);
-    return std::exchange(first_, {});
-  }
-
- private:
-  std::mutex mutex_;
-  std::string first_;
-};
-
-Findings& findings() {
-  static auto* const all = new Findings;
-  return *all;
+// This holds the first of the validation layer's findings that has not yet been thrown. It is never destroyed.
+std::mutex finding_mutex;
+std::string& first_finding() {
+  static auto* const text = new std::string;
+  return *text;
 }
 
 VKAPI_ATTR VkBool32 VKAPI_CALL on_finding(VkDebugUtilsMessageSeverityFlagBitsEXT /*severity*/,
                                           VkDebugUtilsMessageTypeFlagsEXT /*type*/,
                                           const VkDebugUtilsMessengerCallbackDataEXT* data, void* /*user*/) {
-  findings().add(data->pMessage);
+  const std::scoped_lock lock(finding_mutex);
+  if (first_finding().empty()) first_finding() = data->pMessage;
   return VK_FALSE;
 }
 
@@ -111,7 +96,8 @@ void check(VkResult result, const char* doing) {
                       fmt::format("Vulkan failed in {}: {}", doing, meaning_of(result)));
   }
   if (!is_validating()) return;
-  if (const std::string finding = findings().take(); !finding.empty()) {
+  const std::scoped_lock lock(finding_mutex);
+  if (const std::string finding = std::exchange(first_finding(), {}); !finding.empty()) {
     throw core::Error(ANYATTN_INTERNAL_ERROR, "Vulkan's validation layer says: " + finding);
   }
 }

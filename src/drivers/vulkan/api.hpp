@@ -1,4 +1,5 @@
-// This file gives the Vulkan loader's functions and the one instance, and turns failures into errors.
+// This file gives the Vulkan loader's functions, the one instance and ownership of objects, and turns failures into
+// errors.
 #pragma once
 
 #define VK_NO_PROTOTYPES
@@ -31,8 +32,8 @@ namespace anyattn::drivers::vulkan {
 // clang-format on
 
 struct Api {
-  Library loader{"libvulkan.so.1", "the Vulkan loader"};
-#define ANYATTN_FUNCTION(name) PFN_##name name = loader.function<PFN_##name>(#name);
+  Finder find = load_library("libvulkan.so.1", "the Vulkan loader");
+#define ANYATTN_FUNCTION(name) PFN_##name name = reinterpret_cast<PFN_##name>(find(#name));
   ANYATTN_VULKAN_FUNCTIONS(ANYATTN_FUNCTION)  // NOLINT(readability-identifier-naming): Vulkan names them.
 #undef ANYATTN_FUNCTION
 };
@@ -48,6 +49,26 @@ void check(VkResult result, const char* doing);
 
 template <class Handle>
 using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+// Takes over the handle of a new object, or throws if making it failed. The object keeps the device alive.
+template <class Handle>
+Owned<Handle> own(const Owned<VkDevice>& device, VkResult result, Handle handle,
+                  void (*destroy)(VkDevice, Handle, const VkAllocationCallbacks*), const char* doing) {
+  Owned<Handle> owned(result == VK_SUCCESS ? handle : VK_NULL_HANDLE,
+                      [device, destroy](Handle dying) { destroy(device.get(), dying, nullptr); });
+  check(result, doing);
+  return owned;
+}
+
+template <class Info, class Handle>
+Owned<Handle> create(const Owned<VkDevice>& device,
+                     VkResult (*make)(VkDevice, const Info*, const VkAllocationCallbacks*, Handle*),
+                     void (*destroy)(VkDevice, Handle, const VkAllocationCallbacks*),
+                     const std::type_identity_t<Info>& info, const char* doing) {
+  Handle handle = VK_NULL_HANDLE;
+  const VkResult result = make(device.get(), &info, nullptr, &handle);
+  return own(device, result, handle, destroy, doing);
+}
 
 // Calls a function that gives first a count and then that many items.
 template <class Item>

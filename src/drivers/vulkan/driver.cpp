@@ -6,13 +6,74 @@
 #include <utility>
 
 #include "core/error.hpp"
-#include "drivers/vulkan/batch.hpp"
+#include "drivers/vulkan/recording.hpp"
 
 namespace anyattn::drivers::vulkan {
 namespace {
 
 constexpr uint64_t kStagingBytes = 8 << 20;
 constexpr size_t kMaxBatchesInFlight = 64;
+
+VkCommandBuffer new_command_buffer(const Context& context, VkCommandPool pool) {
+  const VkCommandBufferAllocateInfo info{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
+                                         .commandPool = pool,
+                                         .level = VK_COMMAND_BUFFER_LEVEL_PRIMARY,
+                                         .commandBufferCount = 1};
+  VkCommandBuffer commands = VK_NULL_HANDLE;
+  check(api().vkAllocateCommandBuffers(context.device.get(), &info, &commands), "making a command buffer");
+  return commands;
+}
+
+// A Batch is a command buffer of the driver's own, with its fence. It is used again and again.
+class Batch {
+ public:
+  Batch(const Context& context, const Pipelines& pipelines)
+      : context_(context),
+        pool_(create(
+            context.device, api().vkCreateCommandPool, api().vkDestroyCommandPool,
+            {.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, .queueFamilyIndex = context.physical.queue_family},
+            "making a command pool")),
+        fence_(create(context.device, api().vkCreateFence, api().vkDestroyFence,
+                      {.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO}, "making a fence")),
+        commands_(new_command_buffer(context, pool_.get())),
+        recording_(context, pipelines, commands_) {}
+
+  void begin() {
+    VkFence fence = fence_.get();
+    check(api().vkResetFences(context_.device.get(), 1, &fence), "resetting a fence");
+    check(api().vkResetCommandPool(context_.device.get(), pool_.get(), 0), "resetting a command pool");
+    const VkCommandBufferBeginInfo info{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
+                                        .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
+    check(api().vkBeginCommandBuffer(commands_, &info), "recording commands");
+  }
+
+  Recording& recording() { return recording_; }
+
+  void submit() const {
+    check(api().vkEndCommandBuffer(commands_), "recording commands");
+    const VkSubmitInfo info{
+        .sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &commands_};
+    check(api().vkQueueSubmit(context_.queue, 1, &info, fence_.get()), "submitting work");
+  }
+
+  // Tells whether it has run, in which case it lets go of its buffers.
+  bool finish(bool wait) {
+    VkFence fence = fence_.get();
+    const VkResult result = wait ? api().vkWaitForFences(context_.device.get(), 1, &fence, VK_TRUE, UINT64_MAX)
+                                 : api().vkGetFenceStatus(context_.device.get(), fence);
+    check(result, "running work");
+    if (result != VK_SUCCESS) return false;
+    recording_.clear();
+    return true;
+  }
+
+ private:
+  const Context& context_;
+  Owned<VkCommandPool> pool_;
+  Owned<VkFence> fence_;
+  VkCommandBuffer commands_;
+  Recording recording_;
+};
 
 class VulkanDriver final : public Driver {
  public:
@@ -24,23 +85,24 @@ class VulkanDriver final : public Driver {
     }
   }
 
-  std::shared_ptr<Memory> allocate(uint64_t bytes) override {
+  Memory allocate(uint64_t bytes) override {
     retire(kMaxBatchesInFlight);
-    return std::make_shared<Buffer>(context_, bytes, Place::device);
+    const auto buffer = std::make_shared<Buffer>(context_, bytes, Place::device);
+    return {buffer, buffer->handle()};
   }
 
   void upload(const Binding& to, const std::byte* host) override {
     for (uint64_t done = 0; done < to.bytes; done += kStagingBytes) {
       const uint64_t bytes = std::min(kStagingBytes, to.bytes - done);
       std::copy_n(host + done, bytes, staging_.mapped());
-      copy(staging_.handle(), handle_of(*to.memory), {0, to.offset + done, bytes});
+      copy(staging_.handle(), handle_of(to), {0, to.offset + done, bytes});
     }
   }
 
   void download(const Binding& from, std::byte* host) override {
     for (uint64_t done = 0; done < from.bytes; done += kStagingBytes) {
       const uint64_t bytes = std::min(kStagingBytes, from.bytes - done);
-      copy(handle_of(*from.memory), staging_.handle(), {from.offset + done, 0, bytes});
+      copy(handle_of(from), staging_.handle(), {from.offset + done, 0, bytes});
       std::copy_n(staging_.mapped(), bytes, host + done);
     }
   }
@@ -75,7 +137,7 @@ class VulkanDriver final : public Driver {
     stamp(1);
     wait();
     std::array<uint64_t, 2> ticks{};
-    check(api().vkGetQueryPoolResults(context_.device(), clock_.get(), 0, 2, sizeof ticks, ticks.data(),
+    check(api().vkGetQueryPoolResults(context_.device.get(), clock_.get(), 0, 2, sizeof ticks, ticks.data(),
                                       sizeof(uint64_t), VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
           "reading the clock");
     const uint64_t elapsed = (ticks[1] - ticks[0]) & (UINT64_MAX >> (64 - bits));
@@ -122,10 +184,10 @@ class VulkanDriver final : public Driver {
 
   Context context_;
   Pipelines pipelines_{context_};
-  Owned<VkQueryPool> clock_ = context_.create(
-      api().vkCreateQueryPool, api().vkDestroyQueryPool,
-      {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO, .queryType = VK_QUERY_TYPE_TIMESTAMP, .queryCount = 2},
-      "making a query pool");
+  Owned<VkQueryPool> clock_ =
+      create(context_.device, api().vkCreateQueryPool, api().vkDestroyQueryPool,
+             {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO, .queryType = VK_QUERY_TYPE_TIMESTAMP, .queryCount = 2},
+             "making a query pool");
   Buffer staging_{context_, kStagingBytes, Place::host};
   std::unique_ptr<Batch> open_;
   std::deque<std::unique_ptr<Batch>> in_flight_;
@@ -136,8 +198,6 @@ class VulkanDriver final : public Driver {
 }  // namespace
 
 std::unique_ptr<Driver> open(Context context) { return std::make_unique<VulkanDriver>(std::move(context)); }
-
-std::shared_ptr<Memory> memory_for(VkBuffer buffer) { return std::make_shared<Buffer>(buffer); }
 
 std::unique_ptr<Stream> stream_for(Driver& driver, VkCommandBuffer commands) {
   return static_cast<VulkanDriver&>(driver).stream_for(commands);

@@ -2,17 +2,14 @@
 
 #include <anyattn/vulkan.h>
 
-#include <memory>
-
 #include "drivers/vulkan/context.hpp"
 
 namespace anyattn::drivers::vulkan {
 
 std::unique_ptr<Driver> open(Context context);
 
-// These functions wrap an engine's own objects. None of them takes ownership.
+// These functions wrap an engine's own objects. Neither takes ownership.
 Adapter adapter_for(const anyattn_vulkan_engine& engine);
-std::shared_ptr<Memory> memory_for(VkBuffer buffer);
 // `driver` is a Vulkan one, and outlives the result.
 std::unique_ptr<Stream> stream_for(Driver& driver, VkCommandBuffer commands);
 

@@ -1,7 +1,8 @@
 // This file finds the optional features that the kernels use, and what a device can do with them.
 #pragma once
 
-#include <vector>
+#include <functional>
+#include <string>
 
 #include "drivers/capabilities.hpp"
 #include "drivers/vulkan/api.hpp"
@@ -9,34 +10,23 @@
 
 namespace anyattn::drivers::vulkan {
 
-// This holds the features that a device has, as VkDeviceCreateInfo takes them. The structs point to one another.
-class Features {
- public:
-  // The features for matrices need an instance of Vulkan 1.3.
-  Features(VkPhysicalDevice device, bool with_matrices);
-  Features(const Features&) = delete;
-  Features& operator=(const Features&) = delete;
-  ~Features() = default;
-
-  // Asks for all of them, and for no queue.
-  [[nodiscard]] VkDeviceCreateInfo request() const;
-
- private:
-  void* chain_ = nullptr;
-  std::vector<const char*> extensions_;
-  VkPhysicalDeviceVulkan11Features core11_{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES};
-  VkPhysicalDeviceVulkan12Features core12_{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
-  VkPhysicalDeviceVulkan13Features core13_{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES};
-  VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrix_{
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR};
-  VkPhysicalDeviceCooperativeMatrix2FeaturesNV matrix2_{
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_2_FEATURES_NV};
-  VkPhysicalDeviceShaderBfloat16FeaturesKHR bf16_{.sType =
-                                                      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR};
+// This is what is known of a device before it is started.
+struct Physical {
+  VkPhysicalDevice handle = VK_NULL_HANDLE;
+  VkPhysicalDeviceProperties properties{};
+  std::string description;
+  uint64_t allocation_bytes = 0;
+  uint32_t queue_family = 0;
+  uint32_t timestamp_bits = 0;
 };
 
+// Lends `use` a request for the device's features that the kernels use, and for no queue. The features for matrices
+// need an instance of Vulkan 1.3.
+void with_useful_features(const Physical& physical, bool with_matrices,
+                          const std::function<void(const VkDeviceCreateInfo&)>& use);
+
 // These describe a device that was made, or would be made, with `enabled`.
-Capabilities capabilities_of(VkInstance instance, VkPhysicalDevice device, const VkDeviceCreateInfo& enabled);
+Capabilities capabilities_of(VkInstance instance, const Physical& physical, const VkDeviceCreateInfo& enabled);
 PreservedFloats preserved_floats_of(VkPhysicalDevice device, const VkDeviceCreateInfo& enabled);
 
 }  // namespace anyattn::drivers::vulkan

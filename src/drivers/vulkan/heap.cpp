@@ -37,15 +37,12 @@ uint32_t memory_type(VkPhysicalDevice physical, uint32_t allowed_types, Place pl
 class Heap::Block {
  public:
   Block(const Owned<VkDevice>& device, Kind of_kind, uint64_t bytes) : kind(of_kind), gaps_{{0, bytes}} {
-    const VkMemoryAllocateInfo info{
-        .sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, .allocationSize = bytes, .memoryTypeIndex = kind.memory_type};
-    VkDeviceMemory handle = VK_NULL_HANDLE;
-    const VkResult result = api().vkAllocateMemory(device.get(), &info, nullptr, &handle);
-    memory_ = {result == VK_SUCCESS ? handle : VK_NULL_HANDLE,
-               [device](VkDeviceMemory dying) { api().vkFreeMemory(device.get(), dying, nullptr); }};
-    check(result, "allocating a buffer");
+    memory_ = create(
+        device, api().vkAllocateMemory, api().vkFreeMemory,
+        {.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, .allocationSize = bytes, .memoryTypeIndex = kind.memory_type},
+        "allocating a buffer");
     if (kind.place == Place::device) return;
-    check(api().vkMapMemory(device.get(), handle, 0, VK_WHOLE_SIZE, 0, &mapped_), "mapping a buffer");
+    check(api().vkMapMemory(device.get(), memory_.get(), 0, VK_WHOLE_SIZE, 0, &mapped_), "mapping a buffer");
   }
 
   // Returns the first range that fits, or null.

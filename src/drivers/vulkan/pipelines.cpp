@@ -10,16 +10,15 @@ Pipelines::Pipelines(const Context& context) : context_(context) {
     const auto type = slot < kStorageBindings ? VK_DESCRIPTOR_TYPE_STORAGE_BUFFER : VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER;
     bindings[slot] = {slot, type, 1, VK_SHADER_STAGE_COMPUTE_BIT, nullptr};
   }
-  set_layout_ = context.create(api().vkCreateDescriptorSetLayout, api().vkDestroyDescriptorSetLayout,
-                               {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
-                                .bindingCount = bindings.size(),
-                                .pBindings = bindings.data()},
-                               "making a descriptor set layout");
+  set_layout_ = create(context.device, api().vkCreateDescriptorSetLayout, api().vkDestroyDescriptorSetLayout,
+                       {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
+                        .bindingCount = bindings.size(),
+                        .pBindings = bindings.data()},
+                       "making a descriptor set layout");
   VkDescriptorSetLayout set = set_layout();
-  layout_ =
-      context.create(api().vkCreatePipelineLayout, api().vkDestroyPipelineLayout,
-                     {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO, .setLayoutCount = 1, .pSetLayouts = &set},
-                     "making a pipeline layout");
+  layout_ = create(context.device, api().vkCreatePipelineLayout, api().vkDestroyPipelineLayout,
+                   {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO, .setLayoutCount = 1, .pSetLayouts = &set},
+                   "making a pipeline layout");
 }
 
 void Pipelines::compile(const Pipeline& pipeline) {
@@ -27,7 +26,7 @@ void Pipelines::compile(const Pipeline& pipeline) {
   Entry& entry = entries_[pipeline];
   looking_up.unlock();
   const std::scoped_lock lock(entry.compiling);
-  if (!entry.handle) entry.handle = create(pipeline);
+  if (!entry.handle) entry.handle = build(pipeline);
 }
 
 VkPipeline Pipelines::compiled(const Pipeline& pipeline) const {
@@ -35,13 +34,13 @@ VkPipeline Pipelines::compiled(const Pipeline& pipeline) const {
   return entries_.at(pipeline).handle.get();
 }
 
-Owned<VkPipeline> Pipelines::create(const Pipeline& pipeline) const {
+Owned<VkPipeline> Pipelines::build(const Pipeline& pipeline) const {
   const std::vector<uint32_t> code = preserving(pipeline.program->spirv, context_.preserved_floats);
-  const auto module = context_.create(api().vkCreateShaderModule, api().vkDestroyShaderModule,
-                                      {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
-                                       .codeSize = std::span(code).size_bytes(),
-                                       .pCode = code.data()},
-                                      "loading a shader");
+  const auto module = create(context_.device, api().vkCreateShaderModule, api().vkDestroyShaderModule,
+                             {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
+                              .codeSize = std::span(code).size_bytes(),
+                              .pCode = code.data()},
+                             "loading a shader");
   std::array<VkSpecializationMapEntry, kConstants> entries{};
   for (uint32_t id = 0; id < kConstants; ++id) entries[id] = {id, id * uint32_t{sizeof id}, sizeof id};
   const VkSpecializationInfo constants{kConstants, entries.data(), sizeof pipeline.constants,
@@ -62,10 +61,8 @@ Owned<VkPipeline> Pipelines::create(const Pipeline& pipeline) const {
   }
   VkPipeline handle = VK_NULL_HANDLE;
   const VkResult result =
-      api().vkCreateComputePipelines(context_.device(), context_.pipeline_cache, 1, &info, nullptr, &handle);
-  Owned<VkPipeline> owned = context_.own(handle, api().vkDestroyPipeline);
-  check(result, "compiling a shader");
-  return owned;
+      api().vkCreateComputePipelines(context_.device.get(), context_.pipeline_cache, 1, &info, nullptr, &handle);
+  return own(context_.device, result, handle, api().vkDestroyPipeline, "compiling a shader");
 }
 
 }  // namespace anyattn::drivers::vulkan

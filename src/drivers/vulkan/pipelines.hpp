@@ -23,7 +23,7 @@ class Pipelines {
     Owned<VkPipeline> handle;  // It never changes once it is set.
   };
 
-  [[nodiscard]] Owned<VkPipeline> create(const Pipeline& pipeline) const;
+  [[nodiscard]] Owned<VkPipeline> build(const Pipeline& pipeline) const;
 
   const Context& context_;
   Owned<VkDescriptorSetLayout> set_layout_;

@@ -15,19 +15,19 @@ Recording::Page::Page(const Context& context, VkDescriptorSetLayout layout)
     : uniforms(context, uint64_t{kSetsPerPage} * kUniformBytes, Place::uniform) {
   const std::array sizes = {VkDescriptorPoolSize{VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, kSetsPerPage * kStorageBindings},
                             VkDescriptorPoolSize{VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, kSetsPerPage}};
-  pool = context.create(api().vkCreateDescriptorPool, api().vkDestroyDescriptorPool,
-                        {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
-                         .maxSets = kSetsPerPage,
-                         .poolSizeCount = sizes.size(),
-                         .pPoolSizes = sizes.data()},
-                        "making a descriptor pool");
+  pool = create(context.device, api().vkCreateDescriptorPool, api().vkDestroyDescriptorPool,
+                {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
+                 .maxSets = kSetsPerPage,
+                 .poolSizeCount = sizes.size(),
+                 .pPoolSizes = sizes.data()},
+                "making a descriptor pool");
   std::array<VkDescriptorSetLayout, kSetsPerPage> layouts{};
   layouts.fill(layout);
   const VkDescriptorSetAllocateInfo info{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO,
                                          .descriptorPool = pool.get(),
                                          .descriptorSetCount = kSetsPerPage,
                                          .pSetLayouts = layouts.data()};
-  check(api().vkAllocateDescriptorSets(context.device(), &info, sets.data()), "making descriptor sets");
+  check(api().vkAllocateDescriptorSets(context.device.get(), &info, sets.data()), "making descriptor sets");
 }
 
 void Recording::order_before(VkPipelineStageFlags stages, VkAccessFlags accesses) const {
@@ -42,10 +42,8 @@ VkCommandBuffer Recording::next_command() const {
 }
 
 VkDescriptorSet Recording::describe(const Command& command) {
-  if (used_sets_ == pages_.size() * kSetsPerPage) {
-    pages_.push_back(std::make_unique<Page>(context_, pipelines_.set_layout()));
-  }
-  const Page& page = *pages_[used_sets_ / kSetsPerPage];
+  if (used_sets_ == pages_.size() * kSetsPerPage) pages_.emplace_back(context_, pipelines_.set_layout());
+  const Page& page = pages_[used_sets_ / kSetsPerPage];
   const uint32_t number = used_sets_++ % kSetsPerPage;
   const uint64_t uniform_offset = uint64_t{kUniformBytes} * number;
   std::ranges::copy(command.uniforms, page.uniforms.mapped() + uniform_offset);
@@ -56,7 +54,7 @@ VkDescriptorSet Recording::describe(const Command& command) {
   for (uint32_t slot = 0; slot < kStorageBindings; ++slot) {
     const Binding& binding = command.bindings[slot];
     if (!binding.memory) continue;
-    ranges[slot] = {handle_of(*binding.memory), binding.offset, binding.bytes};
+    ranges[slot] = {handle_of(binding), binding.offset, binding.bytes};
     kept_.push_back(binding.memory);
   }
   const auto write = [&](uint32_t first, uint32_t count, VkDescriptorType type) {
@@ -69,7 +67,7 @@ VkDescriptorSet Recording::describe(const Command& command) {
   };
   const std::array writes = {write(0, kStorageBindings, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER),
                              write(kStorageBindings, 1, VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER)};
-  api().vkUpdateDescriptorSets(context_.device(), writes.size(), writes.data(), 0, nullptr);
+  api().vkUpdateDescriptorSets(context_.device.get(), writes.size(), writes.data(), 0, nullptr);
   return page.sets[number];
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "drivers/vulkan/pipelines.hpp"
@@ -38,9 +37,9 @@ class Recording final : public Stream {
   const Context& context_;
   const Pipelines& pipelines_;
   VkCommandBuffer commands_;
-  std::vector<std::unique_ptr<Page>> pages_;
+  std::vector<Page> pages_;
   uint32_t used_sets_ = 0;
-  std::vector<std::shared_ptr<Memory>> kept_;
+  std::vector<Memory> kept_;
 };
 
 }  // namespace anyattn::drivers::vulkan

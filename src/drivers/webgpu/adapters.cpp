@@ -1,12 +1,14 @@
-// This file lists the adapters of our own copy of wgpu-native.
+// This file lists the adapters of our own copy of wgpu-native, and makes one of an engine's device.
+#include <dlfcn.h>
+
+#include <algorithm>
 #include <charconv>
 #include <string>
 
 #include "core/error.hpp"
-#include "drivers/library.hpp"
-#include "drivers/software.hpp"
 #include "drivers/usable.hpp"
 #include "drivers/webgpu/driver.hpp"
+#include "drivers/webgpu/interop.hpp"
 
 namespace anyattn::drivers {
 namespace webgpu {
@@ -19,11 +21,11 @@ constexpr const char* kSuffix = ".so";
 #endif
 
 // A packager may delete our copy in favour of the system's.
-Library load_library() {
+Finder load_wgpu() {
   try {
-    return {fmt::format("libanyattn_wgpu{}", kSuffix), "wgpu-native"};
+    return load_library(fmt::format("libanyattn_wgpu{}", kSuffix), "wgpu-native");
   } catch (const core::Error& ours) {
-    return {fmt::format("libwgpu_native{}", kSuffix), fmt::format("{}; the system's also", ours.what())};
+    return load_library(fmt::format("libwgpu_native{}", kSuffix), fmt::format("{}; the system's also", ours.what()));
   }
 }
 
@@ -64,13 +66,31 @@ Owned<WGPUDevice> request_device(const Api& api, WGPUAdapter adapter, const WGPU
   return own_device(api, device);
 }
 
-// The driver describes itself as "Mesa 26.0.1 (LLVM ...)".
-bool is_old_lavapipe(uint32_t vendor, std::string_view driver) {
+// Mesa's drivers describe themselves as "Mesa 26.0.1 (LLVM ...)". Any other driver counts as the newest.
+uint32_t mesa_version(std::string_view driver) {
   constexpr std::string_view kPrefix = "Mesa ";
-  if (vendor != kLavapipeVendor || !driver.starts_with(kPrefix)) return false;
+  if (!driver.starts_with(kPrefix)) return UINT32_MAX;
   uint32_t major = 0;
   std::from_chars(driver.data() + kPrefix.size(), driver.data() + driver.size(), major);
-  return major < kOldestLavapipe;
+  return major;
+}
+
+// Throws if the device has less than WebGPU's default of something that the programs need.
+Capabilities capabilities_of(const WGPULimits& limits, Kind kind, const std::string& name) {
+  const auto require = [&](const char* limit, uint64_t value, uint64_t least) {
+    require_of(name, value >= least, fmt::format("has a {} of {}, but anyattn needs {}", limit, value, least));
+  };
+  const Capabilities defaults;
+  const uint32_t threads = std::min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX);
+  require("maxStorageBuffersPerShaderStage", limits.maxStorageBuffersPerShaderStage, kStorageBindings);
+  require("maxComputeWorkgroupsPerDimension", limits.maxComputeWorkgroupsPerDimension, kMaxGroups);
+  require("maxComputeWorkgroupStorageSize", limits.maxComputeWorkgroupStorageSize, defaults.shared_bytes);
+  require("largest workgroup", threads, defaults.max_threads);
+  return {.kind = kind,
+          .language = Language::wgsl,
+          .binding_bytes = limits.maxStorageBufferBindingSize,
+          .shared_bytes = limits.maxComputeWorkgroupStorageSize,
+          .max_threads = threads};
 }
 
 Kind kind_of(WGPUAdapterType type) {
@@ -88,33 +108,41 @@ Adapter examined(const Api& api, const Owned<WGPUAdapter>& handle) {
   WGPUAdapterInfo info{.adapterType = WGPUAdapterType_Unknown};
   api.wgpuAdapterGetInfo(handle.get(), &info);
   const std::string name = text_of(info.device);
-  const bool is_old = is_old_lavapipe(info.vendorID, text_of(info.description));
+  const uint32_t version = mesa_version(text_of(info.description));
   api.wgpuAdapterInfoFreeMembers(info);
-  if (is_old)
-    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} is older than Mesa {}", name, kOldestLavapipe));
+  refuse_old_lavapipe(name, info.vendorID, version);
 
   WGPULimits limits{};
   api.wgpuAdapterGetLimits(handle.get(), &limits);
   return {.description = fmt::format("{}, wgpu-native on {}", name, name_of(info.backendType)),
           .capabilities = capabilities_of(limits, kind_of(info.adapterType), name),
-          .open = [api, handle, limits] {
-            return std::make_unique<WebgpuDriver>(api, request_device(api, handle.get(), limits));
-          }};
+          .open = [api, handle, limits] { return open(api, request_device(api, handle.get(), limits)); }};
 }
 
-std::vector<Adapter> adapters() {
-  const Library library = load_library();
-  const Api api([&](const char* name) { return library.function<void*>(name); });
+}  // namespace
+
+// A device does not say what kind it is, so it gets the shorter submissions of an integrated one.
+Adapter adopted_device(const anyattn_webgpu_engine& engine) {
+  const Api api([&](const char* name) {
+    return engine.find_function == nullptr ? dlsym(RTLD_DEFAULT, name) : engine.find_function(name);
+  });
+  api.wgpuDeviceAddRef(engine.device);
+  const auto device = own_device(api, engine.device);
+  return {.description = "an engine's own WebGPU device",
+          .capabilities = capabilities_of(limits_of(api, device.get()), Kind::integrated, "the engine's device"),
+          .open = [api, device] { return open(api, device); }};
+}
+
+}  // namespace webgpu
+
+std::vector<Adapter> webgpu_adapters() {
+  using namespace webgpu;
+  const Api api(load_wgpu());
   static WGPUInstance instance = create_instance(api);
   std::vector<WGPUAdapter> handles(api.wgpuInstanceEnumerateAdapters(instance, nullptr, nullptr));
   api.wgpuInstanceEnumerateAdapters(instance, nullptr, handles.data());
   const auto examine = [&](WGPUAdapter handle) { return examined(api, own(handle, api.wgpuAdapterRelease)); };
   return usable_adapters(handles, examine, "wgpu-native found no Vulkan or Metal device");
 }
-
-}  // namespace
-}  // namespace webgpu
-
-std::vector<Adapter> webgpu_adapters() { return webgpu::adapters(); }
 
 }  // namespace anyattn::drivers

@@ -2,7 +2,7 @@
 
 #include <sstream>
 
-#include "core/error.hpp"
+#include "drivers/usable.hpp"
 
 namespace anyattn::drivers::webgpu {
 namespace {
@@ -10,21 +10,18 @@ namespace {
 constexpr uint32_t kMajorVersion = 27;
 
 template <class Function>
-Function required(const std::function<void*(const char*)>& find, const char* name) {
+Function required(const Finder& find, const char* name) {
   void* address = find(name);
-  if (address == nullptr)
-    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("wgpu-native's {} was not found", name));
+  require_of("wgpu-native's", address != nullptr, fmt::format("{} was not found", name));
   return reinterpret_cast<Function>(address);
 }
 
 }  // namespace
 
-Api::Api(const std::function<void*(const char*)>& find) {
+Api::Api(const Finder& find) {
   const uint32_t major = required<decltype(&wgpuGetVersion)>(find, "wgpuGetVersion")() >> 24;
-  if (major != kMajorVersion) {
-    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
-                      fmt::format("wgpu-native is version {}, but anyattn needs {}", major, kMajorVersion));
-  }
+  require_of("wgpu-native", major == kMajorVersion,
+             fmt::format("is version {}, but anyattn needs {}", major, kMajorVersion));
 #define ANYATTN_FUNCTION(name) name = required<decltype(name)>(find, #name);
   ANYATTN_WEBGPU_FUNCTIONS(ANYATTN_FUNCTION)
 #undef ANYATTN_FUNCTION

@@ -3,11 +3,12 @@
 
 #include <wgpu.h>
 
-#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <type_traits>
+
+#include "drivers/library.hpp"
 
 namespace anyattn::drivers::webgpu {
 
@@ -32,8 +33,9 @@ namespace anyattn::drivers::webgpu {
 
 // These are the functions of one copy of the library: ours, or the one that made a caller's device.
 struct Api {
-  // `find` gives a function's address. Any version but the one whose structs we were compiled with is refused.
-  explicit Api(const std::function<void*(const char*)>& find);
+  // `find` may give null for a missing function. Any version but the one whose structs we were compiled with is
+  // refused.
+  explicit Api(const Finder& find);
 
 // NOLINTBEGIN(bugprone-macro-parentheses, readability-identifier-naming): The members have WebGPU's names.
 #define ANYATTN_FUNCTION(name) decltype(&::name) name = nullptr;

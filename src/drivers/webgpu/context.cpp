@@ -1,7 +1,6 @@
 #include "drivers/webgpu/context.hpp"
 
 #include <string>
-#include <tuple>
 #include <utility>
 
 #include "core/error.hpp"
@@ -48,7 +47,7 @@ WGPULimits limits_of(const Api& api, WGPUDevice device) {
 Owned<WGPUDevice> own_device(const Api& api, WGPUDevice device) {
   return {device, [release = api.wgpuDeviceRelease](WGPUDevice dying) {
             try {
-              std::ignore = AbortGuard().survives([&] { release(dying); });
+              new_abort_guard()([&] { release(dying); });
             } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): Without a thread, it leaks.
             }
           }};
@@ -66,7 +65,7 @@ void Context::lose(const std::string& cause) const {
 }
 
 void Context::guarded(const std::function<void()>& calls) const {
-  if (!loss_.empty() || !guard_.survives(calls)) lose(": wgpu-native has printed the cause");
+  if (!loss_.empty() || !guard_(calls)) lose(": wgpu-native has printed the cause");
 }
 
 void Context::checked(const char* doing, const std::function<void()>& calls) const {

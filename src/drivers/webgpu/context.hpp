@@ -11,13 +11,7 @@
 
 namespace anyattn::drivers::webgpu {
 
-struct Buffer final : Memory {
-  explicit Buffer(Owned<WGPUBuffer> owned) : handle(std::move(owned)) {}
-
-  Owned<WGPUBuffer> handle;
-};
-
-inline WGPUBuffer handle_of(const Memory& memory) { return static_cast<const Buffer&>(memory).handle.get(); }
+inline WGPUBuffer handle_of(const Binding& binding) { return static_cast<WGPUBuffer>(binding.memory.get()); }
 
 WGPULimits limits_of(const Api& api, WGPUDevice device);
 
@@ -59,7 +53,7 @@ class Context {
   const Api api;
 
  private:
-  mutable AbortGuard guard_;
+  AbortGuard guard_ = new_abort_guard();
   mutable std::string loss_;  // It is empty while the device lives.
   Owned<WGPUDevice> device_;
   Owned<WGPUQueue> queue_;

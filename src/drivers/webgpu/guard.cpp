@@ -6,8 +6,8 @@
 #include <condition_variable>
 #include <csignal>
 #include <exception>
+#include <memory>
 #include <mutex>
-#include <tuple>
 #include <utility>
 
 #include "core/error.hpp"
@@ -58,9 +58,7 @@ class AbortHandling {
   SignalHandler handler_;
 };
 
-}  // namespace
-
-class AbortGuard::Thread {
+class Thread {
  public:
   Thread() {
     pthread_attr_t attributes;
@@ -147,12 +145,13 @@ class AbortGuard::Thread {
   std::exception_ptr thrown_;
 };
 
-AbortGuard::AbortGuard() : thread_(std::make_unique<Thread>()) {}
+}  // namespace
 
-AbortGuard::~AbortGuard() {
-  if (!thread_->ends()) std::ignore = thread_.release();
+AbortGuard new_abort_guard() {
+  const std::shared_ptr<Thread> thread(new Thread, [](Thread* unused) {
+    if (unused->ends()) delete unused;
+  });
+  return [thread](const std::function<void()>& work) { return thread->survives(work); };
 }
-
-bool AbortGuard::survives(const std::function<void()>& work) { return thread_->survives(work); }
 
 }  // namespace anyattn::drivers::webgpu

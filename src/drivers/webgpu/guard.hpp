@@ -3,28 +3,17 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 
 namespace anyattn::drivers::webgpu {
 
 // An AbortGuard is a thread for such calls. While it works, a handler for SIGABRT stops this thread alone if it aborts,
 // and leaves any other abort to the handler that the process had. The caller's thread could not serve: Rust would take
 // it to be panicking for ever after, and wgpu-native frees nothing on such a thread.
-class AbortGuard {
- public:
-  AbortGuard();
-  AbortGuard(const AbortGuard&) = delete;
-  AbortGuard& operator=(const AbortGuard&) = delete;
-  ~AbortGuard();
+//
+// A call runs `work` on that thread, waits for it, and throws what it throws. `work` may call the guard in turn. The
+// result is false if `work` aborted, and from then on the guard runs nothing.
+using AbortGuard = std::function<bool(const std::function<void()>& work)>;
 
-  // Runs `work` on that thread, waits for it, and throws what it throws. `work` may call this in turn.
-  // Gives false if `work` aborted, and from then on runs nothing.
-  [[nodiscard]] bool survives(const std::function<void()>& work);
-
- private:
-  class Thread;
-
-  std::unique_ptr<Thread> thread_;
-};
+AbortGuard new_abort_guard();
 
 }  // namespace anyattn::drivers::webgpu

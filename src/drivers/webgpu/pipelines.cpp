@@ -19,11 +19,6 @@ Owned<WGPUBindGroupLayout> create_group_layout(const Context& context, const Acc
                         {.entryCount = entries.size(), .entries = entries.data()}, "making a bind group layout");
 }
 
-Owned<WGPUPipelineLayout> create_pipeline_layout(const Context& context, WGPUBindGroupLayout group) {
-  return context.create(context.api.wgpuDeviceCreatePipelineLayout, context.api.wgpuPipelineLayoutRelease,
-                        {.bindGroupLayoutCount = 1, .bindGroupLayouts = &group}, "making a pipeline layout");
-}
-
 }  // namespace
 
 Pipelines::Pipelines(const Context& context) : context_(context) {
@@ -52,7 +47,10 @@ void Pipelines::compile(const Pipeline& pipeline) {
                                               .constants = constants.data()};
   const Accesses accesses = accesses_of(*pipeline.program);
   const auto group_layout = create_group_layout(context_, accesses);
-  const auto layout = create_pipeline_layout(context_, group_layout.get());
+  WGPUBindGroupLayout group = group_layout.get();
+  const auto layout =
+      context_.create(api.wgpuDeviceCreatePipelineLayout, api.wgpuPipelineLayoutRelease,
+                      {.bindGroupLayoutCount = 1, .bindGroupLayouts = &group}, "making a pipeline layout");
   const auto handle = context_.create(api.wgpuDeviceCreateComputePipeline, api.wgpuComputePipelineRelease,
                                       {.layout = layout.get(), .compute = stage}, doing.c_str());
   compiled_.emplace(pipeline, Compiled{accesses, group_layout, handle});
@@ -67,7 +65,7 @@ void Pipelines::encode(WGPUComputePassEncoder pass, const Command& command, WGPU
     if (compiled.accesses[slot] == Access::none) continue;
     if (const Binding& binding = command.bindings[slot]; binding.memory) {
       entries.push_back(
-          {.binding = slot, .buffer = handle_of(*binding.memory), .offset = binding.offset, .size = binding.bytes});
+          {.binding = slot, .buffer = handle_of(binding), .offset = binding.offset, .size = binding.bytes});
     } else {
       entries.push_back({.binding = slot, .buffer = placeholders_[slot].get(), .size = kBindingAlignment});
     }

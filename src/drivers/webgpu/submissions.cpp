@@ -23,8 +23,7 @@ Submissions::Submissions(const Context& context, Pipelines& pipelines)
     : context_(context),
       pipelines_(pipelines),
       serial_(context.create_buffer(kUniformBytes, WGPUBufferUsage_Uniform | WGPUBufferUsage_CopyDst)),
-      counter_(std::make_shared<Buffer>(
-          context.create_buffer(kCounterBytes, WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc))),
+      counter_(context.create_buffer(kCounterBytes, WGPUBufferUsage_Storage | WGPUBufferUsage_CopySrc)),
       counter_for_host_(context.create_buffer(kCounterBytes, WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst)) {
   pipelines.compile({&kAdvance});
 }
@@ -52,7 +51,7 @@ void Submissions::submit(const Pass& pass, const std::function<void(WGPUCommandE
           own(api.wgpuDeviceCreateCommandEncoder(context_.device(), nullptr), api.wgpuCommandEncoderRelease);
       encode(encoder.get(), pass);
       if (encode_copies) encode_copies(encoder.get());
-      api.wgpuCommandEncoderCopyBufferToBuffer(encoder.get(), handle_of(*counter_), 0, counter_for_host_.get(), 0,
+      api.wgpuCommandEncoderCopyBufferToBuffer(encoder.get(), counter_.get(), 0, counter_for_host_.get(), 0,
                                                kCounterBytes);
       commands = own(api.wgpuCommandEncoderFinish(encoder.get(), nullptr), api.wgpuCommandBufferRelease);
     });

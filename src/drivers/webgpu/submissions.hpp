@@ -33,7 +33,7 @@ class Submissions {
   const Context& context_;
   const Pipelines& pipelines_;
   Owned<WGPUBuffer> serial_;
-  std::shared_ptr<Buffer> counter_;
+  Owned<WGPUBuffer> counter_;
   Owned<WGPUBuffer> counter_for_host_;
   uint32_t submitted_ = 0;
   std::deque<WGPUSubmissionIndex> in_flight_;

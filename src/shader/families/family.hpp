@@ -22,6 +22,8 @@ struct Family {
 
 extern const Family kDecodeFamily;
 extern const Family kPortableFamily;
+extern const Family kGroupMatrixFamily;
+extern const Family kSubgroupMatrixFamily;
 
 // Returns the families, with the preferred one first.
 std::span<const Family* const> families();

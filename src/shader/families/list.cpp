@@ -1,7 +1,6 @@
 #include <array>
 
 #include "shader/families/family.hpp"
-#include "shader/families/matrix.hpp"
 
 namespace anyattn::shader {
 

@@ -9,6 +9,7 @@
 #include "core/block_sizes.hpp"
 #include "core/error.hpp"
 #include "core/rounding.hpp"
+#include "shader/families/family.hpp"
 #include "shader/matrix_variants.hpp"
 #include "shader/planner.hpp"
 

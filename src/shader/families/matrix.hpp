@@ -3,7 +3,6 @@
 #include <cstdint>
 
 #include "drivers/capabilities.hpp"
-#include "shader/families/family.hpp"
 #include "shader/program.hpp"
 
 namespace anyattn::shader {
@@ -19,8 +18,5 @@ struct MatrixVariant {
   const Program* dq = nullptr;             // Only the variants that have no lanes lack the two backward programs.
   const Program* dk_dv = nullptr;
 };
-
-extern const Family kGroupMatrixFamily;
-extern const Family kSubgroupMatrixFamily;
 
 }  // namespace anyattn::shader
