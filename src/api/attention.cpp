@@ -2,9 +2,6 @@
 #include <algorithm>
 
 #include "api/boundary.hpp"
-#include "core/append.hpp"
-#include "core/indices.hpp"
-#include "core/merge.hpp"
 #include "core/plan.hpp"
 #include "core/tensor_check.hpp"
 
@@ -106,7 +103,7 @@ anyattn_status anyattn_append_kv(anyattn_device* device, const anyattn_append_op
   return guarded([&] {
     const auto append = core::Append::validated(checked_operands(operands));
     core::Device& target = *required(device, "device").device;
-    if (target.is_host) core::require_good_slots(append.slots, append.slot_count);
+    if (target.is_host) append.require_good_slots();
     target.append(append, current_form(launch, "launch").stream);
   });
 }
@@ -122,7 +119,7 @@ anyattn_status anyattn_check_indices(int32_t pass, const anyattn_options* option
       core::require_address(given);
       buffers[traits.operand] = given.buffer();
     }
-    core::require_good_indices(problem, buffers);
+    problem.require_good_indices(buffers);
   });
 }
 
@@ -132,6 +129,6 @@ anyattn_status anyattn_check_slots(const anyattn_append_operands* operands) {
     const auto append = core::Append::described(tensors);
     if (tensors.slots.data == nullptr) return;
     core::require_address({"slots", tensors.slots});
-    core::require_good_slots(append.slots, append.slot_count);
+    append.require_good_slots();
   });
 }

@@ -78,24 +78,23 @@ core::Devices cuda_devices() {
 #ifdef ANYATTN_WITH_CUDA
   return cuda::devices();
 #else
-  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no CUDA back end, which needs the CUDA toolkit");
+  throw Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no CUDA back end, which needs the CUDA toolkit");
 #endif
 }
 
-#ifdef ANYATTN_WITH_SHADERS
-core::Devices vulkan_devices() { return shader::devices("vulkan", drivers::vulkan_adapters(), self_test_fault); }
-#else
 core::Devices vulkan_devices() {
-  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no shaders, which need slangc");
-}
+#ifdef ANYATTN_WITH_SHADERS
+  return shader::devices("vulkan", drivers::vulkan_adapters(), self_test_fault);
+#else
+  throw Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no shaders, which need slangc");
 #endif
+}
 
 core::Devices webgpu_devices() {
 #ifdef ANYATTN_WITH_WEBGPU
   return shader::devices("webgpu", drivers::webgpu_adapters(), self_test_fault);
 #else
-  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
-                    "this build has no WebGPU back end, which needs slangc and wgpu-native");
+  throw Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no WebGPU back end, which needs slangc and wgpu-native");
 #endif
 }
 
@@ -118,7 +117,7 @@ std::shared_ptr<core::Device> find_device(std::string_view name) {
     }
     if (name.substr(0, name.find(':')) != backend.name()) continue;
     if (const char* reason = backend.unavailable_reason()) {
-      throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("device \"{}\" is unavailable: {}", name, reason));
+      throw Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("device \"{}\" is unavailable: {}", name, reason));
     }
     if (name == backend.name()) return backend.devices().front();
     std::vector<std::string> present;
@@ -126,12 +125,12 @@ std::shared_ptr<core::Device> find_device(std::string_view name) {
       if (device->name == name) return device;
       present.push_back(device->name);
     }
-    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
-                      fmt::format("there is no device \"{}\", only {}", name, core::listed(present)));
+    throw Error(ANYATTN_DEVICE_UNAVAILABLE,
+                fmt::format("there is no device \"{}\", only {}", name, core::listed(present)));
   }
   known.emplace_back("best");
-  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE,
-                    fmt::format("there is no device \"{}\"; try {}", name, core::listed(known, " or ")));
+  throw Error(ANYATTN_DEVICE_UNAVAILABLE,
+              fmt::format("there is no device \"{}\"; try {}", name, core::listed(known, " or ")));
 }
 
 }  // namespace

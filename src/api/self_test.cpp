@@ -27,7 +27,7 @@ int class_of_key(int key) { return key % kClasses; }
 // A row has the class of the last key that it sees.
 int class_of_row(int row) { return (row + kClasses - 1) % kClasses; }
 
-// Only the first `count` keys are counted.
+// Counts a class's members among the first `count` keys.
 int members(int of_class, int count) { return (count - of_class + kClasses - 1) / kClasses; }
 
 struct Rows {
@@ -56,25 +56,25 @@ struct Problem {
 
   // Each class has an eighth of the columns, and takes another place in it than its neighbours do.
   [[nodiscard]] int key_column(int of_class) const {
-    const int share = variant.head_dim / kClasses;
-    return of_class * share + of_class % share;
+    const int width = variant.head_dim / kClasses;
+    return of_class * width + of_class % width;
   }
   [[nodiscard]] int value_column(int of_class) const { return key_column((3 * of_class + 1) % kClasses); }
 
   // Row i sees the first i keys.
-  void add_row(int row, int own) {
-    q.at(row, key_column(own)) = kQuerySize;
-    d_out.at(row, value_column(own)) = 1;
-    const double total = row + (kFavour - 1) * members(own, row);
+  void add_row(int row, int row_class) {
+    q.at(row, key_column(row_class)) = kQuerySize;
+    d_out.at(row, value_column(row_class)) = 1;
+    const double total = row + (kFavour - 1) * members(row_class, row);
     lse.push_back(std::log(total));
     for (int key = 0; key < row; ++key) {
-      const int other = class_of_key(key);
-      const double weight = (other == own ? kFavour : 1) / total;
-      const double score_gradient = weight * ((other == own ? 1 : 0) - kFavour * members(own, row) / total);
-      out.at(row, value_column(other)) += weight;
-      dq.at(row, key_column(other)) += kScale * score_gradient;
-      dk.at(key, key_column(own)) += kScale * score_gradient * kQuerySize;
-      dv.at(key, value_column(own)) += weight;
+      const int key_class = class_of_key(key);
+      const double p = (key_class == row_class ? kFavour : 1) / total;
+      const double ds = p * ((key_class == row_class ? 1 : 0) - kFavour * members(row_class, row) / total);
+      out.at(row, value_column(key_class)) += p;
+      dq.at(row, key_column(key_class)) += kScale * ds;
+      dk.at(key, key_column(row_class)) += kScale * ds * kQuerySize;
+      dv.at(key, value_column(row_class)) += p;
     }
   }
 
@@ -113,24 +113,17 @@ void test_backward(const Device& device, const Attention& attention, const Probl
   problem.require_close("dv", gradients.dv, problem.dv.values);
 }
 
-template <class Test>
-bool is_supported(const Test& test) {
-  try {
-    test();
-  } catch (const Error& error) {
-    if (error.status() != ANYATTN_UNSUPPORTED) throw;
-    return false;
-  }
-  return true;
-}
-
 // A kernel may lack backward, or take only a few queries.
 void test_kernel(const Device& device, const std::string& kernel, const Problem& problem) {
   const Attention attention(device, {.causal = true, .scale = kScale, .kernel = kernel});
-  if (problem.variant.pass == core::Pass::backward) {
-    is_supported([&] { test_backward(device, attention, problem); });
-  } else if (!is_supported([&] { test_forward(device, attention, problem, 0); })) {
-    test_forward(device, attention, problem, kRows - kFewRows);
+  try {
+    switch (problem.variant.pass) {
+      case Pass::forward: test_forward(device, attention, problem, 0); break;
+      case Pass::backward: test_backward(device, attention, problem); break;
+    }
+  } catch (const Error& error) {
+    if (error.status() != ANYATTN_UNSUPPORTED) throw;
+    if (problem.variant.pass == Pass::forward) test_forward(device, attention, problem, kRows - kFewRows);
   }
 }
 
@@ -143,9 +136,7 @@ std::string self_test_fault(const std::shared_ptr<core::Device>& device, const s
     test_kernel(Device(new anyattn_device{device}), kernel, Problem(variant));
     return "";
   } catch (const Error& error) {
-    if (error.status() != ANYATTN_DEVICE_ERROR && error.status() != ANYATTN_UNSUPPORTED) {
-      throw core::Error(error.status(), error.what());
-    }
+    if (error.status() != ANYATTN_DEVICE_ERROR && error.status() != ANYATTN_UNSUPPORTED) throw;
     device->synchronize(nullptr);  // This throws if the device is lost.
     return fmt::format(
         "failed its self-test in {} at head dim {} on {} ({}); please report this, with the versions of your system, "

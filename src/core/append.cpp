@@ -4,7 +4,6 @@
 #include <array>
 
 #include "core/error.hpp"
-#include "core/overlap.hpp"
 #include "core/tensor_check.hpp"
 #include "rules/visibility.h"
 
@@ -17,7 +16,7 @@ AxisOrder slot_order(bool is_varlen) {
   return {kAxes, "batch, length"};
 }
 
-TensorLayout own_layout(const NamedTensor& given, const AxisOrder& order) {
+TensorLayout checked_layout(const NamedTensor& given, const AxisOrder& order) {
   if (given.present()) require_well_formed(given);
   return logical_layout(given, order);
 }
@@ -33,14 +32,14 @@ Append Append::described(const anyattn_append_operands& operands) {
   const bool is_varlen = k.tensor.rank == 3;
   const AxisOrder cache_order = matrix_order(operands.layout, false);
   const AxisOrder fresh_order = matrix_order(operands.layout, is_varlen);
-  const TensorLayout pages = own_layout(k_cache, cache_order);
+  const TensorLayout pages = checked_layout(k_cache, cache_order);
   require_dtype(k_cache, {DType::f32, DType::f16, DType::bf16});
-  const Axes rows = own_layout(k, fresh_order).extent;
+  const Axes rows = checked_layout(k, fresh_order).extent;
   const int64_t slot_count = pages.extent.batch * pages.extent.row;
   if (slot_count >= rules::kPositionLimit) refuse("k_cache has {} slots, but the limit is 2^30 - 1", slot_count);
 
   const auto part = [&](const NamedTensor& cache, const NamedTensor& fresh, const char* source) {
-    const int64_t columns = own_layout(cache, cache_order).extent.column;
+    const int64_t columns = checked_layout(cache, cache_order).extent.column;
     const Axes cache_extent{pages.extent.batch, pages.extent.head, pages.extent.row, columns};
     const Axes fresh_extent{rows.batch, pages.extent.head, rows.row, columns};
     const AppendPart result{bound_tensor(cache, cache_order, cache_extent, "k_cache", {pages.dtype}),
@@ -73,6 +72,21 @@ Append Append::validated(const anyattn_append_operands& operands) {
     }
   }
   return append;
+}
+
+int64_t Append::slot_at(int64_t batch_index, int64_t row) const {
+  const auto& [layout, buffer] = slots;
+  const int64_t index = batch_index * layout.stride.batch + row * layout.stride.row;
+  return layout.dtype == DType::i32 ? buffer.pointer<int32_t>()[index] : buffer.pointer<int64_t>()[index];
+}
+
+void Append::require_good_slots() const {
+  for (int64_t batch_index = 0; batch_index < slots.layout.extent.batch; ++batch_index) {
+    for (int64_t row = 0; row < slots.layout.extent.row; ++row) {
+      const int64_t slot = slot_at(batch_index, row);
+      if (slot >= slot_count) refuse("slots holds {}, but k_cache has only {} slots", slot, slot_count);
+    }
+  }
 }
 
 }  // namespace anyattn::core

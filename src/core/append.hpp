@@ -19,6 +19,10 @@ struct Append {
   // This validates likewise, but takes no notice of the addresses.
   static Append described(const anyattn_append_operands& operands);
 
+  // These need the slots to be in host memory. A negative slot is good, and marks a row to skip.
+  [[nodiscard]] int64_t slot_at(int64_t batch_index, int64_t row) const;
+  void require_good_slots() const;
+
   std::vector<AppendPart> parts;  // The keys come first, and then the values if there are any.
   BoundTensor slots;              // They are i32 or i64, lie along `batch` and `row`, and may be empty.
   int page_size = 1;

@@ -15,20 +15,14 @@
 namespace anyattn::core {
 
 // This is the caller's way to end a long run early. A device whose runs return without waiting has no use for it.
-struct StopRequest {
-  int32_t (*function)(void* context) = nullptr;
-  void* context = nullptr;
-
-  explicit operator bool() const { return function != nullptr; }
-  bool operator()() const noexcept { return function(context) != 0; }
-};
+using StopRequest = std::function<bool()>;
 
 struct Launch {
   void* stream = nullptr;
   Buffer workspace;  // It is aligned to kVectorBytes, and may hold anything.
   int thread_index = 0;
   int thread_count = 0;  // With 0, the device's own threads do the work.
-  StopRequest stop{};
+  StopRequest stop = nullptr;
 };
 
 // An Executable is a kernel prepared for one problem. No run affects another, so threads may share it.

@@ -1,25 +1,16 @@
 #pragma once
 
-#include <anyattn/anyattn.h>
 #include <fmt/format.h>
 
+#include <anyattn/error.hpp>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 
 namespace anyattn::core {
 
 // Any part of the library may throw this, and the C entry points turn it into a status.
-class Error : public std::runtime_error {
- public:
-  Error(anyattn_status status, const std::string& message) : std::runtime_error(message), status_(status) {}
-
-  [[nodiscard]] anyattn_status status() const { return status_; }
-
- private:
-  anyattn_status status_;
-};
+using anyattn::Error;
 
 // Gives "a, b and c", with `last` in place of " and ".
 std::string listed(std::span<const std::string> items, std::string_view last = " and ");

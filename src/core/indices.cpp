@@ -1,7 +1,8 @@
-#include "core/indices.hpp"
+// Refuses bad lengths, varlen offsets and page numbers, where the host can read them.
+#include "rules/indices.h"
 
 #include "core/error.hpp"
-#include "rules/indices.h"
+#include "core/problem.hpp"
 #include "rules/sequence.h"
 
 namespace anyattn::core {
@@ -101,18 +102,6 @@ class IndexCheck {
 
 }  // namespace
 
-void require_good_indices(const Problem& problem, const Buffers& buffers) { IndexCheck(problem, buffers).run(); }
-
-void require_good_slots(const BoundTensor& slots, int slot_count) {
-  const auto& [dtype, aligned, extent, stride] = slots.layout;
-  for (int64_t sequence = 0; sequence < extent.batch; ++sequence) {
-    for (int64_t row = 0; row < extent.row; ++row) {
-      const int64_t index = sequence * stride.batch + row * stride.row;
-      const int64_t slot =
-          dtype == DType::i32 ? slots.buffer.pointer<int32_t>()[index] : slots.buffer.pointer<int64_t>()[index];
-      if (slot >= slot_count) refuse("slots holds {}, but k_cache has only {} slots", slot, slot_count);
-    }
-  }
-}
+void Problem::require_good_indices(const Buffers& buffers) const { IndexCheck(*this, buffers).run(); }
 
 }  // namespace anyattn::core

@@ -3,20 +3,9 @@
 #include <string>
 
 #include "core/error.hpp"
-#include "core/overlap.hpp"
 #include "core/tensor_check.hpp"
 
 namespace anyattn::core {
-namespace {
-
-BoundTensor bound(const NamedTensor& given, const AxisOrder& order, const Axes& extent,
-                  std::initializer_list<DType> dtypes) {
-  const BoundTensor tensor = bound_tensor(given, order, extent, "outs[0]", dtypes);
-  require_address(given);
-  return tensor;
-}
-
-}  // namespace
 
 Merge Merge::validated(const anyattn_merge_operands& operands) {
   if (operands.count == 0 || operands.outs == nullptr || operands.lses == nullptr) {
@@ -29,14 +18,19 @@ Merge Merge::validated(const anyattn_merge_operands& operands) {
   const bool is_varlen = first.tensor.rank == 3;
   const AxisOrder order = matrix_order(operands.layout, is_varlen);
   const TensorLayout model = logical_layout(first, order);
+  const auto bound = [&](const NamedTensor& given, const AxisOrder& axes, std::initializer_list<DType> dtypes) {
+    const BoundTensor tensor = bound_tensor(given, axes, model.extent, first.name, dtypes);
+    require_address(given);
+    return tensor;
+  };
 
   Merge merge;
   const NamedTensor out{"out", operands.out};
   const NamedTensor lse{"lse", operands.lse};
-  merge.whole.out = bound(out, order, model.extent, {DType::f32, DType::f16, DType::bf16});
+  merge.whole.out = bound(out, order, {DType::f32, DType::f16, DType::bf16});
   require_distinct_elements(out);
   if (lse.present()) {
-    merge.whole.lse = bound(lse, lse_order(is_varlen), model.extent, {DType::f32});
+    merge.whole.lse = bound(lse, lse_order(is_varlen), {DType::f32});
     require_distinct_elements(lse);
     require_separate(out, lse);
   }
@@ -45,8 +39,7 @@ Merge Merge::validated(const anyattn_merge_operands& operands) {
     const std::string lse_name = fmt::format("lses[{}]", index);
     const NamedTensor part_out{out_name, operands.outs[index]};
     const NamedTensor part_lse{lse_name, operands.lses[index]};
-    merge.parts.push_back({bound(part_out, order, model.extent, {model.dtype}),
-                           bound(part_lse, lse_order(is_varlen), model.extent, {DType::f32})});
+    merge.parts.push_back({bound(part_out, order, {model.dtype}), bound(part_lse, lse_order(is_varlen), {DType::f32})});
     for (const NamedTensor& input : {part_out, part_lse}) {
       require_separate(out, input);
       if (lse.present()) require_separate(lse, input);

@@ -1,5 +1,4 @@
-#include "core/overlap.hpp"
-
+// Finds out whether tensors share memory. They may interleave without sharing any, as the slices of a fused QKV do.
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -7,11 +6,10 @@
 
 #include "core/error.hpp"
 #include "core/rounding.hpp"
+#include "core/tensor_check.hpp"
 
 namespace anyattn::core {
 namespace {
-
-int64_t element_bytes(const NamedTensor& given) { return size_of(dtype_from_c(given.tensor.dtype)); }
 
 // Counting up from one tensor's lowest byte and down from the other's highest, the two meet if some multiples of their
 // strides sum to the distance between those bytes. This searches for such multiples, largest stride first.
@@ -19,10 +17,10 @@ class MeetingSearch {
  public:
   MeetingSearch(const NamedTensor& first, const NamedTensor& second) {
     for (const NamedTensor* given : {&first, &second}) {
-      add_term(1, element_bytes(*given) - 1);
+      add_term(1, size_of(given->dtype()) - 1);
       for (int axis = 0; axis < given->tensor.rank; ++axis) {
         if (const int64_t most = given->tensor.shape[axis] - 1; most > 0) {
-          add_term(std::abs(given->tensor.strides[axis]) * element_bytes(*given), most);
+          add_term(std::abs(given->tensor.strides[axis]) * size_of(given->dtype()), most);
         }
       }
     }
@@ -63,7 +61,7 @@ class MeetingSearch {
 }  // namespace
 
 Footprint footprint_of(const NamedTensor& given) {
-  const int64_t bytes = element_bytes(given);
+  const int64_t bytes = size_of(given.dtype());
   const uintptr_t origin = reinterpret_cast<uintptr_t>(given.tensor.data) + given.tensor.byte_offset;
   Footprint footprint{origin, origin + bytes};
   for (int axis = 0; axis < given.tensor.rank; ++axis) {
@@ -75,13 +73,13 @@ Footprint footprint_of(const NamedTensor& given) {
 }
 
 void require_separate(const NamedTensor& output, const NamedTensor& other) {
-  const Footprint own = footprint_of(output);
-  const Footprint its = footprint_of(other);
-  if (!own.meets(its)) return;
+  const Footprint written = footprint_of(output);
+  const Footprint used = footprint_of(other);
+  if (!written.meets(used)) return;
   if (output.buffer().pointer() == other.buffer().pointer()) {
     refuse("{} and {} are the same memory, but an output needs its own", output.name, other.name);
   }
-  if (MeetingSearch(output, other).reaches(static_cast<int64_t>(its.end - 1 - own.begin))) {
+  if (MeetingSearch(output, other).reaches(static_cast<int64_t>(used.end - 1 - written.begin))) {
     refuse("{} overlaps {}, but an output needs its own memory", output.name, other.name);
   }
 }

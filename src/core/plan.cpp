@@ -5,18 +5,14 @@
 #include <utility>
 
 #include "core/error.hpp"
-#include "core/indices.hpp"
 #include "core/kernel_choice.hpp"
-#include "core/overlap.hpp"
 #include "core/tensor_check.hpp"
 
 namespace anyattn::core {
 namespace {
 
 bool same_but_for_address(const anyattn_tensor& given, const anyattn_tensor& planned) {
-  if (given.dtype != planned.dtype) return false;
-  if (planned.dtype == ANYATTN_NONE) return true;
-  if (given.rank != planned.rank) return false;
+  if (given.dtype != planned.dtype || given.rank != planned.rank) return false;
   for (int axis = 0; axis < planned.rank; ++axis) {
     if (given.shape[axis] != planned.shape[axis]) return false;
     if (planned.shape[axis] > 1 && given.strides[axis] != planned.strides[axis]) return false;
@@ -27,8 +23,8 @@ bool same_but_for_address(const anyattn_tensor& given, const anyattn_tensor& pla
 std::string described(const NamedTensor& given) {
   if (!given.present()) return "absent";
   require_well_formed(given);
-  return fmt::format("{} {} with strides {}", name_of(dtype_from_c(given.tensor.dtype)), shape_text(given.shape()),
-                     shape_text({given.tensor.strides, given.shape().size()}));
+  return fmt::format("{} {} with strides {}", name_of(given.dtype()), shape_text(given.shape()),
+                     shape_text(given.strides()));
 }
 
 // Kernels read the others element by element.
@@ -38,35 +34,23 @@ bool is_loaded_in_vectors(Operand operand) {
          operand == dk || operand == dv;
 }
 
-// Collects the memory that one run uses.
-class Occupants {
- public:
-  void add(const NamedTensor& given, Access access) {
-    all_[count_++] = {given.name, &given.tensor, footprint_of(given), access};
-  }
+// An occupant is an operand or the workspace, with the memory that a run uses for it.
+struct Occupant {
+  std::string_view name;
+  const anyattn_tensor* tensor;
+  Footprint footprint;
+  Access access;
+};
 
-  void require_outputs_apart() const {
-    const std::span occupants(all_.data(), count_);
-    for (const Occupant& output : occupants) {
-      if (output.access != Access::written) continue;
-      for (const Occupant& other : occupants) {
-        if (&other == &output || !output.footprint.meets(other.footprint)) continue;
-        require_separate({output.name, *output.tensor}, {other.name, *other.tensor});
-      }
+void require_outputs_apart(std::span<const Occupant> occupants) {
+  for (const Occupant& output : occupants) {
+    if (output.access != Access::written) continue;
+    for (const Occupant& other : occupants) {
+      if (&other == &output || !output.footprint.meets(other.footprint)) continue;
+      require_separate({output.name, *output.tensor}, {other.name, *other.tensor});
     }
   }
-
- private:
-  struct Occupant {
-    std::string_view name;
-    const anyattn_tensor* tensor;
-    Footprint footprint;
-    Access access;
-  };
-
-  std::array<Occupant, kOperands.size() + 1> all_;
-  size_t count_ = 0;
-};
+}
 
 // Stands in for a kernel when every output is empty, whose other extents may still be too many to walk through.
 class NothingToWrite final : public Executable {
@@ -83,10 +67,6 @@ std::unique_ptr<Executable> prepared(const Kernel& kernel, const Problem& proble
   return std::make_unique<NothingToWrite>();
 }
 
-anyattn_tensor as_bytes(const Buffer& buffer, uint64_t count) {
-  return {buffer.handle, buffer.byte_offset, ANYATTN_BOOL, 1, {static_cast<int64_t>(count)}, {1}};
-}
-
 }  // namespace
 
 Plan::Plan(std::shared_ptr<Device> device, Pass pass, const anyattn_options& options, const anyattn_operands& operands)
@@ -101,15 +81,17 @@ Plan::Plan(std::shared_ptr<Device> device, Pass pass, const anyattn_options& opt
 
 Buffers Plan::checked_buffers(const anyattn_operands& operands, const anyattn_launch& launch) const {
   Buffers buffers;
-  Occupants occupants;
+  std::array<Occupant, kOperands.size() + 1> occupants;
+  size_t count = 0;
+  const auto occupy = [&](const NamedTensor& given, Access access) {
+    occupants[count++] = {given.name, &given.tensor, footprint_of(given), access};
+  };
   for (const OperandTraits& traits : kOperands) {
-    const bool is_absent =
-        (operands.*traits.field).dtype == ANYATTN_NONE && (planned_.*traits.field).dtype == ANYATTN_NONE;
-    if (is_absent || traits.access(problem_.pass) == Access::unused) continue;
     const NamedTensor given{traits.name, operands.*traits.field};
-    if (!same_but_for_address(given.tensor, planned_.*traits.field)) {
-      refuse("{} is {}, but in the plan it is {}", given.name, described(given),
-             described({traits.name, planned_.*traits.field}));
+    const NamedTensor planned{traits.name, planned_.*traits.field};
+    if (!(given.present() || planned.present()) || traits.access(problem_.pass) == Access::unused) continue;
+    if (!same_but_for_address(given.tensor, planned.tensor)) {
+      refuse("{} is {}, but in the plan it is {}", given.name, described(given), described(planned));
     }
     require_address(given);
     if (!device_->is_host && is_loaded_in_vectors(traits.operand) && problem_[traits.operand].vector_aligned &&
@@ -117,12 +99,12 @@ Buffers Plan::checked_buffers(const anyattn_operands& operands, const anyattn_la
       refuse("{}'s address is not a multiple of {} bytes, but in the plan it is", given.name, kVectorBytes);
     }
     buffers[traits.operand] = given.buffer();
-    if (problem_[traits.operand]) occupants.add(given, traits.access(problem_.pass));
+    occupy(given, traits.access(problem_.pass));
   }
-  const anyattn_tensor workspace = as_bytes({launch.workspace, launch.workspace_offset},
-                                            std::min(executable_->workspace_bytes, launch.workspace_bytes));
-  if (launch.workspace != nullptr) occupants.add({"workspace", workspace}, Access::written);
-  occupants.require_outputs_apart();
+  const auto bytes = static_cast<int64_t>(std::min(executable_->workspace_bytes, launch.workspace_bytes));
+  const anyattn_tensor workspace{launch.workspace, launch.workspace_offset, ANYATTN_BOOL, 1, {bytes}, {1}};
+  if (launch.workspace != nullptr) occupy({"workspace", workspace}, Access::written);
+  require_outputs_apart({occupants.data(), count});
   return buffers;
 }
 
@@ -141,14 +123,17 @@ Launch Plan::checked_launch(const anyattn_launch& launch) const {
     refuse("thread_index is {}, but must be from 0 to below thread_count, {}", launch.thread_index,
            launch.thread_count);
   }
-  return {
-      launch.stream, workspace, launch.thread_index, launch.thread_count, {launch.should_stop, launch.stop_context}};
+  Launch checked{launch.stream, workspace, launch.thread_index, launch.thread_count};
+  if (const auto ask = launch.should_stop) {
+    checked.stop = [ask, context = launch.stop_context]() noexcept { return ask(context) != 0; };
+  }
+  return checked;
 }
 
 void Plan::run(const anyattn_operands& operands, const anyattn_launch& launch) const {
   const Buffers buffers = checked_buffers(operands, launch);
   const Launch where = checked_launch(launch);
-  if (device_->is_host) require_good_indices(problem_, buffers);
+  if (device_->is_host) problem_.require_good_indices(buffers);
   executable_->run(buffers, where);
 }
 
@@ -171,7 +156,7 @@ double Plan::time(const anyattn_operands& operands, const anyattn_launch& launch
   if (repeats < 1) refuse("repeats is {}, but must be at least 1", repeats);
   const Buffers buffers = checked_buffers(operands, launch);
   Launch timed = checked_launch(launch);
-  if (device_->is_host) require_good_indices(problem_, buffers);
+  if (device_->is_host) problem_.require_good_indices(buffers);
   const double seconds = device_->time(launch.stream, [&](void* stream) {
     timed.stream = stream;
     for (int repeat = 0; repeat < repeats; ++repeat) executable_->run(buffers, timed);

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "core/features.hpp"
+#include "core/enum_set.hpp"
 #include "core/format.hpp"
 #include "core/operand.hpp"
 
@@ -13,6 +13,28 @@ namespace anyattn::core {
 
 inline constexpr int kMaxHeadDim = 576;
 inline constexpr int kMaxValueDim = 512;
+inline constexpr int kNarrowHeadDim = 256;  // Head dims above this need Feature::wide_heads.
+
+// A feature is something that a problem asks beyond plain attention. A kernel is refused a feature until it opts in.
+enum class Feature : uint8_t {
+  mask,
+  bias,
+  bias_gradient,
+  softcap,
+  alibi,
+  sinks,
+  dropout,
+  varlen,
+  mixed_dtypes,
+  value_dim,
+  wide_heads,
+  lse_gradient,
+  deterministic,
+  paged,
+  batch_invariant,
+};
+
+using Features = EnumSet<Feature>;
 
 // A Problem holds everything about a call but its addresses. Only validation makes one, and back ends see it const.
 // Any of batch, heads and the lengths may be 0.
@@ -89,8 +111,15 @@ struct Problem {
     return pass == Pass::backward && features.has_any({Feature::bias, Feature::alibi});
   }
 
+  // Refuses bad lengths, varlen offsets and page numbers in host memory. An operand whose buffer is null goes
+  // unchecked, and so does what depends on its values.
+  void require_good_indices(const Buffers& buffers) const;
+
  private:
   Problem() = default;
+
+  // This is the first step of validation. Given the pass, it fills in the sizes, the types and the tensors.
+  void read_operands(int32_t layout, const anyattn_operands& operands);
 };
 
 }  // namespace anyattn::core

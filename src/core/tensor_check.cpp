@@ -39,7 +39,7 @@ std::string shape_text(std::span<const int64_t> shape) { return fmt::format("({}
 
 void require_well_formed(const NamedTensor& given) {
   const anyattn_tensor& tensor = given.tensor;
-  if (dtype_from_c(tensor.dtype) == DType::none) {
+  if (given.dtype() == DType::none) {
     refuse("{} has dtype {}, which is not that of any element", given.name, tensor.dtype);
   }
   if (tensor.rank < 0 || tensor.rank > ANYATTN_MAX_RANK) {
@@ -56,18 +56,17 @@ void require_well_formed(const NamedTensor& given) {
   }
   if (count >= kElementLimit || span >= kElementLimit) {
     refuse("{} has shape {} and strides {}, which reach past 2^56 elements", given.name, shape_text(given.shape()),
-           shape_text({tensor.strides, given.shape().size()}));
+           shape_text(given.strides()));
   }
 }
 
 void require_dtype(const NamedTensor& given, std::initializer_list<DType> allowed, std::string_view why) {
-  const DType dtype = dtype_from_c(given.tensor.dtype);
-  if (std::ranges::count(allowed, dtype) > 0) return;
+  if (std::ranges::count(allowed, given.dtype()) > 0) return;
   std::vector<std::string> names;
   for (const DType each : allowed) {
     if (std::ranges::count(names, name_of(each)) == 0) names.emplace_back(name_of(each));
   }
-  refuse("{} is {}, but must be {}{}", given.name, name_of(dtype), listed(names, " or "), why);
+  refuse("{} is {}, but must be {}{}", given.name, name_of(given.dtype()), listed(names, " or "), why);
 }
 
 TensorLayout logical_layout(const NamedTensor& given, const AxisOrder& order) {
@@ -76,9 +75,7 @@ TensorLayout logical_layout(const NamedTensor& given, const AxisOrder& order) {
     refuse("{} has shape {}, but needs {}{}{}", given.name, shape_text(given.shape()), order.axes.size(),
            order.axes.size() == 1 ? " axis: " : " axes: ", order.names);
   }
-  TensorLayout layout;
-  layout.dtype = dtype_from_c(given.tensor.dtype);
-  layout.vector_aligned = given.buffer().aligned_to(kVectorBytes);
+  TensorLayout layout{.dtype = given.dtype(), .vector_aligned = given.buffer().aligned_to(kVectorBytes), .extent = {}};
   for (size_t axis = 0; axis < order.axes.size(); ++axis) {
     layout.extent.*order.axes[axis] = given.tensor.shape[axis];
     layout.stride.*order.axes[axis] = given.tensor.shape[axis] > 1 ? given.tensor.strides[axis] : 0;
@@ -111,7 +108,7 @@ void require_distinct_elements(const NamedTensor& given) {
     if (extent == 0) continue;
     if (stride <= reach) {
       refuse("{} has shape {} and strides {}, but an output's elements must not overlap", given.name,
-             shape_text(given.shape()), shape_text({given.tensor.strides, given.shape().size()}));
+             shape_text(given.shape()), shape_text(given.strides()));
     }
     reach += stride * (extent - 1);
   }
@@ -120,7 +117,7 @@ void require_distinct_elements(const NamedTensor& given) {
 void require_address(const NamedTensor& given) {
   if (is_empty(given)) return;
   if (given.tensor.data == nullptr) refuse("{} has shape {} but null data", given.name, shape_text(given.shape()));
-  const DType dtype = dtype_from_c(given.tensor.dtype);
+  const DType dtype = given.dtype();
   if (!given.buffer().aligned_to(size_of(dtype))) {
     refuse("{} is {}, but its address is not a multiple of {} bytes", given.name, name_of(dtype), size_of(dtype));
   }

@@ -1,4 +1,4 @@
-// These checks apply to any one tensor.
+// These checks apply to the caller's tensors, in any call.
 #pragma once
 
 #include <anyattn/anyattn.h>
@@ -30,8 +30,10 @@ struct NamedTensor {
   const anyattn_tensor& tensor;
 
   [[nodiscard]] bool present() const { return tensor.dtype != ANYATTN_NONE; }
+  [[nodiscard]] DType dtype() const { return dtype_from_c(tensor.dtype); }
   [[nodiscard]] Buffer buffer() const { return {tensor.data, tensor.byte_offset}; }
   [[nodiscard]] std::span<const int64_t> shape() const { return {tensor.shape, static_cast<size_t>(tensor.rank)}; }
+  [[nodiscard]] std::span<const int64_t> strides() const { return {tensor.strides, shape().size()}; }
 };
 
 std::string shape_text(std::span<const int64_t> shape);
@@ -57,5 +59,18 @@ void require_address(const NamedTensor& given);
 // Checks a tensor's form, extents (which come from `source`) and dtype, for a call that has no plan.
 BoundTensor bound_tensor(const NamedTensor& given, const AxisOrder& order, const Axes& extent, std::string_view source,
                          std::initializer_list<DType> dtypes);
+
+// A footprint is the addresses from a tensor's lowest byte to past its highest. An empty tensor has none.
+struct Footprint {
+  uintptr_t begin = 0;
+  uintptr_t end = 0;
+
+  [[nodiscard]] bool meets(const Footprint& other) const { return begin < other.end && other.begin < end; }
+};
+
+Footprint footprint_of(const NamedTensor& given);
+
+// Refuses an output that shares a byte with another tensor.
+void require_separate(const NamedTensor& output, const NamedTensor& other);
 
 }  // namespace anyattn::core

@@ -1,11 +1,10 @@
 // Validates the options of attention, and collects the features that a call asks for.
-#include "core/validate.hpp"
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "core/error.hpp"
+#include "core/problem.hpp"
 #include "rules/visibility.h"
 
 namespace anyattn::core {
@@ -103,7 +102,7 @@ void collect_features(Problem& problem, const anyattn_options& options) {
 Problem Problem::validated(Pass pass, const anyattn_options& options, const anyattn_operands& operands) {
   Problem problem;
   problem.pass = pass;
-  read_operands(problem, options.layout, operands);
+  problem.read_operands(options.layout, operands);
   require_flags(options);
   read_visibility(problem, options);
   read_score_options(problem, options);

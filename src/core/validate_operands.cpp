@@ -3,8 +3,8 @@
 #include <array>
 
 #include "core/error.hpp"
+#include "core/problem.hpp"
 #include "core/tensor_check.hpp"
-#include "core/validate.hpp"
 #include "rules/visibility.h"
 
 namespace anyattn::core {
@@ -35,7 +35,7 @@ void require_listed_dtype(const NamedTensor& given, detail::DTypes dtypes) {
 
 Format format_of(const NamedTensor& given) {
   require_dtype(given, {DType::f32, DType::f16, DType::bf16});
-  return std::ranges::find(kFormats, dtype_from_c(given.tensor.dtype), &FormatTraits::stored_as)->format;
+  return std::ranges::find(kFormats, given.dtype(), &FormatTraits::stored_as)->format;
 }
 
 // Fills a Problem step by step; each step relies on the ones before it.
@@ -199,8 +199,8 @@ class Validator {
     }
     if (has(Operand::sinks)) read(Operand::sinks, kPerHead, heads, "q's heads");
     if (has(Operand::seed)) {
-      const AxisOrder order = given(Operand::seed).shape().empty() ? AxisOrder{{}, ""} : kPerSequence;
-      read(Operand::seed, {order.axes, "one element"}, {}, "a single number");
+      const size_t rank = given(Operand::seed).shape().empty() ? 0 : 1;
+      read(Operand::seed, {std::span(kScoreAxes).first(rank), "one element"}, {}, "a single number");
     }
   }
 
@@ -229,8 +229,8 @@ class Validator {
 
 }  // namespace
 
-void read_operands(Problem& problem, int32_t layout, const anyattn_operands& operands) {
-  Validator(problem, layout, operands).run();
+void Problem::read_operands(int32_t layout, const anyattn_operands& operands) {
+  Validator(*this, layout, operands).run();
 }
 
 }  // namespace anyattn::core

@@ -2,9 +2,9 @@ anyattn_require_headers(hwy hwy/highway.h)
 find_package(Threads REQUIRED)
 
 add_library(anyattn_cpu OBJECT
-  append.cpp backend.cpp backward_mainloop.cpp backward_schedule.cpp call.cpp config.cpp executable.cpp
-  forward_mainloop.cpp forward_schedule.cpp kv_loader.cpp machine.cpp matrix.cpp merge.cpp pool.cpp
-  row_statistics.cpp scores.cpp scratch_cache.cpp targets.cpp
+  append.cpp backend.cpp backward_mainloop.cpp backward_schedule.cpp call.cpp config.cpp forward_mainloop.cpp
+  forward_schedule.cpp kv_loader.cpp machine.cpp matrix.cpp merge.cpp pool.cpp row_statistics.cpp scores.cpp
+  scratch_cache.cpp targets.cpp
   simd/amx.cpp simd/avx2.cpp simd/avx512.cpp simd/baseline.cpp)
 target_link_libraries(anyattn_cpu PUBLIC anyattn_core anyattn_dep::hwy Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_definitions(anyattn_cpu PUBLIC HWY_HEADER_ONLY HWY_COMPILE_ONLY_STATIC)
@@ -12,7 +12,3 @@ target_compile_definitions(anyattn_cpu PUBLIC HWY_HEADER_ONLY HWY_COMPILE_ONLY_S
 target_compile_options(anyattn_cpu PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno)
 
 target_link_libraries(anyattn PRIVATE anyattn_cpu)
-if(NOT APPLE)
-  # The pool's threads live as long as the process, so dlclose must leave their code in place.
-  target_link_options(anyattn PRIVATE LINKER:-z,nodelete)
-endif()

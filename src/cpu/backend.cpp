@@ -27,7 +27,7 @@ namespace {
 std::atomic<int> chosen_threads = 0;
 std::atomic<int> default_threads = 0;
 
-std::unique_ptr<Executable> prepare_pass(const Config& config) {
+std::unique_ptr<core::Executable> prepare_pass(const Config& config) {
   switch (config.problem.pass) {
     case core::Pass::forward: return prepare_forward(config);
     case core::Pass::backward: return prepare_backward(config);
@@ -35,7 +35,7 @@ std::unique_ptr<Executable> prepare_pass(const Config& config) {
   throw std::logic_error("unknown pass");
 }
 
-bool is_within_budget(const Executable& executable, Config config) {
+bool is_within_budget(const core::Executable& executable, Config config) {
   const uint64_t budget = budget_for_threads(config.problem);
   if (executable.workspace_bytes <= budget || config.threads <= 2) return true;
   config.threads = 2;
@@ -62,7 +62,7 @@ class TargetKernel final : public core::Kernel {
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
     Config config = choose_config(problem, *target_.routines, problem.threads > 0 ? problem.threads : num_threads());
-    std::unique_ptr<Executable> executable = prepare_pass(config);
+    std::unique_ptr<core::Executable> executable = prepare_pass(config);
     while (!is_within_budget(*executable, config)) {
       shrink_workspace(config);
       executable = prepare_pass(config);

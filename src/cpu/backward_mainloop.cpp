@@ -7,11 +7,6 @@
 #include "cpu/pool.hpp"
 
 namespace anyattn::cpu {
-namespace {
-
-int widest_dim(const core::Problem& problem) { return std::max(problem.head_dim, problem.value_dim); }
-
-}  // namespace
 
 BackwardMainloop::BackwardMainloop(const Call& call, const Tensor& dq_accumulator, const Tensor& row_factors,
                                    Arena& arena)
@@ -19,6 +14,7 @@ BackwardMainloop::BackwardMainloop(const Call& call, const Tensor& dq_accumulato
       routines_(call.routines),
       gemm_(routines_.gemm),
       dq_accumulator_(dq_accumulator),
+      widest_dim_(std::max(call.problem.head_dim, call.problem.value_dim)),
       queries_(arena.array<Query>(call.block_q)),
       q_(arena.tile(call.block_q, call.problem.head_dim)),
       d_out_(arena.tile(call.block_q, call.problem.value_dim)),
@@ -31,9 +27,9 @@ BackwardMainloop::BackwardMainloop(const Call& call, const Tensor& dq_accumulato
       dq_(arena.tile(call.block_q, call.problem.head_dim)),
       dkt_(arena.tile(call.problem.head_dim, call.block_kv)),
       dvt_(arena.tile(call.problem.value_dim, call.block_kv)),
-      transpose_buffer_(arena.tile(Arena::kPadding, widest_dim(call.problem))),
-      strip_pack_buffer_(arena.pack_buffer(call.block_q, widest_dim(call.problem))),
-      transposed_pack_buffer_(arena.pack_buffer(widest_dim(call.problem), call.block_q)),
+      transpose_buffer_(arena.tile(Arena::kPadding, widest_dim_)),
+      strip_pack_buffer_(arena.pack_buffer(call.block_q, widest_dim_)),
+      transposed_pack_buffer_(arena.pack_buffer(widest_dim_, call.block_q)),
       tile_pack_buffer_(arena.pack_buffer(call.block_q, call.block_kv)) {}
 
 void BackwardMainloop::run(const GqaGroup& group, const BackwardTask& task) {

@@ -61,6 +61,7 @@ class BackwardMainloop {
   const Routines& routines_;
   const GemmRoutines& gemm_;
   const Tensor& dq_accumulator_;
+  int widest_dim_;
   Query* queries_;
   Tile q_;
   Tile d_out_;

@@ -208,8 +208,8 @@ class BackwardWorker {
 
 }  // namespace
 
-std::unique_ptr<Executable> prepare_backward(const Config& config) {
-  return std::make_unique<ExecutableOf<BackwardWorker, SharedWorkspace>>(config);
+std::unique_ptr<core::Executable> prepare_backward(const Config& config) {
+  return std::make_unique<Executable<BackwardWorker, SharedWorkspace>>(config);
 }
 
 }  // namespace anyattn::cpu

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <iterator>
+#include <span>
 #include <stdexcept>
 
 #include "core/rounding.hpp"
@@ -37,8 +38,7 @@ struct Extent {
 };
 
 // Gives the largest size that `suits`, but no larger than it takes to hold `length`.
-template <class Sizes, class Suits>
-int largest_block(const Sizes& sizes, int64_t length, const Suits& suits) {
+int largest_block(std::span<const int> sizes, int64_t length, const auto& suits) {
   int chosen = sizes.front();
   for (const int size : sizes) {
     if (chosen < length && suits(size)) chosen = size;
@@ -100,10 +100,7 @@ int useful_threads(const core::Problem& problem, const Extent& extent, int avail
   return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, std::min(available, kMostThreads)));
 }
 
-template <class Sizes>
-int next_smaller(const Sizes& sizes, int size) {
-  return *std::prev(std::ranges::find(sizes, size));
-}
+int next_smaller(std::span<const int> sizes, int size) { return *std::prev(std::ranges::find(sizes, size)); }
 
 }  // namespace
 

@@ -1,61 +1,111 @@
 #pragma once
 
-#include <cstddef>
+#include <algorithm>
+#include <atomic>
+#include <functional>
 #include <memory>
+#include <optional>
 
-#include "core/backend.hpp"
 #include "cpu/arena.hpp"
+#include "cpu/backend.hpp"
 #include "cpu/call.hpp"
+#include "cpu/float_mode.hpp"
+#include "cpu/pool.hpp"
 #include "cpu/scheduler.hpp"
 
 namespace anyattn::cpu {
 
-// Runs either pass on the pool or on the caller's threads. The workspace begins with a part that all threads share,
-// after which each has its own scratch.
-class Executable : public core::Executable {
+// Puts this thread in the modes that the routines need, for as long as it lives.
+class KernelModes {
  public:
-  void run(const core::Buffers& buffers, const core::Launch& launch) const final;
-
- protected:
-  explicit Executable(const Config& config) : config_(config) {}
-
-  // The arenas have counted the shared part and one thread's scratch.
-  void set_sizes(const Arena& shared, const Arena& scratch);
+  explicit KernelModes(const GemmRoutines& gemm) : gemm_(gemm) { gemm_.begin(); }
+  ~KernelModes() { gemm_.end(); }
 
  private:
-  // This is called before the pool's threads start. Nothing can be called before the caller's threads do.
-  virtual void reset(const Call& call, Arena shared) const = 0;
-
-  virtual void work(const Call& call, Scheduler& scheduler, Arena shared, Arena scratch) const = 0;
-
-  Config config_;
-  size_t shared_bytes_ = 0;
-  size_t scratch_bytes_ = 0;
+  const GemmRoutines& gemm_;
+  FloatMode float_mode_;
 };
 
-// The constructor of a Shared lays out the shared part, and that of a Worker lays out a thread's scratch.
+// Runs a pass on the pool or on the caller's threads. The workspace begins with a part that all threads share, which
+// the constructor of a Shared lays out. Each thread then has its own scratch, which the constructor of a Worker lays
+// out.
 template <class Worker, class Shared>
-class ExecutableOf final : public Executable {
+class Executable final : public core::Executable {
  public:
-  explicit ExecutableOf(const Config& config) : Executable(config) {
+  explicit Executable(const Config& config) : config_(config) {
     const Call call(config, {});
     Scheduler dry_run(config.threads);
     Arena shared;
     Arena scratch;
     const Shared counted_shared(call, shared);
     const Worker counted_worker(call, dry_run, counted_shared, scratch);
-    set_sizes(shared, scratch);
+    shared_bytes_ = shared.used();
+    scratch_bytes_ = scratch.used();
+    block_q = config.block_q;
+    block_kv = config.block_kv;
+    workspace_bytes = kCacheLineBytes + shared_bytes_ + scratch_bytes_ * config.threads;
+  }
+
+  void run(const core::Buffers& buffers, const core::Launch& launch) const override {
+    const Call call(config_, buffers);
+    std::byte* workspace = launch.workspace.pointer();
+    workspace += -reinterpret_cast<uintptr_t>(workspace) % kCacheLineBytes;
+
+    // The stop request is the caller's code, so it runs in the caller's modes.
+    std::optional<KernelModes> modes(std::in_place, call.routines.gemm);
+    const auto ask = [&] {
+      modes.reset();
+      const bool answer = launch.stop();
+      modes.emplace(call.routines.gemm);
+      return answer;
+    };
+    const core::StopRequest stop = launch.stop ? core::StopRequest(std::cref(ask)) : nullptr;
+    if (launch.thread_count > 0) {
+      run_statically(call, workspace, launch.thread_index, std::min(launch.thread_count, call.threads), stop);
+    } else {
+      run_dynamically(call, workspace, std::min(num_threads(), call.threads), stop);
+    }
   }
 
  private:
-  void reset(const Call& call, Arena shared) const override { Shared(call, shared).reset(); }
+  // Does the part of one of the caller's threads. Nothing can run before those do, so the shared part is not reset.
+  void run_statically(const Call& call, std::byte* workspace, int thread, int threads,
+                      const core::StopRequest& stop) const {
+    if (thread >= threads) return;
+    const auto job = [&](int /*pool_thread*/) {
+      Scheduler dry_run(threads);
+      work(call, workspace, thread, dry_run);
+      Scheduler scheduler(threads, thread, dry_run.offered_cost());
+      work(call, workspace, thread, scheduler);
+    };
+    run_on_pool(1, std::cref(job), stop);
+  }
 
-  void work(const Call& call, Scheduler& scheduler, Arena shared, Arena scratch) const override {
+  void run_dynamically(const Call& call, std::byte* workspace, int threads, const core::StopRequest& stop) const {
+    Arena shared(workspace);
+    Shared(call, shared).reset();
+    alignas(kCacheLineBytes) std::atomic<int64_t> tickets = 0;
+    const auto job = [&](int thread) {
+      std::optional<KernelModes> helpers_modes;
+      if (thread > 0) helpers_modes.emplace(call.routines.gemm);
+      Scheduler scheduler(threads, tickets);
+      work(call, workspace, thread, scheduler);
+    };
+    run_on_pool(threads, std::cref(job), stop);
+  }
+
+  void work(const Call& call, std::byte* workspace, int thread, Scheduler& scheduler) const {
+    Arena shared(workspace);
+    Arena scratch(workspace + shared_bytes_ + scratch_bytes_ * thread);
     Worker(call, scheduler, Shared(call, shared), scratch).run();
   }
+
+  Config config_;
+  size_t shared_bytes_ = 0;
+  size_t scratch_bytes_ = 0;
 };
 
-std::unique_ptr<Executable> prepare_forward(const Config& config);
-std::unique_ptr<Executable> prepare_backward(const Config& config);
+std::unique_ptr<core::Executable> prepare_forward(const Config& config);
+std::unique_ptr<core::Executable> prepare_backward(const Config& config);
 
 }  // namespace anyattn::cpu

@@ -85,8 +85,8 @@ class ForwardWorker {
 
 }  // namespace
 
-std::unique_ptr<Executable> prepare_forward(const Config& config) {
-  return std::make_unique<ExecutableOf<ForwardWorker, SplitKv>>(config);
+std::unique_ptr<core::Executable> prepare_forward(const Config& config) {
+  return std::make_unique<Executable<ForwardWorker, SplitKv>>(config);
 }
 
 }  // namespace anyattn::cpu

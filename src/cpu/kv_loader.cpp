@@ -65,9 +65,10 @@ Matrix KvLoader::gather(const GqaGroup& group, Range keys) const {
 
 Panel KvLoader::panel(const TileInfo& tile, int64_t queries) {
   const bool transposes = transpose_ == Transpose::yes;
-  const PanelSource source{tile.group.sequence.batch_index, tile.group.kv_head, tile.block.lo, tile.block.hi, queries};
+  const GqaGroup& group = tile.group;
+  const std::array<int64_t, 5> source{group.sequence.batch_index, group.kv_head, tile.block.lo, tile.block.hi, queries};
   if (source_ != source) {
-    const Matrix rows = gather(tile.group, tile.block);
+    const Matrix rows = gather(group, tile.block);
     panel_ = call_.routines.gemm.pack_kv(transposes ? rows.transposed() : rows, queries, pack_buffer_);
     source_ = source;
   }

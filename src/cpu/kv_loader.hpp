@@ -1,7 +1,7 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
-#include <optional>
 
 #include "core/format.hpp"
 #include "cpu/arena.hpp"
@@ -28,17 +28,6 @@ class KvLoader {
   void prefetch(const GqaGroup& group, Range keys, Prefetcher& prefetcher) const;
 
  private:
-  // These decide what a panel holds.
-  struct PanelSource {
-    int batch_index;
-    int kv_head;
-    int first_key;
-    int end_key;
-    int64_t queries;
-
-    bool operator==(const PanelSource&) const = default;
-  };
-
   // Gives the rows from keys.lo to the end of its page or of `keys`, whichever comes first.
   [[nodiscard]] Matrix first_run(const GqaGroup& group, Range keys) const;
 
@@ -52,7 +41,7 @@ class KvLoader {
   const std::byte** rows_;
   std::byte* gathered_;
   std::byte* pack_buffer_;
-  std::optional<PanelSource> source_;
+  std::array<int64_t, 5> source_{-1};  // These numbers decide what panel_ holds. At first it holds nothing.
   Panel panel_{};
 };
 

@@ -58,7 +58,7 @@ void merge_parts(const core::Merge& merge, const Routines& routines) {
   const int64_t rows = extent.batch * extent.head * extent.row;
   const int64_t rows_per_task = kElementsPerTask / (extent.column + 1) + 1;
   std::atomic<int64_t> next = 0;
-  run_on_pool(static_cast<int>(std::min<int64_t>(rows / rows_per_task, num_threads())), [&](int /*thread*/) {
+  const auto job = [&](int /*thread*/) {
     const FloatMode mode;
     for (int64_t first = next.fetch_add(rows_per_task); first < rows; first = next.fetch_add(rows_per_task)) {
       for (int64_t row = first; row < std::min(first + rows_per_task, rows); ++row) {
@@ -69,7 +69,8 @@ void merge_parts(const core::Merge& merge, const Routines& routines) {
         }
       }
     }
-  });
+  };
+  run_on_pool(static_cast<int>(std::min<int64_t>(rows / rows_per_task, num_threads())), std::cref(job));
 }
 
 }  // namespace anyattn::cpu

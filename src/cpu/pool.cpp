@@ -26,48 +26,11 @@ constexpr std::chrono::microseconds kSpinTime{100};
 constexpr std::chrono::milliseconds kTimeBetweenQuestions{100};
 constexpr unsigned kCheckpointsPerClockReading = 8;
 
-class Pool;
-
-// A checkpoint throws this, and Run::work catches it.
-struct Stopped : std::exception {};
-
-// A Run is one call of run_on_pool.
-class Run {
- public:
-  Run(int threads, Job job, core::StopRequest stop) : threads_(threads), job_(job), stop_(stop) {}
-
-  void lead();
-  void work(int thread);
-  void checkpoint(int thread);
-
- private:
-  void recruit();
-  void ask_when_due();
-
-  int threads_;
-  Job job_;
-  core::StopRequest stop_;
-  std::atomic<bool> is_stopped_ = false;
-
-  // Only the caller's thread uses these.
-  alignas(kCacheLineBytes) Pool* pool_ = nullptr;
-  unsigned checkpoints_ = 0;
-  std::optional<std::chrono::steady_clock::time_point> next_question_;
-};
-
-// Each thread records here what it is working on.
-struct Assignment {
-  Run* run = nullptr;
-  int thread = 0;
-};
-
-thread_local Assignment assignment;
-
 class alignas(kCacheLineBytes) Worker {
  public:
   // Each worker wakes two others, which spares the caller a system call for each.
-  void invite(Run& run, Worker* first_child, Worker* second_child) {
-    run_ = &run;
+  void invite(const Job& job, Worker* first_child, Worker* second_child) {
+    job_ = &job;
     first_child_ = first_child;
     second_child_ = second_child;
     state_ = State::invited;
@@ -95,7 +58,7 @@ class alignas(kCacheLineBytes) Worker {
       if (!state_.compare_exchange_strong(expected, State::working)) continue;
       if (first_child_ != nullptr) first_child_->wake();
       if (second_child_ != nullptr) second_child_->wake();
-      run_->work(index);
+      (*job_)(index);
       state_ = State::idle;
     }
   }
@@ -118,7 +81,7 @@ class alignas(kCacheLineBytes) Worker {
 
   std::atomic<State> state_ = State::idle;
   std::atomic<bool> is_asleep_ = false;
-  Run* run_ = nullptr;
+  const Job* job_ = nullptr;
   Worker* first_child_ = nullptr;
   Worker* second_child_ = nullptr;
   std::mutex mutex_;
@@ -148,12 +111,12 @@ class Pool {
     give_back();
   }
 
-  void invite(int threads, Run& run) {
+  void invite(int threads, const Job& job) {
     grow(threads - 1);
     helpers_ = std::min<int>(threads - 1, started_);
     // Children come first, since each must be invited by the time that its parent wakes it.
     for (int thread = helpers_; thread > 0; --thread) {
-      helper(thread)->invite(run, helper(2 * thread + 1), helper(2 * thread + 2));
+      helper(thread)->invite(job, helper(2 * thread + 1), helper(2 * thread + 2));
     }
     for (int thread = 1; thread <= std::min(helpers_, 2); ++thread) helper(thread)->wake();
   }
@@ -192,55 +155,86 @@ class Pool {
   int helpers_ = 0;
 };
 
-void Run::lead() {
-  recruit();
-  work(0);
-  if (pool_ != nullptr) {
-    pool_->dismiss([&] {
-      ask_when_due();
-      return pool_ == &Pool::instance();
-    });
-    pool_->give_back();
-  }
-  if (is_stopped_) throw core::Error(ANYATTN_INTERRUPTED, "the call was interrupted, so its outputs are incomplete");
-}
+class Run;
 
-void Run::work(int thread) {
-  // The stop request may make a call of its own on this thread.
-  const Assignment outer = std::exchange(assignment, {this, thread});
-  try {
-    job_(thread);
-  } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch): The caller's thread reports it.
-  }
-  assignment = outer;
-}
+// Each thread records here what it is working on.
+struct Assignment {
+  Run* run = nullptr;
+  int thread = 0;
+};
 
-void Run::checkpoint(int thread) {
-  if (thread == 0) {
+thread_local Assignment assignment;
+
+// A Run is one call of run_on_pool.
+class Run {
+ public:
+  Run(int threads, const Job& job, const core::StopRequest& stop) : threads_(threads), job_(job), stop_(stop) {}
+
+  void lead() {
     recruit();
-    ask_when_due();
+    work(0);
+    if (pool_ != nullptr) {
+      pool_->dismiss([&] {
+        ask_when_due();
+        return pool_ == &Pool::instance();
+      });
+      pool_->give_back();
+    }
+    if (is_stopped_) throw Error(ANYATTN_INTERRUPTED, "the call was interrupted, so its outputs are incomplete");
   }
-  if (is_stopped_.load(std::memory_order_relaxed)) throw Stopped();
-}
 
-void Run::recruit() {
-  if (threads_ <= 1 || pool_ != nullptr || !Pool::instance().try_take()) return;
-  pool_ = &Pool::instance();
-  pool_->invite(threads_, *this);
-}
+  void checkpoint(int thread) {
+    if (thread == 0) {
+      recruit();
+      ask_when_due();
+    }
+    if (is_stopped_.load(std::memory_order_relaxed)) throw Stopped();
+  }
 
-void Run::ask_when_due() {
-  if (!stop_ || ++checkpoints_ % kCheckpointsPerClockReading != 0 || is_stopped_) return;
-  const auto now = std::chrono::steady_clock::now();
-  if (next_question_ && now < *next_question_) return;
-  // A request that forks leaves the child without the helpers and their work.
-  if (next_question_) is_stopped_ = stop_() || (pool_ != nullptr && pool_ != &Pool::instance());
-  next_question_ = std::chrono::steady_clock::now() + kTimeBetweenQuestions;
-}
+ private:
+  // A checkpoint throws this, and work() catches it.
+  struct Stopped : std::exception {};
+
+  void work(int thread) {
+    // The stop request may make a call of its own on this thread.
+    const Assignment outer = std::exchange(assignment, {this, thread});
+    try {
+      job_(thread);
+    } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch): The caller's thread reports it.
+    }
+    assignment = outer;
+  }
+
+  void recruit() {
+    if (threads_ <= 1 || pool_ != nullptr || !Pool::instance().try_take()) return;
+    pool_ = &Pool::instance();
+    pool_->invite(threads_, helpers_job_);
+  }
+
+  void ask_when_due() {
+    if (!stop_ || ++checkpoints_ % kCheckpointsPerClockReading != 0 || is_stopped_) return;
+    const auto now = std::chrono::steady_clock::now();
+    if (next_question_ && now < *next_question_) return;
+    // A request that forks leaves the child without the helpers and their work.
+    if (next_question_) is_stopped_ = stop_() || (pool_ != nullptr && pool_ != &Pool::instance());
+    next_question_ = std::chrono::steady_clock::now() + kTimeBetweenQuestions;
+  }
+
+  int threads_;
+  const Job& job_;
+  const Job helpers_job_ = [this](int thread) { work(thread); };
+  const core::StopRequest& stop_;
+  std::atomic<bool> is_stopped_ = false;
+
+  // Only the caller's thread uses these.
+  alignas(kCacheLineBytes) Pool* pool_ = nullptr;
+  unsigned checkpoints_ = 0;
+  std::optional<std::chrono::steady_clock::time_point> next_question_;
+};
 
 }  // namespace
 
-void run_on_pool(int threads, Job job, core::StopRequest stop) { Run(threads, job, stop).lead(); }
+void run_on_pool(int threads, const Job& job, const core::StopRequest& stop) { Run(threads, job, stop).lead(); }
 
 void checkpoint() {
   if (const auto [run, thread] = assignment; run != nullptr) run->checkpoint(thread);

@@ -1,26 +1,15 @@
 // The process has one pool of threads.
 #pragma once
 
+#include <functional>
 #include <thread>
 
 #include "core/backend.hpp"
 
 namespace anyattn::cpu {
 
-// Borrows a callable, so that handing it to the pool allocates nothing.
-class Job {
- public:
-  template <class Function>
-  Job(const Function& function)  // NOLINT(google-explicit-constructor)
-      : function_(&function),
-        call_([](const void* erased, int thread) { (*static_cast<const Function*>(erased))(thread); }) {}
-
-  void operator()(int thread) const { call_(function_, thread); }
-
- private:
-  const void* function_;
-  void (*call_)(const void*, int);
-};
+// A job that is made from std::cref of a callable allocates nothing.
+using Job = std::function<void(int thread)>;
 
 // Calls job(0) here, and job(i) for each i below `threads` whose thread wakes before that call returns. So the job must
 // deal out its work on demand, and a short one never waits for a thread to wake.
@@ -30,7 +19,7 @@ class Job {
 //
 // A job that runs for long asks `stop` on this thread, ten times a second. If it says so, every thread leaves the job
 // at its next checkpoint, and this throws ANYATTN_INTERRUPTED.
-void run_on_pool(int threads, Job job, core::StopRequest stop = {});
+void run_on_pool(int threads, const Job& job, const core::StopRequest& stop = {});
 
 // A job calls this at least every few milliseconds. It throws to leave a job that has been stopped.
 void checkpoint();

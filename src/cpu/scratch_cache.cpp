@@ -8,11 +8,8 @@
 #include "core/error.hpp"
 
 namespace anyattn::cpu {
-namespace {
 
 constexpr uint64_t kAlignment = 256;
-
-}  // namespace
 
 void* allocate_aligned(uint64_t bytes) {
   void* memory = nullptr;
@@ -39,6 +36,7 @@ ScratchCache::Block* ScratchCache::take(uint64_t bytes) {
     if (block->bytes >= bytes) return block;
     std::free(block);
   }
+  // The maximum keeps a size that would wrap around too large to allocate.
   return new (allocate_aligned(std::max<uint64_t>(bytes, sizeof(Block) + bytes))) Block{bytes};
 }
 

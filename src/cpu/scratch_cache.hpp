@@ -18,9 +18,6 @@ class ScratchCache {
  public:
   static constexpr uint64_t kMostBytesKept = uint64_t{256} << 20U;
 
-  ScratchCache() = default;
-  ScratchCache(const ScratchCache&) = delete;
-  ScratchCache& operator=(const ScratchCache&) = delete;
   ~ScratchCache();
 
   void lend(uint64_t bytes, const std::function<void(core::Buffer)>& work);

@@ -90,12 +90,10 @@ TEST(Pool, LetsASecondCallerWorkAloneAndHelpsItOnceFree) {
 // Stops at the second question, and counts those that come on another thread than the one that made it.
 struct Questions {
   core::StopRequest request() {
-    return {[](void* context) -> int32_t {
-              Questions& self = *static_cast<Questions*>(context);
-              self.misplaced += std::this_thread::get_id() == self.caller ? 0 : 1;
-              return ++self.count == 2 ? 1 : 0;
-            },
-            this};
+    return [this] {
+      misplaced += std::this_thread::get_id() == caller ? 0 : 1;
+      return ++count == 2;
+    };
   }
 
   std::thread::id caller = std::this_thread::get_id();
