@@ -85,8 +85,8 @@ endif()
 
 add_library(anyattn_cuda OBJECT
   decode/family.cpp host/backward.cpp host/binding.cpp host/device.cpp host/executable.cpp host/family.cpp
-  host/launch_graph.cpp host/merge.cpp host/runtime.cpp host/scratch.cpp host/staging.cpp sm80/family.cpp sm90/cost.cpp
-  sm90/family.cpp sm90/tensor_map.cpp)
+  host/launch_graph.cpp host/runtime.cpp host/staging.cpp sm80/family.cpp sm90/cost.cpp sm90/family.cpp
+  sm90/tensor_map.cpp)
 target_link_libraries(anyattn_cuda PUBLIC anyattn_core CUDA::cudart_static)
 target_compile_definitions(anyattn_cuda INTERFACE ANYATTN_WITH_CUDA)
 target_link_libraries(anyattn PRIVATE anyattn_cuda)

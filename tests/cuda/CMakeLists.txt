@@ -12,7 +12,7 @@ target_link_libraries(cuda_graph_test PRIVATE anyattn_core CUDA::cudart_static
   "$<FILTER:$<TARGET_OBJECTS:anyattn_cuda_passes>,INCLUDE,/prologue\\.cu\\.o$>")
 add_dependencies(cuda_graph_test anyattn_cuda_passes)
 
-anyattn_test_program(cuda_device device_test.cpp ${library}/host/runtime.cpp ${library}/host/scratch.cpp)
+anyattn_test_program(cuda_device device_test.cpp ${library}/host/runtime.cpp)
 target_link_libraries(cuda_device_test PRIVATE anyattn_core CUDA::cudart_static)
 
 anyattn_test_program(cuda_compatibility compatibility_test.cpp)

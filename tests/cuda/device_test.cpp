@@ -7,7 +7,6 @@
 #include <future>
 
 #include "cuda/host/runtime.hpp"
-#include "cuda/host/scratch.hpp"
 #include "testkit/harness/buffer_layout.hpp"
 #include "tests/api/support.hpp"
 

@@ -7,7 +7,7 @@
 #include <random>
 
 #include "cuda/instance.hpp"
-#include "cuda/sm90/tensor_map.hpp"
+#include "cuda/sm90/arguments.hpp"
 #include "tests/cuda/tile_kernels.hpp"
 
 namespace anyattn::tests {

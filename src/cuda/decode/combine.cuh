@@ -54,8 +54,6 @@ struct PackedGqaRow {
   int query;
   int head;
 
-  PackedGqaRow() = default;
-
   ANYATTN_DEVICE PackedGqaRow(const Params& params, int kv_head, int row) {
     const Quotient place = divide(row, params.group_size);
     query = place.quotient;

@@ -1,4 +1,5 @@
-#include "cuda/decode/family.hpp"
+// This family runs forward for 1 to 16 queries, with split-KV and packed GQA, on every GPU from Ampere on.
+#include "cuda/host/family.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -9,7 +10,6 @@
 #include "cuda/decode/instances.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/host/executable.hpp"
-#include "cuda/host/family.hpp"
 #include "rules/visibility.h"
 
 namespace anyattn::cuda::decode {
@@ -30,8 +30,8 @@ bool heads_share_tile_mask(const core::Problem& problem) {
          (problem[Operand::mask].extent.head == 1 && problem[Operand::bias].extent.head == 1);
 }
 
-// The splits check the pages themselves, and pass on what they find through their rows in use.
-bool checks_pages(const core::Problem& problem) { return !problem[Operand::q_lengths]; }
+// The splits check the pages themselves, but pass on what they find only through their rows in use.
+bool needs_page_check(const core::Problem& problem) { return static_cast<bool>(problem[Operand::q_lengths]); }
 
 bool needs_table(const core::Problem& problem) {
   return problem.has(Feature::varlen) || (problem.batch > 1 && has_device_lengths(problem));
@@ -68,7 +68,7 @@ class Decode final : public Executable {
  public:
   Decode(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
       : Executable(problem, gpu, instance,
-                   {.tile_mask = heads_share_tile_mask(problem), .page_check = !checks_pages(problem)}),
+                   {.tile_mask = heads_share_tile_mask(problem), .page_check = needs_page_check(problem)}),
         attend_(instance),
         split_kv_(plan_split_kv(problem, gpu, instance)) {
     make_ready(instance);
@@ -107,43 +107,31 @@ class Decode final : public Executable {
   WorkspaceLayout::Part splits_, first_items_, states_, values_;
 };
 
-class Decoder final : public Family {
- public:
-  using Family::Family;
+std::string limit(const core::Problem& problem) {
+  if (problem.expected_q_len > kMostQueries) return fmt::format("takes at most {} queries", kMostQueries);
+  if (problem.batch == 0 || problem[Operand::q].element_count() == 0) return "does not support empty tensors";
+  if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit)
+    return "takes fewer than 2^30 packed GQA rows";
+  const bool is_too_wide =
+      problem.compute_type == core::DType::f32 && std::max(problem.head_dim, problem.value_dim) > 128;
+  return is_too_wide ? "takes f32 head dims only up to 128" : "";
+}
 
-  [[nodiscard]] const char* name() const override { return "decode"; }
+Candidates list_candidates(const core::Problem& problem) {
+  const Instances& all = instances(problem.compute_type);
+  return candidates_from(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend);
+}
 
-  [[nodiscard]] core::Support support() const override {
-    using enum core::Format;
-    return {.passes = {core::Pass::forward},
-            .formats = {f32, f16, bf16},
-            .features = every_feature_but({Feature::batch_invariant})};
-  }
-
- private:
-  [[nodiscard]] std::string limit(const core::Problem& problem) const override {
-    if (problem.expected_q_len > kMostQueries) return fmt::format("takes at most {} queries", kMostQueries);
-    if (problem.batch == 0 || problem[Operand::q].element_count() == 0) return "does not support empty tensors";
-    if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit)
-      return "takes fewer than 2^30 packed GQA rows";
-    const bool is_too_wide =
-        problem.compute_type == core::DType::f32 && std::max(problem.head_dim, problem.value_dim) > 128;
-    return is_too_wide ? "takes f32 head dims only up to 128" : "";
-  }
-
-  [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
-    const Instances& all = instances(problem.compute_type);
-    return covering_among(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend, problem);
-  }
-
-  [[nodiscard]] std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,
-                                                               const core::Problem& problem) const override {
-    return std::make_unique<Decode>(problem, gpu(), *candidates.front());
-  }
-};
+std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  return std::make_unique<Decode>(problem, gpu, *candidates.front());
+}
 
 }  // namespace
 
-std::unique_ptr<core::Kernel> make_family(const Gpu& gpu) { return std::make_unique<Decoder>(gpu); }
+Family family() {
+  using enum core::Format;
+  const core::Support support{{core::Pass::forward}, {f32, f16, bf16}, every_feature_but({Feature::batch_invariant})};
+  return {"decode", support, limit, list_candidates, prepare};
+}
 
 }  // namespace anyattn::cuda::decode

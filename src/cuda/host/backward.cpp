@@ -13,9 +13,19 @@ namespace {
 
 using core::Operand;
 
-// It runs on every GPU, so every family uses it.
+// This kernel runs on every GPU, so every family uses it.
 const Instance& bias_gradient_kernel(core::DType compute_type) {
   return sm80::instances(compute_type).backward.bias_gradient;
+}
+
+void launch_bias_gradient(const core::Problem& problem, const Params& params, Stream stream) {
+  const Instance& kernel = bias_gradient_kernel(problem.compute_type);
+  const core::Axes& axes = problem[Operand::dbias].extent;
+  const BiasExtent extent{static_cast<int>(axes.batch), static_cast<int>(axes.head), static_cast<int>(axes.row),
+                          static_cast<int>(axes.column)};
+  const int64_t tiles =
+      axes.batch * axes.head * divide_up(axes.row, kernel.block_q) * divide_up(axes.column, kernel.block_kv);
+  launch(kernel, {tiles}, stream, params, extent);
 }
 
 // Under a causal mask, blocks that each go through a whole GQA group drift apart, and then share q, d_out and dQ's
@@ -130,18 +140,8 @@ void BackwardExecutable::launch_kernels(Run& run) const {
     launch_in_parts(run, dq_accum);
   }
   if (accum_order_) finish_dq(run.params, problem().compute_type, row_schedule_, dq_accum, *accum_order_, run.stream);
-  if (problem()[Operand::dbias]) launch_bias_gradient(run);
+  if (problem()[Operand::dbias]) launch_bias_gradient(problem(), run.params, run.stream);
   if (problem()[Operand::dsinks]) sum_sink_gradients(run.params, run.stream);
-}
-
-void BackwardExecutable::launch_bias_gradient(const Run& run) const {
-  const Instance& kernel = bias_gradient_kernel(problem().compute_type);
-  const core::Axes& axes = problem()[Operand::dbias].extent;
-  const BiasExtent extent{static_cast<int>(axes.batch), static_cast<int>(axes.head), static_cast<int>(axes.row),
-                          static_cast<int>(axes.column)};
-  const int64_t tiles =
-      axes.batch * axes.head * divide_up(axes.row, kernel.block_q) * divide_up(axes.column, kernel.block_kv);
-  launch(kernel, {tiles}, run.stream, run.params, extent);
 }
 
 }  // namespace anyattn::cuda

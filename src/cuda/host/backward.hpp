@@ -25,7 +25,6 @@ class BackwardExecutable : public Executable {
   virtual void launch_gradients(const Run& run, const DqAccum& dq_accum) const = 0;
 
   void launch_kernels(Run& run) const final;
-  void launch_bias_gradient(const Run& run) const;
   WorkspaceLayout::Part reserve_for_each_row(int floats);
 
   [[nodiscard]] core::TensorLayout parts_layout(core::Operand gradient) const;

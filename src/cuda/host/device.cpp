@@ -5,15 +5,11 @@
 
 #include "core/error.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/decode/family.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/host/compatibility.hpp"
-#include "cuda/host/merge.hpp"
+#include "cuda/host/family.hpp"
 #include "cuda/host/runtime.hpp"
-#include "cuda/host/scratch.hpp"
 #include "cuda/passes/passes.hpp"
-#include "cuda/sm80/family.hpp"
-#include "cuda/sm90/family.hpp"
 
 namespace anyattn::cuda {
 namespace {
@@ -37,15 +33,31 @@ Owned<cudaGraph_t> captured(cudaStream_t stream, const std::function<void(void*)
   return owned(cudaGraphDestroy, end);
 }
 
+Strided bound(const core::BoundTensor& tensor) { return strided(tensor.buffer.pointer(), tensor.layout); }
+
+// A launch takes only so many parts; `running` carries the earlier ones' result into the next.
+void merge_in_rounds(const core::Merge& merge, const MergePart& running, Stream stream) {
+  const core::Axes& extent = merge.whole.out.layout.extent;
+  MergeParts parts{};
+  for (const core::MergePart& part : merge.parts) {
+    if (parts.count == MergeParts::kMost) {
+      merge_parts(parts, running, extent, stream);
+      parts = {{running}, 1};
+    }
+    parts.at[parts.count++] = {bound(part.out), bound(part.lse)};
+  }
+  merge_parts(parts, {bound(merge.whole.out), bound(merge.whole.lse)}, extent, stream);
+}
+
 class Device final : public core::Device {
  public:
   Device(const Gpu& gpu, const cudaDeviceProp& properties) : gpu_(gpu) {
     name = fmt::format("cuda:{}", gpu.ordinal);
     description = fmt::format("{}, compute capability {}.{}, {} SMs, {} MiB", properties.name, properties.major,
                               properties.minor, gpu.multiprocessors, properties.totalGlobalMem >> 20U);
-    kernels.push_back(decode::make_family(gpu));
-    if (gpu.compute_capability == 90) kernels.push_back(sm90::make_family(gpu));
-    kernels.push_back(sm80::make_family(gpu));
+    kernels.push_back(make_kernel(decode::family(), gpu));
+    if (gpu.compute_capability == 90) kernels.push_back(make_kernel(sm90::family(), gpu));
+    kernels.push_back(make_kernel(sm80::family(), gpu));
   }
 
   void* allocate(uint64_t bytes) override {
@@ -107,7 +119,17 @@ class Device final : public core::Device {
     const CurrentGpu current(gpu_);
     for (const core::MergePart& part : merge.parts) require_reachable({{"outs", part.out}, {"lses", part.lse}}, stream);
     require_reachable({{"out", merge.whole.out}, {"lse", merge.whole.lse}}, stream);
-    run_merge(*this, merge, {gpu_, stream});
+    if (merge.parts.size() <= MergeParts::kMost) {
+      merge_in_rounds(merge, {}, {gpu_, stream});
+      return;
+    }
+    const core::Axes& extent = merge.whole.out.layout.extent;
+    const core::TensorLayout out = core::dense_layout(core::DType::f32, extent);
+    const core::TensorLayout lse = core::dense_layout(core::DType::f32, {extent.batch, extent.head, extent.row, 1});
+    with_scratch((out.element_count() + lse.element_count()) * sizeof(float), stream, [&](core::Buffer scratch) {
+      auto* const values = scratch.pointer<float>();
+      merge_in_rounds(merge, {strided(values, out), strided(values + out.element_count(), lse)}, {gpu_, stream});
+    });
   }
 
   void append(const core::Append& append, void* stream) override {
@@ -120,7 +142,6 @@ class Device final : public core::Device {
                        {"v", values.fresh},
                        {"slots", append.slots}},
                       stream);
-    const auto bound = [](const core::BoundTensor& tensor) { return strided(tensor.buffer.pointer(), tensor.layout); };
     for (const core::AppendPart& part : append.parts) {
       append_rows(bound(part.fresh), part.fresh.layout.extent,
                   {bound(append.slots), append.slot_count, append.page_size}, bound(part.cache), {gpu_, stream});
@@ -139,30 +160,20 @@ class Device final : public core::Device {
   Gpu gpu_;
 };
 
-int driver_version() {
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "no NVIDIA driver is installed");
-  }
-  return driver;
-}
+}  // namespace
 
-int visible_gpus(int driver) {
+core::Devices devices() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+    throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, "no NVIDIA driver is installed");
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaErrorInsufficientDriver)
     throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, old_driver_text(driver, CUDART_VERSION));
   check(status, "looking for devices");
-  return count;
-}
 
-}  // namespace
-
-core::Devices devices() {
   core::Devices found;
   std::vector<std::string> objections;
-  const int driver = driver_version();
-  const int count = visible_gpus(driver);
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, ordinal), "describing a device");
@@ -172,8 +183,8 @@ core::Devices devices() {
                   .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
                   .has_memory_pools = properties.memoryPoolsSupported != 0,
                   .reads_any_host_memory = properties.pageableMemoryAccess != 0};
-    if (const std::string objection = objection_to_gpu(gpu.compute_capability, driver, CUDART_VERSION);
-        objection.empty()) {
+    const std::string objection = objection_to_gpu(gpu.compute_capability, driver, CUDART_VERSION);
+    if (objection.empty()) {
       found.push_back(std::make_shared<Device>(gpu, properties));
     } else {
       objections.push_back(fmt::format("{}: {}", properties.name, objection));

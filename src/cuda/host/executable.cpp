@@ -43,8 +43,8 @@ Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tilin
   if (problem.has(core::Feature::varlen)) bad_offsets_ = reserve(sizeof(int));
   if (checks_pages_) bad_pages_ = reserve(problem.batch * int64_t{sizeof(int)});
   if (needs.tile_mask && problem.features.has_any({core::Feature::mask, core::Feature::bias}) && has_scores(problem)) {
-    log2_mask_tile_keys_ = log2_mask_tile_keys(problem.kv_len);
-    tile_mask_layout_ = core::dense_layout(core::DType::boolean, mask_tile_counts(problem, log2_mask_tile_keys_));
+    log2_mask_keys_ = log2_mask_tile_keys(problem.kv_len);
+    tile_mask_layout_ = core::dense_layout(core::DType::boolean, mask_tile_counts(problem, log2_mask_keys_));
     tile_mask_ = reserve(tile_mask_layout_.element_count());
   }
 }
@@ -97,21 +97,16 @@ void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stre
   if (workspace_bytes > 0) require_reachable(gpu_, "workspace", workspace, stream);
 
   Run run{make_params(problem_, buffers), workspace, counters_.in<unsigned>(workspace), stream};
-  Params& params = run.params;
-  staging_.bind(params, buffers, run.workspace);
+  staging_.bind(run.params, buffers, workspace);
   const core::Axes& stride = tile_mask_layout_.stride;
-  params.tile_mask = {tile_mask_.in<uint8_t>(run.workspace),
-                      stride.batch,
-                      stride.head,
-                      stride.row,
-                      stride.column,
-                      log2_mask_tile_keys_};
+  auto* const flags = tile_mask_.in<uint8_t>(workspace);
+  run.params.tile_mask = {flags, stride.batch, stride.head, stride.row, stride.column, log2_mask_keys_};
 
   launch_prologue(run);
-  staging_.transfer(core::Access::read, buffers, run.workspace, run.stream);
-  if (tile_mask_layout_) build_tile_mask(params, tile_mask_layout_.extent, run.stream);
+  staging_.transfer(core::Access::read, buffers, workspace, stream);
+  if (tile_mask_layout_) build_tile_mask(run.params, tile_mask_layout_.extent, stream);
   launch_kernels(run);
-  staging_.transfer(core::Access::written, buffers, run.workspace, run.stream);
+  staging_.transfer(core::Access::written, buffers, workspace, stream);
 }
 
 }  // namespace anyattn::cuda

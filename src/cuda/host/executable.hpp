@@ -51,7 +51,7 @@ class Executable : public core::Executable {
   WorkspaceLayout layout_;
   Staging staging_;
   core::TensorLayout tile_mask_layout_;
-  int log2_mask_tile_keys_ = 0;
+  int log2_mask_keys_ = 0;
   bool checks_pages_;
   int counter_count_ = 0;
   WorkspaceLayout::Part tile_mask_, counters_, bad_offsets_, bad_pages_;

@@ -8,9 +8,16 @@
 namespace anyattn::cuda {
 namespace {
 
-Variant variant_needed(const core::Problem& problem) { return problem.is_plain() ? Variant::plain : Variant::general; }
+bool covers(const Instance& instance, const core::Problem& problem, const Gpu& gpu) {
+  const bool wide_enough =
+      instance.dim >= std::max(problem.head_dim, problem.value_dim) || instance.variant == Variant::chunked;
+  const bool reads_kv = instance.kv_format == problem.k_format && instance.kv_format == problem.v_format;
+  const bool knows_options = instance.variant != Variant::plain || problem.is_plain();
+  return wide_enough && reads_kv && knows_options && instance.shared_bytes <= gpu.shared_bytes;
+}
 
-std::string keep_block(std::vector<const Instance*>& instances, const char* name, int Tiling::* size, int forced) {
+// Drops the instances whose block has another size than the forced one. If that leaves none, it names their sizes.
+std::string keep_block(Candidates& instances, const char* name, int Tiling::* size, int forced) {
   if (forced == 0) return {};
   std::set<int> offered;
   for (const Instance* instance : instances) offered.insert(instance->*size);
@@ -18,43 +25,52 @@ std::string keep_block(std::vector<const Instance*>& instances, const char* name
   return core::objection_to_block(name, forced, std::vector(offered.begin(), offered.end()));
 }
 
-// Drops the instances with other block sizes than the problem forces. If that leaves none, it says which sizes there
-// were.
-std::string keep_forced_blocks(std::vector<const Instance*>& instances, const core::Problem& problem) {
-  const std::string objection = keep_block(instances, "block_q", &Tiling::block_q, problem.block_q);
-  return objection.empty() ? keep_block(instances, "block_kv", &Tiling::block_kv, problem.block_kv) : objection;
-}
+class FamilyKernel final : public core::Kernel {
+ public:
+  FamilyKernel(const Family& family, const Gpu& gpu) : family_(family), gpu_(gpu) {}
+
+  [[nodiscard]] const char* name() const override { return family_.name; }
+  [[nodiscard]] core::Support support() const override { return family_.support; }
+
+  [[nodiscard]] std::string objection(const core::Problem& problem) const override {
+    if (std::string reason = family_.limit != nullptr ? family_.limit(problem) : ""; !reason.empty()) return reason;
+    Candidates candidates = family_.candidates(problem);
+    return narrow(candidates, problem);
+  }
+
+  [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
+    Candidates candidates = family_.candidates(problem);
+    narrow(candidates, problem);
+    const CurrentGpu current(gpu_);
+    return family_.prepare(candidates, problem, gpu_);
+  }
+
+ private:
+  // Keeps the candidates that cover the problem and have its forced block sizes. If none is left, it says why.
+  std::string narrow(Candidates& candidates, const core::Problem& problem) const {
+    std::erase_if(candidates, [&](const Instance* instance) { return !covers(*instance, problem, gpu_); });
+    // A build with ANYATTN_CUDA_ONLY has few instances.
+    if (candidates.empty()) return "has no instance for this problem in this build";
+    const std::string reason = keep_block(candidates, "block_q", &Tiling::block_q, problem.block_q);
+    return reason.empty() ? keep_block(candidates, "block_kv", &Tiling::block_kv, problem.block_kv) : reason;
+  }
+
+  Family family_;
+  Gpu gpu_;
+};
 
 }  // namespace
 
-std::string Family::objection(const core::Problem& problem) const {
-  if (std::string reason = limit(problem); !reason.empty()) return reason;
-  Candidates candidates = covering(problem);
-  if (candidates.empty()) return "has no instance for this problem in this build";
-  return keep_forced_blocks(candidates, problem);
+std::unique_ptr<core::Kernel> make_kernel(const Family& family, const Gpu& gpu) {
+  return std::make_unique<FamilyKernel>(family, gpu);
 }
 
-std::unique_ptr<core::Executable> Family::prepare(const core::Problem& problem) const {
-  Candidates candidates = covering(problem);
-  keep_forced_blocks(candidates, problem);
-  const CurrentGpu current(gpu_);
-  return prepare_from(candidates, problem);
-}
-
-core::Features Family::every_feature_but(core::Features lacking) {
+core::Features every_feature_but(core::Features lacking) {
   using enum core::Feature;
   constexpr core::Features kKnown{mask,       bias,         bias_gradient, softcap,      alibi,
                                   sinks,      dropout,      varlen,        mixed_dtypes, value_dim,
                                   wide_heads, lse_gradient, deterministic, paged,        batch_invariant};
   return kKnown.without(lacking);
-}
-
-bool Family::covers(const Instance& instance, const core::Problem& problem) const {
-  const bool wide_enough =
-      instance.dim >= std::max(problem.head_dim, problem.value_dim) || instance.variant == Variant::chunked;
-  const bool reads_kv = instance.kv_format == problem.k_format && instance.kv_format == problem.v_format;
-  return wide_enough && reads_kv && instance.variant >= variant_needed(problem) &&
-         instance.shared_bytes <= gpu_.shared_bytes;
 }
 
 }  // namespace anyattn::cuda

@@ -1,4 +1,4 @@
-// The families of kernels all choose among their instances in this way.
+// A Family describes a set of compiled instances and how to launch them. All choose an instance in the same way.
 #pragma once
 
 #include <memory>
@@ -11,6 +11,38 @@
 
 namespace anyattn::cuda {
 
+using Candidates = std::vector<const Instance*>;
+
+struct Family {
+  const char* name;
+  core::Support support;
+
+  // Says why the problem is beyond the family, block sizes aside, or gives nothing. It is null if there is no limit.
+  std::string (*limit)(const core::Problem& problem);
+
+  // Lists the instances to choose from for a problem within the limit, preferred first. They need not all cover it.
+  Candidates (*candidates)(const core::Problem& problem);
+
+  // Prepares one of the candidates, which all cover the problem and have any forced block sizes. The GPU is current.
+  std::unique_ptr<core::Executable> (*prepare)(const Candidates& candidates, const core::Problem& problem,
+                                               const Gpu& gpu);
+};
+
+namespace decode {
+Family family();
+}
+namespace sm80 {
+Family family();
+}
+namespace sm90 {
+Family family();
+}
+
+std::unique_ptr<core::Kernel> make_kernel(const Family& family, const Gpu& gpu);
+
+// This lists the features that the back end knows, so that a new one is refused until it is added there.
+core::Features every_feature_but(core::Features lacking);
+
 // Gives make(T{}) for the compute type's element T. It is made once, and outlives every plan.
 template <class Make>
 const auto& made_once_for(core::DType compute_type, const Make& make) {
@@ -20,49 +52,16 @@ const auto& made_once_for(core::DType compute_type, const Make& make) {
   });
 }
 
+template <class Kind>
+Candidates candidates_from(const std::vector<Kind>& instances) {
+  Candidates all(instances.size());
+  for (size_t index = 0; index < all.size(); ++index) all[index] = &instances[index];
+  return all;
+}
+
 template <class Made, class Kind>
 std::unique_ptr<core::Executable> make_executable(const core::Problem& problem, const Gpu& gpu, const Kind& instance) {
   return std::make_unique<Made>(problem, gpu, instance);
 }
-
-class Family : public core::Kernel {
- public:
-  explicit Family(const Gpu& gpu) : gpu_(gpu) {}
-
-  [[nodiscard]] std::string objection(const core::Problem& problem) const final;
-  [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const final;
-
- protected:
-  using Candidates = std::vector<const Instance*>;
-
-  template <class Kind>
-  [[nodiscard]] Candidates covering_among(const std::vector<Kind>& instances, const core::Problem& problem) const {
-    Candidates found;
-    for (const Instance& instance : instances) {
-      if (covers(instance, problem)) found.push_back(&instance);
-    }
-    return found;
-  }
-
-  // This lists the features that the back end knows, so that a new one is refused until it is added there.
-  static core::Features every_feature_but(core::Features lacking);
-
-  [[nodiscard]] const Gpu& gpu() const { return gpu_; }
-
- private:
-  // Says why the problem is beyond the family, block sizes aside. The answer is empty if it is not.
-  [[nodiscard]] virtual std::string limit(const core::Problem& problem) const = 0;
-
-  // Lists the instances that can run a problem within limit(), preferred first. ANYATTN_CUDA_ONLY may leave none.
-  [[nodiscard]] virtual Candidates covering(const core::Problem& problem) const = 0;
-
-  // The candidates have any block sizes that the problem forces, and the GPU is current.
-  [[nodiscard]] virtual std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,
-                                                                       const core::Problem& problem) const = 0;
-
-  [[nodiscard]] bool covers(const Instance& instance, const core::Problem& problem) const;
-
-  Gpu gpu_;
-};
 
 }  // namespace anyattn::cuda

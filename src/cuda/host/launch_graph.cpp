@@ -65,7 +65,7 @@ LaunchGraph::LaunchGraph(const Gpu& gpu, Launches launches) : gpu_(gpu), launche
     if (!nodes_.empty()) add_edge(graph, nodes_.back(), node, dependent_launch);
     nodes_.push_back(node);
   };
-  launches_({}, Stream(gpu, nullptr).diverted_to(add_node));
+  launches_({}, Stream(gpu, nullptr, &add_node));
   if (nodes_.size() < 2) return;  // A graph begins a microsecond later on the GPU, which one launch does not repay.
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiateWithFlags(&executable, graph, 0), kPreparing);
@@ -107,7 +107,7 @@ void LaunchGraph::point_at(const Addresses& addresses, Stream stream) {
   const Stream::Taker update_node = [&](const cudaKernelNodeParams& kernel, bool /*dependent_launch*/) {
     check(cudaGraphExecKernelNodeSetParams(executable_.get(), nodes_.at(next++), &kernel), "updating a plan's graph");
   };
-  launches_(addresses, stream.diverted_to(update_node));
+  launches_(addresses, Stream(gpu_, stream.handle, &update_node));
   addresses_ = addresses;
 }
 

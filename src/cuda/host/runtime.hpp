@@ -11,6 +11,7 @@
 #include <new>
 #include <type_traits>
 
+#include "core/operand.hpp"
 #include "cuda/instance.hpp"
 
 namespace anyattn::cuda {
@@ -62,23 +63,23 @@ class CurrentGpu {
 struct Stream {
   using Taker = std::function<void(const cudaKernelNodeParams& kernel, bool dependent_launch)>;
 
-  Stream(const Gpu& gpu, void* callers)
-      : handle(static_cast<cudaStream_t>(callers)), has_dependent_launch(gpu.compute_capability >= 90) {}
-
-  // Kernels that are launched on the result go to `other`, and are not queued.
-  [[nodiscard]] Stream diverted_to(const Taker& other) const {
-    Stream diverted = *this;
-    diverted.taker = &other;
-    return diverted;
-  }
+  // With a taker, kernels that are launched on the stream go to that, and are not queued.
+  Stream(const Gpu& gpu, void* callers, const Taker* kernel_taker = nullptr)
+      : handle(static_cast<cudaStream_t>(callers)),
+        has_dependent_launch(gpu.compute_capability >= 90),
+        taker(kernel_taker) {}
 
   cudaStream_t handle;
   bool has_dependent_launch;
-  const Taker* taker = nullptr;
+  const Taker* taker;
 };
 
 // Refuses memory that the current GPU cannot reach, since a kernel that touched it would end the whole context.
 void require_reachable(const Gpu& gpu, std::string_view name, const void* address, Stream stream);
+
+// Lends `work` memory for what it queues on `stream`. A GPU without memory pools, such as a fractional vGPU, makes the
+// call wait for that work.
+void lend_scratch(const Gpu& gpu, uint64_t bytes, cudaStream_t stream, const std::function<void(core::Buffer)>& work);
 
 struct Grid {
   int64_t blocks;

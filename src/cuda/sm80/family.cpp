@@ -1,4 +1,5 @@
-#include "cuda/sm80/family.hpp"
+// This family uses mma.sync and cp.async. It runs every dtype, head dim and option on every GPU from Ampere on.
+#include "cuda/host/family.hpp"
 
 #include <algorithm>
 
@@ -6,7 +7,6 @@
 #include "cuda/host/backward.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/host/executable.hpp"
-#include "cuda/host/family.hpp"
 #include "cuda/sm80/instances.hpp"
 
 namespace anyattn::cuda::sm80 {
@@ -39,22 +39,20 @@ class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
       : BackwardExecutable(problem, gpu, instance,
-                           is_ordered(problem) ? std::nullopt : std::optional(AccumOrder::by_register)),
+                           may_accumulate_dq(problem) ? std::optional(AccumOrder::by_register) : std::nullopt),
         main_(instance),
         ordered_dq_(instances(problem.compute_type).backward.ordered_dq),
         main_schedule_(make_schedule(problem, gpu, Side::keys, main_.block_kv, group_parts())),
         dq_schedule_(make_schedule(problem, gpu, Side::queries, ordered_dq_.block_q)) {
     make_ready(main_);
-    if (is_ordered(problem)) make_ready(ordered_dq_);
+    if (!may_accumulate_dq(problem)) make_ready(ordered_dq_);
   }
 
  private:
-  static bool is_ordered(const core::Problem& problem) { return !may_accumulate_dq(problem); }
-
   void launch_gradients(const Run& run, const DqAccum& dq_accum) const override {
     const int slices = slice_count(main_, std::max(problem().head_dim, problem().value_dim));
     launch(main_, {main_schedule_.count, slices}, run.stream, run.params, main_schedule_, dq_accum);
-    if (!is_ordered(problem())) return;
+    if (may_accumulate_dq(problem())) return;
     launch(ordered_dq_, {dq_schedule_.count, slice_count(ordered_dq_, problem().head_dim)}, run.stream, run.params,
            dq_schedule_);
   }
@@ -63,39 +61,19 @@ class Backward final : public BackwardExecutable {
   Schedule main_schedule_, dq_schedule_;
 };
 
-class Sm80 final : public Family {
- public:
-  using Family::Family;
+Candidates list_candidates(const core::Problem& problem) {
+  const Instances& all = instances(problem.compute_type);
+  Candidates found = candidates_from(*for_pass(problem, &all.forward, &all.backward.main));
+  // Only general kernels read pages or an unaligned cache, and an invariant row's bits must not depend on either.
+  if (problem.features.has_any({core::Feature::paged, core::Feature::batch_invariant}) || has_unaligned_cache(problem))
+    std::erase_if(found, [](const Instance* instance) { return instance->variant == Variant::plain; });
+  return found;
+}
 
-  [[nodiscard]] const char* name() const override { return "sm80"; }
-  [[nodiscard]] core::Support support() const override {
-    using enum core::Format;
-    return {.passes = {core::Pass::forward, core::Pass::backward},
-            .formats = {f32, f16, bf16},
-            .features = every_feature_but({})};
-  }
-
- private:
-  // A chunked instance covers everything.
-  [[nodiscard]] std::string limit(const core::Problem& /*problem*/) const override { return {}; }
-
-  [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
-    const Instances& all = instances(problem.compute_type);
-    Candidates found = covering_among(*for_pass(problem, &all.forward, &all.backward.main), problem);
-    // Only general kernels read pages or an unaligned cache, and an invariant row's bits must not depend on either.
-    if (problem.features.has_any({core::Feature::paged, core::Feature::batch_invariant}) ||
-        has_unaligned_cache(problem)) {
-      std::erase_if(found, [](const Instance* instance) { return instance->variant == Variant::plain; });
-    }
-    return found;
-  }
-
-  [[nodiscard]] std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,
-                                                               const core::Problem& problem) const override {
-    const auto make = for_pass(problem, &make_executable<Forward, Instance>, &make_executable<Backward, Instance>);
-    return make(problem, gpu(), *candidates.front());
-  }
-};
+std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  const auto make = for_pass(problem, &make_executable<Forward, Instance>, &make_executable<Backward, Instance>);
+  return make(problem, gpu, *candidates.front());
+}
 
 }  // namespace
 
@@ -104,6 +82,11 @@ const Instances& instances(core::DType compute_type) {
       compute_type, []<class T>(T /*element*/) { return Instances{forward_instances<T>(), backward_instances<T>()}; });
 }
 
-std::unique_ptr<core::Kernel> make_family(const Gpu& gpu) { return std::make_unique<Sm80>(gpu); }
+// It has no limit, since a chunked instance covers everything.
+Family family() {
+  using enum core::Format;
+  const core::Support support{{core::Pass::forward, core::Pass::backward}, {f32, f16, bf16}, every_feature_but({})};
+  return {"sm80", support, nullptr, list_candidates, prepare};
+}
 
 }  // namespace anyattn::cuda::sm80

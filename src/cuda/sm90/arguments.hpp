@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "cuda/instance.hpp"
 #include "cuda/params.hpp"
 
 namespace anyattn::cuda::sm90 {
@@ -23,6 +24,9 @@ struct TensorMaps {
   CUtensorMap q, k, v, d_out;
   int page_piece;  // Where k and v are paged, their boxes have this many rows, and the row axis is one page.
 };
+
+// Makes the maps with boxes of the tiling's sizes. The map of an absent matrix stays blank.
+TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling);
 
 struct SchedulerArguments {
   Schedule schedule;

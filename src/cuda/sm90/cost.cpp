@@ -5,7 +5,6 @@
 
 #include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
-#include "cuda/sm90/instances.hpp"
 #include "rules/visibility.h"
 
 namespace anyattn::cuda::sm90 {
@@ -78,18 +77,18 @@ double nanoseconds(const Method& method, const core::Problem& problem, const Gpu
 
 }  // namespace
 
-size_t cheapest(std::span<const Instance* const> methods, const core::Problem& problem, const Gpu& gpu) {
-  size_t best = 0;
+const Method& cheapest(const Candidates& methods, const core::Problem& problem, const Gpu& gpu) {
+  const auto* best = static_cast<const Method*>(methods.front());
   double least = std::numeric_limits<double>::max();
-  for (size_t index = 0; index < methods.size(); ++index) {
-    const auto& method = static_cast<const Method&>(*methods[index]);
-    if (method.dim != methods[0]->dim || method.variant != methods[0]->variant) continue;
-    if (const double time = nanoseconds(method, problem, gpu); time < least) {
-      best = index;
+  for (const Instance* candidate : methods) {
+    const auto* method = static_cast<const Method*>(candidate);
+    if (method->dim != best->dim || method->variant != best->variant) continue;
+    if (const double time = nanoseconds(*method, problem, gpu); time < least) {
+      best = method;
       least = time;
     }
   }
-  return best;
+  return *best;
 }
 
 }  // namespace anyattn::cuda::sm90

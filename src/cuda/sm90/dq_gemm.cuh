@@ -22,8 +22,7 @@ struct alignas(8) DqTarget {
 
 // Each function takes the stage count of the tile of queries that it works on.
 template <class T, int kDim, int kQueries, int kKeys>
-class DqGemm {
- public:
+struct DqGemm {
   static constexpr int kHalf = 64;
   static_assert(kQueries * kDim == 2 * kHalf * kHalf);
 
@@ -34,49 +33,45 @@ class DqGemm {
     float4 dq[8][16 * kHalf / 4];  // TMA reads each warp's result from here.
   };
 
-  ANYATTN_DEVICE DqGemm(Tiles& tiles, Pipeline<2>& pipeline, int warp)
-      : tiles_(tiles), pipeline_(pipeline), warp_(warp) {}
+  Tiles& tiles;
+  Pipeline<2>& pipeline;
+  int warp;
 
   ANYATTN_DEVICE void store_ds(unsigned count, const RegisterOperand<T, kQueries>& ds) const {
-    pipeline_.acquire(count);
-    tiles_.ds[pipeline_.stage(count)].store(ds, 16 * warp_);
+    pipeline.acquire(count);
+    tiles.ds[pipeline.stage(count)].store(ds, 16 * warp);
   }
 
   // This waits for the stores of store_ds(), so it is best called a while later.
   ANYATTN_DEVICE void publish_ds(unsigned count) const {
     ptx::fence_async();
-    pipeline_.full[pipeline_.stage(count)].arrive_as_warp();
+    pipeline.full[pipeline.stage(count)].arrive_as_warp();
   }
 
   ANYATTN_DEVICE void start(Half& dq, unsigned count, const SharedTile<T, kKeys, kDim>& k) const {
-    start_gemm<T>(dq, columns_of(tiles_.ds[pipeline_.wait(count)], half_down()), columns_of(k, half_across()));
+    start_gemm<T>(dq, columns_of(tiles.ds[pipeline.wait(count)], half_down()), columns_of(k, half_across()));
   }
 
   // Begins to add the result of a finished GEMM to global memory.
   ANYATTN_DEVICE void accumulate(const Half& dq, unsigned count, const DqAccum& accum, DqTarget target) const {
-    pipeline_.release(count);
+    pipeline.release(count);
     ptx::tma_wait_for_reads();
     __syncwarp();
 #pragma unroll
     for (int block = 0; block < kHalf / 8; ++block) {
       const float (&four)[4] = dq.blocks[0][block];
-      tiles_.dq[warp_][accum_offset<AccumOrder::by_lane>(4 * block) / 4] = {four[0], four[1], four[2], four[3]};
+      tiles.dq[warp][accum_offset<AccumOrder::by_lane>(4 * block) / 4] = {four[0], four[1], four[2], four[3]};
     }
     ptx::fence_async();
-    const int row = half_down() * kHalf + warp_ % 4 * 16;
+    const int row = half_down() * kHalf + warp % 4 * 16;
     const int column = half_across() * kHalf;
     ptx::tma_reduce_add(accum.data + (int64_t{target.first_block} * 16 + row) * accum.columns + column * 16,
-                        ptx::shared_address(tiles_.dq[warp_]), sizeof tiles_.dq[0],
+                        ptx::shared_address(tiles.dq[warp]), sizeof tiles.dq[0],
                         row < target.rows && column < accum.columns);
   }
 
- private:
-  ANYATTN_DEVICE int half_down() const { return kQueries > kHalf ? warp_ / 4 : 0; }
-  ANYATTN_DEVICE int half_across() const { return kDim > kHalf ? warp_ / 4 : 0; }
-
-  Tiles& tiles_;
-  Pipeline<2>& pipeline_;
-  int warp_;
+  ANYATTN_DEVICE int half_down() const { return kQueries > kHalf ? warp / 4 : 0; }
+  ANYATTN_DEVICE int half_across() const { return kDim > kHalf ? warp / 4 : 0; }
 };
 
 // This stands in where a kernel does not accumulate dQ.

@@ -1,14 +1,14 @@
-#include "cuda/sm90/family.hpp"
+// This family uses wgmma and TMA, on Hopper alone. It runs f16 and bf16 with head dims to 256.
+#include "cuda/host/family.hpp"
 
 #include <algorithm>
 #include <array>
 
 #include "cuda/host/backward.hpp"
 #include "cuda/host/binding.hpp"
-#include "cuda/host/family.hpp"
+#include "cuda/sm90/arguments.hpp"
 #include "cuda/sm90/cost.hpp"
 #include "cuda/sm90/instances.hpp"
-#include "cuda/sm90/tensor_map.hpp"
 
 namespace anyattn::cuda::sm90 {
 namespace {
@@ -109,44 +109,33 @@ const std::vector<Method>& methods(const core::Problem& problem) {
   return *for_pass(problem, &all.forward, &all.backward);
 }
 
-const Method& as_method(const Instance* candidate) { return static_cast<const Method&>(*candidate); }
+std::string limit(const core::Problem& problem) {
+  if (problem[Operand::q].element_count() == 0 || problem.batch == 0 || problem.kv_len == 0)
+    return "does not support empty tensors";
+  if (has_unaligned_cache(problem)) return "needs a cache whose rows are whole, aligned runs of 16 bytes";
+  if (problem.page_size % kSwizzleRows == 0) return {};
+  return fmt::format("needs a page size that is a multiple of {}", kSwizzleRows);
+}
 
-class Sm90 final : public Family {
- public:
-  using Family::Family;
+Candidates list_candidates(const core::Problem& problem) {
+  Candidates found = candidates_from(methods(problem));
+  if (!may_accumulate_dq(problem))
+    std::erase_if(found, [](const Instance* each) { return static_cast<const Method*>(each)->accumulates_dq; });
+  return found;
+}
 
-  [[nodiscard]] const char* name() const override { return "sm90"; }
-  [[nodiscard]] core::Support support() const override {
-    using enum core::Format;
-    return {.passes = {core::Pass::forward, core::Pass::backward},
-            .formats = {f16, bf16},
-            .features = every_feature_but({Feature::wide_heads, Feature::batch_invariant})};
-  }
-
- private:
-  [[nodiscard]] std::string limit(const core::Problem& problem) const override {
-    if (problem[Operand::q].element_count() == 0 || problem.batch == 0 || problem.kv_len == 0)
-      return "does not support empty tensors";
-    if (has_unaligned_cache(problem)) return "needs a cache whose rows are whole, aligned runs of 16 bytes";
-    return problem.page_size % kSwizzleRows == 0 ? "" : "needs a page size that is a multiple of 8";
-  }
-
-  [[nodiscard]] Candidates covering(const core::Problem& problem) const override {
-    Candidates found = covering_among(methods(problem), problem);
-    if (!may_accumulate_dq(problem))
-      std::erase_if(found, [](const Instance* each) { return as_method(each).accumulates_dq; });
-    return found;
-  }
-
-  [[nodiscard]] std::unique_ptr<core::Executable> prepare_from(const Candidates& candidates,
-                                                               const core::Problem& problem) const override {
-    const auto make = for_pass(problem, &make_executable<Forward, Method>, &make_executable<Backward, Method>);
-    return make(problem, gpu(), as_method(candidates[cheapest(candidates, problem, gpu())]));
-  }
-};
+std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  const auto make = for_pass(problem, &make_executable<Forward, Method>, &make_executable<Backward, Method>);
+  return make(problem, gpu, cheapest(candidates, problem, gpu));
+}
 
 }  // namespace
 
-std::unique_ptr<core::Kernel> make_family(const Gpu& gpu) { return std::make_unique<Sm90>(gpu); }
+Family family() {
+  using enum core::Format;
+  const core::Features features = every_feature_but({Feature::wide_heads, Feature::batch_invariant});
+  const core::Support support{{core::Pass::forward, core::Pass::backward}, {f16, bf16}, features};
+  return {"sm90", support, limit, list_candidates, prepare};
+}
 
 }  // namespace anyattn::cuda::sm90

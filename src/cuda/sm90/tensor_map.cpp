@@ -1,10 +1,9 @@
-#include "cuda/sm90/tensor_map.hpp"
-
 #include <array>
 #include <numeric>
 
 #include "core/error.hpp"
 #include "cuda/host/runtime.hpp"
+#include "cuda/sm90/arguments.hpp"
 
 namespace anyattn::cuda::sm90 {
 namespace {
