@@ -4,7 +4,7 @@
 #include <string>
 
 #include "core/backend.hpp"
-#include "shader/verdicts.hpp"
+#include "shader/variant.hpp"
 
 namespace anyattn::api {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shader/queue.hpp"
-#include "shader/verdicts.hpp"
+#include "shader/variant.hpp"
 
 namespace anyattn::shader {
 
