@@ -110,6 +110,7 @@ std::string describe(const Case& spec) {
       {spec.paging.has_value(), fmt::format("page={}", spec.paging.value_or(Paging()).size)},
       {!spec.lengths.q_lengths.empty(), "q_lengths"},
       {!spec.lengths.kv_lengths.empty(), "kv_lengths"},
+      {!spec.lengths.kv_starts.empty(), "kv_starts"},
       {!spec.lengths.q_offsets.empty(), "q_offsets"},
       {!spec.lengths.cu_seqlens_q.empty(), spec.lengths.cu_seqlens_k.empty() ? "packed-q" : "packed"},
       {spec.mask.has_value(), "mask=" + axis_letters(spec.mask ? spec.mask->axes : 0)},

@@ -35,12 +35,13 @@ Sequence given_sequence(const Inputs& inputs, int64_t number) {
   const Span keys = span_of(number, inputs.k.extents()[2], given.cu_seqlens_k, given.kv_lengths);
   int64_t offset = inputs.options.q_offset ? *inputs.options.q_offset : keys.length - queries.length;
   if (!given.q_offsets.empty()) offset = given.q_offsets[number];
-  return {number, queries, keys, offset};
+  return {number, queries, keys, offset, given.kv_starts.empty() ? 0 : given.kv_starts[number]};
 }
 
 const char* bad_operand_of(const Inputs& inputs, const Sequence& sequence) {
   if (sequence.queries.length < 0 || sequence.queries.length > sequence.queries.capacity) return "q_lengths";
   if (sequence.keys.length < 0 || sequence.keys.length > sequence.keys.capacity) return "kv_lengths";
+  if (sequence.start < 0 || sequence.start > sequence.keys.length) return "kv_starts";
   if (std::ranges::count(inputs.lengths.with_bad_page, sequence.number) == 0) return nullptr;
   for (int64_t key = 0; key < sequence.keys.length; ++key) {
     if (is_in_use(inputs, sequence, key)) return "page_table";
@@ -89,7 +90,7 @@ std::vector<Sequence> sequences_of(const Inputs& inputs) {
 
 std::string bad_operand(const Inputs& inputs) {
   if (const char* name = bad_offsets(inputs)) return name;
-  for (const std::string_view wanted : {"q_lengths", "kv_lengths", "page_table"}) {
+  for (const std::string_view wanted : {"q_lengths", "kv_lengths", "kv_starts", "page_table"}) {
     for (int64_t number = 0; number < sequence_count(inputs); ++number) {
       const char* name = bad_operand_of(inputs, given_sequence(inputs, number));
       if (name != nullptr && name == wanted) return name;
@@ -101,14 +102,14 @@ std::string bad_operand(const Inputs& inputs) {
 bool is_in_use(const Inputs& inputs, const Sequence& sequence, int64_t key) {
   const Options& options = inputs.options;
   const int64_t last_position = sequence.offset + sequence.queries.length - 1;
-  if (sequence.queries.length == 0 || key >= sequence.keys.length) return false;
+  if (sequence.queries.length == 0 || key < sequence.start || key >= sequence.keys.length) return false;
   if (options.causal && key > last_position) return false;
   if (options.window.right && key > last_position + *options.window.right) return false;
   return !options.window.left || key >= sequence.offset - *options.window.left;
 }
 
 bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key) {
-  if (row >= sequence.queries.length || key >= sequence.keys.length) return false;
+  if (row >= sequence.queries.length || key < sequence.start || key >= sequence.keys.length) return false;
   const Options& options = inputs.options;
   const int64_t position = row + sequence.offset;
   if (options.causal && key > position) return false;

@@ -14,7 +14,7 @@ namespace anyattn::testkit {
 // These are the integer operands. An empty one is absent.
 struct Lengths {
   // NOLINTBEGIN(readability-redundant-member-init): -Wextra wants them where a designated initialiser omits some.
-  std::vector<int32_t> q_lengths{}, kv_lengths{}, q_offsets{};
+  std::vector<int32_t> q_lengths{}, kv_lengths{}, kv_starts{}, q_offsets{};
   std::vector<int32_t> cu_seqlens_q{}, cu_seqlens_k{};
   // The page tables of these sequences misname one of the pages in use, if they use any.
   std::vector<int32_t> with_bad_page{};
@@ -54,6 +54,7 @@ struct Sequence {
   int64_t number = 0;
   Span queries, keys;
   int64_t offset = 0;  // Query i stands at position i + offset.
+  int64_t start = 0;   // The keys before this one are padding.
   bool is_bad = false;
 };
 
@@ -62,7 +63,8 @@ std::vector<Sequence> sequences_of(const Inputs& inputs);
 // Returns the name of the first operand with a bad length, offset or page number, or an empty string.
 std::string bad_operand(const Inputs& inputs);
 
-// Returns whether the lengths, causality and the window leave the key visible to any of its sequence's queries.
+// Returns whether the lengths, the start, causality and the window leave the key visible to any of its sequence's
+// queries.
 bool is_in_use(const Inputs& inputs, const Sequence& sequence, int64_t key);
 
 bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key);

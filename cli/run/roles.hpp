@@ -39,6 +39,7 @@ inline constexpr auto kRolesWithSynonyms = std::to_array<Role>({
     {Operand::sinks, "sink"},
     {Operand::q_lengths, "q_lens query_lengths seqused_q"},
     {Operand::kv_lengths, "kv_lens k_lengths key_lengths seqused_k cache_seqlens"},
+    {Operand::kv_starts, "cache_leftpad leftpad_k"},
     {Operand::q_offsets, "q_offsets"},
     {Operand::cu_seqlens_q, "cu_seqlens cu_seq_lens_q"},
     {Operand::cu_seqlens_k, "cu_seqlens_kv cu_seq_lens_k"},

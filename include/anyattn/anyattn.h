@@ -168,6 +168,7 @@ typedef struct anyattn_operands {
    * axis counts pages and their length is the page size. Key j of sequence b is row j % page size of page
    * page_table[b][j / page size], and Lk is max_pages x page size. */
   anyattn_tensor page_table;
+  anyattn_tensor kv_starts; /* B, i32. It hides each sequence's keys before this one, and moves no position. */
 } anyattn_operands;
 
 /* A launch says where and with what a call runs. A NULL launch means all defaults. */
@@ -249,9 +250,8 @@ ANYATTN_API anyattn_status anyattn_append_kv(anyattn_device* device, const anyat
                                              const anyattn_launch* launch);
 
 /* The CPU device refuses a bad length, varlen offset or page number, but a GPU can only answer one with NaN. A caller
- * who has those values on the host can have them refused by name before uploading them. Here q_lengths, kv_lengths,
- * q_offsets, cu_seqlens_q, cu_seqlens_k and page_table point to host memory, or have NULL data to go unchecked. The
- * addresses of the other operands are ignored. */
+ * who has those values on the host can have them refused by name before uploading them. Here the i32 operands point to
+ * host memory, or have NULL data to go unchecked. The addresses of the other operands are ignored. */
 ANYATTN_API anyattn_status anyattn_check_indices(int32_t pass, const anyattn_options* options,
                                                  const anyattn_operands* operands);
 

@@ -37,7 +37,8 @@
   ROW(alibi_slopes, f32,     read,    read,    {},             {alibi})              \
   ROW(sinks,        f32,     read,    read,    {},             {sinks})              \
   ROW(seed,         i64,     read,    read,    {},             {})                   \
-  ROW(page_table,   i32,     read,    read,    {},             {paged})
+  ROW(page_table,   i32,     read,    read,    {},             {paged})              \
+  ROW(kv_starts,    i32,     read,    read,    {},             {})
 // clang-format on
 
 namespace anyattn {

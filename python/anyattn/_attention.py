@@ -47,6 +47,7 @@ def attention(q: Any, k: Any, v: Any, *, return_lse: bool = False, out: Any = No
         scale: It is 1 / sqrt(D) by default.
         q_lengths: These B numbers count the queries in use. The other rows of out are zero.
         kv_lengths: These B numbers count the keys in use.
+        kv_starts: These B numbers count the keys of left padding, which are hidden and may hold anything.
         mask: These booleans broadcast to (B, H, Lq, Lk). False hides a key.
         bias: It is added to the scores. It broadcasts likewise, in float32 or k's dtype, and -inf hides a key.
         alibi_slopes: They are H or (B, H). Each score loses slope * distance.

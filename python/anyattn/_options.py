@@ -20,6 +20,7 @@ class Keywords(TypedDict, total=False):
     scale: float | None
     q_lengths: Any
     kv_lengths: Any
+    kv_starts: Any
     mask: Any
     bias: Any
     alibi_slopes: Any
@@ -65,3 +66,4 @@ class Options(NamedTuple):
     max_seqlen_q: int | None = None
     max_seqlen_k: int | None = None
     device: str | None = None
+    kv_starts: Operand = None

@@ -25,6 +25,7 @@ class IndexCheck {
       if (is_known(side.offsets)) check_offsets(side);
       if (is_known(side.lengths)) check_lengths(side);
     }
+    if (is_known(Operand::kv_starts)) check_starts();
     if (!is_known(Operand::page_table)) return;
     for (int sequence = 0; sequence < problem_.batch; ++sequence) check_pages(sequence);
   }
@@ -73,17 +74,30 @@ class IndexCheck {
     }
   }
 
+  [[nodiscard]] int length(const Side& side, int sequence) const {
+    return is_known(side.lengths) ? at(side.lengths, sequence) : capacity(side, sequence);
+  }
+
+  void check_starts() const {
+    for (int sequence = 0; sequence < problem_.batch; ++sequence) {
+      const int start = at(Operand::kv_starts, sequence);
+      const int keys = length(keys_, sequence);
+      if (!rules::is_bad_length(start, keys)) continue;
+      refuse("kv_starts[{}] is {}, but must be from 0 to the sequence's {} keys", sequence, start, keys);
+    }
+  }
+
   [[nodiscard]] bool knows_length(const Side& side) const {
     return is_known(side.lengths) || !(is_unknown(side.lengths) || is_unknown(side.offsets));
   }
 
   void check_pages(int sequence) const {
-    if (!knows_length(queries_) || !knows_length(keys_) || is_unknown(Operand::q_offsets)) return;
+    if (!knows_length(queries_) || !knows_length(keys_)) return;
+    if (is_unknown(Operand::kv_starts) || is_unknown(Operand::q_offsets)) return;
     rules::SequenceArguments given =
-        rules::default_arguments({0, capacity(queries_, sequence)}, {0, capacity(keys_, sequence)},
+        rules::default_arguments({0, length(queries_, sequence)}, {0, length(keys_, sequence)},
                                  problem_.q_offset || is_known(Operand::q_offsets), problem_.q_offset.value_or(0));
-    if (is_known(Operand::q_lengths)) given.q_length = at(Operand::q_lengths, sequence);
-    if (is_known(Operand::kv_lengths)) given.kv_length = at(Operand::kv_lengths, sequence);
+    if (is_known(Operand::kv_starts)) given.kv_start = at(Operand::kv_starts, sequence);
     if (is_known(Operand::q_offsets)) given.q_offset = at(Operand::q_offsets, sequence);
     const rules::Range used = rules::pages_in_use(
         rules::band_of(given, false, problem_.window_left, problem_.window_right), problem_.page_size);

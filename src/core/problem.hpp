@@ -102,6 +102,9 @@ struct Problem {
     return has_plain_scores() && !features.has_any({Feature::mask, Feature::dropout});
   }
 
+  // If this is false, rules::first_key_in_use is 0 for every sequence.
+  [[nodiscard]] bool may_hide_first_keys() const;
+
   // k and v are a cache if they are much larger than q, and perhaps mostly unused or read only once. No back end may
   // copy one.
   [[nodiscard]] bool reads_a_cache() const;

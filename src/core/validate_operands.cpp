@@ -142,7 +142,7 @@ class Validator {
       refuse("{} has batch {}, which differs from {}{}", given(keys).name, batch,
              is_varlen ? "cu_seqlens_q's " : "q's ", problem_.batch);
     }
-    for (const Operand operand : {Operand::q_lengths, Operand::kv_lengths, Operand::q_offsets}) {
+    for (const Operand operand : {Operand::q_lengths, Operand::kv_lengths, Operand::kv_starts, Operand::q_offsets}) {
       if (has(operand)) read(operand, kPerSequence, {.batch = problem_.batch}, "the batch");
     }
   }

@@ -70,6 +70,7 @@ Sequence Call::sequence_after(const Sequence& previous, int batch_index) const {
                                problem.q_offset || tensors_[Operand::q_offsets], problem.q_offset.value_or(0));
   given.q_length = integer(Operand::q_lengths, batch_index, given.q_length);
   given.kv_length = integer(Operand::kv_lengths, batch_index, given.kv_length);
+  given.kv_start = integer(Operand::kv_starts, batch_index, given.kv_start);
   given.q_offset = integer(Operand::q_offsets, batch_index, given.q_offset);
   return {batch_index, given.rows, given.keys,
           rules::band_of(given, rules::has_bad_length(given), problem.window_left, problem.window_right)};

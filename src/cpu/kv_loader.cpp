@@ -18,9 +18,7 @@ DType element_type_of(core::Format format) {
   throw std::logic_error("unknown format of k or v");
 }
 
-bool may_gather(const core::Problem& problem) {
-  return problem.has(Feature::paged) || problem.window_left != rules::kUnbounded;
-}
+bool may_gather(const core::Problem& problem) { return problem.has(Feature::paged) || problem.may_hide_first_keys(); }
 
 // Counts how many of `keys` come before the sequence's first key in use.
 int count_unused(const GqaGroup& group, Range keys) {

@@ -128,7 +128,7 @@ struct BiasExtent {
 struct Params {
   Matrix q, k, v, out, d_out, dq, dk, dv;
   Strided lse, d_lse, mask, bias, dbias, alibi_slopes, sinks, dsinks;
-  Integers q_lengths, kv_lengths, q_offsets, cu_seqlens_q, cu_seqlens_k;
+  Integers q_lengths, kv_lengths, kv_starts, q_offsets, cu_seqlens_q, cu_seqlens_k;
   Pages pages;
   BadIndices bad;
   TileMask tile_mask;
@@ -141,10 +141,11 @@ struct Params {
   int part_size;
   int head_dim, value_dim;  // These are rounded up to whole 16-byte vectors.
   int window_left, window_right, q_offset;
-  bool has_q_offset;        // The call gives q_offset or q_offsets.
-  bool has_device_lengths;  // Some of the Integers or of the BadIndices are present.
-  bool f32_results;         // out, or dk and dv, are f32 although k and v are 16-bit.
-  bool bias_in_pairs;       // The biases of an even key and the next can be loaded at once.
+  bool has_q_offset;         // The call gives q_offset or q_offsets.
+  bool has_device_lengths;   // Some of the Integers or of the BadIndices are present.
+  bool may_hide_first_keys;  // The call has a left window or kv_starts.
+  bool f32_results;          // out, or dk and dv, are f32 although k and v are 16-bit.
+  bool bias_in_pairs;        // The biases of an even key and the next can be loaded at once.
 
   float scale, softcap, softcap_factor;
   // P takes as much of dropout_scale as f16 can hold before it is rounded, or small values would underflow. The

@@ -15,10 +15,11 @@ struct Range {
   int hi;
 };
 
-// Row i < rows sees the keys j < keys with i + lo_shift <= j < i + hi_shift.
+// Row i < rows sees the keys j with start <= j < keys and i + lo_shift <= j < i + hi_shift.
 struct Band {
   int rows;
   int keys;
+  int start;   // It is at most `keys`.
   int offset;  // Row i stands at position i + offset.
   int lo_shift;
   int hi_shift;
@@ -26,31 +27,34 @@ struct Band {
 
 // `left` and `right` are inclusive distances, or kUnbounded. Any offset is safe. The band's keys end with the last that
 // a row sees, so kernels treat later ones as they do those past the length.
-ANYATTN_RULE Band make_band(int rows, int keys, int offset, int left, int right) {
-  Band band = {rows, keys, offset, -kPositionLimit, kPositionLimit};
+ANYATTN_RULE Band make_band(int rows, Range keys, int offset, int left, int right) {
+  Band band = {rows, 0, 0, offset, -kPositionLimit, kPositionLimit};
   if (left != kUnbounded && offset > left - kPositionLimit) band.lo_shift = lesser(offset - left, kPositionLimit);
   if (right != kUnbounded && offset < kPositionLimit - right) {
     band.hi_shift = greater(offset + right + 1, -kPositionLimit);
   }
-  band.keys = rows == 0 ? 0 : clamped(rows - 1 + band.hi_shift, 0, keys);
+  band.keys = rows == 0 ? 0 : clamped(rows - 1 + band.hi_shift, 0, keys.hi);
+  band.start = lesser(keys.lo, band.keys);
   return band;
 }
 
 // Neither bound decreases as the row grows. The row is taken to be below band.rows.
 ANYATTN_RULE Range keys_of_row(Band band, int row) {
-  return {clamped(row + band.lo_shift, 0, band.keys), clamped(row + band.hi_shift, 0, band.keys)};
+  return {clamped(row + band.lo_shift, band.start, band.keys), clamped(row + band.hi_shift, band.start, band.keys)};
 }
 
-// The window hides the keys before this one from every row. Servers free their pages, so they may hold anything, and a
-// kernel that loads them beside visible ones must put zeros in their place.
+// The start or the window hides the keys before this one from every row. They are padding or lie in freed pages, so
+// they may hold anything, and a kernel that loads them beside visible ones must put zeros in their place.
 ANYATTN_RULE int first_key_in_use(Band band) { return keys_of_row(band, 0).lo; }
 
-// This is the transpose of keys_of_row. The key is taken to be below band.keys.
+// This is the transpose of keys_of_row. The key is taken to be one that has_key accepts.
 ANYATTN_RULE Range rows_of_key(Band band, int key) {
   return {clamped(key - band.hi_shift + 1, 0, band.rows), clamped(key - band.lo_shift + 1, 0, band.rows)};
 }
 
 ANYATTN_RULE bool contains(Range range, int index) { return index >= range.lo && index < range.hi; }
+
+ANYATTN_RULE bool has_key(Band band, int key) { return contains({band.start, band.keys}, key); }
 
 ANYATTN_RULE bool sees(Band band, int row, int key) { return row < band.rows && contains(keys_of_row(band, row), key); }
 
@@ -68,16 +72,17 @@ ANYATTN_RULE Range keys_of_every_row(Band band, Range rows) {
   return {keys_of_row(band, last).lo, keys_of_row(band, rows.lo).hi};
 }
 
-// Gives the rows that see at least one of `keys`. Keys past band.keys are ignored.
+// Gives the rows that see at least one of `keys`. Those that the band lacks are ignored.
 ANYATTN_RULE Range rows_of_any_key(Band band, Range keys) {
+  const int first = greater(keys.lo, band.start);
   const int last = lesser(keys.hi, band.keys) - 1;
-  if (last < keys.lo) return {0, 0};
-  return {rows_of_key(band, keys.lo).lo, rows_of_key(band, last).hi};
+  if (last < first) return {0, 0};
+  return {rows_of_key(band, first).lo, rows_of_key(band, last).hi};
 }
 
-// Gives the rows that need no masking for `keys`. There are none if some of the keys lie past band.keys.
+// Gives the rows that need no masking for `keys`. There are none if the band lacks some of the keys.
 ANYATTN_RULE Range rows_of_every_key(Band band, Range keys) {
-  if (keys.hi > band.keys || keys.hi <= keys.lo) return {0, 0};
+  if (keys.lo < band.start || keys.hi > band.keys || keys.hi <= keys.lo) return {0, 0};
   return {rows_of_key(band, keys.hi - 1).lo, rows_of_key(band, keys.lo).hi};
 }
 

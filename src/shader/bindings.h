@@ -39,7 +39,8 @@
 #define ANYATTN_SEQUENCE_OPERANDS(ROW) \
   ROW(0, q_lengths, q_length)          \
   ROW(1, kv_lengths, kv_length)        \
-  ROW(2, q_offsets, q_offset)
+  ROW(2, q_offsets, q_offset)          \
+  ROW(3, kv_starts, kv_start)
 
 // Copy, merge, append and split-KV's combine read from the first of these. Merge also has an lse, and append its slots.
 #define BIND_SOURCE 0

@@ -25,6 +25,9 @@ void add_lengths(CaseList& list) {
   const Sizes sizes{4, 2, 70, 150};
   add_with_and_without_options(list, bad_case("q-lengths", sizes, {.q_lengths = {-1, 71, 70, kMost}}));
   add_with_and_without_options(list, bad_case("kv-lengths", sizes, {.kv_lengths = {kMost, 151, kLeast, 100}}));
+  add_with_and_without_options(list, bad_case("kv-starts", sizes, {.kv_starts = {-1, 151, 70, kMost}}));
+  list.add_in_each_width(
+      bad_case("decode-starts", {3, 4, 1, 3000, 32, 1}, {.kv_lengths = {90, 2900, 90}, .kv_starts = {91, 91, kLeast}}));
   add_with_and_without_options(list, bad_case("packed-lengths", sizes,
                                               {.q_lengths = {11, 5, 10, 20},
                                                .kv_lengths = {7, 71, 9, 30},

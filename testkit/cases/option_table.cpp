@@ -17,6 +17,11 @@ void add_lengths(Case& spec, Random& random) {
   spec.lengths.kv_lengths = per_sequence(spec, random, spec.sizes.kv_len / 3, spec.sizes.kv_len);
 }
 
+// No other option makes a sequence shorter than this start.
+void add_starts(Case& spec, Random& random) {
+  spec.lengths.kv_starts = per_sequence(spec, random, spec.sizes.kv_len / 16, spec.sizes.kv_len / 4);
+}
+
 void add_offsets(Case& spec, Random& random) {
   spec.lengths.q_offsets = per_sequence(spec, random, -spec.sizes.q_len / 4, spec.sizes.kv_len / 2);
   const Window& window = spec.options.window;
@@ -64,6 +69,7 @@ constexpr std::array kOptions = std::to_array<Option>({
      [](Case& spec, Random& random) { spec.options.window = {random.between(1, 70), random.between(0, 30)}; }},
     {"q_offsets", add_offsets},
     {"lengths", add_lengths},
+    {"kv_starts", add_starts},
     {"scale", [](Case& spec, Random& random) { spec.options.scale = random.pick({-0.07, 0.05, 0.2}); }},
     {"mask", [](Case& spec,
                 Random& random) { spec.mask = Mask{kColumns | static_cast<AxisSet>(random.between(0, kAllAxes))}; }},

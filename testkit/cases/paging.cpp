@@ -103,6 +103,34 @@ void add_freed_keys(CaseList& list) {
   list.add_in_each_width(early_pages);
 }
 
+// The padding holds NaN and its table entries anything. It ends inside a tile, at a tile's edge, or with the keys.
+void add_left_padding(CaseList& list) {
+  for (const auto& [q_len, dim, causal] :
+       {std::tuple{1, 128, true}, {40, 64, false}, {300, 128, true}, {70, 256, false}}) {
+    Case spec{.name = fmt::format("left-padding/q{}", q_len),
+              .sizes = {4, 2, q_len, 320, dim, 1},
+              .options = {.causal = causal},
+              .lengths = {.kv_lengths = {317, 300, 77, 320}, .kv_starts = {141, 256, 77, 0}},
+              .planted = true};
+    list.add_in_each_width(spec);
+    list.add_in_each_width(with_score_options(spec));
+    Case deterministic = spec;
+    deterministic.name += "-deterministic";
+    deterministic.options.deterministic = true;
+    list.add_in_each_width(deterministic);
+    spec.name += "-paged";
+    list.add_in_each_dtype(paged(spec, {}));
+  }
+  list.add_in_each_width({.name = "left-padding/split-kv",
+                          .sizes = {2, 4, 1, 3000, 32, 1},
+                          .lengths = {.kv_starts = {1001, 2999}},
+                          .planted = true});
+  list.add_in_each_width({.name = "left-padding/past-the-window",
+                          .sizes = {2, 2, 40, 200},
+                          .options = {.window = {30, 9}, .q_offset = 20},
+                          .lengths = {.kv_starts = {69, 68}}});
+}
+
 // These caches are far larger than q, so a back end may not copy them into a shape that suits it.
 void add_odd_caches(CaseList& list) {
   for (const int q_len : {1, 20}) {
@@ -130,6 +158,7 @@ void add_paging_cases(CaseList& list) {
   add_paged_head_dims(list);
   add_tables(list);
   add_freed_keys(list);
+  add_left_padding(list);
   add_odd_caches(list);
 }
 

@@ -24,6 +24,7 @@ struct IntegerOperand {
 inline constexpr auto kIntegerOperands = std::to_array<IntegerOperand>({
     {"q_lengths", &Lengths::q_lengths},
     {"kv_lengths", &Lengths::kv_lengths},
+    {"kv_starts", &Lengths::kv_starts},
     {"q_offsets", &Lengths::q_offsets},
     {"cu_seqlens_q", &Lengths::cu_seqlens_q},
     {"cu_seqlens_k", &Lengths::cu_seqlens_k},

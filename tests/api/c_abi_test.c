@@ -123,6 +123,7 @@ static void check_operands(anyattn_device* device) {
   unsigned char shown[] = {1, 0};
   REQUIRE(WITH_OPERAND(.q_lengths = vector(&one, ANYATTN_I32, 1)) != causal);
   REQUIRE(WITH_OPERAND(.kv_lengths = vector(&one, ANYATTN_I32, 1)) != causal);
+  REQUIRE(WITH_OPERAND(.kv_starts = vector(&one, ANYATTN_I32, 1)) != causal);
   REQUIRE(WITH_OPERAND(.q_offsets = vector(&one, ANYATTN_I32, 1)) != causal);
   REQUIRE(WITH_OPERAND(.mask = vector(shown, ANYATTN_BOOL, 2)) != causal);
   REQUIRE(WITH_OPERAND(.bias = vector(q, ANYATTN_F32, 2)) != causal);

@@ -65,7 +65,18 @@ TEST_F(Indices, BadLengthsAreNamed) {
             "kv_lengths[0] is 9, but must be from 0 to 8, which is all that page_table holds for that sequence");
 }
 
+TEST_F(Indices, AStartMayReachTheLengthButNotPassIt) {
+  const auto answer_to_starts = [&](const std::vector<int32_t>& starts) {
+    return answer({2, 1, 3, 8}, {2, 1, 4, 8}, {.kv_lengths = integers({4, 2}), .kv_starts = integers(starts)});
+  };
+  EXPECT_EQ(answer_to_starts({0, 2}), kAccepted);
+  EXPECT_EQ(answer_to_starts({0, 3}), "kv_starts[1] is 3, but must be from 0 to the sequence's 2 keys");
+  EXPECT_EQ(answer_to_starts({-1, 0}), "kv_starts[0] is -1, but must be from 0 to the sequence's 4 keys");
+}
+
 TEST_F(Indices, OnlyThePagesInUseMustBeGood) {
+  EXPECT_EQ(answer_to_pages({.page_table = table({99, 0}), .kv_starts = integers({4})}), kAccepted);
+  EXPECT_NE(answer_to_pages({.page_table = table({99, 0}), .kv_starts = integers({3})}), kAccepted);
   EXPECT_EQ(answer_to_pages({.page_table = table({99})}), "page_table[0][0] is 99, but k's pages are 0 to 2");
   const Operands freed{.kv_lengths = integers({7}), .page_table = table({-1, 2, 99})};
   EXPECT_EQ(answer_to_pages(freed, {.window = {.left = 2}}), kAccepted);
@@ -75,6 +86,7 @@ TEST_F(Indices, OnlyThePagesInUseMustBeGood) {
 
 TEST_F(Indices, WhatDependsOnAGpusValuesGoesUnchecked) {
   EXPECT_EQ(answer_to_pages({.kv_lengths = on_a_gpu(integers({0})), .page_table = table({0, -1})}), kAccepted);
+  EXPECT_EQ(answer_to_pages({.page_table = table({-1, 0}), .kv_starts = on_a_gpu(integers({0}))}), kAccepted);
   EXPECT_NE(answer_to_pages({.kv_lengths = integers({9}), .page_table = on_a_gpu(table({0, 1}))}), kAccepted);
 }
 

@@ -45,6 +45,7 @@ TEST_P(EachOption, ChangesOut) {
   expect_new("device seed", {.dropout = 0.5}, {.seed = seed});
   expect_new("q_lengths", {}, {.q_lengths = two});
   expect_new("kv_lengths", {}, {.kv_lengths = two});
+  expect_new("kv_starts", {}, {.kv_starts = two});
   expect_new("q_offsets", {.causal = true}, {.q_offsets = two});
   expect_new("mask", {}, {.mask = mask});
   expect_new("bias", {}, {.bias = four});

@@ -127,6 +127,7 @@ FIELD(operands, anyattn_tensor, alibi_slopes, 1680);
 FIELD(operands, anyattn_tensor, sinks, 1768);
 FIELD(operands, anyattn_tensor, seed, 1856);
 FIELD(operands, anyattn_tensor, page_table, 1944);
+FIELD(operands, anyattn_tensor, kv_starts, 2032);
 
 FIELD(launch, size_t, size, 0);
 FIELD(launch, void*, stream, 8);

@@ -14,6 +14,7 @@ def _visibility(tensors, causal, window, q_offset):
     offset = np.reshape(tensors.get("q_offset", n - m if q_offset is None else q_offset), (-1, 1, 1, 1))
     ahead = keys - (rows + offset)
     inside = (-ahead <= window[0]) & (ahead <= (0 if causal else window[1]))
+    inside &= keys >= np.reshape(tensors.get("kv_starts", 0), (-1, 1, 1, 1))
     return (rows < m) & (keys < n) & inside & (tensors.get("mask", 1) != 0), np.abs(ahead)
 
 

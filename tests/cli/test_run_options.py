@@ -29,6 +29,7 @@ OPTIONS = {
     "q_offset": ("--causal", {"causal": True}, {"q_offset": np.array([-1, 3], np.int8)}),
     "q_lengths": ("", {}, {"q_lengths": np.array([9, 4], np.int32)}),
     "kv_lengths": ("", {}, {"kv_lengths": np.array([0, 7])}),
+    "kv_starts": ("--causal", {"causal": True}, {"kv_starts": np.array([13, 7])}),
     "mask": ("", {}, {"mask": normal(2, 1, 9, 13) > 0}),
     "integer mask": ("", {}, {"mask": (normal(13) > 0).astype(np.int64)}),
     "bias": ("--bias-grad", {}, {"bias": normal(4, 1, 13)}),

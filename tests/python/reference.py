@@ -28,7 +28,9 @@ def wide(tensor):
     return torch.as_tensor(tensor).to("cpu", torch.float64)
 
 
-def _geometry(batch, q_len, kv_len, causal=False, window=(None, None), q_offset=None, q_lengths=None, kv_lengths=None):
+def _geometry(
+    batch, q_len, kv_len, causal=False, window=(None, None), q_offset=None, q_lengths=None, kv_lengths=None, kv_starts=0
+):
     """Returns which pairs are visible, and how far each key lies ahead of its query."""
 
     def column(given, default):
@@ -38,7 +40,8 @@ def _geometry(batch, q_len, kv_len, causal=False, window=(None, None), q_offset=
     used_rows, used_keys = column(q_lengths, q_len), column(kv_lengths, kv_len)
     ahead = keys - (rows + column(q_offset, used_keys - used_rows))
     left, right = (torch.inf if distance is None else distance for distance in window)
-    return (rows < used_rows) & (keys < used_keys) & (ahead >= -left) & (ahead <= (0 if causal else right)), ahead
+    in_use = (rows < used_rows) & (keys >= column(kv_starts, 0)) & (keys < used_keys)
+    return in_use & (ahead >= -left) & (ahead <= (0 if causal else right)), ahead
 
 
 def exact(q, k, v, *, scale=None, softcap=None, bias=None, alibi_slopes=None, sinks=None, mask=None, keep=1, **seen):

@@ -23,7 +23,7 @@ def _fresh_compiler():
 
 
 def every_function(q, k, v, bias, sinks):
-    options = {"causal": True, "window": (50, None), "softcap": 20.0, "dropout": 0.25, "seed": 5}
+    options = {"causal": True, "window": (50, None), "softcap": 20.0, "dropout": 0.25, "seed": 5, "kv_starts": [0, 9]}
     first = anyattn.attention(q, k, v, bias=bias, sinks=sinks, kv_lengths=[60, 66], return_lse=True, **options)
     second = anyattn.attention(q, v, k, mask=bias > 0, q_offset=k.size(2) // 2, causal=True, return_lse=True)
     merged, lse = anyattn.merge([first[0], second[0]], [first[1], second[1]])

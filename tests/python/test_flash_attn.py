@@ -127,7 +127,10 @@ def test_reading_a_cache(device):
     q, k, v = (torch.randn(shape, device=device) for shape in ((2, 1, 4, 32), (3, 48, 2, 32), (3, 48, 2, 32)))
     assert_out(flash_attn.flash_attn_with_kvcache(q, k, v), exact_bshd(q, k[:2], v[:2]))
     starts = torch.tensor([0, 7], dtype=torch.int32, device=device)
-    out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=30, cache_leftpad=starts, num_splits=1)
+    padded = [cache.clone() for cache in (k, v)]
+    for cache in padded:
+        cache[1, :7] = torch.nan
+    out = flash_attn.flash_attn_with_kvcache(q, *padded, cache_seqlens=30, cache_leftpad=starts, num_splits=1)
     assert_out(out[:1], exact_bshd(q[:1], k[:1, :30], v[:1, :30]))
     assert_out(out[1:], exact_bshd(q[1:], k[1:2, 7:30], v[1:2, 7:30]))
 

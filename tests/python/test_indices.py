@@ -15,6 +15,7 @@ ON_HOST = {"list": lambda values: values, "numpy": np.array, "tensor": torch.ten
 REFUSALS = {
     r"kv_lengths\[1\] is 71": {"kv_lengths": [70, 71]},
     r"kv_lengths\[0\] is -1": {"kv_lengths": [-1, 5]},
+    r"kv_starts\[1\] is 6": {"kv_lengths": [70, 5], "kv_starts": [6, 6]},
     r"q_lengths\[0\] is 38": {"q_lengths": [38, 0]},
     r"page_table\[1\]\[0\] is 99": {"page_table": [[0], [99]]},
     r"page_table\[0\]\[0\] is -1": {"page_table": [[-1], [0]]},

@@ -18,6 +18,7 @@ OPTIONS = {
     "scale_zero": lambda: {"scale": 0},
     "q_lengths": lambda: {"q_lengths": torch.tensor([30, 0], dtype=torch.int32)},
     "kv_lengths": lambda: {"kv_lengths": [1, 65]},
+    "kv_starts": lambda: {"kv_starts": torch.tensor([1, 40])},
     "mask": lambda: {"mask": torch.rand(2, 1, 37, 70) > 0.5},
     "bias": lambda: {"bias": torch.randn(4, 1, 70)},
     "alibi_slopes": lambda: {"alibi_slopes": torch.rand(2, 4, dtype=torch.float64)},
@@ -60,7 +61,8 @@ def test_each_option_is_right_and_changes_the_result(device, dtype, name):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_all_options_at_once(device, dtype):
-    names = ["q_offsets", "window", "q_lengths", "kv_lengths", "mask", "bias", "alibi_slopes", "softcap", "sinks"]
+    names = ["q_offsets", "window", "q_lengths", "kv_lengths", "kv_starts"]
+    names += ["mask", "bias", "alibi_slopes", "softcap", "sinks"]
     check_both_passes(*operands(device, DTYPES[dtype]), **chosen(names, device))
 
 

@@ -58,6 +58,7 @@ void spoil_device_values(Case& spec, Random& random) {
   testkit::Lengths& lengths = spec.lengths;
   spoil(lengths.q_lengths, sizes.q_len, random);
   spoil(lengths.kv_lengths, sizes.kv_len, random);
+  spoil(lengths.kv_starts, sizes.kv_len, random);
   // With a far offset, ALiBi would leave nothing to check.
   if (spec.alibi == 0) spoil(lengths.q_offsets, sizes.kv_len, random);
   spoil(lengths.cu_seqlens_q, sizes.q_len, random);

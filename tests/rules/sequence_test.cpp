@@ -17,7 +17,8 @@ TEST(Sequence, TheLastQueryStandsAtTheLastKeyInUse) {
 }
 
 TEST(Sequence, ABadLengthLeavesNothingInUse) {
-  for (const auto length : {&SequenceArguments::q_length, &SequenceArguments::kv_length}) {
+  for (const auto length :
+       {&SequenceArguments::q_length, &SequenceArguments::kv_length, &SequenceArguments::kv_start}) {
     for (const int value : {-1, 4}) {
       SequenceArguments given = default_arguments({4, 7}, {10, 13}, false, 0);
       EXPECT_FALSE(has_bad_length(given));

@@ -19,18 +19,18 @@ constexpr int kLeast = std::numeric_limits<int>::min();
 
 // Holds a band's arguments, and computes visibility from the definition in 64-bit arithmetic.
 struct Window {
-  int rows, keys, offset, left, right;
+  int rows, keys, start, offset, left, right;
 
   [[nodiscard]] bool shows(int64_t row, int64_t key) const {
     const int64_t behind = row + offset - key;
-    return row < rows && key < keys && (left == kUnbounded || behind <= left) &&
+    return row < rows && key >= start && key < keys && (left == kUnbounded || behind <= left) &&
            (right == kUnbounded || -behind <= right);
   }
-  [[nodiscard]] Band band() const { return make_band(rows, keys, offset, left, right); }
+  [[nodiscard]] Band band() const { return make_band(rows, {start, keys}, offset, left, right); }
 
   friend std::ostream& operator<<(std::ostream& stream, const Window& window) {
-    return stream << window.rows << " x " << window.keys << ", offset " << window.offset << ", left " << window.left
-                  << ", right " << window.right;
+    return stream << window.rows << " x " << window.keys << ", start " << window.start << ", offset " << window.offset
+                  << ", left " << window.left << ", right " << window.right;
   }
 };
 
@@ -40,7 +40,9 @@ std::vector<Window> windows(int rows, int keys) {
   for (const int offset : {kLeast, kLeast + 3, -kPositionLimit - 1, -kPositionLimit, -kPositionLimit + 2, -7, -2, 0, 1,
                            4, 9, kPositionLimit - 2, kPositionLimit, kPositionLimit + 1, kMost - 1, kMost}) {
     for (const int left : distances) {
-      for (const int right : distances) all.push_back({rows, keys, offset, left, right});
+      for (const int right : distances) {
+        for (const int start : {0, keys / 3, keys}) all.push_back({rows, keys, start, offset, left, right});
+      }
     }
   }
   return all;
@@ -83,13 +85,16 @@ TEST(Visibility, PairsAreExactAtBothEndsOfTheLongestSequence) {
     for (const int row : places) {
       for (const int key : places) {
         ASSERT_EQ(sees(window.band(), row, key), window.shows(row, key)) << window;
-        ASSERT_EQ(contains(rows_of_key(window.band(), key), row), window.shows(row, key)) << window;
+        ASSERT_EQ(has_key(window.band(), key) && contains(rows_of_key(window.band(), key), row), window.shows(row, key))
+            << window;
       }
     }
   }
 }
 
-TEST(Visibility, ARowPastTheBandSeesNothing) { EXPECT_FALSE(sees(make_band(2, 5, 0, kUnbounded, kUnbounded), 2, 0)); }
+TEST(Visibility, ARowPastTheBandSeesNothing) {
+  EXPECT_FALSE(sees(make_band(2, {0, 5}, 0, kUnbounded, kUnbounded), 2, 0));
+}
 
 TEST(Visibility, TilesTouchingCoverARangeAndNoMore) {
   for (int lo = 0; lo < 10; ++lo) {

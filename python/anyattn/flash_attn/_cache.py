@@ -157,8 +157,7 @@ def flash_attn_with_kvcache(
     if cache_leftpad is not None:
         starts = _per_sequence("cache_leftpad", cache_leftpad, q).to(q.device)
         _require_padding_among_keys(cache_leftpad, cache_seqlens, appended, capacity)
-        options["mask"] = torch.arange(capacity, device=q.device) >= starts[:, None, None, None]
-        # Bad padding that the host could not see becomes a bad length, for which a GPU gives NaN.
+        # Bad padding that the host could not see becomes a bad length, so that the sequence appends nothing.
         lengths = lengths.masked_fill((starts < 0) | (starts > lengths + appended), -1)
     if k is not None:
         positions = lengths.unsqueeze(1) + torch.arange(appended, device=q.device)
@@ -173,7 +172,7 @@ def flash_attn_with_kvcache(
         slots = _slots(positions, table, k_cache.size(1)).masked_fill(is_bad.unsqueeze(1), -1)
         append_kv(k_cache, v_cache, k, v, slots, layout="bshd")
         lengths = (lengths + appended).masked_fill(is_bad, -1)
-    options |= {"kv_lengths": lengths, "page_table": table, "batch_invariant": num_splits == 1}
+    options |= {"kv_lengths": lengths, "kv_starts": starts, "page_table": table, "batch_invariant": num_splits == 1}
     if not return_softmax_lse:
         return attention(q, k_cache, v_cache, **options)
     out, lse = attention(q, k_cache, v_cache, return_lse=True, **options)

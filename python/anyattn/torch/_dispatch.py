@@ -28,7 +28,7 @@ def _reads_a_cache(inputs: Operands, options: Options) -> bool:
     is_placed = options.q_offset is not None or "q_offsets" in inputs
     ends_early = "cu_seqlens_k" in inputs or (is_placed and (options.causal or options.window_right is not None))
     return (
-        (ends_early or options.window_left is not None)
+        (ends_early or options.window_left is not None or "kv_starts" in inputs)
         and not records_gradients(inputs.values())
         and inputs["k"].numel() > _MOST_KEYS_TO_EACH_QUERY * inputs["q"].numel()
     )

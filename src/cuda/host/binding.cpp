@@ -20,6 +20,7 @@ using core::Operand;
 constexpr auto kLengths = std::to_array<std::pair<Operand, Integers Params::*>>({
     {Operand::q_lengths, &Params::q_lengths},
     {Operand::kv_lengths, &Params::kv_lengths},
+    {Operand::kv_starts, &Params::kv_starts},
     {Operand::q_offsets, &Params::q_offsets},
     {Operand::cu_seqlens_q, &Params::cu_seqlens_q},
     {Operand::cu_seqlens_k, &Params::cu_seqlens_k},
@@ -87,6 +88,7 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.q_offset = problem.q_offset.value_or(0);
   params.has_q_offset = problem.q_offset.has_value() || params.q_offsets.data != nullptr;
   params.has_device_lengths = has_device_lengths(problem);
+  params.may_hide_first_keys = problem.may_hide_first_keys();
   params.f32_results = problem[Operand::out].dtype != problem.compute_type;
   params.bias_in_pairs = holds_aligned_pairs(problem[Operand::bias], buffers[Operand::bias]);
   params.scale = problem.scale;

@@ -16,7 +16,7 @@ constexpr double kMemoryBytesPerNanosecond = 3000;
 rules::Band expected_band(const core::Problem& problem) {
   const int rows = problem.expected_q_len;
   const int keys = problem.expected_kv_len;
-  return rules::make_band(rows, keys, problem.q_offset.value_or(keys - rows), problem.window_left,
+  return rules::make_band(rows, {0, keys}, problem.q_offset.value_or(keys - rows), problem.window_left,
                           problem.window_right);
 }
 

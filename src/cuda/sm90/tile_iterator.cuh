@@ -28,13 +28,13 @@ struct alignas(16) TileInfo {
   }
 };
 
-// The sequence lies in shared memory, which is slow to read behind the tensor cores, so only a window pays for that.
+// The sequence lies in shared memory, which is slow to read behind the tensor cores, so not every call pays for that.
 ANYATTN_DEVICE int first_key_in_use(const Params& params, const Sequence& sequence) {
-  return params.window_left == rules::kUnbounded ? 0 : rules::first_key_in_use(sequence.band);
+  return params.may_hide_first_keys ? rules::first_key_in_use(sequence.band) : 0;
 }
 
 // Calls visit(info, is_first, unused) for each TileInfo along kSide, over the heads of q that the work tile covers.
-// `unused` counts the tile's first keys that the window hides from the whole sequence. A work tile that sees nothing
+// `unused` counts the tile's first keys that are hidden from the whole sequence. A work tile that sees nothing
 // gets one tile past the sequence's end, all zeros and all hidden, so that consumers need no case for it.
 template <Side kSide, int kSize, int kWorkSize, bool kGeneral, class Visit>
 ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, const Visit& visit) {

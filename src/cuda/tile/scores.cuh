@@ -54,7 +54,7 @@ ANYATTN_DEVICE void hide_outside_band(Tile& scores, const Place& patch) {
   for (int r = 0; r < Tile::kLaneRows; ++r) {
     const int index = kQueriesDown ? patch.query(r, 0) : patch.key(r, 0);
     rules::Range seen = kQueriesDown ? rules::keys_of_row(band, index) : rules::rows_of_key(band, index);
-    if (!kQueriesDown && index >= band.keys) seen = {0, 0};
+    if (!kQueriesDown && !rules::has_key(band, index)) seen = {0, 0};
     const int lo = seen.lo - (kQueriesDown ? patch.key(r, 0) : patch.query(r, 0));
     const unsigned width = max(seen.hi - seen.lo, 0);
 #pragma unroll

@@ -94,6 +94,7 @@ ANYATTN_DEVICE Sequence sequence_by_lengths(const Params& params, int batch_inde
   rules::SequenceArguments given = rules::default_arguments(q, kv, params.has_q_offset, params.q_offset);
   if (params.q_lengths.data != nullptr) given.q_length = read(params.q_lengths, batch_index);
   if (params.kv_lengths.data != nullptr) given.kv_length = read(params.kv_lengths, batch_index);
+  if (params.kv_starts.data != nullptr) given.kv_start = read(params.kv_starts, batch_index);
   if (params.q_offsets.data != nullptr) given.q_offset = read(params.q_offsets, batch_index);
   const bool is_bad = bad_offsets || rules::has_bad_length(given);
   if (is_bad) sequence.filler = kNanBits;
@@ -105,7 +106,7 @@ ANYATTN_DEVICE Sequence sequence_of(const Params& params, int batch_index, bool 
   Sequence sequence = sequence_by_lengths(params, batch_index, bad_offsets);
   if (params.bad.pages != nullptr && is_in_batch(params, batch_index) && __ldca(params.bad.pages + batch_index) != 0) {
     sequence.filler = kNanBits;
-    sequence.band.rows = sequence.band.keys = 0;
+    sequence.band.rows = sequence.band.keys = sequence.band.start = 0;
   }
   return sequence;
 }

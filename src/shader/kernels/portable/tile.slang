@@ -36,7 +36,7 @@ struct TileInfo {
     [ForceUnroll] for (int j = 0; j < kHeld; ++j) {
       const int column = first_column + held_column(j);
       Range shown = kTransposed ? keys_of_row(band, column) : rows_of_key(band, column);
-      shown.hi = select(column < (kTransposed ? band.rows : band.keys), shown.hi, 0);
+      shown.hi = select(kTransposed ? column < band.rows : has_key(band, column), shown.hi, 0);
       [ForceUnroll] for (int side = 0; side < 2; ++side) {
         const int4 held = first_row + held_rows(side);
         // In the other order, Chromium takes the WGSL's "< ... >" for a template list.
