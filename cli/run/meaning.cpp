@@ -22,7 +22,8 @@ constexpr float kHidingBias = -9000;
 constexpr std::string_view kOperandPatterns =
     "mask_ masks_ padding_ leftpad_ _valid_ _segment_ _past_ "
     "bias_ biases_ _rpb_ _alibi slope_ slopes_ sink_ sinks_ _s_aux_ "
-    "lens_ lengths_ _seqused offset_ offsets_ _cu_ indptr_ _seqstart _starts_ "
+    "lens_ lengths_ _seqused offset_ offsets_ _cu_ indptr_ _seqstart "
+    "_starts_ _k_start_ _kv_start_ _key_start_ _start_pos_ "
     "_indices_ _table_ _tables_ blocktable_ pagetable_ _kv_batch_idx_ _cache_batch_idx_ "
     "descale_ _q_scale_ _k_scale_ _v_scale_ _kv_scale_";
 

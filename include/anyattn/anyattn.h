@@ -232,7 +232,7 @@ typedef struct anyattn_merge_operands {
 ANYATTN_API anyattn_status anyattn_merge(anyattn_device* device, const anyattn_merge_operands* operands,
                                          const anyattn_launch* launch);
 
-/* New keys and values go to the given slots of a cache. A contiguous cache's pages are its batch entries. */
+/* New keys and values go to the given slots of a cache. A contiguous cache's pages are its sequences. */
 typedef struct anyattn_append_operands {
   size_t size;
   anyattn_tensor k_cache; /* pages x Hkv x page size x D. Only the given slots are written. */

@@ -1,5 +1,5 @@
-// The table of operands, from which the C++ API, the library's validation, the Python module and the command take
-// their lists. anyattn.h gives each operand's shape.
+// This is the table of operands, from which the C++ API, the library's validation, the Python module and the command
+// take their lists. anyattn.h gives each operand's shape.
 #pragma once
 
 #include <anyattn/anyattn.h>

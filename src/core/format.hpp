@@ -1,4 +1,4 @@
-// The formats in which k and v can be stored. A kernel is refused a format until it opts in.
+// These are the formats in which k and v can be stored. A kernel is refused a format until it opts in.
 #pragma once
 
 #include <array>

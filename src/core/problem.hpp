@@ -102,6 +102,11 @@ struct Problem {
     return has_plain_scores() && !features.has_any({Feature::mask, Feature::dropout});
   }
 
+  // If this holds, the sequences of a batch may use very different numbers of keys.
+  [[nodiscard]] bool may_have_uneven_keys() const {
+    return tensors[Operand::kv_lengths] || tensors[Operand::kv_starts] || tensors[Operand::cu_seqlens_k];
+  }
+
   // If this is false, rules::first_key_in_use is 0 for every sequence.
   [[nodiscard]] bool may_hide_first_keys() const;
 

@@ -76,7 +76,7 @@ class SplitKv {
     const core::Problem& problem = config.problem;
     if (config.threads == 1 || problem.kv_len < 2 * kFewestKeys) return false;
     if (problem.has(Feature::batch_invariant)) return false;
-    if (problem.has(Feature::varlen) || problem[Operand::kv_lengths]) return true;
+    if (problem.has(Feature::varlen) || problem.may_have_uneven_keys()) return true;
     const double tasks = 1.0 * problem.batch * problem.heads * problem.q_len / config.block_q;
     return tasks < kSplitsPerThread * config.threads;
   }

@@ -1,4 +1,4 @@
-// The element types for which kernels are compiled, and the one place that picks among them at run time.
+// This file has the element types for which kernels are compiled, and the one place that picks among them at run time.
 #pragma once
 
 #include <cstdint>

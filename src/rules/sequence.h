@@ -1,4 +1,5 @@
-// How a call's lengths and offsets make one sequence's band. Each back end loads them in its own way, and decides here.
+// These rules say how a call's lengths and offsets make one sequence's band. Each back end loads them in its own way,
+// and decides here.
 #pragma once
 
 #include "rules/indices.h"
@@ -13,8 +14,8 @@ ANYATTN_RULE Range varlen_rows(int begin, int end, int total) {
   return {lo, clamped(end, lo, total)};
 }
 
-// What a call says of one sequence, whether it is good or not. The sequence owns `rows` of q and `keys` of k and v, and
-// uses the first q_length of those rows, and the keys from kv_start up to kv_length.
+// This is what a call says of one sequence, whether it is good or not. The sequence owns `rows` of q and `keys` of k
+// and v, and uses the first q_length of those rows, and the keys from kv_start up to kv_length.
 struct SequenceArguments {
   Range rows;
   Range keys;

@@ -1,4 +1,4 @@
-// The state of one row's online softmax. Split-KV, anyattn_merge and the sink all combine states in the same way.
+// This is the state of one row's online softmax. Split-KV, anyattn_merge and the sink all combine states in this way.
 #pragma once
 
 #include "rules/math.h"

@@ -1,5 +1,5 @@
-// The numbers of the bindings, for both the host and the kernels. They are macros because Metal's register names are
-// made by pasting tokens.
+// These are the numbers of the bindings, for both the host and the kernels. They are macros because Metal's register
+// names are made by pasting tokens.
 //
 // WebGPU's default limits allow eight storage bindings, and backward uses them all. An operand that is small, such as
 // one number for each head, therefore goes into the table instead; see Table in params.h.
@@ -33,9 +33,9 @@
 #define BIND_CU_SEQLENS_K 5
 #define BIND_PAGE_TABLE 5
 
-// These i32 operands have one element for each sequence, and the back end names them nowhere else. A row gives the
-// operand's number, its name, and the member of rules::SequenceArguments that it sets. The number is its place in the
-// table and its binding in the check of pages, so it must stay below BIND_CU_SEQLENS_Q.
+// These i32 operands have one element for each sequence. A row gives the operand's number, its name, and the member of
+// rules::SequenceArguments that it sets. The number is its place in the table and its binding in the check of pages, so
+// it must stay below BIND_CU_SEQLENS_Q.
 #define ANYATTN_SEQUENCE_OPERANDS(ROW) \
   ROW(0, q_lengths, q_length)          \
   ROW(1, kv_lengths, kv_length)        \

@@ -107,12 +107,12 @@ static const unsigned kDv = 2;
 static const int kQueryFormat = 0;  // This is the format of d_out too.
 static const int kKeyFormat = 1;
 static const int kValueFormat = 2;
-static const int kGeneral = 3;       // The call is not plain; see Problem::is_plain.
-static const int kPaged = 4;         // k and v are a paged cache.
-static const int kUsesVec8 = 5;      // The portable kernels fetch 16-bit rows eight elements at a time.
-static const int kWindowed = 6;      // The portable kernels may meet keys before rules::first_key_in_use.
-static const int kUnalignedKv = 7;   // k and v are a cache that is not aligned, and are read element by element.
-static const int kRenormalises = 8;  // Backward applies Table::row_factors.
+static const int kGeneral = 3;         // The call is not plain; see Problem::is_plain.
+static const int kPaged = 4;           // k and v are a paged cache.
+static const int kUsesVec8 = 5;        // The portable kernels fetch 16-bit rows eight elements at a time.
+static const int kHidesFirstKeys = 6;  // The portable kernels may meet keys before rules::first_key_in_use.
+static const int kUnalignedKv = 7;     // k and v are a cache that is not aligned, and are read element by element.
+static const int kRenormalises = 8;    // Backward applies Table::row_factors.
 
 // Kernels load this many adjacent elements at once.
 static const int kVec4 = 4;

@@ -135,10 +135,10 @@ Tensor Planner::result(Operand operand, Tiled tiled) {
   return staged;
 }
 
-// The matrix programs begin their tiles at the first key in use, and so need no second pipeline for a window.
+// The matrix programs begin their tiles at the first key in use, and so need no second pipeline to hide earlier ones.
 Job Planner::portable_job(const Program& program, const Axes& grid, const Axes& row_run) const {
   Job job = job_with_scores(program, grid, row_run);
-  job.pipeline.constants[kWindowed] = problem_.may_hide_first_keys() ? 1 : 0;
+  job.pipeline.constants[kHidesFirstKeys] = problem_.may_hide_first_keys() ? 1 : 0;
   return job;
 }
 

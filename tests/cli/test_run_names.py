@@ -175,6 +175,7 @@ def test_the_values_of_a_mask_say_what_it_is(cli, qkv, name, values, role):
             (name, np.array([3, 4]), "its meaning is unclear")
             for name in ("cache_batch_idx", "nonpad_kv_seqlen", "kv_len", "attnmask", "s_aux", "kv_indptr", "k_scale")
         ),
+        *((name, np.array([3, 4]), "its meaning is unclear") for name in ("kv_start", "key_starts", "start_pos")),
         ("logits_soft_cap", np.array(30.0), "pass --softcap"),
         ("iscausal", np.array(True), "pass --causal"),
         ("softmax_scale", np.array(0.5), "pass --scale"),

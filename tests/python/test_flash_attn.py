@@ -123,6 +123,15 @@ def test_a_decoding_step(device, storage, dtype, rotary, causal):
     assert_near(lse, expected.lse, q.dtype)
 
 
+def test_the_pages_of_left_padding_may_be_freed(device):
+    q, k, v = (torch.randn(shape, device=device) for shape in ((1, 1, 4, 32), (2, 16, 2, 32), (2, 16, 2, 32)))
+    named = {"block_table": torch.tensor([[-1, 1]]), "cache_seqlens": 30}
+    out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_leftpad=torch.tensor([16]), **named)
+    assert_out(out, exact_bshd(q, k[1:, :14], v[1:, :14]))
+    with pytest.raises(ValueError, match=r"block_table\[0\]\[0\] is -1"):
+        flash_attn.flash_attn_with_kvcache(q, k, v, cache_leftpad=torch.tensor([15]), **named)
+
+
 def test_reading_a_cache(device):
     q, k, v = (torch.randn(shape, device=device) for shape in ((2, 1, 4, 32), (3, 48, 2, 32), (3, 48, 2, 32)))
     assert_out(flash_attn.flash_attn_with_kvcache(q, k, v), exact_bshd(q, k[:2], v[:2]))

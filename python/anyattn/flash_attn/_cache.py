@@ -149,14 +149,16 @@ def flash_attn_with_kvcache(
     if cache_seqlens is None:
         cache_seqlens = capacity
     lengths = _lengths(cache_seqlens, q, appended, capacity)
+    starts = None
+    if cache_leftpad is not None:
+        starts = options["kv_starts"] = _per_sequence("cache_leftpad", cache_leftpad, q)
+        _require_padding_among_keys(cache_leftpad, cache_seqlens, appended, capacity)
     if block_table is not None and _host_can_read(block_table):
         past = lengths if isinstance(cache_seqlens, Tensor) else torch.full(q.shape[:1], cache_seqlens, device="cpu")
         _require_listed_pages(q, k_cache, block_table, past + appended, options)
     table, lengths = None if table is None else table.to(q.device), lengths.to(q.device)
-    starts = None
-    if cache_leftpad is not None:
-        starts = _per_sequence("cache_leftpad", cache_leftpad, q).to(q.device)
-        _require_padding_among_keys(cache_leftpad, cache_seqlens, appended, capacity)
+    if starts is not None:
+        starts = starts.to(q.device)
         # Bad padding that the host could not see becomes a bad length, so that the sequence appends nothing.
         lengths = lengths.masked_fill((starts < 0) | (starts > lengths + appended), -1)
     if k is not None:

@@ -1,4 +1,4 @@
-"""Runs the passes on tensors as callers give them, by the cheapest route under autocast, autograd or the compiler."""
+"""Runs the passes on tensors as callers give them, by the cheapest path under autocast, autograd or the compiler."""
 
 from typing import Any
 

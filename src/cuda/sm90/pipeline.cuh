@@ -46,8 +46,8 @@ struct Pipeline {
   ANYATTN_DEVICE void release_as_lane(unsigned count) { empty[stage(count)].arrive(); }
 };
 
-// TMA fills with zeros only past a sequence's end, but the keys left of its window may hold NaN too. So a tile that
-// begins with `unused` such keys lands on this barrier first, and the producer zeroes them before it hands the tile on.
+// TMA fills with zeros only past a sequence's end, but the keys before its first in use may hold NaN too. So a tile
+// that begins with `unused` such keys lands on this barrier first, and the producer zeroes them before it hands it on.
 class UnusedKeyFilter {
  public:
   ANYATTN_DEVICE void init() {

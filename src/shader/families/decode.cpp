@@ -63,7 +63,7 @@ Decode decode_params(const core::Problem& problem, const drivers::Capabilities& 
   };
   int64_t longest =
       program.block_n * divide_up(key_tiles, fastest_splits(row_tiles, key_tiles, resident, splits_for(kMostWaves)));
-  if (problem[Operand::kv_lengths] || problem[Operand::cu_seqlens_k]) longest = std::min(longest, kLongestSplit);
+  if (problem.may_have_uneven_keys()) longest = std::min(longest, kLongestSplit);
   const int64_t most = std::min(divide_up(key_tiles * program.block_n, longest), splits_for(kMostWaves));
   const int64_t chunks = divide_up(problem.value_dim, chunk_width(problem.v_format));
   const auto threads = static_cast<int>(program.threads);

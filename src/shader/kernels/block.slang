@@ -41,7 +41,7 @@ struct Block {
   }
 
   int nearest_row(int row) {
-    if (windowed == 0) return lesser(row, rows - 1);
+    if (hides_first_keys == 0) return lesser(row, rows - 1);
     return clamped(row, first_in_use, rows - 1);
   }
 

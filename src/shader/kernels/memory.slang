@@ -28,7 +28,7 @@ UNIFORM(BIND_PARAMS, Params, params);
 [vk::constant_id(kGeneral)] const uint general = 0;
 [vk::constant_id(kPaged)] const uint paged = 0;
 [vk::constant_id(kUsesVec8)] const uint vec8_loads = 0;
-[vk::constant_id(kWindowed)] const uint windowed = 0;
+[vk::constant_id(kHidesFirstKeys)] const uint hides_first_keys = 0;
 [vk::constant_id(kUnalignedKv)] const uint unaligned_kv = 0;
 [vk::constant_id(kRenormalises)] const uint renormalises = 0;
 
