@@ -25,4 +25,4 @@ def test_training_notices_wrong_attention(run_script, monkeypatch):
     monkeypatch.setattr(
         anyattn, "attention", lambda *inputs, **options: attention(*inputs, **options | {"causal": False})
     )
-    assert "parted" in run_script("examples/train.py", "--steps", 3)
+    assert "parted" in run_script("examples/train.py", "--steps", 20)
