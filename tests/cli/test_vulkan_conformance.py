@@ -8,7 +8,7 @@ SUBGROUP_CASES = "fault/subgroup-width,founding/cache"
 # Compiling takes most of the time, so these keep to few dtypes and head dims.
 BAD_INDICES = "bad-index/packed-lengths,bad-index/shared-bias,bad-index/wild,bad-index/decode,bad-index/pages-q70"
 EXTREMES = "huge-bias/rounded,freed/right,odd-cache/misaligned,extreme/softcap-1"
-ON_MATRICES = "bad-index/kv-lengths,freed/q40-left-511/"  # lavapipe multiplies only f16.
+ON_MATRICES = "bad-index/kv-lengths,freed/q40-left-511/,left-padding/q40/"  # lavapipe multiplies only f16.
 SAMPLES = [
     (8, "bf16", f"option/,decode/option,decode/latent,{BAD_INDICES},{EXTREMES}"),
     (8, "f16", f"founding/,fault/empty,fault/no-,decode/q,decode/uneven,merge/,append/,{ON_MATRICES}"),
