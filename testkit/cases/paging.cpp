@@ -76,22 +76,27 @@ void add_tables(CaseList& list) {
   list.add_in_each_width(blocks);
 }
 
+// Plain, general, deterministic and paged calls each load their keys in a way of their own.
+void add_on_each_path(CaseList& list, Case spec) {
+  list.add_in_each_width(spec);
+  list.add_in_each_width(with_score_options(spec));
+  Case deterministic = spec;
+  deterministic.name += "-deterministic";
+  deterministic.options.deterministic = true;
+  list.add_in_each_width(deterministic);
+  spec.name += "-paged";
+  list.add_in_each_dtype(paged(spec, {}));
+}
+
 // The keys that the window hides from a whole sequence hold NaN, and their table entries anything, as in every case.
 void add_freed_keys(CaseList& list) {
   for (const auto& [q_len, left, dim] : {std::tuple{1, 511, 128}, {40, 511, 64}, {40, 21, 128}, {200, 99, 256}}) {
-    Case spec{.name = fmt::format("freed/q{}-left-{}", q_len, left),
-              .sizes = {2, 2, q_len, 640, dim, 1},
-              .options = {.causal = true, .window = {.left = left}},
-              .lengths = {.kv_lengths = {637, 600}},
-              .planted = true};
-    list.add_in_each_width(spec);
-    list.add_in_each_width(with_score_options(spec));
-    Case deterministic = spec;
-    deterministic.name += "-deterministic";
-    deterministic.options.deterministic = true;
-    list.add_in_each_width(deterministic);
-    spec.name += "-paged";
-    list.add_in_each_dtype(paged(spec, {}));
+    const Case spec{.name = fmt::format("freed/q{}-left-{}", q_len, left),
+                    .sizes = {2, 2, q_len, 640, dim, 1},
+                    .options = {.causal = true, .window = {.left = left}},
+                    .lengths = {.kv_lengths = {637, 600}},
+                    .planted = true};
+    add_on_each_path(list, spec);
   }
   const Case early{.name = "freed/right-of-the-window",
                    .sizes = {2, 2, 40, 320},
@@ -107,19 +112,12 @@ void add_freed_keys(CaseList& list) {
 void add_left_padding(CaseList& list) {
   for (const auto& [q_len, dim, causal] :
        {std::tuple{1, 128, true}, {40, 64, false}, {300, 128, true}, {70, 256, false}}) {
-    Case spec{.name = fmt::format("left-padding/q{}", q_len),
-              .sizes = {4, 2, q_len, 320, dim, 1},
-              .options = {.causal = causal},
-              .lengths = {.kv_lengths = {317, 300, 77, 320}, .kv_starts = {141, 256, 77, 0}},
-              .planted = true};
-    list.add_in_each_width(spec);
-    list.add_in_each_width(with_score_options(spec));
-    Case deterministic = spec;
-    deterministic.name += "-deterministic";
-    deterministic.options.deterministic = true;
-    list.add_in_each_width(deterministic);
-    spec.name += "-paged";
-    list.add_in_each_dtype(paged(spec, {}));
+    const Case spec{.name = fmt::format("left-padding/q{}", q_len),
+                    .sizes = {4, 2, q_len, 320, dim, 1},
+                    .options = {.causal = causal},
+                    .lengths = {.kv_lengths = {317, 300, 77, 320}, .kv_starts = {141, 256, 77, 0}},
+                    .planted = true};
+    add_on_each_path(list, spec);
   }
   list.add_in_each_width({.name = "left-padding/split-kv",
                           .sizes = {2, 4, 1, 3000, 32, 1},
