@@ -151,16 +151,13 @@ def flash_attn_with_kvcache(
     lengths = _lengths(cache_seqlens, q, appended, capacity)
     starts = None
     if cache_leftpad is not None:
-        starts = options["kv_starts"] = _per_sequence("cache_leftpad", cache_leftpad, q)
+        starts = _per_sequence("cache_leftpad", cache_leftpad, q)
         _require_padding_among_keys(cache_leftpad, cache_seqlens, appended, capacity)
     if block_table is not None and _host_can_read(block_table):
         past = lengths if isinstance(cache_seqlens, Tensor) else torch.full(q.shape[:1], cache_seqlens, device="cpu")
-        _require_listed_pages(q, k_cache, block_table, past + appended, options)
+        _require_listed_pages(q, k_cache, block_table, past + appended, options | {"kv_starts": starts})
     table, lengths = None if table is None else table.to(q.device), lengths.to(q.device)
-    if starts is not None:
-        starts = starts.to(q.device)
-        # Bad padding that the host could not see becomes a bad length, so that the sequence appends nothing.
-        lengths = lengths.masked_fill((starts < 0) | (starts > lengths + appended), -1)
+    starts = None if starts is None else starts.to(q.device)
     if k is not None:
         positions = lengths.unsqueeze(1) + torch.arange(appended, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
@@ -169,8 +166,10 @@ def flash_attn_with_kvcache(
             # Queries that all see the same keys all stand at the first new position.
             steps = q.size(1) if causal or max(window_size) >= 0 else 1
             q, k = rotary(q, lengths.unsqueeze(1) + torch.arange(steps, device=q.device)), rotary(k, positions)
-        # A sequence whose keys do not fit appends none of them, and keeps a bad length, for which a GPU gives NaN.
+        # A sequence with bad padding or too little room appends nothing, and gets a bad length, and so NaN on a GPU.
         is_bad = (lengths < 0) | (lengths > capacity - appended)
+        if starts is not None:
+            is_bad = is_bad | (starts < 0) | (starts > lengths + appended)
         slots = _slots(positions, table, k_cache.size(1)).masked_fill(is_bad.unsqueeze(1), -1)
         append_kv(k_cache, v_cache, k, v, slots, layout="bshd")
         lengths = (lengths + appended).masked_fill(is_bad, -1)
