@@ -18,7 +18,7 @@ OPTIONS = {
     "scale_zero": lambda: {"scale": 0},
     "q_lengths": lambda: {"q_lengths": torch.tensor([30, 0], dtype=torch.int32)},
     "kv_lengths": lambda: {"kv_lengths": [1, 65]},
-    "kv_starts": lambda: {"kv_starts": torch.tensor([1, 40])},
+    "kv_starts": lambda: {"kv_starts": torch.tensor([0, 40])},
     "mask": lambda: {"mask": torch.rand(2, 1, 37, 70) > 0.5},
     "bias": lambda: {"bias": torch.randn(4, 1, 70)},
     "alibi_slopes": lambda: {"alibi_slopes": torch.rand(2, 4, dtype=torch.float64)},
@@ -63,6 +63,8 @@ def test_each_option_is_right_and_changes_the_result(device, dtype, name):
 def test_all_options_at_once(device, dtype):
     names = ["q_offsets", "window", "q_lengths", "kv_lengths", "kv_starts"]
     names += ["mask", "bias", "alibi_slopes", "softcap", "sinks"]
+    check_both_passes(*operands(device, DTYPES[dtype]), **chosen(names, device))
+    names.remove("q_lengths")  # They leave no queries to the sequence that has left padding.
     check_both_passes(*operands(device, DTYPES[dtype]), **chosen(names, device))
 
 
