@@ -168,7 +168,7 @@ typedef struct anyattn_operands {
    * axis counts pages and their length is the page size. Key j of sequence b is row j % page size of page
    * page_table[b][j / page size], and Lk is max_pages x page size. */
   anyattn_tensor page_table;
-  anyattn_tensor kv_starts; /* B, i32. It hides each sequence's keys before this one, and moves no position. */
+  anyattn_tensor kv_starts; /* B, i32. A sequence's keys before its start are hidden, and no position moves. */
 } anyattn_operands;
 
 /* A launch says where and with what a call runs. A NULL launch means all defaults. */

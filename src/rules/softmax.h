@@ -1,4 +1,4 @@
-// This is the state of one row's online softmax. Split-KV, anyattn_merge and the sink all combine states in this way.
+// These rules keep one row's online softmax. Split-KV, anyattn_merge and the sink all combine its states alike.
 #pragma once
 
 #include "rules/math.h"

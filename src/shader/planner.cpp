@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "core/rounding.hpp"
-#include "rules/visibility.h"
 #include "shader/copies.hpp"
 #include "shader/programs.hpp"
 

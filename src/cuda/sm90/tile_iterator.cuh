@@ -28,7 +28,7 @@ struct alignas(16) TileInfo {
   }
 };
 
-// The sequence lies in shared memory, which is slow to read behind the tensor cores, so not every call pays for that.
+// The sequence lies in shared memory, which is slow to read behind the tensor cores, so most calls skip that read.
 ANYATTN_DEVICE int first_key_in_use(const Params& params, const Sequence& sequence) {
   return params.may_hide_first_keys ? rules::first_key_in_use(sequence.band) : 0;
 }
