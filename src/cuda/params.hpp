@@ -107,15 +107,15 @@ struct Schedule {
   bool last_tile_first;
 };
 
-// The table is null if k and v are not paged.
+// If k and v are not paged, the table is null and each sequence counts as a page.
 struct Pages {
   Strided table;
   Divisor size;
   int count;
 };
 
-// The prologue kernel writes 1 here if it finds bad indices, and otherwise 0. Where it has not looked, the pointer is
-// null and the kernels look for themselves.
+// A pass's first kernel writes 1 here if it finds bad indices, and otherwise 0. Where it has not looked, the pointer is
+// null and the main kernels look for themselves.
 struct BadIndices {
   int* offsets;
   int* pages;  // Each sequence has its own.

@@ -58,6 +58,11 @@ struct Attend {
     Results results;
   };
 
+  struct FoundTile {
+    VisibleTile tile;
+    sm80::KeyPlace place;
+  };
+
   const Params& params;
   const SplitKv& split_kv;
   const Sequence& sequence;
@@ -98,28 +103,33 @@ struct Attend {
     const int head = kv_head * params.group_size.value;  // Where there is a tile mask, all heads share it.
     TileIterator<Side::keys, kKeys, true> tiles(sequence, {0, sequence.band.rows});
     tiles.keep_split(split.index, split.count);
-    const auto fetch_next = [&](int stage) {
+    // A tile's pages are looked up a step before it is fetched, so that its fetch never waits for the page table.
+    const auto find_next = [&] {
       const VisibleTile tile = tiles.next(params, sequence, head);
-      if (tile) {
-        fetch_kv(inputs.k[stage], params.k, tile.first, params.head_dim, params.unaligned_k);
-        if (!split_kv.v_within_k) fetch_kv(inputs.v[stage], params.v, tile.first, params.value_dim, params.unaligned_v);
+      return FoundTile{tile,
+                       tile && gathers() ? sm80::find_key<kThreads>(params, sequence, tile.first) : sm80::KeyPlace{}};
+    };
+    bool saw_bad_page = false;
+    const auto fetch = [&](const FoundTile& found, int stage) {
+      if (found.tile) {
+        fetch_kv(inputs.k[stage], params.k, found, params.head_dim, params.unaligned_k);
+        if (!split_kv.v_within_k) fetch_kv(inputs.v[stage], params.v, found, params.value_dim, params.unaligned_v);
+        saw_bad_page |= rules::is_bad_page(found.place.page, params.pages.count);
       }
       ptx::cp_async_commit();
-      return tile;
+      return found.tile;
     };
 
+    const FoundTile firsts[2] = {find_next(), find_next()};
     fetch_queries(first_row);
-    VisibleTile tile = fetch_next(0);
-    VisibleTile next = fetch_next(1);
-    // While the first keys are on their way, the splits divide among them the check of the sequence's pages.
-    const bool saw_bad_page =
-        is_paged(params) && params.bad.pages == nullptr &&
-        scan_pages(params, sequence, split.index * kThreads + threadIdx.x, split.count * kThreads);
+    VisibleTile tile = fetch(firsts[0], 0);
+    VisibleTile next = fetch(firsts[1], 1);
     const int lane_first = first_row + warp_row() + lane_row();
     const PackedGqaRow rows[2] = {{params, kv_head, lane_first}, {params, kv_head, lane_first + row_step(1)}};
     OnlineSoftmax<16> softmax(1);
     Accumulator o{};
     for (int stage = 0; tile; stage ^= 1) {
+      const FoundTile later = find_next();
       ptx::cp_async_wait<1>();
       __syncthreads();
       tile.masked |= params.mask.data != nullptr && params.tile_mask.data == nullptr;
@@ -137,30 +147,31 @@ struct Attend {
       }
       __syncthreads();
       tile = next;
-      next = fetch_next(stage);
+      next = fetch(later, stage);
     }
     ptx::cp_async_wait_all();
     write(softmax, o, first_row, __syncthreads_or(saw_bad_page) != 0);
     __syncthreads();
   }
 
-  ANYATTN_DEVICE void fetch_kv(KeyTile& to, const Matrix& matrix, int first, int columns,
+  ANYATTN_DEVICE bool gathers() const { return kWide || kUnaligned || is_paged(params); }
+
+  ANYATTN_DEVICE void fetch_kv(KeyTile& to, const Matrix& matrix, const FoundTile& found, int columns,
                                const UnalignedRows& layout) const {
-    if constexpr (!kWide && !kUnaligned) {
-      if (!is_paged(params)) return to.template fetch_kv<kThreads>(matrix, sequence, kv_head, first, 0, columns);
+    if constexpr (!kWide) {
+      if (!gathers()) return to.template fetch_kv<kThreads>(matrix, sequence, kv_head, found.tile.first, 0, columns);
     }
-    to.template gather_kv<kThreads>(params, matrix, sequence, kv_head, first, 0, columns,
+    to.template gather_kv<kThreads>(params, matrix, found.place, kv_head, 0, columns,
                                     kUnaligned ? layout : UnalignedRows{});
   }
 
   ANYATTN_DEVICE void fetch_queries(int first_row) const {
+    const int index = sm80::row_to_find<kThreads>();
+    const PackedGqaRow row(params, kv_head, first_row + index);
+    const bool exists = index < tile_rows() && row.query < sequence.band.rows;
     shared_storage<Shared>().inputs.q.template gather<kThreads>(
-        static_cast<const T*>(params.q.data), params.head_dim, [&](int index) {
-          const PackedGqaRow row(params, kv_head, first_row + index);
-          return index < tile_rows() && row.query < sequence.band.rows
-                     ? query_rows<T>(params.q, sequence, row.head, 0).from(row.query).data
-                     : nullptr;
-        });
+        static_cast<const T*>(params.q.data), params.head_dim,
+        exists ? query_rows<T>(params.q, sequence, row.head, 0).from(row.query).data : nullptr);
   }
 
   // Combines the warps' results, into out or into this split's partial. A sum of NaN makes the whole row NaN.

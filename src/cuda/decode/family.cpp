@@ -30,8 +30,12 @@ bool heads_share_tile_mask(const core::Problem& problem) {
          (problem[Operand::mask].extent.head == 1 && problem[Operand::bias].extent.head == 1);
 }
 
-// The splits check the pages themselves, but pass on what they find only through their rows in use.
-bool needs_page_check(const core::Problem& problem) { return static_cast<bool>(problem[Operand::q_lengths]); }
+// The splits check the pages that they read, which leaves out those that the tile mask hides, and pass on what they
+// find only through their rows in use.
+bool needs_index_check(const core::Problem& problem) {
+  return problem.has(Feature::paged) &&
+         (problem[Operand::q_lengths] || problem.features.has_any({Feature::mask, Feature::bias}));
+}
 
 bool needs_table(const core::Problem& problem) {
   return problem.has(Feature::varlen) || (problem.batch > 1 && has_device_lengths(problem));
@@ -68,7 +72,7 @@ class Decode final : public Executable {
  public:
   Decode(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
       : Executable(problem, gpu, instance,
-                   {.tile_mask = heads_share_tile_mask(problem), .page_check = needs_page_check(problem)}),
+                   {.tile_mask = heads_share_tile_mask(problem), .index_check = needs_index_check(problem)}),
         attend_(instance),
         split_kv_(plan_split_kv(problem, gpu, instance)) {
     make_ready(instance);

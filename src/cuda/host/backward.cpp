@@ -79,7 +79,7 @@ bool may_accumulate_dq(const core::Problem& problem) {
 
 BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling,
                                        std::optional<AccumOrder> accum_order, bool wants_records)
-    : Executable(problem, gpu, tiling),
+    : Executable(problem, gpu, tiling, {.tile_mask = true, .index_check = true}),
       accum_order_(accum_order),
       group_parts_(choose_group_parts(problem, gpu, tiling, accum_order.has_value())),
       accum_columns_(accum_order ? round_up(problem.head_dim, DqAccum::kColumnStep) : 0),
@@ -131,7 +131,7 @@ void BackwardExecutable::launch_kernels(Run& run) const {
                           log2_row_tile_};
   const DqAccum dq_accum{dq_accum_.in<float>(run.workspace), accum_columns_};
   prepare_row_stats(run.params, problem().compute_type, problem().may_have_coarse_lse(), row_schedule_, dq_accum,
-                    run.stream);
+                    run.counters, run.stream);
   run.params.group_parts = make_divisor(group_parts_);
   run.params.part_size = problem().group_size() / group_parts_;
   if (group_parts_ == 1) {

@@ -74,7 +74,8 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.dsinks = tensor(Operand::dsinks);
   for (const auto& [operand, member] : kLengths)
     params.*member = {buffers[operand].pointer<const int>(), problem[operand].stride.batch};
-  params.pages = {tensor(Operand::page_table), make_divisor(problem.page_size), problem.page_count};
+  params.pages = {tensor(Operand::page_table), make_divisor(problem.page_size),
+                  problem.has(core::Feature::paged) ? problem.page_count : problem.batch};
   params.batch = problem.batch;
   params.heads = problem.heads;
   params.kv_heads = problem.kv_heads;

@@ -36,12 +36,12 @@ Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tilin
     : problem_(problem),
       gpu_(gpu),
       staging_(problem, layout_),
-      checks_pages_(needs.page_check && problem.has(core::Feature::paged)) {
+      checks_indices_(needs.index_check && problem.features.has_any({core::Feature::varlen, core::Feature::paged})) {
   block_q = tiling.block_q;
   block_kv = tiling.block_kv;
   workspace_bytes = layout_.bytes();
-  if (problem.has(core::Feature::varlen)) bad_offsets_ = reserve(sizeof(int));
-  if (checks_pages_) bad_pages_ = reserve(problem.batch * int64_t{sizeof(int)});
+  if (checks_indices_ && problem.has(core::Feature::varlen)) bad_offsets_ = reserve(sizeof(int));
+  if (checks_indices_ && problem.has(core::Feature::paged)) bad_pages_ = reserve(problem.batch * int64_t{sizeof(int)});
   if (needs.tile_mask && problem.features.has_any({core::Feature::mask, core::Feature::bias}) && has_scores(problem)) {
     log2_mask_keys_ = log2_mask_tile_keys(problem.kv_len);
     tile_mask_layout_ = core::dense_layout(core::DType::boolean, mask_tile_counts(problem, log2_mask_keys_));
@@ -72,20 +72,6 @@ void Executable::run(const core::Buffers& buffers, const core::Launch& launch) c
   if (!graph_ || !graph_->run(addresses, stream)) launch_all(addresses, stream);
 }
 
-// A few offsets do not repay a launch of their own, so each warp then checks them for itself.
-void Executable::launch_prologue(Run& run) const {
-  constexpr int kFewSequences = 128;
-  const bool checks_offsets =
-      problem_.has(core::Feature::varlen) && (counter_count_ > 0 || problem_.batch > kFewSequences);
-  if (!checks_offsets && !checks_pages_) {
-    if (counter_count_ > 0) zero_counters({run.counters, counter_count_}, run.stream);
-    return;
-  }
-  run.params.bad = {bad_offsets_.in<int>(run.workspace), bad_pages_.in<int>(run.workspace)};
-  run.params.has_device_lengths |= checks_pages_;
-  run_prologue(run.params, {run.counters, counter_count_}, checks_pages_, run.stream);
-}
-
 void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const {
   const core::Buffers& buffers = addresses.buffers;
   std::byte* const workspace = addresses.workspace.pointer();
@@ -96,13 +82,16 @@ void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stre
   }
   if (workspace_bytes > 0) require_reachable(gpu_, "workspace", workspace, stream);
 
-  Run run{make_params(problem_, buffers), workspace, counters_.in<unsigned>(workspace), stream};
+  Run run{make_params(problem_, buffers), workspace, {counters_.in<unsigned>(workspace), counter_count_}, stream};
   staging_.bind(run.params, buffers, workspace);
   const core::Axes& stride = tile_mask_layout_.stride;
   auto* const flags = tile_mask_.in<uint8_t>(workspace);
   run.params.tile_mask = {flags, stride.batch, stride.head, stride.row, stride.column, log2_mask_keys_};
+  run.params.bad = {bad_offsets_.in<int>(workspace), bad_pages_.in<int>(workspace)};
+  run.params.has_device_lengths |= checks_indices_;
 
-  launch_prologue(run);
+  if (checks_indices_ && problem_.pass == core::Pass::forward)
+    find_bad_indices(run.params, problem_.has(core::Feature::paged), stream);
   staging_.transfer(core::Access::read, buffers, workspace, stream);
   if (tile_mask_layout_) build_tile_mask(run.params, tile_mask_layout_.extent, stream);
   launch_kernels(run);

@@ -1,4 +1,5 @@
-// Every family's main kernels have the same passes around them: the prologue, staging, and the tile mask.
+// Every family's main kernels have the same passes around them: the search for bad indices, staging, and the
+// tile mask.
 #pragma once
 
 #include <memory>
@@ -8,6 +9,7 @@
 #include "cuda/host/staging.hpp"
 #include "cuda/host/workspace.hpp"
 #include "cuda/params.hpp"
+#include "cuda/passes/passes.hpp"
 
 namespace anyattn::cuda {
 
@@ -20,21 +22,20 @@ class Executable : public core::Executable {
   struct Run {
     Params params;
     std::byte* workspace;
-    unsigned* counters;
+    Counters counters;  // A pass that has some must zero them.
     Stream stream;
   };
 
   // A family may do without these passes.
   struct Needs {
     bool tile_mask;
-    bool page_check;
+    bool index_check;  // Without it, the main kernels look for bad offsets and pages themselves.
   };
 
-  Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs = {true, true});
+  Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs);
 
   WorkspaceLayout::Part reserve(int64_t bytes);
 
-  // They are zero when each run's kernels start.
   void reserve_counters(int count);
 
   [[nodiscard]] const core::Problem& problem() const { return problem_; }
@@ -43,7 +44,6 @@ class Executable : public core::Executable {
  private:
   virtual void launch_kernels(Run& run) const = 0;
 
-  void launch_prologue(Run& run) const;
   void launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const;
 
   const core::Problem& problem_;
@@ -52,7 +52,7 @@ class Executable : public core::Executable {
   Staging staging_;
   core::TensorLayout tile_mask_layout_;
   int log2_mask_keys_ = 0;
-  bool checks_pages_;
+  bool checks_indices_;
   int counter_count_ = 0;
   WorkspaceLayout::Part tile_mask_, counters_, bad_offsets_, bad_pages_;
   std::unique_ptr<LaunchGraph> graph_;

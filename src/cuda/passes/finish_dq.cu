@@ -18,7 +18,9 @@ struct FinishDq {
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum,
                                  const AccumOrder& order) {
     ptx::launch_dependents();
-    const WorkTile work = find_work_tile_and_wait<Side::queries, kRowPassTile>(params, schedule, blockIdx.x);
+    wait_for_lengths(params);
+    const WorkTile work = find_work_tile<Side::queries, kRowPassTile>(params, schedule);
+    ptx::wait_for_earlier_kernels();
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     const int row = work.first + warp_index() / 2 * 16;

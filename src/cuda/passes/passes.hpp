@@ -20,15 +20,15 @@ struct Counters {
 
 void zero_counters(const Counters& counters, Stream stream);
 
-// Zeroes the counters, and fills params.bad.
-void run_prologue(const Params& params, const Counters& counters, bool checks_pages, Stream stream);
+// Fills params.bad.
+void find_bad_indices(const Params& params, bool checks_pages, Stream stream);
 
 // The next two take a schedule over tiles of this many queries.
 inline constexpr int kRowPassTile = 32;
 
-// Fills params.row_stats, with their shifts if it `renormalises`, and zeroes `dq_accum`.
+// Fills params.bad and params.row_stats, with their shifts if it `renormalises`, and zeroes `dq_accum` and `counters`.
 void prepare_row_stats(const Params& params, core::DType compute_type, bool renormalises, const Schedule& schedule,
-                       const DqAccum& dq_accum, Stream stream);
+                       const DqAccum& dq_accum, const Counters& counters, Stream stream);
 
 // Scales the finished accumulator and rounds it into dq.
 void finish_dq(const Params& params, core::DType compute_type, const Schedule& schedule, const DqAccum& dq_accum,

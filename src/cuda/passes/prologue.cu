@@ -1,5 +1,4 @@
-// The prologue runs before a pass's other kernels. It zeroes the tile schedulers' counters, since a memset could
-// neither overlap its neighbours nor be a node of a LaunchGraph, and it looks for bad offsets and pages.
+// These kernels run before forward's others. Backward leaves their work to the kernel of its row statistics.
 #include "cuda/instance.cuh"
 #include "cuda/passes/passes.hpp"
 #include "cuda/tile/sequence.cuh"
@@ -7,7 +6,7 @@
 namespace anyattn::cuda {
 namespace {
 
-// It takes no Params, which a graph would have to copy in each run.
+// A memset could neither overlap its neighbours nor be a node of a LaunchGraph.
 struct ZeroCounters {
   static constexpr int kThreads = 32;
   static constexpr bool kDependentLaunch = true;
@@ -16,43 +15,37 @@ struct ZeroCounters {
   ANYATTN_DEVICE static void run(const Counters& counters) {
     ptx::launch_dependents();
     ptx::wait_for_earlier_kernels();
-    if (blockIdx.x == 0 && threadIdx.x < counters.count) counters.data[threadIdx.x] = 0;
+    if (threadIdx.x < counters.count) counters.data[threadIdx.x] = 0;
   }
 };
 
-// The first block takes the counters and the offsets, and each later one the pages of a sequence.
-struct Prologue {
+// The first block takes the offsets, and each later one the pages of a sequence.
+struct FindBadIndices {
   static constexpr int kThreads = 256;
   static constexpr bool kDependentLaunch = true;
   static constexpr int kBlocksPerSm = 4;
 
-  ANYATTN_DEVICE static void run(const Params& params, const Counters& counters) {
-    ZeroCounters::run(counters);
-    if (blockIdx.x == 0) {
-      if (params.bad.offsets != nullptr) record(params.bad.offsets, scan_offsets(params, threadIdx.x, kThreads));
-      return;
-    }
+  ANYATTN_DEVICE static void run(const Params& params) {
+    ptx::launch_dependents();
+    ptx::wait_for_earlier_kernels();
+    if (blockIdx.x == 0) return record_bad_offsets(params);
     // Bad offsets make the whole call NaN, whatever this finds. They can only widen the range of pages up to the
     // table's.
     const int batch_index = blockIdx.x - 1;
     const Sequence sequence = sequence_by_lengths(params, batch_index, false);
-    record(params.bad.pages + batch_index, scan_pages(params, sequence, threadIdx.x, kThreads));
-  }
-
-  ANYATTN_DEVICE static void record(int* verdict, bool bad) {
-    const bool any_bad = __syncthreads_or(bad) != 0;
-    if (threadIdx.x == 0) *verdict = any_bad ? 1 : 0;
+    const int bad = __syncthreads_or(scan_pages(params, sequence, threadIdx.x, kThreads));
+    if (threadIdx.x == 0) params.bad.pages[batch_index] = bad != 0 ? 1 : 0;
   }
 };
 
 }  // namespace
 
 void zero_counters(const Counters& counters, Stream stream) {
-  launch(entry_point_of<ZeroCounters>(), {1}, stream, counters);
+  if (counters.count > 0) launch(entry_point_of<ZeroCounters>(), {1}, stream, counters);
 }
 
-void run_prologue(const Params& params, const Counters& counters, bool checks_pages, Stream stream) {
-  launch(entry_point_of<Prologue>(), {1 + (checks_pages ? params.batch : 0)}, stream, params, counters);
+void find_bad_indices(const Params& params, bool checks_pages, Stream stream) {
+  launch(entry_point_of<FindBadIndices>(), {1 + (checks_pages ? params.batch : 0)}, stream, params);
 }
 
 }  // namespace anyattn::cuda

@@ -19,12 +19,11 @@ struct RowShifts {
   struct Shared {
     sm80::SharedTile<T, kRowPassTile, kDim> q;
     sm80::SharedTile<T, kKeys, kDim> k;
-    float sums[kKeys / 16][kRowPassTile];
-    WorkTile work;  // It lies here to spare registers.
+    float sums[kKeys / Region::Tile::kColumns][kRowPassTile];
   };
 
   const Params& params;
-  const WorkTile& work = shared_storage<Shared>().work;
+  const WorkTile& work;
 
   ANYATTN_DEVICE float lse_of(int row) const {
     const Sequence& sequence = work.sequence;
@@ -34,8 +33,7 @@ struct RowShifts {
   }
 
   // Computes S = Q K^T for the warp's part of one tile, in chunks of the head dim.
-  ANYATTN_DEVICE typename Region::Tile qk(const Region& region, int first_key) const {
-    Shared& shared = shared_storage<Shared>();
+  ANYATTN_DEVICE typename Region::Tile qk(Shared& shared, const Region& region, int first_key) const {
     typename Region::Tile tile{};
     for (int column = 0; column < params.head_dim; column += kDim) {
       __syncthreads();
@@ -49,14 +47,14 @@ struct RowShifts {
   }
 
   // Leaves in shared memory each warp's part of each row's sum of exp(S - lse).
-  ANYATTN_DEVICE void sum_probabilities() const {
+  ANYATTN_DEVICE void sum_probabilities(Shared& shared) const {
     const Region region(warp_index());
     const int first_row = work.first + region.row;
     const float lses[2] = {lse_of(first_row + lane_row()), lse_of(first_row + lane_row() + row_step(1))};
     float sums[2] = {};
     TileIterator<Side::keys, kKeys, true> tiles(work.sequence, {work.first, work.first + kRowPassTile});
     while (const VisibleTile tile = tiles.next(params, work.sequence, work.head)) {
-      auto s = qk(region, tile.first);
+      auto s = qk(shared, region, tile.first);
       finish_scores<true>(
           s, Patch<T, Side::queries>{params, work.sequence, work.head, first_row, tile.first + region.column, tile});
       s.each([&](float& score, int r, int) { sums[r] += probability_of(score, lses[r]); });
@@ -65,21 +63,22 @@ struct RowShifts {
     for (int r = 0; r < 2; ++r) {
       const float sum = lanes_sum<4>(sums[r]);
       if (lane_column() == 0)
-        shared_storage<Shared>().sums[region.column / 16][region.row + lane_row() + row_step(r)] = sum;
+        shared.sums[region.column / Region::Tile::kColumns][region.row + lane_row() + row_step(r)] = sum;
     }
     __syncthreads();
   }
 
   // The whole block calls this, and says whether any of its rows has a coarse lse.
   ANYATTN_DEVICE void write(bool any_coarse) const {
-    if (__builtin_expect(any_coarse, 0)) sum_probabilities();
+    __shared__ Shared shared;
+    if (__builtin_expect(any_coarse, 0)) sum_probabilities(shared);
     const int row = work.first + threadIdx.x;
     if (threadIdx.x >= kRowPassTile || row >= work.sequence.band.rows) return;
     const int64_t index = row_stats_index(params, work.sequence, work.head) + row;
     RowShift shift{};
     if (const float lse = any_coarse ? lse_of(row) : 0; rules::is_coarse_lse(lse)) {
       float sum = params.sinks.data == nullptr ? 0 : probability_of(element<float>(params.sinks, 0, work.head), lse);
-      for (const auto& part : shared_storage<Shared>().sums) sum += part[threadIdx.x];
+      for (const auto& part : shared.sums) sum += part[threadIdx.x];
       const float log_sum = logf(sum);
       shift = {lse, rules::is_sum_of_whole_row(log_sum, lse) ? log_sum : 0};
       params.row_stats.lse[index] = -0.0F;

@@ -10,9 +10,7 @@ namespace anyattn::cuda {
 namespace {
 
 template <class T>
-ANYATTN_DEVICE float dot_of_vectors(const T* left, const T* right) {
-  const uint4 a = __ldcg(reinterpret_cast<const uint4*>(left));
-  const uint4 b = __ldcg(reinterpret_cast<const uint4*>(right));
+ANYATTN_DEVICE float dot_of_vectors(uint4 a, uint4 b) {
   const auto dot = [](uint32_t x, uint32_t y) {
     if constexpr (kIsF32<T>) {
       return __uint_as_float(x) * __uint_as_float(y);
@@ -46,16 +44,29 @@ ANYATTN_DEVICE float d_lse_of(const Params& params, const Sequence& sequence, in
              : element<float>(params.d_lse, sequence.batch_index, head, sequence.q_begin + row);
 }
 
-template <class T>
+// The first block prepares for the later kernels, and each other takes a work tile. Those do not look for bad offsets,
+// since nobody would then read what they write. With a bias or ALiBi, rows may need kShifts too.
+template <class T, bool kShifts>
 struct PrepareRowStats {
-  static constexpr int kLanesInRow = 8;
+  static constexpr int kLanesInRow = 4;
   static constexpr int kThreads = kRowPassTile * kLanesInRow;
   static constexpr bool kDependentLaunch = true;
-  static constexpr int kBlocksPerSm = 6;
+  static constexpr int kBlocksPerSm = 8;
 
-  ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum) {
+  ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum,
+                                 const Counters& counters) {
     ptx::launch_dependents();
-    write_stats(params, find_work_tile_and_wait<Side::queries, kRowPassTile>(params, schedule, blockIdx.x), dq_accum);
+    if (blockIdx.x == 0) {
+      ptx::wait_for_earlier_kernels();
+      if (threadIdx.x < counters.count) counters.data[threadIdx.x] = 0;
+      return record_bad_offsets(params);
+    }
+    wait_for_lengths(params);
+    const WorkTile work = find_work_tile<Side::queries, kRowPassTile>(params, schedule, blockIdx.x - 1, false);
+    ptx::wait_for_earlier_kernels();
+    if (work.idle) return;
+    const float lse = write_stats(params, work, dq_accum);
+    if constexpr (kShifts) RowShifts<T, kThreads>{params, work}.write(__syncthreads_or(rules::is_coarse_lse(lse)) != 0);
   }
 
   // Gives the lse of the thread's row, or -inf if that is not in use.
@@ -64,8 +75,6 @@ struct PrepareRowStats {
     const Sequence& sequence = work.sequence;
     const int row = work.first + threadIdx.x / kLanesInRow;
     const int lane = threadIdx.x % kLanesInRow;
-    const int first_of_tile = row >> params.row_stats.log2_tile << params.row_stats.log2_tile;
-    if (work.idle || first_of_tile >= sequence.band.rows) return -kInfinity;
 
     float lse = -kInfinity;
     float delta = 0;
@@ -74,12 +83,27 @@ struct PrepareRowStats {
       if (lane == 0) delta = -d_lse_of(params, sequence, work.head, row);
       const T* const out = query_rows<T>(params.out, sequence, work.head, 0).from(row).data;
       const T* const d_out = query_rows<T>(params.d_out, sequence, work.head, 0).from(row).data;
-#pragma unroll 2
-      for (int column = lane * kVector; column < params.value_dim; column += kLanesInRow * kVector) {
-        delta += dot_of_vectors(out + column, d_out + column);
+      // Each round has the loads of four vectors of each operand in flight.
+      constexpr int kStep = kLanesInRow * kVector;
+#pragma unroll 1
+      for (int first = lane * kVector; first < params.value_dim; first += 4 * kStep) {
+        uint4 left[4]{};
+        uint4 right[4]{};
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          if (first + n * kStep >= params.value_dim) continue;
+          left[n] = __ldcg(reinterpret_cast<const uint4*>(out + first + n * kStep));
+          right[n] = __ldcg(reinterpret_cast<const uint4*>(d_out + first + n * kStep));
+        }
+#pragma unroll
+        for (int n = 0; n < 4 && first + n * kStep < params.value_dim; ++n)
+          delta += dot_of_vectors<T>(left[n], right[n]);
       }
     }
     delta = lanes_sum<kLanesInRow>(delta);
+    const int first_of_tile = row >> params.row_stats.log2_tile << params.row_stats.log2_tile;
+    if (first_of_tile >= sequence.band.rows) return -kInfinity;
+
     const int64_t index = row_stats_index(params, sequence, work.head) + row;
     if (lane == 0) {
       const bool hidden = lse == -kInfinity;
@@ -90,27 +114,11 @@ struct PrepareRowStats {
       if (stats.records != nullptr)
         stats.records[index] = hidden ? StatsRecord{} : record_of(-lse / params.scale, -delta);
     }
+#pragma unroll 4
     for (int column = 4 * lane; column < dq_accum.columns; column += 4 * kLanesInRow) {
       *reinterpret_cast<float4*>(dq_accum.data + index * dq_accum.columns + column) = {};
     }
     return lse;
-  }
-};
-
-// This does the same for a call with a bias or ALiBi, whose rows may need RowShifts too.
-template <class T>
-struct PrepareRowStatsAndShifts : PrepareRowStats<T> {
-  using Base = PrepareRowStats<T>;
-  using Shifts = RowShifts<T, Base::kThreads>;
-  using Shared = typename Shifts::Shared;
-
-  ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum) {
-    ptx::launch_dependents();
-    const WorkTile work = find_work_tile_and_wait<Side::queries, kRowPassTile>(params, schedule, blockIdx.x);
-    if (work.idle) return;
-    if (threadIdx.x == 0) shared_storage<Shared>().work = work;
-    const float lse = Base::write_stats(params, work, dq_accum);
-    Shifts{params}.write(__syncthreads_or(rules::is_coarse_lse(lse)) != 0);
   }
 };
 
@@ -152,10 +160,11 @@ struct SumSinkGradients {
 }  // namespace
 
 void prepare_row_stats(const Params& params, core::DType compute_type, bool renormalises, const Schedule& schedule,
-                       const DqAccum& dq_accum, Stream stream) {
-  const EntryPoint kernel = renormalises ? entry_point_for<PrepareRowStatsAndShifts>(compute_type)
-                                         : entry_point_for<PrepareRowStats>(compute_type);
-  launch(kernel, {schedule.count}, stream, params, schedule, dq_accum);
+                       const DqAccum& dq_accum, const Counters& counters, Stream stream) {
+  const EntryPoint kernel = with_element(compute_type, [&]<class T>(T) {
+    return renormalises ? entry_point_of<PrepareRowStats<T, true>>() : entry_point_of<PrepareRowStats<T, false>>();
+  });
+  launch(kernel, {int64_t{1} + schedule.count}, stream, params, schedule, dq_accum, counters);
 }
 
 void sum_sink_gradients(const Params& params, Stream stream) {

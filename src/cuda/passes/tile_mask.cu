@@ -69,18 +69,18 @@ ANYATTN_DEVICE bool bias_hides_all(const Region& region) {
 }
 
 struct BuildTileMask : WarpPerItem {
+  static constexpr bool kDependentLaunch = true;
+
   ANYATTN_DEVICE static void run(const Params& params, const core::Axes& counts) {
+    ptx::launch_dependents();
     const core::Axes tile = item(counts);
+    ptx::wait_for_earlier_kernels();
     if (tile.batch >= counts.batch) return;
     unsigned flags = params.mask.data == nullptr ? TileMask::kSomeVisible : mask_flags({params.mask, params, tile});
     if (params.bias.data != nullptr && (flags & TileMask::kSomeVisible) != 0) {
       const Region region(params.bias, params, tile);
-      const core::DType dtype = params.bias.dtype;
-      if (dtype == core::DType::f32   ? bias_hides_all<F32>(region)
-          : dtype == core::DType::f16 ? bias_hides_all<F16>(region)
-                                      : bias_hides_all<BF16>(region)) {
+      if (with_float_type(params.bias.dtype, [&]<class Element>(Element) { return bias_hides_all<Element>(region); }))
         flags &= ~TileMask::kSomeVisible;
-      }
     }
     const TileMask& tile_mask = params.tile_mask;
     if (lane_index() == 0) {

@@ -102,19 +102,37 @@ ANYATTN_DEVICE void store_four(T* elements, float4 values) {
   }
 }
 
+// This is with_element on the device. The host lets no other dtype get here.
+template <class Visit>
+ANYATTN_DEVICE auto with_float_type(core::DType dtype, const Visit& visit) {
+  switch (dtype) {
+    case core::DType::f32: return visit(F32{});
+    case core::DType::f16: return visit(F16{});
+    case core::DType::bf16: return visit(BF16{});
+    default: __trap();
+  }
+  __builtin_unreachable();
+}
+
 ANYATTN_DEVICE float load_as_float(const void* array, core::DType dtype, int64_t index) {
-  if (dtype == core::DType::f32) return static_cast<const float*>(array)[index];
-  const uint32_t bits = static_cast<const uint16_t*>(array)[index];
-  return dtype == core::DType::f16 ? ptx::unpack<F16>(bits).x : ptx::unpack<BF16>(bits).x;
+  return with_float_type(dtype, [&]<class T>(T) {
+    const T value = static_cast<const T*>(array)[index];
+    if constexpr (kIsF32<T>) {
+      return value;
+    } else {
+      return ptx::unpack<T>(value.bits).x;
+    }
+  });
 }
 
 ANYATTN_DEVICE void store_from_float(void* array, core::DType dtype, int64_t index, float value) {
-  if (dtype == core::DType::f32) {
-    static_cast<float*>(array)[index] = value;
-  } else {
-    const uint32_t bits = dtype == core::DType::f16 ? ptx::pack<F16>(value, 0) : ptx::pack<BF16>(value, 0);
-    static_cast<uint16_t*>(array)[index] = static_cast<uint16_t>(bits);
-  }
+  with_float_type(dtype, [&]<class T>(T) {
+    if constexpr (kIsF32<T>) {
+      static_cast<T*>(array)[index] = value;
+    } else {
+      static_cast<T*>(array)[index].bits = static_cast<uint16_t>(ptx::pack<T>(value, 0));
+    }
+  });
 }
 
 }  // namespace anyattn::cuda

@@ -42,7 +42,7 @@ struct Backward {
   const int warp;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum) {
-    const WorkTile work = find_work_tile<Side::keys, kKeys>(params, schedule, blockIdx.x);
+    const WorkTile work = find_work_tile<Side::keys, kKeys>(params, schedule);
     if (!work.idle) Backward{params, work, shared_storage<Shared>(), warp_index()}.sum_gradients(dq_accum);
   }
 

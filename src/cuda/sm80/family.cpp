@@ -15,10 +15,16 @@ namespace {
 // Gives the number of blocks among which one tile's `columns` are divided.
 int slice_count(const Tiling& tiling, int columns) { return divide_up(columns, tiling.dim); }
 
+// Each block can look through a few offsets in less time than another launch takes.
+bool needs_index_check(const core::Problem& problem) {
+  constexpr int kFewSequences = 128;
+  return problem.has(core::Feature::paged) || problem.batch > kFewSequences;
+}
+
 class Forward final : public Executable {
  public:
   Forward(const core::Problem& problem, const Gpu& gpu, const Instance& instance)
-      : Executable(problem, gpu, instance),
+      : Executable(problem, gpu, instance, {.tile_mask = true, .index_check = needs_index_check(problem)}),
         instance_(instance),
         schedule_(make_schedule(problem, gpu, Side::queries, instance.block_q)) {
     make_ready(instance);

@@ -25,7 +25,7 @@ struct Forward {
   };
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule) {
-    const WorkTile work = find_work_tile<Side::queries, kQueries>(params, schedule, blockIdx.x);
+    const WorkTile work = find_work_tile<Side::queries, kQueries>(params, schedule);
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     const int first_column = kChunked ? blockIdx.y * kDim : 0;
@@ -34,7 +34,8 @@ struct Forward {
     Shared& shared = shared_storage<Shared>();
     const auto fetch_kv = [&](auto& to, const Matrix& matrix, int columns, int first_key, int column) {
       if constexpr (kGeneral) {
-        to.template gather_kv<kThreads>(params, matrix, sequence, work.kv_head, first_key, column, columns,
+        to.template gather_kv<kThreads>(params, matrix, find_key<kThreads>(params, sequence, first_key), work.kv_head,
+                                        column, columns,
                                         &matrix == &params.k ? params.unaligned_k : params.unaligned_v);
       } else {
         to.template fetch_kv<kThreads>(matrix, sequence, work.kv_head, first_key, column, columns);

@@ -60,7 +60,7 @@ struct OrderedDq : ChunkedScores<T> {
   using Base = ChunkedScores<T>;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule) {
-    const WorkTile work = find_work_tile<Side::queries, Base::kSize>(params, schedule, blockIdx.x);
+    const WorkTile work = find_work_tile<Side::queries, Base::kSize>(params, schedule);
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     Fragment<16, Base::kDim> dq{};

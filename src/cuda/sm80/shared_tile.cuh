@@ -11,6 +11,27 @@ namespace anyattn::cuda::sm80 {
 // memory 3% faster.
 enum class Banks : uint8_t { padded, swizzled };
 
+// In a gather the warps take the rows in turn, and each lane finds where one of its warp's rows lies. This gives that
+// row.
+template <int kThreads>
+ANYATTN_DEVICE int row_to_find() {
+  return lane_index() * (kThreads / 32) + threadIdx.x / 32;
+}
+
+// This is where a lane's key of a tile lies, in both k and v, whether they are paged or not.
+struct KeyPlace : rules::PageRow {
+  bool exists;
+};
+
+// Every lane looks up a key in use, which keeps the table's load free of branches. The first key in use stands in for
+// those before it, whose P is 0.
+template <int kThreads>
+ANYATTN_DEVICE KeyPlace find_key(const Params& params, const Sequence& sequence, int first_key) {
+  const int key = first_key + row_to_find<kThreads>();
+  const int in_use = max(min(key, sequence.band.keys - 1), rules::first_key_in_use(sequence.band));
+  return {place_of_key(params, sequence, in_use), key < sequence.band.keys};
+}
+
 // This is a row-major tile in shared memory.
 template <class T, int kRows, int kColumns, Banks kBanks = Banks::padded>
 struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
@@ -60,17 +81,26 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
                     rules::first_key_in_use(sequence.band) - first_key);
   }
 
-  // Fetches rows that lie anywhere. start_of(row) gives each one's address, or null for zeros.
-  template <int kThreads, class StartOf>
-  ANYATTN_DEVICE void gather(const T* any_address, int columns, const StartOf& start_of) {
+  // Gives the `start` that was found for one of this warp's rows.
+  template <int kThreads>
+  ANYATTN_DEVICE static const T* start_of(int row, const T* start) {
+    static_assert(kRows <= kThreads);
+    return reinterpret_cast<const T*>(
+        __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(start), row / (kThreads / 32)));
+  }
+
+  // Fetches rows that lie anywhere. `start` is the address of the thread's row_to_find, or null for zeros.
+  template <int kThreads>
+  ANYATTN_DEVICE void gather(const T* any_address, int columns, const T* start) {
     constexpr int kThreadsInRow = 8;
     constexpr int kRowsAtOnce = kThreads / kThreadsInRow;
     static_assert(kRows % kRowsAtOnce == 0 && kColumns % (kThreadsInRow * kVector) == 0);
-    const int row = threadIdx.x / kThreadsInRow;
+    const int row = lane_index() / kThreadsInRow * (kThreads / 32) + threadIdx.x / 32;
     const int column = threadIdx.x % kThreadsInRow * kVector;
     const T* starts[kRows / kRowsAtOnce];
 #pragma unroll
-    for (int pass = 0; pass < kRows / kRowsAtOnce; ++pass) starts[pass] = start_of(row + pass * kRowsAtOnce);
+    for (int pass = 0; pass < kRows / kRowsAtOnce; ++pass)
+      starts[pass] = start_of<kThreads>(row + pass * kRowsAtOnce, start);
 #pragma unroll
     for (int pass = 0; pass < kRows / kRowsAtOnce; ++pass) {
       const int columns_left = starts[pass] == nullptr ? 0 : columns - column;
@@ -83,13 +113,12 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
   }
 
   // Gathers rows with any alignment and strides. A warp takes a row, and each lane 4 bytes of it at a time.
-  template <int kThreads, class StartOf>
-  ANYATTN_DEVICE void gather_unaligned(const T* any_address, const UnalignedRows& layout, int columns,
-                                       const StartOf& start_of) {
+  template <int kThreads>
+  ANYATTN_DEVICE void gather_unaligned(const T* any_address, const UnalignedRows& layout, int columns, const T* found) {
     constexpr int kInWord = 4 / sizeof(T);
 #pragma unroll 1
     for (int row = threadIdx.x / 32; row < kRows; row += kThreads / 32) {
-      const T* const start = start_of(row);
+      const T* const start = start_of<kThreads>(row, found);
 #pragma unroll 2
       for (int column = lane_index() * kInWord; column < kColumns; column += 32 * kInWord) {
         const int count = start == nullptr ? 0 : rules::clamped(columns - column, 0, kInWord);
@@ -107,27 +136,20 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     }
   }
 
-  // Gathers from k or v for forward, whether they are paged or not. The first key in use stands in for those before it,
-  // whose P is 0. A constant `layout` of zeros leaves out the code for unaligned rows.
+  // Gathers from k or v for forward. A constant `layout` of zeros leaves out the code for unaligned rows.
   template <int kThreads>
-  ANYATTN_DEVICE void gather_kv(const Params& params, const Matrix& matrix, const Sequence& sequence, int kv_head,
-                                int first_key, int first_column, int columns, const UnalignedRows& layout) {
-    const T* const head = static_cast<const T*>(matrix.data) + kv_head * matrix.head;
-    const int first_in_use = rules::first_key_in_use(sequence.band);
-    const auto rows_from = [&](const T* corner) {
-      return [&, corner](int row) {
-        // Looking up a real key for every row keeps the table's loads free of branches.
-        const int key = max(min(first_key + row, sequence.band.keys - 1), first_in_use);
-        const rules::PageRow place = place_of_key(params, sequence, key);
-        return first_key + row < sequence.band.keys ? corner + place.page * matrix.batch + place.row * matrix.row
-                                                    : nullptr;
-      };
-    };
-    if (__builtin_expect(layout.columns == 0, 1)) {
-      gather<kThreads>(head + first_column, columns - first_column, rows_from(head + first_column));
+  ANYATTN_DEVICE void gather_kv(const Params& params, const Matrix& matrix, const KeyPlace& place, int kv_head,
+                                int first_column, int columns, const UnalignedRows& layout) {
+    const bool is_aligned = __builtin_expect(layout.columns == 0, 1);
+    const T* const corner = static_cast<const T*>(matrix.data) + kv_head * matrix.head +
+                            first_column * (is_aligned ? 1 : layout.column_stride);
+    const T* const start = place.exists ? corner + rules::listed_page(place.page, params.pages.count) * matrix.batch +
+                                              place.row * matrix.row
+                                        : nullptr;
+    if (is_aligned) {
+      gather<kThreads>(corner, columns - first_column, start);
     } else {
-      gather_unaligned<kThreads>(head, layout, layout.columns - first_column,
-                                 rows_from(head + first_column * layout.column_stride));
+      gather_unaligned<kThreads>(static_cast<const T*>(matrix.data), layout, layout.columns - first_column, start);
     }
   }
 

@@ -75,7 +75,7 @@ struct Backward {
   ANYATTN_DEVICE static void run(const Params& params, const KernelArguments& arguments, const DqAccum& dq_accum) {
     const TensorMaps& maps = arguments.maps;
     Shared& shared = shared_storage<Shared>();
-    const int warp = start_block([&] {
+    const auto [warp, bad_offsets] = start_block(params, [&] {
       constexpr int kConsumerWarps = 4 * kConsumers;
       ptx::prefetch_tensor_map(&maps.k);
       ptx::prefetch_tensor_map(&maps.v);
@@ -87,12 +87,14 @@ struct Backward {
       shared.filter.init();
       if (kAccumulatesDq) shared.ds_pipeline.init(kConsumerWarps, kConsumerWarps);
     });
-    if (warp < 4) {
+    if (warp < kFirstConsumerWarp) {
       ptx::give_up_registers<kAccumulatesDq ? 24 : 40>();
-      if (warp == 0) Producer{params, maps, shared}.run(arguments.scheduler);
+      if (warp == kSchedulerWarp)
+        shared.scheduler.template run<kOuterSide, kOuterRows>(params, arguments.scheduler, bad_offsets);
+      if (warp == kProducerWarp) Producer{params, maps, shared}.run();
     } else {
       ptx::take_registers<kAccumulatesDq ? 240 : 232>();
-      Consumer(params, dq_accum, shared, warp - 4).run();
+      Consumer(params, dq_accum, shared, warp - kFirstConsumerWarp).run();
     }
   }
 
@@ -102,6 +104,7 @@ struct Backward {
         : params_(params), dq_accum_(dq_accum), shared_(shared), warp_(warp), ping_pong_(warp / 4) {}
 
     ANYATTN_DEVICE void run() {
+      if constexpr (!kHoldsKeys) ptx::wait_for_earlier_kernels();
       for (unsigned work_count = 0; !warp_uniform(shared_.scheduler.wait(work_count).idle); ++work_count) {
         // The prologue waits for the outer tiles. If they are queries, it also reads their lse and delta.
         const WorkTile& work = shared_.scheduler[work_count];
@@ -314,11 +317,9 @@ struct Backward {
       }
     };
 
-    ANYATTN_DEVICE void run(const SchedulerArguments& arguments) {
-      shared.scheduler.template produce<kOuterSide, kOuterRows>(params, arguments, [&](const WorkTile& work) {
-        for_each_tile<kInnerSide, kInnerRows, kOuterRows, kGeneral>(
-            params, work, [&](const TileInfo& info, bool is_first, int unused) { load(work, info, is_first, unused); });
-      });
+    ANYATTN_DEVICE void run() {
+      shared.scheduler.template produce<kInnerSide, kInnerRows, kOuterRows, kGeneral>(
+          params, [&](const auto&... each) { load(each...); });
     }
 
     // The outer tiles have one stage, which empties late. So the first inner tile goes ahead, and they wait in the L2

@@ -45,13 +45,13 @@ class Launcher {
   [[nodiscard]] int counter_count() const { return counted_ ? static_cast<int>(schedules_.size()) : 0; }
 
   template <class... More>
-  void run(const Params& params, unsigned* counters, Stream stream, const More&... more) const {
+  void run(const Params& params, const Counters& counters, Stream stream, const More&... more) const {
     std::array<KernelArguments, kMostParts> arguments;
     for (size_t index = 0; index < schedules_.size(); ++index) {
       const Part& part = method_.parts[index];
       const bool has_first_tiles = index > 0 && part.block_q == method_.block_q && part.block_kv == method_.block_kv;
       arguments[index] = {has_first_tiles ? arguments[0].maps : make_tensor_maps(params, part),
-                          {schedules_[index], counted_ ? counters + index : nullptr}};
+                          {schedules_[index], counted_ ? counters.data + index : nullptr}};
     }
     // The launch copies only as many of the arguments as the kernel takes.
     launch(method_, grid_, stream, params, arguments, more...);
@@ -67,12 +67,15 @@ class Launcher {
 class Forward final : public Executable {
  public:
   Forward(const core::Problem& problem, const Gpu& gpu, const Method& method)
-      : Executable(problem, gpu, method), launcher_(problem, gpu, method) {
+      : Executable(problem, gpu, method, {.tile_mask = true, .index_check = false}), launcher_(problem, gpu, method) {
     reserve_counters(launcher_.counter_count());
   }
 
  private:
-  void launch_kernels(Run& run) const override { launcher_.run(run.params, run.counters, run.stream); }
+  void launch_kernels(Run& run) const override {
+    zero_counters(run.counters, run.stream);
+    launcher_.run(run.params, run.counters, run.stream);
+  }
 
   Launcher launcher_;
 };

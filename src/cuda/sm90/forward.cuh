@@ -42,7 +42,7 @@ struct Forward {
   ANYATTN_DEVICE static void run(const Params& params, const KernelArguments& arguments) {
     const TensorMaps& maps = arguments.maps;
     Shared& shared = shared_storage<Shared>();
-    const int warp = start_block([&] {
+    const auto [warp, bad_offsets] = start_block(params, [&] {
       ptx::prefetch_tensor_map(&maps.q);
       ptx::prefetch_tensor_map(&maps.k);
       ptx::prefetch_tensor_map(&maps.v);
@@ -52,17 +52,19 @@ struct Forward {
       shared.scheduler.init(4 * kConsumers);
       shared.filter.init();
     });
-    if (warp < 4) {
+    if (warp < kFirstConsumerWarp) {
       if constexpr (kConsumers > 1) ptx::give_up_registers<kConsumers == 2 ? 40 : 32>();
-      if (warp != 0) return;
+      if (warp == kSchedulerWarp)
+        shared.scheduler.template run<Side::queries, kQueries>(params, arguments.scheduler, bad_offsets);
+      if (warp != kProducerWarp) return;
       if (is_paged(params)) {
-        Producer<true>{params, maps, shared}.run(arguments.scheduler);
+        Producer<true>{params, maps, shared}.run();
       } else {
-        Producer<false>{params, maps, shared}.run(arguments.scheduler);
+        Producer<false>{params, maps, shared}.run();
       }
     } else {
       if constexpr (kConsumers > 1) ptx::take_registers<kConsumers == 2 ? 232 : 160>();
-      Consumer(params, shared, warp - 4).run();
+      Consumer(params, shared, warp - kFirstConsumerWarp).run();
     }
   }
 
@@ -183,11 +185,9 @@ struct Forward {
     Box v_box{};  // These two describe V_(j-1), which is still to be loaded.
     int v_unused = 0;
 
-    ANYATTN_DEVICE void run(const SchedulerArguments& arguments) {
-      shared.scheduler.template produce<Side::queries, kQueries>(params, arguments, [&](const WorkTile& work) {
-        for_each_tile<Side::keys, kKeys, kQueries, kGeneral>(
-            params, work, [&](const TileInfo& info, bool is_first, int unused) { load(work, info, is_first, unused); });
-      });
+    ANYATTN_DEVICE void run() {
+      shared.scheduler.template produce<Side::keys, kKeys, kQueries, kGeneral>(
+          params, [&](const auto&... each) { load(each...); });
       if (j > 0) load_v(v_unused);
     }
 

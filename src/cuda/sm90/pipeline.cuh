@@ -1,9 +1,10 @@
-// The sm90 kernels are warp-specialised. One producer warp finds work tiles and has TMA load their operands into
-// pipelines, and warpgroups of consumers compute. This file holds what keeps them in step.
+// The sm90 kernels are warp-specialised. A scheduler warp finds work tiles, a producer warp has TMA load their operands
+// into pipelines, and warpgroups of consumers compute. This file holds what keeps them in step.
 #pragma once
 
 #include "cuda/ptx/sm90.cuh"
 #include "cuda/sm90/arguments.hpp"
+#include "cuda/sm90/tile_iterator.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/scheduler.cuh"
 
@@ -80,27 +81,47 @@ class UnusedKeyFilter {
   unsigned parity_;
 };
 
-// The tile scheduler finds each work tile of a persistent block in the producer, and carries it to the consumers. An
-// idle work tile ends the kernel.
+// The tile scheduler finds each work tile of a persistent block, and carries it to the producer and the consumers. It
+// has a warp of its own, so that its waits for memory pass while the producer loads. An idle work tile ends the kernel.
 class TileScheduler {
  public:
   ANYATTN_DEVICE void init(int consumer_warps) { pipeline_.init(32 * consumer_warps); }
 
-  // The producer warp calls this, and it calls load(work) for each of the block's work tiles.
-  template <Side kSide, int kTileSize, class Load>
-  ANYATTN_DEVICE void produce(const Params& params, const SchedulerArguments& arguments, const Load& load) {
+  // The scheduler warp calls this.
+  template <Side kSide, int kTileSize>
+  ANYATTN_DEVICE void run(const Params& params, const SchedulerArguments& arguments, bool bad_offsets) {
     unsigned count = 0;
-    wait_for_lengths(params);
-    // On the side of the keys the producer has no register to spare for the verdict, and asks again for each work tile.
-    const bool verdict = kSide == Side::queries && warp_uniform(has_bad_offsets(params)) != 0;
     for (unsigned round = 1, index = blockIdx.x; index < arguments.schedule.count;
          index = next_index(arguments, round++)) {
-      const bool bad_offsets = kSide == Side::queries ? verdict : has_bad_offsets(params);
       const WorkTile work = find_work_tile<kSide, kTileSize>(params, arguments.schedule, index, bad_offsets);
+      if (!work.idle) publish(count, [&](WorkTile& slot) { slot = work; });
       ptx::wait_for_earlier_kernels();
-      if (!work.idle) load(publish(count++, [&](WorkTile& slot) { slot = work; }));
+      if (work.idle) continue;
+      // Only forward has pages. Its epilogue alone reads the filler, and comes after the wait for the next work tile.
+      if (kSide == Side::queries && is_paged(params) &&
+          __any_sync(kWholeWarp, scan_pages(params, work.sequence, lane_index(), 32)) && ptx::elect_one()) {
+        slots_[pipeline_.stage(count)].sequence.filler = kNanBits;
+      }
+      ++count;
+      ptx::named_sync(kNextWanted, 64);
     }
     publish(count, [](WorkTile& slot) { slot.idle = true; });
+  }
+
+  // The producer warp calls this, and it calls load(work, info, is_first, unused) for each TileInfo of each work tile.
+  // It asks for the next work tile only as it nears the end of one, or the blocks would not end together.
+  template <Side kInnerSide, int kInnerSize, int kTileSize, bool kGeneral, class Load>
+  ANYATTN_DEVICE void produce(const Params& params, const Load& load) const {
+    ptx::wait_for_earlier_kernels();
+    for (unsigned count = 0; !warp_uniform(wait(count).idle); ++count) {
+      const WorkTile& work = (*this)[count];
+      for_each_tile<kInnerSide, kInnerSize, kTileSize, kGeneral>(params, work,
+                                                                 [&](const TileInfo& info, bool is_first, int unused) {
+                                                                   if (info.is_last())
+                                                                     ptx::named_arrive(kNextWanted, 64);
+                                                                   load(work, info, is_first, unused);
+                                                                 });
+    }
   }
 
   ANYATTN_DEVICE const WorkTile& wait(unsigned count) const { return slots_[pipeline_.wait(count)]; }
@@ -109,6 +130,7 @@ class TileScheduler {
 
  private:
   static constexpr int kSlots = 4;
+  static constexpr int kNextWanted = 4;  // This named barrier follows those of the ping-pong barrier.
 
   // Without a counter, rounds alternate in direction, which evens out tiles that are sorted by length.
   ANYATTN_DEVICE static unsigned next_index(const SchedulerArguments& arguments, unsigned round) {
@@ -118,15 +140,13 @@ class TileScheduler {
   }
 
   template <class Write>
-  ANYATTN_DEVICE const WorkTile& publish(unsigned count, const Write& write) {
+  ANYATTN_DEVICE void publish(unsigned count, const Write& write) {
     ptx::Barrier& full = pipeline_.acquire(count);
-    WorkTile& slot = slots_[pipeline_.stage(count)];
     if (ptx::elect_one()) {
-      write(slot);
+      write(slots_[pipeline_.stage(count)]);
       full.arrive();
     }
     __syncwarp();
-    return slot;
   }
 
   Pipeline<kSlots> pipeline_;
@@ -154,14 +174,24 @@ class PingPongBarrier {
   int consumer_;
 };
 
-// Sets up a block's barriers and returns the warp's index. Warp 0 is the producer, and the consumers begin at warp 4.
+inline constexpr int kProducerWarp = 0;
+inline constexpr int kSchedulerWarp = 1;
+inline constexpr int kFirstConsumerWarp = 4;
+
+struct BlockStart {
+  int warp;
+  bool bad_offsets;
+};
+
+// Sets up a block's barriers, and has all its warps look for bad offsets.
 template <class Init>
-ANYATTN_DEVICE int start_block(const Init& init) {
+ANYATTN_DEVICE BlockStart start_block(const Params& params, const Init& init) {
   ptx::launch_dependents();
   const int warp = warp_index();
   if (warp == 0 && ptx::elect_one()) init();
   __syncthreads();
-  return warp;
+  wait_for_lengths(params);
+  return {warp, scan_offsets(params)};
 }
 
 }  // namespace anyattn::cuda::sm90

@@ -41,7 +41,7 @@ ANYATTN_DEVICE Box paged_box_of(const Params& params, const Matrix& matrix, cons
   const int page_size = params.pages.size.value;
   const int count = rules::clamped(sequence.band.keys - key, 0, page_size);
   const rules::PageRow place = count > 0 ? place_of_key(params, sequence, key) : rules::PageRow{};
-  return box_at(matrix, place.page, head, place.row, count, page_size);
+  return box_at(matrix, rules::listed_page(place.page, params.pages.count), head, place.row, count, page_size);
 }
 
 // This is a fragment of 16 rows, rounded to be a GEMM's left operand.

@@ -43,9 +43,10 @@ ANYATTN_DEVICE bool holds_lengths(const Integers& offsets, int batch, int total)
   return rules::offsets_are_lengths(read(offsets, 0), sum, total);
 }
 
-// Looks for a bad offset in a varlen batch, among every `step`th from the `first`. The whole warp calls this. All the
-// loads of a round are independent, so that a small batch waits for memory only once.
-ANYATTN_DEVICE bool scan_offsets(const Params& params, int first, int step) {
+// Looks for a bad offset. The whole block calls this, so that a batch of some hundreds waits for memory only once, and
+// the offsets then lie in the L1 cache.
+ANYATTN_DEVICE bool scan_offsets(const Params& params) {
+  if (__builtin_expect(params.cu_seqlens_q.data == nullptr, 1)) return false;
   const bool has_varlen_keys = params.cu_seqlens_k.data != nullptr;
   const Integers of_q = params.cu_seqlens_q;
   const Integers of_k = has_varlen_keys ? params.cu_seqlens_k : of_q;
@@ -53,7 +54,7 @@ ANYATTN_DEVICE bool scan_offsets(const Params& params, int first, int step) {
   bool bad = false;
   bool starts_late = false;
 #pragma unroll 1
-  for (int index = first; index <= params.batch; index += step) {
+  for (int index = threadIdx.x; index <= params.batch; index += blockDim.x) {
     const int2 before{read(of_q, max(index - 1, 0)), read(of_k, max(index - 1, 0))};
     const int2 offset{read(of_q, index), read(of_k, index)};
     bad |= rules::is_bad_offset(max(before.x, 0), offset.x, params.q_len) |
@@ -63,21 +64,27 @@ ANYATTN_DEVICE bool scan_offsets(const Params& params, int first, int step) {
   if (__builtin_expect(starts_late, 0)) {
     bad |= holds_lengths(of_q, params.batch, params.q_len) || holds_lengths(of_k, params.batch, key_total);
   }
-  return __any_sync(kWholeWarp, bad);
+  return __syncthreads_or(bad) != 0;
 }
 
-// The whole warp calls this.
+// One whole block calls this, for the kernels that follow.
+ANYATTN_DEVICE void record_bad_offsets(const Params& params) {
+  const bool bad = scan_offsets(params);
+  if (params.bad.offsets != nullptr && threadIdx.x == 0) *params.bad.offsets = bad ? 1 : 0;
+}
+
+// The whole block calls this.
 ANYATTN_DEVICE bool has_bad_offsets(const Params& params) {
-  if (__builtin_expect(params.cu_seqlens_q.data == nullptr, 1)) return false;
-  return params.bad.offsets != nullptr ? __ldca(params.bad.offsets) != 0 : scan_offsets(params, threadIdx.x % 32, 32);
+  return params.bad.offsets != nullptr ? __ldca(params.bad.offsets) != 0 : scan_offsets(params);
 }
 
-// Bad offsets leave every row before the first sequence.
+// Bad offsets leave every row before the first sequence. Even if nobody has looked for them, the rows lie inside.
 ANYATTN_DEVICE rules::Range rows_of_sequence(const Params& params, const Integers& offsets, int batch_index, int length,
                                              bool bad_offsets) {
   if (offsets.data == nullptr) return {0, length};
-  const rules::Range given{batch_index < 0 ? 0 : read(offsets, batch_index),
-                           batch_index == params.batch ? length : read(offsets, batch_index + 1)};
+  const rules::Range given =
+      rules::varlen_rows(batch_index < 0 ? 0 : read(offsets, batch_index),
+                         batch_index == params.batch ? length : read(offsets, batch_index + 1), length);
   return bad_offsets ? rules::Range{0, batch_index < 0 ? length : 0} : given;
 }
 
@@ -133,12 +140,11 @@ ANYATTN_DEVICE T& element(const Strided& tensor, int batch_index, int head, int 
 ANYATTN_DEVICE bool is_paged(const Params& params) { return params.pages.table.data != nullptr; }
 
 // Gives where a key below the sequence's length lies in k and v: its index along their batch axis, and its row there.
+// That index may be a bad page, so it must go through rules::listed_page before it is used.
 ANYATTN_DEVICE rules::PageRow place_of_key(const Params& params, const Sequence& sequence, int key) {
   if (!is_paged(params)) return {sequence.batch_index, sequence.kv_begin + key};
   const Quotient place = divide(key, params.pages.size);
-  return {
-      rules::listed_page(element<int>(params.pages.table, sequence.batch_index, 0, place.quotient), params.pages.count),
-      place.remainder};
+  return {element<int>(params.pages.table, sequence.batch_index, 0, place.quotient), place.remainder};
 }
 
 // Looks for a bad page among every `step`th of the sequence's pages in use, from the `first`.
