@@ -77,3 +77,11 @@ def test_an_f32_query_over_16_bit_keys_has_one_set_of_probabilities(backend):
     q, k, v = leaves(torch.full((1, 1, 1, 1), 100.2), *(torch.full((1, 1, 2, 1), each).bfloat16() for each in (100, 1)))
     anyattn.attention(q, k, v, device=backend).sum().backward()
     assert v.grad.flatten().tolist() == [0.5, 0.5]
+
+
+def test_a_huge_batch_without_rows_ends_with_zero_gradients(backend):
+    empty = torch.zeros(2**29, 2**10, 0, 8)
+    options = {"sinks": torch.ones(2**10), "bias": torch.ones(1, 1, 1, 1), "bias_grad": True, "device": backend}
+    gradients = anyattn.attention_backward(*[empty] * 5, empty[..., 0], **options)
+    assert gradients.dsinks.tolist() == [0] * 2**10
+    assert gradients.dbias.item() == 0

@@ -18,7 +18,8 @@ const Instance& bias_gradient_kernel(core::DType compute_type) {
   return sm80::instances(compute_type).backward.bias_gradient;
 }
 
-void launch_bias_gradient(const core::Problem& problem, const Params& params, Stream stream) {
+void launch_bias_gradient(const core::Problem& problem, Params params, Stream stream) {
+  if (problem.q_len == 0) params.heads = 0;
   const Instance& kernel = bias_gradient_kernel(problem.compute_type);
   const core::Axes& axes = problem[Operand::dbias].extent;
   const BiasExtent extent{static_cast<int>(axes.batch), static_cast<int>(axes.head), static_cast<int>(axes.row),
@@ -140,6 +141,8 @@ void BackwardExecutable::launch_kernels(Run& run) const {
     launch_in_parts(run, dq_accum);
   }
   if (accum_order_) finish_dq(run.params, problem().compute_type, row_schedule_, dq_accum, *accum_order_, run.stream);
+  // Sequences without queries add nothing but a bad length's NaN, and may be too many to walk through.
+  if (problem().q_len == 0 && !has_device_lengths(problem())) run.params.batch = 0;
   if (problem()[Operand::dbias]) launch_bias_gradient(problem(), run.params, run.stream);
   if (problem()[Operand::dsinks]) sum_sink_gradients(run.params, run.stream);
 }

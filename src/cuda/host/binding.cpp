@@ -117,7 +117,7 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
   const int heads = queries ? problem.heads : problem.kv_heads * group_parts;
   const int64_t tiles = tile_count(problem, side, tile_size);
   const int64_t pairs = batch_count(problem, side) * heads;
-  if (pairs > std::numeric_limits<int32_t>::max() / std::max<int64_t>(tiles, 1)) {
+  if (tiles > 0 && pairs > std::numeric_limits<int32_t>::max() / tiles) {
     throw core::Error(
         ANYATTN_UNSUPPORTED,
         fmt::format("the problem has {} heads of {} tiles, but CUDA's limit is 2^31 - 1 tiles", pairs, tiles));
