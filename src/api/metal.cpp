@@ -11,12 +11,10 @@ using anyattn::api::guarded;
 
 #include "api/self_test.hpp"
 #include "drivers/fork.hpp"
-#include "drivers/metal/interop.hpp"
 #include "shader/backend.hpp"
 
 using anyattn::api::required;
 using anyattn::core::refuse;
-namespace metal = anyattn::drivers::metal;
 
 namespace {
 
@@ -52,8 +50,9 @@ anyattn_status anyattn_metal_device_adopt(void* command_queue, anyattn_device** 
   return guarded([&] {
     anyattn_device*& result = required(device, "device");
     anyattn::drivers::require_unforked();
-    const auto made = anyattn::shader::device(kName, metal::adopted_queue(given(command_queue, "command_queue")),
-                                              anyattn::api::self_test_fault);
+    const auto made =
+        anyattn::shader::device(kName, anyattn::drivers::metal_adapter_for(given(command_queue, "command_queue")),
+                                anyattn::api::self_test_fault);
     anyattn::shader::test_now(*made);
     result = new anyattn_device{made};
   });
@@ -63,7 +62,7 @@ anyattn_status anyattn_metal_buffer_adopt(anyattn_device* device, void* buffer, 
   return guarded([&] {
     void*& result = required(handle, "handle");
     anyattn::shader::Queue& queue = queue_of(device);
-    result = queue.adopt(metal::adopted_buffer(queue.driver(), given(buffer, "buffer")));
+    result = queue.adopt(queue.driver().adopted_buffer(given(buffer, "buffer")));
   });
 }
 
@@ -71,7 +70,7 @@ anyattn_status anyattn_metal_stream_open(anyattn_device* device, void* encoder, 
   return guarded([&] {
     void*& result = required(stream, "stream");
     anyattn::shader::Queue& queue = queue_of(device);
-    result = queue.open_stream(metal::adopted_encoder(queue.driver(), given(encoder, "encoder")));
+    result = queue.open_stream(queue.driver().adopted_stream(given(encoder, "encoder")));
   });
 }
 

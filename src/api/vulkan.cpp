@@ -9,12 +9,10 @@ using anyattn::api::guarded;
 
 #include "api/self_test.hpp"
 #include "drivers/fork.hpp"
-#include "drivers/vulkan/driver.hpp"
 #include "shader/backend.hpp"
 
 using anyattn::api::required;
 using anyattn::core::refuse;
-namespace vulkan = anyattn::drivers::vulkan;
 
 namespace {
 
@@ -36,12 +34,12 @@ anyattn_status anyattn_vulkan_device_adopt(const anyattn_vulkan_engine* engine, 
     required(given.queue, "engine.queue");
     if (given.reserved != 0) refuse("engine.reserved is not zero");
     anyattn::drivers::require_unforked();
-    result =
-        new anyattn_device{anyattn::shader::device(kName, vulkan::adapter_for(given), anyattn::api::self_test_fault)};
+    result = new anyattn_device{
+        anyattn::shader::device(kName, anyattn::drivers::vulkan_adapter_for(given), anyattn::api::self_test_fault)};
   });
 }
 
-anyattn_status anyattn_vulkan_buffer_adopt(anyattn_device* device, VkBuffer buffer, uint64_t bytes, void** handle) {
+anyattn_status anyattn_vulkan_buffer_adopt(anyattn_device* device, VkBuffer_T* buffer, uint64_t bytes, void** handle) {
   return guarded([&] {
     void*& result = required(handle, "handle");
     anyattn::shader::Queue& queue = queue_of(device);
@@ -49,16 +47,16 @@ anyattn_status anyattn_vulkan_buffer_adopt(anyattn_device* device, VkBuffer buff
     if (bytes % anyattn::core::kVectorBytes != 0 || bytes > anyattn::shader::kMaxAllocationBytes) {
       refuse("bytes is {}, but must be a multiple of {} within the buffer", bytes, anyattn::core::kVectorBytes);
     }
-    result = queue.adopt({.memory = {buffer, [](VkBuffer) {}}, .bytes = bytes});
+    result = queue.adopt({.memory = {buffer, [](VkBuffer_T*) {}}, .bytes = bytes});
   });
 }
 
-anyattn_status anyattn_vulkan_stream_open(anyattn_device* device, VkCommandBuffer commands, void** stream) {
+anyattn_status anyattn_vulkan_stream_open(anyattn_device* device, VkCommandBuffer_T* commands, void** stream) {
   return guarded([&] {
     void*& result = required(stream, "stream");
     anyattn::shader::Queue& queue = queue_of(device);
     required(commands, "commands");
-    result = queue.open_stream(vulkan::stream_for(queue.driver(), commands));
+    result = queue.open_stream(queue.driver().adopted_stream(commands));
   });
 }
 

@@ -9,11 +9,9 @@ using anyattn::api::guarded;
 
 #include "api/self_test.hpp"
 #include "drivers/fork.hpp"
-#include "drivers/webgpu/interop.hpp"
 #include "shader/backend.hpp"
 
 using anyattn::api::required;
-namespace webgpu = anyattn::drivers::webgpu;
 
 anyattn_status anyattn_webgpu_device_adopt(const anyattn_webgpu_engine* engine, anyattn_device** device) {
   return guarded([&] {
@@ -21,8 +19,8 @@ anyattn_status anyattn_webgpu_device_adopt(const anyattn_webgpu_engine* engine, 
     const auto given = anyattn::api::current_form(&required(engine, "engine"), "engine");
     required(given.device, "engine.device");
     anyattn::drivers::require_unforked();
-    result = new anyattn_device{
-        anyattn::shader::device("webgpu:engine", webgpu::adopted_device(given), anyattn::api::self_test_fault)};
+    result = new anyattn_device{anyattn::shader::device("webgpu:engine", anyattn::drivers::webgpu_adapter_for(given),
+                                                        anyattn::api::self_test_fault)};
   });
 }
 
@@ -30,7 +28,7 @@ anyattn_status anyattn_webgpu_buffer_adopt(anyattn_device* device, WGPUBufferImp
   return guarded([&] {
     void*& result = required(handle, "handle");
     anyattn::shader::Queue& queue = anyattn::shader::queue_of(*required(device, "device").device, "webgpu:engine");
-    result = queue.adopt(webgpu::adopted_buffer(queue.driver(), &required(buffer, "buffer")));
+    result = queue.adopt(queue.driver().adopted_buffer(&required(buffer, "buffer")));
   });
 }
 

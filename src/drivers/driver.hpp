@@ -1,6 +1,9 @@
 // A driver is what a GPU API must offer for running compute shaders. It knows nothing of attention.
 #pragma once
 
+#include <anyattn/vulkan.h>
+#include <anyattn/webgpu.h>
+
 #include <array>
 #include <compare>
 #include <cstddef>
@@ -8,6 +11,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -94,6 +98,13 @@ class Driver : public Stream {
 
   // Returns the seconds, by the device's clock, that the commands which `work` records take.
   virtual double time(const std::function<void()>& work) = 0;
+
+  // These wrap an engine's objects, where the API's interop header takes them. They change nothing in the driver, and
+  // so may be called beside any other call. The driver outlives the stream.
+  virtual Binding adopted_buffer(void* /*buffer*/) const { throw std::logic_error("it adopts no buffers"); }
+  virtual std::unique_ptr<Stream> adopted_stream(void* /*commands*/) const {
+    throw std::logic_error("it has no streams");
+  }
 };
 
 // An Adapter is a device that can be listed without being started.
@@ -109,5 +120,10 @@ struct Adapter {
 std::vector<Adapter> metal_adapters();
 std::vector<Adapter> vulkan_adapters();
 std::vector<Adapter> webgpu_adapters();
+
+// Each of these makes an adapter of an engine's own device.
+Adapter metal_adapter_for(void* command_queue);
+Adapter vulkan_adapter_for(const anyattn_vulkan_engine& engine);
+Adapter webgpu_adapter_for(const anyattn_webgpu_engine& engine);
 
 }  // namespace anyattn::drivers

@@ -2,7 +2,6 @@
 #include <utility>
 
 #include "drivers/metal/driver.hpp"
-#include "drivers/metal/interop.hpp"
 
 namespace anyattn::drivers {
 namespace metal {
@@ -35,17 +34,16 @@ Adapter adapter_of(MTL::Device* device) {
 }
 
 }  // namespace
+}  // namespace metal
 
-Adapter adopted_queue(void* command_queue) {
-  const Pool pool;
+Adapter metal_adapter_for(void* command_queue) {
+  const metal::Pool pool;
   const auto queue = NS::RetainPtr(static_cast<MTL::CommandQueue*>(command_queue));
-  Adapter adapter = adapter_of(queue->device());
+  Adapter adapter = metal::adapter_of(queue->device());
   // A wait on the engine's queue would never end behind a command buffer that it has enqueued and is still encoding.
-  adapter.open_another = std::exchange(adapter.open, [queue] { return open(queue); });
+  adapter.open_another = std::exchange(adapter.open, [queue] { return metal::open(queue); });
   return adapter;
 }
-
-}  // namespace metal
 
 // Unlike the system's default device, this list needs no CoreGraphics.
 std::vector<Adapter> metal_adapters() {

@@ -6,13 +6,32 @@
 #include <optional>
 #include <utility>
 
-#include "drivers/metal/interop.hpp"
 #include "drivers/metal/pipelines.hpp"
 
 namespace anyattn::drivers::metal {
 namespace {
 
 void release(MTL::Buffer* buffer) { buffer->release(); }
+
+class EncoderStream final : public Stream {
+ public:
+  EncoderStream(const Pipelines& pipelines, MTL::ComputeCommandEncoder* encoder)
+      : pipelines_(pipelines), encoder_(NS::RetainPtr(encoder)) {}
+
+  void record(const Command& command) override {
+    const Pool pool;
+    if (!command.may_overlap && encoder_->dispatchType() == MTL::DispatchTypeConcurrent) {
+      encoder_->memoryBarrier(MTL::BarrierScopeBuffers);
+    }
+    pipelines_.encode(command, encoder_.get());
+    for (const Binding& binding : command.bindings) kept_.push_back(binding.memory);
+  }
+
+ private:
+  const Pipelines& pipelines_;
+  Owned<MTL::ComputeCommandEncoder> encoder_;
+  std::vector<Memory> kept_;  // The engine's command buffer may hold no references.
+};
 
 // Commands go in order because an encoder is serial, and Metal tracks hazards between the command buffers of a queue.
 class MetalDriver final : public Driver {
@@ -85,8 +104,19 @@ class MetalDriver final : public Driver {
     return busy_ ? busy_->end - busy_->start : 0;
   }
 
-  [[nodiscard]] MTL::Device* device() const { return queue_->device(); }
-  [[nodiscard]] const Pipelines& pipelines() const { return pipelines_; }
+  Binding adopted_buffer(void* buffer) const override {
+    const Pool pool;
+    auto* given = static_cast<MTL::Buffer*>(buffer);
+    if (given->device() != device()) core::refuse("buffer belongs to another MTLDevice");
+    return {Memory(given->retain(), release), 0, given->length()};
+  }
+
+  std::unique_ptr<Stream> adopted_stream(void* encoder) const override {
+    const Pool pool;
+    auto* given = static_cast<MTL::ComputeCommandEncoder*>(encoder);
+    if (given->device() != device()) core::refuse("encoder belongs to another MTLDevice");
+    return std::make_unique<EncoderStream>(pipelines_, given);
+  }
 
  private:
   // These are seconds on the host's clock, as the GPU reports them.
@@ -94,6 +124,8 @@ class MetalDriver final : public Driver {
     double start = 0;
     double end = 0;
   };
+
+  [[nodiscard]] MTL::Device* device() const { return queue_->device(); }
 
   // The host may touch shared memory only while the GPU does not.
   std::byte* settled_address_of(const Binding& binding) {
@@ -149,47 +181,11 @@ class MetalDriver final : public Driver {
   std::exception_ptr failure_;
 };
 
-class EncoderStream final : public Stream {
- public:
-  EncoderStream(const Pipelines& pipelines, MTL::ComputeCommandEncoder* encoder)
-      : pipelines_(pipelines), encoder_(NS::RetainPtr(encoder)) {}
-
-  void record(const Command& command) override {
-    const Pool pool;
-    if (!command.may_overlap && encoder_->dispatchType() == MTL::DispatchTypeConcurrent) {
-      encoder_->memoryBarrier(MTL::BarrierScopeBuffers);
-    }
-    pipelines_.encode(command, encoder_.get());
-    for (const Binding& binding : command.bindings) kept_.push_back(binding.memory);
-  }
-
- private:
-  const Pipelines& pipelines_;
-  Owned<MTL::ComputeCommandEncoder> encoder_;
-  std::vector<Memory> kept_;  // The engine's command buffer may hold no references.
-};
-
 }  // namespace
 
 std::unique_ptr<Driver> open(Owned<MTL::CommandQueue> queue) {
   const Pool pool;
   return std::make_unique<MetalDriver>(std::move(queue));
-}
-
-Binding adopted_buffer(Driver& driver, void* buffer) {
-  const Pool pool;
-  auto* given = static_cast<MTL::Buffer*>(buffer);
-  if (given->device() != static_cast<MetalDriver&>(driver).device())
-    core::refuse("buffer belongs to another MTLDevice");
-  return {Memory(given->retain(), release), 0, given->length()};
-}
-
-std::unique_ptr<Stream> adopted_encoder(Driver& driver, void* encoder) {
-  const Pool pool;
-  auto* given = static_cast<MTL::ComputeCommandEncoder*>(encoder);
-  const auto& own = static_cast<MetalDriver&>(driver);
-  if (given->device() != own.device()) core::refuse("encoder belongs to another MTLDevice");
-  return std::make_unique<EncoderStream>(own.pipelines(), given);
 }
 
 }  // namespace anyattn::drivers::metal

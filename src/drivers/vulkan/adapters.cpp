@@ -60,8 +60,10 @@ Adapter adapter_of(VkPhysicalDevice handle) {
 }
 
 }  // namespace
+}  // namespace vulkan
 
-Adapter adapter_for(const anyattn_vulkan_engine& engine) {
+Adapter vulkan_adapter_for(const anyattn_vulkan_engine& engine) {
+  using namespace vulkan;
   const Physical physical = examined(engine.physical_device, engine.queue_family);
   const VkDeviceCreateInfo nothing{};
   const VkDeviceCreateInfo& enabled = engine.created_with != nullptr ? *engine.created_with : nothing;
@@ -78,8 +80,6 @@ Adapter adapter_for(const anyattn_vulkan_engine& engine) {
                 return open(std::move(another));
               }};
 }
-
-}  // namespace vulkan
 
 std::vector<Adapter> vulkan_adapters() {
   using namespace vulkan;

@@ -111,8 +111,8 @@ class VulkanDriver final : public Driver {
   [[nodiscard]] bool compiles_concurrently() const override { return true; }
   void record(const Command& command) override { recording().record(command); }
 
-  std::unique_ptr<Stream> stream_for(VkCommandBuffer commands) const {
-    return std::make_unique<Recording>(context_, pipelines_, commands);
+  std::unique_ptr<Stream> adopted_stream(void* commands) const override {
+    return std::make_unique<Recording>(context_, pipelines_, static_cast<VkCommandBuffer>(commands));
   }
 
   void submit() override {
@@ -198,9 +198,5 @@ class VulkanDriver final : public Driver {
 }  // namespace
 
 std::unique_ptr<Driver> open(Context context) { return std::make_unique<VulkanDriver>(std::move(context)); }
-
-std::unique_ptr<Stream> stream_for(Driver& driver, VkCommandBuffer commands) {
-  return static_cast<VulkanDriver&>(driver).stream_for(commands);
-}
 
 }  // namespace anyattn::drivers::vulkan

@@ -8,7 +8,6 @@
 #include "core/error.hpp"
 #include "drivers/usable.hpp"
 #include "drivers/webgpu/driver.hpp"
-#include "drivers/webgpu/interop.hpp"
 
 namespace anyattn::drivers {
 namespace webgpu {
@@ -120,9 +119,11 @@ Adapter examined(const Api& api, const Owned<WGPUAdapter>& handle) {
 }
 
 }  // namespace
+}  // namespace webgpu
 
 // A device does not say what kind it is, so it gets the shorter submissions of an integrated one.
-Adapter adopted_device(const anyattn_webgpu_engine& engine) {
+Adapter webgpu_adapter_for(const anyattn_webgpu_engine& engine) {
+  using namespace webgpu;
   const Api api([&](const char* name) {
     return engine.find_function == nullptr ? dlsym(RTLD_DEFAULT, name) : engine.find_function(name);
   });
@@ -132,8 +133,6 @@ Adapter adopted_device(const anyattn_webgpu_engine& engine) {
           .capabilities = capabilities_of(limits_of(api, device.get()), Kind::integrated, "the engine's device"),
           .open = [api, device] { return open(api, device); }};
 }
-
-}  // namespace webgpu
 
 std::vector<Adapter> webgpu_adapters() {
   using namespace webgpu;

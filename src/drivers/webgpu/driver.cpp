@@ -5,7 +5,6 @@
 
 #include "core/error.hpp"
 #include "core/rounding.hpp"
-#include "drivers/webgpu/interop.hpp"
 #include "drivers/webgpu/submissions.hpp"
 
 namespace anyattn::drivers::webgpu {
@@ -138,9 +137,17 @@ class WebgpuDriver final : public Driver {
     return has_run ? seconds_on(clock.get()) : 0;
   }
 
-  [[nodiscard]] const Api& api() const { return context_.api; }
+  Binding adopted_buffer(void* buffer) const override {
+    auto* given = static_cast<WGPUBuffer>(buffer);
+    if ((api().wgpuBufferGetUsage(given) & WGPUBufferUsage_Storage) == 0)
+      core::refuse("buffer lacks the usage Storage");
+    api().wgpuBufferAddRef(given);
+    return {own(given, api().wgpuBufferRelease), 0, api().wgpuBufferGetSize(given)};
+  }
 
  private:
+  [[nodiscard]] const Api& api() const { return context_.api; }
+
   double seconds_on(WGPUQuerySet clock) {
     const auto resolved = context_.create_buffer(kClockBytes, WGPUBufferUsage_QueryResolve | WGPUBufferUsage_CopySrc);
     submissions_.submit({}, [&](WGPUCommandEncoder encoder) {
@@ -166,13 +173,6 @@ class WebgpuDriver final : public Driver {
 
 std::unique_ptr<Driver> open(const Api& api, Owned<WGPUDevice> device) {
   return std::make_unique<WebgpuDriver>(api, std::move(device));
-}
-
-Binding adopted_buffer(Driver& driver, WGPUBuffer buffer) {
-  const Api& api = static_cast<WebgpuDriver&>(driver).api();
-  if ((api.wgpuBufferGetUsage(buffer) & WGPUBufferUsage_Storage) == 0) core::refuse("buffer lacks the usage Storage");
-  api.wgpuBufferAddRef(buffer);
-  return {own(buffer, api.wgpuBufferRelease), 0, api.wgpuBufferGetSize(buffer)};
 }
 
 }  // namespace anyattn::drivers::webgpu
