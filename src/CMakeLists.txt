@@ -5,8 +5,8 @@ add_library(anyattn_core OBJECT
 target_include_directories(anyattn_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(anyattn_core PUBLIC anyattn_fmt)
 
-add_library(anyattn SHARED api/attention.cpp api/backends.cpp api/boundary.cpp api/device.cpp api/metal.cpp api/tensor.cpp
-  api/webgpu.cpp)
+add_library(anyattn SHARED api/attention.cpp api/backends.cpp api/boundary.cpp api/device.cpp api/interop.cpp
+  api/tensor.cpp)
 add_library(anyattn::anyattn ALIAS anyattn)
 target_include_directories(anyattn PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 # A parent project in C alone has no C++ compiler to ask this of.

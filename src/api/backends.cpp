@@ -9,18 +9,12 @@
 #include <vector>
 
 #include "api/boundary.hpp"
-#include "api/metal.hpp"
-#include "cpu/backend.hpp"
-#include "drivers/fork.hpp"
-
-#ifdef ANYATTN_WITH_CUDA
-#include "cuda/backend.hpp"
-#endif
-
-#ifdef ANYATTN_WITH_SHADERS
 #include "api/self_test.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
+#include "drivers/fork.hpp"
+#include "drivers/usable.hpp"
 #include "shader/backend.hpp"
-#endif
 
 namespace anyattn::api {
 namespace {
@@ -95,6 +89,16 @@ core::Devices webgpu_devices() {
   return shader::devices("webgpu", drivers::webgpu_adapters(), self_test_fault);
 #else
   throw Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no WebGPU back end, which needs slangc and wgpu-native");
+#endif
+}
+
+// Only the devices that pass the self-test are listed.
+core::Devices metal_devices() {
+#ifdef ANYATTN_WITH_METAL
+  const core::Devices all = shader::devices("metal", drivers::metal_adapters(), self_test_fault);
+  return drivers::usable(all, shader::tested, "Metal has no devices");
+#else
+  throw Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no Metal back end, which needs macOS and slangc");
 #endif
 }
 

@@ -1,11 +1,11 @@
 // These functions pass over the devices that cannot run the shaders.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "core/error.hpp"
-#include "drivers/driver.hpp"
 
 namespace anyattn::drivers {
 
@@ -20,19 +20,19 @@ inline void refuse_old_lavapipe(const std::string& device, uint32_t vendor, uint
   require_of(device, vendor != kLavapipeVendor || major_version >= 26, "is older than Mesa 26");
 }
 
-// `examine` gives a handle's adapter, or throws what it lacks. If none is left, this throws those reasons.
+// `examine` gives a handle's adapter or device, or throws what it lacks. If none is left, this throws those reasons.
 template <class Handle, class Examine>
-std::vector<Adapter> usable_adapters(const std::vector<Handle>& handles, const Examine& examine, const char* if_none) {
-  std::vector<Adapter> usable;
+auto usable(const std::vector<Handle>& handles, const Examine& examine, const char* if_none) {
+  std::vector<decltype(examine(handles.front()))> kept;
   std::vector<std::string> reasons;
-  for (const Handle handle : handles) {
+  for (const Handle& handle : handles) {
     try {
-      usable.push_back(examine(handle));
+      kept.push_back(examine(handle));
     } catch (const core::Error& lack) {
       reasons.emplace_back(lack.what());
     }
   }
-  if (!usable.empty()) return usable;
+  if (!kept.empty()) return kept;
   throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, reasons.empty() ? if_none : core::listed(reasons));
 }
 

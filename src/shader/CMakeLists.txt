@@ -1,5 +1,3 @@
-target_sources(anyattn PRIVATE ../api/vulkan.cpp) # Without shaders, its functions say that there are none.
-
 include(${PROJECT_SOURCE_DIR}/cmake/slang.cmake)
 anyattn_find_slangc()
 if(NOT slangc)

@@ -184,14 +184,15 @@ core::Devices devices(const std::string& backend, std::vector<drivers::Adapter> 
   return all;
 }
 
-void test_now(core::Device& device) {
-  for (const auto& each : device.kernels) {
+std::shared_ptr<core::Device> tested(std::shared_ptr<core::Device> device) {
+  for (const auto& each : device->kernels) {
     for (const core::Pass pass : {core::Pass::forward, core::Pass::backward}) {
       const std::string fault = static_cast<const ShaderKernel&>(*each).fault({.pass = pass});
-      if (fault.empty() || each != device.kernels.back()) continue;
+      if (fault.empty() || each != device->kernels.back()) continue;
       throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("kernel {} {}", each->name(), fault));
     }
   }
+  return device;
 }
 
 Queue& queue_of(core::Device& device, const std::string& backend) {

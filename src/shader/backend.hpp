@@ -20,7 +20,7 @@ core::Devices devices(const std::string& backend, std::vector<drivers::Adapter> 
 
 // Tests one variant of each pass of every kernel at once. If the kernel of last resort fails, this throws an Error that
 // makes the device unavailable.
-void test_now(core::Device& device);
+std::shared_ptr<core::Device> tested(std::shared_ptr<core::Device> device);
 
 // Returns the queue, through which an engine's buffers and streams are brought in. Refuses a device whose name does not
 // begin with `backend`.

@@ -49,12 +49,12 @@ foreach(name IN ITEMS metal_cpp adapters driver pipelines)
   list(APPEND driver ${name}.o)
 endforeach()
 
-# It has the library's own objects, but for the list of back ends, Metal's entry points, and programs that lack MSL.
+# It has the library's own objects, but for the list of back ends, the interop entry points, and programs that lack MSL.
 add_library(anyattn_on_mock SHARED
   mock/commands.cpp mock/compiler.cpp mock/device.cpp mock/objc.cpp mock/pipelines.cpp mock/threads.cpp
-  ${PROJECT_SOURCE_DIR}/src/api/backends.cpp ${PROJECT_SOURCE_DIR}/src/api/metal.cpp ${driver})
+  ${PROJECT_SOURCE_DIR}/src/api/backends.cpp ${PROJECT_SOURCE_DIR}/src/api/interop.cpp ${driver})
 target_link_libraries(anyattn_on_mock PRIVATE anyattn_core anyattn_cpu anyattn_msl_programs ${CMAKE_DL_LIBS}
-  "$<FILTER:$<TARGET_OBJECTS:anyattn>,EXCLUDE,/(backends|metal|vulkan|webgpu)\\.cpp\\.o$>"
+  "$<FILTER:$<TARGET_OBJECTS:anyattn>,EXCLUDE,/(backends|interop)\\.cpp\\.o$>"
   "$<FILTER:$<TARGET_OBJECTS:anyattn_shader>,EXCLUDE,/programs\\.cpp\\.o$>")
 add_dependencies(anyattn_on_mock anyattn)
 target_include_directories(anyattn_on_mock PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)

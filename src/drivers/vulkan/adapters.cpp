@@ -86,7 +86,7 @@ std::vector<Adapter> vulkan_adapters() {
   const auto handles = enumerated<VkPhysicalDevice>([](uint32_t* count, VkPhysicalDevice* items) {
     check(api().vkEnumeratePhysicalDevices(instance(), count, items), "listing devices");
   });
-  return usable_adapters(handles, adapter_of, "Vulkan has no devices");
+  return usable(handles, adapter_of, "Vulkan has no devices");
 }
 
 }  // namespace anyattn::drivers

@@ -141,7 +141,7 @@ std::vector<Adapter> webgpu_adapters() {
   std::vector<WGPUAdapter> handles(api.wgpuInstanceEnumerateAdapters(instance, nullptr, nullptr));
   api.wgpuInstanceEnumerateAdapters(instance, nullptr, handles.data());
   const auto examine = [&](WGPUAdapter handle) { return examined(api, own(handle, api.wgpuAdapterRelease)); };
-  return usable_adapters(handles, examine, "wgpu-native found no Vulkan or Metal device");
+  return usable(handles, examine, "wgpu-native found no Vulkan or Metal device");
 }
 
 }  // namespace anyattn::drivers
