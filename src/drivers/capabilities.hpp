@@ -5,18 +5,19 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/dtype.hpp"
+
 namespace anyattn::drivers {
 
 enum class Kind : uint8_t { discrete, integrated, software };
 enum class Language : uint8_t { spirv, wgsl, msl };
-enum class MatrixInput : uint8_t { f16, bf16 };
 
 // A subgroup's matrix unit multiplies m x k by k x n, and sums in f32.
 struct MatrixShape {
   uint32_t m = 0;
   uint32_t n = 0;
   uint32_t k = 0;
-  MatrixInput input = MatrixInput::f16;
+  core::DType input = core::DType::f16;  // It is f16 or bf16.
 
   bool operator==(const MatrixShape&) const = default;
 };

@@ -22,7 +22,7 @@ function(anyattn_matrix_variants name)
   set(suffixes Forward ShortForward Dq DkDv)
   foreach(input IN LISTS the_INPUTS)
     string(TOLOWER ${input} dtype)
-    string(APPEND anyattn_matrix_rows "MatrixVariant{{${mma_m}, ${mma_n}, ${mma_n}, drivers::MatrixInput::${dtype}}, "
+    string(APPEND anyattn_matrix_rows "MatrixVariant{{${mma_m}, ${mma_n}, ${mma_n}, core::DType::${dtype}}, "
       "${the_LANES}, ${the_SHARED_KIB} << 10, ${the_HEAD_DIM}")
     foreach(role suffix IN ZIP_LISTS roles suffixes)
       set(tile ${the_${role}})

@@ -24,7 +24,7 @@ const drivers::Capabilities kMatrixDevice{.kind = drivers::Kind::discrete,
                                           .shared_bytes = 48 << 10,
                                           .compute_units = 132,
                                           .subgroup_size = 32,
-                                          .subgroup_matrices = {{16, 16, 16, drivers::MatrixInput::f16}}};
+                                          .subgroup_matrices = {{16, 16, 16, core::DType::f16}}};
 constexpr double kWorkLimit = 0x1p35;
 
 // This plans a case whose operands are all in one buffer, which does not exist.

@@ -17,7 +17,7 @@ Capabilities capabilities_of(MTL::Device* device) {
                             .max_threads = static_cast<uint32_t>(device->maxThreadsPerThreadgroup().width)};
   if (device->supportsFamily(MTL::GPUFamilyApple7)) {  // This holds for the M1 and later.
     capabilities.subgroup_size = kAppleSimdWidth;
-    capabilities.subgroup_matrices = {{8, 8, 8, MatrixInput::f16}, {8, 8, 8, MatrixInput::bf16}};
+    capabilities.subgroup_matrices = {{8, 8, 8, core::DType::f16}, {8, 8, 8, core::DType::bf16}};
   }
   return capabilities;
 }

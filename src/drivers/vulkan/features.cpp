@@ -85,17 +85,17 @@ std::vector<Shape> matrix_shapes(PFN_vkVoidFunction function, VkPhysicalDevice d
 
 // Returns nothing for a shape that the kernels cannot use in this scope.
 template <class Shape>
-std::optional<MatrixInput> input_of(const Shape& shape, VkScopeKHR scope, const VkDeviceCreateInfo& enabled) {
+std::optional<core::DType> input_of(const Shape& shape, VkScopeKHR scope, const VkDeviceCreateInfo& enabled) {
   if (shape.scope != scope || shape.AType != shape.BType || shape.CType != VK_COMPONENT_TYPE_FLOAT32_KHR ||
       shape.ResultType != VK_COMPONENT_TYPE_FLOAT32_KHR) {
     return std::nullopt;
   }
-  if (shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR) return MatrixInput::f16;
+  if (shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR) return core::DType::f16;
   const auto bf16 = found_in<VkPhysicalDeviceShaderBfloat16FeaturesKHR>(
       enabled, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR);
   if (shape.AType == VK_COMPONENT_TYPE_BFLOAT16_KHR &&
       all_of({bf16.shaderBFloat16Type, bf16.shaderBFloat16CooperativeMatrix})) {
-    return MatrixInput::bf16;
+    return core::DType::bf16;
   }
   return std::nullopt;
 }

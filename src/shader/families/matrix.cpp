@@ -42,14 +42,6 @@ bool is_built_in(drivers::Language language, const Program& program) {
   return !program.msl.empty();
 }
 
-core::DType dtype_of(drivers::MatrixInput input) {
-  switch (input) {
-    case drivers::MatrixInput::f16: return core::DType::f16;
-    case drivers::MatrixInput::bf16: break;
-  }
-  return core::DType::bf16;
-}
-
 bool runs(const Capabilities& device, const MatrixVariant& variant, Scope scope) {
   const Program& program = *variant.forward;
   const bool is_built = is_built_in(device.language, program);
@@ -70,7 +62,7 @@ bool runs_on(const Capabilities& device) {
 const MatrixVariant* variant_for(const core::Problem& problem, const Capabilities& device, Scope scope) {
   const MatrixVariant* widest = nullptr;
   for (const MatrixVariant& variant : programs::kMatrixVariants) {
-    if (dtype_of(variant.unit.input) != problem.compute_type || !runs(device, variant, scope)) continue;
+    if (variant.unit.input != problem.compute_type || !runs(device, variant, scope)) continue;
     if (variant.largest_dim >= std::max(problem.head_dim, problem.value_dim)) return &variant;
     if (widest == nullptr || variant.largest_dim > widest->largest_dim) widest = &variant;
   }
