@@ -6,7 +6,7 @@ endif()
 
 add_subdirectory(../drivers drivers)
 add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp planner.cpp queue.cpp staging.cpp
-  families/decode.cpp families/list.cpp families/matrix.cpp families/portable.cpp)
+  families/decode.cpp families/matrix.cpp families/portable.cpp)
 target_link_libraries(anyattn_shader PUBLIC anyattn_drivers anyattn_core)
 
 # This is the one list of programs. Each becomes programs::k<Name> in the generated shader/programs.hpp.

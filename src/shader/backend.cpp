@@ -96,7 +96,7 @@ class ShaderDevice final : public core::Device {
     name = device_name;
     is_software = queue_.capabilities().kind == drivers::Kind::software;
     description = queue_.adapter().description + (is_software ? ", software" : "");
-    for (const Family* family : families()) {
+    for (const Family* family : kFamilies) {
       if (!family->runs_on(queue_.capabilities())) continue;
       kernels.push_back(std::make_unique<ShaderKernel>(queue_, *family, [=, this](const Variant& variant) {
         return self_test == nullptr || is_software ? "" : self_test(untested_twin(), family->name, variant);

@@ -35,7 +35,7 @@ class Planned {
       : device_(device),
         operands_(testkit::BufferLayout(spec).operands(nullptr).c()),
         problem_(core::Problem::validated(pass, spec.options.c(), operands_)),
-        family(*std::ranges::find_if(families(), [&](const Family* each) { return takes(*each); })),
+        family(*std::ranges::find_if(kFamilies, [&](const Family* each) { return takes(*each); })),
         schedule(family->plan(problem_, device)) {}
 
   [[nodiscard]] std::vector<Dispatch> dispatches(const Schedule& part) const {

@@ -1,7 +1,7 @@
 // A family is what users know as a named kernel: programs that need the same of a device, and the choice among them.
 #pragma once
 
-#include <span>
+#include <array>
 #include <string>
 
 #include "core/backend.hpp"
@@ -25,7 +25,7 @@ extern const Family kPortableFamily;
 extern const Family kGroupMatrixFamily;
 extern const Family kSubgroupMatrixFamily;
 
-// Returns the families, with the preferred one first.
-std::span<const Family* const> families();
+// The preferred one comes first.
+inline constexpr std::array kFamilies = {&kDecodeFamily, &kSubgroupMatrixFamily, &kGroupMatrixFamily, &kPortableFamily};
 
 }  // namespace anyattn::shader
