@@ -11,9 +11,9 @@ namespace anyattn::core {
 namespace {
 
 AxisOrder slot_order(bool is_varlen) {
-  static constexpr std::array kAxes = {&Axes::batch, &Axes::row};
-  if (is_varlen) return {std::span(kAxes).subspan(1), "total length"};
-  return {kAxes, "batch, length"};
+  static constexpr std::array kSlotAxes = {&Axes::batch, &Axes::row};
+  if (is_varlen) return {std::span(kSlotAxes).subspan(1), "total length"};
+  return {kSlotAxes, "batch, length"};
 }
 
 TensorLayout checked_layout(const NamedTensor& given, const AxisOrder& order) {

@@ -36,6 +36,9 @@ struct Axes {
   bool operator==(const Axes&) const = default;
 };
 
+using Axis = int64_t Axes::*;
+inline constexpr std::array kAxes = {&Axes::batch, &Axes::head, &Axes::row, &Axes::column};
+
 // This alignment lets a GPU kernel use its widest loads.
 inline constexpr uint64_t kVectorBytes = 16;
 

@@ -21,18 +21,16 @@ bool is_empty(const NamedTensor& given) { return std::ranges::count(given.shape(
 }  // namespace
 
 AxisOrder matrix_order(int32_t layout, bool is_varlen) {
-  static constexpr std::array kBhsd = {&Axes::batch, &Axes::head, &Axes::row, &Axes::column};
   static constexpr std::array kBshd = {&Axes::batch, &Axes::row, &Axes::head, &Axes::column};
   if (layout != ANYATTN_BHSD && layout != ANYATTN_BSHD) refuse("layout is {}, which is not bhsd or bshd", layout);
   if (is_varlen) return {std::span(kBshd).subspan(1), "total length, heads, head dim"};
   if (layout == ANYATTN_BSHD) return {kBshd, "batch, length, heads, head dim"};
-  return {kBhsd, "batch, heads, length, head dim"};
+  return {kAxes, "batch, heads, length, head dim"};
 }
 
 AxisOrder lse_order(bool is_varlen) {
-  static constexpr std::array kAxes = {&Axes::batch, &Axes::head, &Axes::row};
-  if (is_varlen) return {std::span(kAxes).subspan(1), "heads, total length"};
-  return {kAxes, "batch, heads, length"};
+  if (is_varlen) return {std::span(kAxes).subspan(1, 2), "heads, total length"};
+  return {std::span(kAxes).first(3), "batch, heads, length"};
 }
 
 std::string shape_text(std::span<const int64_t> shape) { return fmt::format("({})", fmt::join(shape, ", ")); }

@@ -13,8 +13,6 @@
 
 namespace anyattn::core {
 
-using Axis = int64_t Axes::*;
-
 // An AxisOrder says which logical axis each of a tensor's own axes is.
 struct AxisOrder {
   std::span<const Axis> axes;

@@ -10,11 +10,10 @@
 namespace anyattn::core {
 namespace {
 
-constexpr std::array kScoreAxes = {&Axes::batch, &Axes::head, &Axes::row, &Axes::column};
-constexpr AxisOrder kPerSequence{std::span(kScoreAxes).first(1), "batch"};
-constexpr AxisOrder kPerHead{std::span(kScoreAxes).subspan(1, 1), "heads"};
-constexpr AxisOrder kPerSequenceAndHead{std::span(kScoreAxes).first(2), "batch, heads"};
-constexpr AxisOrder kOffsets{std::span(kScoreAxes).first(1), "sequences + 1"};
+constexpr AxisOrder kPerSequence{std::span(kAxes).first(1), "batch"};
+constexpr AxisOrder kPerHead{std::span(kAxes).subspan(1, 1), "heads"};
+constexpr AxisOrder kPerSequenceAndHead{std::span(kAxes).first(2), "batch, heads"};
+constexpr AxisOrder kOffsets{std::span(kAxes).first(1), "sequences + 1"};
 constexpr std::array kTableAxes = {&Axes::batch, &Axes::row};
 constexpr AxisOrder kPageTable{kTableAxes, "batch, pages"};
 
@@ -173,14 +172,14 @@ class Validator {
 
   // Axes align from the last, as in NumPy.
   [[nodiscard]] AxisOrder broadcast_order(Operand operand) const {
-    return {std::span(kScoreAxes).last(given(operand).shape().size()), "batch, heads, queries, keys"};
+    return {std::span(kAxes).last(given(operand).shape().size()), "batch, heads, queries, keys"};
   }
 
   void read_broadcast(Operand operand) {
     if (has(Operand::cu_seqlens_q)) refuse("{} cannot be used with a varlen batch", given(operand).name);
     const Axes& extent = read(operand, broadcast_order(operand));
     const Axes full{problem_.batch, problem_.heads, problem_.q_len, problem_.kv_len};
-    if (std::ranges::any_of(kScoreAxes, [&](Axis axis) { return extent.*axis != 1 && extent.*axis != full.*axis; })) {
+    if (std::ranges::any_of(kAxes, [&](Axis axis) { return extent.*axis != 1 && extent.*axis != full.*axis; })) {
       refuse("{} has shape {}, which does not broadcast to {}: batch, heads, queries, keys", given(operand).name,
              shape_text(given(operand).shape()), shape_text(std::array{full.batch, full.head, full.row, full.column}));
     }
@@ -200,7 +199,7 @@ class Validator {
     if (has(Operand::sinks)) read(Operand::sinks, kPerHead, heads, "q's heads");
     if (has(Operand::seed)) {
       const size_t rank = given(Operand::seed).shape().empty() ? 0 : 1;
-      read(Operand::seed, {std::span(kScoreAxes).first(rank), "one element"}, {}, "a single number");
+      read(Operand::seed, {std::span(kAxes).first(rank), "one element"}, {}, "a single number");
     }
   }
 

@@ -10,13 +10,13 @@ namespace anyattn::shader {
 namespace {
 
 using core::Axes;
-using Axis = int64_t Axes::*;
+using core::Axis;
+using core::kAxes;
 
 static_assert(sizeof(Params) <= drivers::kUniformBytes);
 static_assert(std::extent_v<decltype(Params::views)> == drivers::kStorageBindings);
 static_assert(BIND_PARAMS == drivers::kStorageBindings);
 
-constexpr std::array kAxes = {&Axes::batch, &Axes::head, &Axes::row, &Axes::column};
 // The kernels count items, and the bytes of a binding, in 32 bits.
 constexpr double kMaxItems = 0x1p31;
 constexpr uint64_t kMaxBindingBytes = uint64_t{1} << 32;
