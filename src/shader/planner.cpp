@@ -45,7 +45,7 @@ Schedule Planner::forward(const Program& program) {
   job.uses[BIND_LSE] = {lse, job.uses[BIND_Q].per_item};
   job.uses[BIND_RESULT] = {out, kEachHead};
   add(job);
-  return finish(program.block_m, program.block_n);
+  return finish(program);
 }
 
 Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_program) {
@@ -55,7 +55,7 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
     for (const Operand gradient : {Operand::dk, Operand::dv, Operand::dbias, Operand::dsinks}) {
       if (problem_[gradient]) add(fill_job(0, staging_.as_given(gradient)));
     }
-    return finish(dq_program.block_m, dq_program.block_n);
+    return finish(dq_program);
   }
   const Tensor d_out = staging_.aligned(Operand::d_out, traits_.alignment, q_.layout.dtype);
   const Tensor dq = result(Operand::dq, Tiled::rows);
@@ -77,14 +77,7 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
   add(job);
   if (problem_[Operand::dbias]) add_bias_gradient(d_out);
   if (problem_[Operand::dsinks]) add_sink_gradient();
-  return finish(dq_program.block_m, dq_program.block_n);
-}
-
-Schedule Planner::finish(int block_q, int block_kv) {
-  Schedule schedule = staging_.around(jobs_);
-  schedule.block_q = block_q;
-  schedule.block_kv = block_kv;
-  return schedule;
+  return finish(dq_program);
 }
 
 bool Planner::is_varlen(Tiled tiled) const {

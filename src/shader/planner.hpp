@@ -44,7 +44,7 @@ class Planner {
   // Returns a staged output. In a varlen batch it is first filled, for the rows that lie outside every sequence.
   Tensor result(core::Operand operand, Tiled tiled);
   void add(const Job& job) { jobs_.push_back(job); }
-  Schedule finish(int block_q, int block_kv);
+  [[nodiscard]] Schedule finish(const Program& program) const { return staging_.around(jobs_, program); }
 
  private:
   [[nodiscard]] bool is_varlen(Tiled tiled) const;

@@ -164,8 +164,8 @@ Tensor Staging::copy_of(Operand operand, const core::TensorLayout& layout) {
   return copy;
 }
 
-Schedule Staging::around(const std::vector<Job>& jobs) const {
-  Schedule schedule{before_, bytes_};
+Schedule Staging::around(const std::vector<Job>& jobs, const Program& program) const {
+  Schedule schedule{before_, bytes_, program.block_m, program.block_n};
   schedule.jobs.insert(schedule.jobs.end(), jobs.begin(), jobs.end());
   schedule.jobs.insert(schedule.jobs.end(), after_.begin(), after_.end());
   return schedule;

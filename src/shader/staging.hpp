@@ -29,8 +29,8 @@ class Staging {
   // Returns the part of the table that Table::row_factors names, which may be absent.
   [[nodiscard]] const Tensor& row_factors() const { return row_factors_; }
 
-  // Puts the copies before and after `jobs`.
-  [[nodiscard]] Schedule around(const std::vector<Job>& jobs) const;
+  // Puts the copies before and after `jobs`. The schedule has the tile of `program`.
+  [[nodiscard]] Schedule around(const std::vector<Job>& jobs, const Program& program) const;
 
  private:
   [[nodiscard]] bool is_scattered(const core::TensorLayout& layout) const;

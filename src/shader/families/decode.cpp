@@ -122,7 +122,7 @@ Schedule plan(const core::Problem& problem, const drivers::Capabilities& device)
   combine.uses[BIND_LSE] = {lse, kEachHead};
   combine.uses[BIND_RESULT] = {out, kEachHead};
   planner.add(combine);
-  return planner.finish(program_for(problem).block_m, program_for(problem).block_n);
+  return planner.finish(program_for(problem));
 }
 
 }  // namespace
