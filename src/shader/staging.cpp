@@ -1,6 +1,7 @@
 #include "shader/staging.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/rounding.hpp"
 #include "shader/copies.hpp"
@@ -14,12 +15,7 @@ using core::Operand;
 
 constexpr uint64_t kWordBytes = 4;
 
-struct SequenceOperand {
-  int number;
-  Operand operand;
-};
-
-#define ANYATTN_ROW(number, operand, member) SequenceOperand{number, Operand::operand},
+#define ANYATTN_ROW(number, operand, member) std::pair{number, Operand::operand},
 constexpr std::array kSequenceOperands = {ANYATTN_SEQUENCE_OPERANDS(ANYATTN_ROW)};
 #undef ANYATTN_ROW
 static_assert(kSequenceOperands.size() <= BIND_CU_SEQLENS_Q, "the check of pages has no binding left");
@@ -89,7 +85,7 @@ void Staging::lay_out_table() {
               .page_groups = static_cast<unsigned>(page_groups),
               .row_statistics = take_words(2 * row_count),
               .row_factors = kAbsent};
-  for (const auto [number, operand] : kSequenceOperands) {
+  for (const auto& [number, operand] : kSequenceOperands) {
     if (!problem_[operand]) continue;
     if (offsets_.given_operands == 0)
       offsets_.sequence_operands = take_words(problem_.batch * std::ssize(kSequenceOperands));
@@ -116,7 +112,7 @@ void Staging::check_offsets() {
 void Staging::check_pages() {
   Job job = job_with_table(programs::kPages, {.batch = problem_.batch, .row = offsets_.page_groups});
   job.uses[BIND_PAGE_TABLE] = {as_given(Operand::page_table), {1, 0, 0, 0}};
-  for (const auto [number, operand] : kSequenceOperands) job.uses[number] = {as_given(operand)};
+  for (const auto& [number, operand] : kSequenceOperands) job.uses[number] = {as_given(operand)};
   job.uses[BIND_CU_SEQLENS_Q] = {as_given(Operand::cu_seqlens_q)};
   job.work_per_item = kWorkPerElement * offsets_.pages_batch_stride / offsets_.page_groups;
   add_beside(before_, job);
