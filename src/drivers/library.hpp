@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
+#include <type_traits>
 
 namespace anyattn::drivers {
 
@@ -11,5 +13,8 @@ using Finder = std::function<void*(const char* name)>;
 // Looks beside anyattn's own library, and then where the system does. `what` names the library in the error. It is
 // never unloaded, and the result throws for a function that it lacks.
 Finder load_library(const std::string& file, const std::string& what);
+
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 
 }  // namespace anyattn::drivers

@@ -6,7 +6,6 @@
 #include <vulkan/vulkan_core.h>
 
 #include <functional>
-#include <memory>
 #include <type_traits>
 #include <vector>
 
@@ -46,9 +45,6 @@ bool is_validating();
 
 // Throws for a failure, and for whatever the validation layer has found since the last call.
 void check(VkResult result, const char* doing);
-
-template <class Handle>
-using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 
 // Takes over the handle of a new object, or throws if making it failed. The object keeps the device alive.
 template <class Handle>

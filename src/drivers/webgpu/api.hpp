@@ -3,10 +3,8 @@
 
 #include <wgpu.h>
 
-#include <memory>
 #include <string>
 #include <string_view>
-#include <type_traits>
 
 #include "drivers/library.hpp"
 
@@ -43,9 +41,6 @@ struct Api {
 #undef ANYATTN_FUNCTION
   // NOLINTEND(bugprone-macro-parentheses, readability-identifier-naming)
 };
-
-template <class Handle>
-using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 
 template <class Handle>
 Owned<Handle> own(Handle handle, void (*release)(Handle)) {
