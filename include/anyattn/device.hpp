@@ -3,10 +3,8 @@
 #include <anyattn/anyattn.h>
 
 #include <anyattn/error.hpp>
-#include <cstdint>
 #include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
 namespace anyattn {

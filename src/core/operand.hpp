@@ -1,8 +1,6 @@
 // Back ends see the operands as layouts and buffers.
 #pragma once
 
-#include <anyattn/anyattn.h>
-
 #include <anyattn/operands.hpp>
 #include <array>
 #include <cstddef>

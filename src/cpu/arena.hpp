@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 #include "core/rounding.hpp"
 #include "cpu/routines.hpp"

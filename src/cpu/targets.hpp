@@ -16,12 +16,10 @@ struct Target {
 // Lists the instruction sets that this processor runs, best first.
 std::vector<Target> supported_targets();
 
-// One file under simd/ defines each.
+// One file under simd/ defines each, the last three only on x86-64.
 extern const Routines kBaselineRoutines;
-#ifdef __x86_64__
 extern const Routines kAvx2Routines;
 extern const Routines kAvx512Routines;
 extern const Routines kAmxRoutines;
-#endif
 
 }  // namespace anyattn::cpu

@@ -2,7 +2,6 @@
 // against rows of B, so A may have any strides and is never copied.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <utility>
 

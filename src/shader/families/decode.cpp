@@ -7,7 +7,6 @@
 #include "core/error.hpp"
 #include "core/rounding.hpp"
 #include "rules/visibility.h"
-#include "shader/copies.hpp"
 #include "shader/families/family.hpp"
 #include "shader/planner.hpp"
 #include "shader/programs.hpp"
