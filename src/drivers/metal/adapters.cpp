@@ -1,7 +1,7 @@
 // This file lists the system's devices, and makes one of an engine's queue.
 #include <utility>
 
-#include "drivers/metal/driver.hpp"
+#include "drivers/metal/objects.hpp"
 
 namespace anyattn::drivers {
 namespace metal {

@@ -1,5 +1,3 @@
-#include "drivers/metal/driver.hpp"
-
 #include <algorithm>
 #include <deque>
 #include <exception>

@@ -33,4 +33,7 @@ inline core::Error failure(const std::string& doing, const NS::Error* error,
 
 inline MTL::Buffer* handle_of(const Binding& binding) { return static_cast<MTL::Buffer*>(binding.memory.get()); }
 
+// driver.cpp defines this.
+std::unique_ptr<Driver> open(Owned<MTL::CommandQueue> queue);
+
 }  // namespace anyattn::drivers::metal

@@ -4,7 +4,7 @@
 
 #include "core/error.hpp"
 #include "drivers/usable.hpp"
-#include "drivers/vulkan/driver.hpp"
+#include "drivers/vulkan/context.hpp"
 
 namespace anyattn::drivers {
 namespace vulkan {

@@ -37,4 +37,7 @@ class Buffer {
 
 inline VkBuffer handle_of(const Binding& binding) { return static_cast<VkBuffer>(binding.memory.get()); }
 
+// driver.cpp defines this.
+std::unique_ptr<Driver> open(Context context);
+
 }  // namespace anyattn::drivers::vulkan

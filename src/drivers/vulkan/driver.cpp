@@ -1,5 +1,3 @@
-#include "drivers/vulkan/driver.hpp"
-
 #include <algorithm>
 #include <deque>
 #include <exception>

@@ -7,7 +7,7 @@
 
 #include "core/error.hpp"
 #include "drivers/usable.hpp"
-#include "drivers/webgpu/driver.hpp"
+#include "drivers/webgpu/context.hpp"
 
 namespace anyattn::drivers {
 namespace webgpu {

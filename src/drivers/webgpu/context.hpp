@@ -60,4 +60,7 @@ class Context {
   Owned<WGPUBuffer> probe_;
 };
 
+// driver.cpp defines this.
+std::unique_ptr<Driver> open(const Api& api, Owned<WGPUDevice> device);
+
 }  // namespace anyattn::drivers::webgpu

@@ -1,5 +1,3 @@
-#include "drivers/webgpu/driver.hpp"
-
 #include <algorithm>
 #include <utility>
 
