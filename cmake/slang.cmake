@@ -110,7 +110,7 @@ function(anyattn_embed_programs target)
   endforeach()
   file(CONFIGURE OUTPUT ${folder}/shader/programs.hpp @ONLY CONTENT [[
 #pragma once
-#include "shader/program.hpp"
+#include "shader/job.hpp"
 namespace anyattn::shader::programs {
 @declarations@inline constexpr std::array kAll = {@addresses@};
 }

@@ -3,8 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "core/backend.hpp"
-#include "shader/variant.hpp"
+#include "shader/backend.hpp"
 
 namespace anyattn::api {
 

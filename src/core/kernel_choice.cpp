@@ -1,9 +1,8 @@
-#include "core/kernel_choice.hpp"
-
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "core/backend.hpp"
 #include "core/error.hpp"
 
 namespace anyattn::core {

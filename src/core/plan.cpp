@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "core/error.hpp"
-#include "core/kernel_choice.hpp"
 #include "core/tensor_check.hpp"
 
 namespace anyattn::core {

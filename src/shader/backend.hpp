@@ -1,14 +1,29 @@
 // This file makes the devices of the back ends that run the shaders.
 #pragma once
 
+#include <compare>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "core/backend.hpp"
 #include "shader/queue.hpp"
-#include "shader/variant.hpp"
 
 namespace anyattn::shader {
+
+// These values chiefly decide which of a family's pipelines run. A test with the same values compiles few of its own.
+struct Variant {
+  core::Pass pass = core::Pass::forward;
+  core::DType dtype = core::DType::f16;
+  int head_dim = 64;  // It is a power of two from 32 to 256.
+
+  auto operator<=>(const Variant&) const = default;
+};
+
+// No vendor's shader compiler is trusted until a family has given known answers on it.
+// A SelfTest runs a kernel on a device that tests nothing by itself. It returns what went wrong, or nothing.
+using SelfTest = std::string (*)(const std::shared_ptr<core::Device>& device, const std::string& kernel,
+                                 const Variant&);
 
 // A plan tests the variant that it needs, unless the device is a software one, and passes over a kernel that has
 // failed.

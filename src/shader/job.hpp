@@ -8,10 +8,17 @@
 
 #include "core/format.hpp"
 #include "core/operand.hpp"
+#include "drivers/driver.hpp"
 #include "shader/params.h"
-#include "shader/program.hpp"
 
 namespace anyattn::shader {
+
+// A Program is a kernel with its sizes, as the list in CMakeLists.txt gives them. Sizes that it lacks are 0.
+struct Program : drivers::Program {
+  int block_m = 0;  // A group holds this many rows of S, which are queries, or for dk and dv keys.
+  int block_n = 0;  // It takes this many columns of S at a time.
+  int block_d = 0;  // It computes this many columns of the result.
+};
 
 // A Tensor lies within one of the buffers that a run is given.
 struct Tensor {

@@ -82,7 +82,7 @@ anyattn_matrix_variants(${narrow} HEAD_DIM 64 FORWARD 8 8 8 64 DQ 8 8 8 32 DK_DV
 
 file(CONFIGURE OUTPUT ${CMAKE_CURRENT_BINARY_DIR}/programs/shader/matrix_variants.hpp @ONLY CONTENT [[
 #pragma once
-#include "shader/families/matrix.hpp"
+#include "shader/families/family.hpp"
 #include "shader/programs.hpp"
 namespace anyattn::shader::programs {
 inline constexpr std::array kMatrixVariants = {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/backend.hpp"
 #include "core/error.hpp"
-#include "core/kernel_choice.hpp"
 #include "shader/dispatch.hpp"
 #include "shader/families/family.hpp"
 #include "shader/programs.hpp"

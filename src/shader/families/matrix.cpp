@@ -1,6 +1,4 @@
 // These families run f16 and bf16 on the matrix units.
-#include "shader/families/matrix.hpp"
-
 #include <algorithm>
 #include <array>
 #include <utility>
