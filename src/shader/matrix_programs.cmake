@@ -22,7 +22,7 @@ function(anyattn_matrix_variants name)
   set(suffixes Forward ShortForward Dq DkDv)
   foreach(input IN LISTS the_INPUTS)
     string(TOLOWER ${input} dtype)
-    string(APPEND anyattn_matrix_rows "MatrixVariant{{${mma_m}, ${mma_n}, ${mma_n}, drivers::MatrixInput::${dtype}}, "
+    string(APPEND anyattn_matrix_rows "MatrixVariant{{${mma_m}, ${mma_n}, ${mma_n}, core::DType::${dtype}}, "
       "${the_LANES}, ${the_SHARED_KIB} << 10, ${the_HEAD_DIM}")
     foreach(role suffix IN ZIP_LISTS roles suffixes)
       set(tile ${the_${role}})
@@ -82,7 +82,7 @@ anyattn_matrix_variants(${narrow} HEAD_DIM 64 FORWARD 8 8 8 64 DQ 8 8 8 32 DK_DV
 
 file(CONFIGURE OUTPUT ${CMAKE_CURRENT_BINARY_DIR}/programs/shader/matrix_variants.hpp @ONLY CONTENT [[
 #pragma once
-#include "shader/families/matrix.hpp"
+#include "shader/families/family.hpp"
 #include "shader/programs.hpp"
 namespace anyattn::shader::programs {
 inline constexpr std::array kMatrixVariants = {

@@ -7,8 +7,7 @@
 
 #include "core/error.hpp"
 #include "drivers/usable.hpp"
-#include "drivers/webgpu/driver.hpp"
-#include "drivers/webgpu/interop.hpp"
+#include "drivers/webgpu/context.hpp"
 
 namespace anyattn::drivers {
 namespace webgpu {
@@ -120,9 +119,11 @@ Adapter examined(const Api& api, const Owned<WGPUAdapter>& handle) {
 }
 
 }  // namespace
+}  // namespace webgpu
 
 // A device does not say what kind it is, so it gets the shorter submissions of an integrated one.
-Adapter adopted_device(const anyattn_webgpu_engine& engine) {
+Adapter webgpu_adapter_for(const anyattn_webgpu_engine& engine) {
+  using namespace webgpu;
   const Api api([&](const char* name) {
     return engine.find_function == nullptr ? dlsym(RTLD_DEFAULT, name) : engine.find_function(name);
   });
@@ -133,8 +134,6 @@ Adapter adopted_device(const anyattn_webgpu_engine& engine) {
           .open = [api, device] { return open(api, device); }};
 }
 
-}  // namespace webgpu
-
 std::vector<Adapter> webgpu_adapters() {
   using namespace webgpu;
   const Api api(load_wgpu());
@@ -142,7 +141,7 @@ std::vector<Adapter> webgpu_adapters() {
   std::vector<WGPUAdapter> handles(api.wgpuInstanceEnumerateAdapters(instance, nullptr, nullptr));
   api.wgpuInstanceEnumerateAdapters(instance, nullptr, handles.data());
   const auto examine = [&](WGPUAdapter handle) { return examined(api, own(handle, api.wgpuAdapterRelease)); };
-  return usable_adapters(handles, examine, "wgpu-native found no Vulkan or Metal device");
+  return usable(handles, examine, "wgpu-native found no Vulkan or Metal device");
 }
 
 }  // namespace anyattn::drivers
