@@ -9,9 +9,14 @@
 
 namespace anyattn::cuda {
 
+template <class Body>
+concept HasDependentLaunch = Body::kDependentLaunch;
+
+// A kernel that waits for earlier ones itself lets the next one begin early too.
 template <class Body, class... Arguments>
 __global__ __launch_bounds__(Body::kThreads,
                              Body::kBlocksPerSm) void kernel(const __grid_constant__ Arguments... arguments) {
+  if constexpr (HasDependentLaunch<Body>) ptx::launch_dependents();
   Body::run(arguments...);
 }
 
@@ -25,8 +30,7 @@ struct KernelOf<Body, void(const Arguments&...)> {
 
 template <class Body>
 EntryPoint entry_point_of() {
-  EntryPoint point{KernelOf<Body, decltype(Body::run)>::function(), Body::kThreads, 0, false};
-  if constexpr (requires { Body::kDependentLaunch; }) point.dependent_launch = Body::kDependentLaunch;
+  EntryPoint point{KernelOf<Body, decltype(Body::run)>::function(), Body::kThreads, 0, HasDependentLaunch<Body>};
   if constexpr (requires { typename Body::Shared; }) point.shared_bytes = sizeof(typename Body::Shared);
   return point;
 }

@@ -72,7 +72,6 @@ struct Attend {
   int warp;
 
   ANYATTN_DEVICE static void run(const Params& params, const SplitKv& split_kv) {
-    ptx::launch_dependents();
     const int row_tile = blockIdx.x % split_kv.row_tiles;
     const int kv_head = blockIdx.x / split_kv.row_tiles % params.kv_heads;
     const int item = blockIdx.x / split_kv.row_tiles / params.kv_heads;

@@ -93,7 +93,6 @@ struct CombineSplits {
   static constexpr bool kDependentLaunch = true;
 
   ANYATTN_DEVICE static void run(const Params& params, const SplitKv& split_kv) {
-    ptx::launch_dependents();
     const int64_t index = int64_t{blockIdx.x} * kWarps + warp_index();
     const int row = index % split_kv.planned_rows;
     const int kv_head = index / split_kv.planned_rows % params.kv_heads;

@@ -11,7 +11,6 @@ struct PlanSplits {
   static constexpr bool kDependentLaunch = true;
 
   ANYATTN_DEVICE static void run(const Params& params, const SplitKv& split_kv) {
-    ptx::launch_dependents();
     ptx::wait_for_earlier_kernels();
     // The rows outside every varlen sequence need zeros.
     const int gap = params.cu_seqlens_q.data != nullptr ? 1 : 0;

@@ -17,7 +17,6 @@ struct FinishDq {
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum,
                                  const AccumOrder& order) {
-    ptx::launch_dependents();
     wait_for_lengths(params);
     const WorkTile work = find_work_tile<Side::queries, kRowPassTile>(params, schedule);
     ptx::wait_for_earlier_kernels();

@@ -13,7 +13,6 @@ struct ZeroCounters {
   static constexpr int kBlocksPerSm = 1;
 
   ANYATTN_DEVICE static void run(const Counters& counters) {
-    ptx::launch_dependents();
     ptx::wait_for_earlier_kernels();
     if (threadIdx.x < counters.count) counters.data[threadIdx.x] = 0;
   }
@@ -26,7 +25,6 @@ struct FindBadIndices {
   static constexpr int kBlocksPerSm = 4;
 
   ANYATTN_DEVICE static void run(const Params& params) {
-    ptx::launch_dependents();
     ptx::wait_for_earlier_kernels();
     if (blockIdx.x == 0) return record_bad_offsets(params);
     // Bad offsets make the whole call NaN, whatever this finds. They can only widen the range of pages up to the

@@ -55,7 +55,6 @@ struct PrepareRowStats {
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum,
                                  const Counters& counters) {
-    ptx::launch_dependents();
     if (blockIdx.x == 0) {
       ptx::wait_for_earlier_kernels();
       if (threadIdx.x < counters.count) counters.data[threadIdx.x] = 0;

@@ -72,7 +72,6 @@ struct BuildTileMask : WarpPerItem {
   static constexpr bool kDependentLaunch = true;
 
   ANYATTN_DEVICE static void run(const Params& params, const core::Axes& counts) {
-    ptx::launch_dependents();
     const core::Axes tile = item(counts);
     ptx::wait_for_earlier_kernels();
     if (tile.batch >= counts.batch) return;

@@ -186,7 +186,6 @@ struct BlockStart {
 // Sets up a block's barriers, and has all its warps look for bad offsets.
 template <class Init>
 ANYATTN_DEVICE BlockStart start_block(const Params& params, const Init& init) {
-  ptx::launch_dependents();
   const int warp = warp_index();
   if (warp == 0 && ptx::elect_one()) init();
   __syncthreads();
