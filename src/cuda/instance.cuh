@@ -9,14 +9,10 @@
 
 namespace anyattn::cuda {
 
-template <class Body>
-concept HasDependentLaunch = Body::kDependentLaunch;
-
-// A kernel that waits for earlier ones itself lets the next one begin early too.
 template <class Body, class... Arguments>
 __global__ __launch_bounds__(Body::kThreads,
                              Body::kBlocksPerSm) void kernel(const __grid_constant__ Arguments... arguments) {
-  if constexpr (HasDependentLaunch<Body>) ptx::launch_dependents();
+  if constexpr (std::is_base_of_v<DependentLaunch, Body>) ptx::launch_dependents();
   Body::run(arguments...);
 }
 
@@ -30,7 +26,8 @@ struct KernelOf<Body, void(const Arguments&...)> {
 
 template <class Body>
 EntryPoint entry_point_of() {
-  EntryPoint point{KernelOf<Body, decltype(Body::run)>::function(), Body::kThreads, 0, HasDependentLaunch<Body>};
+  EntryPoint point{KernelOf<Body, decltype(Body::run)>::function(), Body::kThreads, 0,
+                   std::is_base_of_v<DependentLaunch, Body>};
   if constexpr (requires { typename Body::Shared; }) point.shared_bytes = sizeof(typename Body::Shared);
   return point;
 }

@@ -22,12 +22,14 @@ struct Tiling {
   Variant variant;
 };
 
+// A kernel with this base uses programmatic dependent launch. It may begin before the stream's earlier kernels end, and
+// must wait for them itself. It lets the next one begin early too.
+struct DependentLaunch {};
+
 struct EntryPoint {
   const void* function;
   int threads;
   int shared_bytes;
-  // With programmatic dependent launch, a kernel may begin before the stream's earlier kernels end, and waits for them
-  // itself.
   bool dependent_launch;
 };
 

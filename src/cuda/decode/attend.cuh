@@ -30,11 +30,10 @@ struct PackedGqaPatch {
 // quarter of the columns each. The code for an unaligned cache would slow the other instances, so only those with
 // kUnaligned have it.
 template <class T, int kDim, int kKeys, bool kUnaligned = false>
-struct Attend {
+struct Attend : DependentLaunch {
   static constexpr int kWarps = 4;
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kBlocksPerSm = 2;
-  static constexpr bool kDependentLaunch = true;
   static constexpr bool kWide = kDim > 256;
   static constexpr int kMostRows = kWide ? 16 : 16 * kWarps;
   static constexpr int kWarpColumns = kWide ? 128 : kDim;
@@ -85,7 +84,7 @@ struct Attend {
     ptx::wait_for_earlier_kernels();
     if (split.index >= split.count) return;
 
-    const Attend block{params, split_kv, sequence, split, item, kv_head, warp_index()};
+    const Attend block{{}, params, split_kv, sequence, split, item, kv_head, warp_index()};
     for (int row = row_tile * block.tile_rows(); row < packed_gqa_rows(params, sequence);
          row += split_kv.row_tiles * block.tile_rows())
       block.attend(row);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/splits.cuh"
+#include "cuda/instance.hpp"
 #include "cuda/tile/softmax.cuh"
 
 namespace anyattn::cuda::decode {
@@ -86,11 +87,10 @@ ANYATTN_DEVICE int64_t partial_index(const Params& params, const SplitKv& split_
 
 // Finishes the sequences that were split.
 template <class T>
-struct CombineSplits {
+struct CombineSplits : DependentLaunch {
   static constexpr int kWarps = 2;
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kBlocksPerSm = 4;
-  static constexpr bool kDependentLaunch = true;
 
   ANYATTN_DEVICE static void run(const Params& params, const SplitKv& split_kv) {
     const int64_t index = int64_t{blockIdx.x} * kWarps + warp_index();

@@ -5,10 +5,9 @@
 namespace anyattn::cuda::decode {
 
 // Fills SplitKv's tables from the lengths on the device, in one block.
-struct PlanSplits {
+struct PlanSplits : DependentLaunch {
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerSm = 1;
-  static constexpr bool kDependentLaunch = true;
 
   ANYATTN_DEVICE static void run(const Params& params, const SplitKv& split_kv) {
     ptx::wait_for_earlier_kernels();

@@ -9,9 +9,8 @@ namespace {
 
 // Two warps side by side take each 16 rows.
 template <class T>
-struct FinishDq {
+struct FinishDq : DependentLaunch {
   static constexpr int kThreads = 2 * 32 * kRowPassTile / 16;
-  static constexpr bool kDependentLaunch = true;
   static constexpr int kBlocksPerSm = 8;
   static constexpr int kColumns = DqAccum::kColumnStep / 2;
 

@@ -7,9 +7,8 @@ namespace anyattn::cuda {
 namespace {
 
 // A memset could neither overlap its neighbours nor be a node of a LaunchGraph.
-struct ZeroCounters {
+struct ZeroCounters : DependentLaunch {
   static constexpr int kThreads = 32;
-  static constexpr bool kDependentLaunch = true;
   static constexpr int kBlocksPerSm = 1;
 
   ANYATTN_DEVICE static void run(const Counters& counters) {
@@ -19,9 +18,8 @@ struct ZeroCounters {
 };
 
 // The first block takes the offsets, and each later one the pages of a sequence.
-struct FindBadIndices {
+struct FindBadIndices : DependentLaunch {
   static constexpr int kThreads = 256;
-  static constexpr bool kDependentLaunch = true;
   static constexpr int kBlocksPerSm = 4;
 
   ANYATTN_DEVICE static void run(const Params& params) {

@@ -47,10 +47,9 @@ ANYATTN_DEVICE float d_lse_of(const Params& params, const Sequence& sequence, in
 // The first block prepares for the later kernels, and each other takes a work tile. Those do not look for bad offsets,
 // since nobody would then read what they write. With a bias or ALiBi, rows may need kShifts too.
 template <class T, bool kShifts>
-struct PrepareRowStats {
+struct PrepareRowStats : DependentLaunch {
   static constexpr int kLanesInRow = 4;
   static constexpr int kThreads = kRowPassTile * kLanesInRow;
-  static constexpr bool kDependentLaunch = true;
   static constexpr int kBlocksPerSm = 8;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum,

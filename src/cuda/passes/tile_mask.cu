@@ -68,9 +68,7 @@ ANYATTN_DEVICE bool bias_hides_all(const Region& region) {
                              [&](int64_t index) { return flags_of(load_float(values + index) != -kInfinity, false); });
 }
 
-struct BuildTileMask : WarpPerItem {
-  static constexpr bool kDependentLaunch = true;
-
+struct BuildTileMask : WarpPerItem, DependentLaunch {
   ANYATTN_DEVICE static void run(const Params& params, const core::Axes& counts) {
     const core::Axes tile = item(counts);
     ptx::wait_for_earlier_kernels();

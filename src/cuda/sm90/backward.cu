@@ -14,10 +14,9 @@ using enum Variant;
 
 // No part needs another's results, so they share one launch and fill the multiprocessors that one would leave idle.
 template <class... Parts>
-struct FusedLaunch {
+struct FusedLaunch : DependentLaunch {
   static_assert(sizeof...(Parts) <= kMostParts);
   static constexpr int kThreads = std::max({Parts::kThreads...});
-  static constexpr bool kDependentLaunch = true;
   static constexpr int kBlocksPerSm = 1;
   using Shared = std::array<std::byte, std::max({sizeof(typename Parts::Shared)...})>;
 

@@ -21,11 +21,10 @@
 namespace anyattn::cuda::sm90 {
 
 template <class T, int kDim, int kQueries, int kKeys, Variant kVariant, int kQueryStages, int kStages>
-struct Forward {
+struct Forward : DependentLaunch {
   static constexpr bool kGeneral = kVariant != Variant::plain;
   static constexpr int kConsumers = kQueries / kWarpgroupRows;
   static constexpr int kThreads = 128 * (kConsumers + 1);
-  static constexpr bool kDependentLaunch = true;
   static constexpr int kBlocksPerSm = 1;
   static constexpr Tiling kTiling{format_of(T{}), kDim, kQueries, kKeys, kVariant};
 
