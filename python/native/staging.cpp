@@ -46,6 +46,7 @@ Staged::Staged(const Device& device, const anyattn_tensor& host) : host_(host), 
     span += std::abs(reach);
     before_origin += std::max<int64_t>(-reach, 0);
   }
+  if (count == 0) before_origin = span = 0;  // An empty tensor's other axes may be too long to walk through.
   compacted_ = count < span;
   if (compacted_) copy_ = row_major;
   buffer_ = Buffer(device, static_cast<size_t>(std::min(count, span) * element_bytes(host)));
