@@ -115,12 +115,11 @@ class TileScheduler {
     ptx::wait_for_earlier_kernels();
     for (unsigned count = 0; !warp_uniform(wait(count).idle); ++count) {
       const WorkTile& work = (*this)[count];
-      for_each_tile<kInnerSide, kInnerSize, kTileSize, kGeneral>(params, work,
-                                                                 [&](const TileInfo& info, bool is_first, int unused) {
-                                                                   if (info.is_last())
-                                                                     ptx::named_arrive(kNextWanted, 64);
-                                                                   load(work, info, is_first, unused);
-                                                                 });
+      const auto visit = [&](const TileInfo& info, bool is_first, int unused) {
+        if (info.is_last()) ptx::named_arrive(kNextWanted, 64);
+        load(work, info, is_first, unused);
+      };
+      for_each_tile<kInnerSide, kInnerSize, kTileSize, kGeneral>(params, work, visit);
     }
   }
 
