@@ -81,8 +81,11 @@ struct Attend : DependentLaunch {
     if (!even) split = split_kv.splits[item];
     const Sequence sequence = sequence_of(params, split.batch_index, split.bad_offsets != 0);
     if (even) split.count = even_split_count(params, split_kv, sequence);
-    ptx::wait_for_earlier_kernels();
-    if (split.index >= split.count) return;
+    // Other blocks wait only when they are about to fetch.
+    const bool is_idle =
+        split.index >= split.count || row_tile * 16 * split_kv.row_warps >= packed_gqa_rows(params, sequence);
+    if (is_idle || is_paged(params) || params.tile_mask.data != nullptr) ptx::wait_for_earlier_kernels();
+    if (is_idle) return;
 
     const Attend block{{}, params, split_kv, sequence, split, item, kv_head, warp_index()};
     for (int row = row_tile * block.tile_rows(); row < packed_gqa_rows(params, sequence);
@@ -119,6 +122,7 @@ struct Attend : DependentLaunch {
     };
 
     const FoundTile firsts[2] = {find_next(), find_next()};
+    ptx::wait_for_earlier_kernels();
     fetch_queries(first_row);
     VisibleTile tile = fetch(firsts[0], 0);
     VisibleTile next = fetch(firsts[1], 1);

@@ -134,7 +134,10 @@ std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const co
 
 Family family() {
   using enum core::Format;
-  const core::Support support{{core::Pass::forward}, {f32, f16, bf16}, every_feature_but({Feature::batch_invariant})};
+  using enum core::Feature;
+  const core::Features features{mask,   bias,         softcap,   alibi,      sinks,         dropout,
+                                varlen, mixed_dtypes, value_dim, wide_heads, deterministic, paged};
+  const core::Support support{{core::Pass::forward}, {f32, f16, bf16}, features};
   return {"decode", support, limit, list_candidates, prepare};
 }
 

@@ -65,12 +65,4 @@ std::unique_ptr<core::Kernel> make_kernel(const Family& family, const Gpu& gpu) 
   return std::make_unique<FamilyKernel>(family, gpu);
 }
 
-core::Features every_feature_but(core::Features lacking) {
-  using enum core::Feature;
-  constexpr core::Features kKnown{mask,       bias,         bias_gradient, softcap,      alibi,
-                                  sinks,      dropout,      varlen,        mixed_dtypes, value_dim,
-                                  wide_heads, lse_gradient, deterministic, paged,        batch_invariant};
-  return kKnown.without(lacking);
-}
-
 }  // namespace anyattn::cuda

@@ -40,9 +40,6 @@ Family family();
 
 std::unique_ptr<core::Kernel> make_kernel(const Family& family, const Gpu& gpu);
 
-// This lists the features that the back end knows, so that a new one is refused until it is added there.
-core::Features every_feature_but(core::Features lacking);
-
 // Gives make(T{}) for the compute type's element T. It is made once, and outlives every plan.
 template <class Make>
 const auto& made_once_for(core::DType compute_type, const Make& make) {

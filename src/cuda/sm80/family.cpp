@@ -91,7 +91,11 @@ const Instances& instances(core::DType compute_type) {
 // It has no limit, since a chunked instance covers everything.
 Family family() {
   using enum core::Format;
-  const core::Support support{{core::Pass::forward, core::Pass::backward}, {f32, f16, bf16}, every_feature_but({})};
+  using enum core::Feature;
+  const core::Features features{mask,       bias,         bias_gradient, softcap,      alibi,
+                                sinks,      dropout,      varlen,        mixed_dtypes, value_dim,
+                                wide_heads, lse_gradient, deterministic, paged,        batch_invariant};
+  const core::Support support{{core::Pass::forward, core::Pass::backward}, {f32, f16, bf16}, features};
   return {"sm80", support, nullptr, list_candidates, prepare};
 }
 

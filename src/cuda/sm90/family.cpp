@@ -136,7 +136,9 @@ std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const co
 
 Family family() {
   using enum core::Format;
-  const core::Features features = every_feature_but({Feature::wide_heads, Feature::batch_invariant});
+  using enum core::Feature;
+  const core::Features features{mask,   bias,         bias_gradient, softcap,      alibi,         sinks, dropout,
+                                varlen, mixed_dtypes, value_dim,     lse_gradient, deterministic, paged};
   const core::Support support{{core::Pass::forward, core::Pass::backward}, {f16, bf16}, features};
   return {"sm90", support, limit, list_candidates, prepare};
 }

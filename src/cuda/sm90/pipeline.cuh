@@ -106,17 +106,19 @@ class TileScheduler {
       ptx::named_sync(kNextWanted, 64);
     }
     publish(count, [](WorkTile& slot) { slot.idle = true; });
+    ptx::wait_for_earlier_kernels();  // Even a block without work must not end before them.
   }
 
   // The producer warp calls this, and it calls load(work, info, is_first, unused) for each TileInfo of each work tile.
   // It asks for the next work tile only as it nears the end of one, or the blocks would not end together.
   template <Side kInnerSide, int kInnerSize, int kTileSize, bool kGeneral, class Load>
   ANYATTN_DEVICE void produce(const Params& params, const Load& load) const {
-    ptx::wait_for_earlier_kernels();
+    if (kGeneral) ptx::wait_for_earlier_kernels();  // A plain kernel finds its first tile without reading memory.
     for (unsigned count = 0; !warp_uniform(wait(count).idle); ++count) {
       const WorkTile& work = (*this)[count];
       const auto visit = [&](const TileInfo& info, bool is_first, int unused) {
         if (info.is_last()) ptx::named_arrive(kNextWanted, 64);
+        ptx::wait_for_earlier_kernels();
         load(work, info, is_first, unused);
       };
       for_each_tile<kInnerSide, kInnerSize, kTileSize, kGeneral>(params, work, visit);

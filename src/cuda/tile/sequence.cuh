@@ -64,7 +64,8 @@ ANYATTN_DEVICE bool scan_offsets(const Params& params) {
   if (__builtin_expect(starts_late, 0)) {
     bad |= holds_lengths(of_q, params.batch, params.q_len) || holds_lengths(of_k, params.batch, key_total);
   }
-  return __syncthreads_or(bad) != 0;
+  // The vote shows the compiler that the warp agrees. Otherwise all that follows would leave the uniform registers.
+  return __any_sync(kWholeWarp, __syncthreads_or(bad));
 }
 
 // One whole block calls this, for the kernels that follow.
