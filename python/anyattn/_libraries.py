@@ -36,8 +36,7 @@ class NumPy(Library):
         return (array.view(np.uint16),) if dtype.type.__name__ == "bfloat16" else array
 
     def run(self, backward: bool, options: Options, inputs: Operands, outputs: Operands) -> None:
-        if "page_table" in inputs or "kv_lengths" in inputs:
-            inputs = inputs | {name: _readable_cache(inputs[name], inputs, options.layout) for name in ("k", "v")}
+        inputs = inputs | {name: _readable_cache(inputs[name], inputs, options) for name in ("k", "v")}
         super().run(backward, options, inputs, outputs)
 
     def upload_indices(self, inputs: Operands) -> Operands:  # noqa: ARG002
@@ -50,16 +49,37 @@ def _has_ordered_rows(array: Any) -> bool:
     return array.strides[-1] == array.itemsize and not is_broadcast
 
 
-def _readable_cache(cache: Any, inputs: Operands, layout: str) -> Any:
+def _rows_in_use(inputs: Operands, options: Options) -> slice:
+    """Returns a run of keys that holds all those that any sequence of a dense batch uses."""
+    axis = 1 if options.layout == "bshd" else 2
+    queries, capacity = inputs["q"].shape[axis], inputs["k"].shape[axis]
+
+    def bounds(name: str, default: int) -> tuple[int, int]:
+        values = np.ravel(inputs.get(name, default)).tolist() or [default]
+        return min(values), max(values)
+
+    start, (shortest, end) = bounds("kv_starts", 0)[0], bounds("kv_lengths", capacity)
+    is_placed = options.q_offset is not None or "q_offsets" in inputs
+    lowest, highest = bounds("q_offsets", shortest - queries if options.q_offset is None else options.q_offset)
+    if options.window_left is not None:
+        start = max(start, lowest - options.window_left)
+    if is_placed and (options.causal or options.window_right is not None):
+        end = min(end, highest + queries + (options.window_right or 0))
+    return slice(max(start, 0), max(end, 0))
+
+
+def _readable_cache(cache: Any, inputs: Operands, options: Options) -> Any:
     """Copies the pages or rows in use of an unaligned or byte-swapped cache. The rest of the copy is never touched."""
-    if cache.ndim != 4 or (cache.flags.aligned and cache.dtype.isnative):
+    if (cache.flags.aligned and cache.dtype.isnative) or cache.ndim != 4:
         return cache
     if "page_table" in inputs:
         table = inputs["page_table"]
         used = table[(table >= 0) & (table < len(cache))]
+    elif inputs["q"].ndim == inputs["k"].ndim == 4:
+        rows = _rows_in_use(inputs, options)
+        used = np.s_[:, rows] if options.layout == "bshd" else np.s_[:, :, rows]
     else:
-        longest = inputs["kv_lengths"].max(initial=0)
-        used = np.s_[:, :longest] if layout == "bshd" else np.s_[:, :, :longest]
+        return cache
     copy = np.empty(cache.shape, cache.dtype.newbyteorder("="))
     copy[used] = cache[used]
     return copy

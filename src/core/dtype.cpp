@@ -1,6 +1,7 @@
 #include "core/dtype.hpp"
 
 #include <bit>
+#include <stdexcept>
 
 namespace anyattn::core {
 namespace {
@@ -50,17 +51,21 @@ const char* name_of(DType dtype) {
 }
 
 float load_float(const void* array, DType dtype, ptrdiff_t index) {
+  const auto* halves = static_cast<const uint16_t*>(array);
   if (dtype == DType::f32) return static_cast<const float*>(array)[index];
-  const uint32_t bits = static_cast<const uint16_t*>(array)[index];
-  return dtype == DType::f16 ? widen_f16(bits) : std::bit_cast<float>(bits << 16U);
+  if (dtype == DType::f16) return widen_f16(halves[index]);
+  if (dtype == DType::bf16) return std::bit_cast<float>(uint32_t{halves[index]} << 16U);
+  throw std::logic_error("only f32, f16 and bf16 can be loaded as floats");
 }
 
 void store_float(void* array, DType dtype, ptrdiff_t index, float value) {
   if (dtype == DType::f32) {
     static_cast<float*>(array)[index] = value;
-  } else {
+  } else if (dtype == DType::f16 || dtype == DType::bf16) {
     const uint32_t bits = dtype == DType::f16 ? narrow_to_f16(value) : narrow_to_bf16(value);
     static_cast<uint16_t*>(array)[index] = static_cast<uint16_t>(bits);
+  } else {
+    throw std::logic_error("floats can be stored only as f32, f16 or bf16");
   }
 }
 

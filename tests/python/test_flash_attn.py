@@ -217,14 +217,20 @@ REFUSALS = {
     "must be 2 integers": NEW | {"cache_seqlens": torch.ones(2)},
     "cache_batch_idx is given with block_table": dict.fromkeys(("cache_batch_idx", "block_table"), torch.arange(2)),
     "block_table has shape": NEW | {"block_table": torch.arange(2)},
+    "alibi_slopes": NEW | {"alibi_slopes": torch.ones(3)},
+    "q is f16": NEW | {"q": NEW["k"].half()},
+    "heads": NEW | {"q": torch.ones(2, 1, 6, 8)},
+    "cache_seqlens is a float": NEW | {"cache_seqlens": 2.7},
+    "cache_leftpad is a list": NEW | {"cache_leftpad": [1, 0]},
 }
 
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_a_refused_step_leaves_the_caches_alone(message):
     caches = torch.zeros(2, 2, 6, 4, 8)
-    with pytest.raises(ValueError, match=message):
-        flash_attn.flash_attn_with_kvcache(NEW["k"], *caches, **REFUSALS[message])
+    arguments = {"q": NEW["k"], "k_cache": caches[0], "v_cache": caches[1]} | REFUSALS[message]
+    with pytest.raises((TypeError, ValueError), match=message):
+        flash_attn.flash_attn_with_kvcache(**arguments)
     assert not caches.any()
 
 
@@ -232,5 +238,10 @@ def test_other_refusals():
     x = torch.ones(2, 5, 2, 4, 8)
     with pytest.raises(ValueError, match="never holds the probabilities"):
         flash_attn.flash_attn_kvpacked_func(x[:, :, 0], x, 0.1, return_attn_probs=True)
+    pages, table = x[:, :, 0].repeat(1, 4, 1, 1)[:, :16], torch.tensor([[0], [1]])
+    with pytest.raises(ValueError, match=r"lengths\[0\] is -1"):
+        flash_attn.flash_attn_varlen_func(
+            x[:, 0, 0], pages, pages, torch.arange(3), torch.tensor([-5, 0, 7]), 1, 7, block_table=table
+        )
     with pytest.raises(ValueError, match="qkv has shape"):
         flash_attn.flash_attn_qkvpacked_func(x)

@@ -58,11 +58,11 @@ def test_they_are_refused_with_any_library(form, message):
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_values_on_a_gpu_make_only_their_sequence_nan(cuda, message):
-    ((name, values),) = REFUSALS[message].items()
-    good = {"kv_lengths": range(71), "q_lengths": range(38), "page_table": [[0]]}[name]
-    out = anyattn.attention(*operands_for(REFUSALS[message], cuda), **{name: torch.tensor(values, device=cuda)})
-    for sequence, value in zip(out, values, strict=True):
-        assert sequence.isfinite().all() if value in good else sequence.isnan().all()
+    options = {name: torch.tensor(values, device=cuda) for name, values in REFUSALS[message].items()}
+    out = anyattn.attention(*operands_for(options, cuda), **options)
+    bad = 1 if r"\[1\]" in message else 0
+    assert out[bad].isnan().all()
+    assert out[1 - bad].isfinite().all()
 
 
 def test_backward_refuses_them_too(device):

@@ -145,10 +145,22 @@ class CountedReads(np.ndarray):
         return part
 
 
-@pytest.mark.parametrize("options", [{"page_table": [[2, -1]], "kv_lengths": [16]}, {"kv_lengths": [5, 3, 0]}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"page_table": [[2, -1]], "kv_lengths": [16]},
+        {"kv_lengths": [5, 3, 0]},
+        {"kv_starts": [11, 16, 13]},
+        {"window": (4, 0)},
+        {"window": (2, None), "kv_lengths": [9, 8, 10]},
+        {"causal": True, "q_offset": 4},
+        {"window": (1, 1), "q_offset": [7, 9, 8]},
+    ],
+    ids=str,
+)
 def test_of_a_byte_swapped_cache_only_what_is_used_is_copied(options):
     q, k, v = (each.numpy() for each in operands(batch=3, lengths=(1, 16)))
-    q, CountedReads.elements = q[: len(options["kv_lengths"])], 0
+    q, CountedReads.elements = q[:1] if "page_table" in options else q, 0
     out = anyattn.attention(q, k.astype(">f4").view(CountedReads), v, **options)
     np.testing.assert_array_equal(out, anyattn.attention(q, k, v, **options))
     assert 0 < CountedReads.elements <= k.size / 3

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from anyattn._arguments import type_name
 from anyattn._attention import attention
 from anyattn._library import require_convertible
 from anyattn._parts import append_kv
@@ -51,7 +53,9 @@ def _indices(name: str, values: Tensor, q: Tensor) -> Tensor:
     return values if values.dtype == torch.int32 else saturated(values).int()
 
 
-def _per_sequence(name: str, values: Tensor, q: Tensor) -> Tensor:
+def _per_sequence(name: str, values: object, q: Tensor) -> Tensor:
+    if not isinstance(values, Tensor):
+        raise TypeError(f"{name} is a {type_name(values)}, but must be a tensor of {q.size(0)} integers")
     if values.shape != q.shape[:1] or values.is_floating_point():
         raise ValueError(f"{name} is {values.dtype} of shape {tuple(values.shape)}, but must be {q.size(0)} integers")
     return _indices(name, values, q)
@@ -171,6 +175,8 @@ def flash_attn_with_kvcache(
         if starts is not None:
             is_bad = is_bad | (starts < 0) | (starts > lengths + appended)
         slots = _slots(positions, table, k_cache.size(1)).masked_fill(is_bad.unsqueeze(1), -1)
+        # A call without queries computes nothing, but refuses bad shapes and types while the caches are still whole.
+        attention(q[:, :0], k_cache, v_cache, kv_lengths=lengths, page_table=table, **options)
         append_kv(k_cache, v_cache, k, v, slots, layout="bshd")
         lengths = (lengths + appended).masked_fill(is_bad, -1)
     options |= {"kv_lengths": lengths, "kv_starts": starts, "page_table": table, "batch_invariant": num_splits == 1}
@@ -210,7 +216,7 @@ def _require_consistent(
 
 
 def _lengths(cache_seqlens: int | Tensor, q: Tensor, appended: int, capacity: int) -> Tensor:
-    if isinstance(cache_seqlens, Tensor):
+    if not isinstance(cache_seqlens, int | torch.SymInt | np.integer):
         lengths = _per_sequence("cache_seqlens", cache_seqlens, q)
         fault = _first_outside("cache_seqlens", cache_seqlens, capacity - appended)
         if fault is None:

@@ -108,7 +108,9 @@ def flash_attn_varlen_func(
     if block_table is None:
         options["cu_seqlens_k"] = cu_seqlens_k
     else:
-        options |= {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()}
+        # A negative offset gives its sequence a bad length.
+        lengths = cu_seqlens_k.diff().masked_fill(cu_seqlens_k[:-1] < 0, -1)
+        options |= {"page_table": block_table, "kv_lengths": lengths}
     options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     result = attention_varlen(q, k, v, cu_seqlens_q, **options)
     if not return_attn_probs:
