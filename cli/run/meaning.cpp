@@ -20,11 +20,12 @@ constexpr float kHidingBias = -9000;
 // Patterns, separated by spaces, are sought in a name that has an underscore around each word. So "mask_" finds
 // attn_mask and attnmask, but not masked, and "_cu_" finds only a whole word.
 constexpr std::string_view kOperandPatterns =
-    "mask_ masks_ padding_ leftpad_ _valid_ _segment_ _past_ "
+    "mask_ masks_ padding_ leftpad_ _left_pad_ _pad_left_ _valid_ _past_ _k_new_ _v_new_ _new_k_ _new_v_ "
+    "_segment_ _seq_idx_ _document_ids_ _doc_ids_ "
     "bias_ biases_ _rpb_ _alibi slope_ slopes_ sink_ sinks_ _s_aux_ "
     "lens_ lengths_ _seqused offset_ offsets_ _cu_ indptr_ _seqstart "
-    "_starts_ _k_start_ _kv_start_ _key_start_ _start_pos_ "
-    "_indices_ _table_ _tables_ blocktable_ pagetable_ _kv_batch_idx_ _cache_batch_idx_ "
+    "_starts_ _k_start_ _kv_start_ _key_start_ _seq_start_ _start_pos_ "
+    "_indices_ _page_ids_ _table_ _tables_ blocktable_ pagetable_ _kv_batch_idx_ _cache_batch_idx_ "
     "descale_ _q_scale_ _k_scale_ _v_scale_ _kv_scale_";
 
 // These may count the keys in use, unless they are a maximum, which is only a hint.
@@ -80,6 +81,16 @@ const Role& mask_or_bias(const StoredTensor& tensor, std::string_view spelling) 
     return role_of(Operand::bias);
   }
   refuse("it holds other floats than 0 and 1; a tensor that is added to the scores is named bias");
+}
+
+void require_additive(const StoredTensor& bias) {
+  if (!bias.element.is_float()) return;
+  const std::vector<float> values = decode_f32(bias, Overflow::saturate);
+  const auto ones = std::ranges::count(values, 1.0F);
+  if (ones == 0 || ones + std::ranges::count(values, 0.0F) < std::ssize(values)) return;
+  refuse(
+      "it holds only the floats 0 and 1, like the causal mask that GPT-2 names bias; choose with mask=FILE:TENSOR or "
+      "bias=FILE:TENSOR, or leave it out with --ignore");
 }
 
 void require_safe_to_ignore(const Entry& member, const Options& options) {

@@ -12,6 +12,9 @@ namespace anyattn::cli {
 // mask or the role bias, and refuses values that could be either.
 const Role& mask_or_bias(const StoredTensor& tensor, std::string_view spelling);
 
+// Refuses a bias that holds flags, which would hide nothing.
+void require_additive(const StoredTensor& bias);
+
 // Refuses a tensor without a role if its name suggests that it would change the result.
 void require_safe_to_ignore(const Entry& member, const Options& options);
 

@@ -92,6 +92,9 @@ void Sources::add(const Role& named, const Entry& entry) {
   if (named.operand == Operand::mask) {
     role = concerning(entry.origin(), [&] { return &mask_or_bias(tensor, entry.name.spelling); });
   }
+  if (named.operand == Operand::bias && entry.kind != Entry::Kind::assigned && !entry.name.prefix.empty()) {
+    concerning(entry.origin(), [&] { require_additive(tensor); });
+  }
   const auto [place, is_new] = found_.try_emplace(role->operand, Source{entry, tensor});
   if (is_new) return;
   refuse("{} and {}: {} is given twice{}{}", entry.origin(), place->second.entry.origin(), role->name(),

@@ -176,6 +176,7 @@ def test_the_values_of_a_mask_say_what_it_is(cli, qkv, name, values, role):
             for name in ("cache_batch_idx", "nonpad_kv_seqlen", "kv_len", "attnmask", "s_aux", "kv_indptr", "k_scale")
         ),
         *((name, np.array([3, 4]), "its meaning is unclear") for name in ("kv_start", "key_starts", "start_pos")),
+        *((name, np.array([3, 4]), "its meaning is unclear") for name in ("left_pad", "seq_idx", "page_ids", "k_new")),
         ("logits_soft_cap", np.array(30.0), "pass --softcap"),
         ("iscausal", np.array(True), "pass --causal"),
         ("softmax_scale", np.array(0.5), "pass --scale"),
@@ -189,6 +190,14 @@ def test_an_unclear_tensor_is_refused_until_it_is_left_out(cli, qkv, name, value
     assert message.startswith(f"anyattn: error: {path}: tensor {name}")
     assert cause in message
     assert_same(cli.results(path, "--ignore", name), attention(qkv))
+
+
+def test_gpt2s_causal_buffer_is_not_added_to_the_scores(cli, qkv):
+    flags = VISIBLE.astype(np.float32)
+    path = cli.save({f"h.0.attn.{name}": values for name, values in (qkv | {"bias": flags}).items()})
+    assert "only the floats 0 and 1" in cli.refusal("run", path, "-o", "o.npy")
+    assert_same(cli.results(path, f"mask={path}:h.0.attn.bias"), attention(qkv | {"mask": VISIBLE}))
+    assert_same(cli.results(path, f"bias={path}:h.0.attn.bias"), attention(qkv | {"bias": flags}))
 
 
 def test_names_that_only_resemble_an_operands_are_ignored(cli, qkv):
