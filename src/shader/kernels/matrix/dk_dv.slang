@@ -13,28 +13,26 @@ static const int kAtOnce = HEAD_DIM > 64 ? 1 : kFragments;
 struct QueryPrefetch {
   Prefetch of_q;
   Prefetch of_d_out;
-  float4 statistics;  // The first threads fetch the lse of four queries each, and the next threads their delta.
-  float4 factors;     // In a kernel that renormalises, the first threads fetch these too.
+  // The threads take the queries' lse, delta and factor one word each, so that no subgroup keeps the others waiting.
+  static const int kRounds = (3 * BLOCK_N + THREADS - 1) / THREADS;
+  float statistics[kRounds];
 
   [ForceInline] __init(Head head, int first) {
     of_q = Prefetch(q, query_block(params.views[BIND_Q], head.sequence, head.number, first));
     of_d_out = Prefetch(d_out, query_block(params.views[BIND_D_OUT], head.sequence, head.number, first));
-    statistics = 0;
-    factors = 0;
-    if (thread >= BLOCK_N / 2) return;
-    [ForceUnroll] for (int i = 0; i < 4; ++i) {
-      const int query = first + thread % (BLOCK_N / 4) * 4 + i;
-      statistics[i] = row_statistic(head.sequence, head.number, query, thread / (BLOCK_N / 4));
-      if (renormalises != 0) factors[i] = row_factor(head.sequence, head.number, query);
+    [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
+      const int word = thread + i * THREADS;
+      const int query = first + word % BLOCK_N;
+      statistics[i] = 0;
+      if (word < 2 * BLOCK_N) statistics[i] = row_statistic(head.sequence, head.number, query, word / BLOCK_N);
+      if (renormalises != 0 && word / BLOCK_N == 2) statistics[i] = row_factor(head.sequence, head.number, query);
     }
   }
 
   [ForceInline] void fill(Stage stage) {
-    if (thread < BLOCK_N / 2) {
-      store_chunk(stage.lse(0) + thread, asuint(statistics * (thread < BLOCK_N / 4 ? lse_factor() : 1)));
-    }
-    if (renormalises != 0) {
-      if (thread < BLOCK_N / 4) store_chunk(stage.row_factor(0) + thread, asuint(factors));
+    [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
+      store_words(stage.lse(0) + i * THREADS / 4, (renormalises != 0 ? 3 : 2) * BLOCK_N - i * THREADS,
+                  asuint(statistics[i] * (thread + i * THREADS < BLOCK_N ? lse_factor() : 1)));
     }
     stage.fill(of_q, of_d_out);
   }

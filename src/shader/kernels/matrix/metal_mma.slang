@@ -40,6 +40,13 @@ Fragment fragment_of(float2 held) {
 uint4 load_chunk(int at) { return smem[at]; }
 void store_chunk(int at, uint4 words) { smem[at] = words; }
 
+// One thread stores each chunk, since a store to part of a vector may rewrite all of it.
+void store_words(int at, int count, uint word) {
+  const uint2 pair = uint2(word, WaveReadLaneAt(word, lane() ^ 1));
+  const uint4 words = uint4(pair, WaveReadLaneAt(pair, lane() ^ 2));
+  if (thread < count && thread % 4 == 0) smem[at + thread / 4] = words;
+}
+
 // Returns the elements at an even column and the next, from a row of eight 16-bit elements.
 float2 pair_at(int chunk, int column) { return widened(smem[chunk][column / 2], kElementFormat); }
 
@@ -58,7 +65,7 @@ FragmentB load_b_transposed(int at, int pitch) {
                             pair_at(chunk + pitch, held_row())[held_row() % 2]));
 }
 
-// One thread stores each chunk, since a store to part of a vector may rewrite all of it.
+// Here too one thread stores each chunk.
 void store_c(FragmentC c, int at, int pitch) {
   const float2 next = WaveReadLaneAt(c.held, lane() ^ 1);
   if (held_column() % 4 == 0) smem[at + held_row() * pitch + held_column() / 4] = asuint(float4(c.held, next));

@@ -22,6 +22,14 @@ static const uint kGroupScope = uint(MemoryScope.Workgroup);
   spirv_asm { OpStore &smem[at] $words MakePointerAvailable|NonPrivatePointer $kGroupScope };
 }
 
+// Each of the first `count` threads stores one word, in order from chunk `at`. All the group's threads call this.
+[ForceInline] void store_words(int at, int count, uint word) {
+  if (thread >= count) return;
+  const int chunk = at + thread / 4;
+  const int place = thread % 4;
+  spirv_asm { OpStore &smem[chunk][place] $word MakePointerAvailable|NonPrivatePointer $kGroupScope };
+}
+
 // `at` and `pitch` count chunks of shared memory.
 [ForceInline] Matrix load_matrix<Matrix, let layout : CoopMatMatrixLayout>(int at, uint pitch) {
   return spirv_asm {
