@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 RESULTS = Path(__file__).parent / "results"
 RUNS = {
-    "cuda-large": "H100, CUDA, bf16, large",
+    "cuda-large": "H200, CUDA, bf16, large",
     "cuda-small": "H100, CUDA, f16, small",
     "cuda-f32": "H100, CUDA, f32, small",
     "cuda-decode": "H100, CUDA, bf16, decode",

@@ -9,7 +9,7 @@ INPUT(BIND_D_OUT, uint4, d_out);
 static const int kLse = 0;
 static const int kDelta = 1;
 
-// `which` is kLse or kDelta. Keep these loads apart: an array filled by a loop made backward 16-33% slower on an H100.
+// `which` is kLse or kDelta.
 float row_statistic(Sequence sequence, int head, int query, int which) {
   if (query >= sequence.band.rows) return 0;
   return asfloat(table[row_statistics_offset(sequence, head, query) + which]);
