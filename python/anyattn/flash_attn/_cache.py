@@ -176,7 +176,7 @@ def flash_attn_with_kvcache(
             is_bad = is_bad | (starts < 0) | (starts > lengths + appended)
         slots = _slots(positions, table, k_cache.size(1)).masked_fill(is_bad.unsqueeze(1), -1)
         # A call without queries computes nothing, but refuses bad shapes and types while the caches are still whole.
-        attention(q[:, :0], k_cache, v_cache, kv_lengths=lengths, page_table=table, **options)
+        attention(q[:, :0], k_cache, v_cache, kv_lengths=torch.zeros_like(lengths), page_table=table, **options)
         append_kv(k_cache, v_cache, k, v, slots, layout="bshd")
         lengths = (lengths + appended).masked_fill(is_bad, -1)
     options |= {"kv_lengths": lengths, "kv_starts": starts, "page_table": table, "batch_invariant": num_splits == 1}
