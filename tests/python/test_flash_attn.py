@@ -220,16 +220,18 @@ REFUSALS = {
     "alibi_slopes": NEW | {"alibi_slopes": torch.ones(3)},
     "q is f16": NEW | {"q": NEW["k"].half()},
     "heads": NEW | {"q": torch.ones(2, 1, 6, 8)},
+}
+WRONG_TYPES = {
     "cache_seqlens is a float": NEW | {"cache_seqlens": 2.7},
     "cache_leftpad is a list": NEW | {"cache_leftpad": [1, 0]},
 }
 
 
-@pytest.mark.parametrize("message", REFUSALS)
+@pytest.mark.parametrize("message", REFUSALS | WRONG_TYPES)
 def test_a_refused_step_leaves_the_caches_alone(message):
     caches = torch.zeros(2, 2, 6, 4, 8)
-    arguments = {"q": NEW["k"], "k_cache": caches[0], "v_cache": caches[1]} | REFUSALS[message]
-    with pytest.raises((TypeError, ValueError), match=message):
+    arguments = {"q": NEW["k"], "k_cache": caches[0], "v_cache": caches[1]} | (REFUSALS | WRONG_TYPES)[message]
+    with pytest.raises(TypeError if message in WRONG_TYPES else ValueError, match=message):
         flash_attn.flash_attn_with_kvcache(**arguments)
     assert not caches.any()
 
