@@ -20,7 +20,8 @@ constexpr float kHidingBias = -9000;
 // Patterns, separated by spaces, are sought in a name that has an underscore around each word. So "mask_" finds
 // attn_mask and attnmask, but not masked, and "_cu_" finds only a whole word.
 constexpr std::string_view kOperandPatterns =
-    "mask_ masks_ padding_ leftpad_ _left_pad_ _pad_left_ _valid_ _past_ _k_new_ _v_new_ _new_k_ _new_v_ "
+    "mask_ masks_ padding_ leftpad_ _left_pad_ _pad_left_ _valid_ "
+    "_past_ _k_new_ _v_new_ _new_k_ _new_v_ "
     "_segment_ _seq_idx_ _document_ids_ _doc_ids_ "
     "bias_ biases_ _rpb_ _alibi slope_ slopes_ sink_ sinks_ _s_aux_ "
     "lens_ lengths_ _seqused offset_ offsets_ _cu_ indptr_ _seqstart "
@@ -46,6 +47,14 @@ bool holds_any(const std::string& text, std::string_view patterns) {
   return false;
 }
 
+bool are_all_zeros(const std::vector<float>& values) {
+  return std::ranges::all_of(values, [](float value) { return value == 0; });
+}
+
+bool are_flags(const std::vector<float>& values) {
+  return std::ranges::all_of(values, [](float value) { return value == 0 || value == 1; });
+}
+
 bool is_zero(const Entry& member) {
   try {
     const StoredTensor tensor = member.read();
@@ -60,8 +69,8 @@ bool is_zero(const Entry& member) {
 const Role& mask_or_bias(const StoredTensor& tensor, std::string_view spelling) {
   if (!tensor.element.is_float() || tensor.count() == 0) return role_of(Operand::mask);
   const std::vector<float> values = decode_f32(tensor, Overflow::saturate);
-  const bool is_all_zeros = std::ranges::all_of(values, [](float value) { return value == 0; });
-  const bool is_flags = std::ranges::all_of(values, [](float value) { return value == 0 || value == 1; });
+  const bool is_all_zeros = are_all_zeros(values);
+  const bool is_flags = are_flags(values);
 
   // PyTorch adds a float attn_mask to the scores, and transformers does the same with an attention_mask of four axes.
   if (spelling != "mask") {
@@ -86,8 +95,7 @@ const Role& mask_or_bias(const StoredTensor& tensor, std::string_view spelling) 
 void require_additive(const StoredTensor& bias) {
   if (!bias.element.is_float()) return;
   const std::vector<float> values = decode_f32(bias, Overflow::saturate);
-  const auto ones = std::ranges::count(values, 1.0F);
-  if (ones == 0 || ones + std::ranges::count(values, 0.0F) < std::ssize(values)) return;
+  if (!are_flags(values) || are_all_zeros(values)) return;
   refuse(
       "it holds only the floats 0 and 1, like the causal mask that GPT-2 names bias; choose with mask=FILE:TENSOR or "
       "bias=FILE:TENSOR, or leave it out with --ignore");

@@ -49,7 +49,7 @@ def _has_ordered_rows(array: Any) -> bool:
     return array.strides[-1] == array.itemsize and not is_broadcast
 
 
-def _rows_in_use(inputs: Operands, options: Options) -> slice:
+def _keys_in_use(inputs: Operands, options: Options) -> slice:
     """Returns a run of keys that holds all those that any sequence of a dense batch uses."""
     axis = 1 if options.layout == "bshd" else 2
     queries, capacity = inputs["q"].shape[axis], inputs["k"].shape[axis]
@@ -58,7 +58,8 @@ def _rows_in_use(inputs: Operands, options: Options) -> slice:
         values = np.ravel(inputs.get(name, default)).tolist() or [default]
         return min(values), max(values)
 
-    start, (shortest, end) = bounds("kv_starts", 0)[0], bounds("kv_lengths", capacity)
+    start, _ = bounds("kv_starts", 0)
+    shortest, end = bounds("kv_lengths", capacity)
     is_placed = options.q_offset is not None or "q_offsets" in inputs
     lowest, highest = bounds("q_offsets", shortest - queries if options.q_offset is None else options.q_offset)
     if options.window_left is not None:
@@ -69,15 +70,15 @@ def _rows_in_use(inputs: Operands, options: Options) -> slice:
 
 
 def _readable_cache(cache: Any, inputs: Operands, options: Options) -> Any:
-    """Copies the pages or rows in use of an unaligned or byte-swapped cache. The rest of the copy is never touched."""
+    """Copies the pages or keys in use of an unaligned or byte-swapped cache. The rest of the copy is never touched."""
     if (cache.flags.aligned and cache.dtype.isnative) or cache.ndim != 4:
         return cache
     if "page_table" in inputs:
         table = inputs["page_table"]
         used = table[(table >= 0) & (table < len(cache))]
     elif inputs["q"].ndim == inputs["k"].ndim == 4:
-        rows = _rows_in_use(inputs, options)
-        used = np.s_[:, rows] if options.layout == "bshd" else np.s_[:, :, rows]
+        keys = _keys_in_use(inputs, options)
+        used = np.s_[:, keys] if options.layout == "bshd" else np.s_[:, :, keys]
     else:
         return cache
     copy = np.empty(cache.shape, cache.dtype.newbyteorder("="))

@@ -81,7 +81,8 @@ struct Attend : DependentLaunch {
     if (!even) split = split_kv.splits[item];
     const Sequence sequence = sequence_of(params, split.batch_index, split.bad_offsets != 0);
     if (even) split.count = even_split_count(params, split_kv, sequence);
-    // Other blocks wait only when they are about to fetch.
+    // A block waits for earlier kernels just before its first fetch. It waits here instead if it will fetch nothing, or
+    // if finding its tiles reads memory.
     const bool is_idle =
         split.index >= split.count || row_tile * 16 * split_kv.row_warps >= packed_gqa_rows(params, sequence);
     if (is_idle || is_paged(params) || params.tile_mask.data != nullptr) ptx::wait_for_earlier_kernels();
