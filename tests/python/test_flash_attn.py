@@ -149,6 +149,25 @@ def test_reading_a_cache(device):
     assert_out(out[:, None], exact_bshd(q, k[:2, :20], v[:2, :20]))
 
 
+@pytest.mark.parametrize("num_splits", [-1, 2, 4, 128])
+def test_num_splits_is_a_hint(device, num_splits):
+    q, k, v = (torch.randn(shape, device=device) for shape in ((2, 1, 4, 32), (2, 48, 2, 32), (2, 48, 2, 32)))
+    assert_out(flash_attn.flash_attn_with_kvcache(q, k, v, num_splits=num_splits), exact_bshd(q, k, v))
+
+
+def test_sequences_that_fill_up_a_batch_give_zeros(device):
+    new, caches = torch.randn(2, 1, 2, 32, device=device), torch.zeros(2, 2, 4, 2, 32, device=device)
+    named = {"cache_seqlens": torch.tensor([0, -1], device=device), "causal": True}
+    table = torch.tensor([[1], [-1]], device=device)
+    out = flash_attn.flash_attn_with_kvcache(new, *caches, new, new, block_table=table, **named)
+    assert_near(out[0], new[0])
+    assert not out[1].any()
+    assert caches.flatten(3).any(-1).tolist() == [[[False] * 4, [True, False, False, False]]] * 2
+    named["cache_seqlens"] = torch.tensor([0, -1])
+    with pytest.raises(ValueError, match=r"cache_seqlens\[1\] is -1"):  # A sequence that has a page is no filler.
+        flash_attn.flash_attn_with_kvcache(new, *caches, new, new, block_table=torch.tensor([[1], [0]]), **named)
+
+
 def flash_lse(q, k, slopes, column_only):
     """Takes causal (L, H, D) operands, and adds ALiBi in the form that flash-attn's kernel does."""
     keys, positions = torch.arange(len(k)), torch.arange(len(k) - len(q), len(k))[:, None]
@@ -207,7 +226,6 @@ def test_compiled(device):
 NEW = {"k": torch.ones(2, 1, 4, 8), "v": torch.ones(2, 1, 4, 8), "cache_seqlens": 3}
 ANGLES = dict.fromkeys(("rotary_cos", "rotary_sin"), torch.ones(6, 4))
 REFUSALS = {
-    "num_splits is 4": NEW | {"num_splits": 4},
     "only one of k and v": NEW | {"v": None},
     "only one of rotary_cos and rotary_sin": NEW | ANGLES | {"rotary_sin": None},
     "rotary_cos is given without k": ANGLES,

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from anyattn._attention import attention
-from anyattn._library import require_convertible
 from anyattn._parts import append_kv
 from anyattn.flash_attn._functions import common_options, has_shifted_lse, shifted_lse
-from anyattn.torch._operators import needs_dispatcher
-from anyattn.torch._tensors import different_devices, saturated
+from anyattn.flash_attn._indices import first_outside, host_can_read, narrowed, per_sequence
+from anyattn.flash_attn._rotary import turned
 
 
 class _Rotary(NamedTuple):
@@ -29,12 +28,8 @@ class _Rotary(NamedTuple):
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         """Turns pairs of the first features of bshd `x` by the angles of its (B, L) positions."""
-        rows, half = positions.clamp(0, self.cos.size(0) - 1), self.cos.size(1)
-        cos, sin = self.cos[rows].float().unsqueeze(2), self.sin[rows].float().unsqueeze(2)
-        axis, pairs = (-1, (half, 2)) if self.interleaved else (-2, (2, half))
-        first, second = x[..., : 2 * half].unflatten(-1, pairs).unbind(axis)
-        turned = torch.stack([first * cos - second * sin, first * sin + second * cos], axis).flatten(-2)
-        return torch.cat([turned.to(x.dtype), x[..., 2 * half :]], -1)
+        rows = positions.clamp(0, self.cos.size(0) - 1)
+        return turned(x, self.cos[rows], self.sin[rows], self.interleaved)
 
 
 def _require_together(**pair: Tensor | None) -> None:
@@ -43,44 +38,20 @@ def _require_together(**pair: Tensor | None) -> None:
         raise ValueError(f"only one of {first_name} and {second_name} is given, but each needs the other")
 
 
-def _indices(name: str, values: Tensor, q: Tensor) -> Tensor:
-    """Returns them as i32, in which a value that is out of range stays so."""
-    if values.is_meta and not q.is_meta:
-        raise different_devices(name, values, "q", q)
-    require_convertible(name, values.dtype, "int32")
-    return values if values.dtype == torch.int32 else saturated(values).int()
-
-
-def _per_sequence(name: str, values: Tensor, q: Tensor) -> Tensor:
-    if values.shape != q.shape[:1] or values.is_floating_point():
-        raise ValueError(f"{name} is {values.dtype} of shape {tuple(values.shape)}, but must be {q.size(0)} integers")
-    return _indices(name, values, q)
-
-
-def _host_can_read(values: Tensor) -> bool:
-    return values.is_cpu and not needs_dispatcher([values])
-
-
-def _first_outside(name: str, values: Tensor, highest: int) -> str | None:
-    """Describes the first of the values that is negative or too high, if the host can read them."""
-    for index, value in enumerate(values.tolist() if _host_can_read(values) else ()):
-        if not 0 <= value <= highest:
-            return f"{name}[{index}] is {value}"
-    return None
-
-
-def _page_table(q: Tensor, pages: int, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> Tensor | None:
+def page_table_of(
+    q: Tensor, batch: int, pages: int, block_table: Tensor | None, cache_batch_idx: Tensor | None
+) -> Tensor | None:
     """Treats a contiguous cache with cache_batch_idx as a paged one, which has one page for each batch index."""
     if block_table is not None:
         if cache_batch_idx is not None:
             raise ValueError("cache_batch_idx is given with block_table, which already says where each sequence lies")
-        if block_table.ndim != 2 or block_table.size(0) != q.size(0):
-            raise ValueError(f"block_table has shape {tuple(block_table.shape)}, but must be ({q.size(0)}, max_pages)")
-        return _indices("block_table", block_table, q)
+        if block_table.ndim != 2 or block_table.size(0) != batch:
+            raise ValueError(f"block_table has shape {tuple(block_table.shape)}, but must be ({batch}, max_pages)")
+        return narrowed("block_table", block_table, q)
     if cache_batch_idx is None:
         return None
-    chosen = _per_sequence("cache_batch_idx", cache_batch_idx, q)
-    if fault := _first_outside("cache_batch_idx", cache_batch_idx, pages - 1):
+    chosen = per_sequence("cache_batch_idx", cache_batch_idx, q, batch)
+    if fault := first_outside("cache_batch_idx", cache_batch_idx, pages - 1):
         raise ValueError(f"{fault}, but the cache's batch size is {pages}")
     return chosen.unsqueeze(1)
 
@@ -96,11 +67,11 @@ def _require_listed_pages(q: Tensor, cache: Tensor, table: Tensor, lengths: Any,
 
 def _require_padding_among_keys(leftpad: Tensor, cache_seqlens: int | Tensor, appended: int, capacity: int) -> None:
     """Refuses as much as the host can tell: where it cannot read the lengths, the capacity stands in for them."""
-    if not _host_can_read(leftpad):
+    if not host_can_read(leftpad):
         return
     if not isinstance(cache_seqlens, Tensor):
         counts = [cache_seqlens + appended] * len(leftpad)
-    elif _host_can_read(cache_seqlens):
+    elif host_can_read(cache_seqlens):
         counts = [length + appended for length in cache_seqlens.tolist()]
     else:
         counts = [capacity] * len(leftpad)
@@ -115,6 +86,20 @@ def _slots(positions: Tensor, table: Tensor | None, page_size: int) -> Tensor:
         table = torch.arange(positions.size(0), device=positions.device).unsqueeze(1)
     columns = (positions // page_size).clamp(0, table.size(1) - 1)
     return table.gather(1, columns).long() * page_size + positions % page_size
+
+
+def _without_fillers(lengths: int | Tensor, table: Tensor | None, appended: int) -> tuple[int | Tensor, int | Tensor]:
+    """Returns the lengths, and how many keys each sequence gains.
+
+    transformers fills up a batch with sequences that have no page, and whose length is -1 before their one new key.
+    They hold nothing and gain nothing.
+    """
+    if appended != 1 or table is None or not isinstance(lengths, Tensor):
+        return lengths, appended
+    if lengths.shape != table.shape[:1] or lengths.device != table.device or not table.size(1):
+        return lengths, appended
+    is_filler = (lengths == -1) & (table[:, 0] == -1)
+    return lengths.masked_fill(is_filler, 0), (~is_filler).int()
 
 
 @torch.no_grad()
@@ -140,22 +125,21 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Appends k and v to the bshd caches at `cache_seqlens`, and attends over them. It has no backward pass."""
-    _require_consistent(q, k_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, num_splits)
+    _require_consistent(q, k_cache, k, v, rotary_cos, rotary_sin, cache_seqlens)
     options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    table = _page_table(q, k_cache.size(0), block_table, cache_batch_idx)
+    table = page_table_of(q, q.size(0), k_cache.size(0), block_table, cache_batch_idx)
     if table is None:  # The cache's batch may be larger than q's.
         k_cache, v_cache = k_cache[: q.size(0)], v_cache[: q.size(0)]
     capacity, appended = k_cache.size(1) * (1 if table is None else table.size(1)), 0 if k is None else k.size(1)
-    if cache_seqlens is None:
-        cache_seqlens = capacity
+    cache_seqlens, added = _without_fillers(capacity if cache_seqlens is None else cache_seqlens, block_table, appended)
     lengths = _lengths(cache_seqlens, q, appended, capacity)
     starts = None
     if cache_leftpad is not None:
-        starts = _per_sequence("cache_leftpad", cache_leftpad, q)
+        starts = per_sequence("cache_leftpad", cache_leftpad, q, q.size(0))
         _require_padding_among_keys(cache_leftpad, cache_seqlens, appended, capacity)
-    if block_table is not None and _host_can_read(block_table):
+    if block_table is not None and host_can_read(block_table):
         past = lengths if isinstance(cache_seqlens, Tensor) else torch.full(q.shape[:1], cache_seqlens, device="cpu")
-        _require_listed_pages(q, k_cache, block_table, past + appended, options | {"kv_starts": starts})
+        _require_listed_pages(q, k_cache, block_table, past + added, options | {"kv_starts": starts})
     table, lengths = None if table is None else table.to(q.device), lengths.to(q.device)
     starts = None if starts is None else starts.to(q.device)
     if k is not None:
@@ -172,7 +156,7 @@ def flash_attn_with_kvcache(
             is_bad = is_bad | (starts < 0) | (starts > lengths + appended)
         slots = _slots(positions, table, k_cache.size(1)).masked_fill(is_bad.unsqueeze(1), -1)
         append_kv(k_cache, v_cache, k, v, slots, layout="bshd")
-        lengths = (lengths + appended).masked_fill(is_bad, -1)
+        lengths = (lengths + (added.to(q.device) if isinstance(added, Tensor) else added)).masked_fill(is_bad, -1)
     options |= {"kv_lengths": lengths, "kv_starts": starts, "page_table": table, "batch_invariant": num_splits == 1}
     if not return_softmax_lse:
         return attention(q, k_cache, v_cache, **options)
@@ -190,7 +174,6 @@ def _require_consistent(
     rotary_cos: Tensor | None,
     rotary_sin: Tensor | None,
     cache_seqlens: object,
-    num_splits: int,
 ) -> None:
     _require_together(k=k, v=v)
     _require_together(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
@@ -203,16 +186,12 @@ def _require_consistent(
         raise ValueError("rotary_cos is given without k and v, but it applies only when appending")
     if k is not None and cache_seqlens is None:
         raise ValueError("k is given without cache_seqlens, which says where it goes")
-    if num_splits not in (0, 1):
-        raise ValueError(
-            f"num_splits is {num_splits}, but must be 0, or 1 for batch invariance; anyattn picks its splits"
-        )
 
 
 def _lengths(cache_seqlens: int | Tensor, q: Tensor, appended: int, capacity: int) -> Tensor:
     if isinstance(cache_seqlens, Tensor):
-        lengths = _per_sequence("cache_seqlens", cache_seqlens, q)
-        fault = _first_outside("cache_seqlens", cache_seqlens, capacity - appended)
+        lengths = per_sequence("cache_seqlens", cache_seqlens, q, q.size(0))
+        fault = first_outside("cache_seqlens", cache_seqlens, capacity - appended)
         if fault is None:
             return lengths
     elif 0 <= cache_seqlens <= capacity - appended:

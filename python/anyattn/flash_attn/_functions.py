@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
+from anyattn.flash_attn._indices import owners
 
 
 def common_options(
@@ -43,20 +44,40 @@ def shifted_lse(lse: Tensor, options: dict[str, Any], keys: int | Tensor) -> Ten
     return lse + _slopes(options, lse).unsqueeze(-1) * positions
 
 
-def _shifted_varlen_lse(lse: Tensor, options: dict[str, Any], cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> Tensor:
-    """Makes flash-attn's lse from anyattn's (H, total_q)."""
-    ends = torch.as_tensor(cu_seqlens_q, device=lse.device)[1:].long()
-    if not ends.numel():
+def shifted_varlen_lse(lse: Tensor, options: dict[str, Any], cu_seqlens_q: Tensor, keys: Tensor) -> Tensor:
+    """Makes flash-attn's lse from anyattn's (H, total_q). `keys` counts those that each sequence uses."""
+    offsets = torch.as_tensor(cu_seqlens_q, device=lse.device)
+    if offsets.size(0) < 2:
         return lse
     tokens = torch.arange(lse.size(1), device=lse.device)
-    sequences = torch.searchsorted(ends, tokens, right=True).clamp(max=ends.size(0) - 1)
-    positions = tokens + (torch.as_tensor(cu_seqlens_k, device=lse.device).diff() - ends)[sequences]
-    return lse + _slopes(options, lse).expand(ends.size(0), -1)[sequences].T * positions
+    sequences = owners(offsets, tokens)
+    positions = tokens + (keys.to(lse.device) - offsets[1:])[sequences]
+    return lse + _slopes(options, lse).expand(keys.size(0), -1)[sequences].T * positions
+
+
+def length_hints(max_seqlen_q: int | Tensor | None, max_seqlen_k: int | Tensor | None) -> dict[str, Any]:
+    """Reads those that are tensors, as transformers' are. A compiled graph cannot, and does without them."""
+    hints = {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
+    for name, hint in hints.items():
+        if isinstance(hint, Tensor):
+            hints[name] = None if torch.compiler.is_compiling() else int(hint)
+    return hints
+
+
+def varlen_keys(cu_seqlens_k: Tensor, block_table: Tensor | None) -> dict[str, Any]:
+    """Returns the options that say where each sequence's keys lie."""
+    if block_table is None:
+        return {"cu_seqlens_k": cu_seqlens_k}
+    return {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()}
+
+
+def refuse_probabilities(name: str, is_asked: bool, dropout_p: float) -> None:
+    if is_asked and dropout_p != 0:  # Only then does flash-attn fill its third result.
+        raise ValueError(f"{name} is set with dropout, but anyattn never holds the probabilities")
 
 
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
-    if return_attn_probs and dropout_p != 0:  # Only then does flash-attn fill its third result.
-        raise ValueError("return_attn_probs is set with dropout, but anyattn never holds the probabilities")
+    refuse_probabilities("return_attn_probs", return_attn_probs, dropout_p)
     return {"dropout": dropout_p, "deterministic": deterministic, "return_lse": return_attn_probs}
 
 
@@ -105,15 +126,11 @@ def flash_attn_varlen_func(
     """Runs `flash_attn_func` on a varlen batch. With `block_table`, k and v hold pages and there is no backward."""
     options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training(dropout_p, deterministic, return_attn_probs)
-    if block_table is None:
-        options["cu_seqlens_k"] = cu_seqlens_k
-    else:
-        options |= {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()}
-    options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
+    options |= varlen_keys(cu_seqlens_k, block_table) | length_hints(max_seqlen_q, max_seqlen_k)
     result = attention_varlen(q, k, v, cu_seqlens_q, **options)
     if not return_attn_probs:
         return result
     out, lse = result
     if has_shifted_lse(options, max_seqlen_k):
-        lse = _shifted_varlen_lse(lse, options, cu_seqlens_q, cu_seqlens_k)
+        lse = shifted_varlen_lse(lse, options, cu_seqlens_q, torch.as_tensor(cu_seqlens_k).diff())
     return out, lse, out.new_empty(0)

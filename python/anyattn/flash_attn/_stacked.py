@@ -8,12 +8,22 @@ from torch import Tensor
 from anyattn.flash_attn._functions import flash_attn_func, flash_attn_varlen_func
 
 
-def _unstacked(name: str, stacked: Tensor, rank: int) -> tuple[Tensor, ...]:
+def unstacked(name: str, stacked: Tensor, rank: int) -> tuple[Tensor, ...]:
     if stacked.ndim != rank or stacked.size(-3) != len(name):
         raise ValueError(
             f"{name} has shape {tuple(stacked.shape)}, but needs {rank} axes, {len(name)} before the heads"
         )
     return stacked.unbind(-3)
+
+
+def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    """Takes (B, L, 3, H, D), or (B, L, H + 2 Hkv, D) with H as `num_heads_q`."""
+    if qkv.ndim != 4:
+        return unstacked("qkv", qkv, 5)
+    heads = qkv.size(2)
+    if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
+        raise ValueError(f"num_heads_q is {num_heads_q}, but must leave k and v equal shares of qkv's {heads} heads")
+    return qkv.split([num_heads_q, (heads - num_heads_q) // 2, (heads - num_heads_q) // 2], 2)
 
 
 def flash_attn_qkvpacked_func(
@@ -28,7 +38,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Runs `flash_attn_func` on (B, L, 3, H, D)."""
-    q, k, v = _unstacked("qkv", qkv, 5)
+    q, k, v = unstacked("qkv", qkv, 5)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_func(q, k, v, *rest)
 
@@ -46,7 +56,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Runs `flash_attn_func` on q and (B, Lk, 2, Hkv, D)."""
-    k, v = _unstacked("kv", kv, 5)
+    k, v = unstacked("kv", kv, 5)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_func(q, k, v, *rest)
 
@@ -65,7 +75,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Runs `flash_attn_varlen_func` on (total, 3, H, D)."""
-    q, k, v = _unstacked("qkv", qkv, 4)
+    q, k, v = unstacked("qkv", qkv, 4)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest)
 
@@ -87,6 +97,6 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Runs `flash_attn_varlen_func` on q and (total_k, 2, Hkv, D)."""
-    k, v = _unstacked("kv", kv, 4)
+    k, v = unstacked("kv", kv, 4)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest)

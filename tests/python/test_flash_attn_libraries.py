@@ -1,0 +1,204 @@
+"""Runs transformers and diffusers on the stand-in for flash-attn, against their own attention."""
+
+import copy
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+import torch
+import transformers
+from transformers.utils import import_utils
+
+from anyattn.flash_attn._stand_in import install
+from reference import assert_gradients, assert_near, assert_out, leaves, wide
+from test_flash_attn import exact_bshd
+
+pytest_plugins = ["flash_fixtures"]
+pytestmark = pytest.mark.usefixtures("absent")
+
+SIZES = {"vocab_size": 64, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 32}
+SIZES |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+DECODER = SIZES | {"num_key_value_heads": 1, "head_dim": 32}
+CONFIGS = {
+    "llama": DECODER,
+    "gemma2": DECODER | {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 32},
+    "modernbert": SIZES | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2, "reference_compile": False},
+    "gpt_neo": SIZES | {"attention_types": [[["global"], 2]], "num_layers": 2, "max_position_embeddings": 32},
+}
+VERSIONS = ["flash_attention_2", "flash_attention_3"]
+
+
+@pytest.fixture(autouse=True)
+def _without_hub_kernels(monkeypatch):
+    """transformers would download a kernel in place of a flash-attn that it does not find."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("transformers.") and "is_kernels_available" in vars(module):
+            monkeypatch.setattr(module, "is_kernels_available", lambda *_, **__: False)
+
+
+@pytest.fixture
+def installed(device, monkeypatch):
+    """Installs the stand-in after transformers has looked for flash-attn. The CPU passes for a GPU."""
+    for name in CONFIGS:
+        import_module(f"transformers.models.{name}.modeling_{name}")
+    if device == "cpu":
+        monkeypatch.setattr(import_utils, "is_torch_cuda_available", lambda: True)
+    assert not import_utils.is_flash_attn_2_available()
+    undo = install()
+    yield
+    undo()
+    assert not import_utils.is_flash_attn_2_available()
+    assert not import_utils.is_flash_attn_3_available()
+
+
+def models(name, implementation, device, kind=transformers.AutoModelForCausalLM):
+    """Returns the model with that attention, and the same with eager attention."""
+    config = transformers.AutoConfig.for_model(name, **CONFIGS[name])
+    pair = [kind.from_config(copy.deepcopy(config), attn_implementation=each) for each in (implementation, "eager")]
+    assert pair[0].config._attn_implementation == implementation
+    pair[0].load_state_dict(pair[1].state_dict())
+    return [model.to(device).eval() for model in pair]
+
+
+def batch(device, padding):
+    used = torch.arange(13) < torch.tensor([[13], [13 if padding == "none" else 4]])
+    tokens, used = torch.randint(3, 64, (2, 13)), used.flip(1) if padding == "left" else used
+    return {"input_ids": tokens.to(device), "attention_mask": used.long().to(device)}
+
+
+@pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize(
+    ("name", "implementation"), [("gemma2", VERSIONS[0]), ("gemma2", VERSIONS[1]), ("modernbert", VERSIONS[0])]
+)
+def test_both_passes(device, name, implementation, padding):
+    pair, inputs = models(name, implementation, device, transformers.AutoModel), batch(device, padding)
+    given, expected = (model(**inputs).last_hidden_state[inputs["attention_mask"].bool()] for model in pair)
+    assert_near(given, expected)
+    cotangent = torch.randn_like(given)
+    tables = [model.get_input_embeddings().weight for model in pair]
+    assert_near(*torch.autograd.grad([given, expected], tables, [cotangent] * 2))
+
+
+@pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bits_are_about_as_accurate_as_in_eager_attention(device, dtype):
+    pair, inputs = models("llama", VERSIONS[0], device), batch(device, "left")
+    used = inputs["attention_mask"].bool()
+    with torch.no_grad():
+        expected = pair[1](**inputs).logits[used]
+        error, eager_error = ((model.to(dtype)(**inputs).logits[used] - expected).norm() for model in pair)
+    assert error < 1.5 * eager_error
+
+
+@pytest.mark.usefixtures("installed")
+def test_a_model_that_imports_its_flash_attention_only_if_it_finds_it(device):
+    inputs = batch(device, "none")
+    assert_near(*(model(**inputs).logits for model in models("gpt_neo", VERSIONS[0], device)))
+
+
+@pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize("implementation", VERSIONS)
+def test_packed_documents(device, implementation):
+    model, eager = models("llama", implementation, device)
+    tokens, positions = batch(device, "none")["input_ids"][:1], torch.tensor([[*range(8), *range(5)]], device=device)
+    expected = torch.cat([eager(document).logits for document in tokens.split(8, 1)], 1)
+    given = model(tokens, position_ids=positions).logits
+    assert_near(given, expected)
+    tables = [each.get_input_embeddings().weight for each in (model, eager)]
+    assert_near(*torch.autograd.grad([given, expected], tables, [torch.randn_like(given)] * 2))
+
+
+@pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize("implementation", VERSIONS)
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_generation(device, name, implementation):
+    inputs = batch(device, "left") | {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    given, expected = (model.generate(**inputs) for model in models(name, implementation, device))
+    assert torch.equal(given, expected)
+
+
+def batch_as_on_a_gpu(monkeypatch):
+    """There continuous batching decodes through a page table, and pads its batches for CUDA graphs."""
+    setup = import_module("transformers.generation.continuous_batching.initialization")
+    (check,) = [name for name in vars(setup) if name.startswith("ensure_") and name.endswith("_is_available")]
+    monkeypatch.setattr(setup, check, lambda *_, **__: None)
+    runner = import_module("transformers.generation.continuous_batching.model_runner").ModelRunner
+    monkeypatch.setattr(runner, "pad_inputs", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr(runner, "warmup", lambda *_, **__: None)
+
+
+@pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize("implementation", VERSIONS)
+def test_continuous_batching(device, implementation, monkeypatch):
+    if device == "cpu":
+        batch_as_on_a_gpu(monkeypatch)
+    appended, cache = [], import_module("anyattn.flash_attn._cache")
+    append_kv = cache.append_kv
+    monkeypatch.setattr(cache, "append_kv", lambda *each, **named: appended.append(append_kv(*each, **named)))
+    model, eager = models("llama", implementation, device)
+    prompts = [torch.randint(3, 64, (length,)).tolist() for length in (3, 9, 14)]
+    settings = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    sizes = transformers.ContinuousBatchingConfig(
+        num_blocks=16, max_batch_tokens=64, max_blocks_per_request=2, max_requests_per_batch=4, use_cuda_graph=True
+    )
+    results = model.generate_batch(prompts, settings, continuous_batching_config=sizes, progress_bar=False)
+    assert appended
+    assert sorted(result.prompt_ids for result in results.values()) == sorted(prompts)
+    for result in results.values():
+        tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=device)
+        assert result.generated_tokens == eager(tokens).logits[0, -6:-1].argmax(-1).tolist()
+
+
+@pytest.fixture
+def dispatch():
+    """Gives diffusers' choice of attention, which was imported before the stand-in came."""
+    module = pytest.importorskip("diffusers.models.attention_dispatch")
+    undo = install()
+    assert import_module("diffusers.utils").is_flash_attn_version(">=", "2.6.3")
+    yield module
+    undo()
+    with pytest.raises(RuntimeError, match="not usable"), module.attention_backend("flash"):
+        pass
+
+
+@pytest.mark.parametrize("backend", ["flash", "flash_varlen", "_flash_3", "_flash_varlen_3"])
+def test_diffusers(dispatch, device, backend, monkeypatch):
+    if device == "cpu":  # diffusers registers this operator for CUDA alone.
+        monkeypatch.setattr(dispatch, "_wrapped_flash_attn_3", dispatch._wrapped_flash_attn_3._init_fn)
+    q, k, v = (torch.randn(2, length, 4, 32).to(device, torch.bfloat16) for length in (9, 20, 20))
+    with dispatch.attention_backend(backend):
+        assert_out(dispatch.dispatch_attention_fn(q, k, v, scale=0.3), exact_bshd(q, k, v, scale=0.3))
+
+
+def test_the_passes_of_diffusers_context_parallelism(dispatch, device):
+    class Attention(torch.autograd.Function):
+        forward = staticmethod(dispatch._flash_attention_forward_op)
+        backward = staticmethod(dispatch._flash_attention_backward_op)
+
+    operands = leaves(*(torch.randn(2, length, 4, 32).to(device, torch.bfloat16) for length in (9, 20, 20)))
+    out, expected = Attention.apply(*operands), exact_bshd(*operands)
+    assert_out(wide(out), expected)
+    assert_gradients([out], [expected.out], operands, torch.bfloat16)
+
+
+IMPORTED_AFTERWARDS = """
+import importlib.util, torch
+from anyattn.flash_attn._stand_in import install
+undo = install()
+from transformers.utils import import_utils
+import_utils.is_torch_cuda_available = lambda: True
+checks = [import_utils.is_flash_attn_2_available, import_utils.is_flash_attn_3_available]
+if importlib.util.find_spec("diffusers"):
+    from diffusers.models import attention_dispatch
+    checks += [lambda: attention_dispatch._CAN_USE_FLASH_ATTN, lambda: attention_dispatch._CAN_USE_FLASH_ATTN_3]
+assert all(check() for check in checks)
+undo()
+assert not any(check() for check in checks)
+"""
+
+
+@pytest.mark.slow
+def test_libraries_that_are_imported_afterwards_find_it_until_it_is_undone():
+    subprocess.run([sys.executable, "-c", IMPORTED_AFTERWARDS], check=True)
