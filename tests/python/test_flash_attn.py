@@ -168,6 +168,16 @@ def test_sequences_that_fill_up_a_batch_give_zeros(device):
         flash_attn.flash_attn_with_kvcache(new, *caches, new, new, block_table=torch.tensor([[1], [0]]), **named)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_caches_may_be_one_pool_a_page_apart(device, mode):
+    with mode():
+        pool, (q, k, v) = torch.zeros(4, 8, 2, 32, device=device), torch.randn(3, 2, 8, 2, 32, device=device)
+        table = torch.tensor([[0], [2]], device=device)
+        out = flash_attn.flash_attn_with_kvcache(q, pool[:-1], pool[1:], k, v, cache_seqlens=0, block_table=table)
+    assert torch.equal(pool, torch.stack([k, v], 1).flatten(0, 1))
+    assert_out(out, exact_bshd(q, k, v))
+
+
 def flash_lse(q, k, slopes, column_only):
     """Takes causal (L, H, D) operands, and adds ALiBi in the form that flash-attn's kernel does."""
     keys, positions = torch.arange(len(k)), torch.arange(len(k) - len(q), len(k))[:, None]

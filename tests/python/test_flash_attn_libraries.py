@@ -38,7 +38,7 @@ def _without_hub_kernels(monkeypatch):
 
 
 @pytest.fixture
-def installed(device, monkeypatch):
+def installed(absent, device, monkeypatch):  # noqa: ARG001
     """Installs the stand-in after transformers has looked for flash-attn. The CPU passes for a GPU."""
     for name in CONFIGS:
         import_module(f"transformers.models.{name}.modeling_{name}")
@@ -152,7 +152,7 @@ def test_continuous_batching(device, implementation, monkeypatch):
 
 
 @pytest.fixture
-def dispatch():
+def dispatch(absent):  # noqa: ARG001
     """Gives diffusers' choice of attention, which was imported before the stand-in came."""
     module = pytest.importorskip("diffusers.models.attention_dispatch")
     undo = install()

@@ -88,6 +88,22 @@ def _slots(positions: Tensor, table: Tensor | None, page_size: int) -> Tensor:
     return table.gather(1, columns).long() * page_size + positions % page_size
 
 
+def _share_pages(k_cache: Tensor, v_cache: Tensor) -> bool:
+    """Tells whether they are views of one pool, some pages apart, as in transformers' continuous batching."""
+    if torch.compiler.is_compiling() or k_cache.untyped_storage() is not v_cache.untyped_storage():
+        return False
+    shift, page = abs(v_cache.storage_offset() - k_cache.storage_offset()), k_cache.stride(0)
+    return k_cache.shape == v_cache.shape and 0 < shift < page * k_cache.size(0) and shift % page == 0
+
+
+def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
+    if _share_pages(k_cache, v_cache) and (k.shape, k.dtype) == (v.shape, v.dtype):
+        append_kv(k_cache, None, k, None, slots, layout="bshd")  # One call would refuse caches that overlap.
+        append_kv(v_cache, None, v, None, slots, layout="bshd")
+    else:
+        append_kv(k_cache, v_cache, k, v, slots, layout="bshd")
+
+
 def _without_fillers(lengths: int | Tensor, table: Tensor | None, appended: int) -> tuple[int | Tensor, int | Tensor]:
     """Returns the lengths, and how many keys each sequence gains.
 
@@ -142,7 +158,7 @@ def flash_attn_with_kvcache(
         _require_listed_pages(q, k_cache, block_table, past + added, options | {"kv_starts": starts})
     table, lengths = None if table is None else table.to(q.device), lengths.to(q.device)
     starts = None if starts is None else starts.to(q.device)
-    if k is not None:
+    if k is not None and v is not None:
         positions = lengths.unsqueeze(1) + torch.arange(appended, device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
             rotary = _Rotary(rotary_cos, rotary_sin, rotary_interleaved)
@@ -155,7 +171,7 @@ def flash_attn_with_kvcache(
         if starts is not None:
             is_bad = is_bad | (starts < 0) | (starts > lengths + appended)
         slots = _slots(positions, table, k_cache.size(1)).masked_fill(is_bad.unsqueeze(1), -1)
-        append_kv(k_cache, v_cache, k, v, slots, layout="bshd")
+        _append(k_cache, v_cache, k, v, slots)
         lengths = (lengths + (added.to(q.device) if isinstance(added, Tensor) else added)).masked_fill(is_bad, -1)
     options |= {"kv_lengths": lengths, "kv_starts": starts, "page_table": table, "batch_invariant": num_splits == 1}
     if not return_softmax_lse:

@@ -23,7 +23,7 @@ def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
     heads = qkv.size(2)
     if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
         raise ValueError(f"num_heads_q is {num_heads_q}, but must leave k and v equal shares of qkv's {heads} heads")
-    return qkv.split([num_heads_q, (heads - num_heads_q) // 2, (heads - num_heads_q) // 2], 2)
+    return qkv.tensor_split([num_heads_q, (heads + num_heads_q) // 2], 2)
 
 
 def flash_attn_qkvpacked_func(

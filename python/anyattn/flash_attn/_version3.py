@@ -145,9 +145,9 @@ def flash_attn_with_kvcache(
     # Servers give cu_seqlens_k_new without new keys, and then it means nothing.
     _refuse(rotary_seqlens=rotary_seqlens, cu_seqlens_k_new=None if k is None else cu_seqlens_k_new)
     if cu_seqlens_q is None:
-        new, places = (k, v, rotary_cos, rotary_sin), (cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
+        operands = (k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
         rest = (softmax_scale, causal, window_size, softcap, rotary_interleaved, None, num_splits, return_softmax_lse)
-        result = _cache.flash_attn_with_kvcache(q, k_cache, v_cache, *new, *places, *rest)
+        result = _cache.flash_attn_with_kvcache(q, k_cache, v_cache, *(operands + rest))
     else:
         _refuse(" with cu_seqlens_q", k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
         batch = cu_seqlens_q.size(0) - 1
