@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 from importlib import import_module
+from types import ModuleType
 
 import pytest
 import torch
@@ -121,6 +122,8 @@ def test_generation(device, name, implementation):
 
 def batch_as_on_a_gpu(monkeypatch):
     """There continuous batching decodes through a page table, and pads its batches for CUDA graphs."""
+    for version in transformers.modeling_flash_attention_utils.FLASH_ATTENTION_COMPATIBILITY_MATRIX.values():
+        monkeypatch.setitem(version, "supported_devices", [(lambda: True, "cuda")])
     setup = import_module("transformers.generation.continuous_batching.initialization")
     (check,) = [name for name in vars(setup) if name.startswith("ensure_") and name.endswith("_is_available")]
     monkeypatch.setattr(setup, check, lambda *_, **__: None)
@@ -140,15 +143,35 @@ def test_continuous_batching(device, implementation, monkeypatch):
     model, eager = models("llama", implementation, device)
     prompts = [torch.randint(3, 64, (length,)).tolist() for length in (3, 9, 14)]
     settings = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
-    sizes = transformers.ContinuousBatchingConfig(
-        num_blocks=16, max_batch_tokens=64, max_blocks_per_request=2, max_requests_per_batch=4, use_cuda_graph=True
-    )
+    limits = {"num_blocks": 16, "max_batch_tokens": 64, "max_blocks_per_request": 2, "max_requests_per_batch": 4}
+    sizes = transformers.ContinuousBatchingConfig(**limits, use_cuda_graph=device == "cuda")
     results = model.generate_batch(prompts, settings, continuous_batching_config=sizes, progress_bar=False)
     assert appended
     assert sorted(result.prompt_ids for result in results.values()) == sorted(prompts)
     for result in results.values():
         tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=device)
         assert result.generated_tokens == eager(tokens).logits[0, -6:-1].argmax(-1).tolist()
+
+
+OLDER_MODERNBERT = """
+RotaryEmbedding = object
+class ModernBertUnpaddedRotaryEmbedding(RotaryEmbedding):
+    def __init__(self, dim):
+        super().__init__(dim=dim)
+    def forward(self, x):
+        self._update_cos_sin_cache(x.size(1), device=x.device, dtype=x.dtype)
+        return apply_rotary(x, self._cos_cached, self._sin_cached)
+"""
+
+
+def test_a_layer_that_was_derived_from_object_for_want_of_flash_attn(monkeypatch):
+    """Up to transformers 5.0, ModernBERT's module has this form."""
+    module = ModuleType("transformers.models.older_modernbert")
+    exec(OLDER_MODERNBERT, vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    install()()
+    out = module.ModernBertUnpaddedRotaryEmbedding(2)(torch.tensor([1.0, 0.0]).expand(1, 3, 1, 2))
+    assert_near(out[0, :, 0], torch.view_as_real((1j * torch.arange(3)).exp()))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import multiprocessing.spawn
 import pkgutil
 import sys
 from importlib import import_module
@@ -86,11 +87,11 @@ def test_versions_and_metadata(tmp_path):
 
 
 def test_undo_restores_the_imports_and_keeps_what_was_imported_working():
-    finders, modules = list(sys.meta_path), flash_modules()
+    finders, modules, prepare = list(sys.meta_path), flash_modules(), multiprocessing.spawn.get_preparation_data
     undo = install()
     imported = {name: import_module(name) for name in NAMES}
     undo()
-    assert (sys.meta_path, flash_modules()) == (finders, modules)
+    assert (sys.meta_path, flash_modules(), multiprocessing.spawn.get_preparation_data) == (finders, modules, prepare)
     assert not is_there()
     with pytest.raises(importlib.metadata.PackageNotFoundError):
         importlib.metadata.version("flash_attn")
@@ -105,6 +106,16 @@ def test_it_stays_until_every_install_is_undone():
     assert is_there()
     second()
     assert not is_there()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("stand_in")
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_new_process_has_it_too(method):
+    child = multiprocessing.get_context(method).Process(target=import_module, args=["flash_attn.bert_padding"])
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_a_real_flash_attn_is_left_alone(site):

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import multiprocessing.spawn
 import re
 import sys
 import threading
@@ -77,6 +78,14 @@ class _Distribution(importlib.metadata.Distribution):
         return Path(__file__).parent / path
 
 
+class _Inheritance:
+    """Installs the stand-in when a spawned process unpickles it, which is before that imports the program."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        return exec, (f"import sys; sys.path[:] = {path!r}; import {__name__} as module; module.install()", {})
+
+
 class _Finder:
     """Finds and loads the modules of the distributions that are missing, and finds their metadata."""
 
@@ -87,11 +96,16 @@ class _Finder:
         specs = {name: importlib.util.find_spec(name) for names in self._packages.values() for name in names}
         self._folders = {name: spec.submodule_search_locations or () for name, spec in specs.items() if spec}
         self._displaced: dict[str, ModuleType] = {}
+        self._prepare_child = multiprocessing.spawn.get_preparation_data
+
+    def _prepare_heir(self, name: str) -> dict[str, Any]:
+        return self._prepare_child(name) | ({"anyattn": _Inheritance()} if self.users and self._packages else {})
 
     def enter(self) -> None:
         self._displaced = {name: sys.modules.pop(name) for name in self._modules if name in sys.modules}
         # At the end of the list it lets a real package win that comes onto the path later, but so would a folder.
         sys.meta_path.insert(0 if self._folders else len(sys.meta_path), self)
+        vars(multiprocessing.spawn)["get_preparation_data"] = self._prepare_heir
         _detection.refresh(self._packages, is_present=True)
 
     def leave(self) -> None:
@@ -100,6 +114,8 @@ class _Finder:
             if getattr(sys.modules.get(name), "__loader__", None) is self:
                 del sys.modules[name]
         sys.modules.update(self._displaced)
+        if multiprocessing.spawn.get_preparation_data == self._prepare_heir:
+            vars(multiprocessing.spawn)["get_preparation_data"] = self._prepare_child
         _detection.refresh(self._packages, is_present=False)
 
     def find_spec(self, name: str, _path: Sequence[str] | None, _target: object = None) -> ModuleSpec | None:
