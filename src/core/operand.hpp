@@ -1,8 +1,6 @@
 // Back ends see the operands as layouts and buffers.
 #pragma once
 
-#include <anyattn/anyattn.h>
-
 #include <anyattn/operands.hpp>
 #include <array>
 #include <cstddef>
@@ -35,6 +33,9 @@ struct Axes {
 
   bool operator==(const Axes&) const = default;
 };
+
+using Axis = int64_t Axes::*;
+inline constexpr std::array kAxes = {&Axes::batch, &Axes::head, &Axes::row, &Axes::column};
 
 // This alignment lets a GPU kernel use its widest loads.
 inline constexpr uint64_t kVectorBytes = 16;

@@ -74,7 +74,8 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.dsinks = tensor(Operand::dsinks);
   for (const auto& [operand, member] : kLengths)
     params.*member = {buffers[operand].pointer<const int>(), problem[operand].stride.batch};
-  params.pages = {tensor(Operand::page_table), make_divisor(problem.page_size), problem.page_count};
+  params.pages = {tensor(Operand::page_table), make_divisor(problem.page_size),
+                  problem.has(core::Feature::paged) ? problem.page_count : problem.batch};
   params.batch = problem.batch;
   params.heads = problem.heads;
   params.kv_heads = problem.kv_heads;
@@ -116,7 +117,7 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
   const int heads = queries ? problem.heads : problem.kv_heads * group_parts;
   const int64_t tiles = tile_count(problem, side, tile_size);
   const int64_t pairs = batch_count(problem, side) * heads;
-  if (pairs > std::numeric_limits<int32_t>::max() / std::max<int64_t>(tiles, 1)) {
+  if (tiles > 0 && pairs > std::numeric_limits<int32_t>::max() / tiles) {
     throw core::Error(
         ANYATTN_UNSUPPORTED,
         fmt::format("the problem has {} heads of {} tiles, but CUDA's limit is 2^31 - 1 tiles", pairs, tiles));

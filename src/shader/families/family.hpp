@@ -1,7 +1,7 @@
 // A family is what users know as a named kernel: programs that need the same of a device, and the choice among them.
 #pragma once
 
-#include <span>
+#include <array>
 #include <string>
 
 #include "core/backend.hpp"
@@ -20,12 +20,24 @@ struct Family {
   Schedule (*plan)(const core::Problem&, const drivers::Capabilities&);
 };
 
+// A matrix variant has the programs for one kind of matrix unit and one range of head dims; see matrix_programs.cmake.
+struct MatrixVariant {
+  drivers::MatrixShape unit;
+  uint32_t lanes = 0;  // This is a subgroup's size, or 0 where the whole group holds each matrix.
+  uint32_t shared_bytes = 0;
+  int largest_dim = 0;
+  const Program* forward = nullptr;
+  const Program* short_forward = nullptr;  // It has fewer rows, for problems that would leave the device idle.
+  const Program* dq = nullptr;             // Only the variants that have no lanes lack the two backward programs.
+  const Program* dk_dv = nullptr;
+};
+
 extern const Family kDecodeFamily;
 extern const Family kPortableFamily;
 extern const Family kGroupMatrixFamily;
 extern const Family kSubgroupMatrixFamily;
 
-// Returns the families, with the preferred one first.
-std::span<const Family* const> families();
+// The preferred one comes first.
+inline constexpr std::array kFamilies = {&kDecodeFamily, &kSubgroupMatrixFamily, &kGroupMatrixFamily, &kPortableFamily};
 
 }  // namespace anyattn::shader
