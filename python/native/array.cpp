@@ -90,30 +90,53 @@ Array through_capsule(std::string_view name, nb::handle object, Access access) {
   return array;
 }
 
+const DLPackExchangeAPI* exchange_api(nb::handle capsule) {
+  const auto* api = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (api == nullptr) nb::raise_python_error();
+  while (api != nullptr && api->header.version.major != DLPACK_MAJOR_VERSION) {
+    api = reinterpret_cast<const DLPackExchangeAPI*>(api->header.prev_api);
+  }
+  if (api == nullptr || api->dltensor_from_py_object_no_sync == nullptr) {
+    raise_type_error("the arrays' library does not offer version 1 of DLPack's exchange API");
+  }
+  return api;
+}
+
+// Raises a TypeError from the exception that is set.
+[[noreturn]] void raise_unreadable(std::string_view name, nb::handle object) {
+  nb::python_error cause;
+  nb::raise_from(cause, PyExc_TypeError, "%s, with layout %s on %s, cannot be read through DLPack",
+                 std::string(name).c_str(), attribute_text(object, "layout").c_str(),
+                 attribute_text(object, "device").c_str());
+}
+
 }  // namespace
 
 Importer::Importer(nb::handle exchange) {
-  if (exchange.is_none()) return;
-  exchange_ = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(exchange.ptr(), "dlpack_exchange_api"));
-  if (exchange_ == nullptr) nb::raise_python_error();
-  while (exchange_ != nullptr && exchange_->header.version.major != DLPACK_MAJOR_VERSION) {
-    exchange_ = reinterpret_cast<const DLPackExchangeAPI*>(exchange_->header.prev_api);
-  }
-  if (exchange_ == nullptr || exchange_->dltensor_from_py_object_no_sync == nullptr) {
-    raise_type_error("the arrays' library does not offer version 1 of DLPack's exchange API");
+  if (PyCapsule_CheckExact(exchange.ptr())) {
+    exchange_ = exchange_api(exchange);
+  } else if (!exchange.is_none()) {
+    to_capsule_ = exchange;
   }
 }
 
 Array Importer::operator()(std::string_view name, nb::handle object, Access access) const {
-  if (exchange_ == nullptr) return through_capsule(name, object, access);
-  DLTensor given;
-  if (exchange_->dltensor_from_py_object_no_sync(object.ptr(), &given) != 0) {
-    nb::python_error cause;
-    nb::raise_from(cause, PyExc_TypeError, "%s, with layout %s on %s, cannot be read through DLPack",
-                   std::string(name).c_str(), attribute_text(object, "layout").c_str(),
-                   attribute_text(object, "device").c_str());
+  if (exchange_ != nullptr) {
+    DLTensor given;
+    if (exchange_->dltensor_from_py_object_no_sync(object.ptr(), &given) != 0) raise_unreadable(name, object);
+    return described(name, object, given);
   }
-  return described(name, object, given);
+  if (!to_capsule_.is_valid()) return through_capsule(name, object, access);
+  const nb::object capsule = nb::steal(PyObject_CallFunctionObjArgs(to_capsule_.ptr(), object.ptr(), nullptr));
+  const void* managed = capsule.is_valid() ? PyCapsule_GetPointer(capsule.ptr(), "dltensor") : nullptr;
+  if (managed == nullptr) raise_unreadable(name, object);
+  return described(name, object, static_cast<const DLManagedTensor*>(managed)->dl_tensor);
+}
+
+uintptr_t current_stream(nb::handle exchange, int32_t cuda_index) {
+  void* stream = nullptr;
+  if (exchange_api(exchange)->current_work_stream(kDLCUDA, cuda_index, &stream) != 0) nb::raise_python_error();
+  return reinterpret_cast<uintptr_t>(stream);
 }
 
 nb::ndarray<nb::array_api> empty_beside(nb::handle like, const std::vector<int64_t>& shape, bool f32) {

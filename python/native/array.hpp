@@ -37,15 +37,20 @@ struct Array {
 // An Importer reads one library's arrays.
 class Importer {
  public:
-  // `exchange` is the library's __dlpack_c_exchange_api__, which skips Python and leaves streams alone, or None to use
-  // __dlpack__. With None, a tuple of one uint16 array stands for bfloat16, which NumPy cannot export.
+  // `exchange` is the library's __dlpack_c_exchange_api__, which skips Python and leaves streams alone; or a function
+  // that returns a capsule over an array's own memory; or None to use __dlpack__. With None, a tuple of one uint16
+  // array stands for bfloat16, which NumPy cannot export.
   explicit Importer(nb::handle exchange = nb::none());
 
   [[nodiscard]] Array operator()(std::string_view name, nb::handle object, Access access) const;
 
  private:
   const DLPackExchangeAPI* exchange_ = nullptr;
+  nb::handle to_capsule_;
 };
+
+// Asks a library's __dlpack_c_exchange_api__ for the stream on which this thread queues its work.
+uintptr_t current_stream(nb::handle exchange, int32_t cuda_index);
 
 // Allocates row-major memory on `like`'s device, for libraries in which we cannot. The result offers __dlpack__.
 nb::ndarray<nb::array_api> empty_beside(nb::handle like, const std::vector<int64_t>& shape, bool f32);

@@ -11,6 +11,7 @@
 
 #include "array.hpp"
 #include "passes.hpp"
+#include "plans.hpp"
 #include "unlocked.hpp"
 
 namespace anyattn::python {
@@ -69,6 +70,10 @@ void define(nb::module_& module) {
       .def_prop_ro("description", &Device::description)
       .def_prop_ro("kernels", &Device::kernels);
   module.def("devices", &Device::all, nb::call_guard<Unlocked>());
+  module.def("open", &Device::open, arg("name"), nb::call_guard<Unlocked>());
+  module.def("current_stream", &current_stream, arg("exchange"), arg("cuda_index"));
+  module.def("forward_passes", &forward_passes);
+  module.def("plans_made", &plans_made);
   module.def("operands", &operands);
   module.def("version", &version);
   module.def("set_num_threads", &set_num_threads, arg("n"));

@@ -5,12 +5,17 @@
 
 #include <algorithm>
 #include <anyattn/operands.hpp>
+#include <array>
+#include <cstddef>
 #include <memory>
 #include <string_view>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "call.hpp"
 #include "errors.hpp"
+#include "plans.hpp"
 #include "settings.hpp"
 #include "unlocked.hpp"
 
@@ -19,6 +24,8 @@ namespace {
 
 using detail::kOperands;
 using detail::OperandTraits;
+
+uint64_t forward_count = 0;  // The GIL guards it.
 
 void bind_all(Call& call, const nb::dict& arrays, Access access, anyattn_operands& operands) {
   for (const auto [key, array] : arrays) {
@@ -48,28 +55,59 @@ void check_originals(const nb::dict& on_host, nb::handle exchange, int32_t pass,
   check(anyattn_check_indices(pass, &options, &operands));
 }
 
-// Workspace from the caller's allocator is counted with their memory, and lives in their graphs' pools.
-void run_in_callers_workspace(const Call& call, const Device& device, int32_t pass, anyattn_options options,
-                              const anyattn_operands& operands, std::optional<uintptr_t> stream, nb::handle allocate) {
-  options.expected_runs = 1;
-  anyattn_plan* created = nullptr;
-  check(anyattn_plan_create(device.c(), pass, &options, &operands, &created));
-  const std::unique_ptr<anyattn_plan, decltype(&anyattn_plan_destroy)> plan(created, anyattn_plan_destroy);
-  anyattn_plan_info info{};
-  info.size = sizeof info;
-  check(anyattn_plan_get_info(plan.get(), &info));
-  nb::object workspace;
-  anyattn_tensor memory{};
-  if (info.workspace_bytes > 0) {
-    workspace = allocate((info.workspace_bytes + sizeof(float) - 1) / sizeof(float));
-    memory = call.importer()("workspace", workspace, Access::written).tensor;
-  }
+void run_plan(const KeptPlan& kept, const anyattn_operands& operands, std::optional<uintptr_t> stream,
+              const anyattn_tensor& workspace) {
   Unlocked unlocked;
   anyattn_launch launch = unlocked.launch(stream);
-  launch.workspace = memory.data;
-  launch.workspace_offset = memory.byte_offset;
-  launch.workspace_bytes = info.workspace_bytes;
-  check(anyattn_plan_run(plan.get(), &operands, &launch));
+  launch.workspace = workspace.data;
+  launch.workspace_offset = workspace.byte_offset;
+  launch.workspace_bytes = kept.workspace_bytes;
+  check(anyattn_plan_run(kept.plan.get(), &operands, &launch));
+}
+
+// Workspace from the caller's allocator is counted with their memory, and lives in their graphs' pools.
+void run_in_callers_workspace(const Call& call, const KeptPlan& kept, const anyattn_operands& operands,
+                              std::optional<uintptr_t> stream, nb::handle allocate) {
+  nb::object workspace;
+  anyattn_tensor memory{};
+  if (kept.workspace_bytes > 0) {
+    workspace = allocate((kept.workspace_bytes + sizeof(float) - 1) / sizeof(float));
+    memory = call.importer()("workspace", workspace, Access::written).tensor;
+  }
+  run_plan(kept, operands, stream, memory);
+}
+
+struct alignas(64) SmallWorkspace {
+  std::array<std::byte, size_t{1} << 20U> bytes;
+};
+
+// A run takes the spare workspace while it holds the GIL, so a run beside it, or in a signal handler, makes its own.
+void run_in_small_workspace(const KeptPlan& kept, const anyattn_operands& operands) {
+  static auto& spare = *new std::unique_ptr<SmallWorkspace>;
+  auto workspace = spare ? std::move(spare) : std::make_unique_for_overwrite<SmallWorkspace>();
+  anyattn_tensor memory{};
+  memory.data = workspace.get();
+  run_plan(kept, operands, std::nullopt, memory);
+  spare = std::move(workspace);
+}
+
+// Plans and runs at once, in the device's own scratch memory.
+void run_once(const Call& call, const Settings& settings, int32_t pass, const anyattn_operands& operands,
+              std::optional<uintptr_t> stream) {
+  const Device device = call.device(settings.device);
+  const anyattn_options options = settings.options.c();
+  Unlocked unlocked;
+  const anyattn_launch launch = unlocked.launch(stream);
+  const auto run = [&] {
+    check(anyattn_run(device.c(), pass, &options, &operands, &launch));
+    if (!stream) device.synchronize();
+  };
+  if (settings.always_stage || device.name() != call.place().name()) {
+    check(anyattn_check_indices(pass, &options, &operands));
+    call.staged(device, run);
+  } else {
+    run();
+  }
 }
 
 // Runs one of the library's calls that need no plan.
@@ -95,27 +133,25 @@ void attend(bool backward, nb::handle options, nb::handle tuning, const nb::dict
   bind_all(call, outputs, Access::written, operands);
   broadcast_single_offset(operands);
 
-  const Device device = call.device(settings.device);
   const int32_t pass = backward ? ANYATTN_BACKWARD : ANYATTN_FORWARD;
   const anyattn_options c_options = settings.options.c();
   if (!on_host.empty()) check_originals(on_host, exchange, pass, c_options, operands);
   if (!allocate.is_none()) {
-    run_in_callers_workspace(call, device, pass, c_options, operands, stream, allocate);
-    return;
-  }
-  Unlocked unlocked;
-  const anyattn_launch launch = unlocked.launch(stream);
-  const auto run = [&] {
-    check(anyattn_run(device.c(), pass, &c_options, &operands, &launch));
-    if (!stream) device.synchronize();
-  };
-  if (settings.always_stage || device.name() != call.place().name()) {
-    check(anyattn_check_indices(pass, &c_options, &operands));
-    call.staged(device, run);
+    if (settings.device) std::ignore = call.device(settings.device);  // This refuses the name of another.
+    run_in_callers_workspace(call, plan_for(call.place(), pass, c_options, operands), operands, stream, allocate);
   } else {
-    run();
+    const bool stays_on_host = call.place().is_host() && !settings.device && !settings.always_stage;
+    const KeptPlan kept = stays_on_host ? plan_for(call.place(), pass, c_options, operands) : KeptPlan{};
+    if (kept.plan && kept.workspace_bytes <= sizeof(SmallWorkspace)) {
+      run_in_small_workspace(kept, operands);
+    } else {
+      run_once(call, settings, pass, operands, stream);
+    }
   }
+  if (!backward) ++forward_count;
 }
+
+uint64_t forward_passes() { return forward_count; }
 
 void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse, nb::handle layout,
            nb::handle exchange, std::optional<uintptr_t> stream) {

@@ -13,6 +13,9 @@ namespace nb = nanobind;
 void attend(bool backward, nb::handle options, nb::handle tuning, const nb::dict& inputs, const nb::dict& on_host,
             const nb::dict& outputs, nb::handle exchange, std::optional<uintptr_t> stream, nb::handle allocate);
 
+// Counts the forward passes that `attend` has run or queued.
+uint64_t forward_passes();
+
 void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse, nb::handle layout,
            nb::handle exchange, std::optional<uintptr_t> stream);
 

@@ -71,16 +71,23 @@ Layout read_layout(nb::handle layout) {
   return name == "bhsd" ? Layout::bhsd : Layout::bshd;
 }
 
+// Reads an attribute by a name that is made once. Making the names anew would take a good part of a small call.
+#define ANYATTN_GET(source, name)                                   \
+  nb::getattr(source, [] {                                          \
+    static PyObject* const key = PyUnicode_InternFromString(#name); \
+    return nb::handle(key);                                         \
+  }())
+
 // Reads an attribute of `source` into the field of the same name in anyattn::Options.
-#define ANYATTN_READ(source, name, reader) assign(settings.options.name, reader, #name, (source).attr(#name))
+#define ANYATTN_READ(source, name, reader) assign(settings.options.name, reader, #name, ANYATTN_GET(source, name))
 
 Settings read_settings(nb::handle options, nb::handle tuning) {
   Settings settings;
-  settings.options.layout = read_layout(options.attr("layout"));
-  assign(settings.options.window.left, read_bound, "window left", options.attr("window_left"));
-  assign(settings.options.window.right, read_bound, "window right", options.attr("window_right"));
-  assign(settings.options.seed, read_seed, "seed", options.attr("seed_value"));
-  assign(settings.device, read_text, "device", options.attr("device"));
+  settings.options.layout = read_layout(ANYATTN_GET(options, layout));
+  assign(settings.options.window.left, read_bound, "window left", ANYATTN_GET(options, window_left));
+  assign(settings.options.window.right, read_bound, "window right", ANYATTN_GET(options, window_right));
+  assign(settings.options.seed, read_seed, "seed", ANYATTN_GET(options, seed_value));
+  assign(settings.device, read_text, "device", ANYATTN_GET(options, device));
   ANYATTN_READ(options, causal, read_flag);
   ANYATTN_READ(options, q_offset, read_int32);
   ANYATTN_READ(options, scale, read_number<double>);
@@ -100,5 +107,6 @@ Settings read_settings(nb::handle options, nb::handle tuning) {
 }
 
 #undef ANYATTN_READ
+#undef ANYATTN_GET
 
 }  // namespace anyattn::python
