@@ -8,11 +8,13 @@ from anyattn._attention import attention, attention_backward, attention_varlen, 
 from anyattn._devices import Device, devices
 from anyattn._library import Gradients
 from anyattn._parts import append_kv, merge
+from anyattn._patch import Patch, patch
 from anyattn._threads import set_num_threads
 
 __all__ = [
     "Device",
     "Gradients",
+    "Patch",
     "append_kv",
     "attention",
     "attention_backward",
@@ -20,6 +22,7 @@ __all__ = [
     "attention_varlen_backward",
     "devices",
     "merge",
+    "patch",
     "set_num_threads",
 ]
 

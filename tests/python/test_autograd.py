@@ -40,17 +40,14 @@ def test_double_backward_is_refused(device):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_function_transforms_work_or_are_refused():
+def test_forward_mode_is_refused():
     q, k, v = operands()
 
     def attend(q):
         return anyattn.attention(q, k, v)
 
-    assert torch.equal(torch.vmap(attend)(torch.stack([q, -q]))[1], attend(-q))
     with pytest.raises(RuntimeError, match="no forward-mode derivative"):
         torch.func.jvp(attend, (q,), (q,))
-    with pytest.raises(RuntimeError, match="functorch transforms"):
-        torch.func.grad(lambda q: attend(q).sum())(q)
 
 
 def test_autograd_notices_what_out_overwrote():

@@ -1,22 +1,35 @@
 """Gives the operators their derivatives."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from anyattn._operands import GRADIENT_OF, Operands, gradient_names
+from anyattn._operands import GRADIENT_OF, WITHOUT_GRADIENT, Operands, gradient_names
 from anyattn._options import Options
 from anyattn.torch import _operators
-from anyattn.torch._operators import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS, flattened, needs_dispatcher
+from anyattn.torch._operators import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS, flattened, is_transforming, needs_dispatcher
 from anyattn.torch._tensors import TENSORS
 
 
+def is_forward_mode() -> bool:
+    """The public way, which is to ask each tensor for its tangent, would add a quarter to a call's host time."""
+    return forward_ad._current_level >= 0
+
+
+def _refuse_forward_mode(ctx: Any = None, *grad_inputs: Any) -> NoReturn:  # noqa: ARG001 (Function names them so.)
+    raise RuntimeError("anyattn has no forward-mode derivative")
+
+
+def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:  # noqa: ARG001
+    raise RuntimeError("anyattn has no double backward: the gradients of attention cannot be differentiated again")
+
+
 def records_gradients(tensors: Collection[Tensor]) -> bool:
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
-        raise RuntimeError("anyattn has no forward-mode derivative")
+    if is_forward_mode() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        _refuse_forward_mode()
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor.requires_grad:
@@ -24,76 +37,115 @@ def records_gradients(tensors: Collection[Tensor]) -> bool:
     return False
 
 
+def require_gradients_exist(inputs: Operands, requires_grad: Callable[[Tensor], bool]) -> None:
+    for name in WITHOUT_GRADIENT:
+        if name in inputs and requires_grad(inputs[name]):
+            raise ValueError(f"{name} requires a gradient, but gets none; detach it, or learn a bias instead")
+
+
 def has_wider_queries(inputs: Operands) -> bool:
     """Tells whether an f32 q goes with 16-bit keys, which only forward allows."""
     return bool(inputs["q"].dtype == torch.float32 and inputs["k"].dtype in (torch.float16, torch.bfloat16))
 
 
-def gradients(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
-    if not (needs_dispatcher(inputs.values()) or records_gradients(inputs.values())):
-        return TENSORS.backward(inputs, options, bias_grad)
-    results = _operators.BACKWARD(bias_grad, *flattened(BACKWARD_ARGUMENTS, inputs, options))
+class Transformable(torch.autograd.Function):
+    """torch.func can transform a subclass, whose forward calls an operator that has a rule for vmap."""
+
+    generate_vmap_rule = True
+    jvp = staticmethod(_refuse_forward_mode)
+
+
+class _Gradients(Transformable):
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(_operators.BACKWARD(*arguments))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Saves nothing, since backward only refuses."""
+
+    backward = staticmethod(refuse_second_derivative)
+
+
+def _named(results: Sequence[Tensor], inputs: Operands, bias_grad: bool) -> Operands:
     return {gradient: result for (_, gradient), result in zip(gradient_names(inputs, bias_grad), results, strict=True)}
 
 
-def _save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[Tensor, Tensor]) -> None:
+def transformed_gradients(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
+    return _named(_Gradients.apply(bias_grad, *flattened(BACKWARD_ARGUMENTS, inputs, options)), inputs, bias_grad)
+
+
+def gradients(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
+    if not (needs_dispatcher(inputs.values()) or records_gradients(inputs.values())):
+        return TENSORS.backward(inputs, options, bias_grad)
+    if is_transforming() and not torch.compiler.is_compiling():
+        return transformed_gradients(inputs, options, bias_grad)
+    return _named(_operators.backward(inputs, options, bias_grad), inputs, bias_grad)
+
+
+def _gradients_of_any_cotangent(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
+    try:
+        return gradients(inputs, options, bias_grad)
+    except (TypeError, ValueError):
+        # Forward has accepted all the rest. A cotangent may look plain and have no memory, as with is_grads_batched.
+        return _named(_operators.backward(inputs, options, bias_grad), inputs, bias_grad)
+
+
+def save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[Tensor, Tensor]) -> None:
     ctx.names, ctx.options = ("out", "lse", *inputs), options
     ctx.save_for_backward(*output, *inputs.values())
     ctx.set_materialize_grads(False)
 
 
-def _attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, names: Sequence[str]) -> tuple[Any, ...]:
+def attention_gradients(
+    ctx: Any,
+    d_out: Tensor | None,
+    d_lse: Tensor | None,
+    names: Sequence[str],
+    compute: Callable[[Operands, Options, bool], Operands] = _gradients_of_any_cotangent,
+) -> tuple[Any, ...]:
     """Returns a gradient or None for each of `names`, which are those of the call's arguments."""
     inputs, options = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.options
     if has_wider_queries(inputs):
         # This comes from a program that was traced without gradients, and so does not round q. With a rounded q,
         # its lse would give probabilities that do not sum to 1.
         inputs["q"] = inputs["q"].to(inputs["k"].dtype)
-        inputs["out"], inputs["lse"] = _operators.FORWARD(*flattened(FORWARD_ARGUMENTS, inputs, options))
+        inputs["out"], inputs["lse"] = _operators.forward(inputs, options)
         d_out = None if d_out is None else d_out.to(inputs["k"].dtype)
     inputs["d_out"] = torch.zeros_like(inputs["out"]) if d_out is None else d_out
     if d_lse is not None:
         inputs["d_lse"] = d_lse
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
-    results = gradients(inputs, options, "bias" in inputs and ctx.needs_input_grad[names.index("bias")])
+    results = compute(inputs, options, "bias" in inputs and ctx.needs_input_grad[names.index("bias")])
     return tuple(map(results.get, map(GRADIENT_OF.get, names)))  # type: ignore[arg-type]
 
 
-class _Attention(torch.autograd.Function):
+class Attention(torch.autograd.Function):
     """Records the forward pass for autograd, without the dispatcher's cost."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Operands, Options, bool], *_tensors: Tensor) -> Any:
         inputs, options, with_lse = call
         output = TENSORS.forward(inputs, options, True, None)
-        _save_attention(ctx, inputs, options, output)
+        save_attention(ctx, inputs, options, output)
         return output if with_lse else output[0]
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Any, ...]:
-        return _attention_gradients(ctx, d_out, d_lse, ("call", *ctx.names[2:]))
+        return attention_gradients(ctx, d_out, d_lse, ("call", *ctx.names[2:]))
 
 
 # Function.apply adds only what functorch's transforms need, and under those a call goes through the dispatcher.
-_apply_attention = super(torch.autograd.Function, _Attention).apply
+apply_attention = super(torch.autograd.Function, Attention).apply
 
 
-def recorded_forward(inputs: Operands, options: Options, with_lse: bool) -> tuple[Any, Any]:
-    output = _apply_attention((inputs, options, with_lse), *inputs.values())
-    return output if with_lse else (output, None)
-
-
-def _save_forward(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    _save_attention(ctx, *_operators.unflattened(FORWARD_ARGUMENTS, inputs), output)
+def save_forward(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    save_attention(ctx, *_operators.unflattened(FORWARD_ARGUMENTS, inputs), output)
 
 
 def _differentiate_forward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    return _attention_gradients(ctx, d_out, d_lse, FORWARD_ARGUMENTS)
-
-
-def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:  # noqa: ARG001 (Function names them so.)
-    raise RuntimeError("anyattn has no double backward: the gradients of attention cannot be differentiated again")
+    return attention_gradients(ctx, d_out, d_lse, FORWARD_ARGUMENTS)
 
 
 def _save_merge(ctx: Any, inputs: tuple[list[Tensor], list[Tensor], str], output: object) -> None:  # noqa: ARG001
@@ -101,7 +153,7 @@ def _save_merge(ctx: Any, inputs: tuple[list[Tensor], list[Tensor], str], output
     ctx.save_for_backward(*outs, *lses)
 
 
-def _differentiate_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[Tensor], list[Tensor], None]:
+def differentiate_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[Tensor], list[Tensor], None]:
     parts = ctx.saved_tensors
     outs, lses = parts[: len(parts) // 2], torch.stack(parts[len(parts) // 2 :])
 
@@ -118,6 +170,6 @@ def _differentiate_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[T
     return d_outs, list(weights * (dots - (weights * dots).sum(0) + d_lse)), None
 
 
-torch.library.register_autograd(_operators.FORWARD, _differentiate_forward, setup_context=_save_forward)
+torch.library.register_autograd(_operators.FORWARD, _differentiate_forward, setup_context=save_forward)
 torch.library.register_autograd(_operators.BACKWARD, refuse_second_derivative)
-torch.library.register_autograd(_operators.MERGE, _differentiate_merge, setup_context=_save_merge)
+torch.library.register_autograd(_operators.MERGE, differentiate_merge, setup_context=_save_merge)

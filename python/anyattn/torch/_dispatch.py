@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from anyattn._arguments import lacks_seed
-from anyattn._operands import WITHOUT_GRADIENT, Operands
+from anyattn._library import lse_shape
+from anyattn._operands import Operands, gradient_names
 from anyattn._options import Options
-from anyattn.torch import _autograd, _operators
+from anyattn.torch import _autograd, _operators, _sharding
 from anyattn.torch._autograd import has_wider_queries, records_gradients
-from anyattn.torch._operators import FORWARD_ARGUMENTS, flattened, needs_dispatcher
-from anyattn.torch._tensors import TENSORS, Tensors, different_devices
+from anyattn.torch._operators import FORWARD_ARGUMENTS, flattened, is_transforming, needs_dispatcher
+from anyattn.torch._tensors import FLOATS, TENSORS, Tensors, different_devices
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_KEYS_TO_EACH_QUERY = 4  # The core's Problem::reads_a_cache has the same limit.
 
 
@@ -41,11 +41,11 @@ def autocast(inputs: Operands, options: Options | None = None) -> None:
         return
     dtype, stored = torch.get_autocast_dtype(device_type), inputs["k"].dtype
     # Casting a cache would copy all of it in every step. Keys and values of different dtypes are not a cache.
-    may_keep = stored != dtype and stored == inputs["v"].dtype and stored in _FLOATS
+    may_keep = stored != dtype and stored == inputs["v"].dtype and stored in FLOATS
     if may_keep and options is not None and _reads_a_cache(inputs, options):
         dtype = stored
     for name in ("q", "k", "v"):
-        if inputs[name].dtype in _FLOATS:
+        if inputs[name].dtype in FLOATS:
             inputs[name] = inputs[name].to(dtype)
     # An f32 bias goes with any keys. A cast to a narrower range would turn a bias's lowest values into -inf.
     if "bias" in inputs and inputs["bias"].dtype in (torch.float16, torch.bfloat16) and inputs["bias"].dtype != dtype:
@@ -64,49 +64,79 @@ def _copied_to(out: Tensor, result: Tensor, keys: Tensor) -> Tensor:
     return out.copy_(result)
 
 
-def _require_differentiable(inputs: Operands, out: Tensor | None) -> None:
-    if out is not None:
-        raise ValueError("out is given, but autograd cannot record a call that writes to it; use torch.no_grad()")
-    for name in WITHOUT_GRADIENT:
-        if name in inputs and inputs[name].requires_grad:
-            raise ValueError(f"{name} requires a gradient, but gets none; detach it, or learn a bias instead")
+def _transforms() -> Any:
+    """It imports the compiler, which takes seconds, and so waits until a transform needs it."""
+    import anyattn.torch._transforms  # noqa: PLC0415
 
-
-def _differentiable_forward(inputs: Operands, options: Options, with_lse: bool) -> tuple[Any, Any]:
-    if has_wider_queries(inputs):
-        # Backward needs q in k's dtype, and only some forward kernels round it. So both passes get the rounded q.
-        out, lse = _differentiable_forward(inputs | {"q": inputs["q"].to(inputs["k"].dtype)}, options, with_lse)
-        return out.float(), lse
-    if needs_dispatcher(inputs.values()):
-        return _operators.FORWARD(*flattened(FORWARD_ARGUMENTS, inputs, options))  # type: ignore[no-any-return]
-    return _autograd.recorded_forward(inputs, options, with_lse)
+    return anyattn.torch._transforms
 
 
 class Torch(Tensors):
     def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Tensor | None) -> tuple[Any, Any]:
         autocast(inputs, options)
-        if lacks_seed(inputs, options):
+        if options.dropout and lacks_seed(inputs, options):
             # It is drawn where the data lies, so that the host does not wait and a replayed graph draws anew.
             inputs["seed"] = torch.randint(2**63 - 1, (), dtype=torch.int64, device=inputs["q"].device)
         tensors = inputs.values() if out is None else (*inputs.values(), out)
-        recorded = records_gradients(tensors)
-        if recorded:
-            _require_differentiable(inputs, out)
-            return _differentiable_forward(inputs, options, with_lse)
-        if needs_dispatcher(tensors):
-            result, lse = _operators.FORWARD(*flattened(FORWARD_ARGUMENTS, inputs, options))
-            return result if out is None else _copied_to(out, result, inputs["k"]), lse
-        if out is not None:
-            torch.autograd.graph.increment_version(out)
-        return TENSORS.forward(inputs, options, with_lse, out)
+        is_recorded, is_plain = records_gradients(tensors), not needs_dispatcher(tensors)
+        if is_recorded and out is not None:
+            raise ValueError("out is given, but autograd cannot record a call that writes to it; use torch.no_grad()")
+        if is_plain and not is_recorded:
+            if out is not None:
+                torch.autograd.graph.increment_version(out)
+            return TENSORS.forward(inputs, options, with_lse, out)
+        if not is_plain and _sharding.mesh_of(inputs) is not None:
+            result, lse = self._sharded_forward(inputs, options, with_lse)
+        elif not is_plain and is_transforming():
+            result, lse = _transforms().forward(*flattened(FORWARD_ARGUMENTS, inputs, options))
+        elif is_recorded:
+            return self._differentiable_forward(inputs, options, with_lse, is_plain)
+        else:
+            result, lse = _operators.forward(inputs, options)
+        return result if out is None else _copied_to(out, result, inputs["k"]), lse
+
+    def _differentiable_forward(
+        self, inputs: Operands, options: Options, with_lse: bool, is_plain: bool
+    ) -> tuple[Any, Any]:
+        if len(inputs) > 3:
+            _autograd.require_gradients_exist(inputs, lambda tensor: tensor.requires_grad)
+        if has_wider_queries(inputs):
+            # Backward needs q in k's dtype, and only some forward kernels round it. So both passes get the rounded q.
+            rounded = inputs | {"q": inputs["q"].to(inputs["k"].dtype)}
+            out, lse = self.recorded_forward(rounded, options, with_lse, is_plain)
+            return out.float(), lse
+        return self.recorded_forward(inputs, options, with_lse, is_plain)
+
+    def recorded_forward(self, inputs: Operands, options: Options, with_lse: bool, is_plain: bool) -> tuple[Any, Any]:
+        if not is_plain:
+            return _operators.forward(inputs, options)
+        output = _autograd.apply_attention((inputs, options, with_lse), *inputs.values())
+        return output if with_lse else (output, None)
+
+    def _sharded_forward(self, inputs: Operands, options: Options, with_lse: bool) -> tuple[Any, Any]:
+        def local_pass(local: Operands, local_options: Options) -> Operands:
+            out, lse = self.forward(local, local_options, with_lse, None)
+            return {"out": out, "lse": lse}
+
+        q_shape = inputs["q"].shape
+        shapes = {"out": (*q_shape[:-1], *inputs["v"].shape[-1:])}
+        if with_lse:
+            shapes["lse"] = lse_shape(q_shape, options.layout)
+        results = _sharding.run(inputs, options, shapes, local_pass)
+        return results["out"], results.get("lse")
 
     def backward(self, inputs: Operands, options: Options, bias_grad: bool) -> Operands:
-        return _autograd.gradients(inputs, options, bias_grad)
+        if _sharding.mesh_of(inputs) is None:
+            return _autograd.gradients(inputs, options, bias_grad)
+        shapes = {gradient: inputs[name].shape for name, gradient in gradient_names(inputs, bias_grad)}
+        return _sharding.run(inputs, options, shapes, lambda *local: _autograd.gradients(*local, bias_grad))
 
     def merge(self, outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
         # Under autocast a part over a cache has the cache's dtype, which may not be that of the other parts.
         if torch.is_autocast_enabled(_device_type(outs[0])) and any(part.dtype != outs[0].dtype for part in outs):
             outs = [part.float() for part in outs]
+        if is_transforming():
+            return _transforms().merge(layout, *outs, *lses)  # type: ignore[no-any-return]
         if needs_dispatcher(outs + lses) or records_gradients(outs + lses):
             return _operators.MERGE(outs, lses, layout)  # type: ignore[no-any-return]
         return TENSORS.merge(outs, lses, layout)

@@ -22,18 +22,20 @@ _LAST_WITHOUT_DEFAULT = "device"
 
 _SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "SymInt", float: "float", str: "str"}
 _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # PyTorch is retiring TorchScript.
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# PyTorch has no public way to ask these two. Without them every call would pay for the dispatcher.
+has_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_transforming = torch._C._are_functorch_transforms_active
+_is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # PyTorch is retiring TorchScript.
 
 
 def needs_dispatcher(tensors: Collection[Tensor]) -> bool:
     """Tells whether the call must go through an operator. Others skip the dispatcher, which triples their host time."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or _is_jit_tracing():
-        return True
-    if torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or has_dispatch_modes() or is_transforming() or _is_jit_tracing():
         return True
     for tensor in tensors:  # noqa: SIM110 (A generator is slower.)
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or tensor.is_neg():
+        if type(tensor) not in PLAIN_TYPES or tensor.is_meta or tensor.is_neg():
             return True
     return False
 
@@ -113,9 +115,8 @@ def _parameters(names: Sequence[str]) -> str:
 
 
 FORWARD = _define("forward", f"({_parameters(FORWARD_ARGUMENTS)}) -> (Tensor, Tensor)", _forward, _fake_forward)
-BACKWARD = _define(
-    "backward", f"(bool bias_grad, {_parameters(BACKWARD_ARGUMENTS)}) -> Tensor[]", _backward, _fake_backward
-)
+BACKWARD_PARAMETERS = f"(bool bias_grad, {_parameters(BACKWARD_ARGUMENTS)})"
+BACKWARD = _define("backward", f"{BACKWARD_PARAMETERS} -> Tensor[]", _backward, _fake_backward)
 MERGE = _define("merge", "(Tensor[] outs, Tensor[] lses, str layout) -> (Tensor, Tensor)", TENSORS.merge, _fake_merge)
 APPEND = _define(
     "append_kv",
@@ -123,3 +124,11 @@ APPEND = _define(
     TENSORS.append,
     _fake_append,
 )
+
+
+def forward(inputs: Operands, options: Options) -> tuple[Tensor, Tensor]:
+    return FORWARD(*flattened(FORWARD_ARGUMENTS, inputs, options))  # type: ignore[no-any-return]
+
+
+def backward(inputs: Operands, options: Options, bias_grad: bool) -> list[Tensor]:
+    return BACKWARD(bias_grad, *flattened(BACKWARD_ARGUMENTS, inputs, options))  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyattn._arguments import type_name
 from anyattn._options import Options
-from anyattn.torch._dispatch import TORCH, autocast
+from anyattn.torch._dispatch import TORCH, Torch, autocast
 
 
 def scaled_dot_product_attention(
@@ -28,6 +28,21 @@ def scaled_dot_product_attention(
     _require_tensors(query=query, key=key, value=value)
     if attn_mask is not None:
         _require_tensors(attn_mask=attn_mask)
+    return attend(TORCH, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, q_offset)
+
+
+def attend(
+    library: Torch,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    q_offset: int | None = 0,
+) -> Tensor:
     options = Options(causal=is_causal, q_offset=q_offset, scale=scale, dropout=0.0 if dropout_p == 1 else dropout_p)
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     if (
@@ -36,9 +51,9 @@ def scaled_dot_product_attention(
         and k_shape[1] == v_shape[1]
         and (q_shape[1] == k_shape[1] or (enable_gqa and q_shape[1] > k_shape[1]))
     ):
-        out = _attend(query, key, value, attn_mask, options)
+        out = _attend(library, query, key, value, attn_mask, options)
     else:
-        out = _attend_any_rank(*_broadcast(query, key, value, enable_gqa), attn_mask, options)
+        out = _attend_any_rank(library, *_broadcast(query, key, value, enable_gqa), attn_mask, options)
     return out * 0 if dropout_p == 1 else out
 
 
@@ -50,12 +65,12 @@ def _require_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} is a nested tensor; give its values and offsets to anyattn.attention_varlen")
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def _attend(library: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     inputs = {"q": q, "k": k, "v": v}
     if mask is not None:
         inputs["mask" if mask.dtype == torch.bool else "bias"] = mask
     autocast(inputs)  # PyTorch's function casts whatever it is given, even a cache.
-    return TORCH.forward(inputs, options, False, None)[0]  # type: ignore[no-any-return]
+    return library.forward(inputs, options, False, None)[0]  # type: ignore[no-any-return]
 
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,11 +101,11 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tenso
     return q.expand(*batch, q_heads, -1, -1), k.expand(*batch, kv_heads, -1, -1), v.expand(*batch, kv_heads, -1, -1)
 
 
-def _attend_any_rank(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def _attend_any_rank(library: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     if q.ndim < 4:
-        return _attend_any_rank(q[None], k[None], v[None], mask, options)[0]
+        return _attend_any_rank(library, q[None], k[None], v[None], mask, options)[0]
     if q.ndim == 4:
-        return _attend(q, k, v, mask, options)
+        return _attend(library, q, k, v, mask, options)
     if mask is not None and mask.ndim > 3:
         if mask.ndim < q.ndim:
             mask = mask[(None,) * (q.ndim - mask.ndim)]
@@ -99,9 +114,9 @@ def _attend_any_rank(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, optio
         elif not _first_axes_merge(mask, q):
             # Merging these axes would write the mask out for every batch index.
             slices = zip(q, k, v, mask.expand(q.size(0), *mask.shape[1:]), strict=True)
-            return torch.stack([_attend_any_rank(*each, options) for each in slices])
+            return torch.stack([_attend_any_rank(library, *each, options) for each in slices])
         mask = mask.flatten(0, 1)
-    merged = _attend_any_rank(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask, options)
+    merged = _attend_any_rank(library, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask, options)
     return merged.unflatten(0, q.shape[:2])  # type: ignore[no-any-return]
 
 

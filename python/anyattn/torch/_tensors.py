@@ -5,22 +5,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from anyattn import _native, _threads, _tuning
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
 from anyattn._operands import INDICES, Operands
 from anyattn._options import Options
 
-if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
-    raise ImportError(f"anyattn needs PyTorch 2.11 or later, but this is {torch.__version__}")
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
+    raise ImportError(f"anyattn needs PyTorch 2.8 or later, but this is {torch.__version__}")
 
-_EXCHANGE = Tensor.__dlpack_c_exchange_api__
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+# DLPack's exchange API is much the faster, and came with PyTorch 2.11.
+_EXCHANGE = getattr(Tensor, "__dlpack_c_exchange_api__", to_dlpack)
 _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
+_INDICES = frozenset(INDICES)
 
 
 def _current_stream(tensor: Tensor) -> int | None:
-    # torch.cuda.current_stream() builds an object, which would take a third of a call's host time.
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else None
+    if not tensor.is_cuda:
+        return None
+    if _EXCHANGE is to_dlpack:
+        return torch.cuda.current_stream(tensor.get_device()).cuda_stream  # type: ignore[no-any-return]
+    return _native.current_stream(_EXCHANGE, tensor.get_device())
 
 
 def different_devices(name: str, tensor: Tensor, model_name: str, model: Tensor) -> ValueError:
@@ -85,7 +93,8 @@ class Tensors(Library):
             _threads.follow_pytorch()
             on_host, allocate = {}, None
         else:
-            on_host, allocate = self.upload_indices(inputs), lambda count: q.new_empty(count, dtype=torch.float32)
+            on_host = {} if _INDICES.isdisjoint(inputs) else self.upload_indices(inputs)
+            allocate = lambda count: q.new_empty(count, dtype=torch.float32)  # noqa: E731
         _native.attend(backward, options, _tuning.current, inputs, on_host, outputs, _EXCHANGE, stream, allocate)
 
     def merge(self, outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:

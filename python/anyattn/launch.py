@@ -1,0 +1,80 @@
+"""Runs an unchanged Python script under anyattn.patch()."""
+
+import argparse
+import builtins
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import anyattn
+
+
+class _PatchWithPyTorch:
+    """Patches once the script has imported PyTorch, since scripts set variables that PyTorch reads as it loads."""
+
+    def __init__(self) -> None:
+        self._is_searching = False
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != "torch" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_patch(module: ModuleType) -> None:
+            del loader.exec_module
+            execute(module)
+            sys.meta_path.remove(self)
+            anyattn.patch()
+
+        loader.exec_module = execute_and_patch
+        return spec
+
+
+def _run(script: Path) -> None:
+    """Runs it as Python would. It stays `__main__` to the end, for the threads and exit handlers that outlive it."""
+    path = str(script.absolute())
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = str(script.resolve().parent)
+    if pkgutil.get_importer(path) is not None or script.suffix == ".pyc":
+        runpy.run_path(path, run_name="__main__")  # It is a folder, an archive or bytecode.
+        return
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    vars(module).update(__file__=path, __loader__=SourceFileLoader("__main__", path), __builtins__=builtins)
+    exec(compile(script.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m anyattn.launch", "%(prog)s [--flash-attn] SCRIPT [ARGS]", __doc__, allow_abbrev=False
+    )
+    parser.add_argument("--flash-attn", action="store_true", help="also stand in for flash-attn, if it is absent")
+    parser.add_argument("script", metavar="SCRIPT", help="all that follows it is the script's own")
+    # argparse would drop a "--" from the script's arguments, so it never sees them.
+    end = next((index for index, word in enumerate(sys.argv[1:], 1) if not word.startswith("-")), len(sys.argv))
+    arguments = parser.parse_args(sys.argv[1 : end + 1])
+    if not os.access(arguments.script, os.R_OK):
+        parser.error(f"cannot read {arguments.script}")
+    sys.argv = sys.argv[end:]
+    if arguments.flash_attn or "torch" in sys.modules:
+        anyattn.patch(flash_attn=arguments.flash_attn)
+    else:
+        sys.meta_path.insert(0, _PatchWithPyTorch())
+    _run(Path(arguments.script))
+
+
+if __name__ == "__main__":
+    main()

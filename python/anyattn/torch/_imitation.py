@@ -1,0 +1,124 @@
+"""Runs a patched call so that a program finds in it whatever it found in the kernel that PyTorch would have chosen.
+
+A program may view the result in the order that this kernel lays it out. Where PyTorch would run unfused, it may also
+write to the operands or the result before backward, and differentiate twice.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch.nn.attention import SDPBackend
+
+from anyattn._operands import Operands
+from anyattn._options import Options
+from anyattn.torch import _autograd, _coverage, _operators, _sdpa
+from anyattn.torch._dispatch import Torch
+from anyattn.torch._tensors import TENSORS
+
+_CHOOSE = torch.ops.aten._fused_sdp_choice.default
+_CPU, _CUDA = DispatchKeySet(DispatchKey.CPU), DispatchKeySet(DispatchKey.CUDA)
+_UNFUSED, _EFFICIENT = int(SDPBackend.MATH), int(SDPBackend.EFFICIENT_ATTENTION)
+_MOST_COLUMNS = 512
+
+
+def _kept(scores: Tensor, seed: Tensor, dropout: float) -> Tensor:
+    """Reads dropout's pattern from the kernel: over equal scores and an identity for v, out is the pattern itself."""
+    batch, heads, rows, keys = scores.shape
+    zeros, positions = scores.new_zeros(1, 1, 1, 8), torch.arange(keys, device=scores.device)
+    inputs = {"q": zeros.expand(batch, heads, rows, -1), "k": zeros.expand(batch, 1, keys, -1), "seed": seed}
+    parts = []
+    for columns in positions.split(_MOST_COLUMNS):
+        inputs["v"] = (positions[:, None] == columns).float().expand(batch, 1, -1, -1)
+        parts.append(_operators.forward(inputs, Options(dropout=dropout))[0] > 0)
+    return torch.cat(parts, -1)
+
+
+def _unfused(inputs: Operands, options: Options) -> Tensor:
+    """Computes a patched call's result from PyTorch's operations, which have every derivative."""
+    q = inputs["q"].float()
+    k, v = (inputs[name].float().repeat_interleave(q.size(1) // inputs[name].size(1), 1) for name in ("k", "v"))
+    scores = q @ k.mT * (q.size(-1) ** -0.5 if options.scale is None else options.scale)
+    if "bias" in inputs:
+        scores = scores + inputs["bias"]
+    if "mask" in inputs:
+        scores = scores.where(inputs["mask"], -torch.inf)
+    if options.causal:
+        scores = scores.where(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -torch.inf)
+    is_empty = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
+    if options.dropout:
+        weights = weights * _kept(scores, inputs["seed"], options.dropout) / (1 - options.dropout)
+    return (weights @ v).to(inputs["q"].dtype)  # type: ignore[no-any-return]
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Operands, Options, bool], *_tensors: Tensor) -> Tensor:
+        inputs, options, is_plain = call
+        output = TENSORS.forward(inputs, options, True, None) if is_plain else _operators.forward(inputs, options)
+        _autograd.save_attention(ctx, inputs, options, output)
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None) -> tuple[Any, ...]:
+        records = torch.is_grad_enabled()
+        if d_out is None or not (records or _autograd.is_forward_mode()):
+            return _autograd.Attention.backward(ctx, d_out)
+        with torch.enable_grad():
+            # Each operand gets a view of its own, because one tensor may be several of them.
+            operands = [tensor.view_as(tensor) for tensor in ctx.saved_tensors[2:]]
+            out = _unfused(dict(zip(ctx.names[2:], operands, strict=True)), ctx.options)
+        wanted = [tensor for tensor, needed in zip(operands, ctx.needs_input_grad[1:], strict=True) if needed]
+        gradients = iter(torch.autograd.grad(out, wanted, d_out, create_graph=records))
+        return tuple(next(gradients) if needed else None for needed in ctx.needs_input_grad)
+
+
+class _Patched(Torch):
+    def recorded_forward(self, inputs: Operands, options: Options, with_lse: bool, is_plain: bool) -> tuple[Any, Any]:  # noqa: ARG002
+        return _TwiceDifferentiable.apply((inputs, options, is_plain), *inputs.values()), None
+
+
+_PATCHED = _Patched()
+
+
+class AttentionCall(NamedTuple):
+    """Has the arguments of aten::scaled_dot_product_attention."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def objection(self) -> str | None:
+        query, key, value, mask, dropout_p, is_causal, scale, _ = self
+        return (
+            _coverage.objection_to_mode()
+            or _coverage.objection_to_tensors(self[: 3 if mask is None else 4])  # type: ignore[arg-type]
+            or _coverage.objection_to_operands(query, key, value, dropout_p, scale)
+            or (None if mask is None else _coverage.objection_to_mask(mask, query, key, is_causal))
+        )
+
+    def run(self) -> Tensor:
+        query, key, value, mask = self[:4]
+        records = _autograd.records_gradients(self[: 3 if mask is None else 4])  # type: ignore[arg-type]
+        if not records and query.size(-2) == 1:  # In decoding, every kernel has the same layout.
+            return _sdpa.attend(_PATCHED, *self).contiguous()
+        # The device's own kernel answers for traced tensors too, as it does inside PyTorch's function.
+        keys = _CUDA if query.is_cuda else _CPU
+        choice = _CHOOSE.redispatch(keys, *self[:6], scale=self.scale, enable_gqa=self.enable_gqa)
+        is_unfused = choice == _UNFUSED
+        # Backward keeps copies of whatever PyTorch's backward would not have kept itself.
+        if records and is_unfused:
+            query, key, value = query.clone(), key.clone(), value.clone()
+        if records and mask is not None and (is_unfused or mask.dtype == torch.bool):
+            mask = mask.clone()
+        out = _sdpa.attend(_PATCHED, query, key, value, mask, *self[4:])
+        if is_unfused:
+            return out.clone(memory_format=torch.contiguous_format) if records else out.contiguous()
+        return out.transpose(-3, -2).contiguous().transpose(-3, -2) if choice == _EFFICIENT else out

@@ -1,0 +1,76 @@
+"""Stands in for the fused operator by which nn.MultiheadAttention and nn.TransformerEncoderLayer run in inference.
+
+Turning that fast path off instead would change what programs see: only it takes nested tensors, gives contiguous
+results, and leaves zeros in nn.TransformerEncoder's padding.
+"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from anyattn._attention import attention, attention_varlen
+from anyattn.torch import _coverage
+
+_KEY_PADDING, _PER_HEAD = 1, 2  # These are the values of mask_type that the modules give.
+
+
+class MultiHeadCall(NamedTuple):
+    """Has the arguments of aten::_native_multi_head_attention."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    embed_dim: int
+    heads: int
+    qkv_weight: Tensor
+    qkv_bias: Tensor
+    proj_weight: Tensor
+    proj_bias: Tensor
+    mask: Tensor | None = None
+    need_weights: bool = True
+    average_attn_weights: bool = True
+    mask_type: int | None = None
+
+    def objection(self) -> str | None:
+        x, mask, dim = self.query, self.mask, self.embed_dim // max(self.heads, 1)
+        if self.need_weights:
+            return "need_weights"
+        if x is not self.key or x is not self.value or x.ndim != 3 or x.size(-1) != dim * self.heads:
+            return "shapes that do not agree"
+        if mask is not None and (x.is_nested or not self._mask_fits(mask)):
+            return "a mask that does not broadcast to the query"
+        return (
+            _coverage.objection_to_mode()
+            or _coverage.objection_to_tensors([x.values() if x.is_nested else x, self.qkv_weight])
+            or _coverage.objection_to_head_dims(dim, dim)
+        )
+
+    def _mask_fits(self, mask: Tensor) -> bool:
+        batch, length, _ = self.query.shape
+        shapes = {_KEY_PADDING: (batch, length), _PER_HEAD: (batch, self.heads, length, length)}
+        return mask.shape == shapes.get(self.mask_type or 0)
+
+    def _projected(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return linear(rows, self.qkv_weight, self.qkv_bias).unflatten(-1, (3, self.heads, -1)).unbind(-3)
+
+    def _visible(self) -> Tensor | None:
+        """The operator hides a key wherever the mask is not zero, whatever its dtype."""
+        if self.mask is None:
+            return None
+        mask = self.mask[:, None, None] if self.mask_type == _KEY_PADDING else self.mask
+        return mask[tuple(slice(None if stride else 1) for stride in mask.stride())] == 0  # It stays broadcast.
+
+    def run(self) -> tuple[Tensor, None]:
+        if not self.query.is_nested:
+            out = attention(*self._projected(self.query), layout="bshd", mask=self._visible())
+            return linear(out.flatten(-2), self.proj_weight, self.proj_bias), None
+        sequences = self.query.unbind()
+        lengths = [len(sequence) for sequence in sequences]
+        offsets, longest = [0, *accumulate(lengths)], max(lengths)
+        q, k, v = self._projected(torch.cat(sequences))
+        out = attention_varlen(q, k, v, offsets, offsets, max_seqlen_q=longest, max_seqlen_k=longest)
+        rows = linear(out.flatten(-2), self.proj_weight, self.proj_bias)
+        return torch.nested.as_nested_tensor(list(rows.split(lengths))), None

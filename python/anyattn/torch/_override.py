@@ -1,0 +1,91 @@
+"""Takes over PyTorch's attention operators in the dispatcher, through which every route to them leads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from anyattn.torch._coverage import CACHE_TAG, is_being_compiled
+from anyattn.torch._imitation import AttentionCall
+from anyattn.torch._multi_head import MultiHeadCall
+
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
+
+# PyTorch's function breaks into other operators at these keys. All but the first two are taken only to count the call.
+_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradMeta", "AutogradNestedTensor")
+
+# Inference mode skips autograd. Every call that gets so far passes this key, where neither operator has a kernel.
+_LAST_KEY = "BackendSelect"
+_BACKENDS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+
+
+class _Kernels:
+    def __init__(self, count_declined: Callable[[str], None]) -> None:
+        self._count_declined = count_declined
+
+    def _result(self, call: AttentionCall | MultiHeadCall) -> Any:
+        """Returns None if the call is left to PyTorch, which then also raises its own errors."""
+        try:
+            reason = call.objection()
+            if reason is None:
+                return call.run()
+        except GuardOnDataDependentSymNode:
+            reason = "sizes that depend on data"
+        except (TypeError, ValueError):
+            reason = "arguments that anyattn refuses"
+        self._count_declined(reason)
+        return None
+
+    def at_autograd(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._result(AttentionCall(*args, **kwargs))
+        return _ATTENTION.decompose(*args, **kwargs) if result is None else result
+
+    def in_inference_mode(self, keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        result = self._result(AttentionCall(*args, **kwargs))
+        return _ATTENTION.redispatch(keys & _BACKENDS, *args, **kwargs) if result is None else result
+
+    def compiled_in_inference_mode(self, mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """The compiler would otherwise take PyTorch's function apart before it reached any key of ours."""
+        with mode:
+            result = self._result(AttentionCall(*args, **kwargs)) if is_being_compiled() else None
+        return mode.__torch_dispatch__(operator, types, args, kwargs) if result is None else result
+
+    def multi_head(self, keys: DispatchKeySet, *args: Any) -> Any:
+        result = self._result(MultiHeadCall(*args))
+        return _MULTI_HEAD.redispatch(keys & _BACKENDS, *args) if result is None else result
+
+
+def _forget_compiled_code() -> None:
+    for operator in (_ATTENTION, _MULTI_HEAD):
+        operator._dispatch_cache.clear()  # The compiler's own dispatcher remembers which kernel serves each key.
+    torch.compiler.reset()
+
+
+def install(count_declined: Callable[[str], None]) -> Callable[[], None]:
+    """Returns the function that undoes it."""
+    kernels, library = _Kernels(count_declined), torch.library.Library("aten", "IMPL")
+    # An eager call from inside a compiled function must not have these kernels compiled as the program's own code.
+    untraced = torch.compiler.disable
+    for key in _AUTOGRAD_KEYS:
+        if not _ATTENTION.has_kernel_for_dispatch_key(getattr(DispatchKey, key)):
+            library.impl(_ATTENTION, untraced(kernels.at_autograd), key)
+    library.impl(_ATTENTION, untraced(kernels.in_inference_mode), _LAST_KEY, with_keyset=True)
+    library.impl(_MULTI_HEAD, untraced(kernels.multi_head), _LAST_KEY, with_keyset=True)
+    torch.library.register_torch_dispatch(
+        _ATTENTION, FunctionalTensorMode, kernels.compiled_in_inference_mode, lib=library
+    )
+    # Assigning the setting would change it for this thread alone.
+    tag = vars(torch.compiler.config)["_config"]["cache_key_tag"]
+    previous_tag, tag.env_value_force = tag.env_value_force, torch.compiler.config.cache_key_tag + CACHE_TAG
+    _forget_compiled_code()
+
+    def undo() -> None:
+        library._destroy()
+        tag.env_value_force = previous_tag
+        _forget_compiled_code()
+
+    return undo
