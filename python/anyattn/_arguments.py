@@ -14,7 +14,7 @@ from anyattn._options import Keywords, Options
 if TYPE_CHECKING:
     from anyattn._library import Library
 
-_KEYWORDS = Keywords.__optional_keys__
+KEYWORDS = Keywords.__optional_keys__
 
 
 def parse(library: Library, operands: Operands, keywords: Mapping[str, Any], **fields: Any) -> Options:
@@ -23,7 +23,7 @@ def parse(library: Library, operands: Operands, keywords: Mapping[str, Any], **f
     `fields` has the options that the function takes as parameters of its own, or for which it has another default.
     """
     for name, value in keywords.items():
-        if name not in _KEYWORDS:
+        if name not in KEYWORDS:
             raise TypeError(f"{name} is not an option of this function")
         if name == "window":
             fields["window_left"], fields["window_right"] = _checked_window(value)

@@ -66,6 +66,8 @@ def attention(q: Any, k: Any, v: Any, *, return_lse: bool = False, out: Any = No
         The result is out, (B, H, Lq, Dv) in q's dtype and library; or (out, lse).
     """
     library = library_of("q", q)
+    if out is None and not return_lse and (result := library.shortcut(q, k, v, options)) is not None:
+        return result
     inputs = {"q": q, "k": k, "v": v}
     return _forward(library, inputs, parse(library, inputs, options), return_lse, out)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+import anyattn
 from anyattn import _native
 from anyattn._arguments import type_name
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
@@ -101,9 +102,7 @@ NUMPY = NumPy()
 def library_of(name: str, array: Any) -> Library:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        import anyattn.torch._dispatch  # noqa: PLC0415
-
-        return anyattn.torch._dispatch.TORCH
+        return anyattn.torch._dispatch.TORCH  # type: ignore[no-any-return]  # The package imports it on first use.
     if isinstance(array, np.ndarray):
         return NUMPY
     if hasattr(array, "__array_namespace__"):

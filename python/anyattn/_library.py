@@ -68,6 +68,10 @@ class Library(ABC):
         outputs = {name: self.exported(array, name) for name, array in outputs.items()}
         _native.attend(backward, options, _tuning.current, inputs, on_host, outputs, None, None, None)
 
+    def shortcut(self, q: Any, k: Any, v: Any, keywords: dict[str, Any]) -> Any:  # noqa: ARG002
+        """Returns out if the library has a faster way to serve this call of `attention`, and otherwise None."""
+        return None
+
     def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Any) -> tuple[Any, Any]:
         """Returns out and lse, which may be None unless it is asked for."""
         if lacks_seed(inputs, options):

@@ -33,7 +33,7 @@ def empty_beside(like: Any, shape: Sequence[int], f32: bool) -> Any: ...
 # `on_host` has the host's originals of some indices in `inputs`, or of `slots`. Their bad values are refused.
 # `exchange` is the library's __dlpack_c_exchange_api__, or its to_dlpack, or None to use __dlpack__.
 # `stream` takes the work; with None it goes to the default stream, and the call waits for it.
-# `allocate` gives that many f32 of workspace on the arrays' device; with None the library finds its own.
+# `allocate` takes q and a count, and gives so many f32 of workspace beside it; with None the library finds its own.
 def attend(
     backward: bool,
     options: Options,
@@ -43,8 +43,13 @@ def attend(
     outputs: dict[str, Any],
     exchange: object,
     stream: int | None,
-    allocate: Callable[[int], Any] | None,
+    allocate: Callable[[Any, int], Any] | None,
 ) -> None: ...
+
+# native/shortcut.hpp describes these three.
+def shortcut(pytorch: object, q: Any, k: Any, v: Any, keywords: dict[str, Any], record: Callable[..., Any]) -> Any: ...
+def shortcut_forward(pytorch: object, form: tuple[Any, ...], tensors: tuple[Any, ...]) -> tuple[Any, Any]: ...
+def shortcut_backward(pytorch: object, form: tuple[Any, ...], saved: tuple[Any, ...], d_out: Any) -> Any: ...
 def merge(
     outs: list[Any], lses: list[Any], out: Any, lse: Any, layout: str, exchange: object, stream: int | None
 ) -> None: ...

@@ -12,6 +12,7 @@
 #include "array.hpp"
 #include "passes.hpp"
 #include "plans.hpp"
+#include "shortcut.hpp"
 #include "unlocked.hpp"
 
 namespace anyattn::python {
@@ -81,6 +82,10 @@ void define(nb::module_& module) {
   module.def("empty_beside", &empty_beside, arg("like"), arg("shape"), arg("f32"));
   module.def("attend", &attend, arg("backward"), arg("options"), arg("tuning").none(), arg("inputs"), arg("on_host"),
              arg("outputs"), arg("exchange").none(), arg("stream").none(), arg("allocate").none());
+  module.def("shortcut", &shortcut, arg("pytorch"), arg("q").none(), arg("k").none(), arg("v").none(), arg("keywords"),
+             arg("record"));
+  module.def("shortcut_forward", &shortcut_forward);
+  module.def("shortcut_backward", &shortcut_backward);
   module.def("merge", &merge, arg("outs"), arg("lses"), arg("out"), arg("lse"), arg("layout").none(),
              arg("exchange").none(), arg("stream").none());
   module.def("append_kv", &append_kv, arg("k_cache"), arg("v_cache").none(), arg("k"), arg("v").none(), arg("slots"),

@@ -15,6 +15,7 @@
 
 #include "call.hpp"
 #include "errors.hpp"
+#include "names.hpp"
 #include "plans.hpp"
 #include "settings.hpp"
 #include "unlocked.hpp"
@@ -67,11 +68,11 @@ void run_plan(const KeptPlan& kept, const anyattn_operands& operands, std::optio
 
 // Workspace from the caller's allocator is counted with their memory, and lives in their graphs' pools.
 void run_in_callers_workspace(const Call& call, const KeptPlan& kept, const anyattn_operands& operands,
-                              std::optional<uintptr_t> stream, nb::handle allocate) {
+                              std::optional<uintptr_t> stream, nb::handle allocate, nb::handle q) {
   nb::object workspace;
   anyattn_tensor memory{};
   if (kept.workspace_bytes > 0) {
-    workspace = allocate((kept.workspace_bytes + sizeof(float) - 1) / sizeof(float));
+    workspace = allocate(q, (kept.workspace_bytes + sizeof(float) - 1) / sizeof(float));
     memory = call.importer()("workspace", workspace, Access::written).tensor;
   }
   run_plan(kept, operands, stream, memory);
@@ -138,7 +139,8 @@ void attend(bool backward, nb::handle options, nb::handle tuning, const nb::dict
   if (!on_host.empty()) check_originals(on_host, exchange, pass, c_options, operands);
   if (!allocate.is_none()) {
     if (settings.device) std::ignore = call.device(settings.device);  // This refuses the name of another.
-    run_in_callers_workspace(call, plan_for(call.place(), pass, c_options, operands), operands, stream, allocate);
+    run_in_callers_workspace(call, plan_for(call.place(), pass, c_options, operands), operands, stream, allocate,
+                             inputs[ANYATTN_NAME(q)]);
   } else {
     const bool stays_on_host = call.place().is_host() && !settings.device && !settings.always_stage;
     const KeptPlan kept = stays_on_host ? plan_for(call.place(), pass, c_options, operands) : KeptPlan{};

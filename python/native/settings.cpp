@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "errors.hpp"
+#include "names.hpp"
 
 namespace anyattn::python {
 namespace {
@@ -71,13 +72,6 @@ Layout read_layout(nb::handle layout) {
   return name == "bhsd" ? Layout::bhsd : Layout::bshd;
 }
 
-// Reads an attribute by a name that is made once. Making the names anew would take a good part of a small call.
-#define ANYATTN_GET(source, name)                                   \
-  nb::getattr(source, [] {                                          \
-    static PyObject* const key = PyUnicode_InternFromString(#name); \
-    return nb::handle(key);                                         \
-  }())
-
 // Reads an attribute of `source` into the field of the same name in anyattn::Options.
 #define ANYATTN_READ(source, name, reader) assign(settings.options.name, reader, #name, ANYATTN_GET(source, name))
 
@@ -107,6 +101,5 @@ Settings read_settings(nb::handle options, nb::handle tuning) {
 }
 
 #undef ANYATTN_READ
-#undef ANYATTN_GET
 
 }  // namespace anyattn::python

@@ -343,8 +343,13 @@ def test_transformer(device, mode, kind):
 
 def test_a_compiled_encoder_layer():
     layer, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), torch.randn(3, 6, 16)
+    compiled = torch.compile(layer, backend="aot_eager")
     with torch.no_grad():
-        assert_near(*both(partial(torch.compile(layer, backend="aot_eager"), x)))
+        with anyattn.patch() as handle:
+            compiled(x)  # Compiling may run the layer on zeros, to learn its result's shape.
+            calls, out = handle.calls, compiled(x)
+        assert (handle.calls - calls, handle.declined) == (1, {})
+        assert_near(out, layer(x))
 
 
 def launch(folder, source, *arguments):
@@ -375,7 +380,8 @@ def test_a_launched_script_is_patched_once_it_imports_pytorch(tmp_path):
         from torch.nn.functional import scaled_dot_product_attention
         import anyattn, torch
         x = torch.ones(1, 1, 4, 8)
-        print(scaled_dot_product_attention(x, x, x).sum().item(), anyattn._native.forward_passes(), torch.get_num_threads())
+        out = scaled_dot_product_attention(x, x, x)
+        print(out.sum().item(), anyattn._native.forward_passes(), torch.get_num_threads())
     """
     done = launch(tmp_path, source)
     assert done.stdout == "32.0 1 1\n", done.stderr

@@ -13,9 +13,12 @@ from anyattn.torch import _operators
 from anyattn.torch._operators import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS, flattened, is_transforming, needs_dispatcher
 from anyattn.torch._tensors import TENSORS
 
+# It takes the arguments of `differentiate`.
+Differentiate = Callable[..., tuple[Any, ...]]
+
 
 def is_forward_mode() -> bool:
-    """The public way, which is to ask each tensor for its tangent, would add a quarter to a call's host time."""
+    """The public way, which is to ask each tensor for its tangent, would add about a fifth to a call's host time."""
     return forward_ad._current_level >= 0
 
 
@@ -91,21 +94,26 @@ def _gradients_of_any_cotangent(inputs: Operands, options: Options, bias_grad: b
         return _named(_operators.backward(inputs, options, bias_grad), inputs, bias_grad)
 
 
-def save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[Tensor, Tensor]) -> None:
+def _save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[Tensor, Tensor]) -> None:
     ctx.names, ctx.options = ("out", "lse", *inputs), options
     ctx.save_for_backward(*output, *inputs.values())
     ctx.set_materialize_grads(False)
 
 
-def attention_gradients(
-    ctx: Any,
+def saved_call(ctx: Any) -> tuple[Operands, Options]:
+    return dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.options
+
+
+def differentiate(
+    inputs: Operands,
+    options: Options,
     d_out: Tensor | None,
     d_lse: Tensor | None,
     names: Sequence[str],
+    needed: Sequence[bool],
     compute: Callable[[Operands, Options, bool], Operands] = _gradients_of_any_cotangent,
 ) -> tuple[Any, ...]:
     """Returns a gradient or None for each of `names`, which are those of the call's arguments."""
-    inputs, options = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.options
     if has_wider_queries(inputs):
         # This comes from a program that was traced without gradients, and so does not round q. With a rounded q,
         # its lse would give probabilities that do not sum to 1.
@@ -117,35 +125,39 @@ def attention_gradients(
         inputs["d_lse"] = d_lse
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
-    results = compute(inputs, options, "bias" in inputs and ctx.needs_input_grad[names.index("bias")])
+    results = compute(inputs, options, "bias" in inputs and needed[names.index("bias")])
     return tuple(map(results.get, map(GRADIENT_OF.get, names)))  # type: ignore[arg-type]
 
 
-class Attention(torch.autograd.Function):
-    """Records the forward pass for autograd, without the dispatcher's cost."""
-
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Operands, Options, bool], *_tensors: Tensor) -> Any:
-        inputs, options, with_lse = call
-        output = TENSORS.forward(inputs, options, True, None)
-        save_attention(ctx, inputs, options, output)
-        return output if with_lse else output[0]
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Any, ...]:
-        return attention_gradients(ctx, d_out, d_lse, ("call", *ctx.names[2:]))
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Function.apply adds only what torch.func needs, which in PyTorch 2.11 takes longer than the rest of recording."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
-# Function.apply adds only what functorch's transforms need, and under those a call goes through the dispatcher.
-apply_attention = super(torch.autograd.Function, Attention).apply
+def recorder(backward_pass: Differentiate) -> Callable[..., Any]:
+    """Returns the function that records the forward pass for autograd, where it can without the dispatcher's cost."""
+
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, call: tuple[Operands, Options, bool, bool], *_tensors: Tensor) -> Any:
+            inputs, options, with_lse, is_plain = call
+            output = TENSORS.forward(inputs, options, True, None) if is_plain else _operators.forward(inputs, options)
+            _save_attention(ctx, inputs, options, output)
+            return output if with_lse else output[0]
+
+        @staticmethod
+        def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Any, ...]:
+            return backward_pass(*saved_call(ctx), d_out, d_lse, ("call", *ctx.names[2:]), ctx.needs_input_grad)
+
+    return bare_apply(Attention)
 
 
 def save_forward(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    save_attention(ctx, *_operators.unflattened(FORWARD_ARGUMENTS, inputs), output)
+    _save_attention(ctx, *_operators.unflattened(FORWARD_ARGUMENTS, inputs), output)
 
 
 def _differentiate_forward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    return attention_gradients(ctx, d_out, d_lse, FORWARD_ARGUMENTS)
+    return differentiate(*saved_call(ctx), d_out, d_lse, FORWARD_ARGUMENTS, ctx.needs_input_grad)
 
 
 def _save_merge(ctx: Any, inputs: tuple[list[Tensor], list[Tensor], str], output: object) -> None:  # noqa: ARG001

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn import _native, _tuning
 from anyattn._arguments import lacks_seed
 from anyattn._library import lse_shape
 from anyattn._operands import Operands, gradient_names
 from anyattn._options import Options
-from anyattn.torch import _autograd, _operators, _sharding
+from anyattn.torch import _autograd, _operators, _sharding, _shortcut
 from anyattn.torch._autograd import has_wider_queries, records_gradients
 from anyattn.torch._operators import FORWARD_ARGUMENTS, flattened, is_transforming, needs_dispatcher
 from anyattn.torch._tensors import FLOATS, TENSORS, Tensors, different_devices
@@ -72,6 +73,14 @@ def _transforms() -> Any:
 
 
 class Torch(Tensors):
+    def __init__(self, differentiate: _autograd.Differentiate) -> None:
+        self._record, self._record_shortcut = _autograd.recorder(differentiate), _shortcut.recorder(differentiate)
+
+    def shortcut(self, q: Any, k: Any, v: Any, keywords: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or _tuning.current is not None:
+            return None
+        return _native.shortcut(_shortcut.HOOKS, q, k, v, keywords, self._record_shortcut)
+
     def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Tensor | None) -> tuple[Any, Any]:
         autocast(inputs, options)
         if options.dropout and lacks_seed(inputs, options):
@@ -79,38 +88,32 @@ class Torch(Tensors):
             inputs["seed"] = torch.randint(2**63 - 1, (), dtype=torch.int64, device=inputs["q"].device)
         tensors = inputs.values() if out is None else (*inputs.values(), out)
         is_recorded, is_plain = records_gradients(tensors), not needs_dispatcher(tensors)
-        if is_recorded and out is not None:
-            raise ValueError("out is given, but autograd cannot record a call that writes to it; use torch.no_grad()")
         if is_plain and not is_recorded:
             if out is not None:
                 torch.autograd.graph.increment_version(out)
             return TENSORS.forward(inputs, options, with_lse, out)
+        if is_recorded and out is not None:
+            raise ValueError("out is given, but autograd cannot record a call that writes to it; use torch.no_grad()")
         if not is_plain and _sharding.mesh_of(inputs) is not None:
             result, lse = self._sharded_forward(inputs, options, with_lse)
         elif not is_plain and is_transforming():
             result, lse = _transforms().forward(*flattened(FORWARD_ARGUMENTS, inputs, options))
-        elif is_recorded:
-            return self._differentiable_forward(inputs, options, with_lse, is_plain)
-        else:
+        elif not is_recorded:
             result, lse = _operators.forward(inputs, options)
-        return result if out is None else _copied_to(out, result, inputs["k"]), lse
-
-    def _differentiable_forward(
-        self, inputs: Operands, options: Options, with_lse: bool, is_plain: bool
-    ) -> tuple[Any, Any]:
-        if len(inputs) > 3:
-            _autograd.require_gradients_exist(inputs, lambda tensor: tensor.requires_grad)
-        if has_wider_queries(inputs):
+        elif has_wider_queries(inputs):
             # Backward needs q in k's dtype, and only some forward kernels round it. So both passes get the rounded q.
             rounded = inputs | {"q": inputs["q"].to(inputs["k"].dtype)}
-            out, lse = self.recorded_forward(rounded, options, with_lse, is_plain)
-            return out.float(), lse
-        return self.recorded_forward(inputs, options, with_lse, is_plain)
+            result, lse = self.recorded_forward(rounded, options, with_lse, is_plain)
+            result = result.float()
+        else:
+            return self.recorded_forward(inputs, options, with_lse, is_plain)
+        return result if out is None else _copied_to(out, result, inputs["k"]), lse
 
     def recorded_forward(self, inputs: Operands, options: Options, with_lse: bool, is_plain: bool) -> tuple[Any, Any]:
+        _autograd.require_gradients_exist(inputs, lambda tensor: tensor.requires_grad)
         if not is_plain:
             return _operators.forward(inputs, options)
-        output = _autograd.apply_attention((inputs, options, with_lse), *inputs.values())
+        output = self._record((inputs, options, with_lse, True), *inputs.values())
         return output if with_lse else (output, None)
 
     def _sharded_forward(self, inputs: Operands, options: Options, with_lse: bool) -> tuple[Any, Any]:
@@ -155,4 +158,4 @@ class Torch(Tensors):
             torch.autograd.graph.increment_version(caches)
 
 
-TORCH = Torch()
+TORCH = Torch(_autograd.differentiate)

@@ -4,6 +4,8 @@ A program may view the result in the order that this kernel lays it out. Where P
 write to the operands or the result before backward, and differentiate twice.
 """
 
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +17,6 @@ from anyattn._operands import Operands
 from anyattn._options import Options
 from anyattn.torch import _autograd, _coverage, _operators, _sdpa
 from anyattn.torch._dispatch import Torch
-from anyattn.torch._tensors import TENSORS
 
 _CHOOSE = torch.ops.aten._fused_sdp_choice.default
 _CPU, _CUDA = DispatchKeySet(DispatchKey.CPU), DispatchKeySet(DispatchKey.CUDA)
@@ -53,34 +54,29 @@ def _unfused(inputs: Operands, options: Options) -> Tensor:
     return (weights @ v).to(inputs["q"].dtype)  # type: ignore[no-any-return]
 
 
-class _TwiceDifferentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Operands, Options, bool], *_tensors: Tensor) -> Tensor:
-        inputs, options, is_plain = call
-        output = TENSORS.forward(inputs, options, True, None) if is_plain else _operators.forward(inputs, options)
-        _autograd.save_attention(ctx, inputs, options, output)
-        return output[0]
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None) -> tuple[Any, ...]:
-        records = torch.is_grad_enabled()
-        if d_out is None or not (records or _autograd.is_forward_mode()):
-            return _autograd.Attention.backward(ctx, d_out)
-        with torch.enable_grad():
-            # Each operand gets a view of its own, because one tensor may be several of them.
-            operands = [tensor.view_as(tensor) for tensor in ctx.saved_tensors[2:]]
-            out = _unfused(dict(zip(ctx.names[2:], operands, strict=True)), ctx.options)
-        wanted = [tensor for tensor, needed in zip(operands, ctx.needs_input_grad[1:], strict=True) if needed]
-        gradients = iter(torch.autograd.grad(out, wanted, d_out, create_graph=records))
-        return tuple(next(gradients) if needed else None for needed in ctx.needs_input_grad)
+def _differentiate_again(
+    inputs: Operands, options: Options, d_out: Tensor | None, d_lse: None, names: Sequence[str], needed: Sequence[bool]
+) -> tuple[Any, ...]:
+    """Gives gradients that can themselves be differentiated, if that may be asked for."""
+    records = torch.is_grad_enabled()
+    if d_out is None or not (records or _autograd.is_forward_mode()):
+        return _autograd.differentiate(inputs, options, d_out, d_lse, names, needed)
+    with torch.enable_grad():
+        # Each operand gets a view of its own, because one tensor may be several of them.
+        operands = {name: inputs[name].view_as(inputs[name]) for name in names[1:]}
+        out = _unfused(operands, options)
+    wanted = [operands[name] for name in compress(names, needed)]
+    gradients = iter(torch.autograd.grad(out, wanted, d_out, create_graph=records))
+    return tuple(next(gradients) if is_needed else None for is_needed in needed)
 
 
 class _Patched(Torch):
-    def recorded_forward(self, inputs: Operands, options: Options, with_lse: bool, is_plain: bool) -> tuple[Any, Any]:  # noqa: ARG002
-        return _TwiceDifferentiable.apply((inputs, options, is_plain), *inputs.values()), None
+    def recorded_forward(self, inputs: Operands, options: Options, with_lse: bool, is_plain: bool) -> tuple[Any, Any]:
+        """Even under a dispatch mode, it does not leave the derivative to the operator, which has no second."""
+        return self._record((inputs, options, with_lse, is_plain), *inputs.values()), None
 
 
-_PATCHED = _Patched()
+_PATCHED = _Patched(_differentiate_again)
 
 
 class AttentionCall(NamedTuple):

@@ -27,12 +27,12 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # PyTorch has no public way to ask these two. Without them every call would pay for the dispatcher.
 has_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_transforming = torch._C._are_functorch_transforms_active
-_is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # PyTorch is retiring TorchScript.
+is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # PyTorch is retiring TorchScript.
 
 
 def needs_dispatcher(tensors: Collection[Tensor]) -> bool:
     """Tells whether the call must go through an operator. Others skip the dispatcher, which triples their host time."""
-    if torch.compiler.is_compiling() or has_dispatch_modes() or is_transforming() or _is_jit_tracing():
+    if torch.compiler.is_compiling() or has_dispatch_modes() or is_transforming() or is_jit_tracing():
         return True
     for tensor in tensors:  # noqa: SIM110 (A generator is slower.)
         if type(tensor) not in PLAIN_TYPES or tensor.is_meta or tensor.is_neg():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._dynamo
 from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -62,7 +63,8 @@ class _Kernels:
 def _forget_compiled_code() -> None:
     for operator in (_ATTENTION, _MULTI_HEAD):
         operator._dispatch_cache.clear()  # The compiler's own dispatcher remembers which kernel serves each key.
-    torch.compiler.reset()
+    # torch.compiler.reset() would also drop the program's callbacks, and in PyTorch 2.8 it leads to a crash.
+    torch._dynamo.reset_code_caches()
 
 
 def install(count_declined: Callable[[str], None]) -> Callable[[], None]:

@@ -1,6 +1,7 @@
 """Runs PyTorch's scaled_dot_product_attention on anyattn's kernels."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,18 +44,29 @@ def attend(
     enable_gqa: bool,
     q_offset: int | None = 0,
 ) -> Tensor:
-    options = Options(causal=is_causal, q_offset=q_offset, scale=scale, dropout=0.0 if dropout_p == 1 else dropout_p)
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
-    if (
+    is_usual = (
         len(q_shape) == len(k_shape) == len(v_shape) == 4
         and q_shape[0] == k_shape[0] == v_shape[0]
         and k_shape[1] == v_shape[1]
         and (q_shape[1] == k_shape[1] or (enable_gqa and q_shape[1] > k_shape[1]))
-    ):
+    )
+    if is_usual and not dropout_p:
+        keywords: dict[str, Any] = {"causal": is_causal, "q_offset": q_offset, "scale": scale}
+        if attn_mask is not None:
+            keywords[_operand_name(attn_mask)] = attn_mask
+        if (result := library.shortcut(query, key, value, keywords)) is not None:
+            return result  # type: ignore[no-any-return]
+    options = Options(causal=is_causal, q_offset=q_offset, scale=scale, dropout=0.0 if dropout_p == 1 else dropout_p)
+    if is_usual:
         out = _attend(library, query, key, value, attn_mask, options)
     else:
         out = _attend_any_rank(library, *_broadcast(query, key, value, enable_gqa), attn_mask, options)
     return out * 0 if dropout_p == 1 else out
+
+
+def _operand_name(mask: Tensor) -> str:
+    return "mask" if mask.dtype == torch.bool else "bias"
 
 
 def _require_tensors(**arguments: object) -> None:
@@ -68,7 +80,7 @@ def _require_tensors(**arguments: object) -> None:
 def _attend(library: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     inputs = {"q": q, "k": k, "v": v}
     if mask is not None:
-        inputs["mask" if mask.dtype == torch.bool else "bias"] = mask
+        inputs[_operand_name(mask)] = mask
     autocast(inputs)  # PyTorch's function casts whatever it is given, even a cache.
     return library.forward(inputs, options, False, None)[0]  # type: ignore[no-any-return]
 

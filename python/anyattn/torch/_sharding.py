@@ -74,7 +74,7 @@ class _Split:
             for placement in self.distributed(q).placements
         ]
         # A query head must stay with its KV head.
-        parts = math.prod(mesh.size(index) for index, role in enumerate(self.roles) if role == _HEADS)
+        parts = math.prod([mesh.size(index) for index, role in enumerate(self.roles) if role == _HEADS])
         kv_heads = k.size(_axes("k", k.ndim, layout)[_HEADS])
         if kv_heads not in (1, self.sizes[_HEADS]) and kv_heads % parts:
             self.roles = [None if role == _HEADS else role for role in self.roles]

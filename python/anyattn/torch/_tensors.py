@@ -1,6 +1,7 @@
 """Runs the passes on real tensors, unseen by autograd and the dispatcher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,17 +19,23 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 # DLPack's exchange API is much the faster, and came with PyTorch 2.11.
-_EXCHANGE = getattr(Tensor, "__dlpack_c_exchange_api__", to_dlpack)
+EXCHANGE = getattr(Tensor, "__dlpack_c_exchange_api__", to_dlpack)
 _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 _INDICES = frozenset(INDICES)
 
+stream_on: Callable[[int], int] = (
+    (lambda index: torch.cuda.current_stream(index).cuda_stream)
+    if EXCHANGE is to_dlpack
+    else partial(_native.current_stream, EXCHANGE)
+)
+
 
 def _current_stream(tensor: Tensor) -> int | None:
-    if not tensor.is_cuda:
-        return None
-    if _EXCHANGE is to_dlpack:
-        return torch.cuda.current_stream(tensor.get_device()).cuda_stream  # type: ignore[no-any-return]
-    return _native.current_stream(_EXCHANGE, tensor.get_device())
+    return stream_on(tensor.get_device()) if tensor.is_cuda else None
+
+
+def empty_f32(beside: Tensor, *sizes: int) -> Tensor:
+    return beside.new_empty(*sizes, dtype=torch.float32)
 
 
 def different_devices(name: str, tensor: Tensor, model_name: str, model: Tensor) -> ValueError:
@@ -94,19 +101,19 @@ class Tensors(Library):
             on_host, allocate = {}, None
         else:
             on_host = {} if _INDICES.isdisjoint(inputs) else self.upload_indices(inputs)
-            allocate = lambda count: q.new_empty(count, dtype=torch.float32)  # noqa: E731
-        _native.attend(backward, options, _tuning.current, inputs, on_host, outputs, _EXCHANGE, stream, allocate)
+            allocate = empty_f32
+        _native.attend(backward, options, _tuning.current, inputs, on_host, outputs, EXCHANGE, stream, allocate)
 
     def merge(self, outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
         _threads.follow_pytorch()
         out, lse = self.merge_outputs(outs[0], layout)
-        _native.merge(outs, lses, out, lse, layout, _EXCHANGE, _current_stream(out))
+        _native.merge(outs, lses, out, lse, layout, EXCHANGE, _current_stream(out))
         return out, lse
 
     def append(self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str) -> None:
         copy = self.uploaded(slots, k_cache)
         on_host = None if copy is slots else slots
-        _native.append_kv(k_cache, v_cache, k, v, copy, on_host, layout, _EXCHANGE, _current_stream(k_cache))
+        _native.append_kv(k_cache, v_cache, k, v, copy, on_host, layout, EXCHANGE, _current_stream(k_cache))
 
 
 TENSORS = Tensors()

@@ -33,7 +33,8 @@ class _Attention(Transformable):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Any:
         # torch.func.vjp runs this after its transform has ended, on tensors that are still wrapped.
-        return _autograd.attention_gradients(ctx, d_out, d_lse, FORWARD_ARGUMENTS, _autograd.transformed_gradients)
+        arguments = (d_out, d_lse, FORWARD_ARGUMENTS, ctx.needs_input_grad, _autograd.transformed_gradients)
+        return _autograd.differentiate(*_autograd.saved_call(ctx), *arguments)
 
 
 class _Merge(Transformable):

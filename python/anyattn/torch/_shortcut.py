@@ -1,0 +1,88 @@
+"""Serves the usual eager call with almost no Python. native/shortcut.cpp is the other half.
+
+That call has plain q, k and v of one dtype and head dim, other operands that need no conversion, constants for options,
+and no dropout. Anything else takes the general way through _dispatch.py, which gives the same results.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyattn import _native, _threads, _tuning
+from anyattn._arguments import KEYWORDS, parse
+from anyattn._operands import NAMES
+from anyattn._options import Options
+from anyattn.torch import _autograd, _operators, _tensors
+
+# This is what some keywords come to: the names of the call's tensors, in their order, and its options.
+Form = tuple[tuple[str, ...], Options]
+
+
+def _make_form(q: Tensor, keywords: dict[str, Any]) -> Form | None:
+    """Returns None unless the tensors among the keywords are just the call's other operands."""
+    arrays = [name for name, value in keywords.items() if isinstance(value, Tensor)]
+    constants = {name: value for name, value in keywords.items() if name not in arrays}
+    names = ["q_offsets" if name == "q_offset" else name for name in arrays]
+    operands = {"q": q}
+    options = parse(_tensors.TENSORS, operands, constants)
+    if len(operands) > 1 or not (KEYWORDS.issuperset(arrays) and NAMES.issuperset(names)):
+        return None
+    return None if options.dropout or options.device is not None else (("q", "k", "v", *names), options)
+
+
+_OBSTACLES = (
+    _operators.has_dispatch_modes,
+    _operators.is_transforming,
+    _operators.is_jit_tracing,
+    _autograd.is_forward_mode,
+)
+
+
+class Hooks(NamedTuple):
+    """Has what the native half needs of PyTorch, which it does not link."""
+
+    forms: dict[Any, Form | None]  # It keeps these by their keywords.
+    make_form: object = _make_form
+    obstacles: object = _OBSTACLES
+    obstacles_to_backward: object = (*_OBSTACLES, torch.is_grad_enabled, torch.are_deterministic_algorithms_enabled)
+    tensor_type: object = Tensor
+    parameter_type: object = torch.nn.Parameter
+    is_neg: object = Tensor.is_neg
+    is_grad_enabled: object = torch.is_grad_enabled
+    is_autocast_enabled: object = torch.is_autocast_enabled
+    get_autocast_dtype: object = torch.get_autocast_dtype
+    empty_like: object = torch.empty_like
+    empty_f32: object = _tensors.empty_f32
+    exchange: object = _tensors.EXCHANGE
+    stream_on: object = _tensors.stream_on
+    follow_threads: object = _threads.follow_pytorch
+
+
+HOOKS = Hooks({})
+
+
+def recorder(general_backward: _autograd.Differentiate) -> Callable[..., Tensor]:
+    """Returns the function that records a call for autograd. A backward pass that is not usual takes the way given."""
+
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, form: Form, *tensors: Tensor) -> Any:
+            out, lse = _native.shortcut_forward(HOOKS, form, tensors)
+            ctx.form = form
+            ctx.save_for_backward(out, lse, *tensors)
+            return out
+
+        @staticmethod
+        def backward(ctx: Any, d_out: Tensor) -> Any:
+            form, saved = ctx.form, ctx.saved_tensors
+            if not torch.compiler.is_compiling() and _tuning.current is None:
+                gradients = _native.shortcut_backward(HOOKS, form, saved, d_out)
+                if gradients is not None:
+                    return gradients
+            names, options = form
+            inputs = dict(zip(("out", "lse", *names), saved, strict=True))
+            return general_backward(inputs, options, d_out, None, ("form", *names), ctx.needs_input_grad)
+
+    return _autograd.bare_apply(Attention)
