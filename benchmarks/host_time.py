@@ -1,4 +1,8 @@
-"""Times what an eager call costs the host, beside PyTorch's, on a problem so small that the device keeps up."""
+"""Times what an eager call costs the host, beside PyTorch's, on a problem so small that the device keeps up.
+
+Each row's ratio is anyattn's calls a second over PyTorch's. "recorded" is a forward pass that autograd records, and "both"
+adds the backward pass. The last three rows give the same for PyTorch's own function under anyattn.patch().
+"""
 
 from functools import partial
 

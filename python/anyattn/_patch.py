@@ -31,9 +31,8 @@ class _Shared:
 
 
 def _count_declined(reason: str) -> None:
-    with _lock:
-        for handle in _active:
-            handle.declined[reason] += 1
+    for handle in tuple(_active):  # It takes no lock, which a forked child might inherit from another thread.
+        handle.declined[reason] += 1
 
 
 def _override_pytorch() -> Callable[[], object]:

@@ -3,6 +3,7 @@
 import argparse
 import builtins
 import importlib.util
+import multiprocessing.spawn
 import os
 import pkgutil
 import runpy
@@ -44,6 +45,26 @@ class _PatchWithPyTorch:
         return spec
 
 
+class _Inheritance:
+    """A process that multiprocessing spawns unpickles this before it imports the script."""
+
+    def __init__(self, flash_attn: bool) -> None:
+        self._flash_attn = flash_attn
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrange, (self._flash_attn,)
+
+
+def _arrange(flash_attn: bool) -> None:
+    prepare = multiprocessing.spawn.get_preparation_data
+    heritage = {"anyattn.launch": _Inheritance(flash_attn)}
+    vars(multiprocessing.spawn)["get_preparation_data"] = lambda name: prepare(name) | heritage
+    if flash_attn or "torch" in sys.modules:
+        anyattn.patch(flash_attn=flash_attn)
+    else:
+        sys.meta_path.insert(0, _PatchWithPyTorch())
+
+
 def _run(script: Path) -> None:
     """Runs it as Python would. It stays `__main__` to the end, for the threads and exit handlers that outlive it."""
     path = str(script.absolute())
@@ -69,12 +90,10 @@ def main() -> None:
     if not os.access(arguments.script, os.R_OK):
         parser.error(f"cannot read {arguments.script}")
     sys.argv = sys.argv[end:]
-    if arguments.flash_attn or "torch" in sys.modules:
-        anyattn.patch(flash_attn=arguments.flash_attn)
-    else:
-        sys.meta_path.insert(0, _PatchWithPyTorch())
+    _arrange(arguments.flash_attn)
     _run(Path(arguments.script))
 
 
 if __name__ == "__main__":
-    main()
+    # The script takes the name __main__, so this module must be found under its own.
+    importlib.import_module("anyattn.launch").main()

@@ -1,5 +1,6 @@
 """Tests that programs run on anyattn under patch(), and behave as they do without it."""
 
+import importlib.util
 import io
 import subprocess
 import sys
@@ -265,6 +266,24 @@ def test_compiled_calls_are_declined_too(mode):
         assert torch.equal(*both(partial(compiled, *qkv(dtype=torch.float64)), 0, "dtype torch.float64"))
 
 
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_compiled_sizes_that_depend_on_data(mode):
+    inputs = leaves(*qkv())
+
+    @torch._dynamo.config.patch(capture_scalar_outputs=True)
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def attend(count, q, k, v):
+        length = count.item()
+        torch._check(length >= 0)
+        torch._check(length <= 8)
+        return sdpa(q, k.narrow(2, 0, length), v.narrow(2, 0, length))
+
+    with mode():
+        expected = attend(torch.tensor(6), *inputs)
+        with anyattn.patch():
+            assert_near(attend(torch.tensor(6), *inputs), expected)
+
+
 class Attend(nn.Module):
     def forward(self, q, k, v):
         return sdpa(q, k, v, is_causal=True)
@@ -385,6 +404,30 @@ def test_a_launched_script_is_patched_once_it_imports_pytorch(tmp_path):
     """
     done = launch(tmp_path, source)
     assert done.stdout == "32.0 1 1\n", done.stderr
+
+
+@pytest.mark.slow
+def test_the_processes_that_a_launched_script_spawns_are_patched(tmp_path):
+    source = """
+        import anyattn.torch, multiprocessing, torch
+        def work():
+            torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 4, 8))
+            return anyattn._native.forward_passes()
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(work))
+    """
+    done = launch(tmp_path, source)
+    assert done.stdout == "1\n", done.stderr
+
+
+def test_flash_attn_is_there_while_a_patch_that_asked_for_it_is():
+    if importlib.util.find_spec("flash_attn"):
+        pytest.skip("flash-attn is installed")
+    with anyattn.patch():
+        with anyattn.patch(flash_attn=True) as handle:
+            importlib.import_module("flash_attn").flash_attn_func(*qkv(lengths=(5, 5)))
+        assert (handle.calls, importlib.util.find_spec("flash_attn")) == (1, None)
 
 
 def test_launching_a_missing_script(tmp_path):

@@ -1,6 +1,7 @@
 """Decides which of a patched program's calls anyattn runs. Each function gives its reason against, or None."""
 
 import functools
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -26,7 +27,10 @@ _LARGEST_SCALE = torch.finfo(torch.float32).max
 
 def is_being_compiled() -> bool:
     """Tells whether torch.compile is tracing. Other tracers' graphs leave the process, and so must not need anyattn."""
-    return CompileContext.current_compile_id() is not None and not torch.compiler.is_exporting()
+    if CompileContext.current_compile_id() is None or torch.compiler.is_exporting():
+        return False
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    return inductor is None or inductor.V.aot_compilation is not True
 
 
 @functools.cache
