@@ -4,7 +4,7 @@
 
 #include "core/error.hpp"
 #include "drivers/usable.hpp"
-#include "drivers/vulkan/driver.hpp"
+#include "drivers/vulkan/context.hpp"
 
 namespace anyattn::drivers {
 namespace vulkan {
@@ -60,8 +60,10 @@ Adapter adapter_of(VkPhysicalDevice handle) {
 }
 
 }  // namespace
+}  // namespace vulkan
 
-Adapter adapter_for(const anyattn_vulkan_engine& engine) {
+Adapter vulkan_adapter_for(const anyattn_vulkan_engine& engine) {
+  using namespace vulkan;
   const Physical physical = examined(engine.physical_device, engine.queue_family);
   const VkDeviceCreateInfo nothing{};
   const VkDeviceCreateInfo& enabled = engine.created_with != nullptr ? *engine.created_with : nothing;
@@ -79,14 +81,12 @@ Adapter adapter_for(const anyattn_vulkan_engine& engine) {
               }};
 }
 
-}  // namespace vulkan
-
 std::vector<Adapter> vulkan_adapters() {
   using namespace vulkan;
   const auto handles = enumerated<VkPhysicalDevice>([](uint32_t* count, VkPhysicalDevice* items) {
     check(api().vkEnumeratePhysicalDevices(instance(), count, items), "listing devices");
   });
-  return usable_adapters(handles, adapter_of, "Vulkan has no devices");
+  return usable(handles, adapter_of, "Vulkan has no devices");
 }
 
 }  // namespace anyattn::drivers
