@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,6 +35,7 @@ class Contender:
     flops: float  # This counts the forward pass only.
     ours: bool = False
     comparable: bool = True  # This is true if the results should match the first contender's.
+    context: Callable[[], AbstractContextManager[object]] = nullcontext  # Its steps run within this, which is not timed.
 
 
 def _forward_step(attend: Attend, inputs: Inputs) -> Step:

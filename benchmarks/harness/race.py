@@ -48,25 +48,27 @@ class Entry:
 def race(contenders: Sequence[Contender], backward: bool, rounds: int, timer: Callable[[Step], Timer]) -> list[Entry]:
     entries = [Entry(each.name, each.ours, each.flops * (BACKWARD_FLOPS if backward else 1)) for each in contenders]
     # The steps are kept because a CUDA graph needs the tensors that its step holds.
-    running: list[tuple[Entry, Timer, Step]] = []
+    running: list[tuple[Contender, Entry, Timer, Step]] = []
     expected: Sequence[Tensor] = ()
     for contender, entry in zip(contenders, entries, strict=True):
         with warnings.catch_warnings(record=True) as warned:  # PyTorch says only in warnings why it has no kernel.
             try:
-                step = contender.prepare(backward)
-                results = step()
+                with contender.context():
+                    step = contender.prepare(backward)
+                    results = step()
                 if entry is entries[0]:
                     expected = results
                 elif expected and contender.comparable:
                     entry.difference = _difference(expected, results)
                     entry.agrees = entry.difference <= _AGREEMENT[expected[0].dtype]
-                running.append((entry, timer(step), step))
+                running.append((contender, entry, timer(step), step))
             except Exception as error:
                 entry.failure = _reason(error, [str(warning.message) for warning in warned])
     for number in range(rounds):
         first = number % max(len(running), 1)  # The order rotates, since clock speeds drift within a round.
-        for entry, sample, _ in running[first:] + running[:first]:
-            entry.seconds.append(sample())
+        for contender, entry, sample, _ in running[first:] + running[:first]:
+            with contender.context():
+                entry.seconds.append(sample())
     return entries
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
+from anyattn import _patch
 from built import BUILD, COMMAND, ROOT
 
 HERE = Path(__file__).parent
@@ -34,6 +35,8 @@ def test_python(blocks, monkeypatch):
     try:
         exec("\n".join(blocks), {})
     finally:
+        for handle in tuple(_patch._active):  # Other tests compare anyattn with PyTorch's own attention.
+            handle.undo()
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
 

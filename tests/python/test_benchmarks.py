@@ -52,7 +52,7 @@ def test_options_and_host_time(run_benchmark):
     status, rows = run_benchmark("options.py", *cases, "--workload", "2,128,128,2,2,64", *QUICK)
     assert (status, len(rows)) == (0, 7)
     status, rows = run_benchmark("host_time.py", "--rounds", "1")
-    assert (status, len(rows)) == (0, 3)
+    assert (status, len(rows)) == (0, 8)
 
 
 def test_serving(run_benchmark):

@@ -1,5 +1,8 @@
 """Offers drop-in and distributed attention for PyTorch. Importing it registers torch.ops.anyattn."""
 
+from anyattn.torch import _version  # noqa: F401 (It comes first, since the others fail on an old release.)
+
+# isort: split
 from anyattn.torch import _flops, _vmap  # noqa: F401 (They register their rules.)
 from anyattn.torch._ring import ring_attention
 from anyattn.torch._sdpa import scaled_dot_product_attention

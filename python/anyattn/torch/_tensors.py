@@ -13,9 +13,6 @@ from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_
 from anyattn._operands import INDICES, Operands
 from anyattn._options import Options
 
-if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 8):
-    raise ImportError(f"anyattn needs PyTorch 2.8 or later, but this is {torch.__version__}")
-
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 # DLPack's exchange API is much the faster, and came with PyTorch 2.11.
