@@ -178,6 +178,16 @@ def test_a_program_may_overwrite_what_pytorch_would_not_have_kept():
     assert_gradients([patched], [expected], inputs)
 
 
+def test_an_expanded_mask_is_not_written_out_for_backward(device):
+    inputs, row = leaves(*qkv(device)), torch.arange(8, device=device) < 6
+    patched, expected = both(partial(sdpa, *inputs, row.expand(2, 2, 5, 8)))
+    assert_gradients([patched], [expected], inputs)
+    saved = []
+    with anyattn.patch(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        sdpa(*inputs, row.expand(2, 2, 5, 8))
+    assert [each.untyped_storage().nbytes() for each in saved if each.dtype == torch.bool] == [8]
+
+
 def test_training_may_use_a_mask_that_inference_mode_made(device):
     inputs = leaves(*qkv(device))
     with torch.inference_mode():
@@ -251,6 +261,28 @@ def test_compiled_code_follows_the_patch(device, mode, backend):
         assert_gradients(outs[2:], [expected], inputs)
 
 
+@pytest.mark.slow
+def test_attention_that_inductor_finds_in_a_program_runs_on_anyattn():
+    inputs = leaves(*qkv())
+    compiled = torch.compile(lambda q, k, v: (q @ k.transpose(-2, -1)).div(8**0.5).softmax(-1) @ v)
+    with anyattn.patch() as handle:
+        out = compiled(*inputs)
+    assert handle.calls == 1
+    assert_gradients([out], [exact(*inputs).out], inputs)
+
+
+def test_compiled_autograd():
+    inputs = leaves(*qkv())
+
+    @torch._dynamo.config.patch(compiled_autograd=True)
+    def program():
+        inputs[0].grad = None
+        torch.compile(lambda out: out.sin().sum().backward(), backend="aot_eager")(sdpa(*inputs))
+        return inputs[0].grad
+
+    assert_near(*both(program))
+
+
 def test_compiled_code_in_another_thread_and_beside_a_graph_break():
     inputs = qkv()
     uncompiled = torch.compiler.disable(lambda: sdpa(*inputs), recursive=False)
@@ -274,7 +306,7 @@ def test_compiled_sizes_that_depend_on_data(mode):
     @torch.compile(fullgraph=True, backend="aot_eager")
     def attend(count, q, k, v):
         length = count.item()
-        torch._check(length >= 0)
+        torch._check(length >= 2)
         torch._check(length <= 8)
         return sdpa(q, k.narrow(2, 0, length), v.narrow(2, 0, length))
 
@@ -419,6 +451,33 @@ def test_the_processes_that_a_launched_script_spawns_are_patched(tmp_path):
     """
     done = launch(tmp_path, source)
     assert done.stdout == "1\n", done.stderr
+
+
+@pytest.mark.slow
+def test_torchrun_launches_each_rank(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import anyattn, torch\n"
+        "torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 4, 8))\n"
+        "print(anyattn._native.forward_passes(), end='')"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node", "2", "-m", "anyattn.launch", tmp_path / "script.py"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=600)
+    assert done.stdout == "11", done.stderr
+
+
+def test_an_old_pytorch_is_refused_by_name():
+    source = """
+        import anyattn, torch
+        torch.__version__, x = "2.7.1+cu126", torch.ones(1, 1, 4, 8)
+        for use in (anyattn.patch, lambda: anyattn.attention(x, x, x), lambda: anyattn.flash_attn):
+            try:
+                use()
+            except ImportError as error:
+                print(error)
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, check=False)
+    assert done.stdout == 3 * "anyattn needs PyTorch 2.8 or later, but 2.7.1+cu126 is installed\n", done.stderr
 
 
 def test_flash_attn_is_there_while_a_patch_that_asked_for_it_is():

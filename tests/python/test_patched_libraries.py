@@ -64,6 +64,12 @@ def test_a_diffusers_unet(device):
     check(lambda: with_gradient(unet, unet(latents, 7, text, encoder_attention_mask=mask).sample), 8)
 
 
+def test_diffusers_with_pretrained_weights():
+    unet = pytest.importorskip("diffusers").UNet2DModel.from_pretrained("google/ddpm-cifar10-32", use_safetensors=True)
+    noise = torch.randn(1, 3, 32, 32)
+    check(torch.no_grad()(lambda: [unet(noise, 500).sample]), 6)
+
+
 def test_a_diffusers_transformer(device):
     sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 8, "pooled_projection_dim": 8}
     flux = pytest.importorskip("diffusers").FluxTransformer2DModel(

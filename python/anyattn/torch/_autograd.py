@@ -130,7 +130,7 @@ def differentiate(
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Function.apply adds only what torch.func needs, which in PyTorch 2.11 takes longer than the rest of recording."""
+    """Function.apply adds only what torch.func needs, which in PyTorch 2.8 and 2.11 doubles its time."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 

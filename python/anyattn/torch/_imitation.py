@@ -17,6 +17,7 @@ from anyattn._operands import Operands
 from anyattn._options import Options
 from anyattn.torch import _autograd, _coverage, _operators, _sdpa
 from anyattn.torch._dispatch import Torch
+from anyattn.torch._tensors import unexpanded
 
 _CHOOSE = torch.ops.aten._fused_sdp_choice.default
 _CPU, _CUDA = DispatchKeySet(DispatchKey.CPU), DispatchKeySet(DispatchKey.CUDA)
@@ -113,7 +114,7 @@ class AttentionCall(NamedTuple):
         if records and is_unfused:
             query, key, value = query.clone(), key.clone(), value.clone()
         if records and mask is not None and (is_unfused or mask.dtype == torch.bool):
-            mask = mask.clone()
+            mask = (mask if mask.requires_grad else unexpanded(mask)).clone()
         out = _sdpa.attend(_PATCHED, query, key, value, mask, *self[4:])
         if is_unfused:
             return out.clone(memory_format=torch.contiguous_format) if records else out.contiguous()

@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 
 from anyattn._attention import attention, attention_varlen
 from anyattn.torch import _coverage
+from anyattn.torch._tensors import unexpanded
 
 _KEY_PADDING, _PER_HEAD = 1, 2  # These are the values of mask_type that the modules give.
 
@@ -60,8 +61,7 @@ class MultiHeadCall(NamedTuple):
         """The operator hides a key wherever the mask is not zero, whatever its dtype."""
         if self.mask is None:
             return None
-        mask = self.mask[:, None, None] if self.mask_type == _KEY_PADDING else self.mask
-        return mask[tuple(slice(None if stride else 1) for stride in mask.stride())] == 0  # It stays broadcast.
+        return unexpanded(self.mask[:, None, None] if self.mask_type == _KEY_PADDING else self.mask) == 0
 
     def run(self) -> tuple[Tensor, None]:
         if not self.query.is_nested:

@@ -31,7 +31,7 @@ is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # PyTorch is r
 
 
 def needs_dispatcher(tensors: Collection[Tensor]) -> bool:
-    """Tells whether the call must go through an operator. Others skip the dispatcher, which triples their host time."""
+    """Tells whether the call must go through an operator. Others skip the dispatcher, which quadruples host time."""
     if torch.compiler.is_compiling() or has_dispatch_modes() or is_transforming() or is_jit_tracing():
         return True
     for tensor in tensors:  # noqa: SIM110 (A generator is slower.)

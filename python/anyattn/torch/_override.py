@@ -20,8 +20,7 @@ _MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradMeta", "AutogradNestedTensor")
 
 # Inference mode skips autograd. Every call that gets so far passes this key, where neither operator has a kernel.
-_LAST_KEY = "BackendSelect"
-_BACKENDS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+_LAST_KEY = DispatchKey.BackendSelect
 
 
 class _Kernels:
@@ -47,7 +46,7 @@ class _Kernels:
 
     def in_inference_mode(self, keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         result = self._result(AttentionCall(*args, **kwargs))
-        return _ATTENTION.redispatch(keys & _BACKENDS, *args, **kwargs) if result is None else result
+        return _ATTENTION.redispatch(keys.remove(_LAST_KEY), *args, **kwargs) if result is None else result
 
     def compiled_in_inference_mode(self, mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """The compiler would otherwise take PyTorch's function apart before it reached any key of ours."""
@@ -57,7 +56,7 @@ class _Kernels:
 
     def multi_head(self, keys: DispatchKeySet, *args: Any) -> Any:
         result = self._result(MultiHeadCall(*args))
-        return _MULTI_HEAD.redispatch(keys & _BACKENDS, *args) if result is None else result
+        return _MULTI_HEAD.redispatch(keys.remove(_LAST_KEY), *args) if result is None else result
 
 
 def _forget_compiled_code() -> None:
@@ -75,8 +74,8 @@ def install(count_declined: Callable[[str], None]) -> Callable[[], None]:
     for key in _AUTOGRAD_KEYS:
         if not _ATTENTION.has_kernel_for_dispatch_key(getattr(DispatchKey, key)):
             library.impl(_ATTENTION, untraced(kernels.at_autograd), key)
-    library.impl(_ATTENTION, untraced(kernels.in_inference_mode), _LAST_KEY, with_keyset=True)
-    library.impl(_MULTI_HEAD, untraced(kernels.multi_head), _LAST_KEY, with_keyset=True)
+    library.impl(_ATTENTION, untraced(kernels.in_inference_mode), _LAST_KEY.name, with_keyset=True)
+    library.impl(_MULTI_HEAD, untraced(kernels.multi_head), _LAST_KEY.name, with_keyset=True)
     torch.library.register_torch_dispatch(
         _ATTENTION, FunctionalTensorMode, kernels.compiled_in_inference_mode, lib=library
     )
@@ -86,7 +85,8 @@ def install(count_declined: Callable[[str], None]) -> Callable[[], None]:
     _forget_compiled_code()
 
     def undo() -> None:
-        library._destroy()
+        nonlocal library
+        del library  # Its registrations end with it.
         tag.env_value_force = previous_tag
         _forget_compiled_code()
 

@@ -39,6 +39,11 @@ def different_devices(name: str, tensor: Tensor, model_name: str, model: Tensor)
     return ValueError(f"{name} is on {tensor.device}, but {model_name} is on {model.device}")
 
 
+def unexpanded(mask: Tensor) -> Tensor:
+    """Gives each broadcast axis a size of 1, so that what is computed from the mask stays broadcast."""
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
+
 def saturated(indices: Tensor) -> Tensor:
     """Limits them to the range of i32, so that an index that is out of range stays so when it is narrowed."""
     wide = indices.long()
