@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ SIZES |= {
 }  # These make attention sharp.
 DECODER = SIZES | {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 5}
 CONFIGS = {
+    "llama": SIZES,
     "mistral": DECODER,
     "gemma2": DECODER | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
     "gpt_oss": DECODER | {"num_local_experts": 2, "num_experts_per_tok": 2},
@@ -34,6 +36,7 @@ CONFIGS = {
 DECODERS = ["mistral", "gemma2", "gpt_oss"]
 LENGTH = 13
 DOCUMENTS = [0, 7, 8, LENGTH]
+HIDING = {"mask", "bias", "kv_starts", "kv_lengths"}
 
 
 def models(name, device, kind=transformers.AutoModel):
@@ -80,6 +83,11 @@ def calls(monkeypatch):
     return seen
 
 
+def assert_no_masks(calls):
+    assert calls
+    assert not any("mask" in call or "bias" in call for call in calls)
+
+
 def assert_no_square_masks(calls):
     assert calls
     assert all(call[name].size(-2) == 1 for call in calls for name in ("mask", "bias") if name in call)
@@ -90,27 +98,91 @@ def assert_no_square_masks(calls):
 def test_padded_batches(device, calls, name, padding):
     pair, inputs = models(name, device), batch(device, padding)
     assert_same_training_step(pair, [model(**inputs)[0][inputs["attention_mask"].bool()] for model in pair])
-    assert_no_square_masks(calls)
-    assert all(("mask" in call) == (padding != "none") for call in calls)
+    expected = {"none": {}, "left": {"kv_starts": [0, LENGTH - 4]}, "right": {"kv_lengths": [LENGTH, 4]}}[padding]
+    assert calls
+    assert all({name: call[name].tolist() for name in call.keys() & HIDING} == expected for call in calls)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["gemma2", "bert"])
+def test_padding_of_any_shape(device, name, compiled):
+    """A graph that was compiled for padding at the ends must be right for holes too."""
+    torch.compiler.reset()
+    (ours, eager), tokens = models(name, device), batch(device)["input_ids"]
+    model = torch.compile(ours, fullgraph=True, backend="eager") if compiled else ours
+    for rows in (("0011111111000", "0000000000000"), ("0110011110100", "1111111111111")):
+        used = torch.tensor([[digit == "1" for digit in row] for row in rows], device=device)
+        states = [each(tokens, used.long(), use_cache=False)[0] for each in (model, eager)]
+        assert states[0].isfinite().all()
+        assert_near(*(each[used] for each in states))
+
+
+def test_one_row_of_padding_serves_the_whole_batch(device):
+    (ours, eager), inputs = models("bert", device), batch(device, "right")
+    tokens, row = inputs["input_ids"], inputs["attention_mask"][1:]
+    assert_near(ours(tokens, row)[0], eager(tokens, row.expand(2, -1))[0])
+
+
+def test_autocast_casts_padded_keys(device, calls):
+    """The model's cache makes both k and v float32."""
+    with torch.autocast(device, torch.bfloat16):
+        models("mistral", device)[0](**batch(device, "right"), use_cache=True)
+    assert {call[name].dtype for call in calls for name in "qkv"} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+def test_a_model_waits_for_the_device_once(cuda, padding):
+    model, inputs = models("mistral", cuda)[0], batch(cuda, padding)
+    model(**inputs)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            model(**inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
 
 
 def test_cross_attention_and_position_bias(device, calls):
     pair, inputs = models("t5", device), batch(device, "right")
     targets = torch.randint(3, 64, (2, 6), device=device)
     assert_same_training_step(pair, [model(**inputs, decoder_input_ids=targets)[0] for model in pair])
-    assert all(call["mask"].size(-2) == 1 for call in calls if "mask" in call)
+    assert not any("mask" in call for call in calls)
     assert any("bias" in call for call in calls)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("name", DECODERS)
-def test_generation(device, calls, name, cache):
-    inputs = batch(device, "left")
+@pytest.mark.parametrize(
+    ("name", "padding"), [*((name, "left") for name in DECODERS), ("gemma2", "none"), ("gpt_oss", "right")]
+)
+def test_generation(device, calls, name, padding, cache):
+    inputs = batch(device, padding)
     settings = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "disable_compile": True}
     settings |= {"cache_implementation": cache, "output_logits": True, "return_dict_in_generate": True}
     pair = models(name, device, transformers.AutoModelForCausalLM)
     assert_near(*(torch.stack(model.generate(**inputs, **settings).logits) for model in pair))
     assert_no_square_masks(calls)
+    if padding != "right":  # New tokens after that leave a hole.
+        assert_no_masks(calls)
+    if cache == "static":  # The first layer has a sliding window.
+        assert [int(call["kv_lengths"][0]) for call in calls[2::2]] == 5 * [5]
+        assert all("kv_starts" in call for call in calls[2:])
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@torch.no_grad()
+def test_a_static_cache_is_read_only_where_it_is_in_use(device, calls, padding):
+    (ours, eager), inputs = models("llama", device), batch(device, padding)
+    tokens, used = inputs["input_ids"], None if padding == "none" else inputs["attention_mask"]
+    cache = transformers.StaticCache(ours.config, 40)
+    ours(tokens[:, :-1], None if used is None else used[:, :-1], None, cache)
+    for layer in cache.layers:
+        for stored in (layer.keys, layer.values):
+            stored[:, :, LENGTH:] = stored[1, :, : 0 if used is None else LENGTH - 4] = torch.nan
+    assert_near(ours(tokens[:, -1:], used, None, cache)[0], eager(**inputs)[0][:, -1:])
+    assert_no_masks(calls)
+    assert calls[-1]["kv_lengths"].tolist() == [LENGTH, LENGTH]
 
 
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
@@ -122,7 +194,7 @@ def test_a_prompt_fed_in_pieces(device, calls, static):
             piece = inputs["input_ids"][:, begin:end]
             last = ours(piece, inputs["attention_mask"][:, :end], None, cache, use_cache=True)[0]
         assert_near(last, eager(**inputs)[0][:, 9:])
-    assert_no_square_masks(calls)
+    assert_no_masks(calls)
 
 
 @pytest.mark.parametrize("form", ["positions", "offsets"])

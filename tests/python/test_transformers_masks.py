@@ -80,7 +80,7 @@ def test_a_model_that_extends_its_mask(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "reference"), [("mistral", "sdpa"), ("gpt_oss", "eager")])
-def test_compiled_decode_steps_share_a_graph(name, reference):
+def test_compiled_decode_steps_share_a_graph(operand_names, name, reference):
     torch.compiler.reset()
     (ours, theirs), graphs = models(name, "cpu", reference), []
     inputs = {"input_ids": tokens(), "attention_mask": left_padding()}
@@ -91,6 +91,20 @@ def test_compiled_decode_steps_share_a_graph(name, reference):
     )
     assert_near(*(generated(model, inputs, cache_implementation="static") for model in (ours, theirs)))
     assert 1 <= len(graphs) <= 2  # A sliding cache's length is a number, for which PyTorch compiles once more.
+    assert operand_names >= {"kv_starts", "kv_lengths"}
+    assert "mask" not in operand_names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_generate_compiles_for_a_static_cache(cuda, name):
+    """It does so only on a GPU, and replays CUDA graphs."""
+    torch.compiler.reset()
+    ours, theirs = models(name, cuda)
+    inputs = {"input_ids": tokens().to(cuda), "attention_mask": left_padding().to(cuda)}
+    settings = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
+    given = ours.generate(**inputs, **settings, cache_implementation="static")
+    assert torch.equal(given, theirs.generate(**inputs, **settings))
 
 
 def test_a_mask_for_other_keys_is_refused():

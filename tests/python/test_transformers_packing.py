@@ -10,7 +10,7 @@ import transformers
 import anyattn.transformers
 from anyattn.transformers._documents import Documents
 from reference import assert_near
-from tiny_models import build, tiny_config, tokens
+from tiny_models import CACHE, build, tiny_config, tokens
 
 anyattn.transformers.register()
 
@@ -174,7 +174,7 @@ def test_a_cache_of_packed_documents_is_not_continued(kind):
     with pytest.raises(ValueError, match="this cache holds packed documents"):
         ours(ids[:, :1], None, torch.tensor([[6]]), cache)
     with pytest.raises(ValueError, match="this cache holds packed documents"):
-        ours.generate(tokens(1, 21), cache=cache, max_new_tokens=2)
+        ours.generate(tokens(1, 21), **{CACHE: cache}, max_new_tokens=2)
     if kind == "static":
         cache.reset()
         ours(ids[:, :19], None, None, cache)
@@ -192,7 +192,7 @@ def test_a_cache_of_packed_documents_is_not_continued(kind):
 def test_a_caller_who_chooses_the_keys_may_continue_it(keys):
     (ours, theirs), ids = models("llama"), tokens(1, 21)
     cache = ours(ids[:, :20], position_ids=POSITIONS)[1]
-    step = ours(ids[:, 20:], position_ids=torch.tensor([[6]]), cache=cache, **keys)
+    step = ours(ids[:, 20:], position_ids=torch.tensor([[6]]), **{CACHE: cache}, **keys)
     assert_near(step[0], theirs(ids[:, 14:])[0][:, -1:])
 
 
@@ -305,9 +305,9 @@ def test_a_compiled_model_does_not_continue_their_cache():
     (ours, theirs), ids = models("llama"), tokens(1, 21)
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
     whole, packed = (compiled(ids[:, :20], position_ids=each)[1] for each in (torch.arange(20)[None], POSITIONS))
-    assert_near(compiled(ids[:, 20:], cache=whole)[0], theirs(ids)[0][:, 20:])
+    assert_near(compiled(ids[:, 20:], **{CACHE: whole})[0], theirs(ids)[0][:, 20:])
     with pytest.raises(RuntimeError, match="this cache holds packed documents"):
-        compiled(ids[:, 20:], cache=packed)
+        compiled(ids[:, 20:], **{CACHE: packed})
     with pytest.raises(RuntimeError, match="in a static cache"):
         compiled(ids[:, :20], None, POSITIONS, transformers.StaticCache(ours.config, 32))
 

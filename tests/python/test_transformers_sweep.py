@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import anyattn.transformers
+import continuous
 import tiny_models
 from anyattn import _native
 from reference import assert_near
@@ -119,6 +120,23 @@ def check_generation(ours, reference, inputs, cache):
     return "agrees"
 
 
+def check_batching(ours, reference):
+    """The reference gives each prompt's tokens alone, since its own continuous batching ignores softcap."""
+    prompts = continuous.prompts((3, 19))
+    with transformers_alone():
+        expected = continuous.alone(reference, prompts)
+    try:
+        given = continuous.batched(ours, prompts)
+    except Exception as error:
+        if "cannot batch continuously" in str(error):
+            return "refused"
+        with transformers_alone():
+            assert continuous.batched(reference, prompts) == expected
+        raise
+    assert given == expected
+    return "agrees"
+
+
 @torch.no_grad()
 def check_packing(ours, reference, inputs, markers):
     spans = list(itertools.pairwise(DOCUMENTS))
@@ -213,6 +231,8 @@ def test_architecture(name, counts, monkeypatch, record_property):
         checks["packed by positions"] = lambda: check_packing(ours, reference, inputs, {})
         checks["packed by offsets"] = lambda: check_packing(ours, reference, inputs, OFFSETS)
         checks["one document by offsets"] = lambda: check_one_document(ours, reference, inputs)
+    if reference.can_generate() and "input_ids" in inputs:
+        checks["continuous batching"] = lambda: check_batching(ours, reference)
     for check, run in checks.items():
         try:
             count(check, run())

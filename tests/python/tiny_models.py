@@ -11,6 +11,7 @@ from transformers.models.auto import modeling_auto
 VOCABULARY, HIDDEN, HEADS, HEAD_DIM, LAYERS = 256, 64, 4, 16, 2
 LENGTH, PADS = 13, 4
 MOST_PARAMETERS = 30_000_000
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 
 # The first kind that an architecture has is the one that is tried.
 KINDS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT")

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
+from anyattn.transformers._bounds import Bounds, hides_keys
 from anyattn.transformers._documents import Offsets, document_numbers
-from anyattn.transformers._masks import HAS_SDPA, Bounds, Mask
+from anyattn.transformers._masks import HAS_SDPA, Mask
+from anyattn.transformers._steps import NO_MASK, Step
 
 
 class KeywordSources(NamedTuple):
@@ -22,6 +24,17 @@ KEYWORD_SOURCES: dict[type, KeywordSources] = {}
 
 # The masks and the rotary embedding have already taken from these whatever bears on attention.
 _USED = ("position_ids", "cache_position", "position_embeddings", "max_length_q", "max_length_k", "num_items_in_batch")
+
+# Continuous batching gives these to every layer.
+_OF_A_STEP = (
+    "read_index",
+    "write_index",
+    "block_table",
+    "k_cache",
+    "v_cache",
+    "logits_indices",
+    "logits_processor_args",
+)
 
 
 def attend(
@@ -42,6 +55,7 @@ def attend(
     cu_seq_lens_q: Offsets | None = None,
     cu_seq_lens_k: Offsets | None = None,
     deterministic: bool | None = None,
+    anyattn_step: Step | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes bhsd operands and returns a bshd result, as transformers expects.
@@ -49,7 +63,12 @@ def attend(
     `s_aux` has a sink for each head, and `sinks` one for each query, (B, H, Lq, 1). `indices` lists the keys that each
     query may see, (B, Lq, K).
     """
-    _refuse_unknown(module, others)
+    _refuse_unknown(module, others, _USED if anyattn_step is None else _USED + _OF_A_STEP)
+    options: dict[str, Any] = {"dropout": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if anyattn_step is not None:
+        own_mask = None if attention_mask is None or attention_mask.shape == NO_MASK else attention_mask
+        _refuse_in_a_step(module, mask=own_mask, position_bias=position_bias, indices=indices, sinks=sinks)
+        return anyattn_step.attend(module, query, key, value, options, others).contiguous(), None
     if query.size(0) == 1 and key.size(0) != 1:  # The whole batch shares learned queries.
         query = query.expand(key.size(0), -1, -1, -1)
     if attention_mask is None:
@@ -57,22 +76,21 @@ def attend(
         bounds, bias = Bounds((None, 0 if causal and query.size(2) > 1 else None)), position_bias
     else:
         bounds, bias = _bounds_and_bias(attention_mask, position_bias, query, key)
-    options: dict[str, Any] = {"dropout": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
     options |= {"window": bounds.window, "deterministic": bool(deterministic)}
 
     masks = [] if bounds.visible is None else [bounds.visible]
     if indices is not None:
         masks.append(_listed(indices, key.size(2)))
     if (offsets := _offsets(bounds, cu_seq_lens_q, cu_seq_lens_k)) is not None:
-        q_offsets, k_offsets = offsets
-        if not masks and bias is None and sinks is None:
-            return _varlen(query, key, value, q_offsets, k_offsets, options), None
-        if bounds.documents is not None:
-            masks.append(bounds.documents.mask(key.size(2)))
-        else:
-            masks.append(_same_document(query, key, q_offsets, k_offsets))
+        if not hides_keys(bounds) and not masks and bias is None and sinks is None:
+            return _varlen(query, key, value, *offsets, options), None
+        documents = bounds.documents
+        masks.append(_same_document(query, key, *offsets) if documents is None else documents.mask(key.size(2)))
 
-    options["q_offset"] = bounds.q_offset
+    options |= {"q_offset": bounds.q_offset, "kv_starts": _for_each_sequence(bounds.kv_starts, key)}
+    if bounds.kv_lengths is not None:
+        options["kv_lengths"] = _for_each_sequence(bounds.kv_lengths, key)
+        query, key, value = _autocast(query, key, value)
     for mask in masks:
         options["mask"] = mask.to(key.device) & options["mask"] if "mask" in options else mask.to(key.device)
     if bias is not None:
@@ -84,12 +102,34 @@ def attend(
     return (out * key_mass).to(out.dtype).transpose(1, 2).contiguous(), None
 
 
+def _for_each_sequence(counts: Tensor | None, key: Tensor) -> Tensor | None:
+    """An attention_mask of one row serves the whole batch."""
+    return counts.repeat(key.size(0)) if counts is not None and counts.size(0) == 1 and key.size(0) != 1 else counts
+
+
+def _autocast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Keys with lengths count as a cache, which autocast leaves alone. So this casts those that are only padded."""
+    device_type = "cuda" if key.is_cuda else "cpu"
+    may_cast = torch.is_autocast_enabled(device_type) and key.dtype != torch.float64
+    if not may_cast or (not key.requires_grad and key.size(2) > query.size(2)):
+        return query, key, value
+    dtype = torch.get_autocast_dtype(device_type)
+    return query.to(dtype), key.to(dtype), value.to(dtype)
+
+
+def _refuse_in_a_step(module: torch.nn.Module, **operands: Any) -> None:
+    for name, given in operands.items():
+        if given is not None:
+            reason = f"{type(module).__name__} gives its attention its own {name}, which a varlen batch does not take"
+            raise ValueError(f'this model cannot batch continuously with "anyattn": {reason}. Use generate')
+
+
 def _is_causal(module: torch.nn.Module) -> bool:
     """Eager attention never reads the attribute, so a model that has no other may have set it wrongly."""
     return HAS_SDPA.get(type(getattr(module, "config", None)), True) and getattr(module, "is_causal", False)
 
 
-def _refuse_unknown(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
+def _refuse_unknown(module: torch.nn.Module, keywords: dict[str, Any], known: tuple[str, ...]) -> None:
     """Keywords without a tensor, such as sliding_window, only repeat what the mask says."""
     if keywords.get("output_attentions"):
         reason = "anyattn never holds the attention weights"
@@ -98,7 +138,7 @@ def _refuse_unknown(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
         if name.startswith("cu_") and given is not None:
             raise ValueError(f"{name} is given, but transformers names varlen offsets cu_seq_lens_q and cu_seq_lens_k")
         for each in given if isinstance(given, (list, tuple)) else (given,):
-            if isinstance(each, Tensor) and name not in _USED and not _is_handed_down(module, name, each):
+            if isinstance(each, Tensor) and name not in known and not _is_handed_down(module, name, each):
                 raise ValueError(
                     f"{type(module).__name__} gives its attention the tensor {name}, which anyattn does not know and "
                     'which could change the result; leave it out of the inputs, or use attn_implementation="eager"'

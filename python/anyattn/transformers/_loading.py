@@ -43,6 +43,8 @@ def watch_loading() -> None:
 
     @functools.wraps(switch)
     def set_attn_implementation(self: PreTrainedModel, attn_implementation: Any, *others: Any, **keywords: Any) -> None:
+        if attn_implementation == "paged|anyattn":  # Continuous batching asks for this in older releases.
+            attn_implementation = "anyattn"
         if attn_implementation == "anyattn":
             _check(self, is_part=False)
         switch(self, attn_implementation, *others, **keywords)

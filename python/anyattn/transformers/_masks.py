@@ -1,29 +1,19 @@
 """Makes the mask that a model shares among its layers, in place of a tensor of every query and key."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
-from transformers.utils.import_utils import is_tracing
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from anyattn.transformers._bounds import Bounds, hides_keys, in_static_cache, with_documents, with_padding
 from anyattn.transformers._documents import Documents, PackedPadding
 from anyattn.transformers._patterns import recognised
 from anyattn.transformers._stand_in import StandIn
 
 # This says, by a config's class, whether its model supports "sdpa", and so understands boolean masks and `is_causal`.
 HAS_SDPA: dict[type, bool] = {}
-
-
-class Bounds(NamedTuple):
-    """Describes the keys that each query sees, in the terms of the kernels. All of the fields apply."""
-
-    window: tuple[int | None, int | None] = (None, None)
-    q_offset: int | Tensor = 0
-    visible: Tensor | None = None  # These booleans are (B, 1, 1 or Lq, Lk).
-    documents: Documents | None = None
-    offsets: Tensor | None = None  # These are the cu_seqlens of the documents.
 
 
 class Mask(StandIn):
@@ -37,7 +27,7 @@ class Mask(StandIn):
         self.padding = padding  # This is the whole of the model's two-axis attention_mask.
 
     def booleans(self) -> Tensor:
-        (left, right), q_offset, visible, documents, _ = self.bounds
+        (left, right), q_offset, visible, starts, lengths, documents, _ = self.bounds
         keys = torch.arange(self.shape[3], device=self.device)
         positions = torch.arange(self.shape[2], device=self.device)[:, None] + _on(q_offset, self.device)
         result = keys >= 0 if left is None else keys >= positions - left
@@ -45,6 +35,10 @@ class Mask(StandIn):
             result = result & (keys <= positions + right)
         if visible is not None:
             result = result & visible.to(self.device)
+        if starts is not None:
+            result = result & (keys >= starts.to(self.device)[:, None, None, None])
+        if lengths is not None:
+            result = result & (keys < lengths.to(self.device)[:, None, None, None])
         if documents is not None:
             result = result & documents.mask(self.shape[3]).to(self.device)
         return result.expand(self.shape)
@@ -63,13 +57,13 @@ class Mask(StandIn):
         if (q_length, kv_length) == (self.shape[2], self.shape[3]):
             return bounds
         one_row = bounds.documents is None and (bounds.visible is None or bounds.visible.size(2) == 1)
-        if one_row and bounds.window == (None, None) and (bounds.visible is None or missed == 0):
+        if one_row and bounds.window == (None, None) and (not hides_keys(bounds) or missed == 0):
             return bounds
         # transformers sizes the mask by one layer's cache. Where that layer keeps no keys, as MiniMax's linear ones do,
         # the mask of a decode step covers only the new key.
-        covered = bounds.visible is None if self.padding is None else self.padding.size(1) == kv_length
+        covered = not hides_keys(bounds) if self.padding is None else self.padding.size(1) == kv_length
         if one_row and covered and q_length == self.shape[2] == self.shape[3] == 1:
-            return Bounds(bounds.window, bounds.q_offset + missed, _unpadded_keys(self.padding, kv_length, 0))
+            return with_padding(Bounds(bounds.window, bounds.q_offset + missed), self.padding, kv_length, 0)
         return self.booleans()
 
     def to(self, *arguments: Any, **keywords: Any) -> Any:
@@ -91,7 +85,7 @@ class Mask(StandIn):
                 visible = bounds.documents.mask(self.shape[3])
             if visible is not None and visible.size(2) > 1:
                 visible = visible[index]
-            bounds = Bounds(bounds.window, bounds.q_offset + begin, visible)
+            bounds = Bounds(bounds.window, bounds.q_offset + begin, visible, bounds.kv_starts, bounds.kv_lengths)
         shape = (self.shape[0], 1, max(end - begin, 0), self.shape[3])
         return Mask(shape, self.dtype, self.device, bounds, self.padding)
 
@@ -112,8 +106,8 @@ def _on(offset: int | Tensor, device: torch.device) -> int | Tensor:
 def make_mask(
     *,
     batch_size: int,
-    q_length: int,
     kv_length: int,
+    q_length: int = 0,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
@@ -125,20 +119,27 @@ def make_mask(
     use_vmap: bool = False,
     allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
+    cache_position: Tensor | None = None,
     **_others: Any,
 ) -> Mask | Tensor:
     """Takes the arguments of transformers' `sdpa_mask`, which evaluates the patterns that have no bounds."""
     if isinstance(attention_mask, Mask):  # generate() has made it already.
         return attention_mask
+    queries: dict[str, Any] = {"q_length": q_length, "q_offset": q_offset, "device": device}
+    if cache_position is not None:  # Releases before 5.4 give this in place of those three.
+        queries, q_length, device = {"cache_position": cache_position}, cache_position.size(0), cache_position.device
+        q_offset = kv_offset if q_length == kv_length else cache_position[0]
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
     padding, documents = _padding_and_documents(attention_mask, shape, device)
     dtype = torch.bool if HAS_SDPA.get(type(config), False) else dtype
     pattern = recognised(mask_function)
     if pattern is not None and pattern.documents is not None:
         documents = Documents.from_numbers(pattern.documents)
-    # A model that goes on to compute with its mask forbids skipping it. So does a static cache's decode step, whose
-    # compiled graph wants the same inputs each time, and whose mask is a single row anyway.
-    if documents is None and not (allow_is_causal_skip or allow_is_bidirectional_skip):
+    may_skip = allow_is_causal_skip or allow_is_bidirectional_skip
+    # A static cache keeps its length in a tensor or has room left, and its decode step forbids skipping the mask.
+    has_room = isinstance(q_offset, Tensor) or q_offset + q_length < kv_offset + kv_length
+    is_static = pattern is not None and pattern.right == 0 and (has_room or (q_length == 1 and not may_skip))
+    if documents is None and not may_skip and not is_static:  # So does a model that goes on to compute with its mask.
         pattern = None
     if pattern is not None and pattern.chunk is not None:
         if documents is not None and q_length == kv_length:
@@ -148,28 +149,27 @@ def make_mask(
 
     if pattern is not None:
         # The subtraction also copies a static cache's offset, which the layers go on to advance in place.
-        visible = _unpadded_keys(padding, kv_length, kv_offset)
-        bounds = Bounds((pattern.left, pattern.right), q_offset - kv_offset, visible)
+        bounds = Bounds((pattern.left, pattern.right), q_offset - kv_offset)
+        bounds = with_padding(bounds, padding, kv_length, kv_offset)
+        if is_static and documents is None:
+            bounds = in_static_cache(bounds, shape, device)
     else:
         if documents is not None and local_size and local_size == getattr(config, "attention_chunk_size", None):
             documents.refuse("its chunks of attention would not restart with each document")
-        sizes: dict[str, Any] = {"q_offset": q_offset, "kv_offset": kv_offset, "device": device, "use_vmap": use_vmap}
-        sizes |= {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+        sizes = queries | {
+            "batch_size": batch_size,
+            "kv_length": kv_length,
+            "kv_offset": kv_offset,
+            "use_vmap": use_vmap,
+        }
         visible = sdpa_mask(mask_function=mask_function, attention_mask=padding, allow_is_causal_skip=False, **sizes)
         bounds = Bounds(visible=visible)
 
     if documents is not None:
-        bounds = _with_documents(bounds, documents, kv_length)
+        bounds = with_documents(bounds, documents, kv_length)
     if pattern is None and dtype == torch.bool and bounds.visible is not None:
         return bounds.visible
     return Mask(shape, dtype, device, bounds, padding)
-
-
-def _with_documents(bounds: Bounds, documents: Documents, kv_length: int) -> Bounds:
-    if bounds.visible is None and documents.starts.size(1) == kv_length:
-        return Bounds(bounds.window, 0, None, documents, documents.offsets())
-    same = documents.mask(kv_length)  # A varlen call takes no mask.
-    return Bounds(bounds.window, bounds.q_offset, same if bounds.visible is None else same & bounds.visible)
 
 
 def _padding_and_documents(
@@ -187,11 +187,3 @@ def _padding_and_documents(
         given.documents.refuse("it attends over other tokens than those it is given")
         return padding, None
     return padding, Documents(given.documents.starts.to(device))
-
-
-def _unpadded_keys(padding: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
-    padded = prepare_padding_mask(padding, kv_length, kv_offset)
-    if padded is None:
-        return None
-    keys = padded[:, None, None, kv_offset : kv_offset + kv_length].bool()
-    return None if not is_tracing(keys) and keys.all() else keys  # The kernels are faster without a mask.

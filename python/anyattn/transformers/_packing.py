@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 from anyattn.transformers._caches import given_cache, note_documents, refuse_to_continue, returned_cache
 from anyattn.transformers._documents import Documents, PackedPadding, require
 from anyattn.transformers._layers import parameters_of
 from anyattn.transformers._markers import MARKERS, has_masks, marked_documents, text_row_documents
 from anyattn.transformers._obstacles import indexer_reads_offsets, longest_packed_row, obstacle, text_models
+from anyattn.transformers._steps import Step, step_keywords
 
 
 class Packing:
@@ -75,11 +77,13 @@ def _call(
     arguments: tuple[Any, ...],
     keywords: dict[str, Any],
 ) -> Any:
-    packing = _packing_of(model)
-    if packing is None:
+    packing = packing_of(model)
+    if packing is None or "anyattn_step" in keywords:
         return forward(*arguments, **keywords)
     inputs = dict(zip(names, arguments, strict=False)) | keywords
     cache = given_cache(inputs)
+    if isinstance(cache, PagedAttentionCache):
+        return forward(*arguments, **(keywords | step_keywords(Step(inputs), inputs["cu_seq_lens_q"].device)))
     refuse_to_continue(cache, keys_are_chosen=has_masks(inputs) or inputs.get("cu_seq_lens_k") is not None)
     documents = marked_documents(inputs)
     if documents is None:
@@ -102,7 +106,7 @@ def _call(
     return result
 
 
-def _packing_of(model: Any) -> Packing | None:
+def packing_of(model: Any) -> Packing | None:
     packing: Packing | None = getattr(model, "_anyattn_packing", None)
     return packing if packing is not None and model.config._attn_implementation == "anyattn" else None
 
@@ -144,7 +148,7 @@ def _padding_to_give(packing: Packing, documents: Documents, inputs: dict[str, A
 
 def refuse_to_generate(model: Any, inputs: dict[str, Any]) -> None:
     """`generate` may make the masks itself or feed a prompt in pieces, and then no forward call sees the documents."""
-    if not any(_packing_of(each) for each in model.modules() if isinstance(each, PreTrainedModel)):
+    if not any(packing_of(each) for each in model.modules() if isinstance(each, PreTrainedModel)):
         return
     refuse_to_continue(given_cache(inputs), keys_are_chosen=False)
     documents = marked_documents(inputs) or text_row_documents(inputs)

@@ -1,0 +1,128 @@
+"""Admits anyattn to transformers' continuous batching, which accepts only its own implementations and has no hook.
+
+The wrappers do nothing more for a model with another attention implementation.
+"""
+
+import copy
+import functools
+import inspect
+import sys
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+from transformers.generation import continuous_batching
+
+from anyattn.transformers._layers import parameters_of
+from anyattn.transformers._packing import packing_of
+from anyattn.transformers._steps import step_keywords, window_of
+
+
+@functools.cache
+def watch_batching() -> None:
+    manager = continuous_batching.ContinuousBatchingManager
+    original, signature = manager.__init__, inspect.signature(manager.__init__)
+
+    @functools.wraps(original)
+    def initialise(*arguments: Any, **keywords: Any) -> None:
+        given = signature.bind(*arguments, **keywords).arguments
+        if _uses_anyattn(given["model"].config):
+            _prepare(given)
+        original(**given)
+
+    manager.__init__ = initialise  # type: ignore[method-assign]
+    # The first would choose another implementation, and the others would allow a page table only to flash-attn.
+    _skip_for_anyattn(manager, "switch_to_cb_friendly_attn")
+    for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
+        _skip_for_anyattn(getattr(continuous_batching, "initialization", None), name)
+
+
+def _uses_anyattn(config: Any) -> bool:
+    return bool(config.get_text_config()._attn_implementation == "anyattn")
+
+
+def _skip_for_anyattn(owner: Any, name: str) -> None:
+    """Wraps a function that takes a `model` or its `config`, if this release has the function."""
+    if (original := getattr(owner, name, None)) is None:
+        return
+
+    @functools.wraps(original)
+    def function(*arguments: Any, **keywords: Any) -> None:
+        given = inspect.signature(original).bind(*arguments, **keywords).arguments
+        if not _uses_anyattn(given["model"].config if "model" in given else given["config"]):
+            original(*arguments, **keywords)
+
+    setattr(owner, name, function)
+
+
+def _prepare(given: dict[str, Any]) -> None:
+    """Checks the model among a manager's arguments, and fills in the settings that depend on the attention.
+
+    The steps run in another thread, which only logs its errors. So every refusal is made here.
+    """
+    model = given["model"].eval()
+    config = model.config.get_text_config()
+    _refuse_obstacles(model)
+    reads_pages = _Probe(model).attends_to_what_it_caches
+    if "continuous_batching_config" not in given:  # Releases before 5.4 have only a few arguments.
+        if not model.device.type == "cuda" and given.get("use_cuda_graph") is None:
+            given["use_cuda_graph"] = False
+        return
+    settings = given["continuous_batching_config"] = copy.copy(given["continuous_batching_config"])
+    if not reads_pages or any(window_of(config, layer) is not None for layer in range(config.num_hidden_layers)):
+        settings.max_blocks_per_request = 0
+    if settings.use_cuda_graph is None:
+        settings.use_cuda_graph = _captures_graphs(model, given["generation_config"], settings)
+    if settings.use_async_batching is None and settings.use_cuda_graph is True and model.device.type == "cuda":
+        settings.use_async_batching = True
+
+
+def _captures_graphs(model: Any, generation_config: Any, settings: Any) -> bool | None:
+    """CUDA graphs are the default wherever they would be with flash-attn. None leaves the choice to transformers."""
+    if model.device.type != "cuda":
+        return False
+    compilers = [getattr(each, "compile_config", None) for each in (model.config, generation_config)]
+    if any([*compilers, settings.varlen_compile_config, settings.decode_compile_config]):
+        return None
+    return True if model._supports_flash_attn and model.dtype in (torch.float16, torch.bfloat16) else None
+
+
+def _refuse(model: Any, reason: str) -> NoReturn:
+    raise ValueError(f'{type(model).__name__} cannot batch continuously with "anyattn": {reason}. Use generate')
+
+
+def _refuse_obstacles(model: Any) -> None:
+    """The requests of a step are packed documents."""
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and (packing := packing_of(part)) is not None:
+            if (reason := packing.obstacle or packing.objection(True, sys.maxsize)) is not None:
+                _refuse(model, f"requests share a row, and {reason}")
+            break
+    if "chunked_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+        _refuse(model, "the paged cache knows no chunks of attention")
+
+
+class _Probe:
+    """Takes the place of a step in a call with one token, to see how the layers use their attention and their cache."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.cache = model, DynamicCache()
+        self.layers: list[int] = []
+        self.attends_to_what_it_caches = True  # Only then can the kernels read the pages in place.
+        layers_update = "cache" in parameters_of(model)  # Before that name, the attention updates the paged cache.
+        token = torch.zeros((1, 1), dtype=torch.long, device=model.device)
+        inputs = {"cache" if layers_update else "past_key_values": self.cache} | step_keywords(self, model.device)
+        with torch.no_grad():
+            model(input_ids=token, position_ids=token, use_cache=True, **inputs)
+        if len(self.layers) < max(len(self.cache.layers), 1):
+            _refuse(model, "its layers do not hand the requests' offsets down to their attention")
+        if not layers_update and len(set(self.layers)) < len(self.layers):
+            _refuse(model, "a layer attends several times, but has one place in the paged cache")
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_others: Any) -> Tensor:
+        if getattr(module, "layer_idx", None) is None:
+            _refuse(self.model, f"its {type(module).__name__} has no layer_idx")
+        self.layers.append(module.layer_idx)
+        self.attends_to_what_it_caches &= any(key is each.keys and value is each.values for each in self.cache.layers)
+        return query.new_zeros(query.size(0), query.size(2), query.size(1), value.size(3))

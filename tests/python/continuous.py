@@ -1,0 +1,37 @@
+"""Runs transformers' continuous batching on a small cache, and gives the tokens that each prompt gets alone."""
+
+import dataclasses
+
+import torch
+import transformers
+
+from tiny_models import tokens
+
+NEW_TOKENS = 6
+SETTINGS = {field.name for field in dataclasses.fields(transformers.ContinuousBatchingConfig)}
+
+
+def prompts(lengths=(3, 21, 1, 9, 14)):
+    return [tokens(1, length)[0].tolist() for length in lengths]
+
+
+def greedy():
+    return transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1, pad_token_id=0)
+
+
+def batched(model, inputs, **settings):
+    """Long prompts are fed in pieces, beside other requests' decode steps, and requests cross pages."""
+    sizes = {"page_size" if "page_size" in SETTINGS else "block_size": 8, "num_blocks": 64, "max_batch_tokens": 16}
+    config = transformers.ContinuousBatchingConfig(**sizes | settings)
+    results = model.generate_batch(inputs, greedy(), continuous_batching_config=config, progress_bar=False)
+    assert [each.error for each in results.values()] == len(inputs) * [None]
+    return [results[f"req_{index}"].generated_tokens for index in range(len(inputs))]
+
+
+@torch.no_grad()
+def alone(model, inputs):
+    """It uses no cache of any kind."""
+    rows = [torch.tensor([prompt], device=model.device) for prompt in inputs]
+    for _ in range(NEW_TOKENS):
+        rows = [torch.cat([row, model(row, use_cache=False).logits[:, -1:].argmax(-1)], 1) for row in rows]
+    return [row[0, -NEW_TOKENS:].tolist() for row in rows]

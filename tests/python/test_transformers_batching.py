@@ -1,0 +1,130 @@
+"""Tests continuous batching against the tokens that eager attention gives each prompt alone."""
+
+import pytest
+import torch
+import transformers
+
+import anyattn.transformers
+from anyattn import _native
+from continuous import alone, batched, greedy, prompts
+from tiny_models import CACHE, build, tiny_config
+
+anyattn.transformers.register()
+
+HAS_PAGE_TABLES = hasattr(transformers.generation.continuous_batching, "initialization")
+
+
+def models(name, device="cpu", **changes):
+    config = tiny_config(name, **changes)
+    ours, eager = (build(name, config, each).to(device).eval() for each in ("anyattn", "eager"))
+    ours.load_state_dict(eager.state_dict())
+    return ours, eager
+
+
+@pytest.fixture
+def kinds(monkeypatch):
+    """Collects the kinds of call that reach the library."""
+    seen, attend = set(), _native.attend
+
+    def note(*arguments):
+        seen.add(next((name for name in ("mask", "bias", "page_table", "cu_seqlens_k") if name in arguments[3]), None))
+        return attend(*arguments)
+
+    monkeypatch.setattr(_native, "attend", note)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "is_paged"),
+    [
+        ("llama", {}, True),
+        ("mistral", {}, False),
+        ("gemma2", {"attn_logit_softcapping": 0.5}, False),
+        ("gpt_oss", {}, False),
+    ],
+)
+def test_each_request_gets_the_tokens_of_eager_attention(device, kinds, name, changes, is_paged):
+    (ours, eager), inputs = models(name, device, **changes), prompts()
+    assert batched(ours, inputs) == alone(eager, inputs)
+    assert kinds - {None} == ({"cu_seqlens_k", "page_table"} if is_paged and HAS_PAGE_TABLES else {"cu_seqlens_k"})
+    assert ours.config._attn_implementation == "anyattn"
+
+
+def test_requests_share_a_prefix_without_a_page_table(device, kinds):
+    (ours, eager), (prefix, *ends) = models("llama", device), prompts((17, 2, 5, 3))
+    inputs = [prefix + end for end in ends]
+    assert batched(ours, inputs, max_blocks_per_request=0) == alone(eager, inputs)
+    assert "page_table" not in kinds
+
+
+def test_a_manager_serves_requests_as_they_come(device):
+    (ours, eager), inputs = models("llama", device), prompts((4, 11))
+    config = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
+    given = []
+    with ours.continuous_batching_context_manager(greedy(), continuous_batching_config=config) as manager:
+        for prompt in inputs:
+            manager.add_request(prompt, max_new_tokens=greedy().max_new_tokens)
+            given.append(manager.get_result(timeout=120).generated_tokens)
+    assert given == alone(eager, inputs)
+    assert config.use_cuda_graph is None
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_cuda_graphs(cuda, name):
+    (ours, eager), inputs = models(name, cuda), prompts()
+    assert batched(ours, inputs, use_cuda_graph=True) == alone(eager, inputs)
+
+
+def test_cuda_graphs_are_the_default_in_16_bits(cuda, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(None) or replay(graph))
+    ours, inputs = models("llama", cuda)[0].half(), prompts()
+    expected = batched(ours, inputs, use_cuda_graph=False)
+    assert not replays
+    assert batched(ours, inputs) == expected
+    assert replays
+
+
+@pytest.mark.slow
+def test_compiled_steps(device):
+    """Their batches are padded with empty requests, as those of CUDA graphs are."""
+    torch.compiler.reset()
+    (ours, eager), inputs = models("llama", device), prompts()
+    compiler = transformers.CompileConfig(backend="eager", mode="default", fullgraph=False, dynamic=True)
+    given = batched(ours, inputs, varlen_compile_config=compiler, decode_compile_config=compiler)
+    assert given == alone(eager, inputs)
+
+
+def test_a_layer_that_rearranges_its_cached_values_does_not_read_the_pages():
+    (ours, eager), inputs = models("diffllama"), prompts((3, 9))
+    if CACHE == "cache":  # The layers update the paged cache themselves.
+        assert batched(ours, inputs) == alone(eager, inputs)
+    else:
+        with pytest.raises(ValueError, match="cannot batch continuously"):
+            batched(ours, inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("lfm2", "conv layers mix tokens"), ("llama4_text", "scales each query"), ("doge", "its own mask")],
+)
+def test_a_model_that_cannot_keep_requests_apart_is_refused(name, reason):
+    with pytest.raises(ValueError, match=f"cannot batch continuously .*{reason}"):
+        batched(models(name)[0], prompts())
+
+
+def test_a_model_that_drops_the_offsets_is_refused(monkeypatch):
+    layer = transformers.models.llama.modeling_llama.LlamaAttention
+    forward, kept = layer.forward, ("hidden_states", "position_embeddings")
+    monkeypatch.setattr(
+        layer, "forward", lambda self, **given: forward(self, attention_mask=None, **{key: given[key] for key in kept})
+    )
+    with pytest.raises(ValueError, match="do not hand the requests' offsets down"):
+        batched(models("llama")[0], prompts())
+
+
+def test_other_implementations_are_left_alone(kinds):
+    eager, inputs = models("llama")[1], prompts((3, 9))
+    expected = alone(eager, inputs)
+    assert batched(eager, inputs) == expected
+    assert not kinds
