@@ -1,29 +1,32 @@
 """Runs transformers' continuous batching on a small cache, and gives the tokens that each prompt gets alone."""
 
-import dataclasses
-
 import torch
 import transformers
 
-from tiny_models import tokens
+from tiny_models import RELEASE, tokens
 
 NEW_TOKENS = 6
-SETTINGS = {field.name for field in dataclasses.fields(transformers.ContinuousBatchingConfig)}
+PAGE_SIZE = "page_size" if RELEASE >= (5, 18) else "block_size"
 
 
 def prompts(lengths=(3, 21, 1, 9, 14)):
     return [tokens(1, length)[0].tolist() for length in lengths]
 
 
-def greedy():
-    return transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1, pad_token_id=0)
+def configs(**settings):
+    """Long prompts are fed in pieces, beside other requests' decode steps, and requests cross pages."""
+    greedy = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
+    settings = {PAGE_SIZE: 8, "num_blocks": 64, "max_batch_tokens": 16} | settings
+    if RELEASE < (5, 4):
+        return {"generation_config": transformers.GenerationConfig(**greedy, **settings)}
+    return {
+        "generation_config": transformers.GenerationConfig(**greedy),
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(**settings),
+    }
 
 
 def batched(model, inputs, **settings):
-    """Long prompts are fed in pieces, beside other requests' decode steps, and requests cross pages."""
-    sizes = {"page_size" if "page_size" in SETTINGS else "block_size": 8, "num_blocks": 64, "max_batch_tokens": 16}
-    config = transformers.ContinuousBatchingConfig(**sizes | settings)
-    results = model.generate_batch(inputs, greedy(), continuous_batching_config=config, progress_bar=False)
+    results = model.generate_batch(inputs, **configs(**settings), progress_bar=False)
     assert [each.error for each in results.values()] == len(inputs) * [None]
     return [results[f"req_{index}"].generated_tokens for index in range(len(inputs))]
 

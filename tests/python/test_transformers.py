@@ -7,11 +7,11 @@ import warnings
 import pytest
 import torch
 import transformers
-from transformers import masking_utils
 
 import anyattn.transformers
 from anyattn import _native
 from reference import assert_near
+from tiny_models import causal_mask, needs_architecture, needs_release
 
 anyattn.transformers.register()
 
@@ -41,6 +41,7 @@ HIDING = {"mask", "bias", "kv_starts", "kv_lengths"}
 
 def models(name, device, kind=transformers.AutoModel):
     """Returns the model with "anyattn" attention, and the same with eager attention."""
+    needs_architecture(name)
     config = transformers.AutoConfig.for_model(name, **CONFIGS[name])
     pair = [kind.from_config(copy.deepcopy(config), attn_implementation=each) for each in ("anyattn", "eager")]
     pair[0].load_state_dict(pair[1].state_dict())
@@ -173,6 +174,7 @@ def test_generation(device, calls, name, padding, cache):
 @pytest.mark.parametrize("padding", ["none", "left"])
 @torch.no_grad()
 def test_a_static_cache_is_read_only_where_it_is_in_use(device, calls, padding):
+    needs_release(5, 4)  # Until then a static cache finds its length by what it holds.
     (ours, eager), inputs = models("llama", device), batch(device, padding)
     tokens, used = inputs["input_ids"], None if padding == "none" else inputs["attention_mask"]
     cache = transformers.StaticCache(ours.config, 40)
@@ -230,10 +232,7 @@ def test_other_masks_are_honoured(device):
     assert_near(ours(tokens, visible.float().log())[0], expected)
 
     def with_overlay(model):
-        states = torch.empty(2, LENGTH, 0, device=device)
-        mask = masking_utils.create_causal_mask(
-            model.config, states, None, None, or_mask_function=lambda *at: at[3] < 4
-        )
+        mask = causal_mask(model.config, LENGTH, None, device=device, or_mask_function=lambda *at: at[3] < 4)
         return model(tokens, mask)[0]
 
     assert_near(with_overlay(ours), with_overlay(eager))

@@ -6,8 +6,8 @@ import transformers
 
 import anyattn.transformers
 from anyattn import _native
-from continuous import alone, batched, greedy, prompts
-from tiny_models import CACHE, build, tiny_config
+from continuous import NEW_TOKENS, alone, batched, configs, prompts
+from tiny_models import CACHE, RELEASE, build, tiny_config
 
 anyattn.transformers.register()
 
@@ -59,14 +59,13 @@ def test_requests_share_a_prefix_without_a_page_table(device, kinds):
 
 def test_a_manager_serves_requests_as_they_come(device):
     (ours, eager), inputs = models("llama", device), prompts((4, 11))
-    config = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
-    given = []
-    with ours.continuous_batching_context_manager(greedy(), continuous_batching_config=config) as manager:
+    settings, given = configs(), []
+    with ours.continuous_batching_context_manager(**settings) as manager:
         for prompt in inputs:
-            manager.add_request(prompt, max_new_tokens=greedy().max_new_tokens)
+            manager.add_request(prompt, max_new_tokens=NEW_TOKENS)
             given.append(manager.get_result(timeout=120).generated_tokens)
     assert given == alone(eager, inputs)
-    assert config.use_cuda_graph is None
+    assert all(getattr(each, "use_cuda_graph", None) is None for each in settings.values())
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
@@ -91,8 +90,8 @@ def test_compiled_steps(device):
     torch.compiler.reset()
     (ours, eager), inputs = models("llama", device), prompts()
     compiler = transformers.CompileConfig(backend="eager", mode="default", fullgraph=False, dynamic=True)
-    given = batched(ours, inputs, varlen_compile_config=compiler, decode_compile_config=compiler)
-    assert given == alone(eager, inputs)
+    names = ["compile_config"] if RELEASE < (5, 4) else ["varlen_compile_config", "decode_compile_config"]
+    assert batched(ours, inputs, **dict.fromkeys(names, compiler)) == alone(eager, inputs)
 
 
 def test_a_layer_that_rearranges_its_cached_values_does_not_read_the_pages():

@@ -1,8 +1,10 @@
 """Tests which models are refused at load, and which keywords are refused in a layer."""
 
+import importlib
 import pickle
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -10,10 +12,13 @@ import transformers
 
 import anyattn.transformers
 from reference import assert_near, exact, leaves, operands
-from tiny_models import build, tiny_config, tokens
+from tiny_models import RELEASE, build, tiny_config, tokens
 
 anyattn.transformers.register()
 attend = transformers.AttentionInterface()["anyattn"]
+NEEDS_NO_TORCHSCRIPT = pytest.mark.skipif(
+    RELEASE < (5, 27) and not hasattr(torch.jit, "script"), reason="its code needs the TorchScript that PyTorch retired"
+)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +26,7 @@ attend = transformers.AttentionInterface()["anyattn"]
     [
         ("bloom", {}, "none of its layers calls"),
         ("mpnet", {}, "none of its layers calls"),
-        ("deberta", {}, "none of its layers calls"),
+        pytest.param("deberta", {}, "none of its layers calls", marks=NEEDS_NO_TORCHSCRIPT),
         ("mamba", {}, "none of its layers calls"),
         ("sam", {}, "SamVisionAttention cannot use .* computes attention itself"),
         ("llama", {"head_dim": 640}, "head dim of 640"),
@@ -40,6 +45,15 @@ def test_refused_from_a_checkpoint_and_in_a_switch(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="BloomForCausalLM cannot use"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="anyattn")
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "4.30.0.dev0"])
+def test_an_old_release_is_refused_with_advice(monkeypatch, version):
+    monkeypatch.setitem(sys.modules, "transformers", types.SimpleNamespace(__version__=version))
+    for name in [name for name in sys.modules if name.startswith("anyattn.transformers")]:
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(ImportError, match=rf"needs transformers 5.0 or later, but {version} .* anyattn.patch\(\)"):
+        importlib.import_module("anyattn.transformers")
 
 
 def test_a_part_may_keep_its_own_attention():

@@ -10,7 +10,7 @@ import anyattn.transformers
 from anyattn import _native
 from anyattn.transformers._masks import Mask
 from reference import assert_near, operands
-from tiny_models import LENGTH, PADS, build, left_padding, tiny_config, tokens
+from tiny_models import LENGTH, PADS, build, causal_mask, left_padding, tiny_config, tokens
 
 anyattn.transformers.register()
 
@@ -109,7 +109,7 @@ def test_generate_compiles_for_a_static_cache(cuda, name):
 
 def test_a_mask_for_other_keys_is_refused():
     model = models("mistral", "cpu")[0]
-    mask = masking_utils.create_causal_mask(model.config, torch.empty(2, 5, 0), None, None)
+    mask = causal_mask(model.config, 5, None)
     with pytest.raises(ValueError, match="does not broadcast"):
         AttentionInterface()["anyattn"](torch.nn.Module(), *operands(lengths=(5, 8)), mask)
 
@@ -137,8 +137,7 @@ USES = {
 @pytest.mark.parametrize(("name", "reference"), [("mistral", "sdpa"), ("gpt_oss", "eager")])
 def test_the_mask_behaves_as_the_tensor_that_it_stands_for(name, reference, use):
     def mask(model):
-        states = torch.empty(2, LENGTH, 0)
-        return masking_utils.create_sliding_window_causal_mask(model.config, states, left_padding(), None)
+        return causal_mask(model.config, LENGTH, left_padding(), masking_utils.create_sliding_window_causal_mask)
 
     given, expected = (USES[use](mask(model)) for model in models(name, "cpu", reference))
     torch.testing.assert_close(given, expected, rtol=0, atol=0)
@@ -148,8 +147,7 @@ def test_the_mask_behaves_as_the_tensor_that_it_stands_for(name, reference, use)
 @pytest.mark.parametrize("use", USES)
 def test_the_compiler_sees_through_the_mask(use):
     def work(config):
-        states = torch.empty(2, LENGTH, 0)
-        return USES[use](masking_utils.create_causal_mask(config, states, left_padding(), None))
+        return USES[use](causal_mask(config, LENGTH, left_padding()))
 
     torch.compiler.reset()
     ours, theirs = (model.config for model in models("gpt_oss", "cpu", "eager"))

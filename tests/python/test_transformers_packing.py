@@ -10,7 +10,7 @@ import transformers
 import anyattn.transformers
 from anyattn.transformers._documents import Documents
 from reference import assert_near
-from tiny_models import CACHE, build, tiny_config, tokens
+from tiny_models import CACHE, build, needs_release, tiny_config, tokens
 
 anyattn.transformers.register()
 
@@ -203,6 +203,7 @@ def test_generate_refuses_them(settings):
 
 
 def test_generate_without_a_cache_continues_the_last_document():
+    needs_release(5, 4)  # Until then generate may not extend the position_ids that it is given.
     (ours, theirs), ids = models("llama"), tokens(1, 20)
     settings = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     packed = ours.generate(ids, position_ids=POSITIONS, use_cache=False, **settings)

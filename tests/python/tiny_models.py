@@ -4,13 +4,17 @@ import copy
 import inspect
 import re
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
+from transformers import masking_utils
 from transformers.models.auto import modeling_auto
 
 VOCABULARY, HIDDEN, HEADS, HEAD_DIM, LAYERS = 256, 64, 4, 16, 2
 LENGTH, PADS = 13, 4
 MOST_PARAMETERS = 30_000_000
+RELEASE = Version(transformers.__version__).release
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 
 # The first kind that an architecture has is the one that is tried.
@@ -44,6 +48,10 @@ DEPTHS = r"(.*num_(\w+_)?layers|n_layers?|(en|de)coder_layers|depth|layers)"
 NOT_DEPTHS = r".*(shared|dense|nextn|mtp|conv|feat_extract|adapter).*"
 DERIVED = ("stage_names", "out_features", "out_indices", "_out_features", "_out_indices")
 SHARP = {"initializer_range": 0.15, "init_std": 0.15}  # These keep attention far from uniform.
+
+# Tests that name these architectures are skipped before the release that is given.
+FIRST_RELEASES = {"modernbert": (5, 2), "qwen3_5_text": (5, 2)}
+FIRST_RELEASES |= dict.fromkeys(("gemma4_text", "minimax_m3_vl_text", "recurrent_gemma", "t5"), (5, 17))
 
 # These correct what the patterns above get wrong, by the type of a config.
 EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
@@ -93,12 +101,28 @@ CORRECTIONS = {
 }
 
 
+def needs_release(*release):
+    if release > RELEASE:
+        pytest.skip(f"it needs transformers {'.'.join(map(str, release))}")
+
+
+def needs_architecture(name):
+    """Skips a test of an architecture that this release lacks, or that has yet to call AttentionInterface."""
+    needs_release(*FIRST_RELEASES.get(name, ()))
+
+
+def causal_mask(config, length, padding, make=masking_utils.create_causal_mask, device="cpu", **keywords):
+    places = [torch.arange(length, device=device)] if RELEASE < (5, 4) else []
+    return make(config, torch.empty(2, length, 0, device=device), padding, *places, **{CACHE: None}, **keywords)
+
+
 def model_class(name):
     found = next(mapping[name] for mapping in MAPPINGS if name in mapping)
     return getattr(transformers, found if isinstance(found, str) else found[0])
 
 
 def tiny_config(name, **changes):
+    needs_architecture(name)
     config_class = model_class(name).config_class
     return config_class(**(_shrunk(config_class().to_dict(), {}) | changes))
 

@@ -10,6 +10,7 @@ from anyattn.transformers._bounds import Bounds, hides_keys
 from anyattn.transformers._documents import Offsets, document_numbers
 from anyattn.transformers._masks import HAS_SDPA, Mask
 from anyattn.transformers._steps import NO_MASK, Step
+from anyattn.transformers._version import RELEASE
 
 
 class KeywordSources(NamedTuple):
@@ -159,6 +160,8 @@ def _bounds_and_bias(
     given = mask.for_layer(query.size(2), key.size(2)) if isinstance(mask, Mask) else mask
     if isinstance(given, Bounds):
         return given, bias
+    if RELEASE < (5, 4) and given.size(-1) > key.size(2):  # Some models of those releases make too long a mask.
+        given = given[..., : key.size(2)]
     if given.dtype == torch.bool:
         return Bounds(visible=given), bias
     return Bounds(), given if bias is None else bias + given

@@ -17,6 +17,10 @@ from transformers.generation import continuous_batching
 from anyattn.transformers._layers import parameters_of
 from anyattn.transformers._packing import packing_of
 from anyattn.transformers._steps import step_keywords, window_of
+from anyattn.transformers._version import RELEASE
+
+_BEAR_ON_GRAPHS = ["compile_config", "varlen_compile_config", "decode_compile_config"]
+_BEAR_ON_GRAPHS += ["q_padding_interval_size", "kv_padding_interval_size"]
 
 
 @functools.cache
@@ -65,27 +69,23 @@ def _prepare(given: dict[str, Any]) -> None:
     config = model.config.get_text_config()
     _refuse_obstacles(model)
     reads_pages = _Probe(model).attends_to_what_it_caches
-    if "continuous_batching_config" not in given:  # Releases before 5.4 have only a few arguments.
-        if not model.device.type == "cuda" and given.get("use_cuda_graph") is None:
-            given["use_cuda_graph"] = False
-        return
-    settings = given["continuous_batching_config"] = copy.copy(given["continuous_batching_config"])
+    name = "continuous_batching_config" if RELEASE >= (5, 4) else "generation_config"
+    settings = given[name] = copy.copy(given[name] or model.generation_config)
     if not reads_pages or any(window_of(config, layer) is not None for layer in range(config.num_hidden_layers)):
         settings.max_blocks_per_request = 0
-    if settings.use_cuda_graph is None:
-        settings.use_cuda_graph = _captures_graphs(model, given["generation_config"], settings)
-    if settings.use_async_batching is None and settings.use_cuda_graph is True and model.device.type == "cuda":
-        settings.use_async_batching = True
+    if getattr(settings, "use_cuda_graph", None) is None:
+        settings.use_cuda_graph = _captures_graphs(model, [model.config, given["generation_config"], settings])
+    if getattr(settings, "use_async_batching", None) is None and settings.use_cuda_graph is True:
+        settings.use_async_batching = model.device.type == "cuda"
 
 
-def _captures_graphs(model: Any, generation_config: Any, settings: Any) -> bool | None:
-    """CUDA graphs are the default wherever they would be with flash-attn. None leaves the choice to transformers."""
+def _captures_graphs(model: Any, configs: list[Any]) -> bool | None:
+    """CUDA graphs are the default wherever flash-attn could run. None leaves the choice to transformers."""
     if model.device.type != "cuda":
         return False
-    compilers = [getattr(each, "compile_config", None) for each in (model.config, generation_config)]
-    if any([*compilers, settings.varlen_compile_config, settings.decode_compile_config]):
+    if any(getattr(config, name, None) for config in configs for name in _BEAR_ON_GRAPHS):
         return None
-    return True if model._supports_flash_attn and model.dtype in (torch.float16, torch.bfloat16) else None
+    return model._supports_flash_attn and model.dtype in (torch.float16, torch.bfloat16)  # type: ignore[no-any-return]
 
 
 def _refuse(model: Any, reason: str) -> NoReturn:

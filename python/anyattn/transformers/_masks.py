@@ -1,11 +1,12 @@
 """Makes the mask that a model shares among its layers, in place of a tensor of every query and key."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, sdpa_mask
+from transformers.masking_utils import causal_mask_function, create_causal_mask, sdpa_mask
 
 from anyattn.transformers._bounds import Bounds, hides_keys, in_static_cache, with_documents, with_padding
 from anyattn.transformers._documents import Documents, PackedPadding
@@ -14,6 +15,9 @@ from anyattn.transformers._stand_in import StandIn
 
 # This says, by a config's class, whether its model supports "sdpa", and so understands boolean masks and `is_causal`.
 HAS_SDPA: dict[type, bool] = {}
+
+# In older releases only a static cache forbids skipping a causal mask, and does so for its prompt too.
+_MODELS_FORBID_SKIPPING = "allow_is_causal_skip" in inspect.signature(create_causal_mask).parameters
 
 
 class Mask(StandIn):
@@ -138,7 +142,8 @@ def make_mask(
     may_skip = allow_is_causal_skip or allow_is_bidirectional_skip
     # A static cache keeps its length in a tensor or has room left, and its decode step forbids skipping the mask.
     has_room = isinstance(q_offset, Tensor) or q_offset + q_length < kv_offset + kv_length
-    is_static = pattern is not None and pattern.right == 0 and (has_room or (q_length == 1 and not may_skip))
+    cache_forbids = not may_skip and (q_length == 1 or not _MODELS_FORBID_SKIPPING)
+    is_static = pattern is not None and pattern.right == 0 and (has_room or cache_forbids)
     if documents is None and not may_skip and not is_static:  # So does a model that goes on to compute with its mask.
         pattern = None
     if pattern is not None and pattern.chunk is not None:

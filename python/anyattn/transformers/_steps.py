@@ -30,7 +30,7 @@ class Step:
 
     def __init__(self, inputs: dict[str, Any]) -> None:
         self.cache: Any = inputs["cache"]
-        self.q_offsets, self.k_offsets = inputs["cu_seq_lens_q"], inputs["cu_seq_lens_k"]
+        self.q_offsets, self.k_offsets = inputs["cu_seq_lens_q"], _in_order(inputs["cu_seq_lens_k"])
         self.longest_q = inputs["max_length_q" if "max_length_q" in inputs else "max_seqlen_q"]
         self.longest_k = inputs["max_length_k" if "max_length_k" in inputs else "max_seqlen_k"]
         # Only a model without sliding windows has a page table, so all of its layers share the first.
@@ -56,7 +56,7 @@ class Step:
         if keywords.get("cache") is not self.cache:  # Recent layers update the cache themselves, and keep it.
             return _tokens(key), _tokens(value)
         if _UPDATE_TAKES_KEYWORDS:
-            key, value = self.cache.update(key, value, layer, keywords | {"cu_seq_lens_k": self.k_offsets})
+            key, value = self.cache.update(key, value, layer, keywords | {"cu_seq_lens_k": self.k_offsets, "max_length_k": self.longest_k})
             return _tokens(key), _tokens(value)
         return self.cache.update(key, value, layer, keywords["read_index"], keywords["write_index"])  # type: ignore[no-any-return]
 
@@ -90,6 +90,13 @@ class Step:
             each[place].unflatten(0, (-1, cache.block_size)) for each in (cache.key_cache, cache.value_cache)
         )
         return k_pages, v_pages
+
+
+def _in_order(offsets: Any) -> Any:
+    """Older releases leave zeros for the empty requests that pad a batch."""
+    if isinstance(offsets, dict):
+        return {kind: _in_order(each) for kind, each in offsets.items()}
+    return offsets.cummax(0).values
 
 
 def _tokens(operand: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
-"""Refuses, when it is imported, a release of transformers that the adapter does not serve."""
+"""Says which release of transformers is installed. Importing it refuses one that the adapter does not serve."""
 
 import transformers
 from packaging.version import Version
 
-OLDEST = "5.0"
+RELEASE = Version(transformers.__version__).release
 
-if Version(transformers.__version__).release < Version(OLDEST).release:
+if RELEASE < (5,):
     raise ImportError(
-        f'attn_implementation="anyattn" needs transformers {OLDEST} or later, but {transformers.__version__} is '
+        f'attn_implementation="anyattn" needs transformers 5.0 or later, but {transformers.__version__} is '
         'installed. Upgrade it, or call anyattn.patch() and load the model with attn_implementation="sdpa"'
     )
