@@ -2,11 +2,16 @@
 
 import torch
 import transformers
+from transformers.generation.continuous_batching import cache
 
 from tiny_models import RELEASE, tokens
 
 NEW_TOKENS = 6
 PAGE_SIZE = "page_size" if RELEASE >= (5, 18) else "block_size"
+
+# Older releases measure the host's memory even for a cache of a given size, which needs psutil, and fails in 5.0.
+if hasattr(cache, "PagedAttentionMemoryHandler"):
+    cache.PagedAttentionMemoryHandler.get_available_memory = lambda *_arguments: 2**30
 
 
 def prompts(lengths=(3, 21, 1, 9, 14)):

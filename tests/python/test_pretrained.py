@@ -1,5 +1,6 @@
 """Tests pretrained models with "anyattn" attention. They are downloaded from the Hugging Face hub."""
 
+import operator
 import shutil
 import subprocess
 import wave
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 import anyattn.transformers
+from continuous import batched
 from reference import assert_near
 
 anyattn.transformers.register()
@@ -33,6 +35,14 @@ def test_gpt2_writes_the_same_text():
     assert torch.equal(
         *with_each_attention(model, lambda: model.generate(**inputs, max_new_tokens=12, do_sample=False))
     )
+
+
+@pytest.mark.slow
+def test_gpt2_writes_the_same_text_in_a_continuous_batch():
+    name = "openai-community/gpt2"
+    prompts = transformers.AutoTokenizer.from_pretrained(name)(["The capital of France is", "One,"]).input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    assert operator.eq(*with_each_attention(model, lambda: batched(model, prompts)))
 
 
 def test_a_bert_encoder_gives_the_same_embeddings():

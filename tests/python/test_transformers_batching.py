@@ -7,7 +7,7 @@ import transformers
 import anyattn.transformers
 from anyattn import _native
 from continuous import NEW_TOKENS, alone, batched, configs, prompts
-from tiny_models import CACHE, RELEASE, build, tiny_config
+from tiny_models import CACHE, RELEASE, build, needs_release, tiny_config
 
 anyattn.transformers.register()
 
@@ -55,6 +55,14 @@ def test_requests_share_a_prefix_without_a_page_table(device, kinds):
     inputs = [prefix + end for end in ends]
     assert batched(ours, inputs, max_blocks_per_request=0) == alone(eager, inputs)
     assert "page_table" not in kinds
+
+
+def test_layers_that_share_keys():
+    needs_release(5, 27)
+    changes = {"num_hidden_layers": 4, "layer_types": 2 * ["sliding_attention", "full_attention"]}
+    ours, eager = models("gemma4_text", num_kv_shared_layers=2, per_layer_config=None, **changes)
+    inputs = prompts((3, 21))
+    assert batched(ours, inputs) == alone(eager, inputs)
 
 
 def test_a_manager_serves_requests_as_they_come(device):

@@ -161,6 +161,8 @@ def test_offsets_are_never_dropped(inputs, message):
 
 @pytest.mark.parametrize("name", ["gpt2", "opt"])
 def test_positions_of_one_axis(name):
+    if name == "opt":
+        needs_release(5, 2)  # Until then it makes its own masks, and so refuses documents.
     (ours, theirs), ids = models(name), tokens(2, 20)
     assert_near(ours(ids, position_ids=POSITIONS[0])[0], alone(theirs, ids))
 

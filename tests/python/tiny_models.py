@@ -51,7 +51,7 @@ SHARP = {"initializer_range": 0.15, "init_std": 0.15}  # These keep attention fa
 
 # Tests that name these architectures are skipped before the release that is given.
 FIRST_RELEASES = {"modernbert": (5, 2), "qwen3_5_text": (5, 2)}
-FIRST_RELEASES |= dict.fromkeys(("gemma4_text", "minimax_m3_vl_text", "recurrent_gemma", "t5"), (5, 17))
+FIRST_RELEASES |= dict.fromkeys(("diffllama", "gemma4_text", "minimax_m3_vl_text", "recurrent_gemma", "t5"), (5, 17))
 
 # These correct what the patterns above get wrong, by the type of a config.
 EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}

@@ -56,7 +56,9 @@ class Step:
         if keywords.get("cache") is not self.cache:  # Recent layers update the cache themselves, and keep it.
             return _tokens(key), _tokens(value)
         if _UPDATE_TAKES_KEYWORDS:
-            key, value = self.cache.update(key, value, layer, keywords | {"cu_seq_lens_k": self.k_offsets, "max_length_k": self.longest_k})
+            key, value = self.cache.update(
+                key, value, layer, keywords | {"cu_seq_lens_k": self.k_offsets, "max_length_k": self.longest_k}
+            )
             return _tokens(key), _tokens(value)
         return self.cache.update(key, value, layer, keywords["read_index"], keywords["write_index"])  # type: ignore[no-any-return]
 
