@@ -96,11 +96,15 @@ def attend(
         options["mask"] = mask.to(key.device) & options["mask"] if "mask" in options else mask.to(key.device)
     if bias is not None:
         options["bias"] = bias if bias.dtype == key.dtype else bias.float()
+    return _dense(query, key, value, sinks, options), None
+
+
+def _dense(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, options: dict[str, Any]) -> Any:
     if sinks is None:
-        return attention(query, key, value, **options).transpose(1, 2).contiguous(), None
+        return attention(query, key, value, **options).transpose(1, 2).contiguous()
     out, lse = attention(query, key, value, return_lse=True, **options)
     key_mass = (lse[..., None] - sinks).sigmoid()  # A row's sink leaves this much of its softmax to the keys.
-    return (out * key_mass).to(out.dtype).transpose(1, 2).contiguous(), None
+    return (out * key_mass).to(out.dtype).transpose(1, 2).contiguous()
 
 
 def _for_each_sequence(counts: Tensor | None, key: Tensor) -> Tensor | None:

@@ -10,7 +10,7 @@ from transformers.masking_utils import causal_mask_function, create_causal_mask,
 
 from anyattn.transformers._bounds import Bounds, hides_keys, in_static_cache, with_documents, with_padding
 from anyattn.transformers._documents import Documents, PackedPadding
-from anyattn.transformers._patterns import recognised
+from anyattn.transformers._patterns import Pattern, recognised
 from anyattn.transformers._stand_in import StandIn
 
 # This says, by a config's class, whether its model supports "sdpa", and so understands boolean masks and `is_causal`.
@@ -140,17 +140,10 @@ def make_mask(
     if pattern is not None and pattern.documents is not None:
         documents = Documents.from_numbers(pattern.documents)
     may_skip = allow_is_causal_skip or allow_is_bidirectional_skip
-    # A static cache keeps its length in a tensor or has room left, and its decode step forbids skipping the mask.
-    has_room = isinstance(q_offset, Tensor) or q_offset + q_length < kv_offset + kv_length
-    cache_forbids = not may_skip and (q_length == 1 or not _MODELS_FORBID_SKIPPING)
-    is_static = pattern is not None and pattern.right == 0 and (has_room or cache_forbids)
-    if documents is None and not may_skip and not is_static:  # So does a model that goes on to compute with its mask.
+    is_static = _is_static(pattern, may_skip, q_length, q_offset, kv_offset + kv_length)
+    if documents is None and not may_skip and not is_static:  # The model goes on to compute with its mask.
         pattern = None
-    if pattern is not None and pattern.chunk is not None:
-        if documents is not None and q_length == kv_length:
-            documents = documents.in_chunks(pattern.chunk, padding)
-        else:
-            pattern = None
+    pattern, documents = _chunks_as_documents(pattern, documents, padding, q_length == kv_length)
 
     if pattern is not None:
         # The subtraction also copies a static cache's offset, which the layers go on to advance in place.
@@ -175,6 +168,26 @@ def make_mask(
     if pattern is None and dtype == torch.bool and bounds.visible is not None:
         return bounds.visible
     return Mask(shape, dtype, device, bounds, padding)
+
+
+def _is_static(pattern: Pattern | None, may_skip: bool, q_length: int, q_offset: int | Tensor, kv_end: int) -> bool:
+    """A static cache keeps its length in a tensor or has room left, and its decode step forbids skipping the mask."""
+    if pattern is None or pattern.right != 0:
+        return False
+    if not may_skip and (q_length == 1 or not _MODELS_FORBID_SKIPPING):
+        return True
+    return isinstance(q_offset, Tensor) or q_offset + q_length < kv_end
+
+
+def _chunks_as_documents(
+    pattern: Pattern | None, documents: Documents | None, padding: Tensor | None, is_square: bool
+) -> tuple[Pattern | None, Documents | None]:
+    """Chunks have bounds only as pieces of packed documents."""
+    if pattern is None or pattern.chunk is None:
+        return pattern, documents
+    if documents is None or not is_square:
+        return None, documents
+    return pattern, documents.in_chunks(pattern.chunk, padding)
 
 
 def _padding_and_documents(

@@ -39,19 +39,19 @@ class Step:
 
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], keywords: dict[str, Any]
-    ) -> Tensor:
+    ) -> Any:
         """Takes bhsd operands and returns a bshd result. `keywords` has the rest of what the layer gave."""
         queries = _tokens(query)
         if self.page_table is not None:
-            return self._decode(module, queries, _tokens(key), _tokens(value), options, keywords)[None]  # type: ignore[no-any-return]
+            return self._decode(module, queries, _tokens(key), _tokens(value), options, keywords)[None]
         window = window_of(self.cache.config, module.layer_idx)
         offsets, longest = (_of_layer(each, window) for each in (self.k_offsets, self.longest_k))
         keys, values = self._all_keys(module.layer_idx, key, value, keywords)
         options = options | {"window": (None if window is None else window - 1, 0)}
         options |= {"max_seqlen_q": self.longest_q, "max_seqlen_k": longest}
-        return attention_varlen(queries, keys, values, self.q_offsets, offsets, **options)[None]  # type: ignore[no-any-return]
+        return attention_varlen(queries, keys, values, self.q_offsets, offsets, **options)[None]
 
-    def _all_keys(self, layer: int, key: Tensor, value: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def _all_keys(self, layer: int, key: Tensor, value: Tensor, keywords: dict[str, Any]) -> Any:
         """Returns each request's cached keys and values, followed by its new ones."""
         if keywords.get("cache") is not self.cache:  # Recent layers update the cache themselves, and keep it.
             return _tokens(key), _tokens(value)
@@ -60,7 +60,7 @@ class Step:
                 key, value, layer, keywords | {"cu_seq_lens_k": self.k_offsets, "max_length_k": self.longest_k}
             )
             return _tokens(key), _tokens(value)
-        return self.cache.update(key, value, layer, keywords["read_index"], keywords["write_index"])  # type: ignore[no-any-return]
+        return self.cache.update(key, value, layer, keywords["read_index"], keywords["write_index"])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # To write to a view, a graph copies the whole cache.
     def _decode(
@@ -80,13 +80,13 @@ class Step:
         paging: dict[str, Any] = {"page_table": self.page_table, "kv_lengths": lengths, "max_seqlen_q": 1}
         return attention_varlen(q, k_pages, v_pages, self.q_offsets, **paging, **options)
 
-    def _pages(self, module: Any, keywords: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def _pages(self, module: Any, keywords: dict[str, Any]) -> Any:
         """Returns the layer's keys and values as (pages, page size, Hkv, D)."""
         if "k_cache" in keywords:
             return keywords["k_cache"], keywords["v_cache"]
         cache, layer = self.cache, module.layer_idx
         if hasattr(cache, "layer_to_allocator"):
-            return cache.layer_to_allocator[layer].get_cache_for_block_table(layer)  # type: ignore[no-any-return]
+            return cache.layer_to_allocator[layer].get_cache_for_block_table(layer)
         place = cache.layer_index_to_group_indices[layer][1]
         k_pages, v_pages = (
             each[place].unflatten(0, (-1, cache.block_size)) for each in (cache.key_cache, cache.value_cache)
