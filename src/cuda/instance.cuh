@@ -12,6 +12,7 @@ namespace anyattn::cuda {
 template <class Body, class... Arguments>
 __global__ __launch_bounds__(Body::kThreads,
                              Body::kBlocksPerSm) void kernel(const __grid_constant__ Arguments... arguments) {
+  if constexpr (std::is_base_of_v<DependentLaunch, Body>) ptx::launch_dependents();
   Body::run(arguments...);
 }
 
@@ -25,8 +26,8 @@ struct KernelOf<Body, void(const Arguments&...)> {
 
 template <class Body>
 EntryPoint entry_point_of() {
-  EntryPoint point{KernelOf<Body, decltype(Body::run)>::function(), Body::kThreads, 0, false};
-  if constexpr (requires { Body::kDependentLaunch; }) point.dependent_launch = Body::kDependentLaunch;
+  EntryPoint point{KernelOf<Body, decltype(Body::run)>::function(), Body::kThreads, 0,
+                   std::is_base_of_v<DependentLaunch, Body>};
   if constexpr (requires { typename Body::Shared; }) point.shared_bytes = sizeof(typename Body::Shared);
   return point;
 }

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/backend.hpp"
 #include "core/error.hpp"
-#include "core/kernel_choice.hpp"
 #include "shader/dispatch.hpp"
 #include "shader/families/family.hpp"
 #include "shader/programs.hpp"
@@ -24,7 +24,7 @@ const drivers::Capabilities kMatrixDevice{.kind = drivers::Kind::discrete,
                                           .shared_bytes = 48 << 10,
                                           .compute_units = 132,
                                           .subgroup_size = 32,
-                                          .subgroup_matrices = {{16, 16, 16, drivers::MatrixInput::f16}}};
+                                          .subgroup_matrices = {{16, 16, 16, core::DType::f16}}};
 constexpr double kWorkLimit = 0x1p35;
 
 // This plans a case whose operands are all in one buffer, which does not exist.
@@ -35,7 +35,7 @@ class Planned {
       : device_(device),
         operands_(testkit::BufferLayout(spec).operands(nullptr).c()),
         problem_(core::Problem::validated(pass, spec.options.c(), operands_)),
-        family(*std::ranges::find_if(families(), [&](const Family* each) { return takes(*each); })),
+        family(*std::ranges::find_if(kFamilies, [&](const Family* each) { return takes(*each); })),
         schedule(family->plan(problem_, device)) {}
 
   [[nodiscard]] std::vector<Dispatch> dispatches(const Schedule& part) const {

@@ -5,13 +5,11 @@
 namespace anyattn::cuda::decode {
 
 // Fills SplitKv's tables from the lengths on the device, in one block.
-struct PlanSplits {
+struct PlanSplits : DependentLaunch {
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerSm = 1;
-  static constexpr bool kDependentLaunch = true;
 
   ANYATTN_DEVICE static void run(const Params& params, const SplitKv& split_kv) {
-    ptx::launch_dependents();
     ptx::wait_for_earlier_kernels();
     // The rows outside every varlen sequence need zeros.
     const int gap = params.cu_seqlens_q.data != nullptr ? 1 : 0;

@@ -9,16 +9,16 @@ namespace {
 
 // Two warps side by side take each 16 rows.
 template <class T>
-struct FinishDq {
+struct FinishDq : DependentLaunch {
   static constexpr int kThreads = 2 * 32 * kRowPassTile / 16;
-  static constexpr bool kDependentLaunch = true;
   static constexpr int kBlocksPerSm = 8;
   static constexpr int kColumns = DqAccum::kColumnStep / 2;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum,
                                  const AccumOrder& order) {
-    ptx::launch_dependents();
-    const WorkTile work = find_work_tile_and_wait<Side::queries, kRowPassTile>(params, schedule, blockIdx.x);
+    wait_for_lengths(params);
+    const WorkTile work = find_work_tile<Side::queries, kRowPassTile>(params, schedule);
+    ptx::wait_for_earlier_kernels();
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     const int row = work.first + warp_index() / 2 * 16;
