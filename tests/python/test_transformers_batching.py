@@ -7,7 +7,7 @@ import transformers
 import anyattn.transformers
 from anyattn import _native
 from continuous import NEW_TOKENS, alone, batched, configs, prompts
-from tiny_models import CACHE, RELEASE, build, needs_release, tiny_config
+from tiny_models import CACHE, RELEASE, build, tiny_config
 
 anyattn.transformers.register()
 
@@ -58,11 +58,16 @@ def test_requests_share_a_prefix_without_a_page_table(device, kinds):
 
 
 def test_layers_that_share_keys():
-    needs_release(5, 27)
     changes = {"num_hidden_layers": 4, "layer_types": 2 * ["sliding_attention", "full_attention"]}
     ours, eager = models("gemma4_text", num_kv_shared_layers=2, per_layer_config=None, **changes)
     inputs = prompts((3, 21))
-    assert batched(ours, inputs) == alone(eager, inputs)
+    if RELEASE < (5, 27):
+        assert batched(ours, inputs) == alone(eager, inputs)
+    else:
+        with pytest.raises(KeyError):  # Once transformers can batch such a model, the refusal must go.
+            batched(eager, inputs)
+        with pytest.raises(ValueError, match="cannot batch continuously .*another's keys"):
+            batched(ours, inputs)
 
 
 def test_a_manager_serves_requests_as_they_come(device):
@@ -120,12 +125,15 @@ def test_a_model_that_cannot_keep_requests_apart_is_refused(name, reason):
         batched(models(name)[0], prompts())
 
 
-def test_a_model_that_drops_the_offsets_is_refused(monkeypatch):
+@pytest.mark.parametrize("keeps_mask", [False, True])
+def test_a_model_that_drops_the_offsets_is_refused(monkeypatch, keeps_mask):
     layer = transformers.models.llama.modeling_llama.LlamaAttention
-    forward, kept = layer.forward, ("hidden_states", "position_embeddings")
-    monkeypatch.setattr(
-        layer, "forward", lambda self, **given: forward(self, attention_mask=None, **{key: given[key] for key in kept})
-    )
+    original = layer.forward
+
+    def forward(self, hidden_states, position_embeddings, attention_mask, **_others):
+        return original(self, hidden_states, position_embeddings, attention_mask if keeps_mask else None)
+
+    monkeypatch.setattr(layer, "forward", forward)
     with pytest.raises(ValueError, match="do not hand the requests' offsets down"):
         batched(models("llama")[0], prompts())
 

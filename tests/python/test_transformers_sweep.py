@@ -124,7 +124,9 @@ def check_batching(ours, reference):
     """The reference gives each prompt's tokens alone, since its own continuous batching ignores softcap."""
     prompts = continuous.prompts((3, 19))
     with transformers_alone():
-        expected = continuous.alone(reference, prompts)
+        # Moshi's masks ignore its sliding window, which the paged cache enforces under every implementation.
+        generate = continuous.batched if reference.config.model_type == "moshi" else continuous.alone
+        expected = generate(reference, prompts)
     try:
         given = continuous.batched(ours, prompts)
     except Exception as error:

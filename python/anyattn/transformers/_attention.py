@@ -9,7 +9,7 @@ from anyattn._attention import attention, attention_varlen
 from anyattn.transformers._bounds import Bounds, hides_keys
 from anyattn.transformers._documents import Offsets, document_numbers
 from anyattn.transformers._masks import HAS_SDPA, Mask
-from anyattn.transformers._steps import NO_MASK, Step
+from anyattn.transformers._steps import DROPS_OFFSETS, NO_MASK, Step, refuse_to_batch
 from anyattn.transformers._version import RELEASE
 
 
@@ -66,10 +66,13 @@ def attend(
     """
     _refuse_unknown(module, others, _USED if anyattn_step is None else _USED + _OF_A_STEP)
     options: dict[str, Any] = {"dropout": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+    has_mask_of_step = isinstance(attention_mask, Tensor) and attention_mask.shape == NO_MASK and query.size(2) > 0
     if anyattn_step is not None:
-        own_mask = None if attention_mask is None or attention_mask.shape == NO_MASK else attention_mask
+        own_mask = None if has_mask_of_step else attention_mask
         _refuse_in_a_step(module, mask=own_mask, position_bias=position_bias, indices=indices, sinks=sinks)
         return anyattn_step.attend(module, query, key, value, options, others).contiguous(), None
+    if has_mask_of_step:
+        refuse_to_batch("this model", DROPS_OFFSETS)
     if query.size(0) == 1 and key.size(0) != 1:  # The whole batch shares learned queries.
         query = query.expand(key.size(0), -1, -1, -1)
     if attention_mask is None:
@@ -126,7 +129,7 @@ def _refuse_in_a_step(module: torch.nn.Module, **operands: Any) -> None:
     for name, given in operands.items():
         if given is not None:
             reason = f"{type(module).__name__} gives its attention its own {name}, which a varlen batch does not take"
-            raise ValueError(f'this model cannot batch continuously with "anyattn": {reason}. Use generate')
+            refuse_to_batch("this model", reason)
 
 
 def _is_causal(module: torch.nn.Module) -> bool:

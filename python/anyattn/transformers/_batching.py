@@ -16,11 +16,14 @@ from transformers.generation import continuous_batching
 
 from anyattn.transformers._layers import parameters_of
 from anyattn.transformers._packing import packing_of
-from anyattn.transformers._steps import step_keywords, window_of
+from anyattn.transformers._steps import DROPS_OFFSETS, refuse_to_batch, step_keywords, window_of
 from anyattn.transformers._version import RELEASE
 
 _BEAR_ON_GRAPHS = ["compile_config", "varlen_compile_config", "decode_compile_config"]
 _BEAR_ON_GRAPHS += ["q_padding_interval_size", "kv_padding_interval_size"]
+
+# Recent releases lay out the paged cache by the keys that each layer stores, and fail on a layer that stores none.
+_CACHE_NEEDS_EVERY_LAYER = hasattr(continuous_batching.cache, "hook_cached_tensor_meta")
 
 
 @functools.cache
@@ -89,7 +92,7 @@ def _captures_graphs(model: Any, configs: list[Any]) -> bool | None:
 
 
 def _refuse(model: Any, reason: str) -> NoReturn:
-    raise ValueError(f'{type(model).__name__} cannot batch continuously with "anyattn": {reason}. Use generate')
+    refuse_to_batch(type(model).__name__, reason)
 
 
 def _refuse_obstacles(model: Any) -> None:
@@ -116,7 +119,9 @@ class _Probe:
         with torch.no_grad():
             model(input_ids=token, position_ids=token, use_cache=True, **inputs)
         if len(self.layers) < max(len(self.cache.layers), 1):
-            _refuse(model, "its layers do not hand the requests' offsets down to their attention")
+            _refuse(model, DROPS_OFFSETS)
+        if _CACHE_NEEDS_EVERY_LAYER and len(self.cache.layers) <= max(self.layers):
+            _refuse(model, "some layers use another's keys, for which transformers cannot lay out its paged cache")
         if not layers_update and len(set(self.layers)) < len(self.layers):
             _refuse(model, "a layer attends several times, but has one place in the paged cache")
 

@@ -1,7 +1,7 @@
 """Runs attention in a step of continuous batching, whose requests lie end to end in one row over a paged cache."""
 
 import inspect
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,7 +11,12 @@ from anyattn._attention import attention_varlen
 from anyattn._parts import append_kv
 
 NO_MASK = (1, 1, 0, 0)  # A model makes no mask of its own if it is given one of four axes, even with this shape.
+DROPS_OFFSETS = "its layers do not hand the requests' offsets down to their attention"
 _UPDATE_TAKES_KEYWORDS = "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
+
+
+def refuse_to_batch(name: str, reason: str) -> NoReturn:
+    raise ValueError(f'{name} cannot batch continuously with "anyattn": {reason}. Use generate')
 
 
 def step_keywords(step: object, device: torch.device) -> dict[str, Any]:
