@@ -107,6 +107,11 @@ def test_generate_compiles_for_a_static_cache(cuda, name):
     assert torch.equal(given, theirs.generate(**inputs, **settings))
 
 
+def test_moving_the_mask_keeps_its_bounds():
+    mask = causal_mask(models("mistral", "cpu")[0].config, LENGTH, left_padding())
+    assert mask.to("cpu").contiguous().bounds is mask.bounds
+
+
 def test_a_mask_for_other_keys_is_refused():
     model = models("mistral", "cpu")[0]
     mask = causal_mask(model.config, 5, None)
@@ -127,7 +132,7 @@ USES = {
     "compares": lambda mask: mask == 0,
     "joins": lambda mask: torch.cat([mask, mask], dim=-1),
     "casts": lambda mask: mask.to(torch.float64),
-    "moves": lambda mask: mask.to("cpu").contiguous(),
+    "moves": lambda mask: mask.to("cpu").contiguous().clone(),
     "measures": lambda mask: torch.zeros(mask.shape, dtype=mask.dtype, device=mask.device) + mask.size(-1) * mask.dim(),
     "writes": written_to,
 }

@@ -77,6 +77,12 @@ class Mask(StandIn):
             return self.tensor().to(*arguments, **keywords)
         return Mask(tuple(self.shape), self.dtype, target.device, self.bounds, self.padding)
 
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
+        """This builds nothing either, since `generate` asks it of a static cache's masks in some releases."""
+        if self.edited is not None or memory_format != torch.contiguous_format:
+            return self.tensor().contiguous(memory_format=memory_format)
+        return self.to(self.device)
+
     def __getitem__(self, index: Any) -> Any:
         """Taking a run of the queries, as layers that share another's keys do, builds nothing."""
         if self.edited is not None or not _takes_rows(index):
