@@ -10,7 +10,7 @@ import anyattn.transformers
 from anyattn import _native
 from anyattn.transformers._masks import Mask
 from reference import assert_near, operands
-from tiny_models import LENGTH, PADS, build, left_padding, tiny_config, tokens
+from tiny_models import LENGTH, PADS, build, causal_mask, left_padding, tiny_config, tokens
 
 anyattn.transformers.register()
 
@@ -80,7 +80,7 @@ def test_a_model_that_extends_its_mask(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "reference"), [("mistral", "sdpa"), ("gpt_oss", "eager")])
-def test_compiled_decode_steps_share_a_graph(name, reference):
+def test_compiled_decode_steps_share_a_graph(operand_names, name, reference):
     torch.compiler.reset()
     (ours, theirs), graphs = models(name, "cpu", reference), []
     inputs = {"input_ids": tokens(), "attention_mask": left_padding()}
@@ -91,11 +91,30 @@ def test_compiled_decode_steps_share_a_graph(name, reference):
     )
     assert_near(*(generated(model, inputs, cache_implementation="static") for model in (ours, theirs)))
     assert 1 <= len(graphs) <= 2  # A sliding cache's length is a number, for which PyTorch compiles once more.
+    assert operand_names >= {"kv_starts", "kv_lengths"}
+    assert "mask" not in operand_names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_generate_compiles_for_a_static_cache(cuda, name):
+    """It does so only on a GPU, and replays CUDA graphs."""
+    torch.compiler.reset()
+    ours, theirs = models(name, cuda)
+    inputs = {"input_ids": tokens().to(cuda), "attention_mask": left_padding().to(cuda)}
+    settings = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
+    given = ours.generate(**inputs, **settings, cache_implementation="static")
+    assert torch.equal(given, theirs.generate(**inputs, **settings))
+
+
+def test_moving_the_mask_keeps_its_bounds():
+    mask = causal_mask(models("mistral", "cpu")[0].config, LENGTH, left_padding())
+    assert mask.to("cpu").contiguous().bounds is mask.bounds
 
 
 def test_a_mask_for_other_keys_is_refused():
     model = models("mistral", "cpu")[0]
-    mask = masking_utils.create_causal_mask(model.config, torch.empty(2, 5, 0), None, None)
+    mask = causal_mask(model.config, 5, None)
     with pytest.raises(ValueError, match="does not broadcast"):
         AttentionInterface()["anyattn"](torch.nn.Module(), *operands(lengths=(5, 8)), mask)
 
@@ -113,7 +132,7 @@ USES = {
     "compares": lambda mask: mask == 0,
     "joins": lambda mask: torch.cat([mask, mask], dim=-1),
     "casts": lambda mask: mask.to(torch.float64),
-    "moves": lambda mask: mask.to("cpu").contiguous(),
+    "moves": lambda mask: mask.to("cpu").contiguous().clone(),
     "measures": lambda mask: torch.zeros(mask.shape, dtype=mask.dtype, device=mask.device) + mask.size(-1) * mask.dim(),
     "writes": written_to,
 }
@@ -123,8 +142,7 @@ USES = {
 @pytest.mark.parametrize(("name", "reference"), [("mistral", "sdpa"), ("gpt_oss", "eager")])
 def test_the_mask_behaves_as_the_tensor_that_it_stands_for(name, reference, use):
     def mask(model):
-        states = torch.empty(2, LENGTH, 0)
-        return masking_utils.create_sliding_window_causal_mask(model.config, states, left_padding(), None)
+        return causal_mask(model.config, LENGTH, left_padding(), masking_utils.create_sliding_window_causal_mask)
 
     given, expected = (USES[use](mask(model)) for model in models(name, "cpu", reference))
     torch.testing.assert_close(given, expected, rtol=0, atol=0)
@@ -134,8 +152,7 @@ def test_the_mask_behaves_as_the_tensor_that_it_stands_for(name, reference, use)
 @pytest.mark.parametrize("use", USES)
 def test_the_compiler_sees_through_the_mask(use):
     def work(config):
-        states = torch.empty(2, LENGTH, 0)
-        return USES[use](masking_utils.create_causal_mask(config, states, left_padding(), None))
+        return USES[use](causal_mask(config, LENGTH, left_padding()))
 
     torch.compiler.reset()
     ours, theirs = (model.config for model in models("gpt_oss", "cpu", "eager"))
