@@ -42,9 +42,9 @@ def _override_pytorch() -> Callable[[], object]:
 
 
 def _stand_in_for_flash_attn() -> Callable[[], object]:
-    from anyattn.flash_attn import _stand_in  # noqa: PLC0415
+    from anyattn import _flash_stand_in  # noqa: PLC0415
 
-    return _stand_in.install()
+    return _flash_stand_in.install()
 
 
 _PYTORCH, _FLASH_ATTN = _Shared(_override_pytorch), _Shared(_stand_in_for_flash_attn)

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import anyattn
+from anyattn import _flash_stand_in
 
 
 class _PatchWithPyTorch:
@@ -59,8 +60,10 @@ def _arrange(flash_attn: bool) -> None:
     prepare = multiprocessing.spawn.get_preparation_data
     heritage = {"anyattn.launch": _Inheritance(flash_attn)}
     vars(multiprocessing.spawn)["get_preparation_data"] = lambda name: prepare(name) | heritage
-    if flash_attn or "torch" in sys.modules:
-        anyattn.patch(flash_attn=flash_attn)
+    if flash_attn:
+        _flash_stand_in.install()
+    if "torch" in sys.modules:
+        anyattn.patch()
     else:
         sys.meta_path.insert(0, _PatchWithPyTorch())
 

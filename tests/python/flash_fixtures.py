@@ -4,7 +4,7 @@ import importlib.metadata
 
 import pytest
 
-from anyattn.flash_attn._stand_in import install
+import anyattn
 
 
 @pytest.fixture
@@ -16,6 +16,5 @@ def absent():
 
 @pytest.fixture
 def stand_in(absent):  # noqa: ARG001
-    undo = install()
-    yield
-    undo()
+    with anyattn.patch(flash_attn=True) as handle:
+        yield handle

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers.utils import import_utils
 
-from anyattn.flash_attn._stand_in import install
+import anyattn
 from reference import assert_gradients, assert_near, assert_out, leaves, wide
 from test_flash_attn import exact_bshd
 
@@ -46,9 +46,9 @@ def installed(absent, device, monkeypatch):  # noqa: ARG001
     if device == "cpu":
         monkeypatch.setattr(import_utils, "is_torch_cuda_available", lambda: True)
     assert not import_utils.is_flash_attn_2_available()
-    undo = install()
-    yield
-    undo()
+    with anyattn.patch(flash_attn=True) as handle:
+        yield
+    assert handle.calls
     assert not import_utils.is_flash_attn_2_available()
     assert not import_utils.is_flash_attn_3_available()
 
@@ -169,7 +169,7 @@ def test_a_layer_that_was_derived_from_object_for_want_of_flash_attn(monkeypatch
     module = ModuleType("transformers.models.older_modernbert")
     exec(OLDER_MODERNBERT, vars(module))
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    install()()
+    anyattn.patch(flash_attn=True).undo()
     out = module.ModernBertUnpaddedRotaryEmbedding(2)(torch.tensor([1.0, 0.0]).expand(1, 3, 1, 2))
     assert_near(out[0, :, 0], torch.view_as_real((1j * torch.arange(3)).exp()))
 
@@ -178,10 +178,9 @@ def test_a_layer_that_was_derived_from_object_for_want_of_flash_attn(monkeypatch
 def dispatch(absent):  # noqa: ARG001
     """Gives diffusers' choice of attention, which was imported before the stand-in came."""
     module = pytest.importorskip("diffusers.models.attention_dispatch")
-    undo = install()
-    assert import_module("diffusers.utils").is_flash_attn_version(">=", "2.6.3")
-    yield module
-    undo()
+    with anyattn.patch(flash_attn=True):
+        assert import_module("diffusers.utils").is_flash_attn_version(">=", "2.6.3")
+        yield module
     with pytest.raises(RuntimeError, match="not usable"), module.attention_backend("flash"):
         pass
 
@@ -208,8 +207,8 @@ def test_the_passes_of_diffusers_context_parallelism(dispatch, device):
 
 IMPORTED_AFTERWARDS = """
 import importlib.util, torch
-from anyattn.flash_attn._stand_in import install
-undo = install()
+import anyattn
+handle = anyattn.patch(flash_attn=True)
 from transformers.utils import import_utils
 import_utils.is_torch_cuda_available = lambda: True
 checks = [import_utils.is_flash_attn_2_available, import_utils.is_flash_attn_3_available]
@@ -217,7 +216,7 @@ if importlib.util.find_spec("diffusers"):
     from diffusers.models import attention_dispatch
     checks += [lambda: attention_dispatch._CAN_USE_FLASH_ATTN, lambda: attention_dispatch._CAN_USE_FLASH_ATTN_3]
 assert all(check() for check in checks)
-undo()
+handle.undo()
 assert not any(check() for check in checks)
 """
 

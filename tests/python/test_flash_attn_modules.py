@@ -1,5 +1,6 @@
 """Checks the functions that only the stand-in for flash-attn offers."""
 
+import inspect
 import itertools
 from importlib import import_module
 
@@ -191,7 +192,7 @@ def passes(second, form, q, k, v, *settings):
     def dense_rows(rows):
         return rows if form == "dense" else rows.unflatten(1, (2, -1)).transpose(0, 1)
 
-    out, lse, probabilities, rng_state = forward(*packed(q, k, v), *bounds, *settings, False)
+    out, lse, probabilities, rng_state = forward(*packed(q, k, v), *bounds, *settings, True)
     assert probabilities.numel() == 0
 
     def gradients(d_out):
@@ -233,12 +234,49 @@ def test_rng_state_carries_the_dropout_to_backward(second, device, form):
 
 def test_the_separate_passes_refuse(second):
     x, lse, rest = torch.ones(1, 2, 1, 8), torch.ones(1, 1, 2), (1.0, False, -1, -1, 0.0, None)
-    with pytest.raises(ValueError, match="return_softmax is set with dropout"):
-        second._flash_attn_forward(x, x, x, 0.5, *rest, True)
     with pytest.raises(ValueError, match="there is no rng_state"):
         second._flash_attn_backward(x, x, x, x, x, lse, None, None, None, 0.5, *rest, False)
     with pytest.raises(ValueError, match="dk has shape"):
         second._flash_attn_backward(x, x, x, x, x, lse, None, torch.ones(2, 2, 1, 8), None, 0.0, *rest, False)
+
+
+def test_ring_attention_can_read_the_names_of_the_passes_arguments(second, third):
+    passes = [each for module in (second, third) for name, each in vars(module).items() if name.endswith("ward")]
+    assert len(passes) == 10
+    for function in passes:
+        assert {"q", "softcap", "window_size_left"} <= set(inspect.getfullargspec(function).args)
+
+
+def test_the_classes_behind_the_attention_functions(second):
+    (qkv,), bounds = leaves(*randn("cpu", (2, 5, 3, 2, 16))), offsets(5, "cpu")
+    rows, settings = qkv.flatten(0, 1), (0.0, 0.3, True, (2, -1), 0.0, None, False, False)
+    calls = {
+        "": (*qkv.unbind(2), *settings),
+        "KVPacked": (qkv[:, :, 0], qkv[:, :, 1:], *settings),
+        "QKVPacked": (qkv, *settings),
+        "Varlen": (*rows.unbind(1), bounds, bounds, 5, 5, *settings, None),
+        "VarlenKVPacked": (rows[:, 0], rows[:, 1:], bounds, bounds, 5, 5, *settings),
+        "VarlenQKVPacked": (rows, bounds, 5, *settings),
+    }
+    expected = exact_bshd(*qkv.unbind(2), scale=0.3, causal=True, window=(2, None))
+    for (form, arguments), with_gradients in itertools.product(calls.items(), (False, True)):
+        out = getattr(second, f"FlashAttn{form}Func").apply(*arguments, with_gradients)
+        assert_out(out.view(2, 5, 2, 16), expected)
+        assert out.requires_grad == with_gradients
+    with pytest.raises(TypeError, match="takes 12 arguments, but is given 11"):
+        second.FlashAttnFunc.apply(*calls[""])
+
+
+def test_the_classes_behind_padding_and_rotary(padding, rotary):
+    (qkv, angles), indices = randn("cpu", (2, 5, 3, 2, 16), (5, 8)), torch.tensor([1])
+    assert torch.equal(padding.IndexFirstAxis.apply(qkv, indices), qkv[1:])
+    assert all(map(torch.equal, padding.IndexFirstAxisResidual.apply(qkv, indices), (qkv[1:], qkv)))
+    assert padding.IndexPutFirstAxis.apply(torch.ones(1, 1), indices, 3).tolist() == [[0], [1], [0]]
+    (q, k, v), tables = qkv.unbind(2), (angles.cos(), angles.sin())
+    expected = torch.stack([by_matrices(q, angles, True), by_matrices(k, angles, True), wide(v)], 2)
+    assert_near(rotary.ApplyRotaryEmb.apply(q, *tables, True), expected[:, :, 0])
+    assert_near(rotary.ApplyRotaryEmbKV_.apply(qkv[:, :, 1:].clone(), *tables, True), expected[:, :, 1:])
+    assert_near(rotary.ApplyRotaryEmbQKV_.apply(qkv, *tables, None, None, True), expected)
 
 
 def test_the_varlen_pass_uses_keys_from_leftpad_to_seqused(second, device):
@@ -298,6 +336,41 @@ def test_version_3_appends_to_a_cache_and_reads_it_with_varlen_queries(third, de
         )
         assert_near(out, expected.out.flatten(0, 1)[2:])
         assert_near(lse, expected.lse.transpose(0, 1).flatten(1)[:, 2:])
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_the_separate_passes_of_version_3(third, device, is_packed):
+    q, k, v, d_out = leaves(*randn(device, (2, 9, 4, 32), *[(2, 20, 2, 32)] * 2, (2, 9, 4, 32), dtype=torch.float16))
+    results = [torch.full_like(each, torch.nan) for each in (q, q, k, v)]
+    tensors = [each.flatten(0, 1) if is_packed else each for each in (d_out, q, k, v, *results)]
+    bounds = (offsets(9, device), offsets(20, device)) if is_packed else (None, None)
+    sizes, settings = (int32([9, 4], device), int32([12, 20], device), 9, 20), (0.3, True, 6, -1)
+    with torch.autocast(device, torch.bfloat16), torch.no_grad():
+        out, lse, _, _ = third._flash_attn_forward(
+            *tensors[1:4], *[None] * 3, tensors[4], *bounds, None, *sizes, *[None] * 9, *settings, 0, 2.0, num_splits=4
+        )
+    third._flash_attn_backward(*tensors[:4], out, lse, *bounds, *sizes, *tensors[5:], *settings, 2.0)
+    named = {"q_lengths": [9, 4], "kv_lengths": [12, 20], "scale": 0.3, "causal": True, "window": (6, None)}
+    expected = exact_bshd(q, k, v, softcap=2, **named)
+    assert out is tensors[4]
+    assert_out(results[0], expected)
+    for given, wanted in zip(results[1:], torch.autograd.grad(expected.out, (q, k, v), wide(d_out)), strict=True):
+        assert_near(given, wanted, torch.float16)
+
+
+@pytest.mark.parametrize("storage", ["contiguous", "indexed", "paged"])
+def test_the_forward_pass_of_version_3_appends_to_a_cache(third, device, storage):
+    q, k, v = randn(device, (2, 3, 4, 32), *[(2, 48, 2, 32)] * 2)
+    old = [each.index_fill(1, torch.arange(27, 30, device=device), 0) for each in (k, v)]
+    k_cache, v_cache, where, _ = stored(storage, *old)
+    named = {"page_table": where.get("block_table"), "kv_batch_idx": where.get("cache_batch_idx"), "causal": True}
+    named |= {"seqused_k": int32([27, 27], device), "leftpad_k": int32([0, 5], device)}
+    out, lse, _, _ = third._flash_attn_forward(q, k_cache, v_cache, k[:, 27:30], v[:, 27:30], **named)
+    expected = exact_bshd(q, k[:, :30], v[:, :30], causal=True, kv_starts=[0, 5])
+    assert_out(out, expected)
+    assert_near(lse, expected.lse)
+    with pytest.raises(ValueError, match=r"seqused_q is given.* with a cache"):
+        third._flash_attn_forward(q, k_cache, v_cache, seqused_q=int32([1, 1], device), **named)
 
 
 def test_version_3_combines_parts(third, device):

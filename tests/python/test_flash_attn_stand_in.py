@@ -4,6 +4,7 @@ import importlib.metadata
 import importlib.util
 import multiprocessing.spawn
 import pkgutil
+import subprocess
 import sys
 from importlib import import_module
 
@@ -11,7 +12,6 @@ import pytest
 import torch
 
 import anyattn.flash_attn
-from anyattn.flash_attn._stand_in import install
 from reference import assert_near
 
 pytest_plugins = ["flash_fixtures"]
@@ -24,6 +24,7 @@ PASSES = [
     for direction in ("forward", "backward")
 ]
 THIRD = "flash_attn_func flash_attn_varlen_func flash_attn_qkvpacked_func flash_attn_with_kvcache flash_attn_combine"
+THIRD += " get_scheduler_metadata _flash_attn_forward _flash_attn_backward"
 NAMES = {
     "flash_attn": " ".join(anyattn.flash_attn.__all__),
     "flash_attn.flash_attn_interface": " ".join(anyattn.flash_attn.__all__ + PASSES),
@@ -88,9 +89,8 @@ def test_versions_and_metadata(tmp_path):
 
 def test_undo_restores_the_imports_and_keeps_what_was_imported_working():
     finders, modules, prepare = list(sys.meta_path), flash_modules(), multiprocessing.spawn.get_preparation_data
-    undo = install()
-    imported = {name: import_module(name) for name in NAMES}
-    undo()
+    with anyattn.patch(flash_attn=True):
+        imported = {name: import_module(name) for name in NAMES}
     assert (sys.meta_path, flash_modules(), multiprocessing.spawn.get_preparation_data) == (finders, modules, prepare)
     assert not is_there()
     with pytest.raises(importlib.metadata.PackageNotFoundError):
@@ -99,12 +99,12 @@ def test_undo_restores_the_imports_and_keeps_what_was_imported_working():
     assert_near(imported["flash_attn"].flash_attn_func(x, x, x), x)
 
 
-def test_it_stays_until_every_install_is_undone():
-    first, second = install(), install()
-    first()
-    first()
+def test_it_stays_until_every_patch_is_undone():
+    first, second = anyattn.patch(flash_attn=True), anyattn.patch(flash_attn=True)
+    first.undo()
+    first.undo()
     assert is_there()
-    second()
+    second.undo()
     assert not is_there()
 
 
@@ -118,29 +118,51 @@ def test_a_new_process_has_it_too(method):
     assert child.exitcode == 0
 
 
+LAUNCHED = """
+import importlib.metadata, multiprocessing, os, sys
+print(importlib.metadata.version("flash-attn"), "torch" in sys.modules, flush=True)
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+from flash_attn import flash_attn_func
+import anyattn, flash_attn_interface, torch
+
+def work():
+    x = torch.ones(1, 4, 1, 8)
+    outs = flash_attn_func(x, x, x), flash_attn_interface.flash_attn_func(x, x, x, num_splits=4)
+    total = sum(outs) + torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    print(total.sum().item(), anyattn._native.forward_passes(), torch.get_num_threads(), flush=True)
+
+if __name__ == "__main__":
+    work()
+    if sys.argv[1] == "2":
+        multiprocessing.get_context("spawn").Process(target=work).start()
+"""
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_launched_script_has_it_before_pytorch_is_imported(tmp_path, processes):
+    (tmp_path / "script.py").write_text(LAUNCHED)
+    command = [sys.executable, "-m", "anyattn.launch", "--flash-attn", tmp_path / "script.py", str(processes)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.stdout == "2.8.3 False\n96.0 3 1\n" * processes, done.stderr
+
+
 def test_a_real_flash_attn_is_left_alone(site):
     site("flash_attn/__init__.py", "__version__ = 'real'")
-    undo = install()
-    try:
+    with anyattn.patch(flash_attn=True):
         real = import_module("flash_attn")
         assert real.__version__ == "real"
         assert importlib.util.find_spec("flash_attn.bert_padding") is None
         assert not is_there()
         assert not list(importlib.metadata.distributions(name="flash_attn"))
-    finally:
-        undo()
     assert sys.modules["flash_attn"] is real
 
 
 def test_a_real_version_3_is_left_alone(site):
     site("flash_attn_interface.py", "flash_attn_func = 'real'")
-    undo = install()
-    try:
+    with anyattn.patch(flash_attn=True):
         assert import_module("flash_attn_interface").flash_attn_func == "real"
         assert importlib.util.find_spec("flash_attn_3") is None
         assert import_module("flash_attn").flash_attn_func is anyattn.flash_attn.flash_attn_func
-    finally:
-        undo()
 
 
 @pytest.mark.parametrize("is_imported", [False, True])
@@ -148,13 +170,11 @@ def test_it_shares_its_package_with_version_4(site, is_imported):
     site("flash_attn/cute/__init__.py", "flash_attn_func = 'real'")
     if is_imported:
         import_module("flash_attn.cute")
-    before, undo = sys.modules.get("flash_attn"), install()
-    try:
+    before = sys.modules.get("flash_attn")
+    with anyattn.patch(flash_attn=True):
         assert import_module("flash_attn.cute").flash_attn_func == "real"
         assert import_module("flash_attn").cute.flash_attn_func == "real"
         assert import_module("flash_attn").flash_attn_func is anyattn.flash_attn.flash_attn_func
-    finally:
-        undo()
     assert sys.modules.get("flash_attn") is before
 
 

@@ -71,13 +71,9 @@ def varlen_keys(cu_seqlens_k: Tensor, block_table: Tensor | None) -> dict[str, A
     return {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()}
 
 
-def refuse_probabilities(name: str, is_asked: bool, dropout_p: float) -> None:
-    if is_asked and dropout_p != 0:  # Only then does flash-attn fill its third result.
-        raise ValueError(f"{name} is set with dropout, but anyattn never holds the probabilities")
-
-
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
-    refuse_probabilities("return_attn_probs", return_attn_probs, dropout_p)
+    if return_attn_probs and dropout_p != 0:  # Only then does flash-attn fill its third result.
+        raise ValueError("return_attn_probs is set with dropout, but anyattn never holds the probabilities")
     return {"dropout": dropout_p, "deterministic": deterministic, "return_lse": return_attn_probs}
 
 

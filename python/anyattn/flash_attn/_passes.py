@@ -1,5 +1,7 @@
 """Implements flash-attn 2's separate passes, from which ring attention and context parallelism build their own."""
 
+# Those callers read the arguments' names with inspect.getfullargspec, from which a decorator would hide them.
+
 from typing import Any
 
 import torch
@@ -11,16 +13,14 @@ from anyattn.flash_attn._functions import (
     common_options,
     has_shifted_lse,
     length_hints,
-    refuse_probabilities,
     shifted_lse,
     shifted_varlen_lse,
     varlen_keys,
 )
 
 
-def _drawn_state(q: Tensor, dropout_p: float, return_softmax: bool) -> Tensor:
+def _drawn_state(q: Tensor, dropout_p: float) -> Tensor:
     """Returns flash-attn's rng_state of two numbers. The first is anyattn's seed."""
-    refuse_probabilities("return_softmax", return_softmax, dropout_p)
     if dropout_p == 0:
         return q.new_zeros(2, dtype=torch.int64)
     return torch.randint(2**63 - 1, (2,), dtype=torch.int64, device=q.device)
@@ -34,22 +34,24 @@ def _dropout(dropout_p: float, rng_state: Tensor | None) -> dict[str, Any]:
     return {"dropout": dropout_p, "seed": rng_state[0]}
 
 
-def _without_autocast(q: Tensor) -> torch.autocast:
+def without_autocast(q: Tensor) -> torch.autocast:
     """Backward gets the operands as they are, so forward must not convert them."""
     return torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False)
 
 
-def _deliver(gradients: Gradients[Tensor], **targets: Tensor | None) -> None:
+def require_shape(name: str, target: Tensor, result: Tensor) -> None:
+    if target.shape != result.shape:
+        raise ValueError(f"{name} has shape {tuple(target.shape)}, but must have {tuple(result.shape)}")
+
+
+@torch.no_grad()
+def delivered(gradients: Gradients[Tensor], dout: Tensor, out: Tensor, **targets: Tensor | None) -> Tensor:
+    """Copies the gradients to their targets. Returns flash-attn's softmax_d, in the shape of lse."""
     pairs = [(name, target, getattr(gradients, name)) for name, target in targets.items() if target is not None]
     for name, target, gradient in pairs:
-        if target.shape != gradient.shape:
-            raise ValueError(f"{name} has shape {tuple(target.shape)}, but must have {tuple(gradient.shape)}")
+        require_shape(name, target, gradient)
     for _, target, gradient in pairs:
         target.copy_(gradient)
-
-
-def _row_sums(dout: Tensor, out: Tensor) -> Tensor:
-    """Returns flash-attn's softmax_d, in the shape of lse."""
     return (dout.float() * out).sum(-1).mT
 
 
@@ -64,19 +66,18 @@ def _flash_attn_forward(
     window_size_right: int,
     softcap: float,
     alibi_slopes: Tensor | None,
-    return_softmax: bool,
+    return_softmax: bool,  # noqa: ARG001 (Callers set it with dropout, and use only out and lse.)
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gives out, lse, an empty tensor, and the rng_state for backward."""
     options = common_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
-    rng_state = _drawn_state(q, dropout_p, return_softmax)
-    with _without_autocast(q):
+    rng_state = _drawn_state(q, dropout_p)
+    with without_autocast(q):
         out, lse = attention(q, k, v, return_lse=True, **options, **_dropout(dropout_p, rng_state))
     if has_shifted_lse(options, k.size(1)):
         lse = shifted_lse(lse, options, k.size(1))
     return out, lse, out.new_empty(0), rng_state
 
 
-@torch.no_grad()
 def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,
@@ -102,8 +103,9 @@ def _flash_attn_backward(
     options |= _dropout(dropout_p, rng_state) | {"deterministic": deterministic}
     if has_shifted_lse(options, k.size(1)):
         softmax_lse = softmax_lse - shifted_lse(torch.zeros_like(softmax_lse), options, k.size(1))
-    _deliver(attention_backward(dout, q, k, v, out, softmax_lse, **options), dq=dq, dk=dk, dv=dv)
-    return _row_sums(dout, out)
+    with torch.no_grad():
+        gradients = attention_backward(dout, q, k, v, out, softmax_lse, **options)
+    return delivered(gradients, dout, out, dq=dq, dk=dk, dv=dv)
 
 
 def _flash_attn_varlen_forward(
@@ -121,7 +123,7 @@ def _flash_attn_varlen_forward(
     window_size_right: int = -1,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
-    return_softmax: bool = False,
+    return_softmax: bool = False,  # noqa: ARG001
     block_table: Tensor | None = None,
     leftpad_k: Tensor | None = None,
     seqused_k: Tensor | None = None,
@@ -130,12 +132,12 @@ def _flash_attn_varlen_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Runs `_flash_attn_forward` on a varlen batch, whose sequences use their keys from `leftpad_k` to `seqused_k`."""
     options = common_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
-    rng_state = _drawn_state(q, dropout_p, return_softmax)
+    rng_state = _drawn_state(q, dropout_p)
     options |= varlen_keys(cu_seqlens_k, block_table) | length_hints(max_seqlen_q, max_seqlen_k)
     if seqused_k is not None:
         options["kv_lengths"] = seqused_k
     options |= _dropout(dropout_p, rng_state) | {"kv_starts": leftpad_k}
-    with _without_autocast(q):
+    with without_autocast(q):
         out, lse = attention_varlen(q, k, v, cu_seqlens_q, return_lse=True, **options)
     if has_shifted_lse(options, max_seqlen_k):
         keys = cu_seqlens_k.diff() if seqused_k is None else seqused_k
@@ -143,7 +145,6 @@ def _flash_attn_varlen_forward(
     return out, lse, out.new_empty(0), rng_state
 
 
-@torch.no_grad()
 def _flash_attn_varlen_backward(
     dout: Tensor,
     q: Tensor,
@@ -175,11 +176,10 @@ def _flash_attn_varlen_backward(
     if has_shifted_lse(options, max_seqlen_k):
         shift = shifted_varlen_lse(torch.zeros_like(softmax_lse), options, cu_seqlens_q, cu_seqlens_k.diff())
         softmax_lse = softmax_lse - shift
-    gradients = attention_varlen_backward(
-        dout, q, k, v, out, softmax_lse, cu_seqlens_q, cu_seqlens_k, deterministic=deterministic, **options
-    )
-    _deliver(gradients, dq=dq, dk=dk, dv=dv)
-    return _row_sums(dout, out)
+    options["deterministic"] = deterministic
+    with torch.no_grad():
+        gradients = attention_varlen_backward(dout, q, k, v, out, softmax_lse, cu_seqlens_q, cu_seqlens_k, **options)
+    return delivered(gradients, dout, out, dq=dq, dk=dk, dv=dv)
 
 
 _wrapped_flash_attn_forward = _flash_attn_forward

@@ -13,17 +13,23 @@ from anyattn._attention import attention, attention_varlen
 from anyattn._parts import merge
 from anyattn.flash_attn import _cache
 from anyattn.flash_attn._functions import common_options, length_hints
+from anyattn.flash_attn._passes import require_shape
 from anyattn.flash_attn._stacked import split_qkv
 
 
-def _refuse(where: str = "", **arguments: object) -> None:
+def refuse(where: str = "", **arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(f"{name} is given, but anyattn's stand-in for FlashAttention-3 does not support it{where}")
 
 
 def _refuse_unsupported(qv: object, q_descale: object, k_descale: object, v_descale: object, chunk: int) -> None:
-    _refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, attention_chunk=chunk or None)
+    refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, attention_chunk=chunk or None)
+
+
+def written(name: str, target: Tensor, result: Tensor) -> Tensor:
+    require_shape(name, target, result)
+    return target.copy_(result)
 
 
 def flash_attn_func(
@@ -143,13 +149,13 @@ def flash_attn_with_kvcache(
     """Runs flash-attn 2's decoding step, or reads a cache with varlen queries. lse comes with two empty tensors."""
     _refuse_unsupported(qv, q_descale, k_descale, v_descale, attention_chunk)
     # Servers give cu_seqlens_k_new without new keys, and then it means nothing.
-    _refuse(rotary_seqlens=rotary_seqlens, cu_seqlens_k_new=None if k is None else cu_seqlens_k_new)
+    refuse(rotary_seqlens=rotary_seqlens, cu_seqlens_k_new=None if k is None else cu_seqlens_k_new)
     if cu_seqlens_q is None:
         operands = (k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
         rest = (softmax_scale, causal, window_size, softcap, rotary_interleaved, None, num_splits, return_softmax_lse)
         result = _cache.flash_attn_with_kvcache(q, k_cache, v_cache, *(operands + rest))
     else:
-        _refuse(" with cu_seqlens_q", k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+        refuse(" with cu_seqlens_q", k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
         batch = cu_seqlens_q.size(0) - 1
         table = _cache.page_table_of(q, batch, k_cache.size(0), page_table, cache_batch_idx)
         if table is None:  # The cache's batch may be larger than q's.
@@ -166,11 +172,7 @@ def flash_attn_combine(
 ) -> tuple[Tensor, Tensor]:
     """Merges parts of (N, B, L, H, D) and (N, B, L, H) along their first axis."""
     merged, lse = merge(out_partial, lse_partial.mT, layout="bshd")
-    if out is None:
-        return merged.to(dtype=out_dtype), lse.mT
-    if out.shape != merged.shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}, but must have {tuple(merged.shape)}")
-    return out.copy_(merged), lse.mT
+    return merged.to(dtype=out_dtype) if out is None else written("out", out, merged), lse.mT
 
 
 def get_scheduler_metadata(

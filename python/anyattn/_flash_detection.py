@@ -3,24 +3,20 @@
 import importlib.metadata
 import sys
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
-from anyattn.flash_attn import _functions, _passes, _rotary, _rotary_layer, _stacked, _version3
-
-# For each distribution, diffusers' attention_dispatch has a flag, and these functions.
-_DIFFUSERS: dict[str, tuple[str, dict[str, Any]]] = {
+# For each distribution, diffusers' attention_dispatch has a flag, and takes these functions from that module.
+_DIFFUSERS = {
     "flash_attn": (
         "_CAN_USE_FLASH_ATTN",
-        {
-            "flash_attn_func": _functions.flash_attn_func,
-            "flash_attn_varlen_func": _functions.flash_attn_varlen_func,
-            "_wrapped_flash_attn_forward": _passes._flash_attn_forward,
-            "_wrapped_flash_attn_backward": _passes._flash_attn_backward,
-        },
+        "flash_attn.flash_attn_interface",
+        ["flash_attn_func", "flash_attn_varlen_func", "_wrapped_flash_attn_forward", "_wrapped_flash_attn_backward"],
     ),
     "flash_attn_3": (
         "_CAN_USE_FLASH_ATTN_3",
-        {"flash_attn_3_func": _version3.flash_attn_func, "flash_attn_3_varlen_func": _version3.flash_attn_varlen_func},
+        "flash_attn_interface",
+        ["flash_attn_3_func", "flash_attn_3_varlen_func"],
     ),
 }
 
@@ -30,7 +26,7 @@ def refresh(packages: Mapping[str, Sequence[str]], *, is_present: bool) -> None:
     for distribution, names in packages.items():
         _refresh_transformers(distribution, names, is_present)
         _refresh_diffusers(distribution, is_present)
-    if packages and is_present:
+    if "flash_attn" in packages and is_present:
         _complete_models()
 
 
@@ -60,9 +56,10 @@ def _complete_models() -> None:
             names |= {name: source[name] for name in ("_flash_attention_forward", "get_target_dtype") if name in source}
         # Up to transformers 5.0, ModernBERT chooses flash-attn unasked, and has derived this class from object.
         if names.get("RotaryEmbedding") is object and (layer := names.get("ModernBertUnpaddedRotaryEmbedding")):
-            names["RotaryEmbedding"], names["apply_rotary"] = _rotary_layer.RotaryEmbedding, _rotary.apply_rotary
-            names["flash_attn_varlen_qkvpacked_func"] = _stacked.flash_attn_varlen_qkvpacked_func
-            names[layer.__name__] = type(layer.__name__, (layer, _rotary_layer.RotaryEmbedding), {"__module__": module})
+            rotary = import_module("flash_attn.layers.rotary")
+            names["RotaryEmbedding"], names["apply_rotary"] = rotary.RotaryEmbedding, rotary.apply_rotary
+            names["flash_attn_varlen_qkvpacked_func"] = import_module("flash_attn").flash_attn_varlen_qkvpacked_func
+            names[layer.__name__] = type(layer.__name__, (layer, rotary.RotaryEmbedding), {"__module__": module})
 
 
 def _refresh_diffusers(distribution: str, is_present: bool) -> None:
@@ -70,8 +67,8 @@ def _refresh_diffusers(distribution: str, is_present: bool) -> None:
     if f"_{distribution}_available" in utilities:
         utilities[f"_{distribution}_available"] = is_present
         utilities[f"_{distribution}_version"] = importlib.metadata.version(distribution) if is_present else "N/A"
-    dispatch, (flag, functions) = _globals("diffusers.models.attention_dispatch"), _DIFFUSERS[distribution]
+    dispatch, (flag, module, functions) = _globals("diffusers.models.attention_dispatch"), _DIFFUSERS[distribution]
     if flag in dispatch:
         dispatch[flag] = is_present
         if is_present:  # They stay afterwards, for the models that use them.
-            dispatch |= functions
+            dispatch |= {name: getattr(import_module(module), name.replace("_3_", "_")) for name in functions}

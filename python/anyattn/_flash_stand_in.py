@@ -1,4 +1,7 @@
-"""Makes flash-attn's modules and distributions appear to be installed, with anyattn behind them."""
+"""Makes flash-attn's modules and distributions appear to be installed, with anyattn behind them.
+
+PyTorch is imported only with the first of those modules, since scripts set variables that it reads as it loads.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -12,34 +15,35 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from anyattn import flash_attn
-from anyattn.flash_attn import _detection, _padding, _passes, _rotary, _rotary_layer, _version3
+from anyattn import _flash_detection
 
 _VERSIONS = {"flash_attn": "2.8.3", "flash_attn_3": "3.0.0"}
 
+_VERSION_3 = {"._version3": "flash_attn_|get_", "._version3_passes": "_flash_attn_"}
 
-def _names(module: ModuleType, pattern: str) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if re.match(pattern, name)}
-
-
-# Each distribution has these modules, and each module these names.
-_MODULES: dict[str, dict[str, dict[str, Any]]] = {
+# Each distribution has these modules. Each module has those names of anyattn.flash_attn's modules that match a pattern.
+_MODULES: dict[str, dict[str, dict[str, str]]] = {
     "flash_attn": {
-        "flash_attn": _names(flash_attn, "flash_attn_") | {"__version__": _VERSIONS["flash_attn"]},
-        "flash_attn.flash_attn_interface": _names(flash_attn, "flash_attn_") | _names(_passes, ".*_flash_attn_"),
-        "flash_attn.bert_padding": _names(_padding, "index_|pad_|unpad_"),
+        "flash_attn": {".": "flash_attn_"},
+        "flash_attn.flash_attn_interface": {".": "flash_attn_", "._passes": ".*_flash_attn_", "._classes": "FlashAttn"},
+        "flash_attn.bert_padding": {"._padding": "index_|pad_|unpad_", "._classes": "Index"},
         "flash_attn.layers": {},
-        "flash_attn.layers.rotary": _names(_rotary, "apply_|rotate_") | _names(_rotary_layer, "RotaryEmbedding"),
+        "flash_attn.layers.rotary": {"._rotary": "apply_|rotate_", "._rotary_layer": "Rotary", "._classes": "Apply"},
         "flash_attn.ops": {},
         "flash_attn.ops.triton": {},
-        "flash_attn.ops.triton.rotary": {"apply_rotary": _rotary.apply_rotary},
+        "flash_attn.ops.triton.rotary": {"._rotary": "apply_rotary$"},
     },
     "flash_attn_3": {
-        "flash_attn_interface": _names(_version3, "flash_attn_|get_"),
-        "flash_attn_3": {"__version__": _VERSIONS["flash_attn_3"]},
-        "flash_attn_3.flash_attn_interface": _names(_version3, "flash_attn_|get_"),
+        "flash_attn_interface": _VERSION_3,
+        "flash_attn_3": {},
+        "flash_attn_3.flash_attn_interface": _VERSION_3,
     },
 }
+
+
+def _names(source: str, pattern: str) -> dict[str, Any]:
+    module = importlib.import_module(source, "anyattn.flash_attn")
+    return {name: value for name, value in vars(module).items() if re.match(pattern, name)}
 
 
 def _top_level(distribution: str) -> list[str]:
@@ -106,7 +110,7 @@ class _Finder:
         # At the end of the list it lets a real package win that comes onto the path later, but so would a folder.
         sys.meta_path.insert(0 if self._folders else len(sys.meta_path), self)
         vars(multiprocessing.spawn)["get_preparation_data"] = self._prepare_heir
-        _detection.refresh(self._packages, is_present=True)
+        _flash_detection.refresh(self._packages, is_present=True)
 
     def leave(self) -> None:
         sys.meta_path.remove(self)
@@ -116,7 +120,7 @@ class _Finder:
         sys.modules.update(self._displaced)
         if multiprocessing.spawn.get_preparation_data == self._prepare_heir:
             vars(multiprocessing.spawn)["get_preparation_data"] = self._prepare_child
-        _detection.refresh(self._packages, is_present=False)
+        _flash_detection.refresh(self._packages, is_present=False)
 
     def find_spec(self, name: str, _path: Sequence[str] | None, _target: object = None) -> ModuleSpec | None:
         if name not in self._modules:
@@ -135,11 +139,14 @@ class _Finder:
         for name, child in list(sys.modules.items()):  # flash_attn.cute may have been imported already.
             if name.startswith(prefix) and name.count(".") == prefix.count("."):
                 names[name.removeprefix(prefix)] = child
-        names |= self._modules[module.__name__]
+        for source, pattern in self._modules[module.__name__].items():
+            names |= _names(source, pattern)
+        if module.__name__ in _VERSIONS:
+            names["__version__"] = _VERSIONS[module.__name__]
         if module.__name__ == "flash_attn":
             importlib.import_module("flash_attn.flash_attn_interface")
         elif module.__name__ == "flash_attn.bert_padding" and importlib.util.find_spec("einops"):
-            names |= _names(importlib.import_module("einops"), "(rearrange|repeat)$")  # Programs take them from here.
+            names |= _names("einops", "(rearrange|repeat)$")  # Programs take them from here.
 
     def find_distributions(self, context: Any = None) -> list[_Distribution]:
         if context is not None and list(context.path) != sys.path:  # The caller asks what some folders hold.
