@@ -373,6 +373,39 @@ def test_the_forward_pass_of_version_3_appends_to_a_cache(third, device, storage
         third._flash_attn_forward(q, k_cache, v_cache, seqused_q=int32([1, 1], device), **named)
 
 
+def forward_calls(module, q, k, v):
+    """Gives out from each of the module's functions, with the shape of dense q."""
+    rows, bounds = [each[0] for each in (q, k, v)], int32([0, q.size(1)], q.device)
+    yield module.flash_attn_func(q, k, v)
+    yield module.flash_attn_func(q, k, v, return_attn_probs=True)[0]
+    yield module.flash_attn_varlen_func(*rows, bounds, bounds, q.size(1), q.size(1)).unsqueeze(0)
+    yield module.flash_attn_with_kvcache(q, k, v)
+
+
+@pytest.mark.parametrize("order", ["bhsd", "bhds"])
+def test_out_lies_in_memory_as_flash_attns_does(second, third, device, order):
+    (x,) = randn(device, (1, 4, 32, 32))
+    q = torch.einsum(f"{order}->bshd", x)
+    for module in (second, third):
+        for out in forward_calls(module, q, q, q):
+            assert_out(out, exact_bshd(q, q, q))
+            assert (out.transpose(1, 2) if module is second and order == "bhsd" else out).is_contiguous()
+
+
+def test_autocast_converts_only_what_flash_attn_would_refuse(second, third, device):
+    q, k, v = randn(device, *[(1, 9, 4, 32)] * 3, dtype=torch.bfloat16)
+    v = v * 2**20  # float16 cannot hold these.
+    expected = exact_bshd(q, k, k).out
+    for module in (second, third):
+        with torch.autocast(device, torch.float16):
+            outs, converted = list(forward_calls(module, q, k, v)), module.flash_attn_func(q.float(), k, k)
+        for out in outs:
+            assert out.dtype == torch.bfloat16
+            assert_out(out, exact_bshd(q, k, v))
+        assert converted.dtype == torch.float16
+        assert_near(converted, expected, torch.float16)
+
+
 def test_version_3_combines_parts(third, device):
     q, k, v = randn(device, (2, 9, 4, 32), *[(2, 20, 2, 32)] * 2)
     halves = zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anyattn._attention import attention
 from anyattn._parts import append_kv
+from anyattn.flash_attn._calls import attend
 from anyattn.flash_attn._functions import common_options, has_shifted_lse, shifted_lse
 from anyattn.flash_attn._indices import first_outside, host_can_read, narrowed, per_sequence
 from anyattn.flash_attn._rotary import turned
@@ -54,6 +55,10 @@ def page_table_of(
     if fault := first_outside("cache_batch_idx", cache_batch_idx, pages - 1):
         raise ValueError(f"{fault}, but the cache's batch size is {pages}")
     return chosen.unsqueeze(1)
+
+
+def capacity_of(cache: Tensor, table: Tensor | None) -> int:
+    return cache.size(1) * (1 if table is None else table.size(1))
 
 
 def _require_listed_pages(q: Tensor, cache: Tensor, table: Tensor, lengths: Any, options: dict[str, Any]) -> None:
@@ -146,9 +151,9 @@ def flash_attn_with_kvcache(
     table = page_table_of(q, q.size(0), k_cache.size(0), block_table, cache_batch_idx)
     if table is None:  # The cache's batch may be larger than q's.
         k_cache, v_cache = k_cache[: q.size(0)], v_cache[: q.size(0)]
-    capacity, appended = k_cache.size(1) * (1 if table is None else table.size(1)), 0 if k is None else k.size(1)
+    capacity, appended = capacity_of(k_cache, table), 0 if k is None else k.size(1)
     cache_seqlens, added = _without_fillers(capacity if cache_seqlens is None else cache_seqlens, block_table, appended)
-    lengths = _lengths(cache_seqlens, q, appended, capacity)
+    lengths = lengths_of(cache_seqlens, q, q.size(0), appended, capacity)
     starts = None
     if cache_leftpad is not None:
         starts = per_sequence("cache_leftpad", cache_leftpad, q, q.size(0))
@@ -175,8 +180,8 @@ def flash_attn_with_kvcache(
         lengths = (lengths + (added.to(q.device) if isinstance(added, Tensor) else added)).masked_fill(is_bad, -1)
     options |= {"kv_lengths": lengths, "kv_starts": starts, "page_table": table, "batch_invariant": num_splits == 1}
     if not return_softmax_lse:
-        return attention(q, k_cache, v_cache, **options)
-    out, lse = attention(q, k_cache, v_cache, return_lse=True, **options)
+        return attend(attention, q, k_cache, v_cache, **options)
+    out, lse = attend(attention, q, k_cache, v_cache, return_lse=True, **options)
     if has_shifted_lse(options, capacity):
         lse = shifted_lse(lse, options, (lengths if starts is None else lengths - starts)[:, None, None])
     return out, lse
@@ -204,14 +209,14 @@ def _require_consistent(
         raise ValueError("k is given without cache_seqlens, which says where it goes")
 
 
-def _lengths(cache_seqlens: int | Tensor, q: Tensor, appended: int, capacity: int) -> Tensor:
+def lengths_of(cache_seqlens: int | Tensor, q: Tensor, batch: int, appended: int, capacity: int) -> Tensor:
     if isinstance(cache_seqlens, Tensor):
-        lengths = per_sequence("cache_seqlens", cache_seqlens, q, q.size(0))
+        lengths = per_sequence("cache_seqlens", cache_seqlens, q, batch)
         fault = first_outside("cache_seqlens", cache_seqlens, capacity - appended)
         if fault is None:
             return lengths
     elif 0 <= cache_seqlens <= capacity - appended:
-        return torch.full(q.shape[:1], cache_seqlens, dtype=torch.int32, device=q.device)
+        return torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
     else:
         fault = f"cache_seqlens is {cache_seqlens}"
     raise ValueError(f"{fault} and {appended} keys are new, but the cache holds {capacity}")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
+from anyattn.flash_attn._calls import attend
 from anyattn.flash_attn._indices import owners
 
 
@@ -92,7 +93,7 @@ def flash_attn_func(
 ) -> Any:
     """Attends on bshd tensors. `return_attn_probs` gives (out, lse, an empty tensor), and only without dropout."""
     options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    result = attention(q, k, v, **options, **_training(dropout_p, deterministic, return_attn_probs))
+    result = attend(attention, q, k, v, **options, **_training(dropout_p, deterministic, return_attn_probs))
     if not return_attn_probs:
         return result
     out, lse = result
@@ -123,7 +124,7 @@ def flash_attn_varlen_func(
     options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training(dropout_p, deterministic, return_attn_probs)
     options |= varlen_keys(cu_seqlens_k, block_table) | length_hints(max_seqlen_q, max_seqlen_k)
-    result = attention_varlen(q, k, v, cu_seqlens_q, **options)
+    result = attend(attention_varlen, q, k, v, cu_seqlens_q, **options)
     if not return_attn_probs:
         return result
     out, lse = result

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anyattn._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from anyattn._library import Gradients
+from anyattn.flash_attn._calls import attend, without_autocast
 from anyattn.flash_attn._functions import (
     common_options,
     has_shifted_lse,
@@ -32,11 +33,6 @@ def _dropout(dropout_p: float, rng_state: Tensor | None) -> dict[str, Any]:
     if rng_state is None:
         raise ValueError(f"dropout_p is {dropout_p}, but there is no rng_state; backward needs the one forward gave")
     return {"dropout": dropout_p, "seed": rng_state[0]}
-
-
-def without_autocast(q: Tensor) -> torch.autocast:
-    """Backward gets the operands as they are, so forward must not convert them."""
-    return torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False)
 
 
 def require_shape(name: str, target: Tensor, result: Tensor) -> None:
@@ -71,8 +67,8 @@ def _flash_attn_forward(
     """Gives out, lse, an empty tensor, and the rng_state for backward."""
     options = common_options(softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
     rng_state = _drawn_state(q, dropout_p)
-    with without_autocast(q):
-        out, lse = attention(q, k, v, return_lse=True, **options, **_dropout(dropout_p, rng_state))
+    with without_autocast(q):  # Backward gets the operands as they are, so forward must not convert them.
+        out, lse = attend(attention, q, k, v, return_lse=True, **options, **_dropout(dropout_p, rng_state))
     if has_shifted_lse(options, k.size(1)):
         lse = shifted_lse(lse, options, k.size(1))
     return out, lse, out.new_empty(0), rng_state
@@ -138,7 +134,7 @@ def _flash_attn_varlen_forward(
         options["kv_lengths"] = seqused_k
     options |= _dropout(dropout_p, rng_state) | {"kv_starts": leftpad_k}
     with without_autocast(q):
-        out, lse = attention_varlen(q, k, v, cu_seqlens_q, return_lse=True, **options)
+        out, lse = attend(attention_varlen, q, k, v, cu_seqlens_q, return_lse=True, **options)
     if has_shifted_lse(options, max_seqlen_k):
         keys = cu_seqlens_k.diff() if seqused_k is None else seqused_k
         lse = shifted_varlen_lse(lse, options, cu_seqlens_q, keys if leftpad_k is None else keys - leftpad_k)

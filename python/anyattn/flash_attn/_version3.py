@@ -12,6 +12,7 @@ from torch import Tensor
 from anyattn._attention import attention, attention_varlen
 from anyattn._parts import merge
 from anyattn.flash_attn import _cache
+from anyattn.flash_attn._calls import attend, with_contiguous_out
 from anyattn.flash_attn._functions import common_options, length_hints
 from anyattn.flash_attn._passes import require_shape
 from anyattn.flash_attn._stacked import split_qkv
@@ -54,7 +55,8 @@ def flash_attn_func(
     """Attends on bshd tensors. It gives out alone, or (out, lse) with `return_attn_probs`."""
     _refuse_unsupported(qv, q_descale, k_descale, v_descale, attention_chunk)
     options = common_options(softmax_scale, causal, window_size, softcap, None)
-    return attention(q, k, v, deterministic=deterministic, return_lse=return_attn_probs, **options)
+    options |= {"deterministic": deterministic, "return_lse": return_attn_probs}
+    return with_contiguous_out(attend(attention, q, k, v, **options))
 
 
 def flash_attn_qkvpacked_func(
@@ -107,10 +109,11 @@ def flash_attn_varlen_func(
     _refuse_unsupported(qv, q_descale, k_descale, v_descale, attention_chunk)
     options = common_options(softmax_scale, causal, window_size, softcap, None)
     options |= {"q_lengths": seqused_q, "kv_lengths": seqused_k, "deterministic": deterministic}
+    options["return_lse"] = return_attn_probs
     if cu_seqlens_q is None and cu_seqlens_k is None:  # The batch is padded.
-        return attention(q, k, v, return_lse=return_attn_probs, **options)
+        return with_contiguous_out(attend(attention, q, k, v, **options))
     options |= length_hints(max_seqlen_q, max_seqlen_k)
-    return attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=return_attn_probs, **options)
+    return with_contiguous_out(attend(attention_varlen, q, k, v, cu_seqlens_q, cu_seqlens_k, **options))
 
 
 @torch.no_grad()
@@ -161,9 +164,11 @@ def flash_attn_with_kvcache(
         if table is None:  # The cache's batch may be larger than q's.
             k_cache, v_cache = k_cache[:batch], v_cache[:batch]
         options = common_options(softmax_scale, causal, window_size, softcap, None) | length_hints(max_seqlen_q, None)
-        options["kv_lengths"] = [cache_seqlens] * batch if isinstance(cache_seqlens, int) else cache_seqlens
+        if cache_seqlens is not None:
+            options["kv_lengths"] = _cache.lengths_of(cache_seqlens, q, batch, 0, _cache.capacity_of(k_cache, table))
         options |= {"kv_starts": cache_leftpad, "page_table": table, "batch_invariant": num_splits == 1}
-        result = attention_varlen(q, k_cache, v_cache, cu_seqlens_q, return_lse=return_softmax_lse, **options)
+        result = attend(attention_varlen, q, k_cache, v_cache, cu_seqlens_q, return_lse=return_softmax_lse, **options)
+    result = with_contiguous_out(result)
     return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from anyattn._attention import attention_backward, attention_varlen_backward
 from anyattn.flash_attn import _version3
+from anyattn.flash_attn._calls import without_autocast
 from anyattn.flash_attn._functions import common_options, length_hints
-from anyattn.flash_attn._passes import delivered, without_autocast
+from anyattn.flash_attn._passes import delivered
 
 
 def _flash_attn_forward(

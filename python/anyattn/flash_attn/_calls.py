@@ -1,0 +1,33 @@
+"""Calls anyattn so that out has the dtype and the strides that flash-attn would give it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _device_type(q: Tensor) -> str:
+    return "cuda" if q.is_cuda else "cpu"
+
+
+def without_autocast(q: Tensor) -> torch.autocast:
+    return torch.autocast(_device_type(q), enabled=False)
+
+
+def attend(function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *offsets: Any, **options: Any) -> Any:
+    """Runs `attention` or `attention_varlen` as flash-attn 2 would, whose out lies in memory as q does."""
+    if not all(isinstance(each, Tensor) and each.ndim for each in (q, k, v)):
+        return function(q, k, v, *offsets, **options)  # It names what is wrong.
+    if q.stride(-1) != 1:
+        q = q.contiguous()
+    # flash-attn ignores autocast, and programs choose bfloat16 for it where float16 would overflow.
+    if torch.is_autocast_enabled(_device_type(q)) and q.dtype == k.dtype == v.dtype != torch.float32:
+        with without_autocast(q):
+            return function(q, k, v, *offsets, **options)
+    return function(q, k, v, *offsets, **options)
+
+
+def with_contiguous_out(result: Any) -> Any:
+    """Takes out or (out, lse). FlashAttention-3's out is contiguous, so programs view it in other shapes."""
+    return (result[0].contiguous(), result[1]) if isinstance(result, tuple) else result.contiguous()
