@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
+from anyattn.flash_attn._calls import attend
 from anyattn.flash_attn._indices import owners
 
 
@@ -71,13 +72,9 @@ def varlen_keys(cu_seqlens_k: Tensor, block_table: Tensor | None) -> dict[str, A
     return {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()}
 
 
-def refuse_probabilities(name: str, is_asked: bool, dropout_p: float) -> None:
-    if is_asked and dropout_p != 0:  # Only then does flash-attn fill its third result.
-        raise ValueError(f"{name} is set with dropout, but anyattn never holds the probabilities")
-
-
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
-    refuse_probabilities("return_attn_probs", return_attn_probs, dropout_p)
+    if return_attn_probs and dropout_p != 0:  # Only then does flash-attn fill its third result.
+        raise ValueError("return_attn_probs is set with dropout, but anyattn never holds the probabilities")
     return {"dropout": dropout_p, "deterministic": deterministic, "return_lse": return_attn_probs}
 
 
@@ -96,7 +93,7 @@ def flash_attn_func(
 ) -> Any:
     """Attends on bshd tensors. `return_attn_probs` gives (out, lse, an empty tensor), and only without dropout."""
     options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    result = attention(q, k, v, **options, **_training(dropout_p, deterministic, return_attn_probs))
+    result = attend(attention, q, k, v, **options, **_training(dropout_p, deterministic, return_attn_probs))
     if not return_attn_probs:
         return result
     out, lse = result
@@ -127,7 +124,7 @@ def flash_attn_varlen_func(
     options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training(dropout_p, deterministic, return_attn_probs)
     options |= varlen_keys(cu_seqlens_k, block_table) | length_hints(max_seqlen_q, max_seqlen_k)
-    result = attention_varlen(q, k, v, cu_seqlens_q, **options)
+    result = attend(attention_varlen, q, k, v, cu_seqlens_q, **options)
     if not return_attn_probs:
         return result
     out, lse = result
