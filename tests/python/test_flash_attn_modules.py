@@ -157,7 +157,10 @@ def test_the_rotary_layer(rotary, device, with_gradients, form, scale_base):
 def test_a_16_bit_rotary_layer_keeps_its_angles_exact(rotary):
     (qkv,) = randn("cpu", (1, 1, 3, 1, 16), dtype=torch.bfloat16)
     expected = by_matrices(qkv[:, :, 0], 5000 * 10000 ** -(torch.arange(0, 16, 2).view(1, 8) / 16))
-    assert_near(rotary.RotaryEmbedding(16).bfloat16()(qkv, seqlen_offset=5000)[:, :, 0], expected, torch.bfloat16)
+    layer = rotary.RotaryEmbedding(16, pos_idx_in_fp32=True).bfloat16()
+    assert_near(layer(qkv, seqlen_offset=5000)[:, :, 0], expected, torch.bfloat16)
+    with pytest.raises(ValueError, match="pos_idx_in_fp32 is False"):
+        rotary.RotaryEmbedding(16, pos_idx_in_fp32=False)
     with pytest.raises(ValueError, match="max_seqlen must say"):
         rotary.RotaryEmbedding(16)(qkv, seqlen_offset=torch.tensor([1]))
 

@@ -21,8 +21,13 @@ class RotaryEmbedding(torch.nn.Module):
         interleaved: bool = False,
         scale_base: float | None = None,
         device: torch.device | str | None = None,
+        *,
+        pos_idx_in_fp32: bool = True,  # flash-attn had this before 2.8, and many models still give it.
     ) -> None:
         super().__init__()
+        if not pos_idx_in_fp32:
+            raise ValueError("pos_idx_in_fp32 is False, but anyattn's stand-in always has positions in float32")
+        self.pos_idx_in_fp32 = True
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         decay = None if scale_base is None else (self._fractions(device) + 0.4) / 1.4
