@@ -69,8 +69,9 @@ class _Split:
         roles = [role for role in (_BATCH, _HEADS) if axes[role] is not None and self.sizes[role] > 1]
         if "page_table" in inputs:  # Any sequence may use any page.
             roles = [role for role in roles if role != _BATCH]
+        role_of_axis = {axes[role]: role for role in roles}
         self.roles = [
-            next((role for role in roles if placement == _module().Shard(axes[role])), None)
+            role_of_axis.get(placement.dim) if type(placement) is _module().Shard else None
             for placement in self.distributed(q).placements
         ]
         # A query head must stay with its KV head.
