@@ -12,8 +12,10 @@ import transformers
 from transformers.utils import import_utils
 
 import anyattn
+import continuous
 from reference import assert_gradients, assert_near, assert_out, leaves, wide
 from test_flash_attn import exact_bshd
+from tiny_models import RELEASE
 
 pytest_plugins = ["flash_fixtures"]
 pytestmark = pytest.mark.usefixtures("absent")
@@ -43,6 +45,8 @@ def installed(absent, device, monkeypatch):  # noqa: ARG001
     """Installs the stand-in after transformers has looked for flash-attn. The CPU passes for a GPU."""
     for name in CONFIGS:
         import_module(f"transformers.models.{name}.modeling_{name}")
+    if function := getattr(transformers.models.modernbert.modeling_modernbert, "flash_attention_forward", None):
+        monkeypatch.setattr(function, "__defaults__", (torch.float32,))  # In 5.0 it would round to bfloat16.
     if device == "cpu":
         monkeypatch.setattr(import_utils, "is_torch_cuda_available", lambda: True)
     assert not import_utils.is_flash_attn_2_available()
@@ -120,6 +124,18 @@ def test_generation(device, name, implementation):
     assert torch.equal(given, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.usefixtures("installed")
+def test_a_pretrained_model_writes_the_same_text():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    inputs = tokenizer(["The capital of France is", "One,"], padding=True, return_tensors="pt")
+    load, named = transformers.AutoModelForCausalLM.from_pretrained, {"dtype": torch.float32, "use_kernels": False}
+    pair = [load(name, attn_implementation=each, **named) for each in (VERSIONS[0], "eager")]
+    assert torch.equal(*(model.generate(**inputs, max_new_tokens=8, do_sample=False) for model in pair))
+
+
 def batch_as_on_a_gpu(monkeypatch):
     """There continuous batching decodes through a page table, and pads its batches for CUDA graphs."""
     for version in transformers.modeling_flash_attention_utils.FLASH_ATTENTION_COMPATIBILITY_MATRIX.values():
@@ -133,8 +149,18 @@ def batch_as_on_a_gpu(monkeypatch):
 
 
 @pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_continuous_batching(device, name, monkeypatch):
+    model, eager = models(name, VERSIONS[0], device)
+    monkeypatch.setattr(model, "_flash_attn_2_can_dispatch", lambda *_: True, raising=False)  # 5.0 refuses the CPU.
+    prompts = [torch.randint(3, 64, (length,)).tolist() for length in (3, 21, 1, 9)]
+    assert continuous.batched(model, prompts) == continuous.alone(eager, prompts)
+
+
+@pytest.mark.skipif(RELEASE < (5, 27), reason="it adjusts private parts of transformers 5.27")
+@pytest.mark.usefixtures("installed")
 @pytest.mark.parametrize("implementation", VERSIONS)
-def test_continuous_batching(device, implementation, monkeypatch):
+def test_continuous_batching_through_a_page_table(device, implementation, monkeypatch):
     if device == "cpu":
         batch_as_on_a_gpu(monkeypatch)
     appended, cache = [], import_module("anyattn.flash_attn._cache")
@@ -192,6 +218,28 @@ def test_diffusers(dispatch, device, backend, monkeypatch):
     q, k, v = (torch.randn(2, length, 4, 32).to(device, torch.bfloat16) for length in (9, 20, 20))
     with dispatch.attention_backend(backend):
         assert_out(dispatch.dispatch_attention_fn(q, k, v, scale=0.3), exact_bshd(q, k, v, scale=0.3))
+
+
+@pytest.mark.parametrize("backend", ["flash", "flash_varlen", "_flash_varlen_3"])  # "_flash_3" has no backward.
+def test_a_diffusers_model(dispatch, device, backend, monkeypatch):
+    registry = dispatch._AttentionBackendRegistry
+    monkeypatch.setattr(registry, "_active_backend", registry._active_backend)  # A model's choice changes this too.
+    sizes = {"attention_head_dim": 32, "num_attention_heads": 2, "joint_attention_dim": 8, "pooled_projection_dim": 8}
+    flux = import_module("diffusers").FluxTransformer2DModel(
+        in_channels=4, num_layers=1, num_single_layers=1, axes_dims_rope=(8, 12, 12), **sizes
+    )
+    flux.to(device)
+    inputs = [torch.rand(shape, device=device) for shape in ((2, 9, 4), (2, 5, 8), (2, 8), (2,), (9, 3), (5, 3))]
+
+    def results(name, calls):
+        flux.set_attention_backend(name)
+        with anyattn.patch() as handle:
+            out = flux(*inputs).sample
+        assert handle.calls == calls
+        return out, *torch.autograd.grad(out.square().sum(), flux.x_embedder.weight)
+
+    for given, expected in zip(results(backend, 2), results("_native_math", 0), strict=True):
+        assert_near(given, expected)
 
 
 def test_the_passes_of_diffusers_context_parallelism(dispatch, device):

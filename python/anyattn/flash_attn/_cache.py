@@ -27,7 +27,7 @@ class _Rotary(NamedTuple):
                 f"a row for each of the cache's {capacity} positions and at most {head_dim // 2} columns"
             )
 
-    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+    def turn(self, x: Tensor, positions: Tensor) -> Tensor:
         """Turns pairs of the first features of bshd `x` by the angles of its (B, L) positions."""
         rows = positions.clamp(0, self.cos.size(0) - 1)
         return turned(x, self.cos[rows], self.sin[rows], self.interleaved)
@@ -170,7 +170,8 @@ def flash_attn_with_kvcache(
             rotary.require_fit(q.size(3), capacity)
             # Queries that all see the same keys all stand at the first new position.
             steps = q.size(1) if causal or max(window_size) >= 0 else 1
-            q, k = rotary(q, lengths.unsqueeze(1) + torch.arange(steps, device=q.device)), rotary(k, positions)
+            q = rotary.turn(q, lengths.unsqueeze(1) + torch.arange(steps, device=q.device))
+            k = rotary.turn(k, positions)
         # A sequence with bad padding or too little room appends nothing, and gets a bad length, and so NaN on a GPU.
         is_bad = (lengths < 0) | (lengths > capacity - appended)
         if starts is not None:
