@@ -35,7 +35,7 @@ class Contender:
     flops: float  # This counts the forward pass only.
     ours: bool = False
     comparable: bool = True  # This is true if the results should match the first contender's.
-    context: Callable[[], AbstractContextManager[object]] = nullcontext  # Its steps run within this, which is not timed.
+    context: Callable[[], AbstractContextManager[object]] = nullcontext  # Its steps run within this, untimed.
 
 
 def _forward_step(attend: Attend, inputs: Inputs) -> Step:

@@ -338,6 +338,17 @@ def test_graphs_that_leave_the_process_are_pytorchs_own(tracer):
     assert patched == str(TRACERS[tracer](inputs))
 
 
+@pytest.mark.slow
+def test_a_package_from_aotinductor_does_not_need_anyattn(tmp_path):
+    inputs = tuple(qkv())
+    with anyattn.patch() as handle:
+        program = torch.export.export(Attend(), inputs)
+        path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "attend.pt2"))
+        out = torch._inductor.aoti_load_package(path)(*inputs)
+    assert handle.calls == 0
+    assert_near(out, Attend()(*inputs))
+
+
 def test_torchscript():
     if not hasattr(torch.jit, "trace"):
         pytest.skip("this PyTorch has no torch.jit.trace")
