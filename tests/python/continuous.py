@@ -33,7 +33,8 @@ def configs(**settings):
 def batched(model, inputs, **settings):
     results = model.generate_batch(inputs, **configs(**settings), progress_bar=False)
     assert [each.error for each in results.values()] == len(inputs) * [None]
-    return [results[f"req_{index}"].generated_tokens for index in range(len(inputs))]
+    by_prompt = {tuple(each.prompt_ids): each.generated_tokens for each in results.values()}
+    return [by_prompt[tuple(prompt)] for prompt in inputs]  # Older releases number the requests after sorting them.
 
 
 @torch.no_grad()

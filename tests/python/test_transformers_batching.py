@@ -6,8 +6,9 @@ import transformers
 
 import anyattn.transformers
 from anyattn import _native
+from anyattn.transformers import _batching
 from continuous import NEW_TOKENS, alone, batched, configs, prompts
-from tiny_models import CACHE, RELEASE, build, tiny_config
+from tiny_models import CACHE, RELEASE, build, needs_release, tiny_config
 
 anyattn.transformers.register()
 
@@ -44,10 +45,18 @@ def kinds(monkeypatch):
     ],
 )
 def test_each_request_gets_the_tokens_of_eager_attention(device, kinds, name, changes, is_paged):
+    if not is_paged:
+        needs_release(5, 16)
     (ours, eager), inputs = models(name, device, **changes), prompts()
     assert batched(ours, inputs) == alone(eager, inputs)
     assert kinds - {None} == ({"cu_seqlens_k", "page_table"} if is_paged and HAS_PAGE_TABLES else {"cu_seqlens_k"})
     assert ours.config._attn_implementation == "anyattn"
+
+
+def test_a_window_is_refused_where_the_paged_cache_gets_it_wrong(monkeypatch):
+    monkeypatch.setattr(_batching, "RELEASE", min(RELEASE, (5, 15, 1)))
+    with pytest.raises(ValueError, match=r"cannot batch continuously .*before transformers 5\.16"):
+        batched(models("mistral")[0], prompts())
 
 
 def test_requests_share_a_prefix_without_a_page_table(device, kinds):

@@ -10,7 +10,7 @@ import transformers
 import anyattn.transformers
 from anyattn.transformers._documents import Documents
 from reference import assert_near
-from tiny_models import CACHE, build, needs_release, tiny_config, tokens
+from tiny_models import CACHE, RELEASE, build, needs_release, tiny_config, tokens
 
 anyattn.transformers.register()
 
@@ -21,7 +21,8 @@ POSITIONS = torch.cat([torch.arange(end - begin) for begin, end in SPANS])[None]
 
 def models(name, device="cpu", **changes):
     """Ours starts with "sdpa", so that these tests cover the switch."""
-    ours, theirs = (build(name, tiny_config(name, **changes), "sdpa").to(device).eval() for _ in range(2))
+    first = "anyattn" if name == "modernbert" and RELEASE < (5, 9) else "sdpa"  # Those releases cannot switch it.
+    ours, theirs = (build(name, tiny_config(name, **changes), each).to(device).eval() for each in (first, "sdpa"))
     ours.load_state_dict(theirs.state_dict())
     ours.set_attn_implementation("anyattn")
     return ours, theirs

@@ -71,10 +71,13 @@ def _prepare(given: dict[str, Any]) -> None:
     model = given["model"].eval()
     config = model.config.get_text_config()
     _refuse_obstacles(model)
+    has_window = any(window_of(config, layer) is not None for layer in range(config.num_hidden_layers))
+    if has_window and RELEASE < (5, 16):
+        _refuse(model, "before transformers 5.16, the paged cache gives a sliding window the wrong keys")
     reads_pages = _Probe(model).attends_to_what_it_caches
     name = "continuous_batching_config" if RELEASE >= (5, 4) else "generation_config"
     settings = given[name] = copy.copy(given[name] or model.generation_config)
-    if not reads_pages or any(window_of(config, layer) is not None for layer in range(config.num_hidden_layers)):
+    if has_window or not reads_pages:
         settings.max_blocks_per_request = 0
     if getattr(settings, "use_cuda_graph", None) is None:
         settings.use_cuda_graph = _captures_graphs(model, [model.config, given["generation_config"], settings])

@@ -18,6 +18,7 @@ from anyattn.transformers._layers import keywords_of, parameters_of
 from anyattn.transformers._masks import HAS_SDPA
 from anyattn.transformers._obstacles import takes_tokens
 from anyattn.transformers._packing import refuse_to_generate, watch_packing
+from anyattn.transformers._version import RELEASE
 
 _LARGEST_HEAD_DIM = 576
 
@@ -146,9 +147,15 @@ def _prepare(model: PreTrainedModel) -> None:
             known = KEYWORD_SOURCES.get(type(layer))
             KEYWORD_SOURCES[type(layer)] = KeywordSources(own, inputs if known is None else inputs | known.inputs)
     for each in ours:
-        HAS_SDPA[type(each.config)] = HAS_SDPA.get(type(each.config), True) and each._supports_sdpa
+        HAS_SDPA[type(each.config)] = HAS_SDPA.get(type(each.config), True) and _takes_booleans(each)
         if takes_tokens(each):
             watch_packing(each)
+
+
+def _takes_booleans(model: PreTrainedModel) -> bool:
+    """In older releases a top-k indexer adds the mask to its scores, although its model claims to support "sdpa"."""
+    adds_mask = RELEASE < (5, 17) and any("Indexer" in type(each).__name__ for each in model.modules())
+    return model._supports_sdpa and not adds_mask
 
 
 def _uses_anyattn(config: Any) -> bool:
