@@ -127,9 +127,14 @@ def test_a_layer_that_rearranges_its_cached_values_does_not_read_the_pages():
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("lfm2", "conv layers mix tokens"), ("llama4_text", "scales each query"), ("doge", "its own mask")],
+    [
+        ("lfm2", "conv layers mix tokens"),
+        ("llama4_text", "scales each query"),
+        ("doge", "its own mask"),
+        ("bert", "is not causal"),
+    ],
 )
-def test_a_model_that_cannot_keep_requests_apart_is_refused(name, reason):
+def test_a_model_that_a_varlen_call_would_get_wrong_is_refused(name, reason):
     with pytest.raises(ValueError, match=f"cannot batch continuously .*{reason}"):
         batched(models(name)[0], prompts())
 

@@ -131,6 +131,8 @@ class _Probe:
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_others: Any) -> Tensor:
         if getattr(module, "layer_idx", None) is None:
             _refuse(self.model, f"its {type(module).__name__} has no layer_idx")
+        if self.model._supports_sdpa and not getattr(module, "is_causal", True):  # Only "sdpa" keeps that honest.
+            _refuse(self.model, f"its {type(module).__name__} is not causal")
         self.layers.append(module.layer_idx)
         self.attends_to_what_it_caches &= any(key is each.keys and value is each.values for each in self.cache.layers)
         return query.new_zeros(query.size(0), query.size(2), query.size(1), value.size(3))
