@@ -102,7 +102,7 @@ NUMPY = NumPy()
 def library_of(name: str, array: Any) -> Library:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        return anyattn.torch._dispatch.TORCH  # type: ignore[no-any-return]  # The package imports it on first use.
+        return anyattn.torch._dispatch.TORCH  # The package imports it on first use.
     if isinstance(array, np.ndarray):
         return NUMPY
     if hasattr(array, "__array_namespace__"):

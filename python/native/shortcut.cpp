@@ -30,10 +30,7 @@ struct Form {
 bool is_true(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
 
 bool any_is_true(const nb::object& questions) {
-  for (const nb::handle question : nb::borrow<nb::tuple>(questions)) {
-    if (is_true(question())) return true;
-  }
-  return false;
+  return std::ranges::any_of(nb::borrow<nb::tuple>(questions), [](nb::handle question) { return is_true(question()); });
 }
 
 bool has_plain_type(nb::handle pytorch, nb::handle value) {
@@ -163,7 +160,7 @@ nb::object shortcut(nb::handle pytorch, nb::handle q, nb::handle k, nb::handle v
   if (is_recorded) return record(pair, *tensors);
 
   nb::object out = ANYATTN_GET(pytorch, empty_like)(q);
-  nb::dict outputs;
+  const nb::dict outputs;
   outputs[ANYATTN_NAME(out)] = out;
   run(pytorch, false, form, queries.place, named(form, tensors), outputs);
   return out;
@@ -178,7 +175,7 @@ nb::tuple shortcut_forward(nb::handle pytorch, const nb::tuple& pair, const nb::
   const int64_t* const shape = queries.tensor.shape;
   const nb::object out = ANYATTN_GET(pytorch, empty_like)(q);
   const nb::object lse = ANYATTN_GET(pytorch, empty_f32)(q, shape[0], shape[is_bshd ? 2 : 1], shape[is_bshd ? 1 : 2]);
-  nb::dict outputs;
+  const nb::dict outputs;
   outputs[ANYATTN_NAME(out)] = out;
   outputs[ANYATTN_NAME(lse)] = lse;
   run(pytorch, false, form, queries.place, named(form, tensors), outputs);
@@ -195,14 +192,14 @@ nb::object shortcut_backward(nb::handle pytorch, const nb::tuple& pair, const nb
   }
   const Form form(pair);
   constexpr size_t kFirstInput = 2;
-  nb::dict inputs = named(form, saved, kFirstInput);
+  const nb::dict inputs = named(form, saved, kFirstInput);
   if (inputs.contains(ANYATTN_NAME(sinks))) return nb::none();  // They have a gradient of their own.
   inputs[ANYATTN_NAME(out)] = saved[0];
   inputs[ANYATTN_NAME(lse)] = saved[1];
   inputs[ANYATTN_NAME(d_out)] = d_out;
 
   const nb::object empty_like = ANYATTN_GET(pytorch, empty_like);
-  nb::dict outputs;
+  const nb::dict outputs;
   nb::list gradients;
   gradients.append(nb::none());
   size_t index = kFirstInput;

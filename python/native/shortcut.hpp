@@ -13,10 +13,10 @@ namespace nb = nanobind;
 nb::object shortcut(nb::handle pytorch, nb::handle q, nb::handle k, nb::handle v, const nb::dict& keywords,
                     nb::handle record);
 
-// Returns out and lse for what `record` was given.
-nb::tuple shortcut_forward(nb::handle pytorch, const nb::tuple& form, const nb::tuple& tensors);
+// Returns out and lse for what `record` was given. `pair` is the Form.
+nb::tuple shortcut_forward(nb::handle pytorch, const nb::tuple& pair, const nb::tuple& tensors);
 
 // Returns a gradient or None for each argument of `record`. `saved` has out, lse and then the tensors.
-nb::object shortcut_backward(nb::handle pytorch, const nb::tuple& form, const nb::tuple& saved, nb::handle d_out);
+nb::object shortcut_backward(nb::handle pytorch, const nb::tuple& pair, const nb::tuple& saved, nb::handle d_out);
 
 }  // namespace anyattn::python

@@ -1,5 +1,6 @@
 """Runs the passes on tensors as callers give them, by the cheapest path under autocast, autograd or the compiler."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -132,7 +133,7 @@ class Torch(Tensors):
         if _sharding.mesh_of(inputs) is None:
             return _autograd.gradients(inputs, options, bias_grad)
         shapes = {gradient: inputs[name].shape for name, gradient in gradient_names(inputs, bias_grad)}
-        return _sharding.run(inputs, options, shapes, lambda *local: _autograd.gradients(*local, bias_grad))
+        return _sharding.run(inputs, options, shapes, partial(_autograd.gradients, bias_grad=bias_grad))
 
     def merge(self, outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
         # Under autocast a part over a cache has the cache's dtype, which may not be that of the other parts.

@@ -21,7 +21,7 @@ from anyattn.torch._tensors import unexpanded
 
 _CHOOSE = torch.ops.aten._fused_sdp_choice.default
 _CPU, _CUDA = DispatchKeySet(DispatchKey.CPU), DispatchKeySet(DispatchKey.CUDA)
-_UNFUSED, _EFFICIENT = int(SDPBackend.MATH), int(SDPBackend.EFFICIENT_ATTENTION)
+_UNFUSED, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 _MOST_COLUMNS = 512
 
 

@@ -55,7 +55,7 @@ class MultiHeadCall(NamedTuple):
         return mask.shape == shapes.get(self.mask_type or 0)
 
     def _projected(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return linear(rows, self.qkv_weight, self.qkv_bias).unflatten(-1, (3, self.heads, -1)).unbind(-3)
+        return torch.unflatten(linear(rows, self.qkv_weight, self.qkv_bias), -1, (3, self.heads, -1)).unbind(-3)
 
     def _visible(self) -> Tensor | None:
         """The operator hides a key wherever the mask is not zero, whatever its dtype."""

@@ -70,7 +70,7 @@ def install(count_declined: Callable[[str], None]) -> Callable[[], None]:
     """Returns the function that undoes it."""
     kernels, library = _Kernels(count_declined), torch.library.Library("aten", "IMPL")
     # An eager call from inside a compiled function must not have these kernels compiled as the program's own code.
-    untraced = torch.compiler.disable
+    untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
     for key in _AUTOGRAD_KEYS:
         if not _ATTENTION.has_kernel_for_dispatch_key(getattr(DispatchKey, key)):
             library.impl(_ATTENTION, untraced(kernels.at_autograd), key)

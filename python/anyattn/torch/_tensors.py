@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from anyattn import _native, _threads, _tuning
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible

@@ -33,8 +33,8 @@ class _Attention(Transformable):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Any:
         # torch.func.vjp runs this after its transform has ended, on tensors that are still wrapped.
-        arguments = (d_out, d_lse, FORWARD_ARGUMENTS, ctx.needs_input_grad, _autograd.transformed_gradients)
-        return _autograd.differentiate(*_autograd.saved_call(ctx), *arguments)
+        call, compute = _autograd.saved_call(ctx), _autograd.transformed_gradients
+        return _autograd.differentiate(*call, d_out, d_lse, FORWARD_ARGUMENTS, ctx.needs_input_grad, compute)
 
 
 class _Merge(Transformable):
