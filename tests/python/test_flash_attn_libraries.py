@@ -26,6 +26,7 @@ DECODER = SIZES | {"num_key_value_heads": 1, "head_dim": 32}
 CONFIGS = {
     "llama": DECODER,
     "gemma2": DECODER | {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 32},
+    "qwen2": DECODER | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     "modernbert": SIZES | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2, "reference_compile": False},
     "gpt_neo": SIZES | {"attention_types": [[["global"], 2]], "num_layers": 2, "max_position_embeddings": 32},
 }
@@ -137,24 +138,31 @@ def test_a_pretrained_model_writes_the_same_text():
 
 
 def batch_as_on_a_gpu(monkeypatch):
-    """There continuous batching decodes through a page table, and pads its batches for CUDA graphs."""
+    """There continuous batching decodes through a page table."""
     for version in transformers.modeling_flash_attention_utils.FLASH_ATTENTION_COMPATIBILITY_MATRIX.values():
         monkeypatch.setitem(version, "supported_devices", [(lambda: True, "cuda")])
     setup = import_module("transformers.generation.continuous_batching.initialization")
     (check,) = [name for name in vars(setup) if name.startswith("ensure_") and name.endswith("_is_available")]
     monkeypatch.setattr(setup, check, lambda *_, **__: None)
+    pad_as_on_a_gpu(monkeypatch)
+
+
+def pad_as_on_a_gpu(monkeypatch):
+    """There continuous batching pads its batches for CUDA graphs."""
     runner = import_module("transformers.generation.continuous_batching.model_runner").ModelRunner
     monkeypatch.setattr(runner, "pad_inputs", property(lambda _: True, lambda *_: None), raising=False)
     monkeypatch.setattr(runner, "warmup", lambda *_, **__: None)
 
 
 @pytest.mark.usefixtures("installed")
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
 def test_continuous_batching(device, name, monkeypatch):
     model, eager = models(name, VERSIONS[0], device)
     monkeypatch.setattr(model, "_flash_attn_2_can_dispatch", lambda *_: True, raising=False)  # 5.0 refuses the CPU.
+    if device == "cpu" and RELEASE >= (5, 27):
+        pad_as_on_a_gpu(monkeypatch)
     prompts = [torch.randint(3, 64, (length,)).tolist() for length in (3, 21, 1, 9)]
-    assert continuous.batched(model, prompts) == continuous.alone(eager, prompts)
+    assert continuous.batched(model, prompts, use_cuda_graph=device == "cuda") == continuous.alone(eager, prompts)
 
 
 @pytest.mark.skipif(RELEASE < (5, 27), reason="it adjusts private parts of transformers 5.27")

@@ -97,7 +97,7 @@ def _share_pages(k_cache: Tensor, v_cache: Tensor) -> bool:
     """Tells whether they are views of one pool, some pages apart, as in transformers' continuous batching."""
     if torch.compiler.is_compiling() or k_cache.untyped_storage() is not v_cache.untyped_storage():
         return False
-    shift, page = abs(v_cache.storage_offset() - k_cache.storage_offset()), k_cache.stride(0)
+    shift, page = abs(int(v_cache.storage_offset() - k_cache.storage_offset())), k_cache.stride(0)
     return k_cache.shape == v_cache.shape and 0 < shift < page * k_cache.size(0) and shift % page == 0
 
 
