@@ -60,7 +60,7 @@ def record(run_model: Callable[[], None]) -> list[Layer]:
     def recorded(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
         out, _ = sdpa_attention_forward(module, q, k, v, mask, **options)
         operands = {"q": q.contiguous(), "k": k.contiguous(), "v": v.contiguous()}
-        flags = ["--scale", str(options["scaling"])] + ["--causal"] * module.is_causal
+        flags = ["--scale", str(options.get("scaling") or q.size(-1) ** -0.5)] + ["--causal"] * module.is_causal
         layers.append(Layer(operands, flags, out.transpose(1, 2)))
         return out, None
 

@@ -81,6 +81,7 @@ def calls(monkeypatch):
     """Collects the inputs of each call that reaches the library."""
     seen, attend = [], _native.attend
     monkeypatch.setattr(_native, "attend", lambda *arguments: seen.append(arguments[3]) or attend(*arguments))
+    monkeypatch.setattr(_native, "shortcut", lambda *_: None)  # It would take the usual calls past attend.
     return seen
 
 

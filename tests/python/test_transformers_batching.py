@@ -32,6 +32,7 @@ def kinds(monkeypatch):
         return attend(*arguments)
 
     monkeypatch.setattr(_native, "attend", note)
+    monkeypatch.setattr(_native, "shortcut", lambda *_: None)  # It would take the usual calls past attend.
     return seen
 
 

@@ -32,6 +32,7 @@ def operand_names(monkeypatch):
     """Collects the names of the operands that reach the library in any call."""
     seen, attend = set(), _native.attend
     monkeypatch.setattr(_native, "attend", lambda *arguments: seen.update(arguments[3]) or attend(*arguments))
+    monkeypatch.setattr(_native, "shortcut", lambda *_: None)  # It would take the usual calls past attend.
     return seen
 
 

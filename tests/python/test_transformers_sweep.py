@@ -222,6 +222,7 @@ def test_architecture(name, counts, monkeypatch, record_property):
 
     calls, attend = [], _native.attend
     monkeypatch.setattr(_native, "attend", lambda *arguments: calls.append(None) or attend(*arguments))
+    monkeypatch.setattr(_native, "shortcut", lambda *_: None)  # It would take the usual calls past attend.
     assert_near(seeded(ours, inputs), expected)
     count("forward", "agrees" if calls else "agrees, but these inputs reach only parts with attention of their own")
 
