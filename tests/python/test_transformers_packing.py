@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import anyattn.transformers
-from anyattn.transformers._documents import Documents
+from anyattn.transformers._documents import Documents, PackedPadding
 from reference import assert_near
 from tiny_models import CACHE, RELEASE, build, needs_release, tiny_config, tokens
 
@@ -158,6 +158,13 @@ def test_offsets_may_be_lists(mask):
 def test_offsets_are_never_dropped(inputs, message):
     with pytest.raises(ValueError, match=message):
         models("llama")[0](tokens(1, 20), **inputs)
+
+
+@pytest.mark.parametrize("padding", [None, torch.tensor([[0, 1, 1]])], ids=["none", "left"])
+def test_padding_that_carries_documents_is_cast_as_a_tensor_is(padding):
+    carrier = PackedPadding(Documents(torch.tensor([[False, False, True]])), padding)
+    expected = torch.tensor([[padding is not None, False, False]])
+    torch.testing.assert_close(~carrier.to(torch.bool), expected)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "opt"])

@@ -92,7 +92,13 @@ class PackedPadding(StandIn):
         like = documents.starts if padding is None else padding
         super().__init__(tuple(like.shape), torch.long if padding is None else padding.dtype, like.device)
         self.documents, self.padding = documents, padding
-        self.arrived = False  # It is set once a mask has been made from this object.
+        self.arrived = False  # It is set once a mask has been made from this object or from a cast of it.
+        self.source: PackedPadding | None = None  # This object is a cast of that one.
+
+    def arrive(self) -> None:
+        self.arrived = True
+        if self.source is not None:
+            self.source.arrive()
 
     def build(self) -> Tensor:
         return torch.ones(self.shape, dtype=self.dtype, device=self.device) if self.padding is None else self.padding
@@ -100,7 +106,13 @@ class PackedPadding(StandIn):
     def to(self, *arguments: Any, **keywords: Any) -> Any:
         """transformers casts the padding to booleans on its way to `make_mask`, and the documents must survive that."""
         moved = self.tensor().to(*arguments, **keywords)
-        return self if moved.dtype in (torch.bool, self.dtype) else moved
+        if moved.dtype == self.dtype:
+            return self
+        if moved.dtype != torch.bool:
+            return moved
+        cast = PackedPadding(self.documents, None if self.padding is None and self.edited is None else moved)
+        cast.dtype, cast.source = torch.bool, self
+        return cast
 
     def view(self, *shape: Any) -> Any:
         viewed = self.tensor().view(*shape)

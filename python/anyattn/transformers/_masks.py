@@ -202,7 +202,7 @@ def _padding_and_documents(
     """Returns the padding and the documents in a two-axis attention_mask."""
     if not isinstance(given, PackedPadding):
         return given, None
-    given.arrived = True
+    given.arrive()
     padding = given.padding if given.edited is None else given.edited
     padding = None if padding is None else padding.to(device, torch.bool)
     if given.documents.are_absent():
