@@ -15,7 +15,7 @@ from anyattn._options import Options
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
-# DLPack's exchange API is much the faster, and came with PyTorch 2.11.
+# DLPack's exchange API is much the faster, and came with PyTorch 2.10.
 EXCHANGE = getattr(Tensor, "__dlpack_c_exchange_api__", to_dlpack)
 _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 _INDICES = frozenset(INDICES)
