@@ -149,17 +149,23 @@ def batch_as_on_a_gpu(monkeypatch):
 
 def pad_as_on_a_gpu(monkeypatch):
     """There continuous batching pads its batches for CUDA graphs."""
-    runner = import_module("transformers.generation.continuous_batching.model_runner").ModelRunner
-    monkeypatch.setattr(runner, "pad_inputs", property(lambda _: True, lambda *_: None), raising=False)
-    monkeypatch.setattr(runner, "warmup", lambda *_, **__: None)
+    package, always = "transformers.generation.continuous_batching", property(lambda _: True, lambda *_: None)
+    if RELEASE < (5, 27):
+        monkeypatch.setattr(f"{package}.continuous_api.ContinuousBatchProcessor._pad_inputs", always, raising=False)
+        return
+    monkeypatch.setattr(f"{package}.model_runner.ModelRunner.pad_inputs", always, raising=False)
+    monkeypatch.setattr(f"{package}.model_runner.ModelRunner.warmup", lambda *_, **__: None)
+
+
+WINDOWS = pytest.mark.skipif(RELEASE < (5, 16), reason="transformers' paged cache gives a window the wrong keys")
 
 
 @pytest.mark.usefixtures("installed")
-@pytest.mark.parametrize("name", ["llama", "qwen2"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("qwen2", marks=WINDOWS)])
 def test_continuous_batching(device, name, monkeypatch):
     model, eager = models(name, VERSIONS[0], device)
     monkeypatch.setattr(model, "_flash_attn_2_can_dispatch", lambda *_: True, raising=False)  # 5.0 refuses the CPU.
-    if device == "cpu" and RELEASE >= (5, 27):
+    if device == "cpu":
         pad_as_on_a_gpu(monkeypatch)
     prompts = [torch.randint(3, 64, (length,)).tolist() for length in (3, 21, 1, 9)]
     assert continuous.batched(model, prompts, use_cuda_graph=device == "cuda") == continuous.alone(eager, prompts)

@@ -376,6 +376,18 @@ def test_the_forward_pass_of_version_3_appends_to_a_cache(third, device, storage
         third._flash_attn_forward(q, k_cache, v_cache, seqused_q=int32([1, 1], device), **named)
 
 
+def test_key_offsets_that_end_in_zeros_fill_up_a_batch(second, third, device):
+    q, k, v = randn(device, (4, 4, 32), *[(20, 2, 32)] * 2)
+    bounds = int32([0, 1, 2, 4, 4], device), int32([0, 7, 14, 0, 0], device)
+    expected = exact_bshd(q[:2, None], k[:14].view(2, 7, 2, 32), v[:14].view(2, 7, 2, 32)).out
+    for module in (second, third):
+        out = module.flash_attn_varlen_func(q, k, v, *bounds, 2, 7, causal=True)
+        assert_near(out[:2], expected[:, 0])
+        assert not out[2:].any()
+    with pytest.raises(ValueError, match="cu_seqlens_k"):
+        second.flash_attn_varlen_func(q, k, v, bounds[0].cpu(), int32([0, 7, 0, 14, 14], "cpu"), 2, 7)
+
+
 def forward_calls(module, q, k, v):
     """Gives out from each of the module's functions, with the shape of dense q."""
     rows, bounds = [each[0] for each in (q, k, v)], int32([0, q.size(1)], q.device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
 from anyattn.flash_attn._calls import attend
-from anyattn.flash_attn._indices import owners
+from anyattn.flash_attn._indices import owners, without_zero_tail
 
 
 def common_options(
@@ -123,6 +123,7 @@ def flash_attn_varlen_func(
     """Runs `flash_attn_func` on a varlen batch. With `block_table`, k and v hold pages and there is no backward."""
     options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training(dropout_p, deterministic, return_attn_probs)
+    cu_seqlens_k = without_zero_tail(cu_seqlens_k, cu_seqlens_q, q)
     options |= varlen_keys(cu_seqlens_k, block_table) | length_hints(max_seqlen_q, max_seqlen_k)
     result = attend(attention_varlen, q, k, v, cu_seqlens_q, **options)
     if not return_attn_probs:

@@ -34,6 +34,19 @@ def first_outside(name: str, values: Tensor, highest: int) -> str | None:
     return None
 
 
+def without_zero_tail(cu_seqlens_k: Tensor, cu_seqlens_q: Tensor, q: Tensor) -> Tensor:
+    """Makes empty sequences of the offsets of 0 at the end.
+
+    transformers 5.0 pads a batch for a CUDA graph that way, to as many sequences as queries. Other calls are spared
+    these operations.
+    """
+    if cu_seqlens_k is cu_seqlens_q or not (isinstance(cu_seqlens_k, Tensor) and isinstance(q, Tensor)):
+        return cu_seqlens_k
+    if q.ndim != 3 or cu_seqlens_k.shape != (q.size(0) + 1,):
+        return cu_seqlens_k
+    return torch.where((cu_seqlens_k == 0) & (cu_seqlens_k[-1] == 0), cu_seqlens_k.cummax(0).values, cu_seqlens_k)
+
+
 def owners(cu_seqlens: Tensor, tokens: Tensor) -> Tensor:
     """Returns the sequence of each token. One that lies outside them all gets the nearest."""
     return torch.searchsorted(cu_seqlens[1:].long().contiguous(), tokens, right=True).clamp(max=cu_seqlens.size(0) - 2)

@@ -14,6 +14,7 @@ from anyattn._parts import merge
 from anyattn.flash_attn import _cache
 from anyattn.flash_attn._calls import attend, with_contiguous_out
 from anyattn.flash_attn._functions import common_options, length_hints
+from anyattn.flash_attn._indices import without_zero_tail
 from anyattn.flash_attn._passes import require_shape
 from anyattn.flash_attn._stacked import split_qkv
 
@@ -113,6 +114,7 @@ def flash_attn_varlen_func(
     if cu_seqlens_q is None and cu_seqlens_k is None:  # The batch is padded.
         return with_contiguous_out(attend(attention, q, k, v, **options))
     options |= length_hints(max_seqlen_q, max_seqlen_k)
+    cu_seqlens_k = without_zero_tail(cu_seqlens_k, cu_seqlens_q, q)
     return with_contiguous_out(attend(attention_varlen, q, k, v, cu_seqlens_q, cu_seqlens_k, **options))
 
 
