@@ -12,12 +12,16 @@ from anyattn.transformers._bounds import Bounds, hides_keys, in_static_cache, wi
 from anyattn.transformers._documents import Documents, PackedPadding
 from anyattn.transformers._patterns import Pattern, recognised
 from anyattn.transformers._stand_in import StandIn
+from anyattn.transformers._version import RELEASE
 
 # This says, by a config's class, whether its model supports "sdpa", and so understands boolean masks and `is_causal`.
 HAS_SDPA: dict[type, bool] = {}
 
 # In older releases only a static cache forbids skipping a causal mask, and does so for its prompt too.
 _MODELS_FORBID_SKIPPING = "allow_is_causal_skip" in inspect.signature(create_causal_mask).parameters
+
+# These add their compressed keys to a mask only if it is a Tensor.
+_NEED_TENSORS = ("deepseek_v4",) if RELEASE < (5, 26) else ()
 
 
 class Mask(StandIn):
@@ -173,7 +177,8 @@ def make_mask(
         bounds = with_documents(bounds, documents, kv_length)
     if pattern is None and dtype == torch.bool and bounds.visible is not None:
         return bounds.visible
-    return Mask(shape, dtype, device, bounds, padding)
+    mask = Mask(shape, dtype, device, bounds, padding)
+    return mask.build() if getattr(config, "model_type", None) in _NEED_TENSORS else mask
 
 
 def _is_static(pattern: Pattern | None, may_skip: bool, q_length: int, q_offset: int | Tensor, kv_end: int) -> bool:
