@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -177,6 +178,8 @@ def flash_attn_with_kvcache(
         if starts is not None:
             is_bad = is_bad | (starts < 0) | (starts > lengths + appended)
         slots = _slots(positions, table, k_cache.size(1)).masked_fill(is_bad.unsqueeze(1), -1)
+        # A call without queries computes nothing, but refuses bad shapes and types while the caches are still whole.
+        attend(attention, q[:, :0], k_cache, v_cache, kv_lengths=lengths, page_table=table, **options)
         _append(k_cache, v_cache, k, v, slots)
         lengths = (lengths + (added.to(q.device) if isinstance(added, Tensor) else added)).masked_fill(is_bad, -1)
     options |= {"kv_lengths": lengths, "kv_starts": starts, "page_table": table, "batch_invariant": num_splits == 1}
@@ -211,7 +214,7 @@ def _require_consistent(
 
 
 def lengths_of(cache_seqlens: int | Tensor, q: Tensor, batch: int, appended: int, capacity: int) -> Tensor:
-    if isinstance(cache_seqlens, Tensor):
+    if not isinstance(cache_seqlens, int | torch.SymInt | np.integer):
         lengths = per_sequence("cache_seqlens", cache_seqlens, q, batch)
         fault = first_outside("cache_seqlens", cache_seqlens, capacity - appended)
         if fault is None:

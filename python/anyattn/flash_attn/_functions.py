@@ -69,7 +69,8 @@ def varlen_keys(cu_seqlens_k: Tensor, block_table: Tensor | None) -> dict[str, A
     """Returns the options that say where each sequence's keys lie."""
     if block_table is None:
         return {"cu_seqlens_k": cu_seqlens_k}
-    return {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff()}
+    # A negative offset gives its sequence a bad length.
+    return {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff().masked_fill(cu_seqlens_k[:-1] < 0, -1)}
 
 
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from anyattn._arguments import type_name
 from anyattn._library import require_convertible
 from anyattn.torch._operators import needs_dispatcher
 from anyattn.torch._tensors import different_devices, saturated
@@ -16,7 +17,9 @@ def narrowed(name: str, values: Tensor, q: Tensor) -> Tensor:
     return values if values.dtype == torch.int32 else saturated(values).int()
 
 
-def per_sequence(name: str, values: Tensor, q: Tensor, batch: int) -> Tensor:
+def per_sequence(name: str, values: object, q: Tensor, batch: int) -> Tensor:
+    if not isinstance(values, Tensor):
+        raise TypeError(f"{name} is a {type_name(values)}, but must be a tensor of {batch} integers")
     if values.shape != (batch,) or values.is_floating_point():
         raise ValueError(f"{name} is {values.dtype} of shape {tuple(values.shape)}, but must be {batch} integers")
     return narrowed(name, values, q)
