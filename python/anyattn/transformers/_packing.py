@@ -80,7 +80,7 @@ def _call(
     packing = packing_of(model)
     if packing is None or "anyattn_step" in keywords:
         return forward(*arguments, **keywords)
-    inputs = dict(zip(names, arguments, strict=False)) | keywords
+    inputs = {names[place]: each for place, each in enumerate(arguments[: len(names)])} | keywords
     cache = given_cache(inputs)
     if isinstance(cache, PagedAttentionCache):
         return forward(*arguments, **(keywords | step_keywords(Step(inputs), inputs["cu_seq_lens_q"].device)))
