@@ -9,6 +9,7 @@ import transformers
 
 import anyattn.transformers
 from anyattn.transformers._documents import Documents, PackedPadding
+from anyattn.transformers._patterns import COMPILER_READS_CLOSURES
 from reference import assert_near
 from tiny_models import CACHE, RELEASE, build, needs_release, tiny_config, tokens
 
@@ -301,6 +302,8 @@ def test_bad_offsets_are_refused(offsets):
 @pytest.mark.parametrize("form", ["positions", "mask of ones", "offsets"])
 @pytest.mark.parametrize("name", ["llama", "modernbert", "llama4_text", "gpt2"])
 def test_compiled(name, form):
+    if name == "llama4_text" and not COMPILER_READS_CLOSURES:
+        pytest.skip("this PyTorch hides the chunks from the adapter, which then refuses documents")
     torch.compiler.reset()
     (ours, theirs), ids = models(name), tokens(1, 20)
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
