@@ -75,7 +75,7 @@ def test_layers_that_share_keys():
     else:
         with pytest.raises(KeyError):  # Once transformers can batch such a model, the refusal must go.
             batched(eager, inputs)
-        with pytest.raises(ValueError, match="cannot batch continuously .*another's keys"):
+        with pytest.raises(ValueError, match=r"cannot batch continuously .*another's keys"):
             batched(ours, inputs)
 
 

@@ -66,13 +66,10 @@ def attend(
     """
     _refuse_unknown(module, others, _USED if anyattn_step is None else _USED + _OF_A_STEP)
     options: dict[str, Any] = {"dropout": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
-    has_mask_of_step = isinstance(attention_mask, Tensor) and attention_mask.shape == NO_MASK and query.size(2) > 0
     if anyattn_step is not None:
-        own_mask = None if has_mask_of_step else attention_mask
+        own_mask = None if attention_mask is None or attention_mask.shape == NO_MASK else attention_mask
         _refuse_in_a_step(module, mask=own_mask, position_bias=position_bias, indices=indices, sinks=sinks)
         return anyattn_step.attend(module, query, key, value, options, others).contiguous(), None
-    if has_mask_of_step:
-        refuse_to_batch("this model", DROPS_OFFSETS)
     if query.size(0) == 1 and key.size(0) != 1:  # The whole batch shares learned queries.
         query = query.expand(key.size(0), -1, -1, -1)
     if attention_mask is None:
@@ -167,6 +164,8 @@ def _bounds_and_bias(
     given = mask.for_layer(query.size(2), key.size(2)) if isinstance(mask, Mask) else mask
     if isinstance(given, Bounds):
         return given, bias
+    if given.shape == NO_MASK and query.size(2) > 0:  # A step's mask has come without the step.
+        refuse_to_batch("this model", DROPS_OFFSETS)
     if RELEASE < (5, 4) and given.size(-1) > key.size(2):  # Some models of those releases make too long a mask.
         given = given[..., : key.size(2)]
     if given.dtype == torch.bool:
