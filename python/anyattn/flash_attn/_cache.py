@@ -179,7 +179,7 @@ def flash_attn_with_kvcache(
             is_bad = is_bad | (starts < 0) | (starts > lengths + appended)
         slots = _slots(positions, table, k_cache.size(1)).masked_fill(is_bad.unsqueeze(1), -1)
         # A call without queries computes nothing, but refuses bad shapes and types while the caches are still whole.
-        attend(attention, q[:, :0], k_cache, v_cache, kv_lengths=lengths, page_table=table, **options)
+        attend(attention, q[:, :0], k_cache, v_cache, kv_lengths=torch.zeros_like(lengths), page_table=table, **options)
         _append(k_cache, v_cache, k, v, slots)
         lengths = (lengths + (added.to(q.device) if isinstance(added, Tensor) else added)).masked_fill(is_bad, -1)
     options |= {"kv_lengths": lengths, "kv_starts": starts, "page_table": table, "batch_invariant": num_splits == 1}
