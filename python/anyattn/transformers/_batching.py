@@ -91,7 +91,7 @@ def _captures_graphs(model: Any, configs: list[Any]) -> bool | None:
         return False
     if any(getattr(config, name, None) for config in configs for name in _BEAR_ON_GRAPHS):
         return None
-    return model._supports_flash_attn and model.dtype in (torch.float16, torch.bfloat16)  # type: ignore[no-any-return]
+    return model._supports_flash_attn and model.dtype in (torch.float16, torch.bfloat16)
 
 
 def _refuse(model: Any, reason: str) -> NoReturn:
@@ -113,7 +113,8 @@ class _Probe:
     """Takes the place of a step in a call with one token, to see how the layers use their attention and their cache."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.cache = model, DynamicCache()
+        self.model = model
+        self.cache: Any = DynamicCache()
         self.layers: list[int] = []
         self.attends_to_what_it_caches = True  # Only then can the kernels read the pages in place.
         layers_update = "cache" in parameters_of(model)  # Before that name, the attention updates the paged cache.

@@ -164,7 +164,7 @@ def make_mask(
     else:
         if documents is not None and local_size and local_size == getattr(config, "attention_chunk_size", None):
             documents.refuse("its chunks of attention would not restart with each document")
-        sizes = queries | {
+        sizes: dict[str, Any] = queries | {
             "batch_size": batch_size,
             "kv_length": kv_length,
             "kv_offset": kv_offset,

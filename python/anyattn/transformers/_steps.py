@@ -58,7 +58,7 @@ class Step:
 
     def _all_keys(self, layer: int, key: Tensor, value: Tensor, keywords: dict[str, Any]) -> Any:
         """Returns each request's cached keys and values, followed by its new ones."""
-        if keywords.get("cache") is not self.cache:  # Recent layers update the cache themselves, and keep it.
+        if keywords.get("cache") is None:  # Recent layers update the cache themselves, and keep it.
             return _tokens(key), _tokens(value)
         if _UPDATE_TAKES_KEYWORDS:
             key, value = self.cache.update(
