@@ -11,6 +11,8 @@
 
 #include "array.hpp"
 #include "passes.hpp"
+#include "plans.hpp"
+#include "shortcut.hpp"
 #include "unlocked.hpp"
 
 namespace anyattn::python {
@@ -69,6 +71,10 @@ void define(nb::module_& module) {
       .def_prop_ro("description", &Device::description)
       .def_prop_ro("kernels", &Device::kernels);
   module.def("devices", &Device::all, nb::call_guard<Unlocked>());
+  module.def("open", &Device::open, arg("name"), nb::call_guard<Unlocked>());
+  module.def("current_stream", &current_stream, arg("exchange"), arg("cuda_index"));
+  module.def("forward_passes", &forward_passes);
+  module.def("plans_made", &plans_made);
   module.def("operands", &operands);
   module.def("version", &version);
   module.def("set_num_threads", &set_num_threads, arg("n"));
@@ -76,6 +82,10 @@ void define(nb::module_& module) {
   module.def("empty_beside", &empty_beside, arg("like"), arg("shape"), arg("f32"));
   module.def("attend", &attend, arg("backward"), arg("options"), arg("tuning").none(), arg("inputs"), arg("on_host"),
              arg("outputs"), arg("exchange").none(), arg("stream").none(), arg("allocate").none());
+  module.def("shortcut", &shortcut, arg("pytorch"), arg("q").none(), arg("k").none(), arg("v").none(), arg("keywords"),
+             arg("record"));
+  module.def("shortcut_forward", &shortcut_forward);
+  module.def("shortcut_backward", &shortcut_backward);
   module.def("merge", &merge, arg("outs"), arg("lses"), arg("out"), arg("lse"), arg("layout").none(),
              arg("exchange").none(), arg("stream").none());
   module.def("append_kv", &append_kv, arg("k_cache"), arg("v_cache").none(), arg("k"), arg("v").none(), arg("slots"),

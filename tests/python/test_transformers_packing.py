@@ -8,9 +8,10 @@ import torch
 import transformers
 
 import anyattn.transformers
-from anyattn.transformers._documents import Documents
+from anyattn.transformers._documents import Documents, PackedPadding
+from anyattn.transformers._patterns import COMPILER_READS_CLOSURES
 from reference import assert_near
-from tiny_models import build, tiny_config, tokens
+from tiny_models import CACHE, RELEASE, build, needs_release, tiny_config, tokens
 
 anyattn.transformers.register()
 
@@ -21,7 +22,8 @@ POSITIONS = torch.cat([torch.arange(end - begin) for begin, end in SPANS])[None]
 
 def models(name, device="cpu", **changes):
     """Ours starts with "sdpa", so that these tests cover the switch."""
-    ours, theirs = (build(name, tiny_config(name, **changes), "sdpa").to(device).eval() for _ in range(2))
+    first = "anyattn" if name == "modernbert" and RELEASE < (5, 9) else "sdpa"  # Those releases cannot switch it.
+    ours, theirs = (build(name, tiny_config(name, **changes), each).to(device).eval() for each in (first, "sdpa"))
     ours.load_state_dict(theirs.state_dict())
     ours.set_attn_implementation("anyattn")
     return ours, theirs
@@ -159,8 +161,17 @@ def test_offsets_are_never_dropped(inputs, message):
         models("llama")[0](tokens(1, 20), **inputs)
 
 
+@pytest.mark.parametrize("padding", [None, torch.tensor([[0, 1, 1]])], ids=["none", "left"])
+def test_padding_that_carries_documents_is_cast_as_a_tensor_is(padding):
+    carrier = PackedPadding(Documents(torch.tensor([[False, False, True]])), padding)
+    expected = torch.tensor([[padding is not None, False, False]])
+    torch.testing.assert_close(~carrier.to(torch.bool), expected)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "opt"])
 def test_positions_of_one_axis(name):
+    if name == "opt":
+        needs_release(5, 2)  # Until then it makes its own masks, and so refuses documents.
     (ours, theirs), ids = models(name), tokens(2, 20)
     assert_near(ours(ids, position_ids=POSITIONS[0])[0], alone(theirs, ids))
 
@@ -174,7 +185,7 @@ def test_a_cache_of_packed_documents_is_not_continued(kind):
     with pytest.raises(ValueError, match="this cache holds packed documents"):
         ours(ids[:, :1], None, torch.tensor([[6]]), cache)
     with pytest.raises(ValueError, match="this cache holds packed documents"):
-        ours.generate(tokens(1, 21), cache=cache, max_new_tokens=2)
+        ours.generate(tokens(1, 21), **{CACHE: cache}, max_new_tokens=2)
     if kind == "static":
         cache.reset()
         ours(ids[:, :19], None, None, cache)
@@ -192,7 +203,7 @@ def test_a_cache_of_packed_documents_is_not_continued(kind):
 def test_a_caller_who_chooses_the_keys_may_continue_it(keys):
     (ours, theirs), ids = models("llama"), tokens(1, 21)
     cache = ours(ids[:, :20], position_ids=POSITIONS)[1]
-    step = ours(ids[:, 20:], position_ids=torch.tensor([[6]]), cache=cache, **keys)
+    step = ours(ids[:, 20:], position_ids=torch.tensor([[6]]), **{CACHE: cache}, **keys)
     assert_near(step[0], theirs(ids[:, 14:])[0][:, -1:])
 
 
@@ -203,6 +214,7 @@ def test_generate_refuses_them(settings):
 
 
 def test_generate_without_a_cache_continues_the_last_document():
+    needs_release(5, 4)  # Until then generate may not extend the position_ids that it is given.
     (ours, theirs), ids = models("llama"), tokens(1, 20)
     settings = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     packed = ours.generate(ids, position_ids=POSITIONS, use_cache=False, **settings)
@@ -290,6 +302,8 @@ def test_bad_offsets_are_refused(offsets):
 @pytest.mark.parametrize("form", ["positions", "mask of ones", "offsets"])
 @pytest.mark.parametrize("name", ["llama", "modernbert", "llama4_text", "gpt2"])
 def test_compiled(name, form):
+    if name == "llama4_text" and not COMPILER_READS_CLOSURES:
+        pytest.skip("this PyTorch hides the chunks from the adapter, which then refuses documents")
     torch.compiler.reset()
     (ours, theirs), ids = models(name), tokens(1, 20)
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
@@ -305,9 +319,9 @@ def test_a_compiled_model_does_not_continue_their_cache():
     (ours, theirs), ids = models("llama"), tokens(1, 21)
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
     whole, packed = (compiled(ids[:, :20], position_ids=each)[1] for each in (torch.arange(20)[None], POSITIONS))
-    assert_near(compiled(ids[:, 20:], cache=whole)[0], theirs(ids)[0][:, 20:])
+    assert_near(compiled(ids[:, 20:], **{CACHE: whole})[0], theirs(ids)[0][:, 20:])
     with pytest.raises(RuntimeError, match="this cache holds packed documents"):
-        compiled(ids[:, 20:], cache=packed)
+        compiled(ids[:, 20:], **{CACHE: packed})
     with pytest.raises(RuntimeError, match="in a static cache"):
         compiled(ids[:, :20], None, POSITIONS, transformers.StaticCache(ours.config, 32))
 

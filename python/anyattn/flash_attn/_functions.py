@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
+from anyattn.flash_attn._calls import attend
+from anyattn.flash_attn._indices import owners, without_zero_tail
 
 
 def common_options(
@@ -43,15 +45,32 @@ def shifted_lse(lse: Tensor, options: dict[str, Any], keys: int | Tensor) -> Ten
     return lse + _slopes(options, lse).unsqueeze(-1) * positions
 
 
-def _shifted_varlen_lse(lse: Tensor, options: dict[str, Any], cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> Tensor:
-    """Makes flash-attn's lse from anyattn's (H, total_q)."""
-    ends = torch.as_tensor(cu_seqlens_q, device=lse.device)[1:].long()
-    if not ends.numel():
+def shifted_varlen_lse(lse: Tensor, options: dict[str, Any], cu_seqlens_q: Tensor, keys: Tensor) -> Tensor:
+    """Makes flash-attn's lse from anyattn's (H, total_q). `keys` counts those that each sequence uses."""
+    offsets = torch.as_tensor(cu_seqlens_q, device=lse.device)
+    if offsets.size(0) < 2:
         return lse
     tokens = torch.arange(lse.size(1), device=lse.device)
-    sequences = torch.searchsorted(ends, tokens, right=True).clamp(max=ends.size(0) - 1)
-    positions = tokens + (torch.as_tensor(cu_seqlens_k, device=lse.device).diff() - ends)[sequences]
-    return lse + _slopes(options, lse).expand(ends.size(0), -1)[sequences].T * positions
+    sequences = owners(offsets, tokens)
+    positions = tokens + (keys.to(lse.device) - offsets[1:])[sequences]
+    return lse + _slopes(options, lse).expand(keys.size(0), -1)[sequences].T * positions
+
+
+def length_hints(max_seqlen_q: int | Tensor | None, max_seqlen_k: int | Tensor | None) -> dict[str, Any]:
+    """Reads those that are tensors, as transformers' are. A compiled graph cannot, and does without them."""
+    hints = {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
+    for name, hint in hints.items():
+        if isinstance(hint, Tensor):
+            hints[name] = None if torch.compiler.is_compiling() else int(hint)
+    return hints
+
+
+def varlen_keys(cu_seqlens_k: Tensor, block_table: Tensor | None) -> dict[str, Any]:
+    """Returns the options that say where each sequence's keys lie."""
+    if block_table is None:
+        return {"cu_seqlens_k": cu_seqlens_k}
+    # A negative offset gives its sequence a bad length.
+    return {"page_table": block_table, "kv_lengths": cu_seqlens_k.diff().masked_fill(cu_seqlens_k[:-1] < 0, -1)}
 
 
 def _training(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
@@ -75,7 +94,7 @@ def flash_attn_func(
 ) -> Any:
     """Attends on bshd tensors. `return_attn_probs` gives (out, lse, an empty tensor), and only without dropout."""
     options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    result = attention(q, k, v, **options, **_training(dropout_p, deterministic, return_attn_probs))
+    result = attend(attention, q, k, v, **options, **_training(dropout_p, deterministic, return_attn_probs))
     if not return_attn_probs:
         return result
     out, lse = result
@@ -105,17 +124,12 @@ def flash_attn_varlen_func(
     """Runs `flash_attn_func` on a varlen batch. With `block_table`, k and v hold pages and there is no backward."""
     options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _training(dropout_p, deterministic, return_attn_probs)
-    if block_table is None:
-        options["cu_seqlens_k"] = cu_seqlens_k
-    else:
-        # A negative offset gives its sequence a bad length.
-        lengths = cu_seqlens_k.diff().masked_fill(cu_seqlens_k[:-1] < 0, -1)
-        options |= {"page_table": block_table, "kv_lengths": lengths}
-    options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
-    result = attention_varlen(q, k, v, cu_seqlens_q, **options)
+    cu_seqlens_k = without_zero_tail(cu_seqlens_k, cu_seqlens_q, q)
+    options |= varlen_keys(cu_seqlens_k, block_table) | length_hints(max_seqlen_q, max_seqlen_k)
+    result = attend(attention_varlen, q, k, v, cu_seqlens_q, **options)
     if not return_attn_probs:
         return result
     out, lse = result
     if has_shifted_lse(options, max_seqlen_k):
-        lse = _shifted_varlen_lse(lse, options, cu_seqlens_q, cu_seqlens_k)
+        lse = shifted_varlen_lse(lse, options, cu_seqlens_q, torch.as_tensor(cu_seqlens_k).diff())
     return out, lse, out.new_empty(0)
