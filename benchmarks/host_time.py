@@ -18,8 +18,9 @@ from torch.nn.functional import scaled_dot_product_attention
 import anyattn
 from anyattn._options import Options
 from anyattn.torch import _autograd, _operators
-from harness.contenders import Attend, Contender, Step
+from harness.contenders import Attend, Contender
 from harness.session import Session, device_parser
+from harness.timers import Step
 from harness.workloads import Inputs, Workload
 
 MODES = ("forward", "recorded", "both")
@@ -63,7 +64,7 @@ def hooks(*tensors: Tensor) -> dict[str, tuple[Callable[[], Any], Callable[[], A
 def main() -> None:
     session = Session(device_parser(__doc__).parse_args())
     race = partial(session.race_by_wall_time, sample_seconds=0.02)
-    inputs = Inputs.random(Workload("least", 1, 2, 2, 1, 1, 64, True), session.usual_dtype, session.device)
+    inputs = Inputs.random(Workload("least", 1, 2, 2, 1, 1, 64, causal=True), session.usual_dtype, session.device)
 
     def contender(name: str, attend: Attend, mode: str, **rest: Any) -> Contender:
         return Contender(name, partial(prepare, attend, inputs, mode), 0, ours=name != "pytorch", **rest)

@@ -12,8 +12,9 @@ import torch
 import transformers
 
 import anyattn.transformers
-from harness.contenders import Contender, Step
+from harness.contenders import Contender
 from harness.session import Session, device_parser
+from harness.timers import Step
 from harness.workloads import DTYPES
 
 

@@ -73,7 +73,7 @@ class Cases:
         peers = ("efficient", "cudnn") if q.is_cuda else ("pytorch",)
         return [
             *self.anyattn(self.inputs, flops, bias=bias),
-            *(pytorch(peer, self.inputs, flops, attn_mask=bias) for peer in peers),
+            *(pytorch(peer, dataclasses.replace(self.inputs, mask=bias), flops) for peer in peers),
         ]
 
     def document(self) -> list[Contender]:

@@ -32,16 +32,18 @@ std::vector<Workload> chosen_workloads(const BenchFlags& flags) {
   const std::optional<Sizes> sizes = flags.shape.sizes();
   const bool is_default = flags.workloads.empty() && !sizes;
   std::vector<Workload> workloads = named_workloads(is_default ? std::vector<std::string>{"small"} : flags.workloads);
-  if (sizes) workloads.push_back({.name = "custom", .suite = "", .sizes = *sizes, .causal = false});
+  if (sizes) workloads.push_back({.name = "custom", .suite = "", .sizes = *sizes});
   for (Workload& workload : workloads) {
     workload.causal = workload.causal || flags.options.causal;
+    if (flags.options.dropout != 0) workload.dropout = flags.options.dropout;
     apply_cache_flags(flags, workload);
   }
   return workloads;
 }
 
 bool is_wanted(const BenchFlags& flags, Pass pass, const Workload& workload) {
-  if (flags.passes.empty()) return pass == Pass::forward || !(workload.is_decode() || workload.page_size);
+  const bool is_inference = workload.is_forward_only || workload.is_decode() || workload.page_size;
+  if (flags.passes.empty()) return pass == Pass::forward || !is_inference;
   return std::ranges::count(flags.passes, pass) > 0;
 }
 
@@ -68,6 +70,7 @@ void measure_passes(const BenchFlags& flags, const Device& device, const Workloa
   show_progress();
   Options options = flags.options;
   options.causal = workload.causal;
+  options.dropout = workload.dropout;
   const Fixture fixture(device, workload, dtype, options, is_wanted(flags, Pass::backward, workload));
   std::optional<double> forward_seconds;
   for (const Pass pass : {Pass::forward, Pass::backward}) {

@@ -4,7 +4,8 @@ import onnx
 import onnxruntime
 import torch
 
-from harness.contenders import Contender, Step
+from harness.contenders import Contender
+from harness.timers import Step
 from harness.workloads import Inputs
 
 

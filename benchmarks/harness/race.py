@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from harness.contenders import Contender, Step
-from harness.timers import Timer
+from harness.contenders import Contender
+from harness.timers import Step, Timer
 
 BACKWARD_FLOPS = 2.5  # The backward pass counts this many times the forward pass's FLOPs.
 
 # These tolerances are relative to a result's largest element. They show only that two contenders solve the same
 # problem, since the peer has errors too; `anyattn check` judges accuracy.
 _AGREEMENT = {torch.float32: 2e-4, torch.float16: 2.0**-7, torch.bfloat16: 2.0**-4}
+_VANISHING = 1e-3  # A gradient this much smaller than the largest is measured against the largest.
 
 
 @dataclass
@@ -46,11 +47,15 @@ class Entry:
 
 
 def race(contenders: Sequence[Contender], backward: bool, rounds: int, timer: Callable[[Step], Timer]) -> list[Entry]:
-    entries = [Entry(each.name, each.ours, each.flops * (BACKWARD_FLOPS if backward else 1)) for each in contenders]
+    entries: list[Entry] = []
     # The steps are kept because a CUDA graph needs the tensors that its step holds.
     running: list[tuple[Contender, Entry, Timer, Step]] = []
     expected: Sequence[Tensor] = ()
-    for contender, entry in zip(contenders, entries, strict=True):
+    for contender in contenders:
+        if contender.last_resort and any(not each.ours for each, *_ in running):
+            continue
+        entry = Entry(contender.name, contender.ours, contender.flops * (BACKWARD_FLOPS if backward else 1))
+        entries.append(entry)
         with warnings.catch_warnings(record=True) as warned:  # PyTorch says only in warnings why it has no kernel.
             try:
                 with contender.context():
@@ -73,13 +78,17 @@ def race(contenders: Sequence[Contender], backward: bool, rounds: int, timer: Ca
 
 
 def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
-    shares = []
+    errors, sizes = [], []
     for our, their in zip(ours, theirs, strict=True):
         summed = their.float()
         if their.shape != our.shape:  # A peer without GQA has dk and dv for each query head, so sum each group.
             summed = summed.reshape(our.size(0), our.size(1), -1, *our.shape[2:]).sum(2)
-        shares.append((our - summed).abs().max() / summed.abs().max().clamp_min(1e-3))
-    return float(torch.stack(shares).max())
+        errors.append((our - summed).abs().max())
+        sizes.append(summed.abs().max())
+    size = torch.stack(sizes)
+    # Where each query sees one key, every gradient but dv is zero, and what a kernel gives for it is rounding error.
+    size = torch.where(size < _VANISHING * size.max(), size.max(), size)
+    return float((torch.stack(errors) / size.clamp_min(1e-3)).max())
 
 
 def _reason(error: Exception, warned: list[str]) -> str:

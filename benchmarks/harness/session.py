@@ -15,9 +15,7 @@ from harness.contenders import Contender
 from harness.race import race
 from harness.report import Report
 from harness.timers import graph_timer, host_timer
-from harness.workloads import DTYPES
-
-PASSES = ("forward", "backward")
+from harness.workloads import DTYPES, PASSES
 
 
 def positive(text: str) -> int:

@@ -2,12 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
-from harness.contenders import Step
-
+Step = Callable[[], Sequence[torch.Tensor]]  # A step returns (out,), or (dq, dk, dv) and perhaps dbias.
 Timer = Callable[[], float]
 
 _GRAPH_SECONDS = 2e-3
@@ -39,19 +39,26 @@ def _wait_until_idle() -> None:
             return
 
 
+@contextmanager
+def captured() -> Iterator[torch.cuda.CUDAGraph]:
+    """Captures the current stream's work in a graph. Unlike torch.cuda.graph, it stays on that stream."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="relaxed")
+    try:
+        yield graph
+    finally:
+        graph.capture_end()
+
+
 def graph_timer(step: Step, sample_seconds: float) -> Timer:
     """Replays a CUDA graph, so that host time does not count. The current stream must not be the default one."""
     estimate = _device_seconds(step, 1)
     steps = 1
     while steps < _MOST_STEPS_IN_GRAPH and steps * estimate < _GRAPH_SECONDS:
         steps *= 2
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="relaxed")
-    try:
+    with captured() as graph:
         for _ in range(steps):
             step()
-    finally:
-        graph.capture_end()
     replays = math.ceil(sample_seconds / _device_seconds(graph.replay, 1))
     return lambda: _device_seconds(graph.replay, replays) / (replays * steps)
 

@@ -54,6 +54,13 @@ testkit::Array<float> cached_rows(const Fixture& fixture, const Tensor& cache, H
   return rows;
 }
 
+// Returns the padding mask of one sequence.
+testkit::Array<float> mask_of(const Workload& workload, int64_t batch_index) {
+  testkit::Array<float> mask({1, 1, 1, workload.sizes.kv_len});
+  std::ranges::fill(mask.values().first(workload.unpadded_keys_of(batch_index)), 1.0F);
+  return mask;
+}
+
 int64_t last_of_the_longest(const Workload& workload) {
   int64_t found = 0;
   for (int64_t batch_index = 1; batch_index < workload.sizes.batch; ++batch_index) {
@@ -75,8 +82,9 @@ void tally(Accuracy& accuracy, const testkit::Expected& expected, const testkit:
 Accuracy sampled_accuracy(Pass pass, const Fixture& fixture, const Workload& workload, const Options& options) {
   const Sizes& sizes = workload.sizes;
   // The reference gets the group as a problem of its own. The last group shows a wrong offset best, but dropout depends
-  // on the batch index and the head's number, which only the first group keeps.
-  const int64_t batch_index = options.dropout == 0 ? last_of_the_longest(workload) : 0;
+  // on the batch index and the head's number, which only the first group keeps. Padding shows best in the first
+  // sequence.
+  const int64_t batch_index = options.dropout == 0 && !workload.has_padding ? last_of_the_longest(workload) : 0;
   const int64_t kv_head = options.dropout == 0 ? sizes.kv_heads - 1 : 0;
   const int64_t group = sizes.heads / sizes.kv_heads;
   const Heads queries{.batch_index = batch_index, .first = kv_head * group, .count = group, .layout = options.layout};
@@ -90,6 +98,11 @@ Accuracy sampled_accuracy(Pass pass, const Fixture& fixture, const Workload& wor
   inputs.k = cached_rows(fixture, fixture.k, keys);
   inputs.v = cached_rows(fixture, fixture.v, keys);
   inputs.lengths.kv_lengths = {static_cast<int32_t>(workload.keys_of(batch_index))};
+  if (workload.has_padding) inputs.mask = mask_of(workload, batch_index);
+  if (workload.has_bias) {
+    inputs.bias =
+        Heads{.batch_index = 0, .first = queries.first, .count = group, .layout = Layout::bhsd}.of(fixture.bias);
+  }
   if (pass == Pass::backward) inputs.d_out = queries.of(fixture.d_out);
   const testkit::Reference expected = reference(inputs, pass, {.rows = whole ? testkit::Sample::kAll : kSampledRows});
 

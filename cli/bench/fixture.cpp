@@ -64,6 +64,20 @@ Tensor table_of(const Device& device, const std::vector<std::vector<int32_t>>& p
   return Tensor::from_host(device, table, {std::ssize(pages), static_cast<int64_t>(columns)});
 }
 
+Tensor padding_mask(const Device& device, const Workload& workload) {
+  const Sizes& sizes = workload.sizes;
+  std::vector<std::byte> visible(sizes.batch * sizes.kv_len);
+  for (int64_t batch_index = 0; batch_index < sizes.batch; ++batch_index) {
+    std::fill_n(&visible[batch_index * sizes.kv_len], workload.unpadded_keys_of(batch_index), std::byte{1});
+  }
+  return Tensor::from_bytes(device, visible, {sizes.batch, 1, 1, sizes.kv_len}, DType::boolean);
+}
+
+std::vector<Tensor> present(std::vector<Tensor> tensors) {
+  std::erase_if(tensors, [](const Tensor& tensor) { return !tensor; });
+  return tensors;
+}
+
 }  // namespace
 
 Fixture::Fixture(const Device& device, const Workload& workload, DType dtype, const Options& options,
@@ -91,11 +105,14 @@ Fixture::Fixture(const Device& device, const Workload& workload, DType dtype, co
   v = filled(matrix(cache_batch, sizes.kv_heads, rows, sizes.value_dim));
   out = matrix(sizes.batch, sizes.heads, sizes.q_len, sizes.value_dim);
   lse = Tensor(device, lse_shape(q, options.layout), DType::f32);
+  if (workload.has_padding) mask = padding_mask(device, workload);
+  if (workload.has_bias) bias = filled(Tensor(device, {1, sizes.heads, sizes.q_len, sizes.kv_len}, dtype));
   if (with_backward) {
     d_out = filled(like(out));
     dq = like(q);
     dk = like(k);
     dv = like(v);
+    if (bias) dbias = like(bias);
   }
   if (!workload.is_decode()) return;
   const size_t cache_bytes = k.buffer().size() + v.buffer().size();
@@ -119,7 +136,10 @@ Operands Fixture::operands() const {
           .dq = dq,
           .dk = dk,
           .dv = dv,
+          .dbias = dbias,
           .kv_lengths = kv_lengths,
+          .mask = mask,
+          .bias = bias,
           .page_table = page_table};
 }
 
@@ -134,11 +154,12 @@ std::vector<Operands> Fixture::rotation() const {
 }
 
 std::vector<Tensor> Fixture::inputs(Pass pass) const {
-  return pass == Pass::forward ? std::vector{q, k, v} : std::vector{q, k, v, out, lse, d_out};
+  return present(pass == Pass::forward ? std::vector{q, k, v, mask, bias}
+                                       : std::vector{q, k, v, mask, bias, out, lse, d_out});
 }
 
 std::vector<Tensor> Fixture::outputs(Pass pass) const {
-  return pass == Pass::forward ? std::vector{out, lse} : std::vector{dq, dk, dv};
+  return pass == Pass::forward ? std::vector{out, lse} : present({dq, dk, dv, dbias});
 }
 
 }  // namespace anyattn::cli

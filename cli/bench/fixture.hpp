@@ -21,7 +21,7 @@ class Fixture {
   [[nodiscard]] std::vector<Tensor> inputs(Pass pass) const;
   [[nodiscard]] std::vector<Tensor> outputs(Pass pass) const;
 
-  Tensor q, k, v, out, lse, d_out, dq, dk, dv, kv_lengths, page_table;
+  Tensor q, k, v, out, lse, d_out, dq, dk, dv, kv_lengths, page_table, mask, bias, dbias;
   std::vector<std::vector<int32_t>> pages;  // In a paged cache, this lists each sequence's pages.
 
  private:

@@ -88,6 +88,9 @@ Json described(const Subject& subject) {
           {"head_dim", sizes.head_dim},
           {"value_dim", sizes.value_dim},
           {"causal", subject.workload.causal},
+          {"padding", subject.workload.has_padding},
+          {"bias", subject.workload.has_bias},
+          {"dropout", subject.workload.dropout},
           {"kv_lengths", lengths.empty() ? Json() : Json(lengths)},
           {"page_size", or_null(subject.workload.page_size)}};
 }

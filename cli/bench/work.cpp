@@ -6,11 +6,12 @@
 namespace anyattn::cli {
 namespace {
 
-Work work_of_sequence(Pass pass, const Sizes& sizes, DType dtype, const Options& options) {
+// Padding hides the keys from `unpadded` on, and moves no query's position.
+Work work_of_sequence(Pass pass, const Sizes& sizes, int64_t unpadded, DType dtype, const Options& options) {
   const int64_t offset = options.q_offset ? *options.q_offset : sizes.kv_len - sizes.q_len;
   const std::optional<int32_t> left = options.window.left;
   const std::optional<int32_t> right = options.causal ? 0 : options.window.right;
-  const auto clamped = [&](int64_t key) { return static_cast<double>(std::clamp<int64_t>(key, 0, sizes.kv_len)); };
+  const auto clamped = [&](int64_t key) { return static_cast<double>(std::clamp<int64_t>(key, 0, unpadded)); };
   const auto first_key = [&](int64_t row) { return clamped(left ? row + offset - *left : 0); };
   const auto end_key = [&](int64_t row) { return clamped(right ? row + offset + *right + 1 : sizes.kv_len); };
 
@@ -33,7 +34,8 @@ Work work_of(Pass pass, const Workload& workload, DType dtype, const Options& op
   Sizes sizes = workload.sizes;
   for (int64_t batch_index = 0; batch_index < sizes.batch; ++batch_index) {
     sizes.kv_len = workload.keys_of(batch_index);
-    const Work work = work_of_sequence(pass, sizes, dtype, options);
+    const int64_t unpadded = std::min(sizes.kv_len, workload.unpadded_keys_of(batch_index));
+    const Work work = work_of_sequence(pass, sizes, unpadded, dtype, options);
     total = {.flops = total.flops + work.flops, .bytes = total.bytes + work.bytes};
   }
   return total;

@@ -24,6 +24,7 @@ std::vector<Workload> standard_workloads() {
   for (const auto& suite : suites.items()) {
     for (const nlohmann::json& row : suite.value()) {
       const auto field = [&](const char* name) { return row.at(std::ranges::find(fields, name) - fields.begin()); };
+      const nlohmann::json options = field("options");
       workloads.push_back({.name = field("name"),
                            .suite = suite.key(),
                            .sizes = {.batch = field("batch"),
@@ -32,8 +33,12 @@ std::vector<Workload> standard_workloads() {
                                      .q_len = field("q_len"),
                                      .kv_len = field("kv_len"),
                                      .head_dim = field("head_dim"),
-                                     .value_dim = field("head_dim")},
-                           .causal = field("causal")});
+                                     .value_dim = options.value("dv", field("head_dim").get<int64_t>())},
+                           .causal = options.value("causal", false),
+                           .has_padding = options.value("padding", false),
+                           .has_bias = options.value("bias", false),
+                           .is_forward_only = options.value("pass", "") == "forward",
+                           .dropout = options.value("dropout", 0.0)});
     }
   }
   return workloads;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -12,13 +13,23 @@ namespace anyattn::cli {
 struct Workload {
   std::string name, suite;
   Sizes sizes;
-  bool causal;
+  bool causal = false;
+  bool has_padding = false;  // A (B, 1, 1, Lk) mask hides each sequence's keys past unpadded_keys_of.
+  bool has_bias = false;     // A (1, H, Lq, Lk) bias is added, and gets a gradient.
+  bool is_forward_only = false;
+  double dropout = 0;
   // NOLINTNEXTLINE(readability-redundant-member-init): -Wextra wants it where a designated initialiser omits it.
   std::vector<int32_t> kv_lengths{};   // If it is empty, every sequence has kv_len keys.
   std::optional<int32_t> page_size{};  // NOLINT(readability-redundant-member-init)
 
   [[nodiscard]] int64_t keys_of(int64_t batch_index) const {
     return kv_lengths.empty() ? sizes.kv_len : kv_lengths[batch_index];
+  }
+
+  // Padding leaves a number of keys that rises evenly, from a quarter in the first sequence to all in the last.
+  [[nodiscard]] int64_t unpadded_keys_of(int64_t batch_index) const {
+    const int64_t least = has_padding ? std::max<int64_t>(sizes.kv_len / 4, 1) : sizes.kv_len;
+    return least + (sizes.kv_len - least) * batch_index / std::max<int64_t>(sizes.batch - 1, 1);
   }
 
   // In decode there are so few queries that reading k and v takes longer than the arithmetic.

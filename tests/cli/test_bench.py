@@ -14,17 +14,35 @@ def amount(row, name):
 
 def test_workload_comes_from_the_shared_list(cli):
     listed = json.loads((Path(__file__).parents[2] / "benchmarks/workloads.json").read_text())
-    name, *sizes = listed["small"][0]
+    name, *sizes, _ = listed["small"][0]
     rows = cli.json(*QUICK, name)["results"]
     assert [(row["dtype"], row["pass"]) for row in rows] == [
         (dtype, name) for dtype in ("f32", "f16", "bf16") for name in ("forward", "backward")
     ]
     for row in rows:
-        assert [row[field] for field in listed["fields"][1:]] == sizes
+        assert [row[field] for field in listed["fields"][1:-1]] == sizes
         assert row["error"]["wrong"] == 0 < row["error"]["checked"]
         assert 0 < row["error"]["share_of_allowance"] <= 1
         assert row["seconds_with_transfers"] > 0
     assert rows[1]["ratio_to_forward"] == pytest.approx(rows[1]["seconds"] / rows[0]["seconds"])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "passes", "pairs"),
+    [
+        ("bert-padded", {"padding": True}, 2, 12 * 512 * sum(128 + 384 * entry // 31 for entry in range(32))),
+        ("swin-49", {"bias": True}, 2, 4096 * 3 * 49 * 49),
+        ("gpt2-dropout", {"causal": True, "dropout": 0.1}, 2, 16 * 12 * sum(range(1, 1025))),
+        ("chunk-32x8k", {}, 1, 8 * 32 * 32 * 8192),
+    ],
+)
+def test_a_workloads_options_apply(cli, name, options, passes, pairs):
+    rows = cli.json(*QUICK, name, "--dtype", "f16", "--no-transfers")["results"]
+    assert len(rows) == passes
+    assert amount(rows[0], "flops") == pytest.approx(4 * pairs * rows[0]["head_dim"])
+    for row in rows:
+        assert {key: row[key] for key in ("causal", "padding", "bias", "dropout") if row[key]} == options
+        assert row["error"]["wrong"] == 0 < row["error"]["checked"]
 
 
 @pytest.mark.parametrize(
