@@ -5,20 +5,23 @@ python benchmarks/chart.py docs/speed.svg
 
 import argparse
 import json
+import re
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 RESULTS = Path(__file__).parent / "results"
-RUNS = {
-    "cuda-large": "H200, CUDA, bf16, large",
-    "cuda-small": "H100, CUDA, f16, small",
-    "cuda-f32": "H100, CUDA, f32, small",
-    "cuda-decode": "H100, CUDA, bf16, decode",
-    "vulkan": "H100, Vulkan, f16",
-    "vulkan-decode": "H100, Vulkan, f16, decode",
+RUNS = {  # {gpu} stands for the model of the GPU that the file names.
+    "cuda-large": "{gpu}, CUDA, bf16, large",
+    "cuda-models": "{gpu}, CUDA, bf16, models",
+    "cuda-small": "{gpu}, CUDA, f16, small",
+    "cuda-f32": "{gpu}, CUDA, f32, small",
+    "cuda-decode": "{gpu}, CUDA, bf16, decode",
+    "vulkan": "{gpu}, Vulkan, f16",
+    "vulkan-decode": "{gpu}, Vulkan, f16, decode",
     "cpu-small": "Xeon, 2 threads, f32, small",
 }
 PEERS = {
@@ -26,10 +29,13 @@ PEERS = {
     "flash": "FlashAttention-2",
     "flash-4": "FlashAttention-4",
     "efficient": "PyTorch",
+    "math": "PyTorch",
     "pytorch": "PyTorch",
     "onnxruntime": "ONNX Runtime",
     "ggml": "ggml",
 }
+
+PYTORCH_BACKENDS = {PEERS[name] for name in ("cudnn", "flash", "efficient")}
 
 WIDTH, LEFT, BARS, TOP, ROW = 860, 270, 340, 44, 24
 COLOURS = {"forward": "#2f6fb0", "backward": "#d9822b"}
@@ -54,15 +60,25 @@ def fastest_peer(contenders: list[dict[str, Any]]) -> tuple[str, float]:
     return PEERS[name], seconds / statistics.median(contenders[0]["seconds"])
 
 
-def recorded_bars() -> list[Bar]:
+def named(peers: Sequence[str]) -> str:
+    return "PyTorch's fastest back end" if set(peers) == PYTORCH_BACKENDS else " or ".join(dict.fromkeys(peers))
+
+
+def recorded_bars(folder: Path) -> list[Bar]:
     """A bar names the peers that were the fastest on at least one of its workloads."""
     bars = []
-    for name, label in RUNS.items():
-        rows = json.loads((RESULTS / f"{name}.json").read_text())["results"]
+    for name, template in RUNS.items():
+        file = folder / f"{name}.json"
+        if not file.exists():
+            print(f"{file} is missing, so the chart leaves it out")
+            continue
+        run = json.loads(file.read_text())
+        model = re.search(r"\b[A-Z]+\d{2,}\b", run["device"])
+        label = template.format(gpu=model[0] if model else run["device"])
         for which in COLOURS:
-            if fastest := [fastest_peer(row["contenders"]) for row in rows if row["pass"] == which]:
+            if fastest := [fastest_peer(row["contenders"]) for row in run["results"] if row["pass"] == which]:
                 peers, ratios = zip(*fastest, strict=True)
-                bars.append(Bar(label, which, " or ".join(dict.fromkeys(peers)), list(ratios)))
+                bars.append(Bar(label, which, named(peers), list(ratios)))
     return bars
 
 
@@ -95,8 +111,11 @@ def drawing(bars: list[Bar]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("svg", type=Path, help="the file to write")
+    parser.add_argument("--results", type=Path, default=RESULTS, metavar="FOLDER", help="default: benchmarks/results")
     arguments = parser.parse_args()
-    bars = recorded_bars()
+    bars = recorded_bars(arguments.results)
+    if not bars:
+        parser.error(f"{arguments.results} holds no recorded run")
     for bar in bars:
         print(f"{bar.label}, {bar.which}: {bar.mean:.2f}x, from {min(bar.ratios):.2f} to {max(bar.ratios):.2f}")
     arguments.svg.write_text(drawing(bars), "utf-8")

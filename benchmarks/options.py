@@ -1,6 +1,6 @@
 """Times anyattn's options, each beside the best other way to get it, or beside our own call without it.
 
-python benchmarks/options.py --device cuda bias document varlen deterministic
+python benchmarks/options.py --device cuda bias document padding alibi varlen deterministic
 python benchmarks/options.py --device cuda softcap window    # these wait for FlexAttention to compile
 python benchmarks/options.py --device cpu bias --pass forward
 """
@@ -86,6 +86,18 @@ class Cases:
             self.baseline("all-true", flops, mask=torch.ones_like(mask)),
         ]
 
+    def padding(self) -> list[Contender]:
+        """Times a (B, 1, 1, Lk) mask that hides nothing, as a batch of equal lengths has, beside the plain call."""
+        workload, flops = self.workload, self.workload.flops()
+        mask = torch.ones(workload.batch, 1, 1, workload.kv_len, dtype=torch.bool, device=self.inputs.q.device)
+        return [*self.anyattn(self.inputs, flops, mask=mask), self.baseline("plain", flops, comparable=True)]
+
+    def alibi(self) -> list[Contender]:
+        """Uses the ALiBi paper's slopes, which fall geometrically to 2^-8."""
+        heads, flops = self.workload.heads, self.workload.flops()
+        slopes = torch.logspace(-8 / heads, -8, heads, base=2, device=self.inputs.q.device)
+        return [*self.anyattn(self.inputs, flops, alibi_slopes=slopes), self.baseline("plain", flops)]
+
     def varlen(self) -> list[Contender]:
         """Splits the dense batch's tokens into a causal varlen batch of random lengths, with no maximum given."""
         total, draw, offsets = self.workload.batch * self.workload.q_len, random.Random(0), [0]
@@ -109,13 +121,23 @@ class Cases:
 
 CASES: dict[str, Callable[[Cases], list[Contender]]] = {
     case.__name__: case
-    for case in (Cases.bias, Cases.document, Cases.varlen, Cases.deterministic, Cases.softcap, Cases.window)
+    for case in (
+        Cases.bias,
+        Cases.document,
+        Cases.padding,
+        Cases.alibi,
+        Cases.varlen,
+        Cases.deterministic,
+        Cases.softcap,
+        Cases.window,
+    )
 }
+COMPILED = ("softcap", "window")  # These wait for FlexAttention to compile.
 
 
 def main() -> None:
     parser = kernel_parser(__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; default: all, or on the CPU the first four")
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; default: all, less the last two on the CPU")
     parser.add_argument("--workload", help="a name or a shape; default: d128-4k on a GPU, whisper-1500 on the CPU")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
@@ -127,7 +149,7 @@ def main() -> None:
     session = Session(arguments)
     for dtype in session.dtypes:
         cases = Cases(workloads[0], Inputs.random(workloads[0], dtype, session.device), session.tunings)
-        for name in arguments.cases or list(CASES)[: None if on_gpu else 4]:
+        for name in arguments.cases or [case for case in CASES if on_gpu or case not in COMPILED]:
             for which in arguments.passes:
                 if name != "deterministic" or which == "backward":
                     session.race(name, dtype, which, CASES[name](cases))

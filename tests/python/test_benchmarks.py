@@ -9,6 +9,7 @@ import subprocess
 import sys
 from argparse import ArgumentParser
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -234,6 +235,23 @@ def test_options_and_host_time(run_benchmark):
     assert (status, len(rows)) == (0, 8)
 
 
+def test_padding_and_alibi_race_the_plain_call(run_benchmark, monkeypatch):
+    attention, given = anyattn.attention, {}
+
+    def watched(*inputs, **options):
+        given.update(options)
+        return attention(*inputs, **options)
+
+    monkeypatch.setattr(anyattn, "attention", watched)
+    status, rows = run_benchmark("options.py", "padding", "alibi", "--workload", "2,64,64,4,4,64", *QUICK)
+    assert status == 0
+    assert [(plain["name"], plain["difference"] is not None) for _, plain in rows] == [
+        ("plain", compared) for compared in (True, True, False, False)
+    ]
+    assert given["mask"].tolist() == [[[[True] * 64]]] * 2
+    assert given["alibi_slopes"].tolist() == pytest.approx([2**-2, 2**-4, 2**-6, 2**-8])
+
+
 def test_serving(run_benchmark):
     status, (pages, lengths) = run_benchmark(
         "serving.py", "--workloads", "2,1,100,4,2,64", "--lengths", 300, "3x20", *QUICK
@@ -253,3 +271,30 @@ def test_models(run_benchmark):
 def test_the_chart_shows_the_recorded_results(tmp_path):
     subprocess.run([sys.executable, ROOT / "benchmarks/chart.py", tmp_path / "speed.svg"], check=True)
     assert (tmp_path / "speed.svg").read_bytes() == (ROOT / "docs/speed.svg").read_bytes()
+
+
+def test_the_chart_holds_each_model_against_its_fastest_back_end(tmp_path):
+    def row(which, **seconds):
+        contenders = [
+            {"name": name, "ours": name == "anyattn", "seconds": times, "agrees": True}
+            for name, times in seconds.items()
+        ]
+        return {"pass": which, "contenders": contenders}
+
+    rows = [
+        row("forward", anyattn=[1], cudnn=[1], flash=[3], efficient=[5]),
+        row("forward", anyattn=[1], cudnn=[], flash=[2], efficient=[5]),
+        row("forward", anyattn=[1], cudnn=[], flash=[], efficient=[], math=[4]),
+        row("backward", anyattn=[2], cudnn=[3], flash=[4], efficient=[]),
+    ]
+    (tmp_path / "cuda-models.json").write_text(json.dumps({"device": "NVIDIA H100 80GB HBM3", "results": rows}))
+    subprocess.run(
+        [sys.executable, ROOT / "benchmarks/chart.py", tmp_path / "a.svg", "--results", tmp_path], check=True
+    )
+    texts = [element.text for element in ElementTree.parse(tmp_path / "a.svg").iter() if element.tag.endswith("text")]
+    assert texts[1:-1] == [
+        "H100, CUDA, bf16, models, forward",
+        "2.00\N{MULTIPLICATION SIGN} PyTorch's fastest back end",
+        "H100, CUDA, bf16, models, backward",
+        "1.50\N{MULTIPLICATION SIGN} cuDNN",
+    ]
