@@ -59,6 +59,9 @@ class Kernel {
   // answer is empty if it is not.
   [[nodiscard]] virtual std::string objection(const Problem& problem) const = 0;
 
+  // Says whether a later kernel of the device takes the problem too, and is expected to be faster.
+  [[nodiscard]] virtual bool defers(const Problem& /*problem*/) const { return false; }
+
   // Says whether it objects because it has given wrong answers on this device. Being left with no other is then a
   // failure.
   [[nodiscard]] virtual bool is_faulty() const { return false; }

@@ -56,7 +56,10 @@ const Kernel& choose_kernel(const Device& device, const Problem& problem, const 
     if (!wanted.empty() && wanted != kernel->name()) continue;
     std::string objection = unsupported_part(kernel->support(), problem);
     if (objection.empty()) objection = kernel->objection(problem);
-    if (objection.empty()) return *kernel;
+    if (objection.empty()) {
+      if (wanted.empty() && kernel->defers(problem)) continue;
+      return *kernel;
+    }
     if (kernel->is_faulty()) status = ANYATTN_DEVICE_ERROR;
     reasons.push_back(fmt::format("kernel {} {}", kernel->name(), objection));
   }

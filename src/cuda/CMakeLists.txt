@@ -32,9 +32,8 @@ set(ANYATTN_SM80_CODE "sm_80,sm_90,compute_80" CACHE STRING
   "What the sm80 family is built as. Cards newer than those named compile the PTX, compute_80, on first use")
 set(ANYATTN_CUDA_ONLY "" CACHE STRING
   "For work on a kernel: build only the instances of one family, element type and head dim, such as sm90-bf16-128")
-if(ANYATTN_CUDA_ONLY AND NOT ANYATTN_CUDA_ONLY MATCHES
-   "^((sm80|decode)-f32-(64|128)|(sm80|sm90|decode)-b?f16-(64|128|256)|decode-b?f16-576)$")
-  message(FATAL_ERROR "ANYATTN_CUDA_ONLY is ${ANYATTN_CUDA_ONLY}, which names no instances; see docs/cuda.md")
+if(ANYATTN_CUDA_ONLY AND NOT ANYATTN_CUDA_ONLY MATCHES "^(sm80|sm90|decode)-(f32|f16|bf16)-[0-9]+$")
+  message(FATAL_ERROR "ANYATTN_CUDA_ONLY is ${ANYATTN_CUDA_ONLY}, which is not a family, an element type and a head dim; see docs/cuda.md")
 endif()
 
 # anyattn_add_kernels(<target> <nvcc's -gencode values> <sources>...) compiles kernels into the library.
@@ -69,7 +68,7 @@ endfunction()
 # Jetson Orin cannot run sm_80 binaries, and needs the first form's PTX.
 set(both_forms "arch=compute_80,code=[sm_80,compute_80];arch=compute_90,code=[sm_90,compute_90]")
 anyattn_add_kernels(anyattn_cuda_passes "${both_forms}" decode/plan_splits.cu passes/tile_mask.cu passes/copy.cu
-  passes/finish_dq.cu passes/merge.cu passes/prologue.cu passes/row_stats.cu passes/sum_parts.cu)
+  passes/combine_parts.cu passes/finish_dq.cu passes/merge.cu passes/prologue.cu passes/row_stats.cu)
 anyattn_add_family(decode "F32;F16;BF16" "${both_forms}" decode/instances.cu)
 anyattn_add_family(sm80 "F32;F16;BF16" "arch=compute_80,code=[${ANYATTN_SM80_CODE}]" sm80/forward.cu sm80/backward.cu)
 anyattn_add_family(sm90 "F16;BF16" arch=compute_90a,code=sm_90a sm90/forward.cu sm90/backward.cu)
@@ -84,8 +83,8 @@ if(ANYATTN_TESTS)
 endif()
 
 add_library(anyattn_cuda OBJECT
-  decode/family.cpp host/backward.cpp host/binding.cpp host/device.cpp host/executable.cpp host/family.cpp
-  host/launch_graph.cpp host/runtime.cpp host/staging.cpp sm80/family.cpp sm90/cost.cpp sm90/family.cpp
+  decode/family.cpp host/backward.cpp host/binding.cpp host/cost.cpp host/device.cpp host/executable.cpp host/family.cpp
+  host/forward.cpp host/launch_graph.cpp host/runtime.cpp host/staging.cpp sm80/family.cpp sm90/family.cpp
   sm90/tensor_map.cpp)
 target_link_libraries(anyattn_cuda PUBLIC anyattn_core CUDA::cudart_static)
 target_compile_definitions(anyattn_cuda INTERFACE ANYATTN_WITH_CUDA)

@@ -10,6 +10,8 @@ namespace anyattn::cuda {
 // Each variant covers what the ones before it do.
 enum class Variant : uint8_t {
   plain,    // It knows the band, GQA, lengths, varlen batches, sinks, and a positive scale.
+  masked,   // It also knows masks.
+  dropout,  // It also knows dropout.
   general,  // It knows every option.
   chunked,  // It also takes any head dims, `dim` columns at a time.
 };
@@ -17,9 +19,11 @@ enum class Variant : uint8_t {
 struct Tiling {
   core::Format kv_format;
   int dim;
+  int value_dim;
   int block_q;
   int block_kv;
   Variant variant;
+  bool sliced = false;  // Wider results are made in slices of value_dim columns, by blocks that repeat the scores.
 };
 
 // A kernel with this base uses programmatic dependent launch. It may begin before the stream's earlier kernels end, and

@@ -74,13 +74,25 @@ struct RowStats {
   int log2_tile;
 };
 
-// Every tile of keys adds its part of dQ to this f32 accumulator. Rows are in RowStats' order, and each 16 x 8 block
-// lies as a warp holds it. It has no columns if dQ is made another way.
-struct DqAccum {
-  static constexpr int kColumnStep = 64;  // `columns` is a multiple of this.
+// dQ is a sum over the tiles of keys. This says how a kernel that holds such a tile contributes to it.
+enum class DqSum : uint8_t {
+  none,     // It does not, and another kernel or part makes dQ.
+  atomic,   // It adds its term to the DqAccum whenever that is ready.
+  ordered,  // It adds its term after the next tile of keys has, which is deterministic.
+  direct,   // It holds all the keys, so it writes dq itself.
+};
 
+constexpr bool has_accumulator(DqSum sum) { return sum == DqSum::atomic || sum == DqSum::ordered; }
+
+// In this f32 accumulator, rows are in RowStats' order, and each 16 x 8 block lies as a warp holds it.
+struct DqAccum {
+  static constexpr int kColumnStep = 16;  // `columns` is a multiple of this.
+  static constexpr int kTurnsInBlock = 2;  // At most so many warps share a block of 16 rows.
+
+  DqSum sum;
+  int columns;  // There are none unless the sum is atomic or ordered.
   float* data;
-  int columns;
+  int* turns;  // An ordered sum notes here which tile of keys has added its term last.
 };
 
 // Within a block of DqAccum, by_register holds one register of every lane and then the next, which suits scalar
@@ -95,15 +107,18 @@ struct Divisor {
   uint32_t shift;
 };
 
-// A schedule is the order in which a grid visits work tiles. The (batch, head) pairs go one after another, so that the
-// blocks at work share their operands in the L2 cache. Only the last few pairs, the tail, go side by side, longest
-// tiles first, so that all blocks end together.
+// A schedule is the order in which a grid visits work tiles. A *run* is the tiles of one split of one (batch, head)
+// pair. The runs go one after another, or a few side by side, so that the blocks at work share their operands in the
+// L2 cache. The last few, the tail, all go side by side, longest tiles first, so that all blocks end together.
 struct Schedule {
-  int count;      // This counts all work tiles.
-  Divisor tiles;  // This counts those of one pair; in a varlen batch, the slots of all its sequences.
+  int count;  // This counts all work tiles.
+  Divisor tile_size;
+  Divisor tiles;  // This counts those of one run; in a varlen batch, the slots of all its sequences.
+  Divisor splits;
   Divisor heads;
-  int first_tail_pair;
-  Divisor tail_pairs;
+  Divisor side_by_side;
+  int first_tail_run;
+  Divisor tail_runs;
   bool last_tile_first;
 };
 
@@ -139,16 +154,23 @@ struct Params {
   // whose dK and dV are summed afterwards.
   Divisor group_size, group_parts;
   int part_size;
+  // With packed GQA, row n of forward's tile is query n / packed_heads of the tile's head n % packed_heads.
+  Divisor packed_heads;
+  // So many work tiles share the keys of a tile of queries, which is split-KV, or the queries of a tile of keys. Each
+  // writes an f32 partial result, as head (head * splits + split) of out, dq, dk or dv. Forward's splits write a row's
+  // SoftmaxState in place of its lse.
+  Divisor key_splits, query_splits;
   int head_dim, value_dim;  // These are rounded up to whole 16-byte vectors.
   int window_left, window_right, q_offset;
   bool has_q_offset;         // The call gives q_offset or q_offsets.
   bool has_device_lengths;   // Some of the Integers or of the BadIndices are present.
   bool may_hide_first_keys;  // The call has a left window or kv_starts.
-  bool f32_results;          // out, or dk and dv, are f32 although k and v are 16-bit.
+  bool f32_results;          // out, or dk and dv, are f32 whatever the compute type is.
   bool bias_in_pairs;        // The biases of an even key and the next can be loaded at once.
+  bool bias_in_vectors;      // The bias has 16 bits, its rows are whole, aligned vectors, and no heads are packed.
 
   float scale, softcap, softcap_factor;
-  // P takes as much of dropout_scale as f16 can hold before it is rounded, or small values would underflow. The
+  // In f16, P takes as much of dropout_scale as it can hold before it is rounded, or small values would underflow. The
   // accumulator takes the rest.
   float dropout_scale, dropout_p_scale, dropout_accum_scale;
   uint32_t dropout_threshold;

@@ -22,9 +22,13 @@ ANYATTN_RULE float softcap_derivative(float tanh_value) { return 1.0F - tanh_val
 
 // The offset may be any 32-bit value. As much of it as fits is added in integers, since floats would lose a short
 // distance between positions past 2^24.
-ANYATTN_RULE float alibi_bias(float slope, int offset, int row, int key) {
+ANYATTN_RULE float signed_distance(int offset, int row, int key) {
   const int fitting = clamped(offset, -kPositionLimit, kPositionLimit);
-  const float distance = float(fitting + (row - key)) + float(offset - fitting);
+  return float(fitting + (row - key)) + float(offset - fitting);
+}
+
+ANYATTN_RULE float alibi_bias(float slope, int offset, int row, int key) {
+  const float distance = signed_distance(offset, row, key);
   return -slope * (distance < 0.0F ? -distance : distance);
 }
 

@@ -9,23 +9,6 @@
 
 namespace anyattn::cuda::decode {
 
-// This is a Patch of 16 packed GQA rows.
-template <class T>
-struct PackedGqaPatch {
-  using Element = T;
-  static constexpr bool kQueriesDown = true;
-
-  const Params& params;
-  const Sequence& sequence;
-  const PackedGqaRow (&rows)[2];
-  int first_key;
-  VisibleTile tile;
-
-  ANYATTN_DEVICE int head(int r) const { return rows[r].head; }
-  ANYATTN_DEVICE int query(int r, int) const { return rows[r].query; }
-  ANYATTN_DEVICE int key(int, int c) const { return first_key + lane_column() + column_step(c); }
-};
-
 // Where a row of O is too wide for one warp's registers, as in MLA, all four warps take the same rows and keys, and a
 // quarter of the columns each. The code for an unaligned cache would slow the other instances, so only those with
 // kUnaligned have it.
@@ -37,7 +20,7 @@ struct Attend : DependentLaunch {
   static constexpr bool kWide = kDim > 256;
   static constexpr int kMostRows = kWide ? 16 : 16 * kWarps;
   static constexpr int kWarpColumns = kWide ? 128 : kDim;
-  static constexpr Tiling kTiling{format_of(T{}), kDim, kMostRows, kKeys, Variant::general};
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kDim, kMostRows, kKeys, Variant::general};
 
   using Accumulator = Fragment<16, kWarpColumns>;
   using KeyTile = sm80::SharedTile<T, kKeys, kDim, kIsF32<T> ? sm80::Banks::padded : sm80::Banks::swizzled>;
@@ -128,7 +111,8 @@ struct Attend : DependentLaunch {
     VisibleTile tile = fetch(firsts[0], 0);
     VisibleTile next = fetch(firsts[1], 1);
     const int lane_first = first_row + warp_row() + lane_row();
-    const PackedGqaRow rows[2] = {{params, kv_head, lane_first}, {params, kv_head, lane_first + row_step(1)}};
+    const QueryRow rows[2] = {packed_gqa_row(params, kv_head, lane_first),
+                              packed_gqa_row(params, kv_head, lane_first + row_step(1))};
     OnlineSoftmax<16> softmax(1);
     Accumulator o{};
     for (int stage = 0; tile; stage ^= 1) {
@@ -141,9 +125,9 @@ struct Attend : DependentLaunch {
         const PackedGqaPatch<T> patch{params, sequence, rows, tile.first + key, tile};
         Fragment<16, 16> s{};
         sm80::gemm<T>(s, rows_of(inputs.q, warp_row()), rows_of(inputs.k[stage], key));  // S = Q K^T
-        finish_scores<true>(s, patch);
+        finish_scores<Variant::general>(s, patch);
         softmax.update(s, [&](const auto& corrections) { o.scale_rows(corrections); });
-        apply_dropout<true>(s, patch);
+        apply_dropout<Variant::general>(s, patch);
         const auto& v = split_kv.v_within_k ? inputs.k[stage] : inputs.v[stage];
         sm80::gemm<T>(o, sm80::in_registers<T>(s),
                       columns_of(v.template rows_from<16>(key), warp_column()));  // O += P V
@@ -170,7 +154,7 @@ struct Attend : DependentLaunch {
 
   ANYATTN_DEVICE void fetch_queries(int first_row) const {
     const int index = sm80::row_to_find<kThreads>();
-    const PackedGqaRow row(params, kv_head, first_row + index);
+    const QueryRow row = packed_gqa_row(params, kv_head, first_row + index);
     const bool exists = index < tile_rows() && row.query < sequence.band.rows;
     shared_storage<Shared>().inputs.q.template gather<kThreads>(
         static_cast<const T*>(params.q.data), params.head_dim,
@@ -195,7 +179,7 @@ struct Attend : DependentLaunch {
                                             tile_rows() * int{sizeof results.values.at[0] / sizeof(float)},
                                             key_warps()};
       if (split.count == 1) {
-        finish_row<T>(params, sequence, {params, kv_head, first_row + index}, parts);
+        finish_row<T>(params, sequence, packed_gqa_row(params, kv_head, first_row + index), parts);
         continue;
       }
       const int64_t place = partial_index(params, split_kv, item, kv_head, first_row + index);

@@ -51,25 +51,19 @@ struct Parts {
   }
 };
 
-struct PackedGqaRow {
-  int query;
-  int head;
-
-  ANYATTN_DEVICE PackedGqaRow(const Params& params, int kv_head, int row) {
-    const Quotient place = divide(row, params.group_size);
-    query = place.quotient;
-    head = kv_head * params.group_size.value + place.remainder;
-  }
-};
+ANYATTN_DEVICE QueryRow packed_gqa_row(const Params& params, int kv_head, int row) {
+  const Quotient place = divide(row, params.group_size);
+  return {place.quotient, static_cast<int>(kv_head * params.group_size.value + place.remainder)};
+}
 
 // Writes out and lse. This is the one place where a sink counts.
 template <class T, int kAtOnce>
-ANYATTN_DEVICE void finish_row(const Params& params, const Sequence& sequence, PackedGqaRow row, Parts<kAtOnce> parts) {
+ANYATTN_DEVICE void finish_row(const Params& params, const Sequence& sequence, QueryRow row, Parts<kAtOnce> parts) {
   if (row.query >= sequence.band.rows) parts.count = 0;
   const float sink = sink_of(params, sequence, row.head);
   for (int column = 4 * lane_index(); column < params.value_dim; column += 4 * 32) {
     const auto [state, sum] = parts.combined(column);
-    const rules::SoftmaxResult end = finish_softmax(params, state, sink);
+    const rules::SoftmaxResult end = finish_softmax(params, rules::merge_softmax(state, {sink, 1}));
     const float4 out{sum.x * end.factor, sum.y * end.factor, sum.z * end.factor, sum.w * end.factor};
     if (!kIsF32<T> && params.f32_results) {
       store_four(query_rows<F32>(params.out, sequence, row.head, 0).from(row.query, column).data, out);
@@ -107,7 +101,7 @@ struct CombineSplits : DependentLaunch {
     const int64_t stride = partial_index(params, split_kv, 1, 0, 0);
     ptx::wait_for_earlier_kernels();
     if (count == 1 || row >= packed_gqa_rows(params, sequence)) return;
-    finish_row<T>(params, sequence, {params, kv_head, row},
+    finish_row<T>(params, sequence, packed_gqa_row(params, kv_head, row),
                   Parts<16>{reinterpret_cast<const SoftmaxState*>(split_kv.partial_states) + first, stride,
                             split_kv.partial_values + first * params.value_dim, stride * params.value_dim, count});
   }

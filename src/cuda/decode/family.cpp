@@ -9,6 +9,7 @@
 #include "cuda/decode/arguments.hpp"
 #include "cuda/decode/instances.hpp"
 #include "cuda/host/binding.hpp"
+#include "cuda/host/cost.hpp"
 #include "cuda/host/executable.hpp"
 #include "rules/visibility.h"
 
@@ -22,12 +23,6 @@ constexpr int kMostQueries = 16;
 
 const Instances& instances(core::DType compute_type) {
   return made_once_for(compute_type, []<class T>(T /*element*/) { return instances_of<T>(); });
-}
-
-// Packed GQA heads go through the keys together, so they can skip only what is hidden from all of them.
-bool heads_share_tile_mask(const core::Problem& problem) {
-  return problem.group_size() == 1 ||
-         (problem[Operand::mask].extent.head == 1 && problem[Operand::bias].extent.head == 1);
 }
 
 // The splits check the pages that they read, which leaves out those that the tile mask hides, and pass on what they
@@ -126,6 +121,26 @@ Candidates list_candidates(const core::Problem& problem) {
   return candidates_from(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend);
 }
 
+// More rows than one warp's are bound by its arithmetic, and a few keys by the work around them.
+bool has_rivals(const core::Problem& problem) {
+  constexpr int kFewKeys = 256;
+  return problem.expected_q_len * problem.group_size() > 16 || typical_length(problem, Side::keys) <= kFewKeys;
+}
+
+double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  const Instance& instance = *candidates.front();
+  const SplitKv split_kv = plan_split_kv(problem, gpu, instance);
+  const int keys = typical_length(problem, Side::keys);
+  const int splits = split_kv.splits_for(keys, int64_t{keys} * problem.batch);
+  // These are Costs, for 16 rows against 16 keys, and for each 16 rows of a block.
+  const double per_step = (problem.compute_type == core::DType::f32 ? 0.25 : 0.07) * (instance.dim + 200);
+  constexpr double kPerWarp = 1500;
+  const double block = split_kv.row_warps *
+                       (kPerWarp + (per_step * round_up(divide_up(keys, splits), instance.block_kv) / 16));
+  const double blocks = 1.0 * problem.batch * splits * problem.kv_heads * split_kv.row_tiles;
+  return with_memory_time(block * std::max(blocks / gpu.multiprocessors, 1.5), problem) + (splits > 1 ? 3000 : 0);
+}
+
 std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   return std::make_unique<Decode>(problem, gpu, *candidates.front());
 }
@@ -138,7 +153,7 @@ Family family() {
   const core::Features features{mask,   bias,         softcap,   alibi,      sinks,         dropout,
                                 varlen, mixed_dtypes, value_dim, wide_heads, deterministic, paged};
   const core::Support support{{core::Pass::forward}, {f32, f16, bf16}, features};
-  return {"decode", support, limit, list_candidates, prepare};
+  return {"decode", support, limit, list_candidates, has_rivals, nanoseconds, prepare};
 }
 
 }  // namespace anyattn::cuda::decode

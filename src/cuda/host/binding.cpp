@@ -26,11 +26,39 @@ constexpr auto kLengths = std::to_array<std::pair<Operand, Integers Params::*>>(
     {Operand::cu_seqlens_k, &Params::cu_seqlens_k},
 });
 
+bool has_bias_in_vectors(const core::Problem& problem, const core::Buffer& buffer) {
+  constexpr int kVector = 8;
+  const core::TensorLayout& bias = problem[Operand::bias];
+  return bias && size_of(bias.dtype) == 2 && buffer.aligned_to(core::kVectorBytes) && bias.stride.column == 1 &&
+         std::ranges::all_of(std::array{bias.extent.column, bias.stride.row, bias.stride.head, bias.stride.batch},
+                             [](int64_t elements) { return elements % kVector == 0; });
+}
+
+}  // namespace
+
 bool is_varlen(const core::Problem& problem, Side side) {
   return static_cast<bool>(problem[side == Side::queries ? Operand::cu_seqlens_q : Operand::cu_seqlens_k]);
 }
 
-}  // namespace
+bool heads_share_tile_mask(const core::Problem& problem) {
+  return problem.group_size() == 1 ||
+         (problem[Operand::mask].extent.head == 1 && problem[Operand::bias].extent.head == 1);
+}
+
+double affordable_bytes(const core::Problem& problem) {
+  constexpr double kAlwaysAffordableBytes = 64 << 20;
+  constexpr double kTimesTheOperands = 3;
+  double bytes = 0;
+  for (const Operand operand : {Operand::q, Operand::k, Operand::v, Operand::out})
+    bytes += static_cast<double>(problem[operand].element_count()) * size_of(problem[operand].dtype);
+  // In backward, each has a gradient of its own size.
+  return std::max(kAlwaysAffordableBytes, kTimesTheOperands * bytes * for_pass(problem, 1, 2));
+}
+
+int slice_count(const Tiling& tiling, const core::Problem& problem) {
+  const int columns = for_pass(problem, problem.value_dim, std::max(problem.head_dim, problem.value_dim));
+  return tiling.sliced ? divide_up(columns, tiling.value_dim) : 1;
+}
 
 bool holds_aligned_pairs(const core::TensorLayout& layout, const core::Buffer& buffer) {
   const core::Axes& stride = layout.stride;
@@ -61,7 +89,7 @@ bool has_device_lengths(const core::Problem& problem) {
   return std::ranges::any_of(kLengths, [&](const auto& row) { return static_cast<bool>(problem[row.first]); });
 }
 
-Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
+Params make_params(const core::Problem& problem, const Cuts& cuts, const core::Buffers& buffers) {
   const auto tensor = [&](Operand operand) { return strided(buffers[operand].pointer(), problem[operand]); };
   Params params{};
   params.lse = tensor(Operand::lse);
@@ -80,6 +108,11 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.heads = problem.heads;
   params.kv_heads = problem.kv_heads;
   params.group_size = make_divisor(problem.group_size());
+  params.group_parts = make_divisor(cuts.group_parts);
+  params.part_size = problem.group_size() / cuts.group_parts;
+  params.packed_heads = make_divisor(cuts.packed_heads);
+  params.key_splits = make_divisor(cuts.key_splits);
+  params.query_splits = make_divisor(cuts.query_splits);
   params.q_len = problem.q_len;
   params.kv_len = problem.kv_len;
   params.head_dim = padded_dim(problem.head_dim, problem.compute_type);
@@ -92,11 +125,14 @@ Params make_params(const core::Problem& problem, const core::Buffers& buffers) {
   params.may_hide_first_keys = problem.may_hide_first_keys();
   params.f32_results = problem[Operand::out].dtype != problem.compute_type;
   params.bias_in_pairs = holds_aligned_pairs(problem[Operand::bias], buffers[Operand::bias]);
+  params.bias_in_vectors = cuts.packed_heads == 1 && has_bias_in_vectors(problem, buffers[Operand::bias]);
   params.scale = problem.scale;
   params.softcap = problem.softcap;
   params.softcap_factor = problem.softcap_factor;
   params.dropout_scale = problem.dropout_scale;
-  params.dropout_p_scale = std::min(problem.dropout_scale, for_pass(problem, 0x1p7F, 0x1p15F));
+  params.dropout_p_scale = problem.compute_type == core::DType::f16
+                               ? std::min(problem.dropout_scale, for_pass(problem, 0x1p7F, 0x1p15F))
+                               : 1;
   params.dropout_accum_scale = problem.dropout_scale / params.dropout_p_scale;
   params.dropout_threshold = problem.dropout_threshold;
   params.seed = problem.seed;
@@ -112,26 +148,31 @@ int64_t tile_count(const core::Problem& problem, Side side, int size) {
 
 int64_t batch_count(const core::Problem& problem, Side side) { return is_varlen(problem, side) ? 1 : problem.batch; }
 
-Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, int tile_size, int group_parts) {
+Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, int tile_size, const Cuts& cuts) {
   const bool queries = side == Side::queries;
-  const int heads = queries ? problem.heads : problem.kv_heads * group_parts;
-  const int64_t tiles = tile_count(problem, side, tile_size);
-  const int64_t pairs = batch_count(problem, side) * heads;
-  if (tiles > 0 && pairs > std::numeric_limits<int32_t>::max() / tiles) {
+  const int heads = queries ? problem.heads / cuts.packed_heads : problem.kv_heads * cuts.group_parts;
+  const int splits = queries ? cuts.key_splits : cuts.query_splits;
+  const int size = queries ? tile_size / cuts.packed_heads : tile_size;
+  const int64_t tiles = tile_count(problem, side, size);
+  const int64_t runs = batch_count(problem, side) * heads * splits;
+  if (tiles > 0 && runs > std::numeric_limits<int32_t>::max() / tiles) {
     throw core::Error(
         ANYATTN_UNSUPPORTED,
-        fmt::format("the problem has {} heads of {} tiles, but CUDA's limit is 2^31 - 1 tiles", pairs, tiles));
+        fmt::format("the problem has {} heads of {} tiles, but CUDA's limit is 2^31 - 1 tiles", runs, tiles));
   }
 
   constexpr int kTailRounds = 4;
   const bool even = !is_banded(problem) && !has_device_lengths(problem);
   const int64_t tail =
-      even || tiles == 0 ? 0 : std::min(pairs, divide_up(int64_t{kTailRounds} * gpu.multiprocessors, tiles));
-  return {.count = static_cast<int>(tiles * pairs),
+      even || tiles == 0 ? 0 : std::min(runs, divide_up(int64_t{kTailRounds} * gpu.multiprocessors, tiles));
+  return {.count = static_cast<int>(tiles * runs),
+          .tile_size = make_divisor(size),
           .tiles = make_divisor(tiles),
+          .splits = make_divisor(splits),
           .heads = make_divisor(heads),
-          .first_tail_pair = static_cast<int>(pairs - tail),
-          .tail_pairs = make_divisor(tail),
+          .side_by_side = make_divisor(1),
+          .first_tail_run = static_cast<int>(runs - tail),
+          .tail_runs = make_divisor(tail),
           .last_tile_first = queries};
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/problem.hpp"
 #include "cuda/host/runtime.hpp"
+#include "cuda/method.hpp"
 #include "cuda/params.hpp"
 
 namespace anyattn::cuda {
@@ -33,14 +34,25 @@ bool is_banded(const core::Problem& problem);
 // Tells whether the kernels read lengths or offsets that the host cannot know.
 bool has_device_lengths(const core::Problem& problem);
 
+bool is_varlen(const core::Problem& problem, Side side);
+
+// Packed GQA heads go through the keys together, so they can skip only what is hidden from all of them.
+bool heads_share_tile_mask(const core::Problem& problem);
+
+// No one use of the workspace may take more than this, which is a small multiple of the operands.
+double affordable_bytes(const core::Problem& problem);
+
+// Counts the blocks among which the columns of one work tile's results are divided.
+int slice_count(const Tiling& tiling, const core::Problem& problem);
+
 // Fills in everything but the matrices and what lies in the workspace.
-Params make_params(const core::Problem& problem, const core::Buffers& buffers);
+Params make_params(const core::Problem& problem, const Cuts& cuts, const core::Buffers& buffers);
 
 // A head has batch_count times tile_count tiles of `size` along one side. A varlen batch counts as a batch of one,
 // whose tiles are the slots of all its sequences.
 int64_t tile_count(const core::Problem& problem, Side side, int size);
 int64_t batch_count(const core::Problem& problem, Side side);
 
-Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, int tile_size, int group_parts = 1);
+Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, int tile_size, const Cuts& cuts = {});
 
 }  // namespace anyattn::cuda

@@ -55,9 +55,7 @@ class Device final : public core::Device {
     name = fmt::format("cuda:{}", gpu.ordinal);
     description = fmt::format("{}, compute capability {}.{}, {} SMs, {} MiB", properties.name, properties.major,
                               properties.minor, gpu.multiprocessors, properties.totalGlobalMem >> 20U);
-    kernels.push_back(make_kernel(decode::family(), gpu));
-    if (gpu.compute_capability == 90) kernels.push_back(make_kernel(sm90::family(), gpu));
-    kernels.push_back(make_kernel(sm80::family(), gpu));
+    kernels = make_kernels(gpu);
   }
 
   void* allocate(uint64_t bytes) override {

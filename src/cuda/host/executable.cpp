@@ -32,9 +32,10 @@ bool has_scores(const core::Problem& problem) {
 
 }  // namespace
 
-Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs)
+Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs, const Cuts& cuts)
     : problem_(problem),
       gpu_(gpu),
+      cuts_(cuts),
       staging_(problem, layout_),
       checks_indices_(needs.index_check && problem.features.has_any({core::Feature::varlen, core::Feature::paged})) {
   block_q = tiling.block_q;
@@ -53,6 +54,23 @@ WorkspaceLayout::Part Executable::reserve(int64_t bytes) {
   const WorkspaceLayout::Part part = layout_.reserve(bytes);
   workspace_bytes = layout_.bytes();
   return part;
+}
+
+Executable::Partials Executable::reserve_partials(Operand operand, int count, int columns) {
+  if (count == 1) return {1, {}, {}};
+  core::Axes extent = problem_[operand].extent;
+  extent.head *= count;
+  extent.column = columns != 0 ? columns : padded_dim(static_cast<int>(extent.column), problem_.compute_type);
+  const core::TensorLayout layout = core::dense_layout(core::DType::f32, extent);
+  return {count, layout, reserve(layout.element_count() * size_of(core::DType::f32))};
+}
+
+Matrix Executable::Partials::matrix(std::byte* workspace) const { return matrix_at(part.in(workspace), layout); }
+
+Combining Executable::Partials::to_combine(std::byte* workspace, const Matrix& whole, core::DType dtype) const {
+  core::Axes extent = layout.extent;
+  extent.head /= count;
+  return {matrix(workspace), count, {whole.data, whole.batch, whole.head, whole.row, 1, dtype}, extent, true};
 }
 
 void Executable::reserve_counters(int count) {
@@ -82,7 +100,7 @@ void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stre
   }
   if (workspace_bytes > 0) require_reachable(gpu_, "workspace", workspace, stream);
 
-  Run run{make_params(problem_, buffers), workspace, {counters_.in<unsigned>(workspace), counter_count_}, stream};
+  Run run{make_params(problem_, cuts_, buffers), workspace, {counters_.in<unsigned>(workspace), counter_count_}, stream};
   staging_.bind(run.params, buffers, workspace);
   const core::Axes& stride = tile_mask_layout_.stride;
   auto* const flags = tile_mask_.in<uint8_t>(workspace);

@@ -8,6 +8,7 @@
 #include "cuda/host/launch_graph.hpp"
 #include "cuda/host/staging.hpp"
 #include "cuda/host/workspace.hpp"
+#include "cuda/method.hpp"
 #include "cuda/params.hpp"
 #include "cuda/passes/passes.hpp"
 
@@ -32,9 +33,23 @@ class Executable : public core::Executable {
     bool index_check;  // Without it, the main kernels look for bad offsets and pages themselves.
   };
 
-  Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs);
+  Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs, const Cuts& cuts = {});
+
+  // These are the f32 partial results of an operand, `count` for each of its heads. One alone is the operand itself, and
+  // takes no room.
+  struct Partials {
+    int count;
+    core::TensorLayout layout;
+    WorkspaceLayout::Part part;
+
+    [[nodiscard]] Matrix matrix(std::byte* workspace) const;
+    [[nodiscard]] Combining to_combine(std::byte* workspace, const Matrix& whole, core::DType dtype) const;
+  };
 
   WorkspaceLayout::Part reserve(int64_t bytes);
+
+  // The rows are as wide as kernels see the operand's, unless `columns` is given.
+  Partials reserve_partials(core::Operand operand, int count, int columns = 0);
 
   void reserve_counters(int count);
 
@@ -48,6 +63,7 @@ class Executable : public core::Executable {
 
   const core::Problem& problem_;
   Gpu gpu_;
+  Cuts cuts_;
   WorkspaceLayout layout_;
   Staging staging_;
   core::TensorLayout tile_mask_layout_;

@@ -8,12 +8,17 @@
 namespace anyattn::cuda {
 namespace {
 
+Variant least_variant(const core::Problem& problem) {
+  if (!problem.has_plain_scores()) return Variant::general;
+  if (problem.has(core::Feature::dropout)) return Variant::dropout;
+  return problem.is_plain() ? Variant::plain : Variant::masked;
+}
+
 bool covers(const Instance& instance, const core::Problem& problem, const Gpu& gpu) {
-  const bool wide_enough =
-      instance.dim >= std::max(problem.head_dim, problem.value_dim) || instance.variant == Variant::chunked;
+  const bool wide_enough = (instance.dim >= problem.head_dim || instance.variant == Variant::chunked) &&
+                           (instance.value_dim >= problem.value_dim || instance.sliced);
   const bool reads_kv = instance.kv_format == problem.k_format && instance.kv_format == problem.v_format;
-  const bool knows_options = instance.variant != Variant::plain || problem.is_plain();
-  return wide_enough && reads_kv && knows_options && instance.shared_bytes <= gpu.shared_bytes;
+  return wide_enough && reads_kv && instance.variant >= least_variant(problem) && instance.shared_bytes <= gpu.shared_bytes;
 }
 
 // Drops the instances whose block has another size than the forced one. If that leaves none, it names their sizes.
@@ -27,7 +32,7 @@ std::string keep_block(Candidates& instances, const char* name, int Tiling::* si
 
 class FamilyKernel final : public core::Kernel {
  public:
-  FamilyKernel(const Family& family, const Gpu& gpu) : family_(family), gpu_(gpu) {}
+  FamilyKernel(const Family& family, const Gpu& gpu, const FamilyKernel* next) : family_(family), gpu_(gpu), next_(next) {}
 
   [[nodiscard]] const char* name() const override { return family_.name; }
   [[nodiscard]] core::Support support() const override { return family_.support; }
@@ -38,31 +43,66 @@ class FamilyKernel final : public core::Kernel {
     return narrow(candidates, problem);
   }
 
+  [[nodiscard]] bool defers(const core::Problem& problem) const override {
+    if (family_.has_rivals == nullptr || !family_.has_rivals(problem)) return false;
+    const double own = nanoseconds(problem);
+    for (const FamilyKernel* later = next_; later != nullptr; later = later->next_) {
+      if (core::unsupported_part(later->support(), problem).empty() && later->objection(problem).empty() &&
+          later->nanoseconds(problem) < own)
+        return true;
+    }
+    return false;
+  }
+
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
-    Candidates candidates = family_.candidates(problem);
-    narrow(candidates, problem);
     const CurrentGpu current(gpu_);
-    return family_.prepare(candidates, problem, gpu_);
+    return family_.prepare(covering(problem), problem, gpu_);
   }
 
  private:
+  [[nodiscard]] Candidates covering(const core::Problem& problem) const {
+    Candidates candidates = family_.candidates(problem);
+    narrow(candidates, problem);
+    return candidates;
+  }
+
+  [[nodiscard]] double nanoseconds(const core::Problem& problem) const {
+    return family_.nanoseconds(covering(problem), problem, gpu_);
+  }
+
   // Keeps the candidates that cover the problem and have its forced block sizes. If none is left, it says why.
   std::string narrow(Candidates& candidates, const core::Problem& problem) const {
     std::erase_if(candidates, [&](const Instance* instance) { return !covers(*instance, problem, gpu_); });
     // A build with ANYATTN_CUDA_ONLY has few instances.
     if (candidates.empty()) return "has no instance for this problem in this build";
+    if (problem.block_q >= 1000 && problem.block_q < 1100) {  // EXPERIMENT
+      if (problem.block_q - 1000 >= (int)candidates.size()) return "END";  // EXPERIMENT
+      candidates = {candidates[problem.block_q - 1000]};  // EXPERIMENT
+      return {};  // EXPERIMENT
+    }  // EXPERIMENT
     const std::string reason = keep_block(candidates, "block_q", &Tiling::block_q, problem.block_q);
     return reason.empty() ? keep_block(candidates, "block_kv", &Tiling::block_kv, problem.block_kv) : reason;
   }
 
   Family family_;
   Gpu gpu_;
+  const FamilyKernel* next_;
 };
 
 }  // namespace
 
-std::unique_ptr<core::Kernel> make_kernel(const Family& family, const Gpu& gpu) {
-  return std::make_unique<FamilyKernel>(family, gpu);
+std::vector<std::unique_ptr<core::Kernel>> make_kernels(const Gpu& gpu) {
+  std::vector<std::unique_ptr<core::Kernel>> kernels;
+  const FamilyKernel* next = nullptr;
+  const auto put_first = [&](const Family& family) {
+    auto kernel = std::make_unique<FamilyKernel>(family, gpu, next);
+    next = kernel.get();
+    kernels.insert(kernels.begin(), std::move(kernel));
+  };
+  put_first(sm80::family());
+  if (gpu.compute_capability == 90) put_first(sm90::family());
+  put_first(decode::family());
+  return kernels;
 }
 
 }  // namespace anyattn::cuda

@@ -23,6 +23,12 @@ struct Family {
   // Lists the instances to choose from for a problem within the limit, preferred first. They need not all cover it.
   Candidates (*candidates)(const core::Problem& problem);
 
+  // Tells cheaply whether a later family could be the faster. It is null in the last.
+  bool (*has_rivals)(const core::Problem& problem);
+
+  // Estimates the time of the candidate that `prepare` would take.
+  double (*nanoseconds)(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu);
+
   // Prepares one of the candidates, which all cover the problem and have any forced block sizes. The GPU is current.
   std::unique_ptr<core::Executable> (*prepare)(const Candidates& candidates, const core::Problem& problem,
                                                const Gpu& gpu);
@@ -38,7 +44,8 @@ namespace sm90 {
 Family family();
 }
 
-std::unique_ptr<core::Kernel> make_kernel(const Family& family, const Gpu& gpu);
+// Makes a kernel of each family that the GPU can run, preferred first.
+std::vector<std::unique_ptr<core::Kernel>> make_kernels(const Gpu& gpu);
 
 // Gives make(T{}) for the compute type's element T. It is made once, and outlives every plan.
 template <class Make>
@@ -56,9 +63,9 @@ Candidates candidates_from(const std::vector<Kind>& instances) {
   return all;
 }
 
-template <class Made, class Kind>
-std::unique_ptr<core::Executable> make_executable(const core::Problem& problem, const Gpu& gpu, const Kind& instance) {
-  return std::make_unique<Made>(problem, gpu, instance);
+template <class Made, class Choice>
+std::unique_ptr<core::Executable> make_executable(const core::Problem& problem, const Gpu& gpu, const Choice& choice) {
+  return std::make_unique<Made>(problem, gpu, choice);
 }
 
 }  // namespace anyattn::cuda

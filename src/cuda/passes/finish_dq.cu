@@ -12,27 +12,29 @@ template <class T>
 struct FinishDq : DependentLaunch {
   static constexpr int kThreads = 2 * 32 * kRowPassTile / 16;
   static constexpr int kBlocksPerSm = 8;
-  static constexpr int kColumns = DqAccum::kColumnStep / 2;
+  static constexpr int kColumns = 32;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum,
                                  const AccumOrder& order) {
     wait_for_lengths(params);
-    const WorkTile work = find_work_tile<Side::queries, kRowPassTile>(params, schedule);
+    const WorkTile work = find_work_tile<Side::queries>(params, schedule);
     ptx::wait_for_earlier_kernels();
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     const int row = work.first + warp_index() / 2 * 16;
     for (int column = warp_index() % 2 * kColumns; column < params.head_dim; column += 2 * kColumns) {
       Fragment<16, kColumns> dq{};
-      if (row < sequence.band.rows) read(dq, dq_accum_at(dq_accum, params, sequence, work.head, row, column), order);
+      if (row < sequence.band.rows)
+        read(dq, dq_accum_at(dq_accum, params, sequence, work.head, row, column), dq_accum.columns - column, order);
       dq.scale(params.scale);
       store_rows(query_rows<T>(params.dq, sequence, work.head, params.head_dim).from(row, column), dq);
     }
   }
 
-  ANYATTN_DEVICE static void read(Fragment<16, kColumns>& dq, const float* corner, AccumOrder order) {
+  ANYATTN_DEVICE static void read(Fragment<16, kColumns>& dq, const float* corner, int columns, AccumOrder order) {
 #pragma unroll
     for (int index = 0; index < kColumns / 2; index += 4) {
+      if (2 * index >= DqAccum::kColumnStep && 2 * index >= columns) continue;
       float (&block)[4] = dq.blocks[0][index / 4];
       if (order == AccumOrder::by_lane) {
         const float4 four = __ldcs(reinterpret_cast<const float4*>(corner + accum_offset<AccumOrder::by_lane>(index)));

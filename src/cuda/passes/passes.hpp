@@ -27,6 +27,7 @@ void find_bad_indices(const Params& params, bool checks_pages, Stream stream);
 inline constexpr int kRowPassTile = 32;
 
 // Fills params.bad and params.row_stats, with their shifts if it `renormalises`, and zeroes `dq_accum` and `counters`.
+// For a direct sum, it fills the rows of dq that no tile of keys will visit.
 void prepare_row_stats(const Params& params, core::DType compute_type, bool renormalises, const Schedule& schedule,
                        const DqAccum& dq_accum, const Counters& counters, Stream stream);
 
@@ -34,9 +35,19 @@ void prepare_row_stats(const Params& params, core::DType compute_type, bool reno
 void finish_dq(const Params& params, core::DType compute_type, const Schedule& schedule, const DqAccum& dq_accum,
                AccumOrder order, Stream stream);
 
-// Sums each `parts` neighbouring heads of an f32 matrix of `extent` into one head of `whole`.
-void sum_parts(const Matrix& from, const core::Axes& extent, int parts, const Matrix& whole, core::DType compute_type,
-               Stream stream);
+// Each `count` neighbouring heads of an f32 matrix, whose rows are whole vectors, become one head of `whole`.
+struct Combining {
+  Matrix from;
+  int count;
+  Strided whole;
+  core::Axes extent;  // This is that of `whole`.
+  bool in_vectors;    // Its rows are whole, aligned vectors too.
+};
+
+void sum_parts(const Combining& parts, Stream stream);
+
+// Combines forward's splits into out, and into `lse` unless that is absent. A row of `states` is one SoftmaxState.
+void combine_splits(const Combining& parts, const Matrix& states, const Strided& lse, Stream stream);
 
 // Writes params.dsinks from params.row_stats.
 void sum_sink_gradients(const Params& params, Stream stream);

@@ -13,7 +13,7 @@ namespace anyattn::cuda {
 template <class T, int kThreads>
 struct RowShifts {
   static constexpr int kDim = 128 / sizeof(T);
-  static constexpr int kKeys = 64;
+  static constexpr int kKeys = 32;
   using Region = sm80::WarpTile<kRowPassTile, kKeys, kThreads / 32, kRowPassTile / 16>;
 
   struct Shared {
@@ -55,8 +55,8 @@ struct RowShifts {
     TileIterator<Side::keys, kKeys, true> tiles(work.sequence, {work.first, work.first + kRowPassTile});
     while (const VisibleTile tile = tiles.next(params, work.sequence, work.head)) {
       auto s = qk(shared, region, tile.first);
-      finish_scores<true>(
-          s, Patch<T, Side::queries>{params, work.sequence, work.head, first_row, tile.first + region.column, tile});
+      finish_scores<Variant::general>(
+          s, Patch<T, Side::queries>{params, work.sequence, head_of(params, work.sequence, work.head), first_row, tile.first + region.column, tile});
       s.each([&](float& score, int r, int) { sums[r] += probability_of(score, lses[r]); });
     }
 #pragma unroll

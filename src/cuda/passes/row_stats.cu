@@ -60,11 +60,30 @@ struct PrepareRowStats : DependentLaunch {
       return record_bad_offsets(params);
     }
     wait_for_lengths(params);
-    const WorkTile work = find_work_tile<Side::queries, kRowPassTile>(params, schedule, blockIdx.x - 1, false);
+    const WorkTile work = find_work_tile<Side::queries>(params, schedule, blockIdx.x - 1, false);
     ptx::wait_for_earlier_kernels();
     if (work.idle) return;
+    if (dq_accum.sum == DqSum::direct) fill_unvisited_dq(params, work);
     const float lse = write_stats(params, work, dq_accum);
     if constexpr (kShifts) RowShifts<T, kThreads>{params, work}.write(__syncthreads_or(rules::is_coarse_lse(lse)) != 0);
+  }
+
+  // A kernel that writes dq directly skips the tiles of queries that see no key.
+  ANYATTN_DEVICE static void fill_unvisited_dq(const Params& params, const WorkTile& work) {
+    const Sequence& sequence = work.sequence;
+    const int row = work.first + threadIdx.x / kLanesInRow;
+    const rules::Range rows{row, row + 1};
+    const rules::Range keys = rules::keys_of_any_row(sequence.band, rows);
+    const bool is_visited =
+        keys.lo < keys.hi &&
+        (params.tile_mask.data == nullptr ||
+         (tile_mask_flags(params.tile_mask, sequence, work.head, rows, keys) & TileMask::kSomeVisible) != 0);
+    if (is_visited || row >= sequence.q_span) return;
+    auto* const vectors = reinterpret_cast<uint4*>(query_rows<T>(params.dq, sequence, work.head, 0).from(row).data);
+    const uint32_t filler = sequence.filler;
+#pragma unroll 1
+    for (int vector = threadIdx.x % kLanesInRow; vector < params.head_dim * sizeof(T) / 16; vector += kLanesInRow)
+      vectors[vector] = {filler, filler, filler, filler};
   }
 
   // Gives the lse of the thread's row, or -inf if that is not in use.
@@ -112,6 +131,8 @@ struct PrepareRowStats : DependentLaunch {
       if (stats.records != nullptr)
         stats.records[index] = hidden ? StatsRecord{} : record_of(-lse / params.scale, -delta);
     }
+    if (dq_accum.turns != nullptr && row % 16 == 0 && lane < DqAccum::kTurnsInBlock)
+      dq_accum.turns[index / 16 * DqAccum::kTurnsInBlock + lane] = 0;
 #pragma unroll 4
     for (int column = 4 * lane; column < dq_accum.columns; column += 4 * kLanesInRow) {
       *reinterpret_cast<float4*>(dq_accum.data + index * dq_accum.columns + column) = {};

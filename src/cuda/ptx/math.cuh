@@ -78,18 +78,25 @@ ANYATTN_DEVICE void wait_for_earlier_kernels() {
 #endif
 }
 
+// With a branch around each store, the compiler could not overlap the shuffles that feed them.
+ANYATTN_DEVICE void store_vector(void* to, const uint32_t (&words)[4], bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(int{wanted}));
+}
+
 ANYATTN_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 }  // namespace ptx
 
+// Gives 0 for an element that does not exist.
 template <class T>
-ANYATTN_DEVICE float load_float(const T* element) {
+ANYATTN_DEVICE float load_float(const T* element, bool exists = true) {
   if constexpr (kIsF32<T>) {
-    return __ldg(element);
+    return exists ? __ldg(element) : 0;
   } else {
-    return ptx::unpack<T>(__ldg(&element->bits)).x;
+    return ptx::unpack<T>(exists ? __ldg(&element->bits) : 0).x;
   }
 }
 

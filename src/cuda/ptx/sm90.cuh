@@ -91,6 +91,19 @@ ANYATTN_DEVICE void tma_load(uint32_t to, const void* map, const int (&at)[4], B
       : "memory");
 }
 
+ANYATTN_DEVICE void tma_load(uint32_t to, const void* map, const int (&at)[5], Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], "
+      "[%7];" ::"r"(to),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(landed.address())
+      : "memory");
+}
+
+ANYATTN_DEVICE void tma_prefetch(const void* map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map), "r"(at[0]),
+               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
 ANYATTN_DEVICE void tma_prefetch(const void* map, const int (&at)[4]) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(at[0]), "r"(at[1]),
                "r"(at[2]), "r"(at[3]));
@@ -115,6 +128,26 @@ ANYATTN_DEVICE void tma_reduce_add(float* to, uint32_t from, int bytes, bool wan
 
 // Waits until this thread's bulk operations have read their shared memory.
 ANYATTN_DEVICE void tma_wait_for_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Waits until this thread's bulk operations have written global memory too.
+ANYATTN_DEVICE void tma_wait_for_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// The whole warp calls these two, which do nothing unless `wanted`. They let one block wait for another.
+ANYATTN_DEVICE void set_flag(int* flag, int value, bool wanted) {
+  asm volatile(
+      "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %2, 0, p; @p st.relaxed.gpu.global.b32 [%0], %1;}" ::
+          "l"(flag),
+      "r"(value), "r"(int{wanted})
+      : "memory");
+}
+
+ANYATTN_DEVICE void wait_for_flag(const int* flag, int value, bool wanted) {
+  asm volatile(
+      "{.reg .pred p; .reg .b32 seen; setp.ne.b32 p, %2, 0; again: @p ld.relaxed.gpu.global.b32 seen, [%0];"
+      "setp.ne.and.b32 p, seen, %1, p; vote.sync.any.pred p, p, 0xffffffff; @p bra.uni again;}" ::"l"(flag),
+      "r"(value), "r"(int{wanted})
+      : "memory");
+}
 
 // Ends a basic block with a loop that never repeats. Within one block, ptxas hoists the wait for a GEMM above the
 // arithmetic that was meant to overlap it.

@@ -43,6 +43,10 @@ ANYATTN_DEVICE void wgmma_wait() {
 #define ANYATTN_BIND_256(at) ANYATTN_BIND_128(at), ANYATTN_BIND_128(at + 16)
 #define ANYATTN_BIND_48(at) ANYATTN_BIND_32(at), ANYATTN_BIND_16(at + 4)
 #define ANYATTN_BIND_80(at) ANYATTN_BIND_64(at), ANYATTN_BIND_16(at + 8)
+#define ANYATTN_BIND_96(at) ANYATTN_BIND_64(at), ANYATTN_BIND_32(at + 8)
+#define ANYATTN_BIND_112(at) ANYATTN_BIND_64(at), ANYATTN_BIND_48(at + 8)
+#define ANYATTN_BIND_160(at) ANYATTN_BIND_128(at), ANYATTN_BIND_32(at + 16)
+#define ANYATTN_BIND_192(at) ANYATTN_BIND_128(at), ANYATTN_BIND_64(at + 16)
 
 // a to g number the operands that follow the sums. An operand in shared memory is a descriptor; kDown says that its
 // inner index runs down the tile.
@@ -65,10 +69,16 @@ ANYATTN_DEVICE void wgmma_wait() {
 #define ANYATTN_WGMMA(...) \
   ANYATTN_WGMMA_OF(F16, "f16.f16", __VA_ARGS__) ANYATTN_WGMMA_OF(BF16, "bf16.bf16", __VA_ARGS__)
 
+ANYATTN_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+ANYATTN_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 ANYATTN_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 ANYATTN_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 ANYATTN_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+ANYATTN_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+ANYATTN_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
 ANYATTN_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+ANYATTN_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+ANYATTN_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 ANYATTN_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

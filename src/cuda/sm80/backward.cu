@@ -16,6 +16,9 @@ constexpr Config kF32Table[] = {
     {.dim = 64, .block_q = 32, .block_kv = 64, .warps = 4, .variant = general},
     {.dim = 128, .block_q = 32, .block_kv = 32, .warps = 4, .variant = plain},
     {.dim = 128, .block_q = 32, .block_kv = 32, .warps = 4, .variant = chunked},
+    {.dim = 32, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general},
+    {.dim = 32, .block_q = 32, .block_kv = 64, .warps = 4, .blocks_per_sm = 3, .variant = general},
+    {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .variant = general},
 };
 
 constexpr Config k16BitTable[] = {
@@ -25,16 +28,24 @@ constexpr Config k16BitTable[] = {
     {.dim = 128, .block_q = 64, .block_kv = 64, .warps = 8, .variant = general},
     {.dim = 256, .block_q = 64, .block_kv = 64, .warps = 8, .variant = plain},
     {.dim = 256, .block_q = 32, .block_kv = 32, .warps = 4, .variant = chunked},
+    {.dim = 32, .block_q = 32, .block_kv = 32, .warps = 2, .blocks_per_sm = 8, .variant = general},
+    {.dim = 32, .block_q = 32, .block_kv = 64, .warps = 4, .blocks_per_sm = 4, .variant = general},
+    {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general},
+    {.dim = 64, .block_q = 32, .block_kv = 32, .warps = 2, .blocks_per_sm = 6, .variant = general},
+    {.dim = 64, .block_q = 32, .block_kv = 64, .warps = 4, .blocks_per_sm = 3, .variant = general},
+    {.dim = 128, .block_q = 16, .block_kv = 16, .warps = 1, .variant = general},
 };
 
 }  // namespace
 
 template <>
 BackwardInstances backward_instances<T>() {
-  return {instantiate<table_for<T>(kF32Table, k16BitTable)>([&]<Config kRow>() {
-            return instance_of<Backward<T, kRow.dim, kRow.block_q, kRow.block_kv, kRow.warps, kRow.variant>>();
-          }),
-          instance_of<OrderedDq<T>>(), instance_of<BiasGradient<T>>()};
+  constexpr int kChunk = 256 / sizeof(T);
+  return {instantiate<table_for<T>(kF32Table, k16BitTable), Method>(
+              [&]<Config kRow>() { return method_of<T>(instance_of<Backward<T, kRow>>(), kRow, Side::keys); }),
+          instance_of<OrderedDq<T, kChunk>>(),
+          {instance_of<BiasGradient<T, 32, general>>(), instance_of<BiasGradient<T, 64, kChunk == 64 ? chunked : general>>(),
+           instance_of<BiasGradient<T, kChunk, chunked>>()}};
 }
 
 }  // namespace anyattn::cuda::sm80

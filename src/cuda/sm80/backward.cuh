@@ -3,8 +3,8 @@
 // and dS transposed, with keys as rows.
 #pragma once
 
-#include "cuda/instance.hpp"
 #include "cuda/sm80/gemm.cuh"
+#include "cuda/sm80/instances.hpp"
 #include "cuda/tile/dq_accum.cuh"
 #include "cuda/tile/iterator.cuh"
 #include "cuda/tile/score_gradients.cuh"
@@ -14,17 +14,20 @@ namespace anyattn::cuda::sm80 {
 
 // With Variant::chunked, all four operands pass through in chunks of kDim columns, and blockIdx.y picks a chunk of
 // the gradients.
-template <class T, int kDim, int kQueries, int kKeys, int kWarps, Variant kVariant>
+template <class T, Config kConfig>
 struct Backward {
-  static constexpr bool kGeneral = kVariant != Variant::plain;
+  static constexpr int kDim = kConfig.dim, kQueries = kConfig.block_q, kKeys = kConfig.block_kv, kWarps = kConfig.warps;
+  static constexpr Variant kVariant = kConfig.variant;
+  static constexpr bool kGeneral = kVariant >= Variant::general;
   static constexpr bool kChunked = kVariant == Variant::chunked;
   static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kBlocksPerSm = 8 / kWarps;
-  static constexpr Tiling kTiling{format_of(T{}), kDim, kQueries, kKeys, kVariant};
+  static constexpr int kBlocksPerSm = kConfig.blocks_per_sm;
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kDim, kQueries, kKeys, kVariant, kChunked};
 
   // A warp's tile is 32 rows tall where that leaves it at least 16 wide, since a squarer tile loads less.
   template <int kRows, int kColumns>
-  using Region = WarpTile<kRows, kColumns, kWarps, (kRows * kColumns >= kWarps * 32 * 16 ? kRows / 32 : kRows / 16)>;
+  using Region = WarpTile<kRows, kColumns, kWarps,
+                          (kRows >= 32 && kRows * kColumns >= kWarps * 32 * 16 ? kRows / 32 : kRows / 16)>;
   using ScoreRegion = Region<kKeys, kQueries>;
   using KeyRegion = Region<kKeys, kDim>;
   using QueryRegion = Region<kQueries, kDim>;
@@ -42,7 +45,7 @@ struct Backward {
   const int warp;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum) {
-    const WorkTile work = find_work_tile<Side::keys, kKeys>(params, schedule);
+    const WorkTile work = find_work_tile<Side::keys>(params, schedule);
     if (!work.idle) Backward{params, work, shared_storage<Shared>(), warp_index()}.sum_gradients(dq_accum);
   }
 
@@ -54,6 +57,7 @@ struct Backward {
     if (!kChunked) fetch_kv(0);
     for (int head = work.head * params.part_size; head < (work.head + 1) * params.part_size; ++head) {
       TileIterator<Side::queries, kQueries, kGeneral> tiles(sequence, {work.first, work.first + kKeys});
+      tiles.keep_split(work.split, params.query_splits);
       VisibleTile tile = tiles.next(params, sequence, head);
       if (tile) fetch_queries(head, tile.first, chunk_column(0));
       while (tile) {
@@ -65,7 +69,7 @@ struct Backward {
         const int first_query = tile.first;
         tile = tiles.next(params, sequence, head);
         if (tile) fetch_queries(head, tile.first, chunk_column(0));
-        if (dq_accum.columns != 0) add_dq(dq_accum, head, first_query);
+        if (dq_accum.sum != DqSum::none) add_dq(dq_accum, head, first_query);
       }
     }
     ptx::cp_async_wait_all();
@@ -97,6 +101,13 @@ struct Backward {
   // Leaves the tile's P^T and dS^T in shared memory.
   ANYATTN_DEVICE void store_p_and_ds(int head, VisibleTile tile) const {
     const ScoreRegion region(warp);
+    const Patch<T, Side::keys> patch{params,
+                                     work.sequence,
+                                     head_of<kGeneral>(params, work.sequence, head),
+                                     work.first + region.row,
+                                     tile.first + region.column,
+                                     tile};
+    const auto mask = read_mask<typename ScoreRegion::Tile>(patch);
     typename ScoreRegion::Tile s{};
     typename ScoreRegion::Tile ds{};
     for (int turn = 0; turn < (kChunked ? static_cast<int>(gridDim.y) : 1); ++turn) {
@@ -110,16 +121,13 @@ struct Backward {
       gemm<T>(s, rows_of(shared.k, region.row), rows_of(shared.q, region.column));
       gemm<T>(ds, rows_of(shared.v, region.row), rows_of(shared.d_out, region.column));
     }
-    const Patch<T, Side::keys> patch{params, work.sequence, head, tile.first + region.column, work.first + region.row,
-                                     tile};
-    score_gradients<kGeneral>(s, ds, patch, shared.stats, region.column);
-    apply_dropout<kGeneral>(s, patch);
+    score_gradients<kVariant>(s, ds, patch, mask, shared.stats, region.column);
     shared.p.store(s, region.row, region.column);
     shared.ds.store(ds, region.row, region.column);
     __syncthreads();
   }
 
-  // GEMM 5 is dQ += dS K, which atomics add to global memory.
+  // GEMM 5 is dQ += dS K, which atomics add to global memory unless the block holds all the keys.
   ANYATTN_DEVICE void add_dq(const DqAccum& dq_accum, int head, int first_query) const {
     const QueryRegion region(warp);
     const int column = block_column() + region.column;
@@ -127,12 +135,17 @@ struct Backward {
     typename QueryRegion::Tile dq{};
     gemm<T>(dq, columns_of(shared.ds, region.row), columns_of(shared.k, region.column));
     const int row = first_query + region.row;
+    if (dq_accum.sum == DqSum::direct) {
+      dq.scale(params.scale);
+      return store_rows(query_rows<T>(params.dq, work.sequence, head, params.head_dim).from(row, column), dq);
+    }
 #pragma unroll
     for (int block = 0; block < QueryRegion::Tile::kRows / 16; ++block) {
       if (row + 16 * block >= work.sequence.band.rows) break;
       float* const corner = dq_accum_at(dq_accum, params, work.sequence, head, row + 16 * block, column);
 #pragma unroll
       for (int index = 0; index < QueryRegion::Tile::kColumns / 2; ++index) {
+        if (index % 8 == 0 && column + 2 * index >= dq_accum.columns) break;
         ptx::add_to_global(corner + accum_offset<AccumOrder::by_register>(index),
                            dq.blocks[block][index / 4][index % 4]);
       }

@@ -8,28 +8,39 @@ namespace {
 using T = ANYATTN_ELEMENT;
 using enum Variant;
 
+// `batch_invariant` takes the first kernel that gathers and is wide enough. The small tiles are for short
+// sequences, where many blocks share a multiprocessor and hide each other's loads.
 constexpr Config kF32Table[] = {
     {.dim = 64, .block_q = 64, .block_kv = 64, .variant = plain},
-    {.dim = 64, .block_q = 64, .block_kv = 32, .variant = general},
+    {.dim = 64, .block_q = 64, .block_kv = 32, .variant = general, .gathers = true},
     {.dim = 128, .block_q = 64, .block_kv = 32, .variant = plain},
-    {.dim = 128, .block_q = 64, .block_kv = 32, .variant = chunked},
+    {.dim = 128, .block_q = 64, .block_kv = 32, .variant = chunked, .gathers = true},
+    {.dim = 32, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 16, .variant = general},
+    {.dim = 32, .block_q = 64, .block_kv = 32, .blocks_per_sm = 3, .variant = general},
+    {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general},
 };
 
 constexpr Config k16BitTable[] = {
     {.dim = 64, .block_q = 128, .block_kv = 64, .variant = plain},
-    {.dim = 64, .block_q = 64, .block_kv = 64, .variant = general},
+    {.dim = 64, .block_q = 64, .block_kv = 64, .blocks_per_sm = 3, .variant = general, .gathers = true},
     {.dim = 128, .block_q = 128, .block_kv = 64, .variant = plain},
-    {.dim = 128, .block_q = 64, .block_kv = 64, .variant = general},
+    {.dim = 128, .block_q = 64, .block_kv = 64, .variant = general, .gathers = true},
     {.dim = 256, .block_q = 64, .block_kv = 64, .variant = plain},
-    {.dim = 256, .block_q = 64, .block_kv = 32, .variant = chunked},
+    {.dim = 256, .block_q = 64, .block_kv = 32, .variant = chunked, .gathers = true},
+    {.dim = 32, .block_q = 32, .block_kv = 32, .warps = 2, .blocks_per_sm = 10, .variant = general},
+    {.dim = 32, .block_q = 64, .block_kv = 64, .blocks_per_sm = 4, .variant = general},
+    {.dim = 32, .block_q = 128, .block_kv = 64, .blocks_per_sm = 3, .variant = plain},
+    {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 20, .variant = general},
+    {.dim = 64, .block_q = 32, .block_kv = 32, .warps = 2, .blocks_per_sm = 8, .variant = general},
+    {.dim = 128, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general},
 };
 
 }  // namespace
 
 template <>
-std::vector<Instance> forward_instances<T>() {
-  return instantiate<table_for<T>(kF32Table, k16BitTable)>(
-      [&]<Config kRow>() { return instance_of<Forward<T, kRow.dim, kRow.block_q, kRow.block_kv, kRow.variant>>(); });
+std::vector<Method> forward_methods<T>() {
+  return instantiate<table_for<T>(kF32Table, k16BitTable), Method>(
+      [&]<Config kRow>() { return method_of<T>(instance_of<Forward<T, kRow>>(), kRow, Side::queries); });
 }
 
 }  // namespace anyattn::cuda::sm80

@@ -2,22 +2,24 @@
 // the softmax and O += P V, so one buffer for each is enough.
 #pragma once
 
-#include "cuda/instance.hpp"
 #include "cuda/sm80/gemm.cuh"
+#include "cuda/sm80/instances.hpp"
 #include "cuda/tile/iterator.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace anyattn::cuda::sm80 {
 
 // With Variant::chunked, Q and K pass through in chunks of kDim columns, and blockIdx.y picks a chunk of out.
-template <class T, int kDim, int kQueries, int kKeys, Variant kVariant>
+template <class T, Config kConfig>
 struct Forward {
-  static constexpr bool kGeneral = kVariant != Variant::plain;
+  static constexpr int kDim = kConfig.dim, kQueries = kConfig.block_q, kKeys = kConfig.block_kv;
+  static constexpr Variant kVariant = kConfig.variant;
+  static constexpr bool kGeneral = kVariant >= Variant::general;
   static constexpr bool kChunked = kVariant == Variant::chunked;
-  static constexpr int kThreads = 128;
-  static constexpr int kBlocksPerSm = 2;
-  static constexpr int kWarpRows = kQueries / (kThreads / 32);
-  static constexpr Tiling kTiling{format_of(T{}), kDim, kQueries, kKeys, kVariant};
+  static constexpr int kThreads = 32 * kConfig.warps;
+  static constexpr int kBlocksPerSm = kConfig.blocks_per_sm;
+  static constexpr int kWarpRows = kQueries / kConfig.warps;
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kDim, kQueries, kKeys, kVariant, kChunked};
 
   struct Shared {
     SharedTile<T, kQueries, kDim> q;
@@ -25,7 +27,7 @@ struct Forward {
   };
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule) {
-    const WorkTile work = find_work_tile<Side::queries, kQueries>(params, schedule);
+    const WorkTile work = find_work_tile<Side::queries>(params, schedule);
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     const int first_column = kChunked ? blockIdx.y * kDim : 0;
@@ -33,7 +35,7 @@ struct Forward {
     const Rows<T> q = query_rows<T>(params.q, sequence, work.head, params.head_dim).from(work.first);
     Shared& shared = shared_storage<Shared>();
     const auto fetch_kv = [&](auto& to, const Matrix& matrix, int columns, int first_key, int column) {
-      if constexpr (kGeneral) {
+      if constexpr (kConfig.gathers) {
         to.template gather_kv<kThreads>(params, matrix, find_key<kThreads>(params, sequence, first_key), work.kv_head,
                                         column, columns,
                                         &matrix == &params.k ? params.unaligned_k : params.unaligned_v);
@@ -43,16 +45,21 @@ struct Forward {
     };
 
     TileIterator<Side::keys, kKeys, kGeneral> tiles(sequence, {work.first, work.first + kQueries});
+    tiles.keep_split(work.split, params.key_splits);
     VisibleTile tile = tiles.next(params, sequence, work.head);
     if (tile) {
       shared.q.template fetch<kThreads>(q);
       fetch_kv(shared.k, params.k, params.head_dim, tile.first, 0);
-    }
-    OnlineSoftmax<kWarpRows> softmax(score_unit<kGeneral>(params));
-    Fragment<kWarpRows, kDim> o{};
-    while (tile) {
-      finish_fetches();
       fetch_kv(shared.v, params.v, params.value_dim, tile.first, first_column);
+    }
+    const Head head = head_of<kGeneral>(params, sequence, work.head);
+    OnlineSoftmax<kWarpRows> softmax(score_unit<kVariant>(params));
+    Fragment<kWarpRows, kDim> o{};
+    for (bool is_first = true; tile; is_first = false) {
+      const Patch<T, Side::queries> patch{params, sequence, head, work.first + warp_row, tile.first, tile};
+      const auto mask = read_mask<Fragment<kWarpRows, kKeys>>(patch);
+      finish_fetches();
+      if (!is_first) fetch_kv(shared.v, params.v, params.value_dim, tile.first, first_column);
       Fragment<kWarpRows, kKeys> s{};
       for (int column = kDim;; column += kDim) {
         gemm<T>(s, rows_of(shared.q, warp_row), rows_of(shared.k));  // S += Q K^T
@@ -62,18 +69,19 @@ struct Forward {
         fetch_kv(shared.k, params.k, params.head_dim, tile.first, column);
         finish_fetches();
       }
-      const Patch<T, Side::queries> patch{params, sequence, work.head, work.first + warp_row, tile.first, tile};
       tile = tiles.next(params, sequence, work.head);
       if (tile) {
         if (kChunked && params.head_dim > kDim) shared.q.template fetch<kThreads>(q);
         fetch_kv(shared.k, params.k, params.head_dim, tile.first, 0);
       }
-      finish_scores<kGeneral>(s, patch);
+      finish_scores<kVariant>(s, patch, mask);
       softmax.update(s, [&](const auto& corrections) { o.scale_rows(corrections); });
-      apply_dropout<kGeneral>(s, patch);
+      apply_dropout<kVariant>(s, patch);
       gemm<T>(o, in_registers<T>(s), columns_of(shared.v));  // O += P V
     }
-    softmax.template finish<T>(o, params, sequence, work.head, work.first + warp_row, first_column);
+    softmax.template finish<T>(o, params, work, first_column, [&](const WorkTile&, int r) {
+      return QueryRow{work.first + warp_row + lane_row() + row_step(r), work.head};
+    });
   }
 };
 

@@ -10,19 +10,20 @@
 
 namespace anyattn::cuda::sm80 {
 
-template <class T>
+template <class T, int kColumns, Variant kVariant>
 struct ChunkedScores {
-  static constexpr int kDim = 256 / sizeof(T);
+  static constexpr int kDim = kColumns;
   static constexpr int kSize = 64;
   static constexpr int kThreads = 128;
-  static constexpr int kBlocksPerSm = 2;
-  static constexpr Tiling kTiling{format_of(T{}), kDim, kSize, kSize, Variant::chunked};
+  static constexpr int kBlocksPerSm = kVariant == Variant::chunked ? 2 : 3;
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kDim, kSize, kSize, kVariant, true};
 
   using Tile = Fragment<16, kSize>;
 
   struct Shared {
     SharedTile<T, kSize, kDim> q, d_out, k, v;
   };
+  static_assert(sizeof(Shared) >= sizeof(SharedTile<F32, kSize, kSize>));
 
   // Gives each warp its 16 rows of one tile of dS. Chunk `last` of K is left in shared memory.
   template <GradientOf kOf>
@@ -31,8 +32,11 @@ struct ChunkedScores {
     Shared& shared = shared_storage<Shared>();
     const int kv_head = divide(head, params.group_size).quotient;
     const int warp_row = 16 * warp_index();
-    const int chunks = (max(params.head_dim, params.value_dim) + kDim - 1) / kDim;
+    const int chunks = kVariant == Variant::chunked ? (max(params.head_dim, params.value_dim) + kDim - 1) / kDim : 1;
     const LaneRowStats stats(params, sequence, head, first_query + warp_row);
+    const Patch<T, Side::queries> patch{params,     sequence, head_of(params, sequence, head), first_query + warp_row,
+                                        keys.first, keys};
+    const auto mask = read_mask<Tile>(patch);
     Tile s{};
     Tile ds{};
     for (int turn = 1; turn <= chunks; ++turn) {
@@ -48,19 +52,18 @@ struct ChunkedScores {
       gemm<T>(s, rows_of(shared.q, warp_row), rows_of(shared.k));       // S += Q K^T
       gemm<T>(ds, rows_of(shared.d_out, warp_row), rows_of(shared.v));  // dP += dO V^T
     }
-    const Patch<T, Side::queries> patch{params, sequence, head, first_query + warp_row, keys.first, keys};
-    score_gradients<true, kOf>(s, ds, patch, stats);
+    score_gradients<Variant::general, kOf>(s, ds, patch, mask, stats);
     return ds;
   }
 };
 
 // blockIdx.y picks a chunk of dq's columns.
-template <class T>
-struct OrderedDq : ChunkedScores<T> {
-  using Base = ChunkedScores<T>;
+template <class T, int kColumns>
+struct OrderedDq : ChunkedScores<T, kColumns, Variant::chunked> {
+  using Base = ChunkedScores<T, kColumns, Variant::chunked>;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule) {
-    const WorkTile work = find_work_tile<Side::queries, Base::kSize>(params, schedule);
+    const WorkTile work = find_work_tile<Side::queries>(params, schedule);
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     Fragment<16, Base::kDim> dq{};
@@ -77,10 +80,11 @@ struct OrderedDq : ChunkedScores<T> {
   }
 };
 
-// A block owns one tile of dbias, and visits in order every tile of scores that it is broadcast to.
-template <class T>
-struct BiasGradient : ChunkedScores<T> {
-  using Base = ChunkedScores<T>;
+// A block owns one tile of dbias, and visits in order every tile of scores that it is broadcast to. Where
+// gridDim.y blocks share those, each writes a partial result, as head (head * gridDim.y + blockIdx.y).
+template <class T, int kColumns, Variant kVariant>
+struct BiasGradient : ChunkedScores<T, kColumns, kVariant> {
+  using Base = ChunkedScores<T, kColumns, kVariant>;
   static constexpr int kSize = Base::kSize;
 
   ANYATTN_DEVICE static void run(const Params& params, const BiasExtent& extent) {
@@ -97,16 +101,28 @@ struct BiasGradient : ChunkedScores<T> {
     const rules::Range heads = take(extent.heads, params.heads, 1);
     const rules::Range batch_indices = take(extent.batch, params.batch, 1);
 
+    const int query_tiles = (queries.hi - queries.lo + kSize - 1) / kSize;
+    const int64_t in_sequence = int64_t{heads.hi - heads.lo} * query_tiles;
+    const int64_t terms = (batch_indices.hi - batch_indices.lo) * in_sequence;
+    const int64_t share = (terms + gridDim.y - 1) / gridDim.y;
+    const int64_t first = blockIdx.y * share;
+    int64_t left = min(share, terms - first);
+    int batch_index = batch_indices.lo + (terms == 0 ? 0 : first / in_sequence);
+    int head = heads.lo + (terms == 0 ? 0 : first % in_sequence / query_tiles);
+    int query = queries.lo + (terms == 0 ? 0 : first % query_tiles * kSize);
+
+    // Without queries there are no terms, but a bad sequence still gives NaN.
     typename Base::Tile sum{};
-    for (int batch_index = batch_indices.lo; batch_index < batch_indices.hi; ++batch_index) {
+    for (; batch_index < batch_indices.hi && (left > 0 || terms == 0); ++batch_index, head = heads.lo) {
       const Sequence sequence = sequence_of(params, batch_index, false);
       if (sequence.is_bad()) sum.fill(__uint_as_float(kNanBits));
-      for (int head = heads.lo; head < heads.hi; ++head) {
-        for (int query = queries.lo; query < queries.hi; query += kSize)
+      for (; head < heads.hi && left > 0; ++head, query = queries.lo) {
+        for (; query < queries.hi && left > 0; query += kSize, --left)
           add_row_of_tiles(sum, params, sequence, head, query, keys);
       }
     }
-    write(sum, params, extent, index_of(params.dbias, batch_indices.lo, heads.lo, queries.lo, keys.lo),
+    write(sum, params, extent,
+          index_of(params.dbias, batch_indices.lo, heads.lo * gridDim.y + blockIdx.y, queries.lo, keys.lo),
           min(extent.queries - queries.lo, kSize), min(extent.keys - keys.lo, kSize));
   }
 

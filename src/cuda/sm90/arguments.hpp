@@ -20,18 +20,23 @@ inline constexpr int kSwizzleRows = 8;
 inline constexpr int kLog2FineStep = 4;
 inline constexpr int kLog2CoarseStep = 35;
 
+// Forward's map of q has one more axis before the rows, along the packed GQA heads.
 struct TensorMaps {
   CUtensorMap q, k, v, d_out;
   int page_piece;  // Where k and v are paged, their boxes have this many rows, and the row axis is one page.
 };
 
 // Makes the maps with boxes of the tiling's sizes. The map of an absent matrix stays blank.
-TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling);
+TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling, bool packs_heads = false);
 
 struct SchedulerArguments {
   Schedule schedule;
-  // Blocks take their work tiles after the first from this zeroed counter, or in turn if it is null.
-  unsigned* counter;
+  // Blocks take their work tiles after the first from a zeroed counter, one for each row of the grid, or in turn if
+  // this is null.
+  unsigned* counters;
+  // A block then finds its next work tile as it begins one, which hides the search behind a short one. Otherwise it
+  // does so near the end, so that blocks which draw long tiles from the counter end together.
+  bool looks_ahead;
 };
 
 // A kernel takes one of these for each of its parts, side by side.

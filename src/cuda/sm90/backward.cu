@@ -9,6 +9,7 @@ namespace anyattn::cuda::sm90 {
 namespace {
 
 using T = ANYATTN_ELEMENT;
+using enum DqSum;
 using enum Outputs;
 using enum Variant;
 
@@ -35,49 +36,54 @@ struct FusedLaunch : DependentLaunch {
   }
 };
 
-struct PartConfig {
-  Outputs outputs;
-  int inner_rows;  // The inner loop takes this many queries at a time, or keys in the part for dq.
-  int stages;
-  Costs costs{};
-};
-
 struct Config {
   int dim;
-  Variant variant;
-  PartConfig parts[kMostParts];  // The spare ones have no stages.
+  int value_dim = dim;
+  Variant variant = masked;
+  PartConfig parts[kMostParts];  // The spare ones have no inner rows.
 };
 
+// The costs are {per_step, per_work}.
 // clang-format off
 constexpr Config kTable[] = {
-    {.dim = 64, .variant = plain, .parts = {
-        {.outputs = all, .inner_rows = 128, .stages = 2, .costs = {.per_step = 2250, .per_work = 3000}}}},
-    {.dim = 64, .variant = plain, .parts = {
-        {.outputs = dk_dv, .inner_rows = 128, .stages = 3, .costs = {.per_step = 1950, .per_work = 2000}},
-        {.outputs = dq, .inner_rows = 128, .stages = 3, .costs = {.per_step = 1500, .per_work = 1500}}}},
+    {.dim = 32, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = atomic, .costs = {1750, 1800}}}},
+    {.dim = 32, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = direct, .costs = {1750, 1800}}}},
+    {.dim = 48, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = atomic, .costs = {2000, 2200}}}},
+    {.dim = 64, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .dq_sum = atomic, .costs = {2250, 3000}}}},
+    {.dim = 64, .parts = {{.outputs = all, .inner_rows = 64, .stages = 3, .two_outer_stages = true, .dq_sum = atomic, .costs = {1350, 1800}}}},
+    {.dim = 64, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .dq_sum = ordered, .costs = {2450, 3500}}}},
+    {.dim = 64, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = direct, .costs = {2250, 2200}}}},
+    {.dim = 64, .parts = {{.outputs = dk_dv, .inner_rows = 128, .stages = 3, .two_outer_stages = true, .costs = {1950, 2000}},
+                          {.outputs = dq, .inner_rows = 128, .stages = 3, .two_outer_stages = true, .costs = {1500, 1500}}}},
+    {.dim = 64, .variant = dropout, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .dq_sum = atomic, .costs = {3100, 3000}}}},
     {.dim = 64, .variant = general, .parts = {
-        {.outputs = all, .inner_rows = 128, .stages = 2, .costs = {.per_step = 3500, .per_work = 3000}}}},
-    {.dim = 64, .variant = general, .parts = {
-        {.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {.per_step = 1600, .per_work = 2000}},
-        {.outputs = dq, .inner_rows = 64, .stages = 3, .costs = {.per_step = 1200, .per_work = 1500}}}},
-    {.dim = 128, .variant = plain, .parts = {
-        {.outputs = all, .inner_rows = 64, .stages = 2, .costs = {.per_step = 2000, .per_work = 6000}}}},
-    {.dim = 128, .variant = plain, .parts = {
-        {.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {.per_step = 1480, .per_work = 3000}},
-        {.outputs = dq, .inner_rows = 128, .stages = 2, .costs = {.per_step = 2200, .per_work = 2000}}}},
-    {.dim = 128, .variant = general, .parts = {
-        {.outputs = all, .inner_rows = 64, .stages = 3, .costs = {.per_step = 2500, .per_work = 6000}}}},
-    {.dim = 128, .variant = general, .parts = {
-        {.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {.per_step = 2000, .per_work = 3000}},
-        {.outputs = dq, .inner_rows = 64, .stages = 3, .costs = {.per_step = 1600, .per_work = 2000}}}},
-    {.dim = 256, .variant = plain, .parts = {
-        {.outputs = dk, .inner_rows = 48, .stages = 2},
-        {.outputs = dv, .inner_rows = 80, .stages = 2},
-        {.outputs = dq, .inner_rows = 48, .stages = 2}}},
-    {.dim = 256, .variant = general, .parts = {
-        {.outputs = dk, .inner_rows = 48, .stages = 2},
-        {.outputs = dv, .inner_rows = 48, .stages = 3},
-        {.outputs = dq, .inner_rows = 48, .stages = 2}}},
+        {.outputs = all, .inner_rows = 64, .stages = 3, .two_outer_stages = true, .dq_sum = atomic, .costs = {1900, 2000}}}},
+    {.dim = 64, .variant = general, .parts = {{.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {1700, 2000}},
+                                              {.outputs = dq, .inner_rows = 64, .stages = 3, .costs = {1300, 1500}}}},
+    {.dim = 80, .parts = {{.outputs = all, .inner_rows = 64, .stages = 2, .dq_sum = atomic, .costs = {1500, 4000}}}},
+    {.dim = 96, .parts = {{.outputs = all, .inner_rows = 64, .stages = 2, .dq_sum = atomic, .costs = {1650, 4500}}}},
+    {.dim = 128, .parts = {{.outputs = all, .inner_rows = 64, .stages = 2, .dq_sum = atomic, .costs = {2000, 6000}}}},
+    {.dim = 128, .parts = {{.outputs = all, .inner_rows = 64, .stages = 2, .dq_sum = ordered, .costs = {2150, 6500}}}},
+    {.dim = 128, .parts = {{.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {1480, 3000}},
+                           {.outputs = dq, .inner_rows = 128, .stages = 2, .costs = {2200, 2000}}}},
+    {.dim = 128, .variant = general, .parts = {{.outputs = all, .inner_rows = 64, .stages = 2, .dq_sum = atomic, .costs = {2500, 6000}}}},
+    {.dim = 128, .variant = general, .parts = {{.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {2000, 3000}},
+                                               {.outputs = dq, .inner_rows = 64, .stages = 3, .costs = {1600, 2000}}}},
+    {.dim = 160, .parts = {{.outputs = dk_dv, .inner_rows = 32, .stages = 4, .costs = {1100, 4000}},
+                           {.outputs = dq, .inner_rows = 80, .stages = 2, .costs = {1700, 2500}}}},
+    {.dim = 192, .value_dim = 128, .parts = {{.outputs = dk_dv, .inner_rows = 32, .stages = 4, .costs = {1100, 4000}},
+                                             {.outputs = dq, .inner_rows = 96, .stages = 2, .costs = {2100, 2500}}}},
+    {.dim = 192, .value_dim = 128, .parts = {{.outputs = dk_dv, .inner_rows = 48, .stages = 3, .reads_stats = true, .costs = {1450, 4000}},
+                                             {.outputs = dq, .inner_rows = 96, .stages = 2, .costs = {2100, 2500}}}},
+    {.dim = 256, .parts = {{.outputs = dk, .inner_rows = 48, .stages = 2, .costs = {1800, 4000}},
+                           {.outputs = dv, .inner_rows = 80, .stages = 2, .costs = {1850, 3500}},
+                           {.outputs = dq, .inner_rows = 48, .stages = 2, .costs = {1800, 4000}}}},
+    {.dim = 256, .variant = general, .parts = {{.outputs = dk, .inner_rows = 48, .stages = 2, .costs = {2100, 4000}},
+                                               {.outputs = dv, .inner_rows = 48, .stages = 3, .costs = {1500, 3500}},
+                                               {.outputs = dq, .inner_rows = 48, .stages = 2, .costs = {2100, 4000}}}},
+    {.dim = 512, .variant = general, .parts = {{.outputs = dk, .inner_rows = 16, .stages = 2, .costs = {1250, 4000}},
+                                               {.outputs = dv, .inner_rows = 32, .stages = 2, .costs = {1500, 3500}},
+                                               {.outputs = dq, .inner_rows = 16, .stages = 2, .costs = {1250, 4000}}}},
 };
 // clang-format on
 
@@ -85,13 +91,16 @@ constexpr Config kTable[] = {
 template <Config kRow, class... Bodies>
 Method method_of(std::vector<Part> parts = {}) {
   constexpr size_t kNext = sizeof...(Bodies);
-  if constexpr (kNext < kMostParts && kRow.parts[kNext % kMostParts].stages > 0) {
-    constexpr PartConfig kPart = kRow.parts[kNext];
-    using Body = Backward<T, kRow.dim, kPart.inner_rows, kPart.outputs, kRow.variant, kPart.stages>;
+  if constexpr (kNext < kMostParts && kRow.parts[kNext % kMostParts].inner_rows > 0) {
+    // Where a designated initialiser has skipped a member, nvcc and g++ name the kernel differently, and it cannot load.
+    constexpr PartConfig kGiven = kRow.parts[kNext];
+    constexpr PartConfig kPart{kGiven.outputs,     kGiven.inner_rows, kGiven.stages, kGiven.two_outer_stages,
+                               kGiven.reads_stats, kGiven.dq_sum,     kGiven.costs};
+    using Body = Backward<T, kRow.dim, kRow.value_dim, kRow.variant, kPart>;
     parts.push_back({Body::kTiling, Body::kOuterSide, kPart.costs});
     return method_of<kRow, Bodies..., Body>(parts);
   } else {
-    return {{parts.front(), entry_point_of<FusedLaunch<Bodies...>>()}, parts, (Bodies::kAccumulatesDq || ...)};
+    return {{parts.front(), entry_point_of<FusedLaunch<Bodies...>>()}, parts, kRow.parts[0].dq_sum};
   }
 }
 

@@ -16,12 +16,14 @@
 //   dq               Q, dO   K, V    1, 2 and 5
 //
 // The outer side runs down a consumer's fragments, so with K and V there it holds S, P, dP and dS transposed. Parts
-// that each make only some of the gradients take seven or eight GEMMs in all, but are deterministic and fit wider heads
-// in registers.
+// that each make only some of the gradients take seven or eight GEMMs in all, but need no accumulator and fit wider
+// heads in registers. Above a head dim of 256 a work tile is 64 rows, and each consumer takes half of the columns.
 #pragma once
 
+#include "cuda/method.hpp"
+#include "cuda/sm90/bias_buffer.cuh"
 #include "cuda/sm90/dq_gemm.cuh"
-#include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/partial_scores.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/stats_records.cuh"
 #include "cuda/sm90/tile.cuh"
@@ -31,29 +33,79 @@
 
 namespace anyattn::cuda::sm90 {
 
-template <class T, int kDim, int kInnerRows, Outputs kOutputs, Variant kVariant, int kStages>
+// These are the gradients that one part of backward makes.
+enum class Outputs : uint8_t { all, dk_dv, dk, dv, dq };
+
+struct PartConfig {
+  Outputs outputs;
+  int inner_rows;  // The inner loop takes this many queries at a time, or keys in the part for dq.
+  int stages;
+  bool two_outer_stages;  // The next work tile's then load meanwhile, which matters where the inner loop is short.
+  bool reads_stats;  // This does without StatsRecords, which saves a few registers.
+  DqSum dq_sum;  // A part that makes all the gradients has one.
+  Costs costs;
+};
+
+// Each side has two operands. The first, Q or K, goes into S, and the second, dO or V, into dP.
+template <class T, int kRows, int kDim, int kValueDim, bool kHasSecond = true>
+struct OperandTiles {
+  SharedTile<T, kRows, kDim> first;
+  SharedTile<T, kRows, kValueDim> second;
+
+  template <class Visit>
+  ANYATTN_DEVICE void each(const Visit& visit) {
+    visit(first, 0);
+    visit(second, 1);
+  }
+
+  ANYATTN_DEVICE void zero_first_rows(int count) {
+    each([&](auto& tile, int) { tile.zero_first_rows(count); });
+  }
+};
+
+template <class T, int kRows, int kDim, int kValueDim>
+struct OperandTiles<T, kRows, kDim, kValueDim, false> {
+  SharedTile<T, kRows, kDim> first;
+
+  template <class Visit>
+  ANYATTN_DEVICE void each(const Visit& visit) {
+    visit(first, 0);
+  }
+
+  ANYATTN_DEVICE void zero_first_rows(int count) { first.zero_first_rows(count); }
+};
+
+template <class T, int kDim, int kValueDim, Variant kVariant, PartConfig kConfig>
 struct Backward {
-  static constexpr bool kGeneral = kVariant != Variant::plain;
+  static constexpr Outputs kOutputs = kConfig.outputs;
+  static constexpr DqSum kDqSum = kConfig.dq_sum;
+  static constexpr int kInnerRows = kConfig.inner_rows, kStages = kConfig.stages, kOuterStages = kConfig.two_outer_stages ? 2 : 1;
+  static constexpr bool kGeneral = kVariant == Variant::general;
+  static constexpr bool kHasOptions = kVariant > Variant::masked;
   static constexpr bool kHoldsKeys = kOutputs != Outputs::dq;
   static constexpr bool kNeedsDs = kOutputs != Outputs::dv;
   static constexpr bool kMakesDk = kHoldsKeys && kNeedsDs;
   static constexpr bool kMakesDv = kHoldsKeys && kOutputs != Outputs::dk;
-  static constexpr bool kAccumulatesDq = kOutputs == Outputs::all;
-  static constexpr bool kGemmsAddStats = kHoldsKeys && !kGeneral;  // stats_records.cuh says how.
-  static constexpr bool kLanesReadStats = kHoldsKeys && kGeneral;  // Each lane must then release the stage.
+  static constexpr bool kSumsDq = kOutputs == Outputs::all;
+  static constexpr bool kGemmsAddStats = kHoldsKeys && !kHasOptions && !kConfig.reads_stats;  // stats_records.cuh says how.
+  static constexpr bool kLanesReadStats = kHoldsKeys && !kGemmsAddStats;  // Each lane must then release the stage.
   static constexpr Side kOuterSide = kHoldsKeys ? Side::keys : Side::queries;
   static constexpr Side kInnerSide = kHoldsKeys ? Side::queries : Side::keys;
   static constexpr int kConsumers = 2;
-  static constexpr int kOuterRows = kConsumers * kWarpgroupRows;
+  static constexpr bool kSharesRows = kDim > 256;
+  static constexpr int kOuterRows = kSharesRows ? kWarpgroupRows : kConsumers * kWarpgroupRows;
+  static constexpr int kOwnDim = kSharesRows ? kDim / kConsumers : kDim;  // A consumer takes this many columns.
+  static constexpr int kOwnValueDim = kSharesRows ? kValueDim / kConsumers : kValueDim;
   static constexpr int kThreads = 128 * (kConsumers + 1);
-  static constexpr Tiling kTiling{format_of(T{}), kDim, kHoldsKeys ? kInnerRows : kOuterRows,
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kValueDim, kHoldsKeys ? kInnerRows : kOuterRows,
                                   kHoldsKeys ? kOuterRows : kInnerRows, kVariant};
-
-  // Each side has two operands. The first, Q or K, goes into S, and the second, dO or V, into dP.
-  static constexpr int kQ = 0, kK = 0, kDo = 1;
+  // The consumers then need the registers that the producer would like to have.
+  static constexpr bool kIsCrowded = kSumsDq || (kOutputs == Outputs::dk_dv && kDim >= 128 + (kGeneral ? 0 : 1));
+  static constexpr bool kBuffersBias = kGeneral && kDim <= 128;  // Wider heads leave no room for it.
+  static_assert(!kSharesRows || (kGeneral && !kSumsDq));
 
   using Scores = Fragment<16, kInnerRows>;
-  using Dq = std::conditional_t<kAccumulatesDq, DqGemm<T, kDim, kInnerRows, kOuterRows>, NoDqGemm>;
+  using Dq = std::conditional_t<kSumsDq, DqGemm<T, kDim, kInnerRows, kOuterRows, kDqSum>, NoDqGemm>;
   using Stats = std::conditional_t<kGemmsAddStats, StatsRecords<kInnerRows>, SharedRowStats<kInnerRows>>;
 
   // The statistics come first because compute-sanitizer takes a GEMM to read twice their size.
@@ -62,12 +114,15 @@ struct Backward {
     TileInfo infos[kStages];
     DqTarget dq_targets[kStages];
     Pipeline<2> ds_pipeline;
-    Pipeline<1> outer_pipeline;
+    Pipeline<kOuterStages> outer_pipeline;
     Pipeline<kStages> inner_pipeline;
     TileScheduler scheduler;
     UnusedKeyFilter filter;
-    SharedTile<T, kOuterRows, kDim> outer[kNeedsDs ? 2 : 1];
-    SharedTile<T, kInnerRows, kDim> inner[kStages][2];
+    [[no_unique_address]] typename Dq::Terms dq_terms;
+    [[no_unique_address]] std::conditional_t<kSharesRows, PartialScores<kInnerRows, kNeedsDs ? 2 : 1>, WholeScores> partial_scores;
+    std::conditional_t<kBuffersBias, BiasBuffer<T, kOuterSide, kInnerRows>, NoBiasBuffer> biases[4 * kConsumers];
+    OperandTiles<T, kOuterRows, kDim, kValueDim, kNeedsDs> outer[kOuterStages];
+    OperandTiles<T, kInnerRows, kDim, kValueDim> inner[kStages];
     [[no_unique_address]] typename Dq::Tiles dq_tiles;
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
@@ -85,15 +140,15 @@ struct Backward {
       shared.inner_pipeline.init(kLanesReadStats ? 32 * kConsumerWarps : kConsumerWarps);
       shared.scheduler.init(kConsumerWarps);
       shared.filter.init();
-      if (kAccumulatesDq) shared.ds_pipeline.init(kConsumerWarps, kConsumerWarps);
+      if constexpr (kSumsDq) shared.ds_pipeline.init(Dq::kReadingWarps, kConsumerWarps);
     });
     if (warp < kFirstConsumerWarp) {
-      ptx::give_up_registers<kAccumulatesDq ? 24 : 40>();
+      ptx::give_up_registers<kIsCrowded ? 24 : 40>();
       if (warp == kSchedulerWarp)
-        shared.scheduler.template run<kOuterSide, kOuterRows>(params, arguments.scheduler, bad_offsets);
-      if (warp == kProducerWarp) Producer{params, maps, shared}.run();
+        shared.scheduler.template run<kOuterSide, kDqSum == DqSum::ordered>(params, arguments.scheduler, bad_offsets);
+      if (warp == kProducerWarp) Producer{params, maps, shared, arguments.scheduler}.run();
     } else {
-      ptx::take_registers<kAccumulatesDq ? 240 : 232>();
+      ptx::take_registers<kIsCrowded ? 240 : 232>();
       Consumer(params, dq_accum, shared, warp - kFirstConsumerWarp).run();
     }
   }
@@ -108,93 +163,115 @@ struct Backward {
       for (unsigned work_count = 0; !warp_uniform(shared_.scheduler.wait(work_count).idle); ++work_count) {
         // The prologue waits for the outer tiles. If they are queries, it also reads their lse and delta.
         const WorkTile& work = shared_.scheduler[work_count];
-        if constexpr (!kHoldsKeys) lane_stats_ = {params_, work.sequence, work.head, work.first + 16 * warp_};
-        shared_.outer_pipeline.wait(work_count);
-        main_loop(work);
-        if constexpr (kAccumulatesDq) {
-          // GEMM 5 lags, so the last tile's is still to do.
-          typename Dq::Half dq;
-          dq_gemm().start(dq, i_ - 1, shared_.outer[kK]);
-          wait_for_gemms<0>(dq);
-          shared_.outer_pipeline.release(work_count);
-          accumulate_previous_dq(dq);
+        if constexpr (!kHoldsKeys) lane_stats_ = {params_, work.sequence, work.head, work.first + warp_row()};
+        if constexpr (kDqSum == DqSum::ordered) turns_.begin_work(work, kOuterRows);
+        const Outer& outer = shared_.outer[shared_.outer_pipeline.wait(work_count)];
+        main_loop(work, outer);
+        if (takes_previous_dq()) {
+          if constexpr (kSumsDq) {
+            // GEMM 5 lags, so the last tile's is still to do.
+            typename Dq::Term dq;
+            dq_gemm().start(dq, i_ - 1, outer.first);
+            wait_for_gemms<0>(dq);
+            shared_.outer_pipeline.release(work_count);
+            send_previous_dq(dq, work);
+          }
         } else {
           shared_.outer_pipeline.release(work_count);
         }
         epilogue(work);
         shared_.scheduler.release(work_count);
+        if constexpr (kDqSum == DqSum::ordered) turns_.pass();
       }
-      if constexpr (kAccumulatesDq) ptx::tma_wait_for_reads();
+      if constexpr (has_accumulator(kDqSum)) ptx::tma_wait_for_reads();
     }
 
    private:
-    ANYATTN_DEVICE void main_loop(const WorkTile& work) {
+    using Outer = std::remove_extent_t<decltype(Shared::outer)>;
+
+    ANYATTN_DEVICE int warp_row() const { return 16 * (kSharesRows ? warp_ % 4 : warp_); }
+    ANYATTN_DEVICE int half() const { return kSharesRows ? warp_ / 4 : 0; }
+
+    // These give the consumer's columns of a side's operands.
+    template <class Tiles>
+    ANYATTN_DEVICE const auto& first_of(const Tiles& tiles) const {
+      return tiles.first.template columns<kOwnDim>(half());
+    }
+    template <class Tiles>
+    ANYATTN_DEVICE const auto& second_of(const Tiles& tiles) const {
+      return tiles.second.template columns<kOwnValueDim>(half());
+    }
+
+    ANYATTN_DEVICE void main_loop(const WorkTile& work, const Outer& outer) {
       TileInfo info{};
       DqTarget target{};
       for (bool is_first = true; !info.is_last(); is_first = false, ++i_) {
         const unsigned stage = shared_.inner_pipeline.wait(i_);
-        if (!kGeneral && info.unmasked_after > 0) {
-          --info.unmasked_after;
-          info.flags = 0;
+        if (info.unmasked_after > 0) {
+          info = info.next_unmasked(kInnerRows);
           target = {target.first_block + kInnerRows / 16, kInnerRows};
         } else {
           info = shared_.infos[stage].read_as_warp();
-          if (kAccumulatesDq) target = shared_.dq_targets[stage].read_as_warp();
+          if (has_accumulator(kDqSum)) target = shared_.dq_targets[stage].read_as_warp();
+          if (kHasOptions) head_ = head_of(params_, work.sequence, info.q_head);
         }
-        step(work, info, stage, is_first);
+        step(work, outer, info, stage, is_first);
+        previous_ = info;
         previous_target_ = target;
       }
     }
 
     // Adds inner tile i to the gradients. The first tile overwrites them, which spares zeroing them.
-    ANYATTN_DEVICE void step(const WorkTile& work, const TileInfo& info, unsigned stage, bool is_first) {
-      const int row = work.first + 16 * warp_;
-      const Patch<T, kOuterSide> patch{
-          params_,    work.sequence, info.q_head, kHoldsKeys ? info.first : row, kHoldsKeys ? row : info.first,
-          info.tile()};
+    ANYATTN_DEVICE void step(const WorkTile& work, const Outer& outer, const TileInfo& info, unsigned stage,
+                             bool is_first) {
+      const auto patch = [&] {
+        const Head head = kHasOptions ? head_ : head_of<false>(params_, work.sequence, info.q_head);
+        return Patch<T, kOuterSide>{params_, work.sequence, head, work.first + warp_row(), info.first, info.tile()};
+      };
+      const auto mask = read_mask<Scores>(patch());
+      if constexpr (kBuffersBias) {
+        if (params_.bias_in_vectors) shared_.biases[warp_].fetch(patch());
+      }
+      const auto& inner = shared_.inner[stage];
 
       // GEMM 1 is S = Q K^T, and GEMM 2 is dP = dO V^T. Their results become P and dS in place.
       Scores s;
       Scores dp;
       ping_pong_.wait_for_turn();
-      start_score_gemm(s, stage, kQ);
-      if constexpr (kNeedsDs) start_score_gemm(dp, stage, kDo);
+      start_score_gemm(s, first_of(outer), first_of(inner), stage, 0);
+      if constexpr (kNeedsDs) start_score_gemm(dp, second_of(outer), second_of(inner), stage, 1);
       ping_pong_.pass_turn();
-      make_p_and_ds(s, dp, patch, stage);
+      make_p_and_ds(s, dp, patch(), mask, stage);
       RegisterOperand<T, kInnerRows> p;
       RegisterOperand<T, kInnerRows> ds;
       if constexpr (kNeedsDs) ds.pack(dp);
-      if constexpr (kMakesDv) {
-        apply_dropout<kGeneral>(s, patch);
-        p.pack(s);
-      }
+      if constexpr (kMakesDv) p.pack(s);
 
       const auto add_to_gradients = [&](const auto& meanwhile) {
-        const auto& inner = shared_.inner[stage];
         // GEMM 3 is dV += P^T dO.
-        if constexpr (kMakesDv) start_accumulating_gemm<T>(dv_, p, columns_of(inner[kDo]), !is_first);
+        if constexpr (kMakesDv) start_accumulating_gemm<T>(dv_, p, columns_of(second_of(inner)), !is_first);
         // GEMM 4 is dK += dS^T Q.
-        if constexpr (kMakesDk) start_accumulating_gemm<T>(dk_, ds, columns_of(inner[kQ]), !is_first);
+        if constexpr (kMakesDk) start_accumulating_gemm<T>(dk_, ds, columns_of(first_of(inner)), !is_first);
         // GEMM 5 is dQ += dS K, which stays in registers if the block holds the queries.
-        if constexpr (!kHoldsKeys) start_accumulating_gemm<T>(dq_, ds, columns_of(inner[kK]), !is_first);
+        if constexpr (!kHoldsKeys) start_accumulating_gemm<T>(dq_, ds, columns_of(first_of(inner)), !is_first);
         meanwhile();
         wait_for_gemms<0>();
         if constexpr (kMakesDv) pin(dv_);
         if constexpr (kMakesDk) pin(dk_);
         if constexpr (!kHoldsKeys) pin(dq_);
       };
-      if constexpr (kAccumulatesDq) {
+      if constexpr (kSumsDq) {
         // Here GEMM 5 is that of tile i - 1. It goes first, so that its result can leave while GEMMs 3 and 4 run.
         dq_gemm().store_ds(i_, ds);
-        if (is_first) {
+        if (is_first || !takes_previous_dq()) {
           add_to_gradients([&] { dq_gemm().publish_ds(i_); });
         } else {
-          typename Dq::Half dq;
-          dq_gemm().start(dq, i_ - 1, shared_.outer[kK]);
+          typename Dq::Term dq;
+          dq_gemm().start(dq, i_ - 1, outer.first);
           dq_gemm().publish_ds(i_);
           add_to_gradients([&] {
             wait_for_gemms<2>(dq);
-            accumulate_previous_dq(dq);
+            send_previous_dq(dq, work);
             ptx::end_basic_block(params_.batch);
           });
         }
@@ -208,18 +285,20 @@ struct Backward {
       }
     }
 
-    // Starts GEMM 1 on both sides' first operands, or GEMM 2 on their second.
-    ANYATTN_DEVICE void start_score_gemm(Scores& result, unsigned stage, int operand) const {
+    // Starts GEMM 1 on both sides' operand 0, or GEMM 2 on their operand 1.
+    template <class OuterTile, class InnerTile>
+    ANYATTN_DEVICE void start_score_gemm(Scores& result, const OuterTile& outer, const InnerTile& inner, unsigned stage,
+                                         int operand) const {
       ptx::wgmma_fence();
-      issue_gemm<T>(result, rows_of(shared_.outer[operand], warp_ / 4 * kWarpgroupRows),
-                    rows_of(shared_.inner[stage][operand]), false);
+      issue_gemm<T>(result, rows_of(outer, kSharesRows ? 0 : warp_ / 4 * kWarpgroupRows), rows_of(inner), false);
       if constexpr (kGemmsAddStats) shared_.stats[stage].issue_addition(result, selectors_[operand]);
       ptx::wgmma_commit();
     }
 
-    // Turns `s` into P = exp(scale S - lse), and `dp` into dS = P * (dP - delta). A plain kernel takes the exponentials
-    // while GEMM 2 runs.
-    ANYATTN_DEVICE void make_p_and_ds(Scores& s, Scores& dp, const Patch<T, kOuterSide>& patch, unsigned stage) const {
+    // Turns `s` into P = exp(scale S - lse) after dropout, and `dp` into dS = P * (dP - delta). Without score modifiers,
+    // the exponentials are taken while GEMM 2 runs.
+    ANYATTN_DEVICE void make_p_and_ds(Scores& s, Scores& dp, const Patch<T, kOuterSide>& patch,
+                                      const ElementBits<Scores>& mask, unsigned stage) const {
       const auto& stats = [&]() -> const auto& {
         if constexpr (kGemmsAddStats) {
           return added_stats_;
@@ -233,50 +312,66 @@ struct Backward {
         wait_for_gemms<0>(s);
         if constexpr (kNeedsDs) {
           pin(dp);
+          if constexpr (kSharesRows) shared_.partial_scores.add_up(i_, s, dp);
         } else {
           dp.fill(0);
+          if constexpr (kSharesRows) shared_.partial_scores.add_up(i_, s);
         }
-        score_gradients<true>(s, dp, patch, stats);
+        score_gradients<kVariant>(s, dp, patch, mask, stats, 0, shared_.biases[warp_]);
       } else {
+        static_assert(kNeedsDs || !kHasOptions);
         wait_for_gemms<kNeedsDs ? 1 : 0>(s);
-        plain_probabilities(s, patch, stats.lse());
+        plain_probabilities(s, patch, mask, stats.lse());
         if constexpr (kNeedsDs) {
           pin(s);
           ptx::end_basic_block(params_.batch);
           wait_for_gemms<0>(dp);
-          plain_gradients(s, dp, stats.delta());
+          plain_gradients<kVariant>(s, dp, patch, stats.delta());
         }
       }
     }
 
-    ANYATTN_DEVICE Dq dq_gemm() const { return {shared_.dq_tiles, shared_.ds_pipeline, warp_}; }
+    ANYATTN_DEVICE Dq dq_gemm() const { return {shared_.dq_tiles, shared_.dq_terms, shared_.ds_pipeline, warp_}; }
 
-    template <class Half>
-    ANYATTN_DEVICE void accumulate_previous_dq(const Half& dq) const {
-      dq_gemm().accumulate(dq, i_ - 1, dq_accum_, previous_target_);
+    ANYATTN_DEVICE bool takes_previous_dq() const {
+      if constexpr (kSumsDq) return dq_gemm().takes(i_ - 1);
+      return false;
+    }
+
+    template <class Term>
+    ANYATTN_DEVICE void send_previous_dq(Term& dq, const WorkTile& work) {
+      if constexpr (kDqSum == DqSum::direct) {
+        dq_gemm().write(dq, i_ - 1, params_, work, previous_);
+      } else {
+        dq_gemm().accumulate(dq, i_ - 1, dq_accum_, previous_target_, previous_, turns_);
+      }
     }
 
     ANYATTN_DEVICE void epilogue(const WorkTile& work) {
       if (kNeedsDs) (kHoldsKeys ? dk_ : dq_).scale(params_.scale);
-      if (kGeneral && kMakesDv) dv_.scale(params_.dropout_accum_scale);
-      if constexpr (!kHoldsKeys) {
-        store_rows(query_rows<T>(params_.dq, work.sequence, work.head, params_.head_dim).from(work.first + 16 * warp_),
-                   dq_);
-      }
-      if constexpr (kMakesDk) store_key_gradient<T>(params_, params_.dk, params_.head_dim, work, 16 * warp_, 0, dk_);
-      if constexpr (kMakesDv) store_key_gradient<T>(params_, params_.dv, params_.value_dim, work, 16 * warp_, 0, dv_);
+      if (kHasOptions && kMakesDv) dv_.scale(params_.dropout_accum_scale);
+      if constexpr (!kHoldsKeys) store_query_gradient<T>(params_, work, warp_row(), half() * kOwnDim, dq_);
+      if constexpr (kMakesDk)
+        store_key_gradient<T>(params_, params_.dk, params_.head_dim, work, warp_row(), half() * kOwnDim, dk_);
+      if constexpr (kMakesDv)
+        store_key_gradient<T>(params_, params_.dv, params_.value_dim, work, warp_row(), half() * kOwnValueDim, dv_);
     }
 
     const Params& params_;
     const DqAccum& dq_accum_;
     Shared& shared_;
     const int warp_;
-    const PingPongBarrier<kAccumulatesDq ? 1 : kConsumers> ping_pong_;  // Exchanging dS already staggers them.
+    // Exchanging dS already staggers the consumers, and those that share rows must keep in step.
+    const PingPongBarrier<kSumsDq || kSharesRows ? 1 : kConsumers> ping_pong_;
     const StatsSelector selectors_[2] = {StatsSelector(0), StatsSelector(1)};
-    Fragment<16, kDim> dq_, dk_, dv_;  // Those that the part does not make take no registers.
+    Fragment<16, kOwnDim> dq_, dk_;  // What the part does not use takes no registers.
+    Fragment<16, kOwnValueDim> dv_;
     AddedStats added_stats_;
     LaneRowStats lane_stats_;
+    Head head_;
+    TileInfo previous_;
     DqTarget previous_target_;
+    DqTurns turns_;
     unsigned i_ = 0;  // This counts the inner tiles over all of the block's work tiles.
   };
 
@@ -284,6 +379,7 @@ struct Backward {
     const Params& params;
     const TensorMaps& maps;
     Shared& shared;
+    const SchedulerArguments& scheduling;
     unsigned work_count = 0;
     unsigned i = 0;
 
@@ -303,30 +399,27 @@ struct Backward {
         return index == 0 ? (kKeys ? maps.k : maps.q) : (kKeys ? maps.v : maps.d_out);
       }
 
-      template <class Tile, int kCount>
-      ANYATTN_DEVICE void load(Tile (&tiles)[kCount], const TensorMaps& maps, ptx::Barrier& full) const {
+      template <class Tiles>
+      ANYATTN_DEVICE void load(Tiles& tiles, const TensorMaps& maps, ptx::Barrier& full) const {
         full.arrive_expecting(sizeof tiles);
-#pragma unroll
-        for (int index = 0; index < kCount; ++index) tiles[index].load(map(maps, index), boxes[index], full);
+        tiles.each([&](auto& tile, int index) { tile.load(map(maps, index), boxes[index], full); });
       }
 
-      template <class Tile, int kCount>
-      ANYATTN_DEVICE void prefetch(Tile (&)[kCount], const TensorMaps& maps) const {
-#pragma unroll
-        for (int index = 0; index < kCount; ++index) Tile::prefetch(map(maps, index), boxes[index]);
+      template <class Tiles>
+      ANYATTN_DEVICE void prefetch(Tiles& tiles, const TensorMaps& maps) const {
+        tiles.each([&](auto& tile, int index) { tile.prefetch(map(maps, index), boxes[index]); });
       }
     };
 
     ANYATTN_DEVICE void run() {
-      shared.scheduler.template produce<kInnerSide, kInnerRows, kOuterRows, kGeneral>(
-          params, [&](const auto&... each) { load(each...); });
+      shared.scheduler.template produce<kInnerSide, kInnerRows>(params, scheduling,
+                                                                [&](const auto&... each) { load(each...); });
     }
 
-    // The outer tiles have one stage, which empties late. So the first inner tile goes ahead, and they wait in the L2
-    // cache.
+    // The outer tiles' stage empties late. So the first inner tile goes ahead, and they wait in the L2 cache.
     ANYATTN_DEVICE void load(const WorkTile& work, const TileInfo& info, bool is_first, int unused) {
       const auto outer = [&] { return Operands<kOuterSide>(params, work, work.head, work.first); };
-      if (is_first && i > 0 && ptx::elect_one()) outer().prefetch(shared.outer, maps);
+      if (is_first && i > 0 && ptx::elect_one()) outer().prefetch(shared.outer[0], maps);
       Operands<kInnerSide> inner(params, work, info.q_head, info.first);
       int64_t first_stat = row_stats_index(params, work.sequence, info.q_head) + info.first;
       int rows_left = work.sequence.band.rows - info.first;
@@ -336,7 +429,7 @@ struct Backward {
         ptx::Barrier& full = shared.inner_pipeline.acquire(i++);
         if (ptx::elect_one()) {
           if (tile == 0) shared.infos[stage] = info;
-          if (tile == 0 && kAccumulatesDq)
+          if (tile == 0 && has_accumulator(kDqSum))
             shared.dq_targets[stage] = {static_cast<unsigned>(first_stat / 16), rows_left};
           if constexpr (kGemmsAddStats) {
             load_stats(shared.stats[stage].records, params.row_stats.records + first_stat, rows_left, full);
@@ -346,12 +439,13 @@ struct Backward {
           }
           inner.load(shared.inner[stage], maps, shared.filter.barrier_for(unused, full));
         }
-        shared.filter.hand_on(shared.inner[stage], 2, unused, full);
+        shared.filter.hand_on(shared.inner[stage], unused, full);
         if (tile == 0 && is_first) {
+          auto& tiles = shared.outer[shared.outer_pipeline.stage(work_count)];
           ptx::Barrier& outer_full = shared.outer_pipeline.acquire(work_count++);
           const int outer_unused = kHoldsKeys ? first_key_in_use(params, work.sequence) - work.first : 0;
-          if (ptx::elect_one()) outer().load(shared.outer, maps, shared.filter.barrier_for(outer_unused, outer_full));
-          shared.filter.hand_on(shared.outer, kNeedsDs ? 2 : 1, outer_unused, outer_full);
+          if (ptx::elect_one()) outer().load(tiles, maps, shared.filter.barrier_for(outer_unused, outer_full));
+          shared.filter.hand_on(tiles, outer_unused, outer_full);
         }
         inner.boxes[1].row = inner.boxes[0].row += kInnerRows;
         first_stat += kInnerRows;

@@ -1,13 +1,14 @@
-// This family uses wgmma and TMA, on Hopper alone. It runs f16 and bf16 with head dims to 256.
+// This family uses wgmma and TMA, on Hopper alone. It runs f16 and bf16 with head dims to 512.
 #include "cuda/host/family.hpp"
 
 #include <algorithm>
 #include <array>
 
+#include "core/rounding.hpp"
 #include "cuda/host/backward.hpp"
 #include "cuda/host/binding.hpp"
+#include "cuda/host/forward.hpp"
 #include "cuda/sm90/arguments.hpp"
-#include "cuda/sm90/cost.hpp"
 #include "cuda/sm90/instances.hpp"
 
 namespace anyattn::cuda::sm90 {
@@ -22,27 +23,47 @@ bool is_long(const core::Problem& problem) {
   return pairs * (problem.head_dim + problem.value_dim) * for_pass(problem, 1.0, 2.5) > 1e11;
 }
 
+// In an ordered sum each tile of keys must start a few steps after the next, or it would only wait for it. So enough
+// runs go side by side to fill that time.
+Schedule in_order(Schedule schedule, const core::Problem& problem, const Gpu& gpu, const Method& method) {
+  constexpr int kStepsBehind = 2;
+  const int runs = schedule.count / static_cast<int>(schedule.tiles.value);
+  const int steps = divide_up(typical_length(problem, Side::queries), method.block_q);
+  const int width = std::clamp(divide_up(kStepsBehind * gpu.multiprocessors, std::max(steps, 1)), 1, runs);
+  schedule.last_tile_first = true;
+  schedule.side_by_side = make_divisor(width);
+  schedule.first_tail_run = std::min(schedule.first_tail_run, runs - width) / width * width;
+  schedule.tail_runs = make_divisor(runs - schedule.first_tail_run);
+  return schedule;
+}
+
 // Launches a method, with one block for every multiprocessor in each of its parts.
 class Launcher {
  public:
-  Launcher(const core::Problem& problem, const Gpu& gpu, const Method& method, int group_parts = 1) : method_(method) {
-    make_ready(method);
-    for (const Part& part : method.parts) {
-      schedules_.push_back(make_schedule(problem, gpu, part.side,
-                                         part.side == Side::queries ? part.block_q : part.block_kv, group_parts));
+  Launcher(const core::Problem& problem, const Gpu& gpu, const Choice& choice) : method_(*choice.method) {
+    make_ready(method_);
+    for (const Part& part : method_.parts) {
+      const int size = part.side == Side::queries ? part.block_q : part.block_kv;
+      schedules_.push_back(make_schedule(problem, gpu, part.side, size, choice.cuts));
     }
-    grid_ = {std::min(std::ranges::max(schedules_, {}, &Schedule::count).count, gpu.multiprocessors),
-             static_cast<int>(schedules_.size())};
+    Schedule& first = schedules_.front();
+    if (choice.dq_sum == DqSum::ordered) first = in_order(first, problem, gpu, method_);
+    // The slices of a work tile run at the same time, and so share its keys in the L2 cache.
+    const int slices = slice_count(method_, problem);
+    grid_ = {std::min(std::ranges::max(schedules_, {}, &Schedule::count).count, std::max(gpu.multiprocessors / slices, 1)),
+             static_cast<int>(schedules_.size()) * slices};
     // The tile scheduler's counter must be zeroed first, which short and even work does not repay. Long work needs one
     // however even it is: other streams' kernels, such as NCCL's, may hold some multiprocessors, whose fixed tiles
     // would then start late.
     const bool unforeseeable = problem.features.has_any({Feature::mask, Feature::bias}) || has_device_lengths(problem);
-    const Schedule& first = schedules_.front();
-    counted_ = first.count > gpu.multiprocessors &&
-               (unforeseeable || (is_banded(problem) && first.first_tail_pair > 0) || is_long(problem));
+    counted_ = choice.dq_sum == DqSum::ordered ||
+               (first.count > grid_.blocks &&
+                (unforeseeable || (is_banded(problem) && first.first_tail_run > 0) || is_long(problem)));
+    constexpr int kShort = 512;
+    is_short_ = typical_length(problem, for_pass(problem, Side::keys, Side::queries)) <= kShort;
   }
 
-  [[nodiscard]] int counter_count() const { return counted_ ? static_cast<int>(schedules_.size()) : 0; }
+  [[nodiscard]] int counter_count() const { return counted_ ? grid_.slices : 0; }
 
   template <class... More>
   void run(const Params& params, const Counters& counters, Stream stream, const More&... more) const {
@@ -50,8 +71,8 @@ class Launcher {
     for (size_t index = 0; index < schedules_.size(); ++index) {
       const Part& part = method_.parts[index];
       const bool has_first_tiles = index > 0 && part.block_q == method_.block_q && part.block_kv == method_.block_kv;
-      arguments[index] = {has_first_tiles ? arguments[0].maps : make_tensor_maps(params, part),
-                          {schedules_[index], counted_ ? counters.data + index : nullptr}};
+      arguments[index] = {has_first_tiles ? arguments[0].maps : make_tensor_maps(params, part, method_.packs_heads),
+                          {schedules_[index], counted_ ? counters.data : nullptr, !counted_ || is_short_}};
     }
     // The launch copies only as many of the arguments as the kernel takes.
     launch(method_, grid_, stream, params, arguments, more...);
@@ -62,17 +83,18 @@ class Launcher {
   Grid grid_{};
   std::vector<Schedule> schedules_;
   bool counted_;
+  bool is_short_;
 };
 
-class Forward final : public Executable {
+class Forward final : public ForwardExecutable {
  public:
-  Forward(const core::Problem& problem, const Gpu& gpu, const Method& method)
-      : Executable(problem, gpu, method, {.tile_mask = true, .index_check = false}), launcher_(problem, gpu, method) {
+  Forward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
+      : ForwardExecutable(problem, gpu, choice, false), launcher_(problem, gpu, choice) {
     reserve_counters(launcher_.counter_count());
   }
 
  private:
-  void launch_kernels(Run& run) const override {
+  void launch_attention(const Run& run) const override {
     zero_counters(run.counters, run.stream);
     launcher_.run(run.params, run.counters, run.stream);
   }
@@ -82,11 +104,9 @@ class Forward final : public Executable {
 
 class Backward final : public BackwardExecutable {
  public:
-  Backward(const core::Problem& problem, const Gpu& gpu, const Method& method)
-      : BackwardExecutable(problem, gpu, method,
-                           method.accumulates_dq ? std::optional(AccumOrder::by_lane) : std::nullopt,
-                           method.variant == Variant::plain),
-        launcher_(problem, gpu, method, group_parts()) {
+  Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
+      : BackwardExecutable(problem, gpu, choice, AccumOrder::by_lane, choice.method->variant <= Variant::masked),
+        launcher_(problem, gpu, choice) {
     reserve_counters(launcher_.counter_count());
   }
 
@@ -115,6 +135,7 @@ const std::vector<Method>& methods(const core::Problem& problem) {
 std::string limit(const core::Problem& problem) {
   if (problem[Operand::q].element_count() == 0 || problem.batch == 0 || problem.kv_len == 0)
     return "does not support empty tensors";
+  if (problem.head_dim > core::kMaxValueDim) return fmt::format("takes head dims only up to {}", core::kMaxValueDim);
   if (has_unaligned_cache(problem)) return "needs a cache whose rows are whole, aligned runs of 16 bytes";
   if (problem.page_size % kSwizzleRows == 0) return {};
   return fmt::format("needs a page size that is a multiple of {}", kSwizzleRows);
@@ -122,14 +143,29 @@ std::string limit(const core::Problem& problem) {
 
 Candidates list_candidates(const core::Problem& problem) {
   Candidates found = candidates_from(methods(problem));
-  if (!may_accumulate_dq(problem))
-    std::erase_if(found, [](const Instance* each) { return static_cast<const Method*>(each)->accumulates_dq; });
+  std::erase_if(found, [&](const Instance* each) {
+    return !may_sum_dq(static_cast<const Method*>(each)->dq_sum, *each, problem);
+  });
   return found;
 }
 
+// Short sequences would leave most of this family's tiles empty.
+bool has_rivals(const core::Problem& problem) {
+  constexpr int kShort = 256;
+  return std::min(typical_length(problem, Side::queries), typical_length(problem, Side::keys)) <= kShort;
+}
+
+Choice choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  return cheapest(candidates, [&](const Method& method) { return estimate(method, method.dq_sum, problem, gpu); });
+}
+
+double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  return choose(candidates, problem, gpu).nanoseconds;
+}
+
 std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  const auto make = for_pass(problem, &make_executable<Forward, Method>, &make_executable<Backward, Method>);
-  return make(problem, gpu, cheapest(candidates, problem, gpu));
+  const auto make = for_pass(problem, &make_executable<Forward, Choice>, &make_executable<Backward, Choice>);
+  return make(problem, gpu, choose(candidates, problem, gpu));
 }
 
 }  // namespace
@@ -138,9 +174,9 @@ Family family() {
   using enum core::Format;
   using enum core::Feature;
   const core::Features features{mask,   bias,         bias_gradient, softcap,      alibi,         sinks, dropout,
-                                varlen, mixed_dtypes, value_dim,     lse_gradient, deterministic, paged};
+                                varlen, mixed_dtypes, value_dim,     lse_gradient, deterministic, paged, wide_heads};
   const core::Support support{{core::Pass::forward, core::Pass::backward}, {f16, bf16}, features};
-  return {"sm90", support, limit, list_candidates, prepare};
+  return {"sm90", support, limit, list_candidates, has_rivals, nanoseconds, prepare};
 }
 
 }  // namespace anyattn::cuda::sm90

@@ -8,31 +8,38 @@ namespace {
 using T = ANYATTN_ELEMENT;
 using enum Variant;
 
-struct Config {
-  int dim, block_q, block_kv;
-  Variant variant;
-  int q_stages, kv_stages;
-  Costs costs{};
-};
-
+// The costs are {per_step, per_work}.
 // clang-format off
-constexpr Config kTable[] = {
-    {.dim =  64, .block_q = 192, .block_kv = 128, .variant = plain,   .q_stages = 2, .kv_stages = 3,
-     .costs = {.per_step = 1470, .per_work = 1100}},
-    {.dim =  64, .block_q = 128, .block_kv = 128, .variant = plain,   .q_stages = 2, .kv_stages = 3,
-     .costs = {.per_step = 1160, .per_work = 800}},
-    {.dim =  64, .block_q =  64, .block_kv = 128, .variant = plain,   .q_stages = 2, .kv_stages = 3,
-     .costs = {.per_step = 830, .per_work = 500}},
-    {.dim =  64, .block_q =  64, .block_kv =  64, .variant = plain,   .q_stages = 2, .kv_stages = 3,
-     .costs = {.per_step = 500, .per_work = 400}},
-    {.dim =  64, .block_q = 128, .block_kv = 128, .variant = general, .q_stages = 2, .kv_stages = 3},
-    {.dim = 128, .block_q = 128, .block_kv = 128, .variant = plain,   .q_stages = 2, .kv_stages = 2,
-     .costs = {.per_step = 1500, .per_work = 1500}},
-    {.dim = 128, .block_q =  64, .block_kv = 128, .variant = plain,   .q_stages = 2, .kv_stages = 2,
-     .costs = {.per_step = 1150, .per_work = 1000}},
-    {.dim = 128, .block_q = 128, .block_kv = 128, .variant = general, .q_stages = 2, .kv_stages = 2},
-    {.dim = 256, .block_q = 128, .block_kv =  80, .variant = plain,   .q_stages = 1, .kv_stages = 2},
-    {.dim = 256, .block_q = 128, .block_kv =  64, .variant = general, .q_stages = 1, .kv_stages = 2},
+constexpr ForwardConfig kTable[] = {
+    {.dim =  32, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1300, 1000}},
+    {.dim =  32, .block_q = 128, .block_kv = 128, .kv_stages = 3, .costs = {1050, 700}},
+    {.dim =  32, .block_q = 256, .block_kv =  64, .kv_stages = 4, .costs = {1000, 1300}},
+    {.dim =  48, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1400, 1050}},
+    {.dim =  64, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1470, 1100}},
+    {.dim =  64, .block_q = 256, .block_kv =  48, .kv_stages = 6, .costs = {900, 1400}},
+    {.dim =  64, .block_q = 128, .block_kv = 128, .kv_stages = 3, .costs = {1160, 800}},
+    {.dim =  64, .block_q = 256, .block_kv =  64, .kv_stages = 4, .costs = {1100, 1400}},
+    {.dim =  64, .block_q = 192, .block_kv =  80, .kv_stages = 4, .costs = {1050, 1100}},
+    {.dim =  64, .block_q =  64, .block_kv = 128, .kv_stages = 3, .costs = {830, 500}},
+    {.dim =  64, .block_q =  64, .block_kv =  64, .kv_stages = 3, .costs = {500, 400}},
+    {.dim =  64, .block_q = 192, .block_kv =  64, .variant = dropout, .kv_stages = 4, .costs = {1500, 1200}},
+    {.dim =  64, .block_q = 128, .block_kv = 128, .variant = dropout, .kv_stages = 3, .costs = {1800, 900}},
+    {.dim =  64, .block_q = 128, .block_kv = 128, .variant = general, .kv_stages = 3, .buffers_bias = true, .costs = {2000, 900}},
+    {.dim =  64, .block_q = 192, .block_kv =  64, .variant = general, .kv_stages = 4, .buffers_bias = true, .costs = {1500, 1300}},
+    {.dim =  80, .block_q = 192, .block_kv =  96, .costs = {1300, 1400}},
+    {.dim =  96, .block_q = 192, .block_kv =  96, .costs = {1400, 1500}},
+    {.dim =  96, .block_q = 128, .block_kv = 128, .costs = {1300, 1200}},
+    {.dim = 128, .block_q = 128, .block_kv = 128, .costs = {1500, 1500}},
+    {.dim = 128, .block_q =  64, .block_kv = 128, .costs = {1150, 1000}},
+    {.dim = 128, .block_q = 128, .block_kv = 112, .variant = general, .buffers_bias = true, .costs = {1800, 1600}},
+    {.dim = 128, .block_q = 128, .block_kv =  96, .variant = general, .buffers_bias = true, .costs = {1600, 1600}},
+    {.dim = 160, .block_q = 128, .block_kv =  80, .costs = {1200, 1700}},
+    {.dim = 192, .value_dim = 128, .block_q = 128, .block_kv =  96, .costs = {1400, 1500}},
+    {.dim = 192, .value_dim = 128, .block_q = 128, .block_kv = 128, .q_stages = 1, .costs = {1800, 2000}},
+    {.dim = 256, .block_q = 128, .block_kv =  80, .q_stages = 1, .costs = {1780, 3000}},
+    {.dim = 256, .block_q = 128, .block_kv =  64, .variant = general, .q_stages = 1, .costs = {1700, 3000}},
+    {.dim = 512, .value_dim = 256, .block_q = 128, .block_kv = 32, .variant = general, .q_stages = 1, .sliced = true,
+     .costs = {1400, 4000}},
 };
 // clang-format on
 
@@ -40,9 +47,9 @@ constexpr Config kTable[] = {
 
 template <>
 std::vector<Method> forward_methods<T>() {
-  return instantiate<kTable, Method>([&]<Config kRow>() {
-    using Body = Forward<T, kRow.dim, kRow.block_q, kRow.block_kv, kRow.variant, kRow.q_stages, kRow.kv_stages>;
-    return Method{instance_of<Body>(), {{Body::kTiling, Side::queries, kRow.costs}}, false};
+  return instantiate<kTable, Method>([&]<ForwardConfig kRow>() {
+    using Body = Forward<T, kRow>;
+    return Method{instance_of<Body>(), {{Body::kTiling, Side::queries, kRow.costs}}, DqSum::none, true};
   });
 }
 

@@ -1,4 +1,5 @@
-// This is FlashAttention-3's forward pass. A work tile is kQueries rows of Q, of which each consumer takes 64. The main
+// This is FlashAttention-3's forward pass. A work tile is kQueries rows of Q, of which each consumer takes 64. With
+// packed GQA they come from several heads, and with split-KV they meet only some of the keys. The main
 // loop goes through the tiles j of K and V, with the running max m and the row sum l of the online softmax:
 //
 //   (1)  S_j = Q K_j^T
@@ -12,7 +13,8 @@
 // the next: a work tile's last GEMM 2, and so its epilogue, follow the next work tile's first GEMM 1.
 #pragma once
 
-#include "cuda/instance.hpp"
+#include "cuda/method.hpp"
+#include "cuda/sm90/bias_buffer.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tile.cuh"
 #include "cuda/sm90/tile_iterator.cuh"
@@ -20,26 +22,48 @@
 
 namespace anyattn::cuda::sm90 {
 
-template <class T, int kDim, int kQueries, int kKeys, Variant kVariant, int kQueryStages, int kStages>
+// This is one row of the tuning table. If the values are wider than value_dim, blockIdx.y picks a slice of them.
+struct ForwardConfig {
+  int dim;
+  int value_dim = dim;
+  int block_q, block_kv;
+  Variant variant = Variant::masked;
+  int q_stages = 2, kv_stages = 2;
+  bool buffers_bias = false;
+  bool sliced = false;
+  Costs costs;
+};
+
+template <class T, ForwardConfig kConfig>
 struct Forward : DependentLaunch {
-  static constexpr bool kGeneral = kVariant != Variant::plain;
+  static constexpr int kDim = kConfig.dim, kValueDim = kConfig.value_dim;
+  static constexpr int kQueries = kConfig.block_q, kKeys = kConfig.block_kv;
+  static constexpr int kQueryStages = kConfig.q_stages, kStages = kConfig.kv_stages;
+  static constexpr Variant kVariant = kConfig.variant;
+  static constexpr bool kHasOptions = kVariant > Variant::masked;  // They then apply to unmasked tiles too.
   static constexpr int kConsumers = kQueries / kWarpgroupRows;
   static constexpr int kThreads = 128 * (kConsumers + 1);
   static constexpr int kBlocksPerSm = 1;
-  static constexpr Tiling kTiling{format_of(T{}), kDim, kQueries, kKeys, kVariant};
+  static constexpr Tiling kTiling{format_of(T{}), kDim, kValueDim, kQueries, kKeys, kVariant, kConfig.sliced};
 
   struct Shared {
     SharedTile<T, kQueries, kDim> q[kQueryStages];
-    SharedTile<T, kKeys, kDim> k[kStages], v[kStages];
+    SharedTile<T, kKeys, kDim> k[kStages];
+    SharedTile<T, kKeys, kValueDim> v[kStages];
+    std::conditional_t<kConfig.buffers_bias, BiasBuffer<T, Side::queries, kKeys>, NoBiasBuffer> biases[4 * kConsumers];
     TileInfo infos[kStages];  // They travel with K.
     Pipeline<kQueryStages> q_pipeline;
     Pipeline<kStages> k_pipeline, v_pipeline;
     TileScheduler scheduler;
     UnusedKeyFilter filter;  // Only V needs it, since the scores of such keys are overwritten.
   };
+  static_assert(sizeof(Shared) <= 227 * 1024);
+
+  ANYATTN_DEVICE static int first_column() { return kConfig.sliced ? blockIdx.y * kValueDim : 0; }
 
   ANYATTN_DEVICE static void run(const Params& params, const KernelArguments& arguments) {
     const TensorMaps& maps = arguments.maps;
+    const Divisor& tile_queries = arguments.scheduler.schedule.tile_size;
     Shared& shared = shared_storage<Shared>();
     const auto [warp, bad_offsets] = start_block(params, [&] {
       ptx::prefetch_tensor_map(&maps.q);
@@ -54,72 +78,125 @@ struct Forward : DependentLaunch {
     if (warp < kFirstConsumerWarp) {
       if constexpr (kConsumers > 1) ptx::give_up_registers<kConsumers == 2 ? 40 : 32>();
       if (warp == kSchedulerWarp)
-        shared.scheduler.template run<Side::queries, kQueries>(params, arguments.scheduler, bad_offsets);
+        shared.scheduler.template run<Side::queries>(params, arguments.scheduler, bad_offsets);
       if (warp != kProducerWarp) return;
       if (is_paged(params)) {
-        Producer<true>{params, maps, shared}.run();
+        Producer<true>{params, maps, shared, arguments.scheduler}.run();
       } else {
-        Producer<false>{params, maps, shared}.run();
+        Producer<false>{params, maps, shared, arguments.scheduler}.run();
       }
     } else {
-      if constexpr (kConsumers > 1) ptx::take_registers<kConsumers == 2 ? 232 : 160>();
-      Consumer(params, shared, warp - kFirstConsumerWarp).run();
+      if constexpr (kConsumers > 1) ptx::take_registers<kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
+      Consumer(params, shared, tile_queries, warp - kFirstConsumerWarp).run();
     }
   }
 
   class Consumer {
    public:
-    ANYATTN_DEVICE Consumer(const Params& params, Shared& shared, int warp)
-        : params_(params), shared_(shared), warp_(warp), ping_pong_(warp / 4), softmax_(score_unit<kGeneral>(params)) {}
+    ANYATTN_DEVICE Consumer(const Params& params, Shared& shared, const Divisor& tile_queries, int warp)
+        : params_(params), shared_(shared), tile_queries_(tile_queries), warp_(warp), ping_pong_(warp / 4), softmax_(score_unit<kVariant>(params)) {}
 
     // Each round takes one TileInfo: its own tile, and then the unmasked tiles after it.
     ANYATTN_DEVICE void run() {
+      TileInfo info{};
       for (bool is_first = true;;) {
         // The prologue of a work tile waits for Q, and starts a new softmax.
         const OnlineSoftmax<16> previous_softmax = softmax_;
         bool out_of_work = false;
         if (is_first) {
           out_of_work = warp_uniform(shared_.scheduler.wait(work_count_).idle);
-          if (!out_of_work) shared_.q_pipeline.wait(work_count_);
+          if (!out_of_work) begin_work(shared_.scheduler[work_count_]);
           ++work_count_;
-          softmax_ = OnlineSoftmax<16>(score_unit<kGeneral>(params_));
+          softmax_ = OnlineSoftmax<16>(score_unit<kVariant>(params_));
         }
 
         // This step may need masking. When the work has run out, only the last GEMM 2 is left of it.
-        TileInfo info{};
         if (out_of_work) {
           start_pv<false>();
           wait_for_gemms<0>(o_);
         } else {
-          info = shared_.infos[shared_.k_pipeline.wait(j_)].read_as_warp();
+          const unsigned stage = shared_.k_pipeline.wait(j_);
+          info = kVariant == Variant::general && info.unmasked_after > 0 ? info.next_unmasked(kKeys)
+                                                                         : shared_.infos[stage].read_as_warp();
           step<false>(info, is_first);
         }
 
         // A first step has completed the previous work tile's O, whose epilogue follows.
         if (is_first && work_count_ > 1) {
           const WorkTile& work = shared_.scheduler[work_count_ - 2];
-          previous_softmax.template finish<T>(o_, params_, work.sequence, work.head, work.first + 16 * warp_);
+          previous_softmax.template finish<T>(o_, params_, work, first_column(), [&](const WorkTile& own, int r) { return row_of(own, r); });
           shared_.scheduler.release(work_count_ - 2);
         }
         if (out_of_work) return;
 
-        // A plain kernel spends nearly all its time in this main loop over unmasked tiles.
-        if constexpr (!kGeneral) {
-#pragma unroll 1
-          for (int left = info.unmasked_after; left > 0; --left) {
-            shared_.k_pipeline.wait(j_);
-            step<true>({}, false);
-          }
+        // Most time goes to the unmasked tiles. Calls with several options have no loop of their own for them.
+        if constexpr (kVariant < Variant::general) {
+          unmasked_loop<Modifier::any>(info);
+        } else if constexpr (kConfig.buffers_bias) {
+          const Modifier only = only_modifier();
+          if (only == Modifier::softcap) unmasked_loop<Modifier::softcap>(info);
+          if (only == Modifier::bias) unmasked_loop<Modifier::bias>(info);
+          if (only == Modifier::alibi) unmasked_loop<Modifier::alibi>(info);
         }
         is_first = info.is_last();
       }
     }
 
    private:
+    ANYATTN_DEVICE Modifier only_modifier() const {
+      const bool has_softcap = params_.softcap != 0;
+      const bool has_bias = params_.bias.data != nullptr;
+      const bool has_alibi = params_.alibi_slopes.data != nullptr;
+      if (has_softcap + has_bias + has_alibi != 1 || params_.dropout_threshold != 0) return Modifier::any;
+      if (has_bias) return params_.bias_in_vectors ? Modifier::bias : Modifier::any;
+      if (has_alibi) return has_near_distances(params_, warp_uniform(head_.q_offset)) ? Modifier::alibi : Modifier::any;
+      return Modifier::softcap;
+    }
+
+    template <Modifier kOnly>
+    ANYATTN_DEVICE void unmasked_loop(TileInfo& info) {
+#pragma unroll 1
+      for (int first = info.first; info.unmasked_after > 0; --info.unmasked_after) {
+        shared_.k_pipeline.wait(j_);
+        step<true, kOnly>({first += kKeys}, false);
+      }
+    }
+
+    // Where the packed heads do not divide the tile, its last few rows are spare, and count as past the sequence.
+    ANYATTN_DEVICE QueryRow row_of(const WorkTile& work, int r) const {
+      const Quotient place = divide(16 * warp_ + lane_row() + row_step(r), params_.packed_heads);
+      return {place.quotient < tile_queries_.value ? work.first + place.quotient : work.sequence.q_span,
+              work.head + place.remainder};
+    }
+
+    ANYATTN_DEVICE void begin_work(const WorkTile& work) {
+      shared_.q_pipeline.wait(work_count_);
+      if constexpr (kHasOptions) {
+        head_ = head_of(params_, work.sequence, work.head);
+        queries_[0] = row_of(work, 0).query;
+        queries_[1] = row_of(work, 1).query;
+      }
+    }
+
+    ANYATTN_DEVICE PackedPatch<T> patch_of(const TileInfo& info) const {
+      const WorkTile& work = shared_.scheduler[work_count_ - 1];
+      if constexpr (kHasOptions) {
+        return {{params_, work.sequence, head_, queries_[0] - lane_row(), info.first, info.tile()}, {queries_[0], queries_[1]}};
+      } else {
+        return {{params_, work.sequence, head_of<false>(params_, work.sequence, info.q_head), 0, info.first, info.tile()},
+                {row_of(work, 0).query, row_of(work, 1).query}};
+      }
+    }
+
     // Makes P_j while it adds tile j - 1 to O. If tile j `is_first` in its work tile, that O is still the previous
     // one's.
-    template <bool kUnmasked>
+    template <bool kUnmasked, Modifier kOnly = Modifier::any>
     ANYATTN_DEVICE void step(const TileInfo& info, bool is_first) {
+      const auto mask = read_mask<Fragment<16, kKeys>>(patch_of(info));
+      auto& bias = shared_.biases[warp_];
+      if constexpr (kConfig.buffers_bias) {
+        if (kOnly == Modifier::any ? params_.bias_in_vectors : kOnly == Modifier::bias) bias.fetch(patch_of(info));
+      }
       Fragment<16, kKeys> s;
       ping_pong_.wait_for_turn();
       // GEMM 1 is S_j = Q K_j^T.
@@ -133,16 +210,14 @@ struct Forward : DependentLaunch {
       if (info.is_last()) shared_.q_pipeline.release(work_count_ - 1);
 
       // While GEMM 2 runs, S_j is masked and becomes P_j = exp(S_j - m).
-      const WorkTile& work = shared_.scheduler[work_count_ - 1];
-      const Patch<T, Side::queries> patch{params_,    work.sequence, info.q_head, work.first + 16 * warp_,
-                                          info.first, info.tile()};
-      finish_scores<kGeneral>(s, patch);
+      const PackedPatch<T> patch = patch_of(info);
+      finish_scores<kVariant, kOnly>(s, patch, mask, bias);
       softmax_.update(s, [&](const auto& corrections) {
         if (is_first) return;
         wait_for_gemms<0>(o_);
         o_.scale_rows(corrections);
       });
-      apply_dropout<kGeneral>(s, patch);
+      if constexpr (kOnly == Modifier::any) apply_dropout<kVariant>(s, patch);
 
       // GEMM 2 reads p_, so it must end before P_j goes there.
       wait_for_gemms<0>(o_);
@@ -162,10 +237,13 @@ struct Forward : DependentLaunch {
 
     const Params& params_;
     Shared& shared_;
+    const Divisor& tile_queries_;
     const int warp_;
     const PingPongBarrier<kConsumers> ping_pong_;
     OnlineSoftmax<16> softmax_;
-    Fragment<16, kDim> o_;
+    Head head_;  // Only a kernel with options keeps these two.
+    int queries_[2];
+    Fragment<16, kValueDim> o_;
     RegisterOperand<T, kKeys> p_;
     unsigned j_ = 0;           // This counts the tiles of K over all of the block's work tiles.
     unsigned work_count_ = 0;  // This counts the work tiles that have begun.
@@ -179,23 +257,24 @@ struct Forward : DependentLaunch {
     const Params& params;
     const TensorMaps& maps;
     Shared& shared;
+    const SchedulerArguments& scheduling;
     unsigned q_count = 0;
     unsigned j = 0;
     Box v_box{};  // These two describe V_(j-1), which is still to be loaded.
     int v_unused = 0;
 
     ANYATTN_DEVICE void run() {
-      shared.scheduler.template produce<Side::keys, kKeys, kQueries, kGeneral>(
-          params, [&](const auto&... each) { load(each...); });
+      shared.scheduler.template produce<Side::keys, kKeys>(
+          params, scheduling, [&](const auto&... each) { load(each...); });
       if (j > 0) load_v(v_unused);
     }
 
     ANYATTN_DEVICE void load(const WorkTile& work, const TileInfo& info, bool is_first, int unused) {
       // A single stage of Q empties late, so K goes ahead, and Q waits in the L2 cache.
-      if (is_first && kQueryStages == 1 && ptx::elect_one()) shared.q[0].prefetch(maps.q, q_box(work));
+      if (is_first && kQueryStages == 1 && ptx::elect_one()) shared.q[0].prefetch_packed(maps.q, q_box(work));
       if (is_first && kQueryStages > 1) load_q(work);
       Box k_box = kv_box(params.k, work, info.first);
-      load_kv(shared.k, shared.k_pipeline, j, maps.k, k_box, 0, &info);
+      load_kv(shared.k, shared.k_pipeline, j, maps.k, k_box, 0, 0, &info);
       if (j > 0) load_v(v_unused);
       if (is_first && kQueryStages == 1) load_q(work);
       v_box = kv_box(params.v, work, info.first);
@@ -204,7 +283,7 @@ struct Forward : DependentLaunch {
 #pragma unroll 1
       for (int tile = 1; tile <= info.unmasked_after; ++tile, ++j) {
         k_box = kPaged ? kv_box(params.k, work, info.first + tile * kKeys) : k_box.below(kKeys);
-        load_kv(shared.k, shared.k_pipeline, j, maps.k, k_box, 0);
+        load_kv(shared.k, shared.k_pipeline, j, maps.k, k_box, 0, 0);
         load_v(0);
         v_box = kPaged ? kv_box(params.v, work, info.first + tile * kKeys) : v_box.below(kKeys);
       }
@@ -226,17 +305,18 @@ struct Forward : DependentLaunch {
     ANYATTN_DEVICE void load_q(const WorkTile& work) {
       ptx::Barrier& full = shared.q_pipeline.acquire(q_count);
       if (ptx::elect_one()) {
-        full.arrive_expecting(sizeof shared.q[0]);
-        shared.q[shared.q_pipeline.stage(q_count)].load(maps.q, q_box(work), full);
+        full.arrive_expecting(sizeof shared.q[0] / kQueries * scheduling.schedule.tile_size.value * params.packed_heads.value);
+        shared.q[shared.q_pipeline.stage(q_count)].load_packed(maps.q, q_box(work), full);
       }
       ++q_count;
     }
 
-    ANYATTN_DEVICE void load_v(int unused) const { load_kv(shared.v, shared.v_pipeline, j - 1, maps.v, v_box, unused); }
+    ANYATTN_DEVICE void load_v(int unused) const { load_kv(shared.v, shared.v_pipeline, j - 1, maps.v, v_box, first_column(), unused); }
 
     // Every tile of K and of V is loaded here.
-    ANYATTN_DEVICE void load_kv(SharedTile<T, kKeys, kDim>* tiles, Pipeline<kStages>& pipeline, unsigned count,
-                                const CUtensorMap& map, const Box& box, int unused,
+    template <class Tile>
+    ANYATTN_DEVICE void load_kv(Tile* tiles, Pipeline<kStages>& pipeline, unsigned count,
+                                const CUtensorMap& map, const Box& box, int column, int unused,
                                 const TileInfo* info = nullptr) const {
       ptx::Barrier& full = pipeline.acquire(count);
       ptx::Barrier& landed = shared.filter.barrier_for(unused, full);
@@ -244,14 +324,14 @@ struct Forward : DependentLaunch {
       if (ptx::elect_one()) {
         if (info != nullptr) shared.infos[stage] = *info;
         landed.arrive_expecting(sizeof tiles[0]);
-        if (!kPaged) tiles[stage].load(map, box, landed);
+        if (!kPaged) tiles[stage].load(map, box, landed, 0, column);
       }
       if constexpr (kPaged) {
         __syncwarp();
-        if (lane_piece() < kKeys) tiles[stage].load(map, box, landed, lane_piece());
+        if (lane_piece() < kKeys) tiles[stage].load(map, box, landed, lane_piece(), column);
         __syncwarp();
       }
-      shared.filter.hand_on(tiles + stage, 1, unused, full);
+      shared.filter.hand_on(tiles[stage], unused, full);
     }
   };
 };

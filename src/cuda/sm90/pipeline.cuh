@@ -60,13 +60,12 @@ class UnusedKeyFilter {
   ANYATTN_DEVICE ptx::Barrier& barrier_for(int unused, ptx::Barrier& full) { return unused > 0 ? landed_ : full; }
 
   // The producer warp calls this after it has issued the loads.
-  template <class Tile>
-  ANYATTN_DEVICE void hand_on(Tile* tiles, int count, int unused, ptx::Barrier& full) {
+  template <class Tiles>
+  ANYATTN_DEVICE void hand_on(Tiles& tiles, int unused, ptx::Barrier& full) {
     if (__builtin_expect(unused <= 0, 1)) return;
     __syncwarp();
     landed_.wait(parity_);
-#pragma unroll 1
-    for (int index = 0; index < count; ++index) tiles[index].zero_first_rows(unused);
+    tiles.zero_first_rows(unused);
     ptx::fence_async();
     __syncwarp();
     if (ptx::elect_one()) {
@@ -87,19 +86,22 @@ class TileScheduler {
  public:
   ANYATTN_DEVICE void init(int consumer_warps) { pipeline_.init(32 * consumer_warps); }
 
-  // The scheduler warp calls this.
-  template <Side kSide, int kTileSize>
+  // The scheduler warp calls this. With kInOrder even the first work tile comes from the counter, so a block that is
+  // running has taken every earlier one, and may be waited for.
+  template <Side kSide, bool kInOrder = false>
   ANYATTN_DEVICE void run(const Params& params, const SchedulerArguments& arguments, bool bad_offsets) {
+    const unsigned given = kInOrder ? 0 : gridDim.x;
+    if (kInOrder) ptx::wait_for_earlier_kernels();
     unsigned count = 0;
-    for (unsigned round = 1, index = blockIdx.x; index < arguments.schedule.count;
-         index = next_index(arguments, round++)) {
-      const WorkTile work = find_work_tile<kSide, kTileSize>(params, arguments.schedule, index, bad_offsets);
+    for (unsigned round = 1, index = kInOrder ? next_index(arguments, 0, given) : blockIdx.x;
+         index < arguments.schedule.count; index = next_index(arguments, round++, given)) {
+      const WorkTile work = find_work_tile<kSide>(params, arguments.schedule, index, bad_offsets);
       if (!work.idle) publish(count, [&](WorkTile& slot) { slot = work; });
       ptx::wait_for_earlier_kernels();
       if (work.idle) continue;
       // Only forward has pages. Its epilogue alone reads the filler, and comes after the wait for the next work tile.
       if (kSide == Side::queries && is_paged(params) &&
-          __any_sync(kWholeWarp, scan_pages(params, work.sequence, lane_index(), 32)) && ptx::elect_one()) {
+          __any_sync(kWholeWarp, scan_pages(params, work.sequence, 32 * work.split + lane_index(), 32 * params.key_splits.value)) && ptx::elect_one()) {
         slots_[pipeline_.stage(count)].sequence.filler = kNanBits;
       }
       ++count;
@@ -110,18 +112,18 @@ class TileScheduler {
   }
 
   // The producer warp calls this, and it calls load(work, info, is_first, unused) for each TileInfo of each work tile.
-  // It asks for the next work tile only as it nears the end of one, or the blocks would not end together.
-  template <Side kInnerSide, int kInnerSize, int kTileSize, bool kGeneral, class Load>
-  ANYATTN_DEVICE void produce(const Params& params, const Load& load) const {
-    if (kGeneral) ptx::wait_for_earlier_kernels();  // A plain kernel finds its first tile without reading memory.
+  template <Side kInnerSide, int kInnerSize, class Load>
+  ANYATTN_DEVICE void produce(const Params& params, const SchedulerArguments& arguments, const Load& load) const {
+    // Without a tile mask, it finds its first tile without reading memory.
+    if (params.tile_mask.data != nullptr) ptx::wait_for_earlier_kernels();
     for (unsigned count = 0; !warp_uniform(wait(count).idle); ++count) {
       const WorkTile& work = (*this)[count];
       const auto visit = [&](const TileInfo& info, bool is_first, int unused) {
-        if (info.is_last()) ptx::named_arrive(kNextWanted, 64);
+        if (arguments.looks_ahead ? is_first : info.is_last()) ptx::named_arrive(kNextWanted, 64);
         ptx::wait_for_earlier_kernels();
         load(work, info, is_first, unused);
       };
-      for_each_tile<kInnerSide, kInnerSize, kTileSize, kGeneral>(params, work, visit);
+      for_each_tile<kInnerSide, kInnerSize>(params, work, arguments.schedule.tile_size.value, visit);
     }
   }
 
@@ -131,13 +133,13 @@ class TileScheduler {
 
  private:
   static constexpr int kSlots = 4;
-  static constexpr int kNextWanted = 4;  // This named barrier follows those of the ping-pong barrier.
+  static constexpr int kNextWanted = 5;  // This named barrier follows those of the ping-pong barrier.
 
   // Without a counter, rounds alternate in direction, which evens out tiles that are sorted by length.
-  ANYATTN_DEVICE static unsigned next_index(const SchedulerArguments& arguments, unsigned round) {
-    if (arguments.counter == nullptr)
+  ANYATTN_DEVICE static unsigned next_index(const SchedulerArguments& arguments, unsigned round, unsigned given) {
+    if (arguments.counters == nullptr)
       return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-    return gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(arguments.counter, 1) : 0);
+    return given + warp_uniform(lane_index() == 0 ? atomicAdd(arguments.counters + blockIdx.y, 1) : 0);
   }
 
   template <class Write>

@@ -8,21 +8,32 @@
 namespace anyattn::cuda::sm90 {
 namespace {
 
-// Every format that an sm90 instance declares has 16-bit elements, as box_at also assumes.
-CUtensorMap make_map(const Matrix& matrix, int rows, int columns, int box_rows) {
+// Every format that an sm90 instance declares has 16-bit elements, as box_at also assumes. The map has an axis along
+// `packed_heads` unless that is 0.
+CUtensorMap make_map(const Matrix& matrix, int rows, int columns, int box_rows, int packed_heads = 0) {
   CUtensorMap map{};
   if (matrix.data == nullptr) return map;
   constexpr cuuint64_t kElementBytes = 2;
   constexpr cuuint64_t kOne = 1;
-  const std::array sizes{static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows),
-                         kOne << (kLog2CoarseStep - kLog2FineStep), kOne << (64 - kLog2CoarseStep)};
-  const std::array strides{static_cast<cuuint64_t>(matrix.row) * kElementBytes, kOne << kLog2FineStep,
-                           kOne << kLog2CoarseStep};
-  const std::array<cuuint32_t, 4> box{kPanelColumns, static_cast<cuuint32_t>(box_rows), 1, 1};
-  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  constexpr size_t kMostAxes = 5;
+  std::array<cuuint64_t, kMostAxes> sizes{};
+  std::array<cuuint64_t, kMostAxes> strides{};
+  std::array<cuuint32_t, kMostAxes> box{};
+  cuuint32_t axes = 0;
+  const auto add_axis = [&](cuuint64_t size, cuuint64_t stride, cuuint32_t box_size) {
+    sizes[axes] = size;
+    strides[axes] = stride;
+    box[axes++] = box_size;
+  };
+  add_axis(columns, kElementBytes, kPanelColumns);
+  if (packed_heads != 0) add_axis(packed_heads, matrix.head * kElementBytes, packed_heads);
+  add_axis(rows, matrix.row * kElementBytes, box_rows);
+  add_axis(kOne << (kLog2CoarseStep - kLog2FineStep), kOne << kLog2FineStep, 1);
+  add_axis(kOne << (64 - kLog2CoarseStep), kOne << kLog2CoarseStep, 1);
+  const std::array<cuuint32_t, kMostAxes> steps{1, 1, 1, 1, 1};
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), matrix.data, sizes.data(), strides.data(), box.data(),
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, axes, matrix.data, sizes.data(), &strides[1], box.data(),
              steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
@@ -34,11 +45,12 @@ CUtensorMap make_map(const Matrix& matrix, int rows, int columns, int box_rows) 
 
 }  // namespace
 
-TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling) {
+TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling, bool packs_heads) {
   const bool paged = params.pages.table.data != nullptr;
   const int keys = paged ? static_cast<int>(params.pages.size.value) : params.kv_len;
   const int key_box = paged ? std::gcd(keys, tiling.block_kv) : tiling.block_kv;
-  return {make_map(params.q, params.q_len, params.head_dim, tiling.block_q),
+  const auto packed = static_cast<int>(params.packed_heads.value);
+  return {make_map(params.q, params.q_len, params.head_dim, tiling.block_q / packed, packs_heads ? packed : 0),
           make_map(params.k, keys, params.head_dim, key_box), make_map(params.v, keys, params.value_dim, key_box),
           make_map(params.d_out, params.q_len, params.value_dim, tiling.block_q), key_box};
 }

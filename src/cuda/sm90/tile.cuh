@@ -63,25 +63,44 @@ struct RegisterOperand {
 // A tile lies in panels of 64 columns, whose 16-byte pieces are swizzled by their row, as TMA and wgmma expect.
 template <class T, int kRows, int kColumns>
 struct alignas(1024) SharedTile {
-  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanels = (kColumns + kPanelColumns - 1) / kPanelColumns;
   static constexpr int kRowBytes = kPanelColumns * sizeof(T);
   static constexpr int kPanelBytes = kRows * kRowBytes;
 
   T panels[kPanels][kRows][kPanelColumns];
 
-  // One thread calls this.
-  ANYATTN_DEVICE void load(const CUtensorMap& map, const Box& box, ptx::Barrier& landed, int first_row = 0) {
+  // Gives the nth group of kCount columns.
+  template <int kCount>
+  ANYATTN_DEVICE const auto& columns(int n) const {
+    return *reinterpret_cast<const SharedTile<T, kRows, kCount>*>(panels[kCount == kColumns ? 0 : n * kCount / kPanelColumns]);
+  }
+
+  // One thread calls each of these.
+  ANYATTN_DEVICE void load(const CUtensorMap& map, const Box& box, ptx::Barrier& landed, int first_row = 0,
+                           int first_column = 0) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       ptx::tma_load(ptx::shared_address(panels[panel][first_row]), &map,
-                    {panel * kPanelColumns, box.row, box.fine, box.coarse}, landed);
+                    {first_column + panel * kPanelColumns, box.row, box.fine, box.coarse}, landed);
     }
+  }
+
+  ANYATTN_DEVICE void load_packed(const CUtensorMap& map, const Box& box, ptx::Barrier& landed) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      ptx::tma_load(ptx::shared_address(panels[panel]), &map, {panel * kPanelColumns, 0, box.row, box.fine, box.coarse}, landed);
   }
 
   ANYATTN_DEVICE static void prefetch(const CUtensorMap& map, const Box& box) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel)
       ptx::tma_prefetch(&map, {panel * kPanelColumns, box.row, box.fine, box.coarse});
+  }
+
+  ANYATTN_DEVICE static void prefetch_packed(const CUtensorMap& map, const Box& box) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      ptx::tma_prefetch(&map, {panel * kPanelColumns, 0, box.row, box.fine, box.coarse});
   }
 
   // The whole warp calls this.

@@ -22,6 +22,9 @@ struct alignas(16) TileInfo {
   ANYATTN_DEVICE VisibleTile tile() const { return {first, (flags & kEdge) != 0, (flags & kMasked) != 0}; }
   ANYATTN_DEVICE bool is_last() const { return (flags & kLast) != 0; }
 
+  // Describes the first of the unmasked tiles after this one.
+  ANYATTN_DEVICE TileInfo next_unmasked(int size) const { return {first + size, q_head, unmasked_after - 1, 0}; }
+
   ANYATTN_DEVICE TileInfo read_as_warp() const {
     const int4 words = ptx::load_in_first_lane<int4>(this);
     return {warp_uniform(words.x), warp_uniform(words.y), warp_uniform(words.z), warp_uniform(words.w)};
@@ -36,10 +39,14 @@ ANYATTN_DEVICE int first_key_in_use(const Params& params, const Sequence& sequen
 // Calls visit(info, is_first, unused) for each TileInfo along kSide, over the heads of q that the work tile covers.
 // `unused` counts the tile's first keys that are hidden from the whole sequence. A work tile that sees nothing
 // gets one tile past the sequence's end, all zeros and all hidden, so that consumers need no case for it.
-template <Side kSide, int kSize, int kWorkSize, bool kGeneral, class Visit>
-ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, const Visit& visit) {
-  using Iterator = TileIterator<kSide, kSize, kGeneral>;
-  const auto from_start = [&] { return Iterator(work.sequence, {work.first, work.first + kWorkSize}); };
+template <Side kSide, int kSize, class Visit>
+ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, int work_size, const Visit& visit) {
+  using Iterator = TileIterator<kSide, kSize, true>;
+  const auto from_start = [&] {
+    Iterator all(work.sequence, {work.first, work.first + work_size});
+    all.keep_split(work.split, splits_of<kSide>(params));
+    return all;
+  };
   const auto heads = [&] { return kSide == Side::queries ? params.part_size : 1; };
   int head = work.head * heads();
   Iterator tiles = from_start();
@@ -61,7 +68,7 @@ ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, co
   for (bool is_first = true; tile; is_first = false) {
     // The tile after one with unused keys gets a TileInfo, which keeps their filter out of the unmasked loops.
     const bool has_unused_keys = kSide == Side::keys && tile.first < first_in_use;
-    TileInfo info{tile.first, head, has_unused_keys ? 0 : tiles.skip_unmasked_tiles(),
+    TileInfo info{tile.first, head, has_unused_keys ? 0 : tiles.skip_unmasked_tiles(params, tile),
                   (tile.edge ? TileInfo::kEdge : 0) | (tile.masked ? TileInfo::kMasked : 0)};
     tile = advance();
     if (!tile) info.flags |= TileInfo::kLast;

@@ -11,11 +11,12 @@ namespace anyattn::cuda {
 ANYATTN_DEVICE unsigned tile_mask_flags(const TileMask& tile_mask, const Sequence& sequence, int head,
                                         rules::Range rows, rules::Range keys) {
   const uint8_t* const flags_of_head = tile_mask.data + sequence.batch_index * tile_mask.batch + head * tile_mask.head;
-  const int last_row = (min(rows.hi, sequence.band.rows) - 1) / TileMask::kRows;
+  const int first_row = rows.lo / TileMask::kRows;
+  const int last_row = tile_mask.row == 0 ? first_row : (min(rows.hi, sequence.band.rows) - 1) / TileMask::kRows;
   const int last_column = (min(keys.hi, sequence.band.keys) - 1) >> tile_mask.log2_keys;
   unsigned flags = 0;
 #pragma unroll 1
-  for (int row = rows.lo / TileMask::kRows; row <= last_row; ++row) {
+  for (int row = first_row; row <= last_row; ++row) {
 #pragma unroll 1
     for (int column = keys.lo >> tile_mask.log2_keys; column <= last_column; ++column) {
       flags |= flags_of_head[row * tile_mask.row + column * tile_mask.column];
@@ -33,8 +34,8 @@ struct VisibleTile {
 };
 
 // Iterates along kSide in tiles of kSize, beside the fixed range `across` of the other side. A whole warp moves
-// together. Only a general kernel reads the tile mask, where each lane looks up one of the next 32 tiles.
-template <Side kSide, int kSize, bool kGeneral>
+// together. With kMasks it reads the tile mask, where each lane looks up one of the next 32 tiles.
+template <Side kSide, int kSize, bool kMasks>
 class TileIterator {
  public:
   ANYATTN_DEVICE TileIterator(const Sequence& sequence, rules::Range across) : across_(across) {
@@ -46,30 +47,43 @@ class TileIterator {
   }
 
   ANYATTN_DEVICE VisibleTile next(const Params& params, const Sequence& sequence, int head) {
-    if constexpr (kGeneral) {
+    if constexpr (kMasks) {
       if (params.tile_mask.data != nullptr) return next_visible(params, sequence, head);
     }
     return tiles_.lo < tiles_.hi ? tile_at(tiles_.lo++, false) : VisibleTile{-1, false, false};
   }
 
-  // Keeps only one of `count` even splits of the tiles.
-  ANYATTN_DEVICE void keep_split(int index, int count) {
-    const int size = (tiles_.hi - tiles_.lo + count - 1) / count;
-    tiles_.lo += index * size;
-    tiles_.hi = min(tiles_.hi, tiles_.lo + size);
+  // These keep only one of `count` even splits of the tiles.
+  ANYATTN_DEVICE void keep_split(int index, int count) { keep(index, (tiles_.hi - tiles_.lo + count - 1) / count); }
+  ANYATTN_DEVICE void keep_split(int index, Divisor count) {
+    if (count.value > 1) keep(warp_uniform(index), divide(tiles_.hi - tiles_.lo + count.value - 1, count).quotient);
   }
 
-  // Skips the coming tiles that need no masking and have another after them, and counts them.
-  ANYATTN_DEVICE int skip_unmasked_tiles() {
-    const int count =
-        kGeneral || tiles_.lo * kSize < unmasked_.lo ? 0 : max(min(unmasked_.hi / kSize, tiles_.hi - 1) - tiles_.lo, 0);
-    tiles_.lo += count;
+  // Skips the tiles right after `tile` that need no masking and have another after them, and counts them.
+  ANYATTN_DEVICE int skip_unmasked_tiles(const Params& params, VisibleTile tile) {
+    const int next = tile.first / kSize + 1;
+    const int in_band = next * kSize < unmasked_.lo ? 0 : max(min(unmasked_.hi / kSize, tiles_.hi - 1) - next, 0);
+    if (!kMasks || params.tile_mask.data == nullptr) {
+      tiles_.lo += in_band;
+      return in_band;
+    }
+    if (visible_ == 0) return 0;
+    const int lane = next - (tiles_.lo - 32);
+    const int before_last = 31 - __clz(static_cast<int>(visible_)) - lane;
+    const int clear = __ffs(static_cast<int>(~((visible_ & ~masked_) >> lane))) - 1;
+    const int count = warp_uniform(min(in_band, min(before_last, clear)));
+    visible_ &= ~0U << (lane + count);
     return count;
   }
 
  private:
   ANYATTN_DEVICE static rules::Range uniform(rules::Range range) {
     return {warp_uniform(range.lo), warp_uniform(range.hi)};
+  }
+
+  ANYATTN_DEVICE void keep(int index, int size) {
+    tiles_.lo += index * size;
+    tiles_.hi = min(tiles_.hi, tiles_.lo + size);
   }
 
   ANYATTN_DEVICE VisibleTile tile_at(int tile, bool masked) const {

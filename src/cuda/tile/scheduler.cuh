@@ -6,22 +6,26 @@
 
 namespace anyattn::cuda {
 
-// A work tile is what one block holds while it iterates along the other side: some queries or keys of one head.
+// A work tile is what one block holds while it iterates along the other side: some keys of one head, or some queries of
+// one head or of several packed ones.
 struct alignas(16) WorkTile {
   Sequence sequence;
-  int head;  // This is a head of q; or, on the side of the keys, a part of a GQA group.
+  int head;  // This is the first head of q; or, on the side of the keys, a part of a GQA group.
   int kv_head;
   int first;  // This is the tile's first row or key within the sequence.
+  int16_t split;
   bool idle;  // A varlen batch has a few more slots than tiles.
 };
 
 // Giving each varlen sequence one spare slot lets its first slot follow from its offset alone, with no prefix sum.
-ANYATTN_DEVICE int first_slot(int batch_index, int begin, int tile_size) { return begin / tile_size + batch_index + 1; }
+ANYATTN_DEVICE int first_slot(int batch_index, int begin, Divisor tile_size) {
+  return divide(begin, tile_size).quotient + batch_index + 1;
+}
 
 // Finds the last sequence that begins at or before the slot. Each round of the search tries 32 sequences, one in each
 // lane, so two rounds serve a batch of a thousand.
 ANYATTN_DEVICE int batch_index_of_slot(const Params& params, const Integers& offsets, int length, int slot,
-                                       int tile_size) {
+                                       Divisor tile_size) {
   int found = -1;
 #pragma unroll 1
   for (int shift = (31 - __clz(params.batch + 1)) / 5 * 5; shift >= 0; shift -= 5) {
@@ -36,36 +40,45 @@ ANYATTN_DEVICE int batch_index_of_slot(const Params& params, const Integers& off
 }
 
 // The whole warp calls this.
-template <Side kSide, int kTileSize>
+template <Side kSide>
 ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& schedule, unsigned index,
                                        bool bad_offsets) {
   constexpr bool kQueries = kSide == Side::queries;
-  const int into_tail = index - schedule.first_tail_pair * schedule.tiles.value;
+  const int into_tail = index - schedule.first_tail_run * schedule.tiles.value;
   const bool in_tail = into_tail >= 0;
-  const Quotient place = in_tail ? divide(into_tail, schedule.tail_pairs) : divide(index, schedule.tiles);
-  const Quotient pair = divide(in_tail ? schedule.first_tail_pair + place.remainder : place.quotient, schedule.heads);
-  int tile = in_tail ? place.quotient : place.remainder;
-  if (schedule.last_tile_first) tile = schedule.tiles.value - 1 - tile;
+  const Divisor width = in_tail ? schedule.tail_runs : schedule.side_by_side;
+  const Quotient across = divide(in_tail ? into_tail : index, width);
+  const Quotient along = divide(across.quotient, schedule.tiles);
+  const Quotient run =
+      divide((in_tail ? schedule.first_tail_run : along.quotient * width.value) + across.remainder, schedule.splits);
+  const Quotient pair = divide(run.quotient, schedule.heads);
+  int tile = schedule.last_tile_first ? schedule.tiles.value - 1 - along.remainder : along.remainder;
 
+  const Divisor size = schedule.tile_size;
   const Integers& offsets = kQueries ? params.cu_seqlens_q : params.cu_seqlens_k;
   const bool varlen = offsets.data != nullptr;
   // Searching even bad offsets is harmless, and spares the search a wait for the verdict.
-  int batch_index = varlen
-                        ? batch_index_of_slot(params, offsets, kQueries ? params.q_len : params.kv_len, tile, kTileSize)
-                        : pair.quotient;
+  int batch_index =
+      varlen ? batch_index_of_slot(params, offsets, kQueries ? params.q_len : params.kv_len, tile, size) : pair.quotient;
   if (varlen && bad_offsets) batch_index = -1;
   const Sequence sequence = sequence_of(params, batch_index, bad_offsets);
-  if (varlen) tile -= first_slot(batch_index, kQueries ? sequence.q_begin : sequence.kv_begin, kTileSize);
-  const int span = kQueries ? sequence.q_span : sequence.kv_span;
-  const bool idle = tile >= (span + kTileSize - 1) / kTileSize;
-  const int kv_head = divide(pair.remainder, kQueries ? params.group_size : params.group_parts).quotient;
-  return {sequence, pair.remainder, kv_head, idle ? 0 : tile * kTileSize, idle};
+  if (varlen) tile -= first_slot(batch_index, kQueries ? sequence.q_begin : sequence.kv_begin, size);
+  const bool idle = int64_t{tile} * size.value >= (kQueries ? sequence.q_span : sequence.kv_span);
+  const int head = kQueries ? pair.remainder * params.packed_heads.value : pair.remainder;
+  const int kv_head = divide(head, kQueries ? params.group_size : params.group_parts).quotient;
+  return {sequence, head, kv_head, idle ? 0 : tile * static_cast<int>(size.value), static_cast<int16_t>(run.remainder), idle};
 }
 
 // The whole block calls this, in a kernel that has a block for each work tile.
-template <Side kSide, int kTileSize>
+template <Side kSide>
 ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& schedule) {
-  return find_work_tile<kSide, kTileSize>(params, schedule, blockIdx.x, has_bad_offsets(params));
+  return find_work_tile<kSide>(params, schedule, blockIdx.x, has_bad_offsets(params));
+}
+
+// Counts the work tiles that share kInnerSide.
+template <Side kInnerSide>
+ANYATTN_DEVICE Divisor splits_of(const Params& params) {
+  return kInnerSide == Side::keys ? params.key_splits : params.query_splits;
 }
 
 // Under programmatic dependent launch, a kernel must wait before it finds its work tile only if that reads memory.

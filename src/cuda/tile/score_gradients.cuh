@@ -7,18 +7,25 @@
 
 namespace anyattn::cuda {
 
-// Turns a plain kernel's S = Q K^T into P = exp(scale S - lse).
+// Turns S = Q K^T into P = exp(scale S - lse), where the scores have no modifiers.
 template <class Place, class Tile, class Lse>
-ANYATTN_DEVICE void plain_probabilities(Tile& s, const Place& patch, const Lse& lse) {
-  hide_outside_band(s, patch);
+ANYATTN_DEVICE void plain_probabilities(Tile& s, const Place& patch, const ElementBits<Tile>& mask, const Lse& lse) {
+  hide(s, patch, mask);
   const float factor = patch.params.scale * kLog2E;
   s.each([&](float& score, int r, int c) { score = ptx::exp2(fmaf(score, factor, lse(r, c) * -kLog2E)); });
 }
 
-// Turns a plain kernel's dP = dO V^T into dS = P * (dP - delta), element by element.
-template <class Tile, class Delta>
-ANYATTN_DEVICE void plain_gradients(const Tile& p, Tile& dp, const Delta& delta) {
-  dp.each([&](float& value, int r, int c) { value = rules::score_gradient(p(r, c), value, delta(r, c)); });
+// Turns dP = dO V^T into dS = P * (dP - delta), element by element, and then applies any dropout to P.
+template <Variant kVariant, class Place, class Tile, class Delta>
+ANYATTN_DEVICE void plain_gradients(Tile& p, Tile& dp, const Place& patch, const Delta& delta) {
+  if constexpr (kVariant == Variant::dropout) {
+    each_with_dropout<Tile>(patch, [&](int r, int c, bool kept) {
+      dp(r, c) = p(r, c) * (kept ? fmaf(dp(r, c), patch.params.dropout_scale, -delta(r, c)) : -delta(r, c));
+      p(r, c) = after_dropout(p(r, c), kept, patch);
+    });
+  } else {
+    dp.each([&](float& value, int r, int c) { value = rules::score_gradient(p(r, c), value, delta(r, c)); });
+  }
 }
 
 // Tells from a row's lse in RowStats whether it has a RowShift.
@@ -28,41 +35,47 @@ ANYATTN_DEVICE bool is_shifted(float lse) { return __float_as_uint(lse) == __flo
 template <class Place, class Tile>
 ANYATTN_DEVICE void shift_rows(Tile& s, const Place& patch) {
   const Params& params = patch.params;
-  const RowShift* const shifts = params.row_stats.shifts + row_stats_index(params, patch.sequence, patch.head(0));
+  const RowShift* const shifts = params.row_stats.shifts + row_stats_index(params, patch.sequence, patch.head.index);
   const int last_row = patch.sequence.band.rows - 1;
   s.each([&](float& score, int r, int c) {
-    const float2 shift = __ldca(reinterpret_cast<const float2*>(shifts + min(patch.query(r, c), last_row)));
+    const float2 shift = __ldca(reinterpret_cast<const float2*>(shifts + min(query_at(patch, r, c), last_row)));
     score = (score - shift.x) - shift.y;
   });
 }
 
 enum class GradientOf : uint8_t { scaled_product, bias };
 
-// Turns `s` from Q K^T into P, and `ds` from dP into the gradient that kOf asks for.
-template <bool kGeneral, GradientOf kOf = GradientOf::scaled_product, class Place, class Tile, class Stats>
-ANYATTN_DEVICE void score_gradients(Tile& s, Tile& ds, const Place& patch, const Stats& stats, int first_stat = 0) {
+// Turns `s` from Q K^T into P after dropout, and `ds` from dP into the gradient that kOf asks for.
+template <Variant kVariant, GradientOf kOf = GradientOf::scaled_product, class Place, class Tile, class Stats, class Buffer = NoBiasBuffer>
+ANYATTN_DEVICE void score_gradients(Tile& s, Tile& ds, const Place& patch, const ElementBits<Tile>& mask,
+                                    const Stats& stats, int first_stat = 0, const Buffer& bias_buffer = {}) {
   const auto lse = stats.lse(first_stat);
   const auto delta = stats.delta(first_stat);
-  if constexpr (!kGeneral) {
-    plain_probabilities(s, patch, lse);
-    plain_gradients(s, ds, delta);
+  if constexpr (kVariant < Variant::general) {
+    plain_probabilities(s, patch, mask, lse);
+    plain_gradients<kVariant>(s, ds, patch, delta);
   } else {
     const Params& params = patch.params;
+    ElementBits<Tile> survivors{};
     if (params.dropout_threshold != 0) {
-      each_with_dropout(ds, patch, [&](float& value, bool kept) { value = kept ? value * params.dropout_scale : 0; });
+      each_with_dropout<Tile>(patch, [&](int r, int c, bool kept) {
+        ds(r, c) = kept ? ds(r, c) * params.dropout_scale : 0;
+        survivors.set(r, c, kept);
+      });
     }
     // P is multiplied in last, so that the softcap's derivative needs no registers meanwhile.
     ds.each([&](float& value, int r, int c) { value = rules::score_gradient(1, value, delta(r, c)); });
-    scale_and_cap<typename Place::Element>(s, params, [&](int r, int c, float derivative) {
+    modify_scores<Modifier::any>(s, patch, bias_buffer, [&](int r, int c, float derivative) {
       if (kOf == GradientOf::scaled_product) ds(r, c) *= derivative;
     });
-    add_biases_and_mask(s, patch);
     if (__builtin_expect(params.row_stats.shifts != nullptr && stats.has_shifted_row(), 0)) shift_rows(s, patch);
-    hide_outside_band(s, patch);
+    hide(s, patch, mask);
     s.each([&](float& score, int r, int c) {
       score = probability_of(score, lse(r, c));
       ds(r, c) *= score;
     });
+    if (params.dropout_threshold != 0)
+      s.each([&](float& p, int r, int c) { p = after_dropout(p, survivors(r, c), patch); });
   }
 }
 

@@ -19,10 +19,9 @@ ANYATTN_DEVICE float sink_of(const Params& params, const Sequence& sequence, int
   return has_sink ? element<float>(params.sinks, 0, head) : -kInfinity;
 }
 
-// This is rules::finish_softmax with dropout's scale, and with the special-function unit's reciprocal for its division,
+// This is rules::finish_softmax, for keys that have been merged with the sink, with dropout's scale, and with the special-function unit's reciprocal for its division,
 // which would put a call into every kernel's epilogue.
-ANYATTN_DEVICE rules::SoftmaxResult finish_softmax(const Params& params, SoftmaxState keys, float sink) {
-  const rules::SoftmaxMerge merged = rules::merge_softmax(keys, {sink, 1});
+ANYATTN_DEVICE rules::SoftmaxResult finish_softmax(const Params& params, const rules::SoftmaxMerge& merged) {
   const float sum = merged.state.sum;
   return {sum == 0 ? 0 : merged.a_factor * params.dropout_accum_scale * ptx::reciprocal(sum),
           merged.state.max + rules::log(sum)};
@@ -71,32 +70,49 @@ class OnlineSoftmax {
     return {used ? __fmul_rn(running_max_[r], unit_) : -kInfinity, lanes_sum<4>(used ? sum_[r] : 0)};
   }
 
-  // This is forward's epilogue. It normalises O and writes it at `first_column`, with lse if that is column 0.
-  template <class T, class Tile>
-  ANYATTN_DEVICE void finish(Tile& o, const Params& params, const Sequence& sequence, int head, int first_row,
-                             int first_column = 0) const {
-    const float sink = sink_of(params, sequence, head);
-    float factors[kLaneRows];
-    float lses[kLaneRows];
-    const int row = first_row + lane_row();
+  // This is forward's epilogue. It normalises O and writes it at `first_column`, with lse if that is column 0. The
+  // lane's row r is the QueryRow row_of(work, r). The sink counts in the first split.
+  template <class T, class Tile, class RowOf>
+  ANYATTN_DEVICE void finish(Tile& o, const Params& params, const WorkTile work, int first_column,
+                             const RowOf& row_of) const {
+    const Sequence& sequence = work.sequence;
+    const int splits = params.key_splits.value;
+    QueryRow rows[kLaneRows];
+    rules::SoftmaxMerge merged[kLaneRows];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const bool used = row + row_step(r) < sequence.band.rows;
-      const rules::SoftmaxResult end = finish_softmax(params, state(r, used), sink);
-      factors[r] = end.factor;
-      lses[r] = end.lse;
+      rows[r] = row_of(work, r);
+      merged[r] = {state(r, rows[r].query < sequence.band.rows), 1, 0};
+    }
+    if (__builtin_expect((params.sinks.data != nullptr && work.split == 0) || sequence.is_bad(), 0)) {
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r)
+        merged[r] = rules::merge_softmax(merged[r].state, {sink_of(params, sequence, rows[r].head), 1});
+    }
+
+    // Lane r of a quad writes the lse of row r.
+    float factors[kLaneRows];
+    QueryRow row = rows[0];
+    rules::SoftmaxMerge own = merged[0];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      factors[r] = finish_softmax(params, merged[r]).factor;
+      if (lane_index() % 4 == r) row = rows[r], own = merged[r];
     }
     float* const lse =
-        static_cast<float*>(params.lse.data) + index_of(params.lse, sequence.batch_index, head, sequence.q_begin + row);
-    const int rows_to_write =
-        params.lse.data != nullptr && first_column == 0 && lane_column() == 0 ? sequence.q_span - row : 0;
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      if (row_step(r) < rows_to_write) lse[row_step(r) * params.lse.row] = lses[r];
-    }
+        &element<float>(params.lse, sequence.batch_index, row.head * splits + work.split, sequence.q_begin + row.query);
+    const bool writes_lse =
+        params.lse.data != nullptr && first_column == 0 && lane_index() % 4 < kLaneRows && row.query < sequence.q_span;
+    const float value = splits == 1 ? finish_softmax(params, own).lse : own.state.max;
+    if (writes_lse) lse[0] = value;
+    if (writes_lse && splits > 1) lse[1] = own.state.sum;
+
     o.scale_rows(factors);
-    store_result<T>(params, o, [&]<class Element>(Element) {
-      return query_rows<Element>(params.out, sequence, head, params.value_dim).from(first_row, first_column);
+    with_result_type<T>(params.f32_results, [&]<class Element>(Element) {
+      store_each_row(o, [&](int r) {
+        return query_rows<Element>(params.out, sequence, rows[r].head * splits + work.split, params.value_dim)
+            .from(rows[r].query, first_column);
+      });
     });
   }
 

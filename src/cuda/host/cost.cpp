@@ -1,0 +1,233 @@
+#include "cuda/host/cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/rounding.hpp"
+#include "cuda/host/binding.hpp"
+#include "rules/visibility.h"
+
+namespace anyattn::cuda {
+namespace {
+
+using core::Operand;
+
+constexpr double kLaunchNanoseconds = 2000;
+constexpr double kMemoryBytesPerNanosecond = 3000;
+
+rules::Band typical_band(const core::Problem& problem) {
+  const int rows = typical_length(problem, Side::queries);
+  const int keys = typical_length(problem, Side::keys);
+  return rules::make_band(rows, {0, keys}, problem.q_offset.value_or(keys - rows), problem.window_left,
+                          problem.window_right);
+}
+
+double elements(const core::Problem& problem, Operand operand) {
+  return static_cast<double>(problem[operand].element_count());
+}
+
+// A Load sums up the times of some work tiles, in nanoseconds.
+struct Load {
+  double work_tiles = 0;
+  double total = 0;
+  double longest = 0;
+  double shortest = std::numeric_limits<double>::max();
+  int most_steps = 0;
+
+  Load& operator+=(const Load& more) {
+    work_tiles += more.work_tiles;
+    total += more.total;
+    longest = std::max(longest, more.longest);
+    shortest = std::min(shortest, more.shortest);
+    return *this;
+  }
+};
+
+// This estimates one method on one problem.
+class Estimator {
+ public:
+  Estimator(const Method& method, DqSum dq_sum, const core::Problem& problem, const Gpu& gpu)
+      : method_(method), dq_sum_(dq_sum), problem_(problem), gpu_(gpu), band_(typical_band(problem)) {}
+
+  [[nodiscard]] Choice best() const {
+    Cuts cuts{.packed_heads = choose_packed_heads(), .group_parts = choose_group_parts()};
+    Choice best{&method_, cuts, dq_sum_, nanoseconds(cuts)};
+    if (problem_.has(core::Feature::batch_invariant) || dq_sum_ == DqSum::ordered) return best;
+    // Splits pay only where the work tiles are too few to fill the multiprocessors evenly. Those numbers of them are
+    // tried that just fill some rounds.
+    for (const Part& part : method_.parts) {
+      const Load whole = load_of(part, {best.cuts.packed_heads, best.cuts.group_parts});
+      cuts = best.cuts;
+      int& splits = part.side == Side::queries ? cuts.key_splits : cuts.query_splits;
+      for (const int rounds : {1, 2, 3, 4, 6, 8}) {
+        const double fitting = rounds * gpu_.multiprocessors / std::max(whole.work_tiles, 1.0);
+        const int tried = static_cast<int>(std::min<double>(fitting, whole.most_steps));
+        if (tried <= splits) continue;
+        splits = tried;
+        if (partial_bytes(cuts) > affordable_bytes(problem_)) break;
+        constexpr double kWorthwhile = 0.97;
+        if (const double time = nanoseconds(cuts); time < kWorthwhile * best.nanoseconds)
+          best = {&method_, cuts, dq_sum_, time};
+      }
+    }
+    return best;
+  }
+
+ private:
+  // Packing saves tiles where the queries would leave much of one empty. The heads of a tile go through the keys
+  // together, so nothing that changes the scores may tell them apart.
+  [[nodiscard]] int choose_packed_heads() const {
+    if (!method_.packs_heads || !heads_share_tile_mask(problem_) ||
+        problem_.features.has_any({core::Feature::alibi, core::Feature::dropout}))
+      return 1;
+    const int group = problem_.group_size();
+    const auto tiles = [&](int heads) { return divide_up(band_.rows, method_.block_q / heads) * int64_t{group / heads}; };
+    int best = 1;
+    for (int heads = 2; heads <= std::min(group, method_.block_q); ++heads) {
+      if (group % heads == 0 && tiles(heads) < tiles(best)) best = heads;
+    }
+    return best;
+  }
+
+  // Under a causal mask, blocks that each go through a whole GQA group drift apart, and then share q, d_out and dQ's
+  // accumulator only while all of those fit in the L2 cache. It pays to take the heads singly where one fills much of
+  // it.
+  [[nodiscard]] bool wants_single_heads() const {
+    constexpr int64_t kCachedBytes = 8 << 20;
+    const int64_t head_bytes = int64_t{problem_.expected_q_len} * problem_.head_dim *
+                               ((2 * size_of(problem_.compute_type)) + size_of(core::DType::f32));
+    const bool causal = problem_.window_right != rules::kUnbounded && problem_.window_left == rules::kUnbounded;
+    return causal && has_accumulator(dq_sum_) && !problem_.has(core::Feature::varlen) &&
+           problem_.expected_kv_len <= problem_.expected_q_len && head_bytes > kCachedBytes / 3 &&
+           head_bytes <= 2 * kCachedBytes;
+  }
+
+  // A block sums dK and dV over a whole GQA group. With few KV heads that leaves too few blocks to fill the GPU, or to
+  // even out a causal mask, so the groups are cut into parts.
+  [[nodiscard]] int choose_group_parts() const {
+    constexpr int kLongEnough = 256;  // This many query rows repay a part's extra traffic.
+    const int group = problem_.group_size();
+    if (method_.parts.front().side != Side::keys) return 1;
+    if (wants_single_heads()) return group;
+    const int64_t blocks =
+        batch_count(problem_, Side::keys) * problem_.kv_heads * tile_count(problem_, Side::keys, method_.block_kv);
+    const int64_t blocks_at_once = int64_t{gpu_.multiprocessors} * std::max(128 / method_.block_kv, 1);
+    const int64_t wanted = blocks_at_once * (is_banded(problem_) ? 7 : 3) / 4;
+    // Where most multiprocessors would stand idle, any rows repay it.
+    const auto repays = [&](int parts) {
+      return int64_t{problem_.expected_q_len} * (group / parts) >= kLongEnough ||
+             (group / parts >= 2 && 2 * blocks * parts <= blocks_at_once);
+    };
+    int parts = 1;
+    for (int more = 2; more <= group && blocks * parts < wanted; ++more) {
+      if (group % more == 0 && repays(more)) parts = more;
+    }
+    return parts;
+  }
+
+  [[nodiscard]] Load load_of(const Part& part, const Cuts& cuts) const {
+    constexpr int kSamples = 5;
+    const bool holds_queries = part.side == Side::queries;
+    const int outer = holds_queries ? part.block_q / cuts.packed_heads : part.block_kv;
+    const int inner = holds_queries ? part.block_kv : part.block_q;
+    const int splits = holds_queries ? cuts.key_splits : cuts.query_splits;
+    const int heads = holds_queries ? problem_.heads / cuts.packed_heads : problem_.kv_heads * cuts.group_parts;
+    const int heads_in_turn = holds_queries ? 1 : problem_.group_size() / cuts.group_parts;
+    const int64_t last_tile = divide_up(std::max(holds_queries ? band_.rows : band_.keys, 1), outer) - 1;
+    const int chunks = part.variant == Variant::chunked ? divide_up(problem_.head_dim, part.dim) : 1;
+    Load load{.work_tiles = tiles_in_batch(part.side, outer) * heads * splits * slice_count(part, problem_)};
+    for (int sample = 0; sample < kSamples; ++sample) {
+      const int first =
+          static_cast<int>(((2 * last_tile * sample) + kSamples - 1) / (int64_t{2} * (kSamples - 1))) * outer;
+      const rules::Range tile{first, first + outer};
+      const rules::Range touched = rules::tiles_touching(
+          holds_queries ? rules::keys_of_any_row(band_, tile) : rules::rows_of_any_key(band_, tile), inner);
+      const int steps = divide_up(touched.hi - touched.lo, splits);
+      const double time = part.costs.per_work + (1.0 * steps * heads_in_turn * chunks * part.costs.per_step);
+      load += {0, time * load.work_tiles / kSamples, time, time};
+      load.most_steps = std::max(load.most_steps, steps);
+    }
+    return load;
+  }
+
+  // The sequences of a varlen batch leave half a tile empty on average.
+  [[nodiscard]] double tiles_in_batch(Side side, int size) const {
+    const int length = side == Side::queries ? problem_.q_len : problem_.kv_len;
+    if (!is_varlen(problem_, side)) return static_cast<double>(problem_.batch) * divide_up(length, size);
+    return std::max(1.0 * problem_.batch, (1.0 * length / size) + (0.5 * problem_.batch));
+  }
+
+  // A load ends no sooner than its longest tile, than an even division of all work, or than whole rounds of the
+  // shortest.
+  [[nodiscard]] double nanoseconds(const Load& load) const {
+    return std::max({load.longest * method_.slowdown_alone, load.total / gpu_.multiprocessors,
+                     load.shortest * std::ceil(load.work_tiles / gpu_.multiprocessors)});
+  }
+
+  // Counts the bytes of the f32 partial results, which are written, and read again to be combined.
+  [[nodiscard]] double partial_bytes(const Cuts& cuts) const {
+    const auto times = [](int parts) { return parts == 1 ? 0 : parts; };
+    return sizeof(float) *
+           ((times(cuts.key_splits) * elements(problem_, for_pass(problem_, Operand::out, Operand::dq))) +
+            (times(cuts.query_splits * cuts.group_parts) *
+             (elements(problem_, Operand::dk) + elements(problem_, Operand::dv))));
+  }
+
+  [[nodiscard]] double nanoseconds(const Cuts& cuts) const {
+    // Where a part's blocks all end together, the next part finds no multiprocessor free before then.
+    Load pooled;
+    double in_turn = 0;
+    for (const Part& part : method_.parts) {
+      const Load load = load_of(part, cuts);
+      in_turn += nanoseconds(load);
+      pooled += load;
+    }
+    double time = is_banded(problem_) || pooled.work_tiles <= gpu_.multiprocessors ? nanoseconds(pooled) : in_turn;
+    if (dq_sum_ == DqSum::ordered) {
+      // Each tile of keys follows the next by a step and a half.
+      const Part& part = method_.parts.front();
+      const double chain = 1.5 * divide_up(band_.keys, part.block_kv) * part.costs.per_step;
+      time = std::max(time, chain + pooled.shortest);
+    }
+    time = with_memory_time(time, problem_);
+    // The f32 accumulator is zeroed before and read after, and dq is written in a pass of its own.
+    if (has_accumulator(dq_sum_))
+      time += kLaunchNanoseconds + (elements(problem_, Operand::dq) * (4 + 4 + 2) / kMemoryBytesPerNanosecond);
+    const int combinings = (cuts.key_splits > 1 ? 1 : 0) + (cuts.query_splits * cuts.group_parts > 1 ? 1 : 0);
+    return time + (1.5 * kLaunchNanoseconds * combinings) + (2 * partial_bytes(cuts) / kMemoryBytesPerNanosecond);
+  }
+
+  const Method& method_;
+  DqSum dq_sum_;
+  const core::Problem& problem_;
+  const Gpu& gpu_;
+  rules::Band band_;
+};
+
+}  // namespace
+
+// Without a hint, the expected length of a varlen batch is that of all its sequences together.
+int typical_length(const core::Problem& problem, Side side) {
+  const int expected = side == Side::queries ? problem.expected_q_len : problem.expected_kv_len;
+  if (!is_varlen(problem, side)) return expected;
+  const int64_t total = side == Side::queries ? problem.q_len : problem.kv_len;
+  return static_cast<int>(std::min<int64_t>(expected, divide_up(3 * total, 2 * std::max<int64_t>(problem.batch, 1))));
+}
+
+double with_memory_time(double nanoseconds, const core::Problem& problem) {
+  const rules::Band band = typical_band(problem);
+  const double keys = band.keys - rules::first_key_in_use(band);
+  const double rows = 1.0 * problem.batch * ((1.0 * band.rows * problem.heads) + (keys * problem.kv_heads));
+  const double bytes = rows * (problem.head_dim + problem.value_dim) * size_of(problem.compute_type);
+  const double moving = bytes * for_pass(problem, 1, 2) / kMemoryBytesPerNanosecond;
+  // The two never overlap wholly.
+  constexpr double kExposed = 0.15;
+  return std::max(nanoseconds, moving) + (kExposed * std::min(nanoseconds, moving));
+}
+
+Choice estimate(const Method& method, DqSum dq_sum, const core::Problem& problem, const Gpu& gpu) {
+  return Estimator(method, dq_sum, problem, gpu).best();
+}
+
+}  // namespace anyattn::cuda

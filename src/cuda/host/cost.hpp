@@ -1,0 +1,44 @@
+// The cost model chooses a method, and how to cut the problem for it, by estimating how long each choice would take.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "core/problem.hpp"
+#include "cuda/host/runtime.hpp"
+#include "cuda/method.hpp"
+
+namespace anyattn::cuda {
+
+struct Choice {
+  const Method* method;
+  Cuts cuts;
+  DqSum dq_sum;
+  double nanoseconds;
+};
+
+// Gives the time of a method with the best of its cuts.
+Choice estimate(const Method& method, DqSum dq_sum, const core::Problem& problem, const Gpu& gpu);
+
+// The candidates are Methods, and choice_of(method) estimates one. Those over twice as wide as the narrowest are not
+// worth the host's time.
+template <class ChoiceOf>
+Choice cheapest(std::span<const Instance* const> candidates, const ChoiceOf& choice_of) {
+  const int narrowest = std::ranges::min(candidates, {}, &Instance::dim)->dim;
+  Choice best{};
+  for (const Instance* candidate : candidates) {
+    if (candidate->dim > 2 * narrowest) continue;
+    const Choice choice = choice_of(*static_cast<const Method*>(candidate));
+    if (best.method == nullptr || choice.nanoseconds < best.nanoseconds) best = choice;
+  }
+  if (getenv("AA_LOG")) { FILE* f = fopen(getenv("AA_LOG"), "w"); const Method& m = *best.method; fprintf(f, "%d/%d:%dx%d:v%d:p%zu:t%d:dq%d %d,%d,%d,%d %.1f", m.dim, m.value_dim, m.block_q, m.block_kv, (int)m.variant, m.parts.size(), m.threads, (int)best.dq_sum, best.cuts.packed_heads, best.cuts.group_parts, best.cuts.key_splits, best.cuts.query_splits, best.nanoseconds / 1000); fclose(f); }  // EXPERIMENT
+  return best;
+}
+
+// Adds to a time of computing what moving the problem's operands through memory costs beside it.
+double with_memory_time(double nanoseconds, const core::Problem& problem);
+
+// Gives the lengths of a typical sequence, as far as the host can know them.
+int typical_length(const core::Problem& problem, Side side);
+
+}  // namespace anyattn::cuda

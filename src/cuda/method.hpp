@@ -1,0 +1,41 @@
+// The sm80 and sm90 families describe their kernels to the cost model in this way.
+#pragma once
+
+#include <vector>
+
+#include "cuda/instance.hpp"
+#include "cuda/params.hpp"
+
+namespace anyattn::cuda {
+
+// Costs are the nanoseconds for which a work tile occupies one of an H100's multiprocessors, fitted to timings over
+// many lengths. Only their ratios matter.
+struct Costs {
+  int per_step;  // Each step of the main loop costs this.
+  int per_work;  // Each work tile costs this besides.
+};
+
+struct Part : Tiling {
+  Side side;  // The work tiles lie along this side.
+  Costs costs;
+};
+
+// A Method is one way to run a pass. It is a kernel, each row of whose grid does one part. The first part's tiling
+// stands for the whole.
+struct Method : Instance {
+  std::vector<Part> parts;
+  DqSum dq_sum = DqSum::none;
+  bool packs_heads = false;
+  bool gathers = false;
+  float slowdown_alone = 1;  // A block takes this many times its costs if no others fill its multiprocessor.
+};
+
+// These say how a problem is cut into work tiles, beyond the tiling. Params describes each.
+struct Cuts {
+  int packed_heads = 1;
+  int group_parts = 1;
+  int key_splits = 1;
+  int query_splits = 1;
+};
+
+}  // namespace anyattn::cuda

@@ -1,0 +1,146 @@
+// These kernels combine f32 partial results, in a fixed order. A team of lanes takes four columns of a row, and each
+// lane some of the parts, so that even a few rows of many parts keep the GPU's loads going.
+#include <algorithm>
+#include <limits>
+
+#include "core/error.hpp"
+#include "core/rounding.hpp"
+#include "cuda/host/binding.hpp"
+#include "cuda/instance.cuh"
+#include "cuda/passes/passes.hpp"
+#include "cuda/tile/softmax.cuh"
+
+namespace anyattn::cuda {
+namespace {
+
+struct Teams {
+  unsigned count;
+  int in_warp;  // A team's lanes lie this far apart.
+  Divisor vectors, rows, heads;
+};
+
+struct CombineParts : DependentLaunch {
+  static constexpr int kWarps = 8;
+  static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kBlocksPerSm = 4;
+
+  // This is one lane's share of the work.
+  struct Lane {
+    int batch_index, head, row, column;
+    int first_part, part_step;
+    bool leads;  // It writes the team's result.
+
+    ANYATTN_DEVICE explicit Lane(const Teams& teams) {
+      const unsigned team = (blockIdx.x * kWarps + threadIdx.x / 32) * teams.in_warp + (lane_index() & (teams.in_warp - 1));
+      const Quotient vector = divide(min(team, teams.count - 1), teams.vectors);
+      const Quotient in_head = divide(vector.quotient, teams.rows);
+      const Quotient pair = divide(in_head.quotient, teams.heads);
+      batch_index = pair.quotient, head = pair.remainder, row = in_head.remainder, column = 4 * vector.remainder;
+      first_part = lane_index() >> (__ffs(teams.in_warp) - 1);
+      part_step = 32 >> (__ffs(teams.in_warp) - 1);
+      leads = first_part == 0 && team < teams.count;
+    }
+
+    ANYATTN_DEVICE const float* row_of(const Matrix& parts, int count, int part) const {
+      return static_cast<const float*>(parts.data) + batch_index * parts.batch +
+             (int64_t{head} * count + part) * parts.head + row * parts.row;
+    }
+
+    ANYATTN_DEVICE void write(const Combining& parts, float4 sum) const {
+      const Strided& to = parts.whole;
+      const int64_t index = index_of(to, batch_index, head, row, column);
+      if (parts.in_vectors)
+        return with_float_type(to.dtype, [&]<class T>(T) { store_four(static_cast<T*>(to.data) + index, sum); });
+      const float values[4] = {sum.x, sum.y, sum.z, sum.w};
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        if (column + n < parts.extent.column) store_from_float(to.data, to.dtype, index + n * to.column, values[n]);
+      }
+    }
+  };
+
+  ANYATTN_DEVICE static float team_sum(const Teams& teams, float value) {
+    for (int distance = teams.in_warp; distance < 32; distance *= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
+    return value;
+  }
+
+  // Gives the sum over all parts of weight_of(part) times the team's four columns.
+  template <class WeightOf>
+  ANYATTN_DEVICE static float4 weighted_sum(const Combining& parts, const Teams& teams, const Lane& lane,
+                                            const WeightOf& weight_of) {
+    float4 sum{};
+#pragma unroll 4
+    for (int part = lane.first_part; part < parts.count; part += lane.part_step) {
+      const float4 term = __ldcs(reinterpret_cast<const float4*>(lane.row_of(parts.from, parts.count, part) + lane.column));
+      const float weight = weight_of(part);
+      sum = {fmaf(weight, term.x, sum.x), fmaf(weight, term.y, sum.y), fmaf(weight, term.z, sum.z),
+             fmaf(weight, term.w, sum.w)};
+    }
+    return {team_sum(teams, sum.x), team_sum(teams, sum.y), team_sum(teams, sum.z), team_sum(teams, sum.w)};
+  }
+};
+
+struct SumParts : CombineParts {
+  ANYATTN_DEVICE static void run(const Combining& parts, const Teams& teams) {
+    const Lane lane(teams);
+    ptx::wait_for_earlier_kernels();
+    const float4 sum = weighted_sum(parts, teams, lane, [](int) { return 1.0F; });
+    if (lane.leads) lane.write(parts, sum);
+  }
+};
+
+// Each part is a normalised O, which counts by its share of the row's sum.
+struct CombineSplits : CombineParts {
+  ANYATTN_DEVICE static void run(const Combining& parts, const Teams& teams, const Matrix& states, const Strided& lse) {
+    const Lane lane(teams);
+    const auto state_of = [&](int part) {
+      const float2 state = __ldca(reinterpret_cast<const float2*>(lane.row_of(states, parts.count, part)));
+      return rules::SoftmaxState{state.x, state.y};
+    };
+    ptx::wait_for_earlier_kernels();
+    float max = -kInfinity;
+#pragma unroll 4
+    for (int part = lane.first_part; part < parts.count; part += lane.part_step) max = fmaxf(max, state_of(part).max);
+    for (int distance = teams.in_warp; distance < 32; distance *= 2)
+      max = fmaxf(max, __shfl_xor_sync(kWholeWarp, max, distance));
+    float total = 0;
+    const float4 sum = weighted_sum(parts, teams, lane, [&](int part) {
+      const rules::SoftmaxState state = state_of(part);
+      const float weight = state.sum * rules::rescale_factor(state.max, max);
+      total += weight;
+      return weight;
+    });
+    total = team_sum(teams, total);
+    if (!lane.leads) return;
+    const float factor = total == 0 ? 0 : ptx::reciprocal(total);
+    lane.write(parts, {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor});
+    if (lse.data != nullptr && lane.column == 0)
+      element<float>(lse, lane.batch_index, lane.head, lane.row) = max + rules::log(total);
+  }
+};
+
+template <class Body, class... More>
+void combine(const Combining& parts, Stream stream, const More&... more) {
+  constexpr int64_t kEnoughLanes = 1 << 17;
+  const core::Axes& extent = parts.extent;
+  const int64_t vectors = divide_up(extent.column, 4);
+  const int64_t count = extent.batch * extent.head * extent.row * vectors;
+  if (count > std::numeric_limits<int32_t>::max())
+    throw core::Error(ANYATTN_UNSUPPORTED, "the problem's partial results have 2^33 elements or more");
+  // Two teams side by side read a whole sector of 32 bytes.
+  int lanes = 1;
+  while (lanes < 16 && 4 * lanes < parts.count && count * lanes < kEnoughLanes) lanes *= 2;
+  const Teams teams{static_cast<unsigned>(count), 32 / lanes, make_divisor(vectors), make_divisor(extent.row),
+                    make_divisor(extent.head)};
+  launch(entry_point_of<Body>(), {divide_up(count * lanes, Body::kThreads)}, stream, parts, teams, more...);
+}
+
+}  // namespace
+
+void sum_parts(const Combining& parts, Stream stream) { combine<SumParts>(parts, stream); }
+
+void combine_splits(const Combining& parts, const Matrix& states, const Strided& lse, Stream stream) {
+  combine<CombineSplits>(parts, stream, states, lse);
+}
+
+}  // namespace anyattn::cuda
