@@ -178,6 +178,18 @@ def test_a_program_may_overwrite_what_pytorch_would_not_have_kept():
     assert_gradients([patched], [expected], inputs)
 
 
+@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize("index", [(0, 0), (0,), (), (None,)], ids=str)
+def test_a_result_without_gradients_is_no_view(device, index, length):
+    inputs = [each[index] for each in qkv(device, lengths=(length, 8))]
+    shift = torch.ones(8, device=device, requires_grad=True)
+    with anyattn.patch() as handle, torch.no_grad():
+        out = sdpa(*inputs)
+    out += shift
+    assert handle.calls == 1
+    assert_near(out, sdpa(*inputs) + shift)
+
+
 def test_an_expanded_mask_is_not_written_out_for_backward(device):
     inputs, row = leaves(*qkv(device)), torch.arange(8, device=device) < 6
     patched, expected = both(partial(sdpa, *inputs, row.expand(2, 2, 5, 8)))
@@ -376,6 +388,17 @@ def test_multihead_attention(device, mode, kind):
     assert patched[1] is None
     assert_near(patched[0], expected[0])
     assert layout(patched[0]) == layout(expected[0])
+
+
+@pytest.mark.parametrize("kind", ["plain", "both"])
+def test_multihead_attention_under_autocast(device, kind):
+    module, x = nn.MultiheadAttention(16, 2, batch_first=True, device=device).eval(), torch.randn(3, 6, 16).to(device)
+    nn.init.normal_(module.in_proj_bias)
+    mask, padding = masks(device, kind)
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        patched, expected = both(lambda: module(x, x, x, padding, False, mask)[0])
+    assert patched.dtype == expected.dtype
+    assert_near(patched, expected, torch.bfloat16)
 
 
 def test_weights_come_from_pytorch():

@@ -84,6 +84,8 @@ def test_a_model_that_extends_its_mask(device):
 def test_compiled_decode_steps_share_a_graph(operand_names, name, reference):
     torch.compiler.reset()
     (ours, theirs), graphs = models(name, "cpu", reference), []
+    if name == "gpt_oss":
+        ours.set_experts_implementation("batched_mm")  # With PyTorch 2.8, the default experts cannot be compiled.
     inputs = {"input_ids": tokens(), "attention_mask": left_padding()}
     eager_step = ours.forward
     compiled_step = torch.compile(eager_step, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
@@ -128,6 +130,7 @@ def written_to(mask):
 USES = {
     "slices": lambda mask: mask[:, 0, 2:, :-1],
     "takes rows": lambda mask: mask[:, :, -4:-1, :].clone(),
+    "takes too many rows": lambda mask: mask[:, :, -99:99].clone(),
     "adds": lambda mask: torch.ones(LENGTH) + mask,
     "subtracts": lambda mask: 1.0 - mask.float(),
     "compares": lambda mask: mask == 0,

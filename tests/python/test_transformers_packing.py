@@ -314,6 +314,16 @@ def test_compiled(name, form):
 
 @pytest.mark.slow
 @torch.no_grad()
+def test_compiled_with_a_length_that_is_dynamic_only_in_the_tokens():
+    torch.compiler.reset()
+    (ours, theirs), ids = models("llama"), tokens(1, 20)
+    torch._dynamo.maybe_mark_dynamic(ids, 1)
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    assert_near(compiled(ids, position_ids=POSITIONS)[0], alone(theirs, ids))
+
+
+@pytest.mark.slow
+@torch.no_grad()
 def test_a_compiled_model_does_not_continue_their_cache():
     torch.compiler.reset()
     (ours, theirs), ids = models("llama"), tokens(1, 21)

@@ -16,7 +16,7 @@ from anyattn import _native
 from anyattn.torch import _sharding
 from anyattn.torch._autograd import is_forward_mode
 from anyattn.torch._operators import PLAIN_TYPES, has_dispatch_modes, is_transforming
-from anyattn.torch._tensors import FLOATS
+from anyattn.torch._tensors import FLOATS, broadcasts
 
 # The compiler's caches on disk must keep patched graphs apart from others, and this in their key does so.
 CACHE_TAG = f"+anyattn-{_native.version()}"
@@ -122,6 +122,6 @@ def objection_to_mask(mask: Tensor, query: Tensor, key: Tensor, is_causal: bool)
         return f"a mask of dtype {mask.dtype}"
     scores = (*query.shape[:-1], key.size(-2))
     sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.ndim > len(scores) or any(size != full and size != 1 for size, full in sizes):  # noqa: PLR1714
+    if mask.ndim > len(scores) or not all(broadcasts(size, full) for size, full in sizes):
         return "a mask that does not broadcast to the query"
     return None

@@ -80,6 +80,11 @@ class _Patched(Torch):
 _PATCHED = _Patched(_differentiate_again)
 
 
+def _no_view(out: Tensor) -> Tensor:
+    """Autograd forbids some writes to a view, such as adding a parameter to one that was made without gradients."""
+    return out if out._base is None else out.detach()
+
+
 class AttentionCall(NamedTuple):
     """Has the arguments of aten::scaled_dot_product_attention."""
 
@@ -105,7 +110,7 @@ class AttentionCall(NamedTuple):
         query, key, value, mask = self[:4]
         records = _autograd.records_gradients(self[: 3 if mask is None else 4])  # type: ignore[arg-type]
         if not records and query.size(-2) == 1:  # In decoding, every kernel has the same layout.
-            return _sdpa.attend(_PATCHED, *self).contiguous()
+            return _no_view(_sdpa.attend(_PATCHED, *self).contiguous())
         # The device's own kernel answers for traced tensors too, as it does inside PyTorch's function.
         keys = _CUDA if query.is_cuda else _CPU
         choice = _CHOOSE.redispatch(keys, *self[:6], scale=self.scale, enable_gqa=self.enable_gqa)
@@ -117,5 +122,7 @@ class AttentionCall(NamedTuple):
             mask = (mask if mask.requires_grad else unexpanded(mask)).clone()
         out = _sdpa.attend(_PATCHED, query, key, value, mask, *self[4:])
         if is_unfused:
-            return out.clone(memory_format=torch.contiguous_format) if records else out.contiguous()
-        return out.transpose(-3, -2).contiguous().transpose(-3, -2) if choice == _EFFICIENT else out
+            out = out.clone(memory_format=torch.contiguous_format) if records else out.contiguous()
+        elif choice == _EFFICIENT:
+            out = out.transpose(-3, -2).contiguous().transpose(-3, -2)
+        return out if records else _no_view(out)

@@ -39,7 +39,12 @@ class MultiHeadCall(NamedTuple):
         x, mask, dim = self.query, self.mask, self.embed_dim // max(self.heads, 1)
         if self.need_weights:
             return "need_weights"
-        if x is not self.key or x is not self.value or x.ndim != 3 or x.size(-1) != dim * self.heads:
+        is_shared = self._is_one_input()
+        if not is_shared and any(each.is_nested for each in self[:3]):
+            return "nested tensors"
+        if not (is_shared or x.shape == self.key.shape == self.value.shape):
+            return "shapes that do not agree"
+        if x.ndim != 3 or x.size(-1) != dim * self.heads:
             return "shapes that do not agree"
         if mask is not None and (x.is_nested or not self._mask_fits(mask)):
             return "a mask that does not broadcast to the query"
@@ -49,6 +54,10 @@ class MultiHeadCall(NamedTuple):
             or _coverage.objection_to_head_dims(dim, dim)
         )
 
+    def _is_one_input(self) -> bool:
+        """The modules give one tensor thrice, but autocast makes three of it."""
+        return self.query is self.key is self.value
+
     def _mask_fits(self, mask: Tensor) -> bool:
         batch, length, _ = self.query.shape
         shapes = {_KEY_PADDING: (batch, length), _PER_HEAD: (batch, self.heads, length, length)}
@@ -56,6 +65,10 @@ class MultiHeadCall(NamedTuple):
 
     def _projected(self, rows: Tensor) -> tuple[Tensor, ...]:
         return torch.unflatten(linear(rows, self.qkv_weight, self.qkv_bias), -1, (3, self.heads, -1)).unbind(-3)
+
+    def _projected_apart(self) -> tuple[Tensor, ...]:
+        parts = zip(self[:3], self.qkv_weight.chunk(3), self.qkv_bias.chunk(3), strict=True)
+        return tuple(torch.unflatten(linear(*each), -1, (self.heads, -1)) for each in parts)
 
     def _visible(self) -> Tensor | None:
         """The operator hides a key wherever the mask is not zero, whatever its dtype."""
@@ -65,7 +78,8 @@ class MultiHeadCall(NamedTuple):
 
     def run(self) -> tuple[Tensor, None]:
         if not self.query.is_nested:
-            out = attention(*self._projected(self.query), layout="bshd", mask=self._visible())
+            q, k, v = self._projected(self.query) if self._is_one_input() else self._projected_apart()
+            out = attention(q, k, v, layout="bshd", mask=self._visible())
             return linear(out.flatten(-2), self.proj_weight, self.proj_bias), None
         sequences = self.query.unbind()
         lengths = [len(sequence) for sequence in sequences]

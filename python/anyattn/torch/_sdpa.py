@@ -9,6 +9,7 @@ from torch import Tensor
 from anyattn._arguments import type_name
 from anyattn._options import Options
 from anyattn.torch._dispatch import TORCH, Torch, autocast
+from anyattn.torch._tensors import broadcasts
 
 
 def scaled_dot_product_attention(
@@ -97,14 +98,14 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tenso
         return q, k, v
     q_heads, k_heads, v_heads = (each.size(-3) if each.ndim > 2 else 1 for each in (q, k, v))
     kv_heads = v_heads if k_heads == 1 else k_heads
-    if enable_gqa and v_heads not in (1, kv_heads):
+    if enable_gqa and not broadcasts(v_heads, kv_heads):
         kv_heads = math.lcm(k_heads, v_heads)
         k, v = k.repeat_interleave(kv_heads // k_heads, -3), v.repeat_interleave(kv_heads // v_heads, -3)
-    elif v_heads not in (1, kv_heads):
+    elif not broadcasts(v_heads, kv_heads):
         raise refusal("whose heads do not broadcast")
     if q_heads == 1:
         q_heads = kv_heads
-    if not enable_gqa and kv_heads not in (1, q_heads):
+    if not enable_gqa and not broadcasts(kv_heads, q_heads):
         raise refusal("whose heads do not broadcast; GQA needs enable_gqa")
     try:
         batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])

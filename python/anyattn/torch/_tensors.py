@@ -39,6 +39,11 @@ def different_devices(name: str, tensor: Tensor, model_name: str, model: Tensor)
     return ValueError(f"{name} is on {tensor.device}, but {model_name} is on {model.device}")
 
 
+def broadcasts(size: int, full: int) -> bool:
+    """It avoids `in`, for which the compiler of PyTorch 2.8 never finds a fixed size among dynamic ones."""
+    return size == 1 or size == full  # noqa: PLR1714
+
+
 def unexpanded(mask: Tensor) -> Tensor:
     """Gives each broadcast axis a size of 1, so that what is computed from the mask stays broadcast."""
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from anyattn.torch._tensors import broadcasts
 from anyattn.transformers._caches import given_cache
 from anyattn.transformers._documents import Documents, Offsets, document_numbers, require
 
@@ -28,7 +29,7 @@ def marked_documents(inputs: dict[str, Any]) -> Documents | None:
     offsets, numbers, positions, padding = (
         inputs.get(name) for name in ("cu_seq_lens_q", "seq_idx", "position_ids", "attention_mask")
     )
-    has_positions = isinstance(positions, Tensor) and positions.shape in ((length,), (1, length), (batch, length))
+    has_positions = isinstance(positions, Tensor) and _has_one_for_each_token(positions, batch, length)
     if offsets is None and numbers is None and not has_positions:
         return None
     cache = given_cache(inputs)
@@ -47,6 +48,12 @@ def marked_documents(inputs: dict[str, Any]) -> Documents | None:
     if numbers is not None:
         documents = Documents(documents.starts.to(numbers.device) | Documents.from_numbers(numbers).starts)
     return Documents(documents.starts & (cached == 0)) if unknown else documents
+
+
+def _has_one_for_each_token(positions: Tensor, batch: int, length: int) -> bool:
+    if positions.ndim not in (1, 2) or positions.size(-1) != length:
+        return False
+    return positions.ndim == 1 or broadcasts(positions.size(0), batch)
 
 
 def text_row_documents(inputs: dict[str, Any]) -> Documents | None:

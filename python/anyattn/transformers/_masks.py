@@ -91,9 +91,10 @@ class Mask(StandIn):
         """Taking a run of the queries, as layers that share another's keys do, builds nothing."""
         if self.edited is not None or not _takes_rows(index):
             return self.tensor()[index]
-        begin, end, _ = index[2].indices(self.shape[2])
+        rows = self.shape[2]
+        begin, end = _end_of_slice(index[2].start, 0, rows), _end_of_slice(index[2].stop, rows, rows)
         bounds = self.bounds
-        if end - begin != self.shape[2]:
+        if end - begin != rows:
             visible = bounds.visible
             if bounds.documents is not None:  # Documents never go with `visible`.
                 visible = bounds.documents.mask(self.shape[3])
@@ -111,6 +112,13 @@ def _takes_rows(index: Any) -> bool:
     if not all(isinstance(each, slice) and each.step is None for each in index):
         return False
     return all(each.start is None and each.stop is None for each in (*index[:2], *index[3:]))
+
+
+def _end_of_slice(given: int | None, default: int, size: int) -> int:
+    """Does the work of `slice.indices`, which the compiler of PyTorch 2.8 cannot trace."""
+    if given is None:
+        return default
+    return max(given + size, 0) if given < 0 else min(given, size)
 
 
 def _on(offset: int | Tensor, device: torch.device) -> int | Tensor:
