@@ -134,7 +134,8 @@ def test_autocast_casts_padded_keys(device, calls):
 
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
 def test_a_model_waits_for_the_device_once(cuda, padding):
-    model, inputs = models("mistral", cuda)[0], batch(cuda, padding)
+    """It has no cache, because transformers uploads a number for each sliding layer of a new one."""
+    model, inputs = models("mistral", cuda)[0], batch(cuda, padding) | {"use_cache": False}
     model(**inputs)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -214,7 +214,7 @@ def _require_consistent(
 
 
 def lengths_of(cache_seqlens: int | Tensor, q: Tensor, batch: int, appended: int, capacity: int) -> Tensor:
-    if not isinstance(cache_seqlens, int | torch.SymInt | np.integer):
+    if not isinstance(cache_seqlens, (int, torch.SymInt, np.integer)):
         lengths = per_sequence("cache_seqlens", cache_seqlens, q, batch)
         fault = first_outside("cache_seqlens", cache_seqlens, capacity - appended)
         if fault is None:
