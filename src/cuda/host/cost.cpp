@@ -193,7 +193,7 @@ class Estimator {
     time = with_memory_time(time, problem_);
     // The f32 accumulator is zeroed before and read after, and dq is written in a pass of its own.
     if (has_accumulator(dq_sum_))
-      time += kLaunchNanoseconds + (elements(problem_, Operand::dq) * (4 + 4 + 2) / kMemoryBytesPerNanosecond);
+      time += pass_nanoseconds(elements(problem_, Operand::dq) * (4 + 4 + 2));
     const int combinings = (cuts.key_splits > 1 ? 1 : 0) + (cuts.query_splits * cuts.group_parts > 1 ? 1 : 0);
     return time + (1.5 * kLaunchNanoseconds * combinings) + (2 * partial_bytes(cuts) / kMemoryBytesPerNanosecond);
   }
@@ -214,6 +214,8 @@ int typical_length(const core::Problem& problem, Side side) {
   const int64_t total = side == Side::queries ? problem.q_len : problem.kv_len;
   return static_cast<int>(std::min<int64_t>(expected, divide_up(3 * total, 2 * std::max<int64_t>(problem.batch, 1))));
 }
+
+double pass_nanoseconds(double bytes) { return kLaunchNanoseconds + (bytes / kMemoryBytesPerNanosecond); }
 
 double with_memory_time(double nanoseconds, const core::Problem& problem) {
   const rules::Band band = typical_band(problem);

@@ -38,6 +38,9 @@ Choice cheapest(std::span<const Instance* const> candidates, const ChoiceOf& cho
 // Adds to a time of computing what moving the problem's operands through memory costs beside it.
 double with_memory_time(double nanoseconds, const core::Problem& problem);
 
+// Gives the time of one more kernel, which reads and writes so many bytes.
+double pass_nanoseconds(double bytes);
+
 // Gives the lengths of a typical sequence, as far as the host can know them.
 int typical_length(const core::Problem& problem, Side side);
 

@@ -174,4 +174,13 @@ ANYATTN_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// Rounds two values to a pair of bf16 numbers, and leaves in them what that has missed.
+ANYATTN_DEVICE uint32_t take_plane(float& low, float& high) {
+  const uint32_t pair = pack<BF16>(low, high);
+  const float2 taken = unpack<BF16>(pair);
+  low -= taken.x;
+  high -= taken.y;
+  return pair;
+}
+
 }  // namespace anyattn::cuda::ptx

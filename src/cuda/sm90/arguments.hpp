@@ -11,6 +11,12 @@ namespace anyattn::cuda::sm90 {
 // TMA moves boxes of this many columns, which make 128 bytes, the span of its swizzle.
 inline constexpr int kPanelColumns = 64;
 
+// wgmma has no true f32, so an f32 operand is first split into this many bf16 planes, which add up to it. Each panel of
+// a row is followed by the same panel of the smaller planes.
+inline constexpr int kF32Planes = 3;
+
+constexpr int columns_of_planes(int columns) { return (columns + kPanelColumns - 1) / kPanelColumns * kPanelColumns * kF32Planes; }
+
 // A piece of a page must be whole groups of the swizzle's rows.
 inline constexpr int kSwizzleRows = 8;
 

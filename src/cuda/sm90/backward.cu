@@ -45,7 +45,14 @@ struct Config {
 
 // The costs are {per_step, per_work}.
 // clang-format off
-constexpr Config kTable[] = {
+constexpr Config kF32Table[] = {
+    {.dim = 64, .variant = general, .parts = {{.outputs = dk_dv, .inner_rows = 64, .stages = 2, .costs = {4000, 4000}},
+                                              {.outputs = dq, .inner_rows = 64, .stages = 2, .costs = {3000, 3000}}}},
+    {.dim = 128, .variant = general, .parts = {{.outputs = dk_dv, .inner_rows = 32, .stages = 2, .costs = {2700, 4000}},
+                                               {.outputs = dq, .inner_rows = 32, .stages = 2, .costs = {2200, 3000}}}},
+};
+
+constexpr Config k16BitTable[] = {
     {.dim = 32, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = atomic, .costs = {1750, 1800}}}},
     {.dim = 32, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = direct, .costs = {1750, 1800}}}},
     {.dim = 48, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = atomic, .costs = {2000, 2200}}}},
@@ -108,7 +115,7 @@ Method method_of(std::vector<Part> parts = {}) {
 
 template <>
 std::vector<Method> backward_methods<T>() {
-  return instantiate<kTable, Method>([&]<Config kRow>() { return method_of<kRow>(); });
+  return instantiate<table_for<T>(kF32Table, k16BitTable), Method>([&]<Config kRow>() { return method_of<kRow>(); });
 }
 
 }  // namespace anyattn::cuda::sm90

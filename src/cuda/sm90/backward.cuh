@@ -17,7 +17,7 @@
 //
 // The outer side runs down a consumer's fragments, so with K and V there it holds S, P, dP and dS transposed. Parts
 // that each make only some of the gradients take seven or eight GEMMs in all, but need no accumulator and fit wider
-// heads in registers. Above a head dim of 256 a work tile is 64 rows, and each consumer takes half of the columns.
+// heads in registers. Above a head dim of 256, or 64 in f32, a work tile is 64 rows, and each consumer takes half of the columns.
 #pragma once
 
 #include "cuda/method.hpp"
@@ -92,7 +92,7 @@ struct Backward {
   static constexpr Side kOuterSide = kHoldsKeys ? Side::keys : Side::queries;
   static constexpr Side kInnerSide = kHoldsKeys ? Side::queries : Side::keys;
   static constexpr int kConsumers = 2;
-  static constexpr bool kSharesRows = kDim > 256;
+  static constexpr bool kSharesRows = kDim > (kIsF32<T> ? 64 : 256);
   static constexpr int kOuterRows = kSharesRows ? kWarpgroupRows : kConsumers * kWarpgroupRows;
   static constexpr int kOwnDim = kSharesRows ? kDim / kConsumers : kDim;  // A consumer takes this many columns.
   static constexpr int kOwnValueDim = kSharesRows ? kValueDim / kConsumers : kValueDim;
@@ -101,7 +101,7 @@ struct Backward {
                                   kHoldsKeys ? kOuterRows : kInnerRows, kVariant};
   // The consumers then need the registers that the producer would like to have.
   static constexpr bool kIsCrowded = kSumsDq || (kOutputs == Outputs::dk_dv && kDim >= 128 + (kGeneral ? 0 : 1));
-  static constexpr bool kBuffersBias = kGeneral && kDim <= 128;  // Wider heads leave no room for it.
+  static constexpr bool kBuffersBias = kGeneral && kDim <= 128 && !kIsF32<T>;  // Wider heads leave no room for it.
   static_assert(!kSharesRows || (kGeneral && !kSumsDq));
 
   using Scores = Fragment<16, kInnerRows>;
@@ -119,7 +119,7 @@ struct Backward {
     TileScheduler scheduler;
     UnusedKeyFilter filter;
     [[no_unique_address]] typename Dq::Terms dq_terms;
-    [[no_unique_address]] std::conditional_t<kSharesRows, PartialScores<kInnerRows, kNeedsDs ? 2 : 1>, WholeScores> partial_scores;
+    [[no_unique_address]] std::conditional_t<kSharesRows, PartialScores<kInnerRows, kNeedsDs ? 2 : 1, kIsF32<T> ? 1 : 2>, WholeScores> partial_scores;
     std::conditional_t<kBuffersBias, BiasBuffer<T, kOuterSide, kInnerRows>, NoBiasBuffer> biases[4 * kConsumers];
     OperandTiles<T, kOuterRows, kDim, kValueDim, kNeedsDs> outer[kOuterStages];
     OperandTiles<T, kInnerRows, kDim, kValueDim> inner[kStages];
@@ -242,6 +242,33 @@ struct Backward {
       if constexpr (kNeedsDs) start_score_gemm(dp, second_of(outer), second_of(inner), stage, 1);
       ping_pong_.pass_turn();
       make_p_and_ds(s, dp, patch(), mask, stage);
+      if constexpr (kIsF32<T>) {
+        // The registers hold the planes of one of these GEMMs at a time.
+        if constexpr (kMakesDv) add_product(dv_, s, second_of(inner), is_first);
+        if constexpr (kNeedsDs) add_product(kHoldsKeys ? dk_ : dq_, dp, first_of(inner), is_first);
+      } else {
+        add_products(s, dp, work, outer, inner, is_first);
+      }
+      if constexpr (kLanesReadStats) {
+        shared_.inner_pipeline.release_as_lane(i_);
+      } else {
+        shared_.inner_pipeline.release(i_);
+      }
+    }
+
+    template <int kColumns, class Tile>
+    ANYATTN_DEVICE static void add_product(Fragment<16, kColumns>& sum, const Scores& left, const Tile& right, bool is_first) {
+      RegisterOperand<T, kInnerRows> operand;
+      operand.pack(left);
+      SumTerm<T, kColumns> term{sum, !is_first};
+      term.start(operand, columns_of(right));
+      term.finish();
+    }
+
+    // Runs GEMMs 3 to 5 together, on the P in `s` and the dS in `dp`.
+    template <class Inner>
+    ANYATTN_DEVICE void add_products(const Scores& s, const Scores& dp, const WorkTile& work, const Outer& outer, const Inner& inner,
+                                     bool is_first) {
       RegisterOperand<T, kInnerRows> p;
       RegisterOperand<T, kInnerRows> ds;
       if constexpr (kNeedsDs) ds.pack(dp);
@@ -277,11 +304,6 @@ struct Backward {
         }
       } else {
         add_to_gradients([] {});
-      }
-      if constexpr (kLanesReadStats) {
-        shared_.inner_pipeline.release_as_lane(i_);
-      } else {
-        shared_.inner_pipeline.release(i_);
       }
     }
 

@@ -1,4 +1,4 @@
-// This family uses wgmma and TMA, on Hopper alone. It runs f16 and bf16 with head dims to 512.
+// This family uses wgmma and TMA, on Hopper alone. It runs head dims to 512, or to 128 in f32.
 #include "cuda/host/family.hpp"
 
 #include <algorithm>
@@ -10,6 +10,7 @@
 #include "cuda/host/forward.hpp"
 #include "cuda/sm90/arguments.hpp"
 #include "cuda/sm90/instances.hpp"
+#include "cuda/sm90/planes.hpp"
 
 namespace anyattn::cuda::sm90 {
 namespace {
@@ -40,7 +41,7 @@ Schedule in_order(Schedule schedule, const core::Problem& problem, const Gpu& gp
 // Launches a method, with one block for every multiprocessor in each of its parts.
 class Launcher {
  public:
-  Launcher(const core::Problem& problem, const Gpu& gpu, const Choice& choice) : method_(*choice.method) {
+  Launcher(const core::Problem& problem, const Gpu& gpu, const Choice& choice) : method_(*choice.method), planes_(problem) {
     make_ready(method_);
     for (const Part& part : method_.parts) {
       const int size = part.side == Side::queries ? part.block_q : part.block_kv;
@@ -65,8 +66,11 @@ class Launcher {
 
   [[nodiscard]] int counter_count() const { return counted_ ? grid_.slices : 0; }
 
+  [[nodiscard]] int64_t plane_bytes() const { return planes_.bytes(); }
+
   template <class... More>
-  void run(const Params& params, const Counters& counters, Stream stream, const More&... more) const {
+  void run(const Params& given, const Counters& counters, std::byte* planes, Stream stream, const More&... more) const {
+    const Params params = planes_.split(given, planes, stream);
     std::array<KernelArguments, kMostParts> arguments;
     for (size_t index = 0; index < schedules_.size(); ++index) {
       const Part& part = method_.parts[index];
@@ -80,6 +84,7 @@ class Launcher {
 
  private:
   const Method& method_;
+  Planes planes_;
   Grid grid_{};
   std::vector<Schedule> schedules_;
   bool counted_;
@@ -89,33 +94,35 @@ class Launcher {
 class Forward final : public ForwardExecutable {
  public:
   Forward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
-      : ForwardExecutable(problem, gpu, choice, false), launcher_(problem, gpu, choice) {
+      : ForwardExecutable(problem, gpu, choice, false), launcher_(problem, gpu, choice), planes_(reserve(launcher_.plane_bytes())) {
     reserve_counters(launcher_.counter_count());
   }
 
  private:
   void launch_attention(const Run& run) const override {
     zero_counters(run.counters, run.stream);
-    launcher_.run(run.params, run.counters, run.stream);
+    launcher_.run(run.params, run.counters, planes_.in(run.workspace), run.stream);
   }
 
   Launcher launcher_;
+  WorkspaceLayout::Part planes_;
 };
 
 class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
       : BackwardExecutable(problem, gpu, choice, AccumOrder::by_lane, choice.method->variant <= Variant::masked),
-        launcher_(problem, gpu, choice) {
+        launcher_(problem, gpu, choice), planes_(reserve(launcher_.plane_bytes())) {
     reserve_counters(launcher_.counter_count());
   }
 
  private:
   void launch_gradients(const Run& run, const DqAccum& dq_accum) const override {
-    launcher_.run(run.params, run.counters, run.stream, dq_accum);
+    launcher_.run(run.params, run.counters, planes_.in(run.workspace), run.stream, dq_accum);
   }
 
   Launcher launcher_;
+  WorkspaceLayout::Part planes_;
 };
 
 const std::vector<Method>& methods(const core::Problem& problem) {
@@ -123,18 +130,24 @@ const std::vector<Method>& methods(const core::Problem& problem) {
     std::vector<Method> forward, backward;
   };
   const Methods& all = made_once_for(problem.compute_type, []<class T>(T /*element*/) {
-    if constexpr (kIsF32<T>) {
-      return Methods{};
-    } else {
-      return Methods{forward_methods<T>(), backward_methods<T>()};
-    }
+    return Methods{forward_methods<T>(), backward_methods<T>()};
   });
   return *for_pass(problem, &all.forward, &all.backward);
+}
+
+std::string f32_limit(const core::Problem& problem) {
+  constexpr int kWidest = 128;
+  constexpr double kMostBytes = 0x1p36;  // The threads that split them must be fewer than 2^31.
+  if (std::max(problem.head_dim, problem.value_dim) > kWidest) return fmt::format("takes f32 head dims only up to {}", kWidest);
+  if (problem.has(Feature::paged) || problem.reads_a_cache()) return "would have to copy an f32 cache";
+  const bool fits = static_cast<double>(Planes(problem).bytes()) <= std::min(affordable_bytes(problem), kMostBytes);
+  return fits ? "" : "would need too much workspace for these f32 heads";
 }
 
 std::string limit(const core::Problem& problem) {
   if (problem[Operand::q].element_count() == 0 || problem.batch == 0 || problem.kv_len == 0)
     return "does not support empty tensors";
+  if (problem.compute_type == core::DType::f32) return f32_limit(problem);
   if (problem.head_dim > core::kMaxValueDim) return fmt::format("takes head dims only up to {}", core::kMaxValueDim);
   if (has_unaligned_cache(problem)) return "needs a cache whose rows are whole, aligned runs of 16 bytes";
   if (problem.page_size % kSwizzleRows == 0) return {};
@@ -149,10 +162,10 @@ Candidates list_candidates(const core::Problem& problem) {
   return found;
 }
 
-// Short sequences would leave most of this family's tiles empty.
+// Short sequences would leave most of this family's tiles empty, and f32 must repay its planes.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kShort = 256;
-  return std::min(typical_length(problem, Side::queries), typical_length(problem, Side::keys)) <= kShort;
+  return problem.compute_type == core::DType::f32 || std::min(typical_length(problem, Side::queries), typical_length(problem, Side::keys)) <= kShort;
 }
 
 Choice choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
@@ -160,7 +173,8 @@ Choice choose(const Candidates& candidates, const core::Problem& problem, const 
 }
 
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  return choose(candidates, problem, gpu).nanoseconds;
+  const auto written = static_cast<double>(Planes(problem).bytes());
+  return choose(candidates, problem, gpu).nanoseconds + (written == 0 ? 0 : pass_nanoseconds(written * 5 / 3));
 }
 
 std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
@@ -175,7 +189,7 @@ Family family() {
   using enum core::Feature;
   const core::Features features{mask,   bias,         bias_gradient, softcap,      alibi,         sinks, dropout,
                                 varlen, mixed_dtypes, value_dim,     lse_gradient, deterministic, paged, wide_heads};
-  const core::Support support{{core::Pass::forward, core::Pass::backward}, {f16, bf16}, features};
+  const core::Support support{{core::Pass::forward, core::Pass::backward}, {f32, f16, bf16}, features};
   return {"sm90", support, limit, list_candidates, has_rivals, nanoseconds, prepare};
 }
 

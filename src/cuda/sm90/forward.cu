@@ -10,7 +10,13 @@ using enum Variant;
 
 // The costs are {per_step, per_work}.
 // clang-format off
-constexpr ForwardConfig kTable[] = {
+constexpr ForwardConfig kF32Table[] = {
+    {.dim =  64, .block_q = 128, .block_kv = 64, .variant = general, .q_stages = 2, .costs = {1950, 1500}},
+    {.dim =  64, .block_q =  64, .block_kv = 64, .variant = general, .q_stages = 2, .kv_stages = 3, .costs = {1400, 1000}},
+    {.dim = 128, .block_q = 128, .block_kv = 32, .variant = general, .q_stages = 1, .costs = {2300, 3500}},
+};
+
+constexpr ForwardConfig k16BitTable[] = {
     {.dim =  32, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1300, 1000}},
     {.dim =  32, .block_q = 128, .block_kv = 128, .kv_stages = 3, .costs = {1050, 700}},
     {.dim =  32, .block_q = 256, .block_kv =  64, .kv_stages = 4, .costs = {1000, 1300}},
@@ -47,7 +53,7 @@ constexpr ForwardConfig kTable[] = {
 
 template <>
 std::vector<Method> forward_methods<T>() {
-  return instantiate<kTable, Method>([&]<ForwardConfig kRow>() {
+  return instantiate<table_for<T>(kF32Table, k16BitTable), Method>([&]<ForwardConfig kRow>() {
     using Body = Forward<T, kRow>;
     return Method{instance_of<Body>(), {{Body::kTiling, Side::queries, kRow.costs}}, DqSum::none, true};
   });

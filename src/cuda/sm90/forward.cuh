@@ -112,8 +112,9 @@ struct Forward : DependentLaunch {
 
         // This step may need masking. When the work has run out, only the last GEMM 2 is left of it.
         if (out_of_work) {
-          start_pv<false>();
-          wait_for_gemms<0>(o_);
+          Pv pv{o_, !overwrite_o_};
+          start_pv<false>(pv);
+          pv.finish();
         } else {
           const unsigned stage = shared_.k_pipeline.wait(j_);
           info = kVariant == Variant::general && info.unmasked_after > 0 ? info.next_unmasked(kKeys)
@@ -143,6 +144,8 @@ struct Forward : DependentLaunch {
     }
 
    private:
+    using Pv = SumTerm<T, kValueDim>;
+
     ANYATTN_DEVICE Modifier only_modifier() const {
       const bool has_softcap = params_.softcap != 0;
       const bool has_bias = params_.bias.data != nullptr;
@@ -203,7 +206,8 @@ struct Forward : DependentLaunch {
       start_gemm<T>(s, rows_of(shared_.q[shared_.q_pipeline.stage(work_count_ - 1)], warp_ / 4 * kWarpgroupRows),
                     rows_of(shared_.k[shared_.k_pipeline.stage(j_)]));
       // GEMM 2 is O += P_(j-1) V_(j-1).
-      start_pv<kUnmasked>();
+      Pv pv{o_, !overwrite_o_};
+      start_pv<kUnmasked>(pv);
       ping_pong_.pass_turn();
       wait_for_gemms<1>(s);
       shared_.k_pipeline.release(j_);
@@ -213,14 +217,12 @@ struct Forward : DependentLaunch {
       const PackedPatch<T> patch = patch_of(info);
       finish_scores<kVariant, kOnly>(s, patch, mask, bias);
       softmax_.update(s, [&](const auto& corrections) {
-        if (is_first) return;
-        wait_for_gemms<0>(o_);
-        o_.scale_rows(corrections);
+        if (!is_first) pv.scale_rows(corrections);
       });
       if constexpr (kOnly == Modifier::any) apply_dropout<kVariant>(s, patch);
 
       // GEMM 2 reads p_, so it must end before P_j goes there.
-      wait_for_gemms<0>(o_);
+      pv.finish();
       if (kUnmasked || j_ > 0) shared_.v_pipeline.release(j_ - 1);
       p_.pack(s);
       overwrite_o_ = is_first;
@@ -229,10 +231,9 @@ struct Forward : DependentLaunch {
 
     // Starts GEMM 2. The block's very first tile has none before it, so that GEMM is of leftovers, and is thrown away.
     template <bool kUnmasked>
-    ANYATTN_DEVICE void start_pv() {
+    ANYATTN_DEVICE void start_pv(Pv& pv) {
       if (kUnmasked || j_ > 0) shared_.v_pipeline.wait(j_ - 1);
-      start_accumulating_gemm<T>(o_, p_, columns_of(shared_.v[shared_.v_pipeline.stage(j_ + kStages - 1)]),
-                                 !overwrite_o_);
+      pv.start(p_, columns_of(shared_.v[shared_.v_pipeline.stage(j_ + kStages - 1)]));
     }
 
     const Params& params_;

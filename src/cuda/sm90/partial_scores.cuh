@@ -7,7 +7,7 @@
 
 namespace anyattn::cuda::sm90 {
 
-template <int kColumns, int kCount>
+template <int kColumns, int kCount, int kBuffers>
 class PartialScores {
  public:
   // Both consumers call this with kCount fragments, and with the count of their steps so far.
@@ -16,7 +16,8 @@ class PartialScores {
     static_assert(sizeof...(Tiles) == kCount);
     constexpr int kBarrier = 1;  // Such a kernel has no ping-pong barrier.
     const int own = threadIdx.x % kThreads;
-    auto& terms = terms_[step % 2];
+    auto& terms = terms_[step % kBuffers];
+    if (kBuffers == 1) ptx::named_sync(kBarrier, kThreads);
     int index = 0;
     (each_block(tiles, [&](float (&four)[4]) { terms[index++][own] = {four[0], four[1], four[2], four[3]}; }), ...);
     ptx::named_sync(kBarrier, kThreads);
@@ -39,7 +40,7 @@ class PartialScores {
   }
 
   // With two buffers, one barrier a step also keeps a consumer from overwriting what the other has yet to read.
-  float4 terms_[2][kCount * kColumns / 8][kThreads];
+  float4 terms_[kBuffers][kCount * kColumns / 8][kThreads];
 };
 
 struct WholeScores {};

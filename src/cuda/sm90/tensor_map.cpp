@@ -8,7 +8,7 @@
 namespace anyattn::cuda::sm90 {
 namespace {
 
-// Every format that an sm90 instance declares has 16-bit elements, as box_at also assumes. The map has an axis along
+// Every matrix that TMA loads has 16-bit elements, as box_at also assumes. The map has an axis along
 // `packed_heads` unless that is 0.
 CUtensorMap make_map(const Matrix& matrix, int rows, int columns, int box_rows, int packed_heads = 0) {
   CUtensorMap map{};
@@ -50,9 +50,12 @@ TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling, bool pac
   const int keys = paged ? static_cast<int>(params.pages.size.value) : params.kv_len;
   const int key_box = paged ? std::gcd(keys, tiling.block_kv) : tiling.block_kv;
   const auto packed = static_cast<int>(params.packed_heads.value);
-  return {make_map(params.q, params.q_len, params.head_dim, tiling.block_q / packed, packs_heads ? packed : 0),
-          make_map(params.k, keys, params.head_dim, key_box), make_map(params.v, keys, params.value_dim, key_box),
-          make_map(params.d_out, params.q_len, params.value_dim, tiling.block_q), key_box};
+  const auto stored = [&](int columns) { return tiling.kv_format == core::Format::f32 ? columns_of_planes(columns) : columns; };
+  const int head_dim = stored(params.head_dim);
+  const int value_dim = stored(params.value_dim);
+  return {make_map(params.q, params.q_len, head_dim, tiling.block_q / packed, packs_heads ? packed : 0),
+          make_map(params.k, keys, head_dim, key_box), make_map(params.v, keys, value_dim, key_box),
+          make_map(params.d_out, params.q_len, value_dim, tiling.block_q), key_box};
 }
 
 }  // namespace anyattn::cuda::sm90

@@ -60,19 +60,36 @@ struct RegisterOperand {
   ANYATTN_DEVICE const auto& at(int step) const { return steps[step]; }
 };
 
+template <int kColumns>
+struct RegisterOperand<F32, kColumns> {
+  RegisterOperand<BF16, kColumns> planes[kF32Planes];
+
+  ANYATTN_DEVICE void pack(Fragment<16, kColumns> rest) {
+#pragma unroll
+    for (int pair = 0; pair < kColumns / 4; ++pair) {
+      float* const values = &rest.blocks[0][pair / 2][pair % 2 * 2];
+#pragma unroll
+      for (auto& plane : planes) plane.steps[pair / 4][pair % 4] = ptx::take_plane(values[0], values[1]);
+    }
+  }
+
+  ANYATTN_DEVICE const auto& plane(int index) const { return planes[index]; }
+};
+
 // A tile lies in panels of 64 columns, whose 16-byte pieces are swizzled by their row, as TMA and wgmma expect.
 template <class T, int kRows, int kColumns>
 struct alignas(1024) SharedTile {
-  static constexpr int kPanels = (kColumns + kPanelColumns - 1) / kPanelColumns;
-  static constexpr int kRowBytes = kPanelColumns * sizeof(T);
-  static constexpr int kPanelBytes = kRows * kRowBytes;
+  static constexpr int kPlanes = kIsF32<T> ? kF32Planes : 1;
+  static constexpr int kPanels = (kColumns + kPanelColumns - 1) / kPanelColumns * kPlanes;
+  static constexpr int kRowBytes = kPanelColumns * sizeof(uint16_t);
+  static constexpr int kPanelBytes = kPlanes * kRows * kRowBytes;  // This spans all the planes of a panel.
 
-  T panels[kPanels][kRows][kPanelColumns];
+  uint16_t panels[kPanels][kRows][kPanelColumns];
 
   // Gives the nth group of kCount columns.
   template <int kCount>
   ANYATTN_DEVICE const auto& columns(int n) const {
-    return *reinterpret_cast<const SharedTile<T, kRows, kCount>*>(panels[kCount == kColumns ? 0 : n * kCount / kPanelColumns]);
+    return *reinterpret_cast<const SharedTile<T, kRows, kCount>*>(panels[kCount == kColumns ? 0 : n * kCount / kPanelColumns * kPlanes]);
   }
 
   // One thread calls each of these.
@@ -130,6 +147,9 @@ struct SharedOperand {
 
   uint32_t start;  // It counts units of 16 bytes.
 
+  // Only an f32 operand has planes.
+  ANYATTN_DEVICE SharedOperand plane(int index) const { return {start + index * (kPanelBytes / kF32Planes / 16)}; }
+
   // Gives the descriptor for 16 of the inner index. That holds the start, the distances between panels and between
   // groups of eight rows, and the 128-byte swizzle.
   ANYATTN_DEVICE uint64_t at(int step) const {
@@ -165,10 +185,21 @@ ANYATTN_DEVICE void pin(Tile& tile) {
 // held if `add` is set. Each warp holds 16 rows of the result.
 template <class T, int kColumns, class Left, class Right>
 ANYATTN_DEVICE void issue_gemm(Fragment<16, kColumns>& result, const Left& left, const Right& right, bool add) {
-  static_assert(Left::kDepth == Right::kDepth);
+  if constexpr (kIsF32<T>) {
+    // The six products of planes that matter go from the smallest up, since tensor cores truncate what they add.
 #pragma unroll
-  for (int step = 0; step < Left::kDepth / 16; ++step) {
-    ptx::wgmma<Left::kDown, Right::kDown>(T{}, result.blocks[0], left.at(step), right.at(step), add || step > 0);
+    for (int order = kF32Planes - 1; order >= 0; --order) {
+#pragma unroll
+      for (int index = 0; index <= order; ++index) {
+        issue_gemm<BF16>(result, left.plane(index), right.plane(order - index), add);
+        add = true;
+      }
+    }
+  } else {
+    static_assert(Left::kDepth == Right::kDepth);
+#pragma unroll
+    for (int step = 0; step < Left::kDepth / 16; ++step)
+      ptx::wgmma<Left::kDown, Right::kDown>(T{}, result.blocks[0], left.at(step), right.at(step), add || step > 0);
   }
 }
 
@@ -193,5 +224,51 @@ ANYATTN_DEVICE void wait_for_gemms(Tiles&... results) {
   ptx::wgmma_wait<kLater>();
   (pin(results), ...);
 }
+
+// This is one GEMM that adds to a long sum, or overwrites it unless `add` is set.
+template <class T, int kColumns>
+struct SumTerm {
+  Fragment<16, kColumns>& sum;
+  bool add;
+
+  template <class Left, class Right>
+  ANYATTN_DEVICE void start(const Left& left, const Right& right) {
+    start_accumulating_gemm<T>(sum, left, right, add);
+  }
+
+  // These two wait for all GEMMs. This one may come first, and scales the term together with the sum.
+  ANYATTN_DEVICE void scale_rows(const float (&factors)[2]) {
+    wait_for_gemms<0>(sum);
+    sum.scale_rows(factors);
+  }
+
+  ANYATTN_DEVICE void finish() { wait_for_gemms<0>(sum); }
+};
+
+// The tensor cores' truncation would show in f32, so there the sum is kept outside them.
+template <int kColumns>
+struct SumTerm<F32, kColumns> {
+  Fragment<16, kColumns>& sum;
+  bool add;
+  Fragment<16, kColumns> term;
+
+  ANYATTN_DEVICE SumTerm(Fragment<16, kColumns>& sum, bool add) : sum(sum), add(add) {}
+
+  template <class Left, class Right>
+  ANYATTN_DEVICE void start(const Left& left, const Right& right) {
+    start_gemm<F32>(term, left, right);
+  }
+
+  ANYATTN_DEVICE void scale_rows(const float (&factors)[2]) {
+    wait_for_gemms<0>(term);
+    term.scale_rows(factors);
+    sum.scale_rows(factors);
+  }
+
+  ANYATTN_DEVICE void finish() {
+    wait_for_gemms<0>(term);
+    sum.each([&](float& value, int r, int c) { value = add ? value + term(r, c) : term(r, c); });
+  }
+};
 
 }  // namespace anyattn::cuda::sm90
