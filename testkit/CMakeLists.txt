@@ -2,7 +2,7 @@
 find_package(Threads REQUIRED)
 
 set(case_sources
-  cases/bad_indices.cpp cases/decode.cpp cases/extremes.cpp cases/faults.cpp cases/founding.cpp
+  cases/bad_indices.cpp cases/cuts.cpp cases/decode.cpp cases/extremes.cpp cases/faults.cpp cases/founding.cpp
   cases/huge_biases.cpp cases/invariance.cpp cases/large.cpp cases/list.cpp cases/masks.cpp cases/merge.cpp
   cases/option_table.cpp cases/options.cpp cases/paging.cpp cases/storage.cpp cases/tiles.cpp)
 add_library(anyattn_testkit STATIC

@@ -34,6 +34,7 @@ class CaseList {
 void add_founding_cases(CaseList& list);
 void add_fault_cases(CaseList& list);
 void add_tile_cases(CaseList& list);
+void add_cut_cases(CaseList& list);
 void add_storage_cases(CaseList& list);
 void add_extreme_cases(CaseList& list);
 void add_bad_index_cases(CaseList& list);

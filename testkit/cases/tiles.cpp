@@ -55,7 +55,7 @@ void add_head_dims(CaseList& list) {
 }
 
 void add_block_sizes(CaseList& list) {
-  for (const int dim : {32, 64, 128, 256}) {
+  for (const int dim : {32, 64, 96, 128, 256}) {
     const Case window{.name = fmt::format("blocks/window-d{}", dim),
                       .sizes = {1, 1, 257, 287, dim},
                       .options = {.window = {.left = 129, .right = 17}},

@@ -53,6 +53,7 @@ void expect_exact_products(const Multiply& multiply) {
     params.q = {stored_a.data(), 0, 0, kTileSide};
     params.k = {stored_b.data(), 0, 0, kTileSide};
     params.q_len = params.kv_len = params.head_dim = kTileSide;
+    params.packed_heads.value = 1;
     multiply(params, b_rows, static_cast<float*>(result.data()));
     ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
 
@@ -78,7 +79,7 @@ TEST(Tiles, Sm80LoadsStoresAndMultiplies) {
 TEST(Tiles, Sm90LoadsStoresAndMultiplies) {
   if (compute_capability_major() != 9) GTEST_SKIP() << "no Hopper device";
   expect_exact_products([](const cuda::Params& params, int b_rows, float* result) {
-    const cuda::Tiling tiling{core::Format::bf16, kTileSide, kTileSide, kTileSide, cuda::Variant::plain};
+    const cuda::Tiling tiling{core::Format::bf16, kTileSide, kTileSide, kTileSide, kTileSide, cuda::Variant::plain};
     multiply_sm90(params, cuda::sm90::make_tensor_maps(params, tiling), b_rows, result);
   });
 }

@@ -1,0 +1,113 @@
+// These cases have the shapes for which a GPU cuts its work in another way, or has a loop of its own.
+#include <fmt/format.h>
+
+#include <tuple>
+#include <utility>
+
+#include "testkit/cases/list.hpp"
+
+namespace anyattn::testkit {
+namespace {
+
+Case named(Case spec, const char* suffix) {
+  spec.name += suffix;
+  return spec;
+}
+
+// Adds the case as it is, with each modifier of the scores alone, and with them all.
+void add_with_modifiers(CaseList& list, const Case& spec) {
+  const auto add = [&](const char* suffix, const auto& change) {
+    Case changed = named(spec, suffix);
+    change(changed);
+    list.add_in_each_width(changed);
+  };
+  list.add_in_each_width(spec);
+  add("-padding", [](Case& each) { each.mask = Mask{kBatch | kColumns, [](const Index& at) { return at[3] % 300 < 290; }}; });
+  add("-bias", [](Case& each) { each.bias = Bias{.axes = kHeads | kRows | kColumns}; });
+  add("-alibi", [](Case& each) { each.alibi = kHeads; });
+  add("-softcap", [](Case& each) { each.options.softcap = 9; });
+  add("-dropout", [](Case& each) { each.options.dropout = 0.3; });
+  list.add_in_each_width(with_score_options(spec));
+}
+
+// One long side and few heads leave a GPU idle unless it splits that side.
+void add_splits(CaseList& list) {
+  const Case keys{.name = "cuts/split-keys", .sizes = {1, 1, 40, 2400}, .planted = true};
+  add_with_modifiers(list, keys);
+  add_with_modifiers(list, {.name = "cuts/split-queries", .sizes = {1, 1, 1500, 72}});
+  for (const auto& [dim, value_dim] : {std::pair{24, 24}, {128, 128}, {192, 128}, {256, 256}, {328, 328}}) {
+    list.add_in_each_width({.name = fmt::format("cuts/split-keys-d{}", dim),
+                            .sizes = {.batch = 2, .q_len = 33, .kv_len = 1500, .head_dim = dim, .value_dim = value_dim},
+                            .options = {.causal = true},
+                            .lengths = {.q_lengths = {33, 20}, .kv_lengths = {1499, 70}},
+                            .sinks = true,
+                            .planted = true});
+  }
+  list.add_in_each_width(varlen(named(keys, "-packed"), {40, 0, 19}, {2400, 5, 300}));
+}
+
+// The group may divide a tile, leave some of its rows spare, or exceed it.
+void add_packed_gqa(CaseList& list) {
+  for (const auto& [group, q_len, dim] : {std::tuple{4, 20, 128}, {7, 27, 64}, {3, 70, 80}, {200, 2, 64}}) {
+    const Case spec{.name = fmt::format("cuts/group-{}", group),
+                    .sizes = {.batch = 2, .heads = group, .q_len = q_len, .kv_len = 200, .head_dim = dim, .kv_heads = 1},
+                    .options = {.causal = true},
+                    .lengths = {.q_lengths = {q_len, q_len / 2}},
+                    .sinks = true,
+                    .planted = true};
+    list.add_in_each_width(spec);
+    Case masked = named(spec, "-masked");
+    masked.mask = Mask{.axes = kBatch | kRows | kColumns};
+    masked.bias = Bias{.axes = kRows | kColumns};
+    list.add_in_each_width(masked);
+  }
+}
+
+// One tile holds all the keys, so dq needs no sum, but some of its rows see no key.
+void add_few_keys(CaseList& list) {
+  for (const auto& [kv_len, dim] : {std::pair{9, 16}, {13, 64}, {16, 128}, {30, 64}, {49, 32}, {77, 32}, {128, 64}}) {
+    list.add_in_each_width({.name = fmt::format("cuts/keys-{}-d{}", kv_len, dim),
+                            .sizes = {3, 2, 2 * kv_len, kv_len, dim},
+                            .options = {.causal = true},
+                            .lengths = {.q_lengths = {2 * kv_len, kv_len + 1, 3}, .kv_lengths = {kv_len, 0, 5}},
+                            .mask = Mask{.axes = kRows | kColumns},
+                            .every_block_size = true});
+  }
+  list.add_in_each_width({.name = "cuts/shared-bias", .sizes = {90, 2, 49, 49, 32}, .bias = Bias{.axes = kHeads | kRows | kColumns}});
+  list.add_in_each_width({.name = "cuts/key-bias", .sizes = {20, 2, 150, 20}, .bias = Bias{.axes = kColumns}});
+}
+
+// With enough heads, deterministic backward adds up dq in the order of the tiles of keys.
+void add_ordered_sums(CaseList& list) {
+  for (const int dim : {64, 128}) {
+    const Case spec{.name = fmt::format("cuts/ordered-d{}", dim),
+                    .sizes = {.batch = 4, .heads = 66, .q_len = 1100, .head_dim = dim, .kv_heads = 33},
+                    .dtype = DType::bf16,
+                    .options = {.deterministic = true},
+                    .runs = 4,
+                    .large = true,
+                    .sample = {.groups = 3}};
+    list.add(spec);
+    Case banded = named(spec, "-window");
+    banded.options.window = {.left = 700, .right = 30};
+    banded.lengths = {.q_lengths = {1100, 1000, 0, 777}, .kv_lengths = {1100, 513, 90, 1099}};
+    list.add(banded);
+    Case ragged = varlen(named(spec, "-packed"), {2000, 1, 1400}, {2100, 300, 1300});
+    ragged.options.causal = true;
+    list.add(ragged);
+  }
+}
+
+}  // namespace
+
+void add_cut_cases(CaseList& list) {
+  add_splits(list);
+  add_packed_gqa(list);
+  add_few_keys(list);
+  add_ordered_sums(list);
+  // Most of these tiles lie wholly inside the band, where a modifier may have a loop of its own.
+  for (const int dim : {64, 128})
+    add_with_modifiers(list, {.name = fmt::format("cuts/inner-tiles-d{}", dim), .sizes = {.batch = 12, .heads = 12, .q_len = 136, .kv_len = 520, .head_dim = dim}, .large = true, .sample = {.groups = 3}});
+}
+
+}  // namespace anyattn::testkit
