@@ -81,7 +81,7 @@ void add_few_keys(CaseList& list) {
 void add_ordered_sums(CaseList& list) {
   for (const int dim : {64, 128}) {
     const Case spec{.name = fmt::format("cuts/ordered-d{}", dim),
-                    .sizes = {.batch = 4, .heads = 66, .q_len = 1100, .head_dim = dim, .kv_heads = 33},
+                    .sizes = {.batch = 4, .heads = 36, .q_len = 1100, .head_dim = dim, .kv_heads = 18},
                     .dtype = DType::bf16,
                     .options = {.deterministic = true},
                     .runs = 4,

@@ -38,7 +38,7 @@ struct FusedLaunch : DependentLaunch {
 
 struct Config {
   int dim;
-  int value_dim = dim;
+  int value_dim = 0;  // By default it is `dim`.
   Variant variant = masked;
   PartConfig parts[kMostParts];  // The spare ones have no inner rows.
 };
@@ -99,11 +99,8 @@ template <Config kRow, class... Bodies>
 Method method_of(std::vector<Part> parts = {}) {
   constexpr size_t kNext = sizeof...(Bodies);
   if constexpr (kNext < kMostParts && kRow.parts[kNext % kMostParts].inner_rows > 0) {
-    // Where a designated initialiser has skipped a member, nvcc and g++ name the kernel differently, and it cannot load.
-    constexpr PartConfig kGiven = kRow.parts[kNext];
-    constexpr PartConfig kPart{kGiven.outputs,     kGiven.inner_rows, kGiven.stages, kGiven.two_outer_stages,
-                               kGiven.reads_stats, kGiven.dq_sum,     kGiven.costs};
-    using Body = Backward<T, kRow.dim, kRow.value_dim, kRow.variant, kPart>;
+    constexpr PartConfig kPart = kRow.parts[kNext];
+    using Body = Backward<T, kRow.dim, kRow.value_dim != 0 ? kRow.value_dim : kRow.dim, kRow.variant, kPart>;
     parts.push_back({Body::kTiling, Body::kOuterSide, kPart.costs});
     return method_of<kRow, Bodies..., Body>(parts);
   } else {

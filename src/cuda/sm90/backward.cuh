@@ -36,13 +36,14 @@ namespace anyattn::cuda::sm90 {
 // These are the gradients that one part of backward makes.
 enum class Outputs : uint8_t { all, dk_dv, dk, dv, dq };
 
+// A member that rows leave out needs a default here. Otherwise g++ names the kernel unlike nvcc, and it cannot load.
 struct PartConfig {
   Outputs outputs;
   int inner_rows;  // The inner loop takes this many queries at a time, or keys in the part for dq.
   int stages;
-  bool two_outer_stages;  // The next work tile's then load meanwhile, which matters where the inner loop is short.
-  bool reads_stats;  // This does without StatsRecords, which saves a few registers.
-  DqSum dq_sum;  // A part that makes all the gradients has one.
+  bool two_outer_stages = false;  // The next work tile's then load meanwhile, which matters where the inner loop is short.
+  bool reads_stats = false;  // This does without StatsRecords, which saves a few registers.
+  DqSum dq_sum = DqSum::none;  // A part that makes all the gradients has one.
   Costs costs;
 };
 
