@@ -17,13 +17,13 @@ struct Costs {
 
 struct Part : Tiling {
   Side side;  // The work tiles lie along this side.
-  Costs costs;
 };
 
 // A Method is one way to run a pass. It is a kernel, each row of whose grid does one part. The first part's tiling
 // stands for the whole.
 struct Method : Instance {
   std::vector<Part> parts;
+  Costs costs;  // These are the mean over the parts.
   DqSum dq_sum = DqSum::none;
   bool packs_heads = false;
   bool gathers = false;

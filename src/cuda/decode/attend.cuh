@@ -2,6 +2,8 @@
 // its split through two stages, and its warps take 16 keys at a time, each with an online softmax of its own.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/decode/combine.cuh"
 #include "cuda/instance.hpp"
 #include "cuda/sm80/gemm.cuh"
@@ -17,9 +19,9 @@ struct Attend : DependentLaunch {
   static constexpr int kWarps = 4;
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kBlocksPerSm = 2;
-  static constexpr bool kWide = kDim > 256;
+  static constexpr bool kWide = kDim > (kIsF32<T> ? 128 : 256);
   static constexpr int kMostRows = kWide ? 16 : 16 * kWarps;
-  static constexpr int kWarpColumns = kWide ? 128 : kDim;
+  static constexpr int kWarpColumns = kWide ? std::min(kDim, 512) / kWarps : kDim;
   static constexpr Tiling kTiling{format_of(T{}), kDim, kDim, kMostRows, kKeys, Variant::general};
 
   using Accumulator = Fragment<16, kWarpColumns>;

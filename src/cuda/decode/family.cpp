@@ -111,9 +111,9 @@ std::string limit(const core::Problem& problem) {
   if (problem.batch == 0 || problem[Operand::q].element_count() == 0) return "does not support empty tensors";
   if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit)
     return "takes fewer than 2^30 packed GQA rows";
-  const bool is_too_wide =
-      problem.compute_type == core::DType::f32 && std::max(problem.head_dim, problem.value_dim) > 128;
-  return is_too_wide ? "takes f32 head dims only up to 128" : "";
+  const bool is_too_wide = problem.compute_type == core::DType::f32 && has_unaligned_cache(problem) &&
+                           std::max(problem.head_dim, problem.value_dim) > 128;
+  return is_too_wide ? "takes an unaligned f32 cache only up to a head dim of 128" : "";
 }
 
 Candidates list_candidates(const core::Problem& problem) {
@@ -121,24 +121,31 @@ Candidates list_candidates(const core::Problem& problem) {
   return candidates_from(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend);
 }
 
-// More rows than one warp's are bound by its arithmetic, and a few keys by the work around them.
+// A few keys are bound by the work around them, more rows than one warp's by its arithmetic, and many keys by its loads,
+// which TMA outdoes. But only this family gives each sequence the splits that its own length earns.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewKeys = 256;
-  return problem.expected_q_len * problem.group_size() > 16 || typical_length(problem, Side::keys) <= kFewKeys;
+  constexpr double kManyElements = 2e7;
+  const int keys = typical_keys_in_use(problem);
+  if (keys <= kFewKeys) return true;
+  if (needs_table(problem)) return false;
+  const double elements = 1.0 * problem.batch * problem.kv_heads * keys * (problem.head_dim + problem.value_dim);
+  return problem.expected_q_len * problem.group_size() > 16 || (elements > kManyElements && !problem.has(Feature::paged));
 }
 
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const Instance& instance = *candidates.front();
   const SplitKv split_kv = plan_split_kv(problem, gpu, instance);
-  const int keys = typical_length(problem, Side::keys);
+  const int keys = std::max(typical_keys_in_use(problem), 1);
   const int splits = split_kv.splits_for(keys, int64_t{keys} * problem.batch);
   // These are Costs, for 16 rows against 16 keys, and for each 16 rows of a block.
-  const double per_step = (problem.compute_type == core::DType::f32 ? 0.25 : 0.07) * (instance.dim + 200);
-  constexpr double kPerWarp = 1500;
-  const double block = split_kv.row_warps *
-                       (kPerWarp + (per_step * round_up(divide_up(keys, splits), instance.block_kv) / 16));
+  const double per_step = (problem.compute_type == core::DType::f32 ? 1.0 : 0.3) * (instance.dim + 200);
+  constexpr double kPerWarp = 2500;
+  constexpr double kCombining = 3000;
+  constexpr double kWithoutTma = 1.08;
+  const double block = split_kv.row_warps * (kPerWarp + (per_step * round_up(divide_up(keys, splits), instance.block_kv) / 16));
   const double blocks = 1.0 * problem.batch * splits * problem.kv_heads * split_kv.row_tiles;
-  return with_memory_time(block * std::max(blocks / gpu.multiprocessors, 1.5), problem) + (splits > 1 ? 3000 : 0);
+  return (kWithoutTma * with_memory_time(block * std::max(blocks / gpu.multiprocessors, 1.0), problem)) + (splits > 1 ? kCombining : 0);
 }
 
 std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

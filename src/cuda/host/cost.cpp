@@ -13,8 +13,9 @@ namespace {
 
 using core::Operand;
 
-constexpr double kLaunchNanoseconds = 2000;
-constexpr double kMemoryBytesPerNanosecond = 3000;
+constexpr double kLaunchNanoseconds = 700;
+constexpr double kCombiningNanoseconds = 3200;
+constexpr double kMemoryBytesPerNanosecond = 4000;  // The L2 cache serves some of it.
 
 rules::Band typical_band(const core::Problem& problem) {
   const int rows = typical_length(problem, Side::queries);
@@ -144,7 +145,7 @@ class Estimator {
       const rules::Range touched = rules::tiles_touching(
           holds_queries ? rules::keys_of_any_row(band_, tile) : rules::rows_of_any_key(band_, tile), inner);
       const int steps = divide_up(touched.hi - touched.lo, splits);
-      const double time = part.costs.per_work + (1.0 * steps * heads_in_turn * chunks * part.costs.per_step);
+      const double time = method_.costs.per_work + (1.0 * steps * heads_in_turn * chunks * method_.costs.per_step);
       load += {0, time * load.work_tiles / kSamples, time, time};
       load.most_steps = std::max(load.most_steps, steps);
     }
@@ -186,8 +187,7 @@ class Estimator {
     double time = is_banded(problem_) || pooled.work_tiles <= gpu_.multiprocessors ? nanoseconds(pooled) : in_turn;
     if (dq_sum_ == DqSum::ordered) {
       // Each tile of keys follows the next by a step and a half.
-      const Part& part = method_.parts.front();
-      const double chain = 1.5 * divide_up(band_.keys, part.block_kv) * part.costs.per_step;
+      const double chain = 1.5 * divide_up(band_.keys, method_.block_kv) * method_.costs.per_step;
       time = std::max(time, chain + pooled.shortest);
     }
     time = with_memory_time(time, problem_);
@@ -195,7 +195,7 @@ class Estimator {
     if (has_accumulator(dq_sum_))
       time += pass_nanoseconds(elements(problem_, Operand::dq) * (4 + 4 + 2));
     const int combinings = (cuts.key_splits > 1 ? 1 : 0) + (cuts.query_splits * cuts.group_parts > 1 ? 1 : 0);
-    return time + (1.5 * kLaunchNanoseconds * combinings) + (2 * partial_bytes(cuts) / kMemoryBytesPerNanosecond);
+    return time + (kCombiningNanoseconds * combinings) + (2 * partial_bytes(cuts) / kMemoryBytesPerNanosecond);
   }
 
   const Method& method_;
@@ -215,16 +215,22 @@ int typical_length(const core::Problem& problem, Side side) {
   return static_cast<int>(std::min<int64_t>(expected, divide_up(3 * total, 2 * std::max<int64_t>(problem.batch, 1))));
 }
 
+int typical_keys_in_use(const core::Problem& problem) {
+  const rules::Band band = typical_band(problem);
+  const rules::Range keys = rules::keys_of_any_row(band, {0, band.rows});
+  return std::max(keys.hi - keys.lo, 0);
+}
+
 double pass_nanoseconds(double bytes) { return kLaunchNanoseconds + (bytes / kMemoryBytesPerNanosecond); }
 
 double with_memory_time(double nanoseconds, const core::Problem& problem) {
-  const rules::Band band = typical_band(problem);
-  const double keys = band.keys - rules::first_key_in_use(band);
-  const double rows = 1.0 * problem.batch * ((1.0 * band.rows * problem.heads) + (keys * problem.kv_heads));
+  const double queries = typical_length(problem, Side::queries);
+  const double keys = typical_keys_in_use(problem);
+  const double rows = problem.batch * ((queries * problem.heads) + (keys * problem.kv_heads));
   const double bytes = rows * (problem.head_dim + problem.value_dim) * size_of(problem.compute_type);
   const double moving = bytes * for_pass(problem, 1, 2) / kMemoryBytesPerNanosecond;
   // The two never overlap wholly.
-  constexpr double kExposed = 0.15;
+  constexpr double kExposed = 0.25;
   return std::max(nanoseconds, moving) + (kExposed * std::min(nanoseconds, moving));
 }
 

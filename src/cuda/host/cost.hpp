@@ -44,4 +44,7 @@ double pass_nanoseconds(double bytes);
 // Gives the lengths of a typical sequence, as far as the host can know them.
 int typical_length(const core::Problem& problem, Side side);
 
+// Counts the keys of a typical sequence that some query sees.
+int typical_keys_in_use(const core::Problem& problem);
+
 }  // namespace anyattn::cuda

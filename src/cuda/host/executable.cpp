@@ -30,6 +30,12 @@ bool has_scores(const core::Problem& problem) {
   return problem.batch > 0 && problem.heads > 0 && problem.q_len > 0 && problem.kv_len > 0;
 }
 
+// With a few keys, a bias leaves too little to skip to repay the search.
+bool wants_tile_mask(const core::Problem& problem) {
+  constexpr int kFewKeys = 128;
+  return problem.has(core::Feature::mask) || (problem.has(core::Feature::bias) && problem.kv_len > kFewKeys);
+}
+
 }  // namespace
 
 Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs, const Cuts& cuts)
@@ -43,7 +49,7 @@ Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tilin
   workspace_bytes = layout_.bytes();
   if (checks_indices_ && problem.has(core::Feature::varlen)) bad_offsets_ = reserve(sizeof(int));
   if (checks_indices_ && problem.has(core::Feature::paged)) bad_pages_ = reserve(problem.batch * int64_t{sizeof(int)});
-  if (needs.tile_mask && problem.features.has_any({core::Feature::mask, core::Feature::bias}) && has_scores(problem)) {
+  if (needs.tile_mask && wants_tile_mask(problem) && has_scores(problem)) {
     log2_mask_keys_ = log2_mask_tile_keys(problem.kv_len);
     tile_mask_layout_ = core::dense_layout(core::DType::boolean, mask_tile_counts(problem, log2_mask_keys_));
     tile_mask_ = reserve(tile_mask_layout_.element_count());

@@ -93,17 +93,19 @@ void Staging::bind(Params& params, const core::Buffers& buffers, std::byte* work
 }
 
 void Staging::transfer(core::Access access, const core::Buffers& buffers, std::byte* workspace, Stream stream) const {
+  std::vector<PaddedCopy> wanted;
   for (const Copy& copy : copies_) {
     if (traits_of(copy.operand).access(problem_.pass) != access) continue;
     const core::TensorLayout& layout = problem_[copy.operand];
     const Strided original = strided(buffers[copy.operand].pointer(), layout);
     const Strided staged = strided(copy.part.in(workspace), copy.layout);
     if (access == core::Access::read) {
-      copy_padded(original, layout.extent.column, staged, copy.layout.extent, stream);
+      wanted.push_back({original, layout.extent.column, staged, copy.layout.extent});
     } else {
-      copy_padded(staged, layout.extent.column, original, layout.extent, stream);
+      wanted.push_back({staged, layout.extent.column, original, layout.extent});
     }
   }
+  copy_padded(wanted, stream);
 }
 
 }  // namespace anyattn::cuda

@@ -1,14 +1,25 @@
 // Every family uses these small, memory-bound kernels. Each function queues one on `stream`.
 #pragma once
 
+#include <span>
+
 #include "core/operand.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/params.hpp"
 
 namespace anyattn::cuda {
 
-// Fills `extent` of `to`, converting the dtype, with zeros from column `columns` on.
-void copy_padded(const Strided& from, int64_t columns, const Strided& to, const core::Axes& extent, Stream stream);
+// This fills `extent` of `to`, converting the dtype, with zeros from column `columns` on.
+struct PaddedCopy {
+  Strided from;
+  int64_t columns;
+  Strided to;
+  core::Axes extent;
+};
+
+inline constexpr int kMostCopies = 5;
+
+void copy_padded(std::span<const PaddedCopy> copies, Stream stream);
 
 // Fills params.tile_mask, which has `counts` tiles.
 void build_tile_mask(const Params& params, const core::Axes& counts, Stream stream);

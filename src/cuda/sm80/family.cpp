@@ -89,7 +89,8 @@ Choice choose(const Candidates& candidates, const core::Problem& problem, const 
 }
 
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  return choose(candidates, problem, gpu).nanoseconds;
+  constexpr double kWithoutDependentLaunch = 600;
+  return choose(candidates, problem, gpu).nanoseconds + kWithoutDependentLaunch;
 }
 
 std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

@@ -40,57 +40,45 @@ struct Config {
   int dim;
   int value_dim = 0;  // By default it is `dim`.
   Variant variant = masked;
-  PartConfig parts[kMostParts];  // The spare ones have no inner rows.
+  DqSum dq_sum = none;
+  int outer_stages = 1;
+  bool reads_stats = false;
+  Loop parts[kMostParts];  // The spare ones have no inner rows.
+  Costs costs;
 };
 
-// The costs are {per_step, per_work}.
+// The parts are {outputs, inner_rows, stages}, and the costs are {per_step, per_work}.
 // clang-format off
 constexpr Config kF32Table[] = {
-    {.dim = 64, .variant = general, .parts = {{.outputs = dk_dv, .inner_rows = 64, .stages = 2, .costs = {4000, 4000}},
-                                              {.outputs = dq, .inner_rows = 64, .stages = 2, .costs = {3000, 3000}}}},
-    {.dim = 128, .variant = general, .parts = {{.outputs = dk_dv, .inner_rows = 32, .stages = 2, .costs = {2700, 4000}},
-                                               {.outputs = dq, .inner_rows = 32, .stages = 2, .costs = {2200, 3000}}}},
+    {.dim =  64, .parts = {{dk_dv, 64, 2}, {dq, 64, 2}}, .costs = {3400, 6500}},
+    {.dim =  64, .variant = general, .parts = {{dk_dv, 64, 2}, {dq, 64, 2}}, .costs = {3810, 7410}},
+    {.dim = 128, .parts = {{dk_dv, 32, 2}, {dq, 32, 2}}, .costs = {2700, 5000}},
 };
 
 constexpr Config k16BitTable[] = {
-    {.dim = 32, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = atomic, .costs = {1750, 1800}}}},
-    {.dim = 32, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = direct, .costs = {1750, 1800}}}},
-    {.dim = 48, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = atomic, .costs = {2000, 2200}}}},
-    {.dim = 64, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .dq_sum = atomic, .costs = {2250, 3000}}}},
-    {.dim = 64, .parts = {{.outputs = all, .inner_rows = 64, .stages = 3, .two_outer_stages = true, .dq_sum = atomic, .costs = {1350, 1800}}}},
-    {.dim = 64, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .dq_sum = ordered, .costs = {2450, 3500}}}},
-    {.dim = 64, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .two_outer_stages = true, .dq_sum = direct, .costs = {2250, 2200}}}},
-    {.dim = 64, .parts = {{.outputs = dk_dv, .inner_rows = 128, .stages = 3, .two_outer_stages = true, .costs = {1950, 2000}},
-                          {.outputs = dq, .inner_rows = 128, .stages = 3, .two_outer_stages = true, .costs = {1500, 1500}}}},
-    {.dim = 64, .variant = dropout, .parts = {{.outputs = all, .inner_rows = 128, .stages = 2, .dq_sum = atomic, .costs = {3100, 3000}}}},
-    {.dim = 64, .variant = general, .parts = {
-        {.outputs = all, .inner_rows = 64, .stages = 3, .two_outer_stages = true, .dq_sum = atomic, .costs = {1900, 2000}}}},
-    {.dim = 64, .variant = general, .parts = {{.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {1700, 2000}},
-                                              {.outputs = dq, .inner_rows = 64, .stages = 3, .costs = {1300, 1500}}}},
-    {.dim = 80, .parts = {{.outputs = all, .inner_rows = 64, .stages = 2, .dq_sum = atomic, .costs = {1500, 4000}}}},
-    {.dim = 96, .parts = {{.outputs = all, .inner_rows = 64, .stages = 2, .dq_sum = atomic, .costs = {1650, 4500}}}},
-    {.dim = 128, .parts = {{.outputs = all, .inner_rows = 64, .stages = 2, .dq_sum = atomic, .costs = {2000, 6000}}}},
-    {.dim = 128, .parts = {{.outputs = all, .inner_rows = 64, .stages = 2, .dq_sum = ordered, .costs = {2150, 6500}}}},
-    {.dim = 128, .parts = {{.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {1480, 3000}},
-                           {.outputs = dq, .inner_rows = 128, .stages = 2, .costs = {2200, 2000}}}},
-    {.dim = 128, .variant = general, .parts = {{.outputs = all, .inner_rows = 64, .stages = 2, .dq_sum = atomic, .costs = {2500, 6000}}}},
-    {.dim = 128, .variant = general, .parts = {{.outputs = dk_dv, .inner_rows = 64, .stages = 3, .costs = {2000, 3000}},
-                                               {.outputs = dq, .inner_rows = 64, .stages = 3, .costs = {1600, 2000}}}},
-    {.dim = 160, .parts = {{.outputs = dk_dv, .inner_rows = 32, .stages = 4, .costs = {1100, 4000}},
-                           {.outputs = dq, .inner_rows = 80, .stages = 2, .costs = {1700, 2500}}}},
-    {.dim = 192, .value_dim = 128, .parts = {{.outputs = dk_dv, .inner_rows = 32, .stages = 4, .costs = {1100, 4000}},
-                                             {.outputs = dq, .inner_rows = 96, .stages = 2, .costs = {2100, 2500}}}},
-    {.dim = 192, .value_dim = 128, .parts = {{.outputs = dk_dv, .inner_rows = 48, .stages = 3, .reads_stats = true, .costs = {1450, 4000}},
-                                             {.outputs = dq, .inner_rows = 96, .stages = 2, .costs = {2100, 2500}}}},
-    {.dim = 256, .parts = {{.outputs = dk, .inner_rows = 48, .stages = 2, .costs = {1800, 4000}},
-                           {.outputs = dv, .inner_rows = 80, .stages = 2, .costs = {1850, 3500}},
-                           {.outputs = dq, .inner_rows = 48, .stages = 2, .costs = {1800, 4000}}}},
-    {.dim = 256, .variant = general, .parts = {{.outputs = dk, .inner_rows = 48, .stages = 2, .costs = {2100, 4000}},
-                                               {.outputs = dv, .inner_rows = 48, .stages = 3, .costs = {1500, 3500}},
-                                               {.outputs = dq, .inner_rows = 48, .stages = 2, .costs = {2100, 4000}}}},
-    {.dim = 512, .variant = general, .parts = {{.outputs = dk, .inner_rows = 16, .stages = 2, .costs = {1250, 4000}},
-                                               {.outputs = dv, .inner_rows = 32, .stages = 2, .costs = {1500, 3500}},
-                                               {.outputs = dq, .inner_rows = 16, .stages = 2, .costs = {1250, 4000}}}},
+    {.dim =  32, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {1830, 1710}},
+    {.dim =  32, .dq_sum = direct, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2400, 900}},
+    {.dim =  48, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {1980, 1990}},
+    {.dim =  64, .dq_sum = atomic, .parts = {{all, 128, 2}}, .costs = {2150, 2200}},
+    {.dim =  64, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 64, 3}}, .costs = {1270, 1550}},
+    {.dim =  64, .dq_sum = ordered, .parts = {{all, 128, 2}}, .costs = {2150, 4690}},
+    {.dim =  64, .dq_sum = direct, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2800, 1100}},
+    {.dim =  64, .outer_stages = 2, .parts = {{dk_dv, 128, 3}, {dq, 128, 3}}, .costs = {1540, 1700}},
+    {.dim =  64, .variant = dropout, .dq_sum = atomic, .parts = {{all, 128, 2}}, .costs = {3800, 1830}},
+    {.dim =  64, .variant = general, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 64, 3}}, .costs = {2000, 2410}},
+    {.dim =  64, .variant = general, .parts = {{dk_dv, 64, 3}, {dq, 64, 3}}, .costs = {1500, 2060}},
+    {.dim =  80, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {1510, 2100}},
+    {.dim =  96, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {1650, 2100}},
+    {.dim = 128, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {1830, 3000}},
+    {.dim = 128, .dq_sum = ordered, .parts = {{all, 64, 2}}, .costs = {2020, 6520}},
+    {.dim = 128, .parts = {{dk_dv, 64, 3}, {dq, 128, 2}}, .costs = {1520, 2100}},
+    {.dim = 128, .variant = general, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {2620, 3000}},
+    {.dim = 128, .variant = general, .parts = {{dk_dv, 64, 3}, {dq, 64, 3}}, .costs = {1800, 2700}},
+    {.dim = 160, .parts = {{dk_dv, 32, 4}, {dq, 80, 2}}, .costs = {1150, 3600}},
+    {.dim = 192, .value_dim = 128, .reads_stats = true, .parts = {{dk_dv, 48, 3}, {dq, 96, 2}}, .costs = {1620, 2330}},
+    {.dim = 256, .parts = {{dk, 48, 2}, {dv, 80, 2}, {dq, 48, 2}}, .costs = {1670, 4370}},
+    {.dim = 256, .variant = general, .parts = {{dk, 48, 2}, {dv, 48, 3}, {dq, 48, 2}}, .costs = {1680, 5060}},
+    {.dim = 512, .variant = general, .parts = {{dk, 16, 2}, {dv, 32, 2}, {dq, 16, 2}}, .costs = {1480, 5570}},
 };
 // clang-format on
 
@@ -99,12 +87,13 @@ template <Config kRow, class... Bodies>
 Method method_of(std::vector<Part> parts = {}) {
   constexpr size_t kNext = sizeof...(Bodies);
   if constexpr (kNext < kMostParts && kRow.parts[kNext % kMostParts].inner_rows > 0) {
-    constexpr PartConfig kPart = kRow.parts[kNext];
-    using Body = Backward<T, kRow.dim, kRow.value_dim != 0 ? kRow.value_dim : kRow.dim, kRow.variant, kPart>;
-    parts.push_back({Body::kTiling, Body::kOuterSide, kPart.costs});
+    constexpr Loop kLoop = kRow.parts[kNext];
+    using Body = Backward<T, kRow.dim, kRow.value_dim != 0 ? kRow.value_dim : kRow.dim, kRow.variant, kLoop, kRow.dq_sum,
+                          kRow.outer_stages, kRow.reads_stats>;
+    parts.push_back({Body::kTiling, Body::kOuterSide});
     return method_of<kRow, Bodies..., Body>(parts);
   } else {
-    return {{parts.front(), entry_point_of<FusedLaunch<Bodies...>>()}, parts, kRow.parts[0].dq_sum};
+    return {{parts.front(), entry_point_of<FusedLaunch<Bodies...>>()}, parts, kRow.costs, kRow.dq_sum};
   }
 }
 

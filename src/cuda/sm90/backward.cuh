@@ -36,15 +36,11 @@ namespace anyattn::cuda::sm90 {
 // These are the gradients that one part of backward makes.
 enum class Outputs : uint8_t { all, dk_dv, dk, dv, dq };
 
-// A member that rows leave out needs a default here. Otherwise g++ names the kernel unlike nvcc, and it cannot load.
-struct PartConfig {
+// This is the main loop of one part.
+struct Loop {
   Outputs outputs;
-  int inner_rows;  // The inner loop takes this many queries at a time, or keys in the part for dq.
+  int inner_rows;  // It takes this many queries at a time, or keys in the part for dq.
   int stages;
-  bool two_outer_stages = false;  // The next work tile's then load meanwhile, which matters where the inner loop is short.
-  bool reads_stats = false;  // This does without StatsRecords, which saves a few registers.
-  DqSum dq_sum = DqSum::none;  // A part that makes all the gradients has one.
-  Costs costs;
 };
 
 // Each side has two operands. The first, Q or K, goes into S, and the second, dO or V, into dP.
@@ -76,11 +72,12 @@ struct OperandTiles<T, kRows, kDim, kValueDim, false> {
   ANYATTN_DEVICE void zero_first_rows(int count) { first.zero_first_rows(count); }
 };
 
-template <class T, int kDim, int kValueDim, Variant kVariant, PartConfig kConfig>
+// With two outer stages the next work tile loads meanwhile, which matters where the main loop is short. kReadsStats does
+// without StatsRecords, which saves a few registers.
+template <class T, int kDim, int kValueDim, Variant kVariant, Loop kLoop, DqSum kDqSum, int kOuterStages, bool kReadsStats>
 struct Backward {
-  static constexpr Outputs kOutputs = kConfig.outputs;
-  static constexpr DqSum kDqSum = kConfig.dq_sum;
-  static constexpr int kInnerRows = kConfig.inner_rows, kStages = kConfig.stages, kOuterStages = kConfig.two_outer_stages ? 2 : 1;
+  static constexpr Outputs kOutputs = kLoop.outputs;
+  static constexpr int kInnerRows = kLoop.inner_rows, kStages = kLoop.stages;
   static constexpr bool kGeneral = kVariant == Variant::general;
   static constexpr bool kHasOptions = kVariant > Variant::masked;
   static constexpr bool kHoldsKeys = kOutputs != Outputs::dq;
@@ -88,7 +85,7 @@ struct Backward {
   static constexpr bool kMakesDk = kHoldsKeys && kNeedsDs;
   static constexpr bool kMakesDv = kHoldsKeys && kOutputs != Outputs::dk;
   static constexpr bool kSumsDq = kOutputs == Outputs::all;
-  static constexpr bool kGemmsAddStats = kHoldsKeys && !kHasOptions && !kConfig.reads_stats;  // stats_records.cuh says how.
+  static constexpr bool kGemmsAddStats = kHoldsKeys && !kHasOptions && !kReadsStats && !kIsF32<T>;  // stats_records.cuh says how.
   static constexpr bool kLanesReadStats = kHoldsKeys && !kGemmsAddStats;  // Each lane must then release the stage.
   static constexpr Side kOuterSide = kHoldsKeys ? Side::keys : Side::queries;
   static constexpr Side kInnerSide = kHoldsKeys ? Side::queries : Side::keys;
@@ -103,7 +100,7 @@ struct Backward {
   // The consumers then need the registers that the producer would like to have.
   static constexpr bool kIsCrowded = kSumsDq || (kOutputs == Outputs::dk_dv && kDim >= 128 + (kGeneral ? 0 : 1));
   static constexpr bool kBuffersBias = kGeneral && kDim <= 128 && !kIsF32<T>;  // Wider heads leave no room for it.
-  static_assert(!kSharesRows || (kGeneral && !kSumsDq));
+  static_assert(!kSharesRows || !kSumsDq);
 
   using Scores = Fragment<16, kInnerRows>;
   using Dq = std::conditional_t<kSumsDq, DqGemm<T, kDim, kInnerRows, kOuterRows, kDqSum>, NoDqGemm>;
@@ -225,14 +222,14 @@ struct Backward {
     // Adds inner tile i to the gradients. The first tile overwrites them, which spares zeroing them.
     ANYATTN_DEVICE void step(const WorkTile& work, const Outer& outer, const TileInfo& info, unsigned stage,
                              bool is_first) {
-      const auto patch = [&] {
+      const auto patch = [&](int ahead = 0) {
         const Head head = kHasOptions ? head_ : head_of<false>(params_, work.sequence, info.q_head);
-        return Patch<T, kOuterSide>{params_, work.sequence, head, work.first + warp_row(), info.first, info.tile()};
+        return Patch<T, kOuterSide>{params_, work.sequence, head, work.first + warp_row(), info.first + ahead, info.tile()};
       };
       const auto mask = read_mask<Scores>(patch());
-      if constexpr (kBuffersBias) {
-        if (params_.bias_in_vectors) shared_.biases[warp_].fetch(patch());
-      }
+      const bool has_bias = kBuffersBias && params_.bias_in_vectors;
+      if (has_bias && (is_first || info.first != previous_.first + kInnerRows || info.q_head != previous_.q_head))
+        shared_.biases[warp_].fetch(patch());
       const auto& inner = shared_.inner[stage];
 
       // GEMM 1 is S = Q K^T, and GEMM 2 is dP = dO V^T. Their results become P and dS in place.
@@ -243,6 +240,7 @@ struct Backward {
       if constexpr (kNeedsDs) start_score_gemm(dp, second_of(outer), second_of(inner), stage, 1);
       ping_pong_.pass_turn();
       make_p_and_ds(s, dp, patch(), mask, stage);
+      if (has_bias && !info.is_last()) shared_.biases[warp_].fetch(patch(kInnerRows));
       if constexpr (kIsF32<T>) {
         // The registers hold the planes of one of these GEMMs at a time.
         if constexpr (kMakesDv) add_product(dv_, s, second_of(inner), is_first);
@@ -331,7 +329,7 @@ struct Backward {
           return lane_stats_;
         }
       }();
-      if constexpr (kGeneral) {
+      if constexpr (kGeneral || kSharesRows) {
         wait_for_gemms<0>(s);
         if constexpr (kNeedsDs) {
           pin(dp);

@@ -1,5 +1,5 @@
 // A lane's elements of a bias lie scattered, and loading them one by one stalls a consumer for longer than its GEMMs
-// take. So each warp copies its patch of a 16-bit bias in whole vectors while S is computed, and then reads it from
+// take. So each warp copies its patch of a 16-bit bias in whole vectors, a step ahead, and then reads it from
 // here with ldmatrix.
 #pragma once
 
@@ -12,7 +12,7 @@ namespace anyattn::cuda::sm90 {
 template <class T, Side kDown, int kColumns>
 class alignas(128) BiasBuffer {
  public:
-  // The whole warp calls this. What lies past the tensor's edges becomes 0.
+  // The whole warp calls this. It replaces any patch that is still on its way. What lies past the tensor's edges becomes 0.
   template <class Place>
   ANYATTN_DEVICE void fetch(const Place& patch) {
     const Params& params = patch.params;
@@ -23,6 +23,7 @@ class alignas(128) BiasBuffer {
     const int query = (kQueriesDown ? patch.first_down : patch.first_across) + row;
     const int key = (kQueriesDown ? patch.first_across : patch.first_down) + 8 * vector;
     const T* source = static_cast<const T*>(bias.data) + index_of(bias, patch.head.batch_index, patch.head.index, query) + key;
+    ptx::cp_async_wait_all();
     __syncwarp();
 #pragma unroll
     for (int down = 0; down < kRows; down += kRowsAtOnce, source += kRowsAtOnce * bias.row) {

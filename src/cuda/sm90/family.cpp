@@ -111,7 +111,7 @@ class Forward final : public ForwardExecutable {
 class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
-      : BackwardExecutable(problem, gpu, choice, AccumOrder::by_lane, choice.method->variant <= Variant::masked),
+      : BackwardExecutable(problem, gpu, choice, AccumOrder::by_lane, choice.method->variant <= Variant::masked && problem.compute_type != core::DType::f32),
         launcher_(problem, gpu, choice), planes_(reserve(launcher_.plane_bytes())) {
     reserve_counters(launcher_.counter_count());
   }
@@ -165,7 +165,7 @@ Candidates list_candidates(const core::Problem& problem) {
 // Short sequences would leave most of this family's tiles empty, and f32 must repay its planes.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kShort = 256;
-  return problem.compute_type == core::DType::f32 || std::min(typical_length(problem, Side::queries), typical_length(problem, Side::keys)) <= kShort;
+  return problem.compute_type == core::DType::f32 || std::min(typical_length(problem, Side::queries), typical_keys_in_use(problem)) <= kShort;
 }
 
 Choice choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

@@ -15,6 +15,7 @@
 
 #include "cuda/method.hpp"
 #include "cuda/sm90/bias_buffer.cuh"
+#include "cuda/sm90/lone_modifiers.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tile.cuh"
 #include "cuda/sm90/tile_iterator.cuh"
@@ -119,7 +120,7 @@ struct Forward : DependentLaunch {
           const unsigned stage = shared_.k_pipeline.wait(j_);
           info = kVariant == Variant::general && info.unmasked_after > 0 ? info.next_unmasked(kKeys)
                                                                          : shared_.infos[stage].read_as_warp();
-          step<false>(info, is_first);
+          step<false>(info, is_first, AnyModifiers{});
         }
 
         // A first step has completed the previous work tile's O, whose epilogue follows.
@@ -132,12 +133,9 @@ struct Forward : DependentLaunch {
 
         // Most time goes to the unmasked tiles. Calls with several options have no loop of their own for them.
         if constexpr (kVariant < Variant::general) {
-          unmasked_loop<Modifier::any>(info);
+          unmasked_loop(info, AnyModifiers{});
         } else if constexpr (kConfig.buffers_bias) {
-          const Modifier only = only_modifier();
-          if (only == Modifier::softcap) unmasked_loop<Modifier::softcap>(info);
-          if (only == Modifier::bias) unmasked_loop<Modifier::bias>(info);
-          if (only == Modifier::alibi) unmasked_loop<Modifier::alibi>(info);
+          if (info.unmasked_after > 0) try_lone_modifier(info);
         }
         is_first = info.is_last();
       }
@@ -146,22 +144,26 @@ struct Forward : DependentLaunch {
    private:
     using Pv = SumTerm<T, kValueDim>;
 
-    ANYATTN_DEVICE Modifier only_modifier() const {
+    ANYATTN_DEVICE void try_lone_modifier(TileInfo& info) {
       const bool has_softcap = params_.softcap != 0;
       const bool has_bias = params_.bias.data != nullptr;
       const bool has_alibi = params_.alibi_slopes.data != nullptr;
-      if (has_softcap + has_bias + has_alibi != 1 || params_.dropout_threshold != 0) return Modifier::any;
-      if (has_bias) return params_.bias_in_vectors ? Modifier::bias : Modifier::any;
-      if (has_alibi) return has_near_distances(params_, warp_uniform(head_.q_offset)) ? Modifier::alibi : Modifier::any;
-      return Modifier::softcap;
+      if (has_softcap + has_bias + has_alibi != 1 || params_.dropout_threshold != 0) return;
+      if (has_softcap) {
+        if (is_moderate(params_.softcap)) unmasked_loop(info, LoneSoftcap{params_});
+      } else if (has_bias) {
+        if (params_.bias_in_vectors) unmasked_loop(info, LoneBias{params_});
+      } else if (warp_uniform(LoneAlibi::suits(params_, head_))) {
+        unmasked_loop(info, LoneAlibi(params_, head_, queries_, info.first + kKeys));
+      }
     }
 
-    template <Modifier kOnly>
-    ANYATTN_DEVICE void unmasked_loop(TileInfo& info) {
+    template <class Modifier>
+    ANYATTN_DEVICE void unmasked_loop(TileInfo& info, Modifier modifier) {
 #pragma unroll 1
       for (int first = info.first; info.unmasked_after > 0; --info.unmasked_after) {
         shared_.k_pipeline.wait(j_);
-        step<true, kOnly>({first += kKeys}, false);
+        step<true>({first += kKeys}, false, modifier);
       }
     }
 
@@ -193,13 +195,13 @@ struct Forward : DependentLaunch {
 
     // Makes P_j while it adds tile j - 1 to O. If tile j `is_first` in its work tile, that O is still the previous
     // one's.
-    template <bool kUnmasked, Modifier kOnly = Modifier::any>
-    ANYATTN_DEVICE void step(const TileInfo& info, bool is_first) {
+    template <bool kUnmasked, class Modifier>
+    ANYATTN_DEVICE void step(const TileInfo& info, bool is_first, Modifier&& modifier) {
+      constexpr bool kIsLone = !std::is_same_v<std::decay_t<Modifier>, AnyModifiers>;
+      const bool has_bias = kIsLone ? std::is_same_v<std::decay_t<Modifier>, LoneBias> : params_.bias_in_vectors;
       const auto mask = read_mask<Fragment<16, kKeys>>(patch_of(info));
       auto& bias = shared_.biases[warp_];
-      if constexpr (kConfig.buffers_bias) {
-        if (kOnly == Modifier::any ? params_.bias_in_vectors : kOnly == Modifier::bias) bias.fetch(patch_of(info));
-      }
+      if (has_bias && !kIsLone && info.first != next_bias_key_) bias.fetch(patch_of(info));
       Fragment<16, kKeys> s;
       ping_pong_.wait_for_turn();
       // GEMM 1 is S_j = Q K_j^T.
@@ -215,11 +217,23 @@ struct Forward : DependentLaunch {
 
       // While GEMM 2 runs, S_j is masked and becomes P_j = exp(S_j - m).
       const PackedPatch<T> patch = patch_of(info);
-      finish_scores<kVariant, kOnly>(s, patch, mask, bias);
+      const auto pending = [&] {
+        if constexpr (kIsLone) {
+          return modifier(s, bias);
+        } else {
+          finish_scores<kVariant>(s, patch, mask, bias);
+          return NothingPending{};
+        }
+      }();
+      if (kConfig.buffers_bias && has_bias) {
+        // The next tile is most likely the neighbour, and its bias takes a step to arrive.
+        next_bias_key_ = info.is_last() ? -1 : info.first + kKeys;
+        if (!info.is_last()) bias.fetch(patch_of({info.first + kKeys}));
+      }
       softmax_.update(s, [&](const auto& corrections) {
         if (!is_first) pv.scale_rows(corrections);
-      });
-      if constexpr (kOnly == Modifier::any) apply_dropout<kVariant>(s, patch);
+      }, pending);
+      if constexpr (!kIsLone) apply_dropout<kVariant>(s, patch);
 
       // GEMM 2 reads p_, so it must end before P_j goes there.
       pv.finish();
@@ -244,6 +258,7 @@ struct Forward : DependentLaunch {
     OnlineSoftmax<16> softmax_;
     Head head_;  // Only a kernel with options keeps these two.
     int queries_[2];
+    int next_bias_key_ = -1;  // The bias of the tile that begins here is on its way.
     Fragment<16, kValueDim> o_;
     RegisterOperand<T, kKeys> p_;
     unsigned j_ = 0;           // This counts the tiles of K over all of the block's work tiles.

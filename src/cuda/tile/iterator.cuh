@@ -10,6 +10,7 @@ namespace anyattn::cuda {
 // Gives the union of the tile mask's flags over a rectangle of scores.
 ANYATTN_DEVICE unsigned tile_mask_flags(const TileMask& tile_mask, const Sequence& sequence, int head,
                                         rules::Range rows, rules::Range keys) {
+  if (tile_mask.data == nullptr) return TileMask::kSomeVisible;
   const uint8_t* const flags_of_head = tile_mask.data + sequence.batch_index * tile_mask.batch + head * tile_mask.head;
   const int first_row = rows.lo / TileMask::kRows;
   const int last_row = tile_mask.row == 0 ? first_row : (min(rows.hi, sequence.band.rows) - 1) / TileMask::kRows;

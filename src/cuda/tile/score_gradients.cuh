@@ -20,8 +20,10 @@ template <Variant kVariant, class Place, class Tile, class Delta>
 ANYATTN_DEVICE void plain_gradients(Tile& p, Tile& dp, const Place& patch, const Delta& delta) {
   if constexpr (kVariant == Variant::dropout) {
     each_with_dropout<Tile>(patch, [&](int r, int c, bool kept) {
-      dp(r, c) = p(r, c) * (kept ? fmaf(dp(r, c), patch.params.dropout_scale, -delta(r, c)) : -delta(r, c));
-      p(r, c) = after_dropout(p(r, c), kept, patch);
+      // The hash fills the integer unit, which also does selections, so there is only one.
+      const float survivor = kept ? p(r, c) : 0;
+      dp(r, c) = fmaf(survivor, dp(r, c) * patch.params.dropout_scale, p(r, c) * -delta(r, c));
+      p(r, c) = after_dropout(survivor, true, patch);
     });
   } else {
     dp.each([&](float& value, int r, int c) { value = rules::score_gradient(p(r, c), value, delta(r, c)); });
@@ -65,7 +67,7 @@ ANYATTN_DEVICE void score_gradients(Tile& s, Tile& ds, const Place& patch, const
     }
     // P is multiplied in last, so that the softcap's derivative needs no registers meanwhile.
     ds.each([&](float& value, int r, int c) { value = rules::score_gradient(1, value, delta(r, c)); });
-    modify_scores<Modifier::any>(s, patch, bias_buffer, [&](int r, int c, float derivative) {
+    modify_scores(s, patch, bias_buffer, [&](int r, int c, float derivative) {
       if (kOf == GradientOf::scaled_product) ds(r, c) *= derivative;
     });
     if (__builtin_expect(params.row_stats.shifts != nullptr && stats.has_shifted_row(), 0)) shift_rows(s, patch);

@@ -7,13 +7,29 @@
 
 namespace anyattn::cuda {
 
-// A kernel may have a loop of its own for calls with only one modifier, which leaves out the tests for the others.
-enum class Modifier : uint8_t { any, softcap, bias, alibi };
-
 // This stands in where a kernel has not copied the bias to shared memory.
 struct NoBiasBuffer {
+  template <class Place>
+  ANYATTN_DEVICE void fetch(const Place&) const {}
   template <class Visit>
   ANYATTN_DEVICE void each(const Visit&) const {}
+};
+
+// A last multiplication and addition may be left pending, for the softmax to fold into its own.
+struct PendingMap {
+  float gain = 1;  // It is positive.
+  float offsets[2] = {};
+
+  ANYATTN_DEVICE float operator()(float score, int r) const { return fmaf(score, gain, offsets[r]); }
+
+  ANYATTN_DEVICE float times_minus(float score, int r, float factor, float shift) const {
+    return fmaf(score, gain * factor, fmaf(offsets[r], factor, -shift));
+  }
+};
+
+struct NothingPending {
+  ANYATTN_DEVICE float operator()(float score, int) const { return score; }
+  ANYATTN_DEVICE float times_minus(float score, int, float factor, float shift) const { return fmaf(score, factor, -shift); }
 };
 
 template <class Tile, class Element, class Place, class Visit>
@@ -55,8 +71,7 @@ ANYATTN_DEVICE bool has_near_distances(const Params& params, int q_offset) {
   return max(params.q_len, params.kv_len) < kNear && q_offset > -kNear && q_offset < kNear;
 }
 
-// With kNear, the head must have near distances.
-template <bool kNear, class Place, class Tile>
+template <class Place, class Tile>
 ANYATTN_DEVICE void add_alibi(Tile& scores, const Place& patch) {
   float slopes[Tile::kLaneRows];
   float firsts[Tile::kLaneRows];
@@ -75,7 +90,7 @@ ANYATTN_DEVICE void add_alibi(Tile& scores, const Place& patch) {
     scores.each([&](float& score, int r, int c) { score = fmaf(-slopes[r], fabsf(distance(r, c)), score); });
   };
   // Both passes must round alike, so only exact distances may be found by steps from the first.
-  if (kNear || has_near_distances(patch.params, offset)) {
+  if (has_near_distances(patch.params, offset)) {
     add([&](int r, int c) { return firsts[r] + static_cast<float>(Place::kQueriesDown ? -column_step(c) : column_step(c)); });
   } else {
     add([&](int r, int c) { return rules::signed_distance(offset, query_at(patch, r, c), key_at(patch, r, c)); });
@@ -84,13 +99,12 @@ ANYATTN_DEVICE void add_alibi(Tile& scores, const Place& patch) {
 
 // Turns products q . k into modified scores, and tells on_derivative(r, c, derivative) about the softcap. The bias is
 // in `buffer` if the kernel has one and params.bias_in_vectors is set.
-template <Modifier kOnly, class Place, class Tile, class Buffer, class OnDerivative>
+template <class Place, class Tile, class Buffer, class OnDerivative>
 ANYATTN_DEVICE void modify_scores(Tile& scores, const Place& patch, const Buffer& buffer,
                                   const OnDerivative& on_derivative) {
   using T = typename Place::Element;
   const Params& params = patch.params;
-  const auto has = [](Modifier modifier, bool in_call) { return kOnly == Modifier::any ? in_call : kOnly == modifier; };
-  const bool has_softcap = has(Modifier::softcap, params.softcap != 0);
+  const bool has_softcap = params.softcap != 0;
   if (has_softcap) {
     const float factor = params.softcap_factor;
     scores.each([&](float& score, int r, int c) {
@@ -99,10 +113,10 @@ ANYATTN_DEVICE void modify_scores(Tile& scores, const Place& patch, const Buffer
       score = rules::softcapped(tanh_value, params.softcap);
     });
   }
-  if (has(Modifier::bias, params.bias.data != nullptr)) {
+  if (params.bias.data != nullptr) {
     const float factor = has_softcap ? 1 : params.scale;
     const auto add = [&](int r, int c, float bias) { scores(r, c) = fmaf(scores(r, c), factor, bias); };
-    if (!std::is_same_v<Buffer, NoBiasBuffer> && has(Modifier::bias, params.bias_in_vectors)) {
+    if (!std::is_same_v<Buffer, NoBiasBuffer> && params.bias_in_vectors) {
       buffer.each(add);
     } else if (kIsF32<T> || params.bias.dtype == core::DType::f32) {
       each_bias<F32, Tile>(patch, add);
@@ -112,7 +126,7 @@ ANYATTN_DEVICE void modify_scores(Tile& scores, const Place& patch, const Buffer
   } else if (!has_softcap) {
     scores.each([&](float& score, int, int) { score = __fmul_rn(score, params.scale); });
   }
-  if (has(Modifier::alibi, params.alibi_slopes.data != nullptr)) add_alibi<kOnly == Modifier::alibi>(scores, patch);
+  if (params.alibi_slopes.data != nullptr) add_alibi(scores, patch);
 }
 
 // Gives what a score must still be multiplied by. Without modifiers, the exponential's own multiply takes the scale.
@@ -122,10 +136,10 @@ ANYATTN_DEVICE float score_unit(const Params& params) {
 }
 
 // Turns Q K^T into scores in score_unit, with -inf for what is hidden.
-template <Variant kVariant, Modifier kOnly = Modifier::any, class Place, class Tile, class Buffer = NoBiasBuffer>
+template <Variant kVariant, class Place, class Tile, class Buffer = NoBiasBuffer>
 ANYATTN_DEVICE void finish_scores(Tile& scores, const Place& patch, const ElementBits<Tile>& mask,
                                   const Buffer& bias_buffer = {}) {
-  if constexpr (kVariant >= Variant::general) modify_scores<kOnly>(scores, patch, bias_buffer, [](int, int, float) {});
+  if constexpr (kVariant >= Variant::general) modify_scores(scores, patch, bias_buffer, [](int, int, float) {});
   hide(scores, patch, mask);
 }
 

@@ -43,24 +43,27 @@ class OnlineSoftmax {
   }
 
   // Replaces S by P = exp(S - running max), and adds that to the row sums. Now and then a running max moves, and
-  // rescale(corrections) must then multiply the rows of O.
-  template <class Tile, class Rescale>
-  ANYATTN_DEVICE void update(Tile& s, const Rescale& rescale) {
+  // rescale(corrections) must then multiply the rows of O. The scores are what `pending` makes of S.
+  template <class Tile, class Rescale, class Pending = NothingPending>
+  ANYATTN_DEVICE void update(Tile& s, const Rescale& rescale, Pending pending = {}) {
     const float factor = unit_ * kLog2E;
     float highest[kLaneRows];
     bool outgrown = huge_;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      highest[r] = reduce(s, r, [](float a, float b) { return fmaxf(a, b); });
+      highest[r] = pending(reduce(s, r, [](float a, float b) { return fmaxf(a, b); }), r);
       outgrown |= (highest[r] - running_max_[r]) * factor > kHeadroom;
     }
     if (__builtin_expect(__any_sync(kWholeWarp, outgrown), 0)) {
       float corrections[kLaneRows];
       move_running_max(highest, factor, corrections);
-      if (huge_) s.each([&](float& score, int r, int) { score -= is_huge(r, factor) ? running_max_[r] : 0; });
+      if (huge_) {
+        s.each([&](float& score, int r, int) { score = pending(score, r) - (is_huge(r, factor) ? running_max_[r] : 0); });
+        pending = {};
+      }
       rescale(corrections);
     }
-    s.each([&](float& score, int r, int) { score = ptx::exp2(fmaf(score, factor, -shift_[r])); });
+    s.each([&](float& score, int r, int) { score = ptx::exp2(pending.times_minus(score, r, factor, shift_[r])); });
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) sum_[r] += reduce(s, r, [](float a, float b) { return a + b; });
   }
