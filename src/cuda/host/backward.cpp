@@ -1,6 +1,8 @@
 #include "cuda/host/backward.hpp"
 
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
@@ -103,12 +105,16 @@ void BackwardExecutable::launch_with_partials(const Run& run, const DqAccum& dq_
     partial.params.f32_results = true;
   }
   launch_gradients(partial, dq_accum);
-  const auto sum = [&](const Partials& partials, const Matrix& whole) {
-    if (partials.count > 1) sum_parts(partials.to_combine(run.workspace, whole, problem().compute_type), run.stream);
-  };
-  sum(dq_, run.params.dq);
-  sum(dk_, run.params.dk);
-  sum(dv_, run.params.dv);
+}
+
+void BackwardExecutable::sum_partials(const Run& run) const {
+  std::vector<Combining> sums;
+  for (const auto& [partials, whole] : {std::pair{&dq_, run.params.dq}, {&dk_, run.params.dk}, {&dv_, run.params.dv}}) {
+    if (partials->count > 1) sums.push_back(partials->to_combine(run.workspace, whole, problem().compute_type));
+  }
+  if (dbias_.count > 1)
+    sums.push_back({dbias_.matrix(run.workspace), dbias_.count, run.params.dbias, problem()[Operand::dbias].extent, false});
+  sum_parts(sums, run.stream);
 }
 
 void BackwardExecutable::launch_bias_gradient(const Run& run) const {
@@ -119,7 +125,6 @@ void BackwardExecutable::launch_bias_gradient(const Run& run) const {
   const BiasExtent extent{static_cast<int>(axes.batch), static_cast<int>(axes.head), static_cast<int>(axes.row),
                           static_cast<int>(axes.column)};
   launch(bias_gradient_kernel(problem()), {count_bias_tiles(problem()), dbias_.count}, run.stream, params, extent);
-  if (dbias_.count > 1) sum_parts({dbias_.matrix(run.workspace), dbias_.count, run.params.dbias, axes, false}, run.stream);
 }
 
 void BackwardExecutable::launch_kernels(Run& run) const {
@@ -138,6 +143,7 @@ void BackwardExecutable::launch_kernels(Run& run) const {
   // Sequences without queries add nothing but a bad length's NaN, and may be too many to walk through.
   if (problem().q_len == 0 && !has_device_lengths(problem())) run.params.batch = 0;
   if (problem()[Operand::dbias]) launch_bias_gradient(run);
+  sum_partials(run);
   if (problem()[Operand::dsinks]) sum_sink_gradients(run.params, run.stream);
 }
 

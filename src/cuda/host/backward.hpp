@@ -22,6 +22,7 @@ class BackwardExecutable : public Executable {
   void launch_kernels(Run& run) const final;
   void launch_with_partials(const Run& run, const DqAccum& dq_accum) const;
   void launch_bias_gradient(const Run& run) const;
+  void sum_partials(const Run& run) const;
   WorkspaceLayout::Part reserve_for_each_row(int floats);
 
   DqSum dq_sum_;

@@ -1,6 +1,7 @@
 // These kernels combine f32 partial results, in a fixed order. A team of lanes takes four columns of a row, and each
 // lane some of the parts, so that even a few rows of many parts keep the GPU's loads going.
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "core/error.hpp"
@@ -80,10 +81,19 @@ struct CombineParts : DependentLaunch {
   }
 };
 
+// Each row of the grid does one sum.
 struct SumParts : CombineParts {
-  ANYATTN_DEVICE static void run(const Combining& parts, const Teams& teams) {
+  struct Sum {
+    Combining parts;
+    Teams teams;
+  };
+  using Sums = std::array<Sum, kMostSums>;
+
+  ANYATTN_DEVICE static void run(const Sums& sums) {
+    const auto& [parts, teams] = sums[blockIdx.y];
     const Lane lane(teams);
     ptx::wait_for_earlier_kernels();
+    if (blockIdx.x * kWarps * teams.in_warp >= teams.count) return;
     const float4 sum = weighted_sum(parts, teams, lane, [](int) { return 1.0F; });
     if (lane.leads) lane.write(parts, sum);
   }
@@ -119,8 +129,7 @@ struct CombineSplits : CombineParts {
   }
 };
 
-template <class Body, class... More>
-void combine(const Combining& parts, Stream stream, const More&... more) {
+Teams teams_for(const Combining& parts) {
   constexpr int64_t kEnoughLanes = 1 << 17;
   const core::Axes& extent = parts.extent;
   const int64_t vectors = divide_up(extent.column, 4);
@@ -130,17 +139,27 @@ void combine(const Combining& parts, Stream stream, const More&... more) {
   // Two teams side by side read a whole sector of 32 bytes.
   int lanes = 1;
   while (lanes < 16 && 4 * lanes < parts.count && count * lanes < kEnoughLanes) lanes *= 2;
-  const Teams teams{static_cast<unsigned>(count), 32 / lanes, make_divisor(vectors), make_divisor(extent.row),
+  return {static_cast<unsigned>(count), 32 / lanes, make_divisor(vectors), make_divisor(extent.row),
                     make_divisor(extent.head)};
-  launch(entry_point_of<Body>(), {divide_up(count * lanes, Body::kThreads)}, stream, parts, teams, more...);
 }
+
+int64_t block_count(const Teams& teams) { return divide_up(int64_t{teams.count}, CombineParts::kWarps * teams.in_warp); }
 
 }  // namespace
 
-void sum_parts(const Combining& parts, Stream stream) { combine<SumParts>(parts, stream); }
+void sum_parts(std::span<const Combining> all, Stream stream) {
+  SumParts::Sums sums{};
+  Grid grid{0, static_cast<int>(all.size())};
+  for (size_t index = 0; index < all.size(); ++index) {
+    sums.at(index) = {all[index], teams_for(all[index])};
+    grid.blocks = std::max(grid.blocks, block_count(sums[index].teams));
+  }
+  if (!all.empty()) launch(entry_point_of<SumParts>(), grid, stream, sums);
+}
 
 void combine_splits(const Combining& parts, const Matrix& states, const Strided& lse, Stream stream) {
-  combine<CombineSplits>(parts, stream, states, lse);
+  const Teams teams = teams_for(parts);
+  launch(entry_point_of<CombineSplits>(), {block_count(teams)}, stream, parts, teams, states, lse);
 }
 
 }  // namespace anyattn::cuda

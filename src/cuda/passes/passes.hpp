@@ -55,7 +55,9 @@ struct Combining {
   bool in_vectors;    // Its rows are whole, aligned vectors too.
 };
 
-void sum_parts(const Combining& parts, Stream stream);
+inline constexpr int kMostSums = 4;
+
+void sum_parts(std::span<const Combining> all, Stream stream);
 
 // Combines forward's splits into out, and into `lse` unless that is absent. A row of `states` is one SoftmaxState.
 void combine_splits(const Combining& parts, const Matrix& states, const Strided& lse, Stream stream);

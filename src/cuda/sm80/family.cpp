@@ -89,7 +89,7 @@ Choice choose(const Candidates& candidates, const core::Problem& problem, const 
 }
 
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  constexpr double kWithoutDependentLaunch = 600;
+  constexpr double kWithoutDependentLaunch = 200;
   return choose(candidates, problem, gpu).nanoseconds + kWithoutDependentLaunch;
 }
 

@@ -18,12 +18,35 @@ struct Forward {
   static constexpr bool kChunked = kVariant == Variant::chunked;
   static constexpr int kThreads = 32 * kConfig.warps;
   static constexpr int kBlocksPerSm = kConfig.blocks_per_sm;
-  static constexpr int kWarpRows = kQueries / kConfig.warps;
+  static constexpr int kAcross = kConfig.warps_across;
+  static constexpr int kWarpRows = kQueries / (kConfig.warps / kAcross), kWarpColumns = kDim / kAcross;
+  static_assert(kAcross == 1 || !kChunked);
   static constexpr Tiling kTiling{format_of(T{}), kDim, kDim, kQueries, kKeys, kVariant, kChunked};
+
+  using Scores = Fragment<kWarpRows, kKeys>;
+
+  // Warps that share rows each have a term of S, and all add those up in the same order.
+  struct ScoreTerms {
+    float of_warp[kConfig.warps][Scores::kLaneRows][Scores::kLaneColumns][32];
+
+    ANYATTN_DEVICE void put(Scores& term, int warp) {
+      term.each([&](float value, int r, int c) { of_warp[warp][r][c][lane_index()] = value; });
+    }
+
+    ANYATTN_DEVICE void add_up(Scores& sum, int warp) const {
+      sum.fill(0);
+#pragma unroll
+      for (int other = 0; other < kAcross; ++other)
+        sum.each([&](float& value, int r, int c) { value += of_warp[warp / kAcross * kAcross + other][r][c][lane_index()]; });
+    }
+  };
+
+  struct NoTerms {};
 
   struct Shared {
     SharedTile<T, kQueries, kDim> q;
     SharedTile<T, kKeys, kDim> k, v;
+    [[no_unique_address]] std::conditional_t<(kAcross > 1), ScoreTerms, NoTerms> terms;
   };
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule) {
@@ -31,7 +54,9 @@ struct Forward {
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     const int first_column = kChunked ? blockIdx.y * kDim : 0;
-    const int warp_row = warp_index() * kWarpRows;
+    const int warp = warp_index();
+    const int warp_row = warp / kAcross * kWarpRows;
+    const int warp_column = warp % kAcross * kWarpColumns;
     const Rows<T> q = query_rows<T>(params.q, sequence, work.head, params.head_dim).from(work.first);
     Shared& shared = shared_storage<Shared>();
     const auto fetch_kv = [&](auto& to, const Matrix& matrix, int columns, int first_key, int column) {
@@ -54,15 +79,17 @@ struct Forward {
     }
     const Head head = head_of<kGeneral>(params, sequence, work.head);
     OnlineSoftmax<kWarpRows> softmax(score_unit<kVariant>(params));
-    Fragment<kWarpRows, kDim> o{};
+    Fragment<kWarpRows, kWarpColumns> o{};
     for (bool is_first = true; tile; is_first = false) {
       const Patch<T, Side::queries> patch{params, sequence, head, work.first + warp_row, tile.first, tile};
-      const auto mask = read_mask<Fragment<kWarpRows, kKeys>>(patch);
+      const auto mask = read_mask<Scores>(patch);
       finish_fetches();
       if (!is_first) fetch_kv(shared.v, params.v, params.value_dim, tile.first, first_column);
-      Fragment<kWarpRows, kKeys> s{};
+      Scores s{};
       for (int column = kDim;; column += kDim) {
-        gemm<T>(s, rows_of(shared.q, warp_row), rows_of(shared.k));  // S += Q K^T
+        // S += Q K^T
+        gemm<T>(s, rows_of(shared.q, warp_row).template part<kWarpColumns>(warp_column), rows_of(shared.k).template part<kWarpColumns>(warp_column));
+        if constexpr (kAcross > 1) shared.terms.put(s, warp);
         finish_fetches();
         if (!kChunked || column >= params.head_dim) break;
         shared.q.template fetch<kThreads>(q.from(0, column));
@@ -74,12 +101,13 @@ struct Forward {
         if (kChunked && params.head_dim > kDim) shared.q.template fetch<kThreads>(q);
         fetch_kv(shared.k, params.k, params.head_dim, tile.first, 0);
       }
+      if constexpr (kAcross > 1) shared.terms.add_up(s, warp);
       finish_scores<kVariant>(s, patch, mask);
       softmax.update(s, [&](const auto& corrections) { o.scale_rows(corrections); });
       apply_dropout<kVariant>(s, patch);
-      gemm<T>(o, in_registers<T>(s), columns_of(shared.v));  // O += P V
+      gemm<T>(o, in_registers<T>(s), columns_of(shared.v, warp_column));  // O += P V
     }
-    softmax.template finish<T>(o, params, work, first_column, [&](const WorkTile&, int r) {
+    softmax.template finish<T>(o, params, work, first_column + warp_column, [&](const WorkTile&, int r) {
       return QueryRow{work.first + warp_row + lane_row() + row_step(r), work.head};
     });
   }

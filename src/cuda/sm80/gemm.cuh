@@ -13,19 +13,26 @@ inline constexpr int kStepDepth = 32 / sizeof(T);
 enum class Hand : uint8_t { left, right };
 
 // The inner index runs along the tile's rows in memory; the outer index counts rows from `first`.
-template <class T, int kRows, int kColumns, Banks kBanks = Banks::padded>
+template <class T, int kRows, int kColumns, Banks kBanks = Banks::padded, int kInnerSize = kColumns>
 struct InnerAlongRows {
-  static constexpr int kDepth = kColumns;
+  static constexpr int kDepth = kInnerSize;
   static constexpr bool kInRegisters = false;
   const SharedTile<T, kRows, kColumns, kBanks>& tile;
   int first;
+  int first_inner = 0;
+
+  // Gives the operand for kCount of the inner indices, from `start`.
+  template <int kCount>
+  ANYATTN_DEVICE auto part(int start) const {
+    return InnerAlongRows<T, kRows, kColumns, kBanks, kCount>{tile, first, start};
+  }
 
   template <Hand kHand>
   ANYATTN_DEVICE void load(uint32_t (&to)[4], int block, int step) const {
     const int matrix = lane_index() / 8;
     const int outer_half = kHand == Hand::left ? matrix % 2 : matrix / 2;
     const int inner_half = kHand == Hand::left ? matrix / 2 : matrix % 2;
-    ptx::ldmatrix(to, tile.address(first + 8 * outer_half + lane_index() % 8, inner_half * tile.kVector, 16 * block,
+    ptx::ldmatrix(to, tile.address(first + 8 * outer_half + lane_index() % 8, first_inner + inner_half * tile.kVector, 16 * block,
                                    step * kStepDepth<T>));
   }
 };

@@ -16,6 +16,7 @@ struct Config {
   int blocks_per_sm = 8 / warps;  // This bounds its registers.
   Variant variant;
   bool gathers = false;  // It can read pages and an unaligned cache.
+  int warps_across = 1;  // In forward, so many warps share their rows, and each takes a part of the columns.
 };
 
 // These kernels spend their time much alike, so one formula gives all their Costs from these nanoseconds.

@@ -14,29 +14,30 @@ constexpr ForwardConfig kF32Table[] = {
     {.dim =  64, .block_q = 128, .block_kv = 64, .costs = {2000, 2500}},
     {.dim =  64, .block_q =  64, .block_kv = 64, .kv_stages = 3, .costs = {1300, 2200}},
     {.dim =  64, .block_q = 128, .block_kv = 64, .variant = general, .costs = {2390, 2730}},
-    {.dim = 128, .block_q = 128, .block_kv = 32, .q_stages = 1, .costs = {2300, 4000}},
-    {.dim = 128, .block_q = 128, .block_kv = 32, .variant = general, .q_stages = 1, .costs = {2500, 4220}},
+    {.dim = 128, .block_q = 128, .block_kv = 32, .variant = general, .q_stages = 1, .costs = {2350, 4220}},
 };
 
 constexpr ForwardConfig k16BitTable[] = {
     {.dim =  32, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1200, 1440}},
     {.dim =  32, .block_q = 256, .block_kv =  64, .kv_stages = 4, .costs = {840, 1590}},
     {.dim =  48, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1270, 1570}},
-    {.dim =  64, .block_q = 256, .block_kv =  64, .kv_stages = 4, .costs = {950, 1890}},
+    {.dim =  64, .block_q = 256, .block_kv =  64, .kv_stages = 4, .costs = {970, 1890}},
     {.dim =  64, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1360, 1700}},
     {.dim =  64, .block_q = 192, .block_kv =  80, .kv_stages = 4, .costs = {910, 1690}},
     {.dim =  64, .block_q = 128, .block_kv = 128, .kv_stages = 3, .costs = {1090, 1580}},
     {.dim =  64, .block_q =  64, .block_kv = 128, .kv_stages = 3, .costs = {780, 1370}},
     {.dim =  64, .block_q =  64, .block_kv =  64, .kv_stages = 3, .costs = {450, 1290}},
     {.dim =  64, .block_q = 128, .block_kv = 128, .variant = dropout, .kv_stages = 3, .costs = {1700, 1900}},
-    {.dim =  64, .block_q = 128, .block_kv = 128, .variant = general, .kv_stages = 3, .buffers_bias = true, .costs = {2100, 1970}},
     {.dim =  64, .block_q = 192, .block_kv =  64, .variant = general, .kv_stages = 4, .buffers_bias = true, .costs = {1580, 1910}},
     {.dim =  80, .block_q = 192, .block_kv =  96, .costs = {1150, 1680}},
     {.dim =  96, .block_q = 192, .block_kv =  96, .costs = {1210, 1760}},
     {.dim = 128, .block_q = 128, .block_kv = 128, .costs = {1360, 1460}},
     {.dim = 128, .block_q =  64, .block_kv = 128, .costs = {980, 1500}},
     {.dim = 128, .block_q = 128, .block_kv = 112, .variant = general, .buffers_bias = true, .costs = {1850, 2940}},
-    {.dim = 128, .block_q = 128, .block_kv =  96, .variant = general, .buffers_bias = true, .costs = {1550, 2830}},
+    {.dim = 128, .block_q = 128, .block_kv = 128, .variant = general, .buffers_bias = true, .costs = {2000, 2830}},
+    {.dim =  64, .block_q = 192, .block_kv = 128, .kv_stages = 3, .skips_max = false, .costs = {2360, 1700}},  // EXPERIMENT
+    {.dim = 128, .block_q = 128, .block_kv = 128, .skips_max = false, .costs = {2360, 1460}},  // EXPERIMENT
+    {.dim = 256, .block_q = 128, .block_kv =  80, .q_stages = 1, .skips_max = false, .costs = {2700, 2820}},  // EXPERIMENT
     {.dim = 160, .block_q = 128, .block_kv =  80, .costs = {1150, 1610}},
     {.dim = 192, .value_dim = 128, .block_q = 128, .block_kv = 128, .q_stages = 1, .costs = {1630, 1780}},
     {.dim = 256, .block_q = 128, .block_kv =  80, .q_stages = 1, .costs = {1700, 2820}},

@@ -32,6 +32,7 @@ struct ForwardConfig {
   int q_stages = 2, kv_stages = 2;
   bool buffers_bias = false;
   bool sliced = false;
+  bool skips_max = true;  // EXPERIMENT
   Costs costs;
 };
 
@@ -43,6 +44,9 @@ struct Forward : DependentLaunch {
   static constexpr Variant kVariant = kConfig.variant;
   static constexpr bool kHasOptions = kVariant > Variant::masked;  // They then apply to unmasked tiles too.
   static constexpr int kConsumers = kQueries / kWarpgroupRows;
+  // The unmasked tiles then go without a search for their max. That gives up the overlap with the consumer's own GEMM 2.
+  static constexpr bool kSkipsMax = kConfig.skips_max && kConsumers > 1 && !kIsF32<T> && kVariant != Variant::dropout;
+  static constexpr bool kIsCrowded = kConfig.buffers_bias && kKeys == 128;
   static constexpr int kThreads = 128 * (kConsumers + 1);
   static constexpr int kBlocksPerSm = 1;
   static constexpr Tiling kTiling{format_of(T{}), kDim, kValueDim, kQueries, kKeys, kVariant, kConfig.sliced};
@@ -77,7 +81,7 @@ struct Forward : DependentLaunch {
       shared.filter.init();
     });
     if (warp < kFirstConsumerWarp) {
-      if constexpr (kConsumers > 1) ptx::give_up_registers<kConsumers == 2 ? 40 : 32>();
+      if constexpr (kConsumers > 1) ptx::give_up_registers<kIsCrowded ? 24 : kConsumers == 2 ? 40 : 32>();
       if (warp == kSchedulerWarp)
         shared.scheduler.template run<Side::queries>(params, arguments.scheduler, bad_offsets);
       if (warp != kProducerWarp) return;
@@ -87,7 +91,7 @@ struct Forward : DependentLaunch {
         Producer<false>{params, maps, shared, arguments.scheduler}.run();
       }
     } else {
-      if constexpr (kConsumers > 1) ptx::take_registers<kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
+      if constexpr (kConsumers > 1) ptx::take_registers<kIsCrowded ? 240 : kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
       Consumer(params, shared, tile_queries, warp - kFirstConsumerWarp).run();
     }
   }
@@ -230,15 +234,23 @@ struct Forward : DependentLaunch {
         next_bias_key_ = info.is_last() ? -1 : info.first + kKeys;
         if (!info.is_last()) bias.fetch(patch_of({info.first + kKeys}));
       }
-      softmax_.update(s, [&](const auto& corrections) {
-        if (!is_first) pv.scale_rows(corrections);
-      }, pending);
-      if constexpr (!kIsLone) apply_dropout<kVariant>(s, patch);
-
-      // GEMM 2 reads p_, so it must end before P_j goes there.
-      pv.finish();
-      if (kUnmasked || j_ > 0) shared_.v_pipeline.release(j_ - 1);
-      p_.pack(s);
+      if constexpr (kUnmasked && kSkipsMax) {
+        pv.finish();
+        shared_.v_pipeline.release(j_ - 1);
+        if (expects_growth(modifier) || !softmax_.template try_update<T>(s, p_.steps, pending)) {
+          softmax_.update(s, [&](const auto& corrections) { o_.scale_rows(corrections); }, pending);
+          p_.pack(s);
+        }
+      } else {
+        softmax_.update(s, [&](const auto& corrections) {
+          if (!is_first) pv.scale_rows(corrections);
+        }, pending);
+        if constexpr (!kIsLone) apply_dropout<kVariant>(s, patch);
+        // GEMM 2 reads p_, so it must end before P_j goes there.
+        pv.finish();
+        if (kUnmasked || j_ > 0) shared_.v_pipeline.release(j_ - 1);
+        p_.pack(s);
+      }
       overwrite_o_ = is_first;
       ++j_;
     }

@@ -68,6 +68,33 @@ class OnlineSoftmax {
     for (int r = 0; r < kLaneRows; ++r) sum_[r] += reduce(s, r, [](float a, float b) { return a + b; });
   }
 
+  // This does update()'s work without looking for the max, and rounds P into the steps of a GEMM's left operand. The sum
+  // of P shows afterwards whether the running max was still good. If it was not, this gives false, and has changed only
+  // `p`.
+  template <class T, class Tile, class Operand, class Pending>
+  ANYATTN_DEVICE bool try_update(const Tile& s, Operand& p, const Pending& pending) {
+    static_assert(kLaneRows == 2 && Tile::kLaneColumns <= 32);
+    // f16 holds such a P, and a larger sum has a term for which update() moves the running max.
+    constexpr float kMostSum = 32 << static_cast<int>(kHeadroom);
+    const float factor = unit_ * kLog2E;
+    float sums[kLaneRows];
+#pragma unroll
+    for (int c = 0; c < Tile::kLaneColumns; c += 2) {
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        const float low = ptx::exp2(pending.times_minus(s(r, c), r, factor, shift_[r]));
+        const float high = ptx::exp2(pending.times_minus(s(r, c + 1), r, factor, shift_[r]));
+        sums[r] = c == 0 ? low + high : sums[r] + low + high;
+        p[c / 4][c / 2 % 2 * 2 + r] = ptx::pack<T>(low, high);
+      }
+    }
+    const bool good = (sums[0] <= kMostSum) & (sums[1] <= kMostSum) & !huge_ & (fminf(running_max_[0], running_max_[1]) > -kInfinity);
+    if (__builtin_expect(!__all_sync(kWholeWarp, good), 0)) return false;
+    sum_[0] += sums[0];
+    sum_[1] += sums[1];
+    return true;
+  }
+
   // The whole warp calls this. A row that is not `used` has seen nothing.
   ANYATTN_DEVICE SoftmaxState state(int r, bool used = true) const {
     return {used ? __fmul_rn(running_max_[r], unit_) : -kInfinity, lanes_sum<4>(used ? sum_[r] : 0)};
