@@ -13,7 +13,10 @@ Call::Call(nb::handle exchange) : importer_(exchange) {
 }
 
 void Call::bind(std::string_view name, nb::handle object, Access access, anyattn_tensor& slot) {
-  Array array = importer_(name, object, access);
+  bind(name, importer_(name, object, access), access, slot);
+}
+
+void Call::bind(std::string_view name, Array array, Access access, anyattn_tensor& slot) {
   if (bindings_.empty()) {
     first_name_ = name;
     place_ = array.place;

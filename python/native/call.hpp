@@ -21,6 +21,7 @@ class Call {
 
   // Describes `object` in `slot`, which must stay where it is.
   void bind(std::string_view name, nb::handle object, Access access, anyattn_tensor& slot);
+  void bind(std::string_view name, Array array, Access access, anyattn_tensor& slot);
 
   // Opens the device that the caller named, or else the one where the arrays lie.
   [[nodiscard]] Device device(const std::optional<std::string>& named) const;

@@ -84,6 +84,7 @@ void define(nb::module_& module) {
              arg("outputs"), arg("exchange").none(), arg("stream").none(), arg("allocate").none());
   module.def("shortcut", &shortcut, arg("pytorch"), arg("q").none(), arg("k").none(), arg("v").none(), arg("keywords"),
              arg("record"));
+  module.def("patched_shortcut", &patched_shortcut);
   module.def("shortcut_forward", &shortcut_forward);
   module.def("shortcut_backward", &shortcut_backward);
   module.def("merge", &merge, arg("outs"), arg("lses"), arg("out"), arg("lse"), arg("layout").none(),

@@ -132,25 +132,29 @@ void attend(bool backward, nb::handle options, nb::handle tuning, const nb::dict
   Call call(exchange);
   bind_all(call, inputs, Access::read, operands);
   bind_all(call, outputs, Access::written, operands);
-  broadcast_single_offset(operands);
+  const Pass pass = backward ? Pass::backward : Pass::forward;
+  if (!on_host.empty()) check_originals(on_host, exchange, static_cast<int32_t>(pass), settings.options.c(), operands);
+  run_pass(pass, settings, call, operands, stream, allocate, inputs[ANYATTN_NAME(q)]);
+}
 
-  const int32_t pass = backward ? ANYATTN_BACKWARD : ANYATTN_FORWARD;
+void run_pass(Pass pass, const Settings& settings, const Call& call, anyattn_operands& operands,
+              std::optional<uintptr_t> stream, nb::handle allocate, nb::handle q) {
+  broadcast_single_offset(operands);
+  const auto c_pass = static_cast<int32_t>(pass);
   const anyattn_options c_options = settings.options.c();
-  if (!on_host.empty()) check_originals(on_host, exchange, pass, c_options, operands);
   if (!allocate.is_none()) {
     if (settings.device) std::ignore = call.device(settings.device);  // This refuses the name of another.
-    run_in_callers_workspace(call, plan_for(call.place(), pass, c_options, operands), operands, stream, allocate,
-                             inputs[ANYATTN_NAME(q)]);
+    run_in_callers_workspace(call, plan_for(call.place(), c_pass, c_options, operands), operands, stream, allocate, q);
   } else {
     const bool stays_on_host = call.place().is_host() && !settings.device && !settings.always_stage;
-    const KeptPlan kept = stays_on_host ? plan_for(call.place(), pass, c_options, operands) : KeptPlan{};
+    const KeptPlan kept = stays_on_host ? plan_for(call.place(), c_pass, c_options, operands) : KeptPlan{};
     if (kept.plan && kept.workspace_bytes <= sizeof(SmallWorkspace)) {
       run_in_small_workspace(kept, operands);
     } else {
-      run_once(call, settings, pass, operands, stream);
+      run_once(call, settings, c_pass, operands, stream);
     }
   }
-  if (!backward) ++forward_count;
+  if (pass == Pass::forward) ++forward_count;
 }
 
 uint64_t forward_passes() { return forward_count; }

@@ -3,8 +3,12 @@
 
 #include <nanobind/nanobind.h>
 
+#include <anyattn/operands.hpp>
 #include <cstdint>
 #include <optional>
+
+#include "call.hpp"
+#include "settings.hpp"
 
 namespace anyattn::python {
 
@@ -13,7 +17,11 @@ namespace nb = nanobind;
 void attend(bool backward, nb::handle options, nb::handle tuning, const nb::dict& inputs, const nb::dict& on_host,
             const nb::dict& outputs, nb::handle exchange, std::optional<uintptr_t> stream, nb::handle allocate);
 
-// Counts the forward passes that `attend` has run or queued.
+// Does the rest of `attend` for operands that `call` has bound. `q` is the object beside which `allocate` allocates.
+void run_pass(Pass pass, const Settings& settings, const Call& call, anyattn_operands& operands,
+              std::optional<uintptr_t> stream, nb::handle allocate, nb::handle q);
+
+// Counts the forward passes that have been run or queued.
 uint64_t forward_passes();
 
 void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse, nb::handle layout,

@@ -5,6 +5,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstddef>
+
 namespace anyattn::python {
 
 namespace nb = nanobind;
@@ -13,10 +15,15 @@ namespace nb = nanobind;
 nb::object shortcut(nb::handle pytorch, nb::handle q, nb::handle k, nb::handle v, const nb::dict& keywords,
                     nb::handle record);
 
-// Returns out and lse for what `record` was given. `pair` is the Form.
-nb::tuple shortcut_forward(nb::handle pytorch, const nb::tuple& pair, const nb::tuple& tensors);
+// Is a kernel for aten::scaled_dot_product_attention in PyTorch's dispatcher. `patch` is the Hooks of
+// anyattn/torch/_override.py. The operator's own arguments begin at `first`. Any other call goes to `general` as it came.
+nb::object patched_shortcut(nb::handle pytorch, nb::handle patch, size_t first, nb::handle general,
+                            const nb::args& arguments, const nb::kwargs& keywords);
+
+// Returns out and lse for what `record` was given.
+nb::tuple shortcut_forward(nb::handle pytorch, nb::handle given_form, const nb::tuple& tensors);
 
 // Returns a gradient or None for each argument of `record`. `saved` has out, lse and then the tensors.
-nb::object shortcut_backward(nb::handle pytorch, const nb::tuple& pair, const nb::tuple& saved, nb::handle d_out);
+nb::object shortcut_backward(nb::handle pytorch, nb::handle given_form, const nb::tuple& saved, nb::handle d_out);
 
 }  // namespace anyattn::python

@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa  # It is im
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import anyattn
+from anyattn.torch._imitation import AttentionCall
 from reference import assert_gradients, assert_near, exact, leaves, operands
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|torch.jit)")
@@ -156,12 +157,72 @@ def test_results_lie_in_memory_as_pytorchs_do(device, dtype, order):
     assert patched == expected
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_call_like_an_earlier_one_is_not_examined_again(device, mode, monkeypatch):
+    def program(inputs):
+        return [sdpa(*inputs, **options) for options in ({}, {"is_causal": True, "scale": 0.3}, {"attn_mask": mask})]
+
+    first, second = (leaves(*qkv(device, torch.bfloat16, lengths=(16, 16))) for _ in range(2))
+    mask = torch.rand(16, 16, device=device) > 0.2
+    with anyattn.patch() as handle, mode():
+        program(first)
+        monkeypatch.delattr(AttentionCall, "objection")
+        outs = program(second)
+    assert (handle.calls, handle.declined) == (6, {})
+    for out, wanted in zip(outs, program(second), strict=True):
+        assert_near(out, wanted, torch.bfloat16)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_call_that_differs_from_an_earlier_one_is_examined(device, mode):
+    q, k, v = leaves(*(each.transpose(1, 2).contiguous().transpose(1, 2) for each in qkv(device, lengths=(16, 16))))
+    bias = torch.randn(16, 16, device=device)
+    calls = [
+        partial(sdpa, q, k, v),
+        partial(sdpa, q.contiguous(), k, v),
+        partial(sdpa, q, k, v, scale=0.1),
+        partial(sdpa, q, k, v, scale=0.2),
+        partial(sdpa, q, k, v, is_causal=True),
+        partial(sdpa, q, k, v, bias),
+        partial(sdpa, q, k, v, bias > 0),
+        partial(sdpa, q, k, v, nn.Parameter(bias)),
+        partial(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])(sdpa), q, k, v),
+        partial(under_the_math_kernel, q, k, v),
+    ]
+    with mode():
+        results = both(lambda: [call() for call in 2 * calls], 18, "sdpa_kernel allows only the math kernel")
+    for out, wanted in zip(*results, strict=True):
+        assert_near(out, wanted)
+        assert (layout(out), out.requires_grad) == (layout(wanted), wanted.requires_grad)
+
+
+def test_gqa_is_not_assumed_because_an_earlier_call_allowed_it():
+    inputs = qkv(heads=(4, 2))
+    with anyattn.patch():
+        sdpa(*inputs, enable_gqa=True)
+        with pytest.raises(RuntimeError):
+            sdpa(*inputs)
+
+
 def test_autocast(device):
     inputs = qkv(device)
     with torch.autocast(device, torch.bfloat16):
         patched, expected = both(partial(sdpa, *inputs, torch.randn(5, 8, device=device)))
     assert patched.dtype == expected.dtype == torch.bfloat16
     assert_near(patched, expected, torch.bfloat16)
+
+
+def test_a_program_may_overwrite_a_boolean_mask_before_backward(device):
+    inputs = leaves(*qkv(device))
+
+    def program():
+        mask = torch.ones(5, 8, dtype=torch.bool, device=device).tril()
+        out = sdpa(*inputs, mask)
+        mask.zero_()
+        return out
+
+    patched, expected = both(program)
+    assert_gradients([patched], [expected], inputs)
 
 
 def test_a_program_may_overwrite_what_pytorch_would_not_have_kept():

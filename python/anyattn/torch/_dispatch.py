@@ -75,12 +75,12 @@ def _transforms() -> Any:
 
 class Torch(Tensors):
     def __init__(self, differentiate: _autograd.Differentiate) -> None:
-        self._record, self._record_shortcut = _autograd.recorder(differentiate), _shortcut.recorder(differentiate)
+        self._record, self.record_shortcut = _autograd.recorder(differentiate), _shortcut.recorder(differentiate)
 
     def shortcut(self, q: Any, k: Any, v: Any, keywords: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling() or _tuning.current is not None:
             return None
-        return _native.shortcut(_shortcut.HOOKS, q, k, v, keywords, self._record_shortcut)
+        return _native.shortcut(_shortcut.HOOKS, q, k, v, keywords, self.record_shortcut)
 
     def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Tensor | None) -> tuple[Any, Any]:
         autocast(inputs, options)

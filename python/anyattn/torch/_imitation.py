@@ -4,7 +4,8 @@ A program may view the result in the order that this kernel lays it out. Where P
 write to the operands or the result before backward, and differentiate twice.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from torch.nn.attention import SDPBackend
 
 from anyattn._operands import Operands
 from anyattn._options import Options
-from anyattn.torch import _autograd, _coverage, _operators, _sdpa
+from anyattn.torch import _autograd, _coverage, _operators, _sdpa, _shortcut
 from anyattn.torch._dispatch import Torch
 from anyattn.torch._tensors import unexpanded
 
@@ -85,6 +86,20 @@ def _no_view(out: Tensor) -> Tensor:
     return out if out._base is None else out.detach()
 
 
+def _record_with_copy_of_mask(form: _shortcut.Form, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    return _PATCHED.record_shortcut(form, q, k, v, unexpanded(mask).clone())
+
+
+def _allocator(query: Tensor, choice: int) -> Callable[[Tensor], Tensor]:
+    """Returns what allocates out for such a query, with the strides that PyTorch's choice of kernel would give it."""
+    if choice == _UNFUSED and not query.is_contiguous():
+        return partial(torch.empty_like, memory_format=torch.contiguous_format)
+    if choice == _EFFICIENT and not query.transpose(1, 2).is_contiguous():
+        _, heads, length, dim = shape = query.shape
+        return partial(Tensor.new_empty_strided, size=shape, stride=(length * heads * dim, dim, heads * dim, 1))
+    return torch.empty_like
+
+
 class AttentionCall(NamedTuple):
     """Has the arguments of aten::scaled_dot_product_attention."""
 
@@ -97,23 +112,30 @@ class AttentionCall(NamedTuple):
     scale: float | None = None
     enable_gqa: bool = False
 
+    def _tensors(self) -> tuple[Tensor, ...]:
+        return self[: 3 if self.attn_mask is None else 4]  # type: ignore[return-value]
+
+    def _choice(self, records: bool) -> int:
+        """Returns the kernel that PyTorch would choose, or another that a program could not tell from it."""
+        if not records and self.query.size(-2) == 1:  # In decoding, every kernel has the same layout.
+            return _UNFUSED
+        # The device's own kernel answers for traced tensors too, as it does inside PyTorch's function.
+        keys = _CUDA if self.query.is_cuda else _CPU
+        return _CHOOSE.redispatch(keys, *self[:6], scale=self.scale, enable_gqa=self.enable_gqa)  # type: ignore[no-any-return]
+
     def objection(self) -> str | None:
         query, key, value, mask, dropout_p, is_causal, scale, _ = self
         return (
             _coverage.objection_to_mode()
-            or _coverage.objection_to_tensors(self[: 3 if mask is None else 4])  # type: ignore[arg-type]
+            or _coverage.objection_to_tensors(self._tensors())
             or _coverage.objection_to_operands(query, key, value, dropout_p, scale)
             or (None if mask is None else _coverage.objection_to_mask(mask, query, key, is_causal))
         )
 
     def run(self) -> Tensor:
         query, key, value, mask = self[:4]
-        records = _autograd.records_gradients(self[: 3 if mask is None else 4])  # type: ignore[arg-type]
-        if not records and query.size(-2) == 1:  # In decoding, every kernel has the same layout.
-            return _no_view(_sdpa.attend(_PATCHED, *self).contiguous())
-        # The device's own kernel answers for traced tensors too, as it does inside PyTorch's function.
-        keys = _CUDA if query.is_cuda else _CPU
-        choice = _CHOOSE.redispatch(keys, *self[:6], scale=self.scale, enable_gqa=self.enable_gqa)
+        records = _autograd.records_gradients(self._tensors())
+        choice = self._choice(records)
         is_unfused = choice == _UNFUSED
         # Backward keeps copies of whatever PyTorch's backward would not have kept itself.
         if records and is_unfused:
@@ -126,3 +148,19 @@ class AttentionCall(NamedTuple):
         elif choice == _EFFICIENT:
             out = out.transpose(-3, -2).contiguous().transpose(-3, -2)
         return out if records else _no_view(out)
+
+    def route(self) -> tuple[_shortcut.Form, Callable[..., Tensor]] | None:
+        """Tells the native shortcut how to do what `run` does, for every call like this one, or None if it cannot.
+
+        A route has the call's Form, and the function that records it for autograd. Neither may hold a tensor.
+        """
+        query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = self
+        if dropout_p or not _sdpa.has_usual_shapes(query, key, value, enable_gqa) or self.objection():
+            return None
+        records = _autograd.records_gradients(self._tensors())
+        choice = self._choice(records)
+        form = _shortcut.make_form(query, _sdpa.keywords_of(mask, is_causal, scale))
+        if form is None or (records and choice == _UNFUSED):
+            return None
+        record = _record_with_copy_of_mask if "mask" in form.names else _PATCHED.record_shortcut
+        return form._replace(empty_out=_allocator(query, choice)), record

@@ -1,7 +1,8 @@
 """Takes over PyTorch's attention operators in the dispatcher, through which every route to them leads."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
@@ -9,6 +10,8 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from anyattn import _native, _tuning
+from anyattn.torch import _shortcut
 from anyattn.torch._coverage import CACHE_TAG, is_being_compiled
 from anyattn.torch._imitation import AttentionCall
 from anyattn.torch._multi_head import MultiHeadCall
@@ -21,6 +24,32 @@ _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "
 
 # Inference mode skips autograd. Every call that gets so far passes this key, where neither operator has a kernel.
 _LAST_KEY = DispatchKey.BackendSelect
+
+
+def _find_route(first: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    return AttentionCall(*args[first:], **kwargs).route()
+
+
+class Hooks(NamedTuple):
+    """Lets native/shortcut.cpp serve an eager call that is like an earlier one, without running any of these checks."""
+
+    routes: dict[Any, object]  # It keeps these by the arguments, apart from the tensors' addresses, and the switches.
+    find_route: object = _find_route
+    # The first is true where the compiler would take the Python that the shortcut calls for the program's own.
+    obstacles: object = (
+        torch._C._dynamo.eval_frame.get_eval_frame_callback,
+        partial(getattr, _tuning, "current"),
+        *_shortcut.OBSTACLES,
+    )
+    # PyTorch's choice of kernel depends on these.
+    switches: object = (
+        torch._C._get_flash_sdp_enabled,
+        torch._C._get_mem_efficient_sdp_enabled,
+        torch._C._get_cudnn_sdp_enabled,
+        torch._C._get_math_sdp_enabled,
+        torch._C._get_sdp_priority_order,
+        torch._C._get_deterministic_algorithms,
+    )
 
 
 class _Kernels:
@@ -71,10 +100,12 @@ def install(count_declined: Callable[[str], None]) -> Callable[[], None]:
     kernels, library = _Kernels(count_declined), torch.library.Library("aten", "IMPL")
     # An eager call from inside a compiled function must not have these kernels compiled as the program's own code.
     untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+    with_shortcut = partial(_native.patched_shortcut, _shortcut.HOOKS, Hooks({}))
     for key in _AUTOGRAD_KEYS:
         if not _ATTENTION.has_kernel_for_dispatch_key(getattr(DispatchKey, key)):
-            library.impl(_ATTENTION, untraced(kernels.at_autograd), key)
-    library.impl(_ATTENTION, untraced(kernels.in_inference_mode), _LAST_KEY.name, with_keyset=True)
+            library.impl(_ATTENTION, partial(with_shortcut, 0, untraced(kernels.at_autograd)), key)
+    in_inference_mode = partial(with_shortcut, 1, untraced(kernels.in_inference_mode))
+    library.impl(_ATTENTION, in_inference_mode, _LAST_KEY.name, with_keyset=True)
     library.impl(_MULTI_HEAD, untraced(kernels.multi_head), _LAST_KEY.name, with_keyset=True)
     torch.library.register_torch_dispatch(
         _ATTENTION, FunctionalTensorMode, kernels.compiled_in_inference_mode, lib=library

@@ -45,18 +45,10 @@ def attend(
     enable_gqa: bool,
     q_offset: int | None = 0,
 ) -> Tensor:
-    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
-    is_usual = (
-        len(q_shape) == len(k_shape) == len(v_shape) == 4
-        and q_shape[0] == k_shape[0] == v_shape[0]
-        and k_shape[1] == v_shape[1]
-        and (q_shape[1] == k_shape[1] or (enable_gqa and q_shape[1] > k_shape[1]))
-    )
+    is_usual = has_usual_shapes(query, key, value, enable_gqa)
     if is_usual and not dropout_p:
-        keywords: dict[str, Any] = {"causal": is_causal, "q_offset": q_offset, "scale": scale}
-        if attn_mask is not None:
-            keywords[_operand_name(attn_mask)] = attn_mask
-        if (result := library.shortcut(query, key, value, keywords)) is not None:
+        result = library.shortcut(query, key, value, keywords_of(attn_mask, is_causal, scale, q_offset))
+        if result is not None:
             return result  # type: ignore[no-any-return]
     options = Options(causal=is_causal, q_offset=q_offset, scale=scale, dropout=0.0 if dropout_p == 1 else dropout_p)
     if is_usual:
@@ -64,6 +56,25 @@ def attend(
     else:
         out = _attend_any_rank(library, *_broadcast(query, key, value, enable_gqa), attn_mask, options)
     return out * 0 if dropout_p == 1 else out
+
+
+def has_usual_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Tells whether they have four axes, of which none must be broadcast."""
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    return (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (q_shape[1] == k_shape[1] or (enable_gqa and q_shape[1] > k_shape[1]))
+    )
+
+
+def keywords_of(mask: Tensor | None, is_causal: bool, scale: float | None, q_offset: int | None = 0) -> dict[str, Any]:
+    """Returns the keywords of anyattn.attention that mean the same."""
+    keywords: dict[str, Any] = {"causal": is_causal, "q_offset": q_offset, "scale": scale}
+    if mask is not None:
+        keywords[_operand_name(mask)] = mask
+    return keywords
 
 
 def _operand_name(mask: Tensor) -> str:

@@ -16,11 +16,16 @@ from anyattn._operands import NAMES
 from anyattn._options import Options
 from anyattn.torch import _autograd, _operators, _tensors
 
-# This is what some keywords come to: the names of the call's tensors, in their order, and its options.
-Form = tuple[tuple[str, ...], Options]
+
+class Form(NamedTuple):
+    """Is what some keywords come to. The native half reads its fields by position."""
+
+    names: tuple[str, ...]  # These are the call's tensors, in their order.
+    options: Options
+    empty_out: Callable[[Tensor], Tensor] = torch.empty_like  # It takes q.
 
 
-def _make_form(q: Tensor, keywords: dict[str, Any]) -> Form | None:
+def make_form(q: Tensor, keywords: dict[str, Any]) -> Form | None:
     """Returns None unless the tensors among the keywords are just the call's other operands."""
     arrays = [name for name, value in keywords.items() if isinstance(value, Tensor)]
     constants = {name: value for name, value in keywords.items() if name not in arrays}
@@ -29,10 +34,10 @@ def _make_form(q: Tensor, keywords: dict[str, Any]) -> Form | None:
     options = parse(_tensors.TENSORS, operands, constants)
     if len(operands) > 1 or not (KEYWORDS.issuperset(arrays) and NAMES.issuperset(names)):
         return None
-    return None if options.dropout or options.device is not None else (("q", "k", "v", *names), options)
+    return None if options.dropout or options.device is not None else Form(("q", "k", "v", *names), options)
 
 
-_OBSTACLES = (
+OBSTACLES = (
     _operators.has_dispatch_modes,
     _operators.is_transforming,
     _operators.is_jit_tracing,
@@ -44,9 +49,9 @@ class Hooks(NamedTuple):
     """Has what the native half needs of PyTorch, which it does not link."""
 
     forms: dict[Any, Form | None]  # It keeps these by their keywords.
-    make_form: object = _make_form
-    obstacles: object = _OBSTACLES
-    obstacles_to_backward: object = (*_OBSTACLES, torch.is_grad_enabled, torch.are_deterministic_algorithms_enabled)
+    make_form: object = make_form
+    obstacles: object = OBSTACLES
+    obstacles_to_backward: object = (*OBSTACLES, torch.is_grad_enabled, torch.are_deterministic_algorithms_enabled)
     tensor_type: object = Tensor
     parameter_type: object = torch.nn.Parameter
     is_neg: object = Tensor.is_neg
@@ -81,7 +86,7 @@ def recorder(general_backward: _autograd.Differentiate) -> Callable[..., Tensor]
                 gradients = _native.shortcut_backward(HOOKS, form, saved, d_out)
                 if gradients is not None:
                     return gradients
-            names, options = form
+            names, options, _ = form
             inputs = dict(zip(("out", "lse", *names), saved, strict=True))
             return general_backward(inputs, options, d_out, None, ("form", *names), ctx.needs_input_grad)
 
