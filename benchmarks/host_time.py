@@ -3,6 +3,9 @@
 "recorded" is a forward pass that autograd records, and "both" adds the backward pass. The first rows time
 anyattn.attention, and the next PyTorch's function under anyattn.patch(). "operator" is torch.ops.anyattn.forward, which
 every call would take without anyattn's private questions to PyTorch. The last rows time its other private hooks.
+
+On a GPU most of "both" is the hand-over to autograd's thread, whose cost wanders. So the rounds are many and short, and
+each ratio is the median of the rounds' own.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,6 +26,7 @@ from harness.session import Session, device_parser
 from harness.workloads import Inputs, Workload
 
 MODES = ("forward", "recorded", "both")
+WARM_UP = 300  # A plan reaches its final form within this many runs.
 OURS = partial(anyattn.attention, causal=True)
 PYTORCHS = partial(scaled_dot_product_attention, is_causal=True)
 
@@ -41,9 +45,14 @@ def patched() -> Iterator[None]:
 
 def prepare(attend: Attend, inputs: Inputs, mode: str, _backward: bool) -> Step:
     operands = [tensor.detach().requires_grad_(mode != "forward") for tensor in (inputs.q, inputs.k, inputs.v)]
-    if mode == "both":
-        return lambda: torch.autograd.grad(attend(*operands), operands, inputs.d_out)
-    return lambda: (attend(*operands).detach(),) if mode == "recorded" else (attend(*operands),)
+    steps: dict[str, Step] = {
+        "forward": lambda: (attend(*operands),),
+        "recorded": lambda: (attend(*operands).detach(),),
+        "both": lambda: torch.autograd.grad(attend(*operands), operands, inputs.d_out),
+    }
+    for _ in range(WARM_UP):
+        steps[mode]()
+    return steps[mode]
 
 
 class Nothing(torch.autograd.Function):
@@ -61,8 +70,10 @@ def hooks(*tensors: Tensor) -> dict[str, tuple[Callable[[], Any], Callable[[], A
 
 
 def main() -> None:
-    session = Session(device_parser(__doc__).parse_args())
-    race = partial(session.race_by_wall_time, sample_seconds=0.02)
+    parser = device_parser(__doc__)
+    parser.set_defaults(rounds=31)
+    session = Session(parser.parse_args())
+    race = partial(session.race_by_wall_time, sample_seconds=0.005)
     inputs = Inputs.random(Workload("least", 1, 2, 2, 1, 1, 64, True), session.usual_dtype, session.device)
 
     def contender(name: str, attend: Attend, mode: str, **rest: Any) -> Contender:

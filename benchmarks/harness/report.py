@@ -72,4 +72,6 @@ class Report:
 
 def _ratio(first: Entry, other: Entry) -> float:
     """Returns how many times faster `first` is. It compares rates where FLOPs are known, since the work may differ."""
-    return first.rate / other.rate if first.flops else other.median / first.median
+    if first.flops:
+        return first.rate / other.rate
+    return statistics.median(theirs / ours for ours, theirs in zip(first.seconds, other.seconds, strict=True))
