@@ -235,9 +235,8 @@ nb::object try_patched(nb::handle pytorch, nb::handle patch, size_t first, const
     const nb::object answer = question();
     key.append(PyList_CheckExact(answer.ptr()) ? nb::object(nb::tuple(answer)) : answer);
   }
-  const nb::object route = remembered(ANYATTN_GET(patch, routes), key, [&] {
-    return ANYATTN_GET(patch, find_route)(first, arguments, keywords);
-  });
+  const nb::object route = remembered(ANYATTN_GET(patch, routes), key,
+                                      [&] { return ANYATTN_GET(patch, find_route)(first, arguments, keywords); });
   if (route.is_none()) return nb::none();
   const auto parts = nb::borrow<nb::tuple>(route);
   return inputs.attend(Form(parts[0]), parts[1]);

@@ -16,7 +16,8 @@ nb::object shortcut(nb::handle pytorch, nb::handle q, nb::handle k, nb::handle v
                     nb::handle record);
 
 // Is a kernel for aten::scaled_dot_product_attention in PyTorch's dispatcher. `patch` is the Hooks of
-// anyattn/torch/_override.py. The operator's own arguments begin at `first`. Any other call goes to `general` as it came.
+// anyattn/torch/_override.py. The operator's own arguments begin at `first`. Any other call goes to `general` as it
+// came.
 nb::object patched_shortcut(nb::handle pytorch, nb::handle patch, size_t first, nb::handle general,
                             const nb::args& arguments, const nb::kwargs& keywords);
 
