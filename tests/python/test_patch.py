@@ -196,6 +196,25 @@ def test_a_call_that_differs_from_an_earlier_one_is_examined(device, mode):
         assert (layout(out), out.requires_grad) == (layout(wanted), wanted.requires_grad)
 
 
+@pytest.mark.parametrize("masking", ["none", "bool", "float"])
+def test_training_with_dropout_takes_the_shortcut_and_drops_the_same_elements(device, masking, monkeypatch):
+    def step(attend):
+        torch.manual_seed(1)
+        outs = [attend(*inputs, mask, dropout_p=0.3) for _ in range(2)]
+        return *outs, *torch.autograd.grad(outs, inputs, [out.detach() for out in outs])
+
+    inputs, bias = leaves(*qkv(device, lengths=(16, 16))), torch.randn(16, 16, device=device)
+    mask = {"none": None, "bool": bias > -1, "float": bias}[masking]
+    if device == "cpu":  # There PyTorch has no fused kernel with dropout.
+        monkeypatch.setattr(AttentionCall, "_choice", lambda *_: SDPBackend.FLASH_ATTENTION.value)
+    monkeypatch.delattr(AttentionCall, "run")
+    with anyattn.patch():
+        results = step(sdpa)
+    assert not torch.equal(*results[:2])
+    for result, wanted in zip(results, step(anyattn.torch.scaled_dot_product_attention), strict=True):
+        assert_near(result, wanted)
+
+
 def test_gqa_is_not_assumed_because_an_earlier_call_allowed_it():
     inputs = qkv(heads=(4, 2))
     with anyattn.patch():

@@ -54,6 +54,11 @@ def autocast(inputs: Operands, options: Options | None = None) -> None:
         inputs["bias"] = inputs["bias"].to(dtype if dtype == torch.bfloat16 else torch.float32)
 
 
+def random_seed(q: Tensor) -> Tensor:
+    """It is drawn where the data lies, so that the host does not wait and a replayed graph draws anew."""
+    return torch.randint(2**63 - 1, (), dtype=torch.int64, device=q.device)
+
+
 def _copied_to(out: Tensor, result: Tensor, keys: Tensor) -> Tensor:
     """Refuses what a direct call would, where Tensor.copy_ would move, broadcast or convert."""
     if out.device != result.device:
@@ -85,8 +90,7 @@ class Torch(Tensors):
     def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Tensor | None) -> tuple[Any, Any]:
         autocast(inputs, options)
         if options.dropout and lacks_seed(inputs, options):
-            # It is drawn where the data lies, so that the host does not wait and a replayed graph draws anew.
-            inputs["seed"] = torch.randint(2**63 - 1, (), dtype=torch.int64, device=inputs["q"].device)
+            inputs["seed"] = random_seed(inputs["q"])
         tensors = inputs.values() if out is None else (*inputs.values(), out)
         is_recorded, is_plain = records_gradients(tensors), not needs_dispatcher(tensors)
         if is_plain and not is_recorded:

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend
 from anyattn._operands import Operands
 from anyattn._options import Options
 from anyattn.torch import _autograd, _coverage, _operators, _sdpa, _shortcut
-from anyattn.torch._dispatch import Torch
+from anyattn.torch._dispatch import Torch, random_seed
 from anyattn.torch._tensors import unexpanded
 
 _CHOOSE = torch.ops.aten._fused_sdp_choice.default
@@ -86,8 +86,13 @@ def _no_view(out: Tensor) -> Tensor:
     return out if out._base is None else out.detach()
 
 
-def _record_with_copy_of_mask(form: _shortcut.Form, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    return _PATCHED.record_shortcut(form, q, k, v, unexpanded(mask).clone())
+def _record_with_extras(form: _shortcut.Form, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
+    """Copies a boolean mask, which PyTorch's backward would not have kept, and draws dropout's seed."""
+    if "mask" in form.names:
+        others = (unexpanded(others[0]).clone(),)
+    if "seed" in form.names:
+        others += (random_seed(q),)
+    return _PATCHED.record_shortcut(form, q, k, v, *others)
 
 
 def _allocator(query: Tensor, choice: int) -> Callable[[Tensor], Tensor]:
@@ -155,12 +160,14 @@ class AttentionCall(NamedTuple):
         A route has the call's Form, and the function that records it for autograd. Neither may hold a tensor.
         """
         query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = self
-        if dropout_p or not _sdpa.has_usual_shapes(query, key, value, enable_gqa) or self.objection():
+        if dropout_p == 1 or not _sdpa.has_usual_shapes(query, key, value, enable_gqa) or self.objection():
             return None
         records = _autograd.records_gradients(self._tensors())
         choice = self._choice(records)
         form = _shortcut.make_form(query, _sdpa.keywords_of(mask, is_causal, scale))
-        if form is None or (records and choice == _UNFUSED):
+        if form is None or (records and choice == _UNFUSED) or (dropout_p and not records):
             return None
-        record = _record_with_copy_of_mask if "mask" in form.names else _PATCHED.record_shortcut
+        if dropout_p:
+            form = _shortcut.Form((*form.names, "seed"), form.options._replace(dropout=dropout_p))
+        record = _record_with_extras if dropout_p or "mask" in form.names else _PATCHED.record_shortcut
         return form._replace(empty_out=_allocator(query, choice)), record

@@ -2,6 +2,7 @@
 
 That call has plain q, k and v of one dtype and head dim, other operands that need no conversion, constants for options,
 and no dropout. Anything else takes the general way through _dispatch.py, which gives the same results.
+A patched call comes here by the route that _imitation.py finds for it.
 """
 
 from collections.abc import Callable
