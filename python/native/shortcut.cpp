@@ -173,7 +173,8 @@ class Inputs {
   [[nodiscard]] nb::bytes description() const {
     std::vector<int64_t> numbers;
     numbers.reserve(arrays_.size() * sizeof(anyattn_tensor) / sizeof(int64_t));
-    numbers.insert(numbers.end(), {place().cuda_index, is_grad_enabled_, qkv_require_grad_, others_require_grad_});
+    numbers.push_back(place().cuda_index);
+    for (const bool flag : {is_grad_enabled_, qkv_require_grad_, others_require_grad_}) numbers.push_back(flag ? 1 : 0);
     for (const Array& array : arrays_) {
       const anyattn_tensor& tensor = array.tensor;
       numbers.insert(numbers.end(), {tensor.dtype, tensor.rank});
