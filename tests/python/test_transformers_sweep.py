@@ -26,6 +26,7 @@ OFFSETS |= dict.fromkeys(("max_length_q", "max_length_k"), LENGTH)
 # These have "sdpa", and yet are refused, because they compute attention themselves or have none.
 REFUSED = ("data2vec-vision", "deepseek_vl_hybrid", "gemma3n_audio", "glm_image_vqmodel", "sam3_lite_text_text_model")
 REFUSED += ("sam", "sam_hq", "sam_hq_vision_model", "sam_vision_model", "unlimited_ocr")
+REFUSED += ("edgetam_vision_model", "gemma3n_vision", "timm_wrapper")  # They run timm's layers, if that is installed.
 
 
 class ReferenceFailedError(Exception):
