@@ -1,6 +1,7 @@
 // These cases have the shapes for which a GPU cuts its work in another way, or has a loop of its own.
 #include <fmt/format.h>
 
+#include <array>
 #include <tuple>
 #include <utility>
 
@@ -98,6 +99,33 @@ void add_ordered_sums(CaseList& list) {
   }
 }
 
+// Many heads leave nothing to split, and then each head dim gets the kernel that is meant for it.
+void add_crowds(CaseList& list) {
+  const auto add = [&](Case spec, const Sample& sample) {
+    spec.large = true;
+    spec.sample = sample;
+    list.add_in_each_width(spec);
+  };
+  for (const auto& [length, dim] : {std::pair{128, 32}, {100, 64}, {750, 32}, {750, 40}, {750, 72}, {750, 96}})
+    add({.name = fmt::format("cuts/many-{}-d{}", length, dim), .sizes = {6, 22, length, length, dim}}, {.groups = 2});
+  add({.name = "cuts/ordered-long", .sizes = {1, 8, 8200, 8200, 128}, .options = {.deterministic = true}}, {.groups = 2, .rows = 64});
+
+  // The scores leap by 7, 12, 30 and 200 within the band. Odd rows see nothing at first, and then only very low scores.
+  const auto leaps = [](Inputs& inputs) {
+    constexpr std::array kLevels{-300.0F, -300.0F, -293.0F, -293.0F, -281.0F, -251.0F, -251.0F, -51.0F, -300.0F};
+    inputs.q.generate([&](const Index& at) { return at[3] == 0 ? 8 : inputs.q[at]; });
+    inputs.k.generate([&](const Index& at) { return at[3] == 0 ? kLevels.at(at[2] / 130) : inputs.k[at]; });
+  };
+  for (const int dim : {64, 128}) {
+    Case spec{.name = fmt::format("cuts/leaps-d{}", dim), .sizes = {6, 22, 380, 1150, dim}, .options = {.scale = 0.125}, .edit = leaps};
+    add(spec, {.groups = 2});
+    spec.mask = Mask{kRows | kColumns, [](const Index& at) { return at[2] % 2 == 0 || at[3] >= 128; }};
+    add(named(spec, "-late"), {.groups = 2});
+    spec.alibi = kHeads;
+    add(named(spec, "-alibi"), {.groups = 2});
+  }
+}
+
 }  // namespace
 
 void add_cut_cases(CaseList& list) {
@@ -105,6 +133,7 @@ void add_cut_cases(CaseList& list) {
   add_packed_gqa(list);
   add_few_keys(list);
   add_ordered_sums(list);
+  add_crowds(list);
   // Most of these tiles lie wholly inside the band, where a modifier may have a loop of its own.
   for (const int dim : {64, 128})
     add_with_modifiers(list, {.name = fmt::format("cuts/inner-tiles-d{}", dim), .sizes = {.batch = 12, .heads = 12, .q_len = 136, .kv_len = 520, .head_dim = dim}, .large = true, .sample = {.groups = 3}});

@@ -107,7 +107,8 @@ def test_extra_memory_is_linear(cuda, options):
     before = torch.cuda.memory_allocated()
     results = both_passes(*inputs, **options)
     assert all(each.isfinite().all() for each in results)
-    assert torch.cuda.max_memory_allocated() - before - sum(each.nbytes for each in results) < 100e6
+    planes = 1.5 * sum(each.nbytes for each in results)  # Hopper splits q, k, v and d_out into three bf16 planes.
+    assert torch.cuda.max_memory_allocated() - before - sum(each.nbytes for each in results) < planes + 2e6
 
 
 def test_tensors_on_another_device_than_the_current(cuda):

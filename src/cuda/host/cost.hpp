@@ -24,7 +24,10 @@ Choice estimate(const Method& method, DqSum dq_sum, const core::Problem& problem
 // worth the host's time.
 template <class ChoiceOf>
 Choice cheapest(std::span<const Instance* const> candidates, const ChoiceOf& choice_of) {
-  const int narrowest = std::ranges::min(candidates, {}, &Instance::dim)->dim;
+  int narrowest = core::kMaxHeadDim;
+  for (const Instance* candidate : candidates) {
+    if (candidate->variant != Variant::chunked) narrowest = std::min(narrowest, candidate->dim);
+  }
   Choice best{};
   for (const Instance* candidate : candidates) {
     if (candidate->dim > 2 * narrowest) continue;

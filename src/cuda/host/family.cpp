@@ -73,8 +73,7 @@ class FamilyKernel final : public core::Kernel {
   // Keeps the candidates that cover the problem and have its forced block sizes. If none is left, it says why.
   std::string narrow(Candidates& candidates, const core::Problem& problem) const {
     std::erase_if(candidates, [&](const Instance* instance) { return !covers(*instance, problem, gpu_); });
-    // A build with ANYATTN_CUDA_ONLY has few instances.
-    if (candidates.empty()) return "has no instance for this problem in this build";
+    if (candidates.empty()) return "has no instance for these head dims and options";
     if (problem.block_q >= 1000 && problem.block_q < 1100) {  // EXPERIMENT
       if (problem.block_q - 1000 >= (int)candidates.size()) return "END";  // EXPERIMENT
       candidates = {candidates[problem.block_q - 1000]};  // EXPERIMENT

@@ -19,6 +19,8 @@ constexpr Config kF32Table[] = {
     {.dim = 32, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general},
     {.dim = 32, .block_q = 32, .block_kv = 64, .warps = 4, .blocks_per_sm = 3, .variant = general},
     {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .variant = general},
+    {.dim = 256, .block_q = 32, .block_kv = 32, .warps = 8, .variant = general, .warps_across = 2},
+    {.dim = 512, .block_q = 16, .block_kv = 32, .warps = 8, .variant = general, .warps_across = 4},
 };
 
 constexpr Config k16BitTable[] = {

@@ -20,15 +20,16 @@ struct Backward {
   static constexpr Variant kVariant = kConfig.variant;
   static constexpr bool kGeneral = kVariant >= Variant::general;
   static constexpr bool kChunked = kVariant == Variant::chunked;
+  static constexpr int kAcross = kConfig.warps_across;
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kBlocksPerSm = kConfig.blocks_per_sm;
   static constexpr Tiling kTiling{format_of(T{}), kDim, kDim, kQueries, kKeys, kVariant, kChunked};
 
   // A warp's tile is 32 rows tall where that leaves it at least 16 wide, since a squarer tile loads less.
-  template <int kRows, int kColumns>
-  using Region = WarpTile<kRows, kColumns, kWarps,
-                          (kRows >= 32 && kRows * kColumns >= kWarps * 32 * 16 ? kRows / 32 : kRows / 16)>;
-  using ScoreRegion = Region<kKeys, kQueries>;
+  template <int kRows, int kColumns, int kTiles = kWarps>
+  using Region = WarpTile<kRows, kColumns, kTiles,
+                          (kRows >= 32 && kRows * kColumns >= kTiles * 32 * 16 ? kRows / 32 : kRows / 16)>;
+  using ScoreRegion = Region<kKeys, kQueries, kWarps / kAcross>;
   using KeyRegion = Region<kKeys, kDim>;
   using QueryRegion = Region<kQueries, kDim>;
 
@@ -37,6 +38,7 @@ struct Backward {
     SharedTile<T, kQueries, kDim> q, d_out;
     SharedTile<T, kKeys, kQueries> p, ds;
     SharedRowStats<kQueries> stats;
+    ScoreTerms<typename ScoreRegion::Tile, kWarps, kAcross> terms[2];
   };
 
   const Params& params;
@@ -63,8 +65,10 @@ struct Backward {
       while (tile) {
         store_p_and_ds(head, tile);
         // GEMM 3 is dV += P^T dO, and GEMM 4 is dK += dS^T Q.
-        gemm<T>(dv, paired_rows_of(shared.p, region.row), columns_of(shared.d_out, region.column));
-        gemm<T>(dk, paired_rows_of(shared.ds, region.row), columns_of(shared.q, region.column));
+        if (is_wanted(region.column, params.value_dim))
+          gemm<T>(dv, paired_rows_of(shared.p, region.row), columns_of(shared.d_out, region.column));
+        if (is_wanted(region.column, params.head_dim))
+          gemm<T>(dk, paired_rows_of(shared.ds, region.row), columns_of(shared.q, region.column));
         __syncthreads();
         const int first_query = tile.first;
         tile = tiles.next(params, sequence, head);
@@ -80,6 +84,9 @@ struct Backward {
   }
 
   ANYATTN_DEVICE static int block_column() { return kChunked ? blockIdx.y * kDim : 0; }
+
+  // In f32 a test for padding repays itself.
+  ANYATTN_DEVICE static bool is_wanted(int column, int dim) { return !kIsF32<T> || block_column() + column < dim; }
 
   // The block's own chunk comes last, so that it is still there for the GEMMs of the gradients.
   ANYATTN_DEVICE static int chunk_column(int turn) { return kChunked ? (blockIdx.y + 1 + turn) % gridDim.y * kDim : 0; }
@@ -100,7 +107,7 @@ struct Backward {
 
   // Leaves the tile's P^T and dS^T in shared memory.
   ANYATTN_DEVICE void store_p_and_ds(int head, VisibleTile tile) const {
-    const ScoreRegion region(warp);
+    const ScoreRegion region(warp / kAcross);
     const Patch<T, Side::keys> patch{params,
                                      work.sequence,
                                      head_of<kGeneral>(params, work.sequence, head),
@@ -118,12 +125,20 @@ struct Backward {
       }
       finish_fetches();
       // GEMM 1 is S = Q K^T, and GEMM 2 is dP = dO V^T. Their results become P and dS in place.
-      gemm<T>(s, rows_of(shared.k, region.row), rows_of(shared.q, region.column));
-      gemm<T>(ds, rows_of(shared.v, region.row), rows_of(shared.d_out, region.column));
+      const int column = chunk_column(turn);
+      score_gemm<T, kAcross>(s, rows_of(shared.k, region.row), rows_of(shared.q, region.column), params.head_dim - column, warp);
+      score_gemm<T, kAcross>(ds, rows_of(shared.v, region.row), rows_of(shared.d_out, region.column), params.value_dim - column, warp);
     }
-    score_gradients<kVariant>(s, ds, patch, mask, shared.stats, region.column);
-    shared.p.store(s, region.row, region.column);
-    shared.ds.store(ds, region.row, region.column);
+    shared.terms[0].put(s, warp);
+    shared.terms[1].put(ds, warp);
+    if (kAcross > 1) __syncthreads();
+    if (warp % kAcross == 0) {
+      shared.terms[0].add_up(s, warp);
+      shared.terms[1].add_up(ds, warp);
+      score_gradients<kVariant>(s, ds, patch, mask, shared.stats, region.column);
+      shared.p.store(s, region.row, region.column);
+      shared.ds.store(ds, region.row, region.column);
+    }
     __syncthreads();
   }
 

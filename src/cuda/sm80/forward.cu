@@ -20,7 +20,6 @@ constexpr Config kF32Table[] = {
     {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general},
     {.dim = 128, .block_q = 16, .block_kv = 16, .warps = 1, .variant = chunked},
     {.dim = 256, .block_q = 32, .block_kv = 32, .variant = general, .warps_across = 2},
-    {.dim = 256, .block_q = 64, .block_kv = 48, .warps = 8, .variant = general, .warps_across = 2},
     {.dim = 512, .block_q = 32, .block_kv = 32, .warps = 8, .variant = general, .warps_across = 4},
 };
 

@@ -25,28 +25,10 @@ struct Forward {
 
   using Scores = Fragment<kWarpRows, kKeys>;
 
-  // Warps that share rows each have a term of S, and all add those up in the same order.
-  struct ScoreTerms {
-    float of_warp[kConfig.warps][Scores::kLaneRows][Scores::kLaneColumns][32];
-
-    ANYATTN_DEVICE void put(Scores& term, int warp) {
-      term.each([&](float value, int r, int c) { of_warp[warp][r][c][lane_index()] = value; });
-    }
-
-    ANYATTN_DEVICE void add_up(Scores& sum, int warp) const {
-      sum.fill(0);
-#pragma unroll
-      for (int other = 0; other < kAcross; ++other)
-        sum.each([&](float& value, int r, int c) { value += of_warp[warp / kAcross * kAcross + other][r][c][lane_index()]; });
-    }
-  };
-
-  struct NoTerms {};
-
   struct Shared {
     SharedTile<T, kQueries, kDim> q;
     SharedTile<T, kKeys, kDim> k, v;
-    [[no_unique_address]] std::conditional_t<(kAcross > 1), ScoreTerms, NoTerms> terms;
+    [[no_unique_address]] ScoreTerms<Scores, kConfig.warps, kAcross> terms;
   };
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule) {
@@ -88,8 +70,8 @@ struct Forward {
       Scores s{};
       for (int column = kDim;; column += kDim) {
         // S += Q K^T
-        gemm<T>(s, rows_of(shared.q, warp_row).template part<kWarpColumns>(warp_column), rows_of(shared.k).template part<kWarpColumns>(warp_column));
-        if constexpr (kAcross > 1) shared.terms.put(s, warp);
+        score_gemm<T, kAcross>(s, rows_of(shared.q, warp_row), rows_of(shared.k), params.head_dim - (column - kDim), warp);
+        shared.terms.put(s, warp);
         finish_fetches();
         if (!kChunked || column >= params.head_dim) break;
         shared.q.template fetch<kThreads>(q.from(0, column));
@@ -101,7 +83,7 @@ struct Forward {
         if (kChunked && params.head_dim > kDim) shared.q.template fetch<kThreads>(q);
         fetch_kv(shared.k, params.k, params.head_dim, tile.first, 0);
       }
-      if constexpr (kAcross > 1) shared.terms.add_up(s, warp);
+      shared.terms.add_up(s, warp);
       finish_scores<kVariant>(s, patch, mask);
       softmax.update(s, [&](const auto& corrections) { o.scale_rows(corrections); });
       apply_dropout<kVariant>(s, patch);

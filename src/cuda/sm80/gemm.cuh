@@ -13,26 +13,19 @@ inline constexpr int kStepDepth = 32 / sizeof(T);
 enum class Hand : uint8_t { left, right };
 
 // The inner index runs along the tile's rows in memory; the outer index counts rows from `first`.
-template <class T, int kRows, int kColumns, Banks kBanks = Banks::padded, int kInnerSize = kColumns>
+template <class T, int kRows, int kColumns, Banks kBanks = Banks::padded>
 struct InnerAlongRows {
-  static constexpr int kDepth = kInnerSize;
+  static constexpr int kDepth = kColumns;
   static constexpr bool kInRegisters = false;
   const SharedTile<T, kRows, kColumns, kBanks>& tile;
   int first;
-  int first_inner = 0;
-
-  // Gives the operand for kCount of the inner indices, from `start`.
-  template <int kCount>
-  ANYATTN_DEVICE auto part(int start) const {
-    return InnerAlongRows<T, kRows, kColumns, kBanks, kCount>{tile, first, start};
-  }
 
   template <Hand kHand>
   ANYATTN_DEVICE void load(uint32_t (&to)[4], int block, int step) const {
     const int matrix = lane_index() / 8;
     const int outer_half = kHand == Hand::left ? matrix % 2 : matrix / 2;
     const int inner_half = kHand == Hand::left ? matrix / 2 : matrix % 2;
-    ptx::ldmatrix(to, tile.address(first + 8 * outer_half + lane_index() % 8, first_inner + inner_half * tile.kVector, 16 * block,
+    ptx::ldmatrix(to, tile.address(first + 8 * outer_half + lane_index() % 8, inner_half * tile.kVector, 16 * block,
                                    step * kStepDepth<T>));
   }
 };
@@ -161,26 +154,72 @@ ANYATTN_DEVICE void gemm_step(float (*sums)[4], const uint32_t (&left)[4], const
   }
 }
 
+template <class T, class Tile, class Left, class Right>
+ANYATTN_DEVICE void add_step(Tile& sum, const Left& left, const Right& right, int step) {
+  static_assert(Left::kDepth == Right::kDepth && Tile::kColumns % 16 == 0);
+  uint32_t a[Tile::kRows / 16][4];
+#pragma unroll
+  for (int row = 0; row < Tile::kRows / 16; ++row) left.template load<Hand::left>(a[row], row, step);
+#pragma unroll
+  for (int column = 0; column < Tile::kColumns / 16; ++column) {
+    uint32_t b[4];
+    right.template load<Hand::right>(b, column, step);
+#pragma unroll
+    for (int row = 0; row < Tile::kRows / 16; ++row) gemm_step<T>(&sum.blocks[row][2 * column], a[row], b);
+  }
+}
+
 // Adds to sum[i][j] the dot product of left's outer index i and right's outer index j.
 template <class T, class Tile, class Left, class Right>
 ANYATTN_DEVICE void gemm(Tile& sum, const Left& left, const Right& right) {
-  static_assert(Left::kDepth == Right::kDepth && Tile::kColumns % 16 == 0);
   // Unrolled in full, f32's many temporaries would be hoisted until they spill.
   constexpr int kSteps = Left::kDepth / kStepDepth<T>;
 #pragma unroll(kIsF32<T> && !Left::kInRegisters ? 2 : kSteps)
-  for (int step = 0; step < kSteps; ++step) {
-    uint32_t a[Tile::kRows / 16][4];
-#pragma unroll
-    for (int row = 0; row < Tile::kRows / 16; ++row) left.template load<Hand::left>(a[row], row, step);
-#pragma unroll
-    for (int column = 0; column < Tile::kColumns / 16; ++column) {
-      uint32_t b[4];
-      right.template load<Hand::right>(b, column, step);
-#pragma unroll
-      for (int row = 0; row < Tile::kRows / 16; ++row) gemm_step<T>(&sum.blocks[row][2 * column], a[row], b);
+  for (int step = 0; step < kSteps; ++step) add_step<T>(sum, left, right, step);
+}
+
+// This is a GEMM over the head dim, whose operands hold zeros from `depth` on. f32 is slow enough to skip those, and to
+// share the rest among kAcross neighbouring warps.
+template <class T, int kAcross, class Tile, class Left, class Right>
+ANYATTN_DEVICE void score_gemm(Tile& sum, const Left& left, const Right& right, int depth, int warp) {
+  if constexpr (kIsF32<T>) {
+    constexpr int kRound = 2 * kStepDepth<T> * kAcross;
+    const int steps = (min(depth, Left::kDepth) + kRound - 1) / kRound * 2;
+    const int first = warp % kAcross * steps;
+#pragma unroll 1
+    for (int step = first; step < first + steps; step += 2) {
+      add_step<T>(sum, left, right, step);
+      add_step<T>(sum, left, right, step + 1);
     }
+  } else {
+    static_assert(kAcross == 1);
+    gemm<T>(sum, left, right);
   }
 }
+
+// The warps that share a score_gemm each have a term of its result, and all add those up in the same order. The block
+// must synchronise between the two calls.
+template <class Tile, int kWarps, int kAcross>
+struct ScoreTerms {
+  float of_warp[kWarps][Tile::kLaneRows][Tile::kLaneColumns][32];
+
+  ANYATTN_DEVICE void put(Tile& term, int warp) {
+    term.each([&](float value, int r, int c) { of_warp[warp][r][c][lane_index()] = value; });
+  }
+
+  ANYATTN_DEVICE void add_up(Tile& sum, int warp) const {
+    sum.fill(0);
+#pragma unroll
+    for (int other = 0; other < kAcross; ++other)
+      sum.each([&](float& value, int r, int c) { value += of_warp[warp / kAcross * kAcross + other][r][c][lane_index()]; });
+  }
+};
+
+template <class Tile, int kWarps>
+struct ScoreTerms<Tile, kWarps, 1> {
+  ANYATTN_DEVICE void put(Tile&, int) {}
+  ANYATTN_DEVICE void add_up(Tile&, int) const {}
+};
 
 // This is one warp's tile of a kRows x kColumns result, with kWarpsDown of the block's kWarps down it.
 template <int kRows, int kColumns, int kWarps, int kWarpsDown>

@@ -16,7 +16,7 @@ struct Config {
   int blocks_per_sm = 8 / warps;  // This bounds its registers.
   Variant variant;
   bool gathers = false;  // It can read pages and an unaligned cache.
-  int warps_across = 1;  // In forward, so many warps share their rows, and each takes a part of the columns.
+  int warps_across = 1;  // So many warps share their scores, and each takes a part of the head dim.
 };
 
 // These kernels spend their time much alike, so one formula gives all their Costs from these nanoseconds.
@@ -29,7 +29,7 @@ struct Rates {
 template <class T>
 Method method_of(const Instance& instance, const Config& config, Side side) {
   constexpr Rates kForward = kIsF32<T> ? Rates{0.005, 0.21, 0.0085, 7, 0.098, 76, 0.06} : Rates{0.008, 0.1, 0.0011, 39, 0.019, 33, 0.09};
-  constexpr Rates kBackward = kIsF32<T> ? Rates{0.018, 0.17, 0.019, 81, 0.16, 195, 0.012} : Rates{0.006, 0.05, 0.003, 98, 0.08, 154, 0.088};
+  constexpr Rates kBackward = kIsF32<T> ? Rates{0.018, 0.2, 0.019, 100, 0.16, 195, 0.012} : Rates{0.006, 0.05, 0.003, 98, 0.08, 154, 0.088};
   const bool is_forward = side == Side::queries;
   const Rates& rates = is_forward ? kForward : kBackward;
   const int outer = is_forward ? config.block_q : config.block_kv;

@@ -161,6 +161,7 @@ struct Backward {
       for (unsigned work_count = 0; !warp_uniform(shared_.scheduler.wait(work_count).idle); ++work_count) {
         // The prologue waits for the outer tiles. If they are queries, it also reads their lse and delta.
         const WorkTile& work = shared_.scheduler[work_count];
+        first_outer_ = warp_uniform(work.first);
         if constexpr (!kHoldsKeys) lane_stats_ = {params_, work.sequence, work.head, work.first + warp_row()};
         if constexpr (kDqSum == DqSum::ordered) turns_.begin_work(work, kOuterRows);
         const Outer& outer = shared_.outer[shared_.outer_pipeline.wait(work_count)];
@@ -224,7 +225,7 @@ struct Backward {
                              bool is_first) {
       const auto patch = [&](int ahead = 0) {
         const Head head = kHasOptions ? head_ : head_of<false>(params_, work.sequence, info.q_head);
-        return Patch<T, kOuterSide>{params_, work.sequence, head, work.first + warp_row(), info.first + ahead, info.tile()};
+        return Patch<T, kOuterSide>{params_, work.sequence, head, first_outer_ + warp_row(), info.first + ahead, info.tile()};
       };
       const auto mask = read_mask<Scores>(patch());
       const bool has_bias = kBuffersBias && params_.bias_in_vectors;
@@ -390,6 +391,7 @@ struct Backward {
     AddedStats added_stats_;
     LaneRowStats lane_stats_;
     Head head_;
+    int first_outer_;  // The work tile lies in shared memory, which is slow to read behind the tensor cores.
     TileInfo previous_;
     DqTarget previous_target_;
     DqTurns turns_;

@@ -18,26 +18,22 @@ constexpr ForwardConfig kF32Table[] = {
 };
 
 constexpr ForwardConfig k16BitTable[] = {
-    {.dim =  32, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1200, 1440}},
-    {.dim =  32, .block_q = 256, .block_kv =  64, .kv_stages = 4, .costs = {840, 1590}},
-    {.dim =  48, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1270, 1570}},
-    {.dim =  64, .block_q = 256, .block_kv =  64, .kv_stages = 4, .costs = {970, 1890}},
-    {.dim =  64, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1360, 1700}},
-    {.dim =  64, .block_q = 192, .block_kv =  80, .kv_stages = 4, .costs = {910, 1690}},
-    {.dim =  64, .block_q = 128, .block_kv = 128, .kv_stages = 3, .costs = {1090, 1580}},
+    {.dim =  32, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1120, 1800}},
+    {.dim =  32, .block_q = 256, .block_kv =  64, .kv_stages = 4, .costs = {790, 1750}},
+    {.dim =  48, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1190, 1900}},
+    {.dim =  64, .block_q = 256, .block_kv =  64, .kv_stages = 4, .costs = {890, 2000}},
+    {.dim =  64, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1270, 2000}},
+    {.dim =  64, .block_q = 192, .block_kv =  80, .kv_stages = 4, .costs = {860, 1750}},
+    {.dim =  64, .block_q = 128, .block_kv = 128, .kv_stages = 3, .costs = {1030, 1700}},
     {.dim =  64, .block_q =  64, .block_kv = 128, .kv_stages = 3, .costs = {780, 1370}},
     {.dim =  64, .block_q =  64, .block_kv =  64, .kv_stages = 3, .costs = {450, 1290}},
     {.dim =  64, .block_q = 128, .block_kv = 128, .variant = dropout, .kv_stages = 3, .costs = {1700, 1900}},
-    {.dim =  64, .block_q = 192, .block_kv =  64, .variant = general, .kv_stages = 4, .buffers_bias = true, .costs = {1580, 1910}},
-    {.dim =  80, .block_q = 192, .block_kv =  96, .costs = {1150, 1680}},
-    {.dim =  96, .block_q = 192, .block_kv =  96, .costs = {1210, 1760}},
-    {.dim = 128, .block_q = 128, .block_kv = 128, .costs = {1360, 1460}},
+    {.dim =  64, .block_q = 192, .block_kv =  64, .variant = general, .kv_stages = 4, .buffers_bias = true, .costs = {1200, 1900}},
+    {.dim =  80, .block_q = 192, .block_kv =  96, .costs = {1110, 1750}},
+    {.dim =  96, .block_q = 192, .block_kv =  96, .costs = {1170, 1850}},
+    {.dim = 128, .block_q = 128, .block_kv = 128, .costs = {1320, 1550}},
     {.dim = 128, .block_q =  64, .block_kv = 128, .costs = {980, 1500}},
-    {.dim = 128, .block_q = 128, .block_kv = 112, .variant = general, .buffers_bias = true, .costs = {1850, 2940}},
-    {.dim = 128, .block_q = 128, .block_kv = 128, .variant = general, .buffers_bias = true, .costs = {2000, 2830}},
-    {.dim =  64, .block_q = 192, .block_kv = 128, .kv_stages = 3, .skips_max = false, .costs = {2360, 1700}},  // EXPERIMENT
-    {.dim = 128, .block_q = 128, .block_kv = 128, .skips_max = false, .costs = {2360, 1460}},  // EXPERIMENT
-    {.dim = 256, .block_q = 128, .block_kv =  80, .q_stages = 1, .skips_max = false, .costs = {2700, 2820}},  // EXPERIMENT
+    {.dim = 128, .block_q = 128, .block_kv = 128, .variant = general, .buffers_bias = true, .costs = {1900, 4000}},
     {.dim = 160, .block_q = 128, .block_kv =  80, .costs = {1150, 1610}},
     {.dim = 192, .value_dim = 128, .block_q = 128, .block_kv = 128, .q_stages = 1, .costs = {1630, 1780}},
     {.dim = 256, .block_q = 128, .block_kv =  80, .q_stages = 1, .costs = {1700, 2820}},

@@ -32,7 +32,6 @@ struct ForwardConfig {
   int q_stages = 2, kv_stages = 2;
   bool buffers_bias = false;
   bool sliced = false;
-  bool skips_max = true;  // EXPERIMENT
   Costs costs;
 };
 
@@ -45,7 +44,7 @@ struct Forward : DependentLaunch {
   static constexpr bool kHasOptions = kVariant > Variant::masked;  // They then apply to unmasked tiles too.
   static constexpr int kConsumers = kQueries / kWarpgroupRows;
   // The unmasked tiles then go without a search for their max. That gives up the overlap with the consumer's own GEMM 2.
-  static constexpr bool kSkipsMax = kConfig.skips_max && kConsumers > 1 && !kIsF32<T> && kVariant != Variant::dropout;
+  static constexpr bool kSkipsMax = kConsumers > 1 && !kIsF32<T> && kVariant != Variant::dropout;
   static constexpr bool kIsCrowded = kConfig.buffers_bias && kKeys == 128;
   static constexpr int kThreads = 128 * (kConsumers + 1);
   static constexpr int kBlocksPerSm = 1;
@@ -237,7 +236,7 @@ struct Forward : DependentLaunch {
       if constexpr (kUnmasked && kSkipsMax) {
         pv.finish();
         shared_.v_pipeline.release(j_ - 1);
-        if (expects_growth(modifier) || !softmax_.template try_update<T>(s, p_.steps, pending)) {
+        if (!softmax_.template try_update<T>(s, p_.steps, pending)) {
           softmax_.update(s, [&](const auto& corrections) { o_.scale_rows(corrections); }, pending);
           p_.pack(s);
         }
@@ -292,7 +291,7 @@ struct Forward : DependentLaunch {
     int v_unused = 0;
 
     ANYATTN_DEVICE void run() {
-      shared.scheduler.template produce<Side::keys, kKeys>(
+      shared.scheduler.template produce<Side::keys, kKeys, kVariant == Variant::general>(
           params, scheduling, [&](const auto&... each) { load(each...); });
       if (j > 0) load_v(v_unused);
     }

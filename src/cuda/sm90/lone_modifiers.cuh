@@ -48,8 +48,6 @@ class LoneAlibi {
   template <class Tile, class Buffer>
   ANYATTN_DEVICE PendingMap operator()(Tile& scores, const Buffer&) {
     const auto crosses = [&](int r) { return distances_[r] > 0 && distances_[r] < Tile::kColumns; };
-    constexpr float kMuchGrowth = 3;
-    climbs_ = __any_sync(kWholeWarp, distances_[1] > 0 && slope_ * Tile::kColumns > kMuchGrowth);
     PendingMap pending{scale_};
     if (__builtin_expect(__any_sync(kWholeWarp, crosses(0) | crosses(1)), 0)) {
       scores.each([&](float& score, int r, int c) {
@@ -67,23 +65,12 @@ class LoneAlibi {
     return pending;
   }
 
-  ANYATTN_DEVICE bool climbs() const { return climbs_; }
-
  private:
-  bool climbs_;
   float scale_, slope_, unscaled_slope_;
   float distances_[2];  // These go from the lane's first key of the next tile to its rows.
 };
 
 // This stands for all the modifiers that a kernel knows.
 struct AnyModifiers {};
-
-// Tells, for a whole warp, whether the tile that a modifier has just taken is likely to move the running max.
-ANYATTN_DEVICE bool expects_growth(const LoneAlibi& alibi) { return alibi.climbs(); }
-
-template <class Modifier>
-ANYATTN_DEVICE bool expects_growth(const Modifier&) {
-  return false;
-}
 
 }  // namespace anyattn::cuda::sm90

@@ -112,7 +112,7 @@ class TileScheduler {
   }
 
   // The producer warp calls this, and it calls load(work, info, is_first, unused) for each TileInfo of each work tile.
-  template <Side kInnerSide, int kInnerSize, class Load>
+  template <Side kInnerSide, int kInnerSize, bool kKnowsAlibi = false, class Load>
   ANYATTN_DEVICE void produce(const Params& params, const SchedulerArguments& arguments, const Load& load) const {
     // Without a tile mask, it finds its first tile without reading memory.
     if (params.tile_mask.data != nullptr) ptx::wait_for_earlier_kernels();
@@ -123,7 +123,7 @@ class TileScheduler {
         ptx::wait_for_earlier_kernels();
         load(work, info, is_first, unused);
       };
-      for_each_tile<kInnerSide, kInnerSize>(params, work, arguments.schedule.tile_size.value, visit);
+      for_each_tile<kInnerSide, kInnerSize, kKnowsAlibi>(params, work, arguments.schedule.tile_size.value, visit);
     }
   }
 

@@ -39,7 +39,7 @@ ANYATTN_DEVICE int first_key_in_use(const Params& params, const Sequence& sequen
 // Calls visit(info, is_first, unused) for each TileInfo along kSide, over the heads of q that the work tile covers.
 // `unused` counts the tile's first keys that are hidden from the whole sequence. A work tile that sees nothing
 // gets one tile past the sequence's end, all zeros and all hidden, so that consumers need no case for it.
-template <Side kSide, int kSize, class Visit>
+template <Side kSide, int kSize, bool kKnowsAlibi, class Visit>
 ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, int work_size, const Visit& visit) {
   using Iterator = TileIterator<kSide, kSize, true>;
   const auto from_start = [&] {
@@ -50,9 +50,20 @@ ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, in
   const auto heads = [&] { return kSide == Side::queries ? params.part_size : 1; };
   int head = work.head * heads();
   Iterator tiles = from_start();
+  // ALiBi's scores climb towards the diagonal. Beginning there, and coming back for the rest, settles the running max at
+  // once.
+  const auto diagonal = [&] { return warp_uniform(max(min(work.sequence.band.offset, rules::kPositionLimit) + work.first, 0) / kSize); };
+  bool comes_back = kKnowsAlibi && params.alibi_slopes.data != nullptr;
+  if (comes_back) tiles.keep_from(diagonal());
   const auto advance = [&] {
     for (;;) {
       const VisibleTile tile = tiles.next(params, work.sequence, head);
+      if (!tile && comes_back) {
+        comes_back = false;
+        tiles = from_start();
+        tiles.keep_before(diagonal());
+        continue;
+      }
       if (tile || kSide == Side::keys || head + 1 == (work.head + 1) * heads()) return tile;
       ++head;
       tiles = from_start();

@@ -60,6 +60,9 @@ class TileIterator {
     if (count.value > 1) keep(warp_uniform(index), divide(tiles_.hi - tiles_.lo + count.value - 1, count).quotient);
   }
 
+  ANYATTN_DEVICE void keep_from(int tile) { tiles_.lo = max(tiles_.lo, tile); }
+  ANYATTN_DEVICE void keep_before(int tile) { tiles_.hi = min(tiles_.hi, tile); }
+
   // Skips the tiles right after `tile` that need no masking and have another after them, and counts them.
   ANYATTN_DEVICE int skip_unmasked_tiles(const Params& params, VisibleTile tile) {
     const int next = tile.first / kSize + 1;
