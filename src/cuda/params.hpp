@@ -86,7 +86,7 @@ constexpr bool has_accumulator(DqSum sum) { return sum == DqSum::atomic || sum =
 
 // In this f32 accumulator, rows are in RowStats' order, and each 16 x 8 block lies as a warp holds it.
 struct DqAccum {
-  static constexpr int kColumnStep = 16;  // `columns` is a multiple of this.
+  static constexpr int kColumnStep = 16;   // `columns` is a multiple of this.
   static constexpr int kTurnsInBlock = 2;  // At most so many warps share a block of 16 rows.
 
   DqSum sum;

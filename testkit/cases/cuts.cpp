@@ -23,7 +23,8 @@ void add_with_modifiers(CaseList& list, const Case& spec) {
     list.add_in_each_width(changed);
   };
   list.add_in_each_width(spec);
-  add("-padding", [](Case& each) { each.mask = Mask{kBatch | kColumns, [](const Index& at) { return at[3] % 300 < 290; }}; });
+  add("-padding",
+      [](Case& each) { each.mask = Mask{kBatch | kColumns, [](const Index& at) { return at[3] % 300 < 290; }}; });
   add("-bias", [](Case& each) { each.bias = Bias{.axes = kHeads | kRows | kColumns}; });
   add("-alibi", [](Case& each) { each.alibi = kHeads; });
   add("-softcap", [](Case& each) { each.options.softcap = 9; });
@@ -50,12 +51,13 @@ void add_splits(CaseList& list) {
 // The group may divide a tile, leave some of its rows spare, or exceed it.
 void add_packed_gqa(CaseList& list) {
   for (const auto& [group, q_len, dim] : {std::tuple{4, 20, 128}, {7, 27, 64}, {3, 70, 80}, {200, 2, 64}}) {
-    const Case spec{.name = fmt::format("cuts/group-{}", group),
-                    .sizes = {.batch = 2, .heads = group, .q_len = q_len, .kv_len = 200, .head_dim = dim, .kv_heads = 1},
-                    .options = {.causal = true},
-                    .lengths = {.q_lengths = {q_len, q_len / 2}},
-                    .sinks = true,
-                    .planted = true};
+    const Case spec{
+        .name = fmt::format("cuts/group-{}", group),
+        .sizes = {.batch = 2, .heads = group, .q_len = q_len, .kv_len = 200, .head_dim = dim, .kv_heads = 1},
+        .options = {.causal = true},
+        .lengths = {.q_lengths = {q_len, q_len / 2}},
+        .sinks = true,
+        .planted = true};
     list.add_in_each_width(spec);
     Case masked = named(spec, "-masked");
     masked.mask = Mask{.axes = kBatch | kRows | kColumns};
@@ -74,7 +76,8 @@ void add_few_keys(CaseList& list) {
                             .mask = Mask{.axes = kRows | kColumns},
                             .every_block_size = true});
   }
-  list.add_in_each_width({.name = "cuts/shared-bias", .sizes = {90, 2, 49, 49, 32}, .bias = Bias{.axes = kHeads | kRows | kColumns}});
+  list.add_in_each_width(
+      {.name = "cuts/shared-bias", .sizes = {90, 2, 49, 49, 32}, .bias = Bias{.axes = kHeads | kRows | kColumns}});
   list.add_in_each_width({.name = "cuts/key-bias", .sizes = {20, 2, 150, 20}, .bias = Bias{.axes = kColumns}});
 }
 
@@ -108,7 +111,8 @@ void add_crowds(CaseList& list) {
   };
   for (const auto& [length, dim] : {std::pair{128, 32}, {100, 64}, {750, 32}, {750, 40}, {750, 72}, {750, 96}})
     add({.name = fmt::format("cuts/many-{}-d{}", length, dim), .sizes = {6, 22, length, length, dim}}, {.groups = 2});
-  add({.name = "cuts/ordered-long", .sizes = {1, 8, 8200, 8200, 128}, .options = {.deterministic = true}}, {.groups = 2, .rows = 64});
+  add({.name = "cuts/ordered-long", .sizes = {1, 8, 8200, 8200, 128}, .options = {.deterministic = true}},
+      {.groups = 2, .rows = 64});
 
   // The scores leap by 7, 12, 30 and 200 within the band. Odd rows see nothing at first, and then only very low scores.
   const auto leaps = [](Inputs& inputs) {
@@ -117,7 +121,10 @@ void add_crowds(CaseList& list) {
     inputs.k.generate([&](const Index& at) { return at[3] == 0 ? kLevels.at(at[2] / 130) : inputs.k[at]; });
   };
   for (const int dim : {64, 128}) {
-    Case spec{.name = fmt::format("cuts/leaps-d{}", dim), .sizes = {6, 22, 380, 1150, dim}, .options = {.scale = 0.125}, .edit = leaps};
+    Case spec{.name = fmt::format("cuts/leaps-d{}", dim),
+              .sizes = {6, 22, 380, 1150, dim},
+              .options = {.scale = 0.125},
+              .edit = leaps};
     add(spec, {.groups = 2});
     spec.mask = Mask{kRows | kColumns, [](const Index& at) { return at[2] % 2 == 0 || at[3] >= 128; }};
     add(named(spec, "-late"), {.groups = 2});
@@ -136,7 +143,10 @@ void add_cut_cases(CaseList& list) {
   add_crowds(list);
   // Most of these tiles lie wholly inside the band, where a modifier may have a loop of its own.
   for (const int dim : {64, 128})
-    add_with_modifiers(list, {.name = fmt::format("cuts/inner-tiles-d{}", dim), .sizes = {.batch = 12, .heads = 12, .q_len = 136, .kv_len = 520, .head_dim = dim}, .large = true, .sample = {.groups = 3}});
+    add_with_modifiers(list, {.name = fmt::format("cuts/inner-tiles-d{}", dim),
+                              .sizes = {.batch = 12, .heads = 12, .q_len = 136, .kv_len = 520, .head_dim = dim},
+                              .large = true,
+                              .sample = {.groups = 3}});
 }
 
 }  // namespace anyattn::testkit

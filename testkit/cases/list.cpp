@@ -51,9 +51,10 @@ Case with_score_options(Case spec) {
 
 std::vector<Case> all_cases() {
   CaseList list;
-  for (const auto add : {add_founding_cases, add_tile_cases, add_cut_cases, add_storage_cases, add_fault_cases, add_extreme_cases,
-                         add_bad_index_cases, add_huge_bias_cases, add_mask_cases, add_option_cases, add_merge_cases,
-                         add_paging_cases, add_append_cases, add_decode_cases, add_invariance_cases, add_large_cases}) {
+  for (const auto add :
+       {add_founding_cases, add_tile_cases, add_cut_cases, add_storage_cases, add_fault_cases, add_extreme_cases,
+        add_bad_index_cases, add_huge_bias_cases, add_mask_cases, add_option_cases, add_merge_cases, add_paging_cases,
+        add_append_cases, add_decode_cases, add_invariance_cases, add_large_cases}) {
     add(list);
   }
   return std::move(list.cases);

@@ -121,8 +121,8 @@ Candidates list_candidates(const core::Problem& problem) {
   return candidates_from(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend);
 }
 
-// A few keys are bound by the work around them, more rows than one warp's by its arithmetic, and many keys by its loads,
-// which TMA outdoes. But only this family gives each sequence the splits that its own length earns.
+// A few keys are bound by the work around them, more rows than one warp's by its arithmetic, and many keys by its
+// loads, which TMA outdoes. But only this family gives each sequence the splits that its own length earns.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewKeys = 256;
   constexpr double kManyElements = 2e7;
@@ -130,7 +130,8 @@ bool has_rivals(const core::Problem& problem) {
   if (keys <= kFewKeys) return true;
   if (needs_table(problem)) return false;
   const double elements = 1.0 * problem.batch * problem.kv_heads * keys * (problem.head_dim + problem.value_dim);
-  return problem.expected_q_len * problem.group_size() > 16 || (elements > kManyElements && !problem.has(Feature::paged));
+  return problem.expected_q_len * problem.group_size() > 16 ||
+         (elements > kManyElements && !problem.has(Feature::paged));
 }
 
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
@@ -143,9 +144,11 @@ double nanoseconds(const Candidates& candidates, const core::Problem& problem, c
   constexpr double kPerWarp = 2500;
   constexpr double kCombining = 3000;
   constexpr double kWithoutTma = 1.08;
-  const double block = split_kv.row_warps * (kPerWarp + (per_step * round_up(divide_up(keys, splits), instance.block_kv) / 16));
+  const double block =
+      split_kv.row_warps * (kPerWarp + (per_step * round_up(divide_up(keys, splits), instance.block_kv) / 16));
   const double blocks = 1.0 * problem.batch * splits * problem.kv_heads * split_kv.row_tiles;
-  return (kWithoutTma * with_memory_time(block * std::max(blocks / gpu.multiprocessors, 1.0), problem)) + (splits > 1 ? kCombining : 0);
+  return (kWithoutTma * with_memory_time(block * std::max(blocks / gpu.multiprocessors, 1.0), problem)) +
+         (splits > 1 ? kCombining : 0);
 }
 
 std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

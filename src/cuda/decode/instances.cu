@@ -12,7 +12,10 @@ struct Config {
   int block_kv;
 };
 
-constexpr Config kF32Table[] = {{.dim = 64, .block_kv = 64}, {.dim = 128, .block_kv = 32}, {.dim = 256, .block_kv = 16}, {.dim = 576, .block_kv = 16}};
+constexpr Config kF32Table[] = {{.dim = 64, .block_kv = 64},
+                                {.dim = 128, .block_kv = 32},
+                                {.dim = 256, .block_kv = 16},
+                                {.dim = 576, .block_kv = 16}};
 constexpr Config k16BitTable[] = {{.dim = 64, .block_kv = 128},
                                   {.dim = 128, .block_kv = 64},
                                   {.dim = 256, .block_kv = 32},

@@ -63,7 +63,8 @@ bool may_sum_dq(DqSum sum, const Tiling& tiling, const core::Problem& problem) {
     case DqSum::ordered:
       return deterministic && can_afford_accumulator(problem) &&
              !problem.features.has_any({core::Feature::mask, core::Feature::bias});
-    case DqSum::direct: return !is_varlen(problem, Side::keys) && problem.kv_len > 0 && problem.kv_len <= tiling.block_kv;
+    case DqSum::direct:
+      return !is_varlen(problem, Side::keys) && problem.kv_len > 0 && problem.kv_len <= tiling.block_kv;
   }
   return false;
 }
@@ -82,9 +83,9 @@ BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& 
       records_(wants_records ? reserve_for_each_row(sizeof(StatsRecord) / sizeof(float)) : WorkspaceLayout::Part{}),
       shifts_(problem.may_have_coarse_lse() ? reserve_for_each_row(2) : WorkspaceLayout::Part{}),
       dq_accum_(reserve_for_each_row(accum_columns_)),
-      turns_(dq_sum_ == DqSum::ordered
-                 ? reserve((padded_rows_ >> log2_row_tile_) * problem.heads * DqAccum::kTurnsInBlock * int64_t{sizeof(int)})
-                 : WorkspaceLayout::Part{}),
+      turns_(dq_sum_ == DqSum::ordered ? reserve((padded_rows_ >> log2_row_tile_) * problem.heads *
+                                                 DqAccum::kTurnsInBlock * int64_t{sizeof(int)})
+                                       : WorkspaceLayout::Part{}),
       dq_(reserve_partials(Operand::dq, choice.cuts.key_splits)),
       dk_(reserve_partials(Operand::dk, choice.cuts.group_parts * choice.cuts.query_splits)),
       dv_(reserve_partials(Operand::dv, dk_.count)),
@@ -113,7 +114,8 @@ void BackwardExecutable::sum_partials(const Run& run) const {
     if (partials->count > 1) sums.push_back(partials->to_combine(run.workspace, whole, problem().compute_type));
   }
   if (dbias_.count > 1)
-    sums.push_back({dbias_.matrix(run.workspace), dbias_.count, run.params.dbias, problem()[Operand::dbias].extent, false});
+    sums.push_back(
+        {dbias_.matrix(run.workspace), dbias_.count, run.params.dbias, problem()[Operand::dbias].extent, false});
   sum_parts(sums, run.stream);
 }
 

@@ -83,7 +83,9 @@ class Estimator {
         problem_.features.has_any({core::Feature::alibi, core::Feature::dropout}))
       return 1;
     const int group = problem_.group_size();
-    const auto tiles = [&](int heads) { return divide_up(band_.rows, method_.block_q / heads) * int64_t{group / heads}; };
+    const auto tiles = [&](int heads) {
+      return divide_up(band_.rows, method_.block_q / heads) * int64_t{group / heads};
+    };
     int best = 1;
     for (int heads = 2; heads <= std::min(group, method_.block_q); ++heads) {
       if (group % heads == 0 && tiles(heads) < tiles(best)) best = heads;
@@ -192,8 +194,7 @@ class Estimator {
     }
     time = with_memory_time(time, problem_);
     // The f32 accumulator is zeroed before and read after, and dq is written in a pass of its own.
-    if (has_accumulator(dq_sum_))
-      time += pass_nanoseconds(elements(problem_, Operand::dq) * (4 + 4 + 2));
+    if (has_accumulator(dq_sum_)) time += pass_nanoseconds(elements(problem_, Operand::dq) * (4 + 4 + 2));
     const int combinings = (cuts.key_splits > 1 ? 1 : 0) + (cuts.query_splits * cuts.group_parts > 1 ? 1 : 0);
     return time + (kCombiningNanoseconds * combinings) + (2 * partial_bytes(cuts) / kMemoryBytesPerNanosecond);
   }

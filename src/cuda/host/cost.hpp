@@ -34,7 +34,6 @@ Choice cheapest(std::span<const Instance* const> candidates, const ChoiceOf& cho
     const Choice choice = choice_of(*static_cast<const Method*>(candidate));
     if (best.method == nullptr || choice.nanoseconds < best.nanoseconds) best = choice;
   }
-  if (getenv("AA_LOG")) { FILE* f = fopen(getenv("AA_LOG"), "a"); const Method& m = *best.method; fprintf(f, "%d/%d:%dx%d:v%d:p%zu:t%d:dq%d %d,%d,%d,%d %.1f\n", m.dim, m.value_dim, m.block_q, m.block_kv, (int)m.variant, m.parts.size(), m.threads, (int)best.dq_sum, best.cuts.packed_heads, best.cuts.group_parts, best.cuts.key_splits, best.cuts.query_splits, best.nanoseconds / 1000); fclose(f); }  // EXPERIMENT
   return best;
 }
 

@@ -38,7 +38,8 @@ bool wants_tile_mask(const core::Problem& problem) {
 
 }  // namespace
 
-Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs, const Cuts& cuts)
+Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs,
+                       const Cuts& cuts)
     : problem_(problem),
       gpu_(gpu),
       cuts_(cuts),
@@ -106,7 +107,8 @@ void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stre
   }
   if (workspace_bytes > 0) require_reachable(gpu_, "workspace", workspace, stream);
 
-  Run run{make_params(problem_, cuts_, buffers), workspace, {counters_.in<unsigned>(workspace), counter_count_}, stream};
+  Run run{
+      make_params(problem_, cuts_, buffers), workspace, {counters_.in<unsigned>(workspace), counter_count_}, stream};
   staging_.bind(run.params, buffers, workspace);
   const core::Axes& stride = tile_mask_layout_.stride;
   auto* const flags = tile_mask_.in<uint8_t>(workspace);

@@ -35,8 +35,8 @@ class Executable : public core::Executable {
 
   Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs, const Cuts& cuts = {});
 
-  // These are the f32 partial results of an operand, `count` for each of its heads. One alone is the operand itself, and
-  // takes no room.
+  // These are the f32 partial results of an operand, `count` for each of its heads. One alone is the operand itself,
+  // and takes no room.
   struct Partials {
     int count;
     core::TensorLayout layout;

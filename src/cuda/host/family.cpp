@@ -18,7 +18,8 @@ bool covers(const Instance& instance, const core::Problem& problem, const Gpu& g
   const bool wide_enough = (instance.dim >= problem.head_dim || instance.variant == Variant::chunked) &&
                            (instance.value_dim >= problem.value_dim || instance.sliced);
   const bool reads_kv = instance.kv_format == problem.k_format && instance.kv_format == problem.v_format;
-  return wide_enough && reads_kv && instance.variant >= least_variant(problem) && instance.shared_bytes <= gpu.shared_bytes;
+  return wide_enough && reads_kv && instance.variant >= least_variant(problem) &&
+         instance.shared_bytes <= gpu.shared_bytes;
 }
 
 // Drops the instances whose block has another size than the forced one. If that leaves none, it names their sizes.
@@ -32,7 +33,8 @@ std::string keep_block(Candidates& instances, const char* name, int Tiling::* si
 
 class FamilyKernel final : public core::Kernel {
  public:
-  FamilyKernel(const Family& family, const Gpu& gpu, const FamilyKernel* next) : family_(family), gpu_(gpu), next_(next) {}
+  FamilyKernel(const Family& family, const Gpu& gpu, const FamilyKernel* next)
+      : family_(family), gpu_(gpu), next_(next) {}
 
   [[nodiscard]] const char* name() const override { return family_.name; }
   [[nodiscard]] core::Support support() const override { return family_.support; }
@@ -74,11 +76,6 @@ class FamilyKernel final : public core::Kernel {
   std::string narrow(Candidates& candidates, const core::Problem& problem) const {
     std::erase_if(candidates, [&](const Instance* instance) { return !covers(*instance, problem, gpu_); });
     if (candidates.empty()) return "has no instance for these head dims and options";
-    if (problem.block_q >= 1000 && problem.block_q < 1100) {  // EXPERIMENT
-      if (problem.block_q - 1000 >= (int)candidates.size()) return "END";  // EXPERIMENT
-      candidates = {candidates[problem.block_q - 1000]};  // EXPERIMENT
-      return {};  // EXPERIMENT
-    }  // EXPERIMENT
     const std::string reason = keep_block(candidates, "block_q", &Tiling::block_q, problem.block_q);
     return reason.empty() ? keep_block(candidates, "block_kv", &Tiling::block_kv, problem.block_kv) : reason;
   }

@@ -32,7 +32,8 @@ struct CombineParts : DependentLaunch {
     bool leads;  // It writes the team's result.
 
     ANYATTN_DEVICE explicit Lane(const Teams& teams) {
-      const unsigned team = (blockIdx.x * kWarps + threadIdx.x / 32) * teams.in_warp + (lane_index() & (teams.in_warp - 1));
+      const unsigned team =
+          (blockIdx.x * kWarps + threadIdx.x / 32) * teams.in_warp + (lane_index() & (teams.in_warp - 1));
       const Quotient vector = divide(min(team, teams.count - 1), teams.vectors);
       const Quotient in_head = divide(vector.quotient, teams.rows);
       const Quotient pair = divide(in_head.quotient, teams.heads);
@@ -61,7 +62,8 @@ struct CombineParts : DependentLaunch {
   };
 
   ANYATTN_DEVICE static float team_sum(const Teams& teams, float value) {
-    for (int distance = teams.in_warp; distance < 32; distance *= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
+    for (int distance = teams.in_warp; distance < 32; distance *= 2)
+      value += __shfl_xor_sync(kWholeWarp, value, distance);
     return value;
   }
 
@@ -72,7 +74,8 @@ struct CombineParts : DependentLaunch {
     float4 sum{};
 #pragma unroll 4
     for (int part = lane.first_part; part < parts.count; part += lane.part_step) {
-      const float4 term = __ldcs(reinterpret_cast<const float4*>(lane.row_of(parts.from, parts.count, part) + lane.column));
+      const float4 term =
+          __ldcs(reinterpret_cast<const float4*>(lane.row_of(parts.from, parts.count, part) + lane.column));
       const float weight = weight_of(part);
       sum = {fmaf(weight, term.x, sum.x), fmaf(weight, term.y, sum.y), fmaf(weight, term.z, sum.z),
              fmaf(weight, term.w, sum.w)};
@@ -140,10 +143,12 @@ Teams teams_for(const Combining& parts) {
   int lanes = 1;
   while (lanes < 16 && 4 * lanes < parts.count && count * lanes < kEnoughLanes) lanes *= 2;
   return {static_cast<unsigned>(count), 32 / lanes, make_divisor(vectors), make_divisor(extent.row),
-                    make_divisor(extent.head)};
+          make_divisor(extent.head)};
 }
 
-int64_t block_count(const Teams& teams) { return divide_up(int64_t{teams.count}, CombineParts::kWarps * teams.in_warp); }
+int64_t block_count(const Teams& teams) {
+  return divide_up(int64_t{teams.count}, CombineParts::kWarps * teams.in_warp);
+}
 
 }  // namespace
 

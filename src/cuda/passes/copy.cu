@@ -48,7 +48,9 @@ struct CopyPadded : DependentLaunch {
     };
     with_float_type(job.from.dtype, [&]<class T>(T) {
       each([&](float& value, int row, int column) {
-        value = column < job.columns ? load_as_float(job.from.data, dtype_of(T{}), starts.from[row] + column * job.from.column) : 0;
+        value = column < job.columns
+                    ? load_as_float(job.from.data, dtype_of(T{}), starts.from[row] + column * job.from.column)
+                    : 0;
       });
     });
     with_float_type(job.to.dtype, [&]<class T>(T) {

@@ -56,7 +56,8 @@ struct RowShifts {
     while (const VisibleTile tile = tiles.next(params, work.sequence, work.head)) {
       auto s = qk(shared, region, tile.first);
       finish_scores<Variant::general>(
-          s, Patch<T, Side::queries>{params, work.sequence, head_of(params, work.sequence, work.head), first_row, tile.first + region.column, tile});
+          s, Patch<T, Side::queries>{params, work.sequence, head_of(params, work.sequence, work.head), first_row,
+                                     tile.first + region.column, tile});
       s.each([&](float& score, int r, int) { sums[r] += probability_of(score, lses[r]); });
     }
 #pragma unroll

@@ -74,8 +74,8 @@ struct PrepareRowStats : DependentLaunch {
     const int row = work.first + threadIdx.x / kLanesInRow;
     const rules::Range rows{row, row + 1};
     const rules::Range keys = rules::keys_of_any_row(sequence.band, rows);
-    const bool is_visited =
-        keys.lo < keys.hi && (tile_mask_flags(params.tile_mask, sequence, work.head, rows, keys) & TileMask::kSomeVisible) != 0;
+    const bool is_visited = keys.lo < keys.hi && (tile_mask_flags(params.tile_mask, sequence, work.head, rows, keys) &
+                                                  TileMask::kSomeVisible) != 0;
     if (is_visited || row >= sequence.q_span) return;
     auto* const vectors = reinterpret_cast<uint4*>(query_rows<T>(params.dq, sequence, work.head, 0).from(row).data);
     const uint32_t filler = sequence.filler;

@@ -135,8 +135,8 @@ ANYATTN_DEVICE void tma_wait_for_writes() { asm volatile("cp.async.bulk.wait_gro
 // The whole warp calls these two, which do nothing unless `wanted`. They let one block wait for another.
 ANYATTN_DEVICE void set_flag(int* flag, int value, bool wanted) {
   asm volatile(
-      "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %2, 0, p; @p st.relaxed.gpu.global.b32 [%0], %1;}" ::
-          "l"(flag),
+      "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %2, 0, p; @p st.relaxed.gpu.global.b32 [%0], "
+      "%1;}" ::"l"(flag),
       "r"(value), "r"(int{wanted})
       : "memory");
 }

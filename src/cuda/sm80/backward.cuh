@@ -126,8 +126,10 @@ struct Backward {
       finish_fetches();
       // GEMM 1 is S = Q K^T, and GEMM 2 is dP = dO V^T. Their results become P and dS in place.
       const int column = chunk_column(turn);
-      score_gemm<T, kAcross>(s, rows_of(shared.k, region.row), rows_of(shared.q, region.column), params.head_dim - column, warp);
-      score_gemm<T, kAcross>(ds, rows_of(shared.v, region.row), rows_of(shared.d_out, region.column), params.value_dim - column, warp);
+      score_gemm<T, kAcross>(s, rows_of(shared.k, region.row), rows_of(shared.q, region.column),
+                             params.head_dim - column, warp);
+      score_gemm<T, kAcross>(ds, rows_of(shared.v, region.row), rows_of(shared.d_out, region.column),
+                             params.value_dim - column, warp);
     }
     shared.terms[0].put(s, warp);
     shared.terms[1].put(ds, warp);

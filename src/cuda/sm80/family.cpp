@@ -51,7 +51,8 @@ class Backward final : public BackwardExecutable {
 
  private:
   void launch_gradients(const Run& run, const DqAccum& dq_accum) const override {
-    launch(main_, {main_schedule_.count, slice_count(main_, problem())}, run.stream, run.params, main_schedule_, dq_accum);
+    launch(main_, {main_schedule_.count, slice_count(main_, problem())}, run.stream, run.params, main_schedule_,
+           dq_accum);
     if (dq_accum.sum != DqSum::none) return;
     launch(ordered_dq_, {dq_schedule_.count, divide_up(problem().head_dim, ordered_dq_.dim)}, run.stream, run.params,
            dq_schedule_);
@@ -101,8 +102,8 @@ std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const co
 }  // namespace
 
 const Instances& instances(core::DType compute_type) {
-  return made_once_for(
-      compute_type, []<class T>(T /*element*/) { return Instances{forward_methods<T>(), backward_instances<T>()}; });
+  return made_once_for(compute_type,
+                       []<class T>(T /*element*/) { return Instances{forward_methods<T>(), backward_instances<T>()}; });
 }
 
 // It has no limit, since a chunked instance covers everything.

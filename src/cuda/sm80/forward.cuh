@@ -70,7 +70,8 @@ struct Forward {
       Scores s{};
       for (int column = kDim;; column += kDim) {
         // S += Q K^T
-        score_gemm<T, kAcross>(s, rows_of(shared.q, warp_row), rows_of(shared.k), params.head_dim - (column - kDim), warp);
+        score_gemm<T, kAcross>(s, rows_of(shared.q, warp_row), rows_of(shared.k), params.head_dim - (column - kDim),
+                               warp);
         shared.terms.put(s, warp);
         finish_fetches();
         if (!kChunked || column >= params.head_dim) break;

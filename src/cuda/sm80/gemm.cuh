@@ -211,7 +211,8 @@ struct ScoreTerms {
     sum.fill(0);
 #pragma unroll
     for (int other = 0; other < kAcross; ++other)
-      sum.each([&](float& value, int r, int c) { value += of_warp[warp / kAcross * kAcross + other][r][c][lane_index()]; });
+      sum.each(
+          [&](float& value, int r, int c) { value += of_warp[warp / kAcross * kAcross + other][r][c][lane_index()]; });
   }
 };
 

@@ -22,25 +22,34 @@ struct Config {
 // These kernels spend their time much alike, so one formula gives all their Costs from these nanoseconds.
 struct Rates {
   double per_score, per_general_score, per_product;
-  double per_warp, per_inner_element;           // These two also count in each step.
+  double per_warp, per_inner_element;          // These two also count in each step.
   double per_warp_of_work, per_outer_element;  // These two count once in a work tile.
 };
 
 template <class T>
 Method method_of(const Instance& instance, const Config& config, Side side) {
-  constexpr Rates kForward = kIsF32<T> ? Rates{0.005, 0.21, 0.0085, 7, 0.098, 76, 0.06} : Rates{0.008, 0.1, 0.0011, 39, 0.019, 33, 0.09};
-  constexpr Rates kBackward = kIsF32<T> ? Rates{0.018, 0.2, 0.019, 100, 0.16, 195, 0.012} : Rates{0.006, 0.05, 0.003, 98, 0.08, 154, 0.088};
+  constexpr Rates kForward =
+      kIsF32<T> ? Rates{0.005, 0.21, 0.0085, 7, 0.098, 76, 0.06} : Rates{0.008, 0.1, 0.0011, 39, 0.019, 33, 0.09};
+  constexpr Rates kBackward =
+      kIsF32<T> ? Rates{0.018, 0.2, 0.019, 100, 0.16, 195, 0.012} : Rates{0.006, 0.05, 0.003, 98, 0.08, 154, 0.088};
   const bool is_forward = side == Side::queries;
   const Rates& rates = is_forward ? kForward : kBackward;
   const int outer = is_forward ? config.block_q : config.block_kv;
   const int inner = is_forward ? config.block_kv : config.block_q;
-  const double per_score = (config.variant == Variant::plain ? rates.per_score : rates.per_general_score) + (rates.per_product * config.dim);
-  const double per_step = (outer * inner * per_score) + (config.warps * rates.per_warp) + (inner * config.dim * rates.per_inner_element);
+  const double per_score =
+      (config.variant == Variant::plain ? rates.per_score : rates.per_general_score) + (rates.per_product * config.dim);
+  const double per_step =
+      (outer * inner * per_score) + (config.warps * rates.per_warp) + (inner * config.dim * rates.per_inner_element);
   const double per_work = (config.warps * rates.per_warp_of_work) + (outer * config.dim * rates.per_outer_element);
   // Alone, a block has too few warps to fill the pipelines, and waits for memory in each step.
   const double slowdown_alone = std::max({5.5 / config.warps, 800 / per_step, 1.0});
-  return {instance,    {{instance, side}}, {static_cast<int>(per_step), static_cast<int>(per_work)},
-          DqSum::none, false,              config.gathers, static_cast<float>(slowdown_alone)};
+  return {instance,
+          {{instance, side}},
+          {static_cast<int>(per_step), static_cast<int>(per_work)},
+          DqSum::none,
+          false,
+          config.gathers,
+          static_cast<float>(slowdown_alone)};
 }
 
 struct BackwardInstances {

@@ -15,7 +15,9 @@ inline constexpr int kPanelColumns = 64;
 // a row is followed by the same panel of the smaller planes.
 inline constexpr int kF32Planes = 3;
 
-constexpr int columns_of_planes(int columns) { return (columns + kPanelColumns - 1) / kPanelColumns * kPanelColumns * kF32Planes; }
+constexpr int columns_of_planes(int columns) {
+  return (columns + kPanelColumns - 1) / kPanelColumns * kPanelColumns * kF32Planes;
+}
 
 // A piece of a page must be whole groups of the swizzle's rows.
 inline constexpr int kSwizzleRows = 8;

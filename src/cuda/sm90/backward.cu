@@ -88,8 +88,8 @@ Method method_of(std::vector<Part> parts = {}) {
   constexpr size_t kNext = sizeof...(Bodies);
   if constexpr (kNext < kMostParts && kRow.parts[kNext % kMostParts].inner_rows > 0) {
     constexpr Loop kLoop = kRow.parts[kNext];
-    using Body = Backward<T, kRow.dim, kRow.value_dim != 0 ? kRow.value_dim : kRow.dim, kRow.variant, kLoop, kRow.dq_sum,
-                          kRow.outer_stages, kRow.reads_stats>;
+    using Body = Backward<T, kRow.dim, kRow.value_dim != 0 ? kRow.value_dim : kRow.dim, kRow.variant, kLoop,
+                          kRow.dq_sum, kRow.outer_stages, kRow.reads_stats>;
     parts.push_back({Body::kTiling, Body::kOuterSide});
     return method_of<kRow, Bodies..., Body>(parts);
   } else {

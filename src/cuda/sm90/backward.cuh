@@ -17,7 +17,8 @@
 //
 // The outer side runs down a consumer's fragments, so with K and V there it holds S, P, dP and dS transposed. Parts
 // that each make only some of the gradients take seven or eight GEMMs in all, but need no accumulator and fit wider
-// heads in registers. Above a head dim of 256, or 64 in f32, a work tile is 64 rows, and each consumer takes half of the columns.
+// heads in registers. Above a head dim of 256, or 64 in f32, a work tile is 64 rows, and each consumer takes half of
+// the columns.
 #pragma once
 
 #include "cuda/method.hpp"
@@ -72,9 +73,10 @@ struct OperandTiles<T, kRows, kDim, kValueDim, false> {
   ANYATTN_DEVICE void zero_first_rows(int count) { first.zero_first_rows(count); }
 };
 
-// With two outer stages the next work tile loads meanwhile, which matters where the main loop is short. kReadsStats does
-// without StatsRecords, which saves a few registers.
-template <class T, int kDim, int kValueDim, Variant kVariant, Loop kLoop, DqSum kDqSum, int kOuterStages, bool kReadsStats>
+// With two outer stages the next work tile loads meanwhile, which matters where the main loop is short. kReadsStats
+// does without StatsRecords, which saves a few registers.
+template <class T, int kDim, int kValueDim, Variant kVariant, Loop kLoop, DqSum kDqSum, int kOuterStages,
+          bool kReadsStats>
 struct Backward {
   static constexpr Outputs kOutputs = kLoop.outputs;
   static constexpr int kInnerRows = kLoop.inner_rows, kStages = kLoop.stages;
@@ -85,7 +87,8 @@ struct Backward {
   static constexpr bool kMakesDk = kHoldsKeys && kNeedsDs;
   static constexpr bool kMakesDv = kHoldsKeys && kOutputs != Outputs::dk;
   static constexpr bool kSumsDq = kOutputs == Outputs::all;
-  static constexpr bool kGemmsAddStats = kHoldsKeys && !kHasOptions && !kReadsStats && !kIsF32<T>;  // stats_records.cuh says how.
+  static constexpr bool kGemmsAddStats =
+      kHoldsKeys && !kHasOptions && !kReadsStats && !kIsF32<T>;           // stats_records.cuh says how.
   static constexpr bool kLanesReadStats = kHoldsKeys && !kGemmsAddStats;  // Each lane must then release the stage.
   static constexpr Side kOuterSide = kHoldsKeys ? Side::keys : Side::queries;
   static constexpr Side kInnerSide = kHoldsKeys ? Side::queries : Side::keys;
@@ -95,8 +98,9 @@ struct Backward {
   static constexpr int kOwnDim = kSharesRows ? kDim / kConsumers : kDim;  // A consumer takes this many columns.
   static constexpr int kOwnValueDim = kSharesRows ? kValueDim / kConsumers : kValueDim;
   static constexpr int kThreads = 128 * (kConsumers + 1);
-  static constexpr Tiling kTiling{format_of(T{}), kDim, kValueDim, kHoldsKeys ? kInnerRows : kOuterRows,
-                                  kHoldsKeys ? kOuterRows : kInnerRows, kVariant};
+  static constexpr Tiling kTiling{
+      format_of(T{}), kDim, kValueDim, kHoldsKeys ? kInnerRows : kOuterRows, kHoldsKeys ? kOuterRows : kInnerRows,
+      kVariant};
   // The consumers then need the registers that the producer would like to have.
   static constexpr bool kIsCrowded = kSumsDq || (kOutputs == Outputs::dk_dv && kDim >= 128 + (kGeneral ? 0 : 1));
   static constexpr bool kBuffersBias = kGeneral && kDim <= 128 && !kIsF32<T>;  // Wider heads leave no room for it.
@@ -117,7 +121,8 @@ struct Backward {
     TileScheduler scheduler;
     UnusedKeyFilter filter;
     [[no_unique_address]] typename Dq::Terms dq_terms;
-    [[no_unique_address]] std::conditional_t<kSharesRows, PartialScores<kInnerRows, kNeedsDs ? 2 : 1, kIsF32<T> ? 1 : 2>, WholeScores> partial_scores;
+    [[no_unique_address]] std::conditional_t<
+        kSharesRows, PartialScores<kInnerRows, kNeedsDs ? 2 : 1, kIsF32<T> ? 1 : 2>, WholeScores> partial_scores;
     std::conditional_t<kBuffersBias, BiasBuffer<T, kOuterSide, kInnerRows>, NoBiasBuffer> biases[4 * kConsumers];
     OperandTiles<T, kOuterRows, kDim, kValueDim, kNeedsDs> outer[kOuterStages];
     OperandTiles<T, kInnerRows, kDim, kValueDim> inner[kStages];
@@ -225,7 +230,8 @@ struct Backward {
                              bool is_first) {
       const auto patch = [&](int ahead = 0) {
         const Head head = kHasOptions ? head_ : head_of<false>(params_, work.sequence, info.q_head);
-        return Patch<T, kOuterSide>{params_, work.sequence, head, first_outer_ + warp_row(), info.first + ahead, info.tile()};
+        return Patch<T, kOuterSide>{params_,    work.sequence, head, first_outer_ + warp_row(), info.first + ahead,
+                                    info.tile()};
       };
       const auto mask = read_mask<Scores>(patch());
       const bool has_bias = kBuffersBias && params_.bias_in_vectors;
@@ -257,7 +263,8 @@ struct Backward {
     }
 
     template <int kColumns, class Tile>
-    ANYATTN_DEVICE static void add_product(Fragment<16, kColumns>& sum, const Scores& left, const Tile& right, bool is_first) {
+    ANYATTN_DEVICE static void add_product(Fragment<16, kColumns>& sum, const Scores& left, const Tile& right,
+                                           bool is_first) {
       RegisterOperand<T, kInnerRows> operand;
       operand.pack(left);
       SumTerm<T, kColumns> term{sum, !is_first};
@@ -267,8 +274,8 @@ struct Backward {
 
     // Runs GEMMs 3 to 5 together, on the P in `s` and the dS in `dp`.
     template <class Inner>
-    ANYATTN_DEVICE void add_products(const Scores& s, const Scores& dp, const WorkTile& work, const Outer& outer, const Inner& inner,
-                                     bool is_first) {
+    ANYATTN_DEVICE void add_products(const Scores& s, const Scores& dp, const WorkTile& work, const Outer& outer,
+                                     const Inner& inner, bool is_first) {
       RegisterOperand<T, kInnerRows> p;
       RegisterOperand<T, kInnerRows> ds;
       if constexpr (kNeedsDs) ds.pack(dp);
@@ -317,8 +324,8 @@ struct Backward {
       ptx::wgmma_commit();
     }
 
-    // Turns `s` into P = exp(scale S - lse) after dropout, and `dp` into dS = P * (dP - delta). Without score modifiers,
-    // the exponentials are taken while GEMM 2 runs.
+    // Turns `s` into P = exp(scale S - lse) after dropout, and `dp` into dS = P * (dP - delta). Without score
+    // modifiers, the exponentials are taken while GEMM 2 runs.
     ANYATTN_DEVICE void make_p_and_ds(Scores& s, Scores& dp, const Patch<T, kOuterSide>& patch,
                                       const ElementBits<Scores>& mask, unsigned stage) const {
       const auto& stats = [&]() -> const auto& {

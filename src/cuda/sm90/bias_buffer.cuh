@@ -12,7 +12,8 @@ namespace anyattn::cuda::sm90 {
 template <class T, Side kDown, int kColumns>
 class alignas(128) BiasBuffer {
  public:
-  // The whole warp calls this. It replaces any patch that is still on its way. What lies past the tensor's edges becomes 0.
+  // The whole warp calls this. It replaces any patch that is still on its way. What lies past the tensor's edges
+  // becomes 0.
   template <class Place>
   ANYATTN_DEVICE void fetch(const Place& patch) {
     const Params& params = patch.params;
@@ -22,7 +23,8 @@ class alignas(128) BiasBuffer {
     const int vector = lane_index() % kLanesInRow;
     const int query = (kQueriesDown ? patch.first_down : patch.first_across) + row;
     const int key = (kQueriesDown ? patch.first_across : patch.first_down) + 8 * vector;
-    const T* source = static_cast<const T*>(bias.data) + index_of(bias, patch.head.batch_index, patch.head.index, query) + key;
+    const T* source =
+        static_cast<const T*>(bias.data) + index_of(bias, patch.head.batch_index, patch.head.index, query) + key;
     ptx::cp_async_wait_all();
     __syncwarp();
 #pragma unroll

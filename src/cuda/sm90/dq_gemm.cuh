@@ -123,7 +123,8 @@ struct DqGemm {
                             const TileInfo& tile) const {
     pipeline.release(count);
     dq.scale(params.scale);
-    store_rows(query_rows<T>(params.dq, work.sequence, tile.q_head, params.head_dim).from(tile.first + row(), column()), dq);
+    store_rows(query_rows<T>(params.dq, work.sequence, tile.q_head, params.head_dim).from(tile.first + row(), column()),
+               dq);
   }
 
   ANYATTN_DEVICE int half_down() const { return kHalvesDown ? warp / 4 : 0; }

@@ -41,7 +41,8 @@ Schedule in_order(Schedule schedule, const core::Problem& problem, const Gpu& gp
 // Launches a method, with one block for every multiprocessor in each of its parts.
 class Launcher {
  public:
-  Launcher(const core::Problem& problem, const Gpu& gpu, const Choice& choice) : method_(*choice.method), planes_(problem) {
+  Launcher(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
+      : method_(*choice.method), planes_(problem) {
     make_ready(method_);
     for (const Part& part : method_.parts) {
       const int size = part.side == Side::queries ? part.block_q : part.block_kv;
@@ -51,8 +52,9 @@ class Launcher {
     if (choice.dq_sum == DqSum::ordered) first = in_order(first, problem, gpu, method_);
     // The slices of a work tile run at the same time, and so share its keys in the L2 cache.
     const int slices = slice_count(method_, problem);
-    grid_ = {std::min(std::ranges::max(schedules_, {}, &Schedule::count).count, std::max(gpu.multiprocessors / slices, 1)),
-             static_cast<int>(schedules_.size()) * slices};
+    grid_ = {
+        std::min(std::ranges::max(schedules_, {}, &Schedule::count).count, std::max(gpu.multiprocessors / slices, 1)),
+        static_cast<int>(schedules_.size()) * slices};
     // The tile scheduler's counter must be zeroed first, which short and even work does not repay. Long work needs one
     // however even it is: other streams' kernels, such as NCCL's, may hold some multiprocessors, whose fixed tiles
     // would then start late.
@@ -94,7 +96,9 @@ class Launcher {
 class Forward final : public ForwardExecutable {
  public:
   Forward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
-      : ForwardExecutable(problem, gpu, choice, false), launcher_(problem, gpu, choice), planes_(reserve(launcher_.plane_bytes())) {
+      : ForwardExecutable(problem, gpu, choice, false),
+        launcher_(problem, gpu, choice),
+        planes_(reserve(launcher_.plane_bytes())) {
     reserve_counters(launcher_.counter_count());
   }
 
@@ -111,8 +115,10 @@ class Forward final : public ForwardExecutable {
 class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
-      : BackwardExecutable(problem, gpu, choice, AccumOrder::by_lane, choice.method->variant <= Variant::masked && problem.compute_type != core::DType::f32),
-        launcher_(problem, gpu, choice), planes_(reserve(launcher_.plane_bytes())) {
+      : BackwardExecutable(problem, gpu, choice, AccumOrder::by_lane,
+                           choice.method->variant <= Variant::masked && problem.compute_type != core::DType::f32),
+        launcher_(problem, gpu, choice),
+        planes_(reserve(launcher_.plane_bytes())) {
     reserve_counters(launcher_.counter_count());
   }
 
@@ -138,7 +144,8 @@ const std::vector<Method>& methods(const core::Problem& problem) {
 std::string f32_limit(const core::Problem& problem) {
   constexpr int kWidest = 128;
   constexpr double kMostBytes = 0x1p36;  // The threads that split them must be fewer than 2^31.
-  if (std::max(problem.head_dim, problem.value_dim) > kWidest) return fmt::format("takes f32 head dims only up to {}", kWidest);
+  if (std::max(problem.head_dim, problem.value_dim) > kWidest)
+    return fmt::format("takes f32 head dims only up to {}", kWidest);
   if (problem.has(Feature::paged) || problem.reads_a_cache()) return "would have to copy an f32 cache";
   const bool fits = static_cast<double>(Planes(problem).bytes()) <= std::min(affordable_bytes(problem), kMostBytes);
   return fits ? "" : "would need too much workspace for these f32 heads";
@@ -165,7 +172,8 @@ Candidates list_candidates(const core::Problem& problem) {
 // Short sequences would leave most of this family's tiles empty, and f32 must repay its planes.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kShort = 256;
-  return problem.compute_type == core::DType::f32 || std::min(typical_length(problem, Side::queries), typical_keys_in_use(problem)) <= kShort;
+  return problem.compute_type == core::DType::f32 ||
+         std::min(typical_length(problem, Side::queries), typical_keys_in_use(problem)) <= kShort;
 }
 
 Choice choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

@@ -43,7 +43,8 @@ struct Forward : DependentLaunch {
   static constexpr Variant kVariant = kConfig.variant;
   static constexpr bool kHasOptions = kVariant > Variant::masked;  // They then apply to unmasked tiles too.
   static constexpr int kConsumers = kQueries / kWarpgroupRows;
-  // The unmasked tiles then go without a search for their max. That gives up the overlap with the consumer's own GEMM 2.
+  // The unmasked tiles then go without a search for their max. That gives up the overlap with the consumer's own
+  // GEMM 2.
   static constexpr bool kSkipsMax = kConsumers > 1 && !kIsF32<T> && kVariant != Variant::dropout;
   static constexpr bool kIsCrowded = kConfig.buffers_bias && kKeys == 128;
   static constexpr int kThreads = 128 * (kConsumers + 1);
@@ -90,7 +91,8 @@ struct Forward : DependentLaunch {
         Producer<false>{params, maps, shared, arguments.scheduler}.run();
       }
     } else {
-      if constexpr (kConsumers > 1) ptx::take_registers<kIsCrowded ? 240 : kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
+      if constexpr (kConsumers > 1)
+        ptx::take_registers<kIsCrowded ? 240 : kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
       Consumer(params, shared, tile_queries, warp - kFirstConsumerWarp).run();
     }
   }
@@ -98,7 +100,12 @@ struct Forward : DependentLaunch {
   class Consumer {
    public:
     ANYATTN_DEVICE Consumer(const Params& params, Shared& shared, const Divisor& tile_queries, int warp)
-        : params_(params), shared_(shared), tile_queries_(tile_queries), warp_(warp), ping_pong_(warp / 4), softmax_(score_unit<kVariant>(params)) {}
+        : params_(params),
+          shared_(shared),
+          tile_queries_(tile_queries),
+          warp_(warp),
+          ping_pong_(warp / 4),
+          softmax_(score_unit<kVariant>(params)) {}
 
     // Each round takes one TileInfo: its own tile, and then the unmasked tiles after it.
     ANYATTN_DEVICE void run() {
@@ -129,7 +136,8 @@ struct Forward : DependentLaunch {
         // A first step has completed the previous work tile's O, whose epilogue follows.
         if (is_first && work_count_ > 1) {
           const WorkTile& work = shared_.scheduler[work_count_ - 2];
-          previous_softmax.template finish<T>(o_, params_, work, first_column(), [&](const WorkTile& own, int r) { return row_of(own, r); });
+          previous_softmax.template finish<T>(o_, params_, work, first_column(),
+                                              [&](const WorkTile& own, int r) { return row_of(own, r); });
           shared_.scheduler.release(work_count_ - 2);
         }
         if (out_of_work) return;
@@ -189,10 +197,12 @@ struct Forward : DependentLaunch {
     ANYATTN_DEVICE PackedPatch<T> patch_of(const TileInfo& info) const {
       const WorkTile& work = shared_.scheduler[work_count_ - 1];
       if constexpr (kHasOptions) {
-        return {{params_, work.sequence, head_, queries_[0] - lane_row(), info.first, info.tile()}, {queries_[0], queries_[1]}};
+        return {{params_, work.sequence, head_, queries_[0] - lane_row(), info.first, info.tile()},
+                {queries_[0], queries_[1]}};
       } else {
-        return {{params_, work.sequence, head_of<false>(params_, work.sequence, info.q_head), 0, info.first, info.tile()},
-                {row_of(work, 0).query, row_of(work, 1).query}};
+        return {
+            {params_, work.sequence, head_of<false>(params_, work.sequence, info.q_head), 0, info.first, info.tile()},
+            {row_of(work, 0).query, row_of(work, 1).query}};
       }
     }
 
@@ -241,9 +251,12 @@ struct Forward : DependentLaunch {
           p_.pack(s);
         }
       } else {
-        softmax_.update(s, [&](const auto& corrections) {
-          if (!is_first) pv.scale_rows(corrections);
-        }, pending);
+        softmax_.update(
+            s,
+            [&](const auto& corrections) {
+              if (!is_first) pv.scale_rows(corrections);
+            },
+            pending);
         if constexpr (!kIsLone) apply_dropout<kVariant>(s, patch);
         // GEMM 2 reads p_, so it must end before P_j goes there.
         pv.finish();
@@ -332,19 +345,21 @@ struct Forward : DependentLaunch {
     ANYATTN_DEVICE void load_q(const WorkTile& work) {
       ptx::Barrier& full = shared.q_pipeline.acquire(q_count);
       if (ptx::elect_one()) {
-        full.arrive_expecting(sizeof shared.q[0] / kQueries * scheduling.schedule.tile_size.value * params.packed_heads.value);
+        full.arrive_expecting(sizeof shared.q[0] / kQueries * scheduling.schedule.tile_size.value *
+                              params.packed_heads.value);
         shared.q[shared.q_pipeline.stage(q_count)].load_packed(maps.q, q_box(work), full);
       }
       ++q_count;
     }
 
-    ANYATTN_DEVICE void load_v(int unused) const { load_kv(shared.v, shared.v_pipeline, j - 1, maps.v, v_box, first_column(), unused); }
+    ANYATTN_DEVICE void load_v(int unused) const {
+      load_kv(shared.v, shared.v_pipeline, j - 1, maps.v, v_box, first_column(), unused);
+    }
 
     // Every tile of K and of V is loaded here.
     template <class Tile>
-    ANYATTN_DEVICE void load_kv(Tile* tiles, Pipeline<kStages>& pipeline, unsigned count,
-                                const CUtensorMap& map, const Box& box, int column, int unused,
-                                const TileInfo* info = nullptr) const {
+    ANYATTN_DEVICE void load_kv(Tile* tiles, Pipeline<kStages>& pipeline, unsigned count, const CUtensorMap& map,
+                                const Box& box, int column, int unused, const TileInfo* info = nullptr) const {
       ptx::Barrier& full = pipeline.acquire(count);
       ptx::Barrier& landed = shared.filter.barrier_for(unused, full);
       const unsigned stage = pipeline.stage(count);

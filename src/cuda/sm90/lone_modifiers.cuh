@@ -1,6 +1,6 @@
-// Most calls that modify scores do so in only one way. Forward has a loop for each, over the tiles that need no masking,
-// which leaves out the tests for the other ways and folds what it can into the softmax. Each of these takes a fragment
-// of Q K^T, and gives what is still pending.
+// Most calls that modify scores do so in only one way. Forward has a loop for each, over the tiles that need no
+// masking, which leaves out the tests for the other ways and folds what it can into the softmax. Each of these takes a
+// fragment of Q K^T, and gives what is still pending.
 #pragma once
 
 #include "cuda/tile/scores.cuh"
@@ -36,13 +36,15 @@ class LoneAlibi {
   // Those two terms partly cancel, which a steep slope would show.
   ANYATTN_DEVICE static bool suits(const Params& params, const Head& head) {
     constexpr float kSteepest = 2;
-    return has_near_distances(params, head.q_offset) && is_moderate(params.scale) && fabsf(head.alibi_slope) <= kSteepest;
+    return has_near_distances(params, head.q_offset) && is_moderate(params.scale) &&
+           fabsf(head.alibi_slope) <= kSteepest;
   }
 
   ANYATTN_DEVICE LoneAlibi(const Params& params, const Head& head, const int (&queries)[2], int first_key)
       : scale_(params.scale), slope_(head.alibi_slope), unscaled_slope_(slope_ * ptx::reciprocal(scale_)) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) distances_[r] = static_cast<float>(head.q_offset + queries[r] - first_key - lane_column());
+    for (int r = 0; r < 2; ++r)
+      distances_[r] = static_cast<float>(head.q_offset + queries[r] - first_key - lane_column());
   }
 
   template <class Tile, class Buffer>

@@ -101,7 +101,9 @@ class TileScheduler {
       if (work.idle) continue;
       // Only forward has pages. Its epilogue alone reads the filler, and comes after the wait for the next work tile.
       if (kSide == Side::queries && is_paged(params) &&
-          __any_sync(kWholeWarp, scan_pages(params, work.sequence, 32 * work.split + lane_index(), 32 * params.key_splits.value)) && ptx::elect_one()) {
+          __any_sync(kWholeWarp,
+                     scan_pages(params, work.sequence, 32 * work.split + lane_index(), 32 * params.key_splits.value)) &&
+          ptx::elect_one()) {
         slots_[pipeline_.stage(count)].sequence.filler = kNanBits;
       }
       ++count;

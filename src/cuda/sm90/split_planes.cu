@@ -21,7 +21,8 @@ struct SplitPlanes : DependentLaunch {
       return head.quotient * matrix.batch + head.remainder * matrix.head + row.remainder * matrix.row;
     };
     const int column = place.remainder * kSplitColumns;
-    const auto* const from = reinterpret_cast<const float4*>(static_cast<const float*>(own.from.data) + start_of(own.from) + column);
+    const auto* const from =
+        reinterpret_cast<const float4*>(static_cast<const float*>(own.from.data) + start_of(own.from) + column);
     BF16* const to = static_cast<BF16*>(own.to.data) + start_of(own.to) +
                      column / kPanelColumns * kPanelColumns * kF32Planes + column % kPanelColumns;
     ptx::wait_for_earlier_kernels();
@@ -30,8 +31,9 @@ struct SplitPlanes : DependentLaunch {
     float4 high = column + 4 < own.columns ? __ldcg(from + 1) : float4{};
 #pragma unroll
     for (int plane = 0; plane < kF32Planes; ++plane) {
-      *reinterpret_cast<uint4*>(to + plane * kPanelColumns) = {ptx::take_plane(low.x, low.y), ptx::take_plane(low.z, low.w),
-                                                               ptx::take_plane(high.x, high.y), ptx::take_plane(high.z, high.w)};
+      *reinterpret_cast<uint4*>(to + plane * kPanelColumns) = {
+          ptx::take_plane(low.x, low.y), ptx::take_plane(low.z, low.w), ptx::take_plane(high.x, high.y),
+          ptx::take_plane(high.z, high.w)};
     }
   }
 };

@@ -32,10 +32,9 @@ CUtensorMap make_map(const Matrix& matrix, int rows, int columns, int box_rows, 
   add_axis(kOne << (64 - kLog2CoarseStep), kOne << kLog2CoarseStep, 1);
   const std::array<cuuint32_t, kMostAxes> steps{1, 1, 1, 1, 1};
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, axes, matrix.data, sizes.data(), &strides[1], box.data(),
-             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, axes, matrix.data, sizes.data(), &strides[1],
+                                 box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw core::Error(ANYATTN_DEVICE_ERROR,
                       fmt::format("CUDA failed while encoding a tensor map: error {}", static_cast<int>(status)));
@@ -50,7 +49,9 @@ TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling, bool pac
   const int keys = paged ? static_cast<int>(params.pages.size.value) : params.kv_len;
   const int key_box = paged ? std::gcd(keys, tiling.block_kv) : tiling.block_kv;
   const auto packed = static_cast<int>(params.packed_heads.value);
-  const auto stored = [&](int columns) { return tiling.kv_format == core::Format::f32 ? columns_of_planes(columns) : columns; };
+  const auto stored = [&](int columns) {
+    return tiling.kv_format == core::Format::f32 ? columns_of_planes(columns) : columns;
+  };
   const int head_dim = stored(params.head_dim);
   const int value_dim = stored(params.value_dim);
   return {make_map(params.q, params.q_len, head_dim, tiling.block_q / packed, packs_heads ? packed : 0),

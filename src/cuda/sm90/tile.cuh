@@ -89,7 +89,8 @@ struct alignas(1024) SharedTile {
   // Gives the nth group of kCount columns.
   template <int kCount>
   ANYATTN_DEVICE const auto& columns(int n) const {
-    return *reinterpret_cast<const SharedTile<T, kRows, kCount>*>(panels[kCount == kColumns ? 0 : n * kCount / kPanelColumns * kPlanes]);
+    return *reinterpret_cast<const SharedTile<T, kRows, kCount>*>(
+        panels[kCount == kColumns ? 0 : n * kCount / kPanelColumns * kPlanes]);
   }
 
   // One thread calls each of these.
@@ -105,7 +106,8 @@ struct alignas(1024) SharedTile {
   ANYATTN_DEVICE void load_packed(const CUtensorMap& map, const Box& box, ptx::Barrier& landed) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel)
-      ptx::tma_load(ptx::shared_address(panels[panel]), &map, {panel * kPanelColumns, 0, box.row, box.fine, box.coarse}, landed);
+      ptx::tma_load(ptx::shared_address(panels[panel]), &map, {panel * kPanelColumns, 0, box.row, box.fine, box.coarse},
+                    landed);
   }
 
   ANYATTN_DEVICE static void prefetch(const CUtensorMap& map, const Box& box) {

@@ -50,9 +50,11 @@ ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, in
   const auto heads = [&] { return kSide == Side::queries ? params.part_size : 1; };
   int head = work.head * heads();
   Iterator tiles = from_start();
-  // ALiBi's scores climb towards the diagonal. Beginning there, and coming back for the rest, settles the running max at
-  // once.
-  const auto diagonal = [&] { return warp_uniform(max(min(work.sequence.band.offset, rules::kPositionLimit) + work.first, 0) / kSize); };
+  // ALiBi's scores climb towards the diagonal. Beginning there, and coming back for the rest, settles the running max
+  // at once.
+  const auto diagonal = [&] {
+    return warp_uniform(max(min(work.sequence.band.offset, rules::kPositionLimit) + work.first, 0) / kSize);
+  };
   bool comes_back = kKnowsAlibi && params.alibi_slopes.data != nullptr;
   if (comes_back) tiles.keep_from(diagonal());
   const auto advance = [&] {

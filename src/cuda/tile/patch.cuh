@@ -33,7 +33,8 @@ ANYATTN_DEVICE Head head_of(const Params& params, const Sequence& sequence, int 
   Head head{index, sequence.batch_index, sequence.band.offset, 0, {}};
   if (kHasOptions && params.alibi_slopes.data != nullptr)
     head.alibi_slope = alibi_slope_of(params, sequence.batch_index, index);
-  if (kHasOptions && params.dropout_threshold != 0) head.dropout = dropout_stream_of(params, sequence.batch_index, index);
+  if (kHasOptions && params.dropout_threshold != 0)
+    head.dropout = dropout_stream_of(params, sequence.batch_index, index);
   return head;
 }
 
@@ -124,8 +125,8 @@ struct ScoreOperand {
            min(patch.down(r), last) * down_stride() + (patch.first_across + column) * across_stride();
   }
 
-  // Calls visit(r, c, element, exists) for each of the lane's elements. Stepping from one to the next keeps the compiler
-  // from holding a multiple of the stride for every column.
+  // Calls visit(r, c, element, exists) for each of the lane's elements. Stepping from one to the next keeps the
+  // compiler from holding a multiple of the stride for every column.
   template <class Tile, class Visit>
   ANYATTN_DEVICE void each(const Visit& visit) const {
     const int lane_columns = columns() - lane_column();

@@ -58,15 +58,16 @@ ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& sch
   const Integers& offsets = kQueries ? params.cu_seqlens_q : params.cu_seqlens_k;
   const bool varlen = offsets.data != nullptr;
   // Searching even bad offsets is harmless, and spares the search a wait for the verdict.
-  int batch_index =
-      varlen ? batch_index_of_slot(params, offsets, kQueries ? params.q_len : params.kv_len, tile, size) : pair.quotient;
+  int batch_index = varlen ? batch_index_of_slot(params, offsets, kQueries ? params.q_len : params.kv_len, tile, size)
+                           : pair.quotient;
   if (varlen && bad_offsets) batch_index = -1;
   const Sequence sequence = sequence_of(params, batch_index, bad_offsets);
   if (varlen) tile -= first_slot(batch_index, kQueries ? sequence.q_begin : sequence.kv_begin, size);
   const bool idle = int64_t{tile} * size.value >= (kQueries ? sequence.q_span : sequence.kv_span);
   const int head = kQueries ? pair.remainder * params.packed_heads.value : pair.remainder;
   const int kv_head = divide(head, kQueries ? params.group_size : params.group_parts).quotient;
-  return {sequence, head, kv_head, idle ? 0 : tile * static_cast<int>(size.value), static_cast<int16_t>(run.remainder), idle};
+  return {sequence, head, kv_head, idle ? 0 : tile * static_cast<int>(size.value), static_cast<int16_t>(run.remainder),
+          idle};
 }
 
 // The whole block calls this, in a kernel that has a block for each work tile.

@@ -48,7 +48,8 @@ ANYATTN_DEVICE void shift_rows(Tile& s, const Place& patch) {
 enum class GradientOf : uint8_t { scaled_product, bias };
 
 // Turns `s` from Q K^T into P after dropout, and `ds` from dP into the gradient that kOf asks for.
-template <Variant kVariant, GradientOf kOf = GradientOf::scaled_product, class Place, class Tile, class Stats, class Buffer = NoBiasBuffer>
+template <Variant kVariant, GradientOf kOf = GradientOf::scaled_product, class Place, class Tile, class Stats,
+          class Buffer = NoBiasBuffer>
 ANYATTN_DEVICE void score_gradients(Tile& s, Tile& ds, const Place& patch, const ElementBits<Tile>& mask,
                                     const Stats& stats, int first_stat = 0, const Buffer& bias_buffer = {}) {
   const auto lse = stats.lse(first_stat);

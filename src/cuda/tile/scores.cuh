@@ -29,7 +29,9 @@ struct PendingMap {
 
 struct NothingPending {
   ANYATTN_DEVICE float operator()(float score, int) const { return score; }
-  ANYATTN_DEVICE float times_minus(float score, int, float factor, float shift) const { return fmaf(score, factor, -shift); }
+  ANYATTN_DEVICE float times_minus(float score, int, float factor, float shift) const {
+    return fmaf(score, factor, -shift);
+  }
 };
 
 template <class Tile, class Element, class Place, class Visit>
@@ -91,7 +93,9 @@ ANYATTN_DEVICE void add_alibi(Tile& scores, const Place& patch) {
   };
   // Both passes must round alike, so only exact distances may be found by steps from the first.
   if (has_near_distances(patch.params, offset)) {
-    add([&](int r, int c) { return firsts[r] + static_cast<float>(Place::kQueriesDown ? -column_step(c) : column_step(c)); });
+    add([&](int r, int c) {
+      return firsts[r] + static_cast<float>(Place::kQueriesDown ? -column_step(c) : column_step(c));
+    });
   } else {
     add([&](int r, int c) { return rules::signed_distance(offset, query_at(patch, r, c), key_at(patch, r, c)); });
   }

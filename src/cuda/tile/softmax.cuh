@@ -19,8 +19,8 @@ ANYATTN_DEVICE float sink_of(const Params& params, const Sequence& sequence, int
   return has_sink ? element<float>(params.sinks, 0, head) : -kInfinity;
 }
 
-// This is rules::finish_softmax, for keys that have been merged with the sink, with dropout's scale, and with the special-function unit's reciprocal for its division,
-// which would put a call into every kernel's epilogue.
+// This is rules::finish_softmax, for keys that have been merged with the sink, with dropout's scale, and with the
+// special-function unit's reciprocal for its division, which would put a call into every kernel's epilogue.
 ANYATTN_DEVICE rules::SoftmaxResult finish_softmax(const Params& params, const rules::SoftmaxMerge& merged) {
   const float sum = merged.state.sum;
   return {sum == 0 ? 0 : merged.a_factor * params.dropout_accum_scale * ptx::reciprocal(sum),
@@ -58,7 +58,8 @@ class OnlineSoftmax {
       float corrections[kLaneRows];
       move_running_max(highest, factor, corrections);
       if (huge_) {
-        s.each([&](float& score, int r, int) { score = pending(score, r) - (is_huge(r, factor) ? running_max_[r] : 0); });
+        s.each(
+            [&](float& score, int r, int) { score = pending(score, r) - (is_huge(r, factor) ? running_max_[r] : 0); });
         pending = {};
       }
       rescale(corrections);
@@ -68,9 +69,9 @@ class OnlineSoftmax {
     for (int r = 0; r < kLaneRows; ++r) sum_[r] += reduce(s, r, [](float a, float b) { return a + b; });
   }
 
-  // This does update()'s work without looking for the max, and rounds P into the steps of a GEMM's left operand. The sum
-  // of P shows afterwards whether the running max was still good. If it was not, this gives false, and has changed only
-  // `p`.
+  // This does update()'s work without looking for the max, and rounds P into the steps of a GEMM's left operand. The
+  // sum of P shows afterwards whether the running max was still good. If it was not, this gives false, and has changed
+  // only `p`.
   template <class T, class Tile, class Operand, class Pending>
   ANYATTN_DEVICE bool try_update(const Tile& s, Operand& p, const Pending& pending) {
     static_assert(kLaneRows == 2 && Tile::kLaneColumns <= 32);
@@ -88,7 +89,8 @@ class OnlineSoftmax {
         p[c / 4][c / 2 % 2 * 2 + r] = ptx::pack<T>(low, high);
       }
     }
-    const bool good = (sums[0] <= kMostSum) & (sums[1] <= kMostSum) & !huge_ & (fminf(running_max_[0], running_max_[1]) > -kInfinity);
+    const bool good =
+        (sums[0] <= kMostSum) & (sums[1] <= kMostSum) & !huge_ & (fminf(running_max_[0], running_max_[1]) > -kInfinity);
     if (__builtin_expect(!__all_sync(kWholeWarp, good), 0)) return false;
     sum_[0] += sums[0];
     sum_[1] += sums[1];

@@ -55,12 +55,14 @@ ANYATTN_DEVICE void store_each_row(const Tile& tile, const RowOf& row_of) {
 #pragma unroll
         for (int n = 0; n < 4; ++n) words[n] = ptx::pack<T>(tile(r, c + 2 * n), tile(r, c + 2 * n + 1));
         transpose_in_quad(words);
-        ptx::store_vector(to.data + 4 * lane_column() + column_step(c), words, column_step(c) < columns - 4 * lane_column());
+        ptx::store_vector(to.data + 4 * lane_column() + column_step(c), words,
+                          column_step(c) < columns - 4 * lane_column());
       }
 #pragma unroll
       for (int c = kWholeColumns; c < Tile::kLaneColumns; c += 2) {
         if (column_step(c) < columns) {
-          *reinterpret_cast<uint32_t*>(to.data + lane_column() + column_step(c)) = ptx::pack<T>(tile(r, c), tile(r, c + 1));
+          *reinterpret_cast<uint32_t*>(to.data + lane_column() + column_step(c)) =
+              ptx::pack<T>(tile(r, c), tile(r, c + 1));
         }
       }
     }
