@@ -152,7 +152,8 @@ class Inputs {
   explicit Inputs(nb::handle pytorch)
       : pytorch_(pytorch),
         importer_(ANYATTN_GET(pytorch, exchange)),
-        is_grad_enabled_(is_true(ANYATTN_GET(pytorch, is_grad_enabled)())) {
+        is_grad_enabled_(is_true(ANYATTN_GET(pytorch, is_grad_enabled)()) &&
+                         !is_true(ANYATTN_GET(pytorch, is_inference_mode_enabled)())) {
     arrays_.reserve(kQkv + 1);
   }
 

@@ -607,3 +607,34 @@ def test_launching_a_missing_script(tmp_path):
     command = [sys.executable, "-m", "anyattn.launch", tmp_path / "none.py"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.returncode, "cannot read" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("dims", [(8, 8), (8, 16)], ids=["shortcut", "general"])
+@pytest.mark.parametrize("restores_dtype", [True, False])
+def test_compressing_the_activations_keeps_dropout_and_the_mask(device, dims, restores_dtype):
+    q, k, v = leaves(*qkv(device, dims=dims))
+    mask = torch.ones(5, 8, dtype=torch.bool, device=device).tril()
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: (tensor.dtype if restores_dtype else torch.float32, tensor.detach().float()),
+        lambda packed: packed[1].to(packed[0]),
+    )
+    with anyattn.patch() as handle, hooks:
+        total = sdpa(q, k, v, mask, dropout_p=0.5).sum()
+    total.backward()
+    assert handle.calls == 1
+    torch.testing.assert_close((v.grad * v).sum(), total, rtol=1e-4, atol=1e-4)  # out is linear in v.
+
+
+@pytest.mark.parametrize("dims", [(8, 8), (8, 16)], ids=["shortcut", "general"])
+def test_inference_mode_records_nothing_even_with_gradients_enabled(device, dims):
+    inputs = leaves(*qkv(device, dims=dims))
+    with torch.inference_mode(), torch.enable_grad():
+        ours, theirs = both(lambda: sdpa(*inputs))
+    assert not ours.requires_grad
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_one_query_whose_heads_lie_outermost_keeps_pytorchs_layout(device):
+    q, k, v = qkv(device, lengths=(1, 8))
+    ours, theirs = both(lambda: sdpa(q.transpose(0, 1).contiguous().transpose(0, 1), k, v))
+    assert layout(ours) == layout(theirs)

@@ -36,7 +36,7 @@ def records_gradients(tensors: Collection[Tensor]) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor.requires_grad:
-                return True
+                return torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()
     return False
 
 
@@ -94,6 +94,20 @@ def _gradients_of_any_cotangent(inputs: Operands, options: Options, bias_grad: b
         return _named(_operators.backward(inputs, options, bias_grad), inputs, bias_grad)
 
 
+def keep_discrete(ctx: Any, tensors: Sequence[Tensor]) -> None:
+    """Takes what was saved for backward. A hook that compresses activations would ruin a seed or a length among it."""
+    ctx.integers = {index: each for index, each in enumerate(tensors) if each.dtype in (torch.int32, torch.int64)}
+    ctx.masks = [index for index, each in enumerate(tensors) if each.dtype == torch.bool]
+
+
+def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
+    """Returns the saved tensors, with those that `keep_discrete` has noted as they were."""
+    saved: tuple[Tensor, ...] = ctx.saved_tensors
+    if not hasattr(ctx, "integers"):
+        return saved
+    return tuple(ctx.integers.get(index, each.bool() if index in ctx.masks else each) for index, each in enumerate(saved))
+
+
 def _save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[Tensor, Tensor]) -> None:
     ctx.names, ctx.options = ("out", "lse", *inputs), options
     ctx.save_for_backward(*output, *inputs.values())
@@ -101,7 +115,7 @@ def _save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[
 
 
 def saved_call(ctx: Any) -> tuple[Operands, Options]:
-    return dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.options
+    return dict(zip(ctx.names, saved_tensors(ctx), strict=True)), ctx.options
 
 
 def differentiate(
@@ -143,6 +157,7 @@ def recorder(backward_pass: Differentiate) -> Callable[..., Any]:
             inputs, options, with_lse, is_plain = call
             output = TENSORS.forward(inputs, options, True, None) if is_plain else _operators.forward(inputs, options)
             _save_attention(ctx, inputs, options, output)
+            keep_discrete(ctx, (*output, *inputs.values()))
             return output if with_lse else output[0]
 
         @staticmethod

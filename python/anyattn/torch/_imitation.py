@@ -122,7 +122,8 @@ class AttentionCall(NamedTuple):
 
     def _choice(self, records: bool) -> int:
         """Returns the kernel that PyTorch would choose, or another that a program could not tell from it."""
-        if not records and self.query.size(-2) == 1:  # In decoding, every kernel has the same layout.
+        # In decoding with such a query, every kernel has the same layout.
+        if not records and self.query.size(-2) == 1 and self.query.is_contiguous():
             return _UNFUSED
         # The device's own kernel answers for traced tensors too, as it does inside PyTorch's function.
         keys = _CUDA if self.query.is_cuda else _CPU

@@ -57,6 +57,7 @@ class Hooks(NamedTuple):
     parameter_type: object = torch.nn.Parameter
     is_neg: object = Tensor.is_neg
     is_grad_enabled: object = torch.is_grad_enabled
+    is_inference_mode_enabled: object = torch.is_inference_mode_enabled
     is_autocast_enabled: object = torch.is_autocast_enabled
     get_autocast_dtype: object = torch.get_autocast_dtype
     empty_like: object = torch.empty_like
@@ -78,11 +79,14 @@ def recorder(general_backward: _autograd.Differentiate) -> Callable[..., Tensor]
             out, lse = _native.shortcut_forward(HOOKS, form, tensors)
             ctx.form = form
             ctx.save_for_backward(out, lse, *tensors)
+            if len(tensors) > 3:
+                _autograd.keep_discrete(ctx, (out, lse, *tensors))
             return out
 
         @staticmethod
         def backward(ctx: Any, d_out: Tensor) -> Any:
-            form, saved = ctx.form, ctx.saved_tensors
+            form = ctx.form
+            saved = ctx.saved_tensors if len(form.names) == 3 else _autograd.saved_tensors(ctx)
             if not torch.compiler.is_compiling() and _tuning.current is None:
                 gradients = _native.shortcut_backward(HOOKS, form, saved, d_out)
                 if gradients is not None:

@@ -112,7 +112,8 @@ class Estimator {
     constexpr int kLongEnough = 256;  // This many query rows repay a part's extra traffic.
     const int group = problem_.group_size();
     if (method_.parts.front().side != Side::keys) return 1;
-    if (wants_single_heads()) return group;
+    const auto fits = [&](int parts) { return partial_bytes({.group_parts = parts}) <= affordable_bytes(problem_); };
+    if (wants_single_heads() && fits(group)) return group;
     const int64_t blocks =
         batch_count(problem_, Side::keys) * problem_.kv_heads * tile_count(problem_, Side::keys, method_.block_kv);
     const int64_t blocks_at_once = int64_t{gpu_.multiprocessors} * std::max(128 / method_.block_kv, 1);
@@ -124,7 +125,7 @@ class Estimator {
     };
     int parts = 1;
     for (int more = 2; more <= group && blocks * parts < wanted; ++more) {
-      if (group % more == 0 && repays(more)) parts = more;
+      if (group % more == 0 && repays(more) && fits(more)) parts = more;
     }
     return parts;
   }

@@ -174,7 +174,8 @@ template <class T, class Tile, class Left, class Right>
 ANYATTN_DEVICE void gemm(Tile& sum, const Left& left, const Right& right) {
   // Unrolled in full, f32's many temporaries would be hoisted until they spill.
   constexpr int kSteps = Left::kDepth / kStepDepth<T>;
-#pragma unroll(kIsF32<T> && !Left::kInRegisters ? 2 : kSteps)
+  constexpr int kF32Steps = Tile::kRows * Tile::kColumns < 32 * 64 ? 2 : 1;
+#pragma unroll(kIsF32<T> && !Left::kInRegisters ? kF32Steps : kSteps)
   for (int step = 0; step < kSteps; ++step) add_step<T>(sum, left, right, step);
 }
 

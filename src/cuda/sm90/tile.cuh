@@ -131,6 +131,15 @@ struct alignas(1024) SharedTile {
     }
   }
 
+  // The whole block calls this.
+  ANYATTN_DEVICE void zero_rows_from(int first) {
+#pragma unroll 1
+    for (int piece = first * kRowBytes / 16 + threadIdx.x; piece < kRows * kRowBytes / 16; piece += blockDim.x) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) reinterpret_cast<uint4*>(panels[panel])[piece] = {};
+    }
+  }
+
   ANYATTN_DEVICE void store(const RegisterOperand<T, kColumns>& operand, int first_row) {
     const int row = first_row + lane_index() % 16;
     const uint32_t start = ptx::shared_address(panels[0][row]) + ((lane_index() / 16) ^ (row % 8)) * 16;
