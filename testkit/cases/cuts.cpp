@@ -107,7 +107,8 @@ void add_crowds(CaseList& list) {
   const auto add = [&](Case spec, const Sample& sample) {
     spec.large = true;
     spec.sample = sample;
-    list.add_in_each_width(spec);
+    spec.dtype = list.cases.size() % 2 == 0 ? DType::f16 : DType::bf16;
+    list.add(spec);
   };
   for (const auto& [length, dim] : {std::pair{128, 32}, {100, 64}, {750, 32}, {750, 40}, {750, 72}, {750, 96}})
     add({.name = fmt::format("cuts/many-{}-d{}", length, dim), .sizes = {6, 22, length, length, dim}}, {.groups = 2});

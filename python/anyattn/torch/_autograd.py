@@ -105,7 +105,9 @@ def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
     saved: tuple[Tensor, ...] = ctx.saved_tensors
     if not hasattr(ctx, "integers"):
         return saved
-    return tuple(ctx.integers.get(index, each.bool() if index in ctx.masks else each) for index, each in enumerate(saved))
+    return tuple(
+        ctx.integers.get(index, each.bool() if index in ctx.masks else each) for index, each in enumerate(saved)
+    )
 
 
 def _save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[Tensor, Tensor]) -> None:

@@ -29,8 +29,9 @@ ANYATTN_DEVICE void cp_async_wait() {
 
 ANYATTN_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-ANYATTN_DEVICE void add_to_global(float* sum, float value) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(value));
+ANYATTN_DEVICE void add_to_global(float* sum, float value, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(sum), "f"(value),
+               "r"(int{wanted}));
 }
 
 // Loads four matrices of 8 rows by 16 bytes. Lanes 8n to 8n + 7 give the addresses of matrix n's rows.

@@ -36,6 +36,8 @@ constexpr Config k16BitTable[] = {
     {.dim = 64, .block_q = 32, .block_kv = 32, .warps = 2, .blocks_per_sm = 6, .variant = general},
     {.dim = 64, .block_q = 32, .block_kv = 64, .warps = 4, .blocks_per_sm = 3, .variant = general},
     {.dim = 128, .block_q = 16, .block_kv = 16, .warps = 1, .variant = general},
+    {.dim = 256, .block_q = 16, .block_kv = 32, .warps = 4, .variant = general, .warps_across = 2},
+    {.dim = 512, .block_q = 16, .block_kv = 32, .warps = 8, .variant = general, .warps_across = 4},
 };
 
 }  // namespace

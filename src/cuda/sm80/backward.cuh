@@ -163,8 +163,9 @@ struct Backward {
 #pragma unroll
       for (int index = 0; index < QueryRegion::Tile::kColumns / 2; ++index) {
         if (index % 8 == 0 && column + 2 * index >= dq_accum.columns) break;
+        const bool is_used = row + 16 * block + lane_row() + row_step(index / 2 % 2) < work.sequence.band.rows;
         ptx::add_to_global(corner + accum_offset<AccumOrder::by_register>(index),
-                           dq.blocks[block][index / 4][index % 4]);
+                           dq.blocks[block][index / 4][index % 4], is_used);
       }
     }
   }

@@ -179,11 +179,11 @@ ANYATTN_DEVICE void gemm(Tile& sum, const Left& left, const Right& right) {
   for (int step = 0; step < kSteps; ++step) add_step<T>(sum, left, right, step);
 }
 
-// This is a GEMM over the head dim, whose operands hold zeros from `depth` on. f32 is slow enough to skip those, and to
-// share the rest among kAcross neighbouring warps.
+// This is a GEMM over the head dim, which kAcross neighbouring warps share. The operands hold zeros from `depth` on,
+// and wide or f32 heads skip those.
 template <class T, int kAcross, class Tile, class Left, class Right>
 ANYATTN_DEVICE void score_gemm(Tile& sum, const Left& left, const Right& right, int depth, int warp) {
-  if constexpr (kIsF32<T>) {
+  if constexpr (kIsF32<T> || kAcross > 1) {
     constexpr int kRound = 2 * kStepDepth<T> * kAcross;
     const int steps = (min(depth, Left::kDepth) + kRound - 1) / kRound * 2;
     const int first = warp % kAcross * steps;
@@ -193,7 +193,6 @@ ANYATTN_DEVICE void score_gemm(Tile& sum, const Left& left, const Right& right, 
       add_step<T>(sum, left, right, step + 1);
     }
   } else {
-    static_assert(kAcross == 1);
     gemm<T>(sum, left, right);
   }
 }

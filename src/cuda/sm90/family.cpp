@@ -11,6 +11,7 @@
 #include "cuda/sm90/arguments.hpp"
 #include "cuda/sm90/instances.hpp"
 #include "cuda/sm90/planes.hpp"
+#include "rules/visibility.h"
 
 namespace anyattn::cuda::sm90 {
 namespace {
@@ -24,16 +25,20 @@ bool is_long(const core::Problem& problem) {
   return pairs * (problem.head_dim + problem.value_dim) * for_pass(problem, 1.0, 2.5) > 1e11;
 }
 
-// In an ordered sum each tile of keys must start a few steps after the next, or it would only wait for it. So enough
-// runs go side by side to fill that time.
+// In an ordered sum each tile of keys must be a few steps behind the next, or it would only wait for it. So enough runs
+// go side by side to fill that time, and no more, since all of them must stay in the L2 cache. A causal tile begins at
+// earlier rows, which puts it behind already.
 Schedule in_order(Schedule schedule, const core::Problem& problem, const Gpu& gpu, const Method& method) {
   constexpr int kStepsBehind = 2;
   const int runs = schedule.count / static_cast<int>(schedule.tiles.value);
-  const int steps = divide_up(typical_length(problem, Side::queries), method.block_q);
-  const int width = std::clamp(divide_up(kStepsBehind * gpu.multiprocessors, std::max(steps, 1)), 1, runs);
+  const int rows = typical_length(problem, Side::queries);
+  const bool is_causal = problem.window_right != rules::kUnbounded && typical_keys_in_use(problem) <= rows;
+  const int steps = divide_up(std::max(rows, 1), method.block_q * (is_causal ? 2 : 1));
+  const int lacking = kStepsBehind - (is_causal ? method.block_kv / method.block_q : 0);
+  const int width = std::clamp(lacking * gpu.multiprocessors / steps, 1, runs);
   schedule.last_tile_first = true;
   schedule.side_by_side = make_divisor(width);
-  schedule.first_tail_run = std::min(schedule.first_tail_run, runs - width) / width * width;
+  schedule.first_tail_run = runs / width * width;
   schedule.tail_runs = make_divisor(runs - schedule.first_tail_run);
   return schedule;
 }
