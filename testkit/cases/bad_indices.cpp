@@ -59,6 +59,8 @@ void add_offsets(CaseList& list) {
   list.add_in_each_width(
       with_score_options(add("wild-offsets", {kMost, 60, 30, -1, kLeast}, {150, 0, kMost, 0, kLeast})));
 
+  list.add_in_each_width(bad_case("offsets-over-few-keys", {3, 2, 28, 20}, {.cu_seqlens_q = {0, 20, 10, 28}}));
+
   Case decode = bad_case("decode-offsets", {3, 4, 3, 1000, 32, 1}, {.cu_seqlens_q = {0, 2, 1, 3}});
   decode.options.max_seqlen_q = 1;
   list.add_in_each_width(decode);

@@ -1,5 +1,7 @@
 """Tests continuous batching against the tokens that eager attention gives each prompt alone."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -89,6 +91,22 @@ def test_a_manager_serves_requests_as_they_come(device):
             given.append(manager.get_result(timeout=120).generated_tokens)
     assert given == alone(eager, inputs)
     assert all(getattr(each, "use_cuda_graph", None) is None for each in settings.values())
+
+
+def test_a_step_waits_for_the_stream_that_copies_its_inputs(monkeypatch):
+    events = []
+
+    class Inputs:
+        config, device = models("llama")[0].config, torch.device("cuda")
+        compute_stream = SimpleNamespace(wait_stream=events.append)
+
+        def prepare_batch_tensors(self):
+            events.append("copies")
+
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _device: "the copies' stream")
+    _batching._order_after_inputs(Inputs)
+    Inputs().prepare_batch_tensors()
+    assert events == ["copies", "the copies' stream"]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

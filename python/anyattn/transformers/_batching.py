@@ -43,6 +43,26 @@ def watch_batching() -> None:
     _skip_for_anyattn(manager, "switch_to_cb_friendly_attn")
     for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
         _skip_for_anyattn(getattr(continuous_batching, "initialization", None), name)
+    _order_after_inputs(getattr(getattr(continuous_batching, "input_outputs", None), "ContinuousBatchingIOs", None))
+
+
+def _order_after_inputs(owner: Any) -> None:
+    """A step's inputs are copied on one stream and read on another, and transformers does not make that one wait.
+
+    anyattn reads the offsets at the very start of the step, when the copy may still be under way.
+    """
+    if (original := getattr(owner, "prepare_batch_tensors", None)) is None:
+        return
+
+    @functools.wraps(original)
+    def prepare(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = original(self, *arguments, **keywords)
+        stream = getattr(self, "compute_stream", None)
+        if stream is not None and self.device.type == "cuda" and _uses_anyattn(self.config):
+            stream.wait_stream(torch.cuda.current_stream(self.device))
+        return result
+
+    owner.prepare_batch_tensors = prepare
 
 
 def _uses_anyattn(config: Any) -> bool:

@@ -63,8 +63,9 @@ bool may_sum_dq(DqSum sum, const Tiling& tiling, const core::Problem& problem) {
     case DqSum::ordered:
       return deterministic && can_afford_accumulator(problem) &&
              !problem.features.has_any({core::Feature::mask, core::Feature::bias});
+    // With bad offsets no tile of keys would run, and dq would miss its NaN.
     case DqSum::direct:
-      return !is_varlen(problem, Side::keys) && problem.kv_len > 0 && problem.kv_len <= tiling.block_kv;
+      return !problem.has(core::Feature::varlen) && problem.kv_len > 0 && problem.kv_len <= tiling.block_kv;
   }
   return false;
 }

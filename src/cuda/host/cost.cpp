@@ -130,6 +130,12 @@ class Estimator {
     return parts;
   }
 
+  // A general kernel's costs leave out dropout's hash.
+  [[nodiscard]] double per_step() const {
+    const bool hashes = method_.variant >= Variant::general && problem_.has(core::Feature::dropout);
+    return method_.costs.per_step * (hashes ? 1.5 : 1);
+  }
+
   [[nodiscard]] Load load_of(const Part& part, const Cuts& cuts) const {
     constexpr int kSamples = 5;
     const bool holds_queries = part.side == Side::queries;
@@ -148,7 +154,7 @@ class Estimator {
       const rules::Range touched = rules::tiles_touching(
           holds_queries ? rules::keys_of_any_row(band_, tile) : rules::rows_of_any_key(band_, tile), inner);
       const int steps = divide_up(touched.hi - touched.lo, splits);
-      const double time = method_.costs.per_work + (1.0 * steps * heads_in_turn * chunks * method_.costs.per_step);
+      const double time = method_.costs.per_work + (per_step() * steps * heads_in_turn * chunks);
       load += {0, time * load.work_tiles / kSamples, time, time};
       load.most_steps = std::max(load.most_steps, steps);
     }
