@@ -37,7 +37,7 @@ int count_bias_parts(const core::Problem& problem, const Gpu& gpu) {
   const core::Axes& axes = problem[Operand::dbias].extent;
   const double terms = (axes.batch == 1 ? 1.0 * problem.batch : 1) * (axes.head == 1 ? problem.heads : 1) *
                        (axes.row == 1 ? divide_up(problem.q_len, bias_gradient_kernel(problem).block_q) : 1);
-  const auto fitting = static_cast<double>(int64_t{kBlocksForEachSm} * gpu.multiprocessors / count_bias_tiles(problem));
+  const double fitting = 1.0 * kBlocksForEachSm * gpu.multiprocessors / static_cast<double>(count_bias_tiles(problem));
   return static_cast<int>(std::max(std::min(fitting, terms / kFewestTerms), 1.0));
 }
 

@@ -11,7 +11,10 @@ ForwardExecutable::ForwardExecutable(const core::Problem& problem, const Gpu& gp
       states_(reserve_partials(core::Operand::out, choice.cuts.key_splits, 2)) {}
 
 void ForwardExecutable::launch_kernels(Run& run) const {
-  if (out_.count == 1) return launch_attention(run);
+  if (out_.count == 1) {
+    launch_attention(run);
+    return;
+  }
   Run partial = run;
   partial.params.out = out_.matrix(run.workspace);
   partial.params.lse = strided(states_.matrix(run.workspace).data, states_.layout);
