@@ -100,20 +100,23 @@ void add_ordered_sums(CaseList& list) {
     ragged.options.causal = true;
     list.add(ragged);
   }
+  list.add({.name = "cuts/ordered-long",
+            .sizes = {1, 8, 8200, 8200, 128},
+            .dtype = DType::f16,
+            .options = {.deterministic = true},
+            .large = true,
+            .sample = {.groups = 2, .rows = 64}});
 }
 
 // Many heads leave nothing to split, and then each head dim gets the kernel that is meant for it.
 void add_crowds(CaseList& list) {
-  const auto add = [&](Case spec, const Sample& sample) {
+  const auto add = [&](Case spec) {
     spec.large = true;
-    spec.sample = sample;
-    spec.dtype = list.cases.size() % 2 == 0 ? DType::f16 : DType::bf16;
-    list.add(spec);
+    spec.sample = {.groups = 2};
+    list.add_in_16_bits(spec);
   };
   for (const auto& [length, dim] : {std::pair{128, 32}, {100, 64}, {750, 32}, {750, 40}, {750, 72}, {750, 96}})
-    add({.name = fmt::format("cuts/many-{}-d{}", length, dim), .sizes = {6, 22, length, length, dim}}, {.groups = 2});
-  add({.name = "cuts/ordered-long", .sizes = {1, 8, 8200, 8200, 128}, .options = {.deterministic = true}},
-      {.groups = 2, .rows = 64});
+    add({.name = fmt::format("cuts/many-{}-d{}", length, dim), .sizes = {6, 22, length, length, dim}});
 
   // The scores leap by 7, 12, 30 and 200 within the band. Odd rows see nothing at first, and then only very low scores.
   const auto leaps = [](Inputs& inputs) {
@@ -126,11 +129,11 @@ void add_crowds(CaseList& list) {
               .sizes = {6, 22, 380, 1150, dim},
               .options = {.scale = 0.125},
               .edit = leaps};
-    add(spec, {.groups = 2});
+    add(spec);
     spec.mask = Mask{kRows | kColumns, [](const Index& at) { return at[2] % 2 == 0 || at[3] >= 128; }};
-    add(named(spec, "-late"), {.groups = 2});
+    add(named(spec, "-late"));
     spec.alibi = kHeads;
-    add(named(spec, "-alibi"), {.groups = 2});
+    add(named(spec, "-alibi"));
   }
 }
 

@@ -17,11 +17,15 @@ void CaseList::add_in_each_dtype(Case spec) {
   }
 }
 
+void CaseList::add_in_16_bits(Case spec) {
+  spec.dtype = std::exchange(narrow_, narrow_ == DType::f16 ? DType::bf16 : DType::f16);
+  add(std::move(spec));
+}
+
 void CaseList::add_in_each_width(Case spec) {
   spec.dtype = DType::f32;
   if (!spec.f32_q && !spec.f32_out) add(spec);
-  spec.dtype = std::exchange(narrow_, narrow_ == DType::f16 ? DType::bf16 : DType::f16);
-  add(std::move(spec));
+  add_in_16_bits(std::move(spec));
 }
 
 Edit constant(Array<float> Inputs::* operand, float value) {

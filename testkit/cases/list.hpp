@@ -22,7 +22,9 @@ class CaseList {
   // Each appends the dtype to the name.
   void add(Case spec);
   void add_in_each_dtype(Case spec);
-  // Adds the case in f32 and one 16-bit dtype, the two taking turns, since kernels treat them alike.
+  // Adds the case in one 16-bit dtype, the two taking turns, since kernels treat them alike.
+  void add_in_16_bits(Case spec);
+  // Adds the case in f32 and in 16 bits.
   void add_in_each_width(Case spec);
 
   std::vector<Case> cases;

@@ -121,8 +121,9 @@ Candidates list_candidates(const core::Problem& problem) {
   return candidates_from(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend);
 }
 
-// A few keys are bound by the work around them, more rows than one warp's by its arithmetic, and many keys by its
-// loads, which TMA outdoes. But only this family gives each sequence the splits that its own length earns.
+// Another family may be faster with few keys, where a block's fixed cost dominates; with more rows than one warp takes;
+// and over a large cache, which TMA reads faster. Long sequences of different lengths stay here, since only this family
+// gives each the splits that its length earns.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewKeys = 256;
   constexpr double kManyElements = 2e7;

@@ -47,7 +47,7 @@ BackwardInstances backward_instances<T>() {
   constexpr int kChunk = 256 / sizeof(T);
   return {instantiate<table_for<T>(kF32Table, k16BitTable), Method>(
               [&]<Config kRow>() { return method_of<T>(instance_of<Backward<T, kRow>>(), kRow, Side::keys); }),
-          instance_of<OrderedDq<T, kChunk>>(),
+          instance_of<SeparateDq<T, kChunk>>(),
           {instance_of<BiasGradient<T, 32, general>>(),
            instance_of<BiasGradient<T, 64, kChunk == 64 ? chunked : general>>(),
            instance_of<BiasGradient<T, kChunk, chunked>>()}};

@@ -42,11 +42,11 @@ class Backward final : public BackwardExecutable {
   Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
       : BackwardExecutable(problem, gpu, choice, AccumOrder::by_register),
         main_(*choice.method),
-        ordered_dq_(instances(problem.compute_type).backward.ordered_dq),
+        separate_dq_(instances(problem.compute_type).backward.separate_dq),
         main_schedule_(make_schedule(problem, gpu, Side::keys, main_.block_kv, choice.cuts)),
-        dq_schedule_(make_schedule(problem, gpu, Side::queries, ordered_dq_.block_q)) {
+        dq_schedule_(make_schedule(problem, gpu, Side::queries, separate_dq_.block_q)) {
     make_ready(main_);
-    if (choice.dq_sum == DqSum::none) make_ready(ordered_dq_);
+    if (choice.dq_sum == DqSum::none) make_ready(separate_dq_);
   }
 
  private:
@@ -54,12 +54,12 @@ class Backward final : public BackwardExecutable {
     launch(main_, {main_schedule_.count, slice_count(main_, problem())}, run.stream, run.params, main_schedule_,
            dq_accum);
     if (dq_accum.sum != DqSum::none) return;
-    launch(ordered_dq_, {dq_schedule_.count, divide_up(problem().head_dim, ordered_dq_.dim)}, run.stream, run.params,
+    launch(separate_dq_, {dq_schedule_.count, divide_up(problem().head_dim, separate_dq_.dim)}, run.stream, run.params,
            dq_schedule_);
   }
 
   const Method& main_;
-  const Instance& ordered_dq_;
+  const Instance& separate_dq_;
   Schedule main_schedule_, dq_schedule_;
 };
 
@@ -77,9 +77,9 @@ Choice choice_of(const Method& method, const core::Problem& problem, const Gpu& 
   for (const DqSum sum : {DqSum::direct, DqSum::atomic}) {
     if (may_sum_dq(sum, method, problem)) return estimate(method, sum, problem, gpu);
   }
-  constexpr double kWithOrderedDq = 2.5;
+  constexpr double kWithSeparateDq = 2.5;
   Choice choice = estimate(method, DqSum::none, problem, gpu);
-  choice.nanoseconds *= kWithOrderedDq;
+  choice.nanoseconds *= kWithSeparateDq;
   return choice;
 }
 

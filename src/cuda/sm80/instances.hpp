@@ -54,7 +54,7 @@ Method method_of(const Instance& instance, const Config& config, Side side) {
 
 struct BackwardInstances {
   std::vector<Method> main;
-  Instance ordered_dq;
+  Instance separate_dq;
   std::vector<Instance> bias_gradient;  // The narrowest comes first, and the last is chunked.
 };
 

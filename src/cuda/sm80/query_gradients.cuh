@@ -59,7 +59,7 @@ struct ChunkedScores {
 
 // blockIdx.y picks a chunk of dq's columns.
 template <class T, int kColumns>
-struct OrderedDq : ChunkedScores<T, kColumns, Variant::chunked> {
+struct SeparateDq : ChunkedScores<T, kColumns, Variant::chunked> {
   using Base = ChunkedScores<T, kColumns, Variant::chunked>;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule) {

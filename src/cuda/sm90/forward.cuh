@@ -43,9 +43,10 @@ struct Forward : DependentLaunch {
   static constexpr Variant kVariant = kConfig.variant;
   static constexpr bool kHasOptions = kVariant > Variant::masked;  // They then apply to unmasked tiles too.
   static constexpr int kConsumers = kQueries / kWarpgroupRows;
-  // The unmasked tiles then go without a search for their max. That gives up the overlap with the consumer's own
-  // GEMM 2.
+  // Such a kernel takes unmasked tiles without a search for their max, which gives up the overlap with the consumer's
+  // own GEMM 2.
   static constexpr bool kSkipsMax = kConsumers > 1 && !kIsF32<T> && kVariant != Variant::dropout;
+  // The consumers then need the registers that the producer would like to have.
   static constexpr bool kIsCrowded = kConfig.buffers_bias && kKeys == 128;
   static constexpr int kThreads = 128 * (kConsumers + 1);
   static constexpr int kBlocksPerSm = 1;
@@ -147,7 +148,7 @@ struct Forward : DependentLaunch {
         }
         if (out_of_work) return;
 
-        // Most time goes to the unmasked tiles. Calls with several options have no loop of their own for them.
+        // Most time goes to the unmasked tiles. Calls with several modifiers have no loop of their own for them.
         if constexpr (kVariant < Variant::general) {
           unmasked_loop(info, AnyModifiers{});
         } else if constexpr (kConfig.buffers_bias) {
