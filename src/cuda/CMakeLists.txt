@@ -68,7 +68,7 @@ endfunction()
 # Jetson Orin cannot run sm_80 binaries, and needs the first form's PTX.
 set(both_forms "arch=compute_80,code=[sm_80,compute_80];arch=compute_90,code=[sm_90,compute_90]")
 anyattn_add_kernels(anyattn_cuda_passes "${both_forms}" decode/plan_splits.cu passes/tile_mask.cu passes/copy.cu
-  passes/combine_parts.cu passes/finish_dq.cu passes/merge.cu passes/prologue.cu passes/row_stats.cu)
+  passes/combine_parts.cu passes/finish_dq.cu passes/merge.cu passes/prologue.cu passes/row_stats.cu passes/zeros.cu)
 anyattn_add_family(decode "F32;F16;BF16" "${both_forms}" decode/instances.cu)
 anyattn_add_family(sm80 "F32;F16;BF16" "arch=compute_80,code=[${ANYATTN_SM80_CODE}]" sm80/forward.cu sm80/backward.cu)
 anyattn_add_family(sm90 "F32;F16;BF16" arch=compute_90a,code=sm_90a sm90/forward.cu sm90/backward.cu)
@@ -86,8 +86,8 @@ endif()
 
 add_library(anyattn_cuda OBJECT
   decode/family.cpp host/backward.cpp host/binding.cpp host/cost.cpp host/device.cpp host/executable.cpp host/family.cpp
-  host/forward.cpp host/launch_graph.cpp host/runtime.cpp host/staging.cpp sm80/family.cpp sm90/family.cpp
-  sm90/planes.cpp sm90/tensor_map.cpp)
+  host/forward.cpp host/launch_graph.cpp host/runtime.cpp host/staging.cpp host/unused_keys.cpp sm80/family.cpp
+  sm90/family.cpp sm90/planes.cpp sm90/tensor_map.cpp)
 target_link_libraries(anyattn_cuda PUBLIC anyattn_core CUDA::cudart_static)
 target_compile_definitions(anyattn_cuda INTERFACE ANYATTN_WITH_CUDA)
 target_link_libraries(anyattn PRIVATE anyattn_cuda)

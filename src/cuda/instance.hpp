@@ -7,14 +7,17 @@
 
 namespace anyattn::cuda {
 
-// Each variant covers what the ones before it do.
+// A variant says which options a kernel knows.
 enum class Variant : uint8_t {
   plain,    // It knows the band, GQA, lengths, varlen batches, sinks, and a positive scale.
   masked,   // It also knows masks.
-  dropout,  // It also knows dropout.
+  alibi,    // It is like `masked`, but always adds ALiBi.
+  dropout,  // It is like `masked`, and knows dropout.
   general,  // It knows every option.
   chunked,  // It also takes any head dims, `dim` columns at a time.
 };
+
+constexpr bool modifies_scores(Variant variant) { return variant == Variant::alibi || variant >= Variant::general; }
 
 struct Tiling {
   core::Format kv_format;

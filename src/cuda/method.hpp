@@ -27,6 +27,7 @@ struct Method : Instance {
   DqSum dq_sum = DqSum::none;
   bool packs_heads = false;
   bool gathers = false;
+  bool can_add_dbias = false;
   float slowdown_alone = 1;  // A block takes this many times its costs if no others fill its multiprocessor.
 };
 

@@ -51,6 +51,8 @@ struct TileMask {
 // A record holds a row's -lse / scale and -delta, each as a sum of bf16 numbers, for the tensor cores to add to S and
 // dP.
 struct alignas(16) StatsRecord {
+  static constexpr uint32_t kShifted = 0x80000000U;  // With a RowShift, lse is zeros, and its second word is this -0.
+
   uint32_t lse[2], delta[2];  // NOLINT(modernize-avoid-c-arrays): kernels index them
 };
 
@@ -168,6 +170,7 @@ struct Params {
   bool f32_results;          // out, or dk and dv, are f32 whatever the compute type is.
   bool bias_in_pairs;        // The biases of an even key and the next can be loaded at once.
   bool bias_in_vectors;      // The bias has 16 bits, its rows are whole, aligned vectors, and no heads are packed.
+  bool adds_dbias;           // dbias is a zeroed f32 accumulator, to which the main kernel adds its dS.
 
   float scale, softcap, softcap_factor;
   // In f16, P takes as much of dropout_scale as it can hold before it is rounded, or small values would underflow. The

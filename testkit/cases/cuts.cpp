@@ -78,7 +78,52 @@ void add_few_keys(CaseList& list) {
   }
   list.add_in_each_width(
       {.name = "cuts/shared-bias", .sizes = {90, 2, 49, 49, 32}, .bias = Bias{.axes = kHeads | kRows | kColumns}});
+  for (const int dim : {136, 264, 512}) {
+    list.add_in_each_width({.name = fmt::format("cuts/short-d{}", dim),
+                            .sizes = {.batch = 2, .heads = 3, .q_len = 37, .kv_len = 41, .head_dim = dim, .kv_heads = 1},
+                            .bias = Bias{.axes = kHeads | kRows | kColumns},
+                            .every_block_size = true});
+  }
   list.add_in_each_width({.name = "cuts/key-bias", .sizes = {20, 2, 150, 20}, .bias = Bias{.axes = kColumns}});
+}
+
+// A prompt at the start of a long cache sees few of its keys, and the others' gradients are zeros.
+void add_unused_keys(CaseList& list) {
+  const Case spec{.name = "cuts/unused-keys",
+                  .sizes = {.batch = 2, .heads = 4, .q_len = 21, .kv_len = 333, .head_dim = 40, .kv_heads = 2},
+                  .options = {.causal = true, .q_offset = 6}};
+  add_with_modifiers(list, spec);
+  const auto add = [&](const char* suffix, const Storage& storage, AxisSet bias_axes, int q_offset) {
+    Case changed = named(spec, suffix);
+    changed.storage = storage;
+    changed.bias = Bias{.axes = bias_axes};
+    changed.options.q_offset = q_offset;
+    list.add_in_each_width(changed);
+  };
+  add("-shifted", {.heads_swapped = true, .shift = 1}, kAllAxes, 0);
+  add("-transposed", {.transposed = true}, kColumns, 150);
+  add("-reversed", {.step = 2, .negative = kAllAxes}, kRows, 0);
+  add("-all", {}, kRows | kColumns, -30);
+}
+
+// ALiBi alone has kernels of its own. Far from the keys, it makes the lse of only the later rows coarse.
+void add_lone_alibi(CaseList& list) {
+  for (const int dim : {64, 128}) {
+    const auto add = [&](const char* name, const Options& options, float slope) {
+      list.add_in_16_bits({.name = fmt::format("cuts/alibi-{}-d{}", name, dim),
+                           .sizes = {.batch = 11, .heads = 12, .q_len = 380, .kv_len = 640, .head_dim = dim},
+                           .options = options,
+                           .alibi = kHeads,
+                           .sinks = true,
+                           .edit = constant(&Inputs::alibi_slopes, slope),
+                           .large = true,
+                           .sample = {.groups = 2}});
+    };
+    add("causal", {.causal = true}, 0.02F);
+    add("steep", {}, 5);
+    add("negative", {}, -2);
+    add("far", {.q_offset = 1500}, 1);
+  }
 }
 
 // With enough heads, deterministic backward adds up dq in the order of the tiles of keys.
@@ -118,6 +163,8 @@ void add_crowds(CaseList& list) {
   for (const auto& [length, dim] : {std::pair{128, 32}, {100, 64}, {750, 32}, {750, 40}, {750, 72}, {750, 96}})
     add({.name = fmt::format("cuts/many-{}-d{}", length, dim), .sizes = {6, 22, length, length, dim}});
 
+  add({.name = "cuts/few-queries-d256", .sizes = {.batch = 6, .heads = 11, .q_len = 59, .kv_len = 1100, .head_dim = 256}});
+
   // The scores leap by 7, 12, 30 and 200 within the band. Odd rows see nothing at first, and then only very low scores.
   const auto leaps = [](Inputs& inputs) {
     constexpr std::array kLevels{-300.0F, -300.0F, -293.0F, -293.0F, -281.0F, -251.0F, -251.0F, -51.0F, -300.0F};
@@ -143,6 +190,8 @@ void add_cut_cases(CaseList& list) {
   add_splits(list);
   add_packed_gqa(list);
   add_few_keys(list);
+  add_unused_keys(list);
+  add_lone_alibi(list);
   add_ordered_sums(list);
   add_crowds(list);
   // Most of these tiles lie wholly inside the band, where a modifier may have a loop of its own.

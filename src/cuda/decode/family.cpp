@@ -126,7 +126,7 @@ Candidates list_candidates(const core::Problem& problem) {
 // gives each the splits that its length earns.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewKeys = 256;
-  constexpr double kManyElements = 2e7;
+  constexpr double kManyElements = 1.5e7;
   const int keys = typical_keys_in_use(problem);
   if (keys <= kFewKeys) return true;
   if (needs_table(problem)) return false;
@@ -152,7 +152,7 @@ double nanoseconds(const Candidates& candidates, const core::Problem& problem, c
          (splits > 1 ? kCombining : 0);
 }
 
-std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   return std::make_unique<Decode>(problem, gpu, *candidates.front());
 }
 

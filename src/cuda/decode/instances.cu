@@ -23,7 +23,8 @@ constexpr Config k16BitTable[] = {{.dim = 64, .block_kv = 128},
 
 // These instances can also read an unaligned cache.
 constexpr Config kUnalignedF32Table[] = {{.dim = 128, .block_kv = 32}};
-constexpr Config kUnaligned16BitTable[] = {{.dim = 128, .block_kv = 64}, {.dim = 576, .block_kv = 16}};
+constexpr Config kUnaligned16BitTable[] = {
+    {.dim = 128, .block_kv = 64}, {.dim = 256, .block_kv = 32}, {.dim = 576, .block_kv = 16}};
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 #include "cuda/host/backward.hpp"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 #include <vector>
 
@@ -74,6 +75,7 @@ BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& 
                                        AccumOrder accum_order, bool wants_records)
     : Executable(problem, gpu, *choice.method, {.tile_mask = true, .index_check = true}, choice.cuts),
       dq_sum_(choice.dq_sum),
+      adds_dbias_(adds_dbias(*choice.method, problem)),
       accum_order_(accum_order),
       accum_columns_(has_accumulator(dq_sum_) ? round_up(problem.head_dim, DqAccum::kColumnStep) : 0),
       log2_row_tile_(has_accumulator(dq_sum_) ? RowStats::kLog2AccumTile : RowStats::kLog2Vector),
@@ -90,8 +92,9 @@ BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& 
       dq_(reserve_partials(Operand::dq, choice.cuts.key_splits)),
       dk_(reserve_partials(Operand::dk, choice.cuts.group_parts * choice.cuts.query_splits)),
       dv_(reserve_partials(Operand::dv, dk_.count)),
-      dbias_(reserve_partials(Operand::dbias, count_bias_parts(problem, gpu))) {
-  if (problem[Operand::dbias]) make_ready(bias_gradient_kernel(problem));
+      dbias_(adds_dbias_ ? reserve_in_f32(Operand::dbias, 1)
+ : reserve_partials(Operand::dbias, count_bias_parts(problem, gpu))) {
+  if (problem[Operand::dbias] && !adds_dbias_) make_ready(bias_gradient_kernel(problem));
 }
 
 WorkspaceLayout::Part BackwardExecutable::reserve_for_each_row(int floats) {
@@ -106,6 +109,11 @@ void BackwardExecutable::launch_with_partials(const Run& run, const DqAccum& dq_
     partial.params.dv = dv_.matrix(run.workspace);
     partial.params.f32_results = true;
   }
+  if (adds_dbias_) {
+    partial.params.dbias = strided(dbias_.matrix(run.workspace).data, dbias_.layout);
+    partial.params.adds_dbias = true;
+    fill_with_zeros(std::array{Zeroing{partial.params.dbias, dbias_.layout.extent}}, run.stream);
+  }
   launch_gradients(partial, dq_accum);
 }
 
@@ -114,7 +122,7 @@ void BackwardExecutable::sum_partials(const Run& run) const {
   for (const auto& [partials, whole] : {std::pair{&dq_, run.params.dq}, {&dk_, run.params.dk}, {&dv_, run.params.dv}}) {
     if (partials->count > 1) sums.push_back(partials->to_combine(run.workspace, whole, problem().compute_type));
   }
-  if (dbias_.count > 1)
+  if (dbias_.layout)
     sums.push_back(
         {dbias_.matrix(run.workspace), dbias_.count, run.params.dbias, problem()[Operand::dbias].extent, false});
   sum_parts(sums, run.stream);
@@ -145,7 +153,7 @@ void BackwardExecutable::launch_kernels(Run& run) const {
     finish_dq(run.params, problem().compute_type, row_schedule_, dq_accum, accum_order_, run.stream);
   // Sequences without queries add nothing but a bad length's NaN, and may be too many to walk through.
   if (problem().q_len == 0 && !has_device_lengths(problem())) run.params.batch = 0;
-  if (problem()[Operand::dbias]) launch_bias_gradient(run);
+  if (problem()[Operand::dbias] && !adds_dbias_) launch_bias_gradient(run);
   sum_partials(run);
   if (problem()[Operand::dsinks]) sum_sink_gradients(run.params, run.stream);
 }

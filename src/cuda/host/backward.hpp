@@ -26,6 +26,7 @@ class BackwardExecutable : public Executable {
   WorkspaceLayout::Part reserve_for_each_row(int floats);
 
   DqSum dq_sum_;
+  bool adds_dbias_;
   AccumOrder accum_order_;
   int accum_columns_;
   int log2_row_tile_;

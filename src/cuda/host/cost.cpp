@@ -54,6 +54,14 @@ class Estimator {
   [[nodiscard]] Choice best() const {
     Cuts cuts{.packed_heads = choose_packed_heads(), .group_parts = choose_group_parts()};
     Choice best{&method_, cuts, dq_sum_, nanoseconds(cuts)};
+    const auto try_cuts = [&] {
+      constexpr double kWorthwhile = 0.97;
+      if (const double time = nanoseconds(cuts); time < kWorthwhile * best.nanoseconds)
+        best = {&method_, cuts, dq_sum_, time};
+    };
+    while (++cuts.group_parts <= problem_.group_size() && leaves_room(cuts.group_parts - 1)) {
+      if (problem_.group_size() % cuts.group_parts == 0 && partial_bytes(cuts) <= affordable_bytes(problem_)) try_cuts();
+    }
     if (problem_.has(core::Feature::batch_invariant) || dq_sum_ == DqSum::ordered) return best;
     // Splits pay only where the work tiles are too few to fill the multiprocessors evenly. Those numbers of them are
     // tried that just fill some rounds.
@@ -67,9 +75,7 @@ class Estimator {
         if (tried <= splits) continue;
         splits = tried;
         if (partial_bytes(cuts) > affordable_bytes(problem_)) break;
-        constexpr double kWorthwhile = 0.97;
-        if (const double time = nanoseconds(cuts); time < kWorthwhile * best.nanoseconds)
-          best = {&method_, cuts, dq_sum_, time};
+        try_cuts();
       }
     }
     return best;
@@ -106,6 +112,19 @@ class Estimator {
            head_bytes <= 2 * kCachedBytes;
   }
 
+  [[nodiscard]] int64_t key_tiles() const {
+    return batch_count(problem_, Side::keys) * problem_.kv_heads * tile_count(problem_, Side::keys, method_.block_kv);
+  }
+
+  [[nodiscard]] int64_t blocks_at_once() const {
+    return int64_t{gpu_.multiprocessors} * std::max(128 / method_.block_kv, 1);
+  }
+
+  // Tells whether the GPU has room for more parts of a GQA group. The estimate then decides on them.
+  [[nodiscard]] bool leaves_room(int group_parts) const {
+    return method_.parts.front().side == Side::keys && key_tiles() * group_parts < 2 * blocks_at_once();
+  }
+
   // A block sums dK and dV over a whole GQA group. With few KV heads that leaves too few blocks to fill the GPU, or to
   // even out a causal mask, so the groups are cut into parts.
   [[nodiscard]] int choose_group_parts() const {
@@ -114,15 +133,9 @@ class Estimator {
     if (method_.parts.front().side != Side::keys) return 1;
     const auto fits = [&](int parts) { return partial_bytes({.group_parts = parts}) <= affordable_bytes(problem_); };
     if (wants_single_heads() && fits(group)) return group;
-    const int64_t blocks =
-        batch_count(problem_, Side::keys) * problem_.kv_heads * tile_count(problem_, Side::keys, method_.block_kv);
-    const int64_t blocks_at_once = int64_t{gpu_.multiprocessors} * std::max(128 / method_.block_kv, 1);
-    const int64_t wanted = blocks_at_once * (is_banded(problem_) ? 7 : 3) / 4;
-    // Where most multiprocessors would stand idle, any rows repay it.
-    const auto repays = [&](int parts) {
-      return int64_t{problem_.expected_q_len} * (group / parts) >= kLongEnough ||
-             (group / parts >= 2 && 2 * blocks * parts <= blocks_at_once);
-    };
+    const int64_t blocks = key_tiles();
+    const int64_t wanted = blocks_at_once() * (is_banded(problem_) ? 7 : 3) / 4;
+    const auto repays = [&](int parts) { return int64_t{problem_.expected_q_len} * (group / parts) >= kLongEnough; };
     int parts = 1;
     for (int more = 2; more <= group && blocks * parts < wanted; ++more) {
       if (group % more == 0 && repays(more) && fits(more)) parts = more;
@@ -184,6 +197,14 @@ class Estimator {
              (elements(problem_, Operand::dk) + elements(problem_, Operand::dv))));
   }
 
+  [[nodiscard]] double dbias_nanoseconds() const {
+    const double heads = 1.0 * problem_.batch * problem_.heads;
+    if (adds_dbias(method_, problem_)) return kCombiningNanoseconds + (0.1 * heads * band_.rows * band_.keys / gpu_.multiprocessors);
+    const double tiles = heads * divide_up(band_.rows, 64) * divide_up(band_.keys, 64);
+    const double per_tile = (problem_.compute_type == core::DType::f32 ? 40 : 10) * (problem_.head_dim + 64);
+    return (2 * kCombiningNanoseconds) + (per_tile * (2 + (tiles / gpu_.multiprocessors)));
+  }
+
   [[nodiscard]] double nanoseconds(const Cuts& cuts) const {
     // Where a part's blocks all end together, the next part finds no multiprocessor free before then.
     Load pooled;
@@ -203,6 +224,7 @@ class Estimator {
     // The f32 accumulator is zeroed before and read after, and dq is written in a pass of its own.
     if (has_accumulator(dq_sum_)) time += pass_nanoseconds(elements(problem_, Operand::dq) * (4 + 4 + 2));
     const int combinings = (cuts.key_splits > 1 ? 1 : 0) + (cuts.query_splits * cuts.group_parts > 1 ? 1 : 0);
+    if (problem_[Operand::dbias]) time += dbias_nanoseconds();
     return time + (kCombiningNanoseconds * combinings) + (2 * partial_bytes(cuts) / kMemoryBytesPerNanosecond);
   }
 
@@ -240,6 +262,15 @@ double with_memory_time(double nanoseconds, const core::Problem& problem) {
   // The two never overlap wholly.
   constexpr double kExposed = 0.25;
   return std::max(nanoseconds, moving) + (kExposed * std::min(nanoseconds, moving));
+}
+
+// The kernel of its own serves where the main one lacks dS before a softcap, or would skip a bad sequence.
+bool adds_dbias(const Method& method, const core::Problem& problem) {
+  constexpr int64_t kMostElements = 4 << 20;
+  const core::TensorLayout& dbias = problem[Operand::dbias];
+  return method.can_add_dbias && dbias && dbias.extent.row == problem.q_len && dbias.extent.column == problem.kv_len &&
+         dbias.element_count() > 0 && dbias.element_count() <= kMostElements && !has_device_lengths(problem) &&
+         !problem.features.has_any({core::Feature::softcap, core::Feature::deterministic});
 }
 
 Choice estimate(const Method& method, DqSum dq_sum, const core::Problem& problem, const Gpu& gpu) {

@@ -17,6 +17,9 @@ struct Choice {
   double nanoseconds;
 };
 
+// Tells whether the main kernel adds dbias to an f32 accumulator, which must then stay in the L2 cache.
+bool adds_dbias(const Method& method, const core::Problem& problem);
+
 // Gives the time of a method with the best of its cuts.
 Choice estimate(const Method& method, DqSum dq_sum, const core::Problem& problem, const Gpu& gpu);
 

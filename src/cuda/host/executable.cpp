@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
+#include "cuda/host/unused_keys.hpp"
 #include "cuda/passes/passes.hpp"
 
 namespace anyattn::cuda {
@@ -64,7 +66,10 @@ WorkspaceLayout::Part Executable::reserve(int64_t bytes) {
 }
 
 Executable::Partials Executable::reserve_partials(Operand operand, int count, int columns) {
-  if (count == 1) return {1, {}, {}};
+  return count == 1 ? Partials{1, {}, {}} : reserve_in_f32(operand, count, columns);
+}
+
+Executable::Partials Executable::reserve_in_f32(Operand operand, int count, int columns) {
   core::Axes extent = problem_[operand].extent;
   extent.head *= count;
   extent.column = columns != 0 ? columns : padded_dim(static_cast<int>(extent.column), problem_.compute_type);
@@ -83,6 +88,11 @@ Combining Executable::Partials::to_combine(std::byte* workspace, const Matrix& w
 void Executable::reserve_counters(int count) {
   counter_count_ = count;
   counters_ = reserve(count * int64_t{sizeof(unsigned)});
+}
+
+void Executable::serve(const core::Problem& whole, std::unique_ptr<const core::Problem> shorter) {
+  whole_ = &whole;
+  shorter_ = std::move(shorter);
 }
 
 void Executable::expect_many_runs() {
@@ -122,6 +132,7 @@ void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stre
   if (tile_mask_layout_) build_tile_mask(run.params, tile_mask_layout_.extent, stream);
   launch_kernels(run);
   staging_.transfer(core::Access::written, buffers, workspace, stream);
+  if (whole_ != nullptr) zero_gradients_of_keys(*whole_, problem_.kv_len, buffers, stream);
 }
 
 }  // namespace anyattn::cuda

@@ -19,6 +19,9 @@ class Executable : public core::Executable {
   void expect_many_runs() final;
   void run(const core::Buffers& buffers, const core::Launch& launch) const final;
 
+  // Makes this serve `whole`, of which its own problem, `shorter`, lacks the unused keys.
+  void serve(const core::Problem& whole, std::unique_ptr<const core::Problem> shorter);
+
  protected:
   struct Run {
     Params params;
@@ -51,6 +54,9 @@ class Executable : public core::Executable {
   // The rows are as wide as kernels see the operand's, unless `columns` is given.
   Partials reserve_partials(core::Operand operand, int count, int columns = 0);
 
+  // This takes room even for one alone.
+  Partials reserve_in_f32(core::Operand operand, int count, int columns = 0);
+
   void reserve_counters(int count);
 
   [[nodiscard]] const core::Problem& problem() const { return problem_; }
@@ -62,6 +68,8 @@ class Executable : public core::Executable {
   void launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const;
 
   const core::Problem& problem_;
+  const core::Problem* whole_ = nullptr;
+  std::unique_ptr<const core::Problem> shorter_;
   Gpu gpu_;
   Cuts cuts_;
   WorkspaceLayout layout_;

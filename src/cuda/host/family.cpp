@@ -2,23 +2,33 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "core/block_sizes.hpp"
+#include "cuda/host/unused_keys.hpp"
 
 namespace anyattn::cuda {
 namespace {
 
-Variant least_variant(const core::Problem& problem) {
-  if (!problem.has_plain_scores()) return Variant::general;
-  if (problem.has(core::Feature::dropout)) return Variant::dropout;
-  return problem.is_plain() ? Variant::plain : Variant::masked;
+bool knows_options(Variant variant, const core::Problem& problem) {
+  using enum core::Feature;
+  switch (variant) {
+    case Variant::plain: return problem.is_plain();
+    case Variant::masked: return problem.has_plain_scores() && !problem.has(dropout);
+    case Variant::alibi:
+      return problem.has(alibi) && problem.has_moderate_scale() && !problem.features.has_any({softcap, bias, dropout});
+    case Variant::dropout: return problem.has_plain_scores();
+    case Variant::general:
+    case Variant::chunked: break;
+  }
+  return true;
 }
 
 bool covers(const Instance& instance, const core::Problem& problem, const Gpu& gpu) {
   const bool wide_enough = (instance.dim >= problem.head_dim || instance.variant == Variant::chunked) &&
                            (instance.value_dim >= problem.value_dim || instance.sliced);
   const bool reads_kv = instance.kv_format == problem.k_format && instance.kv_format == problem.v_format;
-  return wide_enough && reads_kv && instance.variant >= least_variant(problem) &&
+  return wide_enough && reads_kv && knows_options(instance.variant, problem) &&
          instance.shared_bytes <= gpu.shared_bytes;
 }
 
@@ -40,12 +50,14 @@ class FamilyKernel final : public core::Kernel {
   [[nodiscard]] core::Support support() const override { return family_.support; }
 
   [[nodiscard]] std::string objection(const core::Problem& problem) const override {
+    if (const auto shorter = without_unused_keys(problem)) return objection(*shorter);
     if (std::string reason = family_.limit != nullptr ? family_.limit(problem) : ""; !reason.empty()) return reason;
     Candidates candidates = family_.candidates(problem);
     return narrow(candidates, problem);
   }
 
   [[nodiscard]] bool defers(const core::Problem& problem) const override {
+    if (const auto shorter = without_unused_keys(problem)) return defers(*shorter);
     if (family_.has_rivals == nullptr || !family_.has_rivals(problem)) return false;
     const double own = nanoseconds(problem);
     for (const FamilyKernel* later = next_; later != nullptr; later = later->next_) {
@@ -58,7 +70,11 @@ class FamilyKernel final : public core::Kernel {
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
     const CurrentGpu current(gpu_);
-    return family_.prepare(covering(problem), problem, gpu_);
+    auto shorter = without_unused_keys(problem);
+    if (!shorter) return family_.prepare(covering(problem), problem, gpu_);
+    std::unique_ptr<Executable> executable = family_.prepare(covering(*shorter), *shorter, gpu_);
+    executable->serve(problem, std::move(shorter));
+    return executable;
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/backend.hpp"
+#include "cuda/host/executable.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/instance.hpp"
 
@@ -30,7 +31,7 @@ struct Family {
   double (*nanoseconds)(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu);
 
   // Prepares one of the candidates, which all cover the problem and have any forced block sizes. The GPU is current.
-  std::unique_ptr<core::Executable> (*prepare)(const Candidates& candidates, const core::Problem& problem,
+  std::unique_ptr<Executable> (*prepare)(const Candidates& candidates, const core::Problem& problem,
                                                const Gpu& gpu);
 };
 
@@ -64,7 +65,7 @@ Candidates candidates_from(const std::vector<Kind>& instances) {
 }
 
 template <class Made, class Choice>
-std::unique_ptr<core::Executable> make_executable(const core::Problem& problem, const Gpu& gpu, const Choice& choice) {
+std::unique_ptr<Executable> make_executable(const core::Problem& problem, const Gpu& gpu, const Choice& choice) {
   return std::make_unique<Made>(problem, gpu, choice);
 }
 

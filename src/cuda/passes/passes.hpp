@@ -21,6 +21,18 @@ inline constexpr int kMostCopies = 5;
 
 void copy_padded(std::span<const PaddedCopy> copies, Stream stream);
 
+// This names `extent` of a tensor, which has fewer than kMostElements.
+struct Zeroing {
+  static constexpr int64_t kMostElements = int64_t{1} << 31;
+
+  Strided to;
+  core::Axes extent;
+};
+
+inline constexpr int kMostZeroings = 3;
+
+void fill_with_zeros(std::span<const Zeroing> all, Stream stream);
+
 // Fills params.tile_mask, which has `counts` tiles.
 void build_tile_mask(const Params& params, const core::Axes& counts, Stream stream);
 

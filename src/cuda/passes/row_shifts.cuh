@@ -83,6 +83,10 @@ struct RowShifts {
       const float log_sum = logf(sum);
       shift = {lse, rules::is_sum_of_whole_row(log_sum, lse) ? log_sum : 0};
       params.row_stats.lse[index] = -0.0F;
+      if (StatsRecord* const records = params.row_stats.records) {
+        records[index].lse[0] = 0;
+        records[index].lse[1] = StatsRecord::kShifted;
+      }
     }
     params.row_stats.shifts[index] = shift;
   }

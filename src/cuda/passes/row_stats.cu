@@ -1,10 +1,12 @@
 // These kernels make backward's row statistics, and the sinks' gradient, which follows from them.
+#include "core/problem.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/instance.cuh"
 #include "cuda/passes/passes.hpp"
 #include "cuda/passes/row_shifts.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/sequence.cuh"
+#include "cuda/tile/store.cuh"
 
 namespace anyattn::cuda {
 namespace {
@@ -77,11 +79,7 @@ struct PrepareRowStats : DependentLaunch {
     const bool is_visited = keys.lo < keys.hi && (tile_mask_flags(params.tile_mask, sequence, work.head, rows, keys) &
                                                   TileMask::kSomeVisible) != 0;
     if (is_visited || row >= sequence.q_span) return;
-    auto* const vectors = reinterpret_cast<uint4*>(query_rows<T>(params.dq, sequence, work.head, 0).from(row).data);
-    const uint32_t filler = sequence.filler;
-#pragma unroll 1
-    for (int vector = threadIdx.x % kLanesInRow; vector < params.head_dim * sizeof(T) / 16; vector += kLanesInRow)
-      vectors[vector] = {filler, filler, filler, filler};
+    fill_row<core::kMaxHeadDim>(query_rows<T>(params.dq, sequence, work.head, params.head_dim).from(row));
   }
 
   // Gives the lse of the thread's row, or -inf if that is not in use.

@@ -138,10 +138,18 @@ struct Backward {
       shared.terms[0].add_up(s, warp);
       shared.terms[1].add_up(ds, warp);
       score_gradients<kVariant>(s, ds, patch, mask, shared.stats, region.column);
+      if (kGeneral && params.adds_dbias && block_column() == 0) add_dbias(ds, patch);
       shared.p.store(s, region.row, region.column);
       shared.ds.store(ds, region.row, region.column);
     }
     __syncthreads();
+  }
+
+  ANYATTN_DEVICE void add_dbias(const typename ScoreRegion::Tile& ds, const Patch<T, Side::keys>& patch) const {
+    ScoreOperand<float, Patch<T, Side::keys>>{params.dbias, patch}.template each<typename ScoreRegion::Tile>(
+        [&](int r, int c, const float* element, bool exists) {
+          ptx::add_to_global(const_cast<float*>(element), ds(r, c), exists && ds(r, c) != 0 && patch.down(r) < params.kv_len);
+        });
   }
 
   // GEMM 5 is dQ += dS K, which atomics add to global memory unless the block holds all the keys.

@@ -94,7 +94,7 @@ double nanoseconds(const Candidates& candidates, const core::Problem& problem, c
   return choose(candidates, problem, gpu).nanoseconds + kWithoutDependentLaunch;
 }
 
-std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const auto make = for_pass(problem, &make_executable<Forward, Choice>, &make_executable<Backward, Choice>);
   return make(problem, gpu, choose(candidates, problem, gpu));
 }

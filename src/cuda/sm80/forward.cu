@@ -36,7 +36,13 @@ constexpr Config k16BitTable[] = {
     {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 20, .variant = general},
     {.dim = 64, .block_q = 32, .block_kv = 32, .warps = 2, .blocks_per_sm = 8, .variant = general},
     {.dim = 128, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general},
+    {.dim = 128, .block_q = 16, .block_kv = 16, .blocks_per_sm = 6, .variant = general, .warps_across = 4},
     {.dim = 256, .block_q = 16, .block_kv = 16, .warps = 1, .variant = chunked},
+    {.dim = 256, .block_q = 16, .block_kv = 16, .blocks_per_sm = 6, .variant = general, .warps_across = 4},
+    {.dim = 256, .block_q = 32, .block_kv = 32, .blocks_per_sm = 3, .variant = general, .warps_across = 2},
+    {.dim = 512, .block_q = 32, .block_kv = 16, .blocks_per_sm = 2, .variant = general, .warps_across = 2},
+    {.dim = 512, .block_q = 32, .block_kv = 16, .warps = 8, .blocks_per_sm = 2, .variant = general, .warps_across = 4},
+    {.dim = 512, .block_q = 16, .block_kv = 16, .blocks_per_sm = 4, .variant = general, .warps_across = 4},
 };
 
 }  // namespace

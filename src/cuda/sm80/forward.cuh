@@ -38,7 +38,9 @@ struct Forward {
     const int first_column = kChunked ? blockIdx.y * kDim : 0;
     const int warp = warp_index();
     const int warp_row = warp / kAcross * kWarpRows;
-    const int warp_column = warp % kAcross * kWarpColumns;
+    // Warps that share their scores share the columns that exist.
+    const int warp_columns = kAcross == 1 ? kWarpColumns : (params.value_dim + 16 * kAcross - 1) / (16 * kAcross) * 16;
+    const int warp_column = warp % kAcross * warp_columns;
     const Rows<T> q = query_rows<T>(params.q, sequence, work.head, params.head_dim).from(work.first);
     Shared& shared = shared_storage<Shared>();
     const auto fetch_kv = [&](auto& to, const Matrix& matrix, int columns, int first_key, int column) {
@@ -88,9 +90,11 @@ struct Forward {
       finish_scores<kVariant>(s, patch, mask);
       softmax.update(s, [&](const auto& corrections) { o.scale_rows(corrections); });
       apply_dropout<kVariant>(s, patch);
-      gemm<T>(o, in_registers<T>(s), columns_of(shared.v, warp_column));  // O += P V
+      gemm<T>(o, in_registers<T>(s), columns_of(shared.v, warp_column), warp_columns);  // O += P V
     }
-    softmax.template finish<T>(o, params, work, first_column + warp_column, [&](const WorkTile&, int r) {
+    const int first = first_column + warp_column;
+    const int end = kAcross == 1 ? params.value_dim : min(first + warp_columns, params.value_dim);
+    softmax.template finish<T>(o, params, work, {first, end}, [&](const WorkTile&, int r) {
       return QueryRow{work.first + warp_row + lane_row() + row_step(r), work.head};
     });
   }

@@ -155,13 +155,15 @@ ANYATTN_DEVICE void gemm_step(float (*sums)[4], const uint32_t (&left)[4], const
 }
 
 template <class T, class Tile, class Left, class Right>
-ANYATTN_DEVICE void add_step(Tile& sum, const Left& left, const Right& right, int step) {
+ANYATTN_DEVICE void add_step(Tile& sum, const Left& left, const Right& right, int step,
+                             int columns = Tile::kColumns) {
   static_assert(Left::kDepth == Right::kDepth && Tile::kColumns % 16 == 0);
   uint32_t a[Tile::kRows / 16][4];
 #pragma unroll
   for (int row = 0; row < Tile::kRows / 16; ++row) left.template load<Hand::left>(a[row], row, step);
 #pragma unroll
   for (int column = 0; column < Tile::kColumns / 16; ++column) {
+    if (16 * column >= columns) break;
     uint32_t b[4];
     right.template load<Hand::right>(b, column, step);
 #pragma unroll
@@ -169,14 +171,14 @@ ANYATTN_DEVICE void add_step(Tile& sum, const Left& left, const Right& right, in
   }
 }
 
-// Adds to sum[i][j] the dot product of left's outer index i and right's outer index j.
+// Adds to sum[i][j] the dot product of left's outer index i and right's outer index j, for j below `columns`.
 template <class T, class Tile, class Left, class Right>
-ANYATTN_DEVICE void gemm(Tile& sum, const Left& left, const Right& right) {
+ANYATTN_DEVICE void gemm(Tile& sum, const Left& left, const Right& right, int columns = Tile::kColumns) {
   // Unrolled in full, f32's many temporaries would be hoisted until they spill.
   constexpr int kSteps = Left::kDepth / kStepDepth<T>;
   constexpr int kF32Steps = Tile::kRows * Tile::kColumns < 32 * 64 ? 2 : 1;
 #pragma unroll(kIsF32<T> && !Left::kInRegisters ? kF32Steps : kSteps)
-  for (int step = 0; step < kSteps; ++step) add_step<T>(sum, left, right, step);
+  for (int step = 0; step < kSteps; ++step) add_step<T>(sum, left, right, step, columns);
 }
 
 // This is a GEMM over the head dim, which kAcross neighbouring warps share. The operands hold zeros from `depth` on,

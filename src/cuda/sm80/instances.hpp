@@ -49,6 +49,7 @@ Method method_of(const Instance& instance, const Config& config, Side side) {
           DqSum::none,
           false,
           config.gathers,
+          !is_forward && config.variant >= Variant::general,
           static_cast<float>(slowdown_alone)};
 }
 

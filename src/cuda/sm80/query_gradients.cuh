@@ -147,9 +147,7 @@ struct BiasGradient : ChunkedScores<T, kColumns, kVariant> {
     __syncthreads();
     tile.store(sum, 16 * warp_index(), 0);
     __syncthreads();
-    for (int index = threadIdx.x; index < rows * columns; index += Base::kThreads) {
-      const int row = index / columns;
-      const int column = index % columns;
+    const auto total_at = [&](int row, int column) {
       float total = 0;
       for (int down = 0; down < (extent.queries == 1 ? kSize : 1); ++down) {
         float row_sum = 0;
@@ -157,8 +155,14 @@ struct BiasGradient : ChunkedScores<T, kColumns, kVariant> {
           row_sum += tile.at[row + down][column + across];
         total += row_sum;
       }
+      return total;
+    };
+    const int column = threadIdx.x % kSize;
+    if (column >= columns) return;
+    const bool is_broadcast = extent.queries == 1 || extent.keys == 1;
+    for (int row = threadIdx.x / kSize; row < rows; row += Base::kThreads / kSize) {
       store_from_float(params.dbias.data, params.dbias.dtype, corner + index_of(params.dbias, 0, 0, row, column),
-                       total);
+                       is_broadcast ? total_at(row, column) : tile.at[row][column]);
     }
   }
 };

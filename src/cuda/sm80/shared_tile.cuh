@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/sequence.cuh"
@@ -115,6 +118,9 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
   // Gathers rows with any alignment and strides. A warp takes a row, and each lane 4 bytes of it at a time.
   template <int kThreads>
   ANYATTN_DEVICE void gather_unaligned(const T* any_address, const UnalignedRows& layout, int columns, const T* found) {
+    if constexpr (!kIsF32<T>) {
+      if (!layout.in_words) return gather_halves<kThreads>(layout.column_stride, columns, found);
+    }
     constexpr int kInWord = 4 / sizeof(T);
 #pragma unroll 1
     for (int row = threadIdx.x / 32; row < kRows; row += kThreads / 32) {
@@ -122,15 +128,42 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
 #pragma unroll 2
       for (int column = lane_index() * kInWord; column < kColumns; column += 32 * kInWord) {
         const int count = start == nullptr ? 0 : rules::clamped(columns - column, 0, kInWord);
-        const T* const source = count == 0 ? any_address : start + column * layout.column_stride;
-        const uint32_t to = address(row, column / kVector * kVector, 0, 0) + column % kVector * sizeof(T);
-        if (kIsF32<T> || layout.in_words) {
-          ptx::cp_async_word(to, source, count * sizeof(T));
-        } else {
-          const auto* const halves = reinterpret_cast<const uint16_t*>(source);
-          const uint32_t low = count > 0 ? __ldcg(halves) : 0;
-          const uint32_t high = count > 1 ? __ldcg(halves + layout.column_stride) : 0;
-          ptx::store_shared(to, low | high << 16U);
+        ptx::cp_async_word(word_address(row, column), count == 0 ? any_address : start + column * layout.column_stride,
+                           count * sizeof(T));
+      }
+    }
+  }
+
+  ANYATTN_DEVICE uint32_t word_address(int row, int column) const {
+    return address(row, column / kVector * kVector, 0, 0) + column % kVector * sizeof(T);
+  }
+
+  // cp.async moves no less than a word, so these go through registers, many at a time.
+  template <int kThreads>
+  ANYATTN_DEVICE void gather_halves(int64_t column_stride, int columns, const T* found) {
+    constexpr int kWarps = kThreads / 32;
+    constexpr int kWords = kColumns / 64;
+    constexpr int kRowsAtOnce = std::min<int>(std::bit_floor(18U / std::max(kWords, 2)), kRows / kWarps);
+#pragma unroll 1
+    for (int row = threadIdx.x / 32; row < kRows; row += kRowsAtOnce * kWarps) {
+      uint16_t halves[kRowsAtOnce][kWords][2];
+#pragma unroll
+      for (int down = 0; down < kRowsAtOnce; ++down) {
+        const auto* const start = reinterpret_cast<const uint16_t*>(start_of<kThreads>(row + down * kWarps, found));
+        const int left = start == nullptr ? 0 : columns - 2 * lane_index();
+        const uint16_t* source = start + 2 * lane_index() * column_stride;
+#pragma unroll
+        for (int word = 0; word < kWords; ++word, source += 64 * column_stride) {
+          halves[down][word][0] = 64 * word < left ? __ldca(source) : 0;
+          halves[down][word][1] = 64 * word + 1 < left ? __ldca(source + column_stride) : 0;
+        }
+      }
+#pragma unroll
+      for (int down = 0; down < kRowsAtOnce; ++down) {
+#pragma unroll
+        for (int word = 0; word < kWords; ++word) {
+          ptx::store_shared(word_address(row + down * kWarps, 2 * lane_index() + 64 * word),
+                            halves[down][word][0] | uint32_t{halves[down][word][1]} << 16U);
         }
       }
     }

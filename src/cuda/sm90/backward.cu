@@ -43,6 +43,7 @@ struct Config {
   DqSum dq_sum = none;
   int outer_stages = 1;
   bool reads_stats = false;
+  bool shares_rows = false;
   Loop parts[kMostParts];  // The spare ones have no inner rows.
   Costs costs;
 };
@@ -52,7 +53,7 @@ struct Config {
 constexpr Config kF32Table[] = {
     {.dim =  64, .parts = {{dk_dv, 64, 2}, {dq, 64, 2}}, .costs = {3400, 6500}},
     {.dim =  64, .variant = general, .parts = {{dk_dv, 64, 2}, {dq, 64, 2}}, .costs = {3810, 7410}},
-    {.dim = 128, .parts = {{dk_dv, 32, 2}, {dq, 32, 2}}, .costs = {2700, 5000}},
+    {.dim = 128, .shares_rows = true, .parts = {{dk_dv, 32, 2}, {dq, 32, 2}}, .costs = {2700, 5000}},
 };
 
 constexpr Config k16BitTable[] = {
@@ -64,6 +65,7 @@ constexpr Config k16BitTable[] = {
     {.dim =  64, .dq_sum = ordered, .parts = {{all, 128, 2}}, .costs = {2150, 4690}},
     {.dim =  64, .dq_sum = direct, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2800, 1100}},
     {.dim =  64, .outer_stages = 2, .parts = {{dk_dv, 128, 3}, {dq, 128, 3}}, .costs = {1540, 1700}},
+    {.dim =  64, .variant = alibi, .dq_sum = atomic, .parts = {{all, 128, 2}}, .costs = {2500, 2200}},
     {.dim =  64, .variant = dropout, .dq_sum = atomic, .parts = {{all, 128, 2}}, .costs = {3800, 1830}},
     {.dim =  64, .variant = general, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 64, 3}}, .costs = {2000, 2410}},
     {.dim =  64, .variant = general, .parts = {{dk_dv, 64, 3}, {dq, 64, 3}}, .costs = {1500, 2060}},
@@ -72,13 +74,17 @@ constexpr Config k16BitTable[] = {
     {.dim = 128, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {1830, 3600}},
     {.dim = 128, .dq_sum = ordered, .parts = {{all, 64, 2}}, .costs = {2070, 6520}},
     {.dim = 128, .parts = {{dk_dv, 64, 3}, {dq, 128, 2}}, .costs = {1520, 2100}},
+    {.dim = 128, .variant = alibi, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {2000, 3600}},
     {.dim = 128, .variant = general, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {2620, 3000}},
     {.dim = 128, .variant = general, .parts = {{dk_dv, 64, 3}, {dq, 64, 3}}, .costs = {1800, 2700}},
     {.dim = 160, .parts = {{dk_dv, 32, 4}, {dq, 80, 2}}, .costs = {1150, 3600}},
     {.dim = 192, .value_dim = 128, .reads_stats = true, .parts = {{dk_dv, 48, 3}, {dq, 96, 2}}, .costs = {1620, 2330}},
     {.dim = 256, .parts = {{dk, 48, 2}, {dv, 80, 2}, {dq, 48, 2}}, .costs = {1670, 4370}},
+    {.dim = 256, .outer_stages = 2, .reads_stats = true, .shares_rows = true, .parts = {{dk_dv, 32, 2}, {dq, 32, 2}},
+     .costs = {1300, 1500}},
     {.dim = 256, .variant = general, .parts = {{dk, 48, 2}, {dv, 48, 3}, {dq, 48, 2}}, .costs = {1680, 5060}},
-    {.dim = 512, .variant = general, .parts = {{dk, 16, 2}, {dv, 32, 2}, {dq, 16, 2}}, .costs = {1480, 5570}},
+    {.dim = 512, .variant = general, .shares_rows = true, .parts = {{dk, 16, 2}, {dv, 32, 2}, {dq, 16, 2}},
+     .costs = {1480, 5570}},
 };
 // clang-format on
 
@@ -89,7 +95,7 @@ Method method_of(std::vector<Part> parts = {}) {
   if constexpr (kNext < kMostParts && kRow.parts[kNext % kMostParts].inner_rows > 0) {
     constexpr Loop kLoop = kRow.parts[kNext];
     using Body = Backward<T, kRow.dim, kRow.value_dim != 0 ? kRow.value_dim : kRow.dim, kRow.variant, kLoop,
-                          kRow.dq_sum, kRow.outer_stages, kRow.reads_stats>;
+                          kRow.dq_sum, kRow.outer_stages, kRow.reads_stats, kRow.shares_rows>;
     parts.push_back({Body::kTiling, Body::kOuterSide});
     return method_of<kRow, Bodies..., Body>(parts);
   } else {

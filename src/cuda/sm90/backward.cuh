@@ -17,7 +17,7 @@
 //
 // The outer side runs down a consumer's fragments, so with K and V there it holds S, P, dP and dS transposed. Parts
 // that each make only some of the gradients take seven or eight GEMMs in all, but need no accumulator and fit wider
-// heads in registers. Above a head dim of 256, or 64 in f32, a work tile is 64 rows, and each consumer takes half of
+// heads in registers. Where even that is too wide, the consumers share a work tile of 64 rows, and each takes half of
 // the columns.
 #pragma once
 
@@ -76,7 +76,7 @@ struct OperandTiles<T, kRows, kDim, kValueDim, false> {
 // With two outer stages the next work tile loads meanwhile, which matters where the main loop is short. kReadsStats
 // does without StatsRecords, which saves a few registers.
 template <class T, int kDim, int kValueDim, Variant kVariant, Loop kLoop, DqSum kDqSum, int kOuterStages,
-          bool kReadsStats>
+          bool kReadsStats, bool kSharesRows>
 struct Backward {
   static constexpr Outputs kOutputs = kLoop.outputs;
   static constexpr int kInnerRows = kLoop.inner_rows, kStages = kLoop.stages;
@@ -88,12 +88,12 @@ struct Backward {
   static constexpr bool kMakesDv = kHoldsKeys && kOutputs != Outputs::dk;
   static constexpr bool kSumsDq = kOutputs == Outputs::all;
   static constexpr bool kGemmsAddStats =
-      kHoldsKeys && !kHasOptions && !kReadsStats && !kIsF32<T>;           // stats_records.cuh says how.
-  static constexpr bool kLanesReadStats = kHoldsKeys && !kGemmsAddStats;  // Each lane must then release the stage.
+      kHoldsKeys && kVariant <= Variant::alibi && !kReadsStats && !kIsF32<T>;  // stats_records.cuh says how.
+  // Each lane must then release the stage.
+  static constexpr bool kLanesReadStats = kHoldsKeys && (!kGemmsAddStats || kVariant == Variant::alibi);
   static constexpr Side kOuterSide = kHoldsKeys ? Side::keys : Side::queries;
   static constexpr Side kInnerSide = kHoldsKeys ? Side::queries : Side::keys;
   static constexpr int kConsumers = 2;
-  static constexpr bool kSharesRows = kDim > (kIsF32<T> ? 64 : 256);
   static constexpr int kOuterRows = kSharesRows ? kWarpgroupRows : kConsumers * kWarpgroupRows;
   static constexpr int kOwnDim = kSharesRows ? kDim / kConsumers : kDim;  // A consumer takes this many columns.
   static constexpr int kOwnValueDim = kSharesRows ? kValueDim / kConsumers : kValueDim;
@@ -104,7 +104,8 @@ struct Backward {
   // The consumers then need the registers that the producer would like to have.
   static constexpr bool kIsCrowded = kSumsDq || (kOutputs == Outputs::dk_dv && kDim >= 128 + (kGeneral ? 0 : 1));
   static constexpr bool kBuffersBias = kGeneral && kDim <= 128 && !kIsF32<T>;  // Wider heads leave no room for it.
-  static_assert(!kSharesRows || !kSumsDq);
+  static_assert(!kSharesRows || (!kSumsDq && !kGemmsAddStats));
+  static_assert(kVariant != Variant::alibi || kGemmsAddStats);
 
   using Scores = Fragment<16, kInnerRows>;
   using Dq = std::conditional_t<kSumsDq, DqGemm<T, kDim, kInnerRows, kOuterRows, kDqSum>, NoDqGemm>;
@@ -116,13 +117,14 @@ struct Backward {
     TileInfo infos[kStages];
     DqTarget dq_targets[kStages];
     Pipeline<2> ds_pipeline;
+    Pipeline<1> term_pipelines[kConsumers];
     Pipeline<kOuterStages> outer_pipeline;
     Pipeline<kStages> inner_pipeline;
     TileScheduler scheduler;
     UnusedKeyFilter filter;
     [[no_unique_address]] typename Dq::Terms dq_terms;
     [[no_unique_address]] std::conditional_t<
-        kSharesRows, PartialScores<kInnerRows, kNeedsDs ? 2 : 1, kIsF32<T> ? 1 : 2>, WholeScores> partial_scores;
+        kSharesRows, PartialScores<kInnerRows, kNeedsDs ? 2 : 1, kInnerRows * (kNeedsDs ? 2 : 1) <= 32 && !kIsF32<T> ? 2 : 1>, WholeScores> partial_scores;
     std::conditional_t<kBuffersBias, BiasBuffer<T, kOuterSide, kInnerRows>, NoBiasBuffer> biases[4 * kConsumers];
     OperandTiles<T, kOuterRows, kDim, kValueDim, kNeedsDs> outer[kOuterStages];
     OperandTiles<T, kInnerRows, kDim, kValueDim> inner[kStages];
@@ -141,18 +143,36 @@ struct Backward {
       ptx::prefetch_tensor_map(&maps.d_out);
       shared.outer_pipeline.init(kConsumerWarps);
       shared.inner_pipeline.init(kLanesReadStats ? 32 * kConsumerWarps : kConsumerWarps);
-      shared.scheduler.init(kConsumerWarps);
+      shared.scheduler.init(kConsumerWarps + (kDqSum == DqSum::ordered ? kConsumers : 0));
       shared.filter.init();
       if constexpr (kSumsDq) shared.ds_pipeline.init(Dq::kReadingWarps, kConsumerWarps);
+      if constexpr (kDqSum == DqSum::ordered) {
+        for (Pipeline<1>& pipeline : shared.term_pipelines) pipeline.init(1, 4);
+      }
     });
     if (warp < kFirstConsumerWarp) {
       ptx::give_up_registers<kIsCrowded ? 24 : 40>();
       if (warp == kSchedulerWarp)
         shared.scheduler.template run<kOuterSide, kDqSum == DqSum::ordered>(params, arguments.scheduler, bad_offsets);
       if (warp == kProducerWarp) Producer{params, maps, shared, arguments.scheduler}.run();
+      if constexpr (kDqSum == DqSum::ordered) {
+        if (warp >= kFirstWriterWarp) run_writer(params, dq_accum, shared, warp - kFirstWriterWarp);
+      }
     } else {
       ptx::take_registers<kIsCrowded ? 240 : 232>();
       Consumer(params, dq_accum, shared, warp - kFirstConsumerWarp).run();
+    }
+  }
+
+  ANYATTN_DEVICE static Dq dq_gemm_of(Shared& shared, int warp) {
+    return {shared.dq_tiles, shared.dq_terms, shared.ds_pipeline, shared.term_pipelines, warp};
+  }
+
+  ANYATTN_DEVICE static void run_writer(const Params& params, const DqAccum& dq_accum, Shared& shared, int consumer) {
+    ptx::wait_for_earlier_kernels();
+    for (unsigned work_count = 0, i = 0; !warp_uniform(shared.scheduler.wait(work_count).idle); ++work_count) {
+      dq_gemm_of(shared, 4 * consumer).add_in_order(params, shared.scheduler[work_count], dq_accum, i);
+      shared.scheduler.release(work_count);
     }
   }
 
@@ -168,7 +188,6 @@ struct Backward {
         const WorkTile& work = shared_.scheduler[work_count];
         first_outer_ = warp_uniform(work.first);
         if constexpr (!kHoldsKeys) lane_stats_ = {params_, work.sequence, work.head, work.first + warp_row()};
-        if constexpr (kDqSum == DqSum::ordered) turns_.begin_work(work, kOuterRows);
         const Outer& outer = shared_.outer[shared_.outer_pipeline.wait(work_count)];
         main_loop(work, outer);
         if (takes_previous_dq()) {
@@ -185,9 +204,8 @@ struct Backward {
         }
         epilogue(work);
         shared_.scheduler.release(work_count);
-        if constexpr (kDqSum == DqSum::ordered) turns_.pass();
       }
-      if constexpr (has_accumulator(kDqSum)) ptx::tma_wait_for_reads();
+      if constexpr (kDqSum == DqSum::atomic) ptx::tma_wait_for_reads();
     }
 
    private:
@@ -216,7 +234,7 @@ struct Backward {
           target = {target.first_block + kInnerRows / 16, kInnerRows};
         } else {
           info = shared_.infos[stage].read_as_warp();
-          if (has_accumulator(kDqSum)) target = shared_.dq_targets[stage].read_as_warp();
+          if (kDqSum == DqSum::atomic) target = shared_.dq_targets[stage].read_as_warp();
           if (kHasOptions) head_ = head_of(params_, work.sequence, info.q_head);
         }
         step(work, outer, info, stage, is_first);
@@ -324,8 +342,8 @@ struct Backward {
       ptx::wgmma_commit();
     }
 
-    // Turns `s` into P = exp(scale S - lse) after dropout, and `dp` into dS = P * (dP - delta). Without score
-    // modifiers, the exponentials are taken while GEMM 2 runs.
+    // Turns `s` into P = exp(scale S - lse) after dropout, and `dp` into dS = P * (dP - delta). Except in a
+    // general kernel, the exponentials are taken while GEMM 2 runs.
     ANYATTN_DEVICE void make_p_and_ds(Scores& s, Scores& dp, const Patch<T, kOuterSide>& patch,
                                       const ElementBits<Scores>& mask, unsigned stage) const {
       const auto& stats = [&]() -> const auto& {
@@ -349,8 +367,14 @@ struct Backward {
         score_gradients<kVariant>(s, dp, patch, mask, stats, 0, shared_.biases[warp_]);
       } else {
         static_assert(kNeedsDs || !kHasOptions);
-        wait_for_gemms<kNeedsDs ? 1 : 0>(s);
-        plain_probabilities(s, patch, mask, stats.lse());
+        if constexpr (kVariant == Variant::alibi) {
+          const bool has_shifted_row = shared_.stats[stage].has_shifted_row();
+          wait_for_gemms<1>(s);
+          alibi_probabilities(s, patch, mask, has_shifted_row);
+        } else {
+          wait_for_gemms<kNeedsDs ? 1 : 0>(s);
+          plain_probabilities(s, patch, mask, stats.lse());
+        }
         if constexpr (kNeedsDs) {
           pin(s);
           ptx::end_basic_block(params_.batch);
@@ -360,7 +384,7 @@ struct Backward {
       }
     }
 
-    ANYATTN_DEVICE Dq dq_gemm() const { return {shared_.dq_tiles, shared_.dq_terms, shared_.ds_pipeline, warp_}; }
+    ANYATTN_DEVICE Dq dq_gemm() const { return dq_gemm_of(shared_, warp_); }
 
     ANYATTN_DEVICE bool takes_previous_dq() const {
       if constexpr (kSumsDq) return dq_gemm().takes(i_ - 1);
@@ -371,8 +395,10 @@ struct Backward {
     ANYATTN_DEVICE void send_previous_dq(Term& dq, const WorkTile& work) {
       if constexpr (kDqSum == DqSum::direct) {
         dq_gemm().write(dq, i_ - 1, params_, work, previous_);
+      } else if constexpr (kDqSum == DqSum::atomic) {
+        dq_gemm().accumulate(dq, i_ - 1, dq_accum_, previous_target_);
       } else {
-        dq_gemm().accumulate(dq, i_ - 1, dq_accum_, previous_target_, previous_, turns_);
+        dq_gemm().hand_to_writer(dq, i_ - 1);
       }
     }
 
@@ -401,7 +427,6 @@ struct Backward {
     int first_outer_;  // The work tile lies in shared memory, which is slow to read behind the tensor cores.
     TileInfo previous_;
     DqTarget previous_target_;
-    DqTurns turns_;
     unsigned i_ = 0;  // This counts the inner tiles over all of the block's work tiles.
   };
 
@@ -459,7 +484,7 @@ struct Backward {
         ptx::Barrier& full = shared.inner_pipeline.acquire(i++);
         if (ptx::elect_one()) {
           if (tile == 0) shared.infos[stage] = info;
-          if (tile == 0 && has_accumulator(kDqSum))
+          if (tile == 0 && kDqSum == DqSum::atomic)
             shared.dq_targets[stage] = {static_cast<unsigned>(first_stat / 16), rows_left};
           if constexpr (kGemmsAddStats) {
             load_stats(shared.stats[stage].records, params.row_stats.records + first_stat, rows_left, full);

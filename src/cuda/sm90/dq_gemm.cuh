@@ -22,35 +22,6 @@ struct alignas(8) DqTarget {
   }
 };
 
-// In an ordered sum, each warp's term for a block of dQ follows that of the next tile of keys, which the scheduler has
-// handed out earlier. A tile of keys goes by its end.
-class DqTurns {
- public:
-  ANYATTN_DEVICE void begin_work(const WorkTile& work, int size) {
-    own_ = warp_uniform(work.first + size);
-    next_ = own_ + size;
-    const rules::Range rows = rules::rows_of_any_key(work.sequence.band, {own_, next_});
-    first_shared_row_ = warp_uniform(rows.lo < rows.hi ? rows.lo : rules::kPositionLimit);
-  }
-
-  // The tile of queries ends before `end_row`. The block gets no term unless `wanted`.
-  ANYATTN_DEVICE void wait(int* turn, int end_row, bool wanted) {
-    ptx::wait_for_flag(turn, next_, wanted && first_shared_row_ < end_row);
-    held_ = wanted ? turn : nullptr;
-  }
-
-  // Passes on the last block that was waited for, once its term has reached memory.
-  ANYATTN_DEVICE void pass() {
-    ptx::tma_wait_for_writes();
-    ptx::set_flag(held_, own_, held_ != nullptr);
-    held_ = nullptr;
-  }
-
- private:
-  int own_, next_, first_shared_row_;
-  int* held_ = nullptr;
-};
-
 // Each function takes the stage count of the tile of queries that it works on.
 template <class T, int kDim, int kQueries, int kKeys, DqSum kSum>
 struct DqGemm {
@@ -74,6 +45,7 @@ struct DqGemm {
   Tiles& tiles;
   Terms& terms;
   Pipeline<2>& pipeline;
+  Pipeline<1>* term_pipelines;  // In an ordered sum, each consumer has one to its writer warp.
   int warp;
 
   ANYATTN_DEVICE bool takes(unsigned count) const { return !kInTurn || count % 2 == warp / 4; }
@@ -93,29 +65,53 @@ struct DqGemm {
     start_gemm<T>(dq, columns_of(tiles.ds[pipeline.wait(count)], half_down()), columns_of(k, half_across()));
   }
 
-  // Begins to add the result of a finished GEMM to global memory. `tile` is the tile of queries.
-  ANYATTN_DEVICE void accumulate(const Term& dq, unsigned count, const DqAccum& accum, DqTarget target,
-                                 const TileInfo& tile, DqTurns& turns) const {
+  // Begins to add the result of a finished GEMM to global memory.
+  ANYATTN_DEVICE void accumulate(const Term& dq, unsigned count, const DqAccum& accum, DqTarget target) const {
     pipeline.release(count);
-    if constexpr (kSum == DqSum::ordered) {
-      turns.pass();
-    } else {
-      ptx::tma_wait_for_reads();
-    }
+    ptx::tma_wait_for_reads();
     __syncwarp();
-#pragma unroll
-    for (int block = 0; block < kColumns / 8; ++block) {
-      const float (&four)[4] = dq.blocks[0][block];
-      terms.of_warp[warp][accum_offset<AccumOrder::by_lane>(4 * block) / 4] = {four[0], four[1], four[2], four[3]};
-    }
-    ptx::fence_async();
-    const int columns = min(accum.columns - column(), kColumns);
-    const bool wanted = row() < target.rows && columns > 0;
-    const int64_t block = int64_t{target.first_block} + row() / 16;
-    if constexpr (kSum == DqSum::ordered)
-      turns.wait(accum.turns + block * DqAccum::kTurnsInBlock + half_across(), tile.first + kQueries, wanted);
-    ptx::tma_reduce_add(accum.data + (block * accum.columns + column()) * 16, ptx::shared_address(terms.of_warp[warp]),
-                        16 * columns * sizeof(float), wanted);
+    store_term(dq);
+    add_term(accum, target);
+  }
+
+  // In an ordered sum, a tile of keys adds each term after the next tile of keys, which the scheduler has handed out
+  // earlier. Waiting for that would stall a consumer, so it hands its terms to a writer warp.
+  ANYATTN_DEVICE void hand_to_writer(const Term& dq, unsigned count) const {
+    static_assert(!kInTurn);
+    pipeline.release(count);
+    ptx::Barrier& full = term_pipelines[warp / 4].acquire(count);
+    store_term(dq);
+    __syncwarp();
+    full.arrive_as_warp();
+  }
+
+  // The writer calls this for each work tile, in the place of its consumer's first warp. It advances `count`. A tile of
+  // keys goes by its end.
+  ANYATTN_DEVICE void add_in_order(const Params& params, const WorkTile& work, const DqAccum& accum,
+                                   unsigned& count) const {
+    Pipeline<1>& from_consumer = term_pipelines[warp / 4];
+    const int end = warp_uniform(work.first + kKeys);
+    const rules::Range rows_of_next = rules::rows_of_any_key(work.sequence.band, {end, end + kKeys});
+    const int first_shared_row = warp_uniform(rows_of_next.lo < rows_of_next.hi ? rows_of_next.lo : rules::kPositionLimit);
+    for_each_tile<Side::queries, kQueries, false>(params, work, kKeys, [&](const TileInfo& info, bool, int) {
+      const int64_t first_stat = row_stats_index(params, work.sequence, info.q_head) + info.first;
+      DqTarget target{static_cast<unsigned>(warp_uniform(first_stat / 16)), warp_uniform(work.sequence.band.rows - info.first)};
+#pragma unroll 1
+      for (int first = info.first; first <= info.first + info.unmasked_after * kQueries; first += kQueries, ++count) {
+        int* const flag = accum.turns + block_of(target) * DqAccum::kTurnsInBlock + half_across();
+        const bool wanted = row() < target.rows && column() < accum.columns;
+        ptx::wait_for_flag(flag, end + kKeys, wanted && first_shared_row < first + kQueries);
+        from_consumer.wait(count);
+#pragma unroll 1
+        for (int index = 0; index < 4; ++index)
+          DqGemm{tiles, terms, pipeline, term_pipelines, warp + index}.add_term(accum, target);
+        ptx::tma_wait_for_reads();
+        from_consumer.release(count);
+        ptx::tma_wait_for_writes();
+        ptx::set_flag(flag, end, wanted);
+        target = {target.first_block + kQueries / 16, target.rows - kQueries};
+      }
+    });
   }
 
   // Writes the result of a finished GEMM as dq itself.
@@ -127,6 +123,23 @@ struct DqGemm {
                dq);
   }
 
+  ANYATTN_DEVICE void store_term(const Term& dq) const {
+#pragma unroll
+    for (int block = 0; block < kColumns / 8; ++block) {
+      const float (&four)[4] = dq.blocks[0][block];
+      terms.of_warp[warp][accum_offset<AccumOrder::by_lane>(4 * block) / 4] = {four[0], four[1], four[2], four[3]};
+    }
+    ptx::fence_async();
+  }
+
+  ANYATTN_DEVICE void add_term(const DqAccum& accum, DqTarget target) const {
+    const int columns = min(accum.columns - column(), kColumns);
+    const bool wanted = row() < target.rows && columns > 0;
+    ptx::tma_reduce_add(accum.data + (block_of(target) * accum.columns + column()) * 16,
+                        ptx::shared_address(terms.of_warp[warp]), 16 * columns * sizeof(float), wanted);
+  }
+
+  ANYATTN_DEVICE int64_t block_of(DqTarget target) const { return int64_t{target.first_block} + row() / 16; }
   ANYATTN_DEVICE int half_down() const { return kHalvesDown ? warp / 4 : 0; }
   ANYATTN_DEVICE int half_across() const { return kHalvesAcross ? warp / 4 : 0; }
   ANYATTN_DEVICE int row() const { return half_down() * kWarpgroupRows + warp % 4 * 16; }

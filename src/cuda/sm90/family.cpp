@@ -121,7 +121,7 @@ class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
       : BackwardExecutable(problem, gpu, choice, AccumOrder::by_lane,
-                           choice.method->variant <= Variant::masked && problem.compute_type != core::DType::f32),
+                           choice.method->variant <= Variant::alibi && problem.compute_type != core::DType::f32),
         launcher_(problem, gpu, choice),
         planes_(reserve(launcher_.plane_bytes())) {
     reserve_counters(launcher_.counter_count());
@@ -190,7 +190,7 @@ double nanoseconds(const Candidates& candidates, const core::Problem& problem, c
   return choose(candidates, problem, gpu).nanoseconds + (written == 0 ? 0 : pass_nanoseconds(written * 5 / 3));
 }
 
-std::unique_ptr<core::Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const auto make = for_pass(problem, &make_executable<Forward, Choice>, &make_executable<Backward, Choice>);
   return make(problem, gpu, choose(candidates, problem, gpu));
 }

@@ -134,7 +134,7 @@ struct Forward : DependentLaunch {
           pv.finish();
         } else {
           const unsigned stage = shared_.k_pipeline.wait(j_);
-          info = kVariant == Variant::general && info.unmasked_after > 0 ? info.next_unmasked(kKeys)
+          info = modifies_scores(kVariant) && info.unmasked_after > 0 ? info.next_unmasked(kKeys)
                                                                          : shared_.infos[stage].read_as_warp();
           step<false>(info, is_first, AnyModifiers{});
         }
@@ -142,15 +142,18 @@ struct Forward : DependentLaunch {
         // A first step has completed the previous work tile's O, whose epilogue follows.
         if (is_first && work_count_ > 1) {
           const WorkTile& work = shared_.scheduler[work_count_ - 2];
-          previous_softmax.template finish<T>(o_, params_, work, first_column(),
+          previous_softmax.template finish<T>(o_, params_, work, {first_column(), params_.value_dim},
                                               [&](const WorkTile& own, int r) { return row_of(own, r); });
           shared_.scheduler.release(work_count_ - 2);
         }
         if (out_of_work) return;
 
         // Most time goes to the unmasked tiles. Calls with several modifiers have no loop of their own for them.
-        if constexpr (kVariant < Variant::general) {
+        if constexpr (!modifies_scores(kVariant)) {
           unmasked_loop(info, AnyModifiers{});
+        } else if constexpr (kVariant == Variant::alibi) {
+          if (warp_uniform(LoneAlibi::suits(params_, head_)))
+            unmasked_loop(info, LoneAlibi(params_, head_, queries_, info.first + kKeys));
         } else if constexpr (kConfig.buffers_bias) {
           if (info.unmasked_after > 0) try_lone_modifier(info);
         }
@@ -164,14 +167,11 @@ struct Forward : DependentLaunch {
     ANYATTN_DEVICE void try_lone_modifier(TileInfo& info) {
       const bool has_softcap = params_.softcap != 0;
       const bool has_bias = params_.bias.data != nullptr;
-      const bool has_alibi = params_.alibi_slopes.data != nullptr;
-      if (has_softcap + has_bias + has_alibi != 1 || params_.dropout_threshold != 0) return;
+      if (has_softcap == has_bias || params_.alibi_slopes.data != nullptr || params_.dropout_threshold != 0) return;
       if (has_softcap) {
         if (is_moderate(params_.softcap)) unmasked_loop(info, LoneSoftcap{params_});
-      } else if (has_bias) {
-        if (params_.bias_in_vectors) unmasked_loop(info, LoneBias{params_});
-      } else if (warp_uniform(LoneAlibi::suits(params_, head_))) {
-        unmasked_loop(info, LoneAlibi(params_, head_, queries_, info.first + kKeys));
+      } else if (params_.bias_in_vectors) {
+        unmasked_loop(info, LoneBias{params_});
       }
     }
 
@@ -310,7 +310,7 @@ struct Forward : DependentLaunch {
     int v_unused = 0;
 
     ANYATTN_DEVICE void run() {
-      shared.scheduler.template produce<Side::keys, kKeys, kVariant == Variant::general>(
+      shared.scheduler.template produce<Side::keys, kKeys, modifies_scores(kVariant)>(
           params, scheduling, [&](const auto&... each) { load(each...); });
       if (j > 0) load_v(v_unused);
     }

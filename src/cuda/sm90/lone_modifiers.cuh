@@ -36,8 +36,7 @@ class LoneAlibi {
   // Those two terms partly cancel, which a steep slope would show.
   ANYATTN_DEVICE static bool suits(const Params& params, const Head& head) {
     constexpr float kSteepest = 2;
-    return has_near_distances(params, head.q_offset) && is_moderate(params.scale) &&
-           fabsf(head.alibi_slope) <= kSteepest;
+    return has_near_distances(params, head.q_offset) && fabsf(head.alibi_slope) <= kSteepest;
   }
 
   ANYATTN_DEVICE LoneAlibi(const Params& params, const Head& head, const int (&queries)[2], int first_key)

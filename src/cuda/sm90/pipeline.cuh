@@ -181,6 +181,7 @@ class PingPongBarrier {
 
 inline constexpr int kProducerWarp = 0;
 inline constexpr int kSchedulerWarp = 1;
+inline constexpr int kFirstWriterWarp = 2;  // Only backward's ordered sum has these.
 inline constexpr int kFirstConsumerWarp = 4;
 
 struct BlockStart {

@@ -43,6 +43,14 @@ struct alignas(128) StatsRecords {
     ptx::wgmma<false, false>(BF16{}, result.blocks[0], selector.registers,
                              kBetweenBlocks << 32U | descriptor_start(records), true);
   }
+
+  // The whole warp calls this.
+  ANYATTN_DEVICE bool has_shifted_row() const {
+    bool shifted = false;
+#pragma unroll
+    for (int row = 0; row < kQueries; row += 32) shifted |= records[row + lane_index()].lse[1] == StatsRecord::kShifted;
+    return __any_sync(kWholeWarp, shifted);
+  }
 };
 
 // Nothing is left to subtract once the tensor cores have added the records.

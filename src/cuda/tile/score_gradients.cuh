@@ -45,6 +45,19 @@ ANYATTN_DEVICE void shift_rows(Tile& s, const Place& patch) {
   });
 }
 
+// Turns S = Q K^T - lse / scale into P, with ALiBi. A row with a RowShift has had nothing subtracted.
+template <class Place, class Tile>
+ANYATTN_DEVICE void alibi_probabilities(Tile& s, const Place& patch, const ElementBits<Tile>& mask,
+                                        bool has_shifted_row) {
+  scale_and_add_alibi(s, patch);
+  if (__builtin_expect(has_shifted_row, 0)) {
+    shift_rows(s, patch);
+    s.each([](float& score, int, int) { score = ptx::min_keeping_nan(score, 0); });
+  }
+  hide(s, patch, mask);
+  s.each([](float& score, int, int) { score = ptx::exp2(score * kLog2E); });
+}
+
 enum class GradientOf : uint8_t { scaled_product, bias };
 
 // Turns `s` from Q K^T into P after dropout, and `ds` from dP into the gradient that kOf asks for.

@@ -1,4 +1,4 @@
-// These functions apply the score modifiers to a fragment. Only general kernels have them.
+// These functions apply the score modifiers to a fragment. Only some variants of a kernel have them.
 #pragma once
 
 #include "cuda/tile/dropout.cuh"
@@ -101,6 +101,13 @@ ANYATTN_DEVICE void add_alibi(Tile& scores, const Place& patch) {
   }
 }
 
+// This rounds as modify_scores does.
+template <class Place, class Tile>
+ANYATTN_DEVICE void scale_and_add_alibi(Tile& scores, const Place& patch) {
+  scores.each([&](float& score, int, int) { score = __fmul_rn(score, patch.params.scale); });
+  add_alibi(scores, patch);
+}
+
 // Turns products q . k into modified scores, and tells on_derivative(r, c, derivative) about the softcap. The bias is
 // in `buffer` if the kernel has one and params.bias_in_vectors is set.
 template <class Place, class Tile, class Buffer, class OnDerivative>
@@ -136,7 +143,7 @@ ANYATTN_DEVICE void modify_scores(Tile& scores, const Place& patch, const Buffer
 // Gives what a score must still be multiplied by. Without modifiers, the exponential's own multiply takes the scale.
 template <Variant kVariant>
 ANYATTN_DEVICE float score_unit(const Params& params) {
-  return kVariant >= Variant::general ? 1.0F : params.scale;
+  return modifies_scores(kVariant) ? 1.0F : params.scale;
 }
 
 // Turns Q K^T into scores in score_unit, with -inf for what is hidden.
@@ -144,6 +151,7 @@ template <Variant kVariant, class Place, class Tile, class Buffer = NoBiasBuffer
 ANYATTN_DEVICE void finish_scores(Tile& scores, const Place& patch, const ElementBits<Tile>& mask,
                                   const Buffer& bias_buffer = {}) {
   if constexpr (kVariant >= Variant::general) modify_scores(scores, patch, bias_buffer, [](int, int, float) {});
+  if constexpr (kVariant == Variant::alibi) scale_and_add_alibi(scores, patch);
   hide(scores, patch, mask);
 }
 

@@ -102,10 +102,10 @@ class OnlineSoftmax {
     return {used ? __fmul_rn(running_max_[r], unit_) : -kInfinity, lanes_sum<4>(used ? sum_[r] : 0)};
   }
 
-  // This is forward's epilogue. It normalises O and writes it at `first_column`, with lse if that is column 0. The
+  // This is forward's epilogue. It normalises O and writes it to `columns`, with lse if they begin at 0. The
   // lane's row r is the QueryRow row_of(work, r). The sink counts in the first split.
   template <class T, class Tile, class RowOf>
-  ANYATTN_DEVICE void finish(Tile& o, const Params& params, const WorkTile work, int first_column,
+  ANYATTN_DEVICE void finish(Tile& o, const Params& params, const WorkTile work, rules::Range columns,
                              const RowOf& row_of) const {
     const Sequence& sequence = work.sequence;
     const int splits = params.key_splits.value;
@@ -134,7 +134,7 @@ class OnlineSoftmax {
     float* const lse =
         &element<float>(params.lse, sequence.batch_index, row.head * splits + work.split, sequence.q_begin + row.query);
     const bool writes_lse =
-        params.lse.data != nullptr && first_column == 0 && lane_index() % 4 < kLaneRows && row.query < sequence.q_span;
+        params.lse.data != nullptr && columns.lo == 0 && lane_index() % 4 < kLaneRows && row.query < sequence.q_span;
     const float value = splits == 1 ? finish_softmax(params, own).lse : own.state.max;
     if (writes_lse) lse[0] = value;
     if (writes_lse && splits > 1) lse[1] = own.state.sum;
@@ -142,8 +142,8 @@ class OnlineSoftmax {
     o.scale_rows(factors);
     with_result_type<T>(params.f32_results, [&]<class Element>(Element) {
       store_each_row(o, [&](int r) {
-        return query_rows<Element>(params.out, sequence, rows[r].head * splits + work.split, params.value_dim)
-            .from(rows[r].query, first_column);
+        return query_rows<Element>(params.out, sequence, rows[r].head * splits + work.split, columns.hi)
+            .from(rows[r].query, columns.lo);
       });
     });
   }
