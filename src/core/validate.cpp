@@ -117,8 +117,8 @@ bool Problem::reads_a_cache() const {
   constexpr int64_t kMostKeysToEachQuery = 4;
   constexpr int kMostDecodeQueries = 16;
   const auto rows_of = [this](Operand operand) { return tensors[operand].element_count() / head_dim; };
-  const bool may_leave_keys_unused =
-      has(Feature::paged) || may_have_uneven_keys() || tensors[Operand::q_offsets] || q_offset || may_hide_first_keys();
+  const bool may_leave_keys_unused = has(Feature::paged) || may_have_uneven_keys() || tensors[Operand::q_offsets] ||
+                                     (q_offset && window_right != rules::kUnbounded) || may_hide_first_keys();
   return pass == Pass::forward && (may_leave_keys_unused || expected_q_len <= kMostDecodeQueries) &&
          rows_of(Operand::k) > kMostKeysToEachQuery * rows_of(Operand::q);
 }

@@ -64,13 +64,17 @@ function(anyattn_add_family family elements gencode)
   endforeach()
 endfunction()
 
-# The passes and decode use programmatic dependent launch from Hopper on, which takes a second form of their code.
+# Kernels use programmatic dependent launch from Hopper on, which takes a second form of their code.
 # Jetson Orin cannot run sm_80 binaries, and needs the first form's PTX.
 set(both_forms "arch=compute_80,code=[sm_80,compute_80];arch=compute_90,code=[sm_90,compute_90]")
+# The sm80 family asks which form it runs, so it need not have both.
+string(REPLACE "," ";" sm80_forms "${ANYATTN_SM80_CODE}")
+list(TRANSFORM sm80_forms PREPEND "arch=compute_90,code=" REGEX "^[a-z]+_[19]")
+list(TRANSFORM sm80_forms PREPEND "arch=compute_80,code=" REGEX "^[a-z]+_8")
 anyattn_add_kernels(anyattn_cuda_passes "${both_forms}" decode/plan_splits.cu passes/tile_mask.cu passes/copy.cu
   passes/combine_parts.cu passes/finish_dq.cu passes/merge.cu passes/prologue.cu passes/row_stats.cu passes/zeros.cu)
 anyattn_add_family(decode "F32;F16;BF16" "${both_forms}" decode/instances.cu)
-anyattn_add_family(sm80 "F32;F16;BF16" "arch=compute_80,code=[${ANYATTN_SM80_CODE}]" sm80/forward.cu sm80/backward.cu)
+anyattn_add_family(sm80 "F32;F16;BF16" "${sm80_forms}" sm80/forward.cu sm80/backward.cu)
 anyattn_add_family(sm90 "F32;F16;BF16" arch=compute_90a,code=sm_90a sm90/forward.cu sm90/backward.cu)
 
 anyattn_add_kernels(anyattn_sm90_passes arch=compute_90a,code=sm_90a sm90/split_planes.cu)

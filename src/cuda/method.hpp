@@ -11,8 +11,17 @@ namespace anyattn::cuda {
 // Costs are the nanoseconds for which a work tile occupies one of an H100's multiprocessors, fitted to timings over
 // many lengths. Only their ratios matter.
 struct Costs {
-  int per_step;  // Each step of the main loop costs this.
-  int per_work;  // Each work tile costs this besides.
+  int per_step;             // Each step of the main loop costs this.
+  int per_work;             // Each work tile costs this besides.
+  int per_atomic_step = 0;  // A step costs this more in a kernel that may or may not add dQ by atomics.
+};
+
+// These nanoseconds show where too few blocks share a multiprocessor to hide them.
+struct Latency {
+  int start;
+  int per_step = 0;
+  float slowdown = 1;  // A lone block's step also takes this many times its cost.
+  int blocks_per_sm = 1;
 };
 
 struct Part : Tiling {
@@ -28,7 +37,7 @@ struct Method : Instance {
   bool packs_heads = false;
   bool gathers = false;
   bool can_add_dbias = false;
-  float slowdown_alone = 1;  // A block takes this many times its costs if no others fill its multiprocessor.
+  Latency latency{.start = 2900 + (variant == Variant::general ? 400 : 0)};
 };
 
 // These say how a problem is cut into work tiles, beyond the tiling. Params describes each.

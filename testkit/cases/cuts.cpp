@@ -79,10 +79,11 @@ void add_few_keys(CaseList& list) {
   list.add_in_each_width(
       {.name = "cuts/shared-bias", .sizes = {90, 2, 49, 49, 32}, .bias = Bias{.axes = kHeads | kRows | kColumns}});
   for (const int dim : {136, 264, 512}) {
-    list.add_in_each_width({.name = fmt::format("cuts/short-d{}", dim),
-                            .sizes = {.batch = 2, .heads = 3, .q_len = 37, .kv_len = 41, .head_dim = dim, .kv_heads = 1},
-                            .bias = Bias{.axes = kHeads | kRows | kColumns},
-                            .every_block_size = true});
+    list.add_in_each_width(
+        {.name = fmt::format("cuts/short-d{}", dim),
+         .sizes = {.batch = 2, .heads = 3, .q_len = 37, .kv_len = 41, .head_dim = dim, .kv_heads = 1},
+         .bias = Bias{.axes = kHeads | kRows | kColumns},
+         .every_block_size = true});
   }
   list.add_in_each_width({.name = "cuts/key-bias", .sizes = {20, 2, 150, 20}, .bias = Bias{.axes = kColumns}});
 }
@@ -163,7 +164,8 @@ void add_crowds(CaseList& list) {
   for (const auto& [length, dim] : {std::pair{128, 32}, {100, 64}, {750, 32}, {750, 40}, {750, 72}, {750, 96}})
     add({.name = fmt::format("cuts/many-{}-d{}", length, dim), .sizes = {6, 22, length, length, dim}});
 
-  add({.name = "cuts/few-queries-d256", .sizes = {.batch = 6, .heads = 11, .q_len = 59, .kv_len = 1100, .head_dim = 256}});
+  add({.name = "cuts/few-queries-d256",
+       .sizes = {.batch = 6, .heads = 11, .q_len = 59, .kv_len = 1100, .head_dim = 256}});
 
   // The scores leap by 7, 12, 30 and 200 within the band. Odd rows see nothing at first, and then only very low scores.
   const auto leaps = [](Inputs& inputs) {

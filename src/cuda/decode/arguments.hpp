@@ -26,6 +26,7 @@ struct SplitKv {
   int row_warps;       // Each takes 16 rows, and a block's other warps take other keys or columns.
   int row_tiles;
   int planned_rows;  // A sequence that turns out to have more packed rows is not split.
+  int fewest_keys;   // A split has about this many at least.
   bool v_within_k;
 
   // Each item, KV head and planned row has a SoftmaxState and a row of unnormalised O.
@@ -35,10 +36,10 @@ struct SplitKv {
   // Gives enough splits to fill the GPU. Where they stay long, it fills the GPU several times, so that the last round
   // is short.
   [[nodiscard]] constexpr int splits_for(int keys, int64_t all_keys) const {
-    constexpr float kShortest = 128;
     constexpr float kLong = 2048;
     const float one_round = static_cast<float>(all_keys) / static_cast<float>(blocks_at_once);
-    const float size = std::max(std::min(one_round, std::max(one_round / kMostRounds, +kLong)), +kShortest);
+    const float size =
+        std::max(std::min(one_round, std::max(one_round / kMostRounds, +kLong)), static_cast<float>(fewest_keys));
     return std::max(static_cast<int>((static_cast<float>(keys) / size) + 0.25F), 1);
   }
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/error.hpp"
 #include "core/rounding.hpp"
@@ -41,6 +42,8 @@ SplitKv plan_split_kv(const core::Problem& problem, const Gpu& gpu, const Instan
   split_kv.planned_rows = problem.expected_q_len * problem.group_size();
   const int tile_rows =
       std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(split_kv.planned_rows))), 16, instance.block_q);
+  // Loads from an unaligned cache may not overlap the GEMMs, so each tile takes much longer.
+  split_kv.fewest_keys = has_unaligned_cache(problem) ? instance.block_kv : 128;
   split_kv.row_warps = tile_rows / 16;
   split_kv.row_tiles = divide_up(split_kv.planned_rows, tile_rows);
   // One block keeps a multiprocessor's loads going, unless it has much to compute; and fewer splits merge sooner.
@@ -121,18 +124,13 @@ Candidates list_candidates(const core::Problem& problem) {
   return candidates_from(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend);
 }
 
-// Another family may be faster with few keys, where a block's fixed cost dominates; with more rows than one warp takes;
-// and over a large cache, which TMA reads faster. Long sequences of different lengths stay here, since only this family
-// gives each the splits that its length earns.
+// Only this family gives each of a batch's long sequences the splits that its length earns, and has a fast way to read
+// small pages or an unaligned cache.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewKeys = 256;
-  constexpr double kManyElements = 1.5e7;
-  const int keys = typical_keys_in_use(problem);
-  if (keys <= kFewKeys) return true;
-  if (needs_table(problem)) return false;
-  const double elements = 1.0 * problem.batch * problem.kv_heads * keys * (problem.head_dim + problem.value_dim);
-  return problem.expected_q_len * problem.group_size() > 16 ||
-         (elements > kManyElements && !problem.has(Feature::paged));
+  if (has_unaligned_cache(problem)) return false;
+  if (typical_keys_in_use(problem) <= kFewKeys) return true;
+  return !needs_table(problem) && (problem.expected_q_len * problem.group_size() > 16 || !problem.has(Feature::paged));
 }
 
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
@@ -140,16 +138,18 @@ double nanoseconds(const Candidates& candidates, const core::Problem& problem, c
   const SplitKv split_kv = plan_split_kv(problem, gpu, instance);
   const int keys = std::max(typical_keys_in_use(problem), 1);
   const int splits = split_kv.splits_for(keys, int64_t{keys} * problem.batch);
-  // These are Costs, for 16 rows against 16 keys, and for each 16 rows of a block.
-  const double per_step = (problem.compute_type == core::DType::f32 ? 1.0 : 0.3) * (instance.dim + 200);
-  constexpr double kPerWarp = 2500;
-  constexpr double kCombining = 3000;
-  constexpr double kWithoutTma = 1.08;
-  const double block =
-      split_kv.row_warps * (kPerWarp + (per_step * round_up(divide_up(keys, splits), instance.block_kv) / 16));
+  // These are the Costs and the Latency of a block, whose every 16 rows count alike.
+  const double per_step = (problem.compute_type == core::DType::f32 ? 5.2 : 0.5) * instance.dim * instance.block_kv /
+                          16 * split_kv.row_warps;
+  const double per_work = 1830.0 * split_kv.row_warps;
+  const double lone_step = per_step + 800;
+  constexpr double kStart = 1500;
+  const int steps = divide_up(divide_up(keys, splits), instance.block_kv);
   const double blocks = 1.0 * problem.batch * splits * problem.kv_heads * split_kv.row_tiles;
-  return (kWithoutTma * with_memory_time(block * std::max(blocks / gpu.multiprocessors, 1.0), problem)) +
-         (splits > 1 ? kCombining : 0);
+  const double crowded =
+      (per_work + (std::max(per_step, lone_step / 2) * steps)) * std::ceil(blocks / gpu.multiprocessors);
+  return kStart + with_memory_time(std::max(per_work + (lone_step * steps), crowded), problem) +
+         (splits > 1 ? combining_nanoseconds(0) : 0);
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

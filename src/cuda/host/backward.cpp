@@ -93,7 +93,7 @@ BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& 
       dk_(reserve_partials(Operand::dk, choice.cuts.group_parts * choice.cuts.query_splits)),
       dv_(reserve_partials(Operand::dv, dk_.count)),
       dbias_(adds_dbias_ ? reserve_in_f32(Operand::dbias, 1)
- : reserve_partials(Operand::dbias, count_bias_parts(problem, gpu))) {
+                         : reserve_partials(Operand::dbias, count_bias_parts(problem, gpu))) {
   if (problem[Operand::dbias] && !adds_dbias_) make_ready(bias_gradient_kernel(problem));
 }
 

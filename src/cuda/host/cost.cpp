@@ -6,6 +6,8 @@
 
 #include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
+#include "cuda/host/staging.hpp"
+#include "cuda/passes/passes.hpp"
 #include "rules/visibility.h"
 
 namespace anyattn::cuda {
@@ -13,9 +15,8 @@ namespace {
 
 using core::Operand;
 
-constexpr double kLaunchNanoseconds = 700;
-constexpr double kCombiningNanoseconds = 3200;
-constexpr double kMemoryBytesPerNanosecond = 4000;  // The L2 cache serves some of it.
+constexpr double kLaunchNanoseconds = 1700;
+constexpr double kMemoryBytesPerNanosecond = 4600;  // The L2 cache serves some of it.
 
 rules::Band typical_band(const core::Problem& problem) {
   const int rows = typical_length(problem, Side::queries);
@@ -32,7 +33,7 @@ double elements(const core::Problem& problem, Operand operand) {
 struct Load {
   double work_tiles = 0;
   double total = 0;
-  double longest = 0;
+  double longest = 0;  // This is its time alone on a multiprocessor.
   double shortest = std::numeric_limits<double>::max();
   int most_steps = 0;
 
@@ -60,7 +61,8 @@ class Estimator {
         best = {&method_, cuts, dq_sum_, time};
     };
     while (++cuts.group_parts <= problem_.group_size() && leaves_room(cuts.group_parts - 1)) {
-      if (problem_.group_size() % cuts.group_parts == 0 && partial_bytes(cuts) <= affordable_bytes(problem_)) try_cuts();
+      if (problem_.group_size() % cuts.group_parts == 0 && partial_bytes(cuts) <= affordable_bytes(problem_))
+        try_cuts();
     }
     if (problem_.has(core::Feature::batch_invariant) || dq_sum_ == DqSum::ordered) return best;
     // Splits pay only where the work tiles are too few to fill the multiprocessors evenly. Those numbers of them are
@@ -143,10 +145,16 @@ class Estimator {
     return parts;
   }
 
-  // A general kernel's costs leave out dropout's hash.
+  // A general kernel's costs leave out dropout's hash, and a bias that it must read element by element.
   [[nodiscard]] double per_step() const {
-    const bool hashes = method_.variant >= Variant::general && problem_.has(core::Feature::dropout);
-    return method_.costs.per_step * (hashes ? 1.5 : 1);
+    double per_score = 0;
+    if (method_.variant >= Variant::general) {
+      if (problem_.has(core::Feature::dropout)) per_score += 0.05;
+      if (problem_.has(core::Feature::bias) && problem_.kv_len % 8 != 0) per_score += 0.07;
+    }
+    const Costs& costs = method_.costs;
+    return costs.per_step + (per_score * method_.block_q * method_.block_kv) +
+           (dq_sum_ == DqSum::atomic ? costs.per_atomic_step : 0);
   }
 
   [[nodiscard]] Load load_of(const Part& part, const Cuts& cuts) const {
@@ -159,6 +167,8 @@ class Estimator {
     const int heads_in_turn = holds_queries ? 1 : problem_.group_size() / cuts.group_parts;
     const int64_t last_tile = divide_up(std::max(holds_queries ? band_.rows : band_.keys, 1), outer) - 1;
     const int chunks = part.variant == Variant::chunked ? divide_up(problem_.head_dim, part.dim) : 1;
+    const double lone_step = (per_step() * method_.latency.slowdown) + method_.latency.per_step;
+    const double crowded_step = std::max(per_step(), lone_step / method_.latency.blocks_per_sm);
     Load load{.work_tiles = tiles_in_batch(part.side, outer) * heads * splits * slice_count(part, problem_)};
     for (int sample = 0; sample < kSamples; ++sample) {
       const int first =
@@ -167,8 +177,9 @@ class Estimator {
       const rules::Range touched = rules::tiles_touching(
           holds_queries ? rules::keys_of_any_row(band_, tile) : rules::rows_of_any_key(band_, tile), inner);
       const int steps = divide_up(touched.hi - touched.lo, splits);
-      const double time = method_.costs.per_work + (per_step() * steps * heads_in_turn * chunks);
-      load += {0, time * load.work_tiles / kSamples, time, time};
+      const double all_steps = 1.0 * steps * heads_in_turn * chunks;
+      const double time = method_.costs.per_work + (crowded_step * all_steps);
+      load += {0, time * load.work_tiles / kSamples, method_.costs.per_work + (lone_step * all_steps), time};
       load.most_steps = std::max(load.most_steps, steps);
     }
     return load;
@@ -184,8 +195,12 @@ class Estimator {
   // A load ends no sooner than its longest tile, than an even division of all work, or than whole rounds of the
   // shortest.
   [[nodiscard]] double nanoseconds(const Load& load) const {
-    return std::max({load.longest * method_.slowdown_alone, load.total / gpu_.multiprocessors,
-                     load.shortest * std::ceil(load.work_tiles / gpu_.multiprocessors)});
+    // Where all the blocks at work read the same keys, they queue at a few slices of the L2 cache.
+    constexpr double kQueuing = 6;
+    const bool queues = load.work_tiles > 4.0 * gpu_.multiprocessors * problem_.batch * problem_.kv_heads;
+    return std::max({load.longest, load.total / gpu_.multiprocessors,
+                     load.shortest * std::ceil(load.work_tiles / gpu_.multiprocessors),
+                     queues ? kQueuing * load.work_tiles : 0});
   }
 
   // Counts the bytes of the f32 partial results, which are written, and read again to be combined.
@@ -197,12 +212,13 @@ class Estimator {
              (elements(problem_, Operand::dk) + elements(problem_, Operand::dv))));
   }
 
+  // dbias comes from the main kernel's atomics, or from a kernel that rebuilds the scores in tiles of 64 by 64.
   [[nodiscard]] double dbias_nanoseconds() const {
-    const double heads = 1.0 * problem_.batch * problem_.heads;
-    if (adds_dbias(method_, problem_)) return kCombiningNanoseconds + (0.1 * heads * band_.rows * band_.keys / gpu_.multiprocessors);
+    const double heads = 1.0 * problem_.batch * problem_.heads / gpu_.multiprocessors;
+    if (adds_dbias(method_, problem_))
+      return 2800 + pass_nanoseconds(elements(problem_, Operand::dbias) * 8) + (0.17 * heads * band_.rows * band_.keys);
     const double tiles = heads * divide_up(band_.rows, 64) * divide_up(band_.keys, 64);
-    const double per_tile = (problem_.compute_type == core::DType::f32 ? 40 : 10) * (problem_.head_dim + 64);
-    return (2 * kCombiningNanoseconds) + (per_tile * (2 + (tiles / gpu_.multiprocessors)));
+    return 9700 + ((problem_.compute_type == core::DType::f32 ? 33 : 14) * (problem_.head_dim + 64) * (2 + tiles));
   }
 
   [[nodiscard]] double nanoseconds(const Cuts& cuts) const {
@@ -220,12 +236,12 @@ class Estimator {
       const double chain = 1.5 * divide_up(band_.keys, method_.block_kv) * method_.costs.per_step;
       time = std::max(time, chain + pooled.shortest);
     }
-    time = with_memory_time(time, problem_);
+    time = method_.latency.start + with_memory_time(time, problem_);
     // The f32 accumulator is zeroed before and read after, and dq is written in a pass of its own.
     if (has_accumulator(dq_sum_)) time += pass_nanoseconds(elements(problem_, Operand::dq) * (4 + 4 + 2));
-    const int combinings = (cuts.key_splits > 1 ? 1 : 0) + (cuts.query_splits * cuts.group_parts > 1 ? 1 : 0);
+    if (const double bytes = partial_bytes(cuts); bytes > 0) time += combining_nanoseconds(bytes);
     if (problem_[Operand::dbias]) time += dbias_nanoseconds();
-    return time + (kCombiningNanoseconds * combinings) + (2 * partial_bytes(cuts) / kMemoryBytesPerNanosecond);
+    return time;
   }
 
   const Method& method_;
@@ -253,6 +269,11 @@ int typical_keys_in_use(const core::Problem& problem) {
 
 double pass_nanoseconds(double bytes) { return kLaunchNanoseconds + (bytes / kMemoryBytesPerNanosecond); }
 
+double combining_nanoseconds(double bytes) {
+  constexpr double kReadingInTurn = 550;
+  return kReadingInTurn + pass_nanoseconds(2 * bytes);
+}
+
 double with_memory_time(double nanoseconds, const core::Problem& problem) {
   const double queries = typical_length(problem, Side::queries);
   const double keys = typical_keys_in_use(problem);
@@ -260,16 +281,22 @@ double with_memory_time(double nanoseconds, const core::Problem& problem) {
   const double bytes = rows * (problem.head_dim + problem.value_dim) * size_of(problem.compute_type);
   const double moving = bytes * for_pass(problem, 1, 2) / kMemoryBytesPerNanosecond;
   // The two never overlap wholly.
-  constexpr double kExposed = 0.25;
+  constexpr double kExposed = 0.5;
   return std::max(nanoseconds, moving) + (kExposed * std::min(nanoseconds, moving));
 }
 
 // The kernel of its own serves where the main one lacks dS before a softcap, or would skip a bad sequence.
 bool adds_dbias(const Method& method, const core::Problem& problem) {
-  constexpr int64_t kMostElements = 4 << 20;
+  constexpr double kCachedBytes = 16 << 20;
+  constexpr int kWideBytes = 256;  // Rebuilding the scores of such heads costs more than any accumulator's traffic.
   const core::TensorLayout& dbias = problem[Operand::dbias];
+  const bool is_wide = problem.head_dim * size_of(problem.compute_type) >= kWideBytes;
+  const double bytes = static_cast<double>(dbias.extent.batch * dbias.extent.head * dbias.extent.row) *
+                       padded_dim(problem.kv_len, problem.compute_type) * sizeof(float);
+  const double most_bytes =
+      is_wide ? std::min<double>(affordable_bytes(problem), Zeroing::kMostElements) : kCachedBytes;
   return method.can_add_dbias && dbias && dbias.extent.row == problem.q_len && dbias.extent.column == problem.kv_len &&
-         dbias.element_count() > 0 && dbias.element_count() <= kMostElements && !has_device_lengths(problem) &&
+         bytes > 0 && bytes <= most_bytes && !has_device_lengths(problem) &&
          !problem.features.has_any({core::Feature::softcap, core::Feature::deterministic});
 }
 

@@ -17,7 +17,7 @@ struct Choice {
   double nanoseconds;
 };
 
-// Tells whether the main kernel adds dbias to an f32 accumulator, which must then stay in the L2 cache.
+// Tells whether the main kernel adds dbias to an f32 accumulator.
 bool adds_dbias(const Method& method, const core::Problem& problem);
 
 // Gives the time of a method with the best of its cuts.
@@ -45,6 +45,9 @@ double with_memory_time(double nanoseconds, const core::Problem& problem);
 
 // Gives the time of one more kernel, which reads and writes so many bytes.
 double pass_nanoseconds(double bytes);
+
+// Gives the time of writing partial results of so many bytes, and of the kernel that combines them.
+double combining_nanoseconds(double bytes);
 
 // Gives the lengths of a typical sequence, as far as the host can know them.
 int typical_length(const core::Problem& problem, Side side);

@@ -31,8 +31,7 @@ struct Family {
   double (*nanoseconds)(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu);
 
   // Prepares one of the candidates, which all cover the problem and have any forced block sizes. The GPU is current.
-  std::unique_ptr<Executable> (*prepare)(const Candidates& candidates, const core::Problem& problem,
-                                               const Gpu& gpu);
+  std::unique_ptr<Executable> (*prepare)(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu);
 };
 
 namespace decode {

@@ -89,6 +89,9 @@ struct Grid {
 // Loads the kernel onto the current GPU and lets it have its shared memory.
 void make_ready(const Instance& instance);
 
+// Tells whether the current GPU runs a form of the kernel that may use Hopper's instructions.
+bool runs_hopper_form(const EntryPoint& kernel);
+
 // An empty grid launches nothing.
 void launch_with(const EntryPoint& kernel, Grid grid, Stream stream, void** arguments);
 

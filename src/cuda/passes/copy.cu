@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/problem.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/passes/passes.hpp"
 #include "cuda/passes/warp_per_item.cuh"
@@ -8,11 +9,11 @@
 namespace anyattn::cuda {
 namespace {
 
-// A block takes a few whole rows. It finds where they lie once, and its threads then take neighbouring elements.
+// A block takes some whole rows, and finds where they lie once. Each thread then takes one column of a few of them.
 struct CopyPadded : DependentLaunch {
-  static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerSm = 6;
-  static constexpr int kInFlight = 8;
+  static constexpr int kThreads = core::kMaxHeadDim;
+  static constexpr int kBlocksPerSm = 2;
+  static constexpr int kInFlight = 16;
 
   struct Shared {
     int64_t from[kThreads], to[kThreads];
@@ -20,7 +21,7 @@ struct CopyPadded : DependentLaunch {
 
   struct Job : PaddedCopy {
     Divisor width;
-    int rows_in_block;
+    int rows_at_once, rows_in_block;
   };
   using Jobs = std::array<Job, kMostCopies>;
 
@@ -38,25 +39,26 @@ struct CopyPadded : DependentLaunch {
     }
     __syncthreads();
     ptx::wait_for_earlier_kernels();
-    float values[kInFlight];
+    const Quotient place = divide(threadIdx.x, job.width);
+    if (place.quotient >= min(job.rows_at_once, rows)) return;
+    float values[kInFlight]{};
     const auto each = [&](const auto& visit) {
 #pragma unroll
       for (int n = 0; n < kInFlight; ++n) {
-        const Quotient place = divide(n * kThreads + threadIdx.x, job.width);
-        if (place.quotient < rows) visit(values[n], place.quotient, place.remainder);
+        if (const int row = place.quotient + n * job.rows_at_once; row < rows) visit(n, row);
       }
     };
-    with_float_type(job.from.dtype, [&]<class T>(T) {
-      each([&](float& value, int row, int column) {
-        value = column < job.columns
-                    ? load_as_float(job.from.data, dtype_of(T{}), starts.from[row] + column * job.from.column)
-                    : 0;
+    if (place.remainder < job.columns) {
+      with_float_type(job.from.dtype, [&]<class T>(T) {
+        const T* const column = static_cast<const T*>(job.from.data) + place.remainder * job.from.column;
+        T loaded[kInFlight]{};
+        each([&](int n, int row) { loaded[n] = column[starts.from[row]]; });
+        each([&](int n, int) { values[n] = as_float(loaded[n]); });
       });
-    });
+    }
     with_float_type(job.to.dtype, [&]<class T>(T) {
-      each([&](float value, int row, int column) {
-        store_from_float(job.to.data, dtype_of(T{}), starts.to[row] + column * job.to.column, value);
-      });
+      T* const column = static_cast<T*>(job.to.data) + place.remainder * job.to.column;
+      each([&](int n, int row) { column[starts.to[row]] = from_float<T>(values[n]); });
     });
   }
 };
@@ -86,14 +88,13 @@ void append_rows(const Strided& fresh, const core::Axes& extent, const Slots& sl
 }
 
 void copy_padded(std::span<const PaddedCopy> copies, Stream stream) {
-  constexpr int kElements = CopyPadded::kThreads * CopyPadded::kInFlight;
-  static_assert(core::kMaxHeadDim <= kElements);
   CopyPadded::Jobs jobs{};
   Grid grid{0, static_cast<int>(copies.size())};
   for (size_t index = 0; index < copies.size(); ++index) {
     const core::Axes& extent = copies[index].extent;
-    const int rows = std::min<int>(kElements / extent.column, CopyPadded::kThreads);
-    jobs.at(index) = {copies[index], make_divisor(extent.column), rows};
+    const int rows_at_once = CopyPadded::kThreads / extent.column;
+    const int rows = std::min(rows_at_once * CopyPadded::kInFlight, CopyPadded::kThreads);
+    jobs.at(index) = {copies[index], make_divisor(extent.column), rows_at_once, rows};
     grid.blocks = std::max(grid.blocks, divide_up(extent.batch * extent.head * extent.row, rows));
   }
   if (!copies.empty()) launch(entry_point_of<CopyPadded>(), grid, stream, jobs);

@@ -43,7 +43,8 @@ struct FillWithZeros : DependentLaunch {
     const Quotient in_head = divide(in_row.quotient, job.rows);
     const Quotient pair = divide(in_head.quotient, job.heads);
     Bits* const row = &element<Bits>(job.to, pair.quotient, pair.remainder, in_head.remainder);
-    const int first = in_row.remainder * kVector - static_cast<int>(reinterpret_cast<uintptr_t>(row) % 16 / sizeof(Bits));
+    const int first =
+        in_row.remainder * kVector - static_cast<int>(reinterpret_cast<uintptr_t>(row) % 16 / sizeof(Bits));
     if (job.to.column == 1 && first >= 0 && first + kVector <= job.columns) {
       *reinterpret_cast<uint4*>(row + first) = {};
       return;

@@ -121,25 +121,30 @@ ANYATTN_DEVICE auto with_float_type(core::DType dtype, const Visit& visit) {
   __builtin_unreachable();
 }
 
+template <class T>
+ANYATTN_DEVICE float as_float(T element) {
+  if constexpr (kIsF32<T>) {
+    return element;
+  } else {
+    return ptx::unpack<T>(element.bits).x;
+  }
+}
+
+template <class T>
+ANYATTN_DEVICE T from_float(float value) {
+  if constexpr (kIsF32<T>) {
+    return value;
+  } else {
+    return {static_cast<uint16_t>(ptx::pack<T>(value, 0))};
+  }
+}
+
 ANYATTN_DEVICE float load_as_float(const void* array, core::DType dtype, int64_t index) {
-  return with_float_type(dtype, [&]<class T>(T) {
-    const T value = static_cast<const T*>(array)[index];
-    if constexpr (kIsF32<T>) {
-      return value;
-    } else {
-      return ptx::unpack<T>(value.bits).x;
-    }
-  });
+  return with_float_type(dtype, [&]<class T>(T) { return as_float(static_cast<const T*>(array)[index]); });
 }
 
 ANYATTN_DEVICE void store_from_float(void* array, core::DType dtype, int64_t index, float value) {
-  with_float_type(dtype, [&]<class T>(T) {
-    if constexpr (kIsF32<T>) {
-      static_cast<T*>(array)[index] = value;
-    } else {
-      static_cast<T*>(array)[index].bits = static_cast<uint16_t>(ptx::pack<T>(value, 0));
-    }
-  });
+  with_float_type(dtype, [&]<class T>(T) { static_cast<T*>(array)[index] = from_float<T>(value); });
 }
 
 }  // namespace anyattn::cuda

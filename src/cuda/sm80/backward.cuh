@@ -12,10 +12,31 @@
 
 namespace anyattn::cuda::sm80 {
 
+// Adds a fragment of 16 rows to the accumulator, of which the lane has `rows_left` from its first. From Hopper on there
+// are atomics for vectors.
+template <int kBlocks>
+ANYATTN_DEVICE void add_to_dq_accum(float* corner, const float (&blocks)[kBlocks][4], int rows_left, int columns) {
+  if (rows_left <= 0) return;
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    if (block % 2 == 0 && 8 * block >= columns) break;
+    const float (&four)[4] = blocks[block];
+#if __CUDA_ARCH__ >= 900
+    atomicAdd(reinterpret_cast<float4*>(corner + accum_offset<AccumOrder::by_lane>(4 * block)),
+              {four[0], four[1], four[2], four[3]});
+#else
+#pragma unroll
+    for (int n = 0; n < 4; ++n)
+      ptx::add_to_global(corner + accum_offset<AccumOrder::by_register>(4 * block + n), four[n],
+                         row_step(n / 2) < rows_left);
+#endif
+  }
+}
+
 // With Variant::chunked, all four operands pass through in chunks of kDim columns, and blockIdx.y picks a chunk of
 // the gradients.
 template <class T, Config kConfig>
-struct Backward {
+struct Backward : DependentLaunch {
   static constexpr int kDim = kConfig.dim, kQueries = kConfig.block_q, kKeys = kConfig.block_kv, kWarps = kConfig.warps;
   static constexpr Variant kVariant = kConfig.variant;
   static constexpr bool kGeneral = kVariant >= Variant::general;
@@ -47,8 +68,10 @@ struct Backward {
   const int warp;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum) {
+    wait_for_lengths(params);
     const WorkTile work = find_work_tile<Side::keys>(params, schedule);
-    if (!work.idle) Backward{params, work, shared_storage<Shared>(), warp_index()}.sum_gradients(dq_accum);
+    ptx::wait_for_earlier_kernels();
+    if (!work.idle) Backward{{}, params, work, shared_storage<Shared>(), warp_index()}.sum_gradients(dq_accum);
   }
 
   ANYATTN_DEVICE void sum_gradients(const DqAccum& dq_accum) const {
@@ -148,7 +171,8 @@ struct Backward {
   ANYATTN_DEVICE void add_dbias(const typename ScoreRegion::Tile& ds, const Patch<T, Side::keys>& patch) const {
     ScoreOperand<float, Patch<T, Side::keys>>{params.dbias, patch}.template each<typename ScoreRegion::Tile>(
         [&](int r, int c, const float* element, bool exists) {
-          ptx::add_to_global(const_cast<float*>(element), ds(r, c), exists && ds(r, c) != 0 && patch.down(r) < params.kv_len);
+          ptx::add_to_global(const_cast<float*>(element), ds(r, c),
+                             exists && ds(r, c) != 0 && patch.down(r) < params.kv_len);
         });
   }
 
@@ -168,13 +192,8 @@ struct Backward {
     for (int block = 0; block < QueryRegion::Tile::kRows / 16; ++block) {
       if (row + 16 * block >= work.sequence.band.rows) break;
       float* const corner = dq_accum_at(dq_accum, params, work.sequence, head, row + 16 * block, column);
-#pragma unroll
-      for (int index = 0; index < QueryRegion::Tile::kColumns / 2; ++index) {
-        if (index % 8 == 0 && column + 2 * index >= dq_accum.columns) break;
-        const bool is_used = row + 16 * block + lane_row() + row_step(index / 2 % 2) < work.sequence.band.rows;
-        ptx::add_to_global(corner + accum_offset<AccumOrder::by_register>(index),
-                           dq.blocks[block][index / 4][index % 4], is_used);
-      }
+      const int rows_left = work.sequence.band.rows - row - 16 * block - lane_row();
+      add_to_dq_accum(corner, dq.blocks[block], rows_left, dq_accum.columns - column);
     }
   }
 };

@@ -18,21 +18,27 @@ bool needs_index_check(const core::Problem& problem) {
   return problem.has(core::Feature::paged) || problem.batch > kFewSequences;
 }
 
+// Only the form for Hopper waits for earlier kernels.
+Instance as_it_runs(Instance kernel, bool has_hopper_form) {
+  kernel.dependent_launch = has_hopper_form;
+  return kernel;
+}
+
 class Forward final : public ForwardExecutable {
  public:
   Forward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
       : ForwardExecutable(problem, gpu, choice, needs_index_check(problem)),
-        method_(*choice.method),
-        schedule_(make_schedule(problem, gpu, Side::queries, method_.block_q, choice.cuts)) {
-    make_ready(method_);
+        main_(as_it_runs(*choice.method, runs_hopper_form(*choice.method))),
+        schedule_(make_schedule(problem, gpu, Side::queries, main_.block_q, choice.cuts)) {
+    make_ready(main_);
   }
 
  private:
   void launch_attention(const Run& run) const override {
-    launch(method_, {schedule_.count, slice_count(method_, problem())}, run.stream, run.params, schedule_);
+    launch(main_, {schedule_.count, slice_count(main_, problem())}, run.stream, run.params, schedule_);
   }
 
-  const Method& method_;
+  Instance main_;
   Schedule schedule_;
 };
 
@@ -40,8 +46,12 @@ class Forward final : public ForwardExecutable {
 class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
-      : BackwardExecutable(problem, gpu, choice, AccumOrder::by_register),
-        main_(*choice.method),
+      : Backward(problem, gpu, choice, runs_hopper_form(*choice.method)) {}
+
+ private:
+  Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice, bool has_hopper_form)
+      : BackwardExecutable(problem, gpu, choice, has_hopper_form ? AccumOrder::by_lane : AccumOrder::by_register),
+        main_(as_it_runs(*choice.method, has_hopper_form)),
         separate_dq_(instances(problem.compute_type).backward.separate_dq),
         main_schedule_(make_schedule(problem, gpu, Side::keys, main_.block_kv, choice.cuts)),
         dq_schedule_(make_schedule(problem, gpu, Side::queries, separate_dq_.block_q)) {
@@ -49,7 +59,6 @@ class Backward final : public BackwardExecutable {
     if (choice.dq_sum == DqSum::none) make_ready(separate_dq_);
   }
 
- private:
   void launch_gradients(const Run& run, const DqAccum& dq_accum) const override {
     launch(main_, {main_schedule_.count, slice_count(main_, problem())}, run.stream, run.params, main_schedule_,
            dq_accum);
@@ -58,7 +67,7 @@ class Backward final : public BackwardExecutable {
            dq_schedule_);
   }
 
-  const Method& main_;
+  Instance main_;
   const Instance& separate_dq_;
   Schedule main_schedule_, dq_schedule_;
 };
@@ -90,8 +99,7 @@ Choice choose(const Candidates& candidates, const core::Problem& problem, const 
 }
 
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  constexpr double kWithoutDependentLaunch = 200;
-  return choose(candidates, problem, gpu).nanoseconds + kWithoutDependentLaunch;
+  return choose(candidates, problem, gpu).nanoseconds;
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

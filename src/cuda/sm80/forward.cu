@@ -10,17 +10,20 @@ using enum Variant;
 
 // `batch_invariant` takes the first kernel that gathers and is wide enough. The small tiles are for short
 // sequences, where many blocks share a multiprocessor and hide each other's loads.
+// clang-format off
 constexpr Config kF32Table[] = {
     {.dim = 64, .block_q = 64, .block_kv = 64, .variant = plain},
     {.dim = 64, .block_q = 64, .block_kv = 32, .variant = general, .gathers = true},
     {.dim = 128, .block_q = 64, .block_kv = 32, .variant = plain},
     {.dim = 128, .block_q = 64, .block_kv = 32, .variant = chunked, .gathers = true},
-    {.dim = 32, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 16, .variant = general},
+    {.dim = 32, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 16, .variant = general, .packs_heads = true},
     {.dim = 32, .block_q = 64, .block_kv = 32, .blocks_per_sm = 3, .variant = general},
-    {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general},
+    {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general, .packs_heads = true},
     {.dim = 128, .block_q = 16, .block_kv = 16, .warps = 1, .variant = chunked},
-    {.dim = 256, .block_q = 32, .block_kv = 32, .variant = general, .warps_across = 2},
-    {.dim = 512, .block_q = 32, .block_kv = 32, .warps = 8, .variant = general, .warps_across = 4},
+    {.dim = 256, .block_q = 32, .block_kv = 32, .variant = general,
+     .packs_heads = true, .warps_across = 2},
+    {.dim = 512, .block_q = 32, .block_kv = 32, .warps = 8, .variant = general,
+     .packs_heads = true, .warps_across = 4},
 };
 
 constexpr Config k16BitTable[] = {
@@ -33,17 +36,18 @@ constexpr Config k16BitTable[] = {
     {.dim = 32, .block_q = 32, .block_kv = 32, .warps = 2, .blocks_per_sm = 10, .variant = general},
     {.dim = 32, .block_q = 64, .block_kv = 64, .blocks_per_sm = 4, .variant = general},
     {.dim = 32, .block_q = 128, .block_kv = 64, .blocks_per_sm = 3, .variant = plain},
-    {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 20, .variant = general},
+    {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 18, .variant = general, .packs_heads = true},
     {.dim = 64, .block_q = 32, .block_kv = 32, .warps = 2, .blocks_per_sm = 8, .variant = general},
-    {.dim = 128, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general},
-    {.dim = 128, .block_q = 16, .block_kv = 16, .blocks_per_sm = 6, .variant = general, .warps_across = 4},
+    {.dim = 128, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general, .packs_heads = true},
     {.dim = 256, .block_q = 16, .block_kv = 16, .warps = 1, .variant = chunked},
-    {.dim = 256, .block_q = 16, .block_kv = 16, .blocks_per_sm = 6, .variant = general, .warps_across = 4},
-    {.dim = 256, .block_q = 32, .block_kv = 32, .blocks_per_sm = 3, .variant = general, .warps_across = 2},
-    {.dim = 512, .block_q = 32, .block_kv = 16, .blocks_per_sm = 2, .variant = general, .warps_across = 2},
-    {.dim = 512, .block_q = 32, .block_kv = 16, .warps = 8, .blocks_per_sm = 2, .variant = general, .warps_across = 4},
-    {.dim = 512, .block_q = 16, .block_kv = 16, .blocks_per_sm = 4, .variant = general, .warps_across = 4},
+    {.dim = 256, .block_q = 16, .block_kv = 16, .blocks_per_sm = 5, .variant = general,
+     .packs_heads = true, .warps_across = 4},
+    {.dim = 256, .block_q = 32, .block_kv = 32, .blocks_per_sm = 3, .variant = general,
+     .packs_heads = true, .warps_across = 2},
+    {.dim = 512, .block_q = 32, .block_kv = 16, .blocks_per_sm = 2, .variant = general,
+     .packs_heads = true, .warps_across = 2},
 };
+// clang-format on
 
 }  // namespace
 

@@ -11,7 +11,7 @@ namespace anyattn::cuda::sm80 {
 
 // With Variant::chunked, Q and K pass through in chunks of kDim columns, and blockIdx.y picks a chunk of out.
 template <class T, Config kConfig>
-struct Forward {
+struct Forward : DependentLaunch {
   static constexpr int kDim = kConfig.dim, kQueries = kConfig.block_q, kKeys = kConfig.block_kv;
   static constexpr Variant kVariant = kConfig.variant;
   static constexpr bool kGeneral = kVariant >= Variant::general;
@@ -20,6 +20,8 @@ struct Forward {
   static constexpr int kBlocksPerSm = kConfig.blocks_per_sm;
   static constexpr int kAcross = kConfig.warps_across;
   static constexpr int kWarpRows = kQueries / (kConfig.warps / kAcross), kWarpColumns = kDim / kAcross;
+  static constexpr bool kPacksHeads = kConfig.packs_heads;
+  static_assert(!kPacksHeads || (kWarpRows == 16 && !kChunked));
   static_assert(kAcross == 1 || !kChunked);
   static constexpr Tiling kTiling{format_of(T{}), kDim, kDim, kQueries, kKeys, kVariant, kChunked};
 
@@ -32,7 +34,9 @@ struct Forward {
   };
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule) {
+    wait_for_lengths(params);
     const WorkTile work = find_work_tile<Side::queries>(params, schedule);
+    ptx::wait_for_earlier_kernels();
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     const int first_column = kChunked ? blockIdx.y * kDim : 0;
@@ -42,6 +46,10 @@ struct Forward {
     const int warp_columns = kAcross == 1 ? kWarpColumns : (params.value_dim + 16 * kAcross - 1) / (16 * kAcross) * 16;
     const int warp_column = warp % kAcross * warp_columns;
     const Rows<T> q = query_rows<T>(params.q, sequence, work.head, params.head_dim).from(work.first);
+    const auto row_at = [&](int row) {
+      return kPacksHeads ? packed_row(params, work, schedule.tile_size, row) : QueryRow{work.first + row, work.head};
+    };
+    const auto row_of = [&](const WorkTile&, int r) { return row_at(warp_row + lane_row() + row_step(r)); };
     Shared& shared = shared_storage<Shared>();
     const auto fetch_kv = [&](auto& to, const Matrix& matrix, int columns, int first_key, int column) {
       if constexpr (kConfig.gathers) {
@@ -53,11 +61,18 @@ struct Forward {
       }
     };
 
-    TileIterator<Side::keys, kKeys, kGeneral> tiles(sequence, {work.first, work.first + kQueries});
+    TileIterator<Side::keys, kKeys, kGeneral> tiles(
+        sequence, {work.first, work.first + (kPacksHeads ? static_cast<int>(schedule.tile_size.value) : kQueries)});
     tiles.keep_split(work.split, params.key_splits);
     VisibleTile tile = tiles.next(params, sequence, work.head);
     if (tile) {
-      shared.q.template fetch<kThreads>(q);
+      if constexpr (kPacksHeads) {
+        shared.q.template fetch_each_row<kThreads>([&](int row) {
+          return query_rows<T>(params.q, sequence, row_at(row).head, params.head_dim).from(row_at(row).query);
+        });
+      } else {
+        shared.q.template fetch<kThreads>(q);
+      }
       fetch_kv(shared.k, params.k, params.head_dim, tile.first, 0);
       fetch_kv(shared.v, params.v, params.value_dim, tile.first, first_column);
     }
@@ -65,7 +80,14 @@ struct Forward {
     OnlineSoftmax<kWarpRows> softmax(score_unit<kVariant>(params));
     Fragment<kWarpRows, kWarpColumns> o{};
     for (bool is_first = true; tile; is_first = false) {
-      const Patch<T, Side::queries> patch{params, sequence, head, work.first + warp_row, tile.first, tile};
+      const auto patch = [&] {
+        const Patch<T, Side::queries> unpacked{params, sequence, head, work.first + warp_row, tile.first, tile};
+        if constexpr (kPacksHeads) {
+          return PackedPatch<T>{unpacked, {row_of(work, 0).query, row_of(work, 1).query}};
+        } else {
+          return unpacked;
+        }
+      }();
       const auto mask = read_mask<Scores>(patch);
       finish_fetches();
       if (!is_first) fetch_kv(shared.v, params.v, params.value_dim, tile.first, first_column);
@@ -94,9 +116,7 @@ struct Forward {
     }
     const int first = first_column + warp_column;
     const int end = kAcross == 1 ? params.value_dim : min(first + warp_columns, params.value_dim);
-    softmax.template finish<T>(o, params, work, {first, end}, [&](const WorkTile&, int r) {
-      return QueryRow{work.first + warp_row + lane_row() + row_step(r), work.head};
-    });
+    softmax.template finish<T>(o, params, work, {first, end}, row_of);
   }
 };
 

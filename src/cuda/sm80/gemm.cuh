@@ -155,8 +155,7 @@ ANYATTN_DEVICE void gemm_step(float (*sums)[4], const uint32_t (&left)[4], const
 }
 
 template <class T, class Tile, class Left, class Right>
-ANYATTN_DEVICE void add_step(Tile& sum, const Left& left, const Right& right, int step,
-                             int columns = Tile::kColumns) {
+ANYATTN_DEVICE void add_step(Tile& sum, const Left& left, const Right& right, int step, int columns = Tile::kColumns) {
   static_assert(Left::kDepth == Right::kDepth && Tile::kColumns % 16 == 0);
   uint32_t a[Tile::kRows / 16][4];
 #pragma unroll

@@ -16,6 +16,7 @@ struct Config {
   int blocks_per_sm = 8 / warps;  // This bounds its registers.
   Variant variant;
   bool gathers = false;  // It can read pages and an unaligned cache.
+  bool packs_heads = false;
   int warps_across = 1;  // So many warps share their scores, and each takes a part of the head dim.
 };
 
@@ -28,29 +29,32 @@ struct Rates {
 
 template <class T>
 Method method_of(const Instance& instance, const Config& config, Side side) {
-  constexpr Rates kForward =
-      kIsF32<T> ? Rates{0.005, 0.21, 0.0085, 7, 0.098, 76, 0.06} : Rates{0.008, 0.1, 0.0011, 39, 0.019, 33, 0.09};
+  constexpr Rates kForward = kIsF32<T> ? Rates{0.02, 0.02, 0.0026, 119, 0.0012, 101, 0.046}
+                                       : Rates{0.001, 0.047, 0.00043, 37, 0.011, 81, 0.061};
   constexpr Rates kBackward =
-      kIsF32<T> ? Rates{0.018, 0.2, 0.019, 100, 0.16, 195, 0.012} : Rates{0.006, 0.05, 0.003, 98, 0.08, 154, 0.088};
+      kIsF32<T> ? Rates{0.15, 0.29, 0.0044, 200, 0.0079, 88, 0.17} : Rates{0.025, 0.13, 0.0014, 56, 0.025, 85, 0.11};
   const bool is_forward = side == Side::queries;
   const Rates& rates = is_forward ? kForward : kBackward;
   const int outer = is_forward ? config.block_q : config.block_kv;
   const int inner = is_forward ? config.block_kv : config.block_q;
-  const double per_score =
-      (config.variant == Variant::plain ? rates.per_score : rates.per_general_score) + (rates.per_product * config.dim);
+  const int repeats = is_forward ? config.warps_across : 1;  // So many warps find the same probabilities.
+  const double per_score = (config.variant == Variant::plain ? rates.per_score : rates.per_general_score * repeats) +
+                           (rates.per_product * config.dim);
   const double per_step =
       (outer * inner * per_score) + (config.warps * rates.per_warp) + (inner * config.dim * rates.per_inner_element);
   const double per_work = (config.warps * rates.per_warp_of_work) + (outer * config.dim * rates.per_outer_element);
+  const double per_atomic_step = is_forward ? 0 : 0.03 * config.block_q * config.dim;
   // Alone, a block has too few warps to fill the pipelines, and waits for memory in each step.
-  const double slowdown_alone = std::max({5.5 / config.warps, 800 / per_step, 1.0});
+  const Latency latency{1600 + (200 * repeats), 350, std::max(12.0F / static_cast<float>(config.warps), 1.0F),
+                        config.blocks_per_sm};
   return {instance,
           {{instance, side}},
-          {static_cast<int>(per_step), static_cast<int>(per_work)},
+          {static_cast<int>(per_step), static_cast<int>(per_work), static_cast<int>(per_atomic_step)},
           DqSum::none,
-          false,
+          config.packs_heads,
           config.gathers,
           !is_forward && config.variant >= Variant::general,
-          static_cast<float>(slowdown_alone)};
+          latency};
 }
 
 struct BackwardInstances {

@@ -76,6 +76,21 @@ struct alignas(kBanks == Banks::padded ? 16 : 128) SharedTile {
     }
   }
 
+  // Takes row n from the first of row_of(n).
+  template <int kThreads, class RowOf>
+  ANYATTN_DEVICE void fetch_each_row(const RowOf& row_of) {
+    constexpr int kThreadsInRow = std::min(kColumns / kVector, std::max(kThreads / kRows, 4));
+    const int column = threadIdx.x % kThreadsInRow * kVector;
+#pragma unroll 1
+    for (int row = threadIdx.x / kThreadsInRow; row < kRows; row += kThreads / kThreadsInRow) {
+      const Rows<T> from = row_of(row);
+#pragma unroll
+      for (int step = 0; step < kColumns; step += kThreadsInRow * kVector)
+        ptx::cp_async(address(row, column, 0, step), from.data + column + step,
+                      from.used > 0 && step < from.columns - column);
+    }
+  }
+
   // Fetches from k or v, which must be aligned and not paged. Keys that are not in use read as zeros.
   template <int kThreads>
   ANYATTN_DEVICE void fetch_kv(const Matrix& matrix, const Sequence& sequence, int kv_head, int first_key,

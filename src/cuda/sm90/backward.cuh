@@ -124,7 +124,9 @@ struct Backward {
     UnusedKeyFilter filter;
     [[no_unique_address]] typename Dq::Terms dq_terms;
     [[no_unique_address]] std::conditional_t<
-        kSharesRows, PartialScores<kInnerRows, kNeedsDs ? 2 : 1, kInnerRows * (kNeedsDs ? 2 : 1) <= 32 && !kIsF32<T> ? 2 : 1>, WholeScores> partial_scores;
+        kSharesRows,
+        PartialScores<kInnerRows, kNeedsDs ? 2 : 1, kInnerRows*(kNeedsDs ? 2 : 1) <= 32 && !kIsF32<T> ? 2 : 1>,
+        WholeScores> partial_scores;
     std::conditional_t<kBuffersBias, BiasBuffer<T, kOuterSide, kInnerRows>, NoBiasBuffer> biases[4 * kConsumers];
     OperandTiles<T, kOuterRows, kDim, kValueDim, kNeedsDs> outer[kOuterStages];
     OperandTiles<T, kInnerRows, kDim, kValueDim> inner[kStages];

@@ -92,10 +92,12 @@ struct DqGemm {
     Pipeline<1>& from_consumer = term_pipelines[warp / 4];
     const int end = warp_uniform(work.first + kKeys);
     const rules::Range rows_of_next = rules::rows_of_any_key(work.sequence.band, {end, end + kKeys});
-    const int first_shared_row = warp_uniform(rows_of_next.lo < rows_of_next.hi ? rows_of_next.lo : rules::kPositionLimit);
+    const int first_shared_row =
+        warp_uniform(rows_of_next.lo < rows_of_next.hi ? rows_of_next.lo : rules::kPositionLimit);
     for_each_tile<Side::queries, kQueries, false>(params, work, kKeys, [&](const TileInfo& info, bool, int) {
       const int64_t first_stat = row_stats_index(params, work.sequence, info.q_head) + info.first;
-      DqTarget target{static_cast<unsigned>(warp_uniform(first_stat / 16)), warp_uniform(work.sequence.band.rows - info.first)};
+      DqTarget target{static_cast<unsigned>(warp_uniform(first_stat / 16)),
+                      warp_uniform(work.sequence.band.rows - info.first)};
 #pragma unroll 1
       for (int first = info.first; first <= info.first + info.unmasked_after * kQueries; first += kQueries, ++count) {
         int* const flag = accum.turns + block_of(target) * DqAccum::kTurnsInBlock + half_across();

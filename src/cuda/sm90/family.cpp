@@ -174,10 +174,11 @@ Candidates list_candidates(const core::Problem& problem) {
   return found;
 }
 
-// Short sequences would leave most of this family's tiles empty, and f32 must repay its planes.
+// Short sequences would leave most of this family's tiles empty, f32 must repay its planes, and dbias needs
+// another kernel.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kShort = 256;
-  return problem.compute_type == core::DType::f32 ||
+  return problem.compute_type == core::DType::f32 || problem.has(Feature::bias_gradient) ||
          std::min(typical_length(problem, Side::queries), typical_keys_in_use(problem)) <= kShort;
 }
 

@@ -135,7 +135,7 @@ struct Forward : DependentLaunch {
         } else {
           const unsigned stage = shared_.k_pipeline.wait(j_);
           info = modifies_scores(kVariant) && info.unmasked_after > 0 ? info.next_unmasked(kKeys)
-                                                                         : shared_.infos[stage].read_as_warp();
+                                                                      : shared_.infos[stage].read_as_warp();
           step<false>(info, is_first, AnyModifiers{});
         }
 
@@ -184,11 +184,8 @@ struct Forward : DependentLaunch {
       }
     }
 
-    // Where the packed heads do not divide the tile, its last few rows are spare, and count as past the sequence.
     ANYATTN_DEVICE QueryRow row_of(const WorkTile& work, int r) const {
-      const Quotient place = divide(16 * warp_ + lane_row() + row_step(r), params_.packed_heads);
-      return {place.quotient < tile_queries_.value ? work.first + place.quotient : work.sequence.q_span,
-              work.head + place.remainder};
+      return packed_row(params_, work, tile_queries_, 16 * warp_ + lane_row() + row_step(r));
     }
 
     ANYATTN_DEVICE void begin_work(const WorkTile& work) {

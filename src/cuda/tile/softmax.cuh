@@ -9,6 +9,14 @@ namespace anyattn::cuda {
 
 ANYATTN_DEVICE float finite_or_zero(float value) { return value == -kInfinity ? 0 : value; }
 
+// Gives a row of forward's tile of `queries` from each packed head. Where those leave the last few rows spare, they
+// count as past the sequence.
+ANYATTN_DEVICE QueryRow packed_row(const Params& params, const WorkTile& work, const Divisor& queries, int row) {
+  const Quotient place = divide(row, params.packed_heads);
+  return {place.quotient < queries.value ? work.first + place.quotient : work.sequence.q_span,
+          work.head + place.remainder};
+}
+
 // The alignment lets split-KV move a state in one load or store.
 struct alignas(8) SoftmaxState : rules::SoftmaxState {};
 
