@@ -168,7 +168,9 @@ def test_continuous_batching(device, name, monkeypatch):
     if device == "cpu":
         pad_as_on_a_gpu(monkeypatch)
     prompts = [torch.randint(3, 64, (length,)).tolist() for length in (3, 21, 1, 9)]
-    assert continuous.batched(model, prompts, use_cuda_graph=device == "cuda") == continuous.alone(eager, prompts)
+    # Older releases race with themselves in asynchronous batching, whatever computes the attention.
+    settings = {"use_cuda_graph": device == "cuda"} | ({"use_async_batching": False} if RELEASE < (5, 27) else {})
+    assert continuous.batched(model, prompts, **settings) == continuous.alone(eager, prompts)
 
 
 @pytest.mark.skipif(RELEASE < (5, 27), reason="it adjusts private parts of transformers 5.27")

@@ -1,14 +1,11 @@
 """Tests continuous batching against the tokens that eager attention gives each prompt alone."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import transformers
 
 import anyattn.transformers
 from anyattn import _native
-from anyattn.transformers import _batching
 from continuous import NEW_TOKENS, alone, batched, configs, prompts
 from tiny_models import CACHE, RELEASE, build, needs_release, tiny_config
 
@@ -93,20 +90,28 @@ def test_a_manager_serves_requests_as_they_come(device):
     assert all(getattr(each, "use_cuda_graph", None) is None for each in settings.values())
 
 
-def test_a_step_waits_for_the_stream_that_copies_its_inputs(monkeypatch):
-    events = []
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_step_waits_for_the_stream_that_clears_and_fills_its_buffers(cuda, asynchronous, monkeypatch):
+    needs_release(5, 4)
+    kind = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    reset, assign = kind._reset_static_tensors, torch.Tensor.__setitem__
 
-    class Inputs:
-        config, device = models("llama")[0].config, torch.device("cuda")
-        compute_stream = SimpleNamespace(wait_stream=events.append)
+    def late_reset(self, *arguments, **keywords):
+        if self.device.type == "cuda":
+            torch.cuda._sleep(100_000_000)
+        reset(self, *arguments, **keywords)
 
-        def prepare_batch_tensors(self):
-            events.append("copies")
+    def late_assignment(tensor, index, value):
+        if tensor.is_cuda and torch.cuda.current_stream() == torch.cuda.default_stream():
+            torch.cuda._sleep(20_000_000)
+        assign(tensor, index, value)
 
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _device: "the copies' stream")
-    _batching._order_after_inputs(Inputs)
-    Inputs().prepare_batch_tensors()
-    assert events == ["copies", "the copies' stream"]
+    (ours, eager), inputs = models("llama", cuda), prompts()
+    expected, settings = alone(eager, inputs), {"use_cuda_graph": False, "use_async_batching": asynchronous}
+    assert batched(ours, inputs, **settings) == expected  # Loading the kernels would hide the race.
+    monkeypatch.setattr(kind, "_reset_static_tensors", late_reset)
+    monkeypatch.setattr(torch.Tensor, "__setitem__", late_assignment)
+    assert batched(ours, inputs, **settings) == expected
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

@@ -7,6 +7,7 @@ import copy
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -43,26 +44,38 @@ def watch_batching() -> None:
     _skip_for_anyattn(manager, "switch_to_cb_friendly_attn")
     for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
         _skip_for_anyattn(getattr(continuous_batching, "initialization", None), name)
-    _order_after_inputs(getattr(getattr(continuous_batching, "input_outputs", None), "ContinuousBatchingIOs", None))
+    buffers = getattr(continuous_batching, "input_outputs", None)
+    _follow(getattr(buffers, "ContinuousBatchingIOs", None), "prepare_batch_tensors", _wait_for_inputs)
+    for name in ("__init__", "reset"):
+        _follow(getattr(buffers, "ContinuousBatchingAsyncIOs", None), name, _wait_for_clearing)
 
 
-def _order_after_inputs(owner: Any) -> None:
-    """A step's inputs are copied on one stream and read on another, and transformers does not make that one wait.
-
-    anyattn reads the offsets at the very start of the step, when the copy may still be under way.
-    """
-    if (original := getattr(owner, "prepare_batch_tensors", None)) is None:
+def _follow(owner: Any, name: str, sequel: Callable[[Any], None]) -> None:
+    """Calls `sequel` with the instance after each call of a method, if this release has the class."""
+    if owner is None or (original := getattr(owner, name, None)) is None:
         return
 
     @functools.wraps(original)
-    def prepare(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
         result = original(self, *arguments, **keywords)
-        stream = getattr(self, "compute_stream", None)
-        if stream is not None and self.device.type == "cuda" and _uses_anyattn(self.config):
-            stream.wait_stream(torch.cuda.current_stream(self.device))
+        sequel(self)
         return result
 
-    owner.prepare_batch_tensors = prepare
+    setattr(owner, name, method)
+
+
+def _wait_for_inputs(buffers: Any) -> None:
+    """A step's inputs are copied on one stream and read on another, and transformers does not make that one wait."""
+    stream = getattr(buffers, "compute_stream", None)
+    if stream is not None and buffers.device.type == "cuda" and _uses_anyattn(buffers.config):
+        stream.wait_stream(torch.cuda.current_stream(buffers.device))
+
+
+def _wait_for_clearing(pairs: Any) -> None:
+    """Older releases clear their buffers on a stream that no step waits for, which may wipe the first tokens."""
+    buffers = pairs.io_pairs[0].device_io
+    if buffers.device.type == "cuda" and _uses_anyattn(buffers.config):
+        torch.cuda.current_stream(buffers.device).synchronize()
 
 
 def _uses_anyattn(config: Any) -> bool:

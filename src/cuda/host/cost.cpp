@@ -169,6 +169,9 @@ class Estimator {
     const int chunks = part.variant == Variant::chunked ? divide_up(problem_.head_dim, part.dim) : 1;
     const double lone_step = (per_step() * method_.latency.slowdown) + method_.latency.per_step;
     const double crowded_step = std::max(per_step(), lone_step / method_.latency.blocks_per_sm);
+    // The costs allow for one step that needs masking, but the band's edge crosses several under a tall tile.
+    const int more_masked_keys = holds_queries && is_banded(problem_) ? std::max(outer - inner, 0) : 0;
+    const double per_work = method_.costs.per_work + (0.02 * part.block_q * more_masked_keys);
     Load load{.work_tiles = tiles_in_batch(part.side, outer) * heads * splits * slice_count(part, problem_)};
     for (int sample = 0; sample < kSamples; ++sample) {
       const int first =
@@ -178,8 +181,8 @@ class Estimator {
           holds_queries ? rules::keys_of_any_row(band_, tile) : rules::rows_of_any_key(band_, tile), inner);
       const int steps = divide_up(touched.hi - touched.lo, splits);
       const double all_steps = 1.0 * steps * heads_in_turn * chunks;
-      const double time = method_.costs.per_work + (crowded_step * all_steps);
-      load += {0, time * load.work_tiles / kSamples, method_.costs.per_work + (lone_step * all_steps), time};
+      const double time = per_work + (crowded_step * all_steps);
+      load += {0, time * load.work_tiles / kSamples, per_work + (lone_step * all_steps), time};
       load.most_steps = std::max(load.most_steps, steps);
     }
     return load;

@@ -77,6 +77,9 @@ struct Backward : DependentLaunch {
   ANYATTN_DEVICE void sum_gradients(const DqAccum& dq_accum) const {
     const Sequence& sequence = work.sequence;
     const KeyRegion region(warp);
+    // From opposite ends, the two GEMMs leave different warps idle.
+    const Columns of_dk = columns_of_warp<KeyRegion>(warp, params.head_dim);
+    const Columns of_dv = columns_of_warp<KeyRegion>(kAcross > 1 ? kWarps - 1 - warp : warp, params.value_dim);
     typename KeyRegion::Tile dk{};
     typename KeyRegion::Tile dv{};
     if (!kChunked) fetch_kv(0);
@@ -88,10 +91,10 @@ struct Backward : DependentLaunch {
       while (tile) {
         store_p_and_ds(head, tile);
         // GEMM 3 is dV += P^T dO, and GEMM 4 is dK += dS^T Q.
-        if (is_wanted(region.column, params.value_dim))
-          gemm<T>(dv, paired_rows_of(shared.p, region.row), columns_of(shared.d_out, region.column));
-        if (is_wanted(region.column, params.head_dim))
-          gemm<T>(dk, paired_rows_of(shared.ds, region.row), columns_of(shared.q, region.column));
+        if (is_wanted(of_dv))
+          column_gemm<T, kAcross>(dv, paired_rows_of(shared.p, region.row), columns_of(shared.d_out, of_dv.first), of_dv.count);
+        if (is_wanted(of_dk))
+          column_gemm<T, kAcross>(dk, paired_rows_of(shared.ds, region.row), columns_of(shared.q, of_dk.first), of_dk.count);
         __syncthreads();
         const int first_query = tile.first;
         tile = tiles.next(params, sequence, head);
@@ -102,14 +105,31 @@ struct Backward : DependentLaunch {
     ptx::cp_async_wait_all();
     dk.scale(params.scale);
     if (kGeneral) dv.scale(params.dropout_accum_scale);
-    store_key_gradient<T>(params, params.dk, params.head_dim, work, region.row, block_column() + region.column, dk);
-    store_key_gradient<T>(params, params.dv, params.value_dim, work, region.row, block_column() + region.column, dv);
+    store_key_gradient<T>(params, params.dk, of_dk.end, work, region.row, block_column() + of_dk.first, dk);
+    store_key_gradient<T>(params, params.dv, of_dv.end, work, region.row, block_column() + of_dv.first, dv);
   }
 
   ANYATTN_DEVICE static int block_column() { return kChunked ? blockIdx.y * kDim : 0; }
 
+  // A warp computes `count` of a gradient's columns from `first` of the block's, and keeps those before `end`.
+  struct Columns {
+    int first, count, end;
+  };
+
+  // The warps of a wide kernel lie side by side, and share the columns that exist.
+  template <class Tiles>
+  ANYATTN_DEVICE static Columns columns_of_warp(int index, int dim) {
+    if constexpr (kAcross == 1) {
+      return {Tiles(index).column, Tiles::Tile::kColumns, dim};
+    } else {
+      static_assert(Tiles::Tile::kColumns * kWarps == kDim);
+      const int count = columns_for_each<kWarps>(dim);
+      return {index * count, count, min(index * count + count, dim)};
+    }
+  }
+
   // In f32 a test for padding repays itself.
-  ANYATTN_DEVICE static bool is_wanted(int column, int dim) { return !kIsF32<T> || block_column() + column < dim; }
+  ANYATTN_DEVICE static bool is_wanted(const Columns& own) { return !kIsF32<T> || block_column() + own.first < own.end; }
 
   // The block's own chunk comes last, so that it is still there for the GEMMs of the gradients.
   ANYATTN_DEVICE static int chunk_column(int turn) { return kChunked ? (blockIdx.y + 1 + turn) % gridDim.y * kDim : 0; }
@@ -179,21 +199,22 @@ struct Backward : DependentLaunch {
   // GEMM 5 is dQ += dS K, which atomics add to global memory unless the block holds all the keys.
   ANYATTN_DEVICE void add_dq(const DqAccum& dq_accum, int head, int first_query) const {
     const QueryRegion region(warp);
-    const int column = block_column() + region.column;
+    const Columns own = columns_of_warp<QueryRegion>(warp, params.head_dim);
+    const int column = block_column() + own.first;
     if (column >= params.head_dim) return;
     typename QueryRegion::Tile dq{};
-    gemm<T>(dq, columns_of(shared.ds, region.row), columns_of(shared.k, region.column));
+    column_gemm<T, kAcross>(dq, columns_of(shared.ds, region.row), columns_of(shared.k, own.first), own.count);
     const int row = first_query + region.row;
     if (dq_accum.sum == DqSum::direct) {
       dq.scale(params.scale);
-      return store_rows(query_rows<T>(params.dq, work.sequence, head, params.head_dim).from(row, column), dq);
+      return store_rows(query_rows<T>(params.dq, work.sequence, head, own.end).from(row, column), dq);
     }
 #pragma unroll
     for (int block = 0; block < QueryRegion::Tile::kRows / 16; ++block) {
       if (row + 16 * block >= work.sequence.band.rows) break;
       float* const corner = dq_accum_at(dq_accum, params, work.sequence, head, row + 16 * block, column);
       const int rows_left = work.sequence.band.rows - row - 16 * block - lane_row();
-      add_to_dq_accum(corner, dq.blocks[block], rows_left, dq_accum.columns - column);
+      add_to_dq_accum(corner, dq.blocks[block], rows_left, own.end - column);
     }
   }
 };

@@ -43,7 +43,7 @@ struct Forward : DependentLaunch {
     const int warp = warp_index();
     const int warp_row = warp / kAcross * kWarpRows;
     // Warps that share their scores share the columns that exist.
-    const int warp_columns = kAcross == 1 ? kWarpColumns : (params.value_dim + 16 * kAcross - 1) / (16 * kAcross) * 16;
+    const int warp_columns = kAcross == 1 ? kWarpColumns : columns_for_each<kAcross>(params.value_dim);
     const int warp_column = warp % kAcross * warp_columns;
     const Rows<T> q = query_rows<T>(params.q, sequence, work.head, params.head_dim).from(work.first);
     const auto row_at = [&](int row) {
@@ -112,7 +112,7 @@ struct Forward : DependentLaunch {
       finish_scores<kVariant>(s, patch, mask);
       softmax.update(s, [&](const auto& corrections) { o.scale_rows(corrections); });
       apply_dropout<kVariant>(s, patch);
-      gemm<T>(o, in_registers<T>(s), columns_of(shared.v, warp_column), warp_columns);  // O += P V
+      column_gemm<T, kAcross>(o, in_registers<T>(s), columns_of(shared.v, warp_column), warp_columns);  // O += P V
     }
     const int first = first_column + warp_column;
     const int end = kAcross == 1 ? params.value_dim : min(first + warp_columns, params.value_dim);

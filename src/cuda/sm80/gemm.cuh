@@ -155,14 +155,13 @@ ANYATTN_DEVICE void gemm_step(float (*sums)[4], const uint32_t (&left)[4], const
 }
 
 template <class T, class Tile, class Left, class Right>
-ANYATTN_DEVICE void add_step(Tile& sum, const Left& left, const Right& right, int step, int columns = Tile::kColumns) {
+ANYATTN_DEVICE void add_step(Tile& sum, const Left& left, const Right& right, int step) {
   static_assert(Left::kDepth == Right::kDepth && Tile::kColumns % 16 == 0);
   uint32_t a[Tile::kRows / 16][4];
 #pragma unroll
   for (int row = 0; row < Tile::kRows / 16; ++row) left.template load<Hand::left>(a[row], row, step);
 #pragma unroll
   for (int column = 0; column < Tile::kColumns / 16; ++column) {
-    if (16 * column >= columns) break;
     uint32_t b[4];
     right.template load<Hand::right>(b, column, step);
 #pragma unroll
@@ -170,14 +169,41 @@ ANYATTN_DEVICE void add_step(Tile& sum, const Left& left, const Right& right, in
   }
 }
 
-// Adds to sum[i][j] the dot product of left's outer index i and right's outer index j, for j below `columns`.
+// Adds to sum[i][j] the dot product of left's outer index i and right's outer index j.
 template <class T, class Tile, class Left, class Right>
-ANYATTN_DEVICE void gemm(Tile& sum, const Left& left, const Right& right, int columns = Tile::kColumns) {
+ANYATTN_DEVICE void gemm(Tile& sum, const Left& left, const Right& right) {
   // Unrolled in full, f32's many temporaries would be hoisted until they spill.
   constexpr int kSteps = Left::kDepth / kStepDepth<T>;
   constexpr int kF32Steps = Tile::kRows * Tile::kColumns < 32 * 64 ? 2 : 1;
 #pragma unroll(kIsF32<T> && !Left::kInRegisters ? kF32Steps : kSteps)
-  for (int step = 0; step < kSteps; ++step) add_step<T>(sum, left, right, step, columns);
+  for (int step = 0; step < kSteps; ++step) add_step<T>(sum, left, right, step);
+}
+
+// This is gemm() for the first `columns` only, if kAcross warps share the head dim. Each test for the end has all the
+// steps of a block of columns behind it, so that their latencies overlap.
+template <class T, int kAcross, class Tile, class Left, class Right>
+ANYATTN_DEVICE void column_gemm(Tile& sum, const Left& left, const Right& right, int columns) {
+  if constexpr (kAcross == 1) {
+    gemm<T>(sum, left, right);
+  } else {
+    constexpr int kSteps = Left::kDepth / kStepDepth<T>;
+    constexpr int kBlocks = Tile::kRows / 16;
+    uint32_t a[kSteps][kBlocks][4];
+#pragma unroll
+    for (int index = 0; index < kSteps * kBlocks; ++index)
+      left.template load<Hand::left>(a[index / kBlocks][index % kBlocks], index % kBlocks, index / kBlocks);
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns / 16; ++column) {
+      if (column > 0 && 16 * column >= columns) break;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        uint32_t b[4];
+        right.template load<Hand::right>(b, column, step);
+#pragma unroll
+        for (int row = 0; row < kBlocks; ++row) gemm_step<T>(&sum.blocks[row][2 * column], a[step][row], b);
+      }
+    }
+  }
 }
 
 // This is a GEMM over the head dim, which kAcross neighbouring warps share. The operands hold zeros from `depth` on,
@@ -222,6 +248,12 @@ struct ScoreTerms<Tile, kWarps, 1> {
   ANYATTN_DEVICE void put(Tile&, int) {}
   ANYATTN_DEVICE void add_up(Tile&, int) const {}
 };
+
+// Gives each of kWarps its share of the columns, in whole blocks.
+template <int kWarps>
+ANYATTN_DEVICE int columns_for_each(int columns) {
+  return (columns + 16 * kWarps - 1) / (16 * kWarps) * 16;
+}
 
 // This is one warp's tile of a kRows x kColumns result, with kWarpsDown of the block's kWarps down it.
 template <int kRows, int kColumns, int kWarps, int kWarpsDown>
