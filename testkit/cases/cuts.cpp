@@ -64,6 +64,19 @@ void add_packed_gqa(CaseList& list) {
     masked.bias = Bias{.axes = kRows | kColumns};
     list.add_in_each_width(masked);
   }
+  for (const int dim : {24, 64, 128, 200, 400}) {
+    Case spec{.name = fmt::format("cuts/group-small-d{}", dim),
+              .sizes = {.batch = 3, .heads = 14, .q_len = 5, .kv_len = 37, .head_dim = dim, .kv_heads = 2},
+              .options = {.causal = true},
+              .sinks = true,
+              .planted = true,
+              .forward_only = true,
+              .every_block_size = true};
+    list.add_in_each_width(varlen(named(spec, "-packed"), {5, 0, 1}, {37, 4, 20}));
+    spec.mask = Mask{.axes = kBatch | kRows | kColumns};
+    spec.bias = Bias{.axes = kRows | kColumns};
+    list.add_in_each_width(spec);
+  }
 }
 
 // One tile holds all the keys, so dq needs no sum, but some of its rows see no key.

@@ -6,6 +6,7 @@ import transformers
 
 import anyattn.transformers
 from anyattn import _native
+from anyattn.transformers import _batching
 from continuous import NEW_TOKENS, alone, batched, configs, prompts
 from tiny_models import CACHE, RELEASE, build, needs_release, tiny_config
 

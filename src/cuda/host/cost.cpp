@@ -60,9 +60,9 @@ class Estimator {
       if (const double time = nanoseconds(cuts); time < kWorthwhile * best.nanoseconds)
         best = {&method_, cuts, dq_sum_, time};
     };
-    while (++cuts.group_parts <= problem_.group_size() && leaves_room(cuts.group_parts - 1)) {
-      if (problem_.group_size() % cuts.group_parts == 0 && partial_bytes(cuts) <= affordable_bytes(problem_))
-        try_cuts();
+    for (int parts = cuts.group_parts + 1; parts <= problem_.group_size() && leaves_room(parts - 1); ++parts) {
+      cuts.group_parts = parts;
+      if (problem_.group_size() % parts == 0 && partial_bytes(cuts) <= affordable_bytes(problem_)) try_cuts();
     }
     if (problem_.has(core::Feature::batch_invariant) || dq_sum_ == DqSum::ordered) return best;
     // Splits pay only where the work tiles are too few to fill the multiprocessors evenly. Those numbers of them are
@@ -118,13 +118,15 @@ class Estimator {
     return batch_count(problem_, Side::keys) * problem_.kv_heads * tile_count(problem_, Side::keys, method_.block_kv);
   }
 
+  [[nodiscard]] bool has_groups_to_cut() const { return method_.parts.front().side == Side::keys && key_tiles() > 0; }
+
   [[nodiscard]] int64_t blocks_at_once() const {
     return int64_t{gpu_.multiprocessors} * std::max(128 / method_.block_kv, 1);
   }
 
   // Tells whether the GPU has room for more parts of a GQA group. The estimate then decides on them.
   [[nodiscard]] bool leaves_room(int group_parts) const {
-    return method_.parts.front().side == Side::keys && key_tiles() * group_parts < 2 * blocks_at_once();
+    return has_groups_to_cut() && key_tiles() * group_parts < 2 * blocks_at_once();
   }
 
   // A block sums dK and dV over a whole GQA group. With few KV heads that leaves too few blocks to fill the GPU, or to
@@ -132,7 +134,7 @@ class Estimator {
   [[nodiscard]] int choose_group_parts() const {
     constexpr int kLongEnough = 256;  // This many query rows repay a part's extra traffic.
     const int group = problem_.group_size();
-    if (method_.parts.front().side != Side::keys) return 1;
+    if (!has_groups_to_cut()) return 1;
     const auto fits = [&](int parts) { return partial_bytes({.group_parts = parts}) <= affordable_bytes(problem_); };
     if (wants_single_heads() && fits(group)) return group;
     const int64_t blocks = key_tiles();

@@ -92,9 +92,11 @@ struct Backward : DependentLaunch {
         store_p_and_ds(head, tile);
         // GEMM 3 is dV += P^T dO, and GEMM 4 is dK += dS^T Q.
         if (is_wanted(of_dv))
-          column_gemm<T, kAcross>(dv, paired_rows_of(shared.p, region.row), columns_of(shared.d_out, of_dv.first), of_dv.count);
+          column_gemm<T, kAcross>(dv, paired_rows_of(shared.p, region.row), columns_of(shared.d_out, of_dv.first),
+                                  of_dv.count);
         if (is_wanted(of_dk))
-          column_gemm<T, kAcross>(dk, paired_rows_of(shared.ds, region.row), columns_of(shared.q, of_dk.first), of_dk.count);
+          column_gemm<T, kAcross>(dk, paired_rows_of(shared.ds, region.row), columns_of(shared.q, of_dk.first),
+                                  of_dk.count);
         __syncthreads();
         const int first_query = tile.first;
         tile = tiles.next(params, sequence, head);
@@ -129,7 +131,9 @@ struct Backward : DependentLaunch {
   }
 
   // In f32 a test for padding repays itself.
-  ANYATTN_DEVICE static bool is_wanted(const Columns& own) { return !kIsF32<T> || block_column() + own.first < own.end; }
+  ANYATTN_DEVICE static bool is_wanted(const Columns& own) {
+    return !kIsF32<T> || block_column() + own.first < own.end;
+  }
 
   // The block's own chunk comes last, so that it is still there for the GEMMs of the gradients.
   ANYATTN_DEVICE static int chunk_column(int turn) { return kChunked ? (blockIdx.y + 1 + turn) % gridDim.y * kDim : 0; }
