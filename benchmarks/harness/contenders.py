@@ -1,6 +1,7 @@
 """Wraps anyattn and each of its peers as a step that can be repeated."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -107,6 +108,11 @@ def ours(name: str, inputs: Inputs, flops: float, tuning: Tuning | None = None, 
     return Contender(name, prepare, flops, ours=True)
 
 
+def _flash_accumulator_elements(q: Tensor) -> int:
+    batch, heads, rows, columns = q.shape
+    return batch * heads * math.ceil(rows / 128) * 128 * math.ceil(columns / 32) * 32
+
+
 def pytorch(name: str, inputs: Inputs, flops: float, *, causal: bool = False, dropout: float = 0) -> Contender:
     """Makes PyTorch a contender. If `name` is in BACKENDS it forces that back end; otherwise PyTorch chooses.
 
@@ -133,6 +139,8 @@ def pytorch(name: str, inputs: Inputs, flops: float, *, causal: bool = False, dr
     def prepare(backward: bool) -> Step:
         if name == "math" and inputs.q.shape[:3].numel() * inputs.k.size(2) > _MOST_MATH_SCORES:
             raise MemoryError("the score matrix is too large")
+        if name == "flash" and backward and _flash_accumulator_elements(inputs.q) >= 2**31:
+            raise MemoryError("its accumulator of dq would overflow its indices, and take the process with it")
         folds = (False, True) if causal and (inputs.mask is not None or inputs.bias is not None) else (False,)
         *preferred, last = itertools.product(folds, (False, True) if inputs.group > 1 else (False,))
         for form in preferred:

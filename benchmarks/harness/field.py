@@ -42,7 +42,11 @@ def _contenders(session: Session, workload: Workload, inputs: Inputs, peers: lis
 
             field.append(flash_attention_4(inputs, flops, causal))
         else:
-            field.append(pytorch(peer, inputs, flops, causal=causal, dropout=dropout))
+            # This back end leaves dbias unwritten in the tiles that causality hides.
+            hides_tiles = causal and max(workload.q_len, workload.kv_len) > 64
+            is_partial = (peer, which) == ("efficient", "backward") and workload.bias and hides_tiles
+            contender = pytorch(peer, inputs, flops, causal=causal, dropout=dropout)
+            field.append(dataclasses.replace(contender, comparable=not is_partial))
     return field
 
 

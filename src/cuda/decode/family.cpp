@@ -124,13 +124,20 @@ Candidates list_candidates(const core::Problem& problem) {
   return candidates_from(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend);
 }
 
-// Only this family gives each of a batch's long sequences the splits that its length earns, and has a fast way to read
-// small pages or an unaligned cache.
+// Another family may be faster with few keys, where a block's fixed cost dominates; with more rows than one warp takes;
+// with heads much narrower than any instance; and over a large cache, which TMA reads faster. Long sequences of
+// different lengths stay here, since only this family gives each the splits that its length earns.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewKeys = 256;
-  if (has_unaligned_cache(problem)) return false;
-  if (typical_keys_in_use(problem) <= kFewKeys) return true;
-  return !needs_table(problem) && (problem.expected_q_len * problem.group_size() > 16 || !problem.has(Feature::paged));
+  constexpr double kManyElements = 1.5e7;
+  const int keys = typical_keys_in_use(problem);
+  const int dim = std::max(problem.head_dim, problem.value_dim);
+  if (has_unaligned_cache(problem) && dim > 64) return false;
+  if (keys <= kFewKeys) return true;
+  if (needs_table(problem)) return false;
+  const double elements = 1.0 * problem.batch * problem.kv_heads * keys * (problem.head_dim + problem.value_dim);
+  return problem.expected_q_len * problem.group_size() > 16 ||
+         (!problem.has(Feature::paged) && (dim <= 48 || elements > kManyElements));
 }
 
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
@@ -144,12 +151,13 @@ double nanoseconds(const Candidates& candidates, const core::Problem& problem, c
   const double per_work = 1830.0 * split_kv.row_warps;
   const double lone_step = per_step + 800;
   constexpr double kStart = 1500;
+  constexpr double kWithoutTma = 1.08;
   const int steps = divide_up(divide_up(keys, splits), instance.block_kv);
   const double blocks = 1.0 * problem.batch * splits * problem.kv_heads * split_kv.row_tiles;
   const double crowded =
       (per_work + (std::max(per_step, lone_step / 2) * steps)) * std::ceil(blocks / gpu.multiprocessors);
-  return kStart + with_memory_time(std::max(per_work + (lone_step * steps), crowded), problem) +
-         (splits > 1 ? combining_nanoseconds(0) : 0);
+  return kStart + (kWithoutTma * with_memory_time(std::max(per_work + (lone_step * steps), crowded), problem)) +
+         (splits > 1 ? combining_nanoseconds(splits, 0) : 0);
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

@@ -244,7 +244,8 @@ class Estimator {
     time = method_.latency.start + with_memory_time(time, problem_);
     // The f32 accumulator is zeroed before and read after, and dq is written in a pass of its own.
     if (has_accumulator(dq_sum_)) time += pass_nanoseconds(elements(problem_, Operand::dq) * (4 + 4 + 2));
-    if (const double bytes = partial_bytes(cuts); bytes > 0) time += combining_nanoseconds(bytes);
+    if (const double bytes = partial_bytes(cuts); bytes > 0)
+      time += combining_nanoseconds(std::max(cuts.key_splits, cuts.query_splits * cuts.group_parts), bytes);
     if (problem_[Operand::dbias]) time += dbias_nanoseconds();
     return time;
   }
@@ -274,9 +275,8 @@ int typical_keys_in_use(const core::Problem& problem) {
 
 double pass_nanoseconds(double bytes) { return kLaunchNanoseconds + (bytes / kMemoryBytesPerNanosecond); }
 
-double combining_nanoseconds(double bytes) {
-  constexpr double kReadingInTurn = 550;
-  return kReadingInTurn + pass_nanoseconds(2 * bytes);
+double combining_nanoseconds(int parts, double bytes) {
+  return 1200 + (50 * std::min(parts, 64)) + pass_nanoseconds(2 * bytes);
 }
 
 double with_memory_time(double nanoseconds, const core::Problem& problem) {

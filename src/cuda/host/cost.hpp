@@ -47,7 +47,7 @@ double with_memory_time(double nanoseconds, const core::Problem& problem);
 double pass_nanoseconds(double bytes);
 
 // Gives the time of writing partial results of so many bytes, and of the kernel that combines them.
-double combining_nanoseconds(double bytes);
+double combining_nanoseconds(int parts, double bytes);
 
 // Gives the lengths of a typical sequence, as far as the host can know them.
 int typical_length(const core::Problem& problem, Side side);

@@ -39,6 +39,7 @@ constexpr Config k16BitTable[] = {
     {.dim = 64, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 18, .variant = general, .packs_heads = true},
     {.dim = 64, .block_q = 32, .block_kv = 32, .warps = 2, .blocks_per_sm = 8, .variant = general},
     {.dim = 128, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 12, .variant = general, .packs_heads = true},
+    {.dim = 128, .block_q = 64, .block_kv = 16, .blocks_per_sm = 4, .variant = general},
     {.dim = 256, .block_q = 16, .block_kv = 16, .warps = 1, .variant = chunked},
     {.dim = 256, .block_q = 16, .block_kv = 16, .blocks_per_sm = 5, .variant = general,
      .packs_heads = true, .warps_across = 4},

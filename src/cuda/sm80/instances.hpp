@@ -29,10 +29,10 @@ struct Rates {
 
 template <class T>
 Method method_of(const Instance& instance, const Config& config, Side side) {
-  constexpr Rates kForward = kIsF32<T> ? Rates{0.02, 0.02, 0.0026, 119, 0.0012, 101, 0.046}
+  constexpr Rates kForward = kIsF32<T> ? Rates{0.02, 0.02, 0.0036, 135, 0.0012, 101, 0.046}
                                        : Rates{0.001, 0.047, 0.00043, 37, 0.011, 81, 0.061};
   constexpr Rates kBackward =
-      kIsF32<T> ? Rates{0.15, 0.29, 0.0044, 200, 0.0079, 88, 0.17} : Rates{0.025, 0.13, 0.0014, 56, 0.025, 85, 0.11};
+      kIsF32<T> ? Rates{0.15, 0.29, 0.0068, 200, 0.0079, 88, 0.17} : Rates{0.025, 0.13, 0.0014, 56, 0.025, 85, 0.11};
   const bool is_forward = side == Side::queries;
   const Rates& rates = is_forward ? kForward : kBackward;
   const int outer = is_forward ? config.block_q : config.block_kv;

@@ -26,7 +26,7 @@ constexpr ForwardConfig k16BitTable[] = {
     {.dim =  64, .block_q = 192, .block_kv =  80, .kv_stages = 4, .costs = {730, 1420}},
     {.dim =  64, .block_q = 128, .block_kv = 128, .kv_stages = 3, .costs = {900, 1420}},
     {.dim =  64, .block_q =  64, .block_kv = 128, .kv_stages = 3, .costs = {690, 1070}},
-    {.dim =  64, .block_q =  64, .block_kv =  64, .kv_stages = 3, .costs = {450, 830}},
+    {.dim =  64, .block_q =  64, .block_kv =  64, .kv_stages = 3, .costs = {480, 830}},
     {.dim =  64, .block_q = 192, .block_kv = 128, .variant = alibi, .kv_stages = 3, .costs = {1270, 2300}},
     {.dim =  64, .block_q = 128, .block_kv = 128, .variant = dropout, .kv_stages = 3, .costs = {1560, 1710}},
     {.dim =  64, .block_q = 192, .block_kv =  64, .variant = general, .kv_stages = 4, .buffers_bias = true, .costs = {1000, 1710}},
