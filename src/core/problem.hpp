@@ -92,10 +92,11 @@ struct Problem {
 
   // Plain scores are the products q . k times a scale that keeps their order and neither underflows nor overflows as a
   // factor. A kernel may then take the maximum of the products, and fold the scale into the exponential.
-  [[nodiscard]] bool has_plain_scores() const {
-    return !features.has_any({Feature::softcap, Feature::bias, Feature::alibi}) && has_moderate_scale();
+  [[nodiscard]] bool has_plain_scores() const { return has_plain_scores_before_alibi() && !has(Feature::alibi); }
+
+  [[nodiscard]] bool has_plain_scores_before_alibi() const {
+    return !features.has_any({Feature::softcap, Feature::bias}) && scale >= 0x1p-60F && scale <= 0x1p60F;
   }
-  [[nodiscard]] bool has_moderate_scale() const { return scale >= 0x1p-60F && scale <= 0x1p60F; }
 
   // A plain call has plain scores, and nothing but the band removes any of them.
   [[nodiscard]] bool is_plain() const {

@@ -67,7 +67,7 @@ endfunction()
 # Kernels use programmatic dependent launch from Hopper on, which takes a second form of their code.
 # Jetson Orin cannot run sm_80 binaries, and needs the first form's PTX.
 set(both_forms "arch=compute_80,code=[sm_80,compute_80];arch=compute_90,code=[sm_90,compute_90]")
-# The sm80 family asks which form it runs, so it need not have both.
+# The sm80 family asks at run time which form it has got, so it needs no PTX of the second.
 string(REPLACE "," ";" sm80_forms "${ANYATTN_SM80_CODE}")
 list(TRANSFORM sm80_forms PREPEND "arch=compute_90,code=" REGEX "^[a-z]+_[19]")
 list(TRANSFORM sm80_forms PREPEND "arch=compute_80,code=" REGEX "^[a-z]+_8")

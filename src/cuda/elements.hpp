@@ -28,10 +28,6 @@ constexpr core::Format format_of(F32 /*element*/) { return core::Format::f32; }
 constexpr core::Format format_of(F16 /*element*/) { return core::Format::f16; }
 constexpr core::Format format_of(BF16 /*element*/) { return core::Format::bf16; }
 
-constexpr core::DType dtype_of(F32 /*element*/) { return core::DType::f32; }
-constexpr core::DType dtype_of(F16 /*element*/) { return core::DType::f16; }
-constexpr core::DType dtype_of(BF16 /*element*/) { return core::DType::bf16; }
-
 // Returns visit(T{}), where T is the element type of a compute type.
 template <class Visit>
 decltype(auto) with_element(core::DType compute_type, const Visit& visit) {

@@ -9,14 +9,14 @@
 namespace anyattn::cuda {
 
 // Costs are the nanoseconds for which a work tile occupies one of an H100's multiprocessors, fitted to timings over
-// many lengths. Only their ratios matter.
+// many lengths.
 struct Costs {
   int per_step;             // Each step of the main loop costs this.
   int per_work;             // Each work tile costs this besides.
-  int per_atomic_step = 0;  // A step costs this more in a kernel that may or may not add dQ by atomics.
+  int per_atomic_step = 0;  // Where one kernel has several ways to make dQ, atomics add this to a step.
 };
 
-// These nanoseconds show where too few blocks share a multiprocessor to hide them.
+// A kernel also waits for some nanoseconds, which other blocks on its multiprocessor may hide, except for its start.
 struct Latency {
   int start;
   int per_step = 0;
@@ -37,7 +37,7 @@ struct Method : Instance {
   bool packs_heads = false;
   bool gathers = false;
   bool can_add_dbias = false;
-  Latency latency{.start = 2900 + (variant == Variant::general ? 400 : 0)};
+  Latency latency{.start = 2900 + (variant == Variant::general ? 400 : 0)};  // This is sm90's.
 };
 
 // These say how a problem is cut into work tiles, beyond the tiling. Params describes each.

@@ -290,7 +290,7 @@ double with_memory_time(double nanoseconds, const core::Problem& problem) {
   return std::max(nanoseconds, moving) + (kExposed * std::min(nanoseconds, moving));
 }
 
-// The kernel of its own serves where the main one lacks dS before a softcap, or would skip a bad sequence.
+// The main kernel cannot do so under a softcap, whose derivative its dS includes, or where it may skip a bad sequence.
 bool adds_dbias(const Method& method, const core::Problem& problem) {
   constexpr double kCachedBytes = 16 << 20;
   constexpr int kWideBytes = 256;  // Rebuilding the scores of such heads costs more than any accumulator's traffic.

@@ -15,8 +15,7 @@ bool knows_options(Variant variant, const core::Problem& problem) {
   switch (variant) {
     case Variant::plain: return problem.is_plain();
     case Variant::masked: return problem.has_plain_scores() && !problem.has(dropout);
-    case Variant::alibi:
-      return problem.has(alibi) && problem.has_moderate_scale() && !problem.features.has_any({softcap, bias, dropout});
+    case Variant::alibi: return problem.has_plain_scores_before_alibi() && problem.has(alibi) && !problem.has(dropout);
     case Variant::dropout: return problem.has_plain_scores();
     case Variant::general:
     case Variant::chunked: break;

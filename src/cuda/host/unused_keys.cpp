@@ -26,7 +26,7 @@ constexpr auto kAlongKeys = std::to_array<std::pair<Operand, core::Axis>>({
     {Operand::dbias, &Axes::column},
 });
 
-bool is_gradient(Operand operand) { return traits_of(operand).access(core::Pass::backward) == core::Access::written; }
+bool is_gradient(Operand operand) { return traits_of(operand).gradient_of.has_value(); }
 
 }  // namespace
 

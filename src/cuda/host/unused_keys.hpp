@@ -12,6 +12,7 @@ namespace anyattn::cuda {
 // Gives null if the host knows of too few such keys.
 std::unique_ptr<const core::Problem> without_unused_keys(const core::Problem& problem);
 
+// Zeroes dk, dv and dbias from `first_key` on.
 void zero_gradients_of_keys(const core::Problem& problem, int first_key, const core::Buffers& buffers, Stream stream);
 
 }  // namespace anyattn::cuda

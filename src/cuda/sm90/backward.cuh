@@ -110,6 +110,10 @@ struct Backward {
   using Scores = Fragment<16, kInnerRows>;
   using Dq = std::conditional_t<kSumsDq, DqGemm<T, kDim, kInnerRows, kOuterRows, kDqSum>, NoDqGemm>;
   using Stats = std::conditional_t<kGemmsAddStats, StatsRecords<kInnerRows>, SharedRowStats<kInnerRows>>;
+  // Consumers that share rows trade their terms of S and dP, through two buffers if shared memory has room for them.
+  static constexpr int kTraded = kNeedsDs ? 2 : 1;
+  static constexpr bool kHasRoomForTwo = !kIsF32<T> && kTraded * kInnerRows <= 32;
+  using TradedScores = PartialScores<kInnerRows, kTraded, kHasRoomForTwo ? 2 : 1>;
 
   // The statistics come first because compute-sanitizer takes a GEMM to read twice their size.
   struct Shared {
@@ -123,10 +127,7 @@ struct Backward {
     TileScheduler scheduler;
     UnusedKeyFilter filter;
     [[no_unique_address]] typename Dq::Terms dq_terms;
-    [[no_unique_address]] std::conditional_t<
-        kSharesRows,
-        PartialScores<kInnerRows, kNeedsDs ? 2 : 1, kInnerRows*(kNeedsDs ? 2 : 1) <= 32 && !kIsF32<T> ? 2 : 1>,
-        WholeScores> partial_scores;
+    [[no_unique_address]] std::conditional_t<kSharesRows, TradedScores, WholeScores> partial_scores;
     std::conditional_t<kBuffersBias, BiasBuffer<T, kOuterSide, kInnerRows>, NoBiasBuffer> biases[4 * kConsumers];
     OperandTiles<T, kOuterRows, kDim, kValueDim, kNeedsDs> outer[kOuterStages];
     OperandTiles<T, kInnerRows, kDim, kValueDim> inner[kStages];

@@ -85,8 +85,8 @@ struct DqGemm {
     full.arrive_as_warp();
   }
 
-  // The writer calls this for each work tile, in the place of its consumer's first warp. It advances `count`. A tile of
-  // keys goes by its end.
+  // The writer calls this for each work tile, in the place of its consumer's first warp. It advances `count`. A flag
+  // holds the end of the tile of keys that has added its term last.
   ANYATTN_DEVICE void add_in_order(const Params& params, const WorkTile& work, const DqAccum& accum,
                                    unsigned& count) const {
     Pipeline<1>& from_consumer = term_pipelines[warp / 4];
