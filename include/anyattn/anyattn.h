@@ -46,8 +46,18 @@ typedef enum anyattn_dtype {
   ANYATTN_BF16 = 3,
   ANYATTN_I32 = 4,
   ANYATTN_I64 = 5,
-  ANYATTN_BOOL = 6 /* It takes one byte, and anything but 0 is true. */
+  ANYATTN_BOOL = 6, /* It takes one byte, and anything but 0 is true. */
+  ANYATTN_E4M3 = 7, /* This is float8_e4m3fn, which reaches 448 and has no infinities. */
+  ANYATTN_U8 = 8    /* These bytes hold the blocks of an anyattn_format. */
 } anyattn_dtype;
+
+/* A block format is ggml's. Each 32 elements of a row take one block, which begins with an f16 d. The tensor is u8, and
+ * its last axis is a row's bytes, which are contiguous and begin at an even address. */
+typedef enum anyattn_format {
+  ANYATTN_BY_DTYPE = 0, /* The tensor holds plain elements. */
+  ANYATTN_Q8_0 = 1,     /* 32 int8 follow d, and each means d x value. */
+  ANYATTN_Q4_0 = 2 /* 16 bytes follow d, with elements 0 to 15 in their low nibbles; each means d x (nibble - 8). */
+} anyattn_format;
 
 #define ANYATTN_MAX_RANK 4
 
@@ -69,7 +79,7 @@ ANYATTN_API const char* anyattn_dtype_name(int32_t dtype);
 ANYATTN_API anyattn_status anyattn_tensor_contiguous(void* data, int32_t dtype, int32_t rank, const int64_t* shape,
                                                      anyattn_tensor* tensor);
 
-/* Converts `count` host values among f32, f16 and bf16, rounding to nearest even. */
+/* Converts `count` host values among f32, f16, bf16 and e4m3, rounding to nearest even. e4m3 saturates. */
 ANYATTN_API anyattn_status anyattn_convert(const void* from, int32_t from_dtype, void* to, int32_t to_dtype,
                                            size_t count);
 
@@ -137,6 +147,9 @@ typedef struct anyattn_options {
   uint8_t batch_invariant; /* Forward gives a row the same bits in any batch, chunk or cache, on any thread count. */
   uint8_t reserved[5];     /* It must be zero. */
   uint64_t expected_runs;  /* 0 means many. A plan for a few runs is quicker to make, and slower to queue. */
+  /* An element of an e4m3 q, k or v means its value times its scale, which is positive; 0 means 1. */
+  double q_scale, k_scale, v_scale;
+  int32_t k_format, v_format; /* Each holds an anyattn_format. */
 } anyattn_options;
 
 /* The comments give each operand's shape and dtype. d_lse and all from dbias on are optional, and so is lse in
@@ -159,16 +172,22 @@ typedef struct anyattn_operands {
   anyattn_tensor q_lengths, kv_lengths, q_offsets; /* B, i32 */
   anyattn_tensor cu_seqlens_q, cu_seqlens_k;       /* B + 1, i32 */
   anyattn_tensor mask;                             /* It is bool, and broadcasts to B x H x Lq x Lk. */
-  anyattn_tensor bias;                             /* It has f32 or k's dtype, and broadcasts likewise. */
-  anyattn_tensor alibi_slopes;                     /* H or B x H, f32 */
-  anyattn_tensor sinks;                            /* H, f32 */
-  anyattn_tensor seed;                             /* It is one i64, which is read when the kernel runs. */
+  anyattn_tensor bias;         /* It has f32 or k's dtype, or in forward f16 or q's, and broadcasts likewise. */
+  anyattn_tensor alibi_slopes; /* H or B x H, f32 */
+  anyattn_tensor sinks;        /* H, f32 */
+  anyattn_tensor seed;         /* It is one i64, which is read when the kernel runs. */
 
   /* B x max_pages, i32. It serves forward only, and never goes with cu_seqlens_k. k and v then hold pages: their batch
    * axis counts pages and their length is the page size. Key j of sequence b is row j % page size of page
    * page_table[b][j / page size], and Lk is max_pages x page size. */
   anyattn_tensor page_table;
   anyattn_tensor kv_starts; /* B, i32. A sequence's keys before its start are hidden, and no position moves. */
+
+  /* The rest serve forward only. The scales are f32 of Hkv or B x Hkv, in place of q_scale, k_scale and v_scale. */
+  anyattn_tensor q_scales, k_scales, v_scales;
+  /* B x (Hkv or 1) x Lq x K, or in a varlen batch (Hkv or 1) x total_q x K; i32. A row sees only the keys that it
+   * lists, which are distinct. A negative index is skipped. */
+  anyattn_tensor key_indices;
 } anyattn_operands;
 
 /* A launch says where and with what a call runs. A NULL launch means all defaults. */
@@ -237,21 +256,27 @@ typedef struct anyattn_append_operands {
   size_t size;
   anyattn_tensor k_cache; /* pages x Hkv x page size x D. Only the given slots are written. */
   anyattn_tensor v_cache; /* It has Dv. Omit it and v where the values are a view of the keys, as in MLA. */
-  anyattn_tensor k, v;    /* B x Hkv x L x D and Dv, or varlen (T, Hkv, D). Each has the caches' dtype or f32. */
+  anyattn_tensor k, v; /* B x Hkv x L x D and Dv, or varlen (T, Hkv, D). Each has its cache's dtype or f32, or any float
+                          dtype if that cache is quantised. */
   /* B x L or T, i32 or i64. A slot is page x page size + row, and a negative one is skipped. One past the cache is
    * refused on the CPU, and skipped on a GPU. Each element of a slot given twice comes from either row. */
   anyattn_tensor slots;
   int32_t layout;   /* It holds an anyattn_layout. */
   int32_t reserved; /* It must be zero. */
+  /* These are as in attention. An e4m3 cache gets each value over its scale, and blocks are ggml's, bit for bit. Varlen
+   * rows take scales of Hkv only. */
+  anyattn_tensor k_scales, v_scales;
+  double k_scale, v_scale;
+  int32_t k_format, v_format;
 } anyattn_append_operands;
 
 /* This neither allocates device memory nor waits for a GPU. Of `launch`, only the stream applies. */
 ANYATTN_API anyattn_status anyattn_append_kv(anyattn_device* device, const anyattn_append_operands* operands,
                                              const anyattn_launch* launch);
 
-/* The CPU device refuses a bad length, varlen offset or page number, but a GPU can only answer one with NaN. A caller
- * who has those values on the host can have them refused by name before uploading them. Here the i32 operands point to
- * host memory, or have NULL data to go unchecked. The addresses of the other operands are ignored. */
+/* The CPU device refuses a bad length, varlen offset, page number or key index, but a GPU can only answer one with NaN.
+ * A caller who has those values on the host can have them refused by name before uploading them. Here the i32 operands
+ * point to host memory, or have NULL data to go unchecked. The addresses of the other operands are ignored. */
 ANYATTN_API anyattn_status anyattn_check_indices(int32_t pass, const anyattn_options* options,
                                                  const anyattn_operands* operands);
 

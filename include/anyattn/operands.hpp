@@ -11,7 +11,7 @@
 #include <string_view>
 
 // The rows follow the fields of anyattn_operands. The last column is what a kernel must support to take the operand.
-// Backward reads page_table in order to refuse it, since ignoring it would misread k and v.
+// Backward reads page_table, the scales and key_indices in order to refuse them, since ignoring them would be wrong.
 // clang-format off
 #define ANYATTN_OPERANDS(ROW)                                                        \
   /*  name          dtypes   forward  backward gradient of     feature */            \
@@ -38,7 +38,11 @@
   ROW(sinks,        f32,     read,    read,    {},             {sinks})              \
   ROW(seed,         i64,     read,    read,    {},             {})                   \
   ROW(page_table,   i32,     read,    read,    {},             {paged})              \
-  ROW(kv_starts,    i32,     read,    read,    {},             {})
+  ROW(kv_starts,    i32,     read,    read,    {},             {})                   \
+  ROW(q_scales,     f32,     read,    read,    {},             {scales})             \
+  ROW(k_scales,     f32,     read,    read,    {},             {scales})             \
+  ROW(v_scales,     f32,     read,    read,    {},             {scales})             \
+  ROW(key_indices,  i32,     read,    read,    {},             {key_indices})
 // clang-format on
 
 namespace anyattn {
@@ -52,7 +56,7 @@ namespace detail {
 enum class Operand : uint8_t { ANYATTN_OPERANDS(ANYATTN_ROW) };
 #undef ANYATTN_ROW
 
-// An operand of `floats` is f32, f16 or bf16, as far as the other operands allow.
+// An operand of `floats` is f32, f16 or bf16, or for q, k and v quantised, as far as the other operands allow.
 enum class DTypes : uint8_t { floats, f32, i32, i64, boolean };
 
 enum class Access : uint8_t { unused, read, written };

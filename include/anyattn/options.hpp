@@ -13,6 +13,8 @@ namespace anyattn {
 
 enum class Layout : uint8_t { bhsd = ANYATTN_BHSD, bshd = ANYATTN_BSHD };
 
+enum class Format : uint8_t { by_dtype = ANYATTN_BY_DTYPE, q8_0 = ANYATTN_Q8_0, q4_0 = ANYATTN_Q4_0 };
+
 // Every member has an initialiser, so that -Wextra accepts designated initialisers that omit some.
 // NOLINTBEGIN(readability-redundant-member-init)
 
@@ -40,6 +42,11 @@ struct Options {
   int32_t threads = 0;
   std::string kernel{};
   uint64_t expected_runs = 0;
+  double q_scale = 0;
+  double k_scale = 0;
+  double v_scale = 0;
+  Format k_format = Format::by_dtype;
+  Format v_format = Format::by_dtype;
 
   // The result points into `kernel`.
   [[nodiscard]] anyattn_options c() const {
@@ -67,6 +74,11 @@ struct Options {
     options.deterministic = static_cast<uint8_t>(deterministic);
     options.batch_invariant = static_cast<uint8_t>(batch_invariant);
     options.expected_runs = expected_runs;
+    options.q_scale = q_scale;
+    options.k_scale = k_scale;
+    options.v_scale = v_scale;
+    options.k_format = static_cast<int32_t>(k_format);
+    options.v_format = static_cast<int32_t>(v_format);
     return options;
   }
 };

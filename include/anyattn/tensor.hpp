@@ -19,7 +19,7 @@ class Tensor : public View {
   Tensor(const Device& device, const Shape& shape, DType dtype)
       : Tensor(Buffer(device, View(nullptr, dtype, shape).element_count() * size_of(dtype)), shape, dtype) {}
 
-  // Rounds the values to `dtype`: f32, f16 or bf16.
+  // Rounds the values to `dtype`: f32, f16, bf16 or e4m3.
   static Tensor from_host(const Device& device, std::span<const float> values, const Shape& shape,
                           DType dtype = DType::f32) {
     std::vector<std::byte> rounded(values.size() * size_of(dtype));
@@ -49,7 +49,7 @@ class Tensor : public View {
     return bytes;
   }
 
-  // The tensor must be f32, f16 or bf16.
+  // The tensor must be f32, f16, bf16 or e4m3.
   [[nodiscard]] std::vector<float> to_host() const {
     std::vector<float> values(element_count());
     convert(to_bytes().data(), dtype(), values.data(), DType::f32, values.size());

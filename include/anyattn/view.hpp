@@ -19,12 +19,14 @@ enum class DType : uint8_t {
   i32 = ANYATTN_I32,
   i64 = ANYATTN_I64,
   boolean = ANYATTN_BOOL,
+  e4m3 = ANYATTN_E4M3,
+  u8 = ANYATTN_U8,
 };
 
 inline size_t size_of(DType dtype) { return anyattn_dtype_size(static_cast<int32_t>(dtype)); }
 inline std::string name_of(DType dtype) { return anyattn_dtype_name(static_cast<int32_t>(dtype)); }
 
-// Converts host values among f32, f16 and bf16.
+// Converts host values among f32, f16, bf16 and e4m3.
 inline void convert(const void* from, DType from_dtype, void* to, DType to_dtype, size_t count) {
   check(anyattn_convert(from, static_cast<int32_t>(from_dtype), to, static_cast<int32_t>(to_dtype), count));
 }

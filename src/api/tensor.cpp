@@ -33,8 +33,9 @@ anyattn_status anyattn_convert(const void* from, int32_t from_dtype, void* to, i
   return guarded([&] {
     const core::DType source = core::dtype_from_c(from_dtype);
     const core::DType target = core::dtype_from_c(to_dtype);
-    if (!core::is_float(source) || !core::is_float(target)) {
-      core::refuse("cannot convert {} to {}: both must be f32, f16 or bf16", name_of(source), name_of(target));
+    const auto holds_numbers = [](core::DType dtype) { return core::is_float(dtype) || dtype == core::DType::e4m3; };
+    if (!holds_numbers(source) || !holds_numbers(target)) {
+      core::refuse("cannot convert {} to {}: both must be f32, f16, bf16 or e4m3", name_of(source), name_of(target));
     }
     if (count == 0) return;
     if (from == nullptr || to == nullptr) core::refuse("{} is null", from == nullptr ? "from" : "to");

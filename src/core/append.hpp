@@ -4,13 +4,20 @@
 
 #include <vector>
 
+#include "core/format.hpp"
 #include "core/operand.hpp"
 
 namespace anyattn::core {
 
 struct AppendPart {
   BoundTensor cache;  // Its batch axis counts pages.
-  BoundTensor fresh;  // It has the cache's heads and columns, and its dtype or f32. Varlen rows have a batch of 1.
+  // It has the cache's heads and head dim, and its dtype or f32. For a quantised cache it may also be f16 or bf16.
+  // Varlen rows have a batch of 1.
+  BoundTensor fresh;
+  Format format;
+  // An e4m3 cache gets each value divided, in f32, by the element of `scales` if that is present, and else by `scale`.
+  float scale;
+  BoundTensor scales;
 };
 
 // An Append has been validated. Fresh row (b, i) goes to slot slots[b, i] of its cache, by the rules of rules/paging.h.

@@ -3,6 +3,8 @@
 #include <bit>
 #include <stdexcept>
 
+#include "rules/formats.h"
+
 namespace anyattn::core {
 namespace {
 
@@ -45,6 +47,8 @@ const char* name_of(DType dtype) {
     case DType::i32: return "i32";
     case DType::i64: return "i64";
     case DType::boolean: return "bool";
+    case DType::e4m3: return "e4m3";
+    case DType::u8: return "u8";
     case DType::none: break;
   }
   return "none";
@@ -55,7 +59,8 @@ float load_float(const void* array, DType dtype, ptrdiff_t index) {
   if (dtype == DType::f32) return static_cast<const float*>(array)[index];
   if (dtype == DType::f16) return widen_f16(halves[index]);
   if (dtype == DType::bf16) return std::bit_cast<float>(uint32_t{halves[index]} << 16U);
-  throw std::logic_error("only f32, f16 and bf16 can be loaded as floats");
+  if (dtype == DType::e4m3) return rules::widen_e4m3(static_cast<const uint8_t*>(array)[index]);
+  throw std::logic_error("only f32, f16, bf16 and e4m3 can be loaded as floats");
 }
 
 void store_float(void* array, DType dtype, ptrdiff_t index, float value) {
@@ -64,8 +69,10 @@ void store_float(void* array, DType dtype, ptrdiff_t index, float value) {
   } else if (dtype == DType::f16 || dtype == DType::bf16) {
     const uint32_t bits = dtype == DType::f16 ? narrow_to_f16(value) : narrow_to_bf16(value);
     static_cast<uint16_t*>(array)[index] = static_cast<uint16_t>(bits);
+  } else if (dtype == DType::e4m3) {
+    static_cast<uint8_t*>(array)[index] = static_cast<uint8_t>(rules::narrow_to_e4m3(value));
   } else {
-    throw std::logic_error("floats can be stored only as f32, f16 or bf16");
+    throw std::logic_error("floats can be stored only as f32, f16, bf16 or e4m3");
   }
 }
 

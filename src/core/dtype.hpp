@@ -15,11 +15,13 @@ enum class DType : uint8_t {
   i32 = ANYATTN_I32,
   i64 = ANYATTN_I64,
   boolean = ANYATTN_BOOL,
+  e4m3 = ANYATTN_E4M3,
+  u8 = ANYATTN_U8,
 };
 
 // Unknown values give DType::none.
 constexpr DType dtype_from_c(int32_t value) {
-  return value > ANYATTN_NONE && value <= ANYATTN_BOOL ? static_cast<DType>(value) : DType::none;
+  return value > ANYATTN_NONE && value <= ANYATTN_U8 ? static_cast<DType>(value) : DType::none;
 }
 
 constexpr int size_of(DType dtype) {
@@ -29,7 +31,9 @@ constexpr int size_of(DType dtype) {
     case DType::i32: return 4;
     case DType::f16:
     case DType::bf16: return 2;
-    case DType::boolean: return 1;
+    case DType::boolean:
+    case DType::e4m3:
+    case DType::u8: return 1;
     case DType::none: break;
   }
   return 0;
@@ -39,7 +43,7 @@ constexpr bool is_float(DType dtype) { return dtype == DType::f32 || dtype == DT
 
 const char* name_of(DType dtype);
 
-// These reach element `index` of an f32, f16 or bf16 host array. Stores round to nearest even.
+// These reach element `index` of an f32, f16, bf16 or e4m3 host array. Stores round to nearest even.
 float load_float(const void* array, DType dtype, ptrdiff_t index);
 void store_float(void* array, DType dtype, ptrdiff_t index, float value);
 

@@ -1,4 +1,4 @@
-// Refuses bad lengths, varlen offsets and page numbers, where the host can read them.
+// Refuses bad lengths, varlen offsets, page numbers and key indices, where the host can read them.
 #include "rules/indices.h"
 
 #include "core/error.hpp"
@@ -26,8 +26,11 @@ class IndexCheck {
       if (is_known(side.lengths)) check_lengths(side);
     }
     if (is_known(Operand::kv_starts)) check_starts();
-    if (!is_known(Operand::page_table)) return;
-    for (int sequence = 0; sequence < problem_.batch; ++sequence) check_pages(sequence);
+    if (!is_known(Operand::page_table) && !is_known(Operand::key_indices)) return;
+    for (int sequence = 0; sequence < problem_.batch; ++sequence) {
+      if (is_known(Operand::page_table)) check_pages(sequence);
+      if (is_known(Operand::key_indices)) check_key_indices(sequence);
+    }
   }
 
  private:
@@ -105,6 +108,27 @@ class IndexCheck {
       const int page = at(Operand::page_table, sequence, column);
       if (!rules::is_bad_page(page, problem_.page_count)) continue;
       refuse("page_table[{}][{}] is {}, but k's pages are 0 to {}", sequence, column, page, problem_.page_count - 1);
+    }
+  }
+
+  // With unknown lengths of the keys, all that can be said is that an index lies in the tensor.
+  void check_key_indices(int sequence) const {
+    if (is_unknown(queries_.offsets) || is_unknown(queries_.lengths)) return;
+    const TensorLayout& layout = problem_[Operand::key_indices];
+    const int begin = is_known(queries_.offsets) ? at(queries_.offsets, sequence) : 0;
+    const int keys = length(keys_, sequence);
+    for (int64_t head = 0; head < layout.extent.head; ++head) {
+      for (int row = 0; row < length(queries_, sequence); ++row) {
+        const int32_t* const list = buffers_[Operand::key_indices].pointer<const int32_t>() +
+                                    sequence * layout.stride.batch + head * layout.stride.head +
+                                    (begin + row) * layout.stride.row;
+        for (int64_t column = 0; column < layout.extent.column; ++column) {
+          const int index = list[column * layout.stride.column];
+          if (!rules::is_bad_key_index(index, keys)) continue;
+          refuse("key_indices holds {} for query {} of sequence {}, which has only {} keys", index, row, sequence,
+                 keys);
+        }
+      }
     }
   }
 

@@ -18,13 +18,17 @@ const char* name_of(Feature feature) {
     case Feature::sinks: return "sinks";
     case Feature::dropout: return "dropout";
     case Feature::varlen: return "varlen batches";
-    case Feature::mixed_dtypes: return "f32 q or out over 16-bit k and v";
+    case Feature::mixed_dtypes: return "q or out of another type than k and v";
     case Feature::value_dim: return "a head dim of v that differs from q's";
     case Feature::wide_heads: return "head dims above 256";
     case Feature::lse_gradient: return "d_lse";
     case Feature::deterministic: return "deterministic backward";
     case Feature::paged: return "page_table";
     case Feature::batch_invariant: return "batch_invariant";
+    case Feature::mixed_formats: return "k and v in different formats";
+    case Feature::mixed_bias: return "a 16-bit bias of another type than the products";
+    case Feature::scales: return "scales of e4m3 operands";
+    case Feature::key_indices: return "key_indices";
   }
   return "an unknown feature";
 }

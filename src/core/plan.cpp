@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/format_check.hpp"
 #include "core/tensor_check.hpp"
 
 namespace anyattn::core {
@@ -93,6 +94,7 @@ Buffers Plan::checked_buffers(const anyattn_operands& operands, const anyattn_la
       refuse("{} is {}, but in the plan it is {}", given.name, described(given), described(planned));
     }
     require_address(given);
+    require_block_address(given);
     if (!device_->is_host && is_loaded_in_vectors(traits.operand) && problem_[traits.operand].vector_aligned &&
         !given.buffer().aligned_to(kVectorBytes)) {
       refuse("{}'s address is not a multiple of {} bytes, but in the plan it is", given.name, kVectorBytes);

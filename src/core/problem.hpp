@@ -32,6 +32,10 @@ enum class Feature : uint8_t {
   deterministic,
   paged,
   batch_invariant,
+  mixed_formats,
+  mixed_bias,
+  scales,
+  key_indices,
 };
 
 using Features = EnumSet<Feature>;
@@ -44,7 +48,8 @@ struct Problem {
 
   Pass pass = Pass::forward;
 
-  // A kernel may round the inputs of its products to the compute type, and no further. It always sums in f32.
+  // A kernel may round q, P, dS and v to the compute type, and no further, but never k, since exp would magnify that.
+  // It always sums in f32. Only an e4m3 q permits FP8 products, and its compute type is bf16.
   DType compute_type = DType::none;
   Format k_format = Format::f32;
   Format v_format = Format::f32;
@@ -52,9 +57,9 @@ struct Problem {
   int batch = 0;  // A varlen batch counts its sequences here.
   int heads = 0;
   int kv_heads = 0;
-  int q_len = 0;   // These are q's rows, so in a varlen batch those of all sequences.
-  int kv_len = 0;  // These are k's rows likewise, or the page table's columns times page_size.
-  int head_dim = 0;
+  int q_len = 0;     // These are q's rows, so in a varlen batch those of all sequences.
+  int kv_len = 0;    // These are k's rows likewise, or the page table's columns times page_size.
+  int head_dim = 0;  // These two count elements, whereas the columns of a tensor of blocks are its bytes.
   int value_dim = 0;
 
   // With Feature::paged these are the row and batch extents of k and v, and otherwise 0. A page has at least one row,
@@ -67,7 +72,9 @@ struct Problem {
   int window_right = 0;
   std::optional<int> q_offset;
 
-  float scale = 0;
+  // The operands q_scales and k_scales multiply `scale` and `softcap_factor`, and v_scales multiplies `v_scale`.
+  float scale = 0;                 // It includes the numbers q_scale and k_scale.
+  float v_scale = 1;               // Any other value needs Feature::scales.
   float softcap = 0;               // It is 0 if there is none, or if it is so large that it changes no score.
   float softcap_factor = 0;        // q . k times this is tanh's argument.
   uint32_t dropout_threshold = 0;  // rules::dropout_keeps takes this.
@@ -95,12 +102,13 @@ struct Problem {
   [[nodiscard]] bool has_plain_scores() const { return has_plain_scores_before_alibi() && !has(Feature::alibi); }
 
   [[nodiscard]] bool has_plain_scores_before_alibi() const {
-    return !features.has_any({Feature::softcap, Feature::bias}) && scale >= 0x1p-60F && scale <= 0x1p60F;
+    return !features.has_any({Feature::softcap, Feature::bias}) && !tensors[Operand::q_scales] &&
+           !tensors[Operand::k_scales] && scale >= 0x1p-60F && scale <= 0x1p60F;
   }
 
   // A plain call has plain scores, and nothing but the band removes any of them.
   [[nodiscard]] bool is_plain() const {
-    return has_plain_scores() && !features.has_any({Feature::mask, Feature::dropout});
+    return has_plain_scores() && !features.has_any({Feature::mask, Feature::dropout, Feature::key_indices});
   }
 
   // If this holds, the sequences of a batch may use very different numbers of keys.
@@ -120,15 +128,15 @@ struct Problem {
     return pass == Pass::backward && features.has_any({Feature::bias, Feature::alibi});
   }
 
-  // Refuses bad lengths, varlen offsets and page numbers in host memory. An operand whose buffer is null goes
-  // unchecked, and so does what depends on its values.
+  // Refuses bad lengths, varlen offsets, page numbers and key indices in host memory. An operand whose buffer is null
+  // goes unchecked, and so does what depends on its values.
   void require_good_indices(const Buffers& buffers) const;
 
  private:
   Problem() = default;
 
   // This is the first step of validation. Given the pass, it fills in the sizes, the types and the tensors.
-  void read_operands(int32_t layout, const anyattn_operands& operands);
+  void read_operands(const anyattn_options& options, const anyattn_operands& operands);
 };
 
 }  // namespace anyattn::core

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.hpp"
+#include "core/format_check.hpp"
 #include "core/problem.hpp"
 #include "rules/visibility.h"
 
@@ -57,12 +58,17 @@ void read_visibility(Problem& problem, const anyattn_options& options) {
   problem.q_offset = options.q_offset;
 }
 
-void read_score_options(Problem& problem, const anyattn_options& options) {
+void read_score_options(Problem& problem, const anyattn_options& options, const anyattn_operands& operands) {
   const double scale = options.has_scale != 0 ? options.scale : 1 / std::sqrt(problem.head_dim);
   if (std::isnan(scale) || std::abs(scale) > kLargest) refuse("scale is {}, but must be a finite f32", scale);
   const double dropout = options.dropout;
   if (std::isnan(dropout) || dropout < 0 || dropout >= 1) refuse("dropout is {}, outside [0, 1)", dropout);
-  problem.scale = static_cast<float>(scale);
+  const double whole = scale * checked_scale({"q", operands.q}, "q", options.q_scale, {"q_scales", operands.q_scales}) *
+                       checked_scale({"k", operands.k}, "k", options.k_scale, {"k_scales", operands.k_scales});
+  if (std::abs(whole) > kLargest) refuse("scale, q_scale and k_scale multiply to {}, which is not a finite f32", whole);
+  problem.scale = static_cast<float>(whole);
+  problem.v_scale =
+      static_cast<float>(checked_scale({"v", operands.v}, "v", options.v_scale, {"v_scales", operands.v_scales}));
   read_softcap(problem, options.softcap);
   problem.dropout_threshold = static_cast<uint32_t>(dropout * 0x1p32);
   problem.dropout_scale = static_cast<float>(1 / (1 - dropout));
@@ -91,6 +97,10 @@ void collect_features(Problem& problem, const anyattn_options& options) {
   add_if(problem.dropout_threshold != 0, {dropout});
   add_if(problem[Operand::q].dtype != problem.compute_type || problem[Operand::out].dtype != problem.compute_type,
          {mixed_dtypes});
+  add_if(problem.k_format != problem.v_format, {mixed_formats});
+  const DType bias_type = problem[Operand::bias].dtype;
+  add_if(problem.has(bias) && bias_type != DType::f32 && bias_type != problem.compute_type, {mixed_bias});
+  add_if(problem.v_scale != 1, {scales});
   add_if(problem.value_dim != problem.head_dim, {value_dim});
   add_if(std::max(problem.head_dim, problem.value_dim) > kNarrowHeadDim, {wide_heads});
   add_if(options.deterministic != 0 && problem.pass == Pass::backward, {deterministic});
@@ -102,10 +112,10 @@ void collect_features(Problem& problem, const anyattn_options& options) {
 Problem Problem::validated(Pass pass, const anyattn_options& options, const anyattn_operands& operands) {
   Problem problem;
   problem.pass = pass;
-  problem.read_operands(options.layout, operands);
+  problem.read_operands(options, operands);
   require_flags(options);
   read_visibility(problem, options);
-  read_score_options(problem, options);
+  read_score_options(problem, options, operands);
   read_tuning(problem, options);
   collect_features(problem, options);
   return problem;
@@ -116,8 +126,11 @@ bool Problem::may_hide_first_keys() const { return window_left != rules::kUnboun
 bool Problem::reads_a_cache() const {
   constexpr int64_t kMostKeysToEachQuery = 4;
   constexpr int kMostDecodeQueries = 16;
-  const auto rows_of = [this](Operand operand) { return tensors[operand].element_count() / head_dim; };
-  const bool may_leave_keys_unused = has(Feature::paged) || may_have_uneven_keys() || tensors[Operand::q_offsets] ||
+  const auto rows_of = [this](Operand operand) {
+    return tensors[operand].element_count() / tensors[operand].extent.column;
+  };
+  const bool may_leave_keys_unused = features.has_any({Feature::paged, Feature::key_indices}) ||
+                                     may_have_uneven_keys() || tensors[Operand::q_offsets] ||
                                      (q_offset && window_right != rules::kUnbounded) || may_hide_first_keys();
   return pass == Pass::forward && (may_leave_keys_unused || expected_q_len <= kMostDecodeQueries) &&
          rows_of(Operand::k) > kMostKeysToEachQuery * rows_of(Operand::q);

@@ -1,8 +1,10 @@
 // Validates the operands of attention.
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "core/error.hpp"
+#include "core/format_check.hpp"
 #include "core/problem.hpp"
 #include "core/tensor_check.hpp"
 #include "rules/visibility.h"
@@ -24,7 +26,7 @@ int checked_count(const char* operand, const char* what, int64_t count) {
 
 void require_listed_dtype(const NamedTensor& given, detail::DTypes dtypes) {
   switch (dtypes) {
-    case detail::DTypes::floats: break;  // The other operands decide which of the three it may be.
+    case detail::DTypes::floats: break;  // The other operands decide which it may be.
     case detail::DTypes::f32: require_dtype(given, {DType::f32}); break;
     case detail::DTypes::i32: require_dtype(given, {DType::i32}); break;
     case detail::DTypes::i64: require_dtype(given, {DType::i64}); break;
@@ -32,16 +34,11 @@ void require_listed_dtype(const NamedTensor& given, detail::DTypes dtypes) {
   }
 }
 
-Format format_of(const NamedTensor& given) {
-  require_dtype(given, {DType::f32, DType::f16, DType::bf16});
-  return std::ranges::find(kFormats, given.dtype(), &FormatTraits::stored_as)->format;
-}
-
 // Fills a Problem step by step; each step relies on the ones before it.
 class Validator {
  public:
-  Validator(Problem& problem, int32_t layout, const anyattn_operands& operands)
-      : problem_(problem), layout_(layout), operands_(operands) {}
+  Validator(Problem& problem, const anyattn_options& options, const anyattn_operands& operands)
+      : problem_(problem), options_(options), operands_(operands) {}
 
   void run() {
     for (const OperandTraits& traits : kOperands) {
@@ -55,6 +52,8 @@ class Validator {
     read_sequences();
     read_results();
     read_score_operands();
+    read_scales();
+    if (has(Operand::key_indices)) read_key_indices();
     if (problem_.pass == Pass::backward) read_gradients();
   }
 
@@ -67,8 +66,8 @@ class Validator {
     return traits_of(operand).access(problem_.pass) != Access::unused && given(operand).present();
   }
 
-  [[nodiscard]] AxisOrder query_order() const { return matrix_order(layout_, has(Operand::cu_seqlens_q)); }
-  [[nodiscard]] AxisOrder key_order() const { return matrix_order(layout_, has(Operand::cu_seqlens_k)); }
+  [[nodiscard]] AxisOrder query_order() const { return matrix_order(options_.layout, has(Operand::cu_seqlens_q)); }
+  [[nodiscard]] AxisOrder key_order() const { return matrix_order(options_.layout, has(Operand::cu_seqlens_k)); }
 
   const Axes& read(Operand operand, const AxisOrder& order) {
     problem_.tensors[operand] = logical_layout(given(operand), order);
@@ -99,31 +98,63 @@ class Validator {
     if (k.batch != v.batch) refuse("k has batch {}, which differs from v's {}", k.batch, v.batch);
     if (k.head != v.head) refuse("k has {} heads, which differs from v's {}", k.head, v.head);
     if (k.row != v.row) refuse("k has length {}, which differs from v's {}", k.row, v.row);
-    if (k.column != q.column) refuse("k has head dim {}, which differs from q's {}", k.column, q.column);
+    const auto [k_format, k_dim] = checked_format(given(Operand::k), "k", options_.k_format);
+    const auto [v_format, v_dim] = checked_format(given(Operand::v), "v", options_.v_format);
+    if (k_dim != q.column) {
+      const FormatTraits& traits = traits_of(k_format);
+      refuse("k has head dim {}{}, which differs from q's {}", k_dim,
+             traits.has_blocks() ? fmt::format(" in {} bytes of {}", k.column, traits.name) : "", q.column);
+    }
     if (k.head == 0 ? q.head != 0 : q.head < k.head || q.head % k.head != 0) {
       refuse("k has {} heads, which does not divide q's {}", k.head, q.head);
     }
     if (q.column < 1 || q.column > kMaxHeadDim) refuse("q has head dim {}, outside 1 to {}", q.column, kMaxHeadDim);
-    if (v.column < 1 || v.column > kMaxValueDim) refuse("v has head dim {}, outside 1 to {}", v.column, kMaxValueDim);
+    if (v_dim < 1 || v_dim > kMaxValueDim) refuse("v has head dim {}, outside 1 to {}", v_dim, kMaxValueDim);
     problem_.batch = checked_count("q", "batch", q.batch);
     problem_.heads = checked_count("q", "head count", q.head);
     problem_.kv_heads = static_cast<int>(k.head);
     problem_.q_len = checked_count("q", "length", q.row);
     problem_.kv_len = checked_count("k", "length", k.row);
     problem_.head_dim = static_cast<int>(q.column);
-    problem_.value_dim = static_cast<int>(v.column);
+    problem_.value_dim = static_cast<int>(v_dim);
+    problem_.k_format = k_format;
+    problem_.v_format = v_format;
   }
 
   void read_dtypes() {
-    problem_.k_format = format_of(given(Operand::k));
-    require_dtype(given(Operand::v), {problem_[Operand::k].dtype}, ", as k is");
-    problem_.v_format = format_of(given(Operand::v));
-    problem_.compute_type = traits_of(problem_.k_format).compute_type;
+    const NamedTensor q = given(Operand::q);
+    const DType k = problem_[Operand::k].dtype;
+    problem_.compute_type = k;
     if (problem_.pass == Pass::backward) {
-      require_dtype(given(Operand::q), {problem_.compute_type}, " in backward, as k is");
+      require_plain_formats();
+      require_dtype(q, {k}, " in backward, as k is");
+    } else if (q.dtype() == DType::e4m3) {
+      for (const Operand operand : {Operand::k, Operand::v}) require_dtype(given(operand), {DType::e4m3}, ", as q is");
+      problem_.compute_type = DType::bf16;
+    } else if (!is_float(k)) {
+      require_dtype(q, {DType::f32, DType::f16, DType::bf16});
+      problem_.compute_type = q.dtype() == DType::f32 ? DType::f16 : q.dtype();
+    } else if (problem_.k_format == problem_.v_format) {
+      require_dtype(q, {DType::f32, k}, ", as k is");
     } else {
-      require_dtype(given(Operand::q), {DType::f32, problem_.compute_type}, ", as k is");
+      require_dtype(q, {DType::f32, DType::f16, DType::bf16});
+      // f16 could not hold the values of a wider v.
+      const bool holds_v = k != DType::f16 || traits_of(problem_.v_format).is_quantised();
+      if (!holds_v || (q.dtype() != k && q.dtype() != DType::f32)) problem_.compute_type = DType::f32;
     }
+  }
+
+  void require_plain_formats() const {
+    for (const auto& [name, format] : {std::pair{"k", problem_.k_format}, std::pair{"v", problem_.v_format}}) {
+      if (traits_of(format).is_quantised())
+        refuse("{} is {}, but a quantised operand serves forward only", name, traits_of(format).name);
+    }
+    require_dtype(given(Operand::v), {problem_[Operand::k].dtype}, " in backward, as k is");
+  }
+
+  // This is the type that forward's out and bias may have beside f32 and the compute type.
+  [[nodiscard]] DType type_of_queries() const {
+    return is_float(problem_[Operand::q].dtype) ? problem_[Operand::q].dtype : problem_.compute_type;
   }
 
   void read_sequences() {
@@ -164,7 +195,7 @@ class Validator {
     extent.column = problem_.value_dim;
     const DType widest = problem_.pass == Pass::forward ? DType::f32 : problem_.compute_type;
     read(Operand::out, query_order(), extent, "q and v");
-    require_dtype(given(Operand::out), {widest, problem_.compute_type});
+    require_dtype(given(Operand::out), {widest, problem_.compute_type, type_of_queries()});
     if (has(Operand::lse) || problem_.pass == Pass::backward) {
       read(Operand::lse, lse_order(has(Operand::cu_seqlens_q)), extent, "q");
     }
@@ -189,7 +220,8 @@ class Validator {
     if (has(Operand::mask)) read_broadcast(Operand::mask);
     if (has(Operand::bias)) {
       read_broadcast(Operand::bias);
-      require_dtype(given(Operand::bias), {DType::f32, problem_.compute_type});
+      const DType any_cache = problem_.pass == Pass::forward ? DType::f16 : DType::f32;
+      require_dtype(given(Operand::bias), {DType::f32, problem_.compute_type, type_of_queries(), any_cache});
     }
     const Axes heads{.batch = problem_.batch, .head = problem_.heads};
     if (has(Operand::alibi_slopes)) {
@@ -201,6 +233,26 @@ class Validator {
       const size_t rank = given(Operand::seed).shape().empty() ? 0 : 1;
       read(Operand::seed, {std::span(kAxes).first(rank), "one element"}, {}, "a single number");
     }
+  }
+
+  // Validating the options refuses a scale that its operand does not take.
+  void read_scales() {
+    for (const Operand operand : {Operand::q_scales, Operand::k_scales, Operand::v_scales}) {
+      if (has(operand)) problem_.tensors[operand] = layout_of_scales(given(operand), problem_.batch, problem_.kv_heads);
+    }
+  }
+
+  void read_key_indices() {
+    if (problem_.pass == Pass::backward) refuse("key_indices is given, but it serves forward only");
+    const AxisOrder order = has(Operand::cu_seqlens_q)
+                                ? AxisOrder{std::span(kAxes).subspan(1), "KV heads or 1, total length, keys"}
+                                : AxisOrder{kAxes, "batch, KV heads or 1, queries, keys"};
+    Axes extent = read(Operand::key_indices, order);
+    checked_count("key_indices", "a list length of", extent.column);
+    extent.batch = problem_[Operand::q].extent.batch;
+    if (extent.head != 1) extent.head = problem_.kv_heads;
+    extent.row = problem_.q_len;
+    read(Operand::key_indices, order, extent, "q and k");
   }
 
   void read_gradients() {
@@ -222,14 +274,14 @@ class Validator {
   }
 
   Problem& problem_;
-  int32_t layout_;
+  const anyattn_options& options_;
   const anyattn_operands& operands_;
 };
 
 }  // namespace
 
-void Problem::read_operands(int32_t layout, const anyattn_operands& operands) {
-  Validator(*this, layout, operands).run();
+void Problem::read_operands(const anyattn_options& options, const anyattn_operands& operands) {
+  Validator(*this, options, operands).run();
 }
 
 }  // namespace anyattn::core

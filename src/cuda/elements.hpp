@@ -38,7 +38,9 @@ decltype(auto) with_element(core::DType compute_type, const Visit& visit) {
     case core::DType::none:
     case core::DType::i32:
     case core::DType::i64:
-    case core::DType::boolean: break;
+    case core::DType::boolean:
+    case core::DType::e4m3:
+    case core::DType::u8: break;
   }
   throw std::logic_error("CUDA has no kernels for this compute type");
 }

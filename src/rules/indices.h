@@ -1,6 +1,6 @@
-// These rules say which lengths, varlen offsets and page numbers are bad. The host refuses them where it can read them.
-// A GPU cannot refuse, so its kernels stay inside the tensors and give NaN: to one sequence for a bad length or page,
-// and to the whole call for bad offsets, which may make sequences overlap.
+// These rules say which lengths, varlen offsets, page numbers and key indices are bad. The host refuses them where it
+// can read them. A GPU cannot refuse, so its kernels stay inside the tensors and give NaN: to the whole call for bad
+// offsets, which may make sequences overlap, and otherwise to one sequence.
 #pragma once
 
 #include "rules/portable.h"
@@ -22,6 +22,9 @@ ANYATTN_RULE int add_to_offset_sum(int sum, int offset, int total) {
 ANYATTN_RULE bool offsets_are_lengths(int first, int sum, int total) { return first > 0 && sum == total; }
 
 ANYATTN_RULE bool is_bad_page(int page, int page_count) { return page < 0 || page >= page_count; }
+
+// A negative index is good, and lists no key. So is one of the sequence's keys that the band hides.
+ANYATTN_RULE bool is_bad_key_index(int index, int kv_length) { return index >= kv_length; }
 
 // Gives the columns of a sequence's page table that must be good. The others may hold anything.
 ANYATTN_RULE Range pages_in_use(Band band, int page_size) {

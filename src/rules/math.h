@@ -11,6 +11,8 @@ namespace anyattn::rules {
 ANYATTN_RULE float select(bool condition, float if_true, float if_false) { return condition ? if_true : if_false; }
 ANYATTN_RULE float max(float a, float b) { return fmaxf(a, b); }
 ANYATTN_RULE float abs(float x) { return fabsf(x); }
+ANYATTN_RULE unsigned asuint(float x) { return __builtin_bit_cast(unsigned, x); }
+ANYATTN_RULE float asfloat(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 // A CUDA kernel takes these two from the special-function unit, as its online softmax does.
 ANYATTN_RULE float exp(float x) {
