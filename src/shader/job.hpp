@@ -68,7 +68,9 @@ constexpr unsigned format_of(core::DType dtype) {
     case core::DType::none: return kAbsent;
     case core::DType::f16: return kF16;
     case core::DType::bf16: return kBf16;
-    case core::DType::boolean: return kByte;
+    case core::DType::boolean:
+    case core::DType::e4m3:
+    case core::DType::u8: return kByte;
     case core::DType::f32:
     case core::DType::i32:
     case core::DType::i64: break;
@@ -80,6 +82,9 @@ constexpr unsigned format_of(core::Format format) {
   switch (format) {
     case core::Format::f16: return kF16;
     case core::Format::bf16: return kBf16;
+    case core::Format::e4m3:
+    case core::Format::q8_0:
+    case core::Format::q4_0: return kByte;
     case core::Format::f32: break;
   }
   return kF32;
@@ -89,7 +94,10 @@ constexpr unsigned format_of(core::Format format) {
 constexpr int chunk_width(core::Format format) {
   switch (format) {
     case core::Format::f16:
-    case core::Format::bf16: return kVec8;
+    case core::Format::bf16:
+    case core::Format::e4m3:
+    case core::Format::q8_0:
+    case core::Format::q4_0: return kVec8;
     case core::Format::f32: break;
   }
   return kVec4;
