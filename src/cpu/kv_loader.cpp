@@ -14,6 +14,9 @@ DType element_type_of(core::Format format) {
     case core::Format::f32: return DType::f32;
     case core::Format::f16: return DType::f16;
     case core::Format::bf16: return DType::bf16;
+    case core::Format::e4m3: return DType::e4m3;
+    case core::Format::q8_0:
+    case core::Format::q4_0: return DType::u8;
   }
   throw std::logic_error("unknown format of k or v");
 }

@@ -135,7 +135,9 @@ HWY_INLINE void with_element(DType dtype, const Visit& visit) {
     case DType::none:
     case DType::i32:
     case DType::i64:
-    case DType::boolean: unvalidated_dtype();
+    case DType::boolean:
+    case DType::e4m3:
+    case DType::u8: unvalidated_dtype();
   }
 }
 

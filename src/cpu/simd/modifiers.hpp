@@ -95,7 +95,9 @@ inline Range visible_span(const Matrix& row) {
     case DType::f32: return span_without<uint32_t>(row, 0xff800000);
     case DType::none:
     case DType::i32:
-    case DType::i64: break;
+    case DType::i64:
+    case DType::e4m3:
+    case DType::u8: break;
   }
   unvalidated_dtype();
 }
