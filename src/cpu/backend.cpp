@@ -53,7 +53,8 @@ class TargetKernel final : public core::Kernel {
     return {.passes = {core::Pass::forward, core::Pass::backward},
             .formats = target_.formats,
             .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim,
-                         wide_heads, lse_gradient, deterministic, paged, batch_invariant}};
+                         wide_heads, lse_gradient, deterministic, paged, batch_invariant, mixed_formats, mixed_bias,
+                         scales, key_indices}};
   }
 
   [[nodiscard]] std::string objection(const core::Problem& problem) const override {
@@ -102,7 +103,7 @@ class Processor final : public core::Device {
   }
 
   void merge(const core::Merge& merge, void* /*stream*/) override { merge_parts(merge, best_routines_); }
-  void append(const core::Append& append, void* /*stream*/) override { append_rows(append); }
+  void append(const core::Append& append, void* /*stream*/) override { append_rows(append, best_routines_); }
 
  private:
   const Routines& best_routines_;

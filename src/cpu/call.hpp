@@ -133,12 +133,15 @@ struct GqaGroup {
 };
 
 // A tile of S is a strip against a block of keys. Only `keys` are multiplied, since the rest of the block is hidden.
+// With key_indices the strip is the heads of one row, and `block` and `keys` are places in `listed`.
 struct TileInfo {
   const GqaGroup& group;
   Strip strip;
   Range block;
   Range keys;
+  std::span<const int> listed{};  // NOLINT(readability-redundant-member-init): -Wextra wants the initialiser.
 
+  [[nodiscard]] bool is_listed() const { return !listed.empty(); }
   [[nodiscard]] int rows() const { return height_of(strip); }
   [[nodiscard]] int columns() const { return length_of(keys); }
   [[nodiscard]] int skipped_keys() const { return keys.lo - block.lo; }
@@ -178,6 +181,12 @@ class Call : public Config {
 
   [[nodiscard]] GqaGroup single_head(const Sequence& sequence, int head) const {
     return {sequence, head / problem.group_size(), head, 1};
+  }
+
+  // Gives the group's element of q_scales, k_scales or v_scales, or 1 if there is none.
+  [[nodiscard]] float scale_of(Operand scales, const GqaGroup& group) const {
+    const Tensor& tensor = tensors_[scales];
+    return tensor && !group.sequence.is_gap ? *tensor.at<float>(group.sequence.batch_index, group.kv_head) : 1;
   }
 
   // Gives a strip's rows of q, out or d_out as f32: where they lie if that will do, and otherwise copied into `buffer`.

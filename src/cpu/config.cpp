@@ -24,16 +24,24 @@ struct Extent {
   explicit Extent(const core::Problem& problem)
       : groups(int64_t{problem.batch} * problem.kv_heads),
         queries(int64_t{problem.expected_q_len} * problem.group_size()),
+        sharing(queries),
         keys(problem.expected_kv_len),
+        most_keys(problem.kv_len),
         row_bytes(static_cast<int64_t>(sizeof(float)) * (problem.head_dim + problem.value_dim)) {
     if (problem.has(core::Feature::varlen)) {
       groups = int64_t{problem.kv_heads} * divide_up(problem.q_len, std::max(problem.expected_q_len, 1));
+    }
+    if (const core::TensorLayout& indices = problem[core::Operand::key_indices]) {
+      sharing = problem.group_size();
+      keys = most_keys = static_cast<int>(indices.extent.column);
     }
   }
 
   int64_t groups;
   int64_t queries;  // Each GQA group has this many.
+  int64_t sharing;  // This many queries read the same keys.
   int keys;
+  int most_keys;
   int64_t row_bytes;  // A key with its value takes this many as f32, and so does a query with its result.
 };
 
@@ -63,7 +71,7 @@ void choose_forward_blocks(const Extent& extent, Config& config) {
   }
   config.block_kv = largest_block(kKeyBlocks, extent.keys, [&](int size) {
     // Nothing is packed for few queries, and longer runs of keys stream faster.
-    if (extent.queries <= config.routines.gemm.decode_rows) return size * extent.row_bytes <= cache;
+    if (extent.sharing <= config.routines.gemm.decode_rows) return size * extent.row_bytes <= cache;
     return size <= kWidestForwardStrip && size * extent.row_bytes <= cache / 4;
   });
 }
@@ -94,8 +102,9 @@ PassTuning tuning_of(core::Pass pass) {
 }
 
 int useful_threads(const core::Problem& problem, const Extent& extent, int available) {
-  const double pairs =
-      static_cast<double>(extent.groups) * static_cast<double>(extent.queries + kPackingQueries) * (problem.kv_len + 1);
+  const int64_t packings = extent.sharing < extent.queries ? extent.queries / extent.sharing : 1;
+  const double pairs = static_cast<double>(extent.groups) *
+                       static_cast<double>(extent.queries + packings * kPackingQueries) * (extent.most_keys + 1);
   const double work = pairs * (problem.head_dim + problem.value_dim) / 2 * tuning_of(problem.pass).gemms;
   return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, std::min(available, kMostThreads)));
 }

@@ -9,26 +9,30 @@
 
 namespace anyattn::cpu {
 
-// While it lives, this thread rounds to nearest, never traps, and flushes subnormal results, which sharp logits
-// produce in numbers and many processors handle slowly. It then restores the caller's modes and flags.
+// Sharp logits produce subnormal results in numbers, and many processors handle those slowly.
+enum class Subnormals : uint8_t { flush, keep };
+
+// While it lives, this thread rounds to nearest and never traps. It then restores the caller's modes and flags.
 class FloatMode {
  public:
   FloatMode(const FloatMode&) = delete;
   FloatMode& operator=(const FloatMode&) = delete;
 
 #ifdef __x86_64__
-  FloatMode() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON); }
+  explicit FloatMode(Subnormals subnormals = Subnormals::flush) {
+    _mm_setcsr(_MM_MASK_MASK | (subnormals == Subnormals::flush ? _MM_FLUSH_ZERO_ON : 0));
+  }
   ~FloatMode() { _mm_setcsr(saved_); }
 
  private:
   unsigned saved_ = _mm_getcsr();
 #else
-  FloatMode() {
+  explicit FloatMode([[maybe_unused]] Subnormals subnormals = Subnormals::flush) {
     std::feholdexcept(&saved_);
     std::fesetround(FE_TONEAREST);
 #ifdef __aarch64__
     constexpr uint64_t kFlushToZero = 1U << 24U;
-    asm volatile("msr fpcr, %0" : : "r"(kFlushToZero) : "memory");
+    asm volatile("msr fpcr, %0" : : "r"(subnormals == Subnormals::flush ? kFlushToZero : 0) : "memory");
 #endif
   }
   ~FloatMode() { std::fesetenv(&saved_); }

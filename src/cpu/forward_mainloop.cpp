@@ -7,17 +7,6 @@
 #include "cpu/pool.hpp"
 
 namespace anyattn::cpu {
-namespace {
-
-// The decode GEMMs sum in another order, so with them a row's bits would depend on how many queries came with it.
-bool can_use_decode_gemms(const core::Problem& problem) {
-  const auto has_whole_vectors = [&](Operand operand) {
-    return problem[operand].stride.column == 1 && problem[operand].extent.column % kDecodeStep == 0;
-  };
-  return !problem.has(Feature::batch_invariant) && has_whole_vectors(Operand::k) && has_whole_vectors(Operand::v);
-}
-
-}  // namespace
 
 ForwardMainloop::ForwardMainloop(const Call& call, Arena& arena)
     : call_(call),
@@ -41,11 +30,19 @@ void ForwardMainloop::run(const ForwardTask& task, const OnlineSoftmax& softmax)
   const QueryRange used{task.queries.lo, std::min(task.queries.hi, group.queries_of({0, group.sequence.band.rows}).hi)};
   const Matrix q_rows = call_.load_strip(Operand::q, group, group.list(used, queries_), q_);
 
-  if (q_rows.rows <= gemm_.decode_rows && can_use_decode_gemms(call_.problem)) {
+  if (call_.problem.has(Feature::key_indices)) {
+    run_listed({group, used, task.keys}, q_rows, softmax);
+  } else if (suits_decode_gemms(q_rows.rows)) {
     run_decode({group, used, task.keys}, q_rows, softmax);
   } else {
     run_prefill({group, used, task.keys}, q_rows, softmax);
   }
+}
+
+// The decode GEMMs sum in another order, so with them a row's bits would depend on how many queries came with it.
+bool ForwardMainloop::suits_decode_gemms(int queries) const {
+  return queries <= gemm_.decode_rows && !call_.problem.has(Feature::batch_invariant) && kt_.has_whole_vectors() &&
+         v_.has_whole_vectors();
 }
 
 // Packs each block of K and V once, and passes the queries over it a strip at a time.
@@ -62,44 +59,75 @@ void ForwardMainloop::run_prefill(const ForwardTask& task, const Matrix& q_rows,
       const int64_t next = task.queries.lo + first;
       rows = scores_.strip_height(task.group, {next, std::min(next + gemm_.forward_rows, task.queries.hi)}, block);
       const TileInfo tile = scores_.visible_tile(task.group, Strip(queries_ + first, rows), block);
-      if (is_empty(tile.keys)) continue;
-
-      // GEMM 1 computes S = Q K^T.
-      scores_.multiply(tile, q.from(first, 0), kt_.panel(tile, q_rows.rows));
-      const ScoreTile s = scores_.modify(tile);
-
-      // The online softmax computes P = exp(S - max), and rescales O to the new max.
-      const Panel p = online_softmax(tile, s, softmax.from(first));
-
-      // GEMM 2 computes O += P V.
-      const GemmShape shape{rows, softmax.value_dim, tile.columns()};
-      gemm_.multiply({p, v_.panel(tile, q_rows.rows), shape, softmax.from(first).o, Update::add, &prefetcher});
+      if (!is_empty(tile.keys)) add_packed_tile(tile, q.from(first, 0), q_rows.rows, softmax.from(first), &prefetcher);
     }
   }
 }
 
-// Takes the same steps for a few queries, but reads K and V where they lie.
 void ForwardMainloop::run_decode(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax) const {
-  const Tile q{reinterpret_cast<float*>(q_rows.data), q_rows.row_stride};
   const Strip strip(queries_, q_rows.rows);
   const Range blocks = rules::tiles_touching(task.keys, call_.block_kv);
   for (int index = blocks.lo; index < blocks.hi; ++index) {
     checkpoint();
     const TileInfo tile = scores_.visible_tile(task.group, strip, block_of(index, call_.block_kv, task.keys.hi));
-    if (is_empty(tile.keys)) continue;
-
-    // GEMM 1 computes S = Q K^T.
-    routines_.decode_qk({q, tile.rows(), kt_.list(tile), scores_.products()});
-    const ScoreTile s = scores_.modify(tile);
-
-    // The online softmax replaces S by P = exp(S - max), and rescales O to the new max.
-    routines_.online_softmax(s, softmax);
-    const Tile p = s.values;
-    scores_.apply_dropout(tile, p);
-
-    // GEMM 2 computes O += P V.
-    routines_.decode_pv({p, tile.rows(), v_.list(tile), softmax.o});
+    if (!is_empty(tile.keys)) add_decode_tile(tile, q_rows, softmax);
   }
+}
+
+// Only the heads of one row share a list of keys, so each row is a small task of its own.
+void ForwardMainloop::run_listed(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax) {
+  for (int first = 0, heads = 0; first < q_rows.rows; first += heads) {
+    heads = std::min(task.group.first_head + task.group.heads - queries_[first].head, q_rows.rows - first);
+    const Matrix q_heads = q_rows.slice(first, heads);
+    const bool packs = !suits_decode_gemms(heads);
+    const Panel q = packs ? gemm_.pack_a(q_heads, q_pack_buffer_) : Panel{};
+    for (Range places = task.keys; !is_empty(places);) {
+      checkpoint();
+      TileInfo tile = scores_.listed_tile(task.group, Strip(queries_ + first, heads), places);
+      if (is_empty(tile.keys)) continue;
+      if (!packs) {
+        add_decode_tile(tile, q_heads, softmax.from(first));
+        continue;
+      }
+      kt_.forget_panel();
+      v_.forget_panel();
+      for (int head = 0; head < heads; head += gemm_.forward_rows) {
+        tile.strip = Strip(queries_ + first + head, std::min(heads - head, gemm_.forward_rows));
+        add_packed_tile(tile, q.from(head, 0), heads, softmax.from(first + head), nullptr);
+      }
+    }
+  }
+}
+
+// The panels of K and V serve `queries` queries in all.
+void ForwardMainloop::add_packed_tile(const TileInfo& tile, const Panel& q, int queries, const OnlineSoftmax& softmax,
+                                      Prefetcher* prefetcher) {
+  // GEMM 1 computes S = Q K^T.
+  scores_.multiply(tile, q, kt_.panel(tile, queries));
+  const ScoreTile s = scores_.modify(tile);
+
+  // The online softmax computes P = exp(S - max), and rescales O to the new max.
+  const Panel p = online_softmax(tile, s, softmax);
+
+  // GEMM 2 computes O += P V.
+  const GemmShape shape{tile.rows(), softmax.value_dim, tile.columns()};
+  gemm_.multiply({p, v_.panel(tile, queries), shape, softmax.o, Update::add, prefetcher});
+}
+
+// Takes the same steps for a few queries, but reads K and V where they lie.
+void ForwardMainloop::add_decode_tile(const TileInfo& tile, const Matrix& q_rows, const OnlineSoftmax& softmax) const {
+  // GEMM 1 computes S = Q K^T.
+  const Tile q{reinterpret_cast<float*>(q_rows.data), q_rows.row_stride};
+  routines_.decode_qk({q, tile.rows(), kt_.list(tile), scores_.products()});
+  const ScoreTile s = scores_.modify(tile);
+
+  // The online softmax replaces S by P = exp(S - max), and rescales O to the new max.
+  routines_.online_softmax(s, softmax);
+  const Tile p = s.values;
+  scores_.apply_dropout(tile, p);
+
+  // GEMM 2 computes O += P V.
+  routines_.decode_pv({p, tile.rows(), v_.list(tile), softmax.o});
 }
 
 void ForwardMainloop::epilogue(const ForwardTask& task, const OnlineSoftmax& softmax) const {
@@ -112,6 +140,9 @@ void ForwardMainloop::epilogue(const ForwardTask& task, const OnlineSoftmax& sof
 
   // With the sink counted as one more score, out = O / sum and lse = max + log(sum).
   routines_.finish_softmax(softmax, height_of(all), softmax_scale(), lse_);
+  if (call_.problem.has(Feature::scales)) {
+    routines_.scale(softmax.sum, height_of(all), call_.problem.v_scale * call_.scale_of(Operand::v_scales, group));
+  }
   group.for_each_head(call_[Operand::out], all, {0, softmax.value_dim}, [&](const Matrix& out, int first) {
     routines_.store({softmax.o.row(first), softmax.o.stride * group.heads}, {softmax.sum + first, group.heads}, out);
   });

@@ -7,7 +7,8 @@
 
 namespace anyattn::cpu {
 
-// A task is a block of queries against a run of keys. Split-KV cuts that run only between blocks of keys.
+// A task is a block of queries against a run of keys. Split-KV cuts that run only between blocks of keys. With
+// key_indices, `keys` are places in each row's list.
 struct ForwardTask {
   const GqaGroup& group;
   QueryRange queries;
@@ -29,6 +30,11 @@ class ForwardMainloop {
  private:
   void run_prefill(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax);
   void run_decode(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax) const;
+  void run_listed(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax);
+  void add_packed_tile(const TileInfo& tile, const Panel& q, int queries, const OnlineSoftmax& softmax,
+                       Prefetcher* prefetcher);
+  void add_decode_tile(const TileInfo& tile, const Matrix& q_rows, const OnlineSoftmax& softmax) const;
+  [[nodiscard]] bool suits_decode_gemms(int queries) const;
   [[nodiscard]] Panel online_softmax(const TileInfo& tile, const ScoreTile& s, const OnlineSoftmax& softmax) const;
   void prefetch_block(const ForwardTask& task, int index, Prefetcher& prefetcher) const;
 

@@ -9,11 +9,6 @@
 namespace anyattn::cpu {
 namespace {
 
-double cost_of(const ForwardTask& task) {
-  return task.group.pairs(task.queries) + static_cast<double>(task.queries.size()) +
-         1.0 * kPackingQueries * length_of(task.keys);
-}
-
 class ForwardWorker {
  public:
   ForwardWorker(const Call& call, Scheduler& scheduler, const SplitKv& split_kv, Arena& scratch)
@@ -42,6 +37,19 @@ class ForwardWorker {
   }
 
  private:
+  [[nodiscard]] double cost_of(const ForwardTask& task) const {
+    const auto queries = static_cast<double>(task.queries.size());
+    const double keys = length_of(task.keys);
+    if (!call_[Operand::key_indices]) return task.group.pairs(task.queries) + queries + kPackingQueries * keys;
+    return queries * (keys + 1) + kPackingQueries * keys * length_of(task.group.rows_of(task.queries));
+  }
+
+  [[nodiscard]] Range keys_of(const GqaGroup& group, QueryRange queries) const {
+    const Range visible = rules::keys_of_any_row(group.sequence.band, group.rows_of(queries));
+    const Tensor& indices = call_[Operand::key_indices];
+    return indices && !is_empty(visible) ? Range{0, indices.columns} : visible;
+  }
+
   template <class Visit>
   void for_each_task(const Visit& visit) const {
     call_.for_each_group([&](const GqaGroup& group) {
@@ -49,7 +57,7 @@ class ForwardWorker {
       // Later queries see more keys, and the longest tasks should start first.
       for (int64_t index = divide_up(count, call_.block_q) - 1; index >= 0; --index) {
         const QueryRange queries{index * call_.block_q, std::min((index + 1) * call_.block_q, count)};
-        visit(ForwardTask{group, queries, rules::keys_of_any_row(group.sequence.band, group.rows_of(queries))});
+        visit(ForwardTask{group, queries, keys_of(group, queries)});
       }
     });
   }

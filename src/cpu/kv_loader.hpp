@@ -11,8 +11,8 @@ namespace anyattn::cpu {
 
 enum class Transpose : uint8_t { no, yes };
 
-// Both passes read k and v only through loaders, whether or not the cache is paged. A loader never reads the keys
-// before the sequence's first key in use.
+// Both passes read k and v only through loaders, whatever their format and paging. A loader never reads the keys
+// before the sequence's first key in use, nor those that a listed tile leaves out.
 class KvLoader {
  public:
   KvLoader(const Call& call, Operand operand, core::Format format, Transpose transpose, Arena& arena);
@@ -21,9 +21,15 @@ class KvLoader {
   // packs all of it, so a block that no strip sees is never read. About `queries` queries will use the panel.
   [[nodiscard]] Panel panel(const TileInfo& tile, int64_t queries);
 
-  // Lists the rows where they lie, for a decode GEMM, so each must be contiguous. The first key in use stands in for
-  // those before it, and there must be one. The list lasts until the next.
-  [[nodiscard]] RowList list(const TileInfo& tile) const;
+  // Says whether the decode GEMMs can read the rows.
+  [[nodiscard]] bool has_whole_vectors() const { return tensor_.stride.column == 1 && dim_ % kDecodeStep == 0; }
+
+  // Lists the tile's rows where they lie, for a decode GEMM. The first key in use stands in for those before it, and
+  // there must be one. The list lasts until the next list or panel.
+  [[nodiscard]] RowList list(const TileInfo& tile) const { return list(tile, tile.keys); }
+
+  // The next panel is packed anew. Two lists of keys may differ although their tiles have the same bounds.
+  void forget_panel() { source_ = {-1}; }
 
   void prefetch(const GqaGroup& group, Range keys, Prefetcher& prefetcher) const;
 
@@ -31,12 +37,16 @@ class KvLoader {
   // Gives the rows from keys.lo to the end of its page or of `keys`, whichever comes first.
   [[nodiscard]] Matrix first_run(const GqaGroup& group, Range keys) const;
 
-  // Gives the rows where they lie, or copies them together if they span pages or need zeros for keys not in use.
-  [[nodiscard]] Matrix gather(const GqaGroup& group, Range keys) const;
+  [[nodiscard]] RowList list(const TileInfo& tile, Range keys) const;
+
+  // Gives the rows of the tile's block where they lie. It copies them together if they lie apart or need zeros for keys
+  // not in use, and as f32 if they hold blocks.
+  [[nodiscard]] Matrix gather(const TileInfo& tile) const;
 
   const Call& call_;
   const Tensor& tensor_;
-  DType element_type_;
+  const core::FormatTraits& format_;
+  int dim_;
   Transpose transpose_;
   const std::byte** rows_;
   std::byte* gathered_;

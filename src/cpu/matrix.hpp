@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "core/dtype.hpp"
+#include "core/format.hpp"
 #include "core/rounding.hpp"
 
 namespace anyattn::cpu {
@@ -46,8 +47,8 @@ void copy_elements(const Matrix& from, const Matrix& to);
 struct RowList {
   const std::byte* const* rows;
   int count;
-  int columns;
-  DType dtype;
+  int columns;  // These are elements, also where the rows hold blocks.
+  core::Format format;
 };
 
 // A tile is f32 scratch whose rows begin on cache lines and are padded to whole vectors.

@@ -109,6 +109,8 @@ struct DropoutRow {
 struct Routines {
   // Converts to f32, and zeroes the rest of each row's last vector.
   void (*load)(const Matrix& from, Tile to);
+  // Decodes rows of q8_0 or q4_0.
+  void (*load_blocks)(const RowList& from, Tile to);
   // Multiplies each row by its factor, and rounds to nearest even.
   void (*store)(Tile from, RowFactors factors, const Matrix& to);
 

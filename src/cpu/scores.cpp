@@ -1,6 +1,9 @@
 #include "cpu/scores.hpp"
 
 #include <algorithm>
+#include <limits>
+
+#include "rules/score.h"
 
 namespace anyattn::cpu {
 namespace {
@@ -19,7 +22,8 @@ Scores::Scores(const Call& call, int strip_rows, Arena& arena)
       is_plain_(call.problem.has_plain_scores()),
       s_(arena.tile(strip_rows, call.block_kv)),
       tanh_values_(arena.tile(call.problem.has(Feature::softcap) ? strip_rows : 0, call.block_kv)),
-      bias_row_(arena.row(call.block_kv)) {}
+      bias_row_(arena.row(call.block_kv)),
+      listed_(arena.array<int>(call.problem.has(Feature::key_indices) ? call.block_kv : 0)) {}
 
 int Scores::strip_height(const GqaGroup& group, QueryRange queries, Range block) const {
   const Range rows = group.rows_of(queries);
@@ -50,9 +54,24 @@ TileInfo Scores::visible_tile(const GqaGroup& group, Strip strip, Range block) c
   return tile;
 }
 
+TileInfo Scores::listed_tile(const GqaGroup& group, Strip strip, Range& places) const {
+  const Tensor& indices = call_[Operand::key_indices];
+  const Sequence& sequence = group.sequence;
+  const int row = strip.front().row;
+  const Range visible = rules::keys_of_row(sequence.band, row);
+  const int32_t* const list = indices.at<int32_t>(sequence.batch_index, group.kv_head, sequence.rows.lo + row);
+  int count = 0;
+  for (; !is_empty(places) && count < call_.block_kv; ++places.lo) {
+    const int key = list[places.lo * indices.stride.column];
+    listed_[count] = key;
+    count += rules::contains(visible, key) ? 1 : 0;
+  }
+  return {group, strip, {0, count}, {0, count}, std::span(listed_, count)};
+}
+
 void Scores::multiply(const TileInfo& tile, const Panel& q, const Panel& kt) const {
   Prefetcher prefetcher;
-  if (const Tensor& bias = call_[Operand::bias]) {
+  if (const Tensor& bias = call_[Operand::bias]; bias && !tile.is_listed()) {
     tile.group.for_each_head(bias, tile.strip, tile.keys,
                              [&](const Matrix& part, int /*first*/) { prefetcher.add(part); });
   }
@@ -60,17 +79,28 @@ void Scores::multiply(const TileInfo& tile, const Panel& q, const Panel& kt) con
   routines_.gemm.multiply({q, kt, shape, s_, Update::overwrite, &prefetcher});
 }
 
-void Scores::modify_row(const TileInfo& tile, int row) const {
+// Applies the scale and the softcap, which do not depend on where a key lies.
+void Scores::scale_rows(const TileInfo& tile) const {
   const core::Problem& problem = call_.problem;
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  const bool caps = problem.has(Feature::softcap);
+  const double product = double{caps ? problem.softcap_factor : problem.scale} *
+                         call_.scale_of(Operand::q_scales, tile.group) * call_.scale_of(Operand::k_scales, tile.group);
+  const float factor = static_cast<float>(std::clamp(product, -kLargest, kLargest));
+  for (int row = 0; row < tile.rows(); ++row) {
+    if (caps) {
+      routines_.softcap(s_.row(row), tile.columns(), factor, problem.softcap, tanh_values_.row(row));
+    } else {
+      routines_.scale(s_.row(row), tile.columns(), factor);
+    }
+  }
+}
+
+void Scores::modify_row(const TileInfo& tile, int row) const {
   const Sequence& sequence = tile.group.sequence;
   const Query query = tile.strip[row];
   const int count = tile.columns();
   float* const scores = s_.row(row);
-  if (problem.has(Feature::softcap)) {
-    routines_.softcap(scores, count, problem.softcap_factor, problem.softcap, tanh_values_.row(row));
-  } else if (!is_plain_) {
-    routines_.scale(scores, count, problem.scale);
-  }
   if (const Tensor& bias = call_[Operand::bias]) {
     routines_.load(row_of(bias, tile, query), bias_row_);
     routines_.add_bias(scores, count, bias_row_.data);
@@ -82,6 +112,30 @@ void Scores::modify_row(const TileInfo& tile, int row) const {
   if (const Tensor& mask = call_[Operand::mask]) {
     const uint8_t* const flags = mask.at<uint8_t>(sequence.batch_index, query.head, query.row, tile.keys.lo);
     routines_.apply_mask(scores, count, flags, mask.stride.column);
+  }
+}
+
+// Takes the same steps as modify_row, a key at a time.
+void Scores::modify_listed_row(const TileInfo& tile, int row) const {
+  const int batch_index = tile.group.sequence.batch_index;
+  const Query query = tile.strip[row];
+  float* const scores = s_.row(row);
+  if (const Tensor& bias = call_[Operand::bias]) {
+    std::ranges::transform(tile.listed, bias_row_.data, [&](int key) {
+      return core::load_float(bias.at(batch_index, query.head, query.row, key), bias.dtype, 0);
+    });
+    routines_.add_bias(scores, tile.columns(), bias_row_.data);
+  }
+  if (const Tensor& slopes = call_[Operand::alibi_slopes]) {
+    const float slope = *slopes.at<float>(batch_index, query.head);
+    for (int place = 0; place < tile.columns(); ++place) {
+      scores[place] += rules::alibi_bias(slope, tile.group.sequence.band.offset, query.row, tile.listed[place]);
+    }
+  }
+  if (const Tensor& mask = call_[Operand::mask]) {
+    for (int place = 0; place < tile.columns(); ++place) {
+      if (*mask.at<uint8_t>(batch_index, query.head, query.row, tile.listed[place]) == 0) scores[place] = kHidden;
+    }
   }
 }
 
@@ -98,10 +152,18 @@ void Scores::hide_outside_band(const TileInfo& tile) const {
 }
 
 ScoreTile Scores::modify(const TileInfo& tile) const {
-  if (!is_plain_ || call_.problem.has(Feature::mask)) {
-    for (int row = 0; row < tile.rows(); ++row) modify_row(tile, row);
+  if (!is_plain_) scale_rows(tile);
+  if (tile.is_listed()) {
+    for (int row = 0; row < tile.rows(); ++row) {
+      modify_listed_row(tile, row);
+      routines_.hide_outside(s_.row(row), tile.columns(), tile.keys);
+    }
+  } else {
+    if (call_.problem.features.has_any({Feature::bias, Feature::alibi, Feature::mask})) {
+      for (int row = 0; row < tile.rows(); ++row) modify_row(tile, row);
+    }
+    hide_outside_band(tile);
   }
-  hide_outside_band(tile);
   return {s_, tile.rows(), tile.columns(), softmax_scale()};
 }
 
@@ -120,8 +182,10 @@ void Scores::apply_dropout(const TileInfo& tile, Tile values) const {
     const Query query = tile.strip[row];
     const rules::DropoutStream stream = rules::dropout_stream(
         static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32U), tile.group.sequence.batch_index, query.head);
-    routines_.apply_dropout(values.row(row), tile.keys,
-                            {stream, query.row, problem.dropout_threshold, problem.dropout_scale});
+    const DropoutRow dropout{stream, query.row, problem.dropout_threshold, problem.dropout_scale};
+    if (!tile.is_listed()) routines_.apply_dropout(values.row(row), tile.keys, dropout);
+    for (float* value = values.row(row); const int key : tile.listed)
+      routines_.apply_dropout(value++, {key, key + 1}, dropout);
   }
 }
 

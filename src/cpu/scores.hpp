@@ -16,6 +16,10 @@ class Scores {
   // Finds the keys of `block` that the strip must multiply. There are none if the band, mask or bias hides them all.
   [[nodiscard]] TileInfo visible_tile(const GqaGroup& group, Strip strip, Range block) const;
 
+  // Takes from the front of `places`, in the key_indices of the strip's one row, until it has a block of keys that the
+  // band leaves visible. The tile lasts until the next.
+  [[nodiscard]] TileInfo listed_tile(const GqaGroup& group, Strip strip, Range& places) const;
+
   // Computes Q K^T into products(), and prefetches the tile's bias meanwhile.
   void multiply(const TileInfo& tile, const Panel& q, const Panel& kt) const;
   [[nodiscard]] Tile products() const { return s_; }
@@ -34,7 +38,9 @@ class Scores {
 
  private:
   [[nodiscard]] Range keys_left_by(const Tensor& mask_or_bias, const TileInfo& tile) const;
+  void scale_rows(const TileInfo& tile) const;
   void modify_row(const TileInfo& tile, int row) const;
+  void modify_listed_row(const TileInfo& tile, int row) const;
   void hide_outside_band(const TileInfo& tile) const;
 
   const Call& call_;
@@ -43,6 +49,7 @@ class Scores {
   Tile s_;
   Tile tanh_values_;
   Tile bias_row_;
+  int* listed_;
 };
 
 }  // namespace anyattn::cpu

@@ -10,7 +10,8 @@ namespace anyattn::cpu {
 struct Target {
   const char* name;
   const Routines* routines;
-  core::Formats formats{core::Format::f32, core::Format::f16, core::Format::bf16};
+  core::Formats formats{core::Format::f32,  core::Format::f16,  core::Format::bf16,
+                        core::Format::e4m3, core::Format::q8_0, core::Format::q4_0};
 };
 
 // Lists the instruction sets that this processor runs, best first.

@@ -12,18 +12,39 @@ namespace anyattn::cpu::HWY_NAMESPACE {
 
 inline constexpr bool kConvertsHalves = HWY_TARGET <= HWY_AVX2 || HWY_ARCH_ARM_A64;
 
+enum class E4m3 : int8_t {};
+
+// Takes as many f16 or bf16 as a Vector has lanes.
+template <class Halves>
+HWY_INLINE Vector widen(Halves halves) {
+  const Vector values = hn::PromoteTo(kFloats, halves);
+  if constexpr (hwy::IsSame<hn::TFromV<Halves>, hwy::float16_t>() && !kConvertsHalves) {
+    // Highway's emulation reads infinities and NaNs as numbers of 2^16 and above.
+    const Vector top_exponent = splat(std::numeric_limits<float>::infinity());
+    return hn::Or(values, hn::IfThenElseZero(hn::Ge(hn::Abs(values), splat(0x1p16F)), top_exponent));
+  }
+  return values;
+}
+
+// An e4m3 whose exponent and fraction are moved to where f16 has them is 2^-8 of its value, even if it is subnormal.
+// That leaves a copy of the sign in the exponent's top bit. Adding 1 to the code carries into that bit only for NaN, so
+// the exclusive or clears it for a number and sets it for NaN.
+HWY_INLINE Vector read_e4m3(const E4m3* from) {
+  const hn::Rebind<int16_t, Floats> words;
+  const auto codes = hn::LoadU(hn::Rebind<int8_t, Floats>(), reinterpret_cast<const int8_t*>(from));
+  const auto moved = hn::ShiftLeft<7>(hn::PromoteTo(words, codes));
+  const auto bits = hn::Xor(moved, hn::And(hn::Add(moved, hn::Set(words, 0x80)), hn::Set(words, 0x4000)));
+  return hn::Mul(widen(hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits)), splat(0x1p8F));
+}
+
 template <class Element>
 HWY_INLINE Vector read_as_floats(const Element* from) {
   if constexpr (hwy::IsSame<Element, float>()) {
     return read(from);
+  } else if constexpr (hwy::IsSame<Element, E4m3>()) {
+    return read_e4m3(from);
   } else {
-    const Vector values = hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<Element, Floats>(), from));
-    if constexpr (hwy::IsSame<Element, hwy::float16_t>() && !kConvertsHalves) {
-      // Highway's emulation reads infinities and NaNs as numbers of 2^16 and above.
-      const Vector top_exponent = splat(std::numeric_limits<float>::infinity());
-      return hn::Or(values, hn::IfThenElseZero(hn::Ge(hn::Abs(values), splat(0x1p16F)), top_exponent));
-    }
-    return values;
+    return widen(hn::LoadU(hn::Rebind<Element, Floats>(), from));
   }
 }
 
@@ -132,11 +153,11 @@ HWY_INLINE void with_element(DType dtype, const Visit& visit) {
     case DType::f32: visit(float{}); break;
     case DType::f16: visit(hwy::float16_t{}); break;
     case DType::bf16: visit(hwy::bfloat16_t{}); break;
+    case DType::e4m3: visit(E4m3{}); break;
     case DType::none:
     case DType::i32:
     case DType::i64:
     case DType::boolean:
-    case DType::e4m3:
     case DType::u8: unvalidated_dtype();
   }
 }
@@ -146,7 +167,13 @@ inline void load(const Matrix& from, Tile to) {
 }
 
 inline void store(Tile from, RowFactors factors, const Matrix& to) {
-  with_element(to.dtype, [&]<class Element>(Element) { store_elements<Element>(from, factors, to); });
+  with_element(to.dtype, [&]<class Element>(Element) {
+    if constexpr (hwy::IsSame<Element, E4m3>()) {
+      unvalidated_dtype();
+    } else {
+      store_elements<Element>(from, factors, to);
+    }
+  });
 }
 
 }  // namespace anyattn::cpu::HWY_NAMESPACE

@@ -7,6 +7,7 @@
 
 #include "core/rounding.hpp"
 #include "cpu/simd/convert.hpp"
+#include "cpu/simd/decode_blocks.hpp"
 #include "cpu/simd/vector.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -128,16 +129,26 @@ inline void multiply_by_fours(const DecodeGemm& gemm, const RoutinesByQueries& r
 }
 
 inline void decode_qk(const DecodeGemm& gemm) {
-  with_element(gemm.b.dtype, [&]<class Element>(Element) {
-    multiply_by_fours(
-        gemm, {multiply_qk<Element, 1>, multiply_qk<Element, 2>, multiply_qk<Element, 3>, multiply_qk<Element, 4>});
+  with_format(gemm.b.format, [&]<class Stored>(Stored) {
+    if constexpr (IsBlock<Stored>) {
+      multiply_by_fours(gemm, {multiply_block_qk<Stored, 1>, multiply_block_qk<Stored, 2>, multiply_block_qk<Stored, 3>,
+                               multiply_block_qk<Stored, 4>});
+    } else {
+      multiply_by_fours(
+          gemm, {multiply_qk<Stored, 1>, multiply_qk<Stored, 2>, multiply_qk<Stored, 3>, multiply_qk<Stored, 4>});
+    }
   });
 }
 
 inline void decode_pv(const DecodeGemm& gemm) {
-  with_element(gemm.b.dtype, [&]<class Element>(Element) {
-    multiply_by_fours(
-        gemm, {multiply_pv<Element, 1>, multiply_pv<Element, 2>, multiply_pv<Element, 3>, multiply_pv<Element, 4>});
+  with_format(gemm.b.format, [&]<class Stored>(Stored) {
+    if constexpr (IsBlock<Stored>) {
+      multiply_by_fours(gemm, {multiply_block_pv<Stored, 1>, multiply_block_pv<Stored, 2>, multiply_block_pv<Stored, 3>,
+                               multiply_block_pv<Stored, 4>});
+    } else {
+      multiply_by_fours(
+          gemm, {multiply_pv<Stored, 1>, multiply_pv<Stored, 2>, multiply_pv<Stored, 3>, multiply_pv<Stored, 4>});
+    }
   });
 }
 

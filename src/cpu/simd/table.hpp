@@ -1,6 +1,7 @@
 // This fills the table of routines for the instruction set that the including file chose.
 #pragma once
 
+#include "cpu/simd/blocks.hpp"
 #include "cpu/simd/convert.hpp"
 #include "cpu/simd/decode_gemm.hpp"
 #include "cpu/simd/gemm.hpp"
@@ -15,6 +16,7 @@ inline Panel online_softmax_in_place(const ScoreTile& s, const OnlineSoftmax& so
 }
 
 inline constexpr Routines kRoutines{.load = load,
+                                    .load_blocks = load_blocks,
                                     .store = store,
                                     .add_scaled = add_scaled,
                                     .dot_rows = dot_rows,
