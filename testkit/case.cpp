@@ -20,6 +20,25 @@ std::vector<int32_t> offsets_of(const std::vector<int32_t>& lengths) {
   return offsets;
 }
 
+Encoding encoding_of(Format format, DType dtype) { return format == Format::by_dtype ? Encoding(dtype) : format; }
+
+// The numbers are no powers of two, and spread N(0, 1) over most of e4m3's range.
+void set_scale(double& number, AxisSet& axes, double value, Scaling scaling) {
+  number = scaling == Scaling::numbers ? value : 0;
+  axes = scaling == Scaling::per_head ? kHeads : 0;
+  if (scaling == Scaling::per_sequence) axes = kBatch | kHeads;
+}
+
+std::string scales_text(const Case& spec) {
+  std::string text;
+  for (const ScaledOperand& operand : kScaledOperands) {
+    if (spec.options.*operand.number != 0) text += fmt::format(" {}_scale", operand.name);
+    const AxisSet axes = spec.scale_axes(operand);
+    if (axes != 0) text += fmt::format(" {}={}", operand.scales_name, axis_letters(axes).substr(0, 2));
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string axis_letters(AxisSet axes) {
@@ -30,8 +49,39 @@ std::string axis_letters(AxisSet axes) {
   return letters;
 }
 
+DType Case::q_dtype() const {
+  if (e4m3_q) return DType::e4m3;
+  return f32_q ? DType::f32 : dtype;
+}
+
+Encoding Case::k_encoding() const { return encoding_of(options.k_format, k_dtype.value_or(dtype)); }
+Encoding Case::v_encoding() const { return encoding_of(options.v_format, v_dtype.value_or(dtype)); }
+
+DType Case::compute_dtype() const {
+  const DType q = q_dtype();
+  const Encoding k = k_encoding();
+  const Encoding v = v_encoding();
+  if (q == DType::e4m3) return DType::bf16;
+  if (k.is_quantised()) return q == DType::f32 ? DType::f16 : q;
+  const bool holds_v = k != DType::f16 || v == k || v.is_quantised();
+  return holds_v && (q == k.dtype || q == DType::f32) ? k.dtype : DType::f32;
+}
+
+DType Case::out_dtype() const {
+  if (f32_out) return DType::f32;
+  return q_dtype() == dtype || !is_attention() ? dtype : compute_dtype();
+}
+
+DType Case::bias_dtype() const {
+  if (bias && bias->f32) return DType::f32;
+  if (bias && bias->f16) return DType::f16;
+  return q_dtype() == dtype ? dtype : compute_dtype();
+}
+
 bool Case::has_backward() const {
-  return !forward_only && lse && is_attention() && !paging && q_dtype() == dtype && out_dtype() == dtype;
+  const bool has_one_dtype = q_dtype() == dtype && k_encoding() == dtype && v_encoding() == dtype &&
+                             out_dtype() == dtype && !(bias && bias->f16);
+  return !forward_only && lse && is_attention() && !paging && !top_k && has_one_dtype;
 }
 
 Index Case::query_extents(int64_t columns) const {
@@ -49,6 +99,13 @@ Index Case::cache_extents(int64_t columns) const {
 }
 
 Index Case::table_extents() const { return {sizes.batch, 1, paging ? sizes.kv_len / paging->size : 0, 1}; }
+
+AxisSet Case::scale_axes(const ScaledOperand& operand) const {
+  if (operand.values == &Inputs::q) return q_scales;
+  return operand.values == &Inputs::k ? k_scales : v_scales;
+}
+
+Index Case::scale_extents(AxisSet axes) const { return {has_axis(axes, 0) ? sizes.batch : 1, sizes.kv_heads, 1, 1}; }
 
 Index Case::pair_extents(AxisSet axes) const {
   Index extents{sizes.batch, sizes.heads, sizes.q_len, sizes.kv_len};
@@ -89,6 +146,22 @@ Case paged(Case spec, const Paging& paging) {
   return spec;
 }
 
+Case quantised(Case spec, const Encoding& k, const Encoding& v, Scaling scaling) {
+  spec.k_dtype = k.dtype;
+  spec.v_dtype = v.dtype;
+  spec.options.k_format = k.format;
+  spec.options.v_format = v.format;
+  set_scale(spec.options.k_scale, spec.k_scales, 0.0123F, k == DType::e4m3 ? scaling : Scaling::none);
+  set_scale(spec.options.v_scale, spec.v_scales, 0.037F, v == DType::e4m3 ? scaling : Scaling::none);
+  return spec;
+}
+
+Case fp8(Case spec, Scaling scaling) {
+  spec.e4m3_q = true;
+  set_scale(spec.options.q_scale, spec.q_scales, 0.021F, scaling);
+  return quantised(std::move(spec), DType::e4m3, DType::e4m3, scaling);
+}
+
 std::string describe(const Case& spec) {
   const Sizes& sizes = spec.sizes;
   const Options& options = spec.options;
@@ -119,14 +192,17 @@ std::string describe(const Case& spec) {
       {spec.sinks, "sinks"},
       {spec.d_lse, "d_lse"},
       {spec.device_seed, "device-seed"},
-      {spec.q_dtype() != spec.dtype, "f32-q"},
-      {spec.out_dtype() != spec.dtype, "f32-out"},
+      {spec.top_k.has_value(), fmt::format("top-k={}", spec.top_k ? spec.top_k->count : 0)},
+      {spec.q_dtype() != spec.dtype, name_of(spec.q_dtype()) + "-q"},
+      {spec.k_encoding() != spec.dtype, spec.k_encoding().name() + "-k"},
+      {spec.v_encoding() != spec.dtype, spec.v_encoding().name() + "-v"},
+      {spec.out_dtype() != spec.dtype, name_of(spec.out_dtype()) + "-out"},
       {!spec.sample.is_whole(), "sampled"},
   };
   for (const auto& [applies, word] : words) {
     if (applies) result += " " + word;
   }
-  return result;
+  return result + scales_text(spec);
 }
 
 }  // namespace anyattn::testkit

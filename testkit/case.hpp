@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "testkit/encoding.hpp"
 #include "testkit/inputs.hpp"
 #include "testkit/reference.hpp"
 
@@ -34,7 +35,8 @@ struct Sizes {
   int value_dim = head_dim;
 };
 
-// A Storage says how an operand lies in memory. Amounts are in elements.
+// A Storage says how an operand lies in memory. Amounts are in elements, or for blocks in pairs of bytes. A row of
+// blocks stays contiguous whatever is asked.
 struct Storage {
   bool heads_swapped = false;  // Heads and rows change places.
   bool transposed = false;     // The last two axes change places.
@@ -59,14 +61,26 @@ enum class BiasGradient : uint8_t { none, as_bias, f32 };
 struct Bias {
   AxisSet axes = kAllAxes;
   std::function<float(const Index&)> value_at{};  // By default the values are drawn from N(0, 1).
-  bool f32 = false;                               // Otherwise it has k's dtype.
+  bool f32 = false;                               // Otherwise it has the case's dtype.
   BiasGradient gradient = BiasGradient::as_bias;
+  bool f16 = false;  // Forward takes an f16 bias beside any other dtypes.
 };
 
 // k and v lie in shuffled pages. Sizes::kv_len is a multiple of their size.
 struct Paging {
   int size = 16;
   int shared = 0;  // All sequences have this many leading pages in common.
+};
+
+// Each row of key_indices lists a random choice of keys.
+struct TopK {
+  int count = 32;
+  bool per_head = true;       // Otherwise all KV heads share a list.
+  double skipped = 0.1;       // This share of the entries is negative.
+  double never_listed = 0.2;  // No row lists this share of the keys.
+  bool within_band = false;   // A row lists only keys that the band leaves it.
+  bool sorted = false;
+  std::vector<int32_t> with_bad_index{};  // Each of these sequences lists one key past its length.
 };
 
 // This describes the caches of append_kv. The new rows have the sizes and dtype of q, but the heads of k.
@@ -110,6 +124,11 @@ struct Case {
   bool device_seed = false;  // options.seed travels as an operand.
   bool f32_q = false;        // With either of these two over a 16-bit k, only forward runs.
   bool f32_out = false;
+  // With any of the next seven, only forward runs. quantised() and fp8() set the first six.
+  bool e4m3_q = false;
+  std::optional<DType> k_dtype{}, v_dtype{};         // They replace `dtype`, unless the options name a format.
+  AxisSet q_scales = 0, k_scales = 0, v_scales = 0;  // The operands have these axes: kHeads, or kBatch | kHeads.
+  std::optional<TopK> top_k{};
   int merge_parts = 0;                      // If set, the case checks merge on parts in q's dtype.
   std::optional<Appending> append{};        // If set, the case checks append_kv.
   std::optional<Paging> paging{};           // With it, only forward runs.
@@ -132,9 +151,13 @@ struct Case {
   bool large = false;          // A large case is only planned, unless the full list is asked for.
   Sample sample{};
 
-  [[nodiscard]] DType q_dtype() const { return f32_q ? DType::f32 : dtype; }
-  [[nodiscard]] DType out_dtype() const { return f32_out ? DType::f32 : dtype; }
-  [[nodiscard]] DType bias_dtype() const { return bias && bias->f32 ? DType::f32 : dtype; }
+  [[nodiscard]] DType q_dtype() const;
+  [[nodiscard]] Encoding k_encoding() const;
+  [[nodiscard]] Encoding v_encoding() const;
+  // Returns the dtype to which a kernel may round q, P and v.
+  [[nodiscard]] DType compute_dtype() const;
+  [[nodiscard]] DType out_dtype() const;
+  [[nodiscard]] DType bias_dtype() const;
   [[nodiscard]] bool is_attention() const { return merge_parts == 0 && !append; }
   [[nodiscard]] bool has_backward() const;
 
@@ -143,6 +166,9 @@ struct Case {
   // These return the extents of k and v as the device gets them, and of their page table.
   [[nodiscard]] Index cache_extents(int64_t columns) const;
   [[nodiscard]] Index table_extents() const;
+  // The axes are 0 where the operand has no tensor of scales.
+  [[nodiscard]] AxisSet scale_axes(const ScaledOperand& operand) const;
+  [[nodiscard]] Index scale_extents(AxisSet axes) const;
   // Returns B x H x Lq x Lk, with 1 for the axes left out.
   [[nodiscard]] Index pair_extents(AxisSet axes) const;
   [[nodiscard]] const Storage& storage_for(const std::string& operand) const;
@@ -160,7 +186,18 @@ Case varlen(Case spec, const std::vector<int32_t>& q_lengths, const std::vector<
 // Puts the keys in pages, and rounds the capacity up to whole ones.
 Case paged(Case spec, const Paging& paging);
 
+// This says in which form the e4m3 operands of a case get their scales.
+enum class Scaling : uint8_t { none, numbers, per_head, per_sequence };
+
+Case quantised(Case spec, const Encoding& k, const Encoding& v, Scaling scaling = Scaling::numbers);
+
+// Makes q, k and v e4m3.
+Case fp8(Case spec, Scaling scaling = Scaling::numbers);
+
 Inputs inputs_of(const Case& spec);
+
+// Draws the tensors of scales that the case has.
+void add_scales(Inputs& inputs, const Case& spec);
 
 // Returns the one list of cases, whose names are unique.
 std::vector<Case> all_cases();

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "testkit/case.hpp"
+#include "testkit/key_lists.hpp"
 #include "testkit/parallel.hpp"
 #include "testkit/random.hpp"
 
@@ -107,13 +108,40 @@ void follow_paging(Array<float>& array, const Paging& paging) {
   });
 }
 
+// Divides an e4m3 operand by its scales, so that it means what was drawn. A scale of 0 leaves it as it is.
+void take_out_scales(Inputs& inputs, const ScaledOperand& operand) {
+  if (inputs.options.*operand.number == 0 && !(inputs.*operand.scales)) return;
+  Array<float>& values = inputs.*operand.values;
+  const auto [batch, heads, rows, columns] = values.extents();
+  for (const Sequence& sequence : sequences_of(inputs)) {
+    const Span& span = operand.values == &Inputs::q ? sequence.queries : sequence.keys;
+    for (int64_t head = 0; head < heads && span.length > 0; ++head) {
+      const double scale = operand.scale(inputs, sequence.number, head / (heads / inputs.k.extents()[1]));
+      if (scale == 0) continue;
+      for (float& value : std::span(&values[span.index(head, 0)], span.length * columns))
+        value = static_cast<float>(value / scale);
+    }
+  }
+}
+
 }  // namespace
+
+void add_scales(Inputs& inputs, const Case& spec) {
+  Random random(~spec.data_seed());
+  for (const ScaledOperand& operand : kScaledOperands) {
+    if (spec.scale_axes(operand) == 0) continue;
+    Array<float>& scales = inputs.*operand.scales = Array<float>(spec.scale_extents(spec.scale_axes(operand)));
+    scales.generate([&](const Index&) { return std::exp2(-6.5 + 5 * random.unit()); });
+  }
+}
 
 Inputs inputs_of(const Case& spec) {
   Random random(spec.data_seed());
   const auto normal = [&](const Index& extents) { return normal_array(extents, DType::f32, random.bits()); };
   Inputs inputs;
-  inputs.dtype = spec.dtype;
+  // Products in f32 may still be stored in 16 bits.
+  inputs.dtype = spec.compute_dtype() == DType::f32 ? spec.out_dtype() : spec.compute_dtype();
+  inputs.fp8_products = spec.e4m3_q;
   inputs.options = spec.options;
   inputs.lengths = spec.lengths;
   inputs.q = normal(spec.query_extents(spec.sizes.head_dim));
@@ -122,19 +150,26 @@ Inputs inputs_of(const Case& spec) {
   if (spec.has_backward()) inputs.d_out = normal(spec.query_extents(spec.sizes.value_dim));
   if (spec.d_lse) inputs.d_lse = normal(spec.query_extents(1));
   add_score_operands(inputs, spec, random);
+  add_scales(inputs, spec);
+  if (spec.top_k) inputs.key_indices = draw_key_lists(*spec.top_k, inputs, random);
   if (spec.edit) spec.edit(inputs);
-  if (spec.paging && spec.paging->shared > 0) {
+  const auto share_pages = [&] {
+    if (!spec.paging || spec.paging->shared == 0) return;
     for (Array<float>* array : {&inputs.k, &inputs.v}) follow_paging(*array, *spec.paging);
-  }
-  if (spec.planted && can_plant(inputs)) plant_keys(inputs, random.bits());
-
-  const auto finish = [&](const char* name, Array<float>& array, DType dtype) {
-    follow_storage(array, spec.storage_for(name), inputs);
-    round_to(dtype, array.values());
   };
-  finish("q", inputs.q, spec.dtype);  // A kernel may round an f32 q to k's dtype.
-  finish("k", inputs.k, spec.dtype);
-  finish("v", inputs.v, spec.dtype);
+  share_pages();
+  if (spec.planted && can_plant(inputs)) plant_keys(inputs, random.bits());
+  for (const ScaledOperand& operand : kScaledOperands) take_out_scales(inputs, operand);
+  share_pages();  // The sequences' scales may differ.
+
+  const auto finish = [&](const char* name, Array<float>& array, const Encoding& encoding) {
+    follow_storage(array, spec.storage_for(name), inputs);
+    round_to(encoding, array.values());
+  };
+  // A kernel may round an f32 q to the compute type.
+  finish("q", inputs.q, spec.q_dtype() == DType::f32 ? spec.compute_dtype() : spec.q_dtype());
+  finish("k", inputs.k, spec.k_encoding());
+  finish("v", inputs.v, spec.v_encoding());
   finish("d_out", inputs.d_out, spec.dtype);
   finish("d_lse", inputs.d_lse, DType::f32);
   finish("mask", inputs.mask, DType::f32);

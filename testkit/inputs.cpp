@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 #include <string_view>
+#include <utility>
 
 namespace anyattn::testkit {
 namespace {
@@ -38,15 +39,30 @@ Sequence given_sequence(const Inputs& inputs, int64_t number) {
   return {number, queries, keys, offset, given.kv_starts.empty() ? 0 : given.kv_starts[number]};
 }
 
+bool has_bad_page(const Inputs& inputs, const Sequence& sequence) {
+  if (std::ranges::count(inputs.lengths.with_bad_page, sequence.number) == 0) return false;
+  for (int64_t key = 0; key < sequence.keys.length; ++key) {
+    if (is_in_use(inputs, sequence, key)) return true;
+  }
+  return false;
+}
+
+bool has_bad_key_index(const Inputs& inputs, const Sequence& sequence) {
+  for (int64_t head = 0; head < inputs.key_indices.given().extents()[1]; ++head) {
+    for (int64_t row = 0; row < sequence.queries.length; ++row) {
+      const std::span<const int32_t> list = inputs.key_indices.sorted(sequence.queries.index(head, row));
+      if (!list.empty() && list.back() >= sequence.keys.length) return true;
+    }
+  }
+  return false;
+}
+
 const char* bad_operand_of(const Inputs& inputs, const Sequence& sequence) {
   if (sequence.queries.length < 0 || sequence.queries.length > sequence.queries.capacity) return "q_lengths";
   if (sequence.keys.length < 0 || sequence.keys.length > sequence.keys.capacity) return "kv_lengths";
   if (sequence.start < 0 || sequence.start > sequence.keys.length) return "kv_starts";
-  if (std::ranges::count(inputs.lengths.with_bad_page, sequence.number) == 0) return nullptr;
-  for (int64_t key = 0; key < sequence.keys.length; ++key) {
-    if (is_in_use(inputs, sequence, key)) return "page_table";
-  }
-  return nullptr;
+  if (has_bad_page(inputs, sequence)) return "page_table";
+  return has_bad_key_index(inputs, sequence) ? "key_indices" : nullptr;
 }
 
 int64_t sequence_count(const Inputs& inputs) {
@@ -70,6 +86,22 @@ uint32_t hashed(uint64_t x) { return folded(stirred(folded(static_cast<uint32_t>
 
 }  // namespace
 
+KeyLists::KeyLists(Array<int32_t> given) : given_(std::move(given)), sorted_(given_) {
+  const int64_t count = sorted_.extents()[3];
+  for (int64_t row = 0; row < row_count(sorted_.extents()); ++row)
+    std::ranges::sort(sorted_.values().subspan(row * count, count));
+}
+
+std::span<const int32_t> KeyLists::sorted(const Index& start) const {
+  const auto count = static_cast<size_t>(sorted_.extents()[3]);
+  return {count == 0 ? nullptr : &sorted_[start], count};
+}
+
+double ScaledOperand::scale(const Inputs& inputs, int64_t sequence, int64_t kv_head) const {
+  if (inputs.*scales) return (inputs.*scales)[{sequence, kv_head, 0, 0}];
+  return inputs.options.*number == 0 ? 1 : inputs.options.*number;
+}
+
 std::vector<Sequence> sequences_of(const Inputs& inputs) {
   const auto whole = [](const Array<float>& array, int64_t number) {
     const Index& extents = array.extents();
@@ -90,7 +122,7 @@ std::vector<Sequence> sequences_of(const Inputs& inputs) {
 
 std::string bad_operand(const Inputs& inputs) {
   if (const char* name = bad_offsets(inputs)) return name;
-  for (const std::string_view wanted : {"q_lengths", "kv_lengths", "kv_starts", "page_table"}) {
+  for (const std::string_view wanted : {"q_lengths", "kv_lengths", "kv_starts", "page_table", "key_indices"}) {
     for (int64_t number = 0; number < sequence_count(inputs); ++number) {
       const char* name = bad_operand_of(inputs, given_sequence(inputs, number));
       if (name != nullptr && name == wanted) return name;
@@ -108,13 +140,35 @@ bool is_in_use(const Inputs& inputs, const Sequence& sequence, int64_t key) {
   return !options.window.left || key >= sequence.offset - *options.window.left;
 }
 
-bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key) {
+std::vector<bool> keys_with_influence(const Inputs& inputs, const Sequence& sequence, int64_t kv_head) {
+  std::vector<bool> keys(sequence.keys.capacity);
+  if (!inputs.key_indices) {
+    for (int64_t key = 0; key < sequence.keys.length; ++key) keys[key] = is_in_use(inputs, sequence, key);
+    return keys;
+  }
+  for (int64_t row = 0; row < sequence.queries.length; ++row) {
+    for (const int32_t key : inputs.key_indices.sorted(sequence.queries.index(kv_head, row))) {
+      if (key >= 0 && is_in_band(inputs, sequence, row, key)) keys[key] = true;
+    }
+  }
+  return keys;
+}
+
+bool is_in_band(const Inputs& inputs, const Sequence& sequence, int64_t row, int64_t key) {
   if (row >= sequence.queries.length || key < sequence.start || key >= sequence.keys.length) return false;
   const Options& options = inputs.options;
   const int64_t position = row + sequence.offset;
   if (options.causal && key > position) return false;
   if (options.window.left && key < position - *options.window.left) return false;
-  if (options.window.right && key > position + *options.window.right) return false;
+  return !options.window.right || key <= position + *options.window.right;
+}
+
+bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key) {
+  if (!is_in_band(inputs, sequence, row, key)) return false;
+  if (inputs.key_indices) {
+    const int64_t kv_head = head / (inputs.q.extents()[1] / inputs.k.extents()[1]);
+    if (!std::ranges::binary_search(inputs.key_indices.sorted(sequence.queries.index(kv_head, row)), key)) return false;
+  }
   const Index pair{sequence.number, head, row, key};
   if (inputs.mask && inputs.mask[pair] == 0) return false;
   return !inputs.bias || inputs.bias[pair] != -std::numeric_limits<float>::infinity();

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <anyattn/options.hpp>
+#include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,10 +23,26 @@ struct Lengths {
   // NOLINTEND(readability-redundant-member-init)
 };
 
+// This holds key_indices, as B x (Hkv or 1) x Lq x K.
+class KeyLists {
+ public:
+  KeyLists() = default;
+  explicit KeyLists(Array<int32_t> given);
+
+  explicit operator bool() const { return static_cast<bool>(given_); }
+  [[nodiscard]] const Array<int32_t>& given() const { return given_; }
+  // Returns the list that begins at `start`, in rising order.
+  [[nodiscard]] std::span<const int32_t> sorted(const Index& start) const;
+
+ private:
+  Array<int32_t> given_, sorted_;
+};
+
 // Arrays are batch x heads x rows x columns whatever options.layout says; a varlen one has a batch of 1. Their values
-// are already rounded to the dtype in which a device gets them.
+// are already rounded to the encoding in which a device gets them. Those of an e4m3 operand are without its scale.
 struct Inputs {
-  DType dtype = DType::f32;  // This is the dtype of k and v, which sets the allowance.
+  DType dtype = DType::f32;   // The allowance is that of this dtype.
+  bool fp8_products = false;  // The allowance is wider, as for an e4m3 q.
   Options options;
   Lengths lengths;
   Array<float> q, k, v;
@@ -32,9 +50,28 @@ struct Inputs {
   Array<float> d_lse;  // It is B x H x Lq x 1. This and the rest are optional.
   Array<float> mask;   // A 0 hides a key.
   Array<float> bias;
-  Array<float> alibi_slopes;  // They are (1 or B) x H x 1 x 1.
-  Array<float> sinks;         // They are 1 x H x 1 x 1.
+  Array<float> alibi_slopes;                  // They are (1 or B) x H x 1 x 1.
+  Array<float> sinks;                         // They are 1 x H x 1 x 1.
+  Array<float> q_scales, k_scales, v_scales;  // They are (1 or B) x Hkv x 1 x 1.
+  KeyLists key_indices;
 };
+
+// This names one of q, k and v, and the two forms of its scale.
+struct ScaledOperand {
+  const char* name;
+  const char* scales_name;
+  Array<float> Inputs::* values;
+  Array<float> Inputs::* scales;
+  double Options::* number;
+
+  // Returns what the values of one sequence and KV head are multiplied by.
+  [[nodiscard]] double scale(const Inputs& inputs, int64_t sequence, int64_t kv_head) const;
+};
+
+inline constexpr ScaledOperand kScaledQ{"q", "q_scales", &Inputs::q, &Inputs::q_scales, &Options::q_scale};
+inline constexpr ScaledOperand kScaledK{"k", "k_scales", &Inputs::k, &Inputs::k_scales, &Options::k_scale};
+inline constexpr ScaledOperand kScaledV{"v", "v_scales", &Inputs::v, &Inputs::v_scales, &Options::v_scale};
+inline constexpr std::array kScaledOperands{kScaledQ, kScaledK, kScaledV};
 
 // A span is the part of q, or of k and v, that belongs to one sequence.
 struct Span {
@@ -60,12 +97,19 @@ struct Sequence {
 
 std::vector<Sequence> sequences_of(const Inputs& inputs);
 
-// Returns the name of the first operand with a bad length, offset or page number, or an empty string.
+// Returns the name of the first operand with a bad length, offset, page number or key index, or an empty string.
 std::string bad_operand(const Inputs& inputs);
 
 // Returns whether the lengths, the start, causality and the window leave the key visible to any of its sequence's
 // queries.
 bool is_in_use(const Inputs& inputs, const Sequence& sequence, int64_t key);
+
+// Returns, for each key, whether it may have influence. It must be in use, and with key_indices one of the KV head's
+// rows must both list it and have it in its band.
+std::vector<bool> keys_with_influence(const Inputs& inputs, const Sequence& sequence, int64_t kv_head);
+
+// Returns whether the lengths, the start, causality and the window leave the key visible to the row.
+bool is_in_band(const Inputs& inputs, const Sequence& sequence, int64_t row, int64_t key);
 
 bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key);
 

@@ -31,13 +31,6 @@ std::vector<int32_t> Random::permutation(int32_t count) {
   return numbers;
 }
 
-void round_to(DType dtype, std::span<float> values) {
-  if (dtype == DType::f32) return;
-  std::vector<uint16_t> narrow(values.size());
-  convert(values.data(), DType::f32, narrow.data(), dtype, values.size());
-  convert(narrow.data(), dtype, values.data(), DType::f32, values.size());
-}
-
 Array<float> normal_array(const Index& extents, DType dtype, uint64_t seed) {
   constexpr int64_t kChunk = 1 << 16;
   Array<float> array(extents);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "testkit/array.hpp"
+#include "testkit/encoding.hpp"
 
 namespace anyattn::testkit {
 
@@ -40,9 +41,6 @@ class Random {
  private:
   uint64_t state_;
 };
-
-// Rounds each value to the nearest that `dtype` holds.
-void round_to(DType dtype, std::span<float> values);
 
 // Returns values from N(0, 1), rounded to `dtype`.
 Array<float> normal_array(const Index& extents, DType dtype, uint64_t seed);

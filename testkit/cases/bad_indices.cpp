@@ -1,5 +1,5 @@
-// These cases have bad lengths, varlen offsets, page numbers and slots. The CPU must refuse each, and a GPU answer with
-// NaN.
+// These cases have bad lengths, varlen offsets, page numbers, key indices and slots. The CPU must refuse each, and a
+// GPU answer with NaN.
 #include <fmt/format.h>
 
 #include <numeric>
@@ -96,12 +96,33 @@ void add_pages(CaseList& list) {
   list.add_in_each_width(paged(mixed, {}));
 }
 
+void add_key_indices(CaseList& list) {
+  const auto listing = [](const std::string& name, const Sizes& sizes) {
+    Case spec = bad_case(name, sizes, {.kv_lengths = {sizes.kv_len, 129, 77, 200}});
+    spec.top_k = TopK{.count = 70, .with_bad_index = {0, 2, 3}};
+    return spec;
+  };
+  for (const int q_len : {1, 20}) {
+    const Sizes sizes{4, 4, q_len, 300, 64, 2};
+    list.add_in_each_width(listing(fmt::format("key-indices-q{}", q_len), sizes));
+    list.add_in_each_width(paged(listing(fmt::format("paged-key-indices-q{}", q_len), sizes), {}));
+  }
+  list.add_in_each_width(varlen(listing("packed-key-indices", {0, 4, 0, 300, 64, 2}), {9, 3, 0, 1}, {}));
+  list.add_in_16_bits(latent(listing("latent-key-indices", {4, 16, 2, 200})));
+  // The lists are good here, and the pages that they lead to are not.
+  Case pages = paged(listing("listed-pages", {4, 4, 2, 300, 64, 2}), {});
+  pages.top_k = TopK{};
+  pages.lengths.with_bad_page = {0, 2};
+  list.add_in_each_width(pages);
+}
+
 }  // namespace
 
 void add_bad_index_cases(CaseList& list) {
   add_lengths(list);
   add_offsets(list);
   add_pages(list);
+  add_key_indices(list);
   for (const DType slots : {DType::i32, DType::i64}) {
     list.add_in_each_width({.name = fmt::format("bad-index/slots-{}", name_of(slots)),
                             .sizes = {3, 2, 11},

@@ -51,14 +51,34 @@ void add_shapes(CaseList& list) {
                                        {512, 512}}) {
     list.add_in_each_dtype(cached(fmt::format("d{}-{}", dim, value_dim), {1, 4, 1, 700, dim, 1, value_dim}, {}));
   }
-  for (const auto& [heads, q_len] : {std::pair{16, 1}, {128, 2}}) {
-    Case mla = cached(fmt::format("latent-{}", heads), {2, heads, q_len, 520, 576, 1, 512}, {513, 40});
-    mla.storage_of["v"].alias = "k";
-    list.add_in_each_width(mla);
-  }
   Case blocks = cached("blocks", {2, 8, 2, 700, 64, 2}, {700, 131});
   blocks.every_block_size = true;
   list.add_in_each_width(blocks);
+}
+
+void add_mla(CaseList& list) {
+  for (const auto& [heads, q_len] : {std::pair{16, 1}, {128, 2}})
+    list.add_in_each_width(latent(cached(fmt::format("latent-{}", heads), {2, heads, q_len, 520}, {513, 40})));
+  for (const auto& [heads, q_len, page_size, v_is_a_view] : {std::tuple{16, 1, 64, true},
+                                                             {16, 2, 1, true},
+                                                             {16, 3, 64, false},
+                                                             {16, 4, 16, true},
+                                                             {40, 2, 64, true},
+                                                             {128, 1, 64, true},
+                                                             {128, 1, 1, false},
+                                                             {128, 3, 1, true},
+                                                             {128, 4, 64, true}}) {
+    const std::string name =
+        fmt::format("latent-{}-q{}-page-{}{}", heads, q_len, page_size, v_is_a_view ? "" : "-own-v");
+    Case spec = latent(cached(name, {3, heads, q_len, 320}, {257, 0, 64}), v_is_a_view);
+    spec.options.layout = Layout::bshd;
+    list.add_in_16_bits(paged(spec, {.size = page_size}));
+  }
+  list.add_in_16_bits(paged(latent(cached("latent-long", {2, 16, 1, 2112}, {2100, 130})), {.size = 64}));
+  list.add_in_16_bits(latent(cached("latent-own-v", {2, 16, 2, 200}, {200, 65}), false));
+  list.add_in_16_bits(with_score_options(latent(cached("latent", {2, 16, 2, 200}, {200, 65}))));
+  list.add_in_16_bits(paged(
+      varlen(latent(cached("latent-packed", {0, 16, 0, 320}, {300, 9, 129, 64})), {1, 0, 4, 2}, {}), {.size = 64}));
 }
 
 void add_lengths(CaseList& list) {
@@ -142,6 +162,7 @@ void add_splits(CaseList& list) {
 
 void add_decode_cases(CaseList& list) {
   add_shapes(list);
+  add_mla(list);
   add_lengths(list);
   add_splits(list);
 }

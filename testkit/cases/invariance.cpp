@@ -1,4 +1,6 @@
 // With batch_invariant, a row has the same bits in whatever call it is computed.
+#include <fmt/format.h>
+
 #include "testkit/cases/list.hpp"
 
 namespace anyattn::testkit {
@@ -34,6 +36,26 @@ Case invariant(const std::string& name, int dim, int value_dim, int kv_len) {
           .sample = {.rows = 24}};
 }
 
+void add_serving_cases(CaseList& list) {
+  for (const int dim : {64, 128, 256}) {
+    Case spec = invariant(fmt::format("grouped-d{}", dim), dim, dim, 530);
+    spec.sizes.heads = 4;
+    list.add_in_16_bits(spec);
+  }
+  Case mla = latent(invariant("latent", 576, 512, 200));
+  mla.sizes.heads = 4;
+  list.add_in_16_bits(mla);
+  for (const Encoding& format : kQuantised)
+    list.add_in_each_width(quantised(invariant(format.name(), 64, 64, 400), format, format, Scaling::per_sequence));
+  list.add(fp8(invariant("fp8", 128, 128, 400), Scaling::per_head));
+  Case top_k = invariant("top-k", 64, 64, 400);
+  top_k.top_k = TopK{.count = 150, .within_band = true};
+  list.add_in_each_width(top_k);
+  top_k.name += "-latent";
+  top_k.top_k->count = 70;
+  list.add_in_16_bits(latent(top_k));
+}
+
 }  // namespace
 
 void add_invariance_cases(CaseList& list) {
@@ -64,6 +86,7 @@ void add_invariance_cases(CaseList& list) {
     spec.bias = Bias{};
     std::erase_if(spec.arrangements, [](const Arrangement& arrangement) { return arrangement.is_varlen; });
   });
+  add_serving_cases(list);
 }
 
 }  // namespace anyattn::testkit

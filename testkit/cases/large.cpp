@@ -66,11 +66,29 @@ void add_far_offsets(CaseList& list) {
   add_large(list, {.name = "bias-66048", .sizes = {1, 4, 1, 66048}, .dtype = DType::f16, .bias = Bias{}}, {});
 }
 
+// A row's planted key holds a good part of its weight, and each of the other keys too little to survive a sum in one
+// level, or rounding to e4m3 beside the row's maximum.
+void add_needles(CaseList& list) {
+  constexpr int kKeys = 131072;
+  const auto plant = [](Inputs& inputs) {
+    constexpr float kScore = 12.5;
+    const int64_t dim = inputs.q.extents()[3];
+    inputs.q.generate([&](const Index& at) {
+      const int64_t key = (at[2] * 1031 + at[1] * 517) % kKeys;
+      return kScore / std::sqrt(static_cast<float>(dim)) * inputs.k[{0, 0, key, at[3]}];
+    });
+    for (float& value : inputs.v.values()) value += 1;
+  };
+  const Case spec{.name = "fp8-needle", .sizes = {1, 2, 128, kKeys, 128, 1}, .edit = plant, .runs = 1};
+  add_large(list, fp8(spec), {.rows = 32});
+}
+
 }  // namespace
 
 void add_large_cases(CaseList& list) {
   add_grid_limits(list);
   add_far_offsets(list);
+  add_needles(list);
   add_large(list,
             {.name = "dropout-counter",
              .sizes = {1, 2, 65536, 65536, 8},

@@ -58,6 +58,23 @@ void make_varlen(Case& spec, Random& random, bool keys_too) {
   spec = varlen(spec, queries, keys_too ? keys : std::vector<int32_t>());
 }
 
+Scaling draw_scaling(Random& random) {
+  return random.pick({Scaling::none, Scaling::numbers, Scaling::per_head, Scaling::per_sequence});
+}
+
+void add_formats(Case& spec, Random& random) {
+  const auto draw = [&](int dim) {
+    return dim % kBlockElements == 0 ? random.pick<Encoding>({DType::e4m3, Format::q8_0, Format::q4_0}) : DType::e4m3;
+  };
+  const Encoding k = draw(spec.sizes.head_dim);
+  const Encoding v = spec.sizes.value_dim == spec.sizes.head_dim && random.chance(0.6) ? k : draw(spec.sizes.value_dim);
+  spec = quantised(spec, k, v, draw_scaling(random));
+}
+
+void add_top_k(Case& spec, Random& random) {
+  spec.top_k = TopK{.count = random.pick({7, 32, 100}), .per_head = random.chance(0.5)};
+}
+
 constexpr std::array kOptions = std::to_array<Option>({
     {"grouped", [](Case& spec, Random& random) { spec.sizes.heads *= random.between(2, 3); }},
     {"value_dim", [](Case& spec, Random& random) { spec.sizes.value_dim = random.pick({24, 48, 96}); }},
@@ -84,6 +101,9 @@ constexpr std::array kOptions = std::to_array<Option>({
     {"d_lse", [](Case& spec, Random&) { spec.d_lse = true; }},
     {"deterministic", [](Case& spec, Random&) { spec.options.deterministic = true; }},
     {"invariant", [](Case& spec, Random&) { spec.options.batch_invariant = spec.forward_only = true; }},
+    {"quantised", add_formats},
+    {"fp8", [](Case& spec, Random& random) { spec = fp8(spec, draw_scaling(random)); }},
+    {"top_k", add_top_k},
     {"packed", [](Case& spec, Random& random) { make_varlen(spec, random, true); }},
     {"packed_q", [](Case& spec, Random& random) { make_varlen(spec, random, false); }},
     {"paged", [](Case& spec, Random& random) { spec = paged(spec, {.size = random.pick({1, 5, 16, 64})}); }},
@@ -94,7 +114,9 @@ constexpr std::array kOptions = std::to_array<Option>({
 std::span<const Option> all_options() { return kOptions; }
 
 bool is_forward_only(const Option& option) {
-  return option.name.starts_with("f32") || option.name == "invariant" || option.name == "paged";
+  constexpr auto kNames =
+      std::to_array<std::string_view>({"f32_q", "f32_out", "invariant", "quantised", "fp8", "top_k", "paged"});
+  return std::ranges::count(kNames, option.name) > 0;
 }
 
 bool is_backward_only(const Option& option) { return option.name == "d_lse" || option.name == "deterministic"; }
@@ -103,6 +125,7 @@ bool is_backward_only(const Option& option) { return option.name == "d_lse" || o
 bool can_combine(const Option& first, const Option& second) {
   if (is_backward_only(first) && is_forward_only(second)) return false;
   if (is_forward_only(first) && is_backward_only(second)) return false;
+  if (second.name == "fp8") return first.name != "f32_q" && first.name != "quantised";
   if (second.name.starts_with("packed")) return first.name != "mask" && first.name != "bias" && first.name != "packed";
   return first.name != "packed" || second.name != "paged";
 }

@@ -1,4 +1,4 @@
-// These cases read paged caches, and append to a cache.
+// These cases read paged caches, and caches with unused keys.
 #include <fmt/format.h>
 
 #include <tuple>
@@ -35,6 +35,19 @@ void add_page_sizes(CaseList& list) {
     mixed.options.layout = Layout::bshd;
     mixed.lengths.kv_lengths = {140, 300, 257, 50, 13};
     list.add_in_each_width(paged(mixed, {.size = size}));
+  }
+}
+
+// Each of these has several tiles of queries, whose tiles of keys straddle pages.
+void add_prefills(CaseList& list) {
+  for (const int size : {1, 3, 8, 24}) {
+    for (const int dim : {64, 128, 256}) {
+      Case spec = in_a_cache(fmt::format("prefill-size-{}-d{}", size, dim), {2, 2, 200, 410, dim, 1});
+      spec.lengths.kv_lengths = {410, 200};
+      spec.options.causal = dim != 64 || size > 3;
+      spec.options.layout = size == 3 || size == 8 ? Layout::bshd : Layout::bhsd;
+      list.add_in_16_bits(paged(spec, {.size = size}));
+    }
   }
 }
 
@@ -153,42 +166,12 @@ void add_odd_caches(CaseList& list) {
 
 void add_paging_cases(CaseList& list) {
   add_page_sizes(list);
+  add_prefills(list);
   add_paged_head_dims(list);
   add_tables(list);
   add_freed_keys(list);
   add_left_padding(list);
   add_odd_caches(list);
-}
-
-void add_append_cases(CaseList& list) {
-  const auto add = [&](const char* name, const std::function<void(Case&)>& change) {
-    Case spec{.name = fmt::format("append/{}", name), .sizes = {3, 2, 11}, .append = Appending{}};
-    change(spec);
-    list.add_in_each_dtype(spec);
-  };
-  add("bhsd", [](Case&) {});
-  add("bshd", [](Case& spec) { spec.options.layout = Layout::bshd; });
-  add("packed", [](Case& spec) { spec = varlen(spec, {40}, {}); });
-  add("i64-slots", [](Case& spec) { spec.append = Appending{.slots = DType::i64}; });
-  add("f32-rows", [](Case& spec) { spec.f32_q = true; });
-  add("contiguous", [](Case& spec) { spec.append = Appending{.pages = 3, .page_size = 101}; });
-  add("page-size-1", [](Case& spec) { spec.append = Appending{.pages = 50, .page_size = 1}; });
-  add("d1", [](Case& spec) { spec.sizes = {3, 3, 11, 0, 1}; });
-  add("d59-24", [](Case& spec) { spec.sizes = {3, 2, 11, 0, 59, 2, 24}; });
-  add("keys-only", [](Case& spec) {
-    spec.sizes.head_dim = 576;
-    spec.append = Appending{.values = false};
-  });
-  add("padded", [](Case& spec) { spec.storage = {.heads_swapped = true, .padding = 8, .shift = 8}; });
-  add("misaligned-cache", [](Case& spec) { spec.storage_of["v_cache"].shift = 1; });
-  add("misaligned-rows", [](Case& spec) { spec.storage_of["k"].padding = 1; });
-  add("strided", [](Case& spec) { spec.storage = {.transposed = true, .step = 2, .negative = kAllAxes}; });
-  add("no-rows", [](Case& spec) { spec.sizes.q_len = 0; });
-  add("no-pages", [](Case& spec) { spec.append = Appending{.pages = 0}; });
-  add("many-rows", [](Case& spec) {
-    spec.sizes = {1, 1, 70000, 0, 2};
-    spec.append = Appending{.pages = 4500};
-  });
 }
 
 }  // namespace anyattn::testkit

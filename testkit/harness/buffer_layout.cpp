@@ -14,6 +14,8 @@ AxisOrder trailing_axes(AxisSet axes) {
   return order;
 }
 
+AxisOrder head_order(AxisSet axes) { return has_axis(axes, 0) ? AxisOrder{0, 1} : AxisOrder{1}; }
+
 }  // namespace
 
 BufferLayout::BufferLayout(const Case& spec) : spec_(spec) {
@@ -36,8 +38,8 @@ Operand BufferLayout::per_query(std::string name, DType dtype, int64_t columns) 
           matrix_order(spec_.options.layout, !spec_.lengths.cu_seqlens_q.empty())};
 }
 
-Operand BufferLayout::per_key(std::string name, int64_t columns) const {
-  return {std::move(name), spec_.dtype, spec_.cache_extents(columns),
+Operand BufferLayout::per_key(std::string name, const Encoding& encoding, int64_t columns) const {
+  return {std::move(name), encoding, spec_.cache_extents(columns),
           matrix_order(spec_.options.layout, !spec_.lengths.cu_seqlens_k.empty())};
 }
 
@@ -58,10 +60,11 @@ void BufferLayout::add(Operand operand, std::vector<std::string>* outputs) {
 
 void BufferLayout::add_attention() {
   add(per_query("q", spec_.q_dtype(), spec_.sizes.head_dim));
-  add(per_key("k", spec_.sizes.head_dim));
-  add(per_key("v", spec_.sizes.value_dim));
+  add(per_key("k", spec_.k_encoding(), spec_.sizes.head_dim));
+  add(per_key("v", spec_.v_encoding(), spec_.sizes.value_dim));
   add_integers();
   add_score_operands();
+  add_scale_operands();
 }
 
 void BufferLayout::add_integers() {
@@ -71,6 +74,12 @@ void BufferLayout::add_integers() {
   }
   if (spec_.paging) add({"page_table", DType::i32, spec_.table_extents(), {0, 2}});
   if (spec_.device_seed) add({"seed", DType::i64, {1, 1, 1, 1}, {0}});
+  if (spec_.top_k) {
+    Index extents = spec_.query_extents(spec_.top_k->count);
+    extents[1] = spec_.top_k->per_head ? spec_.sizes.kv_heads : 1;
+    add({"key_indices", DType::i32, extents,
+         spec_.lengths.cu_seqlens_q.empty() ? AxisOrder{0, 1, 2, 3} : AxisOrder{1, 2, 3}});
+  }
 }
 
 void BufferLayout::add_score_operands() {
@@ -80,11 +89,15 @@ void BufferLayout::add_score_operands() {
   if (const auto& bias = spec_.bias) {
     add({"bias", spec_.bias_dtype(), spec_.pair_extents(bias->axes), trailing_axes(bias->axes)});
   }
-  if (spec_.alibi != 0) {
-    const AxisOrder order = has_axis(spec_.alibi, 0) ? AxisOrder{0, 1} : AxisOrder{1};
-    add({"alibi_slopes", DType::f32, spec_.pair_extents(spec_.alibi), order});
-  }
+  if (spec_.alibi != 0) add({"alibi_slopes", DType::f32, spec_.pair_extents(spec_.alibi), head_order(spec_.alibi)});
   if (spec_.sinks) add({"sinks", DType::f32, spec_.pair_extents(kHeads), {1}});
+}
+
+void BufferLayout::add_scale_operands() {
+  for (const ScaledOperand& operand : kScaledOperands) {
+    const AxisSet axes = spec_.scale_axes(operand);
+    if (axes != 0) add({operand.scales_name, DType::f32, spec_.scale_extents(axes), head_order(axes)});
+  }
 }
 
 void BufferLayout::add_gradients() {
@@ -100,7 +113,7 @@ void BufferLayout::add_gradients() {
   add(like("v", "dv"), &backward_outputs_);
   if (spec_.bias && spec_.bias->gradient != BiasGradient::none) {
     Operand dbias = like("bias", "dbias");
-    if (spec_.bias->gradient == BiasGradient::f32) dbias.dtype = DType::f32;
+    if (spec_.bias->gradient == BiasGradient::f32) dbias.encoding = DType::f32;
     add(dbias, &backward_outputs_);
   }
   if (spec_.sinks && spec_.dsinks) add(like("sinks", "dsinks"), &backward_outputs_);
@@ -116,14 +129,15 @@ void BufferLayout::add_parts() {
 }
 
 void BufferLayout::add_append(const Appending& append) {
-  const auto add_pair = [&](const std::string& name, int64_t columns) {
+  const auto add_pair = [&](const std::string& name, const Encoding& encoding, int64_t columns) {
     Operand fresh = per_query(name, spec_.q_dtype(), columns);
     fresh.extents[1] = spec_.sizes.kv_heads;
     add(fresh);
-    add(per_key(name + "_cache", columns), &forward_outputs_);
+    add(per_key(name + "_cache", encoding, columns), &forward_outputs_);
   };
-  add_pair("k", spec_.sizes.head_dim);
-  if (append.values) add_pair("v", spec_.sizes.value_dim);
+  add_pair("k", spec_.k_encoding(), spec_.sizes.head_dim);
+  if (append.values) add_pair("v", spec_.v_encoding(), spec_.sizes.value_dim);
+  add_scale_operands();
   const Index rows = spec_.query_extents(1);
   const AxisOrder order = spec_.lengths.cu_seqlens_q.empty() ? AxisOrder{0, 2} : AxisOrder{2};
   add({"slots", append.slots, {rows[0], 1, rows[2], 1}, order});

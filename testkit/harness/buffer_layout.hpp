@@ -51,6 +51,7 @@ class BufferLayout {
   // Poison fills whatever the definition says has no influence. A bad sequence gets none wherever clamping may lead, so
   // that NaN in its results can come only from a kernel that noticed.
   [[nodiscard]] Images images_of(const Inputs& inputs) const;
+  void add_scale_images(const Inputs& inputs, Images& images) const;
 
  private:
   void add(Operand operand, std::vector<std::string>* outputs = nullptr);
@@ -58,12 +59,13 @@ class BufferLayout {
   void add_gradients();
   void add_integers();
   void add_score_operands();
+  void add_scale_operands();
   void add_parts();
   void add_append(const Appending& append);
   void add_integer_images(const Lengths& lengths, Images& images) const;
-  void add_paged_images(const Inputs& inputs, const std::vector<Sequence>& sequences, Images& images) const;
+  void add_cache_images(const Inputs& inputs, const std::vector<Sequence>& sequences, Images& images) const;
   [[nodiscard]] Operand per_query(std::string name, DType dtype, int64_t columns) const;
-  [[nodiscard]] Operand per_key(std::string name, int64_t columns) const;
+  [[nodiscard]] Operand per_key(std::string name, const Encoding& encoding, int64_t columns) const;
   [[nodiscard]] Operand like_lse(std::string name) const;
 
   const Case& spec_;

@@ -84,7 +84,10 @@ class CaseRun {
 
   void launch_append(const Device& device, void* buffer) const {
     const auto view = [&](const char* name) { return layout_.view(name, buffer); };
-    append_kv(device, view("k_cache"), view("v_cache"), view("k"), view("v"), view("slots"), spec_.options.layout);
+    const Options& options = spec_.options;
+    append_kv(
+        device, view("k_cache"), view("v_cache"), view("k"), view("v"), view("slots"), options.layout, nullptr,
+        {options.k_scale, options.v_scale, options.k_format, options.v_format, view("k_scales"), view("v_scales")});
   }
 
   // Planning may compile shaders, for which the other cases need not wait. The plan that counts meets any error again,

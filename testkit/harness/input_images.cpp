@@ -8,48 +8,71 @@
 namespace anyattn::testkit {
 namespace {
 
-// Writes the rows of a span that `is_used` picks, in every head, up to `columns`. An axis of extent 1 may stand for
-// many.
-template <class IsUsed>
-void write_used(const Placement& placement, Image& image, const Array<float>& values, const Span& span,
-                const IsUsed& is_used, int64_t columns) {
+// Writes the first `rows` of a span, in every head, up to `columns`. An axis of extent 1 may stand for many.
+void write_used(const Placement& placement, Image& image, const Array<float>& values, const Span& span, int64_t rows,
+                int64_t columns) {
   const Index& extents = placement.operand().extents;
   for (int64_t head = 0; head < extents[1]; ++head) {
-    for (int64_t row = 0; row < std::min(span.capacity, extents[2]); ++row) {
+    for (int64_t row = 0; row < std::min(rows, extents[2]); ++row) {
       Index start = span.index(head, row);
       if (extents[0] == 1) start[0] = 0;
-      if (columns > 0 && is_used(row)) placement.write_row(image, start, &values[start], std::min(columns, extents[3]));
+      if (columns > 0) placement.write_row(image, start, &values[start], std::min(columns, extents[3]));
     }
+  }
+}
+
+Image image_of(const Placement& placement, const Array<int32_t>& numbers) {
+  Image image = placement.filled(kPoison);
+  for (int64_t row = 0; row < row_count(numbers.extents()); ++row) {
+    for (Index at = row_start(numbers.extents(), row); at[3] < numbers.extents()[3]; ++at[3])
+      placement.write_element(image, at, &numbers[at]);
+  }
+  return image;
+}
+
+// Writes the keys or the values of one sequence and KV head. `pages` is absent for a contiguous cache.
+void write_cache_rows(const Placement& placement, Image& image, const Array<float>& values, const Inputs& inputs,
+                      const Sequence& sequence, int64_t head, const Array<int32_t>& pages) {
+  const auto [page_count, heads, page_size, columns] = placement.operand().extents;
+  const std::vector<bool> matters = keys_with_influence(inputs, sequence, head);
+  for (int64_t key = 0; key < sequence.keys.capacity; ++key) {
+    if (!matters[key] && !sequence.is_bad) continue;
+    const Index at = sequence.keys.index(head, key);
+    const std::vector<std::byte> row =
+        encoded(placement.operand().encoding, {&values[at], static_cast<size_t>(columns)});
+    if (!pages) {
+      placement.write_bytes(image, at, row);
+      continue;
+    }
+    placement.write_bytes(image, {pages[{at[0], 0, key / page_size, 0}], head, key % page_size, 0}, row);
+    if (!sequence.is_bad) continue;
+    for (const int64_t page : {int64_t{0}, page_count - 1})
+      placement.write_bytes(image, {page, head, key % page_size, 0}, row);
   }
 }
 
 }  // namespace
 
-void BufferLayout::add_paged_images(const Inputs& inputs, const std::vector<Sequence>& sequences,
+void BufferLayout::add_cache_images(const Inputs& inputs, const std::vector<Sequence>& sequences,
                                     Images& images) const {
-  const PageTable table = page_table_of(spec_, inputs, sequences);
-  Image& numbers = images["page_table"] = placements_.at("page_table").filled(kPoison);
-  for (int64_t number = 0; number < row_count(table.listed.extents()); ++number) {
-    const Index at = row_start(table.listed.extents(), number);
-    placements_.at("page_table").write_element(numbers, at, &table.listed[at]);
-  }
+  const PageTable table = spec_.paging ? page_table_of(spec_, inputs, sequences) : PageTable();
+  if (spec_.paging) images["page_table"] = image_of(placements_.at("page_table"), table.listed);
   for (const auto& [name, values] : {std::pair{"k", &inputs.k}, {"v", &inputs.v}}) {
     if (!spec_.storage_for(name).alias.empty()) continue;
     const Placement& placement = placements_.at(name);
-    const auto [pages, heads, page_size, columns] = placement.operand().extents;
     Image& image = images[name] = placement.filled(kPoison);
-    for (int64_t number = 0; number < row_count(values->extents()); ++number) {
-      const Index at = row_start(values->extents(), number);
-      const auto write_to = [&](int64_t page) {
-        placement.write_row(image, {page, at[1], at[2] % page_size, 0}, &(*values)[at], columns);
-      };
-      const Sequence& sequence = sequences[at[0]];
-      if (sequence.is_bad || is_in_use(inputs, sequence, at[2]))
-        write_to(table.pages[{at[0], 0, at[2] / page_size, 0}]);
-      if (!sequence.is_bad) continue;
-      write_to(0);
-      write_to(pages - 1);
+    for (const Sequence& sequence : sequences) {
+      for (int64_t head = 0; head < values->extents()[1]; ++head)
+        write_cache_rows(placement, image, *values, inputs, sequence, head, table.pages);
     }
+  }
+}
+
+void BufferLayout::add_scale_images(const Inputs& inputs, Images& images) const {
+  for (const ScaledOperand& operand : kScaledOperands) {
+    if (!(inputs.*operand.scales)) continue;
+    const Placement& placement = placements_.at(operand.scales_name);
+    placement.write(images[operand.scales_name] = placement.filled(kPoison), inputs.*operand.scales);
   }
 }
 
@@ -68,36 +91,30 @@ Images BufferLayout::images_of(const Inputs& inputs) const {
   Images images;
   const auto image = [&](const char* name) -> Image& { return images[name] = placements_.at(name).filled(kPoison); };
   const std::vector<Sequence> sequences = sequences_of(inputs);
-  const auto add_rows = [&](const char* name, const Array<float>& values, Span Sequence::* side, int64_t Span::* rows) {
+  const auto add_rows = [&](const char* name, const Array<float>& values, int64_t Span::* rows) {
     if (!placements_.contains(name) || !spec_.storage_for(name).alias.empty()) return;
     Image& target = image(name);
     const bool per_pair = &values == &inputs.mask || &values == &inputs.bias;
     for (const Sequence& sequence : sequences) {
-      const auto is_used = [&](int64_t row) {
-        return sequence.is_bad ||
-               (side == &Sequence::keys ? is_in_use(inputs, sequence, row) : row < sequence.*side.*rows);
-      };
-      write_used(placements_.at(name), target, values, sequence.*side, is_used,
+      const Span& span = sequence.queries;
+      write_used(placements_.at(name), target, values, span, sequence.is_bad ? span.capacity : span.*rows,
                  per_pair && !sequence.is_bad ? sequence.keys.length : values.extents()[3]);
     }
   };
-  add_rows("q", inputs.q, &Sequence::queries, &Span::length);
-  if (spec_.paging) {
-    add_paged_images(inputs, sequences, images);
-  } else {
-    add_rows("k", inputs.k, &Sequence::keys, &Span::length);
-    add_rows("v", inputs.v, &Sequence::keys, &Span::length);
-  }
-  add_rows("d_out", inputs.d_out, &Sequence::queries, &Span::length);
-  add_rows("mask", inputs.mask, &Sequence::queries, &Span::length);
-  add_rows("bias", inputs.bias, &Sequence::queries, &Span::length);
+  add_rows("q", inputs.q, &Span::length);
+  add_cache_images(inputs, sequences, images);
+  add_rows("d_out", inputs.d_out, &Span::length);
+  add_rows("mask", inputs.mask, &Span::length);
+  add_rows("bias", inputs.bias, &Span::length);
   // The lse of an unused row is the sink, so its gradient counts.
-  add_rows("d_lse", inputs.d_lse, &Sequence::queries, inputs.sinks ? &Span::capacity : &Span::length);
+  add_rows("d_lse", inputs.d_lse, inputs.sinks ? &Span::capacity : &Span::length);
 
   if (inputs.alibi_slopes) placements_.at("alibi_slopes").write(image("alibi_slopes"), inputs.alibi_slopes);
   if (inputs.sinks) placements_.at("sinks").write(image("sinks"), inputs.sinks);
   if (spec_.device_seed) placements_.at("seed").write_element(image("seed"), {}, &inputs.options.seed);
+  if (inputs.key_indices) images["key_indices"] = image_of(placements_.at("key_indices"), inputs.key_indices.given());
   add_integer_images(inputs.lengths, images);
+  add_scale_images(inputs, images);
   return images;
 }
 

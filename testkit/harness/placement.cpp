@@ -29,10 +29,19 @@ AxisOrder memory_order(AxisOrder order, const Storage& storage) {
 // Copies with sizes that the compiler knows, because a call for each element would dominate a check.
 void copy_element(void* to, const void* from, int64_t bytes) {
   switch (bytes) {
+    case 1: std::memcpy(to, from, 1); break;
     case 2: std::memcpy(to, from, 2); break;
     case 4: std::memcpy(to, from, 4); break;
     default: std::memcpy(to, from, bytes);
   }
+}
+
+Storage suited_to(const Encoding& encoding, Storage storage) {
+  if (!encoding.has_blocks()) return storage;
+  storage.transposed = false;
+  storage.step = 1;
+  storage.negative &= ~kColumns;
+  return storage;
 }
 
 }  // namespace
@@ -44,16 +53,17 @@ AxisOrder matrix_order(Layout layout, bool is_varlen) {
 
 AxisOrder lse_order(bool is_varlen) { return is_varlen ? AxisOrder{1, 2} : AxisOrder{0, 1, 2}; }
 
-Placement::Placement(Operand operand, const Storage& storage, uint64_t offset)
+Placement::Placement(Operand operand, const Storage& wanted, uint64_t offset)
     : operand_(std::move(operand)),
-      element_bytes_(static_cast<int64_t>(size_of(operand_.dtype))),
+      element_bytes_(operand_.encoding.has_blocks() ? 2 : operand_.encoding.bytes_of(1)),
       offset_(offset),
-      far_row_stride_(storage.row_stride) {
+      far_row_stride_(wanted.row_stride) {
+  const Storage storage = suited_to(operand_.encoding, wanted);
   int64_t first = storage.shift;
   int64_t span = storage.step;
   for (const size_t axis : memory_order(operand_.order, storage)) {
     if (has_axis(storage.repeated, axis)) continue;
-    const int64_t extent = std::max<int64_t>(operand_.extents[axis], 1);
+    const int64_t extent = std::max<int64_t>(stored_extent(axis), 1);
     strides_[axis] = has_axis(storage.negative, axis) ? -span : span;
     if (strides_[axis] < 0) first += span * (extent - 1);
     span = next_multiple(span * (extent + (axis == kRowAxis ? storage.spare_rows : 0)), storage.padding);
@@ -81,7 +91,17 @@ View Placement::view(void* buffer) const {
     shape.push_back(operand_.extents[axis]);
     strides.push_back(axis == kRowAxis && far_row_stride_ != 0 ? far_row_stride_ : strides_[axis]);
   }
-  return {buffer, operand_.dtype, shape, strides, offset_ + origin_};
+  if (operand_.encoding.has_blocks()) {
+    for (int64_t& stride : strides) stride *= element_bytes_;
+    shape.back() = operand_.encoding.bytes_of(shape.back());
+    strides.back() = 1;
+  }
+  return {buffer, operand_.encoding.dtype, shape, strides, offset_ + origin_};
+}
+
+int64_t Placement::stored_extent(size_t axis) const {
+  const int64_t extent = operand_.extents[axis];
+  return axis == 3 && operand_.encoding.has_blocks() ? operand_.encoding.bytes_of(extent) / element_bytes_ : extent;
 }
 
 int64_t Placement::byte_of(const Index& index) const {
@@ -100,14 +120,21 @@ void Placement::write_element(Image& image, const Index& index, const void* elem
 }
 
 void Placement::write_row(Image& image, const Index& start, const float* values, int64_t columns) const {
-  std::vector<uint8_t> row(columns * element_bytes_);
-  if (operand_.dtype == DType::boolean) {
-    // Any byte but 0 is true, so no one bit is set in all of them.
-    for (int64_t column = 0; column < columns; ++column) row[column] = values[column] == 0 ? 0 : 1 << (column % 3 * 3);
-  } else {
-    convert(values, DType::f32, row.data(), operand_.dtype, columns);
+  if (operand_.encoding != DType::boolean) {
+    write_bytes(image, start, encoded(operand_.encoding, {values, static_cast<size_t>(columns)}));
+    return;
   }
+  // Any byte but 0 is true, so no one bit is set in all of them.
+  std::vector<std::byte> row(columns);
+  for (int64_t column = 0; column < columns; ++column) {
+    if (values[column] != 0) row[column] = std::byte{1} << (column % 3 * 3);
+  }
+  write_bytes(image, start, row);
+}
+
+void Placement::write_bytes(Image& image, const Index& start, std::span<const std::byte> row) const {
   std::byte* first = bytes_of(image) + byte_of(start);
+  const int64_t columns = std::ssize(row) / element_bytes_;
   for (int64_t column = 0; column < columns; ++column) {
     copy_element(first + column * strides_[3] * element_bytes_, &row[column * element_bytes_], element_bytes_);
   }
@@ -134,7 +161,7 @@ Reading Placement::read(Image image) const {
       copy_element(&row[column * element_bytes_], element, element_bytes_);
       copy_element(element, kMarkedElement.data(), element_bytes_);
     }
-    convert(row.data(), operand_.dtype, reading.values.values().data() + number * columns, DType::f32, columns);
+    decode(operand_.encoding, row.data(), reading.values.values().subspan(number * columns, columns));
   }
   // Every element now holds the marker again, so whatever else differs lies outside the operand.
   for (int64_t word = std::ssize(image) - 1; word >= 0; --word) {

@@ -5,6 +5,7 @@
 #include <anyattn/view.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,7 +16,8 @@ namespace anyattn::testkit {
 // An image is kept in 16-bit words, since both patterns below repeat with that period.
 using Image = std::vector<uint16_t>;
 
-// Both are NaN in every float dtype. The marker is a signalling one, so even adding zero to it shows.
+// Both are NaN in every float dtype, and the poison in e4m3 and in blocks too. The marker is a signalling
+// one, so even adding zero to it shows.
 inline constexpr uint16_t kPoison = 0xffff;  // An input holds this where it must not be read.
 inline constexpr uint16_t kMarker = 0x7fa5;  // An output holds this before a run.
 
@@ -28,8 +30,8 @@ AxisOrder lse_order(bool is_varlen);
 
 struct Operand {
   std::string name;
-  DType dtype;
-  Index extents;
+  Encoding encoding;
+  Index extents;  // The columns count elements, in blocks too.
   AxisOrder order;
 };
 
@@ -44,7 +46,7 @@ struct Reading {
 class Placement {
  public:
   // Takes the buffer from `offset`, a multiple of kGuardBytes, to end().
-  Placement(Operand operand, const Storage& storage, uint64_t offset);
+  Placement(Operand operand, const Storage& wanted, uint64_t offset);
 
   // Returns the leading columns of this operand, under another name.
   [[nodiscard]] Placement aliased_as(Operand operand) const;
@@ -57,6 +59,8 @@ class Placement {
   void write_element(Image& image, const Index& index, const void* element) const;
   // Writes the first `columns` of the row that begins at `start`.
   void write_row(Image& image, const Index& start, const float* values, int64_t columns) const;
+  // Writes a row that is encoded already.
+  void write_bytes(Image& image, const Index& start, std::span<const std::byte> row) const;
   void write(Image& image, const Array<float>& values) const;
   [[nodiscard]] Reading read(Image image) const;
 
@@ -64,10 +68,11 @@ class Placement {
   [[nodiscard]] Image download(const Buffer& buffer) const;
 
  private:
+  [[nodiscard]] int64_t stored_extent(size_t axis) const;
   [[nodiscard]] int64_t byte_of(const Index& index) const;
 
   Operand operand_;
-  int64_t element_bytes_;
+  int64_t element_bytes_;  // Blocks are laid out as if each pair of bytes were an element.
   uint64_t offset_;
   Index strides_{};     // These are the strides in the image.
   int64_t origin_ = 0;  // All indices are 0 at this byte of the image.

@@ -60,6 +60,22 @@ void copy_chunk(const Inputs& from, const Chunk& chunk, Inputs& to, const Sequen
   }
 }
 
+KeyLists moved_lists(const KeyLists& lists, const std::vector<Chunk>& chunks, const std::vector<Sequence>& sequences,
+                     Index extents) {
+  const Array<int32_t>& from = lists.given();
+  extents[1] = from.extents()[1];
+  extents[3] = from.extents()[3];
+  Array<int32_t> to(extents);
+  for (const Sequence& sequence : sequences) {
+    const Chunk& chunk = chunks[sequence.number];
+    for (int64_t head = 0; head < extents[1]; ++head) {
+      std::copy_n(&from[{chunk.batch_index, head, chunk.first, 0}], chunk.rows * extents[3],
+                  &to[sequence.queries.index(head, 0)]);
+    }
+  }
+  return KeyLists(std::move(to));
+}
+
 }  // namespace
 
 Rearranged::Rearranged(const Case& original, const Inputs& inputs, const Arrangement& arrangement)
@@ -76,6 +92,14 @@ Rearranged::Rearranged(const Case& original, const Inputs& inputs, const Arrange
   moved.sinks = inputs.sinks;
   sequences_ = sequences_of(moved);
   for (const Sequence& sequence : sequences_) copy_chunk(inputs, arrangement.chunks[sequence.number], moved, sequence);
+  for (const ScaledOperand& operand : kScaledOperands) {
+    if (!(inputs.*operand.scales)) continue;
+    Array<float>& scales = moved.*operand.scales = Array<float>(spec_.scale_extents(spec_.scale_axes(operand)));
+    scales.generate(
+        [&](const Index& at) { return operand.scale(inputs, arrangement.chunks[at[0]].batch_index, at[1]); });
+  }
+  if (inputs.key_indices)
+    moved.key_indices = moved_lists(inputs.key_indices, arrangement.chunks, sequences_, moved.q.extents());
   images_ = layout_.images_of(moved);
 }
 

@@ -10,7 +10,8 @@ namespace anyattn::testkit {
 
 class Rearranged {
  public:
-  // The case has no lengths of queries, offsets or dropout, and is not a varlen batch.
+  // The case has no lengths of queries, offsets or dropout, and is not a varlen batch. Its rows list only keys in
+  // their band.
   Rearranged(const Case& original, const Inputs& inputs, const Arrangement& arrangement);
   Rearranged(const Rearranged&) = delete;
   Rearranged& operator=(const Rearranged&) = delete;

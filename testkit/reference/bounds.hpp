@@ -22,6 +22,14 @@ inline double rounding_error(DType dtype) {
 // Returns what a value may lose by underflow.
 inline double underflow_error(DType dtype) { return dtype == DType::f16 ? 0x1p-24 : 0x1p-100; }
 
+// These describe the FP8 products that an e4m3 q permits.
+namespace fp8_error {
+inline constexpr double kSum = 0x1p-13;        // A sum on the tensor cores is off by this much of its terms' sizes.
+inline constexpr double kWeight = 0x1p-4;      // An element of P is off by this much of itself,
+inline constexpr double kUnderflow = 0x1p-17;  // or by this much of the largest in its tile.
+inline constexpr int64_t kTileKeys = 128;
+}  // namespace fp8_error
+
 // Gathers the errors of a plain sum.
 class SumError {
  public:
@@ -91,16 +99,23 @@ class BoundedSum {
     for (size_t source = 0; source < left.errors.size(); ++source) errors_[source].add(left.errors[source], right);
   }
 
+  // Adds errors that are taken to push one way whatever the signs of `right`.
+  void add_worst_case(const Matrix& errors, const Matrix& right) {
+    if (worst_case_.rows() == 0) worst_case_ = Matrix(values_.rows(), values_.columns());
+    worst_case_.add_product(
+        errors, Matrix::of(right.rows(), right.columns(), [&](int64_t i, int64_t j) { return std::abs(right(i, j)); }));
+  }
+
   [[nodiscard]] const Matrix& values() const { return values_; }
 
   [[nodiscard]] double bound(int64_t row, int64_t column) const {
-    double total = 0;
+    double total = worst_case_.rows() == 0 ? 0 : worst_case_(row, column);
     for (const ProductError& source : errors_) total += source.bound(row, column);
     return total;
   }
 
  private:
-  Matrix values_;
+  Matrix values_, worst_case_;
   std::vector<ProductError> errors_;
 };
 

@@ -70,6 +70,10 @@ std::vector<double> Matrix::row_norms() const {
   return norms;
 }
 
+void Matrix::multiply(double factor) {
+  for (double& value : values_) value *= factor;
+}
+
 void Matrix::add_product(const Matrix& left, const Matrix& right) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("fma")) {

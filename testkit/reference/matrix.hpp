@@ -33,6 +33,7 @@ class Matrix {
   [[nodiscard]] Matrix squared() const;  // It squares each element.
   [[nodiscard]] std::vector<double> row_norms() const;
 
+  void multiply(double factor);
   void add_product(const Matrix& left, const Matrix& right);
 
  private:

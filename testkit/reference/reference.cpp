@@ -56,14 +56,23 @@ Expected finished(const Array<Total>& totals, DType dtype) {
   return result;
 }
 
+// The keys take q's scale as well as their own.
 void load_keys(Group& group, Pass pass) {
   const Span& keys = group.sequence.keys;
-  for (int64_t first = 0; first < keys.capacity; first += kTileKeys) {
+  const auto scale = [&](const ScaledOperand& of) {
+    return of.scale(group.inputs, group.sequence.number, group.kv_head);
+  };
+  for (int64_t first = 0; first < (pass == Pass::forward ? keys.length : keys.capacity); first += kTileKeys) {
     const std::vector<int64_t> numbers = keys_of_tile(first, keys);
     KeyTile& tile = group.tiles.emplace_back();
     tile.first = first;
-    tile.k = Factor(gathered(group.inputs.k, keys, group.kv_head, numbers));
-    tile.v = Factor(gathered(group.inputs.v, keys, group.kv_head, numbers));
+    const auto scaled = [&](const Array<float>& array, double factor) {
+      Matrix matrix = gathered(array, keys, group.kv_head, numbers);
+      matrix.multiply(factor);
+      return Factor(std::move(matrix));
+    };
+    tile.k = scaled(group.inputs.k, scale(kScaledQ) * scale(kScaledK));
+    tile.v = scaled(group.inputs.v, scale(kScaledV));
     tile.k_transposed = tile.k.plain.transposed();
     group.longest_key = std::max(group.longest_key, std::ranges::max(tile.k.plain.row_norms()));
     if (pass == Pass::forward) continue;

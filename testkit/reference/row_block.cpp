@@ -55,6 +55,7 @@ class RowBlock {
     }
     BoundedSum out(count_, inputs_.v.extents()[3]);
     for (const Pairs& pairs : pairs_) out.add(p_after_dropout(pairs), pairs.tile->v);
+    if (inputs_.fp8_products) add_fp8_losses(out);
     store(results.out, queries_, head_, numbers_, out, 1, underflow_);
   }
 
@@ -150,7 +151,8 @@ class RowBlock {
     const double score_size = (lse == kHidden ? 0 : std::abs(lse)) + product_size;
     const double hardware_tanh =
         inputs_.dtype == DType::f32 ? 0 : 0x1p-11 * std::min(inputs_.options.softcap, product_size);
-    return rounding_error(inputs_.dtype) + dot_error_ * score_size + hardware_tanh;
+    const double fp8_sum = inputs_.fp8_products ? fp8_error::kSum * product_size : 0;
+    return rounding_error(inputs_.dtype) + dot_error_ * score_size + hardware_tanh + fp8_sum;
   }
 
   // In f16 any visible element of P or dS may underflow on its way into a product.
@@ -163,7 +165,34 @@ class RowBlock {
   [[nodiscard]] InexactMatrix p_after_dropout(const Pairs& pairs) const {
     InexactMatrix p{pairs.each([&](int64_t i, int64_t j) { return pairs.p(i, j) * pairs.keep(i, j); }), {}};
     p.errors.emplace_back(pairs.each([&](int64_t i, int64_t j) { return rows_[i].error * p.values(i, j); }));
+    if (inputs_.fp8_products) {
+      // kWeight is the worst case with no margin, so as independent errors these count three times and not twice.
+      const auto times = [&](double factor) {
+        return pairs.each([&](int64_t i, int64_t j) { return factor * fp8_error::kWeight * p.values(i, j); });
+      };
+      p.errors.emplace_back(times(1), times(1.5).squared());
+    }
     return with_underflow(std::move(p), pairs);
+  }
+
+  // Underflow in e4m3 and a truncating sum only ever shrink a term, so their errors are not taken to cancel.
+  void add_fp8_losses(BoundedSum& out) const {
+    const auto tile_of = [](const Pairs& pairs) { return pairs.tile->first / fp8_error::kTileKeys; };
+    Matrix largest(count_, group_.sequence.keys.length / fp8_error::kTileKeys + 1);
+    for (const Pairs& pairs : pairs_) {
+      for (int64_t i = 0; i < count_; ++i) {
+        double& most = largest(i, tile_of(pairs));
+        most = std::max(most, std::ranges::max(std::span(&pairs.p(i, 0), pairs.p.columns())));
+      }
+    }
+    for (const Pairs& pairs : pairs_) {
+      const Matrix losses = pairs.each([&](int64_t i, int64_t j) {
+        const double p = pairs.p(i, j);
+        const double underflow = std::min(p, fp8_error::kUnderflow * largest(i, tile_of(pairs)));
+        return (underflow + fp8_error::kSum * p) * pairs.keep(i, j);
+      });
+      out.add_worst_case(losses, pairs.tile->v.plain);
+    }
   }
 
   void find_deltas(const Matrix& d_out, const Expected& out) {
