@@ -2,10 +2,12 @@ anyattn_require_headers(cli11 CLI/CLI.hpp)
 anyattn_require_headers(nlohmann_json nlohmann/json.hpp)
 find_package(Threads REQUIRED)
 
-set(workloads_file ${PROJECT_SOURCE_DIR}/benchmarks/workloads.json)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${workloads_file})
-file(READ ${workloads_file} workloads)
-file(CONFIGURE OUTPUT workloads.json.inc CONTENT "R\"json(@workloads@)json\"" @ONLY)
+foreach(list workloads serving)
+  set(list_file ${PROJECT_SOURCE_DIR}/benchmarks/${list}.json)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${list_file})
+  file(READ ${list_file} workloads)
+  file(CONFIGURE OUTPUT ${list}.json.inc CONTENT "R\"json(@workloads@)json\"" @ONLY)
+endforeach()
 
 add_executable(anyattn_cli
   command_line.cpp common_flags.cpp console.cpp main.cpp text.cpp

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <optional>
+#include <utility>
 
 #include "cli/bench/report.hpp"
 #include "cli/commands.hpp"
@@ -13,9 +14,15 @@ namespace {
 void apply_cache_flags(const BenchFlags& flags, Workload& workload) {
   Sizes& sizes = workload.sizes;
   if (flags.page_size && *flags.page_size < 1) refuse("--page-size is {}, but must be at least 1", *flags.page_size);
-  workload.page_size = flags.page_size;
+  if (flags.page_size) workload.page_size = flags.page_size;
+  if (flags.shape.top_k) workload.top_k = flags.shape.top_k;
+  workload.formats = flags.formats.over(workload.formats);
+  workload.formats.require_whole_blocks(sizes);
+  if (workload.is_latent && workload.formats.k != workload.formats.v)
+    refuse("--k-format and --v-format differ, but in {} v is a view of k", workload.name);
   if (flags.kv_lengths.empty()) {
-    if (flags.page_size) workload.kv_lengths.assign(sizes.batch, static_cast<int32_t>(sizes.kv_len));
+    if (workload.page_size && workload.kv_lengths.empty())
+      workload.kv_lengths.assign(sizes.batch, static_cast<int32_t>(sizes.kv_len));
     return;
   }
   const auto [shortest, longest] = std::ranges::minmax(flags.kv_lengths);
@@ -35,6 +42,7 @@ std::vector<Workload> chosen_workloads(const BenchFlags& flags) {
   if (sizes) workloads.push_back({.name = "custom", .suite = "", .sizes = *sizes});
   for (Workload& workload : workloads) {
     workload.causal = workload.causal || flags.options.causal;
+    workload.is_batch_invariant |= flags.options.batch_invariant;
     if (flags.options.dropout != 0) workload.dropout = flags.options.dropout;
     apply_cache_flags(flags, workload);
   }
@@ -42,7 +50,8 @@ std::vector<Workload> chosen_workloads(const BenchFlags& flags) {
 }
 
 bool is_wanted(const BenchFlags& flags, Pass pass, const Workload& workload) {
-  const bool is_inference = workload.is_forward_only || workload.is_decode() || workload.page_size;
+  const bool is_inference = workload.is_forward_only || workload.is_decode() || workload.page_size || workload.top_k ||
+                            workload.formats.any();
   if (flags.passes.empty()) return pass == Pass::forward || !is_inference;
   return std::ranges::count(flags.passes, pass) > 0;
 }
@@ -65,12 +74,30 @@ Measurement measured(const BenchFlags& flags, const Device& device, const Subjec
   return measurement;
 }
 
+Options options_of(const Workload& workload, Options options) {
+  constexpr double kScale = 0.9;  // A server's e4m3 operands have scales, which a kernel could skip if they were 1.
+  const Formats& formats = workload.formats;
+  options.causal = workload.causal;
+  options.dropout = workload.dropout;
+  options.batch_invariant = workload.is_batch_invariant;
+  if (workload.is_bshd) options.layout = Layout::bshd;
+  formats.name_blocks_in(options);
+  for (const auto& [format, scale] :
+       {std::pair{formats.q, &options.q_scale}, {formats.k, &options.k_scale}, {formats.v, &options.v_scale}}) {
+    if (format == DType::e4m3 && *scale == 0) *scale = kScale;
+  }
+  return options;
+}
+
+// With an e4m3 q there is one row, since out is bf16.
+std::vector<DType> dtypes_of(const Workload& workload, const BenchFlags& flags) {
+  return workload.formats.q ? std::vector{DType::bf16} : flags.dtypes;
+}
+
 void measure_passes(const BenchFlags& flags, const Device& device, const Workload& workload, DType dtype,
                     BenchReport& report, const std::function<void()>& show_progress) {
   show_progress();
-  Options options = flags.options;
-  options.causal = workload.causal;
-  options.dropout = workload.dropout;
+  const Options options = options_of(workload, flags.options);
   const Fixture fixture(device, workload, dtype, options, is_wanted(flags, Pass::backward, workload));
   std::optional<double> forward_seconds;
   for (const Pass pass : {Pass::forward, Pass::backward}) {
@@ -99,11 +126,12 @@ Exit bench_command(const BenchFlags& flags, Console& console) {
   const Device device = flags.device.open();
   BenchReport report(console, device);
   size_t done = 0;
+  size_t total = 0;
+  for (const Workload& workload : workloads) total += dtypes_of(workload, flags).size();
   for (const Workload& workload : workloads) {
-    for (const DType dtype : flags.dtypes) {
+    for (const DType dtype : dtypes_of(workload, flags)) {
       const auto show_progress = [&] {
-        console.progress(done, workloads.size() * flags.dtypes.size(),
-                         fmt::format("{} {}", workload.name, name_of(dtype)));
+        console.progress(done, total, fmt::format("{} {}", workload.name, name_of(dtype)));
       };
       measure_passes(flags, device, workload, dtype, report, show_progress);
       ++done;

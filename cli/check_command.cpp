@@ -24,25 +24,42 @@ testkit::Sample sample_for(const Sizes& sizes) {
   return {.groups = 2, .rows = 256};
 }
 
-bool has_attention_flags(const Options& options) {
+bool has_attention_flags(const CheckFlags& flags) {
+  const Options& options = flags.options;
   return options.layout != Layout::bhsd || options.causal || options.window.left || options.window.right ||
          options.q_offset || options.scale || options.softcap != 0 || options.dropout != 0 || options.deterministic ||
-         options.batch_invariant;
+         options.batch_invariant || options.q_scale != 0 || options.k_scale != 0 || options.v_scale != 0 ||
+         flags.formats.any() || flags.shape.top_k;
 }
 
-std::vector<Case> cases_of(const Sizes& given, const Options& options) {
+// An e4m3 operand has the kit's scale, unless a flag gives one.
+Case in_formats(Case spec, const Formats& formats) {
+  const Options given = spec.options;
+  if (formats.q) spec = fp8(spec);
+  spec = quantised(spec, formats.k.value_or(spec.dtype), formats.v.value_or(spec.dtype));
+  for (const testkit::ScaledOperand& operand : testkit::kScaledOperands) {
+    if (given.*operand.number != 0) spec.options.*operand.number = given.*operand.number;
+  }
+  return spec;
+}
+
+std::vector<Case> cases_of(const Sizes& given, const CheckFlags& flags) {
+  const Formats formats = flags.formats.over({});
+  formats.require_whole_blocks(given);
   const auto narrow = [](int64_t size) { return static_cast<int>(size); };
   Case spec{.name = "",
             .sizes = {narrow(given.batch), narrow(given.heads), narrow(given.q_len), narrow(given.kv_len),
                       narrow(given.head_dim), narrow(given.kv_heads), narrow(given.value_dim)},
-            .options = options,
+            .options = flags.options,
             .sample = sample_for(given)};
   spec.large = !spec.sample.is_whole();
+  if (flags.shape.top_k) spec.top_k = testkit::TopK{.count = *flags.shape.top_k};
   std::vector<Case> cases;
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    if (formats.q && dtype != DType::bf16) continue;
     spec.name = "shape/" + name_of(dtype);
     spec.dtype = dtype;
-    cases.push_back(spec);
+    cases.push_back(in_formats(spec, formats));
   }
   return cases;
 }
@@ -55,8 +72,8 @@ bool is_wanted(const Case& spec, const CheckFlags& flags) {
 
 std::vector<Case> chosen_cases(const CheckFlags& flags) {
   const std::optional<Sizes> sizes = flags.shape.sizes();
-  if (!sizes && has_attention_flags(flags.options)) refuse("the attention flags other than --seed need --shape");
-  std::vector<Case> cases = sizes ? cases_of(*sizes, flags.options) : testkit::all_cases();
+  if (!sizes && has_attention_flags(flags)) refuse("the attention flags other than --seed need --shape");
+  std::vector<Case> cases = sizes ? cases_of(*sizes, flags) : testkit::all_cases();
   std::erase_if(cases, [&](const Case& spec) { return !is_wanted(spec, flags); });
   for (Case& spec : cases) {
     spec.seed = flags.options.seed;

@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
 #include <iostream>
 #include <limits>
 #include <map>
@@ -86,6 +87,27 @@ void add_attention_flags(CLI::App& app, Options& options) {
   app.add_flag("--batch-invariant", options.batch_invariant, "Make a row's forward bits the same in any batch");
 }
 
+void add_format_flags(CLI::App& app, Formats& formats, Options& options) {
+  app.option_defaults()->group("Quantisation");
+  const auto add = [&](const char* name, std::optional<Encoding>& format, double& scale, const std::string& choices) {
+    const std::string flag = fmt::format("--{}-format", name);
+    const auto set = [&format, flag, choices](const std::string& text) {
+      format = quantised_encoding(text);
+      if (format && choices.find(format->name()) != std::string::npos) return;
+      throw CLI::ValidationError(flag, fmt::format("\"{}\" is not one of {}", text, choices));
+    };
+    app.add_option_function<std::string>(flag, set, fmt::format("How {} is stored (default: as a float)", name))
+        ->option_text(choices);
+    number(app.add_option(fmt::format("--{}-scale", name), scale, fmt::format("Factor of an e4m3 {}", name)))
+        ->check([](const std::string& text) {
+          return std::strtod(text.c_str(), nullptr) > 0 ? "" : fmt::format("\"{}\" is not positive", text);
+        });
+  };
+  add("q", formats.q, options.q_scale, "e4m3");
+  add("k", formats.k, options.k_scale, "e4m3|q8_0|q4_0");
+  add("v", formats.v, options.v_scale, "e4m3|q8_0|q4_0");
+}
+
 void add_device_flags(CLI::App& app, DeviceFlags& device, Options& options, const char* default_device = "best") {
   app.option_defaults()->group("Device");
   const std::string help = fmt::format("best, or a name from `anyattn devices` (default: {})", default_device);
@@ -104,6 +126,7 @@ void add_shape_flags(CLI::App& app, ShapeFlags& flags) {
   integer(app.add_option("--kv-heads", flags.kv_heads, "Heads of k and v (default: H)"));
   integer(app.add_option("--kv-len", flags.kv_len, "Keys (default: L)"));
   integer(app.add_option("--value-dim", flags.value_dim, "Head dim of v and out (default: D)"));
+  integer(app.add_option("--top-k", flags.top_k, "List N random keys for each query in key_indices"));
 }
 
 void add_run_flags(CLI::App& app, RunFlags& flags) {
@@ -126,6 +149,7 @@ void add_run_flags(CLI::App& app, RunFlags& flags) {
   dtype(app.add_option("--out-dtype", flags.out_dtype, "Type of out: f32 or k's (default: q's)"));
   app.add_flag("--bias-grad", flags.bias_grad, "Also compute dbias");
   add_attention_flags(app, flags.options);
+  add_format_flags(app, inputs.formats, flags.options);
   add_device_flags(app, flags.device, flags.options);
 }
 
@@ -142,6 +166,7 @@ void add_check_flags(CLI::App& app, CheckFlags& flags) {
   add_device_flags(app, flags.device, flags.options, "all of them");
   add_shape_flags(app, flags.shape);
   add_attention_flags(app, flags.options);
+  add_format_flags(app, flags.formats, flags.options);
 }
 
 void add_bench_flags(CLI::App& app, BenchFlags& flags) {
@@ -149,7 +174,7 @@ void add_bench_flags(CLI::App& app, BenchFlags& flags) {
   app.add_option("WORKLOAD", flags.workloads, "Suites or single workloads (default: small). " + workload_names())
       ->option_text("...");
   list(dtype(app.add_option("--dtype", flags.dtypes, "One or more (default: all)"), "f32,f16,bf16"));
-  list(app.add_option("--pass", flags.passes, "One or both (default: both, but forward for decode and pages)"))
+  list(app.add_option("--pass", flags.passes, "One or both (default: both, but forward for decode and serving)"))
       ->option_text("forward,backward")
       ->transform(chosen_pass);
   number(app.add_option("--seconds", flags.seconds, "How long to take samples for each row (default: 0.25)"));
@@ -161,6 +186,7 @@ void add_bench_flags(CLI::App& app, BenchFlags& flags) {
   list(integer(app.add_option("--kv-lengths", flags.kv_lengths, lengths_help), "N,..."));
   integer(app.add_option("--page-size", flags.page_size, "Keep k and v in shuffled pages of N rows"));
   add_attention_flags(app, flags.options);
+  add_format_flags(app, flags.formats, flags.options);
   add_device_flags(app, flags.device, flags.options);
 }
 

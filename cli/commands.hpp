@@ -31,6 +31,7 @@ struct CheckFlags {
   bool verbose = false;
   DeviceFlags device;
   ShapeFlags shape;
+  Formats formats;
   Options options;
 };
 
@@ -44,6 +45,7 @@ struct BenchFlags {
   ShapeFlags shape;
   std::vector<int32_t> kv_lengths;
   std::optional<int32_t> page_size;
+  Formats formats;
   Options options;
   DeviceFlags device;
 };

@@ -1,6 +1,7 @@
 #include "cli/common_flags.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "cli/failure.hpp"
 
@@ -18,7 +19,33 @@ Device DeviceFlags::open() const {
   return open_device(name.empty() ? "best" : name);
 }
 
+std::optional<Encoding> quantised_encoding(const std::string& name) {
+  for (const Encoding& encoding : testkit::kQuantised) {
+    if (encoding.name() == lowercase(name)) return encoding;
+  }
+  return std::nullopt;
+}
+
+Formats Formats::over(const Formats& defaults) const {
+  const Formats base = q ? Formats{q, q, q} : defaults;
+  return {base.q, k ? k : base.k, v ? v : base.v};
+}
+
+void Formats::require_whole_blocks(const Sizes& sizes) const {
+  for (const auto& [name, format, dim] : {std::tuple{"k", k, sizes.head_dim}, {"v", v, sizes.value_dim}}) {
+    if (!format || !format->has_blocks() || dim % testkit::kBlockElements == 0) continue;
+    refuse("{} has head dim {}, but a {} row is whole blocks of {}", name, dim, format->name(),
+           testkit::kBlockElements);
+  }
+}
+
+void Formats::name_blocks_in(Options& options) const {
+  if (k) options.k_format = k->format;
+  if (v) options.v_format = v->format;
+}
+
 std::optional<Sizes> ShapeFlags::sizes() const {
+  if (top_k && *top_k < 0) refuse("--top-k is {}, but must be 0 or more", *top_k);
   if (shape.empty()) {
     if (kv_heads || kv_len || value_dim) refuse("--kv-heads, --kv-len and --value-dim need --shape");
     return std::nullopt;

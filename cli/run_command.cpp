@@ -66,10 +66,11 @@ Exit run_command(const RunFlags& flags, Console& console) {
   const Destination destination(flags.output, sources.paths());
   const bool backward = wants_backward(flags, sources, destination);
   const MissingAxes axes(sources, flags.options.layout, console);
-  Inputs inputs(sources, axes, flags.inputs.dtype, console);
+  Inputs inputs(sources, axes, flags.inputs, flags.options.layout, console);
   Options options = flags.options;
+  flags.inputs.formats.name_blocks_in(options);
   Operands operands = inputs.on_host();
-  describe_output(operands, options.layout, flags.out_dtype, !destination.holds_only_out());
+  describe_output(operands, options, flags.out_dtype, !destination.holds_only_out());
   apply_sequence_tensors(sources, operands, options);
 
   // Planning comes before allocating the results, so that shapes which make no sense cost no memory.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <anyattn/options.hpp>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -29,6 +30,8 @@ struct Encoding {
   DType dtype;
   Format format;
 };
+
+inline constexpr std::array<Encoding, 3> kQuantised = {DType::e4m3, Format::q8_0, Format::q4_0};
 
 // Rounds to nearest even, and saturates in e4m3. A block's extreme element takes the lowest code, so that every code
 // and both signs of d occur. Values that came from decode() are kept exactly.

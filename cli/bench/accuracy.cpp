@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "testkit/compare.hpp"
@@ -11,47 +13,82 @@ namespace anyattn::cli {
 namespace {
 
 constexpr int64_t kSampledRows = 32;
+constexpr int64_t kHeadsOfLists = 4;
 constexpr int64_t kPairsWorthComputingWhole = 1 << 19;  // Only a whole group gives dk and dv.
 
 // This picks some consecutive heads of one sequence.
 struct Heads {
   int64_t batch_index, first, count;
   Layout layout;
+  int64_t first_row = 0, rows = 0;  // Only a sequence of a varlen batch has these.
 
-  // Downloads just the range that holds them. Three axes mean lse.
-  [[nodiscard]] testkit::Array<float> of(const Tensor& tensor) const {
-    const View logical = layout == Layout::bshd && tensor.rank() == 4 ? tensor.transposed(1, 2) : View(tensor.c());
-    const View part = logical.sliced(0, batch_index, batch_index + 1).sliced(1, first, first + count);
+  // Returns the heads' part of q, k or a like tensor, as heads, rows and columns, after any batch axis.
+  [[nodiscard]] View part_of(const View& tensor) const {
+    if (rows > 0) return tensor.transposed(0, 1).sliced(0, first, first + count).sliced(1, first_row, first_row + rows);
+    const View logical = layout == Layout::bshd ? tensor.transposed(1, 2) : tensor;
+    return logical.sliced(0, batch_index, batch_index + 1).sliced(1, first, first + count);
+  }
+
+  // Downloads just the range that holds them.
+  [[nodiscard]] static testkit::Array<float> values_of(const Buffer& buffer, const View& part, const Encoding& encoding,
+                                                       int64_t columns) {
+    const Shape shape = part.shape();
     const Shape strides = part.strides();
-    const int64_t rows = part.shape()[2];
-    const int64_t columns = part.rank() == 4 ? part.shape()[3] : 1;
-    std::vector<std::byte> range(((count - 1) * strides[1] + (rows - 1) * strides[2] + columns) *
-                                 size_of(part.dtype()));
-    tensor.buffer().download(range.data(), range.size(), part.c().byte_offset);
+    const size_t axis = shape.size() - 3;  // This is the axis of the heads.
+    const auto bytes = static_cast<int64_t>(size_of(part.dtype()));
+    const auto start_of = [&](int64_t head, int64_t row) {
+      return (head * strides[axis] + row * strides[axis + 1]) * bytes;
+    };
+    std::vector<std::byte> range(start_of(shape[axis] - 1, shape[axis + 1] - 1) + encoding.bytes_of(columns));
+    buffer.download(range.data(), range.size(), part.c().byte_offset);
 
-    testkit::Array<float> values({1, count, rows, columns});
-    for (int64_t head = 0; head < count; ++head) {
-      for (int64_t row = 0; row < rows; ++row) {
-        const std::byte* stored = &range[(head * strides[1] + row * strides[2]) * size_of(part.dtype())];
-        convert(stored, part.dtype(), &values[{0, head, row, 0}], DType::f32, columns);
-      }
+    testkit::Array<float> values({1, shape[axis], shape[axis + 1], columns});
+    for (int64_t head = 0; head < shape[axis]; ++head) {
+      for (int64_t row = 0; row < shape[axis + 1]; ++row)
+        decode(encoding, &range[start_of(head, row)], {&values[{0, head, row, 0}], static_cast<size_t>(columns)});
     }
     return values;
   }
+
+  [[nodiscard]] testkit::Array<float> of(const Tensor& tensor) const {
+    return values_of(tensor.buffer(), part_of(tensor), tensor.dtype(), tensor.shape().back());
+  }
+
+  // lse has its heads before its rows in every layout, and no columns.
+  [[nodiscard]] testkit::Array<float> of_lse(const Tensor& lse) const {
+    Shape shape = lse.shape();
+    shape.push_back(1);
+    const View matrix(lse.data(), DType::f32, shape);
+    Heads in_lse = *this;
+    in_lse.layout = Layout::bhsd;
+    return values_of(lse.buffer(), in_lse.part_of(rows > 0 ? matrix.transposed(0, 1) : matrix), DType::f32, 1);
+  }
 };
 
-// Returns one head of k or v, gathered from its pages if it has any.
-testkit::Array<float> cached_rows(const Fixture& fixture, const Tensor& cache, Heads head) {
-  if (!fixture.page_table) return head.of(cache);
+// Returns the first `columns` of one head of k or v, gathered from its pages if it has any.
+testkit::Array<float> cached_rows(const Fixture& fixture, const Tensor& cache, const std::optional<Encoding>& format,
+                                  int64_t columns, Heads head) {
+  const auto read = [&] {
+    return Heads::values_of(cache.buffer(), head.part_of(cache), format.value_or(cache.dtype()), columns);
+  };
+  if (!fixture.page_table) return read();
   const std::vector<int32_t>& pages = fixture.pages[head.batch_index];
   const int64_t page_size = cache.shape()[head.layout == Layout::bhsd ? 2 : 1];
-  testkit::Array<float> rows({1, 1, std::ssize(pages) * page_size, cache.shape()[3]});
+  testkit::Array<float> rows({1, 1, std::ssize(pages) * page_size, columns});
   auto next = rows.values().begin();
   for (const int32_t page : pages) {
     head.batch_index = page;
-    next = std::ranges::copy(head.of(cache).values(), next).out;
+    next = std::ranges::copy(read().values(), next).out;
   }
   return rows;
+}
+
+testkit::KeyLists lists_of(const Fixture& fixture, const Heads& queries, int64_t kv_head, int64_t rows) {
+  testkit::Array<int32_t> lists({1, 1, rows, fixture.listed_keys.extents()[3]});
+  lists.generate([&](const testkit::Index& at) {
+    return fixture.listed_keys[{queries.batch_index, kv_head, queries.first_row + at[2], at[3]}];
+  });
+  return testkit::KeyLists(std::move(lists));
 }
 
 // Returns the padding mask of one sequence.
@@ -77,46 +114,63 @@ void tally(Accuracy& accuracy, const testkit::Expected& expected, const testkit:
   accuracy.wrong += verdict.wrong;
 }
 
-}  // namespace
-
-Accuracy sampled_accuracy(Pass pass, const Fixture& fixture, const Workload& workload, const Options& options) {
+// The reference gets one group as a problem of its own. The last group shows a wrong offset best, but dropout depends
+// on the head's number, which only the first group keeps.
+void check_sequence(Accuracy& accuracy, Pass pass, const Fixture& fixture, const Workload& workload,
+                    const Options& options, int64_t batch_index) {
   const Sizes& sizes = workload.sizes;
-  // The reference gets the group as a problem of its own. The last group shows a wrong offset best, but dropout depends
-  // on the batch index and the head's number, which only the first group keeps. Padding shows best in the first
-  // sequence.
-  const int64_t batch_index = options.dropout == 0 && !workload.has_padding ? last_of_the_longest(workload) : 0;
   const int64_t kv_head = options.dropout == 0 ? sizes.kv_heads - 1 : 0;
   const int64_t group = sizes.heads / sizes.kv_heads;
-  const Heads queries{.batch_index = batch_index, .first = kv_head * group, .count = group, .layout = options.layout};
+  const int64_t rows = workload.queries_of(batch_index);
+  const bool whole = group * rows * sizes.kv_len <= kPairsWorthComputingWhole;
+  // Scattered keys leave the reference no tile to skip.
+  const int64_t count = workload.top_k && !whole && options.dropout == 0 ? std::min(group, kHeadsOfLists) : group;
+  Heads queries{
+      .batch_index = batch_index, .first = (kv_head + 1) * group - count, .count = count, .layout = options.layout};
+  if (fixture.cu_seqlens_q) {
+    queries.first_row = fixture.lengths.cu_seqlens_q[batch_index];
+    queries.rows = rows;
+  }
   const Heads keys{.batch_index = batch_index, .first = kv_head, .count = 1, .layout = options.layout};
-  const bool whole = group * sizes.q_len * sizes.kv_len <= kPairsWorthComputingWhole;
 
   testkit::Inputs inputs;
-  inputs.dtype = fixture.k.dtype();
+  const bool has_f32_q_over_quantised_k = fixture.q.dtype() == DType::f32 && workload.formats.k;
+  inputs.dtype = has_f32_q_over_quantised_k ? DType::f16 : fixture.out.dtype();
+  inputs.fp8_products = workload.formats.q.has_value();
   inputs.options = options;
   inputs.q = queries.of(fixture.q);
-  inputs.k = cached_rows(fixture, fixture.k, keys);
-  inputs.v = cached_rows(fixture, fixture.v, keys);
+  inputs.k = cached_rows(fixture, fixture.k, workload.formats.k, sizes.head_dim, keys);
+  inputs.v = cached_rows(fixture, fixture.v ? fixture.v : fixture.k, workload.formats.v, sizes.value_dim, keys);
+  if (workload.top_k) inputs.key_indices = lists_of(fixture, queries, kv_head, rows);
   inputs.lengths.kv_lengths = {static_cast<int32_t>(workload.keys_of(batch_index))};
   if (workload.has_padding) inputs.mask = mask_of(workload, batch_index);
   if (workload.has_bias) {
     inputs.bias =
-        Heads{.batch_index = 0, .first = queries.first, .count = group, .layout = Layout::bhsd}.of(fixture.bias);
+        Heads{.batch_index = 0, .first = queries.first, .count = count, .layout = Layout::bhsd}.of(fixture.bias);
   }
   if (pass == Pass::backward) inputs.d_out = queries.of(fixture.d_out);
   const testkit::Reference expected = reference(inputs, pass, {.rows = whole ? testkit::Sample::kAll : kSampledRows});
 
-  Accuracy accuracy;
   if (pass == Pass::forward) {
     tally(accuracy, expected.out, queries.of(fixture.out));
-    tally(accuracy, expected.lse, queries.of(fixture.lse));
-    return accuracy;
+    tally(accuracy, expected.lse, queries.of_lse(fixture.lse));
+    return;
   }
   tally(accuracy, expected.dq, queries.of(fixture.dq));
   if (whole) {
     tally(accuracy, expected.dk, keys.of(fixture.dk));
     tally(accuracy, expected.dv, keys.of(fixture.dv));
   }
+}
+
+}  // namespace
+
+Accuracy sampled_accuracy(Pass pass, const Fixture& fixture, const Workload& workload, const Options& options) {
+  // Only the first sequence keeps its pattern of dropout in a problem of its own, and padding shows best there.
+  const int64_t batch_index = options.dropout == 0 && !workload.has_padding ? last_of_the_longest(workload) : 0;
+  Accuracy accuracy;
+  check_sequence(accuracy, pass, fixture, workload, options, batch_index);
+  if (fixture.cu_seqlens_q && batch_index != 0) check_sequence(accuracy, pass, fixture, workload, options, 0);
   return accuracy;
 }
 

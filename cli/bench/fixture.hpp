@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cli/bench/workloads.hpp"
+#include "testkit/inputs.hpp"
 
 namespace anyattn::cli {
 
@@ -21,7 +22,10 @@ class Fixture {
   [[nodiscard]] std::vector<Tensor> inputs(Pass pass) const;
   [[nodiscard]] std::vector<Tensor> outputs(Pass pass) const;
 
-  Tensor q, k, v, out, lse, d_out, dq, dk, dv, kv_lengths, page_table, mask, bias, dbias;
+  Tensor q, k, out, lse, d_out, dq, dk, dv, cu_seqlens_q, kv_lengths, page_table, key_indices, mask, bias, dbias;
+  Tensor v;                                 // It is absent where the values are a view of k.
+  testkit::Lengths lengths;                 // These are the values of cu_seqlens_q and kv_lengths,
+  testkit::Array<int32_t> listed_keys;      // and of key_indices.
   std::vector<std::vector<int32_t>> pages;  // In a paged cache, this lists each sequence's pages.
 
  private:
@@ -29,6 +33,10 @@ class Fixture {
     Tensor k, v;
   };
 
+  [[nodiscard]] View values_of(const Cache& cache) const;
+  void make_caches(const Device& device, const Workload& workload, DType dtype, const Options& options);
+
+  int64_t value_columns_;  // This is the extent of v's last axis.
   std::vector<Cache> other_caches_;
 };
 

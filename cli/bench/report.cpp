@@ -4,6 +4,7 @@
 
 #include <array>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "cli/bench/host_peaks.hpp"
 
@@ -35,7 +36,9 @@ Table titled_table(Console& console, const Device& device) {
 
 double score_matrix_bytes(const Subject& subject) {
   const Sizes& sizes = subject.workload.sizes;
-  return static_cast<double>(size_of(subject.dtype)) * sizes.batch * sizes.heads * sizes.q_len * sizes.kv_len;
+  const std::vector<int32_t>& lengths = subject.workload.q_lengths;
+  const int64_t rows = lengths.empty() ? sizes.batch * sizes.q_len : std::reduce(lengths.begin(), lengths.end());
+  return static_cast<double>(size_of(subject.dtype)) * sizes.heads * rows * sizes.kv_len;
 }
 
 std::optional<double> ratio_to_forward(const Measurement& measurement) {
@@ -75,7 +78,8 @@ Json or_null(const std::optional<Value>& value) {
 }
 
 Json described(const Subject& subject) {
-  const std::vector<int32_t>& lengths = subject.workload.kv_lengths;
+  const auto lengths = [](const std::vector<int32_t>& listed) { return listed.empty() ? Json() : Json(listed); };
+  const auto name = [](const std::optional<Encoding>& format) { return format ? Json(format->name()) : Json(); };
   const Sizes& sizes = subject.workload.sizes;
   return {{"workload", subject.workload.name},
           {"dtype", name_of(subject.dtype)},
@@ -91,7 +95,13 @@ Json described(const Subject& subject) {
           {"padding", subject.workload.has_padding},
           {"bias", subject.workload.has_bias},
           {"dropout", subject.workload.dropout},
-          {"kv_lengths", lengths.empty() ? Json() : Json(lengths)},
+          {"batch_invariant", subject.workload.is_batch_invariant},
+          {"q_format", name(subject.workload.formats.q)},
+          {"k_format", name(subject.workload.formats.k)},
+          {"v_format", name(subject.workload.formats.v)},
+          {"top_k", or_null(subject.workload.top_k)},
+          {"q_lengths", lengths(subject.workload.q_lengths)},
+          {"kv_lengths", lengths(subject.workload.kv_lengths)},
           {"page_size", or_null(subject.workload.page_size)}};
 }
 

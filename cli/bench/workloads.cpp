@@ -16,11 +16,32 @@ constexpr std::string_view kWorkloadsJson =
 #include "workloads.json.inc"
     ;
 
-std::vector<Workload> standard_workloads() {
-  nlohmann::json suites = nlohmann::json::parse(kWorkloadsJson);
+constexpr std::string_view kServingJson =
+#include "serving.json.inc"
+    ;
+
+// In a list of lengths, the last serves the remaining sequences.
+void read_serving_options(const nlohmann::json& options, Workload& workload) {
+  const auto lengths = [&](const char* name) {
+    std::vector<int32_t> listed = options.value(name, std::vector<int32_t>());
+    if (!listed.empty()) listed.resize(workload.sizes.batch, listed.back());
+    return listed;
+  };
+  workload.q_lengths = lengths("q_lengths");
+  workload.kv_lengths = lengths("kv_lengths");
+  if (options.contains("page_size")) workload.page_size = options.at("page_size").get<int32_t>();
+  if (options.contains("top_k")) workload.top_k = options.at("top_k").get<int32_t>();
+  workload.formats.k = workload.formats.v = quantised_encoding(options.value("format", ""));
+  if (options.value("fp8", false)) workload.formats = {DType::e4m3, DType::e4m3, DType::e4m3};
+  workload.is_latent = options.value("latent", false);
+  workload.is_bshd = options.value("layout", "") == "bshd";
+  workload.is_batch_invariant = options.value("batch_invariant", false);
+}
+
+void add_workloads(std::string_view text, std::vector<Workload>& workloads) {
+  nlohmann::json suites = nlohmann::json::parse(text);
   const std::vector<std::string> fields = suites.at("fields");
   suites.erase("fields");
-  std::vector<Workload> workloads;
   for (const auto& suite : suites.items()) {
     for (const nlohmann::json& row : suite.value()) {
       const auto field = [&](const char* name) { return row.at(std::ranges::find(fields, name) - fields.begin()); };
@@ -39,8 +60,14 @@ std::vector<Workload> standard_workloads() {
                            .has_bias = options.value("bias", false),
                            .is_forward_only = options.value("pass", "") == "forward",
                            .dropout = options.value("dropout", 0.0)});
+      read_serving_options(options, workloads.back());
     }
   }
+}
+
+std::vector<Workload> standard_workloads() {
+  std::vector<Workload> workloads;
+  for (const std::string_view text : {kWorkloadsJson, kServingJson}) add_workloads(text, workloads);
   return workloads;
 }
 

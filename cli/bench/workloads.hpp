@@ -18,9 +18,20 @@ struct Workload {
   bool has_bias = false;     // A (1, H, Lq, Lk) bias is added, and gets a gradient.
   bool is_forward_only = false;
   double dropout = 0;
-  // NOLINTNEXTLINE(readability-redundant-member-init): -Wextra wants it where a designated initialiser omits it.
-  std::vector<int32_t> kv_lengths{};   // If it is empty, every sequence has kv_len keys.
-  std::optional<int32_t> page_size{};  // NOLINT(readability-redundant-member-init)
+  // NOLINTBEGIN(readability-redundant-member-init): -Wextra wants them where a designated initialiser omits some.
+  std::vector<int32_t> q_lengths{};   // If there are any, the queries are a varlen batch, and come with no hint.
+  std::vector<int32_t> kv_lengths{};  // If it is empty, every sequence has kv_len keys.
+  std::optional<int32_t> page_size{};
+  std::optional<int32_t> top_k{};  // Each row lists this many keys of its band, at random.
+  Formats formats{};
+  // NOLINTEND(readability-redundant-member-init)
+  bool is_latent = false;  // v is a view of the first columns of k, as in MLA.
+  bool is_bshd = false;
+  bool is_batch_invariant = false;
+
+  [[nodiscard]] int64_t queries_of(int64_t batch_index) const {
+    return q_lengths.empty() ? sizes.q_len : q_lengths[batch_index];
+  }
 
   [[nodiscard]] int64_t keys_of(int64_t batch_index) const {
     return kv_lengths.empty() ? sizes.kv_len : kv_lengths[batch_index];
@@ -36,7 +47,7 @@ struct Workload {
   [[nodiscard]] bool is_decode() const { return sizes.q_len <= 16 && sizes.kv_len > sizes.q_len; }
 };
 
-// Returns workloads from benchmarks/workloads.json. Each name is a suite's or a workload's.
+// Returns workloads from the lists in benchmarks/. Each name is a suite's or a workload's.
 std::vector<Workload> named_workloads(const std::vector<std::string>& names);
 
 // Returns the names in the form "small: tiny-64, tiny-128; large: ...".

@@ -65,6 +65,7 @@ Element described_element(const std::string& descr) {
       if (exists && type == fmt::format("{}{}", code, bytes)) return {kind, bytes};
     }
   }
+  if (type == "V1") return {opaque, 1};
   if (type == "V2") return {opaque, 2};
   refuse("dtype {} is not a float, an integer or bool{}", descr,
          type == "O" ? "; save several arrays with numpy.savez" : "");

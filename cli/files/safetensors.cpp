@@ -21,6 +21,7 @@ constexpr auto kElements = std::to_array<std::pair<std::string_view, Element>>({
     {"F32", {floating, 4}},
     {"F16", {floating, 2}},
     {"BF16", {bfloat, 2}},
+    {"F8_E4M3", {e4m3, 1}},
     {"I64", {signed_integer, 8}},
     {"I32", {signed_integer, 4}},
     {"I16", {signed_integer, 2}},
@@ -36,7 +37,7 @@ Element named_element(const nlohmann::json& dtype) {
   for (const auto& [name, element] : kElements) {
     if (dtype.is_string() && dtype.get<std::string>() == name) return element;
   }
-  refuse("dtype {} is not F64, F32, F16, BF16, an integer or BOOL", dtype.dump());
+  refuse("dtype {} is not F64, F32, F16, BF16, F8_E4M3, an integer or BOOL", dtype.dump());
 }
 
 std::string_view data_of(const nlohmann::json& entry, std::string_view all_data) {

@@ -14,6 +14,7 @@ std::string Element::name() const {
   switch (kind) {
     case Kind::floating: return fmt::format("float{}", 8 * bytes);
     case Kind::bfloat: return "bfloat16";
+    case Kind::e4m3: return "float8_e4m3fn";
     case Kind::signed_integer: return fmt::format("int{}", 8 * bytes);
     case Kind::unsigned_integer: return fmt::format("uint{}", 8 * bytes);
     case Kind::opaque: return fmt::format("void{}", 8 * bytes);
@@ -26,6 +27,8 @@ Element element_of(DType dtype) {
     case DType::f32:
     case DType::f16: return {Element::Kind::floating, size_of(dtype)};
     case DType::bf16: return {Element::Kind::bfloat, size_of(dtype)};
+    case DType::e4m3: return {Element::Kind::e4m3, size_of(dtype)};
+    case DType::u8: return {Element::Kind::unsigned_integer, size_of(dtype)};
     case DType::boolean: return {Element::Kind::boolean, size_of(dtype)};
     default: return {Element::Kind::signed_integer, size_of(dtype)};
   }

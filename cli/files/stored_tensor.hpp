@@ -13,13 +13,14 @@ namespace anyattn::cli {
 
 struct Element {
   // An opaque element is bytes whose type the file does not record.
-  enum class Kind : uint8_t { floating, bfloat, signed_integer, unsigned_integer, boolean, opaque };
+  enum class Kind : uint8_t { floating, bfloat, e4m3, signed_integer, unsigned_integer, boolean, opaque };
 
   Kind kind;
   size_t bytes;
 
   bool operator==(const Element&) const = default;
   [[nodiscard]] bool is_float() const { return kind == Kind::floating || kind == Kind::bfloat; }
+  [[nodiscard]] bool is_integer() const { return kind == Kind::signed_integer || kind == Kind::unsigned_integer; }
 
   // Returns NumPy's name for it, such as "float64".
   [[nodiscard]] std::string name() const;

@@ -17,7 +17,7 @@ bool is_attention_mask(const Sources::Source& source) { return source.entry.name
 bool has_batch_of(const Sources& sources, int64_t batch) {
   return std::ranges::any_of(kRoles, [&](const Role& role) {
     const Sources::Source* source = sources.find(role.operand);
-    if (source == nullptr) return false;
+    if (source == nullptr || role.operand == Operand::key_indices) return false;
     const Shape& shape = source->tensor.shape;
     const bool is_on_scores = role.operand == Operand::mask || role.operand == Operand::bias;
     const bool starts_with_batch = is_on_scores ? shape.size() == 4 || (shape.size() == 2 && is_attention_mask(*source))
@@ -26,7 +26,7 @@ bool has_batch_of(const Sources& sources, int64_t batch) {
   });
 }
 
-// Slopes and sinks are often kept ready to broadcast over the scores, as H × 1 × 1 or 1 × H × 1 × 1.
+// Slopes, sinks and scales are often kept ready to broadcast over the scores, as H × 1 × 1 or 1 × H × 1 × 1.
 Shape per_head_shape(Shape shape) {
   if (shape.size() > 2 && shape.back() == 1 && shape[shape.size() - 2] == 1) shape.resize(shape.size() - 2);
   if (shape.size() == 2 && shape.front() == 1) shape.erase(shape.begin());
@@ -87,8 +87,10 @@ Shape MissingAxes::restored(const Role& role, const Sources::Source& source) con
   const Shape& shape = source.tensor.shape;
   if (shape.size() > ANYATTN_MAX_RANK) refuse("shape {} has more than 4 axes", shape_text(shape));
   if (role.operand == Operand::mask || role.operand == Operand::bias) return score_shape(source);
-  if (role.operand == Operand::alibi_slopes || role.operand == Operand::sinks) return per_head_shape(shape);
+  if (role.operand == Operand::alibi_slopes || role.operand == Operand::sinks || is_scale(role.operand))
+    return per_head_shape(shape);
   if (role.operand == Operand::d_lse) return with_missing(shape, 3, 1);
+  if (role.operand == Operand::key_indices) return with_missing(shape, 4, 1);
   if (role.dtypes() == DTypes::floats) return with_missing(shape, 4, head_axis());
   return shape.empty() ? Shape{1} : shape;
 }

@@ -89,9 +89,8 @@ std::vector<std::byte> decode_floats(const StoredTensor& tensor, DType dtype, Ov
 }
 
 std::vector<int32_t> decode_integers(const StoredTensor& tensor) {
-  if ((tensor.element.is_float() && tensor.element.bytes == 2) || tensor.element.kind == Element::Kind::boolean) {
-    refuse("it is {}, but must be an integer", tensor.element.name());
-  }
+  const bool is_wide_float = tensor.element.is_float() && tensor.element.bytes > 2;
+  if (!is_wide_float && !tensor.element.is_integer()) refuse("it is {}, but must be an integer", tensor.element.name());
   std::vector<int32_t> values(tensor.count());
   for (size_t index = 0; index < values.size(); ++index) values[index] = integer_at(tensor, index);
   return values;
@@ -100,6 +99,7 @@ std::vector<int32_t> decode_integers(const StoredTensor& tensor) {
 std::vector<std::byte> decode_booleans(const StoredTensor& tensor) {
   if (tensor.element.kind == Element::Kind::boolean) return native_bytes(tensor);
   const bool is_float = tensor.element.is_float();
+  if (!is_float && !tensor.element.is_integer()) refuse("it is {}, but must be bool", tensor.element.name());
   const std::vector<float> floats = is_float ? decode_f32(tensor, Overflow::saturate) : std::vector<float>();
   std::vector<std::byte> bytes(tensor.count());
   for (size_t index = 0; index < bytes.size(); ++index) {

@@ -4,6 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
+#include <optional>
 #include <span>
 
 #include "cli/failure.hpp"
@@ -15,11 +17,27 @@ namespace {
 
 static_assert(std::ranges::count(kRoles, DTypes::i64, &Role::dtypes) == 0, "decode.hpp has no decoder for i64");
 
-DType target_dtype(const Role& role, const Element& element, std::optional<DType> asked, const View& k) {
+// Returns the dtype of a quantised q, k or v, and nothing for a float one. Its bytes are taken as they are.
+std::optional<DType> quantised_dtype(const Role& role, const Element& element, const Formats& formats) {
+  const std::optional<Encoding> named = std::array{formats.q, formats.k, formats.v}[&role - kRequiredRoles.data()];
+  const bool is_bytes = element == element_of(DType::u8) || element == Element{Element::Kind::opaque, 1};
+  if (named && !is_bytes && element != element_of(named->dtype))
+    refuse("it is {}, but --{}-format {} describes bytes, and converts nothing", element.name(), role.name(),
+           named->name());
+  if (named) return named->dtype;
+  if (is_bytes)
+    refuse("it is {}, but must be a float, unless --{}-format says what its bytes mean", element.name(), role.name());
+  return element == element_of(DType::e4m3) ? std::optional(DType::e4m3) : std::nullopt;
+}
+
+DType target_dtype(const Role& role, const Element& element, const InputFlags& flags, const View& k) {
+  if (is_required(&role)) {
+    if (const std::optional<DType> quantised = quantised_dtype(role, element, flags.formats)) return *quantised;
+  }
   switch (role.dtypes()) {
     case DTypes::floats: {
       const DType stored = float_dtype(element);
-      if (role.operand != Operand::bias) return asked.value_or(stored);
+      if (role.operand != Operand::bias) return flags.dtype.value_or(stored);
       return stored == k.dtype() ? stored : DType::f32;
     }
     case DTypes::f32: require_float(element); return DType::f32;
@@ -39,13 +57,20 @@ View in_stored_order(const void* data, DType dtype, Shape shape, bool column_maj
   return view;
 }
 
+// One number serves every KV head, as the scale of a whole tensor does in a checkpoint.
+View for_each_kv_head(const View& scales, const View& k, Layout layout) {
+  if (scales.element_count() != 1 || k.rank() < 3) return scales;
+  return {nullptr, DType::f32, {k.shape()[k.rank() == 4 && layout == Layout::bshd ? 2 : 1]}, {0}};
+}
+
 Tensor uploaded(const Device& device, const Role& role, const StoredTensor& stored, const View& on_host) {
-  const Shape shape = on_host.shape();
+  const Shape shape{static_cast<int64_t>(stored.count())};
   const DType dtype = on_host.dtype();
   if (dtype == DType::i32) {
     return Tensor::from_host(device, std::span(static_cast<const int32_t*>(on_host.data()), stored.count()), shape);
   }
   if (dtype == DType::boolean) return Tensor::from_bytes(device, decode_booleans(stored), shape, dtype);
+  if (size_of(dtype) == 1) return Tensor::from_bytes(device, std::as_bytes(std::span(stored.data)), shape, dtype);
   // float64's lowest value is a common way to write "very negative", and must not turn into "hidden".
   const Overflow overflow = role.operand == Operand::bias ? Overflow::saturate : Overflow::refuse;
   return Tensor::from_bytes(device, decode_floats(stored, dtype, overflow), shape, dtype);
@@ -53,7 +78,8 @@ Tensor uploaded(const Device& device, const Role& role, const StoredTensor& stor
 
 }  // namespace
 
-Inputs::Inputs(const Sources& sources, const MissingAxes& axes, std::optional<DType> dtype, Console& console)
+Inputs::Inputs(const Sources& sources, const MissingAxes& axes, const InputFlags& flags, Layout layout,
+               Console& console)
     : sources_(sources) {
   std::vector<std::string> narrowed;
   for (const Role& role : kRoles) {
@@ -61,10 +87,11 @@ Inputs::Inputs(const Sources& sources, const MissingAxes& axes, std::optional<DT
     if (source == nullptr) continue;
     const StoredTensor& stored = source->tensor;
     concerning(source->entry.origin(), [&] {
-      const DType target = target_dtype(role, stored.element, dtype, on_host_.k);
+      const DType target = target_dtype(role, stored.element, flags, on_host_.k);
       const int32_t* data = target == DType::i32 ? indices_.emplace_back(decode_integers(stored)).data() : nullptr;
+      const View view = in_stored_order(data, target, axes.restored(role, *source), stored.column_major);
       on_host_.*detail::view_of(role.operand) =
-          in_stored_order(data, target, axes.restored(role, *source), stored.column_major);
+          is_scale(role.operand) ? for_each_kv_head(view, on_host_.k, layout) : view;
       const bool is_float64 = stored.element == Element{Element::Kind::floating, sizeof(double)};
       if (is_float64 && element_of(target).is_float())
         narrowed.push_back(fmt::format("{} to {}", role.name(), name_of(target)));

@@ -4,7 +4,6 @@
 #include <anyattn/options.hpp>
 #include <anyattn/tensor.hpp>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "cli/console.hpp"
@@ -16,8 +15,7 @@ namespace anyattn::cli {
 // Holds the input operands, first on the host and then on a device. It refers to the sources, which must outlive it.
 class Inputs {
  public:
-  // `dtype`, if given, is what q, k, v and d_out are rounded to.
-  Inputs(const Sources& sources, const MissingAxes& axes, std::optional<DType> dtype, Console& console);
+  Inputs(const Sources& sources, const MissingAxes& axes, const InputFlags& flags, Layout layout, Console& console);
 
   // Lengths, offsets and page numbers lie at host addresses here. The other operands have no address.
   [[nodiscard]] const Operands& on_host() const { return on_host_; }

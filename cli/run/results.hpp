@@ -14,7 +14,7 @@
 namespace anyattn::cli {
 
 // out has q's type unless `dtype` is given.
-void describe_output(Operands& operands, Layout layout, std::optional<DType> dtype, bool with_lse);
+void describe_output(Operands& operands, const Options& options, std::optional<DType> dtype, bool with_lse);
 void describe_gradients(Operands& operands, bool with_dbias);
 
 // Without queries nothing needs to run, however many sequences and heads the shape claims: all results are zero.

@@ -44,6 +44,10 @@ inline constexpr auto kRolesWithSynonyms = std::to_array<Role>({
     {Operand::cu_seqlens_q, "cu_seqlens cu_seq_lens_q"},
     {Operand::cu_seqlens_k, "cu_seqlens_kv cu_seq_lens_k"},
     {Operand::page_table, "block_table block_tables"},
+    {Operand::q_scales, "q_scale q_descale"},
+    {Operand::k_scales, "k_scale k_descale"},
+    {Operand::v_scales, "v_scale v_descale"},
+    {Operand::key_indices, "topk_indices"},
 });
 
 constexpr bool is_result(const detail::OperandTraits& traits) {
@@ -71,6 +75,10 @@ inline constexpr std::span<const Role> kRequiredRoles = std::span(kRoles).first(
 
 inline bool is_required(const Role* role) {
   return std::ranges::any_of(kRequiredRoles, [role](const Role& required) { return role == &required; });
+}
+
+constexpr bool is_scale(Operand operand) {
+  return operand == Operand::q_scales || operand == Operand::k_scales || operand == Operand::v_scales;
 }
 
 // Returns the role of an operand that is read from a file.

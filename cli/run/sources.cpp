@@ -75,7 +75,7 @@ std::vector<const Role*> Sources::missing_roles() const {
 
 StoredTensor Sources::read(const Entry& entry) const {
   StoredTensor tensor = entry.read();
-  if (tensor.element.kind == Element::Kind::opaque) {
+  if (tensor.element == Element{Element::Kind::opaque, 2}) {
     if (flags_.dtype != DType::bf16) {
       refuse(
           "its dtype is V2, which is how NumPy saves bfloat16 and other types that it does not know; if it is "

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/common_flags.hpp"
 #include "cli/console.hpp"
 #include "cli/run/catalog.hpp"
 
@@ -16,6 +17,7 @@ struct InputFlags {
   std::vector<std::string> arguments;
   std::string prefix;
   std::vector<std::string> ignore;
+  Formats formats;
   std::optional<DType> dtype;
 };
 

@@ -13,7 +13,6 @@
 namespace anyattn::testkit {
 
 inline constexpr std::array kFloatDTypes = {DType::f32, DType::f16, DType::bf16};
-inline constexpr std::array<Encoding, 3> kQuantised = {DType::e4m3, Format::q8_0, Format::q4_0};
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // More threads than there are heads make the CPU split the keys, however few cores it has.
 inline constexpr int kSplittingThreads = 16;
