@@ -22,7 +22,9 @@ class KvLoader {
   [[nodiscard]] Panel panel(const TileInfo& tile, int64_t queries);
 
   // Says whether the decode GEMMs can read the rows.
-  [[nodiscard]] bool has_whole_vectors() const { return tensor_.stride.column == 1 && dim_ % kDecodeStep == 0; }
+  [[nodiscard]] bool has_whole_vectors() const {
+    return tensor_.stride.column == 1 && dim_ % (format_.is_quantised() ? rules::kBlockElements : kDecodeStep) == 0;
+  }
 
   // Lists the tile's rows where they lie, for a decode GEMM. The first key in use stands in for those before it, and
   // there must be one. The list lasts until the next list or panel.

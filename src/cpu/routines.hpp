@@ -62,7 +62,8 @@ struct GemmRoutines {
 };
 
 // A decode GEMM multiplies a few queries with rows of K or V that are not packed. The head dim must be a multiple of
-// kDecodeStep. It prefetches kRowsAhead rows ahead, so the list must repeat its last row that many times.
+// kDecodeStep, or of 32 for quantised rows. It prefetches kRowsAhead rows ahead, so the list must repeat its last row
+// that many times.
 struct DecodeGemm {
   Tile a;
   int queries;

@@ -14,6 +14,9 @@ inline constexpr bool kConvertsHalves = HWY_TARGET <= HWY_AVX2 || HWY_ARCH_ARM_A
 
 enum class E4m3 : int8_t {};
 
+using Words = hn::Rebind<int16_t, Floats>;
+inline constexpr Words kWords;
+
 // Takes as many f16 or bf16 as a Vector has lanes.
 template <class Halves>
 HWY_INLINE Vector widen(Halves halves) {
@@ -29,12 +32,12 @@ HWY_INLINE Vector widen(Halves halves) {
 // An e4m3 whose exponent and fraction are moved to where f16 has them is 2^-8 of its value, even if it is subnormal.
 // That leaves a copy of the sign in the exponent's top bit. Adding 1 to the code carries into that bit only for NaN, so
 // the exclusive or clears it for a number and sets it for NaN.
-HWY_INLINE Vector read_e4m3(const E4m3* from) {
-  const hn::Rebind<int16_t, Floats> words;
-  const auto codes = hn::LoadU(hn::Rebind<int8_t, Floats>(), reinterpret_cast<const int8_t*>(from));
+template <class Tag>
+HWY_INLINE auto read_e4m3_over_256(Tag words, const E4m3* from) {
+  const auto codes = hn::LoadU(hn::Rebind<int8_t, Tag>(), reinterpret_cast<const int8_t*>(from));
   const auto moved = hn::ShiftLeft<7>(hn::PromoteTo(words, codes));
   const auto bits = hn::Xor(moved, hn::And(hn::Add(moved, hn::Set(words, 0x80)), hn::Set(words, 0x4000)));
-  return hn::Mul(widen(hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits)), splat(0x1p8F));
+  return hn::BitCast(hn::Rebind<hwy::float16_t, Tag>(), bits);
 }
 
 template <class Element>
@@ -42,7 +45,7 @@ HWY_INLINE Vector read_as_floats(const Element* from) {
   if constexpr (hwy::IsSame<Element, float>()) {
     return read(from);
   } else if constexpr (hwy::IsSame<Element, E4m3>()) {
-    return read_e4m3(from);
+    return hn::Mul(widen(read_e4m3_over_256(kWords, from)), splat(0x1p8F));
   } else {
     return widen(hn::LoadU(hn::Rebind<Element, Floats>(), from));
   }

@@ -1,12 +1,14 @@
-// These are the microkernels of the decode GEMMs for rows of q8_0 or q4_0. A block is decoded in registers, where all
-// of the queries at hand share it.
+// These are the decode GEMMs for quantised rows. A block is decoded in registers, where the queries at hand share it.
+// The rows are short, so the count of instructions bounds these more than memory does.
 #pragma once
 
 #include <algorithm>
 #include <array>
 
+#include "core/problem.hpp"
 #include "core/rounding.hpp"
 #include "cpu/simd/blocks.hpp"
+#include "cpu/simd/decode_floats.hpp"
 #include "cpu/simd/vector.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -15,107 +17,125 @@ namespace anyattn::cpu::HWY_NAMESPACE {
 // So many sums leave registers enough for decoding.
 inline constexpr int kBlockSums = HWY_REGISTERS / 2;
 
-// The rows of blocks are short, so it takes more runs to keep as many bytes in flight.
-inline constexpr int kBlockRuns = 8;
+// Adds one block of a key to its sum with each query. d multiplies the key's vectors or the queries' partial sums,
+// whichever are fewer.
+template <IsBlock Block, int kQueries, int kKeys>
+HWY_INLINE void add_key_block(const std::byte* block, Tile q, int key, ScoreSums<kQueries, kKeys>& sums) {
+  constexpr bool kScalesKey = kBlockVectors <= kQueries;
+  const Vector d = splat_d<Block>(block);
+  Vectors<kQueries> partial;
+  HWY_UNROLL(8)
+  for (int vector = 0; vector < kBlockVectors; ++vector) {
+    Vector values = Block::multiples(block, vector / 2, vector % 2);
+    if constexpr (kScalesKey) values = hn::Mul(values, d);
+    HWY_UNROLL(4)
+    for (int query = 0; query < kQueries; ++query) {
+      const Vector factors = read(q.row(query) + Block::column_of(vector / 2, vector % 2));
+      Vector& sum = kScalesKey ? sums.at(query, key) : partial[query];
+      sum = kScalesKey || vector > 0 ? hn::MulAdd(factors, values, sum) : hn::Mul(factors, values);
+    }
+  }
+  if constexpr (!kScalesKey) {
+    for (int query = 0; query < kQueries; ++query)
+      sums.at(query, key) = hn::MulAdd(partial[query], d, sums.at(query, key));
+  }
+}
 
-HWY_INLINE int block_run_length(const RowList& list) { return divide_up(list.count, kBlockRuns) | 1; }
-
-template <class Block, int kQueries, int kKeys>
+template <IsBlock Block, int kQueries, int kKeys>
 HWY_INLINE void block_qk_microkernel(const DecodeGemm& gemm, int first, int run) {
-  std::array<const std::byte*, kKeys> rows;
-  std::array<const std::byte*, kKeys> ahead;
+  std::array<Row<std::byte>, kKeys> rows;
   for (int key = 0; key < kKeys; ++key) {
-    const int index = std::min(first + key * run, gemm.b.count - 1);
-    rows[key] = gemm.b.rows[index];
-    ahead[key] = gemm.b.rows[index + kRowsAhead];
+    rows[key] = Row<std::byte>::of(gemm.b, std::min(first + key * run, gemm.b.count - 1));
+    __builtin_prefetch(rows[key].ahead);
   }
-  constexpr int kSquares = divide_up(kQueries * kKeys, kLanes);
-  Square sums[kSquares];  // NOLINT(modernize-avoid-c-arrays): std::array would drop the attributes.
-  HWY_UNROLL(16)
-  for (int index = 0; index < kSquares * kLanes; ++index) sums[index / kLanes][index % kLanes] = zeros();
-
+  ScoreSums<kQueries, kKeys> sums;
   HWY_ASSUME(gemm.b.columns > 0);
-  for (ptrdiff_t column = 0, byte = 0; column < gemm.b.columns;
-       column += rules::kBlockElements, byte += Block::kBytes) {
-    Vectors<kKeys> d;
+  for (int column = 0, byte = 0; column < gemm.b.columns; column += rules::kBlockElements, byte += Block::kBytes) {
+    HWY_UNROLL(4)
     for (int key = 0; key < kKeys; ++key) {
-      __builtin_prefetch(ahead[key] + byte + Block::kBytes - 1);
-      d[key] = read_d(rows[key] + byte);
-    }
-    HWY_UNROLL(8)
-    for (int part = 0; part < rules::kBlockElements / kLanes; ++part) {
-      const int half = part % 2;
-      const int offset = part / 2 * kLanes;
-      Vectors<kKeys> keys;
-      for (int key = 0; key < kKeys; ++key)
-        keys[key] = hn::Mul(Block::multiples(rows[key] + byte, half, offset), d[key]);
-      HWY_UNROLL(16)
-      for (int index = 0; index < kQueries * kKeys; ++index) {
-        Vector& sum = sums[index / kLanes][index % kLanes];
-        const float* const q = gemm.a.row(index / kKeys) + column + half * kHalfBlock + offset;
-        sum = hn::MulAdd(read(q), keys[index % kKeys], sum);
-      }
+      __builtin_prefetch(rows[key].ahead + byte + Block::kBytes - 1);
+      add_key_block<Block>(rows[key].elements + byte, gemm.a.from(0, column), key, sums);
     }
   }
-
-  std::array<float, size_t{kSquares} * kLanes> scores;
-  HWY_UNROLL(4)
-  for (int square = 0; square < kSquares; ++square) write(sum_each(sums[square]), &scores[square * kLanes]);
-  for (int key = 0; key < kKeys && first + key * run < gemm.b.count; ++key) {
-    for (int query = 0; query < kQueries; ++query) gemm.c.row(query)[first + key * run] = scores[query * kKeys + key];
-  }
+  sums.store(gemm, first, run);
 }
 
 template <IsBlock Block, int kQueries>
 void multiply_block_qk(const DecodeGemm gemm) {
   constexpr int kKeys = kQueries <= 2 ? 4 : kBlockSums / 4;
-  const int run = block_run_length(gemm.b);
+  constexpr int kBlockRuns = 8;
+  const int run = run_length(gemm.b, kBlockRuns);
   for (int step = 0; step < run; ++step) {
     for (int first = step; first < gemm.b.count; first += kKeys * run)
       block_qk_microkernel<Block, kQueries, kKeys>(gemm, first, run);
   }
 }
 
-// Sums kPairs pairs of vectors of one block, from `offset` on in each of its halves.
-template <class Block, int kQueries, int kPairs>
-HWY_INLINE void block_pv_microkernel(const DecodeGemm& gemm, Range steps, int run, ptrdiff_t index_of_block,
-                                     int offset) {
+// P V takes a group of consecutive keys at a time. It multiplies P by each block's d with the keys along the lanes,
+// which leaves the microkernel only the multiples to decode.
+inline constexpr int kGroupKeys = 32;
+
+template <int kQueries>
+struct KeyGroup {
+  const std::byte* const* rows;
+  const std::byte* const* ahead;  // As many rows from here on are prefetched meanwhile.
+  int count;
+  alignas(kCacheLineBytes) std::array<std::array<float, kGroupKeys>, kQueries> p_times_d;
+};
+
+// Sums kPairs pairs of the block that begins `byte` into each row. `c` is at the block's first column.
+template <IsBlock Block, int kQueries, int kPairs>
+HWY_INLINE void block_pv_microkernel(const KeyGroup<kQueries>& group, ptrdiff_t byte, int first_pair, Tile c) {
   constexpr int kVectors = 2 * kPairs;
-  const ptrdiff_t byte = index_of_block * Block::kBytes;
   Vectors<kQueries * kVectors> sums;
   for (Vector& sum : sums) sum = zeros();
-  for (int step = steps.lo; step < steps.hi; ++step) {
-    for (ptrdiff_t key = step; key < gemm.b.count; key += run) {
-      const std::byte* const block = gemm.b.rows[key] + byte;
-      __builtin_prefetch(gemm.b.rows[key + kRowsAhead] + byte + Block::kBytes - 1);
-      const Vector d = read_d(block);
-      Vectors<kVectors> values;
-      for (int vector = 0; vector < kVectors; ++vector)
-        values[vector] = hn::Mul(Block::multiples(block, vector % 2, offset + vector / 2 * kLanes), d);
-      HWY_UNROLL(16)
-      for (int index = 0; index < kQueries * kVectors; ++index) {
-        sums[index] = hn::MulAdd(splat(gemm.a.row(index / kVectors)[key]), values[index % kVectors], sums[index]);
-      }
+  HWY_ASSUME(group.count > 0);
+  HWY_UNROLL(4)
+  for (ptrdiff_t key = 0; key < group.count; ++key) {
+    if (first_pair == 0) __builtin_prefetch(group.ahead[key] + byte + Block::kBytes - 1);
+    Vectors<kVectors> values;
+    for (int vector = 0; vector < kVectors; ++vector)
+      values[vector] = Block::multiples(group.rows[key] + byte, first_pair + vector / 2, vector % 2);
+    HWY_UNROLL(16)
+    for (int index = 0; index < kQueries * kVectors; ++index) {
+      sums[index] = hn::MulAdd(splat(group.p_times_d[index / kVectors][key]), values[index % kVectors], sums[index]);
     }
   }
   HWY_UNROLL(16)
   for (int index = 0; index < kQueries * kVectors; ++index) {
-    const int vector = index % kVectors;
-    float* const target = gemm.c.row(index / kVectors) + index_of_block * rules::kBlockElements +
-                          vector % 2 * kHalfBlock + offset + vector / 2 * kLanes;
+    float* const target = c.row(index / kVectors) + Block::column_of(first_pair + index % kVectors / 2, index % 2);
     write(hn::Add(read(target), sums[index]), target);
   }
 }
 
 template <IsBlock Block, int kQueries>
 void multiply_block_pv(const DecodeGemm gemm) {
-  constexpr int kPairs = std::min(kQueries <= 2 ? 2 : kBlockSums / 8, kHalfBlock / kLanes);
-  const int run = block_run_length(gemm.b);
-  for (int step = 0; step < run; step += kRowsAhead) {
-    const Range steps{step, std::min(step + kRowsAhead, run)};
-    for (int block = 0; block < gemm.b.columns / rules::kBlockElements; ++block) {
-      for (int offset = 0; offset < kHalfBlock; offset += kPairs * kLanes)
-        block_pv_microkernel<Block, kQueries, kPairs>(gemm, steps, run, block, offset);
+  constexpr int kPairs = std::min(kQueries <= 2 ? 2 : kBlockSums / 8, kBlockPairs);
+  const int blocks = gemm.b.columns / rules::kBlockElements;
+  std::array<std::array<uint16_t, kGroupKeys>, core::kMaxValueDim / rules::kBlockElements> d_bits{};
+  KeyGroup<kQueries> group;
+  for (int first = 0; first < gemm.b.count; first += kGroupKeys) {
+    group.count = std::min(gemm.b.count - first, kGroupKeys);
+    group.rows = gemm.b.rows + first;
+    group.ahead = gemm.b.rows + std::min(first + kGroupKeys, gemm.b.count - group.count);
+    for (int key = 0; key < group.count; ++key) __builtin_prefetch(group.ahead[key]);
+    for (ptrdiff_t block = 0; block < blocks; ++block) {
+      HWY_UNROLL(8)
+      for (int key = 0; key < group.count; ++key)
+        d_bits[block][key] = Block::bits_of_d(group.rows[key] + block * Block::kBytes);
+    }
+    for (int block = 0; block < blocks; ++block) {
+      for (int key = 0; key < group.count; key += kLanes) {
+        const Vector d = widen(hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(),
+                                           hn::LoadU(hn::RebindToUnsigned<Words>(), &d_bits[block][key])));
+        for (int query = 0; query < kQueries; ++query)
+          write(hn::Mul(read(gemm.a.row(query) + first + key), d), &group.p_times_d[query][key]);
+      }
+      HWY_UNROLL(2)
+      for (int pair = 0; pair < kBlockPairs; pair += kPairs) {
+        block_pv_microkernel<Block, kQueries, kPairs>(group, ptrdiff_t{block} * Block::kBytes, pair,
+                                                      gemm.c.from(0, block * rules::kBlockElements));
+      }
     }
   }
 }

@@ -1,122 +1,15 @@
 // These GEMMs are for so few queries that packing K and V would cost more than multiplying them. They read the rows
-// where they lie, and are bound by memory.
+// where they lie.
 #pragma once
 
 #include <algorithm>
 #include <array>
 
-#include "core/rounding.hpp"
-#include "cpu/simd/convert.hpp"
 #include "cpu/simd/decode_blocks.hpp"
-#include "cpu/simd/vector.hpp"
+#include "cpu/simd/decode_floats.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anyattn::cpu::HWY_NAMESPACE {
-
-// The sums of four queries by this many keys, or vectors of values, fit in the registers with their operands.
-inline constexpr int kQueriesAtOnce = 4;
-inline constexpr int kWidth = HWY_REGISTERS >= 32 ? 4 : 3;
-
-// A core reads several sequential streams much faster than one, which stalls at each page's start, so the list is cut
-// into runs that take turns. Arithmetic is spread evenly between the reads, since memory idles during any burst of it.
-inline constexpr int kRuns = 2 * kWidth;
-
-// An odd length keeps the runs in different sets of the cache.
-HWY_INLINE int run_length(const RowList& list) { return divide_up(list.count, kRuns) | 1; }
-
-template <class Element>
-struct Row {
-  static HWY_INLINE Row of(const RowList& list, ptrdiff_t key) {
-    return {reinterpret_cast<const Element*>(list.rows[key]),
-            reinterpret_cast<const Element*>(list.rows[key + kRowsAhead])};
-  }
-
-  const Element* elements;
-  const Element* ahead;  // This row is prefetched meanwhile.
-};
-
-// With the head dim along the lanes, each query and key leave a vector that is still to be summed.
-template <class Element, int kQueries>
-HWY_INLINE void qk_microkernel(const DecodeGemm& gemm, int first, int run) {
-  std::array<Row<Element>, kWidth> rows;
-  for (int key = 0; key < kWidth; ++key)
-    rows[key] = Row<Element>::of(gemm.b, std::min(first + key * run, gemm.b.count - 1));
-  constexpr int kSquares = divide_up(kQueries * kWidth, kLanes);
-  Square sums[kSquares];  // NOLINT(modernize-avoid-c-arrays): std::array would drop the attributes.
-  HWY_UNROLL(16)
-  for (int index = 0; index < kSquares * kLanes; ++index) sums[index / kLanes][index % kLanes] = zeros();
-
-  HWY_ASSUME(gemm.b.columns > 0);
-  for (int step = 0; step < gemm.b.columns; step += kDecodeStep) {
-    for (const Row<Element>& row : rows) __builtin_prefetch(row.ahead + step);
-    for (int offset = 0; offset < kDecodeStep; offset += kLanes) {
-      Vectors<kWidth> keys;
-      for (int key = 0; key < kWidth; ++key) keys[key] = read_as_floats(rows[key].elements + step + offset);
-      HWY_UNROLL(16)
-      for (int index = 0; index < kQueries * kWidth; ++index) {
-        Vector& sum = sums[index / kLanes][index % kLanes];
-        sum = hn::MulAdd(read(gemm.a.row(index / kWidth) + step + offset), keys[index % kWidth], sum);
-      }
-    }
-  }
-
-  std::array<float, size_t{kSquares} * kLanes> scores;
-  HWY_UNROLL(4)
-  for (int square = 0; square < kSquares; ++square) write(sum_each(sums[square]), &scores[square * kLanes]);
-  for (int key = 0; key < kWidth && first + key * run < gemm.b.count; ++key) {
-    for (int query = 0; query < kQueries; ++query) gemm.c.row(query)[first + key * run] = scores[query * kWidth + key];
-  }
-}
-
-template <class Element, int kQueries>
-void multiply_qk(const DecodeGemm gemm) {
-  const int run = run_length(gemm.b);
-  for (int step = 0; step < run; ++step) {
-    for (int first = step; first < gemm.b.count; first += kWidth * run)
-      qk_microkernel<Element, kQueries>(gemm, first, run);
-  }
-}
-
-template <class Element, int kQueries, int kVectors>
-HWY_INLINE void pv_microkernel(const DecodeGemm& gemm, Range steps, int run, int column) {
-  Vectors<kQueries * kVectors> sums;
-  for (Vector& sum : sums) sum = zeros();
-  for (int step = steps.lo; step < steps.hi; ++step) {
-    for (ptrdiff_t key = step; key < gemm.b.count; key += run) {
-      const auto row = Row<Element>::of(gemm.b, key);
-      for (int offset = 0; offset < kVectors * kLanes; offset += kCacheLineBytes / sizeof(Element))
-        __builtin_prefetch(row.ahead + column + offset);
-      Vectors<kVectors> values;
-      for (int vector = 0; vector < kVectors; ++vector)
-        values[vector] = read_as_floats(row.elements + column + vector * kLanes);
-      HWY_UNROLL(16)
-      for (int index = 0; index < kQueries * kVectors; ++index) {
-        sums[index] = hn::MulAdd(splat(gemm.a.row(index / kVectors)[key]), values[index % kVectors], sums[index]);
-      }
-    }
-  }
-  HWY_UNROLL(16)
-  for (int index = 0; index < kQueries * kVectors; ++index) {
-    float* const target = gemm.c.row(index / kVectors) + column + ptrdiff_t{index % kVectors} * kLanes;
-    write(hn::Add(read(target), sums[index]), target);
-  }
-}
-
-template <class Element, int kQueries>
-void multiply_pv(const DecodeGemm gemm) {
-  const int run = run_length(gemm.b);
-  for (int step = 0; step < run; step += kRowsAhead) {
-    const Range steps{step, std::min(step + kRowsAhead, run)};
-    int column = 0;
-    for (; column + kWidth * kLanes <= gemm.b.columns; column += kWidth * kLanes)
-      pv_microkernel<Element, kQueries, kWidth>(gemm, steps, run, column);
-    if (column + kLanes < gemm.b.columns) {
-      pv_microkernel<Element, kQueries, 2>(gemm, steps, run, column);
-      column += 2 * kLanes;
-    }
-    if (column < gemm.b.columns) pv_microkernel<Element, kQueries, 1>(gemm, steps, run, column);
-  }
-}
 
 // The routine for n queries lies at index n - 1.
 using RoutinesByQueries = std::array<void (*)(DecodeGemm), kQueriesAtOnce>;

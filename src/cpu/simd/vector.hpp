@@ -62,7 +62,15 @@ HWY_INLINE void transpose([[maybe_unused]] Square& rows) {
 // vectors, and leaves each of them with twice as many sources side by side.
 template <int kCount = kLanes, class Combine>
 HWY_INLINE Vector reduce_each(Square& vectors, [[maybe_unused]] Combine combine) {
-#if HWY_TARGET != HWY_SCALAR
+#if HWY_TARGET == HWY_AVX2
+  // As in transpose, the halves of a register are exchanged only once, and here last.
+  const auto pair = [&](Vector first, Vector second) HWY_ATTR {
+    return combine(hn::InterleaveLower(kFloats, first, second), hn::InterleaveUpper(kFloats, first, second));
+  };
+  const Vector lower = pair(pair(vectors[0], vectors[2]), pair(vectors[1], vectors[3]));
+  const Vector upper = pair(pair(vectors[4], vectors[6]), pair(vectors[5], vectors[7]));
+  vectors[0] = combine(hn::ConcatUpperLower(kFloats, upper, lower), hn::ConcatLowerUpper(kFloats, upper, lower));
+#elif HWY_TARGET != HWY_SCALAR
   if constexpr (kCount > 1) {
     HWY_UNROLL(8)
     for (int index = 0; index < kCount / 2; ++index) {
