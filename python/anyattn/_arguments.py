@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 KEYWORDS = Keywords.__optional_keys__
 
+# Each of these keywords is an option if it is a number, and otherwise the operand named here.
+OPERAND_OF = {"q_offset": "q_offsets", "q_scale": "q_scales", "k_scale": "k_scales", "v_scale": "v_scales"}
+
 
 def parse(library: Library, operands: Operands, keywords: Mapping[str, Any], **fields: Any) -> Options:
     """Adds the keywords' arrays to `operands`, makes all of those `library`'s, and returns the rest as Options.
@@ -29,9 +32,9 @@ def parse(library: Library, operands: Operands, keywords: Mapping[str, Any], **f
             fields["window_left"], fields["window_right"] = _checked_window(value)
         elif value is None and name != "layout":  # The default layout depends on the function, so None is refused.
             continue
-        elif name == "q_offset" and not _is_number(value):
-            operands["q_offsets"] = value
-        elif name == "seed" and _is_number(value):
+        elif name in OPERAND_OF and not is_number(value):
+            operands[OPERAND_OF[name]] = value
+        elif name == "seed" and is_number(value):
             fields["seed_value"] = _signed_seed(value)
         elif name in NAMES:
             operands[name] = value
@@ -63,7 +66,7 @@ def type_name(value: object) -> str:
     return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _is_number(value: object) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, (int, np.generic)) or not (isinstance(value, Sequence) or hasattr(value, "shape"))
 
 

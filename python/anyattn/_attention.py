@@ -37,9 +37,11 @@ def attention(q: Any, k: Any, v: Any, *, return_lse: bool = False, out: Any = No
     """Computes softmax(scale * q @ k^T + bias) @ v exactly, without ever holding the scores.
 
     Args:
-        q: The queries are (B, H, Lq, D), in float32, float16 or bfloat16, with any strides.
-        k: The keys are (B, Hkv, Lk, D), where Hkv divides H, as in GQA.
-        v: The values are (B, Hkv, Lk, Dv).
+        q: The queries are (B, H, Lq, D), in float32, float16 or bfloat16, with any strides. They may be
+            float8_e4m3fn if k and v are.
+        k: The keys are (B, Hkv, Lk, D), where Hkv divides H, as in GQA. In forward they may also be float8_e4m3fn, or
+            uint8 with `k_format`.
+        v: The values are (B, Hkv, Lk, Dv). In forward their format may differ from k's.
         layout: "bshd" swaps the head and length axes of q, k, v and out.
         causal: A query sees no key past its own position.
         window: A query sees this far to the left and right of its position, inclusive. None is no limit.
@@ -49,13 +51,22 @@ def attention(q: Any, k: Any, v: Any, *, return_lse: bool = False, out: Any = No
         kv_lengths: These B numbers count the keys in use.
         kv_starts: These B numbers count the keys of left padding, which are hidden and may hold anything.
         mask: These booleans broadcast to (B, H, Lq, Lk). False hides a key.
-        bias: It is added to the scores. It broadcasts likewise, in float32 or k's dtype, and -inf hides a key.
+        bias: It is added to the scores. It broadcasts likewise, and -inf hides a key. It has float32 or k's dtype, or
+            in forward float16 or q's.
         alibi_slopes: They are H or (B, H). Each score loses slope * distance.
         softcap: It turns each score s into softcap * tanh(s / softcap), before the bias.
         sinks: Each of these H logits joins its head's softmax without a value.
         dropout: This fraction of the probabilities is dropped.
         seed: Dropout takes an integer, or an array of one. PyTorch tensors draw one by default.
         page_table: It lists each sequence's pages, (B, max_pages). k and v then hold pages, as (pages, Hkv, size, D).
+        key_indices: They are (B, Hkv or 1, Lq, K). A row sees only the distinct keys that it lists, and skips a
+            negative index. They serve forward only.
+        q_scale: An element of a float8_e4m3fn q means its value times this, which is a positive number, or an array
+            of Hkv or (B, Hkv). It is 1 by default.
+        k_scale: This is the same for k.
+        v_scale: This is the same for v.
+        k_format: "q8_0" or "q4_0" says that k holds ggml's blocks as uint8. Its last axis is then a row's bytes.
+        v_format: This is the same for v.
         deterministic: Backward gives the same bits on every run.
         batch_invariant: A row's bits depend on its position and its keys, not on the batch, Lq or the threads.
         device: By default the call runs where the arrays lie. Host arrays are copied to a named device and back.
@@ -63,7 +74,7 @@ def attention(q: Any, k: Any, v: Any, *, return_lse: bool = False, out: Any = No
         out: It takes the result, in place of a new array.
 
     Returns:
-        The result is out, (B, H, Lq, Dv) in q's dtype and library; or (out, lse).
+        The result is out, (B, H, Lq, Dv) in q's library and dtype, or bfloat16 for float8; or (out, lse).
     """
     library = library_of("q", q)
     if out is None and not return_lse and (result := library.shortcut(q, k, v, options)) is not None:
@@ -130,7 +141,7 @@ def attention_varlen(
         max_seqlen_k: This is the same for the keys.
         return_lse: The call also returns lse, (H, total_q).
         out: It takes the result, in place of a new array.
-        options: These are the options of `attention`, except mask and bias.
+        options: These are the options of `attention`, except mask and bias. key_indices is (Hkv or 1, total_q, K).
 
     Returns:
         The result is out, (total_q, H, Dv); or (out, lse).
@@ -179,7 +190,7 @@ def _backward(library: Library, inputs: Operands, options: Options, bias_grad: b
     if lacks_seed(inputs, options):
         raise ValueError(f"dropout is {options.dropout!r}, but there is no seed; backward needs the one forward had")
     q_dtype, k_dtype = inputs["q"].dtype, inputs["k"].dtype
-    if "float32" in str(q_dtype) and "float16" in str(k_dtype):
+    if "float32" in str(q_dtype) and "float16" in str(k_dtype) and inputs["v"].dtype == k_dtype:
         raise ValueError(
             f"q is {q_dtype}, but backward needs k's {k_dtype}; convert q before forward, "
             "because the lse of an unrounded q gives a rounded one wrong probabilities"

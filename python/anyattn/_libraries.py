@@ -9,6 +9,7 @@ import numpy as np
 import anyattn
 from anyattn import _native
 from anyattn._arguments import type_name
+from anyattn._formats import E4M3
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
 from anyattn._operands import INDICES, Operands
 from anyattn._options import Options
@@ -19,7 +20,7 @@ class NumPy(Library):
 
     def empty(self, like: Any, shape: Sequence[int], *, f32: bool = False) -> Any:
         """With as many axes as `like`, it keeps their order in memory, so that transposing it back costs no copy."""
-        dtype = np.float32 if f32 else like.dtype.newbyteorder("=")
+        dtype = np.float32 if f32 else "bfloat16" if like.dtype.type.__name__ == E4M3 else like.dtype.newbyteorder("=")
         if len(shape) != like.ndim or like.flags.c_contiguous or not _has_ordered_rows(like):
             return np.empty(shape, dtype)
         order = [*sorted(range(like.ndim - 1), key=lambda axis: -abs(like.strides[axis])), like.ndim - 1]
@@ -34,7 +35,7 @@ class NumPy(Library):
             if output:
                 raise ValueError(f"{output} is unaligned or byte-swapped, so results cannot be written to it")
             array = np.array(array, dtype.newbyteorder("="))
-        return (array.view(np.uint16),) if dtype.type.__name__ == "bfloat16" else array
+        return (array.view(f"u{dtype.itemsize}"),) if dtype.type.__name__ in ("bfloat16", E4M3) else array
 
     def run(self, backward: bool, options: Options, inputs: Operands, outputs: Operands) -> None:
         inputs = inputs | {name: _readable_cache(inputs[name], inputs, options) for name in ("k", "v")}

@@ -11,6 +11,7 @@ import numpy as np
 
 from anyattn import _native, _threads, _tuning
 from anyattn._arguments import lacks_seed
+from anyattn._formats import Quantisation, head_dim
 from anyattn._operands import INDICES, Operands, gradient_names
 from anyattn._options import Options
 
@@ -35,7 +36,7 @@ class Library(ABC):
 
     @abstractmethod
     def empty(self, like: Any, shape: Sequence[int], *, f32: bool = False) -> Any:
-        """Allocates memory on `like`'s device, in its dtype or f32."""
+        """Allocates memory on `like`'s device, in its dtype or f32. The results for float8 are bfloat16."""
 
     @abstractmethod
     def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:
@@ -93,17 +94,19 @@ class Library(ABC):
         _native.merge(outs, lses, self.exported(out, "out"), self.exported(lse, "lse"), layout, None, None)
         return self.imported(out), self.imported(lse)
 
-    def append(self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str) -> None:
+    def append(
+        self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str, quantisation: Quantisation
+    ) -> None:
         copy = self.uploaded(slots, k_cache)
         on_host = None if copy is slots else slots
         k_cache, k = self.exported(k_cache, "k_cache"), self.exported(k)
         v_cache = None if v_cache is None else self.exported(v_cache, "v_cache")
         v = None if v is None else self.exported(v)
-        _native.append_kv(k_cache, v_cache, k, v, self.exported(copy), on_host, layout, None, None)
+        _native.append_kv(k_cache, v_cache, k, v, self.exported(copy), on_host, layout, quantisation, None, None)
 
     def forward_outputs(self, inputs: Operands, options: Options, with_lse: bool, out: Any = None) -> Operands:
         q = inputs["q"]
-        outputs = {"out": self.empty_out(q, inputs["v"]) if out is None else out}
+        outputs = {"out": self.empty_out(q, value_dim(inputs["v"], options)) if out is None else out}
         if with_lse:
             outputs["lse"] = self.empty(q, lse_shape(q.shape, options.layout), f32=True)
         return outputs
@@ -117,8 +120,14 @@ class Library(ABC):
     def empty_like(self, like: Any) -> Any:
         return self.empty(like, like.shape)
 
-    def empty_out(self, q: Any, v: Any) -> Any:
-        return self.empty(q, (*q.shape[:-1], *v.shape[-1:]))
+    def empty_out(self, q: Any, width: int) -> Any:
+        return self.empty(q, (*q.shape[:-1], width))
+
+
+def value_dim(v: Any, options: Options) -> int:
+    """Where v has no axes, the library goes on to refuse it by name."""
+    shape = v.shape
+    return head_dim(shape[-1], options.v_format) if shape else 0
 
 
 def lse_shape(rows: Sequence[int], layout: str) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
+from anyattn._formats import Quantisation
 from anyattn._options import Options
 from anyattn._tuning import Tuning
 
@@ -64,6 +65,7 @@ def append_kv(
     slots: Any,
     on_host: Any,
     layout: str,
+    quantisation: Quantisation,
     exchange: object,
     stream: int | None,
 ) -> None: ...

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
+from anyattn._formats import Format
+
 Layout: TypeAlias = Literal["bhsd", "bshd"]
 Window: TypeAlias = Sequence[int | None]
 
@@ -29,6 +31,12 @@ class Keywords(TypedDict, total=False):
     dropout: float
     seed: Any
     page_table: Any
+    key_indices: Any
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
+    k_format: Format | None
+    v_format: Format | None
     deterministic: bool
     batch_invariant: bool
     device: object
@@ -67,3 +75,12 @@ class Options(NamedTuple):
     max_seqlen_k: int | None = None
     device: str | None = None
     kv_starts: Operand = None
+    q_scales: Operand = None
+    k_scales: Operand = None
+    v_scales: Operand = None
+    key_indices: Operand = None
+    q_scale: float | None = None
+    k_scale: float | None = None
+    v_scale: float | None = None
+    k_format: str | None = None
+    v_format: str | None = None

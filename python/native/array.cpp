@@ -16,12 +16,14 @@ struct KnownType {
   uint8_t bits;
 };
 
-constexpr std::array<KnownType, 6> kKnownTypes = {{{ANYATTN_F32, kDLFloat, 32},
+constexpr std::array<KnownType, 8> kKnownTypes = {{{ANYATTN_F32, kDLFloat, 32},
                                                    {ANYATTN_F16, kDLFloat, 16},
                                                    {ANYATTN_BF16, kDLBfloat, 16},
                                                    {ANYATTN_I32, kDLInt, 32},
                                                    {ANYATTN_I64, kDLInt, 64},
-                                                   {ANYATTN_BOOL, kDLBool, 8}}};
+                                                   {ANYATTN_BOOL, kDLBool, 8},
+                                                   {ANYATTN_E4M3, kDLFloat8_e4m3fn, 8},
+                                                   {ANYATTN_U8, kDLUInt, 8}}};
 
 std::string attribute_text(nb::handle object, const char* attribute) {
   return nb::str(nb::getattr(object, attribute, nb::str("unknown"))).c_str();
@@ -74,15 +76,18 @@ nb::ndarray<nb::ro> exported(std::string_view name, nb::handle object, Access ac
   return readable;
 }
 
+// Gives the dtype for which unsigned integers of this width stand.
+DLDataType meant_by(uint8_t bits) { return {bits == 8 ? uint8_t{kDLFloat8_e4m3fn} : uint8_t{kDLBfloat}, bits, 1}; }
+
 Array through_capsule(std::string_view name, nb::handle object, Access access) {
-  const bool bfloat16 = nb::isinstance<nb::tuple>(object);
-  const nb::ndarray<nb::ro> given = exported(name, bfloat16 ? nb::object(object[0]) : object, access);
+  const bool is_bits = nb::isinstance<nb::tuple>(object);
+  const nb::ndarray<nb::ro> given = exported(name, is_bits ? nb::object(object[0]) : object, access);
   const nb::dlpack::dtype dtype = given.dtype();
   Array array = described(name, object,
                           {.data = given.data_handle(),
                            .device = {static_cast<DLDeviceType>(given.device_type()), given.device_id()},
                            .ndim = static_cast<int32_t>(given.ndim()),
-                           .dtype = {bfloat16 ? uint8_t{kDLBfloat} : dtype.code, dtype.bits, dtype.lanes},
+                           .dtype = is_bits ? meant_by(dtype.bits) : DLDataType{dtype.code, dtype.bits, dtype.lanes},
                            .shape = const_cast<int64_t*>(given.shape_ptr()),
                            .strides = const_cast<int64_t*>(given.stride_ptr()),
                            .byte_offset = given.byte_offset()});
@@ -127,10 +132,14 @@ Array Importer::operator()(std::string_view name, nb::handle object, Access acce
     return described(name, object, given);
   }
   if (!to_capsule_.is_valid()) return through_capsule(name, object, access);
-  const nb::object capsule = nb::steal(PyObject_CallFunctionObjArgs(to_capsule_.ptr(), object.ptr(), nullptr));
+  nb::object capsule = nb::steal(PyObject_CallFunctionObjArgs(to_capsule_.ptr(), object.ptr(), nullptr));
+  const bool is_bits = capsule.is_valid() && nb::isinstance<nb::tuple>(capsule);
+  if (is_bits) capsule = nb::object(capsule[0]);
   const void* managed = capsule.is_valid() ? PyCapsule_GetPointer(capsule.ptr(), "dltensor") : nullptr;
   if (managed == nullptr) raise_unreadable(name, object);
-  return described(name, object, static_cast<const DLManagedTensor*>(managed)->dl_tensor);
+  DLTensor given = static_cast<const DLManagedTensor*>(managed)->dl_tensor;
+  if (is_bits) given.dtype = meant_by(given.dtype.bits);
+  return described(name, object, given);
 }
 
 uintptr_t current_stream(nb::handle exchange, int32_t cuda_index) {
@@ -141,7 +150,8 @@ uintptr_t current_stream(nb::handle exchange, int32_t cuda_index) {
 
 nb::ndarray<nb::array_api> empty_beside(nb::handle like, const std::vector<int64_t>& shape, bool f32) {
   const Array model = Importer()("q", like, Access::read);
-  const int32_t dtype = f32 ? ANYATTN_F32 : model.tensor.dtype;
+  const int32_t own = model.tensor.dtype == ANYATTN_E4M3 ? ANYATTN_BF16 : model.tensor.dtype;
+  const int32_t dtype = f32 ? ANYATTN_F32 : own;
   auto tensor = std::make_unique<Tensor>(Device::open(model.place.name()), shape, static_cast<DType>(dtype));
   const nb::capsule owner(tensor.get(), [](void* owned) noexcept { delete static_cast<Tensor*>(owned); });
   const KnownType known = *std::ranges::find(kKnownTypes, dtype, &KnownType::ours);

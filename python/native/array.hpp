@@ -38,8 +38,8 @@ struct Array {
 class Importer {
  public:
   // `exchange` is the library's __dlpack_c_exchange_api__, which skips Python and leaves streams alone; or a function
-  // that returns a capsule over an array's own memory; or None to use __dlpack__. With None, a tuple of one uint16
-  // array stands for bfloat16, which NumPy cannot export.
+  // that returns a capsule over an array's own memory; or None to use __dlpack__. In those two, a tuple of one array
+  // or capsule holds the bits of a dtype that the library cannot export: uint16 for bfloat16, and uint8 for e4m3.
   explicit Importer(nb::handle exchange = nb::none());
 
   [[nodiscard]] Array operator()(std::string_view name, nb::handle object, Access access) const;

@@ -90,7 +90,8 @@ void define(nb::module_& module) {
   module.def("merge", &merge, arg("outs"), arg("lses"), arg("out"), arg("lse"), arg("layout").none(),
              arg("exchange").none(), arg("stream").none());
   module.def("append_kv", &append_kv, arg("k_cache"), arg("v_cache").none(), arg("k"), arg("v").none(), arg("slots"),
-             arg("on_host").none(), arg("layout").none(), arg("exchange").none(), arg("stream").none());
+             arg("on_host").none(), arg("layout").none(), arg("quantisation"), arg("exchange").none(),
+             arg("stream").none());
 }
 
 }  // namespace

@@ -37,13 +37,31 @@ void bind_all(Call& call, const nb::dict& arrays, Access access, anyattn_operand
   }
 }
 
-// An offset held in an array without axes serves every sequence.
-void broadcast_single_offset(anyattn_operands& operands) {
-  anyattn_tensor& offsets = operands.q_offsets;
-  if (offsets.dtype == ANYATTN_NONE || offsets.rank != 0) return;
+void broadcast_if_single(anyattn_tensor& tensor, int64_t count) {
+  if (tensor.dtype == ANYATTN_NONE || tensor.rank != 0) return;
+  tensor.rank = 1;
+  tensor.shape[0] = count;
+}
+
+int64_t heads_of(const anyattn_tensor& k, int32_t layout) {
+  return k.shape[k.rank == 4 && layout == ANYATTN_BSHD ? 2 : 1];
+}
+
+// An offset held in an array without axes serves every sequence, and such a scale every head.
+void broadcast_single_values(anyattn_operands& operands, int32_t layout) {
   const bool varlen = operands.cu_seqlens_q.dtype != ANYATTN_NONE;
-  offsets.rank = 1;
-  offsets.shape[0] = varlen ? std::max<int64_t>(operands.cu_seqlens_q.shape[0] - 1, 0) : operands.q.shape[0];
+  broadcast_if_single(operands.q_offsets,
+                      varlen ? std::max<int64_t>(operands.cu_seqlens_q.shape[0] - 1, 0) : operands.q.shape[0]);
+  for (anyattn_tensor* scales : {&operands.q_scales, &operands.k_scales, &operands.v_scales}) {
+    broadcast_if_single(*scales, heads_of(operands.k, layout));
+  }
+}
+
+// Binds one of append_kv's arrays of scales, unless it is None.
+void bind_scales(Call& call, std::string_view name, const nb::object& scales, int64_t heads, anyattn_tensor& slot) {
+  if (scales.is_none()) return;
+  call.bind(name, scales, Access::read, slot);
+  broadcast_if_single(slot, heads);
 }
 
 // A GPU can answer a bad index only with NaN, so the originals of those that were uploaded are checked here.
@@ -52,7 +70,7 @@ void check_originals(const nb::dict& on_host, nb::handle exchange, int32_t pass,
   for (const OperandTraits& operand : kOperands) (operands.*operand.field).data = nullptr;
   Call originals(exchange);
   bind_all(originals, on_host, Access::read, operands);
-  broadcast_single_offset(operands);
+  broadcast_single_values(operands, options.layout);
   check(anyattn_check_indices(pass, &options, &operands));
 }
 
@@ -139,9 +157,9 @@ void attend(bool backward, nb::handle options, nb::handle tuning, const nb::dict
 
 void run_pass(Pass pass, const Settings& settings, const Call& call, anyattn_operands& operands,
               std::optional<uintptr_t> stream, nb::handle allocate, nb::handle q) {
-  broadcast_single_offset(operands);
   const auto c_pass = static_cast<int32_t>(pass);
   const anyattn_options c_options = settings.options.c();
+  broadcast_single_values(operands, c_options.layout);
   if (!allocate.is_none()) {
     if (settings.device) std::ignore = call.device(settings.device);  // This refuses the name of another.
     run_in_callers_workspace(call, plan_for(call.place(), c_pass, c_options, operands), operands, stream, allocate, q);
@@ -180,16 +198,18 @@ void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handl
 }
 
 void append_kv(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v, nb::handle slots, nb::handle on_host,
-               nb::handle layout, nb::handle exchange, std::optional<uintptr_t> stream) {
-  anyattn_append_operands operands{};
-  operands.size = sizeof operands;
-  operands.layout = static_cast<int32_t>(read_layout(layout));
+               nb::handle layout, nb::handle quantisation, nb::handle exchange, std::optional<uintptr_t> stream) {
+  anyattn_append_operands operands =
+      detail::append_operands({}, {}, {}, {}, {}, read_layout(layout), read_quantisation(quantisation));
   Call call(exchange);
   call.bind("k_cache", k_cache, Access::written, operands.k_cache);
   call.bind("k", k, Access::read, operands.k);
   if (!v_cache.is_none()) call.bind("v_cache", v_cache, Access::written, operands.v_cache);
   if (!v.is_none()) call.bind("v", v, Access::read, operands.v);
   call.bind("slots", slots, Access::read, operands.slots);
+  const int64_t heads = heads_of(operands.k_cache, operands.layout);
+  bind_scales(call, "k_scales", ANYATTN_GET(quantisation, k_scales), heads, operands.k_scales);
+  bind_scales(call, "v_scales", ANYATTN_GET(quantisation, v_scales), heads, operands.v_scales);
   if (!on_host.is_none()) {
     anyattn_append_operands originals = operands;
     const Array original = call.importer()("slots", on_host, Access::read);

@@ -28,6 +28,6 @@ void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handl
            nb::handle exchange, std::optional<uintptr_t> stream);
 
 void append_kv(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v, nb::handle slots, nb::handle on_host,
-               nb::handle layout, nb::handle exchange, std::optional<uintptr_t> stream);
+               nb::handle layout, nb::handle quantisation, nb::handle exchange, std::optional<uintptr_t> stream);
 
 }  // namespace anyattn::python

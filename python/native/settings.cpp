@@ -56,10 +56,34 @@ std::string read_text(const char* name, nb::handle value) {
   return text;
 }
 
+// The C ABI would take 0 for the default, which is 1.
+double read_scale(const char* name, nb::handle value) {
+  const auto scale = read_number<double>(name, value);
+  if (scale == 0) raise_value_error("{} is 0, but must be a positive, finite f32", name);
+  return scale;
+}
+
+Format read_format(const char* name, nb::handle value) {
+  std::string_view text;
+  if (!nb::try_cast(value, text) || (text != "q8_0" && text != "q4_0")) {
+    raise_value_error("{} is {}, but must be 'q8_0', 'q4_0' or None", name, nb::repr(value).c_str());
+  }
+  return text == "q8_0" ? Format::q8_0 : Format::q4_0;
+}
+
 // Sets `field` to what `reader` makes of `value`, unless that is None. An error calls the value `name`.
 template <class Field, class Reader>
 void assign(Field& field, Reader reader, const char* name, const nb::object& value) {
   if (!value.is_none()) field = reader(name, value);
+}
+
+// Options and Quantisation have these fields in common, in C++ as in Python.
+template <class Target>
+void read_cache_options(nb::handle source, Target& target) {
+  assign(target.k_scale, read_scale, "k_scale", ANYATTN_GET(source, k_scale));
+  assign(target.v_scale, read_scale, "v_scale", ANYATTN_GET(source, v_scale));
+  assign(target.k_format, read_format, "k_format", ANYATTN_GET(source, k_format));
+  assign(target.v_format, read_format, "v_format", ANYATTN_GET(source, v_format));
 }
 
 }  // namespace
@@ -70,6 +94,12 @@ Layout read_layout(nb::handle layout) {
     raise_value_error("layout is {}, but must be 'bhsd' or 'bshd'", nb::repr(layout).c_str());
   }
   return name == "bhsd" ? Layout::bhsd : Layout::bshd;
+}
+
+Quantisation read_quantisation(nb::handle source) {
+  Quantisation quantisation;
+  read_cache_options(source, quantisation);
+  return quantisation;
 }
 
 // Reads an attribute of `source` into the field of the same name in anyattn::Options.
@@ -91,6 +121,8 @@ Settings read_settings(nb::handle options, nb::handle tuning) {
   ANYATTN_READ(options, batch_invariant, read_flag);
   ANYATTN_READ(options, max_seqlen_q, read_bound);
   ANYATTN_READ(options, max_seqlen_k, read_bound);
+  ANYATTN_READ(options, q_scale, read_scale);
+  read_cache_options(options, settings.options);
   if (!tuning.is_none()) {
     ANYATTN_READ(tuning, kernel, read_text);
     ANYATTN_READ(tuning, block_q, read_int32);

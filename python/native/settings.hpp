@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <anyattn/cache.hpp>
 #include <anyattn/options.hpp>
 #include <optional>
 #include <string>
@@ -17,6 +18,9 @@ struct Settings {
 
 // `tuning` may be None.
 Settings read_settings(nanobind::handle options, nanobind::handle tuning);
+
+// Reads the numbers and the formats of a Quantisation (anyattn/_formats.py), but not its arrays.
+Quantisation read_quantisation(nanobind::handle source);
 
 Layout read_layout(nanobind::handle layout);
 

@@ -25,6 +25,7 @@ using detail::OperandTraits;
 
 constexpr size_t kQkv = 3;  // Every list of tensors begins with these.
 constexpr size_t kMostAnswers = 256;
+constexpr int64_t kBlockElements = 32;
 
 // This reads the Form of _shortcut.py.
 struct Form {
@@ -35,6 +36,7 @@ struct Form {
     return *std::ranges::find(detail::kOperands, nb::cast<std::string_view>(names[index]), &OperandTraits::name);
   }
   [[nodiscard]] nb::object empty_out(nb::handle q) const { return whole[2](q); }
+  [[nodiscard]] int64_t v_block_bytes() const { return nb::cast<int64_t>(whole[3]); }
 
   nb::tuple whole;
   nb::tuple names;
@@ -87,12 +89,18 @@ nb::object remembered(const nb::object& table, const nb::list& key_parts, Ask as
   return answer;
 }
 
+bool is_quantised(const anyattn_tensor& tensor) { return tensor.dtype == ANYATTN_E4M3 || tensor.dtype == ANYATTN_U8; }
+
 // Tells whether an operand needs no conversion, and whether a result for it can be laid out as it is.
-bool is_ready(size_t index, const OperandTraits& operand, const anyattn_tensor& given, const anyattn_tensor& q) {
+bool is_ready(size_t index, const Form& form, const anyattn_tensor& given, const anyattn_tensor& q) {
   if (index < kQkv) {
-    return given.dtype == q.dtype && given.rank == 4 && given.shape[3] == q.shape[3] && given.strides[3] == 1;
+    if (given.rank != 4 || given.strides[3] != 1 || is_quantised(q)) return false;
+    if (given.dtype != ANYATTN_U8)
+      return (given.dtype == q.dtype || is_quantised(given)) && given.shape[3] == q.shape[3];
+    // The library judges the rows of k, but those of v decide whether out is as wide as q.
+    return index == 1 || given.shape[3] * kBlockElements == q.shape[3] * form.v_block_bytes();
   }
-  switch (operand.dtypes) {
+  switch (form.operand(index).dtypes) {
     case detail::DTypes::floats: return given.dtype == q.dtype || given.dtype == ANYATTN_F32;
     case detail::DTypes::f32: return given.dtype == ANYATTN_F32;
     case detail::DTypes::i32: return given.dtype == ANYATTN_I32;
@@ -188,11 +196,14 @@ class Inputs {
   // Returns out, or None if an operand must be converted first.
   [[nodiscard]] nb::object attend(const Form& form, nb::handle record) const {
     for (size_t index = 0; index < arrays_.size(); ++index) {
-      if (!is_ready(index, form.operand(index), arrays_[index].tensor, arrays_[0].tensor)) return nb::none();
+      if (!is_ready(index, form, arrays_[index].tensor, arrays_[0].tensor)) return nb::none();
     }
     const nb::object q = tensors_[0];
     if (is_cast_by_autocast(pytorch_, q, place())) return nb::none();
-    if (is_grad_enabled_ && qkv_require_grad_) return record(form.whole, *tensors_);
+    if (is_grad_enabled_ && qkv_require_grad_) {
+      if (is_quantised(arrays_[1].tensor) || is_quantised(arrays_[2].tensor)) return nb::none();
+      return record(form.whole, *tensors_);
+    }
 
     BoundPass pass(pytorch_, Pass::forward);
     for (size_t index = 0; index < arrays_.size(); ++index) pass.bind(form.operand(index), arrays_[index]);

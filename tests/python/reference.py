@@ -44,9 +44,23 @@ def _geometry(
     return in_use & (ahead >= -left) & (ahead <= (0 if causal else right)), ahead
 
 
-def exact(q, k, v, *, scale=None, softcap=None, bias=None, alibi_slopes=None, sinks=None, mask=None, keep=1, **seen):
-    """Takes bhsd operands. `keep` multiplies the probabilities, as dropout does."""
-    dtype, (batch, heads, q_len, dim), kv_len = k.dtype, q.shape, k.size(2)
+def exact(
+    q,
+    k,
+    v,
+    *,
+    scale=None,
+    softcap=None,
+    bias=None,
+    alibi_slopes=None,
+    sinks=None,
+    mask=None,
+    keep=1,
+    dtype=None,
+    **seen,
+):
+    """Takes bhsd operands. `keep` multiplies the probabilities, as dropout does. The bound is `dtype`'s, or k's."""
+    dtype, (batch, heads, q_len, dim), kv_len = dtype or k.dtype, q.shape, k.size(2)
     q, k, v = wide(q), *(wide(each).repeat_interleave(heads // each.size(1), 1) for each in (k, v))
     scale = dim**-0.5 if scale is None else scale
     visible, ahead = _geometry(batch, q_len, kv_len, **seen)

@@ -22,7 +22,7 @@ REFUSALS = [
     ({"q": torch.ones(1, 2, 4, 37, 32)}, ValueError, "q has 5 axes"),
     ({"q": torch.ones(2, 3, 37, 32)}, ValueError, "k has 2 heads, which does not divide q's 3"),
     ({"v": torch.ones(2, 2, 71, 32)}, ValueError, "k has length 70, which differs from v's 71"),
-    ({"v": torch.ones(2, 2, 70, 32).half()}, ValueError, "v is f16, but must be f32"),
+    ({"v": torch.ones(2, 2, 70, 32).int()}, ValueError, "v is i32, but must be f32"),
     ({"out": torch.ones(2, 4, 37, 31)}, ValueError, "out has shape"),
     ({"layout": "sbhd"}, ValueError, "layout is 'sbhd'"),
     ({"layout": None}, ValueError, "layout is None"),

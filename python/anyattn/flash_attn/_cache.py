@@ -64,7 +64,8 @@ def capacity_of(cache: Tensor, table: Tensor | None) -> int:
 
 def _require_listed_pages(q: Tensor, cache: Tensor, table: Tensor, lengths: Any, options: dict[str, Any]) -> None:
     """Refuses a bad page before anything is appended. A call without heads checks its indices and computes nothing."""
-    no_keys, options = cache[:, :, :0], options | {"page_table": table, "kv_lengths": lengths, "alibi_slopes": None}
+    no_keys, options = cache[:, :, :0], options | {"page_table": table, "kv_lengths": lengths}
+    options |= dict.fromkeys(("alibi_slopes", "q_scale", "k_scale", "v_scale"))
     try:
         attention(q[:, :, :0], no_keys, no_keys[..., :1], **options)
     except ValueError as refusal:
@@ -102,12 +103,16 @@ def _share_pages(k_cache: Tensor, v_cache: Tensor) -> bool:
     return k_cache.shape == v_cache.shape and 0 < shift < page * k_cache.size(0) and shift % page == 0
 
 
-def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def _append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor, options: dict[str, Any]) -> None:
+    """New rows that are float8 have been divided by their scales already."""
+    k_scale = None if k.dtype == k_cache.dtype else options.get("k_scale")
+    v_scale = None if v.dtype == v_cache.dtype else options.get("v_scale")
     if _share_pages(k_cache, v_cache) and (k.shape, k.dtype) == (v.shape, v.dtype):
-        append_kv(k_cache, None, k, None, slots, layout="bshd")  # One call would refuse caches that overlap.
-        append_kv(v_cache, None, v, None, slots, layout="bshd")
+        # One call would refuse caches that overlap.
+        append_kv(k_cache, None, k, None, slots, layout="bshd", k_scale=k_scale)
+        append_kv(v_cache, None, v, None, slots, layout="bshd", k_scale=v_scale)
     else:
-        append_kv(k_cache, v_cache, k, v, slots, layout="bshd")
+        append_kv(k_cache, v_cache, k, v, slots, layout="bshd", k_scale=k_scale, v_scale=v_scale)
 
 
 def _without_fillers(lengths: int | Tensor, table: Tensor | None, appended: int) -> tuple[int | Tensor, int | Tensor]:
@@ -147,8 +152,30 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Appends k and v to the bshd caches at `cache_seqlens`, and attends over them. It has no backward pass."""
-    _require_consistent(q, k_cache, k, v, rotary_cos, rotary_sin, cache_seqlens)
     options = common_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["batch_invariant"] = num_splits == 1
+    operands = (k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    return decoding_step(q, k_cache, v_cache, *operands, rotary_interleaved, return_softmax_lse, options)
+
+
+def decoding_step(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    cache_seqlens: int | Tensor | None,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+    block_table: Tensor | None,
+    rotary_interleaved: bool,
+    return_softmax_lse: bool,
+    options: dict[str, Any],
+) -> Any:
+    """Is that function for flash-attn 2 and 3 alike. `options` are anyattn's."""
+    _require_consistent(q, k_cache, k, v, rotary_cos, rotary_sin, cache_seqlens)
     table = page_table_of(q, q.size(0), k_cache.size(0), block_table, cache_batch_idx)
     if table is None:  # The cache's batch may be larger than q's.
         k_cache, v_cache = k_cache[: q.size(0)], v_cache[: q.size(0)]
@@ -170,7 +197,7 @@ def flash_attn_with_kvcache(
             rotary = _Rotary(rotary_cos, rotary_sin, rotary_interleaved)
             rotary.require_fit(q.size(3), capacity)
             # Queries that all see the same keys all stand at the first new position.
-            steps = q.size(1) if causal or max(window_size) >= 0 else 1
+            steps = q.size(1) if options["causal"] or any(side is not None for side in options["window"]) else 1
             q = rotary.turn(q, lengths.unsqueeze(1) + torch.arange(steps, device=q.device))
             k = rotary.turn(k, positions)
         # A sequence with bad padding or too little room appends nothing, and gets a bad length, and so NaN on a GPU.
@@ -180,9 +207,9 @@ def flash_attn_with_kvcache(
         slots = _slots(positions, table, k_cache.size(1)).masked_fill(is_bad.unsqueeze(1), -1)
         # A call without queries computes nothing, but refuses bad shapes and types while the caches are still whole.
         attend(attention, q[:, :0], k_cache, v_cache, kv_lengths=torch.zeros_like(lengths), page_table=table, **options)
-        _append(k_cache, v_cache, k, v, slots)
+        _append(k_cache, v_cache, k, v, slots, options)
         lengths = (lengths + (added.to(q.device) if isinstance(added, Tensor) else added)).masked_fill(is_bad, -1)
-    options |= {"kv_lengths": lengths, "kv_starts": starts, "page_table": table, "batch_invariant": num_splits == 1}
+    options = options | {"kv_lengths": lengths, "kv_starts": starts, "page_table": table}
     if not return_softmax_lse:
         return attend(attention, q, k_cache, v_cache, **options)
     out, lse = attend(attention, q, k_cache, v_cache, return_lse=True, **options)

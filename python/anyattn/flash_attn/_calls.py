@@ -22,7 +22,8 @@ def attend(function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *offse
     if q.stride(-1) != 1:
         q = q.contiguous()
     # flash-attn ignores autocast, and programs choose bfloat16 for it where float16 would overflow.
-    if torch.is_autocast_enabled(_device_type(q)) and q.dtype == k.dtype == v.dtype != torch.float32:
+    is_settled = q.dtype != torch.float32 and k.dtype == v.dtype and k.dtype in (q.dtype, torch.float8_e4m3fn)
+    if is_settled and torch.is_autocast_enabled(_device_type(q)):
         with without_autocast(q):
             return function(q, k, v, *offsets, **options)
     return function(q, k, v, *offsets, **options)

@@ -25,8 +25,16 @@ def refuse(where: str = "", **arguments: object) -> None:
             raise ValueError(f"{name} is given, but anyattn's stand-in for FlashAttention-3 does not support it{where}")
 
 
-def _refuse_unsupported(qv: object, q_descale: object, k_descale: object, v_descale: object, chunk: int) -> None:
-    refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, attention_chunk=chunk or None)
+def _scales(operands: Sequence[Tensor], descales: Sequence[Tensor | None]) -> dict[str, Any]:
+    """Takes q, k and v with their descales, and returns those as anyattn's options."""
+    scales = {}
+    for name, operand, descale in zip("qkv", operands, descales, strict=True):
+        if descale is None:
+            continue
+        if getattr(operand, "dtype", None) != torch.float8_e4m3fn:
+            raise ValueError(f"{name}_descale is given, but only a float8_e4m3fn {name} has one")
+        scales[f"{name}_scale"] = descale
+    return scales
 
 
 def written(name: str, target: Tensor, result: Tensor) -> Tensor:
@@ -54,8 +62,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attends on bshd tensors. It gives out alone, or (out, lse) with `return_attn_probs`."""
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale, attention_chunk)
+    refuse(qv=qv, attention_chunk=attention_chunk or None)
     options = common_options(softmax_scale, causal, window_size, softcap, None)
+    options |= _scales((q, k, v), (q_descale, k_descale, v_descale))
     options |= {"deterministic": deterministic, "return_lse": return_attn_probs}
     return with_contiguous_out(attend(attention, q, k, v, **options))
 
@@ -107,8 +116,9 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Runs `flash_attn_func` on a varlen batch. `seqused_q` and `seqused_k` count the rows that each sequence uses."""
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale, attention_chunk)
+    refuse(qv=qv, attention_chunk=attention_chunk or None)
     options = common_options(softmax_scale, causal, window_size, softcap, None)
+    options |= _scales((q, k, v), (q_descale, k_descale, v_descale))
     options |= {"q_lengths": seqused_q, "kv_lengths": seqused_k, "deterministic": deterministic}
     options["return_lse"] = return_attn_probs
     if cu_seqlens_q is None and cu_seqlens_k is None:  # The batch is padded.
@@ -152,23 +162,24 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Runs flash-attn 2's decoding step, or reads a cache with varlen queries. lse comes with two empty tensors."""
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale, attention_chunk)
+    refuse(qv=qv, attention_chunk=attention_chunk or None)
     # Servers give cu_seqlens_k_new without new keys, and then it means nothing.
     refuse(rotary_seqlens=rotary_seqlens, cu_seqlens_k_new=None if k is None else cu_seqlens_k_new)
+    options = common_options(softmax_scale, causal, window_size, softcap, None) | {"batch_invariant": num_splits == 1}
+    options |= _scales((q, k_cache, v_cache), (q_descale, k_descale, v_descale))
     if cu_seqlens_q is None:
         operands = (k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
-        rest = (softmax_scale, causal, window_size, softcap, rotary_interleaved, None, num_splits, return_softmax_lse)
-        result = _cache.flash_attn_with_kvcache(q, k_cache, v_cache, *(operands + rest))
+        result = _cache.decoding_step(q, k_cache, v_cache, *operands, rotary_interleaved, return_softmax_lse, options)
     else:
         refuse(" with cu_seqlens_q", k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
         batch = cu_seqlens_q.size(0) - 1
         table = _cache.page_table_of(q, batch, k_cache.size(0), page_table, cache_batch_idx)
         if table is None:  # The cache's batch may be larger than q's.
             k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-        options = common_options(softmax_scale, causal, window_size, softcap, None) | length_hints(max_seqlen_q, None)
+        options |= length_hints(max_seqlen_q, None)
         if cache_seqlens is not None:
             options["kv_lengths"] = _cache.lengths_of(cache_seqlens, q, batch, 0, _cache.capacity_of(k_cache, table))
-        options |= {"kv_starts": cache_leftpad, "page_table": table, "batch_invariant": num_splits == 1}
+        options |= {"kv_starts": cache_leftpad, "page_table": table}
         result = attend(attention_varlen, q, k_cache, v_cache, cu_seqlens_q, return_lse=return_softmax_lse, **options)
     result = with_contiguous_out(result)
     return (*result, result[1].new_empty(0), result[1].new_empty(0)) if return_softmax_lse else result

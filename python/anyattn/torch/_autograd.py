@@ -11,7 +11,7 @@ from anyattn._operands import GRADIENT_OF, WITHOUT_GRADIENT, Operands, gradient_
 from anyattn._options import Options
 from anyattn.torch import _operators
 from anyattn.torch._operators import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS, flattened, is_transforming, needs_dispatcher
-from anyattn.torch._tensors import TENSORS
+from anyattn.torch._tensors import FLOATS, TENSORS
 
 # It takes the arguments of `differentiate`.
 Differentiate = Callable[..., tuple[Any, ...]]
@@ -41,14 +41,28 @@ def records_gradients(tensors: Collection[Tensor]) -> bool:
 
 
 def require_gradients_exist(inputs: Operands, requires_grad: Callable[[Tensor], bool]) -> None:
+    """Refuses a call whose gradients would be missing, or whose mixture of float dtypes only forward takes."""
     for name in WITHOUT_GRADIENT:
         if name in inputs and requires_grad(inputs[name]):
-            raise ValueError(f"{name} requires a gradient, but gets none; detach it, or learn a bias instead")
+            advice = ", or learn a bias instead" if name == "alibi_slopes" else ""
+            raise ValueError(f"{name} requires a gradient, but gets none; detach it{advice}")
+    keys = inputs["k"].dtype
+    if keys not in FLOATS or inputs["v"].dtype not in FLOATS:
+        return  # Backward refuses a quantised cache, as it does a paged one.
+    for name, allowed in (("v", (keys,)), ("bias", (keys, torch.float32))):
+        if name in inputs and inputs[name].dtype in FLOATS and inputs[name].dtype not in allowed:
+            raise ValueError(
+                f"{name} is {inputs[name].dtype} and k is {keys}, which only forward allows, but the call records "
+                f"gradients; convert {name}, or use torch.no_grad()"
+            )
 
 
 def has_wider_queries(inputs: Operands) -> bool:
-    """Tells whether an f32 q goes with 16-bit keys, which only forward allows."""
-    return bool(inputs["q"].dtype == torch.float32 and inputs["k"].dtype in (torch.float16, torch.bfloat16))
+    """Tells whether an f32 q goes with 16-bit keys and values, which only forward allows."""
+    keys = inputs["k"].dtype
+    return bool(
+        inputs["q"].dtype == torch.float32 and keys in (torch.float16, torch.bfloat16) and inputs["v"].dtype == keys
+    )
 
 
 class Transformable(torch.autograd.Function):

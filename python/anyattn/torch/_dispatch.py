@@ -8,13 +8,14 @@ from torch import Tensor
 
 from anyattn import _native, _tuning
 from anyattn._arguments import lacks_seed
-from anyattn._library import lse_shape
+from anyattn._formats import Quantisation
+from anyattn._library import lse_shape, value_dim
 from anyattn._operands import Operands, gradient_names
 from anyattn._options import Options
 from anyattn.torch import _autograd, _operators, _sharding, _shortcut
 from anyattn.torch._autograd import has_wider_queries, records_gradients
 from anyattn.torch._operators import FORWARD_ARGUMENTS, flattened, is_transforming, needs_dispatcher
-from anyattn.torch._tensors import FLOATS, TENSORS, Tensors, different_devices
+from anyattn.torch._tensors import FLOATS, QUANTISED, TENSORS, Tensors, different_devices
 
 _MOST_KEYS_TO_EACH_QUERY = 4  # The core's Problem::reads_a_cache has the same limit.
 
@@ -24,29 +25,36 @@ def _device_type(tensor: Tensor) -> str:
 
 
 def _reads_a_cache(inputs: Operands, options: Options) -> bool:
-    """A call reads a KV cache if it has lengths or pages, or is inference over very many keys that may go unused."""
-    if "page_table" in inputs or "kv_lengths" in inputs:
+    """A call reads a KV cache if it has lengths or pages, or is inference over very many keys that may go unused.
+
+    A rotary embedding under autocast leaves k wider than v, so lengths alone do not mark mixed dtypes as a cache.
+    """
+    is_unmixed = inputs["k"].dtype == inputs["v"].dtype
+    if "page_table" in inputs or ("kv_lengths" in inputs and is_unmixed):
         return True
     is_placed = options.q_offset is not None or "q_offsets" in inputs
     ends_early = "cu_seqlens_k" in inputs or (is_placed and (options.causal or options.window_right is not None))
+    is_bounded = ends_early or options.window_left is not None or "kv_starts" in inputs
     return (
-        (ends_early or options.window_left is not None or "kv_starts" in inputs)
+        ("kv_lengths" in inputs or (is_bounded and is_unmixed))
         and not records_gradients(inputs.values())
         and inputs["k"].numel() > _MOST_KEYS_TO_EACH_QUERY * inputs["q"].numel()
     )
 
 
 def autocast(inputs: Operands, options: Options | None = None) -> None:
-    """Casts the inputs in place to autocast's dtype. Given the call's `options`, it leaves a KV cache as it is."""
+    """Casts the inputs in place to autocast's dtype. It leaves a quantised cache as it is, and given `options` any."""
     device_type = _device_type(inputs["q"])
     if not torch.is_autocast_enabled(device_type):
         return
     dtype, stored = torch.get_autocast_dtype(device_type), inputs["k"].dtype
-    # Casting a cache would copy all of it in every step. Keys and values of different dtypes are not a cache.
-    may_keep = stored != dtype and stored == inputs["v"].dtype and stored in FLOATS
-    if may_keep and options is not None and _reads_a_cache(inputs, options):
+    # Casting a cache would copy all of it in every step.
+    keeps = stored in QUANTISED or inputs["v"].dtype in QUANTISED
+    if not keeps and options is not None and not stored == inputs["v"].dtype == dtype:
+        keeps = _reads_a_cache(inputs, options)
+    if keeps and stored in FLOATS and stored == inputs["v"].dtype:
         dtype = stored
-    for name in ("q", "k", "v"):
+    for name in ("q",) if keeps else ("q", "k", "v"):
         if inputs[name].dtype in FLOATS:
             inputs[name] = inputs[name].to(dtype)
     # An f32 bias goes with any keys. A cast to a narrower range would turn a bias's lowest values into -inf.
@@ -63,9 +71,10 @@ def _copied_to(out: Tensor, result: Tensor, keys: Tensor) -> Tensor:
     """Refuses what a direct call would, where Tensor.copy_ would move, broadcast or convert."""
     if out.device != result.device:
         raise different_devices("out", out, "q", result)
-    if out.shape != result.shape or out.dtype not in (keys.dtype, torch.float32):
+    narrow = keys.dtype if keys.dtype in FLOATS else torch.float16 if result.dtype == torch.float32 else result.dtype
+    if out.shape != result.shape or out.dtype not in (narrow, result.dtype, torch.float32):
         raise ValueError(
-            f"out is {out.dtype} of shape {tuple(out.shape)}, but must be float32 or k's {keys.dtype}, "
+            f"out is {out.dtype} of shape {tuple(out.shape)}, but must be float32 or {narrow}, "
             f"of shape {tuple(result.shape)}"
         )
     return out.copy_(result)
@@ -127,7 +136,7 @@ class Torch(Tensors):
             return {"out": out, "lse": lse}
 
         q_shape = inputs["q"].shape
-        shapes = {"out": (*q_shape[:-1], *inputs["v"].shape[-1:])}
+        shapes = {"out": (*q_shape[:-1], value_dim(inputs["v"], options))}
         if with_lse:
             shapes["lse"] = lse_shape(q_shape, options.layout)
         results = _sharding.run(inputs, options, shapes, local_pass)
@@ -149,17 +158,20 @@ class Torch(Tensors):
             return _operators.MERGE(outs, lses, layout)  # type: ignore[no-any-return]
         return TENSORS.merge(outs, lses, layout)
 
-    def append(self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str) -> None:
+    def append(
+        self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str, quantisation: Quantisation
+    ) -> None:
         caches = [k_cache] if v_cache is None else [k_cache, v_cache]
         tensors = [*caches, k, slots] if v is None else [*caches, k, v, slots]
+        tensors += [each for each in (quantisation.k_scales, quantisation.v_scales) if each is not None]
         if records_gradients(tensors):
             raise ValueError(
                 "an operand requires a gradient, but autograd cannot record append_kv; use torch.no_grad()"
             )
         if needs_dispatcher(tensors):
-            _operators.APPEND(k_cache, v_cache, k, v, slots, layout)
+            _operators.APPEND(k_cache, v_cache, k, v, slots, layout, *quantisation)
         else:
-            TENSORS.append(k_cache, v_cache, k, v, slots, layout)
+            TENSORS.append(k_cache, v_cache, k, v, slots, layout, quantisation)
             torch.autograd.graph.increment_version(caches)
 
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils import flop_counter
 
+from anyattn._library import value_dim
 from anyattn._operands import Operands
+from anyattn._options import Options
 from anyattn.torch import _operators
 from anyattn.torch._operators import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS, PLAIN_TYPES, unflattened
 
@@ -20,28 +22,31 @@ def _lengths(offsets: Tensor, rows: int, most: int | None) -> Sequence[int]:
     return [most or rows] * (offsets.size(0) - 1)
 
 
-def _scores(names: Sequence[str], arguments: Sequence[Any]) -> tuple[int, Operands]:
-    inputs, options = unflattened(names, arguments)
+def _scores(inputs: Operands, options: Options) -> Any:
     q, k = inputs["q"], inputs["k"]
+    if "key_indices" in inputs:
+        return math.prod(q.shape[:-1]) * inputs["key_indices"].size(-1)
     keys = k.size(0 if k.ndim == 3 else 1 if options.layout == "bshd" else 2)
     if "page_table" in inputs:
         keys *= inputs["page_table"].size(1)
     if "cu_seqlens_k" not in inputs:
-        return math.prod(q.shape[:-1]) * keys, inputs
+        return math.prod(q.shape[:-1]) * keys
     q_lengths = _lengths(inputs["cu_seqlens_q"], q.size(0), options.max_seqlen_q)
     k_lengths = _lengths(inputs["cu_seqlens_k"], keys, options.max_seqlen_k)
-    return q.size(1) * sum(map(math.prod, zip(q_lengths, k_lengths, strict=True))), inputs
+    return q.size(1) * sum(map(math.prod, zip(q_lengths, k_lengths, strict=True)))
 
 
 def _forward(*arguments: Any, **_: Any) -> int:
-    scores, inputs = _scores(FORWARD_ARGUMENTS, arguments)
-    return 2 * scores * (inputs["q"].size(-1) + inputs["v"].size(-1))  # type: ignore[no-any-return]
+    inputs, options = unflattened(FORWARD_ARGUMENTS, arguments)
+    widths = inputs["q"].size(-1) + value_dim(inputs["v"], options)
+    return 2 * _scores(inputs, options) * widths  # type: ignore[no-any-return]
 
 
 def _backward(_bias_grad: bool, *arguments: Any, **_: Any) -> int:
     """It makes the scores again, and then dq and dk at q's width, and dv and the weights' gradient at v's."""
-    scores, inputs = _scores(BACKWARD_ARGUMENTS, arguments)
-    return 2 * scores * (3 * inputs["q"].size(-1) + 2 * inputs["v"].size(-1))  # type: ignore[no-any-return]
+    inputs, options = unflattened(BACKWARD_ARGUMENTS, arguments)
+    widths = 3 * inputs["q"].size(-1) + 2 * inputs["v"].size(-1)
+    return 2 * _scores(inputs, options) * widths  # type: ignore[no-any-return]
 
 
 def _count_in_older_counter(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
+from anyattn._formats import Quantisation
 from anyattn._operands import INDICES, NAMES, Operands
 from anyattn._options import Options
 from anyattn.torch._tensors import TENSORS, different_devices
@@ -93,8 +94,13 @@ def _fake_merge(outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Te
     return TENSORS.merge_outputs(outs[0], layout)
 
 
-def _fake_append(k_cache: Tensor, v_cache: Any, k: Tensor, v: Any, slots: Tensor, _layout: str) -> None:
-    _require_one_device({"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "slots": slots})
+def _append(k_cache: Tensor, v_cache: Any, k: Tensor, v: Any, slots: Tensor, layout: str, *rest: Any) -> None:
+    TENSORS.append(k_cache, v_cache, k, v, slots, layout, Quantisation(*rest))
+
+
+def _fake_append(k_cache: Tensor, v_cache: Any, k: Tensor, v: Any, slots: Tensor, _layout: str, *rest: Any) -> None:
+    scales = unflattened(Quantisation._fields, rest)[0]
+    _require_one_device({"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "slots": slots} | scales)
 
 
 def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -109,7 +115,7 @@ def _parameters(names: Sequence[str]) -> str:
     types, parameters = get_type_hints(Options), []
     for index, name in enumerate(names):
         kind = "Tensor?" if name in NAMES else _SCHEMA_TYPES[types[name]]
-        has_default = index > names.index(_LAST_WITHOUT_DEFAULT)
+        has_default = _LAST_WITHOUT_DEFAULT not in names[index:]
         parameters.append(f"{kind} {name}={Options._field_defaults[name]!r}" if has_default else f"{kind} {name}")
     return ", ".join(parameters)
 
@@ -120,8 +126,9 @@ BACKWARD = _define("backward", f"{BACKWARD_PARAMETERS} -> Tensor[]", _backward, 
 MERGE = _define("merge", "(Tensor[] outs, Tensor[] lses, str layout) -> (Tensor, Tensor)", TENSORS.merge, _fake_merge)
 APPEND = _define(
     "append_kv",
-    "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor k, Tensor? v, Tensor slots, str layout) -> ()",
-    TENSORS.append,
+    "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor k, Tensor? v, Tensor slots, str layout, "
+    f"{_parameters(Quantisation._fields)}) -> ()",
+    _append,
     _fake_append,
 )
 

@@ -12,6 +12,7 @@ from anyattn._attention import attention, attention_backward
 from anyattn._parts import merge
 from anyattn.torch._autograd import refuse_second_derivative
 from anyattn.torch._dispatch import autocast
+from anyattn.torch._tensors import QUANTISED
 
 _ALL = slice(None)
 
@@ -165,8 +166,11 @@ def ring_attention(
     if ring.rank < 0:
         raise ValueError("group does not include this process")
     ring.require_agreement(q, k, v)
-    if q.dtype != k.dtype:
-        raise ValueError(f"q is {q.dtype}, but must be {k.dtype}, as k is")
+    if k.dtype in QUANTISED:
+        raise ValueError(f"k is {k.dtype}, but ring attention takes no quantised operands")
+    for name, tensor in {"q": q, "v": v}.items():
+        if tensor.dtype != k.dtype:
+            raise ValueError(f"{name} is {tensor.dtype}, but must be {k.dtype}, as k is")
     if causal and q.size(2) != k.size(2):
         raise ValueError(f"q has length {q.size(2)} and k {k.size(2)}, but a causal ring needs them equal")
     if order == "zigzag" and q.size(2) % 2:

@@ -19,7 +19,8 @@ _BATCH, _HEADS = 0, 1
 _AXES = {
     "mask": (-4, -3),
     "bias": (-4, -3),
-    "alibi_slopes": (-2, -1),
+    "key_indices": (-4, -3),
+    **dict.fromkeys(("alibi_slopes", "q_scales", "k_scales", "v_scales"), (-2, -1)),
     "sinks": (None, -1),
     **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "q_offsets"), (-1, None)),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "page_table", "seed"), (None, None)),

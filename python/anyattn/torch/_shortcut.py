@@ -1,7 +1,8 @@
 """Serves the usual eager call with almost no Python. native/shortcut.cpp is the other half.
 
-That call has plain q, k and v of one dtype and head dim, other operands that need no conversion, constants for options,
-and no dropout. Anything else takes the general way through _dispatch.py, which gives the same results.
+That call has plain q, k and v of one head dim, and of one dtype unless k or v is quantised. Its other operands need no
+conversion, its options are constants, and it has no dropout. Anything else takes the general way through _dispatch.py,
+which gives the same results.
 A patched call comes here by the route that _imitation.py finds for it.
 """
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from anyattn import _native, _threads, _tuning
-from anyattn._arguments import KEYWORDS, parse
+from anyattn._arguments import KEYWORDS, OPERAND_OF, parse
+from anyattn._formats import block_bytes
 from anyattn._operands import NAMES
 from anyattn._options import Options
 from anyattn.torch import _autograd, _operators, _tensors
@@ -24,18 +26,21 @@ class Form(NamedTuple):
     names: tuple[str, ...]  # These are the call's tensors, in their order.
     options: Options
     empty_out: Callable[[Tensor], Tensor] = torch.empty_like  # It takes q.
+    v_block_bytes: int = 0  # It is 0 unless v holds blocks.
 
 
 def make_form(q: Tensor, keywords: dict[str, Any]) -> Form | None:
     """Returns None unless the tensors among the keywords are just the call's other operands."""
     arrays = [name for name, value in keywords.items() if isinstance(value, Tensor)]
     constants = {name: value for name, value in keywords.items() if name not in arrays}
-    names = ["q_offsets" if name == "q_offset" else name for name in arrays]
+    names = [OPERAND_OF.get(name, name) for name in arrays]
     operands = {"q": q}
     options = parse(_tensors.TENSORS, operands, constants)
     if len(operands) > 1 or not (KEYWORDS.issuperset(arrays) and NAMES.issuperset(names)):
         return None
-    return None if options.dropout or options.device is not None else Form(("q", "k", "v", *names), options)
+    if options.dropout or options.device is not None:
+        return None
+    return Form(("q", "k", "v", *names), options, v_block_bytes=block_bytes(options.v_format))
 
 
 OBSTACLES = (
@@ -91,7 +96,7 @@ def recorder(general_backward: _autograd.Differentiate) -> Callable[..., Tensor]
                 gradients = _native.shortcut_backward(HOOKS, form, saved, d_out)
                 if gradients is not None:
                     return gradients
-            names, options, _ = form
+            names, options, *_ = form
             inputs = dict(zip(("out", "lse", *names), saved, strict=True))
             return general_backward(inputs, options, d_out, None, ("form", *names), ctx.needs_input_grad)
 

@@ -9,26 +9,39 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from anyattn import _native, _threads, _tuning
+from anyattn._formats import Quantisation
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
 from anyattn._operands import INDICES, Operands
 from anyattn._options import Options
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+QUANTISED = (torch.float8_e4m3fn, torch.uint8)
+
+
+def _capsule(tensor: Tensor) -> Any:
+    """PyTorch 2.8 cannot export float8, so that goes as its bits. native/array.hpp describes the tuple."""
+    return (to_dlpack(tensor.view(torch.uint8)),) if tensor.dtype is torch.float8_e4m3fn else to_dlpack(tensor)
+
 
 # DLPack's exchange API is much the faster, and came with PyTorch 2.10.
-EXCHANGE = getattr(Tensor, "__dlpack_c_exchange_api__", to_dlpack)
+EXCHANGE = getattr(Tensor, "__dlpack_c_exchange_api__", _capsule)
 _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 _INDICES = frozenset(INDICES)
 
 stream_on: Callable[[int], int] = (
     (lambda index: torch.cuda.current_stream(index).cuda_stream)
-    if EXCHANGE is to_dlpack
+    if EXCHANGE is _capsule
     else partial(_native.current_stream, EXCHANGE)
 )
 
 
 def _current_stream(tensor: Tensor) -> int | None:
     return stream_on(tensor.get_device()) if tensor.is_cuda else None
+
+
+def _result_dtype(like: Tensor) -> torch.dtype:
+    dtype = like.dtype
+    return torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype
 
 
 def empty_f32(beside: Tensor, *sizes: int) -> Tensor:
@@ -61,21 +74,22 @@ class Tensors(Library):
     array_type = Tensor
 
     def empty(self, like: Tensor, shape: Sequence[int], *, f32: bool = False) -> Tensor:
-        return like.new_empty(shape, dtype=torch.float32 if f32 else None)
+        return like.new_empty(shape, dtype=torch.float32 if f32 else _result_dtype(like))
 
     def empty_like(self, like: Tensor) -> Tensor:
         """Keeps the order of the axes in memory, so that the caller's transposes back cost no copy."""
         return torch.empty_like(like) if like.stride()[-1:] == (1,) else like.new_empty(like.shape)
 
-    def empty_out(self, q: Tensor, v: Tensor) -> Any:
-        strides, v_shape = q.stride(), v.shape  # Asking for one axis at a time is slower.
-        if not (strides and v_shape) or strides[-1] != 1:
-            return super().empty_out(q, v)
-        width = v_shape[-1]
+    def empty_out(self, q: Tensor, width: int) -> Any:
+        strides, dtype = q.stride(), _result_dtype(q)  # Asking for one axis at a time is slower.
+        if not strides or strides[-1] != 1:
+            return super().empty_out(q, width)
         if width == q.shape[-1]:
-            return torch.empty_like(q)
+            return torch.empty_like(q, dtype=dtype)
         row_strides = torch.empty_like(q[..., :1]).stride()[:-1]
-        return q.new_empty_strided((*q.shape[:-1], width), (*(stride * width for stride in row_strides), 1))
+        return q.new_empty_strided(
+            (*q.shape[:-1], width), (*(stride * width for stride in row_strides), 1), dtype=dtype
+        )
 
     def converted(self, name: str, values: Any, dtype: str, like: Tensor) -> Tensor:
         wanted = _DTYPES[dtype]
@@ -117,10 +131,14 @@ class Tensors(Library):
         _native.merge(outs, lses, out, lse, layout, EXCHANGE, _current_stream(out))
         return out, lse
 
-    def append(self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str) -> None:
+    def append(
+        self, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, layout: str, quantisation: Quantisation
+    ) -> None:
         copy = self.uploaded(slots, k_cache)
         on_host = None if copy is slots else slots
-        _native.append_kv(k_cache, v_cache, k, v, copy, on_host, layout, EXCHANGE, _current_stream(k_cache))
+        _native.append_kv(
+            k_cache, v_cache, k, v, copy, on_host, layout, quantisation, EXCHANGE, _current_stream(k_cache)
+        )
 
 
 TENSORS = Tensors()

@@ -15,6 +15,7 @@ Pass = Callable[[Operands, Options], Sequence[Tensor]]
 
 # These may leave out their first axes, of which a full one has so many, or have a batch of 1.
 _BROADCAST_RANKS = {"mask": 4, "bias": 4, "alibi_slopes": 2, "q_offsets": 1}
+_SCALES = ("q_scales", "k_scales", "v_scales")
 
 
 def _leading(tensor: Tensor, axis: int | None, count: int) -> Tensor:
@@ -27,6 +28,8 @@ def _can_fold(inputs: Operands, options: Options, axes: dict[str, int | None]) -
     if options.dropout or "cu_seqlens_q" in inputs or inputs["q"].ndim != 4 + (axes["q"] is not None):
         return False
     if "sinks" in inputs and (axes["sinks"] is not None or "d_out" in inputs):  # A batch has one set of them.
+        return False
+    if any(axes[name] is not None for name in _SCALES if name in inputs):
         return False
     if "page_table" in inputs:
         return axes["k"] is None and axes["v"] is None
@@ -48,7 +51,7 @@ def _folded(inputs: Operands, axes: dict[str, int | None], count: int, bias_grad
             else:
                 folded[name] = samples.expand(count, batch, *samples.shape[2:]).flatten(0, 1)
         else:
-            folded[name] = tensor if name in shared else samples.flatten(0, 1)
+            folded[name] = tensor if name in shared or (name in _SCALES and tensor.ndim < 2) else samples.flatten(0, 1)
     return folded
 
 
