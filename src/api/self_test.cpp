@@ -3,11 +3,13 @@
 #include "api/self_test.hpp"
 
 #include <anyattn/attention.hpp>
+#include <array>
 #include <cmath>
 #include <span>
 #include <vector>
 
 #include "api/boundary.hpp"
+#include "rules/formats.h"
 
 namespace anyattn::api {
 namespace {
@@ -38,6 +40,23 @@ struct Rows {
 
   [[nodiscard]] Tensor on(const Device& device) const {
     return Tensor::from_host(device, values, {1, 1, static_cast<int64_t>(values.size()) / columns, columns}, dtype);
+  }
+
+  // Gives rows of zeros and ones in q8_0 or q4_0, as codes of 0 and 2 with a d of a half.
+  [[nodiscard]] Tensor blocks_on(const Device& device, Format format) const {
+    constexpr size_t kBlock = rules::kBlockElements;
+    constexpr std::array<uint8_t, 2> kHalf = {0x00, 0x38};
+    std::vector<uint8_t> bytes;
+    for (size_t first = 0; first < values.size(); first += kBlock) {
+      const auto code = [&](size_t element) { return static_cast<int>(2 * values[first + element]); };
+      bytes.insert(bytes.end(), kHalf.begin(), kHalf.end());
+      for (size_t i = 0; i < (format == Format::q8_0 ? kBlock : kBlock / 2); ++i) {
+        bytes.push_back(format == Format::q8_0 ? code(i) : (code(i) + 8) + 16 * (code(i + kBlock / 2) + 8));
+      }
+    }
+    const int64_t rows = std::ssize(values) / columns;
+    return Tensor::from_bytes(device, std::as_bytes(std::span(bytes)), {1, 1, rows, std::ssize(bytes) / rows},
+                              DType::u8);
   }
 
   int columns;
@@ -98,8 +117,11 @@ struct Problem {
 
 // Checks the rows from `first` on, which see the same keys when they are alone.
 void test_forward(const Device& device, const Attention& attention, const Problem& problem, int first) {
+  const bool is_quantised = problem.variant.is_quantised;
   const Output output =
-      attention.forward(problem.q.on(device).sliced(2, first, kRows), problem.k.on(device), problem.v.on(device));
+      attention.forward(problem.q.on(device).sliced(2, first, kRows),
+                        is_quantised ? problem.k.blocks_on(device, Format::q8_0) : problem.k.on(device),
+                        is_quantised ? problem.v.blocks_on(device, Format::q4_0) : problem.v.on(device));
   problem.require_close("out", output.out, std::span(problem.out.values).subspan(first * problem.out.columns));
   problem.require_close("lse", output.lse, std::span(problem.lse).subspan(first));
 }
@@ -115,7 +137,12 @@ void test_backward(const Device& device, const Attention& attention, const Probl
 
 // A kernel may lack backward, or take only a few queries.
 void test_kernel(const Device& device, const std::string& kernel, const Problem& problem) {
-  const Attention attention(device, {.causal = true, .scale = kScale, .kernel = kernel});
+  Options options{.causal = true, .scale = kScale, .kernel = kernel};
+  if (problem.variant.is_quantised) {
+    options.k_format = Format::q8_0;
+    options.v_format = Format::q4_0;
+  }
+  const Attention attention(device, options);
   try {
     switch (problem.variant.pass) {
       case Pass::forward: test_forward(device, attention, problem, 0); break;
@@ -139,9 +166,10 @@ std::string self_test_fault(const std::shared_ptr<core::Device>& device, const s
     if (error.status() != ANYATTN_DEVICE_ERROR && error.status() != ANYATTN_UNSUPPORTED) throw;
     device->synchronize(nullptr);  // This throws if the device is lost.
     return fmt::format(
-        "failed its self-test in {} at head dim {} on {} ({}); please report this, with the versions of your system, "
+        "failed its self-test in {}{} at head dim {} on {} ({}); please report this, with the versions of your system, "
         "its GPU driver and anyattn ({})",
-        name_of(variant.dtype), variant.head_dim, device->description, error.what(), anyattn_version());
+        name_of(variant.dtype), variant.is_quantised ? " from a quantised cache" : "", variant.head_dim,
+        device->description, error.what(), anyattn_version());
   }
 }
 

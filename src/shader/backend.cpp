@@ -11,6 +11,7 @@
 #include "drivers/fork.hpp"
 #include "shader/copies.hpp"
 #include "shader/families/family.hpp"
+#include "shader/families/mixed.hpp"
 
 namespace anyattn::shader {
 namespace {
@@ -38,15 +39,17 @@ class ShaderExecutable final : public core::Executable {
 
 Variant variant_of(const core::Problem& problem) {
   const unsigned widest = std::clamp(std::max(problem.head_dim, problem.value_dim), 32, 256);
-  return {problem.pass, problem.compute_type, static_cast<int>(std::bit_ceil(widest))};
+  return {problem.pass, problem.compute_type, static_cast<int>(std::bit_ceil(widest)), is_quantised(problem)};
 }
 
 // A ShaderKernel is one family on one device, with what the self-tests have shown of it there.
 class ShaderKernel final : public core::Kernel {
  public:
   // `test` gives what went wrong, or nothing. If it throws, there is no verdict, and it is run again the next time.
-  ShaderKernel(Queue& queue, const Family& family, std::function<std::string(const Variant&)> test)
-      : queue_(queue), family_(family), test_(std::move(test)) {}
+  // `decode` is the kernel that takes the short sequences of this one's mixed batches, and may be null.
+  ShaderKernel(Queue& queue, const Family& family, const ShaderKernel* decode,
+               std::function<std::string(const Variant&)> test)
+      : queue_(queue), family_(family), decode_(decode), test_(std::move(test)) {}
 
   [[nodiscard]] const char* name() const override { return family_.name; }
   [[nodiscard]] core::Support support() const override { return family_.support; }
@@ -76,12 +79,14 @@ class ShaderKernel final : public core::Kernel {
   }
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
-    return std::make_unique<ShaderExecutable>(queue_, family_.plan(problem, queue_.capabilities()));
+    const bool mixes = decode_ != nullptr && may_be_mixed_batch(problem) && decode_->fault(variant_of(problem)).empty();
+    return std::make_unique<ShaderExecutable>(queue_, family_.plan(problem, queue_.capabilities(), mixes));
   }
 
  private:
   Queue& queue_;
   const Family& family_;
+  const ShaderKernel* decode_;
   std::function<std::string(const Variant&)> test_;
   mutable std::mutex mutex_;
   mutable std::set<Variant> passed_;
@@ -96,11 +101,14 @@ class ShaderDevice final : public core::Device {
     name = device_name;
     is_software = queue_.capabilities().kind == drivers::Kind::software;
     description = queue_.adapter().description + (is_software ? ", software" : "");
+    const ShaderKernel* decode = nullptr;
     for (const Family* family : kFamilies) {
       if (!family->runs_on(queue_.capabilities())) continue;
-      kernels.push_back(std::make_unique<ShaderKernel>(queue_, *family, [=, this](const Variant& variant) {
+      auto kernel = std::make_unique<ShaderKernel>(queue_, *family, decode, [=, this](const Variant& variant) {
         return self_test == nullptr || is_software ? "" : self_test(untested_twin(), family->name, variant);
-      }));
+      });
+      if (family == &kDecodeFamily) decode = kernel.get();
+      kernels.push_back(std::move(kernel));
     }
   }
 

@@ -16,6 +16,7 @@ struct Variant {
   core::Pass pass = core::Pass::forward;
   core::DType dtype = core::DType::f16;
   int head_dim = 64;  // It is a power of two from 32 to 256.
+  bool is_quantised = false;
 
   auto operator<=>(const Variant&) const = default;
 };

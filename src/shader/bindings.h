@@ -20,6 +20,9 @@
 #define BIND_MASK 4
 #define BIND_BIAS 5
 
+// Split-KV writes no lse, which leaves that binding to key_indices.
+#define BIND_KEY_INDICES 3
+
 // dk and dv need one binding too many, so dv takes the mask's. With a mask, each gets a dispatch of its own.
 #define BIND_DV 4
 
@@ -42,8 +45,10 @@
   ROW(2, q_offsets, q_offset)          \
   ROW(3, kv_starts, kv_start)
 
-// Copy, merge, append and split-KV's combine read from the first of these. Merge also has an lse, and append its slots.
+// Copy, merge, append and split-KV's combine read from the first of these. Merge also has an lse, and append its slots
+// and scales.
 #define BIND_SOURCE 0
 #define BIND_SOURCE_LSE 1
 #define BIND_SLOTS 1
+#define BIND_SCALES 2
 // NOLINTEND(modernize-macro-to-enum)

@@ -1,5 +1,8 @@
 #include "shader/copies.hpp"
 
+#include <bit>
+
+#include "core/rounding.hpp"
 #include "shader/programs.hpp"
 
 namespace anyattn::shader {
@@ -19,6 +22,35 @@ Tensor bind(BoundSchedule& bound, const char* name, const core::BoundTensor& ten
   return {name, tensor.layout, bound.buffers.size() - 1};
 }
 
+// Returns a job that converts between floats, or copies.
+Job append_job(Tensor fresh, Tensor cache) {
+  const int per_word = kWordBytes / size_of(cache.layout.dtype);
+  if (fresh.layout.dtype == cache.layout.dtype && is_aligned(fresh.layout, per_word) &&
+      is_aligned(cache.layout, per_word)) {
+    fresh = in_words(fresh);
+    cache = in_words(cache);
+  }
+  Job job = elementwise_job(programs::kAppend, fresh.layout.extent);
+  job.uses[BIND_SOURCE] = {fresh, kEachElement};
+  job.uses[BIND_RESULT] = {cache, {0, 1, 0, 1}};
+  return job;
+}
+
+Job quantise_job(const core::AppendPart& part, const Tensor& fresh, const Tensor& cache, const Tensor& scales) {
+  const core::FormatTraits& format = core::traits_of(part.format);
+  const int run = format.has_blocks() ? format.block_elements : kVec4;
+  Axes grid = fresh.layout.extent;
+  grid.column = divide_up(grid.column, run);
+  Job job = elementwise_job(programs::kQuantise, grid);
+  job.pipeline.constants[kKeyFormat] = format_of(part.format);
+  job.params.scale_bits = std::bit_cast<unsigned>(part.scale);
+  job.work_per_item *= run;
+  job.uses[BIND_SOURCE] = {fresh, {1, 1, 1, run}};
+  job.uses[BIND_SCALES] = {scales, kEachHead};
+  job.uses[BIND_RESULT] = {cache, {0, 1, 0, format.bytes_of(run)}};
+  return job;
+}
+
 }  // namespace
 
 bool is_aligned(const core::TensorLayout& layout, int unit) {
@@ -33,9 +65,10 @@ Tensor in_words(Tensor tensor) {
   if (layout.dtype == core::DType::i64) {
     layout.extent.column = 2;
     layout.stride = {2 * stride.batch, 2 * stride.head, 2 * stride.row, 1};
-  } else if (size_of(layout.dtype) == 2) {
-    layout.extent.column /= 2;
-    layout.stride = {stride.batch / 2, stride.head / 2, stride.row / 2, 1};
+  } else if (size_of(layout.dtype) < kWordBytes) {
+    const int per_word = kWordBytes / size_of(layout.dtype);
+    layout.extent.column /= per_word;
+    layout.stride = {stride.batch / per_word, stride.head / per_word, stride.row / per_word, 1};
   }
   layout.dtype = core::DType::i32;
   return tensor;
@@ -84,18 +117,15 @@ BoundSchedule plan_append(const core::Append& append) {
   const Tensor slots = in_words(bind(bound, "slots", append.slots));
   for (const core::AppendPart& part : append.parts) {
     const bool is_keys = &part == append.parts.data();
-    Tensor fresh = bind(bound, is_keys ? "k" : "v", part.fresh);
-    Tensor cache = bind(bound, is_keys ? "k_cache" : "v_cache", part.cache);
-    if (fresh.layout.dtype == cache.layout.dtype && is_aligned(fresh.layout, 2) && is_aligned(cache.layout, 2)) {
-      fresh = in_words(fresh);
-      cache = in_words(cache);
-    }
-    Job& job = bound.schedule.jobs.emplace_back(elementwise_job(programs::kAppend, fresh.layout.extent));
+    const Tensor fresh = bind(bound, is_keys ? "k" : "v", part.fresh);
+    const Tensor cache = bind(bound, is_keys ? "k_cache" : "v_cache", part.cache);
+    const Tensor scales = bind(bound, is_keys ? "k_scales" : "v_scales", part.scales);
+    const bool quantises = core::traits_of(part.format).is_quantised() && fresh.layout.dtype != cache.layout.dtype;
+    Job& job = bound.schedule.jobs.emplace_back(quantises ? quantise_job(part, fresh, cache, scales)
+                                                          : append_job(fresh, cache));
     job.params.page_size = append.page_size;
     job.params.page_count = append.slot_count / append.page_size;
-    job.uses[BIND_SOURCE] = {fresh, kEachElement};
     job.uses[BIND_SLOTS] = {slots, kEachRow};
-    job.uses[BIND_RESULT] = {cache, {0, 1, 0, 1}};
     job.may_overlap = !is_keys;
   }
   return bound;

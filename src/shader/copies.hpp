@@ -12,7 +12,8 @@ namespace anyattn::shader {
 // Tells whether each row is a whole number of aligned runs of `unit` adjacent elements. `unit` is a power of 2.
 bool is_aligned(const core::TensorLayout& layout, int unit);
 
-// Sees each i64 as two columns of i32, and each two 16-bit columns, which must be aligned, as one.
+// Sees each i64 as two columns of i32, and each run of narrower columns that fills a word as one. Those must be
+// aligned.
 Tensor in_words(Tensor tensor);
 
 // The columns of `to` that `from` lacks get zeros.

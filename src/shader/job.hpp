@@ -33,6 +33,7 @@ struct Use {
   Tensor tensor;
   core::Axes per_item{0, 0, 0, 0};  // Item i touches the ith run of this many elements. With 0 it may touch any.
   int64_t items_per_head = 1;       // Under GQA, this many adjacent items along the head axis touch the same run.
+  int64_t items_per_row = 1;        // So do this many along the row axis.
 };
 
 struct Job {
@@ -56,6 +57,8 @@ struct Schedule {
 // A schedule of attention has as its buffers the operands, in their order, and then the workspace.
 inline constexpr size_t kWorkspaceBuffer = core::kOperands.size();
 
+inline constexpr int kWordBytes = 4;
+
 // Moving an element takes about as long as this much arithmetic.
 inline constexpr double kWorkPerElement = 128;
 
@@ -68,8 +71,8 @@ constexpr unsigned format_of(core::DType dtype) {
     case core::DType::none: return kAbsent;
     case core::DType::f16: return kF16;
     case core::DType::bf16: return kBf16;
+    case core::DType::e4m3: return kE4m3;
     case core::DType::boolean:
-    case core::DType::e4m3:
     case core::DType::u8: return kByte;
     case core::DType::f32:
     case core::DType::i32:
@@ -82,25 +85,15 @@ constexpr unsigned format_of(core::Format format) {
   switch (format) {
     case core::Format::f16: return kF16;
     case core::Format::bf16: return kBf16;
-    case core::Format::e4m3:
-    case core::Format::q8_0:
-    case core::Format::q4_0: return kByte;
+    case core::Format::e4m3: return kE4m3;
+    case core::Format::q8_0: return kQ8;
+    case core::Format::q4_0: return kQ4;
     case core::Format::f32: break;
   }
   return kF32;
 }
 
-// Returns how many elements of k or v a load of 16 bytes brings.
-constexpr int chunk_width(core::Format format) {
-  switch (format) {
-    case core::Format::f16:
-    case core::Format::bf16:
-    case core::Format::e4m3:
-    case core::Format::q8_0:
-    case core::Format::q4_0: return kVec8;
-    case core::Format::f32: break;
-  }
-  return kVec4;
-}
+// Returns how many elements of k or v the decode kernel fetches at once.
+constexpr int chunk_width(core::Format format) { return format == core::Format::f32 ? kVec4 : kVec8; }
 
 }  // namespace anyattn::shader

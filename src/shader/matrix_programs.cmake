@@ -3,7 +3,8 @@
 # anyattn_matrix_variants(<Name> MMA <rows> <columns> [LANES <of a subgroup>] SHARED_KIB <n> INPUTS <F16|Bf16>...
 #                         HEAD_DIM <largest head dim> FORWARD <tile> [SHORT_FORWARD <tile>] [DQ <tile> DK_DV <tile>]
 #                         [DEFINES ...] [TARGETS ...])
-# A tile is <THREADS> <BLOCK_M> <BLOCK_N> <BLOCK_D>. Without LANES the whole group holds each matrix.
+# A tile is <THREADS> <BLOCK_M> <BLOCK_N> <BLOCK_D>. Without LANES the whole group holds each matrix. With
+# them there is also a forward program for quantised caches, which has FORWARD's tile.
 function(anyattn_matrix_variants name)
   cmake_parse_arguments(PARSE_ARGV 1 the "" "LANES;SHARED_KIB;HEAD_DIM" "MMA;INPUTS;FORWARD;SHORT_FORWARD;DQ;DK_DV;DEFINES;TARGETS")
   list(POP_FRONT the_MMA mma_m mma_n)
@@ -11,6 +12,7 @@ function(anyattn_matrix_variants name)
   if(the_LANES)
     list(APPEND the_DEFINES MMA_M=${mma_m} MMA_N=${mma_n} LANES=${the_LANES})
     set(folder matrix/)
+    set(the_QUANTISED_FORWARD ${the_FORWARD})
   else()
     set(the_LANES 0)
     set(folder matrix/group_)
@@ -18,8 +20,8 @@ function(anyattn_matrix_variants name)
   if(NOT the_TARGETS)
     set(the_TARGETS spirv)
   endif()
-  set(roles FORWARD SHORT_FORWARD DQ DK_DV)
-  set(suffixes Forward ShortForward Dq DkDv)
+  set(roles FORWARD SHORT_FORWARD QUANTISED_FORWARD DQ DK_DV)
+  set(suffixes Forward ShortForward QuantisedForward Dq DkDv)
   foreach(input IN LISTS the_INPUTS)
     string(TOLOWER ${input} dtype)
     string(APPEND anyattn_matrix_rows "MatrixVariant{{${mma_m}, ${mma_n}, ${mma_n}, core::DType::${dtype}}, "
@@ -29,11 +31,12 @@ function(anyattn_matrix_variants name)
       if(tile)
         list(POP_FRONT tile threads block_m block_n block_d)
         string(TOLOWER ${role} kernel)
-        string(REPLACE short_ "" kernel ${kernel})
+        string(REGEX REPLACE "^(short|quantised)_" "" kernel ${kernel})
+        string(REGEX MATCH QUANTISED quantised ${role})
         set(program ${name}${input}D${the_HEAD_DIM}${suffix})
         anyattn_program(${program} ${folder}${kernel}
           THREADS ${threads} BLOCK_M ${block_m} BLOCK_N ${block_n} BLOCK_D ${block_d}
-          DEFINES ${the_DEFINES} INPUT_${input} TARGETS ${the_TARGETS} SPIRV spirv_1_6
+          DEFINES ${the_DEFINES} INPUT_${input} ${quantised} TARGETS ${the_TARGETS} SPIRV spirv_1_6
           OPTIONS -capability vk_mem_model -warnings-disable 41012) # It warns that the profile needs extensions.
         string(APPEND anyattn_matrix_rows ", &k${program}")
       else()

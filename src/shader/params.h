@@ -12,6 +12,10 @@ static const unsigned kF32 = 0;
 static const unsigned kF16 = 1;
 static const unsigned kBf16 = 2;
 static const unsigned kByte = 3;
+static const unsigned kE4m3 = 4;
+// A view of blocks is one of bytes, so only the specialisation constants name these two.
+static const unsigned kQ8 = 5;
+static const unsigned kQ4 = 6;
 static const unsigned kAbsent = 0xffffffffU;
 
 struct Index {
@@ -49,6 +53,10 @@ struct Table {
   unsigned page_groups;     // This many groups check the pages of one sequence.
   unsigned row_statistics;  // Each row has its lse and then its delta.
   unsigned row_factors;     // Each row has a factor for its P, which is 1 unless its lse is coarse.
+  unsigned bad_lists;       // Each sequence has a word here, which is 0 if its key_indices are good.
+  unsigned q_scales;        // Each of these three has a scale for each sequence and KV head.
+  unsigned k_scales;
+  unsigned v_scales;
   unsigned padding;
 };
 
@@ -70,6 +78,10 @@ struct Attention {
   float dropout_scale;
   unsigned seed_low;
   unsigned seed_high;
+  float v_scale;
+  int listed_keys;  // This is the length of each list in key_indices.
+  int short_rows;  // In a mixed batch, split-KV takes the sequences that own at most this many rows. Otherwise it is 0.
+  unsigned padding;
 };
 
 struct Decode {
@@ -97,6 +109,10 @@ struct Params {
   unsigned is_last_part;
   int page_size;
   int page_count;
+  unsigned scale_bits;  // Appending to e4m3 divides by this f32, unless it has an operand of scales.
+  unsigned padding;
+  unsigned more_padding;
+  unsigned last_padding;
   Decode decode;
 };
 
@@ -113,6 +129,8 @@ static const int kUsesVec8 = 5;        // The portable kernels fetch 16-bit rows
 static const int kHidesFirstKeys = 6;  // The portable kernels may meet keys before rules::first_key_in_use.
 static const int kUnalignedKv = 7;     // k and v are a cache that is not aligned, and are read element by element.
 static const int kRenormalises = 8;    // Backward applies Table::row_factors.
+static const int kListsKeys = 9;       // Split-KV goes through key_indices.
+static const int kMixedBatch = 10;     // Split-KV takes only the short sequences; see Attention::short_rows.
 
 // Kernels load this many adjacent elements at once.
 static const int kVec4 = 4;

@@ -14,25 +14,40 @@ using core::Axes;
 using core::Feature;
 using core::Operand;
 
-// A cache is read in place, since no back end may copy one.
+// No back end may copy a cache, and quantised keys or values always count as one.
+bool reads_in_place(const core::Problem& problem) { return problem.reads_a_cache() || is_quantised(problem); }
+
 Tensor staged_kv(Staging& staging, const core::Problem& problem, Operand operand, int alignment) {
-  return problem.reads_a_cache() ? staging.within_reach(operand)
+  return reads_in_place(problem) ? staging.within_reach(operand)
                                  : staging.aligned(operand, alignment, problem[operand].dtype);
+}
+
+// An e4m3 q is widened first, which is exact.
+Tensor staged_q(Staging& staging, const core::Problem& problem, const ProgramTraits& traits) {
+  const core::DType given = problem[Operand::q].dtype;
+  return staging.aligned(Operand::q, traits.alignment,
+                         traits.rounds_q || given == core::DType::e4m3 ? problem.compute_type : given);
 }
 
 }  // namespace
 
+bool is_quantised(const core::Problem& problem) {
+  return core::traits_of(problem.k_format).is_quantised() || core::traits_of(problem.v_format).is_quantised();
+}
+
+// The loads of blocks take any address that the core lets them have.
 bool reads_an_unaligned_cache(const core::Problem& problem, int alignment) {
-  return problem.reads_a_cache() &&
-         !(is_aligned(problem[Operand::k], alignment) && is_aligned(problem[Operand::v], alignment));
+  const auto fits = [&](Operand operand, core::Format format) {
+    return core::traits_of(format).has_blocks() || is_aligned(problem[operand], alignment);
+  };
+  return reads_in_place(problem) && !(fits(Operand::k, problem.k_format) && fits(Operand::v, problem.v_format));
 }
 
 Planner::Planner(const core::Problem& problem, const drivers::Capabilities& device, const ProgramTraits& traits)
     : problem_(problem),
       traits_(traits),
       staging_(problem, device.binding_bytes),
-      q_(staging_.aligned(Operand::q, traits.alignment,
-                          traits.rounds_q ? problem.compute_type : problem[Operand::q].dtype)),
+      q_(staged_q(staging_, problem, traits)),
       k_(staged_kv(staging_, problem, Operand::k, traits.alignment)),
       v_(staged_kv(staging_, problem, Operand::v, traits.alignment)),
       mask_(staging_.within_reach(Operand::mask)),
@@ -41,11 +56,15 @@ Planner::Planner(const core::Problem& problem, const drivers::Capabilities& devi
 Schedule Planner::forward(const Program& program) {
   const Tensor lse = result(Operand::lse, Tiled::rows);
   const Tensor out = result(Operand::out, Tiled::rows);
+  add(forward_job(program, lse, out));
+  return finish(program);
+}
+
+Job Planner::forward_job(const Program& program, const Tensor& lse, const Tensor& out) const {
   Job job = tiled_job(program, Tiled::rows, out.layout.extent.column);
   job.uses[BIND_LSE] = {lse, job.uses[BIND_Q].per_item};
   job.uses[BIND_RESULT] = {out, kEachHead};
-  add(job);
-  return finish(program);
+  return job;
 }
 
 Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_program) {

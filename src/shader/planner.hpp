@@ -20,6 +20,9 @@ struct ProgramTraits {
   bool is_portable = false;       // The programs are those in kernels/portable.
 };
 
+// Tells whether k or v is quantised, so that the call needs the programs that are built for that.
+bool is_quantised(const core::Problem& problem);
+
 // Tells whether k and v are a cache that lacks this alignment. It is read in place all the same, with kUnalignedKv.
 bool reads_an_unaligned_cache(const core::Problem& problem, int alignment);
 
@@ -33,6 +36,8 @@ class Planner {
   Planner(const core::Problem& problem, const drivers::Capabilities& device, const ProgramTraits& traits);
 
   Schedule forward(const Program& program);
+  // Returns the job that forward runs, for results that result() has staged.
+  [[nodiscard]] Job forward_job(const Program& program, const Tensor& lse, const Tensor& out) const;
   // dbias and dsinks come from the portable programs.
   Schedule backward(const Program& dq_program, const Program& dk_dv_program);
 

@@ -13,8 +13,6 @@ namespace {
 using core::Axes;
 using core::Operand;
 
-constexpr uint64_t kWordBytes = 4;
-
 #define ANYATTN_ROW(number, operand, member) std::pair{number, Operand::operand},
 constexpr std::array kSequenceOperands = {ANYATTN_SEQUENCE_OPERANDS(ANYATTN_ROW)};
 #undef ANYATTN_ROW
@@ -50,7 +48,9 @@ Attention attention_params(const core::Problem& problem, const Table& table) {
           .dropout_threshold = problem.dropout_threshold,
           .dropout_scale = problem.dropout_scale,
           .seed_low = static_cast<unsigned>(problem.seed),
-          .seed_high = static_cast<unsigned>(problem.seed >> 32)};
+          .seed_high = static_cast<unsigned>(problem.seed >> 32),
+          .v_scale = problem.v_scale,
+          .listed_keys = static_cast<int>(problem[Operand::key_indices].extent.column)};
 }
 
 }  // namespace
@@ -84,13 +84,17 @@ void Staging::lay_out_table() {
               .bad_pages = is_paged ? take_words(problem_.batch * page_groups) : kAbsent,
               .page_groups = static_cast<unsigned>(page_groups),
               .row_statistics = take_words(2 * row_count),
-              .row_factors = kAbsent};
+              .row_factors = kAbsent,
+              .bad_lists = problem_[Operand::key_indices] ? cleared_words(problem_.batch) : kAbsent,
+              .q_scales = gather_scales(Operand::q_scales),
+              .k_scales = gather_scales(Operand::k_scales),
+              .v_scales = gather_scales(Operand::v_scales)};
   for (const auto& [number, operand] : kSequenceOperands) {
     if (!problem_[operand]) continue;
     if (offsets_.given_operands == 0)
       offsets_.sequence_operands = take_words(problem_.batch * std::ssize(kSequenceOperands));
     offsets_.given_operands |= 1U << number;
-    if (!is_paged) copy_to_table(operand, offsets_.sequence_operands + int64_t{number} * problem_.batch);
+    if (!is_paged) copy_to_table(as_given(operand), offsets_.sequence_operands + int64_t{number} * problem_.batch);
   }
   if (problem_.may_have_coarse_lse()) {
     row_factors_ = take("the table of row factors", core::dense_layout(core::DType::f32, rows));
@@ -183,12 +187,28 @@ unsigned Staging::reserve(Operand operand) {
 
 unsigned Staging::gather(Operand operand) {
   const unsigned offset = reserve(operand);
-  if (problem_[operand]) copy_to_table(operand, offset);
+  if (problem_[operand]) copy_to_table(as_given(operand), offset);
   return offset;
 }
 
-void Staging::copy_to_table(Operand operand, uint64_t word_offset) {
-  const Tensor given = in_words(as_given(operand));
+// Scales that lack a batch axis are repeated for each sequence.
+unsigned Staging::gather_scales(Operand operand) {
+  if (!problem_[operand]) return kAbsent;
+  Tensor scales = as_given(operand);
+  scales.layout.extent.batch = problem_.batch;
+  const unsigned offset = take_words(scales.layout.element_count());
+  copy_to_table(scales, offset);
+  return offset;
+}
+
+unsigned Staging::cleared_words(int64_t count) {
+  const Tensor words = take("the table", core::dense_layout(core::DType::i32, {.column = count}));
+  add_beside(before_, fill_job(0, words));
+  return words.byte_offset / kWordBytes;
+}
+
+void Staging::copy_to_table(const Tensor& operand, uint64_t word_offset) {
+  const Tensor given = in_words(operand);
   const core::TensorLayout dense = core::dense_layout(given.layout.dtype, given.layout.extent);
   add_beside(before_, copy_job(given, {given.name, dense, kWorkspaceBuffer, word_offset * kWordBytes}));
 }

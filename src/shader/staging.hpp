@@ -38,7 +38,9 @@ class Staging {
   unsigned take_words(int64_t count);
   unsigned reserve(core::Operand operand);
   unsigned gather(core::Operand operand);
-  void copy_to_table(core::Operand operand, uint64_t word_offset);
+  unsigned gather_scales(core::Operand operand);
+  unsigned cleared_words(int64_t count);
+  void copy_to_table(const Tensor& operand, uint64_t word_offset);
   void lay_out_table();
   void check_offsets();
   void check_pages();

@@ -8,6 +8,7 @@
 #include "core/error.hpp"
 #include "shader/dispatch.hpp"
 #include "shader/families/family.hpp"
+#include "shader/families/mixed.hpp"
 #include "shader/programs.hpp"
 #include "testkit/harness/buffer_layout.hpp"
 
@@ -36,7 +37,7 @@ class Planned {
         operands_(testkit::BufferLayout(spec).operands(nullptr).c()),
         problem_(core::Problem::validated(pass, spec.options.c(), operands_)),
         family(*std::ranges::find_if(kFamilies, [&](const Family* each) { return takes(*each); })),
-        schedule(family->plan(problem_, device)) {}
+        schedule(family->plan(problem_, device, family != &kDecodeFamily && may_be_mixed_batch(problem_))) {}
 
   [[nodiscard]] std::vector<Dispatch> dispatches(const Schedule& part) const {
     std::vector<core::Buffer> buffers;

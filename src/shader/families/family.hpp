@@ -17,7 +17,8 @@ struct Family {
   bool (*runs_on)(const drivers::Capabilities&);
   // Says why a problem within `support` is still beyond the family. The answer is empty if it is not.
   std::string (*objection)(const core::Problem&, const drivers::Capabilities&);
-  Schedule (*plan)(const core::Problem&, const drivers::Capabilities&);
+  // If a family of tiled programs is asked to mix, it leaves the short sequences to the decode family's.
+  Schedule (*plan)(const core::Problem&, const drivers::Capabilities&, bool mixes);
 };
 
 // A matrix variant has the programs for one kind of matrix unit and one range of head dims; see matrix_programs.cmake.
@@ -28,9 +29,13 @@ struct MatrixVariant {
   int largest_dim = 0;
   const Program* forward = nullptr;
   const Program* short_forward = nullptr;  // It has fewer rows, for problems that would leave the device idle.
-  const Program* dq = nullptr;             // Only the variants that have no lanes lack the two backward programs.
+  const Program* quantised_forward = nullptr;
+  const Program* dq = nullptr;  // Only the variants that have no lanes lack the last three programs.
   const Program* dk_dv = nullptr;
 };
+
+inline constexpr core::Formats kEveryFormat = {core::Format::f32,  core::Format::f16,  core::Format::bf16,
+                                               core::Format::e4m3, core::Format::q8_0, core::Format::q4_0};
 
 extern const Family kDecodeFamily;
 extern const Family kPortableFamily;

@@ -8,6 +8,7 @@
 #include "core/error.hpp"
 #include "core/rounding.hpp"
 #include "shader/families/family.hpp"
+#include "shader/families/mixed.hpp"
 #include "shader/matrix_variants.hpp"
 #include "shader/planner.hpp"
 
@@ -74,6 +75,7 @@ bool has_falling_rows(const core::Problem& problem) {
 }
 
 const Program& forward_program(const core::Problem& problem, const Capabilities& device, const MatrixVariant& variant) {
+  if (is_quantised(problem)) return *variant.quantised_forward;
   const Program* shorter = variant.short_forward;
   if (shorter == nullptr) return *variant.forward;
   if (problem.block_q != 0) return problem.block_q == shorter->block_m ? *shorter : *variant.forward;
@@ -89,6 +91,11 @@ std::string objection(const core::Problem& problem, const Capabilities& device) 
   if (std::max(problem.head_dim, problem.value_dim) > variant->largest_dim) {
     return fmt::format("has no head dim above {}", variant->largest_dim);
   }
+  for (const core::DType stored : {problem[core::Operand::k].dtype, problem[core::Operand::v].dtype}) {
+    if (is_float(stored) && stored != problem.compute_type) {
+      return fmt::format("takes no {} values for products in {}", name_of(stored), name_of(problem.compute_type));
+    }
+  }
   if (problem.scale <= 0) return "needs a scale above 0";
   if (scope == Scope::group && has_falling_rows(problem)) return "takes no negative row stride";
   if (scope == Scope::group && reads_an_unaligned_cache(problem, kVec8)) return "takes no cache that is not aligned";
@@ -98,19 +105,21 @@ std::string objection(const core::Problem& problem, const Capabilities& device) 
     case core::Pass::forward: break;
   }
   std::vector heights = {variant->forward->block_m};
-  if (variant->short_forward != nullptr) heights.insert(heights.begin(), variant->short_forward->block_m);
+  if (variant->short_forward != nullptr && !is_quantised(problem))
+    heights.insert(heights.begin(), variant->short_forward->block_m);
   return core::objection_to_blocks(problem, heights, {&forward_program(problem, device, *variant).block_n, 1});
 }
 
 template <Scope scope>
-Schedule plan(const core::Problem& problem, const Capabilities& device) {
+Schedule plan(const core::Problem& problem, const Capabilities& device, bool mixes) {
   const MatrixVariant& variant = *variant_for(problem, device, scope);
   const bool is_emulated = device.kind == drivers::Kind::software;
-  Planner planner(problem, device,
-                  {.alignment = kVec8,
-                   .subgroup_size = variant.lanes,
-                   .work_per_operation = is_emulated ? 1 : 0.25,
-                   .rounds_q = true});
+  const ProgramTraits traits{.alignment = kVec8,
+                             .subgroup_size = variant.lanes,
+                             .work_per_operation = is_emulated ? 1 : 0.25,
+                             .rounds_q = true};
+  if (mixes) return plan_mixed_batch(problem, device, traits, forward_program(problem, device, variant));
+  Planner planner(problem, device, traits);
   switch (problem.pass) {
     case core::Pass::forward: return planner.forward(forward_program(problem, device, variant));
     case core::Pass::backward: break;
@@ -124,7 +133,7 @@ constinit const Family kGroupMatrixFamily{
     .name = "group-matrix",
     .support = {.passes = {core::Pass::forward},
                 .formats = {core::Format::f16, core::Format::bf16},
-                .features = {mask, bias, softcap, alibi, sinks, dropout, varlen, value_dim, deterministic}},
+                .features = {mask, bias, softcap, alibi, sinks, dropout, varlen, value_dim, deterministic, mixed_bias}},
     .runs_on = runs_on<Scope::group>,
     .objection = objection<Scope::group>,
     .plan = plan<Scope::group>};
@@ -132,9 +141,10 @@ constinit const Family kGroupMatrixFamily{
 constinit const Family kSubgroupMatrixFamily{
     .name = "subgroup-matrix",
     .support = {.passes = {core::Pass::forward, core::Pass::backward},
-                .formats = {core::Format::f16, core::Format::bf16},
+                .formats = {core::Format::f16, core::Format::bf16, core::Format::e4m3, core::Format::q8_0,
+                            core::Format::q4_0},
                 .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim,
-                             lse_gradient, deterministic, paged}},
+                             lse_gradient, deterministic, paged, mixed_formats, mixed_bias, scales}},
     .runs_on = runs_on<Scope::subgroup>,
     .objection = objection<Scope::subgroup>,
     .plan = plan<Scope::subgroup>};

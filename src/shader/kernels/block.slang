@@ -1,16 +1,8 @@
 // A Block is some rows of one head of a tensor. The tiled kernels load q, k, v and d_out through it.
 #pragma once
 
+#include "shader/kernels/quantised.slang"
 #include "shader/kernels/sequence.slang"
-
-// This is a vec4 or a vec8 that has been fetched but not yet decoded.
-struct Fetched {
-  uint4 words;
-  uint offset;
-
-  // Returns the second vec4 of a vec8.
-  Fetched second_half() { return {words.zwzw, 0}; }
-};
 
 // Nothing past `rows` or `columns` is ever read.
 struct Block {
@@ -30,7 +22,7 @@ struct Block {
   uint column_stride;
 
   // An unaligned block has any strides and any count of columns, and is read element by element.
-  bool is_unaligned() { return is_kv && unaligned_kv != 0; }
+  bool is_unaligned() { return is_kv && unaligned_kv != 0 && !has_blocks(format); }
 
   bool holds(int row, int column) { return row < rows && column < columns; }
 
@@ -45,12 +37,16 @@ struct Block {
     return clamped(row, first_in_use, rows - 1);
   }
 
-  uint4 gathered(Input<uint4> buffer, int row, int column, int count) {
+  uint4 gathered(Input<Unit> buffer, int row, int column, int count) {
     return gather(buffer, format, offset(row, 0), column_stride, column, columns, count);
   }
 
+  Fetched nearest_codes(Input<Unit> buffer, int row, int column, int count) {
+    return fetch_codes(buffer, format, offset(nearest_row(row), 0), lesser(column, columns - count), count);
+  }
+
   // Gives zeros outside the rows in use and past the columns. The block must be aligned.
-  Fetched fetch(Input<uint4> buffer, int row, int column) {
+  Fetched fetch(Input<Unit> buffer, int row, int column) {
     Fetched vec4 = {uint4(0), 0};
     if (row >= first_in_use && holds(row, column)) {
       vec4.offset = offset(row, column);
@@ -61,8 +57,9 @@ struct Block {
 
   // Past the ends this reads the nearest row or vec4 again, which spares the load a branch. The block must have a row
   // in use.
-  Fetched fetch_nearest_vec4(Input<uint4> buffer, int row, int column) {
+  Fetched fetch_nearest_vec4(Input<Unit> buffer, int row, int column) {
     if (is_unaligned()) return {gathered(buffer, nearest_row(row), column, kVec4), 0};
+    if (is_quantised(format)) return nearest_codes(buffer, row, column, kVec4);
 #ifdef INDEXES_BY_VEC4  // The compiler can then move the row's part of the index out of a loop over columns.
     if (format == kF32 && !is_paged) {
       return {buffer[(origin + nearest_row(row) * stride >> 2) + (uint(lesser(column, columns - kVec4)) >> 2)], 0};
@@ -73,14 +70,18 @@ struct Block {
   }
 
   // Does the same for a vec8. Decoding the result gives its first half.
-  Fetched fetch_nearest_vec8(Input<uint4> buffer, int row, int column) {
+  Fetched fetch_nearest_vec8(Input<Unit> buffer, int row, int column) {
     const int nearest = nearest_row(row);
     if (is_unaligned()) return {gathered(buffer, nearest, column, kVec8), 0};
-    if (is_paged) return {buffer[offset(nearest, lesser(column, columns - kVec8)) / kVec8], 0};
-    return {buffer[(origin + nearest * stride) / kVec8 + uint(lesser(column, columns - kVec8)) / kVec8], 0};
+    if (is_quantised(format)) return nearest_codes(buffer, row, column, kVec8);
+    if (is_paged) return {chunk_at(buffer, offset(nearest, lesser(column, columns - kVec8)) / kVec8), 0};
+    return {chunk_at(buffer, (origin + nearest * stride) / kVec8 + uint(lesser(column, columns - kVec8)) / kVec8), 0};
   }
 
-  float4 decoded(Fetched vec4) { return decoded_vec4(vec4.words, format, vec4.offset); }
+  float4 decoded(Fetched vec4) {
+    if (is_quantised(format)) return codes_of(vec4, format, 0) * step_of(vec4, format);
+    return decoded_vec4(vec4.words, format, vec4.offset);
+  }
 };
 
 // Returns the rows from `first` to `end` of a sequence that begins at row `start` of the tensor.
@@ -99,6 +100,7 @@ Block kv_block(View view, uint format, Sequence sequence, int kv_head, int first
   Block block = block_of(view, format, sequence.batch_index, kv_head, sequence.keys.lo, first, sequence.band.keys);
   block.first_in_use = first_key_in_use(sequence.band) - first;
   block.is_kv = true;
+  block.columns = elements_of(view, format);
   if (paged == 0) return block;
   block.origin = offset_of(view, 0, kv_head, 0);
   block.is_paged = true;

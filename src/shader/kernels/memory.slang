@@ -2,6 +2,7 @@
 // that no device feature is needed.
 #pragma once
 
+#include "rules/formats.h"
 #include "rules/softmax.h"
 #include "shader/params.h"
 
@@ -22,6 +23,22 @@ using namespace anyattn.shader;
 
 UNIFORM(BIND_PARAMS, Params, params);
 
+// A Unit is what one load brings from q, k, v or d_out. Quantised rows are not aligned to 16 bytes, so the programs that
+// take them load single words, and the others are spared all that code.
+#ifdef QUANTISED
+static const bool kQuantised = true;
+typealias Unit = uint;
+uint word_at(Input<Unit> buffer, uint number) { return buffer[number]; }
+uint4 chunk_at(Input<Unit> buffer, uint number) {
+  return {buffer[4 * number], buffer[4 * number + 1], buffer[4 * number + 2], buffer[4 * number + 3]};
+}
+#else
+static const bool kQuantised = false;
+typealias Unit = uint4;
+uint word_at(Input<Unit> buffer, uint number) { return picked(buffer[number / 4], number % 4); }
+uint4 chunk_at(Input<Unit> buffer, uint number) { return buffer[number]; }
+#endif
+
 [vk::constant_id(kQueryFormat)] const uint query_format = 0;
 [vk::constant_id(kKeyFormat)] const uint key_format = 0;
 [vk::constant_id(kValueFormat)] const uint value_format = 0;
@@ -31,6 +48,8 @@ UNIFORM(BIND_PARAMS, Params, params);
 [vk::constant_id(kHidesFirstKeys)] const uint hides_first_keys = 0;
 [vk::constant_id(kUnalignedKv)] const uint unaligned_kv = 0;
 [vk::constant_id(kRenormalises)] const uint renormalises = 0;
+[vk::constant_id(kListsKeys)] const uint lists_keys = 0;
+[vk::constant_id(kMixedBatch)] const uint mixed_batch = 0;
 
 // These bits are a NaN in f32, and two in f16 and in bf16. A NaN is stored as bits, since WGSL promises nothing of one
 // in arithmetic.
@@ -100,18 +119,22 @@ uint narrowed(float value, uint format) {
   return ((asuint(value) >> 16) & 0x8000U) | rounded;
 }
 
-uint width_of(uint format) { return format == kF32 ? 32 : format == kByte ? 8 : 16; }
+uint width_of(uint format) { return format == kF32 ? 32 : format >= kByte ? 8 : 16; }
 
 // Returns an element as it is stored.
 uint load_bits(Input<uint> buffer, uint format, uint offset) {
   if (format == kF32) return buffer[offset];
-  if (format == kByte) return (buffer[offset / 4] >> (offset % 4 * 8)) & 0xffU;
+  if (format >= kByte) return (buffer[offset / 4] >> (offset % 4 * 8)) & 0xffU;
   return (buffer[offset / 2] >> (offset % 2 * 16)) & 0xffffU;
 }
 
 float value_of(uint bits, uint format) { return format == kF32 ? asfloat(bits) : widened(bits, format).x; }
 uint bits_of(float value, uint format) { return format == kF32 ? asuint(value) : narrowed(value, format); }
-uint converted(uint bits, uint from, uint to) { return from == to ? bits : bits_of(value_of(bits, from), to); }
+
+uint converted(uint bits, uint from, uint to) {
+  if (from == to) return bits;
+  return bits_of(from == kE4m3 ? widen_e4m3(bits) : value_of(bits, from), to);
+}
 
 float load(Input<uint> buffer, uint format, uint offset) { return value_of(load_bits(buffer, format, offset), format); }
 
@@ -134,9 +157,20 @@ void store_bits(Output<Atomic<uint>> buffer, uint format, uint offset, uint bits
   }
 }
 
+// This is a vec4 or a vec8 that has been fetched but not yet decoded.
+struct Fetched {
+  uint4 words;
+  uint offset;
+
+  // Returns the second vec4 of a vec8 of 16-bit elements.
+  Fetched second_half() { return {words.zwzw, 0}; }
+};
+
 // A vec4 is four adjacent elements at an offset that is a multiple of 4. Fetching is separate from decoding, so that
 // several fetches can be in flight.
-uint4 fetch_vec4(Input<uint4> buffer, uint format, uint offset) { return buffer[offset >> (format == kF32 ? 2 : 3)]; }
+uint4 fetch_vec4(Input<Unit> buffer, uint format, uint offset) {
+  return chunk_at(buffer, offset >> (format == kF32 ? 2 : 3));
+}
 
 float4 decoded_vec4(uint4 words, uint format, uint offset) {
   if (format == kF32) return asfloat(words);
@@ -144,7 +178,7 @@ float4 decoded_vec4(uint4 words, uint format, uint offset) {
   return float4(widened(pairs.x, format), widened(pairs.y, format));
 }
 
-float4 load_vec4(Input<uint4> buffer, uint format, uint offset) {
+float4 load_vec4(Input<Unit> buffer, uint format, uint offset) {
   return decoded_vec4(fetch_vec4(buffer, format, offset), format, offset);
 }
 
@@ -155,12 +189,16 @@ T picked<T>(vector<T, 4> four, int i) {
 
 // Loads `count` elements of a row from `column` on, from a tensor with any strides, and lays them out as an aligned row
 // would have them. They must fit in 16 bytes. Those past the row's end are zeros.
-uint4 gather(Input<uint4> buffer, uint format, uint row_start, uint stride, int column, int columns, int count) {
+uint4 gather(Input<Unit> buffer, uint format, uint row_start, uint stride, int column, int columns, int count) {
   uint4 words = 0;
   [ForceUnroll] for (int i = 0; i < kVec8; ++i) {
     const uint offset = row_start + lesser(column + i, columns - 1) * stride;
-    const uint number = format == kF32 ? offset : offset / 2;
-    const uint word = select(column + i < columns, picked(buffer[number / 4], number % 4), 0U);
+    if (kQuantised && format == kE4m3) {
+      const uint code = select(column + i < columns, word_at(buffer, offset / 4) >> (offset % 4 * 8) & 0xffU, 0U);
+      if (i < count) words[i / 4] |= code << (i % 4 * 8);
+      continue;
+    }
+    const uint word = select(column + i < columns, word_at(buffer, format == kF32 ? offset : offset / 2), 0U);
     if (i < count && format == kF32) words[i % kVec4] = word;
     if (i < count && format != kF32) words[i / 2] |= ((word >> (offset % 2 * 16)) & 0xffffU) << (i % 2 * 16);
   }

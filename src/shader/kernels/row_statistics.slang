@@ -3,10 +3,10 @@
 #define WRITES_TABLE
 #include "shader/kernels/sequence.slang"
 
-INPUT(BIND_SAVED_OUT, uint4, saved_out);
+INPUT(BIND_SAVED_OUT, Unit, saved_out);
 INPUT(BIND_SAVED_LSE, uint, lse);
 INPUT(BIND_D_LSE, uint, d_lse);
-INPUT(BIND_D_OUT, uint4, d_out);
+INPUT(BIND_D_OUT, Unit, d_out);
 
 static const int kLanes = THREADS / BLOCK_M;  // This many threads work on one row.
 

@@ -51,6 +51,7 @@ struct Head {
   Sequence sequence;
   int number;
   int kv_number;
+  float score_factor;  // This is Attention::score_factor times the scales of q and k.
   float alibi_slope;
   DropoutStream stream;
 
@@ -59,6 +60,11 @@ struct Head {
     sequence = owner;
     number = head;
     kv_number = head / call.group_size;
+    score_factor = call.score_factor;
+    if (kQuantised && general != 0) {
+      score_factor *= scale_of(call.table.q_scales, owner.batch_index, head) *
+                      scale_of(call.table.k_scales, owner.batch_index, head);
+    }
     alibi_slope = asfloat(table_int(call.table.slopes, owner.batch_index * call.table.slopes_batch_stride + head, 0));
     stream = dropout_stream(table_int(call.table.seed, 0, call.seed_low), table_int(call.table.seed, 1, call.seed_high),
                             owner.batch_index, head);
@@ -89,6 +95,11 @@ Range columns_of(Band band, Range rows) {
 bool shows_all(Band band, Range rows, Range keys) {
   const Range whole = rows_of_every_key(band, keys);
   return whole.lo <= rows.lo && rows.hi <= whole.hi;
+}
+
+// Gives the number by which the values of an e4m3 v are multiplied, for a query head.
+float v_scale_of(Sequence sequence, int head) {
+  return params.attention.v_scale * scale_of(params.attention.table.v_scales, sequence.batch_index, head);
 }
 
 // Ends a row's softmax with its head's sink. The factor for O includes dropout's scale.

@@ -26,6 +26,12 @@ int table_int(uint field, int index, int otherwise) {
 // A call without sinks has a sink of -inf.
 float sink_of(int head) { return asfloat(table_int(params.attention.table.sinks, head, asint(params.minus_infinity))); }
 
+// `field` is one of the table's three kinds of scales. A call without that operand has a scale of 1.
+float scale_of(uint field, int batch_index, int head) {
+  const Attention call = params.attention;
+  return asfloat(table_int(field, (batch_index * call.heads + head) / call.group_size, asint(1.0F)));
+}
+
 int length_of(Range range) { return range.hi - range.lo; }
 
 // The sequence owns `rows` and `keys` of the tensors. The band counts from their starts, and may use fewer.
@@ -65,7 +71,7 @@ bool has_bad_page(int batch_index) {
   return flags != 0;
 }
 
-Sequence sequence_of(int batch_index) {
+SequenceArguments arguments_of(int batch_index) {
   const Attention call = params.attention;
   SequenceArguments given = default_arguments(owned_range(call.table.cu_seqlens_q, batch_index, call.q_len),
                                               owned_range(call.table.cu_seqlens_k, batch_index, call.kv_len),
@@ -73,6 +79,12 @@ Sequence sequence_of(int batch_index) {
 #define READ_FROM_TABLE(number, operand, member) \
   if (is_given(number)) given.member = asint(table_word(operand_field(number), batch_index));
   ANYATTN_SEQUENCE_OPERANDS(READ_FROM_TABLE)
+  return given;
+}
+
+Sequence sequence_of(int batch_index) {
+  const Attention call = params.attention;
+  const SequenceArguments given = arguments_of(batch_index);
   const bool is_empty = or(table_int(call.table.bad_offsets, 0, 0) != 0, has_bad_length(given));
   return {batch_index, given.rows, given.keys, band_of(given, is_empty, call.window_left, call.window_right),
           or(is_empty, has_bad_page(batch_index))};
@@ -121,6 +133,15 @@ Tile row_tile_at(Index place, int size, int packed_heads = 1) {
 
 Tile key_tile_at(Index place, int size) {
   return tile_at(place, {params.attention.table.cu_seqlens_k, params.attention.kv_len, size, 1});
+}
+
+// Tells whether a sequence is one of those that split-KV takes in a mixed batch.
+bool is_short(Sequence sequence) { return length_of(sequence.rows) <= params.attention.short_rows; }
+
+// Forward's tiled kernels find no rows in a tile of a short sequence.
+Tile forward_tile_at(Index place, int size) {
+  const Tile tile = row_tile_at(place, size);
+  return {tile.sequence, select(is_short(tile.sequence), params.attention.q_len, tile.first)};
 }
 
 uint row_offset(View view, Sequence sequence, int head, int row) {

@@ -1,10 +1,13 @@
-// Decode reads k and v straight into registers, in chunks of 16 bytes, eight at a time for each thread.
+// Decode reads k and v straight into registers, in chunks, eight at a time for each thread. A chunk is 16 bytes, or a
+// vec8 of a quantised row.
 #pragma once
 
 #include "shader/kernels/decode/splits.slang"
+#include "shader/kernels/quantised.slang"
 
-INPUT(BIND_K, uint4, k);
-INPUT(BIND_V, uint4, v);
+INPUT(BIND_K, Unit, k);
+INPUT(BIND_V, Unit, v);
+INPUT(BIND_KEY_INDICES, int, key_indices);
 
 static const int kRowVec4s = BLOCK_M / kVec4;  // A vec4 here holds one number for each of four rows.
 
@@ -13,24 +16,37 @@ static int thread;
 int chunk_width(uint format) { return format == kF32 ? kVec4 : kVec8; }
 int k_width() { return chunk_width(key_format); }
 int v_width() { return chunk_width(value_format); }
+int k_columns() { return elements_of(params.views[BIND_K], key_format); }
+int v_columns() { return elements_of(params.views[BIND_V], value_format); }
 
-float element_of(uint4 chunk, uint format, int number) {
-  return format == kF32 ? asfloat(chunk[number % kVec4]) : widened(chunk[number / 2], format)[number % 2];
+// Of a quantised chunk this gives a code, which must still be multiplied by the step.
+float element_of(Fetched chunk, uint format, int number) {
+  if (is_quantised(format)) return codes_of(chunk, format, number / kVec4)[number % kVec4];
+  return format == kF32 ? asfloat(chunk.words[number % kVec4]) : widened(chunk.words[number / 2], format)[number % 2];
 }
 
-// Fetches a chunk of the row of k or v that begins at `start`.
-uint4 fetch_chunk(Input<uint4> buffer, View view, uint format, uint start, int chunk) {
-  if (unaligned_kv == 0) return buffer[start + chunk];
+// Gives the start of a row, as fetch_chunk takes it, from the offset of its first element.
+uint start_of(uint offset, uint format) {
+  if (unaligned_kv != 0 || is_quantised(format)) return offset;
+  return offset / chunk_width(format);
+}
+
+// Fetches a chunk of the row of k or v that begins at `start`. A listed key that is skipped gives zeros.
+Fetched fetch_chunk(Input<Unit> buffer, View view, uint format, uint start, int chunk) {
+  if (lists_keys != 0 && start == kAbsent) return {uint4(0), 0};
   const int width = chunk_width(format);
-  return gather(buffer, format, start, view.stride.column, chunk * width, view.columns, width);
+  if (unaligned_kv != 0 && !has_blocks(format)) {
+    return {gather(buffer, format, start, view.stride.column, chunk * width, view.columns, width), 0};
+  }
+  if (is_quantised(format)) return fetch_codes(buffer, format, start, chunk * width, width);
+  return {chunk_at(buffer, start + chunk), 0};
 }
 
-// These say where each key's rows of k and v begin, for this tile and the next. They count chunks, or in an unaligned
-// cache elements.
+// These say where each key's rows of k and v begin, for this tile and the next.
 groupshared uint2 key_starts[2 * BLOCK_N];
 
 // With packed GQA, a group's rows are the queries of all the query heads of one KV head. The heads of one query are
-// adjacent.
+// adjacent. With key_indices, a group has only one query.
 groupshared int row_queries[BLOCK_M];
 groupshared int row_heads[BLOCK_M];
 
@@ -50,22 +66,37 @@ struct Split {
   Sequence sequence;
   int kv_head;
   Range keys;
+  int first_row;
 
-  void publish_rows(int first_row) {
+  int first_query() { return first_row / params.attention.group_size; }
+
+  void publish_rows() {
     if (thread >= BLOCK_M) return;
     const uint row = first_row + thread;
     const uint group_size = params.attention.group_size;
-    row_queries[thread] = row / group_size;
+    int query = row / group_size;
+    if (lists_keys != 0 && query != first_query()) query = sequence.band.rows;
+    row_queries[thread] = query;
     row_heads[thread] = kv_head * group_size + row % group_size;
   }
 
-  // Keys past the end read the last one again, which spares the loads a condition.
-  uint2 starts_of(int key) {
-    PageRow place = {sequence.batch_index, sequence.keys.lo + lesser(key, keys.hi - 1)};
+  // Returns the key at a place in the split. Where a list has none that its query sees, this is the end of the band.
+  int key_at(int place) {
+    if (lists_keys == 0) return place;
+    const View view = params.views[BIND_KEY_INDICES];
+    const int key =
+        key_indices[row_offset(view, sequence, kv_head, first_query()) + lesser(place, keys.hi - 1) * view.stride.column];
+    return select(place < keys.hi && sees(sequence.band, first_query(), key), key, sequence.band.keys);
+  }
+
+  // Without a list, keys past the end read the last one again, which spares the loads a condition.
+  uint2 starts_of(int number) {
+    int key = lesser(number, keys.hi - 1);
+    if (lists_keys != 0) key = key_at(number);
+    if (lists_keys != 0 && key == sequence.band.keys) return kAbsent;
+    PageRow place = {sequence.batch_index, sequence.keys.lo + key};
     if (params.attention.table.pages != kAbsent) place = paged_row(first_listed_page(sequence.batch_index), place.row);
-    const uint2 elements = {offset_of(params.views[BIND_K], place.page, kv_head, place.row),
-                            offset_of(params.views[BIND_V], place.page, kv_head, place.row)};
-    if (unaligned_kv != 0) return elements;
-    return elements / uint2(k_width(), v_width());
+    return {start_of(offset_of(params.views[BIND_K], place.page, kv_head, place.row), key_format),
+            start_of(offset_of(params.views[BIND_V], place.page, kv_head, place.row), value_format)};
   }
 };

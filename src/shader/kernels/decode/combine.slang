@@ -44,7 +44,13 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   const int items = THREADS / params.decode.combine_lanes;
   const Index place = place_of(group * items + thread % items);
   Tile tile = {};
-  if (!is_past_the_box(place)) tile = row_tile_at(place, 1);
+  if (!is_past_the_box(place)) {
+    if (mixed_batch != 0) {
+      tile = short_tile_at(place.batch, place.row);
+    } else {
+      tile = row_tile_at(place, 1);
+    }
+  }
   Partial total = lane_partial(tile, place, thread / items);
   [loop] for (int distance = THREADS / 2; distance >= items; distance /= 2) {
     if (thread >= distance && thread < 2 * distance) shared_partials[thread] = total;
@@ -54,15 +60,18 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   if (thread >= items || tile.first >= length_of(tile.sequence.rows)) return;
 
   const SoftmaxResult end = finish_row(total.state, place.head);
+  const float factor = end.factor * v_scale_of(tile.sequence, place.head);
+  bool is_bad = tile.sequence.is_bad;
+  if (lists_keys != 0) is_bad = or(is_bad, table_word(params.attention.table.bad_lists, tile.sequence.batch_index) != 0);
   const View view = params.views[BIND_RESULT];
   const uint offset = row_offset(view, tile.sequence, place.head, tile.first) + kVec4 * place.column;
-  if (tile.sequence.is_bad) {
+  if (is_bad) {
     store_nan_vec4(result, view.format, offset);
   } else {
-    store_vec4(result, view.format, offset, select(bool4(end.factor == 0), float4(0), total.o * end.factor));
+    store_vec4(result, view.format, offset, select(bool4(end.factor == 0), float4(0), total.o * factor));
   }
   if (place.column == 0 && is_present(params.views[BIND_LSE])) {
     lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first)] =
-        tile.sequence.is_bad ? kNanBits : asuint(end.lse);
+        is_bad ? kNanBits : asuint(end.lse);
   }
 }

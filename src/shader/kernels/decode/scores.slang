@@ -1,9 +1,13 @@
-// This file computes one tile of S for decode. Eight threads read a row of k together, and so read 128 adjacent bytes.
+// This file computes one tile of S for decode. Eight threads read a row of k together, in adjacent chunks.
 #pragma once
 
 #include "shader/kernels/decode/cache.slang"
 
-INPUT(BIND_Q, uint4, q);
+INPUT(BIND_Q, Unit, q);
+
+#ifndef PREFETCH_K
+#define PREFETCH_K false
+#endif
 
 static const int kLanes = 8;
 static const int kKeysAtOnce = THREADS / kLanes;
@@ -38,24 +42,34 @@ void stage_queries(Split split, int first_column) {
   }
 }
 
+// This is a thread's part of one tile of K, from column `first` on. `starts` says which half of key_starts is the tile's.
+struct FetchedK {
+  Fetched chunks[kRunsHeld][kKeysHeld];
+
+  __init(int starts, int first) {
+    chunks = {};
+    const int chunk = first / k_width() + thread % kLanes;
+    [ForceUnroll] for (int i = 0; i < kKeysHeld; ++i) {
+      const uint start = key_starts[starts + thread / kLanes + i * kKeysAtOnce].x;
+      [ForceUnroll] for (int run = 0; run < kRunsHeld; ++run) {
+        if ((chunk + run * kLanes) * k_width() < k_columns()) {
+          chunks[run][i] = fetch_chunk(k, params.views[BIND_K], key_format, start, chunk + run * kLanes);
+        }
+      }
+    }
+  }
+};
+
 struct PartialQk {
   float4 sums[kRowVec4s][kKeysHeld];  // These sums cover only the thread's own columns.
 
-  // `starts` says which half of key_starts is this tile's.
-  __init(Split split, int starts, bool is_first_tile) {
+  // With PREFETCH_K, the caller has fetched the first columns.
+  __init(Split split, int starts, FetchedK keys, bool is_first_tile) {
     sums = {};
-    const int columns = params.views[BIND_K].columns;
+    const int columns = k_columns();
     [loop] for (int first = 0; first < columns; first += kRunsHeld * kLanes * k_width()) {
       const int chunk = first / k_width() + thread % kLanes;
-      uint4 chunks[kRunsHeld][kKeysHeld] = {};
-      [ForceUnroll] for (int i = 0; i < kKeysHeld; ++i) {
-        const uint start = key_starts[starts + thread / kLanes + i * kKeysAtOnce].x;
-        [ForceUnroll] for (int run = 0; run < kRunsHeld; ++run) {
-          if ((chunk + run * kLanes) * k_width() < columns) {
-            chunks[run][i] = fetch_chunk(k, params.views[BIND_K], key_format, start, chunk + run * kLanes);
-          }
-        }
-      }
+      if (!PREFETCH_K || first > 0) keys = FetchedK(starts, first);
       if (first % kStagedColumns == 0 && (is_first_tile || columns > kStagedColumns)) {
         synchronize();
         stage_queries(split, first);
@@ -63,18 +77,32 @@ struct PartialQk {
       }
       const int staged = chunk & (kStagedColumns / k_width() - 1);
       [ForceUnroll] for (int run = 0; run < kRunsHeld; ++run) {
-        if ((chunk + run * kLanes) * k_width() < columns) add(chunks[run], staged + run * kLanes);
+        if ((chunk + run * kLanes) * k_width() < columns) add(keys.chunks[run], staged + run * kLanes);
       }
     }
   }
 
-  [mutating] void add(uint4 chunks[kKeysHeld], int staged) {
+  [mutating] void add(Fetched chunks[kKeysHeld], int staged) {
+    if (!is_quantised(key_format)) {
+      add_products(sums, chunks, staged);
+      return;
+    }
+    float4 with_codes[kRowVec4s][kKeysHeld] = {};
+    add_products(with_codes, chunks, staged);
+    [ForceUnroll] for (int i = 0; i < kKeysHeld; ++i) {
+      [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) {
+        sums[vec4][i] = fma(with_codes[vec4][i], float4(step_of(chunks[i], key_format)), sums[vec4][i]);
+      }
+    }
+  }
+
+  static void add_products(inout float4 to[kRowVec4s][kKeysHeld], Fetched chunks[kKeysHeld], int staged) {
     [ForceUnroll] for (int element = 0; element < kVec8; ++element) {
       if (element < k_width()) {
         [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) {
           const float4 query = staged_q[query_slot(vec4, staged, element)];
           [ForceUnroll] for (int i = 0; i < kKeysHeld; ++i) {
-            sums[vec4][i] = fma(query, float4(element_of(chunks[i], key_format, element)), sums[vec4][i]);
+            to[vec4][i] = fma(query, float4(element_of(chunks[i], key_format, element)), to[vec4][i]);
           }
         }
       }
@@ -110,7 +138,7 @@ void publish_scores(Split split, int key, float4 products) {
     uint bits = 0;
     [ForceUnroll] for (int i = 0; i < kVec4; ++i) {
       const Head head = Head(split.sequence, heads[i]);
-      s[i] = head.score(s[i], biases[i], queries[i], key).value;
+      s[i] = head.score(products[i] * head.score_factor, biases[i], queries[i], key).value;
       if (has_dropout() && !head.keeps(queries[i], key)) bits |= 1U << i;
     }
     dropped[thread] = bits;

@@ -11,10 +11,10 @@ int team() { return thread >> params.decode.team_size_log2; }
 int teams() { return THREADS >> params.decode.team_size_log2; }
 int lanes() { return 1 << params.decode.team_size_log2; }
 int lane() { return thread & (lanes() - 1); }
-bool has_columns() { return lane() * v_width() < params.views[BIND_V].columns; }
+bool has_columns() { return lane() * v_width() < v_columns(); }
 
 struct FetchedV {
-  uint4 chunks[kDecodeLoads];
+  Fetched chunks[kDecodeLoads];
 
   __init(int starts) {
     chunks = {};
@@ -54,6 +54,7 @@ struct TeamSoftmax {
       if (has_dropout()) {
         p = select((dropped[first_score + team() + i * teams()] & uint4(1, 2, 4, 8)) == 0, p, float4(0));
       }
+      if (is_quantised(value_format)) p *= step_of(values.chunks[i], value_format);
       [ForceUnroll] for (int j = 0; j < kVec8; ++j) {
         if (j < v_width()) o[j] = fma(p, float4(element_of(values.chunks[i], value_format, j)), o[j]);
       }
@@ -99,41 +100,60 @@ void store_partials(Split split, int number, int vec4, inout TeamSoftmax softmax
   }
 }
 
-[numthreads(THREADS, 1, 1)]
-void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
-  thread = index & (THREADS - 1);
-  const Index place = place_of(group);
-  const Tile tile = row_tile_at(place, BLOCK_M, params.attention.group_size);
-  const SplitKv splits = SplitKv(tile.sequence.band);
-  const Split split = {tile.sequence, int(place.head), splits.keys_of(place.column)};
-  const bool has_work =
-      place.column < splits.count() && tile.first < tile.sequence.band.rows * params.attention.group_size;
-  const int4 span = int4(split.keys.lo, split.keys.hi, int(has_work), 0);
-  if (span.z == 0) return;
-
-  split.publish_rows(tile.first);
+void attend(Split split, int number) {
+  split.publish_rows();
   const bool finds_keys = thread >= THREADS - BLOCK_N;
-  if (finds_keys) key_starts[thread % BLOCK_N] = split.starts_of(span.x + thread % BLOCK_N);
+  if (finds_keys) key_starts[thread % BLOCK_N] = split.starts_of(split.keys.lo + thread % BLOCK_N);
   synchronize();
   TeamSoftmax softmax[kRowVec4s] = {};
   [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) softmax[vec4].m = kLowest;
+  FetchedK keys;
+  keys.chunks = {};
+  if (PREFETCH_K) keys = FetchedK(0, 0);
 
-  [loop] for (int key = span.x; key < span.y; key += BLOCK_N) {
-    const int starts = (key - span.x) & BLOCK_N;
+  [loop] for (int key = split.keys.lo; key < split.keys.hi; key += BLOCK_N) {
+    const int starts = (key - split.keys.lo) & BLOCK_N;
     uint2 next_starts = 0;
     if (finds_keys) next_starts = split.starts_of(key + BLOCK_N + thread % BLOCK_N);
     // (1) S = Q Kᵀ
-    const PartialQk partial = PartialQk(split, starts, key == span.x);
+    const PartialQk partial = PartialQk(split, starts, keys, key == split.keys.lo);
     FetchedV values = FetchedV(starts);  // V is on its way while S is finished.
     const float4 products = partial.gathered();
     if (finds_keys) key_starts[BLOCK_N - starts + thread % BLOCK_N] = next_starts;
-    if (thread < kRowVec4s * BLOCK_N) publish_scores(split, key + thread % BLOCK_N, products);
+    if (thread < kRowVec4s * BLOCK_N) publish_scores(split, split.key_at(key + thread % BLOCK_N), products);
     synchronize();
+    if (PREFETCH_K) keys = FetchedK(BLOCK_N - starts, 0);
     // P = exp(S − m), and (2) O += P V.
     [loop] for (int first = 0; first < BLOCK_N; first += kDecodeLoads * teams()) {
       if (first > 0) values = FetchedV(starts + first);
       [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) softmax[vec4].add(values, vec4 * BLOCK_N + first);
     }
   }
-  [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) store_partials(split, place.column, vec4, softmax[vec4]);
+  [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) store_partials(split, number, vec4, softmax[vec4]);
+}
+
+// The tile's first row counts the rows of packed GQA.
+Tile first_tile_at(Index place) {
+  const int group_size = params.attention.group_size;
+  if (mixed_batch != 0) return short_tile_at(place.batch, 0);
+  if (lists_keys == 0) return row_tile_at(place, BLOCK_M, group_size);
+  const int per_query = divide_up(group_size, BLOCK_M);
+  const Tile query = row_tile_at({place.batch, place.head, place.row / per_query, place.column}, 1);
+  return {query.sequence, query.first * group_size + int(place.row % per_query) * BLOCK_M};
+}
+
+[numthreads(THREADS, 1, 1)]
+void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
+  thread = index & (THREADS - 1);
+  const Index place = place_of(group);
+  const Tile tile = first_tile_at(place);
+  const SplitKv splits = SplitKv(tile.sequence.band);
+  const int rows = tile.sequence.band.rows * params.attention.group_size;
+  if (place.column >= splits.count() || tile.first >= rows) return;
+  // In a mixed batch, a group takes all its sequence's tiles in turn, so that none is launched for rows that are absent.
+  [loop] for (int first = tile.first;; first += BLOCK_M) {
+    attend({tile.sequence, int(place.head), splits.keys_of(place.column), first}, place.column);
+    if (mixed_batch == 0 || first + BLOCK_M >= rows) return;
+    synchronize();
+  }
 }

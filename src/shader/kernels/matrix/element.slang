@@ -11,6 +11,12 @@ typealias Element = BFloat16;
 typealias Element = half;
 #endif
 
+#ifdef INPUT_Bf16
+static const uint kElementFormat = kBf16;
+#else
+static const uint kElementFormat = kF16;
+#endif
+
 // Vulkan otherwise lets a device truncate, which also turns an overflow into the largest number.
 [ForceInline] void round_to_nearest() {
   __target_switch {
@@ -31,6 +37,15 @@ float ready_to_convert(float value) {
   return asfloat(asuint(fma(power, 1.0F / 256, value)) & 0xffff0000U);
 #else
   return value;
+#endif
+}
+
+// This is quicker than rounded_pair, for values that are Elements already or that ready_to_convert has made.
+uint converted_pair(float2 values) {
+#ifdef INPUT_Bf16
+  return asuint(values.x) >> 16 | (asuint(values.y) & 0xffff0000U);
+#else
+  return bit_cast<uint>(half2(values));
 #endif
 }
 

@@ -57,7 +57,13 @@ struct OnlineSoftmax {
 
 [ForceInline] FragmentC[kFragments] qk(InputRows q_rows, Stage stage) {
   FragmentC s[kFragments];
-  [ForceUnroll] for (int f = 0; f < kFragments; ++f) s[f] = q_rows.times_transposed(stage.k(f));
+  [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
+    if (has_blocks(key_format)) {
+      s[f] = q_rows.times_transposed_blocks(stage.k(f), stage.steps(f));
+    } else {
+      s[f] = q_rows.times_transposed(stage.k(f));
+    }
+  }
   return s;
 }
 
@@ -136,7 +142,8 @@ void attend(Index place, Tile tile) {
   const bool is_used = row < tile.sequence.band.rows;
   const float l = row_sum(softmax.l);
   const SoftmaxResult end = finish_matrix_row(softmax.lane_m * deferred_scale(), l, is_used, place.head);
-  o.store(result, result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows), end.factor);
+  const float factor = end.factor * (kQuantised ? v_scale_of(tile.sequence, place.head) : 1);
+  o.store(result, result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows), factor);
   if (is_present(params.views[BIND_LSE]) && place.column == 0 && lane() < MMA_M &&
       row < length_of(tile.sequence.rows)) {
     lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, row)] = asuint(end.lse);
@@ -147,7 +154,7 @@ void attend(Index place, Tile tile) {
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = reversed_place_of(group);
-  const Tile tile = row_tile_at(place, BLOCK_M);
+  const Tile tile = forward_tile_at(place, BLOCK_M);
   if (tile.first >= length_of(tile.sequence.rows)) return;
   if (tile.sequence.is_bad) {
     fill_out_lse_with_nan(result, lse, tile, place, index);

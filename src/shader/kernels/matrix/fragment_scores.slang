@@ -77,7 +77,7 @@ struct FragmentInfo {
     }
     ModifiedScores result;
     EACH_ELEMENT(e) {
-      const Score score = head.score(s[e] * params.attention.score_factor, bias[e], query(at[e]), key(at[e]));
+      const Score score = head.score(s[e] * head.score_factor, bias[e], query(at[e]), key(at[e]));
       result.s[e] = score.value;
       result.softcap_derivative[e] = score.derivative;
     }

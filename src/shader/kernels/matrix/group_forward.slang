@@ -94,7 +94,7 @@ struct Accumulators {
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   round_to_nearest();
   const Index place = reversed_place_of(group);
-  const Tile tile = row_tile_at(place, BLOCK_M);
+  const Tile tile = forward_tile_at(place, BLOCK_M);
   const Sequence sequence = tile.sequence;
   if (tile.first >= length_of(sequence.rows)) return;
   if (sequence.is_bad) {

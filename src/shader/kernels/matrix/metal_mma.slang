@@ -5,12 +5,6 @@
 
 #include "shader/kernels/matrix/element.slang"
 
-#ifdef INPUT_Bf16
-static const uint kElementFormat = kBf16;
-#else
-static const uint kElementFormat = kF16;
-#endif
-
 // A fragment holds f32 whatever the input, which widens exactly.
 struct Fragment {
   float2 held;

@@ -4,7 +4,7 @@
 #include "shader/kernels/bad_sequence.slang"
 #include "shader/kernels/matrix/stages.slang"
 
-INPUT(BIND_D_OUT, uint4, d_out);
+INPUT(BIND_D_OUT, Unit, d_out);
 
 static const int kLse = 0;
 static const int kDelta = 1;

@@ -5,31 +5,61 @@
 
 #include "shader/kernels/matrix/subgroup.slang"
 
-INPUT(BIND_Q, uint4, q);
-INPUT(BIND_K, uint4, k);
-INPUT(BIND_V, uint4, v);
+INPUT(BIND_Q, Unit, q);
+INPUT(BIND_K, Unit, k);
+INPUT(BIND_V, Unit, v);
+
+// Gives a vec8 of k or v as Elements. Of a block of k it gives the codes, since its values may have too many bits.
+uint4 staged_vec8(Fetched vec8, uint format, bool is_k) {
+  if (!is_quantised(format)) return vec8.words;
+  uint4 pairs;
+  [ForceUnroll] for (int side = 0; side < 2; ++side) {
+    float4 values = codes_of(vec8, format, side);
+    if (format == kE4m3 || !is_k) values *= step_of(vec8, format);
+    if (format != kE4m3 && !is_k) {
+      [ForceUnroll] for (int i = 0; i < kVec4; ++i) values[i] = ready_to_convert(values[i]);
+    }
+    pairs[2 * side] = converted_pair(values.xy);
+    pairs[2 * side + 1] = converted_pair(values.zw);
+  }
+  return pairs;
+}
 
 // This is a thread's part of BLOCK_N rows of one input. Past the ends it takes the last row or vec8 again, which spares
 // the load a branch; those meet a P or dS of 0, or the zeros of InputRows. The sequence must have a row.
 struct Prefetch {
   static const int kPerRow = HEAD_DIM / 8;
   static const int kCount = (BLOCK_N * kPerRow + THREADS - 1) / THREADS;
-  uint4 vec8s[kCount];
+  static const int kRounds = (kBlocks * BLOCK_N + THREADS - 1) / THREADS;
+  Fetched vec8s[kCount];
+  Fetched steps[kRounds];  // Only for a k of blocks, the threads also take the rows' steps, one each, block by block.
 
   static int row(int i) { return thread / kPerRow + i * (THREADS / kPerRow); }
   static int vec8() { return thread % kPerRow; }
   static bool is_wanted(int i) { return or(BLOCK_N * kPerRow % THREADS == 0, row(i) < BLOCK_N); }
 
-  [ForceInline] __init(Input<uint4> buffer, Block block) {
+  [ForceInline] __init(Input<Unit> buffer, Block block) {
     static_assert(THREADS % kPerRow == 0, "threads fetch whole rows");
-    [ForceUnroll] for (int i = 0; i < kCount; ++i) {
-      vec8s[i] = block.fetch_nearest_vec8(buffer, row(i), vec8() * kVec8).words;
+    [ForceUnroll] for (int i = 0; i < kCount; ++i) vec8s[i] = block.fetch_nearest_vec8(buffer, row(i), vec8() * kVec8);
+    steps = {};
+  }
+
+  [ForceInline] [mutating] void fetch_steps(Block block) {
+    [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
+      const int number = thread + i * THREADS;
+      steps[i] = block.nearest_codes(k, number % BLOCK_N, number / BLOCK_N * kBlockElements, kVec4);
     }
   }
 
-  [ForceInline] void store(int at) {
+  [ForceInline] void store(int at, uint format, bool is_k) {
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
-      if (is_wanted(i)) store_chunk(at + row(i) * kStagePitch + vec8(), vec8s[i]);
+      if (is_wanted(i)) store_chunk(at + row(i) * kStagePitch + vec8(), staged_vec8(vec8s[i], format, is_k));
+    }
+  }
+
+  [ForceInline] void store_steps(int at) {
+    [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
+      store_words(at + i * THREADS / 4, kBlocks * BLOCK_N - i * THREADS, asuint(step_of(steps[i], key_format)));
     }
   }
 };
@@ -43,20 +73,25 @@ struct Stage {
   [ForceInline] int q(int fragment) { return k(fragment); }
   [ForceInline] int d_out(int fragment) { return v(fragment); }
   int lse(int fragment) { return at + 2 * BLOCK_N * kStagePitch + fragment * kPitchC; }
+  [ForceInline] int steps(int fragment) { return lse(fragment); }
   int delta(int fragment) { return lse(fragment) + BLOCK_N / 4; }
   int row_factor(int fragment) { return delta(fragment) + BLOCK_N / 4; }
 
   [mutating] void flip() { at = kStageChunks - at; }
 
   [ForceInline] void fill(Prefetch k_or_q, Prefetch v_or_d_out) {
-    k_or_q.store(k(0));
-    v_or_d_out.store(v(0));
+    k_or_q.store(k(0), key_format, true);
+    v_or_d_out.store(v(0), value_format, false);
+    if (has_blocks(key_format)) k_or_q.store_steps(steps(0));
     synchronize();
   }
 };
 
 [ForceInline] Prefetch fetch_k(Head head, int first) {
-  return Prefetch(k, k_block(head.sequence, head.kv_number, first));
+  const Block block = k_block(head.sequence, head.kv_number, first);
+  Prefetch fetched = Prefetch(k, block);
+  if (has_blocks(key_format)) fetched.fetch_steps(block);
+  return fetched;
 }
 
 [ForceInline] Prefetch fetch_v(Head head, int first) {

@@ -12,8 +12,9 @@ static const int kChunksC = MMA_M * kPitchC;
 static const int kPitchA = MMA_N / 8;
 static const int kChunksA = MMA_M * kPitchA;
 static const int kStagePitch = HEAD_DIM / 8 + 1;       // It is odd, so that a fragment's rows lie on different banks.
-static const int kStatisticsChunks = 3 * BLOCK_N / 4;  // dk and dv stage each query's lse, delta and factor.
-static const int kStageChunks = 2 * BLOCK_N * kStagePitch + kStatisticsChunks;
+static const int kBlocks = HEAD_DIM / kBlockElements;
+// dk and dv stage each query's lse, delta and factor, and forward from a quantised cache each key's steps.
+static const int kStageChunks = 2 * BLOCK_N * kStagePitch + (kQuantised ? kBlocks : 3) * BLOCK_N / 4;
 
 // Shared memory holds two stages, the positions, and each subgroup's scratch.
 static const int kPositions = 2 * kStageChunks;
@@ -151,7 +152,7 @@ uint4 rounded_vec8(float4 low, float4 high) {
 struct InputRows {
   FragmentA fragments[HEAD_DIM / MMA_N];
 
-  [ForceInline] __init(Input<uint4> buffer, Block block) {
+  [ForceInline] __init(Input<Unit> buffer, Block block) {
     uint4 vec8s[HEAD_DIM / MMA_N];
     [ForceUnroll] for (int f = 0; f < HEAD_DIM / MMA_N; ++f) {
       vec8s[f] = block.fetch(buffer, lane() % kChunksA / kPitchA, f * MMA_N + lane() % kPitchA * 8).words;
@@ -164,6 +165,23 @@ struct InputRows {
     FragmentC c = FragmentC(0.0F);
     [ForceUnroll] for (int f = 0; f < HEAD_DIM / MMA_N; ++f) {
       c = mma(fragments[f], load_b_transposed(b + f * kPitchA, kStagePitch), c);
+    }
+    return c;
+  }
+
+  // Does the same where B holds the codes of blocks. Each block's products are multiplied in f32 by its d, of which
+  // BLOCK_N lie together from chunk `steps` on, so B is never rounded.
+  [ForceInline] FragmentC times_transposed_blocks(int b, int steps) {
+    static const int kPerBlock = kBlockElements / MMA_N;
+    FragmentC c = FragmentC(0.0F);
+    [ForceUnroll] for (int block = 0; block < kBlocks; ++block) {
+      FragmentC part = FragmentC(0.0F);
+      [ForceUnroll] for (int i = 0; i < kPerBlock; ++i) {
+        const int f = block * kPerBlock + i;
+        part = mma(fragments[f], load_b_transposed(b + f * kPitchA, kStagePitch), part);
+      }
+      // Loading with a pitch of 0 repeats the keys' numbers in every row.
+      c = plus(c, times(part, load_c(steps + block * BLOCK_N / 4, 0)));
     }
     return c;
   }

@@ -56,9 +56,10 @@ void epilogue(Tile tile, Index place, OnlineSoftmax softmax, ResultTile o) {
   PerRow m = softmax.m;
   const Block block = result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows);
   const bool writes_lse = is_present(params.views[BIND_LSE]) && place.column == 0 && thread_column() == 0;
+  const float v_scale = kQuantised ? v_scale_of(tile.sequence, place.head) : 1;
   [loop] for (int row = thread_row(); row < BLOCK_M; row += kThreadRows) {
     const SoftmaxResult end = finish_row({m[0].x, l[0].x}, place.head);
-    store_row(result, block, o, row, place.column * BLOCK_D, end.factor);
+    store_row(result, block, o, row, place.column * BLOCK_D, end.factor * v_scale);
     if (writes_lse && row < block.rows) {
       lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first + row)] = asuint(end.lse);
     }
@@ -71,7 +72,7 @@ void epilogue(Tile tile, Index place, OnlineSoftmax softmax, ResultTile o) {
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   thread = index & (THREADS - 1);
   const Index place = reversed_place_of(group);
-  const Tile tile = row_tile_at(place, BLOCK_M);
+  const Tile tile = forward_tile_at(place, BLOCK_M);
   const int4 span = span_of(tile);
   if (tile.sequence.is_bad) fill_out_lse_with_nan(result, lse, tile, place, thread);
   if (span.z == 0) return;

@@ -94,7 +94,7 @@ struct Fetched4x4 {
   Fetched rows[4];
 
   // The block's rows are dealt in turn to `spacing` threads. `number` counts the 4 by 4 squares within kDepth columns.
-  [mutating] void fetch(Input<uint4> buffer, Block block, int spacing, int number, int first_column) {
+  [mutating] void fetch(Input<Unit> buffer, Block block, int spacing, int number, int first_column) {
     const int first = number / 4 % spacing + number / 4 / spacing * 4 * spacing;
     [ForceUnroll] for (int i = 0; i < 4; ++i) {
       if (uses_vec8()) {
@@ -128,7 +128,7 @@ struct NtLoader {
   static bool stages_a() { return BLOCK_M == THREADS || thread < BLOCK_M; }
   static bool stages_b() { return BLOCK_N == THREADS || thread >= THREADS - BLOCK_N; }
 
-  [mutating] void fetch(Input<uint4> a_buffer, Block a, Input<uint4> b_buffer, Block b, int column) {
+  [mutating] void fetch(Input<Unit> a_buffer, Block a, Input<Unit> b_buffer, Block b, int column) {
     if (uses_vec8() && (column & kDepth) != 0) {
       of_a.take_second_halves();
       of_b.take_second_halves();
@@ -167,7 +167,7 @@ struct NtLoader {
 };
 
 // Returns A Bᵀ, summed over `columns`. The caller must mask the products of rows that lie past a block's end.
-ScoreTile gemm_nt(Input<uint4> a_buffer, Block a, Input<uint4> b_buffer, Block b, int columns) {
+ScoreTile gemm_nt(Input<Unit> a_buffer, Block a, Input<Unit> b_buffer, Block b, int columns) {
   ScoreTile c = {};
   NtLoader loader = {};
   if (PREFETCH_NT) loader.fetch(a_buffer, a, b_buffer, b, 0);
@@ -198,7 +198,7 @@ struct NnLoader {
   static const int kRowsAtOnce = THREADS / (BLOCK_D / 4);
   Fetched fetched[kDepth / kRowsAtOnce];
 
-  [mutating] void fetch(Input<uint4> buffer, Block b, int first_row, int first_column) {
+  [mutating] void fetch(Input<Unit> buffer, Block b, int first_row, int first_column) {
     if (uses_vec8()) {
       [ForceUnroll] for (int i = 0; i < kDepth / kRowsAtOnce; i += 2) {
         fetched[i] = b.fetch_nearest_vec8(buffer, first_row + thread / kThreadColumns + i * kRowsAtOnce,
@@ -228,7 +228,7 @@ struct NnLoader {
 };
 
 // Adds A B to C, for B's columns from `first_column` on. A must be 0 where it meets rows past B's end.
-void gemm_nn(inout ResultTile c, ScoreTile a, Input<uint4> b_buffer, Block b, int first_column) {
+void gemm_nn(inout ResultTile c, ScoreTile a, Input<Unit> b_buffer, Block b, int first_column) {
   NnLoader loader = {};
   if (PREFETCH_NN) loader.fetch(b_buffer, b, 0, first_column);
   [loop] for (int first = 0; first < BLOCK_N; first += kDepth) {

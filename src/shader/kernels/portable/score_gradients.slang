@@ -3,7 +3,7 @@
 
 #include "shader/kernels/portable/tile.slang"
 
-INPUT(BIND_D_OUT, uint4, d_out);
+INPUT(BIND_D_OUT, Unit, d_out);
 
 struct RowStatistics {
   float4 lse;

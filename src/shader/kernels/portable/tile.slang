@@ -5,9 +5,9 @@
 #include "shader/kernels/portable/gemm.slang"
 #include "shader/kernels/scores.slang"
 
-INPUT(BIND_Q, uint4, q);
-INPUT(BIND_K, uint4, k);
-INPUT(BIND_V, uint4, v);
+INPUT(BIND_Q, Unit, q);
+INPUT(BIND_K, Unit, k);
+INPUT(BIND_V, Unit, v);
 
 // A TileInfo says where one tile of scores lies.
 struct TileInfo {
@@ -67,7 +67,7 @@ struct TileInfo {
 };
 
 // Multiplies rows of q or d_out by rows of k or v, and lays the products out as the kernel's tiles are.
-ScoreTile tile_product(Input<uint4> query_buffer, Block queries, Input<uint4> key_buffer, Block keys, int columns) {
+ScoreTile tile_product(Input<Unit> query_buffer, Block queries, Input<Unit> key_buffer, Block keys, int columns) {
   if (kTransposed) return gemm_nt(key_buffer, keys, query_buffer, queries, columns);
   return gemm_nt(query_buffer, queries, key_buffer, keys, columns);
 }
@@ -75,7 +75,7 @@ ScoreTile tile_product(Input<uint4> query_buffer, Block queries, Input<uint4> ke
 // Returns S = Q Kᵀ for one tile, times the scale.
 ScoreTile scaled_qk(TileInfo at) {
   ScoreTile s = tile_product(q, at.queries_of(params.views[BIND_Q]), k, at.k_rows(), params.views[BIND_Q].columns);
-  s.scale(params.attention.score_factor);
+  s.scale(at.head.score_factor);
   return s;
 }
 

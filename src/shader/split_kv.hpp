@@ -1,0 +1,39 @@
+// This file plans split-KV forward, for the decode family and for the short sequences of a mixed batch.
+#pragma once
+
+#include "core/problem.hpp"
+#include "shader/planner.hpp"
+
+namespace anyattn::shader {
+
+// Split-KV takes a sequence of at most this many queries, unless it has key_indices.
+inline constexpr int kMostDecodeQueries = 16;
+
+class SplitKv {
+ public:
+  // `short_rows` is as in Attention.
+  SplitKv(const core::Problem& problem, const drivers::Capabilities& device, int short_rows = 0);
+
+  [[nodiscard]] const Program& program() const { return program_; }
+  // The planner's traits must have at least this alignment.
+  [[nodiscard]] int alignment() const;
+
+  // Adds the jobs that write `lse` and `out`. With `may_overlap`, they begin beside the job before them.
+  void add_jobs(Planner& planner, const Tensor& lse, const Tensor& out, bool may_overlap = false) const;
+
+ private:
+  [[nodiscard]] bool lists_keys() const { return problem_.has(core::Feature::key_indices); }
+  [[nodiscard]] int64_t packed_rows() const;
+  [[nodiscard]] int64_t expected_keys() const;
+  [[nodiscard]] Decode splits_on(const drivers::Capabilities& device) const;
+  [[nodiscard]] core::Axes grid_of_splits(const Planner& planner) const;
+  [[nodiscard]] Job splits_job(const Planner& planner, const Tensor& partials, const Tensor& lists) const;
+  void specialise(Job& job) const;
+
+  const core::Problem& problem_;
+  int short_rows_;
+  const Program& program_;
+  Decode decode_;
+};
+
+}  // namespace anyattn::shader
