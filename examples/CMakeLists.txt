@@ -8,6 +8,7 @@ foreach(example continuous_batching prefill training_step)
     set_tests_properties(example.${example}.${gpu} PROPERTIES SKIP_REGULAR_EXPRESSION "device \"${gpu}\" is unavailable")
   endforeach()
 endforeach()
+add_test(NAME example.continuous_batching.f16 COMMAND continuous_batching cpu f16)
 
 if(TARGET anyattn_dep::vulkan)
   add_executable(vulkan_engine vulkan_engine.cpp)

@@ -1,6 +1,7 @@
 // Serves requests that join and leave, from one pool of pages. Each step packs prompt chunks and single decode tokens
-// into one varlen call, and one plan serves every step. A finished request is checked against dense attention.
-// Usage: continuous_batching [DEVICE]
+// into one varlen call, which needs no hint of their lengths, and one plan serves every step. The cache is FP8 unless
+// f16 is asked for. A finished request is checked against dense attention.
+// Usage: continuous_batching [DEVICE [e4m3|f16]]
 #include <algorithm>
 #include <anyattn/anyattn.hpp>
 #include <cmath>
@@ -8,6 +9,7 @@
 #include <iostream>
 #include <iterator>
 #include <numeric>
+#include <string>
 #include <vector>
 
 #include "random_values.hpp"
@@ -22,7 +24,6 @@ constexpr int kKvHeads = 2;
 constexpr int kDim = 64;
 constexpr int kQWidth = kHeads * kDim;
 constexpr int kKvWidth = kKvHeads * kDim;
-constexpr DType kDType = DType::f16;
 
 constexpr int kPageSize = 16;
 constexpr int kPages = 24;
@@ -31,7 +32,18 @@ constexpr int kMaxRequests = 4;
 constexpr int kMaxTokens = 48;  // One step has at most this many tokens.
 constexpr int kMaxChunk = kMaxTokens - kMaxRequests + 1;
 
-anyattn::Options options() { return {.layout = anyattn::Layout::bshd, .causal = true}; }
+// An e4m3 cache holds each value over a scale. Calibration picks it so that the largest value stays within 448.
+struct CacheFormat {
+  DType dtype;
+  float k_scale = 0, v_scale = 0;  // A cache of another dtype has none.
+
+  [[nodiscard]] anyattn::Options options() const {
+    return {.layout = anyattn::Layout::bshd, .causal = true, .k_scale = k_scale, .v_scale = v_scale};
+  }
+};
+
+constexpr CacheFormat kE4m3{DType::e4m3, 6.0F / 448, 5.0F / 448};
+constexpr CacheFormat kF16{DType::f16};
 
 // A model would compute q, k and v step by step. Here they are drawn beforehand.
 struct Request {
@@ -84,10 +96,10 @@ void upload(const Tensor& tensor, const std::vector<Value>& values) {
   tensor.buffer().upload(values.data(), values.size() * sizeof(Value));
 }
 
-// Runs one attention layer and owns its KV cache. Activations are f32, and append_kv rounds them to the cache's dtype.
+// Runs one attention layer and owns its KV cache. Activations are f32, and append_kv quantises them for the cache.
 class Layer {
  public:
-  explicit Layer(anyattn::Device device) : device_(std::move(device)) {}
+  Layer(anyattn::Device device, const CacheFormat& format) : device_(std::move(device)), format_(format) {}
 
   [[nodiscard]] std::vector<float> step(const Batch& batch) const {
     upload(q_, batch.q);
@@ -97,15 +109,17 @@ class Layer {
     upload(offsets_, batch.offsets);
     upload(kv_lengths_, batch.kv_lengths);
     upload(page_table_, batch.page_table);
-    append_kv(device_, k_cache_, v_cache_, k_, v_, slots_, options().layout);
+    append_kv(device_, k_cache_, v_cache_, k_, v_, slots_, anyattn::Layout::bshd, nullptr,
+              {.k_scale = format_.k_scale, .v_scale = format_.v_scale});
     plan_.run(operands_, {.workspace = workspace_.data(), .workspace_bytes = workspace_.size()});
     return out_.to_host();
   }
 
  private:
   anyattn::Device device_;
-  Tensor k_cache_{device_, {kPages, kPageSize, kKvHeads, kDim}, kDType};
-  Tensor v_cache_{device_, k_cache_.shape(), kDType};
+  CacheFormat format_;
+  Tensor k_cache_{device_, {kPages, kPageSize, kKvHeads, kDim}, format_.dtype};
+  Tensor v_cache_{device_, k_cache_.shape(), format_.dtype};
   Tensor q_{device_, {kMaxTokens, kHeads, kDim}, DType::f32};
   Tensor k_{device_, {kMaxTokens, kKvHeads, kDim}, DType::f32};
   Tensor v_{device_, k_.shape(), DType::f32};
@@ -121,7 +135,7 @@ class Layer {
                               .kv_lengths = kv_lengths_,
                               .cu_seqlens_q = offsets_,
                               .page_table = page_table_};
-  anyattn::Plan plan_{device_, anyattn::Pass::forward, options(), operands_};
+  anyattn::Plan plan_{device_, anyattn::Pass::forward, format_.options(), operands_};
   anyattn::Buffer workspace_{device_, plan_.workspace_bytes()};
 };
 
@@ -178,11 +192,24 @@ class Scheduler {
   std::vector<int32_t> free_pages_ = std::vector<int32_t>(kPages);
 };
 
-bool matches_dense_attention(const anyattn::Device& device, const Request& request) {
+// Returns the values as they are after a stay in the cache.
+std::vector<float> as_cached(std::vector<float> values, DType dtype, float scale) {
+  if (scale == 0) scale = 1;
+  std::vector<std::byte> stored(values.size() * size_of(dtype));
+  for (float& value : values) value /= scale;
+  convert(values.data(), DType::f32, stored.data(), dtype, values.size());
+  convert(stored.data(), dtype, values.data(), DType::f32, values.size());
+  for (float& value : values) value *= scale;
+  return values;
+}
+
+bool matches_dense_attention(const anyattn::Device& device, const Request& request, const CacheFormat& format) {
+  const anyattn::Shape shape{1, request.length, kKvHeads, kDim};
   const Tensor q = Tensor::from_host(device, request.q, {1, request.length, kHeads, kDim});
-  const Tensor k = Tensor::from_host(device, request.k, {1, request.length, kKvHeads, kDim}, kDType);
-  const Tensor v = Tensor::from_host(device, request.v, k.shape(), kDType);
-  return std::ranges::equal(request.out, anyattn::Attention(device, options()).forward(q, k, v).out.to_host(),
+  const Tensor k = Tensor::from_host(device, as_cached(request.k, format.dtype, format.k_scale), shape);
+  const Tensor v = Tensor::from_host(device, as_cached(request.v, format.dtype, format.v_scale), shape);
+  const anyattn::Attention dense(device, {.layout = anyattn::Layout::bshd, .causal = true});
+  return std::ranges::equal(request.out, dense.forward(q, k, v).out.to_host(),
                             [](float a, float b) { return std::abs(a - b) < 5e-3F; });
 }
 
@@ -190,12 +217,18 @@ bool matches_dense_attention(const anyattn::Device& device, const Request& reque
 
 int main(int argc, char** argv) try {
   const auto device = anyattn::Device::open(argc > 1 ? argv[1] : "best");
-  const Layer layer(device);
+  const std::string cache = argc > 2 ? argv[2] : "e4m3";
+  if (cache != "e4m3" && cache != "f16") {
+    std::cerr << "The cache is " << cache << ", but must be e4m3 or f16\n";
+    return 2;
+  }
+  const CacheFormat& format = cache == "e4m3" ? kE4m3 : kF16;
+  const Layer layer(device, format);
   Scheduler scheduler({{70, 30, 1}, {5, 12, 2}, {150, 8, 3}, {1, 40, 4}, {200, 20, 5}, {33, 3, 6}, {16, 16, 7}});
   bool all_match = true;
   for (int step = 1; !scheduler.is_idle(); ++step) {
     for (const Request& request : scheduler.step(layer)) {
-      const bool matches = matches_dense_attention(device, request);
+      const bool matches = matches_dense_attention(device, request, format);
       all_match = all_match && matches;
       std::cout << "Step " << step << " on " << device.name() << ": a request of " << request.length << " tokens "
                 << (matches ? "matches" : "differs from") << " dense attention\n";

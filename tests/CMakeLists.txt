@@ -48,7 +48,7 @@ anyattn_test_program(rules rules/dropout_test.cpp rules/paging_test.cpp rules/sc
 target_include_directories(rules_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_test(NAME rules COMMAND rules_test)
 
-anyattn_test_program(kit kit/harness_test.cpp kit/reference_test.cpp)
+anyattn_test_program(kit kit/encoding_test.cpp kit/fp8_test.cpp kit/harness_test.cpp kit/reference_test.cpp)
 add_test(NAME kit COMMAND kit_test)
 
 add_subdirectory(shader)

@@ -25,6 +25,7 @@ class AppendRefusal : public testing::Test {
   struct Arguments {
     View k_cache, v_cache, k, v, slots;
     Layout layout = Layout::bhsd;
+    Quantisation as{};
   };
 
   // Zeros are valid slots, and the caches hold another value, so that a call which went ahead would show.
@@ -38,8 +39,10 @@ class AppendRefusal : public testing::Test {
                    view({1, 2, 5, 6}), view({1, 5}, DType::i32)};
     change(with);
     const auto before = memory_;
-    const std::string message = refusal(
-        [&] { append_kv(Device::open("cpu"), with.k_cache, with.v_cache, with.k, with.v, with.slots, with.layout); });
+    const std::string message = refusal([&] {
+      append_kv(Device::open("cpu"), with.k_cache, with.v_cache, with.k, with.v, with.slots, with.layout, nullptr,
+                with.as);
+    });
     return memory_ == before ? message : message + ", and memory was written";
   }
 
@@ -76,10 +79,35 @@ TEST_F(AppendRefusal, OfShapes) {
 }
 
 TEST_F(AppendRefusal, OfDTypes) {
-  EXPECT_ANSWER(with.k_cache = view({3, 2, 4, 8}, DType::i32), "k_cache is i32, but must be f32, f16 or bf16");
-  EXPECT_ANSWER(with.v_cache = view({3, 2, 4, 6}, DType::f32), "v_cache is f32, but must be f16");
+  EXPECT_ANSWER(with.k_cache = view({3, 2, 4, 8}, DType::i32), "k_cache is i32, but must be f32, f16, bf16 or e4m3");
+  EXPECT_ANSWER(with.v_cache = view({3, 2, 4, 6}, DType::f32), "v is f16, but must be f32");
   EXPECT_ANSWER(with.k = view({1, 2, 5, 8}, DType::bf16), "k is bf16, but must be f16 or f32");
   EXPECT_ANSWER(with.slots = view({1, 5}), "slots is f16, but must be i32 or i64");
+}
+
+TEST_F(AppendRefusal, OfFormats) {
+  const auto blocks = [&](Arguments& with, int64_t bytes) {
+    with.v_cache = view({3, 2, 4, bytes}, DType::u8, 1);
+    with.as.v_format = Format::q4_0;
+  };
+  EXPECT_ANSWER((blocks(with, 18), with.v = view({1, 2, 5, 32})), "the call succeeded, and memory was written");
+  EXPECT_ANSWER(blocks(with, 16), "v_cache has rows of 16 bytes, but a q4_0 row is whole blocks of 18");
+  EXPECT_ANSWER(blocks(with, 18), "v has shape (1, 2, 5, 6), but must be (1, 2, 5, 32) to match k and v_cache");
+  EXPECT_ANSWER(with.k_cache = view({3, 2, 4, 34}, DType::u8), "k_cache is u8, but k_format does not say q8_0 or q4_0");
+  EXPECT_ANSWER(with.as.k_format = Format::q8_0, "k_cache is f16, but must be u8, since k_format is q8_0");
+  EXPECT_ANSWER((with.v = with.v_cache = {}, with.as.v_format = Format::q8_0), "v_cache is missing");
+}
+
+TEST_F(AppendRefusal, OfScales) {
+  const auto in_e4m3 = [&](Arguments& with) { with.k_cache = view({3, 2, 4, 8}, DType::e4m3, 1); };
+  EXPECT_ANSWER(with.as.k_scale = 2, "k_scale is given, but k_cache is f16, and only e4m3 has a scale");
+  EXPECT_ANSWER((in_e4m3(with), with.as.k_scale = -2), "k_scale is -2, but must be a positive, finite f32");
+  EXPECT_ANSWER((in_e4m3(with), with.as.k_scales = view({3}, DType::f32)),
+                "k_scales has shape (3), but must be (2) to match the batch and the KV heads");
+  EXPECT_ANSWER((in_e4m3(with), with.k = view({1, 2, 5, 8}, DType::e4m3), with.as.k_scale = 2),
+                "k_scale is given, but k is e4m3 already, and is stored as it is");
+  EXPECT_ANSWER((in_e4m3(with), with.k = view({5, 2, 8}), with.as.k_scales = view({1, 2}, DType::f32)),
+                "k_scales has a batch axis, but the rows of a varlen k have no batch index");
 }
 
 TEST_F(AppendRefusal, OfSharedMemory) {

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -79,10 +80,24 @@ TEST(Convert, GoesBetweenTheNarrowDTypes) {
   EXPECT_EQ(result, (std::array<uint16_t, 2>{0x3f80, 0xc000}));
 }
 
+// Every f16 is tried, and they include each e4m3 number, each tie and its neighbours.
+TEST(Convert, AgreesWithTheKitOnE4m3) {
+  std::vector<float> values(1U << 16U);
+  for (unsigned bits = 0; float& value : values) value = kFormats[0].widened(bits++);
+  std::vector<std::byte> codes(values.size());
+  convert(values.data(), DType::f32, codes.data(), DType::e4m3, values.size());
+  EXPECT_TRUE(codes == testkit::encoded(DType::e4m3, values));
+  std::vector<float> widened(values.size());
+  convert(codes.data(), DType::e4m3, widened.data(), DType::f32, values.size());
+  testkit::round_to(DType::e4m3, values);
+  EXPECT_TRUE(
+      std::ranges::equal(widened, values, [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }));
+}
+
 TEST(Convert, RefusesIntegersAndNullPointers) {
   float value = 0;
   EXPECT_EQ(refusal([&] { convert(&value, DType::i32, &value, DType::f32, 1); }),
-            "cannot convert i32 to f32: both must be f32, f16 or bf16");
+            "cannot convert i32 to f32: both must be f32, f16, bf16 or e4m3");
   EXPECT_EQ(refusal([&] { convert(nullptr, DType::f16, &value, DType::f32, 1); }), "from is null");
   EXPECT_EQ(refusal([&] { convert(&value, DType::f16, nullptr, DType::f32, 1); }), "to is null");
   EXPECT_NO_THROW(convert(nullptr, DType::f16, nullptr, DType::f32, 0));

@@ -1,5 +1,5 @@
-// Tests the host's refusals of bad lengths, offsets, pages and slots, word for word. The conformance cases judge the
-// GPUs.
+// Tests the host's refusals of bad lengths, offsets, pages, key indices and slots, word for word. The conformance cases
+// judge the GPUs.
 #include <gtest/gtest.h>
 
 #include <deque>
@@ -82,6 +82,21 @@ TEST_F(Indices, OnlyThePagesInUseMustBeGood) {
   EXPECT_EQ(answer_to_pages(freed, {.window = {.left = 2}}), kAccepted);
   EXPECT_EQ(answer_to_pages(freed, {.window = {.left = 3}}), "page_table[0][0] is -1, but k's pages are 0 to 2");
   EXPECT_EQ(answer_to_pages({.page_table = table({1, 3})}, {.causal = true, .q_offset = 3}), kAccepted);
+}
+
+TEST_F(Indices, AKeyIndexMustLieInItsSequence) {
+  // Each of two queries lists two of at most four keys.
+  const auto answer_to_lists = [&](const std::vector<int32_t>& lists, Operands with) {
+    with.key_indices = View(integers(lists).data(), DType::i32, {1, 1, 2, 2});
+    return answer({1, 1, 2, 8}, {1, 1, 4, 8}, with, {.causal = true});
+  };
+  EXPECT_EQ(answer_to_lists({3, -1, INT32_MIN, 0}, {}), kAccepted);
+  EXPECT_EQ(answer_to_lists({0, 1, 2, 4}, {}), "key_indices holds 4 for query 1 of sequence 0, which has only 4 keys");
+  EXPECT_EQ(answer_to_lists({0, 3, 1, 2}, {.kv_lengths = integers({3})}),
+            "key_indices holds 3 for query 0 of sequence 0, which has only 3 keys");
+  EXPECT_EQ(answer_to_lists({0, 1, 99, 99}, {.q_lengths = integers({1})}), kAccepted);
+  EXPECT_EQ(answer_to_lists({0, 1, 99, 99}, {.q_lengths = on_a_gpu(integers({1}))}), kAccepted);
+  EXPECT_NE(answer_to_lists({0, 1, 2, 4}, {.kv_lengths = on_a_gpu(integers({3}))}), kAccepted);
 }
 
 TEST_F(Indices, WhatDependsOnAGpusValuesGoesUnchecked) {

@@ -41,6 +41,23 @@ TEST(Memory, ACacheIsNeverCopied) {
   }
 }
 
+TEST(Memory, AQuantisedCacheIsNeverDecodedWhole) {
+  for (const Device& device : Device::all()) {
+    for (const testkit::Encoding& format : testkit::kQuantised) {
+      const auto with_pages = [&](int64_t rows, int64_t count) {
+        const View q(nullptr, DType::f16, {1, 2, rows, 96});
+        const View pool(nullptr, format.dtype, {count, 2, 16, format.bytes_of(96)});
+        const Operands operands{
+            .q = q, .k = pool, .v = pool, .out = q, .page_table = View(nullptr, DType::i32, {1, 4})};
+        return Plan(device, Pass::forward, {.k_format = format.format, .v_format = format.format}, operands)
+            .workspace_bytes();
+      };
+      for (const int64_t rows : {1, 40})
+        EXPECT_EQ(with_pages(rows, 4000), with_pages(rows, 40)) << device.name() << " " << format.name();
+    }
+  }
+}
+
 TEST(Memory, ManyTinySequencesNeedAboutAsMuchAsTheirOperands) {
   const Case spec{.name = "", .sizes = {3'000'000, 1, 2, 2, 8}, .dtype = DType::bf16};
   for (const Device& device : Device::all()) {

@@ -120,13 +120,68 @@ TEST_F(Validation, Sizes) {
 }
 
 TEST_F(Validation, DTypes) {
-  EXPECT_REFUSAL(with.k = view(k_shape, i32), "k is i32, but must be f32, f16 or bf16");
-  EXPECT_REFUSAL(with.v = view(k_shape, f16), "v is f16, but must be f32, as k is");
+  EXPECT_REFUSAL(with.k = view(k_shape, i32), "k is i32, but must be f32, f16, bf16 or e4m3");
+  EXPECT_REFUSAL(with.v = view(k_shape, f16), "the call succeeded, and memory was written");
+  EXPECT_REFUSAL(with.q = view(q_shape, e4m3), "k is f32, but must be e4m3, as q is");
+  EXPECT_REFUSAL((with.q = view(q_shape, e4m3), with.k = view(k_shape, e4m3)), "v is f32, but must be e4m3, as q is");
+  EXPECT_REFUSAL((with.q = view(q_shape, e4m3), with.k = with.v = view(k_shape, e4m3), with.out = view(q_shape, e4m3)),
+                 "out is e4m3, but must be f32 or bf16");
   EXPECT_REFUSAL(with.q = view(q_shape, f16), "q is f16, but must be f32, as k is");
   EXPECT_REFUSAL((with.k = with.v = view(k_shape, f16), with.q = view(q_shape, bf16)),
                  "q is bf16, but must be f32 or f16, as k is");
   EXPECT_REFUSAL(with.out = view(q_shape, bf16), "out is bf16, but must be f32");
   EXPECT_REFUSAL(with.lse = view({2, 4, 5}, f16), "lse is f16, but must be f32");
+}
+
+TEST_F(Validation, Formats) {
+  const auto blocks = [&](const View& k) {
+    with = {.q = view({1, 1, 2, 32}), .k = k, .v = view({1, 1, 2, 8}), .out = view({1, 1, 2, 8})};
+    options.k_format = Format::q8_0;
+  };
+  const Shape rows{1, 1, 2, 34};
+  EXPECT_REFUSAL(blocks(view(rows, u8)), "the call succeeded, and memory was written");
+  EXPECT_REFUSAL(with.k = view(k_shape, u8), "k is u8, but k_format does not say q8_0 or q4_0");
+  EXPECT_REFUSAL(options.v_format = Format::q4_0, "v is f32, but must be u8, since v_format is q4_0");
+  EXPECT_REFUSAL(options.k_format = static_cast<Format>(3), "k_format is 3, which is not q8_0 or q4_0");
+  EXPECT_REFUSAL(blocks(view({1, 1, 2, 32}, u8)), "k has rows of 32 bytes, but a q8_0 row is whole blocks of 34");
+  EXPECT_REFUSAL(blocks(view({1, 1, 2, 68}, u8)), "k has head dim 64 in 68 bytes of q8_0, which differs from q's 32");
+  EXPECT_REFUSAL(
+      blocks(View(view({}).data(), u8, rows, {0, 0, 35, 1})),
+      "k has strides (0, 0, 35, 1), but a q8_0 row's bytes must be contiguous, and begin at an even address");
+  EXPECT_REFUSAL(
+      blocks(View(view({}).data(), u8, rows, {0, 0, 68, 2})),
+      "k has strides (0, 0, 68, 2), but a q8_0 row's bytes must be contiguous, and begin at an even address");
+  EXPECT_REFUSAL(blocks(View(view({}).data(), u8, rows, {0, 0, 34, 1}, 1)),
+                 "k holds blocks, but its address is not a multiple of 2 bytes");
+  EXPECT_REFUSAL((with.v = view({2, 2, 6, 17 * 18}, u8), options.v_format = Format::q4_0),
+                 "v has head dim 544, outside 1 to 512");
+}
+
+TEST_F(Validation, Scales) {
+  const auto cache = [&] { with.k = with.v = view(k_shape, e4m3); };
+  EXPECT_REFUSAL((cache(), options.k_scale = 2, with.v_scales = view({2, 2})),
+                 "the call succeeded, and memory was written");
+  EXPECT_REFUSAL(options.k_scale = 2, "k_scale is given, but k is f32, and only e4m3 has a scale");
+  EXPECT_REFUSAL(with.v_scales = view({2}), "v_scales is given, but v is f32, and only e4m3 has a scale");
+  EXPECT_REFUSAL((cache(), options.q_scale = 2), "q_scale is given, but q is f32, and only e4m3 has a scale");
+  EXPECT_REFUSAL((cache(), options.k_scale = -1), "k_scale is -1, but must be a positive, finite f32");
+  EXPECT_REFUSAL((cache(), options.v_scale = NAN), "v_scale is nan, but must be a positive, finite f32");
+  EXPECT_REFUSAL((cache(), options.scale = 1e30, options.k_scale = 0x1p100),
+                 "scale, q_scale and k_scale multiply to 1.2676506002282294e+60, which is not a finite f32");
+  EXPECT_REFUSAL((cache(), options.k_scale = 2, with.k_scales = view({2})), "k_scale is 2, but k_scales is given too");
+  EXPECT_REFUSAL((cache(), with.k_scales = view({4})),
+                 "k_scales has shape (4), but must be (2) to match the batch and the KV heads");
+  EXPECT_REFUSAL((cache(), with.v_scales = view({2}, f16)), "v_scales is f16, but must be f32");
+}
+
+TEST_F(Validation, KeyIndices) {
+  EXPECT_REFUSAL(with.key_indices = view({2, 2, 5, 3}, i64), "key_indices is i64, but must be i32");
+  EXPECT_REFUSAL(with.key_indices = view({2, 4, 5, 3}, i32),
+                 "key_indices has shape (2, 4, 5, 3), but must be (2, 2, 5, 3) to match q and k");
+  EXPECT_REFUSAL(with.key_indices = view({2, 5, 3}, i32),
+                 "key_indices has shape (2, 5, 3), but needs 4 axes: batch, KV heads or 1, queries, keys");
+  EXPECT_REFUSAL((pack(), with.key_indices = view({1, 4, 3}, i32)),
+                 "key_indices has shape (1, 4, 3), but must be (1, 5, 3) to match q and k");
 }
 
 TEST_F(Validation, OptionalOperands) {
@@ -138,7 +193,7 @@ TEST_F(Validation, OptionalOperands) {
                  "mask has shape (6, 5), which does not broadcast to (2, 4, 5, 6): batch, heads, queries, keys");
   EXPECT_REFUSAL(with.bias = view({2, 5, 6}),
                  "bias has shape (2, 5, 6), which does not broadcast to (2, 4, 5, 6): batch, heads, queries, keys");
-  EXPECT_REFUSAL(with.bias = view({6}, f16), "bias is f16, but must be f32");
+  EXPECT_REFUSAL(with.bias = view({6}, bf16), "bias is bf16, but must be f32 or f16");
   EXPECT_REFUSAL(with.alibi_slopes = view({2}), "alibi_slopes has shape (2), but must be (4) to match q");
   EXPECT_REFUSAL(with.alibi_slopes = view({4, 2}), "alibi_slopes has shape (4, 2), but must be (2, 4) to match q");
   EXPECT_REFUSAL(with.sinks = view({2}), "sinks has shape (2), but must be (4) to match q's heads");
@@ -178,6 +233,17 @@ TEST_F(Validation, Backward) {
   EXPECT_REFUSAL((with.bias = view({1, 6}), with.dbias = view({5, 6})),
                  "dbias has shape (5, 6), but must be (1, 6) to match bias");
   EXPECT_REFUSAL(with.dsinks = view({4}), "dsinks is asked for, but there are no sinks");
+  EXPECT_REFUSAL(with.v = view(k_shape, f16), "v is f16, but must be f32 in backward, as k is");
+  EXPECT_REFUSAL(with.bias = view({6}, f16), "bias is f16, but must be f32");
+}
+
+TEST_F(Validation, WhatServesForwardOnly) {
+  pass = Pass::backward;
+  EXPECT_REFUSAL(with.k = view(k_shape, e4m3), "k is e4m3, but a quantised operand serves forward only");
+  EXPECT_REFUSAL((with.v = view({2, 2, 6, 18}, u8), options.v_format = Format::q4_0),
+                 "v is q4_0, but a quantised operand serves forward only");
+  EXPECT_REFUSAL(with.k_scales = view({2}), "k_scales is given, but k is f32, and only e4m3 has a scale");
+  EXPECT_REFUSAL(with.key_indices = view({2, 2, 5, 3}, i32), "key_indices is given, but it serves forward only");
 }
 
 TEST_F(Validation, PageTables) {

@@ -1,6 +1,8 @@
 """Tests what `anyattn bench` counts and reports. How fast anything is has no place here."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -84,6 +86,46 @@ def test_uneven_lengths_count_only_the_keys_in_use(cli, flags):
     assert row["error"]["wrong"] == 0 < row["error"]["checked"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "q_bytes", "key_bytes"),
+    [
+        ("--k-format q8_0 --v-format q4_0", 128, 68 + 36),
+        ("--v-format e4m3 --v-scale 3 --page-size 3", 128, 128 + 64),
+        ("--q-format e4m3 --layout bshd", 64, 64 + 64),
+    ],
+)
+def test_formats_count_their_own_bytes(cli, flags, q_bytes, key_bytes):
+    shape = ("--shape", "2,4,1,64", "--kv-heads", 2, "--kv-len", 50)
+    (row,) = cli.json(*QUICK, *shape, "--dtype", "bf16", *flags.split())["results"]
+    assert amount(row, "bytes") == pytest.approx(2 * 4 * (q_bytes + 128) + 2 * 2 * 50 * key_bytes)
+    assert row["error"]["wrong"] == 0 < row["error"]["checked"]
+
+
+def test_top_k_counts_the_listed_pairs(cli):
+    (row,) = cli.json(*QUICK, "--shape", "2,4,40,16", "--causal", "--top-k", 8, "--dtype", "f32")["results"]
+    assert amount(row, "flops") == pytest.approx(4 * 2 * 4 * sum(min(keys, 8) for keys in range(1, 41)) * 16)
+    assert row["error"]["wrong"] == 0 < row["error"]["checked"]
+
+
+def test_a_mixed_batch_is_the_work_of_its_two_parts(cli):
+    names = ("mixed-2k", "mixed-2k-first", "mixed-2k-rest")
+    mixed, *parts = cli.json(*QUICK, *names, "--dtype", "f16", "--no-transfers")["results"]
+    for name in ("flops", "bytes"):
+        assert amount(mixed, name) == pytest.approx(sum(amount(part, name) for part in parts))
+    assert mixed["error"]["wrong"] == 0
+    assert mixed["error"]["checked"] == sum(part["error"]["checked"] for part in parts)
+
+
+def test_the_serving_script_divides_times_from_one_run(cli):
+    script = Path(__file__).parents[2] / "benchmarks/serving_ratios.py"
+    flags = ["--workloads", "cache-8k", "cache-8k-q4_0", "--seconds", "0", "--no-error", "--cli", cli.binary]
+    printed = subprocess.check_output([sys.executable, script, *flags, "--json", cli.folder / "run.json"], text=True)
+    plain, quantised = json.loads((cli.folder / "run.json").read_text())["results"]
+    title, _, figure = printed.splitlines()[-1].rpartition(" ")
+    assert title.strip() == "small decode from q4_0, against 16 bits"
+    assert figure == f"{plain['seconds'] / quantised['seconds']:.2f}"
+
+
 def test_pages_serve_forward_and_lengths_both_passes(cli):
     def passes(*flags):
         rows = cli.json(*QUICK, "--shape", "2,2,40,16", "--dtype", "f32", *flags)["results"]
@@ -98,6 +140,9 @@ def test_pages_serve_forward_and_lengths_both_passes(cli):
     [
         ("--page-size 0", "--page-size is 0"),
         ("--page-size 4 --pass backward", "a paged cache serves forward only"),
+        ("--v-format q4_0", "v has head dim 16, but a q4_0 row is whole blocks of 32"),
+        ("--k-format e4m3 --pass backward", "a quantised operand serves forward only"),
+        ("--top-k -1", "--top-k is -1"),
         ("--kv-lengths 5,0", "--kv-lengths holds 0"),
         ("--kv-lengths 5,5,5", "--kv-lengths has 3 numbers, but custom has batch 2"),
     ],

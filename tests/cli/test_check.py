@@ -87,3 +87,17 @@ def test_checking_nothing_is_no_success(cli, flags, counted):
 )
 def test_bad_flags_are_refused(cli, flags, cause):
     assert cause in cli.refusal("check", *flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "described"),
+    [
+        ("--k-format q8_0 --v-format e4m3", "q8_0-k e4m3-v v_scale"),
+        ("--q-format e4m3 --top-k 9", "top-k=9 e4m3-q e4m3-k e4m3-v q_scale k_scale v_scale"),
+    ],
+)
+def test_a_shape_takes_formats_and_lists(cli, flags, described):
+    arguments = ("check", "--device", "cpu", "--dtype", "bf16", *flags.split())
+    assert "need --shape" in cli.refusal(*arguments)
+    assert cli(*arguments, "--shape", "1,2,40,32", "--list").stdout == f"shape/bf16 (B1 H2 L40 D32 bf16 {described})\n"
+    assert " passed, 0 failed, 0 skipped" in cli(*arguments, "--shape", "1,2,40,32").stdout.splitlines()[-1]

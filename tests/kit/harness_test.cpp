@@ -54,6 +54,11 @@ void expect_caught(const std::string& prefix, const Substitute& fault, const std
   }
 }
 
+void expect_failures(const std::string& prefix, const Substitute& fault) {
+  for (const Outcome& outcome : outcomes_of(prefix, fault))
+    EXPECT_EQ(outcome.status, Status::failed) << describe(outcome);
+}
+
 template <class Change>
 Substitute with_options(Change change) {
   return [=](Pass pass, Options options, const Operands& operands) {
@@ -93,20 +98,55 @@ TEST(Harness, CatchesEachLengthOffByOne) {
 }
 
 TEST(Harness, CatchesAPageTableReadWrongly) {
-  const auto expect_failures = [](const std::function<void(std::span<int32_t>)>& change) {
-    const auto substitute = [&](Pass pass, const Options& options, Operands operands) {
+  const auto with_table = [](const std::function<void(std::span<int32_t>)>& change) {
+    return [=](Pass pass, const Options& options, Operands operands) {
       const int32_t* given = first_element<int32_t>(operands.page_table);
       std::vector<int32_t> wrong(given, given + operands.page_table.element_count());
       change(wrong);
       operands.page_table = View(wrong.data(), DType::i32, operands.page_table.shape());
       run_on_cpu(pass, options, operands);
     };
-    for (const Outcome& outcome : outcomes_of("paged/size-16-q70/", substitute)) {
-      EXPECT_EQ(outcome.status, Status::failed) << describe(outcome);
-    }
   };
-  expect_failures([](std::span<int32_t> table) { table[1] = table[0]; });
-  expect_failures([](std::span<int32_t> table) { table[0] = -1; });
+  expect_failures("paged/size-16-q70/", with_table([](std::span<int32_t> table) { table[1] = table[0]; }));
+  expect_failures("paged/size-16-q70/", with_table([](std::span<int32_t> table) { table[0] = -1; }));
+}
+
+TEST(Harness, CatchesDecodedKeysRoundedTo16Bits) {
+  const auto through = [](DType dtype) {
+    return [=](Pass pass, Options options, Operands operands) {
+      Shape shape = operands.k.shape();
+      shape.back() = operands.q.shape().back();
+      std::vector<float> keys(View(nullptr, DType::f32, shape).element_count());
+      decode(Format::q8_0, first_element<std::byte>(operands.k), keys);
+      round_to(dtype, keys);
+      options.k_format = Format::by_dtype;
+      operands.k = View(keys.data(), DType::f32, shape);
+      run_on_cpu(pass, options, operands);
+    };
+  };
+  EXPECT_EQ(outcomes_of("quantised/q8_0-steep-q70/f16", through(DType::f32)).at(0).status, Status::passed);
+  expect_failures("quantised/q8_0-steep-q70/f16", through(DType::f16));
+  expect_failures("quantised/q8_0-steep-q70/bf16", through(DType::bf16));
+}
+
+TEST(Harness, CatchesTheScalesOfAnotherSequence) {
+  for (const auto scales : {&Operands::k_scales, &Operands::v_scales}) {
+    expect_failures("quantised/scales-per-sequence-q1/", [=](Pass pass, const Options& options, Operands operands) {
+      operands.*scales = View(first_element<float>(operands.*scales), DType::f32, {(operands.*scales).shape().back()});
+      run_on_cpu(pass, options, operands);
+    });
+  }
+}
+
+TEST(Harness, CatchesAListCutShortOrIgnored) {
+  expect_failures("top-k/k65/", [](Pass pass, const Options& options, Operands operands) {
+    operands.key_indices = operands.key_indices.sliced(3, 0, 64);
+    run_on_cpu(pass, options, operands);
+  });
+  expect_failures("top-k/k400/", [](Pass pass, const Options& options, Operands operands) {
+    operands.key_indices = {};
+    run_on_cpu(pass, options, operands);
+  });
 }
 
 TEST(Harness, CatchesALastBitThatDependsOnTheCall) {

@@ -41,8 +41,13 @@ std::vector<Operand> operands_of(CArguments& call) {
 bool break_form(const Operand& operand, Random& random) {
   anyattn_tensor& tensor = *operand.tensor;
   switch (random.between(0, 3)) {
-    case 0: tensor.dtype = random.pick({-1, 7, INT32_MAX}); return true;
-    case 1: tensor.dtype = tensor.dtype <= ANYATTN_BF16 ? ANYATTN_I32 : ANYATTN_F32; return true;
+    case 0: tensor.dtype = random.pick({-1, ANYATTN_U8 + 1, INT32_MAX}); return true;
+    case 1: {
+      const bool is_integer =
+          tensor.dtype == ANYATTN_I32 || tensor.dtype == ANYATTN_I64 || tensor.dtype == ANYATTN_BOOL;
+      tensor.dtype = is_integer ? ANYATTN_F32 : ANYATTN_I32;
+      return true;
+    }
     case 2: tensor.rank = random.pick({-1, 5, INT32_MIN, INT32_MAX}); return true;
     default:
       if (operand.is_required) tensor = {};
@@ -58,6 +63,7 @@ bool break_axis(const Operand& operand, Random& random) {
     case 0: tensor.shape[axis] = random.pick<int64_t>({-1, INT64_MIN, INT64_MAX}); return true;
     case 1:
       if (operand.name == "page_table" && axis == 1) return false;  // It may list any number of pages.
+      if (operand.name == "key_indices" && axis == tensor.rank - 1) return false;
       tensor.shape[axis] += 10'000;
       return true;
     case 2:
@@ -77,7 +83,7 @@ bool break_address(const Operand& operand, const Operand& q, Random& random) {
   switch (random.between(0, 2)) {
     case 0: tensor.data = nullptr; return true;
     case 1:
-      if (tensor.dtype == ANYATTN_BOOL) return false;
+      if (tensor.dtype == ANYATTN_BOOL || tensor.dtype == ANYATTN_E4M3) return false;
       ++tensor.byte_offset;
       return true;
     default:
@@ -106,7 +112,7 @@ const char* break_a_setting(CArguments& call, Random& random) {
   const int32_t negative = random.pick({-1, INT32_MIN});
   const auto wrong_size = random.pick<size_t>({0, 4, 97, SIZE_MAX});
   options.has_scale = options.has_window_left = options.has_window_right = 1;
-  switch (random.between(0, 15)) {
+  switch (random.between(0, 17)) {
     case 0: call.pass = random.pick({-1, 2, 256}); return "pass";
     case 1: options.size = wrong_size; return "options";
     case 2: call.operands.size = wrong_size; return "operands";
@@ -122,6 +128,8 @@ const char* break_a_setting(CArguments& call, Random& random) {
     case 12: options.threads = negative; return "threads";
     case 13: options.max_seqlen_k = negative; return "max_seqlen_k";
     case 14: options.kernel = "%s%n"; return "kernel";
+    case 15: options.k_format = random.pick({negative, ANYATTN_Q4_0 + 1}); return "k_format";
+    case 16: options.v_scale = random.pick<double>({NAN, INFINITY, -1, 1e-300}); return "v_scale";
     default: call.launch.thread_index = random.pick({negative, 1, INT32_MAX}); return "thread_index";
   }
 }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "testkit/cases/list.hpp"
 #include "testkit/cases/option_table.hpp"
 
 namespace anyattn::tests {
@@ -40,7 +41,8 @@ testkit::Storage random_storage(Random& random) {
 
 void scatter_operands(Case& spec, Random& random) {
   if (random.chance(0.2)) spec.storage = random_storage(random);
-  for (const char* operand : {"q", "k", "v", "out", "lse", "d_out", "dq", "dk", "dv", "mask", "bias", "dbias"}) {
+  for (const char* operand :
+       {"q", "k", "v", "out", "lse", "d_out", "dq", "dk", "dv", "mask", "bias", "dbias", "k_scales", "key_indices"}) {
     if (random.chance(0.1)) spec.storage_of[operand] = random_storage(random);
   }
 }
@@ -63,7 +65,12 @@ void spoil_device_values(Case& spec, Random& random) {
   if (spec.alibi == 0) spoil(lengths.q_offsets, sizes.kv_len, random);
   spoil(lengths.cu_seqlens_q, sizes.q_len, random);
   spoil(lengths.cu_seqlens_k, sizes.kv_len, random);
-  if (spec.paging) lengths.with_bad_page = {random.between(0, sizes.batch)};
+  // A call with both could be refused for either.
+  if (spec.top_k && (!spec.paging || random.chance(0.5))) {
+    spec.top_k->with_bad_index = {random.between(0, sizes.batch)};
+  } else if (spec.paging) {
+    lengths.with_bad_page = {random.between(0, sizes.batch)};
+  }
 }
 
 }  // namespace
@@ -83,6 +90,7 @@ Case random_case(uint64_t seed) {
   spec.options.threads = random.pick({0, 1, 3, 16});
   spec.options.max_seqlen_q = random.pick({0, 0, 1, 70, INT32_MAX});
   spec.options.max_seqlen_k = random.pick({0, 0, 1, 70, INT32_MAX});
+  if (random.chance(0.5)) spec.edit = testkit::sign_scales;
   scatter_operands(spec, random);
   if (spec.sizes.batch > 0 && random.chance(0.35)) spoil_device_values(spec, random);
   return spec;
