@@ -146,7 +146,7 @@ void add_run_flags(CLI::App& app, RunFlags& flags) {
       ->option_text("TEXT");
   list(app.add_option("--ignore", inputs.ignore, "Leave out these tensors of the archives"))->option_text("TENSOR,...");
   dtype(app.add_option("--dtype", inputs.dtype, "Round q, k, v and d_out to this (default: as stored)"));
-  dtype(app.add_option("--out-dtype", flags.out_dtype, "Type of out: f32 or k's (default: q's)"));
+  dtype(app.add_option("--out-dtype", flags.out_dtype, "Type of out: f32 or that of the products (default: q's)"));
   app.add_flag("--bias-grad", flags.bias_grad, "Also compute dbias");
   add_attention_flags(app, flags.options);
   add_format_flags(app, inputs.formats, flags.options);

@@ -16,11 +16,6 @@ bool are_good(const std::vector<int32_t>& offsets, int64_t rows) {
   return std::ranges::is_sorted(offsets) && offsets.front() >= 0 && offsets.back() <= rows && !are_lengths;
 }
 
-const char* bad_offsets(const Inputs& inputs) {
-  if (!are_good(inputs.lengths.cu_seqlens_q, inputs.q.extents()[2])) return "cu_seqlens_q";
-  return are_good(inputs.lengths.cu_seqlens_k, inputs.k.extents()[2]) ? nullptr : "cu_seqlens_k";
-}
-
 Span span_of(int64_t number, int64_t rows, const std::vector<int32_t>& offsets, const std::vector<int32_t>& lengths) {
   Span span{.batch_index = number, .first = 0, .capacity = rows};
   if (!offsets.empty())
@@ -57,9 +52,11 @@ bool has_bad_key_index(const Inputs& inputs, const Sequence& sequence) {
   return false;
 }
 
+bool has_bad_length(const Span& span) { return span.length < 0 || span.length > span.capacity; }
+
 const char* bad_operand_of(const Inputs& inputs, const Sequence& sequence) {
-  if (sequence.queries.length < 0 || sequence.queries.length > sequence.queries.capacity) return "q_lengths";
-  if (sequence.keys.length < 0 || sequence.keys.length > sequence.keys.capacity) return "kv_lengths";
+  if (has_bad_length(sequence.queries)) return "q_lengths";
+  if (has_bad_length(sequence.keys)) return "kv_lengths";
   if (sequence.start < 0 || sequence.start > sequence.keys.length) return "kv_starts";
   if (has_bad_page(inputs, sequence)) return "page_table";
   return has_bad_key_index(inputs, sequence) ? "key_indices" : nullptr;
@@ -102,18 +99,23 @@ double ScaledOperand::scale(const Inputs& inputs, int64_t sequence, int64_t kv_h
   return inputs.options.*number == 0 ? 1 : inputs.options.*number;
 }
 
+bool has_bad_offsets(const Inputs& inputs) {
+  return !are_good(inputs.lengths.cu_seqlens_q, inputs.q.extents()[2]) ||
+         !are_good(inputs.lengths.cu_seqlens_k, inputs.k.extents()[2]);
+}
+
 std::vector<Sequence> sequences_of(const Inputs& inputs) {
   const auto whole = [](const Array<float>& array, int64_t number) {
     const Index& extents = array.extents();
     return Span{.batch_index = extents[0] == 1 ? 0 : number, .capacity = extents[2], .length = extents[2]};
   };
-  const bool has_bad_offsets = bad_offsets(inputs) != nullptr;
+  const bool are_all_bad = has_bad_offsets(inputs);
   std::vector<Sequence> sequences;
   for (int64_t number = 0; number < sequence_count(inputs); ++number) {
     Sequence& sequence =
-        sequences.emplace_back(has_bad_offsets ? Sequence{number, whole(inputs.q, number), whole(inputs.k, number)}
-                                               : given_sequence(inputs, number));
-    sequence.is_bad = has_bad_offsets || bad_operand_of(inputs, sequence) != nullptr;
+        sequences.emplace_back(are_all_bad ? Sequence{number, whole(inputs.q, number), whole(inputs.k, number)}
+                                           : given_sequence(inputs, number));
+    sequence.is_bad = are_all_bad || bad_operand_of(inputs, sequence) != nullptr;
     for (Span* span : {&sequence.queries, &sequence.keys})
       span->length = std::clamp<int64_t>(span->length, 0, span->capacity);
   }
@@ -121,8 +123,13 @@ std::vector<Sequence> sequences_of(const Inputs& inputs) {
 }
 
 std::string bad_operand(const Inputs& inputs) {
-  if (const char* name = bad_offsets(inputs)) return name;
-  for (const std::string_view wanted : {"q_lengths", "kv_lengths", "kv_starts", "page_table", "key_indices"}) {
+  const Lengths& given = inputs.lengths;
+  if (!are_good(given.cu_seqlens_q, inputs.q.extents()[2])) return "cu_seqlens_q";
+  for (int64_t number = 0; number < sequence_count(inputs); ++number) {
+    if (has_bad_length(span_of(number, inputs.q.extents()[2], given.cu_seqlens_q, given.q_lengths))) return "q_lengths";
+  }
+  if (has_bad_offsets(inputs)) return "cu_seqlens_k";
+  for (const std::string_view wanted : {"kv_lengths", "kv_starts", "page_table", "key_indices"}) {
     for (int64_t number = 0; number < sequence_count(inputs); ++number) {
       const char* name = bad_operand_of(inputs, given_sequence(inputs, number));
       if (name != nullptr && name == wanted) return name;

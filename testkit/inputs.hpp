@@ -97,6 +97,8 @@ struct Sequence {
 
 std::vector<Sequence> sequences_of(const Inputs& inputs);
 
+bool has_bad_offsets(const Inputs& inputs);
+
 // Returns the name of the first operand with a bad length, offset, page number or key index, or an empty string.
 std::string bad_operand(const Inputs& inputs);
 

@@ -5,13 +5,8 @@
 namespace anyattn::cli {
 
 void describe_output(Operands& operands, const Options& options, std::optional<DType> dtype, bool with_lse) {
-  Shape shape = operands.q.shape();
-  if (!shape.empty() && operands.v.rank() > 0) shape.back() = operands.v.shape().back();
-  if (!shape.empty() && options.v_format != Format::by_dtype)
-    shape.back() =
-        shape.back() / Encoding(options.v_format).bytes_of(testkit::kBlockElements) * testkit::kBlockElements;
-  const DType of_q = operands.q.dtype() == DType::e4m3 ? DType::bf16 : operands.q.dtype();
-  operands.out = View(nullptr, dtype.value_or(of_q), shape);
+  operands.out =
+      View(nullptr, dtype.value_or(out_dtype(operands.q)), out_shape(operands.q, operands.v, options.v_format));
   if (with_lse) operands.lse = View(nullptr, DType::f32, lse_shape(operands.q, options.layout));
 }
 

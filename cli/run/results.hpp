@@ -13,7 +13,7 @@
 
 namespace anyattn::cli {
 
-// out has q's type unless `dtype` is given.
+// out has q's type, or bf16 for an e4m3 q, unless `dtype` is given.
 void describe_output(Operands& operands, const Options& options, std::optional<DType> dtype, bool with_lse);
 void describe_gradients(Operands& operands, bool with_dbias);
 

@@ -32,6 +32,17 @@ inline Shape lse_shape(const View& rows, Layout layout) {
   return layout == Layout::bshd ? Shape{shape[0], shape[2], shape[1]} : Shape{shape[0], shape[1], shape[2]};
 }
 
+// Gives the shape of the out that goes with q and v. The last axis of a v in blocks counts bytes.
+inline Shape out_shape(const View& q, const View& v, Format v_format = Format::by_dtype) {
+  Shape shape = q.shape();
+  if (q.rank() == 0 || v.rank() == 0) return shape;  // The library then refuses them by name.
+  shape.back() = v.shape().back();
+  if (v_format != Format::by_dtype) shape.back() = shape.back() / (v_format == Format::q8_0 ? 34 : 18) * 32;
+  return shape;
+}
+
+inline DType out_dtype(const View& q) { return q.dtype() == DType::e4m3 ? DType::bf16 : q.dtype(); }
+
 class Attention {
  public:
   explicit Attention(Device device, Options options = {}) : device_(std::move(device)), options_(std::move(options)) {}
@@ -40,9 +51,8 @@ class Attention {
   [[nodiscard]] Output forward(const View& q, const View& k, const View& v, Operands more = {}) const {
     Output result;
     if (q) {
-      Shape out_shape = q.shape();
-      if (q.rank() > 0 && v.rank() > 0) out_shape.back() = v.shape().back();
-      result = {{device_, out_shape, q.dtype()}, {device_, lse_shape(q, options_.layout), DType::f32}};
+      result = {{device_, out_shape(q, v, options_.v_format), out_dtype(q)},
+                {device_, lse_shape(q, options_.layout), DType::f32}};
     }
     more.q = q;
     more.k = k;
@@ -89,7 +99,8 @@ class Attention {
   Options options_;
 };
 
-// Refuses bad lengths, varlen offsets and page numbers in host memory. anyattn.h says which operands it reads.
+// Refuses bad lengths, varlen offsets, page numbers and key indices in host memory. anyattn.h says which operands it
+// reads.
 inline void check_indices(Pass pass, const Options& options, const Operands& operands) {
   const anyattn_options c_options = options.c();
   const anyattn_operands c_operands = operands.c();

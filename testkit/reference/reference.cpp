@@ -164,7 +164,7 @@ Reference reference(const Inputs& inputs, Pass pass, const Sample& sample) {
   results.dbias = finished(totals.dbias, inputs.dtype);
   results.dsinks = finished(totals.dsinks, inputs.dtype);
   for (const Sequence& sequence : sequences) {
-    if (sequence.is_bad) spoil(results, sequence, bad_operand(inputs).starts_with("cu_seqlens"));
+    if (sequence.is_bad) spoil(results, sequence, has_bad_offsets(inputs));
   }
   return results;
 }

@@ -20,6 +20,25 @@ TEST(Cache, OnePlanServesItAsItGrows) {
   }
 }
 
+// One query over one key gives that key's value, which each format holds exactly here.
+TEST(Cache, ForwardSizesItsOutputForEachFormat) {
+  const Device cpu = Device::open("cpu");
+  std::vector<float> values(64);
+  values[3] = values[40] = -254;
+  const Tensor row = Tensor::from_host(cpu, values, {1, 1, 1, 64});
+  const Tensor slot = Tensor::from_host(cpu, std::vector<int32_t>{0}, {1, 1});
+  for (const auto& [format, bytes] : {std::pair{Format::q8_0, 68}, {Format::q4_0, 36}}) {
+    const Tensor cache(cpu, {1, 1, 1, bytes}, DType::u8);
+    append_kv(cpu, cache, {}, row, {}, slot, Layout::bhsd, nullptr, {.k_format = format});
+    EXPECT_EQ(Attention(cpu, {.k_format = format, .v_format = format}).forward(row, cache, cache).out.to_host(),
+              values);
+  }
+  const Tensor fp8 = Tensor::from_host(cpu, std::vector<float>{1, -2}, {1, 1, 1, 2}, DType::e4m3);
+  const Tensor out = Attention(cpu, {.v_scale = 3}).forward(fp8, fp8, fp8).out;
+  EXPECT_EQ(out.dtype(), DType::bf16);
+  EXPECT_EQ(out.to_host(), (std::vector<float>{3, -6}));
+}
+
 class AppendRefusal : public testing::Test {
  protected:
   struct Arguments {

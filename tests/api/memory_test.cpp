@@ -93,10 +93,10 @@ TEST(Memory, GrowsLinearlyWithEveryOption) {
     for (Case spec : cases_with_options()) {
       for (const Pass pass : {Pass::forward, Pass::backward}) {
         if (pass == Pass::backward && !spec.has_backward()) continue;
-        // At these lengths even one byte for each tile of scores would show.
-        spec.sizes.q_len = spec.sizes.kv_len = 1 << 20;
+        // At these lengths even one byte for each tile of scores would show. Every page size in the cases divides them.
+        spec.sizes.q_len = spec.sizes.kv_len = 5 << 18;
         const uint64_t shorter = workspace_bytes(device, pass, spec);
-        spec.sizes.q_len = spec.sizes.kv_len = 1 << 24;
+        spec.sizes.q_len = spec.sizes.kv_len = 5 << 22;
         EXPECT_LE(workspace_bytes(device, pass, spec), 17 * shorter) << device.name() << " " << describe(spec);
       }
     }

@@ -135,7 +135,8 @@ TEST_F(Validation, DTypes) {
 
 TEST_F(Validation, Formats) {
   const auto blocks = [&](const View& k) {
-    with = {.q = view({1, 1, 2, 32}), .k = k, .v = view({1, 1, 2, 8}), .out = view({1, 1, 2, 8})};
+    with = {
+        .q = view({1, 1, 2, 32}), .k = k, .v = view({1, 1, 2, 8}), .out = view({1, 1, 2, 8}), .lse = view({1, 1, 2})};
     options.k_format = Format::q8_0;
   };
   const Shape rows{1, 1, 2, 34};

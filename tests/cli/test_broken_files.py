@@ -56,7 +56,7 @@ BROKEN = {
     "more than 1000000 values": with_length(b'{"q":[' + b"0," * 1_000_000 + b"0]}"),
     "tensor q: its data needs 8 bytes": safetensors_of(data=bytes(4)),
     "tensor q: float32 of shape (3) needs 12 bytes": safetensors_of(shape=[3]),
-    'tensor q: dtype "F8_E4M3" is not': safetensors_of(dtype="F8_E4M3"),
+    'tensor q: dtype "F8_E5M2" is not': safetensors_of(dtype="F8_E5M2"),
     "data_offsets (8, 0) is not a range": safetensors_of(data_offsets=[8, 0]),
     "tensors overlap": safetensors_of(others={"k": {"data_offsets": [4, 8]}}),
     "1 bytes follow the last tensor": safetensors_of(data=bytes(9)),

@@ -173,7 +173,7 @@ def test_the_values_of_a_mask_say_what_it_is(cli, qkv, name, values, role):
         ("seq_lens", np.array([3, 4]), "its meaning is unclear"),
         *(
             (name, np.array([3, 4]), "its meaning is unclear")
-            for name in ("cache_batch_idx", "nonpad_kv_seqlen", "kv_len", "attnmask", "s_aux", "kv_indptr", "k_scale")
+            for name in ("cache_batch_idx", "nonpad_kv_seqlen", "kv_len", "attnmask", "s_aux", "kv_indptr", "kv_scale")
         ),
         *((name, np.array([3, 4]), "its meaning is unclear") for name in ("kv_start", "key_starts", "start_pos")),
         *((name, np.array([3, 4]), "its meaning is unclear") for name in ("left_pad", "seq_idx", "page_ids", "k_new")),
