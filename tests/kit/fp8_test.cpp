@@ -37,7 +37,7 @@ class Model {
   Model(const Inputs& inputs, Fault fault) : inputs_(inputs), fault_(fault) {}
 
   // Returns lse.
-  float row(int64_t head, int64_t row, std::span<float> out) const {
+  [[nodiscard]] float row(int64_t head, int64_t row, std::span<float> out) const {
     const int64_t kv_head = head / (inputs_.q.extents()[1] / inputs_.k.extents()[1]);
     std::vector<double> p = scores(head, kv_head, row);
     const double largest = std::ranges::max(p);
