@@ -69,11 +69,15 @@ void choose_forward_blocks(const Extent& extent, Config& config) {
     config.block_kv = kInvariantKeyBlock;
     return;
   }
-  config.block_kv = largest_block(kKeyBlocks, extent.keys, [&](int size) {
-    // Nothing is packed for few queries, and longer runs of keys stream faster.
-    if (extent.sharing <= config.routines.gemm.decode_rows) return size * extent.row_bytes <= cache;
+  // Nothing is packed for few queries, and longer runs of keys stream faster.
+  const int for_decode =
+      largest_block(kKeyBlocks, extent.keys, [&](int size) { return size * extent.row_bytes <= cache; });
+  const int for_prefill = largest_block(kKeyBlocks, extent.keys, [&](int size) {
     return size <= kWidestForwardStrip && size * extent.row_bytes <= cache / 4;
   });
+  config.block_kv = extent.sharing <= config.routines.gemm.decode_rows ? for_decode : for_prefill;
+  if (config.problem.has(core::Feature::varlen) || config.problem[core::Operand::q_lengths])
+    config.decode_block_kv = for_decode;
 }
 
 // A block of keys keeps K, K^T, V^T, dK and dV in the cache.
@@ -119,6 +123,7 @@ Config choose_config(const core::Problem& problem, const Routines& routines, int
   tuning_of(problem.pass).choose_blocks(extent, config);
   if (problem.block_q != 0) config.block_q = problem.block_q;
   if (problem.block_kv != 0) config.block_kv = problem.block_kv;
+  if (problem.block_kv != 0 || config.decode_block_kv == 0) config.decode_block_kv = config.block_kv;
   return config;
 }
 
@@ -134,7 +139,7 @@ void shrink_workspace(Config& config) {
   if (can_lower_q && (!can_lower_kv || config.block_q > config.block_kv)) {
     config.block_q = next_smaller(kQueryBlocks, config.block_q);
   } else if (can_lower_kv) {
-    config.block_kv = next_smaller(kKeyBlocks, config.block_kv);
+    config.decode_block_kv = config.block_kv = next_smaller(kKeyBlocks, config.block_kv);
   } else {
     config.threads -= divide_up(config.threads, 8);
   }

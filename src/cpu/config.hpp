@@ -23,6 +23,8 @@ struct Config {
   int threads;   // More threads than this are not worth using.
   int block_q;   // A forward task has this many queries, and so has a backward strip.
   int block_kv;  // This many keys are packed at a time.
+  // The decode GEMMs take this many keys at a time. It exceeds block_kv only where decode may come with prefill.
+  int decode_block_kv = block_kv;
 };
 
 Config choose_config(const core::Problem& problem, const Routines& routines, int available_threads);

@@ -16,6 +16,9 @@ ForwardMainloop::ForwardMainloop(const Call& call, Arena& arena)
       q_(arena.tile(call.block_q, call.problem.head_dim)),
       lse_(arena.array<float>(call.block_q)),
       scores_(call, gemm_.forward_rows, arena),
+      decode_scores_(call.decode_block_kv == call.block_kv
+                         ? scores_
+                         : Scores(call, gemm_.decode_rows, call.decode_block_kv, arena)),
       kt_(call, Operand::k, call.problem.k_format, Transpose::yes, arena),
       v_(call, Operand::v, call.problem.v_format, Transpose::no, arena),
       q_pack_buffer_(arena.pack_buffer(call.block_q, call.problem.head_dim)),
@@ -66,10 +69,10 @@ void ForwardMainloop::run_prefill(const ForwardTask& task, const Matrix& q_rows,
 
 void ForwardMainloop::run_decode(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax) const {
   const Strip strip(queries_, q_rows.rows);
-  const Range blocks = rules::tiles_touching(task.keys, call_.block_kv);
-  for (int index = blocks.lo; index < blocks.hi; ++index) {
+  for (int first = task.keys.lo - task.keys.lo % call_.block_kv; first < task.keys.hi; first += call_.decode_block_kv) {
     checkpoint();
-    const TileInfo tile = scores_.visible_tile(task.group, strip, block_of(index, call_.block_kv, task.keys.hi));
+    const Range block{first, std::min(first + call_.decode_block_kv, task.keys.hi)};
+    const TileInfo tile = decode_scores_.visible_tile(task.group, strip, block);
     if (!is_empty(tile.keys)) add_decode_tile(tile, q_rows, softmax);
   }
 }
@@ -83,7 +86,8 @@ void ForwardMainloop::run_listed(const ForwardTask& task, const Matrix& q_rows, 
     const Panel q = packs ? gemm_.pack_a(q_heads, q_pack_buffer_) : Panel{};
     for (Range places = task.keys; !is_empty(places);) {
       checkpoint();
-      TileInfo tile = scores_.listed_tile(task.group, Strip(queries_ + first, heads), places);
+      TileInfo tile =
+          (packs ? scores_ : decode_scores_).listed_tile(task.group, Strip(queries_ + first, heads), places);
       if (is_empty(tile.keys)) continue;
       if (!packs) {
         add_decode_tile(tile, q_heads, softmax.from(first));
@@ -118,13 +122,13 @@ void ForwardMainloop::add_packed_tile(const TileInfo& tile, const Panel& q, int 
 void ForwardMainloop::add_decode_tile(const TileInfo& tile, const Matrix& q_rows, const OnlineSoftmax& softmax) const {
   // GEMM 1 computes S = Q K^T.
   const Tile q{reinterpret_cast<float*>(q_rows.data), q_rows.row_stride};
-  routines_.decode_qk({q, tile.rows(), kt_.list(tile), scores_.products()});
-  const ScoreTile s = scores_.modify(tile);
+  routines_.decode_qk({q, tile.rows(), kt_.list(tile), decode_scores_.products()});
+  const ScoreTile s = decode_scores_.modify(tile);
 
   // The online softmax replaces S by P = exp(S - max), and rescales O to the new max.
   routines_.online_softmax(s, softmax);
   const Tile p = s.values;
-  scores_.apply_dropout(tile, p);
+  decode_scores_.apply_dropout(tile, p);
 
   // GEMM 2 computes O += P V.
   routines_.decode_pv({p, tile.rows(), v_.list(tile), softmax.o});

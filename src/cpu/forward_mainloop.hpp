@@ -45,6 +45,7 @@ class ForwardMainloop {
   Tile q_;
   float* lse_;
   Scores scores_;
+  Scores decode_scores_;  // It shares the memory of scores_, unless it takes more keys.
   KvLoader kt_;
   KvLoader v_;
   std::byte* q_pack_buffer_;

@@ -28,7 +28,7 @@ KvLoader::KvLoader(const Call& call, Operand operand, core::Format format, Trans
       format_(traits_of(format)),
       dim_(operand == Operand::k ? call.problem.head_dim : call.problem.value_dim),
       transpose_(transpose),
-      rows_(arena.array<const std::byte*>(call.block_kv + kRowsAhead)),
+      rows_(arena.array<const std::byte*>(call.decode_block_kv + kRowsAhead)),
       gathered_(arena.array<std::byte>(call.block_kv * gathered_bytes(call.problem, format_, dim_))),
       pack_buffer_(transpose == Transpose::yes ? arena.pack_buffer(dim_, call.block_kv)
                                                : arena.pack_buffer(call.block_kv, dim_)) {}

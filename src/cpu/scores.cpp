@@ -16,14 +16,15 @@ Matrix row_of(const Tensor& mask_or_bias, const TileInfo& tile, Query query) {
 
 }  // namespace
 
-Scores::Scores(const Call& call, int strip_rows, Arena& arena)
+Scores::Scores(const Call& call, int strip_rows, int block_keys, Arena& arena)
     : call_(call),
       routines_(call.routines),
       is_plain_(call.problem.has_plain_scores()),
-      s_(arena.tile(strip_rows, call.block_kv)),
-      tanh_values_(arena.tile(call.problem.has(Feature::softcap) ? strip_rows : 0, call.block_kv)),
-      bias_row_(arena.row(call.block_kv)),
-      listed_(arena.array<int>(call.problem.has(Feature::key_indices) ? call.block_kv : 0)) {}
+      block_keys_(block_keys),
+      s_(arena.tile(strip_rows, block_keys)),
+      tanh_values_(arena.tile(call.problem.has(Feature::softcap) ? strip_rows : 0, block_keys)),
+      bias_row_(arena.row(block_keys)),
+      listed_(arena.array<int>(call.problem.has(Feature::key_indices) ? block_keys : 0)) {}
 
 int Scores::strip_height(const GqaGroup& group, QueryRange queries, Range block) const {
   const Range rows = group.rows_of(queries);
@@ -61,7 +62,7 @@ TileInfo Scores::listed_tile(const GqaGroup& group, Strip strip, Range& places) 
   const Range visible = rules::keys_of_row(sequence.band, row);
   const int32_t* const list = indices.at<int32_t>(sequence.batch_index, group.kv_head, sequence.rows.lo + row);
   int count = 0;
-  for (; !is_empty(places) && count < call_.block_kv; ++places.lo) {
+  for (; !is_empty(places) && count < block_keys_; ++places.lo) {
     const int key = list[places.lo * indices.stride.column];
     listed_[count] = key;
     count += rules::contains(visible, key) ? 1 : 0;

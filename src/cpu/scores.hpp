@@ -8,7 +8,8 @@ namespace anyattn::cpu {
 // Makes one tile of S at a time for both passes, with every option that shapes it.
 class Scores {
  public:
-  Scores(const Call& call, int strip_rows, Arena& arena);
+  Scores(const Call& call, int strip_rows, Arena& arena) : Scores(call, strip_rows, call.block_kv, arena) {}
+  Scores(const Call& call, int strip_rows, int block_keys, Arena& arena);
 
   // Says how many of `queries` make one strip: all of them, or fewer where the band's edge crosses `block`.
   [[nodiscard]] int strip_height(const GqaGroup& group, QueryRange queries, Range block) const;
@@ -46,6 +47,7 @@ class Scores {
   const Call& call_;
   const Routines& routines_;
   bool is_plain_;
+  int block_keys_;
   Tile s_;
   Tile tanh_values_;
   Tile bias_row_;

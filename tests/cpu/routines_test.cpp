@@ -97,6 +97,68 @@ TEST_P(EachTarget, LoadsEvery16BitValueExactly) {
   }
 }
 
+// Multiplying by the rows of an identity makes each decode GEMM give back the elements of one row of K or V.
+void expect_decode_gemms_to_read(const Routines& routines, const RowList& one_row, const std::vector<float>& expected) {
+  const int dim = one_row.columns;
+  const std::vector<const std::byte*> rows(1 + kRowsAhead, one_row.rows[0]);
+  const RowList list{rows.data(), 1, dim, one_row.format};
+  std::vector<float> identity(dim * dim);
+  std::vector<float> ones(dim * kCacheLineFloats, 1);
+  for (int index = 0; index < dim; ++index) identity[index * dim + index] = 1;
+  for (const int queries : {1, 2, 3, dim}) {
+    std::vector<float> s(dim);
+    std::vector<float> o(dim * dim);
+    routines.decode_qk({{identity.data(), dim}, queries, list, {s.data(), 1}});
+    routines.decode_pv({{ones.data(), kCacheLineFloats}, queries, list, {o.data(), dim}});
+    for (int query = 0; query < queries; ++query) {
+      ASSERT_EQ(s[query], expected[query]) << query;
+      ASSERT_EQ(std::vector(&o[query * dim], &o[query * dim] + dim), expected) << query;
+    }
+  }
+}
+
+TEST_P(EachTarget, ReadsEveryE4m3Exactly) {
+  constexpr int kCodes = 256;
+  std::vector<uint8_t> codes(kCodes);
+  std::iota(codes.begin(), codes.end(), 0);
+  auto* const row = reinterpret_cast<std::byte*>(codes.data());
+  std::vector<float> loaded(kCodes);
+  std::vector<float> as_blocks(kCodes);
+  routines().load({row, DType::e4m3, 1, kCodes, 0, 1}, {loaded.data(), 0});
+  routines().load_blocks({&row, 1, kCodes, core::Format::e4m3}, {as_blocks.data(), 0});
+  for (int code = 0; code < kCodes; ++code) {
+    ASSERT_TRUE(same(loaded[code], rules::widen_e4m3(code)) && same(as_blocks[code], loaded[code])) << code;
+  }
+  for (const int nan : {0x7f, 0xff}) loaded[nan] = codes[nan] = 0;
+  expect_decode_gemms_to_read(routines(), {&row, 1, kCodes, core::Format::e4m3}, loaded);
+}
+
+TEST_P(EachTarget, ReadsEveryCodeOfABlockExactly) {
+  for (const core::Format format : {core::Format::q8_0, core::Format::q4_0}) {
+    const int code_bytes = traits_of(format).block_bytes - 2;
+    std::vector<uint8_t> bytes;
+    std::vector<float> expected;
+    for (int first = 0; first < 256; first += code_bytes) {
+      // The first d is subnormal, and later ones are of either sign.
+      const auto d_bits = static_cast<uint16_t>((first * 0x71 + 0x3ff) | (first / code_bytes % 2) << 15);
+      const float d = core::load_float(&d_bits, DType::f16, 0);
+      bytes.insert(bytes.end(), {static_cast<uint8_t>(d_bits), static_cast<uint8_t>(d_bits >> 8U)});
+      for (int index = 0; index < code_bytes; ++index) bytes.push_back(first + index);
+      for (int index = 0; index < rules::kBlockElements; ++index) {
+        const int byte = first + index % code_bytes;
+        const int nibble = index < code_bytes ? byte % 16 : byte / 16;
+        expected.push_back(d * (format == core::Format::q8_0 ? static_cast<int8_t>(byte) : nibble - 8));
+      }
+    }
+    const auto* const row = reinterpret_cast<const std::byte*>(bytes.data());
+    const RowList list{&row, 1, static_cast<int>(expected.size()), format};
+    std::vector<float> loaded(expected.size());
+    routines().load_blocks(list, {loaded.data(), 0});
+    EXPECT_EQ(loaded, expected);
+    expect_decode_gemms_to_read(routines(), list, expected);
+  }
+}
+
 TEST_P(EachTarget, StoresRoundToNearestEvenAndOverflowToInfinity) {
   std::vector<float> values(kCount);
   std::vector<uint16_t> bits(kCount);

@@ -26,6 +26,13 @@ void count_gemm(const Gemm& gemm) {
   kBaselineRoutines.gemm.multiply(gemm);
 }
 
+int64_t decode_multiply_adds = 0;
+
+void count_decode_qk(const DecodeGemm& gemm) {
+  decode_multiply_adds += int64_t{gemm.queries} * gemm.b.count * gemm.b.columns;
+  kBaselineRoutines.decode_qk(gemm);
+}
+
 // Runs one head of zeros on one thread.
 class Head : public DenseOperands {
  public:
@@ -35,16 +42,17 @@ class Head : public DenseOperands {
     fill(lse, {1, 1, length}, 0);
   }
 
-  // Counts the pairs that the pass multiplies.
+  // Counts the pairs that the pass multiplies in packed panels.
   double pairs(core::Pass pass) {
     const core::Problem problem = core::Problem::validated(pass, options, operands());
     Routines counting = kBaselineRoutines;
     counting.gemm.multiply = count_gemm;
+    counting.decode_qk = count_decode_qk;
     const Config config = choose_config(problem, counting, 1);
     const bool forward = pass == core::Pass::forward;
     const auto prepared = forward ? prepare_forward(config) : prepare_backward(config);
     std::vector<std::byte> workspace(prepared->workspace_bytes);
-    multiply_adds = 0;
+    multiply_adds = decode_multiply_adds = 0;
     prepared->run(buffers(), {.workspace = {workspace.data()}});
     return static_cast<double>(multiply_adds) / kDim / (forward ? 2 : 5);
   }
@@ -108,6 +116,40 @@ TEST(Work, IsLinearWithADocumentMask) {
     head.set(Operand::mask, ANYATTN_BOOL, {head.length, head.length}, mask);
     return head.length * kDocument;
   });
+}
+
+TEST(Work, FollowsTheKeysThatARowListsAndSees) {
+  constexpr int kListed = 4;
+  for (const bool packs : {false, true}) {
+    Head head(20 * kDocument);
+    std::vector<int> indices;
+    for (int row = 0; row < head.length; ++row) {
+      indices.insert(indices.end(), {row, -1, row + 1 < head.length ? row + 1 : -1, row > 0 ? 0 : -1});
+    }
+    head.set(Operand::key_indices, ANYATTN_I32, {1, 1, head.length, kListed}, indices);
+    head.options.causal = 1;
+    head.options.batch_invariant = packs ? 1 : 0;
+    const double packed = head.pairs(core::Pass::forward);
+    EXPECT_EQ(packs ? packed : 1.0 * decode_multiply_adds / kDim, 2 * head.length - 1);
+  }
+}
+
+// There is no max_seqlen_q, so only the offsets say that all but the first sequence are decoding.
+TEST(Work, OfAMixedBatchFollowsEachSequence) {
+  constexpr int kSequences = 9;
+  constexpr int kRows = kDocument + kSequences - 1;
+  Head head(kRows);
+  for (const Operand operand : {Operand::q, Operand::out}) head.fill(operand, {kRows, 1, kDim}, 0);
+  for (const Operand operand : {Operand::k, Operand::v}) head.fill(operand, {kSequences, 1, 1000, kDim}, 0);
+  head.fill(Operand::lse, {1, kRows}, 0);
+  std::vector<int> offsets{0};
+  std::vector<int> lengths{500};
+  for (int row = kDocument; row <= kRows; ++row) offsets.push_back(row);
+  lengths.resize(kSequences, 900);
+  head.set(Operand::cu_seqlens_q, ANYATTN_I32, {kSequences + 1}, offsets);
+  head.set(Operand::kv_lengths, ANYATTN_I32, {kSequences}, lengths);
+  EXPECT_EQ(head.pairs(core::Pass::forward), kDocument * 500);
+  EXPECT_EQ(decode_multiply_adds / kDim, (kSequences - 1) * 900);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
+from quantised import stored
 from reference import assert_near, exact, leaves, operands
 
 BATCH_AND_HEADS = (Shard(0), Shard(1))
@@ -41,6 +42,16 @@ def check_bshd_and_explicit_backward(mesh):
         gradients = anyattn.attention_backward(out, *inputs, out, lse, layout="bshd")
     assert communication.get_total_counts() == 0
     assert_near(gradients.dk.full_tensor().transpose(1, 2), torch.autograd.grad(expected, k, expected)[0])
+
+
+def check_scales_and_key_indices(mesh):
+    """The scales and the lists are plain tensors, which each rank must cut to its sequences and heads."""
+    q, k, v = operands(lengths=(6, 8), dims=(32, 64))
+    k, v = stored("k", k, "e4m3", torch.rand(2, 2) + 0.1), stored("v", v, "q4_0")
+    options = k.options | v.options | {"key_indices": torch.rand(2, 2, 6, 8).topk(3).indices}
+    out = anyattn.attention(distribute_tensor(q, mesh, BATCH_AND_HEADS), k.data, v.data, **options)
+    assert out.placements == BATCH_AND_HEADS
+    assert_near(out.full_tensor(), anyattn.attention(q, k.data, v.data, **options))
 
 
 def check_dropout(mesh):
@@ -81,6 +92,7 @@ def main():
     check(mesh, (Shard(2), Shard(1)), (Replicate(), Shard(1)))
     check(mesh, BATCH_AND_HEADS, BATCH_AND_HEADS, torch.compile(anyattn.attention, fullgraph=True, backend="aot_eager"))
     check_bshd_and_explicit_backward(mesh)
+    check_scales_and_key_indices(mesh)
     check_dropout(mesh)
     check_patch(mesh)
     dist.destroy_process_group()
