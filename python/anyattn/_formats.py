@@ -20,6 +20,9 @@ class Quantisation(NamedTuple):
     v_format: str | None = None
 
 
+UNQUANTISED = Quantisation()
+
+
 def block_bytes(name: object) -> int:
     """Returns the bytes in a block of the format, or 0 if it names none."""
     return _BLOCK_BYTES.get(name, 0) if isinstance(name, str) else 0
@@ -27,5 +30,5 @@ def block_bytes(name: object) -> int:
 
 def head_dim(columns: int, name: object) -> int:
     """Counts the elements in a row of so many columns. The library refuses a row or a format that does not fit."""
-    size = block_bytes(name)
+    size = 0 if name is None else block_bytes(name)
     return columns // size * _BLOCK_ELEMENTS if size else columns

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from anyattn._arguments import is_number, mismatch
-from anyattn._formats import Format, Quantisation
+from anyattn._formats import UNQUANTISED, Format, Quantisation
 from anyattn._libraries import library_of
 from anyattn._library import Array, Library
 from anyattn._options import Layout
@@ -57,9 +57,11 @@ def append_kv(
         if not isinstance(array, library.array_type) and (array is not None or name == "k"):
             raise mismatch(name, array, "k_cache", k_cache)
     dtype = "int32" if "32" in str(getattr(slots, "dtype", "")) else "int64"  # The kernels read either.
-    k_scales, k_scale = _array_or_number(library, "k_scales", k_scale, k_cache)
-    v_scales, v_scale = _array_or_number(library, "v_scales", v_scale, k_cache)
-    quantisation = Quantisation(k_scales, v_scales, k_scale, v_scale, k_format, v_format)
+    quantisation = UNQUANTISED
+    if not (k_scale is None and v_scale is None and k_format is None and v_format is None):
+        k_scales, k_scale = _array_or_number(library, "k_scales", k_scale, k_cache)
+        v_scales, v_scale = _array_or_number(library, "v_scales", v_scale, k_cache)
+        quantisation = Quantisation(k_scales, v_scales, k_scale, v_scale, k_format, v_format)
     library.append(k_cache, v_cache, k, v, library.converted("slots", slots, dtype, k_cache), layout, quantisation)
 
 

@@ -188,14 +188,14 @@ class Step(torch.nn.Module):
         return first, anyattn.attention(q.to(E4M3), k_cache, k_cache, q_scale=0.5, k_scale=scales, v_scale=0.25)
 
 
-@pytest.mark.parametrize("way", ["compile", "export"])
+@pytest.mark.parametrize("way", ["aot_eager", "export", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_traced_step(device, way):
     call = Call(device, "f16", "e4m3", "q4_0", SCALES["heads"], lengths=(1, 70), dims=(32, 64))
     inputs = (*call.tensors, *operands(device, lengths=(1, 1), dims=(32, 64))[1:], call.options["k_scale"])
     copies = tuple(each.clone() for each in inputs)
-    if way == "compile":
+    if way != "export":
         torch.compiler.reset()
-        traced = torch.compile(Step(), fullgraph=True, dynamic=True, backend="aot_eager")
+        traced = torch.compile(Step(), fullgraph=True, dynamic=True, backend=way)
     else:
         traced = torch.export.export(Step(), inputs).module()
     torch.testing.assert_close(traced(*inputs), Step()(*copies), rtol=0, atol=0)

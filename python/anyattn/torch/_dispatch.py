@@ -163,7 +163,9 @@ class Torch(Tensors):
     ) -> None:
         caches = [k_cache] if v_cache is None else [k_cache, v_cache]
         tensors = [*caches, k, slots] if v is None else [*caches, k, v, slots]
-        tensors += [each for each in (quantisation.k_scales, quantisation.v_scales) if each is not None]
+        for scales in (quantisation.k_scales, quantisation.v_scales):
+            if scales is not None:
+                tensors.append(scales)
         if records_gradients(tensors):
             raise ValueError(
                 "an operand requires a gradient, but autograd cannot record append_kv; use torch.no_grad()"

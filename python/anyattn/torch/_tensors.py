@@ -15,12 +15,13 @@ from anyattn._operands import INDICES, Operands
 from anyattn._options import Options
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-QUANTISED = (torch.float8_e4m3fn, torch.uint8)
+_E4M3 = torch.float8_e4m3fn
+QUANTISED = (_E4M3, torch.uint8)
 
 
 def _capsule(tensor: Tensor) -> Any:
     """PyTorch 2.8 cannot export float8, so that goes as its bits. native/array.hpp describes the tuple."""
-    return (to_dlpack(tensor.view(torch.uint8)),) if tensor.dtype is torch.float8_e4m3fn else to_dlpack(tensor)
+    return (to_dlpack(tensor.view(torch.uint8)),) if tensor.dtype is _E4M3 else to_dlpack(tensor)
 
 
 # DLPack's exchange API is much the faster, and came with PyTorch 2.10.
@@ -39,9 +40,9 @@ def _current_stream(tensor: Tensor) -> int | None:
     return stream_on(tensor.get_device()) if tensor.is_cuda else None
 
 
-def _result_dtype(like: Tensor) -> torch.dtype:
-    dtype = like.dtype
-    return torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype
+def _result_dtype(like: Tensor) -> torch.dtype | None:
+    """Returns None for the tensor's own, which PyTorch is quicker to take."""
+    return torch.bfloat16 if like.dtype == _E4M3 else None
 
 
 def empty_f32(beside: Tensor, *sizes: int) -> Tensor:
@@ -85,7 +86,7 @@ class Tensors(Library):
         if not strides or strides[-1] != 1:
             return super().empty_out(q, width)
         if width == q.shape[-1]:
-            return torch.empty_like(q, dtype=dtype)
+            return torch.empty_like(q) if dtype is None else torch.empty_like(q, dtype=dtype)
         row_strides = torch.empty_like(q[..., :1]).stride()[:-1]
         return q.new_empty_strided(
             (*q.shape[:-1], width), (*(stride * width for stride in row_strides), 1), dtype=dtype

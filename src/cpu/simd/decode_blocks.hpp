@@ -17,6 +17,10 @@ namespace anyattn::cpu::HWY_NAMESPACE {
 // So many sums leave registers enough for decoding.
 inline constexpr int kBlockSums = HWY_REGISTERS / 2;
 
+// Both GEMMs prefetch this many rows ahead, which Q K^T divides among its runs.
+inline constexpr int kBlockRowsAhead = 32;
+inline constexpr int kBlockRuns = 4;
+
 // Adds one block of a key to its sum with each query. d multiplies the key's vectors or the queries' partial sums,
 // whichever are fewer.
 template <IsBlock Block, int kQueries, int kKeys>
@@ -26,8 +30,8 @@ HWY_INLINE void add_key_block(const std::byte* block, Tile q, int key, ScoreSums
   Vectors<kQueries> partial;
   HWY_UNROLL(8)
   for (int vector = 0; vector < kBlockVectors; ++vector) {
-    Vector values = Block::multiples(block, vector / 2, vector % 2);
-    if constexpr (kScalesKey) values = hn::Mul(values, d);
+    const Vector multiples = Block::multiples(block, vector / 2, vector % 2);
+    const Vector values = kScalesKey ? hn::Mul(multiples, d) : multiples;
     HWY_UNROLL(4)
     for (int query = 0; query < kQueries; ++query) {
       const Vector factors = read(q.row(query) + Block::column_of(vector / 2, vector % 2));
@@ -45,7 +49,8 @@ template <IsBlock Block, int kQueries, int kKeys>
 HWY_INLINE void block_qk_microkernel(const DecodeGemm& gemm, int first, int run) {
   std::array<Row<std::byte>, kKeys> rows;
   for (int key = 0; key < kKeys; ++key) {
-    rows[key] = Row<std::byte>::of(gemm.b, std::min(first + key * run, gemm.b.count - 1));
+    const int index = std::min(first + key * run, gemm.b.count - 1);
+    rows[key] = {gemm.b.rows[index], gemm.b.rows[std::min(index + kBlockRowsAhead / kBlockRuns, gemm.b.count - 1)]};
     __builtin_prefetch(rows[key].ahead);
   }
   ScoreSums<kQueries, kKeys> sums;
@@ -63,7 +68,6 @@ HWY_INLINE void block_qk_microkernel(const DecodeGemm& gemm, int first, int run)
 template <IsBlock Block, int kQueries>
 void multiply_block_qk(const DecodeGemm gemm) {
   constexpr int kKeys = kQueries <= 2 ? 4 : kBlockSums / 4;
-  constexpr int kBlockRuns = 8;
   const int run = run_length(gemm.b, kBlockRuns);
   for (int step = 0; step < run; ++step) {
     for (int first = step; first < gemm.b.count; first += kKeys * run)
@@ -73,7 +77,7 @@ void multiply_block_qk(const DecodeGemm gemm) {
 
 // P V takes a group of consecutive keys at a time. It multiplies P by each block's d with the keys along the lanes,
 // which leaves the microkernel only the multiples to decode.
-inline constexpr int kGroupKeys = 32;
+inline constexpr int kGroupKeys = 16;
 
 template <int kQueries>
 struct KeyGroup {
@@ -117,7 +121,7 @@ void multiply_block_pv(const DecodeGemm gemm) {
   for (int first = 0; first < gemm.b.count; first += kGroupKeys) {
     group.count = std::min(gemm.b.count - first, kGroupKeys);
     group.rows = gemm.b.rows + first;
-    group.ahead = gemm.b.rows + std::min(first + kGroupKeys, gemm.b.count - group.count);
+    group.ahead = gemm.b.rows + std::min(first + kBlockRowsAhead, gemm.b.count - group.count);
     for (int key = 0; key < group.count; ++key) __builtin_prefetch(group.ahead[key]);
     for (ptrdiff_t block = 0; block < blocks; ++block) {
       HWY_UNROLL(8)
