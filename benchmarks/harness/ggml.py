@@ -16,7 +16,8 @@ from harness.workloads import Workload, cold_copies
 # These environment variables select each matrix path.
 PATHS = {"coopmat2": {}, "coopmat": {"GGML_VK_DISABLE_COOPMAT2": "1"}}
 
-_F32, _F16 = 0, 1
+_F32 = 0
+FORMATS = {"f16": 1, "q8_0": 8, "q4_0": 2}  # These are ggml's numbers for the ways to store k and v.
 SUMS = {"f32": 10, "f16": 0}  # llama.cpp asks for f32 accumulation, and f16 is ggml's default.
 _MOST_CALLS = 256
 
@@ -29,6 +30,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # Each tuple has the result's type,
     "version": (c_char_p,),
     "init": (c_void_p, _Settings),
     "new_tensor_4d": (c_void_p, c_void_p, c_int, *[c_int64] * 4),
+    "row_size": (c_size_t, c_int, c_int64),
+    "quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p),
     "flash_attn_ext": (c_void_p, *[c_void_p] * 5, *[c_float] * 3),
     "flash_attn_ext_set_prec": (None, c_void_p, c_int),
     "new_graph": (c_void_p, c_void_p),
@@ -54,43 +57,53 @@ class _Library:
         function.argtypes = parameters
         return function(*arguments)
 
+    def stored(self, head: NDArray[np.float32], storage: str) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+        """Returns a head's rows in one of FORMATS, and the values that they then stand for."""
+        length, dim = head.shape
+        rows = np.empty((length, self("row_size", FORMATS[storage], dim)), np.uint8)
+        self("quantize_chunk", FORMATS[storage], head.ctypes.data, rows.ctypes.data, 0, length, dim, None)
+        values = np.empty_like(head)
+        decode = self._library["ggml_fp16_to_fp32_row" if storage == "f16" else f"dequantize_row_{storage}"]
+        decode(c_void_p(rows.ctypes.data), c_void_p(values.ctypes.data), c_int64(values.size))
+        return rows, values
+
 
 _library = cache(_Library)
 
 
-@cache
-def _random(dtype: type[np.floating[Any]], batch: int, heads: int, length: int, dim: int) -> NDArray[Any]:
-    """Repeats one random head, since drawing gigabytes would take longer than the measurement."""
-    head = np.random.default_rng().standard_normal((length, dim), np.float32).astype(dtype)
-    return np.ascontiguousarray(np.broadcast_to(head, (batch, heads, length, dim)))
+def _repeated(head: NDArray[Any], batch: int, heads: int) -> NDArray[Any]:
+    """Repeats one head, since drawing gigabytes would take longer than the measurement."""
+    return np.ascontiguousarray(np.broadcast_to(head, (batch, heads, *head.shape)))
 
 
 class _Attention:
-    def __init__(self, ggml: _Library, workload: Workload, sums: str) -> None:
+    def __init__(self, ggml: _Library, workload: Workload, storage: str, sums: str) -> None:
         self._ggml = ggml
         self._context = ggml("init", _Settings(16 << 20, None, True))
         self._uploads: list[tuple[int, NDArray[Any]]] = []
         self._scale = workload.head_dim**-0.5
-        keys = (workload.batch, workload.kv_heads, workload.kv_len, workload.head_dim)
-        self._q = _random(np.float32, workload.batch, workload.heads, workload.q_len, workload.head_dim)
-        self._k, self._v = _random(np.float16, *keys), _random(np.float16, *keys)
+        dim, random = workload.head_dim, np.random.default_rng()
+        self._q = _repeated(random.standard_normal((workload.q_len, dim), np.float32), workload.batch, workload.heads)
+        rows, self._keys = ggml.stored(random.standard_normal((workload.kv_len, dim), np.float32), storage)
+        rows = _repeated(rows, workload.batch, workload.kv_heads)  # k and v are two tensors with these same values.
         self._seen = workload.q_len if workload.causal else workload.kv_len  # The last query sees this many keys.
-        q, mask = self._tensor(self._q), None
+        q, mask = self._tensor(self._q, _F32, dim), None
         if workload.causal:
-            mask = self._tensor(np.triu(np.full((1, 1, workload.q_len, workload.kv_len), -np.inf, np.float16), 1))
+            hidden = np.triu(np.full((1, 1, workload.q_len, workload.kv_len), -np.inf, np.float16), 1)
+            mask = self._tensor(hidden, FORMATS["f16"], workload.kv_len)
         self._outs = [
             ggml(
                 "flash_attn_ext",
                 self._context,
                 q,
-                self._tensor(self._k),
-                self._tensor(self._v),
+                self._tensor(rows, FORMATS[storage], dim),
+                self._tensor(rows, FORMATS[storage], dim),
                 mask,
                 self._scale,
                 0,
                 0,
             )
-            for _ in range(cold_copies(2 * self._k.nbytes) if workload.is_decode else 1)
+            for _ in range(cold_copies(2 * rows.nbytes) if workload.is_decode else 1)
         ]
         self._graph = ggml("new_graph", self._context)
         for out in self._outs:
@@ -101,9 +114,9 @@ class _Attention:
         for tensor, values in self._uploads:
             ggml("backend_tensor_set", tensor, values.ctypes.data, 0, values.nbytes)
 
-    def _tensor(self, values: NDArray[Any]) -> int:
-        kind = _F32 if values.dtype == np.float32 else _F16
-        self._uploads.append((self._ggml("new_tensor_4d", self._context, kind, *reversed(values.shape)), values))
+    def _tensor(self, values: NDArray[Any], kind: int, columns: int) -> int:
+        shape = (columns, *reversed(values.shape[:-1]))
+        self._uploads.append((self._ggml("new_tensor_4d", self._context, kind, *shape), values))
         return self._uploads[-1][0]
 
     def seconds(self) -> float:
@@ -124,7 +137,7 @@ class _Attention:
         _, heads, length, dim = self._q.shape
         row = np.empty(dim, np.float32)
         self._ggml("backend_tensor_get", self._outs[0], row.ctypes.data, (length - 1) * heads * row.nbytes, row.nbytes)
-        k, v = (each[0, 0, : self._seen].astype(np.float64) for each in (self._k, self._v))
+        k = v = self._keys[: self._seen].astype(np.float64)
         weights = np.exp(k @ self._q[0, 0, -1] * self._scale)
         expected = weights @ v / weights.sum()
         return float(np.abs(row - expected).max() / np.abs(expected).max())
@@ -135,17 +148,17 @@ def version(folder: Path, path: str) -> str:
 
 
 @cache
-def _prepared(folder: Path, path: str, workload: Workload, sums: str) -> _Attention:
-    attention = _Attention(_library(folder, path), workload, sums)
+def _prepared(folder: Path, path: str, workload: Workload, storage: str, sums: str) -> _Attention:
+    attention = _Attention(_library(folder, path), workload, storage, sums)
     attention.seconds()  # The first run compiles the shaders.
     return attention
 
 
-def error(folder: Path, path: str, workload: Workload, sums: str) -> float:
-    return _prepared(folder, path, workload, sums).error()
+def error(folder: Path, path: str, workload: Workload, storage: str, sums: str) -> float:
+    return _prepared(folder, path, workload, storage, sums).error()
 
 
-def sample(folder: Path, path: str, workload: Workload, sums: str, seconds: float) -> float:
-    attention = _prepared(folder, path, workload, sums)
+def sample(folder: Path, path: str, workload: Workload, storage: str, sums: str, seconds: float) -> float:
+    attention = _prepared(folder, path, workload, storage, sums)
     attention.lengthen(seconds)
     return min(attention.seconds() for _ in range(3))
