@@ -57,7 +57,7 @@ struct Table {
   unsigned q_scales;        // Each of these three has a scale for each sequence and KV head.
   unsigned k_scales;
   unsigned v_scales;
-  unsigned padding;
+  unsigned first_tiles;  // In a mixed batch, word b counts the long sequences' tiles before sequence b, up to `batch`.
 };
 
 struct Attention {
@@ -80,8 +80,10 @@ struct Attention {
   unsigned seed_high;
   float v_scale;
   int listed_keys;  // This is the length of each list in key_indices.
-  int short_rows;  // In a mixed batch, split-KV takes the sequences that own at most this many rows. Otherwise it is 0.
-  unsigned padding;
+  // In a mixed batch, split-KV takes the sequences that own at most short_rows rows, and the others are cut into tiles
+  // of long_tile_rows. Otherwise both are 0.
+  int short_rows;
+  int long_tile_rows;
 };
 
 struct Decode {
@@ -110,9 +112,9 @@ struct Params {
   int page_size;
   int page_count;
   unsigned scale_bits;  // Appending to e4m3 divides by this f32, unless it has an operand of scales.
+  int tiles_from_end;   // A mixed batch's tiled job begins this many tiles before the end of the long sequences' tiles.
   unsigned padding;
   unsigned more_padding;
-  unsigned last_padding;
   Decode decode;
 };
 
@@ -130,7 +132,7 @@ static const int kHidesFirstKeys = 6;  // The portable kernels may meet keys bef
 static const int kUnalignedKv = 7;     // k and v are a cache that is not aligned, and are read element by element.
 static const int kRenormalises = 8;    // Backward applies Table::row_factors.
 static const int kListsKeys = 9;       // Split-KV goes through key_indices.
-static const int kMixedBatch = 10;     // Split-KV takes only the short sequences; see Attention::short_rows.
+static const int kMixedBatch = 10;     // The kernel takes only the short sequences, or only the long ones.
 
 // Kernels load this many adjacent elements at once.
 static const int kVec4 = 4;

@@ -43,10 +43,11 @@ bool reads_an_unaligned_cache(const core::Problem& problem, int alignment) {
   return reads_in_place(problem) && !(fits(Operand::k, problem.k_format) && fits(Operand::v, problem.v_format));
 }
 
-Planner::Planner(const core::Problem& problem, const drivers::Capabilities& device, const ProgramTraits& traits)
+Planner::Planner(const core::Problem& problem, const drivers::Capabilities& device, const ProgramTraits& traits,
+                 Mixing mixing)
     : problem_(problem),
       traits_(traits),
-      staging_(problem, device.binding_bytes),
+      staging_(problem, device.binding_bytes, mixing),
       q_(staged_q(staging_, problem, traits)),
       k_(staged_kv(staging_, problem, Operand::k, traits.alignment)),
       v_(staged_kv(staging_, problem, Operand::v, traits.alignment)),
@@ -141,7 +142,9 @@ Tensor Planner::result(Operand operand, Tiled tiled) {
   const Tensor staged =
       is_lse ? staging_.within_reach(operand) : staging_.aligned(operand, traits_.alignment, problem_[operand].dtype);
   if (staged.layout && is_varlen(tiled)) {
-    add(is_lse ? fill_job(-std::numeric_limits<float>::infinity(), staged) : fill_job(0, in_words(staged)));
+    Job fill = is_lse ? fill_job(-std::numeric_limits<float>::infinity(), staged) : fill_job(0, in_words(staged));
+    fill.may_overlap = true;  // Only the staging's jobs and other fills come before it.
+    add(fill);
   }
   return staged;
 }

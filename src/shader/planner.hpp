@@ -33,7 +33,8 @@ enum class Tiled : uint8_t { rows, keys };
 // finds them, and the runs of block_d columns.
 class Planner {
  public:
-  Planner(const core::Problem& problem, const drivers::Capabilities& device, const ProgramTraits& traits);
+  Planner(const core::Problem& problem, const drivers::Capabilities& device, const ProgramTraits& traits,
+          Mixing mixing = {});
 
   Schedule forward(const Program& program);
   // Returns the job that forward runs, for results that result() has staged.

@@ -56,6 +56,11 @@ Job check_of_lists(Planner& planner, const Tensor& lists, const Axes& each_query
 
 }  // namespace
 
+int64_t mean_keys(const core::Problem& problem) {
+  const int sequences = problem[Operand::cu_seqlens_k] ? std::max(problem.batch, 1) : 1;
+  return std::min(problem.expected_kv_len, problem.kv_len / sequences);
+}
+
 SplitKv::SplitKv(const core::Problem& problem, const drivers::Capabilities& device, int short_rows)
     : problem_(problem),
       short_rows_(short_rows),
@@ -100,7 +105,6 @@ Decode SplitKv::splits_on(const drivers::Capabilities& device) const {
 void SplitKv::specialise(Job& job) const {
   job.pipeline.constants[kListsKeys] = lists_keys() ? 1 : 0;
   job.pipeline.constants[kMixedBatch] = short_rows_ != 0 ? 1 : 0;
-  job.params.attention.short_rows = short_rows_;
   job.params.decode = decode_;
 }
 
@@ -127,33 +131,31 @@ Job SplitKv::splits_job(const Planner& planner, const Tensor& partials, const Te
   job.uses[BIND_RESULT] = {partials, row_run};
   job.uses[BIND_KEY_INDICES] = {lists, {row_run.batch, 1, row_run.row, 0}};
   for (Use& use : job.uses) use.items_per_row = divide_up(problem_.group_size(), program_.block_m);
-  // The sequences of a mixed batch cannot all have as many keys as the longest, if they lie one after another.
-  const bool shares_keys_out = short_rows_ != 0 && problem_[Operand::cu_seqlens_k];
-  const int64_t keys = std::min(expected_keys(), shares_keys_out ? problem_.kv_len / problem_.batch : expected_keys());
+  const int64_t keys = short_rows_ != 0 ? mean_keys(problem_) : expected_keys();
   job.work_per_item = kWorkPerElement * (problem_.head_dim + problem_.value_dim) *
                       static_cast<double>(divide_up(keys, decode_.most_splits));
   return job;
 }
 
-void SplitKv::add_jobs(Planner& planner, const Tensor& lse, const Tensor& out, bool may_overlap) const {
+Tensor SplitKv::add_splits(Planner& planner, const Tensor& out) const {
   Axes extent = out.layout.extent;
   extent.column = int64_t{kVec4} * decode_.partial_vec4s * decode_.most_splits;
-  Axes grid = planner.tile_grid(Tiled::rows, 1);
-  if (short_rows_ != 0) {
-    extent.row = std::min(extent.row, int64_t{problem_.batch} * short_rows_);
-    grid = {problem_.batch, problem_.heads, short_rows_};
-  }
+  if (short_rows_ != 0) extent.row = std::min(extent.row, int64_t{problem_.batch} * short_rows_);
   const Tensor partials = planner.staging().take("the splits' workspace", core::dense_layout(core::DType::f32, extent));
   const Tensor lists = planner.staging().within_reach(Operand::key_indices);
   Job splits = splits_job(planner, partials, lists);
-  splits.may_overlap = may_overlap;
+  splits.may_overlap = short_rows_ != 0;
   planner.add(splits);
   if (lists_keys()) {
     Job check = check_of_lists(planner, lists, splits.uses[BIND_KEY_INDICES].per_item);
     check.may_overlap = true;  // Only the combine reads what it finds.
     planner.add(check);
   }
+  return partials;
+}
 
+void SplitKv::add_combine(Planner& planner, const Tensor& partials, const Tensor& lse, const Tensor& out) const {
+  Axes grid = short_rows_ != 0 ? Axes{problem_.batch, problem_.heads, short_rows_} : planner.tile_grid(Tiled::rows, 1);
   grid.column = decode_.partial_vec4s - 1;
   Job combine = planner.staging().job_with_table(programs::kCombine, grid);
   specialise(combine);

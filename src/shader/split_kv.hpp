@@ -9,6 +9,9 @@ namespace anyattn::shader {
 // Split-KV takes a sequence of at most this many queries, unless it has key_indices.
 inline constexpr int kMostDecodeQueries = 16;
 
+// Gives a bound on the keys of the average sequence. It is far below expected_kv_len for varlen keys without a hint.
+int64_t mean_keys(const core::Problem& problem);
+
 class SplitKv {
  public:
   // `short_rows` is as in Attention.
@@ -18,8 +21,9 @@ class SplitKv {
   // The planner's traits must have at least this alignment.
   [[nodiscard]] int alignment() const;
 
-  // Adds the jobs that write `lse` and `out`. With `may_overlap`, they begin beside the job before them.
-  void add_jobs(Planner& planner, const Tensor& lse, const Tensor& out, bool may_overlap = false) const;
+  // Adds the first half's jobs, and returns their partial results. In a mixed batch they overlap the job before them.
+  Tensor add_splits(Planner& planner, const Tensor& out) const;
+  void add_combine(Planner& planner, const Tensor& partials, const Tensor& lse, const Tensor& out) const;
 
  private:
   [[nodiscard]] bool lists_keys() const { return problem_.has(core::Feature::key_indices); }

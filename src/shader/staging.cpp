@@ -31,7 +31,7 @@ void add_beside(std::vector<Job>& jobs, const Job& job) {
   jobs.back().may_overlap = jobs.size() > 1;
 }
 
-Attention attention_params(const core::Problem& problem, const Table& table) {
+Attention attention_params(const core::Problem& problem, const Table& table, Mixing mixing) {
   return {.table = table,
           .batch = problem.batch,
           .heads = problem.heads,
@@ -50,13 +50,15 @@ Attention attention_params(const core::Problem& problem, const Table& table) {
           .seed_low = static_cast<unsigned>(problem.seed),
           .seed_high = static_cast<unsigned>(problem.seed >> 32),
           .v_scale = problem.v_scale,
-          .listed_keys = static_cast<int>(problem[Operand::key_indices].extent.column)};
+          .listed_keys = static_cast<int>(problem[Operand::key_indices].extent.column),
+          .short_rows = mixing.short_rows,
+          .long_tile_rows = mixing.long_tile_rows};
 }
 
 }  // namespace
 
-Staging::Staging(const core::Problem& problem, uint64_t binding_bytes)
-    : problem_(problem), binding_bytes_(binding_bytes) {
+Staging::Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing)
+    : problem_(problem), binding_bytes_(binding_bytes), mixing_(mixing) {
   lay_out_table();
   if (problem[Operand::cu_seqlens_q]) check_offsets();
   if (problem[Operand::page_table]) check_pages();
@@ -88,7 +90,8 @@ void Staging::lay_out_table() {
               .bad_lists = problem_[Operand::key_indices] ? cleared_words(problem_.batch) : kAbsent,
               .q_scales = gather_scales(Operand::q_scales),
               .k_scales = gather_scales(Operand::k_scales),
-              .v_scales = gather_scales(Operand::v_scales)};
+              .v_scales = gather_scales(Operand::v_scales),
+              .first_tiles = mixing_.short_rows != 0 ? take_words(problem_.batch + 1) : kAbsent};
   for (const auto& [number, operand] : kSequenceOperands) {
     if (!problem_[operand]) continue;
     if (offsets_.given_operands == 0)
@@ -124,7 +127,7 @@ void Staging::check_pages() {
 
 Job Staging::job_with_table(const Program& program, const Axes& grid) const {
   Job job{.pipeline = {&program}, .grid = grid};
-  job.params.attention = attention_params(problem_, offsets_);
+  job.params.attention = attention_params(problem_, offsets_, mixing_);
   job.params.page_size = problem_.page_size;
   job.params.page_count = problem_.page_count;
   job.uses[BIND_TABLE] = {table_};

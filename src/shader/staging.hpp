@@ -7,11 +7,17 @@
 
 namespace anyattn::shader {
 
+// This says how a mixed batch is divided; see Attention::short_rows. It is all 0 for any other call.
+struct Mixing {
+  int short_rows = 0;
+  int long_tile_rows = 0;
+};
+
 // Staging lays out the workspace, and gives the kernels each operand in a form that they can use: they load whole
 // vec4s, and find the small operands, with the results of checking them, in one table.
 class Staging {
  public:
-  Staging(const core::Problem& problem, uint64_t binding_bytes);
+  Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing);
 
   // Returns the operand, or a dense copy if only that brings a head of it within one binding.
   Tensor within_reach(core::Operand operand);
@@ -47,6 +53,7 @@ class Staging {
 
   const core::Problem& problem_;
   uint64_t binding_bytes_;
+  Mixing mixing_;
   uint64_t bytes_ = 0;
   Table offsets_{};
   Tensor table_;

@@ -10,9 +10,11 @@ BAD_INDICES = "bad-index/packed-lengths,bad-index/shared-bias,bad-index/wild,bad
 EXTREMES = "huge-bias/rounded,freed/right,odd-cache/misaligned,extreme/softcap-1"
 ON_MATRICES = "bad-index/kv-lengths,freed/q40-left-511/,left-padding/q40/"  # lavapipe multiplies only f16.
 SERVING = "decode/latent-16/,decode/latent-128/,mixed/small,bad-index/key-indices-q1/"
+QUANTISED = "quantised/q8_0-d32-q70,quantised/q4_0-e4m3-q1/"
 SAMPLES = [
     (8, "bf16", f"option/,decode/option,{SERVING},{BAD_INDICES},{EXTREMES}"),
     (8, "f16", f"founding/,fault/empty,fault/no-,decode/q,decode/uneven,merge/,append/,{ON_MATRICES}"),
+    (8, "f16", QUANTISED),
     (4, "f32", SUBGROUP_CASES),
     (16, "f32", SUBGROUP_CASES),
 ]

@@ -108,7 +108,14 @@ class Metal : public testing::Test {
 };
 
 TEST_F(Metal, ASampleConformsAndRunsEveryProgram) {
-  expect_conformance(Device::open("metal"), small_cases(23));
+  std::vector<testkit::Case> cases = small_cases(23);
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    for (const int dim : {64, 128}) {
+      const testkit::Case spec{.name = "quantised", .sizes = {1, 1, dim / 16, 70, dim}, .dtype = dtype};
+      cases.push_back(testkit::quantised(spec, Format::q8_0, dim == 64 ? Format::q4_0 : Format::q8_0));
+    }
+  }
+  expect_conformance(Device::open("metal"), cases);
   for (const shader::Program* program : shader::programs::kAll) {
     EXPECT_TRUE(program->msl.empty() || mock::has_run(program->msl)) << program->name;
   }

@@ -275,6 +275,53 @@ TEST(Decode, ReadsEachKvHeadOnceAndFillsTheDevice) {
   }
 }
 
+TEST(Decode, WorksOnlyThroughTheListedKeys) {
+  const auto work_with = [](int keys) {
+    const Planned planned({.name = "", .sizes = {1, 8, 500, keys}, .top_k = testkit::TopK{.count = 256}});
+    EXPECT_EQ(planned.family, &kDecodeFamily);
+    double work = 0;
+    for (const Dispatch& dispatch : planned.dispatches(planned.schedule)) work += dispatch.work;
+    return work;
+  };
+  EXPECT_EQ(work_with(1 << 18), work_with(1 << 10));
+}
+
+TEST(Quantised, CachesAreReadInPlaceAndPrefillsUseTheMatrices) {
+  for (const testkit::Encoding& encoding : testkit::kQuantised) {
+    for (const int queries : {1, 999}) {
+      const Case spec{.name = "", .sizes = {1, 2, queries, 999, 96}, .dtype = DType::f16};
+      const Planned planned(testkit::quantised(spec, encoding, encoding), core::Pass::forward, kMatrixDevice);
+      EXPECT_EQ(planned.family, queries == 1 ? &kDecodeFamily : &kSubgroupMatrixFamily) << encoding.name();
+      EXPECT_EQ(planned.schedule.jobs.front().uses[BIND_K].tensor.buffer, static_cast<size_t>(core::Operand::k));
+      EXPECT_EQ(planned.schedule.jobs.front().uses[BIND_V].tensor.buffer, static_cast<size_t>(core::Operand::v));
+    }
+  }
+}
+
+// Counts the groups of split-KV's first half.
+int64_t split_kv_groups(const Case& spec) {
+  for (const Job& job : Planned(spec, core::Pass::forward, kMatrixDevice).schedule.jobs) {
+    if (job.pipeline.program == &programs::kDecode)
+      return job.grid.batch * job.grid.head * job.grid.row * job.grid.column;
+  }
+  return 0;
+}
+
+TEST(MixedBatch, LaunchesNoMoreSplitsForALongerPrefill) {
+  const Case cache{.name = "", .sizes = {0, 32, 0, 8192, 128, 8}, .dtype = DType::f16};
+  const int64_t groups = split_kv_groups(testkit::varlen(cache, {1, 100, 1}, {}));
+  EXPECT_GE(groups, kMatrixDevice.compute_units);
+  EXPECT_EQ(split_kv_groups(testkit::varlen(cache, {1, 8000, 1}, {})), groups);
+}
+
+TEST(MixedBatch, IsNotPlannedWhereNoSequenceCanBeADecode) {
+  Case spec{.name = "", .sizes = {0, 2, 0, 999}, .dtype = DType::f16};
+  EXPECT_GT(split_kv_groups(testkit::varlen(spec, {100, 100}, {500, 100})), 0);
+  EXPECT_EQ(split_kv_groups(testkit::varlen(spec, {100, 100}, {100, 100})), 0) << "these are prompts";
+  spec.options.max_seqlen_q = 100;
+  EXPECT_EQ(split_kv_groups(testkit::varlen(spec, {100, 100}, {500, 100})), 0) << "the hint leaves no short sequence";
+}
+
 TEST(Decode, NeedsLittleMemoryForAVastCache) {
   const Case spec{.name = "", .sizes = {4, 8, 1, 1 << 26}, .lengths = {.kv_lengths = {1, 2, 3, 4}}};
   EXPECT_LT(Planned(spec, core::Pass::forward, kLargeDevice).schedule.workspace_bytes, 1U << 20);

@@ -37,6 +37,14 @@ TEST_F(Vulkan, APlanTestsOnlyWhatItNeedsAndOnlyOnce) {
   EXPECT_EQ(tests_run, 0);
 }
 
+TEST_F(Vulkan, TheProgramsForQuantisedCachesHaveATestOfTheirOwn) {
+  const Device device = tested(adapter);
+  EXPECT_EQ(Problem(device, kFewRows).plan(Pass::forward).kernel(), "decode");
+  EXPECT_EQ(Problem(device, testkit::quantised(kFewRows, Format::q8_0, Format::q4_0)).plan(Pass::forward).kernel(),
+            "decode");
+  EXPECT_EQ(tests_run, 2);
+}
+
 TEST_F(Vulkan, AKernelThatMiscomputesIsDroppedAndTheDeviceKept) {
   static int pipelines = 0;
   pipelines = 0;

@@ -107,13 +107,17 @@ class Webgpu : public testing::Test {
   }
 };
 
-// A new pipeline takes lavapipe seconds, so this sample keeps to one dtype and the narrow programs.
+// A new pipeline takes lavapipe seconds, so this sample keeps to one dtype and the narrow programs, and attends to
+// only one pair of quantised formats.
 TEST_F(Webgpu, AFewPipelinesConform) {
   std::vector<testkit::Case> cases = small_cases(4);
   std::erase_if(cases, [](const testkit::Case& spec) {
-    return spec.dtype != DType::f16 || spec.f32_q || spec.f32_out ||
+    const bool has_other_formats = spec.k_encoding() != DType::f16 || spec.v_encoding() != DType::f16;
+    return (spec.is_attention() && has_other_formats) || spec.dtype != DType::f16 || spec.f32_q || spec.f32_out ||
            std::max(spec.sizes.head_dim, spec.sizes.value_dim) > 64;
   });
+  cases.push_back(testkit::quantised({.name = "quantised", .sizes = {1, 2, 2, 90}, .dtype = DType::f16}, Format::q4_0,
+                                     Format::q8_0));
   expect_conformance(Device::open("webgpu"), cases);
 }
 

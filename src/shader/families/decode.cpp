@@ -13,7 +13,7 @@ using enum core::Feature;
 
 std::string objection(const core::Problem& problem, const drivers::Capabilities& device) {
   if (!problem.has(key_indices)) {
-    // It would have to do without splits, and would be no help to a prompt, whose rows must have the same bits.
+    // A row must have the same bits in a prompt, which this family takes only if its rows list their keys.
     if (problem.has(batch_invariant)) return "supports batch_invariant only with key_indices";
     if (problem.expected_q_len > kMostDecodeQueries) {
       return fmt::format("takes at most {} queries, not {}", kMostDecodeQueries, problem.expected_q_len);
@@ -31,7 +31,7 @@ Schedule plan(const core::Problem& problem, const drivers::Capabilities& device,
   Planner planner(problem, device, {.alignment = split_kv.alignment()});
   const Tensor lse = planner.result(core::Operand::lse, Tiled::rows);
   const Tensor out = planner.result(core::Operand::out, Tiled::rows);
-  split_kv.add_jobs(planner, lse, out);
+  split_kv.add_combine(planner, split_kv.add_splits(planner, out), lse, out);
   return planner.finish(split_kv.program());
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/rounding.hpp"
 #include "rules/visibility.h"
 #include "shader/split_kv.hpp"
 
@@ -31,15 +32,31 @@ bool may_be_mixed_batch(const core::Problem& problem) {
 
 Schedule plan_mixed_batch(const core::Problem& problem, const drivers::Capabilities& device, ProgramTraits traits,
                           const Program& tiled) {
-  const SplitKv split_kv(problem, device, short_rows_of(problem));
+  const int short_rows = short_rows_of(problem);
+  const SplitKv split_kv(problem, device, short_rows);
   traits.alignment = std::max(traits.alignment, split_kv.alignment());
-  Planner planner(problem, device, traits);
+  Planner planner(problem, device, traits, {short_rows, tiled.block_m});
   const Tensor lse = planner.result(Operand::lse, Tiled::rows);
   const Tensor out = planner.result(Operand::out, Tiled::rows);
-  Job job = planner.forward_job(tiled, lse, out);
-  job.params.attention.short_rows = short_rows_of(problem);
-  planner.add(job);
-  split_kv.add_jobs(planner, lse, out, true);
+
+  // The tiles that the rows would fill come first. Any sequence may add a ragged one, but few do, and even a group that
+  // finds no tile needs a whole compute unit. Those groups therefore come last, when split-KV leaves units idle.
+  const int64_t most_long = std::min(problem.batch, problem.q_len / (short_rows + 1));
+  const int64_t most_tiles = (problem.q_len + most_long * (tiled.block_m - 1)) / tiled.block_m;
+  Job likely = planner.forward_job(tiled, lse, out);
+  likely.pipeline.constants[kMixedBatch] = 1;
+  likely.grid.row = std::min<int64_t>(divide_up(problem.q_len, tiled.block_m), most_tiles);
+  likely.params.tiles_from_end = static_cast<int>(likely.grid.row);
+  Job unlikely = likely;
+  unlikely.grid.row = most_tiles - likely.grid.row;
+  unlikely.params.tiles_from_end = static_cast<int>(most_tiles);
+  unlikely.work_per_item *= static_cast<double>(mean_keys(problem)) / std::max(problem.expected_kv_len, 1);
+  unlikely.may_overlap = true;
+
+  planner.add(likely);
+  const Tensor partials = split_kv.add_splits(planner, out);
+  planner.add(unlikely);
+  split_kv.add_combine(planner, partials, lse, out);
   return planner.finish(tiled);
 }
 

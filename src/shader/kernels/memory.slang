@@ -23,8 +23,8 @@ using namespace anyattn.shader;
 
 UNIFORM(BIND_PARAMS, Params, params);
 
-// A Unit is what one load brings from q, k, v or d_out. Quantised rows are not aligned to 16 bytes, so the programs that
-// take them load single words, and the others are spared all that code.
+// A Unit is what one load brings from q, k, v or d_out. Quantised rows are not aligned to 16 bytes, so the programs
+// that take them load single words, and the others are spared all that code.
 #ifdef QUANTISED
 static const bool kQuantised = true;
 typealias Unit = uint;
@@ -86,6 +86,8 @@ Index reversed_place_of(uint item) {
 }
 
 bool is_past_the_box(Index place) { return place.batch - params.first.batch >= params.count.batch; }
+
+int divide_up(int count, int unit) { return uint(count + unit - 1) / uint(unit); }
 
 void synchronize() { GroupMemoryBarrierWithGroupSync(); }
 

@@ -10,7 +10,8 @@ INPUT(BIND_SCALES, uint, scales);
 // Returns the bits of a fresh element as an f32.
 uint fresh_bits(Index at, uint column) {
   const View view = params.views[BIND_SOURCE];
-  return converted(load_bits(fresh, view.format, offset_of(view, at.batch, at.head, at.row, column)), view.format, kF32);
+  const uint bits = load_bits(fresh, view.format, offset_of(view, at.batch, at.head, at.row, column));
+  return converted(bits, view.format, kF32);
 }
 
 void append_e4m3(Index at, int slot) {
@@ -28,7 +29,9 @@ void append_e4m3(Index at, int slot) {
     store_bits(cache, kF32, offset / 4, codes);
     return;
   }
-  [loop] for (uint i = 0; i < count; ++i) store_bits(cache, kByte, offset + i * to.stride.column, codes >> 8 * i & 0xff);
+  [loop] for (uint i = 0; i < count; ++i) {
+    store_bits(cache, kByte, offset + i * to.stride.column, codes >> 8 * i & 0xff);
+  }
 }
 
 // This follows ggml's reference quantiser, as rules/formats.h describes it.

@@ -96,10 +96,12 @@ struct Tiling {
   int total;
   int size;
   int packed_heads;  // With packed GQA, each query is this many rows of a tile.
+  bool is_counted;   // Table::first_tiles says where each sequence's tiles begin.
 
   // The host does not know the lengths of varlen sequences, so it launches total * packed_heads / size + batch tiles.
   // Those of a sequence begin here, which leaves room for each sequence's ragged last tile.
   int first_tile_of(int batch_index) {
+    if (is_counted) return table_word(params.attention.table.first_tiles, batch_index);
     return owned_range(offsets, batch_index, total).lo * packed_heads / size + batch_index;
   }
 };
@@ -128,20 +130,21 @@ Tile tile_at(Index place, Tiling tiling) {
 }
 
 Tile row_tile_at(Index place, int size, int packed_heads = 1) {
-  return tile_at(place, {params.attention.table.cu_seqlens_q, params.attention.q_len, size, packed_heads});
+  return tile_at(place, {params.attention.table.cu_seqlens_q, params.attention.q_len, size, packed_heads, false});
 }
 
 Tile key_tile_at(Index place, int size) {
-  return tile_at(place, {params.attention.table.cu_seqlens_k, params.attention.kv_len, size, 1});
+  return tile_at(place, {params.attention.table.cu_seqlens_k, params.attention.kv_len, size, 1, false});
 }
 
-// Tells whether a sequence is one of those that split-KV takes in a mixed batch.
-bool is_short(Sequence sequence) { return length_of(sequence.rows) <= params.attention.short_rows; }
-
-// Forward's tiled kernels find no rows in a tile of a short sequence.
+// In a mixed batch, forward's tiled kernels go through the tiles of the long sequences alone. A place that lies before
+// the first of those has no rows.
 Tile forward_tile_at(Index place, int size) {
-  const Tile tile = row_tile_at(place, size);
-  return {tile.sequence, select(is_short(tile.sequence), params.attention.q_len, tile.first)};
+  if (mixed_batch == 0) return row_tile_at(place, size);
+  const Attention call = params.attention;
+  place.row += table_word(call.table.first_tiles, call.batch) - params.tiles_from_end;
+  if (int(place.row) < 0) return {};
+  return tile_at(place, {call.table.cu_seqlens_q, call.q_len, size, 1, true});
 }
 
 uint row_offset(View view, Sequence sequence, int head, int row) {

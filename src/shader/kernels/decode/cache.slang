@@ -84,8 +84,8 @@ struct Split {
   int key_at(int place) {
     if (lists_keys == 0) return place;
     const View view = params.views[BIND_KEY_INDICES];
-    const int key =
-        key_indices[row_offset(view, sequence, kv_head, first_query()) + lesser(place, keys.hi - 1) * view.stride.column];
+    const uint list = row_offset(view, sequence, kv_head, first_query());
+    const int key = key_indices[list + lesser(place, keys.hi - 1) * view.stride.column];
     return select(place < keys.hi && sees(sequence.band, first_query(), key), key, sequence.band.keys);
   }
 

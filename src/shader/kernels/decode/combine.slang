@@ -62,7 +62,9 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   const SoftmaxResult end = finish_row(total.state, place.head);
   const float factor = end.factor * v_scale_of(tile.sequence, place.head);
   bool is_bad = tile.sequence.is_bad;
-  if (lists_keys != 0) is_bad = or(is_bad, table_word(params.attention.table.bad_lists, tile.sequence.batch_index) != 0);
+  if (lists_keys != 0) {
+    is_bad = or(is_bad, table_word(params.attention.table.bad_lists, tile.sequence.batch_index) != 0);
+  }
   const View view = params.views[BIND_RESULT];
   const uint offset = row_offset(view, tile.sequence, place.head, tile.first) + kVec4 * place.column;
   if (is_bad) {

@@ -42,7 +42,7 @@ void stage_queries(Split split, int first_column) {
   }
 }
 
-// This is a thread's part of one tile of K, from column `first` on. `starts` says which half of key_starts is the tile's.
+// This is a thread's part of one tile of K, from column `first` on. `starts` is the tile's half of key_starts.
 struct FetchedK {
   Fetched chunks[kRunsHeld][kKeysHeld];
 

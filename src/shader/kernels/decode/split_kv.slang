@@ -150,7 +150,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const SplitKv splits = SplitKv(tile.sequence.band);
   const int rows = tile.sequence.band.rows * params.attention.group_size;
   if (place.column >= splits.count() || tile.first >= rows) return;
-  // In a mixed batch, a group takes all its sequence's tiles in turn, so that none is launched for rows that are absent.
+  // In a mixed batch, a group takes all its sequence's tiles in turn, so that none is launched for absent rows.
   [loop] for (int first = tile.first;; first += BLOCK_M) {
     attend({tile.sequence, int(place.head), splits.keys_of(place.column), first}, place.column);
     if (mixed_batch == 0 || first + BLOCK_M >= rows) return;

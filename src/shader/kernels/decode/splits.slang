@@ -3,10 +3,8 @@
 
 #include "shader/kernels/scores.slang"
 
-int divide_up(int count, int unit) { return uint(count + unit - 1) / uint(unit); }
-
-// With key_indices, the keys that are split are the places in a row's list.
-// The plan knows only a bound on the lengths, so each sequence uses as many of the planned splits as suits it.
+// The plan knows only a bound on the lengths, so each sequence uses as many of the planned splits as suits it. With
+// key_indices, the keys that are split are the places in a row's list.
 struct SplitKv {
   Range keys;
   int size;
@@ -30,7 +28,7 @@ struct SplitKv {
 // In a mixed batch the grid has a place for every sequence. A long one's tile begins past its rows.
 Tile short_tile_at(int batch_index, int first) {
   const Sequence sequence = sequence_of(batch_index);
-  return {sequence, select(is_short(sequence), first, kPositionLimit)};
+  return {sequence, select(length_of(sequence.rows) <= params.attention.short_rows, first, kPositionLimit)};
 }
 
 // A row's partial result is a vec4 that begins with the running max and the running sum, and then O before it is
