@@ -34,8 +34,8 @@ int64_t resident_groups(const Program& program, const drivers::Capabilities& dev
 }
 
 // A last wave of groups that is partly empty takes nearly as long as a full one.
-int64_t fastest_splits(int64_t row_tiles, int64_t key_tiles, int64_t resident, int64_t most) {
-  return std::ranges::min(std::views::iota(int64_t{1}, most + 1), {}, [&](int64_t splits) {
+int64_t fastest_splits(int64_t row_tiles, int64_t key_tiles, int64_t resident, int64_t least, int64_t most) {
+  return std::ranges::min(std::views::iota(std::min(least, most), most + 1), {}, [&](int64_t splits) {
     return divide_up(row_tiles * splits, resident) * (divide_up(key_tiles, splits) + kTilesToStart);
   });
 }
@@ -88,8 +88,10 @@ Decode SplitKv::splits_on(const drivers::Capabilities& device) const {
   const auto splits_for = [&](int64_t waves) {
     return std::clamp<int64_t>(waves * resident / std::max<int64_t>(row_tiles, 1), 1, limit);
   };
-  int64_t longest =
-      program_.block_n * divide_up(key_tiles, fastest_splits(row_tiles, key_tiles, resident, splits_for(kMostWaves)));
+  // A mixed batch looks only among the counts that kLongestSplit leaves it.
+  const int64_t least = short_rows_ != 0 ? divide_up(key_tiles * program_.block_n, kLongestSplit) : 1;
+  int64_t longest = program_.block_n *
+                    divide_up(key_tiles, fastest_splits(row_tiles, key_tiles, resident, least, splits_for(kMostWaves)));
   if (problem_.may_have_uneven_keys() && !lists_keys()) longest = std::min(longest, kLongestSplit);
   const int64_t most = std::min(divide_up(key_tiles * program_.block_n, longest), splits_for(kMostWaves));
   const int64_t chunks = divide_up(problem_.value_dim, chunk_width(problem_.v_format));
@@ -159,6 +161,7 @@ void SplitKv::add_combine(Planner& planner, const Tensor& partials, const Tensor
   grid.column = decode_.partial_vec4s - 1;
   Job combine = planner.staging().job_with_table(programs::kCombine, grid);
   specialise(combine);
+  if (problem_.v_format == core::Format::e4m3) combine.pipeline.constants[kValueFormat] = kE4m3;  // It has scales.
   combine.items_per_group = static_cast<int>(programs::kCombine.threads) / decode_.combine_lanes;
   combine.work_per_item = kWorkPerElement * kVec4 * decode_.most_splits;
   combine.uses[BIND_SOURCE] = {partials, kEachHead};

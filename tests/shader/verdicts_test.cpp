@@ -3,6 +3,7 @@
 
 #include "api/self_test.hpp"
 #include "shader/params.h"
+#include "tests/sample.hpp"
 #include "tests/shader/vulkan_fixture.hpp"
 
 namespace anyattn::tests {
@@ -40,8 +41,9 @@ TEST_F(Vulkan, APlanTestsOnlyWhatItNeedsAndOnlyOnce) {
 TEST_F(Vulkan, TheProgramsForQuantisedCachesHaveATestOfTheirOwn) {
   const Device device = tested(adapter);
   EXPECT_EQ(Problem(device, kFewRows).plan(Pass::forward).kernel(), "decode");
-  EXPECT_EQ(Problem(device, testkit::quantised(kFewRows, Format::q8_0, Format::q4_0)).plan(Pass::forward).kernel(),
-            "decode");
+  const Tally tally = conformance_of(device, {testkit::quantised(kFewRows, Format::q8_0, Format::q4_0)}, "decode");
+  EXPECT_THAT(tally.faults, testing::IsEmpty());
+  EXPECT_EQ(tally.passed, 1);
   EXPECT_EQ(tests_run, 2);
 }
 

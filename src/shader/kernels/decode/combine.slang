@@ -60,7 +60,8 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   if (thread >= items || tile.first >= length_of(tile.sequence.rows)) return;
 
   const SoftmaxResult end = finish_row(total.state, place.head);
-  const float factor = end.factor * v_scale_of(tile.sequence, place.head);
+  float factor = end.factor;
+  if (value_format == kE4m3) factor *= v_scale_of(tile.sequence, place.head);
   bool is_bad = tile.sequence.is_bad;
   if (lists_keys != 0) {
     is_bad = or(is_bad, table_word(params.attention.table.bad_lists, tile.sequence.batch_index) != 0);

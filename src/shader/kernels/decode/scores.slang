@@ -5,10 +5,6 @@
 
 INPUT(BIND_Q, Unit, q);
 
-#ifndef PREFETCH_K
-#define PREFETCH_K false
-#endif
-
 static const int kLanes = 8;
 static const int kKeysAtOnce = THREADS / kLanes;
 static const int kKeysHeld = BLOCK_N / kKeysAtOnce;
@@ -63,13 +59,12 @@ struct FetchedK {
 struct PartialQk {
   float4 sums[kRowVec4s][kKeysHeld];  // These sums cover only the thread's own columns.
 
-  // With PREFETCH_K, the caller has fetched the first columns.
-  __init(Split split, int starts, FetchedK keys, bool is_first_tile) {
+  __init(Split split, int starts, bool is_first_tile) {
     sums = {};
     const int columns = k_columns();
     [loop] for (int first = 0; first < columns; first += kRunsHeld * kLanes * k_width()) {
       const int chunk = first / k_width() + thread % kLanes;
-      if (!PREFETCH_K || first > 0) keys = FetchedK(starts, first);
+      const FetchedK keys = FetchedK(starts, first);
       if (first % kStagedColumns == 0 && (is_first_tile || columns > kStagedColumns)) {
         synchronize();
         stage_queries(split, first);

@@ -107,22 +107,18 @@ void attend(Split split, int number) {
   synchronize();
   TeamSoftmax softmax[kRowVec4s] = {};
   [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) softmax[vec4].m = kLowest;
-  FetchedK keys;
-  keys.chunks = {};
-  if (PREFETCH_K) keys = FetchedK(0, 0);
 
   [loop] for (int key = split.keys.lo; key < split.keys.hi; key += BLOCK_N) {
     const int starts = (key - split.keys.lo) & BLOCK_N;
     uint2 next_starts = 0;
     if (finds_keys) next_starts = split.starts_of(key + BLOCK_N + thread % BLOCK_N);
     // (1) S = Q Kᵀ
-    const PartialQk partial = PartialQk(split, starts, keys, key == split.keys.lo);
+    const PartialQk partial = PartialQk(split, starts, key == split.keys.lo);
     FetchedV values = FetchedV(starts);  // V is on its way while S is finished.
     const float4 products = partial.gathered();
     if (finds_keys) key_starts[BLOCK_N - starts + thread % BLOCK_N] = next_starts;
     if (thread < kRowVec4s * BLOCK_N) publish_scores(split, split.key_at(key + thread % BLOCK_N), products);
     synchronize();
-    if (PREFETCH_K) keys = FetchedK(BLOCK_N - starts, 0);
     // P = exp(S − m), and (2) O += P V.
     [loop] for (int first = 0; first < BLOCK_N; first += kDecodeLoads * teams()) {
       if (first > 0) values = FetchedV(starts + first);
