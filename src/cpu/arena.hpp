@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "core/problem.hpp"
 #include "core/rounding.hpp"
 #include "cpu/routines.hpp"
 
@@ -35,9 +36,11 @@ class Arena {
   // Gives memory in which GemmRoutines can pack a matrix of this size into a panel.
   std::byte* pack_buffer(int rows, int columns) { return reinterpret_cast<std::byte*>(tile(rows, columns).data); }
 
-  OnlineSoftmax softmax(int rows, int value_dim) {
+  // With key_indices a strip may begin at any row of O, so a microkernel may touch kPadding rows from the last.
+  OnlineSoftmax softmax(int rows, const core::Problem& problem) {
     const int padded = rows + kCacheLineFloats;
-    return {array<float>(padded), array<float>(padded), tile(rows, value_dim), value_dim};
+    const int o_rows = problem.has(core::Feature::key_indices) ? rows + kPadding - 1 : rows;
+    return {array<float>(padded), array<float>(padded), tile(o_rows, problem.value_dim), problem.value_dim};
   }
 
   [[nodiscard]] size_t used() const { return used_; }

@@ -77,7 +77,8 @@ void ForwardMainloop::run_decode(const ForwardTask& task, const Matrix& q_rows, 
   }
 }
 
-// Only the heads of one row share a list of keys, so each row is a small task of its own.
+// Only the heads of one row share a list of keys, so each row is a small task of its own. A microkernel may spoil
+// the rows of O below its strip, so the rows must go in order: those below have met no key yet.
 void ForwardMainloop::run_listed(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax) {
   for (int first = 0, heads = 0; first < q_rows.rows; first += heads) {
     heads = std::min(task.group.first_head + task.group.heads - queries_[first].head, q_rows.rows - first);

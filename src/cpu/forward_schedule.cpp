@@ -16,7 +16,7 @@ class ForwardWorker {
         scheduler_(scheduler),
         split_kv_(split_kv),
         mainloop_(call, scratch),
-        softmax_(scratch.softmax(call.block_q, call.problem.value_dim)) {}
+        softmax_(scratch.softmax(call.block_q, call.problem)) {}
 
   void run() {
     // Only the pool can count finished splits, since nothing runs before the caller's threads to reset the counts.

@@ -26,7 +26,7 @@ class SplitKv {
         capacity_(could_help(config) ? kSplitsPerThread * config.threads : 0),
         finished_(arena.array<std::atomic<int>>(capacity_)) {
     Arena one;
-    one.softmax(rows_, config.problem.value_dim);
+    one.softmax(rows_, config.problem);
     split_bytes_ = one.used();
     splits_ = arena.array<std::byte>(capacity_ * split_bytes_);
   }
@@ -39,7 +39,7 @@ class SplitKv {
   [[nodiscard]] int most_rows() const { return rows_; }
 
   [[nodiscard]] OnlineSoftmax softmax_of(int split) const {
-    return Arena(splits_ + split * split_bytes_).softmax(rows_, config_.problem.value_dim);
+    return Arena(splits_ + split * split_bytes_).softmax(rows_, config_.problem);
   }
 
   // Counts one of `splits` as finished, and says whether it was the last.

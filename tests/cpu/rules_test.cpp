@@ -48,7 +48,7 @@ class VectorForms : public testing::TestWithParam<Target> {
 
   // Gives a softmax whose rows have these states, and an O of 1.
   OnlineSoftmax softmax_with(const std::vector<rules::SoftmaxState>& states) {
-    const OnlineSoftmax softmax = arena.softmax(static_cast<int>(states.size()), 1);
+    const OnlineSoftmax softmax = arena.softmax(static_cast<int>(states.size()), problem_of({}, 1));
     for (int row = 0; row < std::ssize(states); ++row) {
       softmax.max[row] = states[row].max;
       softmax.sum[row] = states[row].sum;
@@ -179,7 +179,7 @@ TEST_P(VectorForms, MergeSplitsExactlyBesideAHugeMaxAndKeepNan) {
       *part.o.row(row) = part.max[row] == kHidden ? kNan : 10;
     }
   }
-  const OnlineSoftmax whole = arena.softmax(4, 1);
+  const OnlineSoftmax whole = arena.softmax(4, problem);
   split_kv.merge({0, 2}, 4, kScale, whole);
 
   EXPECT_EQ(std::vector(whole.max, whole.max + 3), (std::vector{1e7F + 1, -5.0F, kHidden}));
