@@ -96,10 +96,12 @@ def test_autocast_leaves_a_bias_finite(device):
 
 
 def test_autocast_unites_keys_and_values_that_cannot_be_a_cache(device):
-    q, k, v = operands(device)
+    q, k, v = leaves(*operands(device))
     with torch.autocast(device, torch.bfloat16):
         out = anyattn.attention(q, k, v.bfloat16(), kv_lengths=[9, 70])
-    assert_out(out, exact(q.bfloat16(), k.bfloat16(), v.bfloat16(), kv_lengths=[9, 70]))
+    expected = exact(q.bfloat16(), k.bfloat16(), v.bfloat16(), kv_lengths=[9, 70])
+    assert_out(out, expected)
+    assert_gradients([out], [expected.out], (q, k, v), torch.bfloat16)
 
 
 def test_meta_tensors_give_shapes():

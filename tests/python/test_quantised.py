@@ -173,11 +173,16 @@ def test_autocast_leaves_a_quantised_cache_alone(device, formats):
     assert torch.equal(out, call.run())
 
 
-def test_autocast_leaves_a_cache_of_two_float_dtypes_alone(device):
-    q, k, v = Call(device, "f32", "f32", "f16", batch=1, lengths=(1, 64)).tensors
+@pytest.mark.parametrize(
+    ("queries", "options"),
+    [(1, {"kv_lengths": [64]}), (64, {"kv_lengths": [64]}), (1, {"window": (31, 0)})],
+    ids=["decode", "prefill", "window"],
+)
+def test_autocast_leaves_a_cache_of_two_float_dtypes_alone(device, queries, options):
+    q, k, v = Call(device, "f32", "f32", "f16", batch=1, lengths=(queries, 64)).tensors
     with torch.autocast(device, torch.bfloat16):
-        out = anyattn.attention(q, k, v, kv_lengths=[64])
-    assert torch.equal(out, anyattn.attention(q.bfloat16(), k, v, kv_lengths=[64]))
+        out = anyattn.attention(q, k, v, **options)
+    assert torch.equal(out, anyattn.attention(q.bfloat16(), k, v, **options))
 
 
 class Step(torch.nn.Module):

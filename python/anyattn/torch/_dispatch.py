@@ -27,16 +27,16 @@ def _device_type(tensor: Tensor) -> str:
 def _reads_a_cache(inputs: Operands, options: Options) -> bool:
     """A call reads a KV cache if it has lengths or pages, or is inference over very many keys that may go unused.
 
-    A rotary embedding under autocast leaves k wider than v, so lengths alone do not mark mixed dtypes as a cache.
+    A rotary embedding under autocast leaves k wider than v, which backward refuses. So in training those are no cache.
     """
-    is_unmixed = inputs["k"].dtype == inputs["v"].dtype
-    if "page_table" in inputs or ("kv_lengths" in inputs and is_unmixed):
+    if "page_table" in inputs:
         return True
+    if "kv_lengths" in inputs:
+        return inputs["k"].dtype == inputs["v"].dtype or not records_gradients(inputs.values())
     is_placed = options.q_offset is not None or "q_offsets" in inputs
     ends_early = "cu_seqlens_k" in inputs or (is_placed and (options.causal or options.window_right is not None))
-    is_bounded = ends_early or options.window_left is not None or "kv_starts" in inputs
     return (
-        ("kv_lengths" in inputs or (is_bounded and is_unmixed))
+        (ends_early or options.window_left is not None or "kv_starts" in inputs)
         and not records_gradients(inputs.values())
         and inputs["k"].numel() > _MOST_KEYS_TO_EACH_QUERY * inputs["q"].numel()
     )
