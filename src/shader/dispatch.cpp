@@ -44,7 +44,7 @@ Interval indices_touched(const Use& use, const Box& box, Axis axis) {
   const int64_t last = use.tensor.layout.extent.*axis - 1;
   const int64_t run = use.per_item.*axis;
   if (run == 0) return {0, last};
-  const int64_t items_per_run = Axes{.head = use.items_per_head, .row = use.items_per_row}.*axis;
+  const int64_t items_per_run = axis == &Axes::head ? use.items_per_head : 1;
   const int64_t last_item = box.first.*axis + box.count.*axis - 1;
   return {std::min(box.first.*axis / items_per_run * run, last),
           std::min((last_item / items_per_run + 1) * run - 1, last)};

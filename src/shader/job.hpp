@@ -33,7 +33,6 @@ struct Use {
   Tensor tensor;
   core::Axes per_item{0, 0, 0, 0};  // Item i touches the ith run of this many elements. With 0 it may touch any.
   int64_t items_per_head = 1;       // Under GQA, this many adjacent items along the head axis touch the same run.
-  int64_t items_per_row = 1;        // So do this many along the row axis.
 };
 
 struct Job {

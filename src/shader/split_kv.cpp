@@ -78,6 +78,9 @@ int64_t SplitKv::expected_keys() const {
   return lists_keys() ? problem_[Operand::key_indices].extent.column : problem_.expected_kv_len;
 }
 
+// With key_indices, the grid's head axis counts the tiles of one query's heads.
+int SplitKv::items_per_kv_head() const { return lists_keys() ? divide_up(problem_.group_size(), program_.block_m) : 1; }
+
 Decode SplitKv::splits_on(const drivers::Capabilities& device) const {
   const int64_t key_sets = lists_keys() ? problem_[Operand::q].extent.batch * problem_.q_len : problem_.batch;
   const int64_t row_tiles = key_sets * problem_.kv_heads * divide_up(packed_rows(), program_.block_m);
@@ -114,8 +117,7 @@ Axes SplitKv::grid_of_splits(const Planner& planner) const {
   Axes grid{problem_.batch, problem_.kv_heads};
   if (lists_keys()) {
     grid = planner.tile_grid(Tiled::rows, 1);
-    grid.head = problem_.kv_heads;
-    grid.row *= divide_up(problem_.group_size(), program_.block_m);
+    grid.head = int64_t{problem_.kv_heads} * items_per_kv_head();
   } else if (short_rows_ == 0) {
     grid = planner.tile_grid(Tiled::rows, program_.block_m, problem_.group_size());
   }
@@ -125,14 +127,19 @@ Axes SplitKv::grid_of_splits(const Planner& planner) const {
 
 Job SplitKv::splits_job(const Planner& planner, const Tensor& partials, const Tensor& lists) const {
   const int64_t one_unless_varlen = problem_[Operand::cu_seqlens_q] ? 0 : 1;
-  const Axes row_run{one_unless_varlen, problem_.group_size(), lists_keys() ? one_unless_varlen : 0, 0};
+  const bool has_whole_tiles = lists_keys() && problem_.group_size() % program_.block_m == 0;
+  const Axes row_run{one_unless_varlen, has_whole_tiles ? program_.block_m : problem_.group_size(),
+                     lists_keys() ? one_unless_varlen : 0, 0};
   Job job = planner.job_with_scores(program_, grid_of_splits(planner), row_run);
   specialise(job);
   // The kernel does without these, or asks about them as it runs, which saves pipelines.
   job.pipeline.constants[kQueryFormat] = job.pipeline.constants[kPaged] = job.pipeline.constants[kUsesVec8] = 0;
   job.uses[BIND_RESULT] = {partials, row_run};
   job.uses[BIND_KEY_INDICES] = {lists, {row_run.batch, 1, row_run.row, 0}};
-  for (Use& use : job.uses) use.items_per_row = divide_up(problem_.group_size(), program_.block_m);
+  for (const int binding : {BIND_K, BIND_V, BIND_KEY_INDICES}) job.uses[binding].items_per_head = items_per_kv_head();
+  for (const int binding : {BIND_Q, BIND_MASK, BIND_BIAS, BIND_RESULT}) {
+    job.uses[binding].items_per_head = has_whole_tiles ? 1 : items_per_kv_head();
+  }
   const int64_t keys = short_rows_ != 0 ? mean_keys(problem_) : expected_keys();
   job.work_per_item = kWorkPerElement * (problem_.head_dim + problem_.value_dim) *
                       static_cast<double>(divide_up(keys, decode_.most_splits));

@@ -29,6 +29,7 @@ class SplitKv {
   [[nodiscard]] bool lists_keys() const { return problem_.has(core::Feature::key_indices); }
   [[nodiscard]] int64_t packed_rows() const;
   [[nodiscard]] int64_t expected_keys() const;
+  [[nodiscard]] int items_per_kv_head() const;
   [[nodiscard]] Decode splits_on(const drivers::Capabilities& device) const;
   [[nodiscard]] core::Axes grid_of_splits(const Planner& planner) const;
   [[nodiscard]] Job splits_job(const Planner& planner, const Tensor& partials, const Tensor& lists) const;

@@ -28,7 +28,7 @@ TEST_F(Vulkan, SplitsTensorsThatAreLargerThanABinding) {
        .storage_of = {{"k", {.negative = testkit::kBatch | testkit::kHeads}}}},
       {.name = "bias", .sizes = {1, 2, 200, 150}, .bias = testkit::Bias{}, .forward_only = true},
       {.name = "decode", .sizes = {3, 8, 1, 200, 64, 2}},
-      {.name = "listed", .sizes = {2, 6, 60, 100, 64, 1}, .top_k = testkit::TopK{}}};
+      {.name = "listed", .sizes = {1, 32, 20, 100, 64, 2}, .top_k = testkit::TopK{}}};
   const Tally tally = conformance_of(start(), cases);
   for (const std::string& fault : tally.faults) ADD_FAILURE() << fault;
   EXPECT_EQ(tally.passed, 11);  // Each portable pass counts, and the last two cases in decode.

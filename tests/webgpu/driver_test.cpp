@@ -107,17 +107,21 @@ class Webgpu : public testing::Test {
   }
 };
 
-// A new pipeline takes lavapipe seconds, so this sample keeps to one dtype and the narrow programs, and attends to
-// only one pair of quantised formats.
+// A new pipeline takes lavapipe seconds, so this sample keeps to one dtype and the narrow programs, and has one case
+// each of a quantised cache, key_indices and a mixed batch.
 TEST_F(Webgpu, AFewPipelinesConform) {
   std::vector<testkit::Case> cases = small_cases(4);
   std::erase_if(cases, [](const testkit::Case& spec) {
     const bool has_other_formats = spec.k_encoding() != DType::f16 || spec.v_encoding() != DType::f16;
-    return (spec.is_attention() && has_other_formats) || spec.dtype != DType::f16 || spec.f32_q || spec.f32_out ||
+    if ((spec.is_attention() && has_other_formats) || spec.top_k || spec.name.starts_with("mixed/")) return true;
+    return spec.dtype != DType::f16 || spec.f32_q || spec.f32_out ||
            std::max(spec.sizes.head_dim, spec.sizes.value_dim) > 64;
   });
-  cases.push_back(testkit::quantised({.name = "quantised", .sizes = {1, 2, 2, 90}, .dtype = DType::f16}, Format::q4_0,
-                                     Format::q8_0));
+  testkit::Case serving{.name = "serving", .sizes = {1, 2, 2, 90}, .dtype = DType::f16};
+  cases.push_back(testkit::quantised(serving, Format::q4_0, Format::q8_0));
+  cases.push_back(testkit::varlen(serving, {1, 70}, {200, 80}));
+  serving.top_k = testkit::TopK{};
+  cases.push_back(serving);
   expect_conformance(Device::open("webgpu"), cases);
 }
 

@@ -128,14 +128,19 @@ void attend(Split split, int number) {
   [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) store_partials(split, number, vec4, softmax[vec4]);
 }
 
+// With key_indices, the grid has this many heads for each KV head, which are the tiles of one query's heads.
+uint tiles_per_query() {
+  if (lists_keys == 0) return 1;
+  return divide_up(params.attention.group_size, BLOCK_M);
+}
+
 // The tile's first row counts the rows of packed GQA.
 Tile first_tile_at(Index place) {
   const int group_size = params.attention.group_size;
   if (mixed_batch != 0) return short_tile_at(place.batch, 0);
   if (lists_keys == 0) return row_tile_at(place, BLOCK_M, group_size);
-  const int per_query = divide_up(group_size, BLOCK_M);
-  const Tile query = row_tile_at({place.batch, place.head, place.row / per_query, place.column}, 1);
-  return {query.sequence, query.first * group_size + int(place.row % per_query) * BLOCK_M};
+  const Tile query = row_tile_at(place, 1);
+  return {query.sequence, query.first * group_size + int(place.head % tiles_per_query()) * BLOCK_M};
 }
 
 [numthreads(THREADS, 1, 1)]
@@ -148,7 +153,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   if (place.column >= splits.count() || tile.first >= rows) return;
   // In a mixed batch, a group takes all its sequence's tiles in turn, so that none is launched for absent rows.
   [loop] for (int first = tile.first;; first += BLOCK_M) {
-    attend({tile.sequence, int(place.head), splits.keys_of(place.column), first}, place.column);
+    attend({tile.sequence, int(place.head / tiles_per_query()), splits.keys_of(place.column), first}, place.column);
     if (mixed_batch == 0 || first + BLOCK_M >= rows) return;
     synchronize();
   }
