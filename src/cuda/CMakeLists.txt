@@ -32,7 +32,7 @@ set(ANYATTN_SM80_CODE "sm_80,sm_90,compute_80" CACHE STRING
   "What the sm80 family is built as. Cards newer than those named compile the PTX, compute_80, on first use")
 set(ANYATTN_CUDA_ONLY "" CACHE STRING
   "For work on a kernel: build only the instances of one family, element type and head dim, such as sm90-bf16-128")
-if(ANYATTN_CUDA_ONLY AND NOT ANYATTN_CUDA_ONLY MATCHES "^(sm80|sm90|decode)-(f32|f16|bf16)-[0-9]+$")
+if(ANYATTN_CUDA_ONLY AND NOT ANYATTN_CUDA_ONLY MATCHES "^(sm80|sm90|decode|gather|mla|fp8)-(f32|f16|bf16|e4m3)-[0-9]+$")
   message(FATAL_ERROR "ANYATTN_CUDA_ONLY is ${ANYATTN_CUDA_ONLY}, which is not a family, an element type and a head dim; see docs/cuda.md")
 endif()
 
@@ -72,10 +72,14 @@ string(REPLACE "," ";" sm80_forms "${ANYATTN_SM80_CODE}")
 list(TRANSFORM sm80_forms PREPEND "arch=compute_90,code=" REGEX "^[a-z]+_[19]")
 list(TRANSFORM sm80_forms PREPEND "arch=compute_80,code=" REGEX "^[a-z]+_8")
 anyattn_add_kernels(anyattn_cuda_passes "${both_forms}" decode/plan_splits.cu passes/tile_mask.cu passes/copy.cu
-  passes/combine_parts.cu passes/finish_dq.cu passes/merge.cu passes/prologue.cu passes/row_stats.cu passes/zeros.cu)
+  passes/combine_parts.cu passes/finish_dq.cu passes/merge.cu passes/prologue.cu passes/row_stats.cu passes/zeros.cu
+  passes/append.cu passes/work_list.cu)
 anyattn_add_family(decode "F32;F16;BF16" "${both_forms}" decode/instances.cu)
 anyattn_add_family(sm80 "F32;F16;BF16" "${sm80_forms}" sm80/forward.cu sm80/backward.cu)
 anyattn_add_family(sm90 "F32;F16;BF16" arch=compute_90a,code=sm_90a sm90/forward.cu sm90/backward.cu)
+anyattn_add_family(gather "F32;F16;BF16" "${sm80_forms}" gather/forward.cu)
+anyattn_add_family(mla "F16;BF16" arch=compute_90a,code=sm_90a mla/forward.cu)
+anyattn_add_family(fp8 E4M3 arch=compute_90a,code=sm_90a fp8/forward.cu)
 
 anyattn_add_kernels(anyattn_sm90_passes arch=compute_90a,code=sm_90a sm90/split_planes.cu)
 
@@ -91,7 +95,7 @@ endif()
 add_library(anyattn_cuda OBJECT
   decode/family.cpp host/backward.cpp host/binding.cpp host/cost.cpp host/device.cpp host/executable.cpp host/family.cpp
   host/forward.cpp host/launch_graph.cpp host/runtime.cpp host/staging.cpp host/unused_keys.cpp sm80/family.cpp
-  sm90/family.cpp sm90/planes.cpp sm90/tensor_map.cpp)
+  sm90/family.cpp sm90/planes.cpp sm90/tensor_map.cpp fp8/family.cpp gather/family.cpp host/filling.cpp mla/family.cpp)
 target_link_libraries(anyattn_cuda PUBLIC anyattn_core CUDA::cudart_static)
 target_compile_definitions(anyattn_cuda INTERFACE ANYATTN_WITH_CUDA)
 target_link_libraries(anyattn PRIVATE anyattn_cuda)

@@ -16,6 +16,9 @@ struct F16 {
 struct BF16 {
   uint16_t bits;
 };
+struct E4M3 {
+  uint8_t bits;
+};
 using F32 = float;
 
 template <class T>

@@ -27,6 +27,7 @@ struct Tiling {
   int block_kv;
   Variant variant;
   bool sliced = false;  // Wider results are made in slices of value_dim columns, by blocks that repeat the scores.
+  bool reads_any_format = false;
 };
 
 // A kernel with this base uses programmatic dependent launch. It may begin before the stream's earlier kernels end, and

@@ -1,10 +1,12 @@
 // The sm80 and sm90 families describe their kernels to the cost model in this way.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "cuda/instance.hpp"
 #include "cuda/params.hpp"
+#include "cuda/work_list.hpp"
 
 namespace anyattn::cuda {
 
@@ -46,6 +48,7 @@ struct Cuts {
   int group_parts = 1;
   int key_splits = 1;
   int query_splits = 1;
+  std::optional<SplitRule> listing = std::nullopt;  // With this, a work list decides the splits of the keys.
 };
 
 }  // namespace anyattn::cuda

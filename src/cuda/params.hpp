@@ -109,6 +109,17 @@ struct Divisor {
   uint32_t shift;
 };
 
+// Anything below 1 counts as 1.
+constexpr Divisor make_divisor(int64_t value) {
+  const auto divisor = static_cast<uint64_t>(value < 1 ? 1 : value);
+  uint32_t shift = 0;
+  while (uint64_t{1} << shift < divisor) ++shift;
+  const uint64_t multiplier = ((((uint64_t{1} << shift) - divisor) << 32U) / divisor) + 1;
+  return {static_cast<uint32_t>(divisor), static_cast<uint32_t>(multiplier), shift};
+}
+
+struct WorkTile;
+
 // A schedule is the order in which a grid visits work tiles. A *run* is the tiles of one split of one (batch, head)
 // pair. The runs go one after another, or a few side by side, so that the blocks at work share their operands in the
 // L2 cache. The last few, the tail, all go side by side, longest tiles first, so that all blocks end together.
@@ -122,6 +133,7 @@ struct Schedule {
   int first_tail_run;
   Divisor tail_runs;
   bool last_tile_first;
+  const WorkTile* listed;  // With a work list, each of its tiles is visited for all `heads` in turn.
 };
 
 // If k and v are not paged, the table is null and each sequence counts as a page.
@@ -135,7 +147,19 @@ struct Pages {
 // null and the main kernels look for themselves.
 struct BadIndices {
   int* offsets;
-  int* pages;  // Each sequence has its own.
+  int* sequences;  // Each has its own, for its pages and its key indices.
+};
+
+// The scales of e4m3 operands lie along `batch` and `head`, and may be absent.
+struct Scales {
+  Strided q, k, v;
+  float v_number;
+};
+
+// Each query lists `count` keys, along `column`. Without key_indices the count is negative.
+struct KeyIndices {
+  Strided table;
+  int count;
 };
 
 struct BiasExtent {
@@ -158,9 +182,8 @@ struct Params {
   int part_size;
   // With packed GQA, row n of forward's tile is query n / packed_heads of the tile's head n % packed_heads.
   Divisor packed_heads;
-  // So many work tiles share the keys of a tile of queries, which is split-KV, or the queries of a tile of keys. Each
-  // writes an f32 partial result, as head (head * splits + split) of out, dq, dk or dv. Forward's splits write a row's
-  // SoftmaxState in place of its lse.
+  // So many work tiles share the keys of a tile of queries, which is split-KV, or the queries of a tile of keys. In
+  // backward, each writes an f32 partial result, as head (head * splits + split) of dq, dk or dv.
   Divisor key_splits, query_splits;
   int head_dim, value_dim;  // These are rounded up to whole 16-byte vectors.
   int window_left, window_right, q_offset;
@@ -171,6 +194,7 @@ struct Params {
   bool bias_in_pairs;        // The biases of an even key and the next can be loaded at once.
   bool bias_in_vectors;      // The bias has 16 bits, its rows are whole, aligned vectors, and no heads are packed.
   bool adds_dbias;           // dbias is a zeroed f32 accumulator, to which the main kernel adds its dS.
+  bool batch_invariant;
 
   float scale, softcap, softcap_factor;
   // In f16, P takes as much of dropout_scale as it can hold before it is rounded, or small values would underflow. The
@@ -180,6 +204,8 @@ struct Params {
   uint64_t seed;
   const uint64_t* device_seed;
   UnalignedRows unaligned_k, unaligned_v;
+  // Forward's splits write their normalised O and their SoftmaxState here, in f32. A query's parts are adjacent rows.
+  Matrix partial_out, partial_states;
 };
 
 }  // namespace anyattn::cuda

@@ -3,7 +3,7 @@
 
 #include "cuda/decode/splits.cuh"
 #include "cuda/instance.hpp"
-#include "cuda/tile/softmax.cuh"
+#include "cuda/tile/epilogue.cuh"
 
 namespace anyattn::cuda::decode {
 

@@ -12,6 +12,7 @@
 #include "cuda/host/binding.hpp"
 #include "cuda/host/cost.hpp"
 #include "cuda/host/executable.hpp"
+#include "cuda/host/filling.hpp"
 #include "rules/visibility.h"
 
 namespace anyattn::cuda::decode {
@@ -54,16 +55,6 @@ SplitKv plan_split_kv(const core::Problem& problem, const Gpu& gpu, const Instan
                        ? (SplitKv::kMostRounds * split_kv.blocks_at_once) + problem.batch + 3
                        : problem.batch * split_kv.splits_for(problem.kv_len, int64_t{problem.kv_len} * problem.batch);
   return split_kv;
-}
-
-bool is_v_within_k(const Params& params) {
-  const Matrix& k = params.k;
-  const Matrix& v = params.v;
-  const UnalignedRows& rows_of_k = params.unaligned_k;
-  const UnalignedRows& rows_of_v = params.unaligned_v;
-  return k.data == v.data && k.batch == v.batch && k.head == v.head && k.row == v.row &&
-         params.value_dim <= params.head_dim && rows_of_k.column_stride == rows_of_v.column_stride &&
-         rows_of_v.columns <= rows_of_k.columns;
 }
 
 class Decode final : public Executable {
@@ -125,8 +116,8 @@ Candidates list_candidates(const core::Problem& problem) {
 }
 
 // Another family may be faster with few keys, where a block's fixed cost dominates; with more rows than one warp takes;
-// with heads much narrower than any instance; and over a large cache, which TMA reads faster. Long sequences of
-// different lengths stay here, since only this family gives each the splits that its length earns.
+// with heads much narrower than any instance; and over a large cache, which TMA reads faster. Another
+// family's work list costs as much as this one's table.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewKeys = 256;
   constexpr double kManyElements = 1.5e7;
@@ -134,9 +125,10 @@ bool has_rivals(const core::Problem& problem) {
   const int dim = std::max(problem.head_dim, problem.value_dim);
   if (has_unaligned_cache(problem) && dim > 64) return false;
   if (keys <= kFewKeys) return true;
-  if (needs_table(problem)) return false;
+  const bool has_many_rows = problem.expected_q_len * problem.group_size() > 16;
+  if (needs_table(problem)) return has_many_rows && wants_work_list(problem);
   const double elements = 1.0 * problem.batch * problem.kv_heads * keys * (problem.head_dim + problem.value_dim);
-  return problem.expected_q_len * problem.group_size() > 16 ||
+  return has_many_rows ||
          (!problem.has(Feature::paged) && (dim <= 48 || elements > kManyElements));
 }
 
@@ -157,7 +149,7 @@ double nanoseconds(const Candidates& candidates, const core::Problem& problem, c
   const double crowded =
       (per_work + (std::max(per_step, lone_step / 2) * steps)) * std::ceil(blocks / gpu.multiprocessors);
   return kStart + (kWithoutTma * with_memory_time(std::max(per_work + (lone_step * steps), crowded), problem)) +
-         (splits > 1 ? combining_nanoseconds(splits, 0) : 0);
+         (splits > 1 || needs_table(problem) ? combining_nanoseconds(splits, 0) : 0);
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <limits>
 #include <utility>
 
@@ -45,6 +44,10 @@ bool heads_share_tile_mask(const core::Problem& problem) {
          (problem[Operand::mask].extent.head == 1 && problem[Operand::bias].extent.head == 1);
 }
 
+bool can_use_tile_mask(const core::Problem& problem) {
+  return heads_share_tile_mask(problem) && !problem.has(core::Feature::key_indices);
+}
+
 double affordable_bytes(const core::Problem& problem) {
   constexpr double kAlwaysAffordableBytes = 64 << 20;
   constexpr double kTimesTheOperands = 3;
@@ -64,13 +67,6 @@ bool holds_aligned_pairs(const core::TensorLayout& layout, const core::Buffer& b
   const core::Axes& stride = layout.stride;
   return layout && stride.column == 1 && stride.row % 2 == 0 && stride.head % 2 == 0 && stride.batch % 2 == 0 &&
          buffer.aligned_to(uint64_t{2} * size_of(layout.dtype));
-}
-
-Divisor make_divisor(int64_t value) {
-  const auto divisor = static_cast<uint64_t>(std::max<int64_t>(value, 1));
-  const auto shift = static_cast<uint32_t>(std::bit_width(divisor - 1));
-  const uint64_t multiplier = ((((uint64_t{1} << shift) - divisor) << 32U) / divisor) + 1;
-  return {static_cast<uint32_t>(divisor), static_cast<uint32_t>(multiplier), shift};
 }
 
 Matrix matrix_at(void* data, const core::TensorLayout& layout) {
@@ -126,6 +122,7 @@ Params make_params(const core::Problem& problem, const Cuts& cuts, const core::B
   params.f32_results = problem[Operand::out].dtype != problem.compute_type;
   params.bias_in_pairs = holds_aligned_pairs(problem[Operand::bias], buffers[Operand::bias]);
   params.bias_in_vectors = cuts.packed_heads == 1 && has_bias_in_vectors(problem, buffers[Operand::bias]);
+  params.batch_invariant = problem.has(core::Feature::batch_invariant);
   params.scale = problem.scale;
   params.softcap = problem.softcap;
   params.softcap_factor = problem.softcap_factor;
@@ -140,6 +137,30 @@ Params make_params(const core::Problem& problem, const Cuts& cuts, const core::B
   return params;
 }
 
+Scales make_scales(const core::Problem& problem, const core::Buffers& buffers) {
+  const auto tensor = [&](Operand operand) { return strided(buffers[operand].pointer(), problem[operand]); };
+  return {tensor(Operand::q_scales), tensor(Operand::k_scales), tensor(Operand::v_scales), problem.v_scale};
+}
+
+KeyIndices make_key_indices(const core::Problem& problem, const core::Buffers& buffers) {
+  const core::TensorLayout& table = problem[Operand::key_indices];
+  return {strided(buffers[Operand::key_indices].pointer(), table), table ? static_cast<int>(table.extent.column) : -1};
+}
+
+bool is_v_within_k(const Params& params) {
+  const Matrix& k = params.k;
+  const Matrix& v = params.v;
+  const UnalignedRows& rows_of_k = params.unaligned_k;
+  const UnalignedRows& rows_of_v = params.unaligned_v;
+  return k.data == v.data && k.batch == v.batch && k.head == v.head && k.row == v.row &&
+         params.value_dim <= params.head_dim && rows_of_k.column_stride == rows_of_v.column_stride &&
+         rows_of_v.columns <= rows_of_k.columns;
+}
+
+int queries_in_tile(const core::Problem& problem, int block_q, int packed_heads) {
+  return problem.has(core::Feature::key_indices) ? 1 : block_q / packed_heads;
+}
+
 int64_t tile_count(const core::Problem& problem, Side side, int size) {
   const int length = side == Side::queries ? problem.q_len : problem.kv_len;
   // There is a spare slot for each sequence, and for the rows before the first and after the last.
@@ -152,9 +173,11 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
   const bool queries = side == Side::queries;
   const int heads = queries ? problem.heads / cuts.packed_heads : problem.kv_heads * cuts.group_parts;
   const int splits = queries ? cuts.key_splits : cuts.query_splits;
-  const int size = queries ? tile_size / cuts.packed_heads : tile_size;
-  const int64_t tiles = tile_count(problem, side, size);
-  const int64_t runs = batch_count(problem, side) * heads * splits;
+  const int size = queries ? queries_in_tile(problem, tile_size, cuts.packed_heads) : tile_size;
+  // A work list counts as one sequence's tiles. It has two more than splitting may add, for the rounding of floats.
+  const int64_t own_tiles = tile_count(problem, side, size);
+  const int64_t tiles = cuts.listing ? (own_tiles * batch_count(problem, side)) + cuts.listing->most_more + 2 : own_tiles;
+  const int64_t runs = (cuts.listing ? 1 : batch_count(problem, side)) * heads * splits;
   if (tiles > 0 && runs > std::numeric_limits<int32_t>::max() / tiles) {
     throw core::Error(
         ANYATTN_UNSUPPORTED,
@@ -173,7 +196,7 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
           .side_by_side = make_divisor(1),
           .first_tail_run = static_cast<int>(runs - tail),
           .tail_runs = make_divisor(tail),
-          .last_tile_first = queries};
+          .last_tile_first = queries, .listed = nullptr};
 }
 
 }  // namespace anyattn::cuda

@@ -20,8 +20,6 @@ Value for_pass(const core::Problem& problem, Value forward, Value backward) {
   throw std::logic_error("CUDA has no kernels for this pass");
 }
 
-Divisor make_divisor(int64_t value);
-
 Matrix matrix_at(void* data, const core::TensorLayout& layout);
 Strided strided(void* data, const core::TensorLayout& layout);
 
@@ -39,6 +37,9 @@ bool is_varlen(const core::Problem& problem, Side side);
 // Packed GQA heads go through the keys together, so they can skip only what is hidden from all of them.
 bool heads_share_tile_mask(const core::Problem& problem);
 
+// This is for a kernel that always packs heads, and may follow key_indices.
+bool can_use_tile_mask(const core::Problem& problem);
+
 // No one use of the workspace may take more than this, which is a small multiple of the operands.
 double affordable_bytes(const core::Problem& problem);
 
@@ -47,6 +48,15 @@ int slice_count(const Tiling& tiling, const core::Problem& problem);
 
 // Fills in everything but the matrices and what lies in the workspace.
 Params make_params(const core::Problem& problem, const Cuts& cuts, const core::Buffers& buffers);
+
+Scales make_scales(const core::Problem& problem, const core::Buffers& buffers);
+KeyIndices make_key_indices(const core::Problem& problem, const core::Buffers& buffers);
+
+// Tells whether v is the first columns of k, as in MLA.
+bool is_v_within_k(const Params& params);
+
+// With key_indices, each query has keys of its own, and so a tile of its own.
+int queries_in_tile(const core::Problem& problem, int block_q, int packed_heads);
 
 // A head has batch_count times tile_count tiles of `size` along one side. A varlen batch counts as a batch of one,
 // whose tiles are the slots of all its sequences.

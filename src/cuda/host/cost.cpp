@@ -6,6 +6,7 @@
 
 #include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
+#include "cuda/host/filling.hpp"
 #include "cuda/host/staging.hpp"
 #include "cuda/passes/passes.hpp"
 #include "rules/visibility.h"
@@ -53,6 +54,7 @@ class Estimator {
       : method_(method), dq_sum_(dq_sum), problem_(problem), gpu_(gpu), band_(typical_band(problem)) {}
 
   [[nodiscard]] Choice best() const {
+    if (wants_work_list(problem_)) return listed();
     Cuts cuts{.packed_heads = choose_packed_heads(), .group_parts = choose_group_parts()};
     Choice best{&method_, cuts, dq_sum_, nanoseconds(cuts)};
     const auto try_cuts = [&] {
@@ -84,12 +86,27 @@ class Estimator {
   }
 
  private:
+  // A work list evens the work out, at the price of its own kernel and of one that combines the splits.
+  [[nodiscard]] Choice listed() const {
+    const int packed_heads = may_pack_heads() ? best_packed_heads(problem_, method_.block_q) : 1;
+    const auto tiles = static_cast<double>(query_tiles(problem_, method_.block_q, packed_heads) * slice_count(method_, problem_));
+    const int steps = divide_up(typical_keys_in_use(problem_), method_.block_kv) * chunk_count(method_);
+    const double time = tiles * (method_.costs.per_work + (crowded_step() * steps)) / gpu_.multiprocessors;
+    const int blocks = gpu_.multiprocessors * method_.latency.blocks_per_sm;
+    return {&method_,
+            {.packed_heads = packed_heads, .listing = split_rule(method_, problem_, packed_heads, blocks, 3 * method_.block_kv)},
+            dq_sum_, method_.latency.start + with_memory_time(time, problem_) + (2 * kLaunchNanoseconds)};
+  }
+
   // Packing saves tiles where the queries would leave much of one empty. The heads of a tile go through the keys
   // together, so nothing that changes the scores may tell them apart.
+  [[nodiscard]] bool may_pack_heads() const {
+    return method_.packs_heads && heads_share_tile_mask(problem_) &&
+           !problem_.features.has_any({core::Feature::alibi, core::Feature::dropout});
+  }
+
   [[nodiscard]] int choose_packed_heads() const {
-    if (!method_.packs_heads || !heads_share_tile_mask(problem_) ||
-        problem_.features.has_any({core::Feature::alibi, core::Feature::dropout}))
-      return 1;
+    if (!may_pack_heads()) return 1;
     const int group = problem_.group_size();
     const auto tiles = [&](int heads) {
       return divide_up(band_.rows, method_.block_q / heads) * int64_t{group / heads};
@@ -159,6 +176,13 @@ class Estimator {
            (dq_sum_ == DqSum::atomic ? costs.per_atomic_step : 0);
   }
 
+  [[nodiscard]] double lone_step() const { return (per_step() * method_.latency.slowdown) + method_.latency.per_step; }
+  [[nodiscard]] double crowded_step() const { return std::max(per_step(), lone_step() / method_.latency.blocks_per_sm); }
+
+  [[nodiscard]] int chunk_count(const Tiling& tiling) const {
+    return tiling.variant == Variant::chunked ? divide_up(problem_.head_dim, tiling.dim) : 1;
+  }
+
   [[nodiscard]] Load load_of(const Part& part, const Cuts& cuts) const {
     constexpr int kSamples = 5;
     const bool holds_queries = part.side == Side::queries;
@@ -168,9 +192,6 @@ class Estimator {
     const int heads = holds_queries ? problem_.heads / cuts.packed_heads : problem_.kv_heads * cuts.group_parts;
     const int heads_in_turn = holds_queries ? 1 : problem_.group_size() / cuts.group_parts;
     const int64_t last_tile = divide_up(std::max(holds_queries ? band_.rows : band_.keys, 1), outer) - 1;
-    const int chunks = part.variant == Variant::chunked ? divide_up(problem_.head_dim, part.dim) : 1;
-    const double lone_step = (per_step() * method_.latency.slowdown) + method_.latency.per_step;
-    const double crowded_step = std::max(per_step(), lone_step / method_.latency.blocks_per_sm);
     // The costs allow for one step that needs masking, but the band's edge crosses several under a tall tile.
     const int more_masked_keys = holds_queries && is_banded(problem_) ? std::max(outer - inner, 0) : 0;
     const double per_work = method_.costs.per_work + (0.02 * part.block_q * more_masked_keys);
@@ -182,9 +203,9 @@ class Estimator {
       const rules::Range touched = rules::tiles_touching(
           holds_queries ? rules::keys_of_any_row(band_, tile) : rules::rows_of_any_key(band_, tile), inner);
       const int steps = divide_up(touched.hi - touched.lo, splits);
-      const double all_steps = 1.0 * steps * heads_in_turn * chunks;
-      const double time = per_work + (crowded_step * all_steps);
-      load += {0, time * load.work_tiles / kSamples, per_work + (lone_step * all_steps), time};
+      const double all_steps = 1.0 * steps * heads_in_turn * chunk_count(part);
+      const double time = per_work + (crowded_step() * all_steps);
+      load += {0, time * load.work_tiles / kSamples, per_work + (lone_step() * all_steps), time};
       load.most_steps = std::max(load.most_steps, steps);
     }
     return load;

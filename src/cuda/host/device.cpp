@@ -138,11 +138,11 @@ class Device final : public core::Device {
                        {"v_cache", values.cache},
                        {"k", keys.fresh},
                        {"v", values.fresh},
-                       {"slots", append.slots}},
+                       {"slots", append.slots}, {"k_scales", keys.scales}, {"v_scales", values.scales}},
                       stream);
     for (const core::AppendPart& part : append.parts) {
       append_rows(bound(part.fresh), part.fresh.layout.extent,
-                  {bound(append.slots), append.slot_count, append.page_size}, bound(part.cache), {gpu_, stream});
+                  {bound(append.slots), append.slot_count, append.page_size}, {bound(part.cache), part.format, bound(part.scales), part.scale}, {gpu_, stream});
     }
   }
 
@@ -150,7 +150,7 @@ class Device final : public core::Device {
   void require_reachable(std::initializer_list<std::pair<const char*, const core::BoundTensor&>> tensors,
                          void* stream) const {
     for (const auto& [role, tensor] : tensors) {
-      if (tensor.layout.element_count() > 0)
+      if (tensor.layout && tensor.layout.element_count() > 0)
         cuda::require_reachable(gpu_, role, tensor.buffer.pointer(), {gpu_, stream});
     }
   }

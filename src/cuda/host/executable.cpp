@@ -38,6 +38,10 @@ bool wants_tile_mask(const core::Problem& problem) {
   return problem.has(core::Feature::mask) || (problem.has(core::Feature::bias) && problem.kv_len > kFewKeys);
 }
 
+bool may_have_bad_entries(const core::Problem& problem) {
+  return problem.features.has_any({core::Feature::paged, core::Feature::key_indices});
+}
+
 }  // namespace
 
 Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs,
@@ -45,13 +49,13 @@ Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tilin
     : problem_(problem),
       gpu_(gpu),
       cuts_(cuts),
-      staging_(problem, layout_),
-      checks_indices_(needs.index_check && problem.features.has_any({core::Feature::varlen, core::Feature::paged})) {
+      staging_(problem, layout_, needs.unstaged),
+      checks_indices_(needs.index_check && (problem.has(core::Feature::varlen) || may_have_bad_entries(problem))) {
   block_q = tiling.block_q;
   block_kv = tiling.block_kv;
   workspace_bytes = layout_.bytes();
   if (checks_indices_ && problem.has(core::Feature::varlen)) bad_offsets_ = reserve(sizeof(int));
-  if (checks_indices_ && problem.has(core::Feature::paged)) bad_pages_ = reserve(problem.batch * int64_t{sizeof(int)});
+  if (checks_indices_ && may_have_bad_entries(problem)) bad_sequences_ = reserve(problem.batch * int64_t{sizeof(int)});
   if (needs.tile_mask && wants_tile_mask(problem) && has_scores(problem)) {
     log2_mask_keys_ = log2_mask_tile_keys(problem.kv_len);
     tile_mask_layout_ = core::dense_layout(core::DType::boolean, mask_tile_counts(problem, log2_mask_keys_));
@@ -82,7 +86,9 @@ Matrix Executable::Partials::matrix(std::byte* workspace) const { return matrix_
 Combining Executable::Partials::to_combine(std::byte* workspace, const Matrix& whole, core::DType dtype) const {
   core::Axes extent = layout.extent;
   extent.head /= count;
-  return {matrix(workspace), count, {whole.data, whole.batch, whole.head, whole.row, 1, dtype}, extent, true};
+  Matrix parts = matrix(workspace);
+  parts.head *= count;
+  return {parts, layout.stride.head, count, {whole.data, whole.batch, whole.head, whole.row, 1, dtype}, extent, true};
 }
 
 void Executable::reserve_counters(int count) {
@@ -118,16 +124,18 @@ void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stre
   if (workspace_bytes > 0) require_reachable(gpu_, "workspace", workspace, stream);
 
   Run run{
-      make_params(problem_, cuts_, buffers), workspace, {counters_.in<unsigned>(workspace), counter_count_}, stream};
+      make_params(problem_, cuts_, buffers), workspace, {counters_.in<unsigned>(workspace), counter_count_}, stream, buffers};
   staging_.bind(run.params, buffers, workspace);
   const core::Axes& stride = tile_mask_layout_.stride;
   auto* const flags = tile_mask_.in<uint8_t>(workspace);
   run.params.tile_mask = {flags, stride.batch, stride.head, stride.row, stride.column, log2_mask_keys_};
-  run.params.bad = {bad_offsets_.in<int>(workspace), bad_pages_.in<int>(workspace)};
+  run.params.bad = {bad_offsets_.in<int>(workspace), bad_sequences_.in<int>(workspace)};
   run.params.has_device_lengths |= checks_indices_;
 
   if (checks_indices_ && problem_.pass == core::Pass::forward)
-    find_bad_indices(run.params, problem_.has(core::Feature::paged), stream);
+    find_bad_indices(run.params, may_have_bad_entries(problem_), stream);
+  if (const core::TensorLayout& table = problem_[Operand::key_indices])
+    find_bad_key_indices(run.params, make_key_indices(problem_, buffers), table.extent, stream);
   staging_.transfer(core::Access::read, buffers, workspace, stream);
   if (tile_mask_layout_) build_tile_mask(run.params, tile_mask_layout_.extent, stream);
   launch_kernels(run);

@@ -28,12 +28,14 @@ class Executable : public core::Executable {
     std::byte* workspace;
     Counters counters;  // A pass that has some must zero them.
     Stream stream;
+    const core::Buffers& buffers;
   };
 
   // A family may do without these passes.
   struct Needs {
-    bool tile_mask;
-    bool index_check;  // Without it, the main kernels look for bad offsets and pages themselves.
+    bool tile_mask = false;
+    bool index_check = false;  // Without it, the main kernels look for bad offsets and pages themselves.
+    Unstaged unstaged = {};    // NOLINT(readability-redundant-member-init): -Wextra wants it
   };
 
   Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs, const Cuts& cuts = {});
@@ -78,7 +80,7 @@ class Executable : public core::Executable {
   int log2_mask_keys_ = 0;
   bool checks_indices_;
   int counter_count_ = 0;
-  WorkspaceLayout::Part tile_mask_, counters_, bad_offsets_, bad_pages_;
+  WorkspaceLayout::Part tile_mask_, counters_, bad_offsets_, bad_sequences_;
   std::unique_ptr<LaunchGraph> graph_;
 };
 

@@ -1,6 +1,7 @@
 #include "cuda/host/family.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <set>
 #include <utility>
 
@@ -26,7 +27,7 @@ bool knows_options(Variant variant, const core::Problem& problem) {
 bool covers(const Instance& instance, const core::Problem& problem, const Gpu& gpu) {
   const bool wide_enough = (instance.dim >= problem.head_dim || instance.variant == Variant::chunked) &&
                            (instance.value_dim >= problem.value_dim || instance.sliced);
-  const bool reads_kv = instance.kv_format == problem.k_format && instance.kv_format == problem.v_format;
+  const bool reads_kv = instance.reads_any_format || (instance.kv_format == problem.k_format && instance.kv_format == problem.v_format);
   return wide_enough && reads_kv && knows_options(instance.variant, problem) &&
          instance.shared_bytes <= gpu.shared_bytes;
 }
@@ -61,7 +62,7 @@ class FamilyKernel final : public core::Kernel {
     const double own = nanoseconds(problem);
     for (const FamilyKernel* later = next_; later != nullptr; later = later->next_) {
       if (core::unsupported_part(later->support(), problem).empty() && later->objection(problem).empty() &&
-          later->nanoseconds(problem) < own)
+          (family_.nanoseconds == nullptr || later->nanoseconds(problem) < own))
         return true;
     }
     return false;
@@ -84,6 +85,7 @@ class FamilyKernel final : public core::Kernel {
   }
 
   [[nodiscard]] double nanoseconds(const core::Problem& problem) const {
+    if (family_.nanoseconds == nullptr) return std::numeric_limits<double>::infinity();
     return family_.nanoseconds(covering(problem), problem, gpu_);
   }
 
@@ -110,9 +112,15 @@ std::vector<std::unique_ptr<core::Kernel>> make_kernels(const Gpu& gpu) {
     next = kernel.get();
     kernels.insert(kernels.begin(), std::move(kernel));
   };
+  const bool is_hopper = gpu.compute_capability == 90;
+  put_first(gather::family());
   put_first(sm80::family());
-  if (gpu.compute_capability == 90) put_first(sm90::family());
+  if (is_hopper) put_first(sm90::family());
   put_first(decode::family());
+  if (is_hopper) {
+    put_first(mla::family());
+    put_first(fp8::family());
+  }
   return kernels;
 }
 

@@ -24,10 +24,11 @@ struct Family {
   // Lists the instances to choose from for a problem within the limit, preferred first. They need not all cover it.
   Candidates (*candidates)(const core::Problem& problem);
 
-  // Tells cheaply whether a later family could be the faster. It is null in the last.
+  // Tells cheaply whether a later family could be the faster. It is null if none could.
   bool (*has_rivals)(const core::Problem& problem);
 
-  // Estimates the time of the candidate that `prepare` would take.
+  // Estimates the time of the candidate that `prepare` would take. If this is null, the family yields wherever it has
+  // rivals, and takes nothing from an earlier one that has an estimate.
   double (*nanoseconds)(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu);
 
   // Prepares one of the candidates, which all cover the problem and have any forced block sizes. The GPU is current.
@@ -35,6 +36,15 @@ struct Family {
 };
 
 namespace decode {
+Family family();
+}
+namespace fp8 {
+Family family();
+}
+namespace gather {
+Family family();
+}
+namespace mla {
 Family family();
 }
 namespace sm80 {

@@ -1,4 +1,5 @@
-// With split-KV, forward's main kernel writes partial results, and another combines them.
+// With split-KV, forward's main kernel writes partial results, and another combines them. Before it may come the
+// kernel that makes its work list.
 #pragma once
 
 #include "cuda/host/cost.hpp"
@@ -6,16 +7,28 @@
 
 namespace anyattn::cuda {
 
+// This is for a kernel with a block for each work tile, which looks at its own pages. Each block can also look through
+// a few offsets in less time than another launch takes, and a work list has done so for all.
+bool blocks_need_index_check(const core::Problem& problem);
+
 class ForwardExecutable : public Executable {
  protected:
-  ForwardExecutable(const core::Problem& problem, const Gpu& gpu, const Choice& choice, bool checks_indices);
+  ForwardExecutable(const core::Problem& problem, const Gpu& gpu, const Choice& choice, const Needs& needs);
+
+  [[nodiscard]] const Schedule& schedule() const { return schedule_; }
 
  private:
-  virtual void launch_attention(const Run& run) const = 0;
+  // The counters have been zeroed.
+  virtual void launch_attention(const Run& run, const Schedule& schedule) const = 0;
 
   void launch_kernels(Run& run) const final;
 
-  Partials out_, states_;
+  Schedule schedule_;
+  WorkList list_{};
+  int splits_;  // With a work list, this is a typical number.
+  int64_t part_rows_ = 0;
+  int64_t most_split_rows_ = 0;
+  WorkspaceLayout::Part out_, states_, tiles_, split_rows_, split_row_count_;
 };
 
 }  // namespace anyattn::cuda

@@ -30,27 +30,17 @@ bool is_vector_stride(int64_t stride, core::DType dtype) {
   return bytes >= 0 && bytes < int64_t{1} << 40 && bytes % core::kVectorBytes == 0;
 }
 
-// Kernels read k and v in their own formats, and write out in its own dtype. The other matrices have the compute type.
-core::DType wanted_dtype(const core::Problem& problem, Operand operand) {
-  if (operand == Operand::k) return traits_of(problem.k_format).stored_as;
-  if (operand == Operand::v) return traits_of(problem.v_format).stored_as;
-  return operand == Operand::out ? problem[operand].dtype : problem.compute_type;
-}
-
 core::TensorLayout wanted_layout(const core::Problem& problem, Operand operand) {
   core::Axes extent = problem[operand].extent;
   extent.column = padded_dim(static_cast<int>(extent.column), problem.compute_type);
-  return core::dense_layout(wanted_dtype(problem, operand), extent);
+  return core::dense_layout(dtype_for_kernels(problem, operand), extent);
 }
 
 bool is_ready(const core::Problem& problem, Operand operand) {
   const core::TensorLayout& given = problem[operand];
   if (!given || given.element_count() == 0) return true;
-  const core::TensorLayout wanted = wanted_layout(problem, operand);
-  return given.dtype == wanted.dtype && given.extent == wanted.extent && given.vector_aligned &&
-         given.stride.column == 1 &&
-         std::ranges::all_of(std::array{given.stride.batch, given.stride.head, given.stride.row},
-                             [&](int64_t stride) { return is_vector_stride(stride, given.dtype); });
+  return given.dtype == dtype_for_kernels(problem, operand) && has_vector_rows(given) &&
+         given.extent == wanted_layout(problem, operand).extent;
 }
 
 bool is_unaligned_cache(const core::Problem& problem, Operand operand) {
@@ -58,6 +48,19 @@ bool is_unaligned_cache(const core::Problem& problem, Operand operand) {
 }
 
 }  // namespace
+
+bool has_vector_rows(const core::TensorLayout& layout) {
+  return layout.vector_aligned && layout.stride.column == 1 &&
+         std::ranges::all_of(std::array{layout.stride.batch, layout.stride.head, layout.stride.row, layout.extent.column},
+                             [&](int64_t stride) { return is_vector_stride(stride, layout.dtype); });
+}
+
+// k and v stay in their own formats, and out may be f32. The other matrices have the compute type.
+core::DType dtype_for_kernels(const core::Problem& problem, Operand operand) {
+  const core::DType given = problem[operand].dtype;
+  const bool stays = operand == Operand::k || operand == Operand::v || (operand == Operand::out && given == core::DType::f32);
+  return stays ? given : problem.compute_type;
+}
 
 bool has_unaligned_cache(const core::Problem& problem) {
   return is_unaligned_cache(problem, Operand::k) || is_unaligned_cache(problem, Operand::v);
@@ -67,9 +70,9 @@ int padded_dim(int dim, core::DType dtype) {
   return round_up(dim, static_cast<int>(core::kVectorBytes) / size_of(dtype));
 }
 
-Staging::Staging(const core::Problem& problem, WorkspaceLayout& layout) : problem_(problem) {
+Staging::Staging(const core::Problem& problem, WorkspaceLayout& layout, Unstaged unstaged) : problem_(problem) {
   for (const auto& [operand, member] : kMatrices) {
-    if (is_ready(problem, operand)) continue;
+    if (unstaged.has(operand) || is_ready(problem, operand)) continue;
     if (is_unaligned_cache(problem, operand)) {
       unaligned_.push_back(operand);
       continue;

@@ -16,9 +16,18 @@ int padded_dim(int dim, core::DType dtype);
 // Tells whether k or v is a cache that is laid out otherwise, which only some kernels can read.
 bool has_unaligned_cache(const core::Problem& problem);
 
+// Tells whether each row is contiguous, and whole vectors that begin on a multiple of 16 bytes.
+bool has_vector_rows(const core::TensorLayout& layout);
+
+// Gives the dtype in which kernels read or write a matrix.
+core::DType dtype_for_kernels(const core::Problem& problem, core::Operand operand);
+
+// A kernel takes these operands as they are given.
+using Unstaged = core::EnumSet<core::Operand>;
+
 class Staging {
  public:
-  Staging(const core::Problem& problem, WorkspaceLayout& layout);
+  Staging(const core::Problem& problem, WorkspaceLayout& layout, Unstaged unstaged);
 
   // Points `params` at each matrix or at its copy.
   void bind(Params& params, const core::Buffers& buffers, std::byte* workspace) const;

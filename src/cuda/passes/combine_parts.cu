@@ -9,7 +9,9 @@
 #include "cuda/host/binding.hpp"
 #include "cuda/instance.cuh"
 #include "cuda/passes/passes.hpp"
-#include "cuda/tile/softmax.cuh"
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/sequence.cuh"
+#include "rules/softmax.h"
 
 namespace anyattn::cuda {
 namespace {
@@ -31,9 +33,9 @@ struct CombineParts : DependentLaunch {
     int first_part, part_step;
     bool leads;  // It writes the team's result.
 
-    ANYATTN_DEVICE explicit Lane(const Teams& teams) {
+    ANYATTN_DEVICE Lane(const Teams& teams, unsigned block) {
       const unsigned team =
-          (blockIdx.x * kWarps + threadIdx.x / 32) * teams.in_warp + (lane_index() & (teams.in_warp - 1));
+          (block * kWarps + threadIdx.x / 32) * teams.in_warp + (lane_index() & (teams.in_warp - 1));
       const Quotient vector = divide(min(team, teams.count - 1), teams.vectors);
       const Quotient in_head = divide(vector.quotient, teams.rows);
       const Quotient pair = divide(in_head.quotient, teams.heads);
@@ -41,11 +43,6 @@ struct CombineParts : DependentLaunch {
       first_part = lane_index() >> (__ffs(teams.in_warp) - 1);
       part_step = 32 >> (__ffs(teams.in_warp) - 1);
       leads = first_part == 0 && team < teams.count;
-    }
-
-    ANYATTN_DEVICE const float* row_of(const Matrix& parts, int count, int part) const {
-      return static_cast<const float*>(parts.data) + batch_index * parts.batch +
-             (int64_t{head} * count + part) * parts.head + row * parts.row;
     }
 
     ANYATTN_DEVICE void write(const Combining& parts, float4 sum) const {
@@ -69,13 +66,12 @@ struct CombineParts : DependentLaunch {
 
   // Gives the sum over all parts of weight_of(part) times the team's four columns.
   template <class WeightOf>
-  ANYATTN_DEVICE static float4 weighted_sum(const Combining& parts, const Teams& teams, const Lane& lane,
+  ANYATTN_DEVICE static float4 weighted_sum(const float* first, int64_t stride, int count, const Teams& teams, const Lane& lane,
                                             const WeightOf& weight_of) {
     float4 sum{};
 #pragma unroll 4
-    for (int part = lane.first_part; part < parts.count; part += lane.part_step) {
-      const float4 term =
-          __ldcs(reinterpret_cast<const float4*>(lane.row_of(parts.from, parts.count, part) + lane.column));
+    for (int part = lane.first_part; part < count; part += lane.part_step) {
+      const float4 term = __ldcs(reinterpret_cast<const float4*>(first + part * stride + lane.column));
       const float weight = weight_of(part);
       sum = {fmaf(weight, term.x, sum.x), fmaf(weight, term.y, sum.y), fmaf(weight, term.z, sum.z),
              fmaf(weight, term.w, sum.w)};
@@ -94,30 +90,55 @@ struct SumParts : CombineParts {
 
   ANYATTN_DEVICE static void run(const Sums& sums) {
     const auto& [parts, teams] = sums[blockIdx.y];
-    const Lane lane(teams);
+    const Lane lane(teams, blockIdx.x);
+    const float* const first = static_cast<const float*>(parts.from.data) + lane.batch_index * parts.from.batch +
+                               lane.head * parts.from.head + lane.row * parts.from.row;
     ptx::wait_for_earlier_kernels();
     if (blockIdx.x * kWarps * teams.in_warp >= teams.count) return;
-    const float4 sum = weighted_sum(parts, teams, lane, [](int) { return 1.0F; });
+    const float4 sum = weighted_sum(first, parts.part_stride, parts.count, teams, lane, [](int) { return 1.0F; });
     if (lane.leads) lane.write(parts, sum);
   }
 };
 
 // Each part is a normalised O, which counts by its share of the row's sum.
 struct CombineSplits : CombineParts {
-  ANYATTN_DEVICE static void run(const Combining& parts, const Teams& teams, const Matrix& states, const Strided& lse) {
-    const Lane lane(teams);
+  ANYATTN_DEVICE static void run(const Combining& parts, const Teams& teams, const Matrix& states, const Strided& lse,
+                                 const WorkList& list) {
+    if (list.split_rows == nullptr) {
+      const Lane lane(teams, blockIdx.x);
+      const int first_part = (lane.batch_index * teams.rows.value + lane.row) * parts.count;
+      ptx::wait_for_earlier_kernels();
+      return combine(parts, teams, states, lse, lane, first_part, parts.count);
+    }
+    // The split rows stand in for the batch.
+    ptx::wait_for_earlier_kernels();
+    Teams listed = teams;
+    listed.count = __ldca(list.split_row_count) * teams.heads.value * teams.vectors.value;
+    for (unsigned block = blockIdx.x; block * kWarps * teams.in_warp < listed.count; block += gridDim.x) {
+      Lane lane(listed, block);
+      const SplitRow row = list.split_rows[lane.batch_index];
+      lane.batch_index = row.batch_index;
+      lane.row = row.row;
+      combine(parts, listed, states, lse, lane, row.first_part, row.parts);
+    }
+  }
+
+  ANYATTN_DEVICE static void combine(const Combining& parts, const Teams& teams, const Matrix& states,
+                                     const Strided& lse, const Lane& lane, int first_part, int count) {
+    const auto first_of = [&](const Matrix& matrix) {
+      return static_cast<const float*>(matrix.data) + lane.head * matrix.head + first_part * matrix.row;
+    };
     const auto state_of = [&](int part) {
-      const float2 state = __ldca(reinterpret_cast<const float2*>(lane.row_of(states, parts.count, part)));
+      const float2 state = __ldca(reinterpret_cast<const float2*>(first_of(states)) + part);
       return rules::SoftmaxState{state.x, state.y};
     };
-    ptx::wait_for_earlier_kernels();
     float max = -kInfinity;
 #pragma unroll 4
-    for (int part = lane.first_part; part < parts.count; part += lane.part_step) max = fmaxf(max, state_of(part).max);
+    for (int part = lane.first_part; part < count; part += lane.part_step) max = fmaxf(max, state_of(part).max);
     for (int distance = teams.in_warp; distance < 32; distance *= 2)
       max = fmaxf(max, __shfl_xor_sync(kWholeWarp, max, distance));
     float total = 0;
-    const float4 sum = weighted_sum(parts, teams, lane, [&](int part) {
+    const float4 sum = weighted_sum(first_of(parts.from), parts.part_stride, count, teams, lane, [&](int part) {
       const rules::SoftmaxState state = state_of(part);
       const float weight = state.sum * rules::rescale_factor(state.max, max);
       total += weight;
@@ -162,9 +183,14 @@ void sum_parts(std::span<const Combining> all, Stream stream) {
   if (!all.empty()) launch(entry_point_of<SumParts>(), grid, stream, sums);
 }
 
-void combine_splits(const Combining& parts, const Matrix& states, const Strided& lse, Stream stream) {
-  const Teams teams = teams_for(parts);
-  launch(entry_point_of<CombineSplits>(), {block_count(teams)}, stream, parts, teams, states, lse);
+void combine_splits(const Combining& parts, const Matrix& states, const Strided& lse, const WorkList& list,
+                    int64_t most_rows, Stream stream) {
+  constexpr int64_t kMostListedBlocks = 512;
+  Combining all = parts;
+  if (most_rows > 0) all.extent = {most_rows, parts.extent.head, 1, parts.extent.column};
+  const Teams teams = teams_for(all);
+  const int64_t blocks = most_rows > 0 ? std::min(block_count(teams), kMostListedBlocks) : block_count(teams);
+  launch(entry_point_of<CombineSplits>(), {blocks}, stream, parts, teams, states, lse, list);
 }
 
 }  // namespace anyattn::cuda

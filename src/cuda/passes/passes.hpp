@@ -3,9 +3,11 @@
 
 #include <span>
 
+#include "core/format.hpp"
 #include "core/operand.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/params.hpp"
+#include "cuda/work_list.hpp"
 
 namespace anyattn::cuda {
 
@@ -44,7 +46,13 @@ struct Counters {
 void zero_counters(const Counters& counters, Stream stream);
 
 // Fills params.bad.
-void find_bad_indices(const Params& params, bool checks_pages, Stream stream);
+void find_bad_indices(const Params& params, bool checks_sequences, Stream stream);
+
+// Then adds the sequences with a bad key index. `extent` is that of their table.
+void find_bad_key_indices(const Params& params, const KeyIndices& indices, const core::Axes& extent, Stream stream);
+
+// Fills the list, and zeroes the counters.
+void make_work_list(const Params& params, const WorkList& list, const Counters& counters, Stream stream);
 
 // The next two take a schedule over tiles of this many queries.
 inline constexpr int kRowPassTile = 32;
@@ -58,9 +66,10 @@ void prepare_row_stats(const Params& params, core::DType compute_type, bool reno
 void finish_dq(const Params& params, core::DType compute_type, const Schedule& schedule, const DqAccum& dq_accum,
                AccumOrder order, Stream stream);
 
-// Each `count` neighbouring heads of an f32 matrix, whose rows are whole vectors, become one head of `whole`.
+// `count` f32 matrices, whose rows are whole vectors, become `whole`.
 struct Combining {
   Matrix from;
+  int64_t part_stride;
   int count;
   Strided whole;
   core::Axes extent;  // This is that of `whole`.
@@ -71,8 +80,11 @@ inline constexpr int kMostSums = 4;
 
 void sum_parts(std::span<const Combining> all, Stream stream);
 
-// Combines forward's splits into out, and into `lse` unless that is absent. A row of `states` is one SoftmaxState.
-void combine_splits(const Combining& parts, const Matrix& states, const Strided& lse, Stream stream);
+// Combines forward's splits into out, and into `lse` unless that is absent. The parts are as Params describes them.
+// Without a list, every row has parts.count of them. With one, that is a typical number, and it has at most
+// `most_rows` split rows.
+void combine_splits(const Combining& parts, const Matrix& states, const Strided& lse, const WorkList& list,
+                    int64_t most_rows, Stream stream);
 
 // Writes params.dsinks from params.row_stats.
 void sum_sink_gradients(const Params& params, Stream stream);
@@ -83,8 +95,16 @@ struct Slots {
   int page_size;
 };
 
-// Copies each row of `fresh` into its slot of `cache`.
-void append_rows(const Strided& fresh, const core::Axes& extent, const Slots& slots, const Strided& cache,
+// An e4m3 cache takes each value over its element of `scales`, or over `scale` if those are absent.
+struct CacheToFill {
+  Strided rows;
+  core::Format format;
+  Strided scales;
+  float scale;
+};
+
+// Writes each row of `fresh` into its slot of the cache.
+void append_rows(const Strided& fresh, const core::Axes& extent, const Slots& slots, const CacheToFill& cache,
                  Stream stream);
 
 struct MergePart {

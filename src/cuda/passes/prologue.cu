@@ -1,7 +1,6 @@
 // These kernels run before forward's others. Backward leaves their work to the kernel of its row statistics.
-#include "cuda/instance.cuh"
 #include "cuda/passes/passes.hpp"
-#include "cuda/tile/sequence.cuh"
+#include "cuda/passes/warp_per_item.cuh"
 
 namespace anyattn::cuda {
 namespace {
@@ -29,19 +28,53 @@ struct FindBadIndices : DependentLaunch {
     // table's.
     const int batch_index = blockIdx.x - 1;
     const Sequence sequence = sequence_by_lengths(params, batch_index, false);
-    const int bad = __syncthreads_or(scan_pages(params, sequence, threadIdx.x, kThreads));
-    if (threadIdx.x == 0) params.bad.pages[batch_index] = bad != 0 ? 1 : 0;
+    const int bad = __syncthreads_or(is_paged(params) && scan_pages(params, sequence, threadIdx.x, kThreads));
+    if (threadIdx.x == 0) params.bad.sequences[batch_index] = bad != 0 ? 1 : 0;
+  }
+};
+
+// A warp takes one list.
+struct FindBadKeyIndices : WarpPerItem, DependentLaunch {
+  ANYATTN_DEVICE static void run(const Params& params, const KeyIndices& indices, const core::Axes& lists) {
+    const core::Axes list = item(lists);
+    ptx::wait_for_earlier_kernels();
+    if (list.batch >= lists.batch) return;
+    const int batch_index = params.cu_seqlens_q.data == nullptr ? list.batch : batch_index_of_row(params, list.row);
+    if (!is_in_batch(params, batch_index)) return;
+    const Sequence sequence = sequence_by_lengths(params, batch_index, false);
+    if (!rules::contains({0, sequence.band.rows}, list.row - sequence.q_begin)) return;
+    const int keys = params.kv_lengths.data != nullptr ? read(params.kv_lengths, batch_index) : sequence.kv_span;
+    bool bad = false;
+#pragma unroll 8
+    for (int column = lane_index(); column < indices.count; column += 32)
+      bad |= rules::is_bad_key_index(static_cast<const int*>(indices.table.data)[index_of(indices.table, list, column)], keys);
+    if (bad) params.bad.sequences[batch_index] = 1;
+  }
+
+  // Finds the last sequence that begins at or before the row.
+  ANYATTN_DEVICE static int batch_index_of_row(const Params& params, int row) {
+    int found = -1;
+    for (int step = 1 << (31 - __clz(params.batch)); step > 0; step /= 2) {
+      if (found + step < params.batch && read(params.cu_seqlens_q, found + step) <= row) found += step;
+    }
+    return found;
   }
 };
 
 }  // namespace
 
+void find_bad_key_indices(const Params& params, const KeyIndices& indices, const core::Axes& extent, Stream stream) {
+  if (params.batch == 0) return;
+  launch(entry_point_of<FindBadKeyIndices>(), FindBadKeyIndices::grid(whole_rows(extent)), stream, params, indices,
+         whole_rows(extent));
+}
+
 void zero_counters(const Counters& counters, Stream stream) {
   if (counters.count > 0) launch(entry_point_of<ZeroCounters>(), {1}, stream, counters);
 }
 
-void find_bad_indices(const Params& params, bool checks_pages, Stream stream) {
-  launch(entry_point_of<FindBadIndices>(), {1 + (checks_pages ? params.batch : 0)}, stream, params);
+void find_bad_indices(const Params& params, bool checks_sequences, Stream stream) {
+  launch(entry_point_of<FindBadIndices>(), {1 + (checks_sequences ? params.batch : 0)}, stream, params);
 }
 
 }  // namespace anyattn::cuda

@@ -39,6 +39,39 @@ ANYATTN_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
+// Gives a * b + c for pairs of 16-bit numbers.
+template <class T>
+ANYATTN_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t pair;
+  if constexpr (kIsF16<T>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
+// Gives (bits & mask) ^ flips in one instruction, which the compiler splits in two if both are constants.
+ANYATTN_DEVICE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flips));
+  return bits;
+}
+
+// Turns two e4m3 numbers into a pair of f16.
+ANYATTN_DEVICE uint32_t widen_e4m3_pair(uint16_t codes) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+#else
+  // The bits make an f16 that is 2^8 too small. Only NaN's code carries when 1 is added, which fills the exponent.
+  const uint32_t apart = __byte_perm(codes, 0, 0x4140);
+  const uint32_t sizes = apart & 0x007f007fU;
+  const uint32_t nans = (sizes + 0x00010001U) & 0x00800080U;
+  return fma_pairs<F16>((sizes | nans) << 7U | (apart & 0x00800080U) << 8U, 0x5c005c00U, 0x80008000U);
+#endif
+}
+
 ANYATTN_DEVICE float exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -121,10 +154,18 @@ ANYATTN_DEVICE auto with_float_type(core::DType dtype, const Visit& visit) {
   __builtin_unreachable();
 }
 
+// This also takes e4m3.
+template <class Visit>
+ANYATTN_DEVICE auto with_number_type(core::DType dtype, const Visit& visit) {
+  return dtype == core::DType::e4m3 ? visit(E4M3{}) : with_float_type(dtype, visit);
+}
+
 template <class T>
 ANYATTN_DEVICE float as_float(T element) {
   if constexpr (kIsF32<T>) {
     return element;
+  } else if constexpr (std::is_same_v<T, E4M3>) {
+    return rules::widen_e4m3(element.bits);
   } else {
     return ptx::unpack<T>(element.bits).x;
   }

@@ -11,6 +11,11 @@ ANYATTN_DEVICE void cp_async(uint32_t to, const void* from, bool in_bounds) {
                : "memory");
 }
 
+// Fills 16 bytes: the first `bytes` of them from `from`, and the rest with zeros.
+ANYATTN_DEVICE void cp_async_part(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 // Fills 4 bytes: the first `bytes` of them from `from`, and the rest with zeros.
 ANYATTN_DEVICE void cp_async_word(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");

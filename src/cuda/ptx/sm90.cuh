@@ -61,6 +61,11 @@ struct Barrier {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
+  // Keeps the phase from ending until this thread's cp.async copies so far have landed. It counts as no arrival.
+  ANYATTN_DEVICE void expect_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Waits for the end of the latest phase with this parity. A fresh barrier counts as just having ended parity 1.
   ANYATTN_DEVICE void wait(uint32_t parity) const {
     asm volatile(
@@ -172,6 +177,18 @@ ANYATTN_DEVICE void give_up_registers() {
 template <int kRegisters>
 ANYATTN_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+ANYATTN_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Rounds four values to e4m3.
+ANYATTN_DEVICE uint32_t pack_e4m3(float first, float second, float third, float fourth) {
+  uint32_t word;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "mov.b32 %0, {low, high};}"
+      : "=r"(word)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return word;
 }
 
 // Rounds two values to a pair of bf16 numbers, and leaves in them what that has missed.

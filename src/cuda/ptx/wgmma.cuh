@@ -78,6 +78,26 @@ ANYATTN_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 ANYATTN_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
 ANYATTN_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 ANYATTN_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+
+// In e4m3 the inner index has 32 elements, and must run along the rows.
+#define ANYATTN_WGMMA_E4M3(N, a, b, c, d, e, f)                                                                    \
+  template <bool, bool>                                                                                            \
+  ANYATTN_DEVICE void wgmma(E4M3, float (&sum)[N / 8][4], uint64_t left, uint64_t right, bool add) {               \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #c ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3"   \
+                 ".e4m3 {" ANYATTN_NAMES_##N "}, %" #a ", %" #b ", p, 1, 1;}"                                      \
+                 : ANYATTN_BIND_##N(0)                                                                             \
+                 : "l"(left), "l"(right), "r"(int{add}));                                                          \
+  }                                                                                                                \
+  template <bool, bool>                                                                                            \
+  ANYATTN_DEVICE void wgmma(E4M3, float (&sum)[N / 8][4], const uint32_t (&left)[4], uint64_t right, bool add) {   \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #f ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3"   \
+                 ".e4m3 {" ANYATTN_NAMES_##N "}, {%" #a ", %" #b ", %" #c ", %" #d "}, %" #e ", p, 1, 1;}"         \
+                 : ANYATTN_BIND_##N(0)                                                                             \
+                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(int{add}));             \
+  }
+
+ANYATTN_WGMMA_E4M3(64, 32, 33, 34, 35, 36, 37)
+ANYATTN_WGMMA_E4M3(128, 64, 65, 66, 67, 68, 69)
 // clang-format on
 
 }  // namespace anyattn::cuda::ptx

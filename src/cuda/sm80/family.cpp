@@ -12,12 +12,6 @@
 namespace anyattn::cuda::sm80 {
 namespace {
 
-// Each block can look through a few offsets in less time than another launch takes.
-bool needs_index_check(const core::Problem& problem) {
-  constexpr int kFewSequences = 128;
-  return problem.has(core::Feature::paged) || problem.batch > kFewSequences;
-}
-
 // Only the form for Hopper waits for earlier kernels.
 Instance as_it_runs(Instance kernel, bool has_hopper_form) {
   kernel.dependent_launch = has_hopper_form;
@@ -27,19 +21,17 @@ Instance as_it_runs(Instance kernel, bool has_hopper_form) {
 class Forward final : public ForwardExecutable {
  public:
   Forward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
-      : ForwardExecutable(problem, gpu, choice, needs_index_check(problem)),
-        main_(as_it_runs(*choice.method, runs_hopper_form(*choice.method))),
-        schedule_(make_schedule(problem, gpu, Side::queries, main_.block_q, choice.cuts)) {
+      : ForwardExecutable(problem, gpu, choice, {.tile_mask = true, .index_check = problem.has(core::Feature::paged) || blocks_need_index_check(problem)}),
+        main_(as_it_runs(*choice.method, runs_hopper_form(*choice.method))) {
     make_ready(main_);
   }
 
  private:
-  void launch_attention(const Run& run) const override {
-    launch(main_, {schedule_.count, slice_count(main_, problem())}, run.stream, run.params, schedule_);
+  void launch_attention(const Run& run, const Schedule& schedule) const override {
+    launch(main_, {schedule.count, slice_count(main_, problem())}, run.stream, run.params, schedule);
   }
 
   Instance main_;
-  Schedule schedule_;
 };
 
 // The main kernel makes dk and dv, and also dq if it may. Otherwise dq comes from a kernel of its own.

@@ -13,7 +13,7 @@ using enum Variant;
 // clang-format off
 constexpr Config kF32Table[] = {
     {.dim = 64, .block_q = 64, .block_kv = 64, .variant = plain},
-    {.dim = 64, .block_q = 64, .block_kv = 32, .variant = general, .gathers = true},
+    {.dim = 64, .block_q = 64, .block_kv = 32, .variant = general, .gathers = true, .packs_heads = true},
     {.dim = 128, .block_q = 64, .block_kv = 32, .variant = plain},
     {.dim = 128, .block_q = 64, .block_kv = 32, .variant = chunked, .gathers = true},
     {.dim = 32, .block_q = 16, .block_kv = 16, .warps = 1, .blocks_per_sm = 16, .variant = general, .packs_heads = true},
@@ -28,9 +28,10 @@ constexpr Config kF32Table[] = {
 
 constexpr Config k16BitTable[] = {
     {.dim = 64, .block_q = 128, .block_kv = 64, .variant = plain},
-    {.dim = 64, .block_q = 64, .block_kv = 64, .blocks_per_sm = 3, .variant = general, .gathers = true},
+    {.dim = 64, .block_q = 64, .block_kv = 64, .blocks_per_sm = 3, .variant = general, .gathers = true,
+     .packs_heads = true},
     {.dim = 128, .block_q = 128, .block_kv = 64, .variant = plain},
-    {.dim = 128, .block_q = 64, .block_kv = 64, .variant = general, .gathers = true},
+    {.dim = 128, .block_q = 64, .block_kv = 64, .variant = general, .gathers = true, .packs_heads = true},
     {.dim = 256, .block_q = 64, .block_kv = 64, .variant = plain},
     {.dim = 256, .block_q = 64, .block_kv = 32, .variant = chunked, .gathers = true},
     {.dim = 32, .block_q = 32, .block_kv = 32, .warps = 2, .blocks_per_sm = 10, .variant = general},

@@ -4,8 +4,8 @@
 
 #include "cuda/sm80/gemm.cuh"
 #include "cuda/sm80/instances.hpp"
+#include "cuda/tile/epilogue.cuh"
 #include "cuda/tile/iterator.cuh"
-#include "cuda/tile/softmax.cuh"
 
 namespace anyattn::cuda::sm80 {
 
@@ -63,7 +63,7 @@ struct Forward : DependentLaunch {
 
     TileIterator<Side::keys, kKeys, kGeneral> tiles(
         sequence, {work.first, work.first + (kPacksHeads ? static_cast<int>(schedule.tile_size.value) : kQueries)});
-    tiles.keep_split(work.split, params.key_splits);
+    tiles.keep_split(work.split, work.splits);
     VisibleTile tile = tiles.next(params, sequence, work.head);
     if (tile) {
       if constexpr (kPacksHeads) {
@@ -116,7 +116,7 @@ struct Forward : DependentLaunch {
     }
     const int first = first_column + warp_column;
     const int end = kAcross == 1 ? params.value_dim : min(first + warp_columns, params.value_dim);
-    softmax.template finish<T>(o, params, work, {first, end}, row_of);
+    finish_forward<T>(softmax, o, params, work, {first, end}, row_of);
   }
 };
 

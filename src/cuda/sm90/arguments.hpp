@@ -19,9 +19,6 @@ constexpr int columns_of_planes(int columns) {
   return (columns + kPanelColumns - 1) / kPanelColumns * kPanelColumns * kF32Planes;
 }
 
-// A piece of a page must be whole groups of the swizzle's rows.
-inline constexpr int kSwizzleRows = 8;
-
 // Each tensor map has four axes: column, row, and two that together add any offset to the base, in steps of 16 and of
 // 2^35 bytes, modulo 2^64. A sequence of n rows is placed so that it ends where the row axis does, and TMA itself then
 // fills the rows past n with zeros. The base must be real memory, since TMA reads it in place of what is out of bounds.
@@ -32,6 +29,7 @@ inline constexpr int kLog2CoarseStep = 35;
 struct TensorMaps {
   CUtensorMap q, k, v, d_out;
   int page_piece;  // Where k and v are paged, their boxes have this many rows, and the row axis is one page.
+  bool gathers;    // TMA cannot load k and v, or not fast, so they have no maps and cp.async gathers their rows.
 };
 
 // Makes the maps with boxes of the tiling's sizes. The map of an absent matrix stays blank.

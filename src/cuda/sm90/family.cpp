@@ -76,7 +76,7 @@ class Launcher {
   [[nodiscard]] int64_t plane_bytes() const { return planes_.bytes(); }
 
   template <class... More>
-  void run(const Params& given, const Counters& counters, std::byte* planes, Stream stream, const More&... more) const {
+  void run(const Params& given, const WorkTile* listed, const Counters& counters, std::byte* planes, Stream stream, const More&... more) const {
     const Params params = planes_.split(given, planes, stream);
     std::array<KernelArguments, kMostParts> arguments;
     for (size_t index = 0; index < schedules_.size(); ++index) {
@@ -85,6 +85,7 @@ class Launcher {
       arguments[index] = {has_first_tiles ? arguments[0].maps : make_tensor_maps(params, part, method_.packs_heads),
                           {schedules_[index], counted_ ? counters.data : nullptr, !counted_ || is_short_}};
     }
+    arguments[0].scheduler.schedule.listed = listed;
     // The launch copies only as many of the arguments as the kernel takes.
     launch(method_, grid_, stream, params, arguments, more...);
   }
@@ -101,16 +102,15 @@ class Launcher {
 class Forward final : public ForwardExecutable {
  public:
   Forward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
-      : ForwardExecutable(problem, gpu, choice, false),
+      : ForwardExecutable(problem, gpu, choice, {.tile_mask = true}),
         launcher_(problem, gpu, choice),
         planes_(reserve(launcher_.plane_bytes())) {
     reserve_counters(launcher_.counter_count());
   }
 
  private:
-  void launch_attention(const Run& run) const override {
-    zero_counters(run.counters, run.stream);
-    launcher_.run(run.params, run.counters, planes_.in(run.workspace), run.stream);
+  void launch_attention(const Run& run, const Schedule& schedule) const override {
+    launcher_.run(run.params, schedule.listed, run.counters, planes_.in(run.workspace), run.stream);
   }
 
   Launcher launcher_;
@@ -129,7 +129,7 @@ class Backward final : public BackwardExecutable {
 
  private:
   void launch_gradients(const Run& run, const DqAccum& dq_accum) const override {
-    launcher_.run(run.params, run.counters, planes_.in(run.workspace), run.stream, dq_accum);
+    launcher_.run(run.params, nullptr, run.counters, planes_.in(run.workspace), run.stream, dq_accum);
   }
 
   Launcher launcher_;
@@ -151,6 +151,7 @@ std::string f32_limit(const core::Problem& problem) {
   constexpr double kMostBytes = 0x1p36;  // The threads that split them must be fewer than 2^31.
   if (std::max(problem.head_dim, problem.value_dim) > kWidest)
     return fmt::format("takes f32 head dims only up to {}", kWidest);
+  if (problem.has(Feature::batch_invariant)) return "does not support batch_invariant in f32";
   if (problem.has(Feature::paged) || problem.reads_a_cache()) return "would have to copy an f32 cache";
   const bool fits = static_cast<double>(Planes(problem).bytes()) <= std::min(affordable_bytes(problem), kMostBytes);
   return fits ? "" : "would need too much workspace for these f32 heads";
@@ -161,9 +162,9 @@ std::string limit(const core::Problem& problem) {
     return "does not support empty tensors";
   if (problem.compute_type == core::DType::f32) return f32_limit(problem);
   if (problem.head_dim > core::kMaxValueDim) return fmt::format("takes head dims only up to {}", core::kMaxValueDim);
-  if (has_unaligned_cache(problem)) return "needs a cache whose rows are whole, aligned runs of 16 bytes";
-  if (problem.page_size % kSwizzleRows == 0) return {};
-  return fmt::format("needs a page size that is a multiple of {}", kSwizzleRows);
+  // It reads such a cache slowly, but an invariant row's bits must not depend on where its keys lie.
+  const bool is_slow = has_unaligned_cache(problem) && !problem.has(Feature::batch_invariant);
+  return is_slow ? "needs a cache whose rows are whole, aligned runs of 16 bytes" : "";
 }
 
 Candidates list_candidates(const core::Problem& problem) {
@@ -178,11 +179,19 @@ Candidates list_candidates(const core::Problem& problem) {
 // another kernel.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kShort = 256;
+  if (problem.has(Feature::batch_invariant)) return false;
   return problem.compute_type == core::DType::f32 || problem.has(Feature::bias_gradient) ||
          std::min(typical_length(problem, Side::queries), typical_keys_in_use(problem)) <= kShort;
 }
 
 Choice choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  // An invariant row always takes the method that is fastest on long sequences.
+  if (problem.has(Feature::batch_invariant)) {
+    const Instance* const best = std::ranges::min(candidates, {}, [&](const Instance* each) {
+      return 1.0 * static_cast<const Method*>(each)->costs.per_step * slice_count(*each, problem) / (each->block_q * each->block_kv);
+    });
+    return estimate(*static_cast<const Method*>(best), DqSum::none, problem, gpu);
+  }
   return cheapest(candidates, [&](const Method& method) { return estimate(method, method.dq_sum, problem, gpu); });
 }
 
@@ -202,7 +211,7 @@ Family family() {
   using enum core::Format;
   using enum core::Feature;
   const core::Features features{mask,   bias,         bias_gradient, softcap,      alibi,         sinks, dropout,
-                                varlen, mixed_dtypes, value_dim,     lse_gradient, deterministic, paged, wide_heads};
+                                varlen, mixed_dtypes, value_dim,     lse_gradient, deterministic, paged, wide_heads, batch_invariant};
   const core::Support support{{core::Pass::forward, core::Pass::backward}, {f32, f16, bf16}, features};
   return {"sm90", support, limit, list_candidates, has_rivals, nanoseconds, prepare};
 }

@@ -37,6 +37,8 @@ constexpr ForwardConfig k16BitTable[] = {
     {.dim = 128, .block_q = 128, .block_kv = 128, .variant = alibi, .costs = {1350, 2300}},
     {.dim = 128, .block_q = 128, .block_kv = 128, .variant = general, .buffers_bias = true, .costs = {1840, 2540}},
     {.dim = 128, .block_q = 128, .block_kv =  64, .variant = general, .kv_stages = 3, .buffers_bias = true, .costs = {960, 1640}},
+    {.dim = 128, .value_dim = 256, .block_q = 128, .block_kv = 64, .variant = general, .sliced = true,
+     .costs = {1200, 2000}},
     {.dim = 160, .block_q = 128, .block_kv =  80, .costs = {1020, 1320}},
     {.dim = 192, .value_dim = 128, .block_q = 128, .block_kv = 128, .q_stages = 1, .costs = {1520, 1910}},
     {.dim = 192, .block_q = 128, .block_kv =  96, .q_stages = 1, .costs = {1400, 1760}},

@@ -15,11 +15,12 @@
 
 #include "cuda/method.hpp"
 #include "cuda/sm90/bias_buffer.cuh"
+#include "cuda/sm90/forward_producer.cuh"
 #include "cuda/sm90/lone_modifiers.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tile.cuh"
 #include "cuda/sm90/tile_iterator.cuh"
-#include "cuda/tile/softmax.cuh"
+#include "cuda/tile/epilogue.cuh"
 
 namespace anyattn::cuda::sm90 {
 
@@ -48,6 +49,9 @@ struct Forward : DependentLaunch {
   static constexpr bool kSkipsMax = kConsumers > 1 && !kIsF32<T> && kVariant != Variant::dropout;
   // The consumers then need the registers that the producer would like to have.
   static constexpr bool kIsCrowded = kConfig.buffers_bias && kKeys == 128;
+  static constexpr int kProducerRegisters = kIsCrowded ? 24 : kConsumers <= 2 ? 40 : 32;
+  static constexpr bool kMayHavePieces = !kIsF32<T>;
+  static constexpr bool kDelaysValues = true;
   static constexpr int kThreads = 128 * (kConsumers + 1);
   static constexpr int kBlocksPerSm = 1;
   static constexpr Tiling kTiling{format_of(T{}), kDim, kValueDim, kQueries, kKeys, kVariant, kConfig.sliced};
@@ -78,8 +82,10 @@ struct Forward : DependentLaunch {
     }
     const auto [warp, bad_offsets] = start_block(params, [&] {
       ptx::prefetch_tensor_map(&maps.q);
-      ptx::prefetch_tensor_map(&maps.k);
-      ptx::prefetch_tensor_map(&maps.v);
+      if (!maps.gathers) {
+        ptx::prefetch_tensor_map(&maps.k);
+        ptx::prefetch_tensor_map(&maps.v);
+      }
       shared.q_pipeline.init(4 * kConsumers);
       shared.k_pipeline.init(4 * kConsumers);
       shared.v_pipeline.init(4 * kConsumers);
@@ -87,15 +93,10 @@ struct Forward : DependentLaunch {
       shared.filter.init();
     });
     if (warp < kFirstConsumerWarp) {
-      if constexpr (kConsumers > 1) ptx::give_up_registers<kIsCrowded ? 24 : kConsumers == 2 ? 40 : 32>();
+      if constexpr (kConsumers > 1) ptx::give_up_registers<kProducerRegisters>();
       if (warp == kSchedulerWarp)
         shared.scheduler.template run<Side::queries>(params, arguments.scheduler, bad_offsets);
-      if (warp != kProducerWarp) return;
-      if (is_paged(params)) {
-        Producer<true>{params, maps, shared, arguments.scheduler}.run();
-      } else {
-        Producer<false>{params, maps, shared, arguments.scheduler}.run();
-      }
+      produce_for_forward<Forward>(params, arguments, shared, warp);
     } else {
       if constexpr (kConsumers > 1)
         ptx::take_registers<kIsCrowded ? 240 : kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112>();
@@ -134,7 +135,7 @@ struct Forward : DependentLaunch {
           pv.finish();
         } else {
           const unsigned stage = shared_.k_pipeline.wait(j_);
-          info = modifies_scores(kVariant) && info.unmasked_after > 0 ? info.next_unmasked(kKeys)
+          info = info.unmasked_after > 0 ? info.next_unmasked(kKeys)
                                                                       : shared_.infos[stage].read_as_warp();
           step<false>(info, is_first, AnyModifiers{});
         }
@@ -142,27 +143,32 @@ struct Forward : DependentLaunch {
         // A first step has completed the previous work tile's O, whose epilogue follows.
         if (is_first && work_count_ > 1) {
           const WorkTile& work = shared_.scheduler[work_count_ - 2];
-          previous_softmax.template finish<T>(o_, params_, work, {first_column(), params_.value_dim},
+          finish_forward<T>(previous_softmax, o_, params_, work, {first_column(), params_.value_dim},
                                               [&](const WorkTile& own, int r) { return row_of(own, r); });
           shared_.scheduler.release(work_count_ - 2);
         }
         if (out_of_work) return;
 
         // Most time goes to the unmasked tiles. Calls with several modifiers have no loop of their own for them.
-        if constexpr (!modifies_scores(kVariant)) {
-          unmasked_loop(info, AnyModifiers{});
-        } else if constexpr (kVariant == Variant::alibi) {
-          if (warp_uniform(LoneAlibi::suits(params_, head_)))
-            unmasked_loop(info, LoneAlibi(params_, head_, queries_, info.first + kKeys));
-        } else if constexpr (kConfig.buffers_bias) {
-          if (info.unmasked_after > 0) try_lone_modifier(info);
-        }
+        // Those loops round differently, so a row's bits would depend on which of its tiles need masking.
+        if (!params_.batch_invariant) try_unmasked_loop(info);
         is_first = info.is_last();
       }
     }
 
    private:
     using Pv = SumTerm<T, kValueDim>;
+
+    ANYATTN_DEVICE void try_unmasked_loop(TileInfo& info) {
+      if constexpr (!modifies_scores(kVariant)) {
+        unmasked_loop(info, AnyModifiers{});
+      } else if constexpr (kVariant == Variant::alibi) {
+        if (warp_uniform(LoneAlibi::suits(params_, head_)))
+          unmasked_loop(info, LoneAlibi(params_, head_, queries_, info.first + kKeys));
+      } else if constexpr (kConfig.buffers_bias) {
+        if (info.unmasked_after > 0) try_lone_modifier(info);
+      }
+    }
 
     ANYATTN_DEVICE void try_lone_modifier(TileInfo& info) {
       const bool has_softcap = params_.softcap != 0;
@@ -291,93 +297,6 @@ struct Forward : DependentLaunch {
     unsigned j_ = 0;           // This counts the tiles of K over all of the block's work tiles.
     unsigned work_count_ = 0;  // This counts the work tiles that have begun.
     bool overwrite_o_ = true;  // The next GEMM 2 is the first of its work tile.
-  };
-
-  // The producer loads K_j and then V_(j-1), in the order in which the consumers need them. With kPaged, each lane
-  // loads one piece of those tiles.
-  template <bool kPaged>
-  struct Producer {
-    const Params& params;
-    const TensorMaps& maps;
-    Shared& shared;
-    const SchedulerArguments& scheduling;
-    unsigned q_count = 0;
-    unsigned j = 0;
-    Box v_box{};  // These two describe V_(j-1), which is still to be loaded.
-    int v_unused = 0;
-
-    ANYATTN_DEVICE void run() {
-      shared.scheduler.template produce<Side::keys, kKeys, modifies_scores(kVariant)>(
-          params, scheduling, [&](const auto&... each) { load(each...); });
-      if (j > 0) load_v(v_unused);
-    }
-
-    ANYATTN_DEVICE void load(const WorkTile& work, const TileInfo& info, bool is_first, int unused) {
-      // A single stage of Q empties late, so K goes ahead, and Q waits in the L2 cache.
-      if (is_first && kQueryStages == 1 && ptx::elect_one()) shared.q[0].prefetch_packed(maps.q, q_box(work));
-      if (is_first && kQueryStages > 1) load_q(work);
-      Box k_box = kv_box(params.k, work, info.first);
-      load_kv(shared.k, shared.k_pipeline, j, maps.k, k_box, 0, 0, &info);
-      if (j > 0) load_v(v_unused);
-      if (is_first && kQueryStages == 1) load_q(work);
-      v_box = kv_box(params.v, work, info.first);
-      v_unused = unused;
-      ++j;
-#pragma unroll 1
-      for (int tile = 1; tile <= info.unmasked_after; ++tile, ++j) {
-        k_box = kPaged ? kv_box(params.k, work, info.first + tile * kKeys) : k_box.below(kKeys);
-        load_kv(shared.k, shared.k_pipeline, j, maps.k, k_box, 0, 0);
-        load_v(0);
-        v_box = kPaged ? kv_box(params.v, work, info.first + tile * kKeys) : v_box.below(kKeys);
-      }
-    }
-
-    ANYATTN_DEVICE Box q_box(const WorkTile& work) const {
-      return box_of<Side::queries>(params, params.q, work.sequence, work.head, work.first);
-    }
-
-    ANYATTN_DEVICE Box kv_box(const Matrix& matrix, const WorkTile& work, int first) const {
-      return kPaged ? paged_box_of(params, matrix, work.sequence, work.kv_head,
-                                   first + min(lane_piece(), kKeys - maps.page_piece))
-                    : box_of<Side::keys>(params, matrix, work.sequence, work.kv_head, first);
-    }
-
-    // Gives the row of the tile at which this lane's piece of a page begins.
-    ANYATTN_DEVICE int lane_piece() const { return lane_index() * maps.page_piece; }
-
-    ANYATTN_DEVICE void load_q(const WorkTile& work) {
-      ptx::Barrier& full = shared.q_pipeline.acquire(q_count);
-      if (ptx::elect_one()) {
-        full.arrive_expecting(sizeof shared.q[0] / kQueries * scheduling.schedule.tile_size.value *
-                              params.packed_heads.value);
-        shared.q[shared.q_pipeline.stage(q_count)].load_packed(maps.q, q_box(work), full);
-      }
-      ++q_count;
-    }
-
-    ANYATTN_DEVICE void load_v(int unused) const {
-      load_kv(shared.v, shared.v_pipeline, j - 1, maps.v, v_box, first_column(), unused);
-    }
-
-    // Every tile of K and of V is loaded here.
-    template <class Tile>
-    ANYATTN_DEVICE void load_kv(Tile* tiles, Pipeline<kStages>& pipeline, unsigned count, const CUtensorMap& map,
-                                const Box& box, int column, int unused, const TileInfo* info = nullptr) const {
-      ptx::Barrier& full = pipeline.acquire(count);
-      ptx::Barrier& landed = shared.filter.barrier_for(unused, full);
-      const unsigned stage = pipeline.stage(count);
-      if (ptx::elect_one()) {
-        if (info != nullptr) shared.infos[stage] = *info;
-        landed.arrive_expecting(sizeof tiles[0]);
-        if (!kPaged) tiles[stage].load(map, box, landed, 0, column);
-      }
-      if constexpr (kPaged) {
-        __syncwarp();
-        if (lane_piece() < kKeys) tiles[stage].load(map, box, landed, lane_piece(), column);
-        __syncwarp();
-      }
-      shared.filter.hand_on(tiles[stage], unused, full);
-    }
   };
 };
 

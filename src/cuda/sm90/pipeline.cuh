@@ -98,11 +98,11 @@ class TileScheduler {
       const WorkTile work = find_work_tile<kSide>(params, arguments.schedule, index, bad_offsets);
       if (!work.idle) publish(count, [&](WorkTile& slot) { slot = work; });
       ptx::wait_for_earlier_kernels();
+      if (work.idle && arguments.schedule.listed != nullptr) break;
       if (work.idle) continue;
       // Only forward has pages. Its epilogue alone reads the filler, and comes after the wait for the next work tile.
       if (kSide == Side::queries && is_paged(params) &&
-          __any_sync(kWholeWarp,
-                     scan_pages(params, work.sequence, 32 * work.split + lane_index(), 32 * params.key_splits.value)) &&
+          __any_sync(kWholeWarp, finds_bad_page(params, work, lane_index(), 32)) &&
           ptx::elect_one()) {
         slots_[pipeline_.stage(count)].sequence.filler = kNanBits;
       }
@@ -114,14 +114,15 @@ class TileScheduler {
   }
 
   // The producer warp calls this, and it calls load(work, info, is_first, unused) for each TileInfo of each work tile.
+  // Another warp may go along, if it `follows`.
   template <Side kInnerSide, int kInnerSize, bool kKnowsAlibi = false, class Load>
-  ANYATTN_DEVICE void produce(const Params& params, const SchedulerArguments& arguments, const Load& load) const {
+  ANYATTN_DEVICE void produce(const Params& params, const SchedulerArguments& arguments, const Load& load, bool follows = false) const {
     // Without a tile mask, it finds its first tile without reading memory.
     if (params.tile_mask.data != nullptr) ptx::wait_for_earlier_kernels();
     for (unsigned count = 0; !warp_uniform(wait(count).idle); ++count) {
       const WorkTile& work = (*this)[count];
       const auto visit = [&](const TileInfo& info, bool is_first, int unused) {
-        if (arguments.looks_ahead ? is_first : info.is_last()) ptx::named_arrive(kNextWanted, 64);
+        if (!follows && (arguments.looks_ahead ? is_first : info.is_last())) ptx::named_arrive(kNextWanted, 64);
         ptx::wait_for_earlier_kernels();
         load(work, info, is_first, unused);
       };
@@ -182,6 +183,7 @@ class PingPongBarrier {
 inline constexpr int kProducerWarp = 0;
 inline constexpr int kSchedulerWarp = 1;
 inline constexpr int kFirstWriterWarp = 2;  // Only backward's ordered sum has these.
+inline constexpr int kValueWarp = 2;        // In forward, it loads V where that comes in pieces.
 inline constexpr int kFirstConsumerWarp = 4;
 
 struct BlockStart {

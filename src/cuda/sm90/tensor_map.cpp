@@ -48,6 +48,8 @@ TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling, bool pac
   const bool paged = params.pages.table.data != nullptr;
   const int keys = paged ? static_cast<int>(params.pages.size.value) : params.kv_len;
   const int key_box = paged ? std::gcd(keys, tiling.block_kv) : tiling.block_kv;
+  // A piece of a page must be whole groups of the swizzle's eight rows.
+  const bool gathers = key_box % 8 != 0 || params.unaligned_k.columns != 0 || params.unaligned_v.columns != 0;
   const auto packed = static_cast<int>(params.packed_heads.value);
   const auto stored = [&](int columns) {
     return tiling.kv_format == core::Format::f32 ? columns_of_planes(columns) : columns;
@@ -55,8 +57,8 @@ TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling, bool pac
   const int head_dim = stored(params.head_dim);
   const int value_dim = stored(params.value_dim);
   return {make_map(params.q, params.q_len, head_dim, tiling.block_q / packed, packs_heads ? packed : 0),
-          make_map(params.k, keys, head_dim, key_box), make_map(params.v, keys, value_dim, key_box),
-          make_map(params.d_out, params.q_len, value_dim, tiling.block_q), key_box};
+          make_map(gathers ? Matrix{} : params.k, keys, head_dim, key_box), make_map(gathers ? Matrix{} : params.v, keys, value_dim, key_box),
+          make_map(params.d_out, params.q_len, value_dim, tiling.block_q), key_box, gathers};
 }
 
 }  // namespace anyattn::cuda::sm90

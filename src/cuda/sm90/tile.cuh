@@ -1,6 +1,7 @@
 // This file holds the tiles that TMA loads into shared memory, and a warpgroup's GEMMs on them.
 #pragma once
 
+#include "cuda/ptx/sm80.cuh"
 #include "cuda/ptx/sm90.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/arguments.hpp"
@@ -122,6 +123,55 @@ struct alignas(1024) SharedTile {
       ptx::tma_prefetch(&map, {panel * kPanelColumns, 0, box.row, box.fine, box.coarse});
   }
 
+  // A warp gathers kCount rows from `first_row`, a multiple of 8. Lane n has the `start` of the nth, or null for zeros.
+  // It looks up kAtOnce addresses together, since a shuffle can wait long behind the tensor cores.
+  template <int kCount, int kAtOnce>
+  ANYATTN_DEVICE void gather(int first_row, const uint16_t* start, int columns) {
+    const int row = lane_index() / 8;
+    const int column = lane_index() % 8 * 8;
+    const uint32_t corner = ptx::shared_address(panels[0][first_row + row]) + (lane_index() % 8 ^ row) * 16;
+#pragma unroll 1
+    for (int first = 0; first < kCount; first += 4 * kAtOnce) {
+      uintptr_t starts[kAtOnce];
+#pragma unroll
+      for (int pass = 0; pass < kAtOnce; ++pass)
+        starts[pass] = __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(start), first + 4 * pass + row);
+#pragma unroll
+      for (int pass = 0; pass < kAtOnce; ++pass) {
+        const uint32_t to = (corner ^ pass % 2 * 64) + (first + 4 * pass) * kRowBytes;
+        const int left = starts[pass] == 0 ? 0 : columns - column;
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          ptx::cp_async(to + panel * kPanelBytes,
+                        reinterpret_cast<const uint16_t*>(starts[pass]) + column + panel * kPanelColumns,
+                        panel * kPanelColumns < left);
+        }
+      }
+    }
+  }
+
+  // This copies one row of any alignment and stride, slowly, in one thread.
+  ANYATTN_DEVICE void copy_row(int row, const uint16_t* start, int64_t stride, int columns) {
+#pragma unroll 2
+    for (int column = 0; column < kPanels * kPanelColumns; ++column, start += stride) {
+      panels[column / kPanelColumns][row][column % kPanelColumns ^ row % 8 * 8] = column < columns ? __ldca(start) : 0;
+    }
+    ptx::fence_async();
+  }
+
+  // Gathers rows of k or v as gather() does, from `first_column` on, whether they are aligned or not.
+  template <int kCount, int kAtOnce>
+  ANYATTN_DEVICE void gather_kv(int first_row, const uint16_t* start, int first_column, int columns,
+                                const UnalignedRows& layout) {
+    if (__builtin_expect(layout.columns == 0, 1))
+      return gather<kCount, kAtOnce>(first_row, start == nullptr ? start : start + first_column, columns - first_column);
+    if (lane_index() < kCount) {
+      copy_row(first_row + lane_index(), start + first_column * layout.column_stride, layout.column_stride,
+               start == nullptr ? 0 : layout.columns - first_column);
+    }
+    __syncwarp();
+  }
+
   // The whole warp calls this.
   ANYATTN_DEVICE void zero_first_rows(int count) {
 #pragma unroll 1
@@ -148,6 +198,13 @@ struct alignas(1024) SharedTile {
       ptx::stmatrix((start ^ (step % 4 * 32)) + step / 4 * kPanelBytes, operand.at(step));
   }
 };
+
+// A warp that has gathered its rows of a stage arrives with this, which takes effect once they have landed.
+ANYATTN_DEVICE void arrive_after_gather(ptx::Barrier& full) {
+  full.expect_cp_async();
+  __syncwarp();
+  full.arrive_as_warp();
+}
 
 // This GEMM operand lies in shared memory. With kIsDown its inner index runs down the tile, and otherwise along the
 // rows.

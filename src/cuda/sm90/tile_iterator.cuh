@@ -44,7 +44,7 @@ ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, in
   using Iterator = TileIterator<kSide, kSize, true>;
   const auto from_start = [&] {
     Iterator all(work.sequence, {work.first, work.first + work_size});
-    all.keep_split(work.split, splits_of<kSide>(params));
+    all.keep_split(work.split, work.splits);
     return all;
   };
   const auto heads = [&] { return kSide == Side::queries ? params.part_size : 1; };
@@ -55,7 +55,7 @@ ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, in
   const auto diagonal = [&] {
     return warp_uniform(max(min(work.sequence.band.offset, rules::kPositionLimit) + work.first, 0) / kSize);
   };
-  bool comes_back = kKnowsAlibi && params.alibi_slopes.data != nullptr;
+  bool comes_back = kKnowsAlibi && params.alibi_slopes.data != nullptr && !params.batch_invariant;
   if (comes_back) tiles.keep_from(diagonal());
   const auto advance = [&] {
     for (;;) {

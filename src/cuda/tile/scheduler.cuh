@@ -14,7 +14,9 @@ struct alignas(16) WorkTile {
   int kv_head;
   int first;  // This is the tile's first row or key within the sequence.
   int16_t split;
-  bool idle;  // A varlen batch has a few more slots than tiles.
+  bool idle;  // A varlen batch has a few more slots than tiles, and a work list ends with idle ones.
+  Divisor splits;
+  int first_part;  // In forward, this split's part of the sequence's query i is row first_part + i * splits.
 };
 
 // Giving each varlen sequence one spare slot lets its first slot follow from its offset alone, with no prefix sum.
@@ -44,6 +46,13 @@ template <Side kSide>
 ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& schedule, unsigned index,
                                        bool bad_offsets) {
   constexpr bool kQueries = kSide == Side::queries;
+  if (kQueries && __builtin_expect(schedule.listed != nullptr, 0)) {
+    const Quotient place = divide(index, schedule.heads);
+    WorkTile work = schedule.listed[place.quotient];
+    work.head = place.remainder * params.packed_heads.value;
+    work.kv_head = divide(work.head, params.group_size).quotient;
+    return work;
+  }
   const int into_tail = index - schedule.first_tail_run * schedule.tiles.value;
   const bool in_tail = into_tail >= 0;
   const Divisor width = in_tail ? schedule.tail_runs : schedule.side_by_side;
@@ -66,20 +75,22 @@ ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& sch
   const bool idle = int64_t{tile} * size.value >= (kQueries ? sequence.q_span : sequence.kv_span);
   const int head = kQueries ? pair.remainder * params.packed_heads.value : pair.remainder;
   const int kv_head = divide(head, kQueries ? params.group_size : params.group_parts).quotient;
+  const unsigned first_row = varlen ? sequence.q_begin : static_cast<unsigned>(batch_index) * params.q_len;
   return {sequence, head, kv_head, idle ? 0 : tile * static_cast<int>(size.value), static_cast<int16_t>(run.remainder),
-          idle};
+          idle, schedule.splits, static_cast<int>(first_row * schedule.splits.value + run.remainder)};
 }
 
 // The whole block calls this, in a kernel that has a block for each work tile.
 template <Side kSide>
 ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& schedule) {
-  return find_work_tile<kSide>(params, schedule, blockIdx.x, has_bad_offsets(params));
+  return find_work_tile<kSide>(params, schedule, blockIdx.x, schedule.listed == nullptr && has_bad_offsets(params));
 }
 
-// Counts the work tiles that share kInnerSide.
-template <Side kInnerSide>
-ANYATTN_DEVICE Divisor splits_of(const Params& params) {
-  return kInnerSide == Side::keys ? params.key_splits : params.query_splits;
+// Looks for bad pages where no earlier kernel has. The splits of a work tile share the search, and so do `count`
+// threads of each, of which this is the `index`th. One split's NaN reaches the whole row.
+ANYATTN_DEVICE bool finds_bad_page(const Params& params, const WorkTile& work, int index, int count) {
+  return is_paged(params) && params.bad.sequences == nullptr &&
+         scan_pages(params, work.sequence, count * work.split + index, count * work.splits.value);
 }
 
 // Under programmatic dependent launch, a kernel must wait before it finds its work tile only if that reads memory.

@@ -1,39 +1,15 @@
-// This file holds the online softmax of a warp's rows, and forward's epilogue.
+// This file holds the online softmax of a warp's rows.
 #pragma once
 
 #include "cuda/tile/scores.cuh"
-#include "cuda/tile/store.cuh"
 #include "rules/softmax.h"
 
 namespace anyattn::cuda {
 
 ANYATTN_DEVICE float finite_or_zero(float value) { return value == -kInfinity ? 0 : value; }
 
-// Gives a row of forward's tile of `queries` from each packed head. Where those leave the last few rows spare, they
-// count as past the sequence.
-ANYATTN_DEVICE QueryRow packed_row(const Params& params, const WorkTile& work, const Divisor& queries, int row) {
-  const Quotient place = divide(row, params.packed_heads);
-  return {place.quotient < queries.value ? work.first + place.quotient : work.sequence.q_span,
-          work.head + place.remainder};
-}
-
 // The alignment lets split-KV move a state in one load or store.
 struct alignas(8) SoftmaxState : rules::SoftmaxState {};
-
-// A bad sequence's sink is NaN, which then reaches its lse and out.
-ANYATTN_DEVICE float sink_of(const Params& params, const Sequence& sequence, int head) {
-  if (sequence.is_bad()) return __uint_as_float(kNanBits);
-  const bool has_sink = params.sinks.data != nullptr && is_in_batch(params, sequence.batch_index);
-  return has_sink ? element<float>(params.sinks, 0, head) : -kInfinity;
-}
-
-// This is rules::finish_softmax, for keys that have been merged with the sink, with dropout's scale, and with the
-// special-function unit's reciprocal for its division, which would put a call into every kernel's epilogue.
-ANYATTN_DEVICE rules::SoftmaxResult finish_softmax(const Params& params, const rules::SoftmaxMerge& merged) {
-  const float sum = merged.state.sum;
-  return {sum == 0 ? 0 : merged.a_factor * params.dropout_accum_scale * ptx::reciprocal(sum),
-          merged.state.max + rules::log(sum)};
-}
 
 template <int kRows>
 class OnlineSoftmax {
@@ -108,52 +84,6 @@ class OnlineSoftmax {
   // The whole warp calls this. A row that is not `used` has seen nothing.
   ANYATTN_DEVICE SoftmaxState state(int r, bool used = true) const {
     return {used ? __fmul_rn(running_max_[r], unit_) : -kInfinity, lanes_sum<4>(used ? sum_[r] : 0)};
-  }
-
-  // This is forward's epilogue. It normalises O and writes it to `columns`, with lse if they begin at 0. The
-  // lane's row r is the QueryRow row_of(work, r). The sink counts in the first split.
-  template <class T, class Tile, class RowOf>
-  ANYATTN_DEVICE void finish(Tile& o, const Params& params, const WorkTile work, rules::Range columns,
-                             const RowOf& row_of) const {
-    const Sequence& sequence = work.sequence;
-    const int splits = params.key_splits.value;
-    QueryRow rows[kLaneRows];
-    rules::SoftmaxMerge merged[kLaneRows];
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      rows[r] = row_of(work, r);
-      merged[r] = {state(r, rows[r].query < sequence.band.rows), 1, 0};
-    }
-    if (__builtin_expect((params.sinks.data != nullptr && work.split == 0) || sequence.is_bad(), 0)) {
-#pragma unroll
-      for (int r = 0; r < kLaneRows; ++r)
-        merged[r] = rules::merge_softmax(merged[r].state, {sink_of(params, sequence, rows[r].head), 1});
-    }
-
-    // Lane r of a quad writes the lse of row r.
-    float factors[kLaneRows];
-    QueryRow row = rows[0];
-    rules::SoftmaxMerge own = merged[0];
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      factors[r] = finish_softmax(params, merged[r]).factor;
-      if (lane_index() % 4 == r) row = rows[r], own = merged[r];
-    }
-    float* const lse =
-        &element<float>(params.lse, sequence.batch_index, row.head * splits + work.split, sequence.q_begin + row.query);
-    const bool writes_lse =
-        params.lse.data != nullptr && columns.lo == 0 && lane_index() % 4 < kLaneRows && row.query < sequence.q_span;
-    const float value = splits == 1 ? finish_softmax(params, own).lse : own.state.max;
-    if (writes_lse) lse[0] = value;
-    if (writes_lse && splits > 1) lse[1] = own.state.sum;
-
-    o.scale_rows(factors);
-    with_result_type<T>(params.f32_results, [&]<class Element>(Element) {
-      store_each_row(o, [&](int r) {
-        return query_rows<Element>(params.out, sequence, rows[r].head * splits + work.split, columns.hi)
-            .from(rows[r].query, columns.lo);
-      });
-    });
   }
 
  private:

@@ -1,0 +1,81 @@
+// e4m3 spans only 2^18, so each tile of P is scaled by its own max. A tile's P V is then weighted as it is added to O
+// in f32, which is also the second level of the sum: the FP8 tensor cores keep only about 14 bits.
+#pragma once
+
+#include "cuda/fp8/transpose.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace anyattn::cuda::fp8 {
+
+class TileSoftmax {
+ public:
+  using Scores = Fragment<16, kTileKeys>;
+  using Weights = sm90::RegisterOperand<BF16, kTileKeys / 2>;
+
+  // Rounds the tile's weights into `p`, and gives the factors by which its rows of P V count. A score times `factor`,
+  // which is positive, is in log2 units. Now and then O's unit moves, and rescale(corrections) must multiply its rows.
+  template <class Rescale>
+  ANYATTN_DEVICE float2 update(Scores& s, float factor, Weights& p, const Rescale& rescale) {
+    float highest[2], levels[2], shifts[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float chains[2] = {s(r, 0), s(r, 1)};
+#pragma unroll
+      for (int c = 2; c < Scores::kLaneColumns; ++c) chains[c % 2] = fmaxf(chains[c % 2], s(r, c));
+      highest[r] = lanes_max<4>(fmaxf(chains[0], chains[1]));
+      levels[r] = shifts[r] = fmaf(highest[r], factor, -kLog2Largest);
+    }
+    const auto is_unusual = [&](int r) { return !(fabsf(levels[r]) < kHugeLevel) | (levels[r] > level_[r] + kHeadroom); };
+    if (__builtin_expect(__any_sync(kWholeWarp, is_unusual(0) | is_unusual(1)), 0)) {
+      float corrections[2];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const bool is_huge = !(fabsf(levels[r]) < kHugeLevel);
+        const float taken = is_huge ? finite_or_zero(highest[r]) : 0;
+#pragma unroll
+        for (int c = 0; c < Scores::kLaneColumns; ++c) s(r, c) -= taken;
+        if (is_huge) shifts[r] = -kLog2Largest;
+        const float level = levels[r] - level_[r] > kHeadroom ? levels[r] : level_[r];
+        corrections[r] = ptx::exp2(level_[r] - level);
+        sum_[r] *= corrections[r];
+        level_[r] = level;
+      }
+      rescale(corrections);
+    }
+
+    float sums[2][2];
+#pragma unroll
+    for (int c = 0; c < Scores::kLaneColumns; c += 4) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        float weights[4];
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          weights[n] = ptx::exp2(fmaf(s(r, c + n), factor, -shifts[r]));
+          sums[r][n % 2] = c + n < 2 ? weights[n] : sums[r][n % 2] + weights[n];
+        }
+        p.steps[c / 8][c / 4 % 2 * 2 + r] = ptx::pack_e4m3(weights[0], weights[1], weights[2], weights[3]);
+      }
+    }
+    const float2 counts{ptx::exp2(levels[0] - level_[0]), ptx::exp2(levels[1] - level_[1])};
+    sum_[0] = fmaf(sums[0][0] + sums[0][1], counts.x, sum_[0]);
+    sum_[1] = fmaf(sums[1][0] + sums[1][1], counts.y, sum_[1]);
+    return counts;
+  }
+
+  // The whole warp calls this.
+  ANYATTN_DEVICE SoftmaxState state(int r, bool used) const {
+    const float sum = lanes_sum<4>(used ? sum_[r] : 0);
+    return {sum == 0 ? -kInfinity : level_[r] * (1 / kLog2E), sum};
+  }
+
+ private:
+  static constexpr float kLog2Largest = 8;  // A tile's largest weight is 2 to this power.
+  static constexpr float kHeadroom = 24;
+  static constexpr float kHugeLevel = 0x1p20F;  // Above this, a rounded shift could put that weight out of range.
+
+  float level_[2] = {rules::kLowest, rules::kLowest};  // O and the sum count in units of 2 to this power.
+  float sum_[2] = {};                                  // It sums only this lane's columns.
+};
+
+}  // namespace anyattn::cuda::fp8

@@ -1,0 +1,126 @@
+// This family runs forward over k and v in any formats, and with key_indices, on every GPU from Ampere on.
+#include "cuda/host/family.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "core/rounding.hpp"
+#include "cuda/gather/arguments.hpp"
+#include "cuda/host/binding.hpp"
+#include "cuda/host/filling.hpp"
+#include "cuda/host/forward.hpp"
+
+namespace anyattn::cuda::gather {
+namespace {
+
+using core::Operand;
+
+// Works out where the tiles lie in shared memory, as far as that does not depend on addresses.
+class TileLayout {
+ public:
+  TileLayout(const core::Problem& problem, const Tiling& tiling) : problem_(problem), keys_(tiling.block_kv) {
+    const int element_bytes = size_of(problem.compute_type);
+    q_pitch = (round_up(problem.head_dim, rules::kBlockElements) * element_bytes) + kChunkBytes;
+    bytes = q_pitch * tiling.block_q;
+    k = place(Operand::k, problem.k_format, problem.head_dim, core::kMaxHeadDim);
+    v = place(Operand::v, problem.v_format, problem.value_dim, tiling.value_dim);
+  }
+
+  int q_pitch;
+  int bytes;
+  StoredRows k{}, v{};
+
+ private:
+  StoredRows place(Operand operand, core::Format format, int columns, int slice_columns) {
+    const core::TensorLayout& layout = problem_[operand];
+    const core::FormatTraits& traits = traits_of(format);
+    const int size = size_of(layout.dtype);
+    const Matrix matrix{nullptr, layout.stride.batch * size, layout.stride.head * size, layout.stride.row * size};
+    const int padded = round_up(std::min(columns, slice_columns), rules::kBlockElements);
+    const auto slice_bytes = static_cast<int>(traits.bytes_of(padded));
+    // Every row of the tile begins on a multiple of this.
+    int64_t alignment = layout.vector_aligned ? kChunkBytes : traits.has_blocks() ? 2 : size;
+    for (const int64_t step : {matrix.batch, matrix.head, matrix.row, int64_t{columns > padded ? slice_bytes : 0}})
+      alignment = std::gcd(alignment, step);
+    const bool is_decodable =
+        layout.dtype == problem_.compute_type || (traits.is_quantised() && problem_.compute_type != core::DType::f32);
+    const bool is_copied = is_decodable && layout.stride.column == 1 && alignment >= 2;
+    const int64_t row_bytes = is_copied ? slice_bytes + kChunkBytes - alignment : padded * size_of(problem_.compute_type);
+    const int chunks = (static_cast<int>(divide_up(row_bytes, kChunkBytes)) / 2 * 2) + 1;
+    const int offset = std::exchange(bytes, bytes + (keys_ * chunks * kChunkBytes));
+    return {matrix, layout.stride.column * size, format, columns, static_cast<int>(traits.bytes_of(columns)), slice_bytes,
+            is_copied, make_divisor(chunks), offset};
+  }
+
+  const core::Problem& problem_;
+  int keys_;
+};
+
+class Forward final : public ForwardExecutable {
+ public:
+  Forward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
+      : ForwardExecutable(problem, gpu, choice,
+                          {.tile_mask = can_use_tile_mask(problem),
+                           .index_check = blocks_need_index_check(problem),
+                           .unstaged = {Operand::k, Operand::v}}),
+        kernel_(*choice.method),
+        layout_(problem, kernel_) {
+    kernel_.dependent_launch = runs_hopper_form(kernel_);
+    // Plans with different needs share the kernel.
+    kernel_.shared_bytes = gpu.shared_bytes;
+    make_ready(kernel_);
+    kernel_.shared_bytes = layout_.bytes;
+  }
+
+ private:
+  void launch_attention(const Run& run, const Schedule& schedule) const override {
+    Arguments arguments{schedule, layout_.k, layout_.v, layout_.q_pitch, make_scales(problem(), run.buffers),
+                        make_key_indices(problem(), run.buffers)};
+    arguments.k.matrix.data = run.params.k.data;
+    arguments.v.matrix.data = run.params.v.data;
+    launch(kernel_, {schedule.count, slice_count(kernel_, problem())}, run.stream, run.params, arguments);
+  }
+
+  Instance kernel_;
+  TileLayout layout_;
+};
+
+Candidates list_candidates(const core::Problem& problem) {
+  return candidates_from(made_once_for(problem.compute_type, []<class T>(T /*element*/) { return methods<T>(); }));
+}
+
+// Several warps share their tiles of K and V if they all have rows. Otherwise the narrowest that needs no slices is best.
+const Method& choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  const int queries = problem.has(core::Feature::key_indices) ? 1 : typical_queries(problem);
+  const auto suits = [&](const Instance* each) {
+    return each->value_dim >= problem.value_dim && TileLayout(problem, *each).bytes <= gpu.shared_bytes &&
+           (each->block_q == 16 || int64_t{queries} * problem.group_size() > each->block_q / 2);
+  };
+  const Instance* best = nullptr;
+  for (const Instance* each : candidates) {
+    if (suits(each) && (best == nullptr || each->block_q > best->block_q)) best = each;
+  }
+  return *static_cast<const Method*>(best != nullptr ? best : candidates.back());
+}
+
+std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  constexpr int kReservedBytes = 1024;  // The driver takes this much shared memory for each block.
+  const Method& method = choose(candidates, problem, gpu);
+  const int fitting = (gpu.shared_bytes + kReservedBytes) / (TileLayout(problem, method).bytes + kReservedBytes);
+  const int blocks = gpu.multiprocessors * std::clamp(fitting, 1, method.latency.blocks_per_sm);
+  return std::make_unique<Forward>(problem, gpu, filling_choice(method, problem, blocks, 2 * method.block_kv));
+}
+
+}  // namespace
+
+Family family() {
+  using enum core::Format;
+  using enum core::Feature;
+  const core::Features features{mask, bias, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim, wide_heads,
+                                paged, batch_invariant, mixed_formats, mixed_bias, scales, key_indices};
+  const core::Support support{{core::Pass::forward}, {f32, f16, bf16, e4m3, q8_0, q4_0}, features};
+  return {"gather", support, nullptr, list_candidates, nullptr, nullptr, prepare};
+}
+
+}  // namespace anyattn::cuda::gather

@@ -1,0 +1,88 @@
+// These scores' columns may be any keys, and their rows any heads, so each step looks its operands up one by one.
+#pragma once
+
+#include "cuda/tile/scores.cuh"
+
+namespace anyattn::cuda::gather {
+
+template <class T>
+struct KeyedPatch {
+  using Element = T;
+
+  const Params& params;
+  const Sequence& sequence;
+  const QueryRow (&rows)[2];
+  int own_key;  // Lane n has the key of column n, which is negative if there is none.
+
+  // Calls visit(value, r, key).
+  template <class Tile, class Visit>
+  ANYATTN_DEVICE void each(Tile& tile, const Visit& visit) const {
+#pragma unroll
+    for (int c = 0; c < Tile::kLaneColumns; ++c) {
+      const int key = __shfl_sync(kWholeWarp, own_key, lane_column() + column_step(c));
+#pragma unroll
+      for (int r = 0; r < 2; ++r) visit(tile(r, c), r, key);
+    }
+  }
+
+  // Calls visit(value, element) with the elements of a mask or a bias.
+  template <class Operand, class Tile, class Visit>
+  ANYATTN_DEVICE void each_with(const Strided& tensor, Tile& tile, const Visit& visit) const {
+    const auto row_of = [&](int r) {
+      return &element<Operand>(tensor, sequence.batch_index, rows[r].head, min(rows[r].query, params.q_len - 1));
+    };
+    const Operand* const starts[2] = {row_of(0), row_of(1)};
+    each(tile, [&](float& value, int r, int key) { visit(value, starts[r][max(key, 0) * tensor.column]); });
+  }
+};
+
+// Turns Q K^T into scores, with -inf for what is hidden. `scale` is that of the e4m3 operands.
+template <class T, class Tile>
+ANYATTN_DEVICE void finish_scores(Tile& s, const KeyedPatch<T>& patch, float scale, bool is_edge) {
+  const Params& params = patch.params;
+  const rules::Band& band = patch.sequence.band;
+  const float factor = scale * (params.softcap != 0 ? params.softcap_factor : params.scale);
+  s.each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
+  if (params.softcap != 0) {
+    s.each([&](float& score, int, int) {
+      score = rules::softcapped(kIsF32<T> ? tanhf(score) : ptx::coarse_tanh(score), params.softcap);
+    });
+  }
+  if (params.bias.data != nullptr) {
+    with_float_type(params.bias.dtype, [&]<class Bias>(Bias) {
+      patch.template each_with<Bias>(params.bias, s, [](float& score, Bias bias) { score += as_float(bias); });
+    });
+  }
+  if (params.alibi_slopes.data != nullptr) {
+    const auto slope_of = [&](int r) { return alibi_slope_of(params, patch.sequence.batch_index, patch.rows[r].head); };
+    const float slopes[2] = {slope_of(0), slope_of(1)};
+    patch.each(s, [&](float& score, int r, int key) {
+      score += rules::alibi_bias(slopes[r], band.offset, patch.rows[r].query, key);
+    });
+  }
+  if (params.mask.data != nullptr) {
+    patch.template each_with<uint8_t>(params.mask, s, [](float& score, uint8_t visible) {
+      if (visible == 0) score = -kInfinity;
+    });
+  }
+  if (!is_edge) return;
+  const rules::Range seen[2] = {rules::keys_of_row(band, patch.rows[0].query), rules::keys_of_row(band, patch.rows[1].query)};
+  patch.each(s, [&](float& score, int r, int key) {
+    if (!rules::contains(seen[r], key)) score = -kInfinity;
+  });
+}
+
+template <class T, class Tile>
+ANYATTN_DEVICE void apply_dropout(Tile& p, const KeyedPatch<T>& patch) {
+  const Params& params = patch.params;
+  if (__builtin_expect(params.dropout_threshold == 0, 1)) return;
+  const auto stream_of = [&](int r) { return dropout_stream_of(params, patch.sequence.batch_index, patch.rows[r].head); };
+  const rules::DropoutStream streams[2] = {stream_of(0), stream_of(1)};
+  patch.each(p, [&](float& weight, int r, int key) {
+    const bool kept = rules::dropout_keeps(rules::dropout_row_hash(streams[r], patch.rows[r].query),
+                                           rules::dropout_key_hash(streams[r], key), params.dropout_threshold);
+    weight = after_dropout(weight, kept, patch);
+  });
+}
+
+}  // namespace anyattn::cuda::gather
