@@ -52,11 +52,13 @@ ANYATTN_DEVICE void finish_forward(const Softmax& softmax, Tile& o, const Params
   // Lane r of a quad writes the lse of row r.
   float factors[kLaneRows];
   QueryRow row = rows[0];
-  rules::SoftmaxMerge own = merged[0];
+  rules::SoftmaxState own = merged[0].state;
 #pragma unroll
   for (int r = 0; r < kLaneRows; ++r) {
     factors[r] = finish_softmax(params, merged[r]).factor;
-    if (lane_index() % 4 == r) row = rows[r], own = merged[r];
+    const auto pick = [&](auto of_row, auto so_far) { return lane_index() % 4 == r ? of_row : so_far; };
+    row = {pick(rows[r].query, row.query), pick(rows[r].head, row.head)};
+    own = {pick(merged[r].state.max, own.max), pick(merged[r].state.sum, own.sum)};
   }
   const bool is_part = work.splits.value > 1;
   const auto part_of = [&](const Matrix& parts, QueryRow of) {
@@ -65,10 +67,10 @@ ANYATTN_DEVICE void finish_forward(const Softmax& softmax, Tile& o, const Params
   };
   if (columns.lo == 0 && lane_index() % 4 < kLaneRows && row.query < sequence.q_span) {
     if (is_part) {
-      *reinterpret_cast<float2*>(part_of(params.partial_states, row)) = {own.state.max, own.state.sum};
+      *reinterpret_cast<float2*>(part_of(params.partial_states, row)) = {own.max, own.sum};
     } else if (params.lse.data != nullptr) {
       element<float>(params.lse, sequence.batch_index, row.head, sequence.q_begin + row.query) =
-          finish_softmax(params, own).lse;
+          finish_softmax(params, {own}).lse;
     }
   }
 
