@@ -67,7 +67,8 @@ bool has_rivals(const core::Problem& problem) {
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const auto& method = *static_cast<const Method*>(candidates.front());
-  return std::make_unique<Forward>(problem, gpu, filling_choice(method, problem, gpu.multiprocessors, 4 * method.block_kv));
+  return std::make_unique<Forward>(problem, gpu,
+                                   filling_choice(method, problem, gpu.multiprocessors, 4 * method.block_kv));
 }
 
 }  // namespace
@@ -75,7 +76,8 @@ std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Pr
 Family family() {
   using enum core::Feature;
   const core::Features features{sinks, varlen, mixed_dtypes, value_dim, paged, scales};
-  return {"fp8", {{core::Pass::forward}, {core::Format::e4m3}, features}, limit, list_candidates, has_rivals, nullptr, prepare};
+  return {"fp8",  {{core::Pass::forward}, {core::Format::e4m3}, features}, limit, list_candidates, has_rivals, nullptr,
+          prepare};
 }
 
 }  // namespace anyattn::cuda::fp8

@@ -55,7 +55,8 @@ struct Forward : DependentLaunch {
   ANYATTN_DEVICE static int first_column() { return 0; }
 
   // `pairs` is like `params`, but counts the columns of q, k and v in pairs.
-  ANYATTN_DEVICE static void run(const Params& params, const Params& pairs, const KernelArguments& arguments, const Scales& scales) {
+  ANYATTN_DEVICE static void run(const Params& params, const Params& pairs, const KernelArguments& arguments,
+                                 const Scales& scales) {
     const Divisor& tile_queries = arguments.scheduler.schedule.tile_size;
     Shared& shared = shared_storage<Shared>();
     if (const int used = tile_queries.value * params.packed_heads.value; used < kQueries) {
@@ -73,7 +74,8 @@ struct Forward : DependentLaunch {
     });
     if (warp < kFirstConsumerWarp) {
       ptx::give_up_registers<kProducerRegisters>();
-      if (warp == kSchedulerWarp) shared.scheduler.template run<Side::queries>(params, arguments.scheduler, bad_offsets);
+      if (warp == kSchedulerWarp)
+        shared.scheduler.template run<Side::queries>(params, arguments.scheduler, bad_offsets);
       if (warp == kTransposerWarp) transpose_all(shared);
       if (const int64_t count = produce_for_forward<Forward>(pairs, arguments, shared, warp); count >= 0) {
         ptx::Barrier& full = shared.v_pipeline.acquire(count);

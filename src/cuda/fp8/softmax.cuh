@@ -25,7 +25,9 @@ class TileSoftmax {
       highest[r] = lanes_max<4>(fmaxf(chains[0], chains[1]));
       levels[r] = shifts[r] = fmaf(highest[r], factor, -kLog2Largest);
     }
-    const auto is_unusual = [&](int r) { return !(fabsf(levels[r]) < kHugeLevel) | (levels[r] > level_[r] + kHeadroom); };
+    const auto is_unusual = [&](int r) {
+      return !(fabsf(levels[r]) < kHugeLevel) | (levels[r] > level_[r] + kHeadroom);
+    };
     if (__builtin_expect(__any_sync(kWholeWarp, is_unusual(0) | is_unusual(1)), 0)) {
       float corrections[2];
 #pragma unroll

@@ -26,7 +26,8 @@ ANYATTN_DEVICE void transpose(ByteTile<kColumns, kTileKeys>& to, const ByteTile<
     uint32_t words[kTileKeys / 32][4];
 #pragma unroll
     for (int group = 0; group < kTileKeys / 32; ++group)
-      ptx::ldmatrix_transposed(words[group], (source ^ piece % 8 * 16) + piece / 8 * from.kPanelBytes + group * 32 * kRowBytes);
+      ptx::ldmatrix_transposed(words[group],
+                               (source ^ piece % 8 * 16) + piece / 8 * from.kPanelBytes + group * 32 * kRowBytes);
 #pragma unroll
     for (int group = 0; group < kTileKeys / 32; ++group) {
       const uint32_t (&of)[4] = words[group];

@@ -66,7 +66,8 @@ struct Codes {
     if constexpr (kIsF16<T>) {
       return plus(ptx::mask_and_flip(word, 0x00ff00ffU, 0x64806480U), 0xe480e480U);
     } else {
-      return plus(ptx::mask_and_flip(word, 0x007f007fU, 0x43004300U), ptx::mask_and_flip(word, 0x00800080U, 0xc300c300U));
+      return plus(ptx::mask_and_flip(word, 0x007f007fU, 0x43004300U),
+                  ptx::mask_and_flip(word, 0x00800080U, 0xc300c300U));
     }
   }
 

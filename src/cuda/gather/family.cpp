@@ -46,11 +46,19 @@ class TileLayout {
     const bool is_decodable =
         layout.dtype == problem_.compute_type || (traits.is_quantised() && problem_.compute_type != core::DType::f32);
     const bool is_copied = is_decodable && layout.stride.column == 1 && alignment >= 2;
-    const int64_t row_bytes = is_copied ? slice_bytes + kChunkBytes - alignment : padded * size_of(problem_.compute_type);
+    const int64_t row_bytes =
+        is_copied ? slice_bytes + kChunkBytes - alignment : padded * size_of(problem_.compute_type);
     const int chunks = (static_cast<int>(divide_up(row_bytes, kChunkBytes)) / 2 * 2) + 1;
     const int offset = std::exchange(bytes, bytes + (keys_ * chunks * kChunkBytes));
-    return {matrix, layout.stride.column * size, format, columns, static_cast<int>(traits.bytes_of(columns)), slice_bytes,
-            is_copied, make_divisor(chunks), offset};
+    return {matrix,
+            layout.stride.column * size,
+            format,
+            columns,
+            static_cast<int>(traits.bytes_of(columns)),
+            slice_bytes,
+            is_copied,
+            make_divisor(chunks),
+            offset};
   }
 
   const core::Problem& problem_;
@@ -75,7 +83,11 @@ class Forward final : public ForwardExecutable {
 
  private:
   void launch_attention(const Run& run, const Schedule& schedule) const override {
-    Arguments arguments{schedule, layout_.k, layout_.v, layout_.q_pitch, make_scales(problem(), run.buffers),
+    Arguments arguments{schedule,
+                        layout_.k,
+                        layout_.v,
+                        layout_.q_pitch,
+                        make_scales(problem(), run.buffers),
                         make_key_indices(problem(), run.buffers)};
     arguments.k.matrix.data = run.params.k.data;
     arguments.v.matrix.data = run.params.v.data;
@@ -90,7 +102,8 @@ Candidates list_candidates(const core::Problem& problem) {
   return candidates_from(made_once_for(problem.compute_type, []<class T>(T /*element*/) { return methods<T>(); }));
 }
 
-// Several warps share their tiles of K and V if they all have rows. Otherwise the narrowest that needs no slices is best.
+// Several warps share their tiles of K and V if they all have rows. Otherwise the narrowest that needs no slices is
+// best.
 const Method& choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const int queries = problem.has(core::Feature::key_indices) ? 1 : typical_queries(problem);
   const auto suits = [&](const Instance* each) {
@@ -117,8 +130,9 @@ std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Pr
 Family family() {
   using enum core::Format;
   using enum core::Feature;
-  const core::Features features{mask, bias, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim, wide_heads,
-                                paged, batch_invariant, mixed_formats, mixed_bias, scales, key_indices};
+  const core::Features features{mask,          bias,         softcap,   alibi,      sinks, dropout,
+                                varlen,        mixed_dtypes, value_dim, wide_heads, paged, batch_invariant,
+                                mixed_formats, mixed_bias,   scales,    key_indices};
   const core::Support support{{core::Pass::forward}, {f32, f16, bf16, e4m3, q8_0, q4_0}, features};
   return {"gather", support, nullptr, list_candidates, nullptr, nullptr, prepare};
 }

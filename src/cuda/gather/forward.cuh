@@ -100,7 +100,8 @@ struct Forward : DependentLaunch {
     const uint32_t to = ptx::shared_address(&shared_storage<uint8_t>()) + threadIdx.x / 2 * arguments.q_pitch;
 #pragma unroll 1
     for (int chunk = threadIdx.x % 2; chunk < arguments.q_pitch / kChunkBytes - 1; chunk += 2)
-      ptx::cp_async(to + chunk * kChunkBytes, from.data + chunk * kVector, from.used > 0 && chunk * kVector < from.columns);
+      ptx::cp_async(to + chunk * kChunkBytes, from.data + chunk * kVector,
+                    from.used > 0 && chunk * kVector < from.columns);
   }
 };
 

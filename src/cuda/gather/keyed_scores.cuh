@@ -66,7 +66,8 @@ ANYATTN_DEVICE void finish_scores(Tile& s, const KeyedPatch<T>& patch, float sca
     });
   }
   if (!is_edge) return;
-  const rules::Range seen[2] = {rules::keys_of_row(band, patch.rows[0].query), rules::keys_of_row(band, patch.rows[1].query)};
+  const rules::Range seen[2] = {rules::keys_of_row(band, patch.rows[0].query),
+                                rules::keys_of_row(band, patch.rows[1].query)};
   patch.each(s, [&](float& score, int r, int key) {
     if (!rules::contains(seen[r], key)) score = -kInfinity;
   });
@@ -76,7 +77,9 @@ template <class T, class Tile>
 ANYATTN_DEVICE void apply_dropout(Tile& p, const KeyedPatch<T>& patch) {
   const Params& params = patch.params;
   if (__builtin_expect(params.dropout_threshold == 0, 1)) return;
-  const auto stream_of = [&](int r) { return dropout_stream_of(params, patch.sequence.batch_index, patch.rows[r].head); };
+  const auto stream_of = [&](int r) {
+    return dropout_stream_of(params, patch.sequence.batch_index, patch.rows[r].head);
+  };
   const rules::DropoutStream streams[2] = {stream_of(0), stream_of(1)};
   patch.each(p, [&](float& weight, int r, int key) {
     const bool kept = rules::dropout_keeps(rules::dropout_row_hash(streams[r], patch.rows[r].query),

@@ -42,7 +42,8 @@ class StoredTile {
   // Computes S += Q K^T. `q` is the address that this lane gives ldmatrix for the first 32 bytes of Q's rows.
   ANYATTN_DEVICE void add_scores(Scores& s, uint32_t q) const {
     if constexpr (kIsF32<T>) {
-      const float* const keys[2] = {floats_of(lane_row()) + lane_index() % 4, floats_of(8 + lane_row()) + lane_index() % 4};
+      const float* const keys[2] = {floats_of(lane_row()) + lane_index() % 4,
+                                    floats_of(8 + lane_row()) + lane_index() % 4};
 #pragma unroll 2
       for (int column = 0; column < columns_; column += 8) {
         uint32_t a[4];
@@ -99,7 +100,8 @@ class StoredTile {
 
   template <class Visit>
   ANYATTN_DEVICE void with_codes(const Visit& visit) const {
-    with_format<Format::e4m3, Format::q8_0, Format::q4_0, format_of(T{})>(rows_.is_copied ? rows_.format : format_of(T{}), visit);
+    with_format<Format::e4m3, Format::q8_0, Format::q4_0, format_of(T{})>(
+        rows_.is_copied ? rows_.format : format_of(T{}), visit);
   }
 
   // Each lane takes its own row, so most of its loads find their line in the L1 cache.
@@ -109,13 +111,16 @@ class StoredTile {
     const int existing = row == nullptr ? 0 : columns_;
     const auto decode = [&]<Format kFormat>() {
 #pragma unroll 1
-      for (int column = threadIdx.x / 32; column / rules::kBlockElements * rules::kBlockElements < columns_; column += kThreads / 32) {
-        to[column] = from_float<T>(column < existing ? element_of<kFormat>(row, rows_.column_stride, first_column_ + column) : 0);
+      for (int column = threadIdx.x / 32; column / rules::kBlockElements * rules::kBlockElements < columns_;
+           column += kThreads / 32) {
+        to[column] = from_float<T>(
+            column < existing ? element_of<kFormat>(row, rows_.column_stride, first_column_ + column) : 0);
       }
     };
     // In 16 bits, blocks are always copied.
     if constexpr (kIsF32<T>) {
-      with_format<Format::q8_0, Format::q4_0, Format::f32, Format::f16, Format::bf16, Format::e4m3>(rows_.format, decode);
+      with_format<Format::q8_0, Format::q4_0, Format::f32, Format::f16, Format::bf16, Format::e4m3>(rows_.format,
+                                                                                                    decode);
     } else {
       with_format<Format::f32, Format::f16, Format::bf16, Format::e4m3>(rows_.format, decode);
     }
@@ -128,7 +133,8 @@ class StoredTile {
     uint32_t pair = __byte_perm(own, __shfl_xor_sync(kWholeWarp, own, 1), 0x5410);
     if (!kIsF16<Element>) pair = ptx::pack<Element>(ptx::unpack<F16>(pair).x, ptx::unpack<F16>(pair).y);
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) pairs[group] = __shfl_sync(kWholeWarp, pair, 8 * group + lane_column());
+    for (int group = 0; group < kGroups; ++group)
+      pairs[group] = __shfl_sync(kWholeWarp, pair, 8 * group + lane_column());
   }
 
   // A block's products are summed exactly before its d multiplies them, since exp would magnify a rounding of k.
@@ -136,7 +142,8 @@ class StoredTile {
   ANYATTN_DEVICE void add_scores_of(Scores& s, uint32_t q) const {
     const uint8_t* keys[kGroups];
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) keys[group] = row_of(8 * group + lane_row()) + Stored::offset_of(lane_column());
+    for (int group = 0; group < kGroups; ++group)
+      keys[group] = row_of(8 * group + lane_row()) + Stored::offset_of(lane_column());
 #pragma unroll 2
     for (int block = 0; block * rules::kBlockElements < columns_; ++block) {
       uint32_t a[2][4];
@@ -152,11 +159,13 @@ class StoredTile {
         float (&sum)[4] = s.blocks[0][group];
         float part[4] = {};
 #pragma unroll
-        for (int half = 0; half < 2; ++half) ptx::mma<T>(Stored::kHasSteps ? part : sum, a[half], b[half][0], b[half][1]);
+        for (int half = 0; half < 2; ++half)
+          ptx::mma<T>(Stored::kHasSteps ? part : sum, a[half], b[half][0], b[half][1]);
         if constexpr (Stored::kHasSteps) {
           const float2 step = ptx::unpack<F16>(steps[group]);
 #pragma unroll
-          for (int index = 0; index < 4; ++index) sum[index] = fmaf(part[index], index % 2 == 0 ? step.x : step.y, sum[index]);
+          for (int index = 0; index < 4; ++index)
+            sum[index] = fmaf(part[index], index % 2 == 0 ? step.x : step.y, sum[index]);
         }
       }
     }
@@ -180,7 +189,8 @@ class StoredTile {
       for (int group = 0; group < kGroups; group += 2) {
         uint32_t b[2][2][2];
 #pragma unroll
-        for (int n = 0; n < 2; ++n) Stored::template load<true>(b[n], keys[group + n][0] + first, keys[group + n][1] + first);
+        for (int n = 0; n < 2; ++n)
+          Stored::template load<true>(b[n], keys[group + n][0] + first, keys[group + n][1] + first);
 #pragma unroll
         for (int index = 0; index < 4; ++index) {
           const auto operand = [&](int n) {

@@ -123,8 +123,7 @@ void BackwardExecutable::sum_partials(const Run& run) const {
     if (partials->count > 1) sums.push_back(partials->to_combine(run.workspace, whole, problem().compute_type));
   }
   if (dbias_.layout)
-    sums.push_back(
-        {dbias_.matrix(run.workspace), dbias_.count, run.params.dbias, problem()[Operand::dbias].extent, false});
+    sums.push_back(dbias_.to_combine(run.workspace, run.params.dbias, problem()[Operand::dbias].extent));
   sum_parts(sums, run.stream);
 }
 

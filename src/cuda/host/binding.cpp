@@ -176,7 +176,8 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
   const int size = queries ? queries_in_tile(problem, tile_size, cuts.packed_heads) : tile_size;
   // A work list counts as one sequence's tiles. It has two more than splitting may add, for the rounding of floats.
   const int64_t own_tiles = tile_count(problem, side, size);
-  const int64_t tiles = cuts.listing ? (own_tiles * batch_count(problem, side)) + cuts.listing->most_more + 2 : own_tiles;
+  const int64_t tiles =
+      cuts.listing ? (own_tiles * batch_count(problem, side)) + cuts.listing->most_more + 2 : own_tiles;
   const int64_t runs = (cuts.listing ? 1 : batch_count(problem, side)) * heads * splits;
   if (tiles > 0 && runs > std::numeric_limits<int32_t>::max() / tiles) {
     throw core::Error(
@@ -196,7 +197,8 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
           .side_by_side = make_divisor(1),
           .first_tail_run = static_cast<int>(runs - tail),
           .tail_runs = make_divisor(tail),
-          .last_tile_first = queries, .listed = nullptr};
+          .last_tile_first = queries,
+          .listed = nullptr};
 }
 
 }  // namespace anyattn::cuda

@@ -89,13 +89,16 @@ class Estimator {
   // A work list evens the work out, at the price of its own kernel and of one that combines the splits.
   [[nodiscard]] Choice listed() const {
     const int packed_heads = may_pack_heads() ? best_packed_heads(problem_, method_.block_q) : 1;
-    const auto tiles = static_cast<double>(query_tiles(problem_, method_.block_q, packed_heads) * slice_count(method_, problem_));
+    const auto tiles =
+        static_cast<double>(query_tiles(problem_, method_.block_q, packed_heads) * slice_count(method_, problem_));
     const int steps = divide_up(typical_keys_in_use(problem_), method_.block_kv) * chunk_count(method_);
     const double time = tiles * (method_.costs.per_work + (crowded_step() * steps)) / gpu_.multiprocessors;
     const int blocks = gpu_.multiprocessors * method_.latency.blocks_per_sm;
     return {&method_,
-            {.packed_heads = packed_heads, .listing = split_rule(method_, problem_, packed_heads, blocks, 3 * method_.block_kv)},
-            dq_sum_, method_.latency.start + with_memory_time(time, problem_) + (2 * kLaunchNanoseconds)};
+            {.packed_heads = packed_heads,
+             .listing = split_rule(method_, problem_, packed_heads, blocks, 3 * method_.block_kv)},
+            dq_sum_,
+            method_.latency.start + with_memory_time(time, problem_) + (2 * kLaunchNanoseconds)};
   }
 
   // Packing saves tiles where the queries would leave much of one empty. The heads of a tile go through the keys
@@ -177,7 +180,9 @@ class Estimator {
   }
 
   [[nodiscard]] double lone_step() const { return (per_step() * method_.latency.slowdown) + method_.latency.per_step; }
-  [[nodiscard]] double crowded_step() const { return std::max(per_step(), lone_step() / method_.latency.blocks_per_sm); }
+  [[nodiscard]] double crowded_step() const {
+    return std::max(per_step(), lone_step() / method_.latency.blocks_per_sm);
+  }
 
   [[nodiscard]] int chunk_count(const Tiling& tiling) const {
     return tiling.variant == Variant::chunked ? divide_up(problem_.head_dim, tiling.dim) : 1;

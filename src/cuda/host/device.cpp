@@ -138,11 +138,14 @@ class Device final : public core::Device {
                        {"v_cache", values.cache},
                        {"k", keys.fresh},
                        {"v", values.fresh},
-                       {"slots", append.slots}, {"k_scales", keys.scales}, {"v_scales", values.scales}},
+                       {"slots", append.slots},
+                       {"k_scales", keys.scales},
+                       {"v_scales", values.scales}},
                       stream);
     for (const core::AppendPart& part : append.parts) {
       append_rows(bound(part.fresh), part.fresh.layout.extent,
-                  {bound(append.slots), append.slot_count, append.page_size}, {bound(part.cache), part.format, bound(part.scales), part.scale}, {gpu_, stream});
+                  {bound(append.slots), append.slot_count, append.page_size},
+                  {bound(part.cache), part.format, bound(part.scales), part.scale}, {gpu_, stream});
     }
   }
 

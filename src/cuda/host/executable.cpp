@@ -86,9 +86,15 @@ Matrix Executable::Partials::matrix(std::byte* workspace) const { return matrix_
 Combining Executable::Partials::to_combine(std::byte* workspace, const Matrix& whole, core::DType dtype) const {
   core::Axes extent = layout.extent;
   extent.head /= count;
+  Combining all = to_combine(workspace, {whole.data, whole.batch, whole.head, whole.row, 1, dtype}, extent);
+  all.in_vectors = true;
+  return all;
+}
+
+Combining Executable::Partials::to_combine(std::byte* workspace, const Strided& whole, const core::Axes& extent) const {
   Matrix parts = matrix(workspace);
   parts.head *= count;
-  return {parts, layout.stride.head, count, {whole.data, whole.batch, whole.head, whole.row, 1, dtype}, extent, true};
+  return {parts, layout.stride.head, count, whole, extent, false};
 }
 
 void Executable::reserve_counters(int count) {
@@ -123,8 +129,11 @@ void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stre
   }
   if (workspace_bytes > 0) require_reachable(gpu_, "workspace", workspace, stream);
 
-  Run run{
-      make_params(problem_, cuts_, buffers), workspace, {counters_.in<unsigned>(workspace), counter_count_}, stream, buffers};
+  Run run{make_params(problem_, cuts_, buffers),
+          workspace,
+          {counters_.in<unsigned>(workspace), counter_count_},
+          stream,
+          buffers};
   staging_.bind(run.params, buffers, workspace);
   const core::Axes& stride = tile_mask_layout_.stride;
   auto* const flags = tile_mask_.in<uint8_t>(workspace);

@@ -49,6 +49,7 @@ class Executable : public core::Executable {
 
     [[nodiscard]] Matrix matrix(std::byte* workspace) const;
     [[nodiscard]] Combining to_combine(std::byte* workspace, const Matrix& whole, core::DType dtype) const;
+    [[nodiscard]] Combining to_combine(std::byte* workspace, const Strided& whole, const core::Axes& extent) const;
   };
 
   WorkspaceLayout::Part reserve(int64_t bytes);

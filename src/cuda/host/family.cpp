@@ -27,7 +27,8 @@ bool knows_options(Variant variant, const core::Problem& problem) {
 bool covers(const Instance& instance, const core::Problem& problem, const Gpu& gpu) {
   const bool wide_enough = (instance.dim >= problem.head_dim || instance.variant == Variant::chunked) &&
                            (instance.value_dim >= problem.value_dim || instance.sliced);
-  const bool reads_kv = instance.reads_any_format || (instance.kv_format == problem.k_format && instance.kv_format == problem.v_format);
+  const bool reads_kv =
+      instance.reads_any_format || (instance.kv_format == problem.k_format && instance.kv_format == problem.v_format);
   return wide_enough && reads_kv && knows_options(instance.variant, problem) &&
          instance.shared_bytes <= gpu.shared_bytes;
 }

@@ -23,7 +23,8 @@ QueryMix query_mix(const core::Problem& problem) {
   if (!problem.has(Feature::varlen)) return {problem.expected_q_len, 0};
   const int batch = std::max(problem.batch, 1);
   const int mean = divide_up(problem.q_len, batch);
-  const int more = problem.expected_q_len > 2 * int64_t{mean} ? std::clamp(problem.q_len - batch, 0, problem.expected_q_len) : 0;
+  const int more =
+      problem.expected_q_len > 2 * int64_t{mean} ? std::clamp(problem.q_len - batch, 0, problem.expected_q_len) : 0;
   return {divide_up(problem.q_len - more, batch), more};
 }
 
@@ -48,13 +49,15 @@ int best_packed_heads(const core::Problem& problem, int block_q) {
   return best;
 }
 
-SplitRule split_rule(const Method& method, const core::Problem& problem, int packed_heads, int blocks, int fewest_keys) {
+SplitRule split_rule(const Method& method, const core::Problem& problem, int packed_heads, int blocks,
+                     int fewest_keys) {
   const int sets = std::max(problem.heads / packed_heads, 1) * slice_count(method, problem);
   const float slots = static_cast<float>(blocks) / static_cast<float>(sets);
   // The tiles that are split have at most twice as many parts as splitting adds.
   const double rows = std::min(queries_in_tile(problem, method.block_q, packed_heads), std::max(problem.q_len, 1));
   const double tile_bytes = rows * problem.heads * problem.value_dim * sizeof(float);
-  const double most_more = std::min<double>(std::ceil(SplitRule::kMostRounds * slots), affordable_bytes(problem) / (2 * tile_bytes));
+  const double most_more =
+      std::min<double>(std::ceil(SplitRule::kMostRounds * slots), affordable_bytes(problem) / (2 * tile_bytes));
   return {slots, fewest_keys, std::max(static_cast<int>(most_more), 1)};
 }
 
@@ -65,8 +68,9 @@ Choice filling_choice(const Method& method, const core::Problem& problem, int bl
   if (wants_work_list(problem)) {
     cuts.listing = rule;
   } else if (!problem.has(Feature::batch_invariant) && all_tiles > 0) {
-    const int keys = problem.has(Feature::key_indices) ? static_cast<int>(problem[core::Operand::key_indices].extent.column)
-                                                       : typical_keys_in_use(problem);
+    const int keys = problem.has(Feature::key_indices)
+                         ? static_cast<int>(problem[core::Operand::key_indices].extent.column)
+                         : typical_keys_in_use(problem);
     const auto tiles = static_cast<float>(all_tiles * cuts.packed_heads) / static_cast<float>(problem.heads);
     const auto longest = static_cast<float>(keys);
     cuts.key_splits = std::max(divide_up(keys, rule.split_size({tiles, tiles * longest, longest})), 1);

@@ -58,9 +58,14 @@ void ForwardExecutable::launch_kernels(Run& run) const {
   if (part_rows_ == 0) return;
   core::Axes extent = problem()[Operand::out].extent;
   extent.column = params.value_dim;
-  const Strided out{params.out.data, params.out.batch, params.out.head, params.out.row, 1, dtype_for_kernels(problem(), Operand::out)};
-  combine_splits({params.partial_out, params.value_dim, splits_, out, extent, true}, params.partial_states, params.lse, list,
-                 most_split_rows_, run.stream);
+  const Strided out{params.out.data,
+                    params.out.batch,
+                    params.out.head,
+                    params.out.row,
+                    1,
+                    dtype_for_kernels(problem(), Operand::out)};
+  combine_splits({params.partial_out, params.value_dim, splits_, out, extent, true}, params.partial_states, params.lse,
+                 list, most_split_rows_, run.stream);
 }
 
 }  // namespace anyattn::cuda

@@ -51,14 +51,16 @@ bool is_unaligned_cache(const core::Problem& problem, Operand operand) {
 
 bool has_vector_rows(const core::TensorLayout& layout) {
   return layout.vector_aligned && layout.stride.column == 1 &&
-         std::ranges::all_of(std::array{layout.stride.batch, layout.stride.head, layout.stride.row, layout.extent.column},
-                             [&](int64_t stride) { return is_vector_stride(stride, layout.dtype); });
+         std::ranges::all_of(
+             std::array{layout.stride.batch, layout.stride.head, layout.stride.row, layout.extent.column},
+             [&](int64_t stride) { return is_vector_stride(stride, layout.dtype); });
 }
 
 // k and v stay in their own formats, and out may be f32. The other matrices have the compute type.
 core::DType dtype_for_kernels(const core::Problem& problem, Operand operand) {
   const core::DType given = problem[operand].dtype;
-  const bool stays = operand == Operand::k || operand == Operand::v || (operand == Operand::out && given == core::DType::f32);
+  const bool stays =
+      operand == Operand::k || operand == Operand::v || (operand == Operand::out && given == core::DType::f32);
   return stays ? given : problem.compute_type;
 }
 

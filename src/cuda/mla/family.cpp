@@ -34,9 +34,11 @@ class Forward final : public ForwardExecutable {
 
 // Its scores know their keys only as a run.
 std::string limit(const core::Problem& problem) {
-  if (problem.head_dim <= core::kNarrowHeadDim) return fmt::format("takes only head dims above {}", core::kNarrowHeadDim);
+  if (problem.head_dim <= core::kNarrowHeadDim)
+    return fmt::format("takes only head dims above {}", core::kNarrowHeadDim);
   const bool needs_keys = problem.features.has_any({Feature::mask, Feature::bias, Feature::alibi, Feature::dropout});
-  return needs_keys && problem.has(Feature::key_indices) ? "takes key_indices with no mask, bias, ALiBi or dropout" : "";
+  return needs_keys && problem.has(Feature::key_indices) ? "takes key_indices with no mask, bias, ALiBi or dropout"
+                                                         : "";
 }
 
 Candidates list_candidates(const core::Problem& problem) {
@@ -53,12 +55,14 @@ bool has_rivals(const core::Problem& problem) {
   if (has_unaligned_cache(problem)) return true;
   if (problem.value_dim < problem.head_dim && problem[Operand::k].stride == problem[Operand::v].stride) return false;
   const int queries = typical_queries(problem);
-  return int64_t{queries} * problem.group_size() <= kFewRows || (queries > kFewRows && problem.head_dim <= core::kMaxValueDim);
+  return int64_t{queries} * problem.group_size() <= kFewRows ||
+         (queries > kFewRows && problem.head_dim <= core::kMaxValueDim);
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const auto& method = *static_cast<const Method*>(candidates.front());
-  return std::make_unique<Forward>(problem, gpu, filling_choice(method, problem, gpu.multiprocessors, 2 * method.block_kv));
+  return std::make_unique<Forward>(problem, gpu,
+                                   filling_choice(method, problem, gpu.multiprocessors, 2 * method.block_kv));
 }
 
 }  // namespace
@@ -66,8 +70,8 @@ std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Pr
 Family family() {
   using enum core::Format;
   using enum core::Feature;
-  const core::Features features{mask, bias, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim, wide_heads,
-                                paged, batch_invariant, key_indices};
+  const core::Features features{mask,         bias,      softcap,    alibi, sinks,           dropout,    varlen,
+                                mixed_dtypes, value_dim, wide_heads, paged, batch_invariant, key_indices};
   return {"mla", {{core::Pass::forward}, {f16, bf16}, features}, limit, list_candidates, has_rivals, nullptr, prepare};
 }
 

@@ -49,7 +49,9 @@ struct Forward : DependentLaunch {
   struct States {
     SoftmaxState of_row[2];
 
-    ANYATTN_DEVICE SoftmaxState state(int r, bool used) const { return used ? of_row[r] : SoftmaxState{{-kInfinity, 0}}; }
+    ANYATTN_DEVICE SoftmaxState state(int r, bool used) const {
+      return used ? of_row[r] : SoftmaxState{{-kInfinity, 0}};
+    }
   };
 
   const Params& params;
@@ -200,7 +202,8 @@ struct Forward : DependentLaunch {
   }
 
   // O += P_j V_j
-  ANYATTN_DEVICE void add_values(Fragment<16, kHalf>& o, const RegisterOperand<T, kKeys>& p, unsigned count, int column) const {
+  ANYATTN_DEVICE void add_values(Fragment<16, kHalf>& o, const RegisterOperand<T, kKeys>& p, unsigned count,
+                                 int column) const {
     start_accumulating_gemm<T>(o, p, columns_of(shared.stages[shared.pipeline.wait(count)], column / kPanelColumns));
     wait_for_gemms<0>(o);
     shared.pipeline.release(count);

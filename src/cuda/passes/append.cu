@@ -38,7 +38,9 @@ struct AppendRows : WarpPerItem {
   }
 
   // The GPU's division loses the sign of a NaN, which the CPU's keeps.
-  ANYATTN_DEVICE static float quotient(float value, float scale) { return isnan(value) ? value : __fdiv_rn(value, scale); }
+  ANYATTN_DEVICE static float quotient(float value, float scale) {
+    return isnan(value) ? value : __fdiv_rn(value, scale);
+  }
 
   // Gives the first of the lanes' values with the greatest magnitude, or 0 if none has any.
   ANYATTN_DEVICE static float extreme_of(float value) {

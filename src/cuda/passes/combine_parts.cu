@@ -34,8 +34,7 @@ struct CombineParts : DependentLaunch {
     bool leads;  // It writes the team's result.
 
     ANYATTN_DEVICE Lane(const Teams& teams, unsigned block) {
-      const unsigned team =
-          (block * kWarps + threadIdx.x / 32) * teams.in_warp + (lane_index() & (teams.in_warp - 1));
+      const unsigned team = (block * kWarps + threadIdx.x / 32) * teams.in_warp + (lane_index() & (teams.in_warp - 1));
       const Quotient vector = divide(min(team, teams.count - 1), teams.vectors);
       const Quotient in_head = divide(vector.quotient, teams.rows);
       const Quotient pair = divide(in_head.quotient, teams.heads);
@@ -66,8 +65,8 @@ struct CombineParts : DependentLaunch {
 
   // Gives the sum over all parts of weight_of(part) times the team's four columns.
   template <class WeightOf>
-  ANYATTN_DEVICE static float4 weighted_sum(const float* first, int64_t stride, int count, const Teams& teams, const Lane& lane,
-                                            const WeightOf& weight_of) {
+  ANYATTN_DEVICE static float4 weighted_sum(const float* first, int64_t stride, int count, const Teams& teams,
+                                            const Lane& lane, const WeightOf& weight_of) {
     float4 sum{};
 #pragma unroll 4
     for (int part = lane.first_part; part < count; part += lane.part_step) {

@@ -47,7 +47,8 @@ struct FindBadKeyIndices : WarpPerItem, DependentLaunch {
     bool bad = false;
 #pragma unroll 8
     for (int column = lane_index(); column < indices.count; column += 32)
-      bad |= rules::is_bad_key_index(static_cast<const int*>(indices.table.data)[index_of(indices.table, list, column)], keys);
+      bad |= rules::is_bad_key_index(static_cast<const int*>(indices.table.data)[index_of(indices.table, list, column)],
+                                     keys);
     if (bad) params.bad.sequences[batch_index] = 1;
   }
 

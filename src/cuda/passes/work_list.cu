@@ -40,7 +40,9 @@ struct MakeWorkList : DependentLaunch {
     // The rows outside every varlen sequence need zeros.
     const int gap = params.cu_seqlens_q.data != nullptr ? 1 : 0;
     const int end = params.batch + gap;
-    const auto sequence_at = [&](int index) { return index < end ? sequence_of(params, index, bad_offsets) : Sequence{}; };
+    const auto sequence_at = [&](int index) {
+      return index < end ? sequence_of(params, index, bad_offsets) : Sequence{};
+    };
 
     Demand demand{};
     for (int index = threadIdx.x - gap; index < end; index += kThreads) {
@@ -122,7 +124,9 @@ struct MakeWorkList : DependentLaunch {
       const auto& [sequence, splits, own_end] = owner_of(index, planned, &Counts::tiles);
       const auto [tile, split] = divide(own_end.tiles - 1 - index, splits);
       const int first_part = own_end.parts - sequence.q_span * splits.value + split;
-      list.tiles[index] = {sequence, 0, 0, static_cast<int>(tile * list.tile_size.value), static_cast<int16_t>(split), false, splits, first_part};
+      list.tiles[index] = {
+          sequence, 0,      0,         static_cast<int>(tile * list.tile_size.value), static_cast<int16_t>(split),
+          false,    splits, first_part};
     }
     for (int index = done.split_rows + threadIdx.x; index < end.split_rows; index += kThreads) {
       const auto& [sequence, splits, own_end] = owner_of(index, planned, &Counts::split_rows);

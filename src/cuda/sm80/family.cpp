@@ -21,7 +21,9 @@ Instance as_it_runs(Instance kernel, bool has_hopper_form) {
 class Forward final : public ForwardExecutable {
  public:
   Forward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
-      : ForwardExecutable(problem, gpu, choice, {.tile_mask = true, .index_check = problem.has(core::Feature::paged) || blocks_need_index_check(problem)}),
+      : ForwardExecutable(
+            problem, gpu, choice,
+            {.tile_mask = true, .index_check = problem.has(core::Feature::paged) || blocks_need_index_check(problem)}),
         main_(as_it_runs(*choice.method, runs_hopper_form(*choice.method))) {
     make_ready(main_);
   }

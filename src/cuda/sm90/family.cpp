@@ -76,7 +76,8 @@ class Launcher {
   [[nodiscard]] int64_t plane_bytes() const { return planes_.bytes(); }
 
   template <class... More>
-  void run(const Params& given, const WorkTile* listed, const Counters& counters, std::byte* planes, Stream stream, const More&... more) const {
+  void run(const Params& given, const WorkTile* listed, const Counters& counters, std::byte* planes, Stream stream,
+           const More&... more) const {
     const Params params = planes_.split(given, planes, stream);
     std::array<KernelArguments, kMostParts> arguments;
     for (size_t index = 0; index < schedules_.size(); ++index) {
@@ -188,7 +189,8 @@ Choice choose(const Candidates& candidates, const core::Problem& problem, const 
   // An invariant row always takes the method that is fastest on long sequences.
   if (problem.has(Feature::batch_invariant)) {
     const Instance* const best = std::ranges::min(candidates, {}, [&](const Instance* each) {
-      return 1.0 * static_cast<const Method*>(each)->costs.per_step * slice_count(*each, problem) / (each->block_q * each->block_kv);
+      return 1.0 * static_cast<const Method*>(each)->costs.per_step * slice_count(*each, problem) /
+             (each->block_q * each->block_kv);
     });
     return estimate(*static_cast<const Method*>(best), DqSum::none, problem, gpu);
   }
@@ -210,8 +212,9 @@ std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Pr
 Family family() {
   using enum core::Format;
   using enum core::Feature;
-  const core::Features features{mask,   bias,         bias_gradient, softcap,      alibi,         sinks, dropout,
-                                varlen, mixed_dtypes, value_dim,     lse_gradient, deterministic, paged, wide_heads, batch_invariant};
+  const core::Features features{mask,         bias,          bias_gradient, softcap,      alibi,
+                                sinks,        dropout,       varlen,        mixed_dtypes, value_dim,
+                                lse_gradient, deterministic, paged,         wide_heads,   batch_invariant};
   const core::Support support{{core::Pass::forward, core::Pass::backward}, {f32, f16, bf16}, features};
   return {"sm90", support, limit, list_candidates, has_rivals, nanoseconds, prepare};
 }

@@ -135,8 +135,7 @@ struct Forward : DependentLaunch {
           pv.finish();
         } else {
           const unsigned stage = shared_.k_pipeline.wait(j_);
-          info = info.unmasked_after > 0 ? info.next_unmasked(kKeys)
-                                                                      : shared_.infos[stage].read_as_warp();
+          info = info.unmasked_after > 0 ? info.next_unmasked(kKeys) : shared_.infos[stage].read_as_warp();
           step<false>(info, is_first, AnyModifiers{});
         }
 
@@ -144,7 +143,7 @@ struct Forward : DependentLaunch {
         if (is_first && work_count_ > 1) {
           const WorkTile& work = shared_.scheduler[work_count_ - 2];
           finish_forward<T>(previous_softmax, o_, params_, work, {first_column(), params_.value_dim},
-                                              [&](const WorkTile& own, int r) { return row_of(own, r); });
+                            [&](const WorkTile& own, int r) { return row_of(own, r); });
           shared_.scheduler.release(work_count_ - 2);
         }
         if (out_of_work) return;

@@ -157,7 +157,8 @@ struct ProducerOfPieces : ProducerOfQueries<Body> {
       return arrive_after_gather(full);
     }
     const int piece = lane_index() * maps.page_piece;
-    const Box box = paged_box_of(params, matrix, work.sequence, work.kv_head, first + min(piece, kKeys - maps.page_piece));
+    const Box box =
+        paged_box_of(params, matrix, work.sequence, work.kv_head, first + min(piece, kKeys - maps.page_piece));
     ptx::Barrier& full = acquire();
     ptx::Barrier& landed = shared.filter.barrier_for(unused, full);
     if (ptx::elect_one()) landed.arrive_expecting(sizeof tile);

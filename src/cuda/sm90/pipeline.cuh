@@ -102,8 +102,7 @@ class TileScheduler {
       if (work.idle) continue;
       // Only forward has pages. Its epilogue alone reads the filler, and comes after the wait for the next work tile.
       if (kSide == Side::queries && is_paged(params) &&
-          __any_sync(kWholeWarp, finds_bad_page(params, work, lane_index(), 32)) &&
-          ptx::elect_one()) {
+          __any_sync(kWholeWarp, finds_bad_page(params, work, lane_index(), 32)) && ptx::elect_one()) {
         slots_[pipeline_.stage(count)].sequence.filler = kNanBits;
       }
       ++count;
@@ -116,7 +115,8 @@ class TileScheduler {
   // The producer warp calls this, and it calls load(work, info, is_first, unused) for each TileInfo of each work tile.
   // Another warp may go along, if it `follows`.
   template <Side kInnerSide, int kInnerSize, bool kKnowsAlibi = false, class Load>
-  ANYATTN_DEVICE void produce(const Params& params, const SchedulerArguments& arguments, const Load& load, bool follows = false) const {
+  ANYATTN_DEVICE void produce(const Params& params, const SchedulerArguments& arguments, const Load& load,
+                              bool follows = false) const {
     // Without a tile mask, it finds its first tile without reading memory.
     if (params.tile_mask.data != nullptr) ptx::wait_for_earlier_kernels();
     for (unsigned count = 0; !warp_uniform(wait(count).idle); ++count) {

@@ -164,7 +164,8 @@ struct alignas(1024) SharedTile {
   ANYATTN_DEVICE void gather_kv(int first_row, const uint16_t* start, int first_column, int columns,
                                 const UnalignedRows& layout) {
     if (__builtin_expect(layout.columns == 0, 1))
-      return gather<kCount, kAtOnce>(first_row, start == nullptr ? start : start + first_column, columns - first_column);
+      return gather<kCount, kAtOnce>(first_row, start == nullptr ? start : start + first_column,
+                                     columns - first_column);
     if (lane_index() < kCount) {
       copy_row(first_row + lane_index(), start + first_column * layout.column_stride, layout.column_stride,
                start == nullptr ? 0 : layout.columns - first_column);

@@ -77,7 +77,8 @@ ANYATTN_DEVICE void finish_forward(const Softmax& softmax, Tile& o, const Params
   o.scale_rows(factors);
   with_result_type<T>(params.f32_results || is_part, [&]<class Element>(Element) {
     store_each_row(o, [&](int r) {
-      Rows<Element> to = query_rows<Element>(params.out, sequence, rows[r].head, columns.hi).from(rows[r].query, columns.lo);
+      Rows<Element> to =
+          query_rows<Element>(params.out, sequence, rows[r].head, columns.hi).from(rows[r].query, columns.lo);
       if constexpr (kIsF32<Element>) {
         if (is_part) to.data = part_of(params.partial_out, rows[r]) + columns.lo;
       }

@@ -48,8 +48,10 @@ class KeyFinder {
     int key = tile ? tile.first + index : -1;
     if (is_listed()) {
       usable = rules::keys_of_row(sequence.band, work_.first);
-      const int64_t entry = index_of(indices_.table, sequence.batch_index, work_.kv_head, sequence.q_begin + work_.first, key);
-      key = rules::contains({0, indices_.count}, key) ? __ldca(static_cast<const int*>(indices_.table.data) + entry) : -1;
+      const int64_t entry =
+          index_of(indices_.table, sequence.batch_index, work_.kv_head, sequence.q_begin + work_.first, key);
+      key =
+          rules::contains({0, indices_.count}, key) ? __ldca(static_cast<const int*>(indices_.table.data) + entry) : -1;
     }
     return find_key_among(params_, sequence, usable, key);
   }
@@ -58,7 +60,8 @@ class KeyFinder {
   ANYATTN_DEVICE Sequence along_tiles() const {
     Sequence sequence = work_.sequence;
     if (is_listed())
-      sequence.band = rules::make_band(sequence.band.rows, {0, indices_.count}, 0, rules::kUnbounded, rules::kUnbounded);
+      sequence.band =
+          rules::make_band(sequence.band.rows, {0, indices_.count}, 0, rules::kUnbounded, rules::kUnbounded);
     return sequence;
   }
 

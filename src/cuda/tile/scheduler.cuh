@@ -76,8 +76,14 @@ ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& sch
   const int head = kQueries ? pair.remainder * params.packed_heads.value : pair.remainder;
   const int kv_head = divide(head, kQueries ? params.group_size : params.group_parts).quotient;
   const unsigned first_row = varlen ? sequence.q_begin : static_cast<unsigned>(batch_index) * params.q_len;
-  return {sequence, head, kv_head, idle ? 0 : tile * static_cast<int>(size.value), static_cast<int16_t>(run.remainder),
-          idle, schedule.splits, static_cast<int>(first_row * schedule.splits.value + run.remainder)};
+  return {sequence,
+          head,
+          kv_head,
+          idle ? 0 : tile * static_cast<int>(size.value),
+          static_cast<int16_t>(run.remainder),
+          idle,
+          schedule.splits,
+          static_cast<int>(first_row * schedule.splits.value + run.remainder)};
 }
 
 // The whole block calls this, in a kernel that has a block for each work tile.

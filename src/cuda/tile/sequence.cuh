@@ -112,7 +112,8 @@ ANYATTN_DEVICE Sequence sequence_by_lengths(const Params& params, int batch_inde
 
 ANYATTN_DEVICE Sequence sequence_of(const Params& params, int batch_index, bool bad_offsets) {
   Sequence sequence = sequence_by_lengths(params, batch_index, bad_offsets);
-  if (params.bad.sequences != nullptr && is_in_batch(params, batch_index) && __ldca(params.bad.sequences + batch_index) != 0) {
+  if (params.bad.sequences != nullptr && is_in_batch(params, batch_index) &&
+      __ldca(params.bad.sequences + batch_index) != 0) {
     sequence.filler = kNanBits;
     sequence.band.rows = sequence.band.keys = sequence.band.start = 0;
   }
