@@ -115,13 +115,17 @@ struct Backward {
   static constexpr bool kHasRoomForTwo = !kIsF32<T> && kTraded * kInnerRows <= 32;
   using TradedScores = PartialScores<kInnerRows, kTraded, kHasRoomForTwo ? 2 : 1>;
 
+  struct DqPipelines {
+    Pipeline<2> ds;
+    Pipeline<1> terms[kConsumers];
+  };
+
   // The statistics come first because compute-sanitizer takes a GEMM to read twice their size.
   struct Shared {
     Stats stats[kHoldsKeys ? kStages : 1];
     TileInfo infos[kStages];
     DqTarget dq_targets[kStages];
-    Pipeline<2> ds_pipeline;
-    Pipeline<1> term_pipelines[kConsumers];
+    [[no_unique_address]] std::conditional_t<kSumsDq, DqPipelines, NoDqGemm> dq_pipelines;
     Pipeline<kOuterStages> outer_pipeline;
     Pipeline<kStages> inner_pipeline;
     TileScheduler scheduler;
@@ -148,9 +152,9 @@ struct Backward {
       shared.inner_pipeline.init(kLanesReadStats ? 32 * kConsumerWarps : kConsumerWarps);
       shared.scheduler.init(kConsumerWarps + (kDqSum == DqSum::ordered ? kConsumers : 0));
       shared.filter.init();
-      if constexpr (kSumsDq) shared.ds_pipeline.init(Dq::kReadingWarps, kConsumerWarps);
+      if constexpr (kSumsDq) shared.dq_pipelines.ds.init(Dq::kReadingWarps, kConsumerWarps);
       if constexpr (kDqSum == DqSum::ordered) {
-        for (Pipeline<1>& pipeline : shared.term_pipelines) pipeline.init(1, 4);
+        for (Pipeline<1>& pipeline : shared.dq_pipelines.terms) pipeline.init(1, 4);
       }
     });
     if (warp < kFirstConsumerWarp) {
@@ -168,7 +172,7 @@ struct Backward {
   }
 
   ANYATTN_DEVICE static Dq dq_gemm_of(Shared& shared, int warp) {
-    return {shared.dq_tiles, shared.dq_terms, shared.ds_pipeline, shared.term_pipelines, warp};
+    return {shared.dq_tiles, shared.dq_terms, shared.dq_pipelines.ds, shared.dq_pipelines.terms, warp};
   }
 
   ANYATTN_DEVICE static void run_writer(const Params& params, const DqAccum& dq_accum, Shared& shared, int consumer) {
