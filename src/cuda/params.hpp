@@ -194,6 +194,7 @@ struct Params {
   bool bias_in_pairs;        // The biases of an even key and the next can be loaded at once.
   bool bias_in_vectors;      // The bias has 16 bits, its rows are whole, aligned vectors, and no heads are packed.
   bool adds_dbias;           // dbias is a zeroed f32 accumulator, to which the main kernel adds its dS.
+  bool has_splits;           // Some work tile may have more than one split.
   bool batch_invariant;
 
   float scale, softcap, softcap_factor;

@@ -1,6 +1,7 @@
 // The gather kernels take these arguments beside Params.
 #pragma once
 
+#include <numeric>
 #include <vector>
 
 #include "core/format.hpp"
@@ -10,6 +11,14 @@
 namespace anyattn::cuda::gather {
 
 inline constexpr int kChunkBytes = 16;
+
+// Gives the chunks of a tile's row, which are odd to spread the rows over the banks.
+constexpr int chunks_for(int bytes, int alignment) {
+  return ((bytes + kChunkBytes - alignment + kChunkBytes - 1) / kChunkBytes / 2 * 2) + 1;
+}
+
+// Rows of so many bytes that follow one another begin on multiples of this.
+constexpr int natural_alignment(int bytes) { return std::gcd(bytes, kChunkBytes); }
 
 // This says how k or v is stored, and how a tile of it lies in shared memory.
 struct StoredRows {
@@ -22,7 +31,7 @@ struct StoredRows {
   // Most rows are copied as they are, in the aligned chunks that they touch. The others are decoded to the compute type
   // on their way, element by element.
   bool is_copied;
-  Divisor chunks;  // A row of the tile has this many. They are odd, which spreads the rows over the banks.
+  Divisor chunks;
   int tile_offset;
 };
 

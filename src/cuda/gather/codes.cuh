@@ -31,7 +31,7 @@ struct Codes {
       uint32_t (&to)[2] = pairs[half];
       if constexpr (kFormat == Format::q4_0) {
         const uint32_t word = __byte_perm(load_halfword(a), load_halfword(b), kOrder);
-        to[0] = from_nibbles(word >> 4 * half), to[1] = from_nibbles(word >> (8 + 4 * half));
+        to[0] = from_nibbles(word, half), to[1] = from_nibbles(word >> 8, half);
       } else if constexpr (kFormat == Format::q8_0) {
         const uint32_t word = __byte_perm(load_halfword(a + 16 * half), load_halfword(b + 16 * half), kOrder);
         to[0] = from_int8(word), to[1] = from_int8(word >> 8);
@@ -56,8 +56,11 @@ struct Codes {
   }
 
   // An integer that is put into the fraction of 1024 in f16, or of 128 in bf16, is added to that number.
-  ANYATTN_DEVICE static uint32_t from_nibbles(uint32_t word) {
-    return plus(ptx::mask_and_flip(word, 0x000f000fU, kIsF16<T> ? 0x64006400U : 0x43004300U),
+  ANYATTN_DEVICE static uint32_t from_nibbles(uint32_t word, int half) {
+    // f16's fraction also holds a high nibble where it is, as 16 times its value.
+    if (kIsF16<T> && half == 1)
+      return ptx::fma_pairs<T>(ptx::mask_and_flip(word, 0x00f000f0U, 0x64006400U), 0x2c002c00U, 0xd480d480U);
+    return plus(ptx::mask_and_flip(word >> 4 * half, 0x000f000fU, kIsF16<T> ? 0x64006400U : 0x43004300U),
                 kIsF16<T> ? 0xe408e408U : 0xc308c308U);
   }
 

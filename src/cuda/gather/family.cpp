@@ -19,7 +19,7 @@ using core::Operand;
 // Works out where the tiles lie in shared memory, as far as that does not depend on addresses.
 class TileLayout {
  public:
-  TileLayout(const core::Problem& problem, const Tiling& tiling) : problem_(problem), keys_(tiling.block_kv) {
+  TileLayout(const core::Problem& problem, const Tiling& tiling) : problem_(problem), tiling_(tiling) {
     const int element_bytes = size_of(problem.compute_type);
     q_pitch = (round_up(problem.head_dim, rules::kBlockElements) * element_bytes) + kChunkBytes;
     bytes = q_pitch * tiling.block_q;
@@ -30,6 +30,7 @@ class TileLayout {
   int q_pitch;
   int bytes;
   StoredRows k{}, v{};
+  bool is_natural = true;  // The rows are copied, and are as aligned as those of a dense tensor.
 
  private:
   StoredRows place(Operand operand, core::Format format, int columns, int slice_columns) {
@@ -46,10 +47,11 @@ class TileLayout {
     const bool is_decodable =
         layout.dtype == problem_.compute_type || (traits.is_quantised() && problem_.compute_type != core::DType::f32);
     const bool is_copied = is_decodable && layout.stride.column == 1 && alignment >= 2;
-    const int64_t row_bytes =
-        is_copied ? slice_bytes + kChunkBytes - alignment : padded * size_of(problem_.compute_type);
-    const int chunks = (static_cast<int>(divide_up(row_bytes, kChunkBytes)) / 2 * 2) + 1;
-    const int offset = std::exchange(bytes, bytes + (keys_ * chunks * kChunkBytes));
+    is_natural &= is_copied && alignment >= natural_alignment(slice_bytes);
+    if (!tiling_.reads_any_format) alignment = natural_alignment(slice_bytes);
+    const int chunks = is_copied ? chunks_for(slice_bytes, static_cast<int>(alignment))
+                                 : chunks_for(padded * size_of(problem_.compute_type), kChunkBytes);
+    const int offset = std::exchange(bytes, bytes + (tiling_.block_kv * chunks * kChunkBytes));
     return {matrix,
             layout.stride.column * size,
             format,
@@ -62,7 +64,7 @@ class TileLayout {
   }
 
   const core::Problem& problem_;
-  int keys_;
+  const Tiling& tiling_;
 };
 
 class Forward final : public ForwardExecutable {
@@ -98,13 +100,26 @@ class Forward final : public ForwardExecutable {
   TileLayout layout_;
 };
 
-Candidates list_candidates(const core::Problem& problem) {
-  return candidates_from(made_once_for(problem.compute_type, []<class T>(T /*element*/) { return methods<T>(); }));
+// A fixed instance rounds in its own way, so an invariant row never takes one.
+bool suits_fixed(const Instance& instance, const core::Problem& problem) {
+  using enum core::Feature;
+  return instance.kv_format == problem.k_format && instance.dim == problem.head_dim &&
+         instance.dim == problem.value_dim &&
+         !problem.features.has_any({mask, bias, alibi, dropout, key_indices, batch_invariant}) &&
+         TileLayout(problem, instance).is_natural;
 }
 
-// Several warps share their tiles of K and V if they all have rows. Otherwise the narrowest that needs no slices is
-// best.
+Candidates list_candidates(const core::Problem& problem) {
+  Candidates found =
+      candidates_from(made_once_for(problem.compute_type, []<class T>(T /*element*/) { return methods<T>(); }));
+  std::erase_if(found, [&](const Instance* each) { return !each->reads_any_format && !suits_fixed(*each, problem); });
+  return found;
+}
+
+// A fixed instance is the fastest. Next, several warps share their tiles of K and V if they all have rows. Otherwise
+// the narrowest that needs no slices is best.
 const Method& choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  if (!candidates.front()->reads_any_format) return *static_cast<const Method*>(candidates.front());
   const int queries = problem.has(core::Feature::key_indices) ? 1 : typical_queries(problem);
   const auto suits = [&](const Instance* each) {
     return each->value_dim >= problem.value_dim && TileLayout(problem, *each).bytes <= gpu.shared_bytes &&

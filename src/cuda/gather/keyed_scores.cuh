@@ -36,18 +36,22 @@ struct KeyedPatch {
   }
 };
 
-// Turns Q K^T into scores, with -inf for what is hidden. `scale` is that of the e4m3 operands.
+// Turns Q K^T into scores, up to the softcap. A row's products count `scales` times.
 template <class T, class Tile>
-ANYATTN_DEVICE void finish_scores(Tile& s, const KeyedPatch<T>& patch, float scale, bool is_edge) {
+ANYATTN_DEVICE void scale_scores(Tile& s, const Params& params, const float (&scales)[2]) {
+  const float factor = params.softcap != 0 ? params.softcap_factor : params.scale;
+  s.each([&](float& score, int r, int) { score = __fmul_rn(score, scales[r] * factor); });
+  if (__builtin_expect(params.softcap == 0, 1)) return;
+  s.each([&](float& score, int, int) {
+    score = rules::softcapped(kIsF32<T> ? tanhf(score) : ptx::coarse_tanh(score), params.softcap);
+  });
+}
+
+// Applies the bias, ALiBi and the mask.
+template <class T, class Tile>
+ANYATTN_DEVICE void apply_operands(Tile& s, const KeyedPatch<T>& patch) {
   const Params& params = patch.params;
   const rules::Band& band = patch.sequence.band;
-  const float factor = scale * (params.softcap != 0 ? params.softcap_factor : params.scale);
-  s.each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
-  if (params.softcap != 0) {
-    s.each([&](float& score, int, int) {
-      score = rules::softcapped(kIsF32<T> ? tanhf(score) : ptx::coarse_tanh(score), params.softcap);
-    });
-  }
   if (params.bias.data != nullptr) {
     with_float_type(params.bias.dtype, [&]<class Bias>(Bias) {
       patch.template each_with<Bias>(params.bias, s, [](float& score, Bias bias) { score += as_float(bias); });
@@ -65,7 +69,11 @@ ANYATTN_DEVICE void finish_scores(Tile& s, const KeyedPatch<T>& patch, float sca
       if (visible == 0) score = -kInfinity;
     });
   }
-  if (!is_edge) return;
+}
+
+template <class T, class Tile>
+ANYATTN_DEVICE void hide_outside_band(Tile& s, const KeyedPatch<T>& patch) {
+  const rules::Band& band = patch.sequence.band;
   const rules::Range seen[2] = {rules::keys_of_row(band, patch.rows[0].query),
                                 rules::keys_of_row(band, patch.rows[1].query)};
   patch.each(s, [&](float& score, int r, int key) {

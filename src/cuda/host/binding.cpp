@@ -109,6 +109,7 @@ Params make_params(const core::Problem& problem, const Cuts& cuts, const core::B
   params.packed_heads = make_divisor(cuts.packed_heads);
   params.key_splits = make_divisor(cuts.key_splits);
   params.query_splits = make_divisor(cuts.query_splits);
+  params.has_splits = cuts.key_splits > 1 || cuts.query_splits > 1 || cuts.listing;
   params.q_len = problem.q_len;
   params.kv_len = problem.kv_len;
   params.head_dim = padded_dim(problem.head_dim, problem.compute_type);

@@ -12,6 +12,7 @@ struct Arguments {
   Schedule schedule;
   KeyIndices indices;
   bool v_within_k;
+  bool has_plain_scores;
 };
 
 // forward.cu is compiled once for each 16-bit element type.

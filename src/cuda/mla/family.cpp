@@ -26,7 +26,8 @@ class Forward final : public ForwardExecutable {
  private:
   void launch_attention(const Run& run, const Schedule& schedule) const override {
     launch(kernel_, {schedule.count}, run.stream, run.params,
-           Arguments{schedule, make_key_indices(problem(), run.buffers), is_v_within_k(run.params)});
+           Arguments{schedule, make_key_indices(problem(), run.buffers), is_v_within_k(run.params),
+                     problem().has_plain_scores()});
   }
 
   const Instance& kernel_;

@@ -68,7 +68,7 @@ struct Forward : DependentLaunch {
       shared.pipeline.init(8, kLoaders);
     }
     wait_for_lengths(params);
-    WorkTile work = find_work_tile<Side::queries>(params, arguments.schedule);
+    WorkTile work = find_work_tile<Side::queries, true>(params, arguments.schedule);
     ptx::wait_for_earlier_kernels();
     if (warp_uniform(work.idle)) return;
     if (__syncthreads_or(finds_bad_page(params, work, threadIdx.x, kThreads)) != 0) work.sequence.filler = kNanBits;
@@ -100,7 +100,7 @@ struct Forward : DependentLaunch {
     FoundKey found = finder.find(tile, own_row);
     const QueryRow row = row_at(own_row);
     const Rows<uint16_t> q = query_rows<uint16_t>(params.q, work.sequence, row.head, 0).from(row.query);
-    shared.q.template gather<kLoaderRows, 4>(first_row, q.used > 0 ? q.data : nullptr, params.head_dim);
+    shared.q.template gather<kLoaderRows, 4, true>(first_row, q.used > 0 ? q.data : nullptr, params.head_dim);
     arrive_after_gather(shared.q_pipeline.full[0]);
 
     for (unsigned count = 0; tile; tile = finder.next(), found = finder.find(tile, own_row)) {
@@ -118,7 +118,11 @@ struct Forward : DependentLaunch {
         const unsigned absent = __ballot_sync(kWholeWarp, start == nullptr);
         ptx::Barrier& full = shared.pipeline.acquire(count);
         if (ptx::elect_one()) shared.absent[count % 2][warp] = absent;
-        shared.stages[count % 2].template gather_kv<kLoaderRows, 4>(first_row, start, 0, columns, layout);
+        if (absent == 0 && columns == kDim && layout.columns == 0) {
+          shared.stages[count % 2].template gather<kLoaderRows, 4, false>(first_row, start, kDim);
+        } else {
+          shared.stages[count % 2].template gather_kv<kLoaderRows, 2, true>(first_row, start, 0, columns, layout);
+        }
         arrive_after_gather(full);
       }
     }
@@ -128,37 +132,47 @@ struct Forward : DependentLaunch {
   ANYATTN_DEVICE void lead() const {
     const QueryRow rows[2] = {row_at(16 * warp + lane_row()), row_at(16 * warp + lane_row() + row_step(1))};
     const int thread = threadIdx.x % 128;
-    OnlineSoftmax<16> softmax(1);
+    OnlineSoftmax<16> softmax(arguments.has_plain_scores ? params.scale : 1);
     Fragment<16, kHalf> o{};
     KeyFinder<kKeys> finder = keys();
     unsigned count = 0;
-    for (VisibleTile tile = finder.next(); tile; tile = finder.next(), ++count) {
-      if (count == 0) shared.q_pipeline.wait(0);
+    VisibleTile next = finder.next();
+    if (next) shared.q_pipeline.wait(0);
+    for (; next; ++count) {
+      VisibleTile tile = next;
       const unsigned stage = shared.pipeline.wait(count);
       Fragment<16, kKeys> s;
       start_gemm<T>(s, rows_of(shared.q), rows_of(shared.stages[stage]));  // S_j = Q K_j^T
       const int2 absent = ptx::load_in_first_lane<int2>(shared.absent[stage]);
+      next = finder.next();
       wait_for_gemms<0>(s);
       if (!arguments.v_within_k) shared.pipeline.release(count++);
       if (finder.is_listed()) tile.edge = false;
       const PackedGqaPatch<T> patch{params, work.sequence, rows, tile.first, tile};
-      finish_scores<Variant::general>(s, patch);
+      if (__builtin_expect(!arguments.has_plain_scores, 0))
+        modify_scores(s, patch, NoBiasBuffer{}, [](int, int, float) {});
+      if (__builtin_expect(tile.edge || tile.masked, 0)) finish_scores<Variant::masked>(s, patch);
       if (finder.is_listed()) hide_absent(s, warp_uniform(absent.x), warp_uniform(absent.y));
       float2 moved{1, 1};
       softmax.update(s, [&](const auto& corrections) {
         o.scale_rows(corrections);
         moved = {corrections[0], corrections[1]};
       });
-      apply_dropout<Variant::general>(s, patch);
+      if (__builtin_expect(params.dropout_threshold != 0, 0)) apply_dropout<Variant::dropout>(s, patch);
       RegisterOperand<T, kKeys> p;
       p.pack(s);
+      // Otherwise the compiler puts some of the rounding between the GEMM's instructions, each time with a fence.
+      for (auto& step : p.steps) {
+        for (uint32_t& pair : step) asm volatile("" : "+r"(pair));
+      }
+      start_values(o, p, count, 0);
       ptx::named_sync(kTaken, 256);
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step)
         shared.hand_over.p[step][thread] = {p.steps[step][0], p.steps[step][1], p.steps[step][2], p.steps[step][3]};
       shared.hand_over.corrections[thread] = moved;
       ptx::named_arrive(kHandedOver, 256);
-      add_values(o, p, count, 0);
+      finish_values(o, count);
     }
     const States states{{softmax.state(0), softmax.state(1)}};
     ptx::named_sync(kTaken, 256);
@@ -187,7 +201,8 @@ struct Forward : DependentLaunch {
       const float2 moved = shared.hand_over.corrections[thread];
       ptx::named_arrive(kTaken, 256);
       if (__any_sync(kWholeWarp, moved.x != 1 || moved.y != 1)) o.scale_rows({moved.x, moved.y});
-      add_values(o, p, count, kHalf);
+      start_values(o, p, count, kHalf);
+      finish_values(o, count);
     }
     ptx::named_sync(kHandedOver, 256);
     finish(States(reinterpret_cast<const States&>(shared.hand_over.p[0][thread])), o, kHalf);
@@ -202,9 +217,12 @@ struct Forward : DependentLaunch {
   }
 
   // O += P_j V_j
-  ANYATTN_DEVICE void add_values(Fragment<16, kHalf>& o, const RegisterOperand<T, kKeys>& p, unsigned count,
-                                 int column) const {
+  ANYATTN_DEVICE void start_values(Fragment<16, kHalf>& o, const RegisterOperand<T, kKeys>& p, unsigned count,
+                                   int column) const {
     start_accumulating_gemm<T>(o, p, columns_of(shared.stages[shared.pipeline.wait(count)], column / kPanelColumns));
+  }
+
+  ANYATTN_DEVICE void finish_values(Fragment<16, kHalf>& o, unsigned count) const {
     wait_for_gemms<0>(o);
     shared.pipeline.release(count);
   }

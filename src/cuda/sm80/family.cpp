@@ -6,6 +6,7 @@
 #include "core/rounding.hpp"
 #include "cuda/host/backward.hpp"
 #include "cuda/host/binding.hpp"
+#include "cuda/host/filling.hpp"
 #include "cuda/host/forward.hpp"
 #include "cuda/sm80/instances.hpp"
 
@@ -69,8 +70,10 @@ class Backward final : public BackwardExecutable {
 Candidates list_candidates(const core::Problem& problem) {
   const Instances& all = instances(problem.compute_type);
   Candidates found = candidates_from(*for_pass(problem, &all.forward, &all.backward.main));
-  // Only some kernels read pages or an unaligned cache, and an invariant row's bits must not depend on either.
-  if (problem.features.has_any({core::Feature::paged, core::Feature::batch_invariant}) || has_unaligned_cache(problem))
+  // Only some kernels read pages, an unaligned cache or a work list, and an invariant row's bits must not depend on
+  // those.
+  if (problem.features.has_any({core::Feature::paged, core::Feature::batch_invariant}) ||
+      has_unaligned_cache(problem) || wants_work_list(problem))
     std::erase_if(found, [](const Instance* instance) { return !static_cast<const Method*>(instance)->gathers; });
   return found;
 }

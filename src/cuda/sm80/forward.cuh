@@ -35,7 +35,7 @@ struct Forward : DependentLaunch {
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule) {
     wait_for_lengths(params);
-    const WorkTile work = find_work_tile<Side::queries>(params, schedule);
+    const WorkTile work = find_work_tile<Side::queries, kConfig.gathers>(params, schedule);
     ptx::wait_for_earlier_kernels();
     if (work.idle) return;
     const Sequence& sequence = work.sequence;

@@ -15,7 +15,7 @@ struct Config {
   int warps = 4;
   int blocks_per_sm = 8 / warps;  // This bounds its registers.
   Variant variant;
-  bool gathers = false;  // It can read pages and an unaligned cache.
+  bool gathers = false;  // It can read pages and an unaligned cache, and follow a work list.
   bool packs_heads = false;
   int warps_across = 1;  // So many warps share their scores, and each takes a part of the head dim.
 };

@@ -68,7 +68,7 @@ class Launcher {
                (first.count > grid_.blocks &&
                 (unforeseeable || (is_banded(problem) && first.first_tail_run > 0) || is_long(problem)));
     constexpr int kShort = 512;
-    is_short_ = typical_length(problem, for_pass(problem, Side::keys, Side::queries)) <= kShort;
+    is_short_ = choice.cuts.listing || typical_length(problem, for_pass(problem, Side::keys, Side::queries)) <= kShort;
   }
 
   [[nodiscard]] int counter_count() const { return counted_ ? grid_.slices : 0; }

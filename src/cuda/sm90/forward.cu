@@ -35,6 +35,7 @@ constexpr ForwardConfig k16BitTable[] = {
     {.dim = 128, .block_q = 128, .block_kv = 128, .costs = {1200, 1410}},
     {.dim = 128, .block_q =  64, .block_kv = 128, .costs = {930, 1330}},
     {.dim = 128, .block_q = 128, .block_kv = 128, .variant = alibi, .costs = {1350, 2300}},
+    {.dim = 128, .block_q = 128, .block_kv =  80, .variant = dropout, .kv_stages = 3, .costs = {1300, 1600}},
     {.dim = 128, .block_q = 128, .block_kv = 128, .variant = general, .buffers_bias = true, .costs = {1840, 2540}},
     {.dim = 128, .block_q = 128, .block_kv =  64, .variant = general, .kv_stages = 3, .buffers_bias = true, .costs = {960, 1640}},
     {.dim = 128, .value_dim = 256, .block_q = 128, .block_kv = 64, .variant = general, .sliced = true,

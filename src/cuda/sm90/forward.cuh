@@ -95,7 +95,7 @@ struct Forward : DependentLaunch {
     if (warp < kFirstConsumerWarp) {
       if constexpr (kConsumers > 1) ptx::give_up_registers<kProducerRegisters>();
       if (warp == kSchedulerWarp)
-        shared.scheduler.template run<Side::queries>(params, arguments.scheduler, bad_offsets);
+        shared.scheduler.template run<Side::queries, false, true>(params, arguments.scheduler, bad_offsets);
       produce_for_forward<Forward>(params, arguments, shared, warp);
     } else {
       if constexpr (kConsumers > 1)

@@ -141,18 +141,24 @@ struct ProducerOfPieces : ProducerOfQueries<Body> {
     if (maps.gathers) {
       constexpr int kRows = kKeys % 32 == 0 ? 32 : 16;
       const rules::Range usable{first_key_in_use(params, work.sequence), work.sequence.band.keys};
+      // The tile past the end, which a work tile gets if it sees nothing, is all zeros.
+      const bool exists = first < usable.hi;
+      const int columns = !exists ? 0 : kValues ? params.value_dim : params.head_dim;
+      // These copies spare the loop its reads of shared memory.
+      Sequence sequence{work.sequence.batch_index};
+      sequence.kv_begin = work.sequence.kv_begin;
+      const int kv_head = work.kv_head;
       const auto find = [&](int row) {
-        return find_key_among(params, work.sequence, usable, row < kKeys ? first + row + lane_index() : -1);
+        return exists ? find_nearest_key(params, sequence, usable, first + row + lane_index()) : FoundKey{};
       };
       FoundKey found = find(0);
       ptx::Barrier& full = acquire();
 #pragma unroll 1
       for (int row = 0; row < kKeys; row += kRows) {
-        const auto* const start = found.template row_in<uint16_t>(params, matrix, work.kv_head);
+        const auto* const start = found.template any_row_in<uint16_t>(params, matrix, kv_head);
         found = find(row + kRows);
-        tile.template gather_kv<kRows, (Body::kProducerRegisters < 40 ? 2 : 4)>(
-            row, start, column, kValues ? params.value_dim : params.head_dim,
-            kValues ? params.unaligned_v : params.unaligned_k);
+        tile.template gather_kv<kRows, (Body::kProducerRegisters < 32 ? 2 : 4), false>(
+            row, start, column, columns, kValues ? params.unaligned_v : params.unaligned_k);
       }
       return arrive_after_gather(full);
     }

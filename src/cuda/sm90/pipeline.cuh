@@ -88,21 +88,21 @@ class TileScheduler {
 
   // The scheduler warp calls this. With kInOrder even the first work tile comes from the counter, so a block that is
   // running has taken every earlier one, and may be waited for.
-  template <Side kSide, bool kInOrder = false>
+  template <Side kSide, bool kInOrder = false, bool kIsForward = false>
   ANYATTN_DEVICE void run(const Params& params, const SchedulerArguments& arguments, bool bad_offsets) {
     const unsigned given = kInOrder ? 0 : gridDim.x;
     if (kInOrder) ptx::wait_for_earlier_kernels();
     unsigned count = 0;
     for (unsigned round = 1, index = kInOrder ? next_index(arguments, 0, given) : blockIdx.x;
          index < arguments.schedule.count; index = next_index(arguments, round++, given)) {
-      const WorkTile work = find_work_tile<kSide>(params, arguments.schedule, index, bad_offsets);
+      const WorkTile work = find_work_tile<kSide, kIsForward>(params, arguments.schedule, index, bad_offsets);
       if (!work.idle) publish(count, [&](WorkTile& slot) { slot = work; });
       ptx::wait_for_earlier_kernels();
-      if (work.idle && arguments.schedule.listed != nullptr) break;
+      if (kIsForward && work.idle && arguments.schedule.listed != nullptr) break;
       if (work.idle) continue;
       // Only forward has pages. Its epilogue alone reads the filler, and comes after the wait for the next work tile.
-      if (kSide == Side::queries && is_paged(params) &&
-          __any_sync(kWholeWarp, finds_bad_page(params, work, lane_index(), 32)) && ptx::elect_one()) {
+      if (kIsForward && is_paged(params) && __any_sync(kWholeWarp, finds_bad_page(params, work, lane_index(), 32)) &&
+          ptx::elect_one()) {
         slots_[pipeline_.stage(count)].sequence.filler = kNanBits;
       }
       ++count;

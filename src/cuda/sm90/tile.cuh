@@ -123,9 +123,9 @@ struct alignas(1024) SharedTile {
       ptx::tma_prefetch(&map, {panel * kPanelColumns, 0, box.row, box.fine, box.coarse});
   }
 
-  // A warp gathers kCount rows from `first_row`, a multiple of 8. Lane n has the `start` of the nth, or null for zeros.
-  // It looks up kAtOnce addresses together, since a shuffle can wait long behind the tensor cores.
-  template <int kCount, int kAtOnce>
+  // A warp gathers kCount rows from `first_row`, a multiple of 8. Lane n has the `start` of the nth, or null for zeros
+  // if kMayBeNull. It looks up kAtOnce addresses together, since a shuffle can wait long behind the tensor cores.
+  template <int kCount, int kAtOnce, bool kMayBeNull>
   ANYATTN_DEVICE void gather(int first_row, const uint16_t* start, int columns) {
     const int row = lane_index() / 8;
     const int column = lane_index() % 8 * 8;
@@ -139,7 +139,7 @@ struct alignas(1024) SharedTile {
 #pragma unroll
       for (int pass = 0; pass < kAtOnce; ++pass) {
         const uint32_t to = (corner ^ pass % 2 * 64) + (first + 4 * pass) * kRowBytes;
-        const int left = starts[pass] == 0 ? 0 : columns - column;
+        const int left = kMayBeNull && starts[pass] == 0 ? 0 : columns - column;
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
           ptx::cp_async(to + panel * kPanelBytes,
@@ -160,15 +160,15 @@ struct alignas(1024) SharedTile {
   }
 
   // Gathers rows of k or v as gather() does, from `first_column` on, whether they are aligned or not.
-  template <int kCount, int kAtOnce>
+  template <int kCount, int kAtOnce, bool kMayBeNull>
   ANYATTN_DEVICE void gather_kv(int first_row, const uint16_t* start, int first_column, int columns,
                                 const UnalignedRows& layout) {
     if (__builtin_expect(layout.columns == 0, 1))
-      return gather<kCount, kAtOnce>(first_row, start == nullptr ? start : start + first_column,
-                                     columns - first_column);
+      return gather<kCount, kAtOnce, kMayBeNull>(
+          first_row, kMayBeNull && start == nullptr ? start : start + first_column, columns - first_column);
     if (lane_index() < kCount) {
       copy_row(first_row + lane_index(), start + first_column * layout.column_stride, layout.column_stride,
-               start == nullptr ? 0 : layout.columns - first_column);
+               start == nullptr || columns == 0 ? 0 : layout.columns - first_column);
     }
     __syncwarp();
   }

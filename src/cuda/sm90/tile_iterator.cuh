@@ -44,7 +44,9 @@ ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, in
   using Iterator = TileIterator<kSide, kSize, true>;
   const auto from_start = [&] {
     Iterator all(work.sequence, {work.first, work.first + work_size});
-    all.keep_split(work.split, work.splits);
+    if (params.has_splits)
+      all.keep_split(work.split, {static_cast<uint32_t>(warp_uniform(work.splits.value)), work.splits.multiplier,
+                                  work.splits.shift});
     return all;
   };
   const auto heads = [&] { return kSide == Side::queries ? params.part_size : 1; };

@@ -60,7 +60,7 @@ ANYATTN_DEVICE void finish_forward(const Softmax& softmax, Tile& o, const Params
     row = {pick(rows[r].query, row.query), pick(rows[r].head, row.head)};
     own = {pick(merged[r].state.max, own.max), pick(merged[r].state.sum, own.sum)};
   }
-  const bool is_part = work.splits.value > 1;
+  const bool is_part = params.has_splits && work.splits.value > 1;
   const auto part_of = [&](const Matrix& parts, QueryRow of) {
     return static_cast<float*>(parts.data) + of.head * parts.head +
            (work.first_part + of.query * int64_t{work.splits.value}) * parts.row;

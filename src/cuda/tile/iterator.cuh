@@ -57,7 +57,7 @@ class TileIterator {
   // These keep only one of `count` even splits of the tiles.
   ANYATTN_DEVICE void keep_split(int index, int count) { keep(index, (tiles_.hi - tiles_.lo + count - 1) / count); }
   ANYATTN_DEVICE void keep_split(int index, Divisor count) {
-    if (warp_uniform(count.value) == 1) return;
+    if (count.value == 1) return;
     keep(warp_uniform(index), warp_uniform(divide(tiles_.hi - tiles_.lo + count.value - 1, count).quotient));
   }
 

@@ -14,9 +14,14 @@ struct FoundKey {
   // Gives null if there is no key.
   template <class Element>
   ANYATTN_DEVICE const Element* row_in(const Params& params, const Matrix& matrix, int kv_head) const {
-    const int64_t index = rules::listed_page(place.page, params.pages.count) * matrix.batch + kv_head * matrix.head +
-                          place.row * matrix.row;
-    return key < 0 ? nullptr : static_cast<const Element*>(matrix.data) + index;
+    return key < 0 ? nullptr : any_row_in<Element>(params, matrix, kv_head);
+  }
+
+  template <class Element>
+  ANYATTN_DEVICE const Element* any_row_in(const Params& params, const Matrix& matrix, int kv_head) const {
+    const unsigned page = rules::listed_page(place.page, params.pages.count);
+    return static_cast<const Element*>(matrix.data) + kv_head * matrix.head +
+           (page * matrix.batch + static_cast<unsigned>(place.row) * matrix.row);
   }
 };
 
@@ -24,27 +29,34 @@ ANYATTN_DEVICE FoundKey find_key_among(const Params& params, const Sequence& seq
   return rules::contains(usable, key) ? FoundKey{key, place_of_key(params, sequence, key)} : FoundKey{-1, {}};
 }
 
+// The nearest of the `usable` keys, which must not be empty, stands in for any other, whose P is 0.
+ANYATTN_DEVICE FoundKey find_nearest_key(const Params& params, const Sequence& sequence, rules::Range usable, int key) {
+  return {key, place_of_key(params, sequence, rules::clamped(key, usable.lo, usable.hi - 1))};
+}
+
 // This goes through a work tile's keys. With key_indices the work tile has one query, and the tiles lie along its list.
-template <int kKeys>
+// A kernel without kHasOperands knows neither those nor masks, and finds the nearest key in use where there is none.
+template <int kKeys, bool kHasOperands = true>
 class KeyFinder {
  public:
   ANYATTN_DEVICE KeyFinder(const Params& params, const KeyIndices& indices, const WorkTile& work, int queries)
       : params_(params), indices_(indices), work_(work), tiles_(along_tiles(), {work.first, work.first + queries}) {
-    tiles_.keep_split(work.split, work.splits);
+    tiles_.keep_split(work.split, warp_uniform(work.splits.value));
   }
 
-  ANYATTN_DEVICE bool is_listed() const { return indices_.count >= 0; }
+  ANYATTN_DEVICE bool is_listed() const { return kHasOperands && indices_.count >= 0; }
 
   // Without a tile mask, every tile counts as masked.
   ANYATTN_DEVICE VisibleTile next() {
     VisibleTile tile = tiles_.next(params_, work_.sequence, work_.head);
-    tile.masked |= params_.mask.data != nullptr && params_.tile_mask.data == nullptr;
+    tile.masked |= kHasOperands && params_.mask.data != nullptr && params_.tile_mask.data == nullptr;
     return tile;
   }
 
   ANYATTN_DEVICE FoundKey find(VisibleTile tile, int index) const {
     const Sequence& sequence = work_.sequence;
     rules::Range usable{rules::first_key_in_use(sequence.band), sequence.band.keys};
+    if (!kHasOperands) return find_nearest_key(params_, sequence, usable, tile.first + index);
     int key = tile ? tile.first + index : -1;
     if (is_listed()) {
       usable = rules::keys_of_row(sequence.band, work_.first);
@@ -68,7 +80,7 @@ class KeyFinder {
   const Params& params_;
   const KeyIndices& indices_;
   const WorkTile& work_;
-  TileIterator<Side::keys, kKeys, true> tiles_;
+  TileIterator<Side::keys, kKeys, kHasOperands> tiles_;
 };
 
 }  // namespace anyattn::cuda

@@ -41,12 +41,12 @@ ANYATTN_DEVICE int batch_index_of_slot(const Params& params, const Integers& off
   return found;
 }
 
-// The whole warp calls this.
-template <Side kSide>
+// The whole warp calls this. Only a kernel with kMayBeListed can follow a work list, which slows short kernels.
+template <Side kSide, bool kMayBeListed = false>
 ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& schedule, unsigned index,
                                        bool bad_offsets) {
   constexpr bool kQueries = kSide == Side::queries;
-  if (kQueries && __builtin_expect(schedule.listed != nullptr, 0)) {
+  if (kMayBeListed && __builtin_expect(schedule.listed != nullptr, 0)) {
     const Quotient place = divide(index, schedule.heads);
     WorkTile work = schedule.listed[place.quotient];
     work.head = place.remainder * params.packed_heads.value;
@@ -87,9 +87,10 @@ ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& sch
 }
 
 // The whole block calls this, in a kernel that has a block for each work tile.
-template <Side kSide>
+template <Side kSide, bool kMayBeListed = false>
 ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& schedule) {
-  return find_work_tile<kSide>(params, schedule, blockIdx.x, schedule.listed == nullptr && has_bad_offsets(params));
+  const bool is_listed = kMayBeListed && schedule.listed != nullptr;
+  return find_work_tile<kSide, kMayBeListed>(params, schedule, blockIdx.x, !is_listed && has_bad_offsets(params));
 }
 
 // Looks for bad pages where no earlier kernel has. The splits of a work tile share the search, and so do `count`
