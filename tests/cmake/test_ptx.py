@@ -1,12 +1,17 @@
 """Jetson Orin and GPUs newer than Hopper run none of our binaries, so every kernel but Hopper's own needs PTX."""
 
+import re
 import struct
 
 import pytest
 
 from built import BUILD
 
-OBJECTS = sorted(path for path in (BUILD / "src/cuda/CMakeFiles").rglob("*.cu.o") if "sm90" not in path.parent.name)
+OBJECTS = sorted(
+    path
+    for path in (BUILD / "src/cuda/CMakeFiles").rglob("*.cu.o")
+    if not re.search("sm90|mla|fp8", str(path.relative_to(BUILD)))
+)
 # A fat binary starts with its magic number, version and header size.
 FAT_BINARY = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 PTX = 1

@@ -23,9 +23,6 @@ struct Config {
   int block_q;
   int term_columns;  // GEMM 2 makes so many columns at a time.
   int q_stages = 2, kv_stages = 3;
-  bool folds_late = false;
-  bool ping_pongs = false;
-  bool crowded = false;
 };
 
 template <Config kConfig>
@@ -34,16 +31,13 @@ struct Forward : DependentLaunch {
   static constexpr int kQueryStages = kConfig.q_stages, kStages = kConfig.kv_stages;
   static constexpr Variant kVariant = Variant::plain;
   static constexpr int kConsumers = kQueries / kWarpgroupRows;
-  static constexpr int kProducerRegisters = kConfig.crowded ? 24 : kConsumers == 2 ? 40 : 32;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
   static constexpr bool kMayHavePieces = true, kDelaysValues = false;
   static constexpr int kTransposerWarp = 3;
   static constexpr int kThreads = 128 * (kConsumers + 1);
   static constexpr int kBlocksPerSm = 1;
   // Its family takes no modifiers, but any scale.
   static constexpr Tiling kTiling{core::Format::e4m3, kDim, kDim, kQueries, kKeys, Variant::general};
-
-  using Term = Fragment<16, kConfig.term_columns>;
-  static constexpr bool kOverlaps = kConfig.term_columns == kDim;
 
   struct Shared {
     ByteTile<kQueries, kDim> q[kQueryStages];
@@ -91,7 +85,7 @@ struct Forward : DependentLaunch {
         }
       }
     } else {
-      ptx::take_registers<kConfig.crowded ? 240 : kConsumers == 2 ? 232 : 160>();
+      ptx::take_registers<kConsumers == 2 ? 232 : 160>();
       consume(params, scales, shared, tile_queries, warp - kFirstConsumerWarp);
     }
   }
@@ -114,65 +108,31 @@ struct Forward : DependentLaunch {
     const auto row_of = [&](const WorkTile& work, int r) {
       return packed_row(params, work, tile_queries, 16 * warp + lane_row() + row_step(r));
     };
-    const PingPongBarrier<kConfig.ping_pongs ? kConsumers : 1> ping_pong(warp / 4);
     for (unsigned count = 0, j = 0; !warp_uniform(shared.scheduler.wait(count).idle); ++count) {
       const WorkTile& work = shared.scheduler[count];
       const auto q = rows_of(shared.q[shared.q_pipeline.wait(count)], warp / 4 * kWarpgroupRows);
       const float scale = __shfl_sync(kWholeWarp, params.scale * scale_of_products(params, scales, work), 0);
-      const bool is_odd_scale = warp_uniform(!is_moderate(scale)) != 0;
-      const float factor = (is_odd_scale ? 1 : scale) * kLog2E;
       TileSoftmax softmax;
       Fragment<16, kDim> o{};
-      TileSoftmax::Weights p{};
-      float2 counts{};
-      Term term{};
-      float2 term_counts{};
-      const unsigned first = j;
       for (TileInfo info{}; !info.is_last(); ++j) {
         const unsigned stage = shared.k_pipeline.wait(j);
         TileSoftmax::Scores s;
-        ping_pong.wait_for_turn();
         start_gemm<E4M3>(s, q, rows_of(shared.k[stage]));  // GEMM 1 is S_j = Q K_j^T.
-        if constexpr (kOverlaps) {
-          if (kConfig.folds_late) {
-            ptx::end_basic_block(warp);
-            pin(term);
-            add_term(o, 0, term, term_counts);
-            pin(o);
-            ptx::end_basic_block(warp);
-          }
-          term_counts = counts;
-          // GEMM 2 is of tile j - 1. A work tile's first step has none, and multiplies zeros.
-          start_gemm<E4M3>(term, p,
-                           rows_of(shared.transposed[shared.transposed_pipeline.wait(j == first ? j : j - 1)]));
-        }
-        ping_pong.pass_turn();
         info = info.unmasked_after > 0 ? info.next_unmasked(kKeys) : shared.infos[stage].read_as_warp();
-        wait_for_gemms<kOverlaps ? 1 : 0>(s);
+        wait_for_gemms<0>(s);
         shared.k_pipeline.release(j);
         if (info.is_last()) shared.q_pipeline.release(count);
-        if (__builtin_expect(is_odd_scale, 0)) s.scale(scale);
+        if (__builtin_expect(!is_moderate(scale), 0)) s.scale(scale);
         if (__builtin_expect(info.tile().edge, 0)) {
           const PackedPatch<BF16> patch{{params, work.sequence, {}, 0, info.first, info.tile()},
                                         {row_of(work, 0).query, row_of(work, 1).query}};
           hide(s, patch, {{~0U, ~0U}});
         }
-        const auto finish_term = [&] {
-          if constexpr (kOverlaps) {
-            wait_for_gemms<0>(term);
-            if (j != first) shared.transposed_pipeline.release(j - 1);
-            if (!kConfig.folds_late) add_term(o, 0, term, term_counts);
-          }
-        };
-        counts = softmax.update(s, factor, p, finish_term, [&](const auto& corrections) {
-          o.scale_rows(corrections);
-          term_counts = {term_counts.x * corrections[0], term_counts.y * corrections[1]};
-        });
-        if constexpr (!kOverlaps) add_values(o, p, counts, shared, j);
-      }
-      if constexpr (kOverlaps) {
-        if (kConfig.folds_late) add_term(o, 0, term, term_counts);
-        add_values(o, p, counts, shared, j - 1);
+        TileSoftmax::Weights p;
+        const float2 counts = softmax.update(s, (is_moderate(scale) ? scale : 1) * kLog2E, p,
+                                             [&](const auto& corrections) { o.scale_rows(corrections); });
+        add_values(o, p, counts, shared.transposed[shared.transposed_pipeline.wait(j)]);
+        shared.transposed_pipeline.release(j);
       }
       // The scheduler marks a bad page after it has published the work tile, and before it publishes the next.
       shared.scheduler.wait(count + 1);
@@ -182,24 +142,18 @@ struct Forward : DependentLaunch {
     }
   }
 
-  // Computes O += c_j (P_j V_j), with nothing beside it.
+  // GEMM 2 is O += c_j (P_j V_j).
   ANYATTN_DEVICE static void add_values(Fragment<16, kDim>& o, const TileSoftmax::Weights& p, float2 counts,
-                                        Shared& shared, unsigned j) {
-    const auto& values = shared.transposed[shared.transposed_pipeline.wait(j)];
+                                        const ByteTile<kDim, kKeys>& values) {
 #pragma unroll
-    for (int column = 0; column < kDim; column += Term::kColumns) {
-      Term term;
+    for (int column = 0; column < kDim; column += kConfig.term_columns) {
+      Fragment<16, kConfig.term_columns> term;
       start_gemm<E4M3>(term, p, rows_of(values, column));
       wait_for_gemms<0>(term);
-      add_term(o, column, term, counts);
+      term.each([&](float value, int r, int c) {
+        o(r, column / 4 + c) = fmaf(value, r == 0 ? counts.x : counts.y, o(r, column / 4 + c));
+      });
     }
-    shared.transposed_pipeline.release(j);
-  }
-
-  ANYATTN_DEVICE static void add_term(Fragment<16, kDim>& o, int column, Term& term, float2 counts) {
-    term.each([&](float value, int r, int c) {
-      o(r, column / 4 + c) = fmaf(value, r == 0 ? counts.x : counts.y, o(r, column / 4 + c));
-    });
   }
 };
 

@@ -14,9 +14,8 @@ class TileSoftmax {
 
   // Rounds the tile's weights into `p`, and gives the factors by which its rows of P V count. A score times `factor`,
   // which is positive, is in log2 units. Now and then O's unit moves, and rescale(corrections) must multiply its rows.
-  // free_p() is called before that, and before `p` is written.
-  template <class FreeP, class Rescale>
-  ANYATTN_DEVICE float2 update(Scores& s, float factor, Weights& p, const FreeP& free_p, const Rescale& rescale) {
+  template <class Rescale>
+  ANYATTN_DEVICE float2 update(Scores& s, float factor, Weights& p, const Rescale& rescale) {
     float highest[2], levels[2], shifts[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -26,7 +25,6 @@ class TileSoftmax {
       highest[r] = lanes_max<4>(fmaxf(chains[0], chains[1]));
       levels[r] = shifts[r] = fmaf(highest[r], factor, -kLog2Largest);
     }
-    free_p();
     const auto is_unusual = [&](int r) {
       return !(fabsf(levels[r]) < kHugeLevel) | (levels[r] > level_[r] + kHeadroom);
     };

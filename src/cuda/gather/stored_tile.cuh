@@ -116,26 +116,28 @@ class StoredTile {
     }
   }
 
-  // A quad copies 64 bytes of a row at a time, and then each lane the end of its own.
+  // Some lanes copy 64 or 128 bytes of a row at a time, and then each lane the end of its own.
   ANYATTN_DEVICE void fetch_fixed(uintptr_t start) {
     constexpr int kBytes = core::traits_of(kFixed.format).bytes_of(kFixed.columns);
     constexpr int kAlignment = natural_alignment(kBytes);
     constexpr int kPitch = chunks_for(kBytes, kAlignment) * kChunkBytes;
-    constexpr int kByQuads = kBytes / 64 * 64;
+    constexpr int kLanes = kBytes >= 128 ? 8 : 4;
+    constexpr int kAtOnce = kLanes * kChunkBytes;
+    constexpr int kShared = kBytes / kAtOnce * kAtOnce;
     const int lead = kAlignment == kChunkBytes ? 0 : start % kChunkBytes;
     own_ = rows_.tile_offset + lane_index() * kPitch + lead;
     const uint32_t tile = ptx::shared_address(memory() + rows_.tile_offset);
-    const int in_quad = lane_index() % 4 * kChunkBytes;
+    const int in_row = lane_index() % kLanes * kChunkBytes;
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const int key = 8 * group + lane_row();
-      const auto* const from = reinterpret_cast<const uint8_t*>(__shfl_sync(kWholeWarp, start - lead, key)) + in_quad;
+    for (int first = 0; first < kKeys; first += 32 / kLanes) {
+      const int key = first + lane_index() / kLanes;
+      const auto* const from = reinterpret_cast<const uint8_t*>(__shfl_sync(kWholeWarp, start - lead, key)) + in_row;
 #pragma unroll
-      for (int byte = 0; byte < kByQuads; byte += 64)
-        ptx::cp_async(tile + key * kPitch + in_quad + byte, from + byte, true);
+      for (int byte = 0; byte < kShared; byte += kAtOnce)
+        ptx::cp_async(tile + key * kPitch + in_row + byte, from + byte, true);
     }
 #pragma unroll
-    for (int byte = kByQuads; byte < kBytes + kChunkBytes - kAlignment; byte += kChunkBytes) {
+    for (int byte = kShared; byte < kBytes + kChunkBytes - kAlignment; byte += kChunkBytes) {
       ptx::cp_async_part(
           tile + lane_index() * kPitch + byte, reinterpret_cast<const uint8_t*>(start - lead) + byte,
           byte + kChunkBytes <= kBytes ? kChunkBytes : rules::clamped(kBytes + lead - byte, 0, kChunkBytes));
