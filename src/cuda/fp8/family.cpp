@@ -55,8 +55,8 @@ std::string limit(const core::Problem& problem) {
 }
 
 Candidates list_candidates(const core::Problem& /*problem*/) {
-  static const auto* const kMethods = new auto(methods());
-  return candidates_from(*kMethods);
+  static const auto* const all = new auto(methods());
+  return candidates_from(*all);
 }
 
 // Decode is bound by memory, so FP8 products would only cost it accuracy.

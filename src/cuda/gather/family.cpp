@@ -41,7 +41,8 @@ class TileLayout {
     const int padded = round_up(std::min(columns, slice_columns), rules::kBlockElements);
     const auto slice_bytes = static_cast<int>(traits.bytes_of(padded));
     // Every row of the tile begins on a multiple of this.
-    int64_t alignment = layout.vector_aligned ? kChunkBytes : traits.has_blocks() ? 2 : size;
+    const int least = traits.has_blocks() ? 2 : size;
+    int64_t alignment = layout.vector_aligned ? kChunkBytes : least;
     for (const int64_t step : {matrix.batch, matrix.head, matrix.row, int64_t{columns > padded ? slice_bytes : 0}})
       alignment = std::gcd(alignment, step);
     const bool is_decodable =
