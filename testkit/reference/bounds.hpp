@@ -24,10 +24,15 @@ inline double underflow_error(DType dtype) { return dtype == DType::f16 ? 0x1p-2
 
 // These describe the FP8 products that an e4m3 q permits.
 namespace fp8_error {
-inline constexpr double kSum = 0x1p-13;        // A sum on the tensor cores is off by this much of its terms' sizes.
 inline constexpr double kWeight = 0x1p-4;      // An element of P is off by this much of itself,
 inline constexpr double kUnderflow = 0x1p-17;  // or by this much of the largest in its tile.
 inline constexpr int64_t kTileKeys = 128;
+
+// A sum on the tensor cores is off by this much of its terms' sizes, since each step of 32 terms truncates it.
+constexpr double of_sum(int64_t terms) {
+  const int64_t steps = (terms + 31) / 32;
+  return 0x1p-13 * static_cast<double>(steps);
+}
 }  // namespace fp8_error
 
 // Gathers the errors of a plain sum.

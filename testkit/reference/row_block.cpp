@@ -151,7 +151,7 @@ class RowBlock {
     const double score_size = (lse == kHidden ? 0 : std::abs(lse)) + product_size;
     const double hardware_tanh =
         inputs_.dtype == DType::f32 ? 0 : 0x1p-11 * std::min(inputs_.options.softcap, product_size);
-    const double fp8_sum = inputs_.fp8_products ? fp8_error::kSum * product_size : 0;
+    const double fp8_sum = inputs_.fp8_products ? fp8_error::of_sum(inputs_.q.extents()[3]) * product_size : 0;
     return rounding_error(inputs_.dtype) + dot_error_ * score_size + hardware_tanh + fp8_sum;
   }
 
@@ -189,7 +189,7 @@ class RowBlock {
       const Matrix losses = pairs.each([&](int64_t i, int64_t j) {
         const double p = pairs.p(i, j);
         const double underflow = std::min(p, fp8_error::kUnderflow * largest(i, tile_of(pairs)));
-        return (underflow + fp8_error::kSum * p) * pairs.keep(i, j);
+        return (underflow + fp8_error::of_sum(fp8_error::kTileKeys) * p) * pairs.keep(i, j);
       });
       out.add_worst_case(losses, pairs.tile->v.plain);
     }

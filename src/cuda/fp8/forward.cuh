@@ -44,7 +44,7 @@ struct Forward : DependentLaunch {
     ByteTile<kKeys, kDim> k[kStages], v[kStages];
     ByteTile<kDim, kKeys> transposed[kStages];
     TileInfo infos[kStages];
-    bool is_end[kStages];  // Such a stage of V holds nothing, and ends the transposer.
+    int2 ends[kStages];  // A stage of V whose x is set holds nothing, and ends the transposer.
     Pipeline<kQueryStages> q_pipeline;
     Pipeline<kStages> k_pipeline, v_pipeline, transposed_pipeline;
     TileScheduler scheduler;
@@ -70,7 +70,7 @@ struct Forward : DependentLaunch {
       shared.transposed_pipeline.init(4 * kConsumers);
       shared.scheduler.init(4 * kConsumers);
       shared.filter.init();
-      for (bool& is_end : shared.is_end) is_end = false;
+      for (int2& end : shared.ends) end = {};
     });
     if (warp < kFirstConsumerWarp) {
       ptx::give_up_registers<kProducerRegisters>();
@@ -80,7 +80,7 @@ struct Forward : DependentLaunch {
       if (const int64_t count = produce_for_forward<Forward>(pairs, arguments, shared, warp); count >= 0) {
         ptx::Barrier& full = shared.v_pipeline.acquire(count);
         if (ptx::elect_one()) {
-          shared.is_end[shared.v_pipeline.stage(count)] = true;
+          shared.ends[shared.v_pipeline.stage(count)].x = 1;
           full.arrive();
         }
       }
@@ -93,7 +93,7 @@ struct Forward : DependentLaunch {
   ANYATTN_DEVICE static void transpose_all(Shared& shared) {
     for (unsigned j = 0;; ++j) {
       const unsigned stage = shared.v_pipeline.wait(j);
-      if (warp_uniform(shared.is_end[stage])) return;
+      if (warp_uniform(ptx::load_in_first_lane<int2>(&shared.ends[stage]).x) != 0) return;
       ptx::Barrier& full = shared.transposed_pipeline.acquire(j);
       transpose<kDim>(shared.transposed[stage], shared.v[stage]);
       ptx::fence_async();

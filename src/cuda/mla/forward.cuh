@@ -26,9 +26,6 @@ struct Forward : DependentLaunch {
   static constexpr int kBlocksPerSm = 1;
   static constexpr Tiling kTiling{format_of(T{}), kDim, kValueDim, kQueries, kKeys, Variant::general};
 
-  // These named barriers say that the hand-over is full, and that it is empty.
-  static constexpr int kHandedOver = 1, kTaken = 2;
-
   // A thread of the second warpgroup reads what the same thread of the first has written.
   struct HandOver {
     uint4 p[kKeys / 16][128];
@@ -40,7 +37,7 @@ struct Forward : DependentLaunch {
     SharedTile<T, kKeys, kDim> stages[2];
     HandOver hand_over;
     uint16_t absent[2][kLoaders];  // A bit is set for each entry of key_indices that gives no visible key.
-    Pipeline<1> q_pipeline;
+    Pipeline<1> q_pipeline, hand_over_pipeline;
     Pipeline<2> pipeline;
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
@@ -66,6 +63,7 @@ struct Forward : DependentLaunch {
     if (threadIdx.x == 0) {
       shared.q_pipeline.init(1, kLoaders);
       shared.pipeline.init(8, kLoaders);
+      shared.hand_over_pipeline.init(128, 128);
     }
     wait_for_lengths(params);
     WorkTile work = find_work_tile<Side::queries, true>(params, arguments.schedule);
@@ -135,7 +133,7 @@ struct Forward : DependentLaunch {
     OnlineSoftmax<16> softmax(arguments.has_plain_scores ? params.scale : 1);
     Fragment<16, kHalf> o{};
     KeyFinder<kKeys> finder = keys();
-    unsigned count = 0;
+    unsigned count = 0, handed = 0;
     VisibleTile next = finder.next();
     if (next) shared.q_pipeline.wait(0);
     for (; next; ++count) {
@@ -166,18 +164,18 @@ struct Forward : DependentLaunch {
         for (uint32_t& pair : step) asm volatile("" : "+r"(pair));
       }
       start_values(o, p, count, 0);
-      ptx::named_sync(kTaken, 256);
+      ptx::Barrier& full = shared.hand_over_pipeline.acquire(handed++);
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step)
         shared.hand_over.p[step][thread] = {p.steps[step][0], p.steps[step][1], p.steps[step][2], p.steps[step][3]};
       shared.hand_over.corrections[thread] = moved;
-      ptx::named_arrive(kHandedOver, 256);
+      full.arrive();
       finish_values(o, count);
     }
     const States states{{softmax.state(0), softmax.state(1)}};
-    ptx::named_sync(kTaken, 256);
+    ptx::Barrier& full = shared.hand_over_pipeline.acquire(handed);
     reinterpret_cast<States&>(shared.hand_over.p[0][thread]) = states;
-    ptx::named_arrive(kHandedOver, 256);
+    full.arrive();
     finish(states, o, 0);
   }
 
@@ -185,13 +183,13 @@ struct Forward : DependentLaunch {
     const int thread = threadIdx.x % 128;
     Fragment<16, kHalf> o{};
     KeyFinder<kKeys> finder = keys();
-    ptx::named_arrive(kTaken, 256);
+    unsigned taken = 0;
     for (unsigned count = 0; finder.next(); ++count) {
       if (!arguments.v_within_k) {
         shared.pipeline.wait(count);
         shared.pipeline.release(count++);
       }
-      ptx::named_sync(kHandedOver, 256);
+      shared.hand_over_pipeline.wait(taken);
       RegisterOperand<T, kKeys> p;
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step) {
@@ -199,12 +197,12 @@ struct Forward : DependentLaunch {
         p.steps[step][0] = words.x, p.steps[step][1] = words.y, p.steps[step][2] = words.z, p.steps[step][3] = words.w;
       }
       const float2 moved = shared.hand_over.corrections[thread];
-      ptx::named_arrive(kTaken, 256);
+      shared.hand_over_pipeline.release_as_lane(taken++);
       if (__any_sync(kWholeWarp, moved.x != 1 || moved.y != 1)) o.scale_rows({moved.x, moved.y});
       start_values(o, p, count, kHalf);
       finish_values(o, count);
     }
-    ptx::named_sync(kHandedOver, 256);
+    shared.hand_over_pipeline.wait(taken);
     finish(States(reinterpret_cast<const States&>(shared.hand_over.p[0][thread])), o, kHalf);
   }
 
