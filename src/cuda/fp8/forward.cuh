@@ -66,7 +66,7 @@ struct Forward : DependentLaunch {
     const auto [warp, bad_offsets] = start_block(params, [&] {
       shared.q_pipeline.init(4 * kConsumers);
       shared.k_pipeline.init(4 * kConsumers);
-      shared.v_pipeline.init(1);
+      shared.v_pipeline.init(32);
       shared.transposed_pipeline.init(4 * kConsumers);
       shared.scheduler.init(4 * kConsumers);
       shared.filter.init();
@@ -98,7 +98,7 @@ struct Forward : DependentLaunch {
       transpose<kDim>(shared.transposed[stage], shared.v[stage]);
       ptx::fence_async();
       __syncwarp();
-      shared.v_pipeline.release(j);
+      shared.v_pipeline.release_as_lane(j);
       full.arrive_as_warp();
     }
   }
