@@ -64,8 +64,11 @@ Append Append::described(const anyattn_append_operands& operands) {
   append.parts.push_back(
       part(k_cache, k, "k_cache", operands.k_format, operands.k_scale, {"k_scales", operands.k_scales}));
   const NamedTensor v_scales{"v_scales", operands.v_scales};
-  if (v_cache.present() || v.present() || v_scales.present() || operands.v_scale != 0 || operands.v_format != 0)
+  if (v_cache.present() || v.present()) {
     append.parts.push_back(part(v_cache, v, "k and v_cache", operands.v_format, operands.v_scale, v_scales));
+  } else if (v_scales.present() || operands.v_scale != 0 || operands.v_format != 0) {
+    refuse("{} is given, but v_cache is missing", operands.v_format != 0 ? "v_format" : "v_scale");
+  }
   append.slots = bound_tensor(slots, slot_order(is_varlen), rows, "k", {DType::i32, DType::i64});
   append.slot_count = static_cast<int>(slot_count);
   append.page_size = slot_count == 0 ? 1 : static_cast<int>(pages.extent.row);

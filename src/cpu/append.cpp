@@ -54,7 +54,7 @@ void store_q4_0(Block values, std::byte* block) {
 
 void store_e4m3(std::span<const float> values, float scale, std::byte* to, int64_t stride) {
   for (int64_t index = 0; index < std::ssize(values); ++index) {
-    to[index * stride] = static_cast<std::byte>(rules::narrow_to_e4m3(values[index] / scale));
+    to[index * stride] = static_cast<std::byte>(rules::narrow_to_e4m3(values[index] / (scale == 0 ? 1 : scale)));
   }
 }
 

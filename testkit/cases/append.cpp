@@ -126,6 +126,8 @@ void add_quantised_values(CaseList& list) {
   add("saturation", DType::e4m3, Scaling::none, each_element(beyond_e4m3));
   add("per-head", DType::e4m3, Scaling::per_head, {});
   add("per-sequence", DType::e4m3, Scaling::per_sequence, sign_scales);
+  add("zero-scale", DType::e4m3, Scaling::per_sequence,
+      all_of({each_element([](int64_t /*number*/, float /*drawn*/) { return 0.0F; }), sign_scales}));
   // The quotients lie so near ties that multiplying by the scale's reciprocal would round some the other way.
   add("scaled-ties", DType::e4m3, Scaling::per_sequence,
       all_of({each_element(e4m3_edge), [](Inputs& inputs) {

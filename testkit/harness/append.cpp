@@ -45,7 +45,7 @@ Image appended(const Placement& cache, const Inputs& inputs, const ScaledOperand
     if (slot < 0 || slot >= pages * page_size) continue;
     const auto scale = static_cast<float>(operand.scale(inputs, at[0], at[1]));
     std::vector<float> row(&fresh[at], &fresh[at] + columns);
-    for (float& value : row) value /= scale;
+    for (float& value : row) value /= scale == 0 ? 1 : scale;
     cache.write_bytes(image, {slot / page_size, at[1], slot % page_size, 0},
                       encoded_as_appended(cache.operand().encoding, row));
   }

@@ -39,7 +39,7 @@ struct AppendRows : WarpPerItem {
 
   // The GPU's division loses the sign of a NaN, which the CPU's keeps.
   ANYATTN_DEVICE static float quotient(float value, float scale) {
-    return isnan(value) ? value : __fdiv_rn(value, scale);
+    return isnan(value) ? value : __fdiv_rn(value, scale == 0 ? 1 : scale);
   }
 
   // Gives the first of the lanes' values with the greatest magnitude, or 0 if none has any.

@@ -18,6 +18,7 @@ void append_e4m3(Index at, int slot) {
   const View to = params.views[BIND_RESULT];
   uint scale = params.scale_bits;
   if (is_present(params.views[BIND_SCALES])) scale = scales[offset_of(params.views[BIND_SCALES], at.batch, at.head, 0)];
+  if (magnitude_of(scale) == 0) scale = asuint(1.0F);
   const uint first = kVec4 * at.column;
   const uint count = min(to.columns - first, kVec4);
   uint codes = 0;
