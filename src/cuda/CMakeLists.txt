@@ -32,7 +32,7 @@ set(ANYATTN_SM80_CODE "sm_80,sm_90,compute_80" CACHE STRING
   "What the sm80 family is built as. Cards newer than those named compile the PTX, compute_80, on first use")
 set(ANYATTN_CUDA_ONLY "" CACHE STRING
   "For work on a kernel: build only the instances of one family, element type and head dim, such as sm90-bf16-128")
-if(ANYATTN_CUDA_ONLY AND NOT ANYATTN_CUDA_ONLY MATCHES "^(sm80|sm90|decode|gather|mla|fp8)-(f32|f16|bf16|e4m3)-[0-9]+$")
+if(ANYATTN_CUDA_ONLY AND NOT ANYATTN_CUDA_ONLY MATCHES "^(sm80|sm90|decode|cache|gather|mla|fp8)-(f32|f16|bf16|e4m3)-[0-9]+$")
   message(FATAL_ERROR "ANYATTN_CUDA_ONLY is ${ANYATTN_CUDA_ONLY}, which is not a family, an element type and a head dim; see docs/cuda.md")
 endif()
 
@@ -78,6 +78,7 @@ anyattn_add_family(decode "F32;F16;BF16" "${both_forms}" decode/instances.cu)
 anyattn_add_family(sm80 "F32;F16;BF16" "${sm80_forms}" sm80/forward.cu sm80/backward.cu)
 anyattn_add_family(sm90 "F32;F16;BF16" arch=compute_90a,code=sm_90a sm90/forward.cu sm90/backward.cu)
 anyattn_add_family(gather "F32;F16;BF16" "${sm80_forms}" gather/forward.cu)
+anyattn_add_family(cache "F16;BF16" "${sm80_forms}" cache/forward.cu)
 anyattn_add_family(mla "F16;BF16" arch=compute_90a,code=sm_90a mla/forward.cu)
 anyattn_add_family(fp8 E4M3 arch=compute_90a,code=sm_90a fp8/forward.cu)
 
@@ -95,7 +96,8 @@ endif()
 add_library(anyattn_cuda OBJECT
   decode/family.cpp host/backward.cpp host/binding.cpp host/cost.cpp host/device.cpp host/executable.cpp host/family.cpp
   host/forward.cpp host/launch_graph.cpp host/runtime.cpp host/staging.cpp host/unused_keys.cpp sm80/family.cpp
-  sm90/family.cpp sm90/planes.cpp sm90/tensor_map.cpp fp8/family.cpp gather/family.cpp host/filling.cpp mla/family.cpp)
+  sm90/family.cpp sm90/planes.cpp sm90/tensor_map.cpp fp8/family.cpp gather/family.cpp host/filling.cpp mla/family.cpp
+  cache/family.cpp)
 target_link_libraries(anyattn_cuda PUBLIC anyattn_core CUDA::cudart_static)
 target_compile_definitions(anyattn_cuda INTERFACE ANYATTN_WITH_CUDA)
 target_link_libraries(anyattn PRIVATE anyattn_cuda)

@@ -49,6 +49,7 @@ struct Cuts {
   int key_splits = 1;
   int query_splits = 1;
   std::optional<SplitRule> listing = std::nullopt;  // With this, a work list decides the splits of the keys.
+  int shares = 0;  // With stream-K, so many blocks share the whole batch for each set of packed heads.
 };
 
 }  // namespace anyattn::cuda

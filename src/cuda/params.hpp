@@ -124,7 +124,8 @@ struct WorkTile;
 // pair. The runs go one after another, or a few side by side, so that the blocks at work share their operands in the
 // L2 cache. The last few, the tail, all go side by side, longest tiles first, so that all blocks end together.
 struct Schedule {
-  int count;  // This counts all work tiles.
+  const WorkTile* listed;  // With a work list, each of its tiles is visited for all `heads` in turn.
+  int count;               // This counts all work tiles.
   Divisor tile_size;
   Divisor tiles;  // This counts those of one run; in a varlen batch, the slots of all its sequences.
   Divisor splits;
@@ -133,7 +134,6 @@ struct Schedule {
   int first_tail_run;
   Divisor tail_runs;
   bool last_tile_first;
-  const WorkTile* listed;  // With a work list, each of its tiles is visited for all `heads` in turn.
 };
 
 // If k and v are not paged, the table is null and each sequence counts as a page.

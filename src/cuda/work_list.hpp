@@ -49,7 +49,7 @@ struct alignas(16) SplitRow {
   int batch_index;
   int row;
   int first_part;
-  int parts;
+  int parts;  // An entry with none stands for no row.
 };
 
 struct WorkList {

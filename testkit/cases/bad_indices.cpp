@@ -27,7 +27,7 @@ void add_lengths(CaseList& list) {
   add_with_and_without_options(list, bad_case("kv-lengths", sizes, {.kv_lengths = {kMost, 151, kLeast, 100}}));
   add_with_and_without_options(list, bad_case("kv-starts", sizes, {.kv_starts = {-1, 151, 70, kMost}}));
   list.add_in_each_width(
-      bad_case("decode-starts", {3, 4, 1, 3000, 32, 1}, {.kv_lengths = {90, 2900, 90}, .kv_starts = {91, 91, kLeast}}));
+      bad_case("decode-starts", {3, 4, 1, 3000, 64, 1}, {.kv_lengths = {90, 2900, 90}, .kv_starts = {91, 91, kLeast}}));
   add_with_and_without_options(list, bad_case("packed-lengths", sizes,
                                               {.q_lengths = {11, 5, 10, 20},
                                                .kv_lengths = {7, 71, 9, 30},
@@ -39,8 +39,8 @@ void add_lengths(CaseList& list) {
   Case shared_bias = bad_case("shared-bias", sizes, {.kv_lengths = {150, 151, 0, 100}});
   shared_bias.bias = Bias{.axes = kHeads | kColumns};
   list.add_in_each_width(shared_bias);
-  list.add_in_each_width(bad_case("decode", {3, 4, 1, 3000, 32, 1}, {.kv_lengths = {3001, 2900, -1}}));
-  list.add_in_each_width(bad_case("decode-alone", {1, 4, 2, 3000, 32, 1}, {.kv_lengths = {3001}}));
+  list.add_in_each_width(bad_case("decode", {3, 4, 1, 3000, 64, 1}, {.kv_lengths = {3001, 2900, -1}}));
+  list.add_in_each_width(bad_case("decode-alone", {1, 4, 2, 3000, 64, 1}, {.kv_lengths = {3001}}));
 }
 
 void add_offsets(CaseList& list) {
@@ -61,7 +61,7 @@ void add_offsets(CaseList& list) {
 
   list.add_in_each_width(bad_case("offsets-over-few-keys", {3, 2, 28, 20}, {.cu_seqlens_q = {0, 20, 10, 28}}));
 
-  Case decode = bad_case("decode-offsets", {3, 4, 3, 1000, 32, 1}, {.cu_seqlens_q = {0, 2, 1, 3}});
+  Case decode = bad_case("decode-offsets", {3, 4, 3, 1000, 64, 1}, {.cu_seqlens_q = {0, 2, 1, 3}});
   decode.options.max_seqlen_q = 1;
   list.add_in_each_width(decode);
 
@@ -79,7 +79,7 @@ void add_offsets(CaseList& list) {
 void add_pages(CaseList& list) {
   for (const int q_len : {1, 70}) {
     const auto in_a_cache = [&](const char* name, int kv_len, const Lengths& lengths) {
-      return bad_case(fmt::format("{}-q{}", name, q_len), {4, 4, q_len, kv_len, 32, 2}, lengths);
+      return bad_case(fmt::format("{}-q{}", name, q_len), {4, 4, q_len, kv_len, 64, 2}, lengths);
     };
     const Case pages = in_a_cache("pages", 300, {.kv_lengths = {300, 129, 77, 200}, .with_bad_page = {0, 1, 3}});
     add_with_and_without_options(list, paged(pages, {}));
@@ -89,7 +89,7 @@ void add_pages(CaseList& list) {
     hidden.mask = Mask{.axes = kColumns, .shows = [](const Index&) { return false; }};
     list.add_in_each_width(hidden);
   }
-  list.add_in_each_width(paged(bad_case("page-alone", {1, 4, 1, 3008, 32, 1}, {.with_bad_page = {0}}), {}));
+  list.add_in_each_width(paged(bad_case("page-alone", {1, 4, 1, 3008, 64, 1}, {.with_bad_page = {0}}), {}));
   Case mixed = varlen(bad_case("packed-pages", {0, 2, 0, 300}, {}), {140, 1, 33}, {});
   mixed.lengths.kv_lengths = {140, 300, 257};
   mixed.lengths.with_bad_page = {2};

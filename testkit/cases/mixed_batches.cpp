@@ -92,6 +92,13 @@ void add_many_lengths(CaseList& list) {
   list.add_in_16_bits(batch_of("crowd-paged", crowd, Cache::paged));
 
   list.add_in_each_width(batch_of("only-decodes", {{1, 1, 1}, {2500, 1, 600}}, Cache::paged));
+  // Each of a GPU's blocks then takes several sequences, and the ends of others.
+  Requests many;
+  for (int number = 0; number < 150; ++number) {
+    many.queries.push_back(random.pick({1, 1, 1, 0}));
+    many.keys.push_back(number % 50 == 7 ? 600 : random.between(0, 40));
+  }
+  list.add_in_16_bits(batch_of("many-decodes", many, Cache::packed, {.heads = 16, .kv_heads = 16}));
   list.add_in_each_width(batch_of("only-prefills", {{200, 130}, {200, 400}}, Cache::paged));
   Case idle = batch_of("only-idle", {{0, 0}, {100, 30}}, Cache::paged);
   idle.sizes.q_len = 9;

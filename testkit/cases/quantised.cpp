@@ -51,6 +51,19 @@ void add_pages(CaseList& list, const Encoding& format) {
   }
 }
 
+// Where heads lie side by side, each one's rows begin at another place within 16 bytes, or each row of a head does.
+void add_alignments(CaseList& list, const Encoding& format) {
+  for (const auto& [kv_heads, dim] : {std::pair{4, 64}, {2, 64}, {3, 128}, {2, 256}}) {
+    for (const int q_len : {1, 13}) {
+      Case spec = cached(fmt::format("{}-bshd-{}x{}", format.name(), kv_heads, dim), q_len);
+      spec.sizes = {3, 2 * kv_heads, q_len, 700, dim, kv_heads};
+      spec.lengths.kv_lengths = {700, 13, 333};
+      spec.options.layout = Layout::bshd;
+      list.add_in_16_bits(quantised(spec, format, format));
+    }
+  }
+}
+
 void add_shapes(CaseList& list, const Encoding& format) {
   const auto add = [&](const char* name, int q_len, const std::function<void(Case&)>& change) {
     Case spec = quantised(cached(fmt::format("{}-{}", format.name(), name), q_len), format, format);
@@ -186,7 +199,7 @@ void add_other_dtypes(CaseList& list) {
 
 void add_quantised_cases(CaseList& list) {
   for (const Encoding& format : kQuantised) {
-    for (const auto add : {add_head_dims, add_pages, add_shapes, add_values}) add(list, format);
+    for (const auto add : {add_head_dims, add_pages, add_alignments, add_shapes, add_values}) add(list, format);
   }
   add_scale_forms(list);
   add_mixed_formats(list);

@@ -128,7 +128,8 @@ bool has_rivals(const core::Problem& problem) {
   const bool has_many_rows = problem.expected_q_len * problem.group_size() > 16;
   if (needs_table(problem)) return has_many_rows && wants_work_list(problem);
   const double elements = 1.0 * problem.batch * problem.kv_heads * keys * (problem.head_dim + problem.value_dim);
-  return has_many_rows || (!problem.has(Feature::paged) && (dim <= 48 || elements > kManyElements));
+  const bool suits_tma = problem.page_size % 16 == 0;
+  return has_many_rows || (suits_tma && (dim <= 48 || elements > kManyElements));
 }
 
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

@@ -23,6 +23,10 @@ struct Config {
   int block_q;
   int term_columns;  // GEMM 2 makes so many columns at a time.
   int q_stages = 2, kv_stages = 3;
+  // The consumers take turns at so many of the exponentials of a tile. Otherwise they would fall into step, and leave
+  // the
+  // tensor cores idle together.
+  int turn_keys = 0;
 };
 
 template <Config kConfig>
@@ -33,6 +37,7 @@ struct Forward : DependentLaunch {
   static constexpr int kConsumers = kQueries / kWarpgroupRows;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
   static constexpr bool kMayHavePieces = true, kDelaysValues = false;
+  static constexpr bool kTakesTurns = kConfig.turn_keys > 0;
   static constexpr int kTransposerWarp = 3;
   static constexpr int kThreads = 128 * (kConsumers + 1);
   static constexpr int kBlocksPerSm = 1;
@@ -44,11 +49,11 @@ struct Forward : DependentLaunch {
     ByteTile<kKeys, kDim> k[kStages], v[kStages];
     ByteTile<kDim, kKeys> transposed[kStages];
     TileInfo infos[kStages];
-    int2 ends[kStages];  // A stage of V whose x is set holds nothing, and ends the transposer.
+
     Pipeline<kQueryStages> q_pipeline;
     Pipeline<kStages> k_pipeline, v_pipeline, transposed_pipeline;
     TileScheduler scheduler;
-    UnusedKeyFilter filter;
+    ValueNotes<kStages> filter;
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
 
@@ -59,18 +64,14 @@ struct Forward : DependentLaunch {
                                  const Scales& scales) {
     const Divisor& tile_queries = arguments.scheduler.schedule.tile_size;
     Shared& shared = shared_storage<Shared>();
-    if (const int used = tile_queries.value * params.packed_heads.value; used < kQueries) {
-      for (auto& tile : shared.q) tile.zero_rows_from(used);
-      ptx::fence_async();
-    }
+    zero_spare_queries<Forward>(params, tile_queries, shared);
     const auto [warp, bad_offsets] = start_block(params, [&] {
       shared.q_pipeline.init(4 * kConsumers);
       shared.k_pipeline.init(4 * kConsumers);
       shared.v_pipeline.init(32);
       shared.transposed_pipeline.init(4 * kConsumers);
       shared.scheduler.init(4 * kConsumers);
-      shared.filter.init();
-      for (int2& end : shared.ends) end = {};
+      shared.filter.init(shared.v_pipeline);
     });
     if (warp < kFirstConsumerWarp) {
       ptx::give_up_registers<kProducerRegisters>();
@@ -80,7 +81,7 @@ struct Forward : DependentLaunch {
       if (const int64_t count = produce_for_forward<Forward>(pairs, arguments, shared, warp); count >= 0) {
         ptx::Barrier& full = shared.v_pipeline.acquire(count);
         if (ptx::elect_one()) {
-          shared.ends[shared.v_pipeline.stage(count)].x = 1;
+          shared.filter.notes[shared.v_pipeline.stage(count)].x = kEndOfValues;
           full.arrive();
         }
       }
@@ -93,7 +94,14 @@ struct Forward : DependentLaunch {
   ANYATTN_DEVICE static void transpose_all(Shared& shared) {
     for (unsigned j = 0;; ++j) {
       const unsigned stage = shared.v_pipeline.wait(j);
-      if (warp_uniform(ptx::load_in_first_lane<int2>(&shared.ends[stage]).x) != 0) return;
+      int& note = shared.filter.notes[stage].x;
+      const int unused = warp_uniform(ptx::load_in_first_lane<int2>(&note).x);
+      if (unused == kEndOfValues) return;
+      if (__builtin_expect(unused > 0, 0)) {
+        shared.v[stage].zero_first_rows(unused);
+        if (lane_index() == 0) note = 0;
+        __syncwarp();
+      }
       ptx::Barrier& full = shared.transposed_pipeline.acquire(j);
       transpose<kDim>(shared.transposed[stage], shared.v[stage]);
       ptx::fence_async();
@@ -108,6 +116,7 @@ struct Forward : DependentLaunch {
     const auto row_of = [&](const WorkTile& work, int r) {
       return packed_row(params, work, tile_queries, 16 * warp + lane_row() + row_step(r));
     };
+    const PingPongBarrier<kTakesTurns ? kConsumers : 1> ping_pong(warp / 4);
     for (unsigned count = 0, j = 0; !warp_uniform(shared.scheduler.wait(count).idle); ++count) {
       const WorkTile& work = shared.scheduler[count];
       const auto q = rows_of(shared.q[shared.q_pipeline.wait(count)], warp / 4 * kWarpgroupRows);
@@ -129,8 +138,15 @@ struct Forward : DependentLaunch {
           hide(s, patch, {{~0U, ~0U}});
         }
         TileSoftmax::Weights p;
-        const float2 counts = softmax.update(s, (is_moderate(scale) ? scale : 1) * kLog2E, p,
-                                             [&](const auto& corrections) { o.scale_rows(corrections); });
+        const auto after_keys = [&](int keys) {
+          if (kTakesTurns && keys == 0) ping_pong.wait_for_turn();
+          if (!kTakesTurns || keys != kConfig.turn_keys) return;
+          ptx::end_basic_block(warp);
+          ping_pong.pass_turn();
+        };
+        const float2 counts = softmax.update<kTakesTurns>(
+            s, (is_moderate(scale) ? scale : 1) * kLog2E, p,
+            [&](const auto& corrections) { o.scale_rows(corrections); }, after_keys);
         add_values(o, p, counts, shared.transposed[shared.transposed_pipeline.wait(j)]);
         shared.transposed_pipeline.release(j);
       }

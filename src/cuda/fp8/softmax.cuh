@@ -14,8 +14,10 @@ class TileSoftmax {
 
   // Rounds the tile's weights into `p`, and gives the factors by which its rows of P V count. A score times `factor`,
   // which is positive, is in log2 units. Now and then O's unit moves, and rescale(corrections) must multiply its rows.
-  template <class Rescale>
-  ANYATTN_DEVICE float2 update(Scores& s, float factor, Weights& p, const Rescale& rescale) {
+  // after_keys(n) is called once the weights of n keys are done, for each multiple of 16.
+  template <bool kInOrder, class Rescale, class AfterKeys>
+  ANYATTN_DEVICE float2 update(Scores& s, float factor, Weights& p, const Rescale& rescale,
+                               const AfterKeys& after_keys) {
     float highest[2], levels[2], shifts[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -45,6 +47,9 @@ class TileSoftmax {
       rescale(corrections);
     }
 
+    // With kInOrder, the empty statements keep the compiler from moving the exponentials past those calls.
+    after_keys(0);
+    if (kInOrder) asm volatile("" : "+f"(shifts[0]), "+f"(shifts[1])::"memory");
     float sums[2][2];
 #pragma unroll
     for (int c = 0; c < Scores::kLaneColumns; c += 4) {
@@ -56,8 +61,11 @@ class TileSoftmax {
           weights[n] = ptx::exp2(fmaf(s(r, c + n), factor, -shifts[r]));
           sums[r][n % 2] = c + n < 2 ? weights[n] : sums[r][n % 2] + weights[n];
         }
-        p.steps[c / 8][c / 4 % 2 * 2 + r] = ptx::pack_e4m3(weights[0], weights[1], weights[2], weights[3]);
+        uint32_t& codes = p.steps[c / 8][c / 4 % 2 * 2 + r];
+        codes = ptx::pack_e4m3(weights[0], weights[1], weights[2], weights[3]);
+        if (kInOrder) asm volatile("" : "+r"(codes)::"memory");
       }
+      after_keys(4 * c + 16);
     }
     const float2 counts{ptx::exp2(levels[0] - level_[0]), ptx::exp2(levels[1] - level_[1])};
     sum_[0] = fmaf(sums[0][0] + sums[0][1], counts.x, sum_[0]);

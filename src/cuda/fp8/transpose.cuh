@@ -1,6 +1,7 @@
 // FP8's wgmma wants V with its keys contiguous, so one warp transposes each tile in shared memory.
 #pragma once
 
+#include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tile.cuh"
 
 namespace anyattn::cuda::fp8 {
@@ -10,6 +11,25 @@ inline constexpr int kTileKeys = 128;
 // Tiles of e4m3 count their columns in pairs, so that the code for 16-bit tiles moves them.
 template <int kRows, int kColumns>
 using ByteTile = sm90::SharedTile<BF16, kRows, kColumns / 2>;
+
+inline constexpr int kEndOfValues = -1;
+
+// This takes the place of the UnusedKeyFilter, and leaves the zeroing to the transposer.
+template <int kStages>
+struct ValueNotes {
+  int2 notes[kStages];  // Each stage's x counts its unused keys, or is kEndOfValues.
+  const ptx::Barrier* first_full;
+
+  ANYATTN_DEVICE void init(const sm90::Pipeline<kStages>& pipeline) { *this = {{}, pipeline.full}; }
+
+  ANYATTN_DEVICE ptx::Barrier& barrier_for(int unused, ptx::Barrier& full) {
+    if (unused > 0 && ptx::elect_one()) notes[&full - first_full].x = unused;
+    return full;
+  }
+
+  template <class Tile>
+  ANYATTN_DEVICE void hand_on(Tile&, int, ptx::Barrier&) {}
+};
 
 // Within each 16 keys, a row of the result has 0, 1, 8, 9, 2, 3, 10, 11 and so on, which is how the lanes hold P.
 template <int kColumns>

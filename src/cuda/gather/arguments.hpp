@@ -1,7 +1,6 @@
 // The gather kernels take these arguments beside Params.
 #pragma once
 
-#include <numeric>
 #include <vector>
 
 #include "core/format.hpp"
@@ -16,9 +15,6 @@ inline constexpr int kChunkBytes = 16;
 constexpr int chunks_for(int bytes, int alignment) {
   return ((bytes + kChunkBytes - alignment + kChunkBytes - 1) / kChunkBytes / 2 * 2) + 1;
 }
-
-// Rows of so many bytes that follow one another begin on multiples of this.
-constexpr int natural_alignment(int bytes) { return std::gcd(bytes, kChunkBytes); }
 
 // This says how k or v is stored, and how a tile of it lies in shared memory.
 struct StoredRows {

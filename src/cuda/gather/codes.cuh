@@ -1,15 +1,12 @@
-// These functions turn stored elements into the operands of the tensor cores. A block's codes become small integers,
-// which 16 bits hold exactly, and its d is applied afterwards.
+// These functions read stored elements wherever they lie, and decode them.
 #pragma once
 
-#include "cuda/ptx/math.cuh"
+#include "cuda/tile/codes.cuh"
 #include "rules/formats.h"
 
 namespace anyattn::cuda::gather {
 
 using core::Format;
-
-ANYATTN_DEVICE uint32_t load_halfword(const uint8_t* bytes) { return *reinterpret_cast<const uint16_t*>(bytes); }
 
 // Every format counts as blocks of 32 elements here. A plain one is T itself.
 template <class T, Format kFormat>
@@ -31,14 +28,14 @@ struct Codes {
       uint32_t (&to)[2] = pairs[half];
       if constexpr (kFormat == Format::q4_0) {
         const uint32_t word = __byte_perm(load_halfword(a), load_halfword(b), kOrder);
-        to[0] = from_nibbles(word, half), to[1] = from_nibbles(word >> 8, half);
+        to[0] = pair_from_nibbles<T>(word, half), to[1] = pair_from_nibbles<T>(word >> 8, half);
       } else if constexpr (kFormat == Format::q8_0) {
         const uint32_t word = __byte_perm(load_halfword(a + 16 * half), load_halfword(b + 16 * half), kOrder);
-        to[0] = from_int8(word), to[1] = from_int8(word >> 8);
+        to[0] = pair_from_int8<T>(word), to[1] = pair_from_int8<T>(word >> 8);
       } else if constexpr (kFormat == Format::e4m3) {
         const uint32_t first = load_halfword(a + 16 * half), second = load_halfword(b + 16 * half);
         const uint32_t across = __byte_perm(first, second, 0x5140);
-        to[0] = from_e4m3(kAcross ? across : first), to[1] = from_e4m3(kAcross ? across >> 16 : second);
+        to[0] = pair_from_e4m3<T>(kAcross ? across : first), to[1] = pair_from_e4m3<T>(kAcross ? across >> 16 : second);
       } else {
         const auto join = [&](const uint8_t* low, const uint8_t* high) {
           return __byte_perm(load_halfword(low + 32 * half), load_halfword(high + 32 * half), 0x5410);
@@ -46,38 +43,6 @@ struct Codes {
         to[0] = join(a, kAcross ? b : a + 2), to[1] = join(kAcross ? a + 2 : b, b + 2);
       }
     }
-  }
-
-  ANYATTN_DEVICE static uint32_t times(uint32_t a, uint32_t b) { return ptx::fma_pairs<T>(a, b, 0x80008000U); }
-
- private:
-  ANYATTN_DEVICE static uint32_t plus(uint32_t a, uint32_t b) {
-    return ptx::fma_pairs<T>(a, kIsF16<T> ? 0x3c003c00U : 0x3f803f80U, b);
-  }
-
-  // An integer that is put into the fraction of 1024 in f16, or of 128 in bf16, is added to that number.
-  ANYATTN_DEVICE static uint32_t from_nibbles(uint32_t word, int half) {
-    // f16's fraction also holds a high nibble where it is, as 16 times its value.
-    if (kIsF16<T> && half == 1)
-      return ptx::fma_pairs<T>(ptx::mask_and_flip(word, 0x00f000f0U, 0x64006400U), 0x2c002c00U, 0xd480d480U);
-    return plus(ptx::mask_and_flip(word >> 4 * half, 0x000f000fU, kIsF16<T> ? 0x64006400U : 0x43004300U),
-                kIsF16<T> ? 0xe408e408U : 0xc308c308U);
-  }
-
-  // bf16's fraction has no room for the sign bit, which instead picks between -128 and -256.
-  ANYATTN_DEVICE static uint32_t from_int8(uint32_t word) {
-    if constexpr (kIsF16<T>) {
-      return plus(ptx::mask_and_flip(word, 0x00ff00ffU, 0x64806480U), 0xe480e480U);
-    } else {
-      return plus(ptx::mask_and_flip(word, 0x007f007fU, 0x43004300U),
-                  ptx::mask_and_flip(word, 0x00800080U, 0xc300c300U));
-    }
-  }
-
-  ANYATTN_DEVICE static uint32_t from_e4m3(uint32_t codes) {
-    const uint32_t halves = ptx::widen_e4m3_pair(codes);
-    const float2 values = ptx::unpack<F16>(halves);
-    return kIsF16<T> ? halves : ptx::pack<T>(values.x, values.y);
   }
 };
 

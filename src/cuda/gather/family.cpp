@@ -10,6 +10,7 @@
 #include "cuda/host/binding.hpp"
 #include "cuda/host/filling.hpp"
 #include "cuda/host/forward.hpp"
+#include "cuda/host/staging.hpp"
 
 namespace anyattn::cuda::gather {
 namespace {
@@ -30,7 +31,6 @@ class TileLayout {
   int q_pitch;
   int bytes;
   StoredRows k{}, v{};
-  bool is_natural = true;  // The rows are copied, and are as aligned as those of a dense tensor.
 
  private:
   StoredRows place(Operand operand, core::Format format, int columns, int slice_columns) {
@@ -48,8 +48,6 @@ class TileLayout {
     const bool is_decodable =
         layout.dtype == problem_.compute_type || (traits.is_quantised() && problem_.compute_type != core::DType::f32);
     const bool is_copied = is_decodable && layout.stride.column == 1 && alignment >= 2;
-    is_natural &= is_copied && alignment >= natural_alignment(slice_bytes);
-    if (!tiling_.reads_any_format) alignment = natural_alignment(slice_bytes);
     const int chunks = is_copied ? chunks_for(slice_bytes, static_cast<int>(alignment))
                                  : chunks_for(padded * size_of(problem_.compute_type), kChunkBytes);
     const int offset = std::exchange(bytes, bytes + (tiling_.block_kv * chunks * kChunkBytes));
@@ -101,26 +99,13 @@ class Forward final : public ForwardExecutable {
   TileLayout layout_;
 };
 
-// A fixed instance rounds in its own way, so an invariant row never takes one.
-bool suits_fixed(const Instance& instance, const core::Problem& problem) {
-  using enum core::Feature;
-  return instance.kv_format == problem.k_format && instance.dim == problem.head_dim &&
-         instance.dim == problem.value_dim &&
-         !problem.features.has_any({mask, bias, alibi, dropout, key_indices, batch_invariant}) &&
-         TileLayout(problem, instance).is_natural;
-}
-
 Candidates list_candidates(const core::Problem& problem) {
-  Candidates found =
-      candidates_from(made_once_for(problem.compute_type, []<class T>(T /*element*/) { return methods<T>(); }));
-  std::erase_if(found, [&](const Instance* each) { return !each->reads_any_format && !suits_fixed(*each, problem); });
-  return found;
+  return candidates_from(made_once_for(problem.compute_type, []<class T>(T /*element*/) { return methods<T>(); }));
 }
 
-// A fixed instance is the fastest. Next, several warps share their tiles of K and V if they all have rows. Otherwise
-// the narrowest that needs no slices is best.
+// Several warps share their tiles of K and V if they all have rows. Otherwise the narrowest that needs no slices is
+// best.
 const Method& choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  if (!candidates.front()->reads_any_format) return *static_cast<const Method*>(candidates.front());
   const int queries = problem.has(core::Feature::key_indices) ? 1 : typical_queries(problem);
   const auto suits = [&](const Instance* each) {
     return each->value_dim >= problem.value_dim && TileLayout(problem, *each).bytes <= gpu.shared_bytes &&
@@ -131,6 +116,18 @@ const Method& choose(const Candidates& candidates, const core::Problem& problem,
     if (suits(each) && (best == nullptr || each->block_q > best->block_q)) best = each;
   }
   return *static_cast<const Method*>(best != nullptr ? best : candidates.back());
+}
+
+// The others read a cache whose rows begin at odd elements two bytes at a time, where this copies whole chunks.
+bool leads(const core::Problem& problem) {
+  constexpr int kFewRows = 16;
+  const core::TensorLayout& k = problem[Operand::k];
+  const core::TensorLayout& v = problem[Operand::v];
+  return (k.stride.row | v.stride.row) % 2 != 0 && k.stride.column == 1 && v.stride.column == 1 &&
+         problem.compute_type != core::DType::f32 && has_unaligned_cache(problem) &&
+         std::max(problem.head_dim, problem.value_dim) <= core::kNarrowHeadDim &&
+         !problem.has(core::Feature::batch_invariant) &&
+         int64_t{problem.expected_q_len} * problem.group_size() <= kFewRows;
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
@@ -150,7 +147,7 @@ Family family() {
                                 varlen,        mixed_dtypes, value_dim, wide_heads, paged, batch_invariant,
                                 mixed_formats, mixed_bias,   scales,    key_indices};
   const core::Support support{{core::Pass::forward}, {f32, f16, bf16, e4m3, q8_0, q4_0}, features};
-  return {"gather", support, nullptr, list_candidates, nullptr, nullptr, prepare};
+  return {"gather", support, nullptr, list_candidates, nullptr, nullptr, prepare, leads};
 }
 
 }  // namespace anyattn::cuda::gather

@@ -10,15 +10,6 @@ using T = ANYATTN_ELEMENT;
 constexpr Config kF32Table[] = {{.dim = 128, .blocks_per_sm = 8}};
 
 constexpr Config k16BitTable[] = {
-    {.dim =  64, .blocks_per_sm = 16, .format = Format::e4m3},
-    {.dim =  64, .blocks_per_sm = 16, .format = Format::q8_0},
-    {.dim =  64, .blocks_per_sm = 16, .format = Format::q4_0},
-    {.dim = 128, .blocks_per_sm = 12, .format = Format::e4m3},
-    {.dim = 128, .blocks_per_sm = 12, .format = Format::q8_0},
-    {.dim = 128, .blocks_per_sm = 12, .format = Format::q4_0},
-    {.dim = 256, .blocks_per_sm =  8, .format = Format::e4m3},
-    {.dim = 256, .blocks_per_sm =  8, .format = Format::q8_0},
-    {.dim = 256, .blocks_per_sm =  8, .format = Format::q4_0},
     {.dim = 128, .blocks_per_sm = 12},
     {.dim = 128, .warps = 4, .blocks_per_sm = 3},
     {.dim = 256, .blocks_per_sm =  8},

@@ -36,17 +36,6 @@ struct KeyedPatch {
   }
 };
 
-// Turns Q K^T into scores, up to the softcap. A row's products count `scales` times.
-template <class T, class Tile>
-ANYATTN_DEVICE void scale_scores(Tile& s, const Params& params, const float (&scales)[2]) {
-  const float factor = params.softcap != 0 ? params.softcap_factor : params.scale;
-  s.each([&](float& score, int r, int) { score = __fmul_rn(score, scales[r] * factor); });
-  if (__builtin_expect(params.softcap == 0, 1)) return;
-  s.each([&](float& score, int, int) {
-    score = rules::softcapped(kIsF32<T> ? tanhf(score) : ptx::coarse_tanh(score), params.softcap);
-  });
-}
-
 // Applies the bias, ALiBi and the mask.
 template <class T, class Tile>
 ANYATTN_DEVICE void apply_operands(Tile& s, const KeyedPatch<T>& patch) {

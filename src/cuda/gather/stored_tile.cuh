@@ -8,30 +8,34 @@
 
 namespace anyattn::cuda::gather {
 
-// A kernel may be compiled for one format and one head dim, with naturally aligned rows. Otherwise `columns` is 0.
-struct FixedRows {
-  Format format;
-  int columns;
-};
-
-template <class T, int kKeys, int kThreads, FixedRows kFixed>
+template <class T, int kKeys, int kThreads>
 class StoredTile {
  public:
   using Scores = Fragment<16, kKeys>;
 
   // The tile has `columns` of each row, from those of its `slice`.
   ANYATTN_DEVICE StoredTile(const StoredRows& rows, int slice, int first_column, int columns)
-      : rows_(rows),
-        first_byte_(slice * rows.slice_bytes),
-        first_column_(first_column),
-        columns_(kIsFixed ? kFixed.columns : columns) {}
+      : rows_(rows), first_byte_(slice * rows.slice_bytes), first_column_(first_column), columns_(columns) {}
 
-  // The whole block calls this, with the start of the lane's row. Unless the rows are fixed, null gives zeros.
+  // The whole block calls this, with the start of the lane's row. Null gives zeros.
   ANYATTN_DEVICE void fetch(const uint8_t* row) {
-    if constexpr (kIsFixed) {
-      fetch_fixed(reinterpret_cast<uintptr_t>(row));
-    } else {
-      fetch_any(row);
+    own_ = rows_.tile_offset + lane_index() % kKeys * rows_.chunks.value * kChunkBytes;
+    if (__builtin_expect(!rows_.is_copied, 0)) return decode_rows(row);
+    const uintptr_t start = row == nullptr ? 0 : reinterpret_cast<uintptr_t>(row + first_byte_);
+    own_ += start % kChunkBytes;
+    const int bytes = min(rows_.bytes - first_byte_, rows_.slice_bytes);
+    const int count = kKeys * rows_.chunks.value;
+    const uint32_t tile = ptx::shared_address(memory() + rows_.tile_offset);
+#pragma unroll 4
+    for (int first = kThreads == 32 ? 0 : warp_index() * 32; first < count; first += kThreads) {
+      const int index = first + lane_index();
+      const auto [key, chunk] = divide(index, rows_.chunks);
+      const uintptr_t from = __shfl_sync(kWholeWarp, start, key);
+      const int skipped = chunk * kChunkBytes - static_cast<int>(from % kChunkBytes);
+      if (kKeys == 32 || index < count) {
+        ptx::cp_async_part(tile + index * kChunkBytes, reinterpret_cast<const uint8_t*>(from) + skipped,
+                           from == 0 ? 0 : rules::clamped(bytes - skipped, 0, kChunkBytes));
+      }
     }
   }
 
@@ -89,69 +93,15 @@ class StoredTile {
 
  private:
   static constexpr int kGroups = kKeys / 8;
-  static constexpr bool kIsFixed = kFixed.columns > 0;
 
   ANYATTN_DEVICE static uint8_t* memory() { return &shared_storage<uint8_t>(); }
   ANYATTN_DEVICE const uint8_t* row_of(int key) const { return memory() + __shfl_sync(kWholeWarp, own_, key); }
   ANYATTN_DEVICE const float* floats_of(int key) const { return reinterpret_cast<const float*>(row_of(key)); }
 
-  ANYATTN_DEVICE void fetch_any(const uint8_t* row) {
-    own_ = rows_.tile_offset + lane_index() % kKeys * rows_.chunks.value * kChunkBytes;
-    if (__builtin_expect(!rows_.is_copied, 0)) return decode_rows(row);
-    const uintptr_t start = row == nullptr ? 0 : reinterpret_cast<uintptr_t>(row + first_byte_);
-    own_ += start % kChunkBytes;
-    const int bytes = min(rows_.bytes - first_byte_, rows_.slice_bytes);
-    const int count = kKeys * rows_.chunks.value;
-    const uint32_t tile = ptx::shared_address(memory() + rows_.tile_offset);
-#pragma unroll 4
-    for (int first = kThreads == 32 ? 0 : warp_index() * 32; first < count; first += kThreads) {
-      const int index = first + lane_index();
-      const auto [key, chunk] = divide(index, rows_.chunks);
-      const uintptr_t from = __shfl_sync(kWholeWarp, start, key);
-      const int skipped = chunk * kChunkBytes - static_cast<int>(from % kChunkBytes);
-      if (kKeys == 32 || index < count) {
-        ptx::cp_async_part(tile + index * kChunkBytes, reinterpret_cast<const uint8_t*>(from) + skipped,
-                           from == 0 ? 0 : rules::clamped(bytes - skipped, 0, kChunkBytes));
-      }
-    }
-  }
-
-  // Some lanes copy 64 or 128 bytes of a row at a time, and then each lane the end of its own.
-  ANYATTN_DEVICE void fetch_fixed(uintptr_t start) {
-    constexpr int kBytes = core::traits_of(kFixed.format).bytes_of(kFixed.columns);
-    constexpr int kAlignment = natural_alignment(kBytes);
-    constexpr int kPitch = chunks_for(kBytes, kAlignment) * kChunkBytes;
-    constexpr int kLanes = kBytes >= 128 ? 8 : 4;
-    constexpr int kAtOnce = kLanes * kChunkBytes;
-    constexpr int kShared = kBytes / kAtOnce * kAtOnce;
-    const int lead = kAlignment == kChunkBytes ? 0 : start % kChunkBytes;
-    own_ = rows_.tile_offset + lane_index() * kPitch + lead;
-    const uint32_t tile = ptx::shared_address(memory() + rows_.tile_offset);
-    const int in_row = lane_index() % kLanes * kChunkBytes;
-#pragma unroll
-    for (int first = 0; first < kKeys; first += 32 / kLanes) {
-      const int key = first + lane_index() / kLanes;
-      const auto* const from = reinterpret_cast<const uint8_t*>(__shfl_sync(kWholeWarp, start - lead, key)) + in_row;
-#pragma unroll
-      for (int byte = 0; byte < kShared; byte += kAtOnce)
-        ptx::cp_async(tile + key * kPitch + in_row + byte, from + byte, true);
-    }
-#pragma unroll
-    for (int byte = kShared; byte < kBytes + kChunkBytes - kAlignment; byte += kChunkBytes) {
-      ptx::cp_async_part(
-          tile + lane_index() * kPitch + byte, reinterpret_cast<const uint8_t*>(start - lead) + byte,
-          byte + kChunkBytes <= kBytes ? kChunkBytes : rules::clamped(kBytes + lead - byte, 0, kChunkBytes));
-    }
-  }
-
   template <class Visit>
   ANYATTN_DEVICE void with_codes(const Visit& visit) const {
-    if constexpr (kIsFixed) {
-      visit.template operator()<kFixed.format>();
-    } else {
-      with_format<Format::e4m3, Format::q8_0, Format::q4_0, format_of(T{})>(
-          rows_.is_copied ? rows_.format : format_of(T{}), visit);
-    }
+    with_format<Format::e4m3, Format::q8_0, Format::q4_0, format_of(T{})>(
+        rows_.is_copied ? rows_.format : format_of(T{}), visit);
   }
 
   // Each lane takes its own row, so most of its loads find their line in the L1 cache.
@@ -180,8 +130,7 @@ class StoredTile {
   template <class Element>
   ANYATTN_DEVICE void load_steps(uint32_t (&pairs)[kGroups], int block_offset) const {
     const uint32_t own = load_halfword(memory() + own_ + block_offset);
-    uint32_t pair = __byte_perm(own, __shfl_xor_sync(kWholeWarp, own, 1), 0x5410);
-    if (!kIsF16<Element>) pair = ptx::pack<Element>(ptx::unpack<F16>(pair).x, ptx::unpack<F16>(pair).y);
+    const uint32_t pair = pair_from_f16<Element>(__byte_perm(own, __shfl_xor_sync(kWholeWarp, own, 1), 0x5410));
 #pragma unroll
     for (int group = 0; group < kGroups; ++group)
       pairs[group] = __shfl_sync(kWholeWarp, pair, 8 * group + lane_column());
@@ -194,7 +143,7 @@ class StoredTile {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group)
       keys[group] = row_of(8 * group + lane_row()) + Stored::offset_of(lane_column());
-#pragma unroll(kIsFixed ? 4 : 2)
+#pragma unroll 2
     for (int block = 0; block * rules::kBlockElements < columns_; ++block) {
       uint32_t a[2][4];
       ptx::ldmatrix(a[0], q + 64 * block);
@@ -245,7 +194,7 @@ class StoredTile {
         for (int index = 0; index < 4; ++index) {
           const auto operand = [&](int n) {
             const uint32_t pair = b[n][index / 2][index % 2];
-            return Stored::kHasSteps ? Stored::times(pair, steps[group + n]) : pair;
+            return Stored::kHasSteps ? multiply_pairs<T>(pair, steps[group + n]) : pair;
           };
           ptx::mma<T>(o.blocks[0][4 * block + index], p[group / 2], operand(0), operand(1));
         }

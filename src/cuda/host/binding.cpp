@@ -109,7 +109,7 @@ Params make_params(const core::Problem& problem, const Cuts& cuts, const core::B
   params.packed_heads = make_divisor(cuts.packed_heads);
   params.key_splits = make_divisor(cuts.key_splits);
   params.query_splits = make_divisor(cuts.query_splits);
-  params.has_splits = cuts.key_splits > 1 || cuts.query_splits > 1 || cuts.listing;
+  params.has_splits = cuts.key_splits > 1 || cuts.query_splits > 1 || cuts.listing || cuts.shares > 0;
   params.q_len = problem.q_len;
   params.kv_len = problem.kv_len;
   params.head_dim = padded_dim(problem.head_dim, problem.compute_type);
@@ -190,7 +190,8 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
   const bool even = !is_banded(problem) && !has_device_lengths(problem);
   const int64_t tail =
       even || tiles == 0 ? 0 : std::min(runs, divide_up(int64_t{kTailRounds} * gpu.multiprocessors, tiles));
-  return {.count = static_cast<int>(tiles * runs),
+  return {.listed = nullptr,
+          .count = static_cast<int>(tiles * runs),
           .tile_size = make_divisor(size),
           .tiles = make_divisor(tiles),
           .splits = make_divisor(splits),
@@ -198,8 +199,7 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
           .side_by_side = make_divisor(1),
           .first_tail_run = static_cast<int>(runs - tail),
           .tail_runs = make_divisor(tail),
-          .last_tile_first = queries,
-          .listed = nullptr};
+          .last_tile_first = queries};
 }
 
 }  // namespace anyattn::cuda

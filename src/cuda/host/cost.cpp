@@ -88,7 +88,7 @@ class Estimator {
  private:
   // A work list evens the work out, at the price of its own kernel and of one that combines the splits.
   [[nodiscard]] Choice listed() const {
-    const int packed_heads = may_pack_heads() ? best_packed_heads(problem_, method_.block_q) : 1;
+    const int packed_heads = choose_packed_heads();
     const auto tiles =
         static_cast<double>(query_tiles(problem_, method_.block_q, packed_heads) * slice_count(method_, problem_));
     const int steps = divide_up(typical_keys_in_use(problem_), method_.block_kv) * chunk_count(method_);
@@ -109,16 +109,7 @@ class Estimator {
   }
 
   [[nodiscard]] int choose_packed_heads() const {
-    if (!may_pack_heads()) return 1;
-    const int group = problem_.group_size();
-    const auto tiles = [&](int heads) {
-      return divide_up(band_.rows, method_.block_q / heads) * int64_t{group / heads};
-    };
-    int best = 1;
-    for (int heads = 2; heads <= std::min(group, method_.block_q); ++heads) {
-      if (group % heads == 0 && tiles(heads) < tiles(best)) best = heads;
-    }
-    return best;
+    return may_pack_heads() ? best_packed_heads(problem_, method_.block_q) : 1;
   }
 
   // Under a causal mask, blocks that each go through a whole GQA group drift apart, and then share q, d_out and dQ's

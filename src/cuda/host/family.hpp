@@ -33,8 +33,14 @@ struct Family {
 
   // Prepares one of the candidates, which all cover the problem and have any forced block sizes. The GPU is current.
   std::unique_ptr<Executable> (*prepare)(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu);
+
+  // Tells whether the family is the fastest for a reason that the earlier ones' estimates leave out. It may be null.
+  bool (*leads)(const core::Problem& problem) = nullptr;
 };
 
+namespace cache {
+Family family();
+}
 namespace decode {
 Family family();
 }

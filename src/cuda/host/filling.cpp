@@ -28,10 +28,10 @@ QueryMix query_mix(const core::Problem& problem) {
   return {divide_up(problem.q_len - more, batch), more};
 }
 
-// A decode costs about as much as a prompt's tile of 16 rows.
+// A decode costs about as much as a prompt's tile of 64 rows.
 int typical_queries(const core::Problem& problem) {
   const auto [usual, more] = query_mix(problem);
-  return int64_t{more} * problem.group_size() > int64_t{4} * 16 * problem.batch ? more : usual;
+  return int64_t{more} * problem.group_size() > int64_t{64} * problem.batch ? more : usual;
 }
 
 int64_t query_tiles(const core::Problem& problem, int block_q, int packed_heads) {

@@ -17,6 +17,9 @@ class ForwardExecutable : public Executable {
 
   [[nodiscard]] const Schedule& schedule() const { return schedule_; }
 
+  // With stream-K it has no tiles, and the main kernel lists the split rows.
+  [[nodiscard]] WorkList work_list(const Run& run) const;
+
  private:
   // The counters have been zeroed.
   virtual void launch_attention(const Run& run, const Schedule& schedule) const = 0;

@@ -42,15 +42,6 @@ struct Forward : DependentLaunch {
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
 
-  // The first warpgroup hands the rows' final states over in the place of P.
-  struct States {
-    SoftmaxState of_row[2];
-
-    ANYATTN_DEVICE SoftmaxState state(int r, bool used) const {
-      return used ? of_row[r] : SoftmaxState{{-kInfinity, 0}};
-    }
-  };
-
   const Params& params;
   const Arguments& arguments;
   const WorkTile& work;
@@ -172,9 +163,10 @@ struct Forward : DependentLaunch {
       full.arrive();
       finish_values(o, count);
     }
-    const States states{{softmax.state(0), softmax.state(1)}};
+    // The final states are handed over in the place of P.
+    const FinalStates states{{softmax.state(0), softmax.state(1)}};
     ptx::Barrier& full = shared.hand_over_pipeline.acquire(handed);
-    reinterpret_cast<States&>(shared.hand_over.p[0][thread]) = states;
+    reinterpret_cast<FinalStates&>(shared.hand_over.p[0][thread]) = states;
     full.arrive();
     finish(states, o, 0);
   }
@@ -203,7 +195,7 @@ struct Forward : DependentLaunch {
       finish_values(o, count);
     }
     shared.hand_over_pipeline.wait(taken);
-    finish(States(reinterpret_cast<const States&>(shared.hand_over.p[0][thread])), o, kHalf);
+    finish(FinalStates(reinterpret_cast<const FinalStates&>(shared.hand_over.p[0][thread])), o, kHalf);
   }
 
   ANYATTN_DEVICE static void hide_absent(Fragment<16, kKeys>& s, unsigned low, unsigned high) {
@@ -225,7 +217,7 @@ struct Forward : DependentLaunch {
     shared.pipeline.release(count);
   }
 
-  ANYATTN_DEVICE void finish(const States& states, Fragment<16, kHalf>& o, int column) const {
+  ANYATTN_DEVICE void finish(const FinalStates& states, Fragment<16, kHalf>& o, int column) const {
     finish_forward<T>(states, o, params, work, {column, params.value_dim},
                       [&](const WorkTile&, int r) { return row_at(16 * warp + lane_row() + row_step(r)); });
   }

@@ -63,19 +63,13 @@ struct CombineParts : DependentLaunch {
     return value;
   }
 
-  // Gives the sum over all parts of weight_of(part) times the team's four columns.
-  template <class WeightOf>
-  ANYATTN_DEVICE static float4 weighted_sum(const float* first, int64_t stride, int count, const Teams& teams,
-                                            const Lane& lane, const WeightOf& weight_of) {
-    float4 sum{};
-#pragma unroll 4
-    for (int part = lane.first_part; part < count; part += lane.part_step) {
-      const float4 term = __ldcs(reinterpret_cast<const float4*>(first + part * stride + lane.column));
-      const float weight = weight_of(part);
-      sum = {fmaf(weight, term.x, sum.x), fmaf(weight, term.y, sum.y), fmaf(weight, term.z, sum.z),
-             fmaf(weight, term.w, sum.w)};
-    }
+  ANYATTN_DEVICE static float4 team_sum(const Teams& teams, float4 sum) {
     return {team_sum(teams, sum.x), team_sum(teams, sum.y), team_sum(teams, sum.z), team_sum(teams, sum.w)};
+  }
+
+  ANYATTN_DEVICE static void add(float4& sum, float weight, const float4& term) {
+    sum = {fmaf(weight, term.x, sum.x), fmaf(weight, term.y, sum.y), fmaf(weight, term.z, sum.z),
+           fmaf(weight, term.w, sum.w)};
   }
 };
 
@@ -94,13 +88,21 @@ struct SumParts : CombineParts {
                                lane.head * parts.from.head + lane.row * parts.from.row;
     ptx::wait_for_earlier_kernels();
     if (blockIdx.x * kWarps * teams.in_warp >= teams.count) return;
-    const float4 sum = weighted_sum(first, parts.part_stride, parts.count, teams, lane, [](int) { return 1.0F; });
+    float4 sum{};
+#pragma unroll 4
+    for (int part = lane.first_part; part < parts.count; part += lane.part_step)
+      add(sum, 1, __ldcs(reinterpret_cast<const float4*>(first + part * parts.part_stride + lane.column)));
+    sum = team_sum(teams, sum);
     if (lane.leads) lane.write(parts, sum);
   }
 };
 
 // Each part is a normalised O, which counts by its share of the row's sum.
 struct CombineSplits : CombineParts {
+  static constexpr int kBlocksPerSm = 3;
+  static constexpr int kAtOnce =
+      8;  // A lane loads so many parts together, since waits for memory take most of the time.
+
   ANYATTN_DEVICE static void run(const Combining& parts, const Teams& teams, const Matrix& states, const Strided& lse,
                                  const WorkList& list) {
     if (list.split_rows == nullptr) {
@@ -109,16 +111,20 @@ struct CombineSplits : CombineParts {
       ptx::wait_for_earlier_kernels();
       return combine(parts, teams, states, lse, lane, first_part, parts.count);
     }
-    // The split rows stand in for the batch.
+    // The split rows stand in for the batch. A block reads its first before it knows how many there are.
+    unsigned block = blockIdx.x;
+    Lane lane(teams, block);
     ptx::wait_for_earlier_kernels();
-    Teams listed = teams;
-    listed.count = __ldca(list.split_row_count) * teams.heads.value * teams.vectors.value;
-    for (unsigned block = blockIdx.x; block * kWarps * teams.in_warp < listed.count; block += gridDim.x) {
-      Lane lane(listed, block);
-      const SplitRow row = list.split_rows[lane.batch_index];
+    SplitRow row = list.split_rows[lane.batch_index];
+    const int count = __ldca(list.split_row_count);
+    while (__any_sync(kWholeWarp, lane.batch_index < count)) {
+      const int row_parts = lane.batch_index < count ? row.parts : 0;
       lane.batch_index = row.batch_index;
       lane.row = row.row;
-      combine(parts, listed, states, lse, lane, row.first_part, row.parts);
+      combine(parts, teams, states, lse, lane, row.first_part, row_parts);
+      if ((block += gridDim.x) * kWarps * teams.in_warp >= teams.count) return;
+      lane = Lane(teams, block);
+      if (lane.batch_index < count) row = list.split_rows[lane.batch_index];
     }
   }
 
@@ -127,24 +133,42 @@ struct CombineSplits : CombineParts {
     const auto first_of = [&](const Matrix& matrix) {
       return static_cast<const float*>(matrix.data) + lane.head * matrix.head + first_part * matrix.row;
     };
-    const auto state_of = [&](int part) {
-      const float2 state = __ldca(reinterpret_cast<const float2*>(first_of(states)) + part);
-      return rules::SoftmaxState{state.x, state.y};
+    float max = -kInfinity, total = 0;
+    float4 sum{};
+    const auto move_max = [&](float new_max) {
+      const float factor = rules::rescale_factor(max, new_max);
+      max = new_max, total *= factor, sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
     };
-    float max = -kInfinity;
-#pragma unroll 4
-    for (int part = lane.first_part; part < count; part += lane.part_step) max = fmaxf(max, state_of(part).max);
+    for (int first = lane.first_part; first < count; first += kAtOnce * lane.part_step) {
+      float2 of_part[kAtOnce];  // These are the max and the sum.
+      float4 terms[kAtOnce];
+      float new_max = max;
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n) {
+        const int part = first + n * lane.part_step;
+        of_part[n] = {-kInfinity, 0}, terms[n] = {};
+        if (part >= count) continue;
+        of_part[n] = __ldca(reinterpret_cast<const float2*>(first_of(states)) + part);
+        terms[n] =
+            __ldcs(reinterpret_cast<const float4*>(first_of(parts.from) + part * parts.part_stride + lane.column));
+      }
+#pragma unroll
+      for (const float2& state : of_part) new_max = fmaxf(new_max, state.x);
+      move_max(new_max);
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n) {
+        const float weight = of_part[n].y * rules::rescale_factor(of_part[n].x, max);
+        total += weight;
+        add(sum, weight, terms[n]);
+      }
+    }
+    float team_max = max;
     for (int distance = teams.in_warp; distance < 32; distance *= 2)
-      max = fmaxf(max, __shfl_xor_sync(kWholeWarp, max, distance));
-    float total = 0;
-    const float4 sum = weighted_sum(first_of(parts.from), parts.part_stride, count, teams, lane, [&](int part) {
-      const rules::SoftmaxState state = state_of(part);
-      const float weight = state.sum * rules::rescale_factor(state.max, max);
-      total += weight;
-      return weight;
-    });
+      team_max = fmaxf(team_max, __shfl_xor_sync(kWholeWarp, team_max, distance));
+    move_max(team_max);
     total = team_sum(teams, total);
-    if (!lane.leads) return;
+    sum = team_sum(teams, sum);
+    if (!lane.leads || count == 0) return;
     const float factor = total == 0 ? 0 : ptx::reciprocal(total);
     lane.write(parts, {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor});
     if (lse.data != nullptr && lane.column == 0)
@@ -152,7 +176,7 @@ struct CombineSplits : CombineParts {
   }
 };
 
-Teams teams_for(const Combining& parts) {
+Teams teams_for(const Combining& parts, int at_once) {
   constexpr int64_t kEnoughLanes = 1 << 17;
   const core::Axes& extent = parts.extent;
   const int64_t vectors = divide_up(extent.column, 4);
@@ -161,7 +185,7 @@ Teams teams_for(const Combining& parts) {
     throw core::Error(ANYATTN_UNSUPPORTED, "the problem's partial results have 2^33 elements or more");
   // Two teams side by side read a whole sector of 32 bytes.
   int lanes = 1;
-  while (lanes < 16 && 4 * lanes < parts.count && count * lanes < kEnoughLanes) lanes *= 2;
+  while (lanes < 16 && at_once * lanes < parts.count && count * lanes < kEnoughLanes) lanes *= 2;
   return {static_cast<unsigned>(count), 32 / lanes, make_divisor(vectors), make_divisor(extent.row),
           make_divisor(extent.head)};
 }
@@ -176,7 +200,7 @@ void sum_parts(std::span<const Combining> all, Stream stream) {
   SumParts::Sums sums{};
   Grid grid{0, static_cast<int>(all.size())};
   for (size_t index = 0; index < all.size(); ++index) {
-    sums.at(index) = {all[index], teams_for(all[index])};
+    sums.at(index) = {all[index], teams_for(all[index], 4)};
     grid.blocks = std::max(grid.blocks, block_count(sums[index].teams));
   }
   if (!all.empty()) launch(entry_point_of<SumParts>(), grid, stream, sums);
@@ -184,10 +208,10 @@ void sum_parts(std::span<const Combining> all, Stream stream) {
 
 void combine_splits(const Combining& parts, const Matrix& states, const Strided& lse, const WorkList& list,
                     int64_t most_rows, Stream stream) {
-  constexpr int64_t kMostListedBlocks = 512;
+  constexpr int64_t kMostListedBlocks = 384;
   Combining all = parts;
   if (most_rows > 0) all.extent = {most_rows, parts.extent.head, 1, parts.extent.column};
-  const Teams teams = teams_for(all);
+  const Teams teams = teams_for(all, CombineSplits::kAtOnce);
   const int64_t blocks = most_rows > 0 ? std::min(block_count(teams), kMostListedBlocks) : block_count(teams);
   launch(entry_point_of<CombineSplits>(), {blocks}, stream, parts, teams, states, lse, list);
 }

@@ -47,7 +47,7 @@ struct MakeWorkList : DependentLaunch {
     Demand demand{};
     for (int index = threadIdx.x - gap; index < end; index += kThreads) {
       const Sequence sequence = sequence_at(index);
-      const float keys = keys_of(sequence, list);
+      const float keys = keys_of_longest_tile(sequence, list.tile_size.value);
       const float tiles = keys > 0 ? tiles_of(sequence, list) : 0;
       demand = {demand.tiles + tiles, demand.keys + tiles * keys, fmaxf(demand.longest, keys)};
     }
@@ -57,7 +57,7 @@ struct MakeWorkList : DependentLaunch {
     Counts done{};
     for (int first = -gap; first < end; first += kThreads) {
       const Sequence sequence = sequence_at(first + threadIdx.x);
-      const int splits = max(keys_of(sequence, list) - 1, 0) / split_size + 1;
+      const int splits = max(keys_of_longest_tile(sequence, list.tile_size.value) - 1, 0) / split_size + 1;
       const int rows = splits > 1 ? sequence.q_span : 0;
       const Counts so_far = running_sum({tiles_of(sequence, list) * splits, rows, rows * splits});
       planned[threadIdx.x] = {sequence, make_divisor(splits), done + so_far};
@@ -71,16 +71,6 @@ struct MakeWorkList : DependentLaunch {
 
   ANYATTN_DEVICE static int tiles_of(const Sequence& sequence, const WorkList& list) {
     return divide(sequence.q_span + list.tile_size.value - 1, list.tile_size).quotient;
-  }
-
-  // Counts the keys of the sequence's first or last tile, whichever has more.
-  ANYATTN_DEVICE static int keys_of(const Sequence& sequence, const WorkList& list) {
-    const int size = list.tile_size.value;
-    const auto from = [&](int row) {
-      const rules::Range keys = rules::keys_of_any_row(sequence.band, {row, row + size});
-      return max(keys.hi - keys.lo, 0);
-    };
-    return max(from(0), from(max(sequence.band.rows - size, 0)));
   }
 
   ANYATTN_DEVICE static Demand of_block(const Demand& own) {

@@ -117,6 +117,11 @@ ANYATTN_DEVICE void store_vector(void* to, const uint32_t (&words)[4], bool want
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(int{wanted}));
 }
 
+ANYATTN_DEVICE void store_float(float* to, float value, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(to), "f"(value),
+               "r"(int{wanted}));
+}
+
 ANYATTN_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

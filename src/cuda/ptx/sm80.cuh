@@ -21,6 +21,27 @@ ANYATTN_DEVICE void cp_async_word(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// Copies 4, 8 or 16 bytes, of which only 16 can go past the L1 cache. The L2 cache fetches the aligned kPrefetch bytes
+// around them, if that is 128 or 256.
+template <int kBytes, bool kThroughL1, int kPrefetch>
+ANYATTN_DEVICE void cp_async_whole(uint32_t to, const void* from) {
+#define ANYATTN_CP_ASYNC(prefetch)                                                                         \
+  if constexpr (kThroughL1 || kBytes < 16) {                                                               \
+    asm volatile("cp.async.ca.shared.global" prefetch " [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes) \
+                 : "memory");                                                                              \
+  } else {                                                                                                 \
+    asm volatile("cp.async.cg.shared.global" prefetch " [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory"); \
+  }
+  if constexpr (kPrefetch == 256) {
+    ANYATTN_CP_ASYNC(".L2::256B")
+  } else if constexpr (kPrefetch == 128) {
+    ANYATTN_CP_ASYNC(".L2::128B")
+  } else {
+    ANYATTN_CP_ASYNC("")
+  }
+#undef ANYATTN_CP_ASYNC
+}
+
 ANYATTN_DEVICE void store_shared(uint32_t to, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word));
 }
@@ -50,6 +71,12 @@ ANYATTN_DEVICE void ldmatrix_transposed(uint32_t (&to)[4], uint32_t row_address)
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(row_address));
+}
+
+// Transposes an 8 x 8 matrix of 16-bit elements, of which each lane holds a pair.
+ANYATTN_DEVICE uint32_t movmatrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // Computes c (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). For F32 the tensor cores read only the upper 19 bits of

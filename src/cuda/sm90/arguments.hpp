@@ -29,7 +29,7 @@ inline constexpr int kLog2CoarseStep = 35;
 struct TensorMaps {
   CUtensorMap q, k, v, d_out;
   int page_piece;  // Where k and v are paged, their boxes have this many rows, and the row axis is one page.
-  bool gathers;    // TMA cannot load k and v, or not fast, so they have no maps and cp.async gathers their rows.
+  bool gathers;    // TMA cannot load k and v, or not fast, so cp.async gathers their rows.
 };
 
 // Makes the maps with boxes of the tiling's sizes. The map of an absent matrix stays blank.

@@ -75,17 +75,11 @@ struct Forward : DependentLaunch {
     const TensorMaps& maps = arguments.maps;
     const Divisor& tile_queries = arguments.scheduler.schedule.tile_size;
     Shared& shared = shared_storage<Shared>();
-    // TMA never fills Q's spare rows, whose scores have a say in how their warp sums the others'.
-    if (const int used = tile_queries.value * params.packed_heads.value; used < kQueries) {
-      for (auto& tile : shared.q) tile.zero_rows_from(used);
-      ptx::fence_async();
-    }
+    zero_spare_queries<Forward>(params, tile_queries, shared);
     const auto [warp, bad_offsets] = start_block(params, [&] {
       ptx::prefetch_tensor_map(&maps.q);
-      if (!maps.gathers) {
-        ptx::prefetch_tensor_map(&maps.k);
-        ptx::prefetch_tensor_map(&maps.v);
-      }
+      ptx::prefetch_tensor_map(&maps.k);
+      ptx::prefetch_tensor_map(&maps.v);
       shared.q_pipeline.init(4 * kConsumers);
       shared.k_pipeline.init(4 * kConsumers);
       shared.v_pipeline.init(4 * kConsumers);

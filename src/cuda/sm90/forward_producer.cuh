@@ -8,6 +8,17 @@
 
 namespace anyattn::cuda::sm90 {
 
+// TMA never fills Q's spare rows, whose scores have a say in how their warp sums the others'. The whole block calls
+// this.
+template <class Body>
+ANYATTN_DEVICE void zero_spare_queries(const Params& params, const Divisor& tile_queries,
+                                       typename Body::Shared& shared) {
+  const int used = tile_queries.value * params.packed_heads.value;
+  if (__builtin_expect(used >= Body::kQueries, 1)) return;
+  for (auto& tile : shared.q) tile.zero_rows_from(used);
+  ptx::fence_async();
+}
+
 template <class Body>
 struct ProducerOfQueries {
   const Params& params;
@@ -182,7 +193,7 @@ ANYATTN_DEVICE int64_t produce_for_forward(const Params& params, const KernelArg
                                            typename Body::Shared& shared, int warp) {
   const ProducerOfQueries<Body> queries{params, arguments.maps, shared, arguments.scheduler};
   if constexpr (Body::kMayHavePieces) {
-    if (is_paged(params) || arguments.maps.gathers) {
+    if (__builtin_expect(is_paged(params) | arguments.maps.gathers, 0)) {
       if (warp != kProducerWarp && warp != kValueWarp) return -1;
       const int64_t count = ProducerOfPieces<Body>{queries, warp == kValueWarp}.run();
       return warp == kValueWarp ? count : -1;

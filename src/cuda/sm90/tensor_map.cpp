@@ -56,9 +56,11 @@ TensorMaps make_tensor_maps(const Params& params, const Tiling& tiling, bool pac
   };
   const int head_dim = stored(params.head_dim);
   const int value_dim = stored(params.value_dim);
-  return {make_map(params.q, params.q_len, head_dim, tiling.block_q / packed, packs_heads ? packed : 0),
-          make_map(gathers ? Matrix{} : params.k, keys, head_dim, key_box),
-          make_map(gathers ? Matrix{} : params.v, keys, value_dim, key_box),
+  const CUtensorMap q = make_map(params.q, params.q_len, head_dim, tiling.block_q / packed, packs_heads ? packed : 0);
+  // Kernels prefetch the maps of k and v before they look whether they need them, so those must be valid.
+  return {q,
+          gathers ? q : make_map(params.k, keys, head_dim, key_box),
+          gathers ? q : make_map(params.v, keys, value_dim, key_box),
           make_map(params.d_out, params.q_len, value_dim, tiling.block_q),
           key_box,
           gathers};

@@ -29,6 +29,13 @@ ANYATTN_DEVICE rules::SoftmaxResult finish_softmax(const Params& params, const r
           merged.state.max + rules::log(sum)};
 }
 
+// This stands in for the online softmax where other warps have run it.
+struct FinalStates {
+  SoftmaxState of_row[2];
+
+  ANYATTN_DEVICE SoftmaxState state(int r, bool used) const { return used ? of_row[r] : SoftmaxState{{-kInfinity, 0}}; }
+};
+
 // Writes O to `columns`, with lse if they begin at 0. The lane's row r is the QueryRow row_of(work, r), and has
 // softmax.state(r). The sink counts in the first split.
 template <class T, class Softmax, class Tile, class RowOf>
@@ -60,22 +67,19 @@ ANYATTN_DEVICE void finish_forward(const Softmax& softmax, Tile& o, const Params
     row = {pick(rows[r].query, row.query), pick(rows[r].head, row.head)};
     own = {pick(merged[r].state.max, own.max), pick(merged[r].state.sum, own.sum)};
   }
-  const bool is_part = params.has_splits && work.splits.value > 1;
+  const bool is_part = params.has_splits & __any_sync(kWholeWarp, work.splits.value > 1);
   const auto part_of = [&](const Matrix& parts, QueryRow of) {
     return static_cast<float*>(parts.data) + of.head * parts.head +
            (work.first_part + of.query * int64_t{work.splits.value}) * parts.row;
   };
-  if (columns.lo == 0 && lane_index() % 4 < kLaneRows && row.query < sequence.q_span) {
-    if (is_part) {
-      *reinterpret_cast<float2*>(part_of(params.partial_states, row)) = {own.max, own.sum};
-    } else if (params.lse.data != nullptr) {
-      element<float>(params.lse, sequence.batch_index, row.head, sequence.q_begin + row.query) =
-          finish_softmax(params, {own}).lse;
-    }
-  }
+  const bool writes_row = columns.lo == 0 && lane_index() % 4 < kLaneRows && row.query < sequence.q_span;
+  ptx::store_float(&element<float>(params.lse, sequence.batch_index, row.head, sequence.q_begin + row.query),
+                   finish_softmax(params, {own}).lse, writes_row & !is_part & (params.lse.data != nullptr));
 
   o.scale_rows(factors);
   with_result_type<T>(params.f32_results || is_part, [&]<class Element>(Element) {
+    if (kIsF32<Element> && is_part && writes_row)
+      *reinterpret_cast<float2*>(part_of(params.partial_states, row)) = {own.max, own.sum};
     store_each_row(o, [&](int r) {
       Rows<Element> to =
           query_rows<Element>(params.out, sequence, rows[r].head, columns.hi).from(rows[r].query, columns.lo);

@@ -22,19 +22,19 @@ ANYATTN_DEVICE Storage& shared_storage() {
 ANYATTN_DEVICE int lane_row() { return lane_index() / 4; }
 ANYATTN_DEVICE int lane_column() { return lane_index() % 4 * 2; }
 
-// These two reduce over aligned groups of kLanes lanes.
-template <int kLanes>
+// These two reduce over every kStep-th of aligned groups of kLanes lanes.
+template <int kLanes, int kStep = 1>
 ANYATTN_DEVICE float lanes_max(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2)
+  for (int distance = kStep; distance < kLanes; distance *= 2)
     value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, distance));
   return value;
 }
 
-template <int kLanes>
+template <int kLanes, int kStep = 1>
 ANYATTN_DEVICE float lanes_sum(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
+  for (int distance = kStep; distance < kLanes; distance *= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
   return value;
 }
 

@@ -35,8 +35,7 @@ ANYATTN_DEVICE FoundKey find_nearest_key(const Params& params, const Sequence& s
 }
 
 // This goes through a work tile's keys. With key_indices the work tile has one query, and the tiles lie along its list.
-// A kernel without kHasOperands knows neither those nor masks, and finds the nearest key in use where there is none.
-template <int kKeys, bool kHasOperands = true>
+template <int kKeys>
 class KeyFinder {
  public:
   ANYATTN_DEVICE KeyFinder(const Params& params, const KeyIndices& indices, const WorkTile& work, int queries)
@@ -44,19 +43,18 @@ class KeyFinder {
     tiles_.keep_split(work.split, warp_uniform(work.splits.value));
   }
 
-  ANYATTN_DEVICE bool is_listed() const { return kHasOperands && indices_.count >= 0; }
+  ANYATTN_DEVICE bool is_listed() const { return indices_.count >= 0; }
 
   // Without a tile mask, every tile counts as masked.
   ANYATTN_DEVICE VisibleTile next() {
     VisibleTile tile = tiles_.next(params_, work_.sequence, work_.head);
-    tile.masked |= kHasOperands && params_.mask.data != nullptr && params_.tile_mask.data == nullptr;
+    tile.masked |= params_.mask.data != nullptr && params_.tile_mask.data == nullptr;
     return tile;
   }
 
   ANYATTN_DEVICE FoundKey find(VisibleTile tile, int index) const {
     const Sequence& sequence = work_.sequence;
     rules::Range usable{rules::first_key_in_use(sequence.band), sequence.band.keys};
-    if (!kHasOperands) return find_nearest_key(params_, sequence, usable, tile.first + index);
     int key = tile ? tile.first + index : -1;
     if (is_listed()) {
       usable = rules::keys_of_row(sequence.band, work_.first);
@@ -80,7 +78,7 @@ class KeyFinder {
   const Params& params_;
   const KeyIndices& indices_;
   const WorkTile& work_;
-  TileIterator<Side::keys, kKeys, kHasOperands> tiles_;
+  TileIterator<Side::keys, kKeys, true> tiles_;
 };
 
 }  // namespace anyattn::cuda

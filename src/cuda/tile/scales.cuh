@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/tile/scheduler.cuh"
+#include "rules/score.h"
 
 namespace anyattn::cuda {
 
@@ -19,6 +20,17 @@ ANYATTN_DEVICE float scale_of_products(const Params& params, const Scales& scale
 
 ANYATTN_DEVICE float scale_of_values(const Params& params, const Scales& scales, const WorkTile& work) {
   return scale_of(params, scales.v, work) * scales.v_number;
+}
+
+// Turns Q K^T into scores, up to the softcap. A row's products count `scales` times.
+template <class T, class Tile>
+ANYATTN_DEVICE void scale_scores(Tile& s, const Params& params, const float (&scales)[Tile::kLaneRows]) {
+  const float factor = params.softcap != 0 ? params.softcap_factor : params.scale;
+  s.each([&](float& score, int r, int) { score = __fmul_rn(score, scales[r] * factor); });
+  if (__builtin_expect(params.softcap == 0, 1)) return;
+  s.each([&](float& score, int, int) {
+    score = rules::softcapped(kIsF32<T> ? tanhf(score) : ptx::coarse_tanh(score), params.softcap);
+  });
 }
 
 }  // namespace anyattn::cuda

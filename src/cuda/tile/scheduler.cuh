@@ -93,6 +93,15 @@ ANYATTN_DEVICE WorkTile find_work_tile(const Params& params, const Schedule& sch
   return find_work_tile<kSide, kMayBeListed>(params, schedule, blockIdx.x, !is_listed && has_bad_offsets(params));
 }
 
+// Counts the keys of the sequence's first or last tile of `size` queries, whichever has more.
+ANYATTN_DEVICE int keys_of_longest_tile(const Sequence& sequence, int size) {
+  const auto from = [&](int row) {
+    const rules::Range keys = rules::keys_of_any_row(sequence.band, {row, row + size});
+    return max(keys.hi - keys.lo, 0);
+  };
+  return max(from(0), from(max(sequence.band.rows - size, 0)));
+}
+
 // Looks for bad pages where no earlier kernel has. The splits of a work tile share the search, and so do `count`
 // threads of each, of which this is the `index`th. One split's NaN reaches the whole row.
 ANYATTN_DEVICE bool finds_bad_page(const Params& params, const WorkTile& work, int index, int count) {

@@ -11,10 +11,11 @@ ANYATTN_DEVICE float finite_or_zero(float value) { return value == -kInfinity ? 
 // The alignment lets split-KV move a state in one load or store.
 struct alignas(8) SoftmaxState : rules::SoftmaxState {};
 
-template <int kRows>
+// The lanes of a quad share a row of S. With kTransposed the GEMM has made S^T, and every fourth lane shares one.
+template <int kRows, bool kTransposed = false>
 class OnlineSoftmax {
  public:
-  static constexpr int kLaneRows = kRows / 8;
+  static constexpr int kLaneRows = kRows / (kTransposed ? 4 : 8);
 
   // A score times `unit` is in natural-log units.
   ANYATTN_DEVICE explicit OnlineSoftmax(float unit) : unit_(unit) {
@@ -83,10 +84,11 @@ class OnlineSoftmax {
 
   // The whole warp calls this. A row that is not `used` has seen nothing.
   ANYATTN_DEVICE SoftmaxState state(int r, bool used = true) const {
-    return {used ? __fmul_rn(running_max_[r], unit_) : -kInfinity, lanes_sum<4>(used ? sum_[r] : 0)};
+    return {used ? __fmul_rn(running_max_[r], unit_) : -kInfinity, lanes_sum<kLanes, kLaneStep>(used ? sum_[r] : 0)};
   }
 
  private:
+  static constexpr int kLanes = kTransposed ? 32 : 4, kLaneStep = kTransposed ? 4 : 1;
   // A row's running max moves only once the true one has outgrown it by a factor of 2^8, so most tiles rescale nothing.
   static constexpr float kHeadroom = 8;
   // Above this, score * factor - shift no longer cancels well enough in one fused step.
@@ -115,7 +117,7 @@ class OnlineSoftmax {
     bool huge = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const float maximum = lanes_max<4>(highest[r]);
+      const float maximum = lanes_max<kLanes, kLaneStep>(highest[r]);
       const float growth = (maximum - running_max_[r]) * factor;
       corrections[r] = growth > kHeadroom ? ptx::exp2(-growth) : 1;
       sum_[r] *= corrections[r];
