@@ -204,6 +204,11 @@ typedef struct anyattn_launch {
    * Any answer but 0 ends the run with ANYATTN_INTERRUPTED. It may call the library, and must not throw. */
   int32_t (*should_stop)(void* context);
   void* stop_context;
+  /* This lends the caller's team of threads to a run of attention on the CPU, in place of the pool. It calls
+   * work(argument) on each of them, the calling thread included, and returns when all have returned, as an OpenMP
+   * parallel region does. They may be any number, and need not run at once. A small run does not call it. */
+  void (*run_team)(void* context, void (*work)(void* argument), void* argument);
+  void* team_context;
 } anyattn_launch;
 
 /* Plans and runs in one step, taking scratch memory from the device unless `launch` brings enough. */

@@ -117,6 +117,8 @@ struct Launch {
   int32_t thread_count = 0;
   int32_t (*should_stop)(void* context) = nullptr;
   void* stop_context = nullptr;
+  void (*run_team)(void* context, void (*work)(void* argument), void* argument) = nullptr;
+  void* team_context = nullptr;
 
   [[nodiscard]] anyattn_launch c() const {
     return {.size = sizeof(anyattn_launch),
@@ -127,7 +129,9 @@ struct Launch {
             .thread_index = thread_index,
             .thread_count = thread_count,
             .should_stop = should_stop,
-            .stop_context = stop_context};
+            .stop_context = stop_context,
+            .run_team = run_team,
+            .team_context = team_context};
   }
 };
 

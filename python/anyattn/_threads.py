@@ -1,4 +1,4 @@
-"""Decides how many threads work on the CPU."""
+"""Decides which threads work on the CPU, and how many."""
 
 import os
 import sys
@@ -10,19 +10,20 @@ _followed: int | None = None  # The pool was last sized from this thread count o
 
 
 def set_num_threads(n: int) -> None:
-    """Sets how many threads work on the CPU.
+    """Has n threads of anyattn's own work on the CPU.
 
-    0 restores the default. That follows torch.set_num_threads and OMP_NUM_THREADS, and is otherwise the number of CPUs
-    that affinity and the cgroup quota allow.
+    0 restores the default. That is PyTorch's threads once it is imported. Otherwise it follows OMP_NUM_THREADS, or else
+    is the number of CPUs that affinity and the cgroup quota allow.
     """
     global _is_chosen  # noqa: PLW0603
     _native.set_num_threads(n)
+    _native.borrow_openmp(None)
     _is_chosen = n != 0
     _forget_pytorch()
 
 
 def follow_pytorch() -> None:
-    """Sizes the pool as PyTorch's is sized. PyTorch announces no change, so every call on the host asks."""
+    """Takes PyTorch's threads, or their count. PyTorch announces no change, so every call on the host asks."""
     global _followed  # noqa: PLW0603
     get_count = getattr(sys.modules.get("torch"), "get_num_threads", None)
     if _is_chosen or get_count is None or (count := get_count()) == _followed:
@@ -32,6 +33,9 @@ def follow_pytorch() -> None:
     # PyTorch's own default ignores a cgroup's quota, so it may only lower ours. With the variable it has no default.
     if count < _native.num_threads() or os.environ.get("OMP_NUM_THREADS"):
         _native.set_num_threads(count)
+    # PyTorch's threads spin after each of its operations, and would keep the cores from the pool's.
+    extension = sys.modules["torch"]._C
+    _native.borrow_openmp(extension.__file__ if extension.has_openmp and count == _native.num_threads() else None)
 
 
 def _forget_pytorch() -> None:

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "array.hpp"
+#include "openmp.hpp"
 #include "passes.hpp"
 #include "plans.hpp"
 #include "shortcut.hpp"
@@ -79,6 +80,7 @@ void define(nb::module_& module) {
   module.def("version", &version);
   module.def("set_num_threads", &set_num_threads, arg("n"));
   module.def("num_threads", &num_threads);
+  module.def("borrow_openmp", &borrow_openmp, arg("library").none());
   module.def("empty_beside", &empty_beside, arg("like"), arg("shape"), arg("f32"));
   module.def("attend", &attend, arg("backward"), arg("options"), arg("tuning").none(), arg("inputs"), arg("on_host"),
              arg("outputs"), arg("exchange").none(), arg("stream").none(), arg("allocate").none());

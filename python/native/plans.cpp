@@ -69,6 +69,8 @@ std::string key_of(Place place, int32_t pass, anyattn_options options, const any
 
 KeptPlan new_plan(Place place, int32_t pass, anyattn_options options, const anyattn_operands& operands, uint64_t runs) {
   options.expected_runs = runs;
+  // A plan that names its count does not start the pool, which PyTorch's threads may make needless.
+  if (place.is_host() && options.threads == 0) options.threads = anyattn_num_threads();
   anyattn_plan* created = nullptr;
   check(anyattn_plan_create(Device::open(place.name()).c(), pass, &options, &operands, &created));
   KeptPlan kept{.plan = {created, anyattn_plan_destroy}};

@@ -5,6 +5,8 @@
 #include <chrono>
 #include <thread>
 
+#include "openmp.hpp"
+
 namespace anyattn::python {
 namespace {
 
@@ -38,6 +40,7 @@ anyattn_launch Unlocked::launch(std::optional<uintptr_t> stream) {
     launch.should_stop = run_signal_handlers;
     launch.stop_context = this;
   }
+  lend_openmp_team(launch);
   return launch.c();
 }
 

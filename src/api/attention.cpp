@@ -49,7 +49,9 @@ anyattn_status anyattn_run(anyattn_device* device, int32_t pass, const anyattn_o
     const anyattn_launch where = current_form(launch, "launch");
     anyattn_options settings = checked_options(options);
     settings.expected_runs = 1;
-    if (settings.threads == 0) settings.threads = std::max(where.thread_count, 0);
+    // A plan that names its count does not start the pool.
+    const int32_t callers_threads = where.run_team == nullptr ? where.thread_count : anyattn_num_threads();
+    if (settings.threads == 0) settings.threads = std::max(callers_threads, 0);
     const core::Plan plan(required(device, "device").device, checked_pass(pass), settings, tensors);
     plan.run_with_scratch(tensors, where);
   });

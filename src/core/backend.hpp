@@ -17,12 +17,19 @@ namespace anyattn::core {
 // This is the caller's way to end a long run early. A device whose runs return without waiting has no use for it.
 using StopRequest = std::function<bool()>;
 
+// These are the caller's threads, which a run on the CPU may borrow. anyattn_launch describes the function.
+struct Team {
+  void (*run)(void* context, void (*work)(void* argument), void* argument) = nullptr;
+  void* context = nullptr;
+};
+
 struct Launch {
   void* stream = nullptr;
   Buffer workspace;  // It is aligned to kVectorBytes, and may hold anything.
   int thread_index = 0;
   int thread_count = 0;  // With 0, the device's own threads do the work.
   StopRequest stop = nullptr;
+  Team team{};
 };
 
 // An Executable is a kernel prepared for one problem. No run affects another, so threads may share it.

@@ -124,7 +124,11 @@ Launch Plan::checked_launch(const anyattn_launch& launch) const {
     refuse("thread_index is {}, but must be from 0 to below thread_count, {}", launch.thread_index,
            launch.thread_count);
   }
+  if (launch.thread_count != 0 && launch.run_team != nullptr) {
+    refuse("thread_count is {}, but run_team is given too", launch.thread_count);
+  }
   Launch checked{launch.stream, workspace, launch.thread_index, launch.thread_count};
+  checked.team = {launch.run_team, launch.team_context};
   if (const auto ask = launch.should_stop) {
     checked.stop = [ask, context = launch.stop_context]() noexcept { return ask(context) != 0; };
   }

@@ -26,9 +26,9 @@ class KernelModes {
   FloatMode float_mode_;
 };
 
-// Runs a pass on the pool or on the caller's threads. The workspace begins with a part that all threads share, which
-// the constructor of a Shared lays out. Each thread then has its own scratch, which the constructor of a Worker lays
-// out.
+// Runs a pass on the pool, on a team, or as one of the caller's shares. The workspace begins with a part that all
+// threads share, which the constructor of a Shared lays out. Each thread then has its own scratch, which the
+// constructor of a Worker lays out.
 template <class Worker, class Shared>
 class Executable final : public core::Executable {
  public:
@@ -63,7 +63,8 @@ class Executable final : public core::Executable {
     if (launch.thread_count > 0) {
       run_statically(call, workspace, launch.thread_index, std::min(launch.thread_count, call.threads), stop);
     } else {
-      run_dynamically(call, workspace, std::min(num_threads(), call.threads), stop);
+      const int threads = launch.team.run == nullptr ? std::min(num_threads(), call.threads) : call.threads;
+      run_dynamically(call, workspace, threads, launch.team, stop);
     }
   }
 
@@ -81,7 +82,8 @@ class Executable final : public core::Executable {
     run_on_pool(1, std::cref(job), stop);
   }
 
-  void run_dynamically(const Call& call, std::byte* workspace, int threads, const core::StopRequest& stop) const {
+  void run_dynamically(const Call& call, std::byte* workspace, int threads, const core::Team& team,
+                       const core::StopRequest& stop) const {
     Arena shared(workspace);
     Shared(call, shared).reset();
     alignas(kCacheLineBytes) std::atomic<int64_t> tickets = 0;
@@ -91,7 +93,11 @@ class Executable final : public core::Executable {
       Scheduler scheduler(threads, tickets);
       work(call, workspace, thread, scheduler);
     };
-    run_on_pool(threads, std::cref(job), stop);
+    if (team.run != nullptr && threads > 1) {
+      run_on_team(team, threads, std::cref(job), stop);
+    } else {
+      run_on_pool(threads, std::cref(job), stop);
+    }
   }
 
   void work(const Call& call, std::byte* workspace, int thread, Scheduler& scheduler) const {

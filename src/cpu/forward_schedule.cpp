@@ -19,7 +19,7 @@ class ForwardWorker {
         softmax_(scratch.softmax(call.block_q, call.problem)) {}
 
   void run() {
-    // Only the pool can count finished splits, since nothing runs before the caller's threads to reset the counts.
+    // A static schedule cannot count finished splits, since nothing runs before its shares to reset the counts.
     const bool may_split = scheduler_.is_dynamic() && scheduler_.threads() > 1 && split_kv_.capacity() > 0;
     double total = 0;
     if (may_split) for_each_task([&](const ForwardTask& task) { total += cost_of(task); });

@@ -165,7 +165,7 @@ struct Assignment {
 
 thread_local Assignment assignment;
 
-// A Run is one call of run_on_pool.
+// A Run is one call of run_on_pool or run_on_team.
 class Run {
  public:
   Run(int threads, const Job& job, const core::StopRequest& stop) : threads_(threads), job_(job), stop_(stop) {}
@@ -174,13 +174,18 @@ class Run {
     recruit();
     work(0);
     if (pool_ != nullptr) {
-      pool_->dismiss([&] {
-        ask_when_due();
-        return pool_ == &Pool::instance();
-      });
+      pool_->dismiss([&] { return keeps_waiting(); });
       pool_->give_back();
     }
-    if (is_stopped_) throw Error(ANYATTN_INTERRUPTED, "the call was interrupted, so its outputs are incomplete");
+    report_stop();
+  }
+
+  void lead(const core::Team& team) {
+    pool_ = &Pool::instance();  // It is not taken. Holding it keeps recruit() from doing so, and shows a fork.
+    leader_ = std::this_thread::get_id();
+    team.run(team.context, [](void* run) noexcept { static_cast<Run*>(run)->join_team(); }, this);
+    if (!has_led_) work(0);
+    report_stop();
   }
 
   void checkpoint(int thread) {
@@ -205,6 +210,27 @@ class Run {
     assignment = outer;
   }
 
+  // The leader waits here and not in the team's own barrier, where it could not ask whether to stop.
+  void join_team() {
+    if (std::this_thread::get_id() != leader_) {
+      ++working_;
+      if (const int thread = ++arrivals_; thread < threads_) work(thread);
+      --working_;
+    } else if (!std::exchange(has_led_, true)) {
+      work(0);
+      wait_until([&] { return working_ == 0 || !keeps_waiting(); });
+    }
+  }
+
+  bool keeps_waiting() {
+    ask_when_due();
+    return pool_ == &Pool::instance();
+  }
+
+  void report_stop() const {
+    if (is_stopped_) throw Error(ANYATTN_INTERRUPTED, "the call was interrupted, so its outputs are incomplete");
+  }
+
   void recruit() {
     if (threads_ <= 1 || pool_ != nullptr || !Pool::instance().try_take()) return;
     pool_ = &Pool::instance();
@@ -226,8 +252,14 @@ class Run {
   const core::StopRequest& stop_;
   std::atomic<bool> is_stopped_ = false;
 
+  // These serve a team. The counts leave out its leader.
+  std::thread::id leader_;
+  std::atomic<int> arrivals_ = 0;
+  std::atomic<int> working_ = 0;
+
   // Only the caller's thread uses these.
   alignas(kCacheLineBytes) Pool* pool_ = nullptr;
+  bool has_led_ = false;
   unsigned checkpoints_ = 0;
   std::optional<std::chrono::steady_clock::time_point> next_question_;
 };
@@ -235,6 +267,10 @@ class Run {
 }  // namespace
 
 void run_on_pool(int threads, const Job& job, const core::StopRequest& stop) { Run(threads, job, stop).lead(); }
+
+void run_on_team(const core::Team& team, int threads, const Job& job, const core::StopRequest& stop) {
+  Run(threads, job, stop).lead(team);
+}
 
 void checkpoint() {
   if (const auto [run, thread] = assignment; run != nullptr) run->checkpoint(thread);

@@ -1,4 +1,4 @@
-// The process has one pool of threads.
+// The process has one pool of threads. A job runs on it, or on a team that the caller lends.
 #pragma once
 
 #include <functional>
@@ -20,6 +20,9 @@ using Job = std::function<void(int thread)>;
 // A job that runs for long asks `stop` on this thread, ten times a second. If it says so, every thread leaves the job
 // at its next checkpoint, and this throws ANYATTN_INTERRUPTED.
 void run_on_pool(int threads, const Job& job, const core::StopRequest& stop = {});
+
+// Does the same on the caller's team. This thread is number 0, and the others are numbered as they arrive.
+void run_on_team(const core::Team& team, int threads, const Job& job, const core::StopRequest& stop = {});
 
 // A job calls this at least every few milliseconds. It throws to leave a job that has been stopped.
 void checkpoint();

@@ -152,6 +152,8 @@ FIELD(launch, int32_t, thread_index, 40);
 FIELD(launch, int32_t, thread_count, 44);
 FIELD(launch, int32_t (*)(void*), should_stop, 48);
 FIELD(launch, void*, stop_context, 56);
+FIELD(launch, void (*)(void*, void (*)(void*), void*), run_team, 64);
+FIELD(launch, void*, team_context, 72);
 
 FIELD(plan_info, size_t, size, 0);
 FIELD(plan_info, const char*, kernel, 8);

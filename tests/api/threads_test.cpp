@@ -78,6 +78,61 @@ TEST(CallersThreads, NeedNoPlanOrWorkspace) {
   }
 }
 
+// The calling thread is the team's last member.
+struct Team {
+  [[nodiscard]] Launch lent(Launch launch) {
+    launch.team_context = this;
+    launch.run_team = [](void* context, void (*work)(void*), void* argument) {
+      Team& team = *static_cast<Team*>(context);
+      ++team.runs;
+      std::vector<std::jthread> others;
+      for (int member = 1; member < team.size; ++member) {
+        others.emplace_back(work, argument);
+        if (team.takes_turns) others.back().join();
+      }
+      work(argument);
+    };
+    return launch;
+  }
+
+  int size;
+  bool takes_turns = false;
+  int runs = 0;
+};
+
+TEST(CallersThreads, FormATeamOfAnySize) {
+  for (const testkit::Sizes& sizes : {kShapes[0], testkit::Sizes{1, 2, 1, 9000, 16, 1}}) {
+    const Problem problem(Device::open("cpu"), {.name = "", .sizes = sizes, .options = {.causal = true, .threads = 3}});
+    for (const Pass pass : {Pass::forward, Pass::backward}) {
+      const Plan plan = problem.plan(pass);
+      const Workspace workspace(problem.device, plan);
+      for (Team team : {Team{1}, Team{2}, Team{3}, Team{7}, Team{3, true}}) {
+        problem.clear(pass);
+        plan.run(problem.operands, team.lent(workspace.launch()));
+        EXPECT_EQ(problem.faults(pass), "") << team.size << " threads";
+        EXPECT_EQ(team.runs, 1);
+      }
+    }
+  }
+}
+
+TEST(CallersThreads, AreNotGatheredForASmallCall) {
+  const Problem problem(Device::open("cpu"), {.name = "", .sizes = {1, 1, 4}, .options = {.threads = 3}});
+  const Plan plan = problem.plan(Pass::forward);
+  Team team{3};
+  plan.run(problem.operands, team.lent(Workspace(problem.device, plan).launch()));
+  EXPECT_EQ(problem.faults(Pass::forward), "");
+  EXPECT_EQ(team.runs, 0);
+}
+
+TEST(CallersThreads, AreEitherATeamOrShares) {
+  const Problem problem(Device::open("cpu"), {.name = "", .sizes = {1, 1, 4}});
+  Team team{2};
+  const Launch launch = team.lent({.thread_count = 2});
+  EXPECT_EQ(refusal([&] { Attention(problem.device).run(Pass::forward, problem.operands, launch); }),
+            "thread_count is 2, but run_team is given too");
+}
+
 TEST(ConcurrentCalls, ShareADeviceAndAPlan) {
   for (const Device& device : Device::all()) {
     const testkit::Sizes sizes{2, 2, 100, 130, 32};

@@ -119,6 +119,29 @@ TEST(Pool, StopsEndlessWorkWhetherTheCallerWorksOrWaits) {
   }
 }
 
+TEST(Team, StopsEndlessWorkWhetherTheCallerWorksOrWaits) {
+  const core::Team team{.run = [](void* /*context*/, void (*work)(void*), void* argument) {
+    const std::jthread first(work, argument);
+    const std::jthread second(work, argument);
+    work(argument);
+  }};
+  for (const bool caller_works : {true, false}) {
+    Questions questions;
+    std::atomic<int> arrived = 0;
+    const auto endless = [&](int thread) {
+      arrived += 1 << thread;
+      wait_until([&] {
+        checkpoint();
+        return thread == 0 && !caller_works && arrived == 0b111;
+      });
+    };
+    EXPECT_THROW(run_on_team(team, 3, endless, questions.request()), core::Error);
+    EXPECT_EQ(arrived, 0b111);
+    EXPECT_EQ(questions.count, 2);
+    EXPECT_EQ(questions.misplaced, 0);
+  }
+}
+
 #ifdef __linux__
 int cpus_of_this_thread() {
   cpu_set_t allowed{};

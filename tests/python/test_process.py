@@ -24,12 +24,12 @@ def endless(backward=False, **options):
     else:
         anyattn.attention(x[:, :, :4096], *[np.broadcast_to(np.float32(1), (1, 1, 2**30 - 1, 1))] * 2)
 """
+PROLOGUE = "import os, signal, sys, threading, time\nimport numpy as np\nimport anyattn\n" + ENDLESS
 
 
-def run_python(source, **variables):
+def run_python(source, prologue=PROLOGUE, **variables):
     """Threads are as on a machine of the process's own, unless `variables` say otherwise."""
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")} | variables
-    prologue = "import os, signal, sys, threading, time\nimport numpy as np\nimport anyattn\n" + ENDLESS
     command = [sys.executable, "-c", prologue + textwrap.dedent(source)]
     return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
 
@@ -85,7 +85,72 @@ def test_the_pool_follows_omp_num_threads_and_pytorch_until_it_is_set():
         anyattn.set_num_threads(0)
         print(threads_started())
     """
-    assert run_python(source, OMP_NUM_THREADS="1").split() == ["0", "1", "1", "0", "2"]
+    # The pool starts threads for a count of anyattn's, and OpenMP for one of PyTorch's.
+    assert run_python(source, OMP_NUM_THREADS="1").split() == ["0", "1", "2", "0", "3"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' times from /proc")
+def test_pytorchs_own_threads_do_the_work():
+    source = """
+        import torch
+
+        def ticks():
+            tasks = os.listdir("/proc/self/task")
+            return {task: int(open(f"/proc/self/task/{task}/stat").read().split()[13]) for task in tasks}
+
+        torch.set_num_threads(2)
+        q, k = torch.ones(1, 1, 1, 64), torch.ones(1, 1, 1, 64).expand(1, 1, 2**24, 64)
+        torch.ones(2**20).exp()
+        before = ticks()
+        anyattn.attention(q, k, k)  # Only split-KV can give a second thread any of this.
+        after = ticks()
+        print(after.keys() == before.keys(), sum(after[task] > before[task] for task in before))
+    """
+    variables = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
+    assert run_python(source, **variables).split() == ["True", "2"]
+
+
+@pytest.mark.parametrize("imports_first", [True, False])
+def test_a_child_of_a_parent_that_used_pytorchs_threads_computes(imports_first):
+    source = f"""
+        import os, signal, torch
+
+        x = torch.ones(2, 4, 256, 32)
+        torch.ones(2**20).exp()
+        if {imports_first}:
+            import anyattn
+            anyattn.attention(x, x, x)
+        if os.fork() == 0:
+            import anyattn
+            signal.alarm(100)
+            os._exit(0 if abs(anyattn.attention(x, x, x).numpy() - 1).max() < 1e-5 else 1)
+        print(os.wait()[1])
+    """
+    assert run_python(source, prologue="", OMP_NUM_THREADS="2") == "0\n"
+
+
+def test_a_signal_handler_may_fork_and_stop_a_call_on_pytorchs_threads():
+    source = """
+        import torch
+
+        def handle(*_):
+            if os.fork() == 0:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(100)
+            raise TimeoutError
+
+        parent, x = os.getpid(), np.ones((2, 4, 256, 32), np.float32)
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            endless()
+        except TimeoutError:
+            is_right = np.allclose(anyattn.attention(x, x, x), 1)
+        if os.getpid() != parent:
+            os._exit(0 if is_right else 1)
+        print(is_right, os.wait()[1])
+    """
+    assert run_python(source, OMP_NUM_THREADS="2").split() == ["True", "0"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads affinities")
