@@ -20,6 +20,7 @@ if(ANYATTN_TESTS)
 endif()
 
 add_subdirectory(src)
+add_subdirectory(ggml)
 if(ANYATTN_CLI OR ANYATTN_TESTS)
   add_subdirectory(testkit)
 endif()

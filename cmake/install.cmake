@@ -1,8 +1,9 @@
-# The component `runtime` is the library and the command; `development` is what other programs build against.
+# The component `runtime` is the library, ggml's plug-in and the command; `development` is what other programs build against.
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 install(TARGETS anyattn EXPORT anyattn LIBRARY COMPONENT runtime INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS anyattn_ggml LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT runtime)
 
 if(TARGET anyattn_cli)
   file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

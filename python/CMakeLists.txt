@@ -33,7 +33,9 @@ add_custom_target(anyattn_python ALL DEPENDS ${sources}
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:anyattn> ${package}/bin/$<TARGET_SONAME_FILE_NAME:anyattn>)
 get_property(companions TARGET anyattn PROPERTY ANYATTN_COMPANIONS) # The library loads these from its own folder.
 file(COPY ${companions} DESTINATION ${package}/bin)
-add_dependencies(anyattn_python anyattn_native)
+add_dependencies(anyattn_python anyattn_native anyattn_ggml)
+add_custom_command(TARGET anyattn_python POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:anyattn_ggml> ${package}/bin)
 if(TARGET anyattn_cli)
   add_dependencies(anyattn_python anyattn_cli)
   add_custom_command(TARGET anyattn_python POST_BUILD

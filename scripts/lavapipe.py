@@ -5,10 +5,9 @@ Usage: lavapipe.py COMMAND...
 
 import os
 import platform
-import shutil
 import sys
 
-from tooling import ROOT, Build, Venv, require, run
+from tooling import ROOT, Build, Venv, install_environment, require
 
 PACKAGES = (
     "mesa-lavapipe=26.2.3",
@@ -21,18 +20,7 @@ IS_OFFERED = (sys.platform, platform.machine()) == ("linux", "x86_64")
 
 
 def install(venv: Venv, channel: str = "conda-forge") -> None:
-    receipt, cache = FOLDER / ".complete", ROOT / "build/lavapipe-cache"
-    if receipt.exists() and tuple(receipt.read_text().split()) == PACKAGES:
-        return
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    if shutil.which("micromamba"):
-        places = ("--root-prefix", str(cache), "--prefix", str(FOLDER), "--override-channels", "--channel", channel)
-        run("micromamba", "create", "--yes", "--quiet", *places, *PACKAGES)
-    else:
-        venv.install("py-rattler==0.30.0")
-        run(venv.python, "cmake/conda_install.py", channel, ",".join(PACKAGES), FOLDER, cache, "--dependencies")
-    shutil.rmtree(cache, ignore_errors=True)
-    receipt.write_text("\n".join(PACKAGES))
+    install_environment(venv, FOLDER, PACKAGES, channel)
 
 
 def activate() -> None:

@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import chromium
+import ggml_clients
 import lavapipe
 from tooling import ROOT, Build, Venv, require, require_all, run, usable_cores
 
@@ -61,6 +62,7 @@ def main() -> None:
     # always runs: `--only build` installs lavapipe, and `--only run` needs its paths.
     if not sanitized:
         lavapipe.set_up(build, venv)
+        ggml_clients.set_up(build, venv)
     if arguments.only != "build":
         run_tests(build, venv, sanitized, arguments.slow)
 

@@ -81,6 +81,22 @@ class Venv:
         self.install(*(f"--requirement=scripts/requirements-{purpose}.txt" for purpose in purposes))
 
 
+def install_environment(venv: Venv, folder: Path, packages: tuple[str, ...], channel: str) -> None:
+    """Installs conda packages and their dependencies in `folder`, unless it has them."""
+    receipt, cache = folder / ".complete", folder.with_name(f"{folder.name}-cache")
+    if receipt.exists() and tuple(receipt.read_text().split()) == packages:
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    if shutil.which("micromamba"):
+        places = ("--root-prefix", str(cache), "--prefix", str(folder), "--override-channels", "--channel", channel)
+        run("micromamba", "create", "--yes", "--quiet", *places, *packages)
+    else:
+        venv.install("py-rattler==0.30.0")
+        run(venv.python, "cmake/conda_install.py", channel, ",".join(packages), folder, cache, "--dependencies")
+    shutil.rmtree(cache, ignore_errors=True)
+    receipt.write_text("\n".join(packages))
+
+
 def _has_recent_cmake() -> bool:
     found = shutil.which("cmake") and re.search(r"(\d+)\.(\d+)", output_of("cmake", "--version"))
     return bool(found and (int(found[1]), int(found[2])) >= OLDEST_CMAKE)

@@ -32,6 +32,13 @@ def test_command_finds_the_library_beside_it(prefix):
         assert str(BUILD) not in run("ldd", prefix / "bin/anyattn")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="runs ldd")
+def test_ggmls_plugin_finds_the_library_beside_it(prefix):
+    for folder in (prefix, BUILD / "python/anyattn"):
+        (plugin,) = folder.rglob("libggml-anyattn.so")
+        assert f"libanyattn.so => {plugin.parent}/libanyattn.so" in run("ldd", plugin)
+
+
 def test_a_wheel_of_every_back_end_is_under_40_mb():
     files = [path for path in (BUILD / "python/anyattn").rglob("*") if path.is_file()]
     assert any(path.name.startswith("libanyattn.") for path in files)

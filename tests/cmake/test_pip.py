@@ -74,6 +74,7 @@ def test_wheel(environment):
     assert "-cp310-abi3-" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         assert [name for name in archive.namelist() if bytes(environment.folder) in archive.read(name)] == []
+        assert "anyattn/bin/libggml-anyattn.so" in archive.namelist()
         assert any("anyattn-licenses/wgpu-native/" in name for name in archive.namelist())
     environment.pip("install", wheel)
     assert_has_shaders(environment.expect_attention())

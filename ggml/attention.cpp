@@ -1,0 +1,107 @@
+#include "attention.hpp"
+
+#include <algorithm>
+#include <anyattn/attention.hpp>
+#include <anyattn/plan.hpp>
+#include <bit>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+namespace anyattn::ggml {
+namespace {
+
+enum Source : uint8_t { kQ, kK, kV, kMask, kSinks, kSourceCount };
+
+// The precision is the least that the caller accepts, and the sums here are always f32. The bound on a row's visible
+// keys is only a hint.
+enum Parameter : uint8_t { kScale, kMaxAlibiBias, kSoftcap, kPrecision, kMostVisibleKeys, kParameterCount };
+
+struct Storage {
+  Type type;
+  DType dtype;
+  Format format;
+};
+
+constexpr std::array<Storage, 5> kStorages = {{{Type::f32, DType::f32, Format::by_dtype},
+                                               {Type::f16, DType::f16, Format::by_dtype},
+                                               {Type::bf16, DType::bf16, Format::by_dtype},
+                                               {Type::q8_0, DType::u8, Format::q8_0},
+                                               {Type::q4_0, DType::u8, Format::q4_0}}};
+constexpr int64_t kBlockElements = 32;
+
+const Storage& storage_of(const Tensor& tensor) {
+  const auto* const found = std::ranges::find(kStorages, tensor.type, &Storage::type);
+  if (found == kStorages.end()) throw std::runtime_error("a tensor's type is not f32, f16, bf16, q8_0 or q4_0");
+  return *found;
+}
+
+// Reverses the axes. A row of blocks becomes a row of bytes.
+anyattn_tensor reversed(const Tensor& tensor) {
+  const Storage& storage = storage_of(tensor);
+  const size_t element_bytes = size_of(storage.dtype);
+  anyattn_tensor result{tensor.data, 0, static_cast<int32_t>(storage.dtype), 4, {}, {}};
+  for (int axis = 0; axis < 4; ++axis) {
+    if (tensor.byte_strides[axis] % element_bytes != 0) throw std::runtime_error("a stride splits an element");
+    result.shape[3 - axis] = tensor.shape[axis];
+    result.strides[3 - axis] = static_cast<int64_t>(tensor.byte_strides[axis] / element_bytes);
+  }
+  if (storage.format != Format::by_dtype) {
+    const int64_t block_bytes = storage.format == Format::q8_0 ? 34 : 18;
+    if (result.strides[3] != block_bytes) throw std::runtime_error("the blocks of a row are not contiguous");
+    result.shape[3] = tensor.shape[0] / kBlockElements * block_bytes;
+    result.strides[3] = 1;
+  }
+  return result;
+}
+
+float number(const Tensor& node, Parameter parameter) { return std::bit_cast<float>(node.parameters[parameter]); }
+
+Options options_of(const Tensor& node, int threads) {
+  const auto is_set = [](auto value) { return value != decltype(value){}; };
+  if (std::ranges::any_of(std::span(node.parameters).subspan(kParameterCount), is_set) ||
+      std::ranges::any_of(std::span(node.sources).subspan(kSourceCount), is_set)) {
+    throw std::runtime_error("it has an argument that the plug-in does not know");
+  }
+  // ggml's ALiBi multiplies the mask by a slope for each head, which is no operation of anyattn's.
+  if (number(node, kMaxAlibiBias) > 0) throw std::runtime_error("it uses ALiBi");
+  return {.scale = number(node, kScale),
+          .softcap = number(node, kSoftcap),
+          .threads = threads,
+          .expected_runs = 1,
+          .k_format = storage_of(*node.sources[kK]).format,
+          .v_format = storage_of(*node.sources[kV]).format};
+}
+
+// q, k and v are (B, H, L, D) once reversed, and the result is (B, L, H, D).
+Operands operands_of(const Tensor& node) {
+  Operands operands{.q = View(reversed(*node.sources[kQ])),
+                    .k = View(reversed(*node.sources[kK])),
+                    .v = View(reversed(*node.sources[kV])),
+                    .out = View(reversed(node)).transposed(1, 2)};
+  // The mask is added to the scores, and is how ggml states causality. It may have rows past the last query.
+  if (const Tensor* const mask = node.sources[kMask]) {
+    operands.bias = View(reversed(*mask)).sliced(2, 0, node.sources[kQ]->shape[1]);
+  }
+  if (const Tensor* const sinks = node.sources[kSinks]) {
+    operands.sinks = View(sinks->data, storage_of(*sinks).dtype, {sinks->shape[0]});
+  }
+  return operands;
+}
+
+}  // namespace
+
+const anyattn::Device& processor() {
+  static const auto* const device = new anyattn::Device(anyattn::Device::open("cpu"));
+  return *device;
+}
+
+void require_covered(const Tensor& node) {
+  const Plan plan(processor(), Pass::forward, options_of(node, 1), operands_of(node));
+}
+
+void attend(const Tensor& node, int threads, const Launch& launch) {
+  Attention(processor(), options_of(node, threads)).run(Pass::forward, operands_of(node), launch);
+}
+
+}  // namespace anyattn::ggml

@@ -1,0 +1,19 @@
+// These turn a FLASH_ATTN_EXT node into a call of anyattn.
+#pragma once
+
+#include <anyattn/device.hpp>
+#include <anyattn/options.hpp>
+
+#include "abi.hpp"
+
+namespace anyattn::ggml {
+
+// It is opened on first use, and never closed.
+const anyattn::Device& processor();
+
+// Throws the reason if anyattn cannot compute the node. The tensors need no memory yet.
+void require_covered(const Tensor& node);
+
+void attend(const Tensor& node, int threads, const Launch& launch);
+
+}  // namespace anyattn::ggml

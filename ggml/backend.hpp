@@ -1,0 +1,16 @@
+// A back end is what ggml's scheduler hands its parts of a graph to. A program opens one for each of its contexts.
+#pragma once
+
+#include "abi.hpp"
+
+namespace anyattn::ggml {
+
+inline constexpr const char* kName = "anyattn";
+
+// Gives null if memory runs out.
+void* open_backend(Device* device, const char* parameters) noexcept;
+
+// Gives the optional function of that name, such as the one that sets a back end's number of threads, or null.
+void* find_extension(Registry* registry, const char* name) noexcept;
+
+}  // namespace anyattn::ggml
