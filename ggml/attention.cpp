@@ -11,11 +11,12 @@
 namespace anyattn::ggml {
 namespace {
 
-enum Source : uint8_t { kQ, kK, kV, kMask, kSinks, kSourceCount };
+// These are the places of a node's sources.
+constexpr size_t kQ = 0, kK = 1, kV = 2, kMask = 3, kSinks = 4, kSourceCount = 5;
 
-// The precision is the least that the caller accepts, and the sums here are always f32. The bound on a row's visible
-// keys is only a hint.
-enum Parameter : uint8_t { kScale, kMaxAlibiBias, kSoftcap, kPrecision, kMostVisibleKeys, kParameterCount };
+// These are the places of its parameters. The last two change nothing here: one is the least precision that the caller
+// accepts, and the other a hint at how many keys a row sees.
+constexpr size_t kScale = 0, kMaxAlibiBias = 1, kSoftcap = 2, kParameterCount = 5;
 
 struct Storage {
   Type type;
@@ -55,7 +56,7 @@ anyattn_tensor reversed(const Tensor& tensor) {
   return result;
 }
 
-float number(const Tensor& node, Parameter parameter) { return std::bit_cast<float>(node.parameters[parameter]); }
+float number(const Tensor& node, size_t parameter) { return std::bit_cast<float>(node.parameters[parameter]); }
 
 Options options_of(const Tensor& node, int threads) {
   const auto is_set = [](auto value) { return value != decltype(value){}; };

@@ -13,10 +13,10 @@ class Host {
   // Throws the reason if ggml cannot be found, or is of a release whose layouts are not known.
   static const Host& get();
 
-  [[nodiscard]] bool is_attention(const Tensor& node) const;
+  [[nodiscard]] bool is_attention(const Tensor& tensor) const;
   // A view, or a tensor that no operation makes, needs no work.
-  [[nodiscard]] bool needs_no_work(const Tensor& node) const;
-  [[nodiscard]] bool is_to_be_computed(const Tensor& node) const;
+  [[nodiscard]] bool needs_no_work(const Tensor& tensor) const;
+  [[nodiscard]] bool is_to_be_computed(const Tensor& tensor) const;
 
   // Gives null unless ggml's CPU back end is loaded and runs on OpenMP.
   [[nodiscard]] OpenMpParallel openmp() const;

@@ -42,13 +42,14 @@ struct Region {
 void work_in_region(void* context) {
   Region& region = *static_cast<Region*>(context);
   region.work(region.argument);
-  if (has_forked) std::longjmp(region.exit, 1);  // NOLINT(cert-err52-cpp): Only OpenMP's C frames lie between.
+  // NOLINTNEXTLINE(modernize-avoid-setjmp-longjmp): Only OpenMP's own frames lie between.
+  if (has_forked) std::longjmp(region.exit, 1);
 }
 
 // A count of 0 takes the whole team. Asking for fewer would make GNU's runtime end the rest, and start them again.
 void run_team(void* parallel, void (*work)(void*), void* argument) {
   Region region{work, argument, {}};
-  // NOLINTNEXTLINE(cert-err52-cpp)
+  // NOLINTNEXTLINE(modernize-avoid-setjmp-longjmp)
   if (setjmp(region.exit) == 0) reinterpret_cast<Parallel>(parallel)(work_in_region, &region, 0, 0);
 }
 
