@@ -49,7 +49,9 @@ void BackwardMainloop::run(const GqaGroup& group, const BackwardTask& task) {
       for (const Operand operand : {Operand::q, Operand::d_out, Operand::out}) {
         group.prefetch(call_[operand], next, prefetcher);
       }
-      multiply_gradients(tile, compute_ds(tile), task, prefetcher);
+      const TileMatrices matrices = compute_ds(tile);
+      if (task.dbias != nullptr) add_to_dbias(tile, matrices.ds, *task.dbias);
+      multiply_gradients(tile, matrices, task, prefetcher);
     }
     // In a wavefront, the previous block must add to these rows of dQ first.
     if (task.previous != nullptr) {
@@ -119,6 +121,13 @@ void BackwardMainloop::multiply_gradients(const TileInfo& tile, const TileMatric
     const Panel k = k_.panel(tile, task.queries.size());
     const GemmShape shape{ds.rows, call_.problem.head_dim, ds.columns};
     gemm_.multiply({gemm_.pack_a(ds, tile_pack_buffer_), k, shape, dq_, Update::overwrite, &prefetcher});
+  }
+}
+
+void BackwardMainloop::add_to_dbias(const TileInfo& tile, Tile ds, const Tensor& dbias) const {
+  for (int row = 0; row < tile.rows(); ++row) {
+    const Query query = tile.strip[row];
+    routines_.add_scaled(ds.row(row), 1, dbias.at<float>(0, query.head, query.row, tile.keys.lo), tile.columns());
   }
 }
 

@@ -26,6 +26,9 @@ struct BackwardTask {
   // In a wavefront, the task waits for the previous block's progress and reports its own.
   const Progress* previous = nullptr;
   Progress* progress = nullptr;
+
+  // If this is given, dS is added to it. It is f32 with contiguous rows, and has a batch of one.
+  const Tensor* dbias = nullptr;
 };
 
 class BackwardMainloop {
@@ -54,6 +57,7 @@ class BackwardMainloop {
  private:
   void multiply_gradients(const TileInfo& tile, const TileMatrices& matrices, const BackwardTask& task,
                           Prefetcher& prefetcher);
+  void add_to_dbias(const TileInfo& tile, Tile ds, const Tensor& dbias) const;
   void add_to_dq(const TileInfo& tile) const;
   void store_transposed(Tile accumulator, float factor, const Matrix& to) const;
 

@@ -8,6 +8,7 @@
 #include "cpu/backward_mainloop.hpp"
 #include "cpu/bias_gradient.hpp"
 #include "cpu/executable.hpp"
+#include "cpu/fused_bias_gradient.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -20,7 +21,7 @@ constexpr int kDqSweepQueries = 384;
 bool has_queries(const core::Problem& problem) { return problem.batch > 0 && problem.heads > 0 && problem.q_len > 0; }
 
 struct SharedWorkspace {
-  SharedWorkspace(const Call& call, Arena& arena) : dq_accumulator(call[Operand::dq]) {
+  SharedWorkspace(const Call& call, Arena& arena) : dq_accumulator(call[Operand::dq]), fused_dbias(call, arena) {
     const core::Problem& problem = call.problem;
     if (!has_queries(problem)) return;
     const auto f32_like = [&](Operand operand) {
@@ -42,9 +43,11 @@ struct SharedWorkspace {
   void reset() const {
     std::uninitialized_default_construct_n(progress, progress_count);
     std::fill_n(row_factors.at<float>(0), row_count, 0);
+    fused_dbias.reset();
   }
 
   Tensor dq_accumulator;  // This is dq itself if that can hold its own sums, or if no row has two blocks to sum.
+  FusedBiasGradient fused_dbias;
   Tensor row_factors;
   int64_t row_count = 0;
   Progress* progress = nullptr;
@@ -67,6 +70,7 @@ class BackwardWorker {
         scheduler_(scheduler),
         mainloop_(call, shared.dq_accumulator, shared.row_factors, scratch),
         bias_gradient_(call, mainloop_, scratch),
+        fused_dbias_(shared.fused_dbias),
         wavefronts_(scratch.array<Wavefront>(call.threads)),
         next_progress_(shared.progress) {}
 
@@ -76,8 +80,13 @@ class BackwardWorker {
       return;
     }
     if (scheduler_.is_static()) mainloop_.statistics().find_all_factors();
-    bias_gradient_.run(scheduler_);
     offer_sink_gradients();
+    // A static schedule cannot count finished chunks, since nothing runs before its shares to reset the counts.
+    if (scheduler_.is_dynamic() && fused_dbias_.chunks() > 0) {
+      offer_chunks();
+      return;
+    }
+    bias_gradient_.run(scheduler_);
 
     const int threads = scheduler_.threads();
     double remaining = 0;
@@ -91,8 +100,7 @@ class BackwardWorker {
                  std::ceil(even_load / cost) * cost > (kDqSweepCost + kDkvSweepCost) * even_load) {
         offer_separate_sweeps(group);
       } else if (scheduler_.claims(cost)) {
-        zero_unused(group);
-        for (int block = 0; block < block_count(group); ++block) mainloop_.run(group, task_of(group, block));
+        run_group(group, nullptr);
       }
       remaining -= cost;
     });
@@ -113,6 +121,29 @@ class BackwardWorker {
   [[nodiscard]] BackwardTask task_of(const GqaGroup& group, int block) const {
     const Range keys = block_of(block, call_.block_kv, group.sequence.band.keys);
     return {keys, queries_seeing(group, keys)};
+  }
+
+  void run_group(const GqaGroup& group, const Tensor* dbias) {
+    zero_unused(group);
+    for (int block = 0; block < block_count(group); ++block) {
+      BackwardTask task = task_of(group, block);
+      task.dbias = dbias;
+      mainloop_.run(group, task);
+    }
+  }
+
+  void offer_chunks() {
+    const int size = call_.problem.group_size();
+    for (int chunk = 0; chunk < fused_dbias_.chunks(); ++chunk) {
+      const Range sequences = fused_dbias_.sequences_of(chunk);
+      for (int head = 0; head < call_.problem.kv_heads; ++head) {
+        if (!scheduler_.claims(1)) continue;
+        const Tensor sums = fused_dbias_.begin(chunk, head);
+        for (int index = sequences.lo; index < sequences.hi; ++index)
+          run_group({call_.sequence_at(index), head, head * size, size}, &sums);
+        fused_dbias_.finish(head);
+      }
+    }
   }
 
   void add_wavefront(const GqaGroup& group) {
@@ -201,6 +232,7 @@ class BackwardWorker {
   Scheduler& scheduler_;
   BackwardMainloop mainloop_;
   BiasGradient bias_gradient_;
+  FusedBiasGradient fused_dbias_;
   Wavefront* wavefronts_;
   ptrdiff_t wavefront_count_ = 0;
   Progress* next_progress_;

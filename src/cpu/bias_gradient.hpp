@@ -11,8 +11,8 @@
 
 namespace anyattn::cpu {
 
-// dbias is dS, and takes a sweep of its own. A task owns a tile of dbias and sums over the axes that the bias
-// broadcasts along, so the order of the sum is fixed and it needs no memory beyond the tile.
+// dbias is dS, and where it cannot be fused it takes a sweep of its own. A task owns a tile of dbias and sums over the
+// axes that the bias broadcasts along, so the order of the sum is fixed and it needs no memory beyond the tile.
 class BiasGradient {
  public:
   BiasGradient(const Call& call, BackwardMainloop& mainloop, Arena& arena)

@@ -14,8 +14,12 @@ namespace {
 
 // Below this many multiply-adds, a thread costs more than it saves.
 constexpr double kWorkPerThread = 400'000;
+// Brief tasks are claimed in runs of about this many multiply-adds.
+constexpr double kWorkPerClaim = 1'000'000;
 // A wider strip of scores would leave the first-level cache between the steps of its softmax.
 constexpr int kWidestForwardStrip = 256;
+// With fewer queries in a task, packing K and V again costs more than a wide head's Q and O lose by leaving the cache.
+constexpr int kQueriesWorthPacking = 192;
 // Of all the tiling, only the bounds of the key blocks reach a row's bits.
 constexpr int kInvariantKeyBlock = 128;
 
@@ -62,7 +66,7 @@ bool leaves_enough_tasks(int64_t tasks, int size, int threads) {
 void choose_forward_blocks(const Extent& extent, Config& config) {
   const int64_t cache = second_level_cache_bytes();
   config.block_q = largest_block(kQueryBlocks, extent.queries, [&](int size) {
-    return size * extent.row_bytes <= cache / 2 &&
+    return (size <= kQueriesWorthPacking || size * extent.row_bytes <= cache / 2) &&
            leaves_enough_tasks(extent.groups * divide_up(extent.queries, size), size, config.threads);
   });
   if (config.problem.has(core::Feature::batch_invariant)) {
@@ -105,12 +109,29 @@ PassTuning tuning_of(core::Pass pass) {
   throw std::logic_error("unknown pass");
 }
 
+// Counts the multiply-adds for so many pairs of a query and a key.
+double work_of(const core::Problem& problem, double pairs) {
+  return pairs * (problem.head_dim + problem.value_dim) / 2 * tuning_of(problem.pass).gemms;
+}
+
 int useful_threads(const core::Problem& problem, const Extent& extent, int available) {
   const int64_t packings = extent.sharing < extent.queries ? extent.queries / extent.sharing : 1;
   const double pairs = static_cast<double>(extent.groups) *
                        static_cast<double>(extent.queries + packings * kPackingQueries) * (extent.most_keys + 1);
-  const double work = pairs * (problem.head_dim + problem.value_dim) / 2 * tuning_of(problem.pass).gemms;
+  const double work = work_of(problem, pairs);
   return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, std::min(available, kMostThreads)));
+}
+
+// Where each group is one brief task, claiming them singly would have the threads contend for the tickets, and cut up
+// one another's streams of memory. Longer tasks, and those that sum dbias or dsinks, are claimed singly.
+int grain_of(const Config& config, const Extent& extent) {
+  constexpr int kClaimsPerThread = 16;
+  const core::Problem& problem = config.problem;
+  if (problem.has(core::Feature::varlen) || problem[core::Operand::dbias] || problem[core::Operand::dsinks]) return 1;
+  const int64_t queries = int64_t{problem.q_len} * problem.group_size();
+  const double work = work_of(problem, static_cast<double>(queries + kPackingQueries) * (problem.kv_len + 1));
+  const double most = static_cast<double>(extent.groups) / (kClaimsPerThread * config.threads);
+  return static_cast<int>(std::max(std::min(kWorkPerClaim / work, most), 1.0));
 }
 
 int next_smaller(std::span<const int> sizes, int size) { return *std::prev(std::ranges::find(sizes, size)); }
@@ -124,6 +145,7 @@ Config choose_config(const core::Problem& problem, const Routines& routines, int
   if (problem.block_q != 0) config.block_q = problem.block_q;
   if (problem.block_kv != 0) config.block_kv = problem.block_kv;
   if (problem.block_kv != 0 || config.decode_block_kv == 0) config.decode_block_kv = config.block_kv;
+  config.grain = grain_of(config, extent);
   return config;
 }
 

@@ -25,6 +25,7 @@ struct Config {
   int block_kv;  // This many keys are packed at a time.
   // The decode GEMMs take this many keys at a time. It exceeds block_kv only where decode may come with prefill.
   int decode_block_kv = block_kv;
+  int grain = 1;  // A thread claims this many tasks in a row.
 };
 
 Config choose_config(const core::Problem& problem, const Routines& routines, int available_threads);

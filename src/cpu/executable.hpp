@@ -90,7 +90,7 @@ class Executable final : public core::Executable {
     const auto job = [&](int thread) {
       std::optional<KernelModes> helpers_modes;
       if (thread > 0) helpers_modes.emplace(call.routines.gemm);
-      Scheduler scheduler(threads, tickets);
+      Scheduler scheduler(threads, tickets, call.grain);
       work(call, workspace, thread, scheduler);
     };
     if (team.run != nullptr && threads > 1) {

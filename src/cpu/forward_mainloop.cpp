@@ -7,6 +7,12 @@
 #include "cpu/pool.hpp"
 
 namespace anyattn::cpu {
+namespace {
+
+// With this many queries the decode GEMMs win only by streaming a long run of keys from memory.
+bool is_short_sequence(int queries, int keys) { return queries > 12 && keys <= 64; }
+
+}  // namespace
 
 ForwardMainloop::ForwardMainloop(const Call& call, Arena& arena)
     : call_(call),
@@ -35,7 +41,7 @@ void ForwardMainloop::run(const ForwardTask& task, const OnlineSoftmax& softmax)
 
   if (call_.problem.has(Feature::key_indices)) {
     run_listed({group, used, task.keys}, q_rows, softmax);
-  } else if (suits_decode_gemms(q_rows.rows)) {
+  } else if (suits_decode_gemms(q_rows.rows) && !is_short_sequence(q_rows.rows, length_of(task.keys))) {
     run_decode({group, used, task.keys}, q_rows, softmax);
   } else {
     run_prefill({group, used, task.keys}, q_rows, softmax);
@@ -44,8 +50,8 @@ void ForwardMainloop::run(const ForwardTask& task, const OnlineSoftmax& softmax)
 
 // The decode GEMMs sum in another order, so with them a row's bits would depend on how many queries came with it.
 bool ForwardMainloop::suits_decode_gemms(int queries) const {
-  return queries <= gemm_.decode_rows && !call_.problem.has(Feature::batch_invariant) && kt_.has_whole_vectors() &&
-         v_.has_whole_vectors();
+  return queries <= gemm_.decode_rows && !call_.problem.has(Feature::batch_invariant) && kt_.suits_decode_gemms() &&
+         v_.suits_decode_gemms();
 }
 
 // Packs each block of K and V once, and passes the queries over it a strip at a time.

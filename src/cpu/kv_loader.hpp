@@ -22,8 +22,9 @@ class KvLoader {
   [[nodiscard]] Panel panel(const TileInfo& tile, int64_t queries);
 
   // Says whether the decode GEMMs can read the rows.
-  [[nodiscard]] bool has_whole_vectors() const {
-    return tensor_.stride.column == 1 && dim_ % (format_.is_quantised() ? rules::kBlockElements : kDecodeStep) == 0;
+  [[nodiscard]] bool suits_decode_gemms() const {
+    return tensor_.stride.column == 1 &&
+           (format_.is_quantised() ? dim_ % rules::kBlockElements == 0 : dim_ >= kDecodeStep);
   }
 
   // Lists the tile's rows where they lie, for a decode GEMM. The first key in use stands in for those before it, and

@@ -61,9 +61,9 @@ struct GemmRoutines {
   void (*end)();
 };
 
-// A decode GEMM multiplies a few queries with rows of K or V that are not packed. The head dim must be a multiple of
-// kDecodeStep, or of 32 for quantised rows. It prefetches kRowsAhead rows ahead, so the list must repeat its last row
-// that many times.
+// A decode GEMM multiplies a few queries with rows of K or V that are not packed. The head dim must be at least
+// kDecodeStep, or a multiple of 32 for quantised rows. It prefetches kRowsAhead rows ahead, so the list must repeat its
+// last row that many times.
 struct DecodeGemm {
   Tile a;
   int queries;

@@ -18,8 +18,9 @@ class Scheduler {
   // A static schedule cuts the tasks into runs of equal cost, and claims the run with this index.
   Scheduler(int threads, int index, double total_cost) : threads_(threads), index_(index), total_cost_(total_cost) {}
 
-  // A dynamic schedule claims whichever task comes next when this thread is free.
-  Scheduler(int threads, std::atomic<int64_t>& tickets) : threads_(threads), tickets_(&tickets) {}
+  // A dynamic schedule claims whichever task comes next when this thread is free, or `grain` of them in a row.
+  Scheduler(int threads, std::atomic<int64_t>& tickets, int grain = 1)
+      : threads_(threads), tickets_(&tickets), grain_(grain) {}
 
   // Offers the next task, whose cost must be positive. Each task that is claimed begins with a checkpoint.
   bool claims(double cost) {
@@ -38,8 +39,8 @@ class Scheduler {
  private:
   bool owns_next(double cost) {
     if (is_dynamic()) {
-      if (ticket_ < offered_) ticket_ = tickets_->fetch_add(1, std::memory_order_relaxed);
-      return ticket_ == offered_++;
+      if (ticket_end_ <= offered_) ticket_end_ = tickets_->fetch_add(grain_, std::memory_order_relaxed) + grain_;
+      return offered_++ >= ticket_end_ - grain_;
     }
     const double middle = offered_cost_ + cost / 2;
     offered_cost_ += cost;
@@ -52,7 +53,8 @@ class Scheduler {
   double offered_cost_ = 0;
 
   std::atomic<int64_t>* tickets_ = nullptr;
-  int64_t ticket_ = -1;
+  int grain_ = 1;
+  int64_t ticket_end_ = 0;
   int64_t offered_ = 0;
 };
 

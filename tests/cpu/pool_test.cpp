@@ -28,11 +28,11 @@ std::vector<int> visits_of_a_meeting(int threads) {
   return visits;
 }
 
-bool does_each_task_once(int threads, int tasks) {
+bool does_each_task_once(int threads, int tasks, int grain = 1) {
   std::vector<int> done(tasks);
   std::atomic<int64_t> tickets = 0;
   run_on_pool(threads, [&](int /*thread*/) {
-    Scheduler scheduler(threads, tickets);
+    Scheduler scheduler(threads, tickets, grain);
     for (int& count : done) {
       if (scheduler.claims(1)) ++count;
     }
@@ -180,6 +180,10 @@ TEST(Pool, WorksInAChildForkedDuringAJob) {
   int status = -1;
   ASSERT_EQ(waitpid(child, &status, 0), child);
   EXPECT_EQ(status, 0);
+}
+
+TEST(DynamicSchedule, ClaimsEachTaskOnceAtAnyGrain) {
+  for (const int grain : {2, 7, 2000}) EXPECT_TRUE(does_each_task_once(3, 1000, grain)) << grain;
 }
 
 TEST(StaticSchedule, ClaimsEachTaskOnceAndBalancesTheCosts) {

@@ -118,6 +118,14 @@ TEST(Work, IsLinearWithADocumentMask) {
   });
 }
 
+TEST(Work, OfABiasGradientNeedsNoSweepOfItsOwnUnlessTheBiasBroadcastsOverRows) {
+  for (const int rows : {kDocument, 1}) {
+    Head head(kDocument);
+    for (const Operand operand : {Operand::bias, Operand::dbias}) head.fill(operand, {rows, kDocument}, 0);
+    EXPECT_DOUBLE_EQ(head.pairs(core::Pass::backward), kDocument * kDocument * (rows == 1 ? 7 : 5) / 5.0);
+  }
+}
+
 TEST(Work, FollowsTheKeysThatARowListsAndSees) {
   constexpr int kListed = 4;
   for (const bool packs : {false, true}) {

@@ -61,39 +61,60 @@ class ScoreSums {
   Square sums_[kSquares];  // NOLINT(modernize-avoid-c-arrays): std::array would drop the attributes.
 };
 
-template <class Element, int kQueries>
+template <class Element, int kQueries, bool kIsRagged>
 HWY_INLINE void qk_microkernel(const DecodeGemm& gemm, int first, int run) {
   std::array<Row<Element>, kWidth> rows;
   for (int key = 0; key < kWidth; ++key)
     rows[key] = Row<Element>::of(gemm.b, std::min(first + key * run, gemm.b.count - 1));
   ScoreSums<kQueries, kWidth> sums;
-  HWY_ASSUME(gemm.b.columns > 0);
-  for (int step = 0; step < gemm.b.columns; step += kDecodeStep) {
-    for (const Row<Element>& row : rows) __builtin_prefetch(row.ahead + step);
-    for (int offset = 0; offset < kDecodeStep; offset += kLanes) {
-      Vectors<kWidth> keys;
-      for (int key = 0; key < kWidth; ++key) keys[key] = read_as_floats(rows[key].elements + step + offset);
-      HWY_UNROLL(16)
-      for (int index = 0; index < kQueries * kWidth; ++index) {
-        Vector& sum = sums.at(index / kWidth, index % kWidth);
-        sum = hn::MulAdd(read(gemm.a.row(index / kWidth) + step + offset), keys[index % kWidth], sum);
-      }
+  const auto add_products = [&](int column, const auto& kept) HWY_ATTR {
+    Vectors<kWidth> keys;
+    for (int key = 0; key < kWidth; ++key) keys[key] = kept(read_as_floats(rows[key].elements + column));
+    HWY_UNROLL(16)
+    for (int index = 0; index < kQueries * kWidth; ++index) {
+      Vector& sum = sums.at(index / kWidth, index % kWidth);
+      sum = hn::MulAdd(kept(read(gemm.a.row(index / kWidth) + column)), keys[index % kWidth], sum);
     }
+  };
+  const int columns = gemm.b.columns;
+  HWY_ASSUME(columns >= kDecodeStep);
+  int done = 0;
+  for (; done + kDecodeStep <= columns; done += kDecodeStep) {
+    for (const Row<Element>& row : rows) __builtin_prefetch(row.ahead + done);
+    for (int offset = 0; offset < kDecodeStep; offset += kLanes)
+      add_products(done + offset, [](Vector all) HWY_ATTR { return all; });
+  }
+  // The last vector ends with the row, and leaves out the lanes that are done.
+  for (; kIsRagged && done < columns; done += kLanes) {
+    for (const Row<Element>& row : rows) __builtin_prefetch(row.ahead + columns - 1);
+    const int column = std::min(done, columns - kLanes);
+    const auto repeated = hn::FirstN(kFloats, done - column);
+    add_products(column, [&](Vector all) HWY_ATTR { return hn::IfThenZeroElse(repeated, all); });
   }
   sums.store(gemm, first, run);
 }
 
-template <class Element, int kQueries>
-void multiply_qk(const DecodeGemm gemm) {
+template <class Element, int kQueries, bool kIsRagged>
+HWY_NOINLINE void multiply_qk_rows(const DecodeGemm gemm) {
   const int run = run_length(gemm.b);
   for (int step = 0; step < run; ++step) {
     for (int first = step; first < gemm.b.count; first += kWidth * run)
-      qk_microkernel<Element, kQueries>(gemm, first, run);
+      qk_microkernel<Element, kQueries, kIsRagged>(gemm, first, run);
   }
 }
 
+template <class Element, int kQueries>
+void multiply_qk(const DecodeGemm gemm) {
+  if (gemm.b.columns % kDecodeStep == 0) {
+    multiply_qk_rows<Element, kQueries, false>(gemm);
+  } else {
+    multiply_qk_rows<Element, kQueries, true>(gemm);
+  }
+}
+
+// The first `repeated` columns are done already, and only a single vector may have any.
 template <class Element, int kQueries, int kVectors>
-HWY_INLINE void pv_microkernel(const DecodeGemm& gemm, Range steps, int run, int column) {
+HWY_INLINE void pv_microkernel(const DecodeGemm& gemm, Range steps, int run, int column, int repeated = 0) {
   Vectors<kQueries * kVectors> sums;
   for (Vector& sum : sums) sum = zeros();
   for (int step = steps.lo; step < steps.hi; ++step) {
@@ -113,7 +134,8 @@ HWY_INLINE void pv_microkernel(const DecodeGemm& gemm, Range steps, int run, int
   HWY_UNROLL(16)
   for (int index = 0; index < kQueries * kVectors; ++index) {
     float* const target = gemm.c.row(index / kVectors) + column + ptrdiff_t{index % kVectors} * kLanes;
-    write(hn::Add(read(target), sums[index]), target);
+    const Vector sum = kVectors > 1 ? sums[index] : hn::IfThenZeroElse(hn::FirstN(kFloats, repeated), sums[index]);
+    write(hn::Add(read(target), sum), target);
   }
 }
 
@@ -125,11 +147,14 @@ void multiply_pv(const DecodeGemm gemm) {
     int column = 0;
     for (; column + kWidth * kLanes <= gemm.b.columns; column += kWidth * kLanes)
       pv_microkernel<Element, kQueries, kWidth>(gemm, steps, run, column);
-    if (column + kLanes < gemm.b.columns) {
+    if (column + 2 * kLanes <= gemm.b.columns) {
       pv_microkernel<Element, kQueries, 2>(gemm, steps, run, column);
       column += 2 * kLanes;
     }
-    if (column < gemm.b.columns) pv_microkernel<Element, kQueries, 1>(gemm, steps, run, column);
+    for (; column < gemm.b.columns; column += kLanes) {
+      const int first = std::min(column, gemm.b.columns - kLanes);
+      pv_microkernel<Element, kQueries, 1>(gemm, steps, run, first, column - first);
+    }
   }
 }
 
