@@ -28,11 +28,11 @@ std::vector<int> visits_of_a_meeting(int threads) {
   return visits;
 }
 
-bool does_each_task_once(int threads, int tasks) {
+bool does_each_task_once(int threads, int tasks, int grain = 1) {
   std::vector<int> done(tasks);
   std::atomic<int64_t> tickets = 0;
   run_on_pool(threads, [&](int /*thread*/) {
-    Scheduler scheduler(threads, tickets);
+    Scheduler scheduler(threads, tickets, grain);
     for (int& count : done) {
       if (scheduler.claims(1)) ++count;
     }
@@ -119,6 +119,29 @@ TEST(Pool, StopsEndlessWorkWhetherTheCallerWorksOrWaits) {
   }
 }
 
+TEST(Team, StopsEndlessWorkWhetherTheCallerWorksOrWaits) {
+  const core::Team team{.run = [](void* /*context*/, void (*work)(void*), void* argument) {
+    const std::jthread first(work, argument);
+    const std::jthread second(work, argument);
+    work(argument);
+  }};
+  for (const bool caller_works : {true, false}) {
+    Questions questions;
+    std::atomic<int> arrived = 0;
+    const auto endless = [&](int thread) {
+      arrived += 1 << thread;
+      wait_until([&] {
+        checkpoint();
+        return thread == 0 && !caller_works && arrived == 0b111;
+      });
+    };
+    EXPECT_THROW(run_on_team(team, 3, endless, questions.request()), core::Error);
+    EXPECT_EQ(arrived, 0b111);
+    EXPECT_EQ(questions.count, 2);
+    EXPECT_EQ(questions.misplaced, 0);
+  }
+}
+
 #ifdef __linux__
 int cpus_of_this_thread() {
   cpu_set_t allowed{};
@@ -157,6 +180,10 @@ TEST(Pool, WorksInAChildForkedDuringAJob) {
   int status = -1;
   ASSERT_EQ(waitpid(child, &status, 0), child);
   EXPECT_EQ(status, 0);
+}
+
+TEST(DynamicSchedule, ClaimsEachTaskOnceAtAnyGrain) {
+  for (const int grain : {2, 7, 2000}) EXPECT_TRUE(does_each_task_once(3, 1000, grain)) << grain;
 }
 
 TEST(StaticSchedule, ClaimsEachTaskOnceAndBalancesTheCosts) {
