@@ -99,6 +99,11 @@ void add_many_lengths(CaseList& list) {
     many.keys.push_back(number % 50 == 7 ? 600 : random.between(0, 40));
   }
   list.add_in_16_bits(batch_of("many-decodes", many, Cache::packed, {.heads = 16, .kv_heads = 16}));
+  many.queries.resize(20);
+  many.keys.resize(20);
+  list.add_in_16_bits(
+      quantised(batch_of("many-q8_0", many, Cache::packed, {.heads = 12, .head_dim = 128, .kv_heads = 4}), Format::q8_0,
+                Format::q8_0));
   list.add_in_each_width(batch_of("only-prefills", {{200, 130}, {200, 400}}, Cache::paged));
   Case idle = batch_of("only-idle", {{0, 0}, {100, 30}}, Cache::paged);
   idle.sizes.q_len = 9;

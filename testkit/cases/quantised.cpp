@@ -53,7 +53,7 @@ void add_pages(CaseList& list, const Encoding& format) {
 
 // Where heads lie side by side, each one's rows begin at another place within 16 bytes, or each row of a head does.
 void add_alignments(CaseList& list, const Encoding& format) {
-  for (const auto& [kv_heads, dim] : {std::pair{4, 64}, {2, 64}, {3, 128}, {2, 256}}) {
+  for (const auto& [kv_heads, dim] : {std::pair{4, 64}, {2, 64}, {3, 128}, {8, 128}, {4, 256}}) {
     for (const int q_len : {1, 13}) {
       Case spec = cached(fmt::format("{}-bshd-{}x{}", format.name(), kv_heads, dim), q_len);
       spec.sizes = {3, 2 * kv_heads, q_len, 700, dim, kv_heads};

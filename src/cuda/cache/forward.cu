@@ -16,7 +16,7 @@ constexpr Config kTable[] = {
     {.dim =  64, .format = e4m3, .warp_rows = 16, .blocks_per_sm = 4},
     {.dim =  64, .format = q8_0, .warp_rows = 16, .blocks_per_sm = 4},
     {.dim =  64, .format = q4_0, .warp_rows = 16, .blocks_per_sm = 4},
-    {.dim = 128, .format = format_of(T{}), .blocks_per_sm = 2, .prefetch = 256},
+    {.dim = 128, .format = format_of(T{}), .blocks_per_sm = 3},
     {.dim = 128, .format = e4m3, .blocks_per_sm = 4},
     {.dim = 128, .format = q8_0, .blocks_per_sm = 4},
     {.dim = 128, .format = q4_0, .blocks_per_sm = 4},

@@ -98,12 +98,6 @@ struct Forward : DependentLaunch {
         const auto* const start = found.row_in<uint16_t>(params, of_v != 0 ? params.v : params.k, work.kv_head);
         const int columns = of_v != 0 ? params.value_dim : params.head_dim;
         const UnalignedRows& layout = of_v != 0 ? params.unaligned_v : params.unaligned_k;
-        // The stage empties late, so the rows wait in the L2 cache.
-        if (count >= 2 && start != nullptr && layout.columns == 0) {
-#pragma unroll 1
-          for (int column = lane_index() / kLoaderRows * kPanelColumns; column < columns; column += 2 * kPanelColumns)
-            ptx::prefetch_line(start + column);
-        }
         const unsigned absent = __ballot_sync(kWholeWarp, start == nullptr);
         ptx::Barrier& full = shared.pipeline.acquire(count);
         if (ptx::elect_one()) shared.absent[count % 2][warp] = absent;

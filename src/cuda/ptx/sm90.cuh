@@ -179,8 +179,6 @@ ANYATTN_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-ANYATTN_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // Rounds four values to e4m3.
 ANYATTN_DEVICE uint32_t pack_e4m3(float first, float second, float third, float fourth) {
   uint32_t word;
