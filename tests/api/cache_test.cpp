@@ -114,7 +114,8 @@ TEST_F(AppendRefusal, OfFormats) {
   EXPECT_ANSWER(blocks(with, 18), "v has shape (1, 2, 5, 6), but must be (1, 2, 5, 32) to match k and v_cache");
   EXPECT_ANSWER(with.k_cache = view({3, 2, 4, 34}, DType::u8), "k_cache is u8, but k_format does not say q8_0 or q4_0");
   EXPECT_ANSWER(with.as.k_format = Format::q8_0, "k_cache is f16, but must be u8, since k_format is q8_0");
-  EXPECT_ANSWER((with.v = with.v_cache = {}, with.as.v_format = Format::q8_0), "v_cache is missing");
+  EXPECT_ANSWER((with.v = with.v_cache = {}, with.as.v_format = Format::q8_0),
+                "v_format is given, but v_cache is missing");
 }
 
 TEST_F(AppendRefusal, OfScales) {
