@@ -24,8 +24,7 @@ struct Config {
   int term_columns;  // GEMM 2 makes so many columns at a time.
   int q_stages = 2, kv_stages = 3;
   // The consumers take turns at so many of the exponentials of a tile. Otherwise they would fall into step, and leave
-  // the
-  // tensor cores idle together.
+  // the tensor cores idle together.
   int turn_keys = 0;
 };
 
