@@ -73,14 +73,14 @@ std::string limit(const core::Problem& problem) {
 }
 
 Candidates list_candidates(const core::Problem& problem) {
-  static const auto* const in_f16 = new auto(methods<F16>());
-  static const auto* const in_bf16 = new auto(methods<BF16>());
-  Candidates found = candidates_from(problem.compute_type == core::DType::f16 ? *in_f16 : *in_bf16);
+  Candidates found =
+      candidates_from(made_once_in_16_bits(problem.compute_type, []<class T>(T /*element*/) { return methods<T>(); }));
   std::erase_if(found, [&](const Instance* each) { return each->dim != problem.head_dim; });
   return found;
 }
 
-// In 16 bits it leads only in decode, where the others would load pages, need a work list, or have little to stream.
+// In 16 bits it is the fastest only in decode, where the others would load pages, need a work list, or have little to
+// stream.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewRows = 16;
   constexpr int kFewKeys = 256;
@@ -102,12 +102,10 @@ bool wants_spread_heads(const core::Problem& problem) {
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  constexpr int kReservedBytes = 1024;  // The driver takes this much shared memory for each block.
   const bool is_narrow =
       int64_t{typical_queries(problem)} * problem.group_size() <= candidates.front()->block_q / kWarps;
   const auto& method = *static_cast<const Method*>(is_narrow ? candidates.front() : candidates.back());
-  const int fitting = (gpu.shared_bytes + kReservedBytes) / (method.shared_bytes + kReservedBytes);
-  const int blocks = gpu.multiprocessors * std::min(fitting, method.latency.blocks_per_sm);
+  const int blocks = resident_blocks(method, method.shared_bytes, gpu);
   Choice choice = filling_choice(method, problem, blocks, kWarps * method.block_kv);
   if (choice.cuts.listing) {
     choice.cuts.listing.reset();

@@ -131,10 +131,8 @@ bool leads(const core::Problem& problem) {
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  constexpr int kReservedBytes = 1024;  // The driver takes this much shared memory for each block.
   const Method& method = choose(candidates, problem, gpu);
-  const int fitting = (gpu.shared_bytes + kReservedBytes) / (TileLayout(problem, method).bytes + kReservedBytes);
-  const int blocks = gpu.multiprocessors * std::clamp(fitting, 1, method.latency.blocks_per_sm);
+  const int blocks = resident_blocks(method, TileLayout(problem, method).bytes, gpu);
   return std::make_unique<Forward>(problem, gpu, filling_choice(method, problem, blocks, 2 * method.block_kv));
 }
 

@@ -72,6 +72,16 @@ const auto& made_once_for(core::DType compute_type, const Make& make) {
   });
 }
 
+// This does the same for a family that has no f32 kernels.
+template <class Make>
+const auto& made_once_in_16_bits(core::DType compute_type, const Make& make) {
+  const auto once = [&](auto element) {
+    static const auto* const made = new auto(make(element));
+    return made;
+  };
+  return *(compute_type == core::DType::f16 ? once(F16{}) : once(BF16{}));
+}
+
 template <class Kind>
 Candidates candidates_from(const std::vector<Kind>& instances) {
   Candidates all(instances.size());

@@ -49,6 +49,12 @@ int best_packed_heads(const core::Problem& problem, int block_q) {
   return best;
 }
 
+int resident_blocks(const Method& method, int shared_bytes, const Gpu& gpu) {
+  constexpr int kReservedBytes = 1024;  // The driver takes this much shared memory for each block.
+  const int fitting = (gpu.shared_bytes + kReservedBytes) / (shared_bytes + kReservedBytes);
+  return gpu.multiprocessors * std::clamp(fitting, 1, method.latency.blocks_per_sm);
+}
+
 SplitRule split_rule(const Method& method, const core::Problem& problem, int packed_heads, int blocks,
                      int fewest_keys) {
   const int sets = std::max(problem.heads / packed_heads, 1) * slice_count(method, problem);

@@ -25,6 +25,9 @@ int64_t query_tiles(const core::Problem& problem, int block_q, int packed_heads)
 // Gives the divisor of the GQA group that leaves the fewest tiles.
 int best_packed_heads(const core::Problem& problem, int block_q);
 
+// Counts the blocks of the method that the GPU runs at once, if each takes `shared_bytes`.
+int resident_blocks(const Method& method, int shared_bytes, const Gpu& gpu);
+
 // The GPU runs `blocks` of the method at once, and a split has at least `fewest_keys`.
 SplitRule split_rule(const Method& method, const core::Problem& problem, int packed_heads, int blocks, int fewest_keys);
 Choice filling_choice(const Method& method, const core::Problem& problem, int blocks, int fewest_keys);

@@ -43,9 +43,8 @@ std::string limit(const core::Problem& problem) {
 }
 
 Candidates list_candidates(const core::Problem& problem) {
-  static const auto* const in_f16 = new auto(methods<F16>());
-  static const auto* const in_bf16 = new auto(methods<BF16>());
-  return candidates_from(problem.compute_type == core::DType::f16 ? *in_f16 : *in_bf16);
+  return candidates_from(
+      made_once_in_16_bits(problem.compute_type, []<class T>(T /*element*/) { return methods<T>(); }));
 }
 
 // A plan sees no addresses, but a narrower v with k's strides is most likely a view of it. Without that, the others are

@@ -50,7 +50,7 @@ Schedule plan_mixed_batch(const core::Problem& problem, const drivers::Capabilit
   Job unlikely = likely;
   unlikely.grid.row = most_tiles - likely.grid.row;
   unlikely.params.tiles_from_end = static_cast<int>(most_tiles);
-  // Counting them all would cut most calls into more submissions. At worst, one now takes twice its limit.
+  // Counting them all would cut most calls into more submissions. At worst, one takes twice its limit.
   unlikely.work_per_item *= 0.5 * static_cast<double>(mean_keys(problem)) / std::max(problem.expected_kv_len, 1);
   unlikely.may_overlap = true;
 
