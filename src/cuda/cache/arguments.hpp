@@ -28,9 +28,6 @@ struct Arguments {
   int64_t head_bytes;
   // With stream-K, there are `shares`, and a tile has at most `most_queries`.
   int shares, most_queries;
-  // With stream-K, a block's warps may also take neighbouring KV heads instead of other rows or keys. Heads that lie
-  // side by side in memory share lines, which would otherwise often leave the L2 cache between their reads.
-  bool spreads_heads;
   SplitRow* split_rows;
   int* split_row_count;
 };

@@ -27,9 +27,7 @@ class Forward final : public ForwardExecutable {
 
  private:
   void launch_attention(const Run& run, const Schedule& schedule) const override {
-    Params params = run.params;
-    const bool spreads_heads = params.packed_heads.value > params.group_size.value;
-    if (spreads_heads) params.packed_heads = params.group_size;
+    const Params& params = run.params;
     const int size = size_of(problem()[Operand::k].dtype);
     const auto granules = [&](int64_t stride) {
       return static_cast<uint32_t>(stride * size / granule_of(kernel_.kv_format, kernel_.dim));
@@ -42,7 +40,6 @@ class Forward final : public ForwardExecutable {
                               .head_bytes = params.k.head * size,
                               .shares = shares_,
                               .most_queries = std::min(static_cast<int>(schedule.tile_size.value), params.q_len),
-                              .spreads_heads = spreads_heads,
                               .split_rows = list.split_rows,
                               .split_row_count = list.split_row_count};
     launch(kernel_, {shares_ > 0 ? int64_t{shares_} * schedule.heads.value : schedule.count}, run.stream, params,
@@ -93,14 +90,6 @@ bool has_rivals(const core::Problem& problem) {
   return keys <= kFewKeys || 2.0 * problem.batch * problem.kv_heads * keys * problem.head_dim > kManyElements;
 }
 
-// It pays where each row ends just inside another line, and there are enough sequences that each still has few splits.
-bool wants_spread_heads(const core::Problem& problem) {
-  constexpr int kManySequences = 16;
-  const core::Axes& stride = problem[Operand::k].stride;
-  return problem.k_format == core::Format::q8_0 && problem.head_dim >= 128 && stride.head < stride.row &&
-         problem.kv_heads % kWarps == 0 && problem.batch >= kManySequences && query_mix(problem).more == 0;
-}
-
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const bool is_narrow =
       int64_t{typical_queries(problem)} * problem.group_size() <= candidates.front()->block_q / kWarps;
@@ -109,8 +98,6 @@ std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Pr
   Choice choice = filling_choice(method, problem, blocks, kWarps * method.block_kv);
   if (choice.cuts.listing) {
     choice.cuts.listing.reset();
-    // The schedule then takes the heads of all the warps as one packed set.
-    if (is_narrow && wants_spread_heads(problem)) choice.cuts.packed_heads = kWarps * problem.group_size();
     choice.cuts.shares = std::max(blocks * choice.cuts.packed_heads / problem.heads, 1);
   }
   return std::make_unique<Forward>(problem, gpu, choice);

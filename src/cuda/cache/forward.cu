@@ -7,6 +7,8 @@ namespace {
 using T = ANYATTN_ELEMENT;
 using enum Format;
 
+// Fewer blocks keep fewer loads in flight, so the heads of a token meet in memory and in the L2 cache. More hide more
+// of the decoding.
 // clang-format off
 constexpr Config kTable[] = {
     {.dim =  64, .format = format_of(T{}), .blocks_per_sm = 4},
@@ -17,8 +19,8 @@ constexpr Config kTable[] = {
     {.dim =  64, .format = q8_0, .warp_rows = 16, .blocks_per_sm = 4},
     {.dim =  64, .format = q4_0, .warp_rows = 16, .blocks_per_sm = 4},
     {.dim = 128, .format = format_of(T{}), .blocks_per_sm = 3},
-    {.dim = 128, .format = e4m3, .blocks_per_sm = 4},
-    {.dim = 128, .format = q8_0, .blocks_per_sm = 4},
+    {.dim = 128, .format = e4m3, .blocks_per_sm = 2},
+    {.dim = 128, .format = q8_0, .blocks_per_sm = 2},
     {.dim = 128, .format = q4_0, .blocks_per_sm = 4},
     {.dim = 128, .format = format_of(T{}), .warp_rows = 16, .blocks_per_sm = 2},
     {.dim = 128, .format = e4m3, .warp_rows = 16, .blocks_per_sm = 2},

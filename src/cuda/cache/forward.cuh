@@ -63,9 +63,9 @@ struct Forward : DependentLaunch {
   int warp;
   int log2_apart;  // The warps that have the same rows lie 2 to this power apart.
 
-  ANYATTN_DEVICE static int log2_row_warps(const Params& params, const Arguments& arguments, int queries) {
+  ANYATTN_DEVICE static int log2_row_warps(const Params& params, int queries) {
     const int rows = queries * static_cast<int>(params.packed_heads.value);
-    return arguments.spreads_heads ? 2 : (rows > kRows) + (rows > 2 * kRows);
+    return (rows > kRows) + (rows > 2 * kRows);
   }
 
   ANYATTN_DEVICE static void run(const Params& params, const Arguments& arguments) {
@@ -87,7 +87,7 @@ struct Forward : DependentLaunch {
       if (warp_uniform(work.idle)) return;
       const int queries =
           min(work.sequence.band.rows - work.first, static_cast<int>(arguments.schedule.tile_size.value));
-      const int warp = warp_index(), log2_apart = warp_uniform(log2_row_warps(params, arguments, queries));
+      const int warp = warp_index(), log2_apart = warp_uniform(log2_row_warps(params, queries));
       // The main loop has no registers to spare for the work tile.
       WorkTile& kept = shared_storage<Shared>().of_warp[warp].work;
       if (lane_index() == 0) kept = work;
@@ -103,7 +103,7 @@ struct Forward : DependentLaunch {
   }
 
   ANYATTN_DEVICE QueryRow row_at(int row) const { return packed_row(params, work, arguments.schedule.tile_size, row); }
-  ANYATTN_DEVICE int warp_row() const { return arguments.spreads_heads ? 0 : (warp & ((1 << log2_apart) - 1)) * kRows; }
+  ANYATTN_DEVICE int warp_row() const { return (warp & ((1 << log2_apart) - 1)) * kRows; }
 
   // Takes the warp's part of the fractions [from, to) of its rows' keys, where anything above 1 is their end.
   ANYATTN_DEVICE rules::Range tiles_of(rules::Range keys, float from, float to) const {
@@ -166,14 +166,12 @@ struct Forward : DependentLaunch {
       places = places_of(found);
       found = find(tile + 2);
       __syncwarp();
-      if (arguments.spreads_heads) __syncthreads();
       fetch(own.inputs.k, k, places, tile + 1);
 
       scale_scores<T>(s, params, scales);
       if (__builtin_expect(tile * kKeys < unmasked.lo || (tile + 1) * kKeys > unmasked.hi, 0))
         hide_outside_band(s, tile * kKeys);
-      softmax.update(
-          s, [&](const auto& corrections) { o.each([&](float& value, int r, int) { value *= corrections[r]; }); });
+      softmax.update(s, [&](const auto& corrections) { o.scale_rows(corrections); });
       uint32_t p[kRows / 8][Scores::kLaneColumns];
       s.each([&](float, int r, int c) {
         if (r % 2 == 0) p[r / 2][c] = ptx::movmatrix(ptx::pack<T>(s(r, c), s(r + 1, c)));
@@ -245,11 +243,10 @@ struct Forward : DependentLaunch {
   // Each warp in turn takes 32 columns of 16 rows, and merges what the warps that had those rows have left.
   ANYATTN_DEVICE void finish() const {
     const auto& shared = shared_storage<Shared>().of_warp;
-    const bool alone = arguments.spreads_heads;
     const int row_warps = 1 << log2_apart;
     const float scale = scale_of_values(params, arguments.scales, work);
 #pragma unroll 1
-    for (unsigned piece = alone ? 0 : warp; piece < kWarps * kRows / 16 * Tile::kBlocks; piece += alone ? 1 : kWarps) {
+    for (unsigned piece = warp; piece < kWarps * kRows / 16 * Tile::kBlocks; piece += kWarps) {
       const int first_row = piece / Tile::kBlocks * 16, column = piece % Tile::kBlocks * 32;
       if (warp_uniform(row_at(first_row).query >= work.sequence.q_span)) return;
       FinalStates states;
@@ -257,7 +254,7 @@ struct Forward : DependentLaunch {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const unsigned row = first_row + lane_row() + row_step(r);
-        const int first_warp = row / kRows >= (alone ? 1 : row_warps) ? kWarps : alone ? warp : row / kRows;
+        const int first_warp = row / kRows >= row_warps ? kWarps : row / kRows;
         SoftmaxState& whole = states.of_row[r];
         whole = {{-kInfinity, 0}};
         for (int from = first_warp; from < kWarps; from += row_warps)

@@ -8,7 +8,7 @@ namespace anyattn::cuda::cache {
 // This is a warp's tile of f32 values, as mma accumulates its transpose. A lane's (r, c) lies at row row_of(r) and
 // column 8 c + lane_row().
 template <int kRows, int kColumns>
-struct TransposedFragment {
+struct TransposedFragment : LaneValues<TransposedFragment<kRows, kColumns>> {
   static constexpr int kLaneRows = kRows / 4;
   static constexpr int kLaneColumns = kColumns / 8;
 
@@ -18,16 +18,6 @@ struct TransposedFragment {
 
   ANYATTN_DEVICE float& operator()(int r, int c) { return blocks[r / 2][c / 2][c % 2 * 2 + r % 2]; }
   ANYATTN_DEVICE float operator()(int r, int c) const { return blocks[r / 2][c / 2][c % 2 * 2 + r % 2]; }
-
-  // Calls visit(value, r, c).
-  template <class Visit>
-  ANYATTN_DEVICE void each(const Visit& visit) {
-#pragma unroll
-    for (int c = 0; c < kLaneColumns; ++c) {
-#pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) visit((*this)(r, c), r, c);
-    }
-  }
 };
 
 }  // namespace anyattn::cuda::cache

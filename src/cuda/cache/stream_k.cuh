@@ -14,7 +14,7 @@ struct Piece {
   float from, to;
 };
 
-// `Body` gives log2_row_warps(params, arguments, queries), by which a tile with more queries costs more. The whole
+// `Body` gives log2_row_warps(params, queries), by which a tile with more queries costs more. The whole
 // block calls each function.
 template <class Body>
 class StreamK {
@@ -92,8 +92,7 @@ class StreamK {
       split_row(arguments) = {sequence.batch_index, sequence.q_begin + query, first_part + (query - first) * splits,
                               splits};
     }
-    const int set = divide(blockIdx.x, arguments.schedule.heads).remainder;
-    const int head = (arguments.spreads_heads ? kWarps * set + warp_index() : set) * params.packed_heads.value;
+    const int head = divide(blockIdx.x, arguments.schedule.heads).remainder * params.packed_heads.value;
     const auto fraction = [&](int64_t place) {
       return __fdividef(static_cast<int>(min(max(place - position - kTileCost, int64_t{0}), int64_t{cost.each})),
                         cost.each - kTileCost);
@@ -131,8 +130,7 @@ class StreamK {
     const Divisor& size = arguments.schedule.tile_size;
     const int steps = keys_of_longest_tile(sequence, size.value) / kKeys + 1;
     return {divide(sequence.q_span + size.value - 1, size).quotient,
-            kTileCost + (steps << Body::log2_row_warps(params, arguments,
-                                                       min(sequence.band.rows, static_cast<int>(size.value))))};
+            kTileCost + (steps << Body::log2_row_warps(params, min(sequence.band.rows, static_cast<int>(size.value))))};
   }
 
   ANYATTN_DEVICE static int quotient(uint64_t number, uint64_t divisor) { return number / divisor; }

@@ -43,25 +43,16 @@ ANYATTN_DEVICE float lanes_sum(float value) {
 __host__ __device__ constexpr int row_step(int r) { return 8 * r; }
 __host__ __device__ constexpr int column_step(int c) { return c / 2 * 8 + c % 2; }
 
-template <int kRowCount, int kColumnCount>
-struct Fragment {
-  static constexpr int kRows = kRowCount;
-  static constexpr int kColumns = kColumnCount;
-  static constexpr int kLaneRows = kRows / 8;
-  static constexpr int kLaneColumns = kColumns / 4;
-
-  float blocks[kRows / 16][kColumns / 8][4];
-
-  ANYATTN_DEVICE float& operator()(int r, int c) { return blocks[r / 2][c / 2][r % 2 * 2 + c % 2]; }
-  ANYATTN_DEVICE float operator()(int r, int c) const { return blocks[r / 2][c / 2][r % 2 * 2 + c % 2]; }
-
+// These work on each of a lane's values, in any layout.
+template <class Tile>
+struct LaneValues {
   // Calls visit(value, r, c).
   template <class Visit>
   ANYATTN_DEVICE void each(const Visit& visit) {
 #pragma unroll
-    for (int c = 0; c < kLaneColumns; ++c) {
+    for (int c = 0; c < Tile::kLaneColumns; ++c) {
 #pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) visit((*this)(r, c), r, c);
+      for (int r = 0; r < Tile::kLaneRows; ++r) visit(static_cast<Tile&>(*this)(r, c), r, c);
     }
   }
 
@@ -73,9 +64,24 @@ struct Fragment {
     each([&](float& value, int, int) { value *= factor; });
   }
 
-  ANYATTN_DEVICE void scale_rows(const float (&factors)[kLaneRows]) {
+  template <int kCount>
+  ANYATTN_DEVICE void scale_rows(const float (&factors)[kCount]) {
+    static_assert(kCount == Tile::kLaneRows);
     each([&](float& value, int r, int) { value *= factors[r]; });
   }
+};
+
+template <int kRowCount, int kColumnCount>
+struct Fragment : LaneValues<Fragment<kRowCount, kColumnCount>> {
+  static constexpr int kRows = kRowCount;
+  static constexpr int kColumns = kColumnCount;
+  static constexpr int kLaneRows = kRows / 8;
+  static constexpr int kLaneColumns = kColumns / 4;
+
+  float blocks[kRows / 16][kColumns / 8][4];
+
+  ANYATTN_DEVICE float& operator()(int r, int c) { return blocks[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+  ANYATTN_DEVICE float operator()(int r, int c) const { return blocks[r / 2][c / 2][r % 2 * 2 + c % 2]; }
 
   // Rounds columns [16 step, 16 step + 16) of rows [16 block, 16 block + 16) into the left operand of a 16-bit GEMM.
   template <class T>
