@@ -1,6 +1,8 @@
 // In these cases q, k and v are all e4m3, which permits FP8 products.
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "testkit/cases/list.hpp"
 
 namespace anyattn::testkit {
@@ -53,6 +55,14 @@ void add_variants(CaseList& list) {
   add("steep", Scaling::numbers, [](Case& spec) {
     spec.options.scale = 1;
     spec.planted = false;
+  });
+  // Every score of two rows in three is negative.
+  add("negative-scores", Scaling::numbers, [](Case& spec) {
+    spec.planted = false;
+    spec.edit = [dim = spec.sizes.head_dim](Inputs& inputs) {
+      for (float& value : inputs.k.values()) value = std::abs(value);
+      for (int index = 0; float& value : inputs.q.values()) value = index++ / dim % 3 == 0 ? value : -std::abs(value);
+    };
   });
 }
 

@@ -6,7 +6,7 @@ namespace anyattn::cuda::fp8 {
 namespace {
 
 constexpr Config kTable[] = {
-    {.dim = 64, .block_q = 192, .term_columns = 64},
+    {.dim = 64, .block_q = 192, .term_columns = 64, .turn_keys = 96},
     {.dim = 128, .block_q = 192, .term_columns = 128, .turn_keys = 96},
     {.dim = 256, .block_q = 128, .term_columns = 64, .q_stages = 1, .kv_stages = 2},
 };

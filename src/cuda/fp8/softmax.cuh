@@ -19,14 +19,9 @@ class TileSoftmax {
   ANYATTN_DEVICE float2 update(Scores& s, float factor, Weights& p, const Rescale& rescale,
                                const AfterKeys& after_keys) {
     float highest[2], levels[2], shifts[2];
+    find_maxima(s, highest);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float chains[2] = {s(r, 0), s(r, 1)};
-#pragma unroll
-      for (int c = 2; c < Scores::kLaneColumns; ++c) chains[c % 2] = fmaxf(chains[c % 2], s(r, c));
-      highest[r] = lanes_max<4>(fmaxf(chains[0], chains[1]));
-      levels[r] = shifts[r] = fmaf(highest[r], factor, -kLog2Largest);
-    }
+    for (int r = 0; r < 2; ++r) levels[r] = shifts[r] = fmaf(highest[r], factor, -kLog2Largest);
     const auto is_unusual = [&](int r) {
       return !(fabsf(levels[r]) < kHugeLevel) | (levels[r] > level_[r] + kHeadroom);
     };
@@ -83,6 +78,36 @@ class TileSoftmax {
   static constexpr float kLog2Largest = 8;  // A tile's largest weight is 2 to this power.
   static constexpr float kHeadroom = 24;
   static constexpr float kHugeLevel = 0x1p20F;  // Above this, a rounded shift could put that weight out of range.
+
+  // Hopper compares three integers in one instruction, but only two floats. The greatest float has the greatest bits as
+  // a signed integer, unless all are negative. Then it has the least as an unsigned one.
+  ANYATTN_DEVICE static void find_maxima(const Scores& s, float (&highest)[2]) {
+    int bits[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) bits[r] = reduce_bits(s, r, [](int a, int b, int c) { return __vimax3_s32(a, b, c); });
+    if (__builtin_expect(__any_sync(kWholeWarp, (bits[0] | bits[1]) < 0), 0)) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const int least = reduce_bits(s, r, [](int a, int b, int c) -> int { return __vimin3_u32(a, b, c); });
+        if (bits[r] < 0) bits[r] = least;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) highest[r] = __int_as_float(bits[r]);
+  }
+
+  template <class OfThree>
+  ANYATTN_DEVICE static int reduce_bits(const Scores& s, int r, const OfThree& of_three) {
+    const auto at = [&](int c) { return __float_as_int(s(r, c)); };
+    int chains[2] = {of_three(at(0), at(1), at(2)), of_three(at(3), at(4), at(5))};
+#pragma unroll
+    for (int c = 6; c < Scores::kLaneColumns; c += 2) chains[c / 2 % 2] = of_three(chains[c / 2 % 2], at(c), at(c + 1));
+    int bits = of_three(chains[0], chains[1], chains[1]);
+#pragma unroll
+    for (int distance = 1; distance < 4; distance *= 2)
+      bits = of_three(bits, bits, __shfl_xor_sync(kWholeWarp, bits, distance));
+    return bits;
+  }
 
   float level_[2] = {rules::kLowest, rules::kLowest};  // O and the sum count in units of 2 to this power.
   float sum_[2] = {};                                  // It sums only this lane's columns.
