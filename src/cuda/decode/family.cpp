@@ -138,8 +138,9 @@ double nanoseconds(const Candidates& candidates, const core::Problem& problem, c
   const int keys = std::max(typical_keys_in_use(problem), 1);
   const int splits = split_kv.splits_for(keys, int64_t{keys} * problem.batch);
   // These are the Costs and the Latency of a block, whose every 16 rows count alike.
-  const double per_step = (problem.compute_type == core::DType::f32 ? 5.2 : 0.5) * instance.dim * instance.block_kv /
-                          16 * split_kv.row_warps;
+  const double per_element = problem.compute_type == core::DType::f32 ? 5.2 : 0.5;
+  const double hashing = problem.has(Feature::dropout) ? 900 : 0;
+  const double per_step = ((per_element * instance.dim * instance.block_kv / 16) + hashing) * split_kv.row_warps;
   const double per_work = 1830.0 * split_kv.row_warps;
   const double lone_step = per_step + 800;
   constexpr double kStart = 1500;
