@@ -97,7 +97,7 @@ add_library(anyattn_cuda OBJECT
   decode/family.cpp host/backward.cpp host/binding.cpp host/cost.cpp host/device.cpp host/executable.cpp host/family.cpp
   host/forward.cpp host/launch_graph.cpp host/runtime.cpp host/staging.cpp host/unused_keys.cpp sm80/family.cpp
   sm90/family.cpp sm90/planes.cpp sm90/tensor_map.cpp fp8/family.cpp gather/family.cpp host/filling.cpp mla/family.cpp
-  cache/family.cpp)
+  cache/family.cpp host/capture.cpp)
 target_link_libraries(anyattn_cuda PUBLIC anyattn_core CUDA::cudart_static)
 target_compile_definitions(anyattn_cuda INTERFACE ANYATTN_WITH_CUDA)
 target_link_libraries(anyattn PRIVATE anyattn_cuda)

@@ -4,15 +4,16 @@ anyattn_test_program(cuda_streams streams_test.cpp)
 target_link_libraries(cuda_streams_test PRIVATE CUDA::cudart_static)
 
 set(library ${PROJECT_SOURCE_DIR}/src/cuda)
-anyattn_test_program(cuda_tiles tiles_test.cpp ${library}/host/runtime.cpp ${library}/sm90/tensor_map.cpp)
+set(runtime ${library}/host/capture.cpp ${library}/host/runtime.cpp)
+anyattn_test_program(cuda_tiles tiles_test.cpp ${runtime} ${library}/sm90/tensor_map.cpp)
 target_link_libraries(cuda_tiles_test PRIVATE anyattn_tile_kernels anyattn_core CUDA::cudart_static)
 
-anyattn_test_program(cuda_graph launch_graph_test.cpp ${library}/host/launch_graph.cpp ${library}/host/runtime.cpp)
+anyattn_test_program(cuda_graph launch_graph_test.cpp ${library}/host/launch_graph.cpp ${runtime})
 target_link_libraries(cuda_graph_test PRIVATE anyattn_core CUDA::cudart_static
   "$<FILTER:$<TARGET_OBJECTS:anyattn_cuda_passes>,INCLUDE,/prologue\\.cu\\.o$>")
 add_dependencies(cuda_graph_test anyattn_cuda_passes)
 
-anyattn_test_program(cuda_device device_test.cpp ${library}/host/runtime.cpp)
+anyattn_test_program(cuda_device device_test.cpp ${runtime})
 target_link_libraries(cuda_device_test PRIVATE anyattn_core CUDA::cudart_static)
 
 anyattn_test_program(cuda_compatibility compatibility_test.cpp)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import anyattn
+from anyattn._tuning import Tuning, forced
 from anyattn.flash_attn import flash_attn_with_kvcache
 from reference import assert_near, assert_out, exact, leaves, operands
 
@@ -58,6 +59,53 @@ def test_a_graph_replays_both_passes_on_new_values_and_lengths(side_stream):
         lengths.copy_(torch.tensor(new_lengths))
         graph.replay()
         check_both_passes(results, inputs, kv_lengths=lengths, causal=True)
+
+
+def small_call(queries):
+    """Returns operands for a call with so few blocks that it begins beside the kernel before it."""
+    numbers = partial(torch.tensor, dtype=torch.int32, device="cuda")
+    random = partial(torch.randn, device="cuda")
+    given = {name: random(2, 2, queries if name == "q" else 48, 64).half() for name in "qkv"}
+    given |= {"bias": random(2, 2, queries, 48).half(), "mask": random(2, 2, queries, 48) > -1, "sinks": random(2)}
+    given |= {"alibi_slopes": random(2).abs(), "seed": torch.tensor(7, device="cuda")}
+    return given | {"kv_lengths": numbers([40, 30]), "page_table": numbers([[1], [0]])}
+
+
+SEQUENCE_OPERANDS = ("q", "k", "v", "sinks", "kv_lengths", "page_table")
+SCORE_OPERANDS = ("bias", "mask", "alibi_slopes", "seed")
+SMALL_CALLS = [
+    *(("cache", 1, name) for name in SEQUENCE_OPERANDS),
+    *(
+        (kernel, queries, name)
+        for kernel, queries in (("sm80", 40), ("sm90", 40), ("decode", 1), ("gather", 1))
+        for name in SEQUENCE_OPERANDS + SCORE_OPERANDS
+    ),
+]
+
+
+@pytest.mark.parametrize(("kernel", "queries", "name"), SMALL_CALLS)
+def test_a_captured_call_waits_for_the_kernel_that_writes_its_operand(side_stream, kernel, queries, name):
+    if kernel == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("sm90 needs Hopper")
+    given = small_call(queries)
+    wanted = {"q", "k", "v", name} | ({"kv_lengths"} if name == "page_table" else set())
+    options = {each: given[each] for each in wanted} | ({"dropout": 0.5} if name == "seed" else {})
+    operand = options[name]
+    # The sum of these is the operand, and takes long to find.
+    terms = operand.new_zeros(2**24 // operand.numel(), *operand.shape)
+    terms[0] = operand
+
+    def work():
+        torch.sum(terms, 0, dtype=operand.dtype, out=operand)
+        return anyattn.attention(**options)
+
+    with forced(Tuning(kernel)):
+        expected = anyattn.attention(**options)
+        graph, out = captured(side_stream, work)
+    for _ in range(3):
+        operand.zero_()
+        graph.replay()
+        assert torch.equal(out, expected)
 
 
 def test_a_graph_replays_varlen_batches_and_merges(side_stream):

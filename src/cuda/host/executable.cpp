@@ -6,6 +6,7 @@
 
 #include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
+#include "cuda/host/capture.hpp"
 #include "cuda/host/unused_keys.hpp"
 #include "cuda/passes/passes.hpp"
 
@@ -115,8 +116,11 @@ void Executable::expect_many_runs() {
 void Executable::run(const core::Buffers& buffers, const core::Launch& launch) const {
   const CurrentGpu current(gpu_);
   const LaunchGraph::Addresses addresses{buffers, launch.workspace};
-  const Stream stream(gpu_, launch.stream);
-  if (!graph_ || !graph_->run(addresses, stream)) launch_all(addresses, stream);
+  Stream stream(gpu_, launch.stream);
+  if (graph_ && graph_->run(addresses, stream)) return;
+  // CUDA does not promise the order in which blocks begin, so those that wait must leave a multiprocessor free.
+  if (is_captured(stream.handle)) stream.most_early_blocks = gpu_.multiprocessors - 1;
+  launch_all(addresses, stream);
 }
 
 void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const {

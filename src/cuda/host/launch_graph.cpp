@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "cuda/host/capture.hpp"
+
 namespace anyattn::cuda {
 namespace {
 
@@ -31,12 +33,6 @@ void add_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to, bool 
 #else
   check(cudaGraphAddDependencies_v2(graph, &from, &to, &edge, 1), kPreparing);
 #endif
-}
-
-bool driver_has_typed_edges() {
-  constexpr int kFirstWithThem = 12030;
-  int version = 0;
-  return cudaDriverGetVersion(&version) == cudaSuccess && version >= kFirstWithThem;
 }
 
 bool belongs_to(cudaStream_t stream, CUcontext context) {
@@ -90,9 +86,7 @@ bool LaunchGraph::run(const Addresses& addresses, Stream stream) {
 
 // Each run of a graph waits for the one before, which would tie streams together. So it serves only the first to ask.
 bool LaunchGraph::serves(cudaStream_t stream) {
-  cudaStreamCaptureStatus capture{};
-  check(cudaStreamIsCapturing(stream, &capture), "asking whether a stream is captured");
-  if (capture != cudaStreamCaptureStatusNone) return false;
+  if (is_captured(stream)) return false;
   unsigned long long id = 0;
   check(cudaStreamGetId(stream, &id), "identifying a stream");
   // On a green context's stream, the kernels would stray from its share of the GPU.

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "core/error.hpp"
+#include "cuda/host/capture.hpp"
 
 namespace anyattn::cuda {
 
@@ -69,10 +70,7 @@ void require_reachable(const Gpu& gpu, std::string_view name, const void* addres
   if (status == CUDA_SUCCESS) remembered = key;
   if (status != CUDA_ERROR_INVALID_VALUE) return;
   // Memory that a graph allocates does not exist while the graph is being captured.
-  cudaStreamCaptureStatus capture{};
-  check(cudaStreamIsCapturing(stream.handle, &capture), "asking whether a stream is captured");
-  if (capture == cudaStreamCaptureStatusNone)
-    core::refuse("{} is not in memory that cuda:{} can reach", name, gpu.ordinal);
+  if (!is_captured(stream.handle)) core::refuse("{} is not in memory that cuda:{} can reach", name, gpu.ordinal);
 }
 
 void lend_scratch(const Gpu& gpu, uint64_t bytes, cudaStream_t stream, const std::function<void(core::Buffer)>& work) {
@@ -129,6 +127,8 @@ void launch_with(const EntryPoint& kernel, Grid grid, Stream stream, void** argu
     return;
   }
   check(cudaLaunchKernelExC(&config, kernel.function, arguments), "launching a kernel");
+  if (config.numAttrs > 0 && grid.blocks * grid.slices <= stream.most_early_blocks)
+    begin_beside_earlier_kernel(stream.handle);
 }
 
 }  // namespace anyattn::cuda

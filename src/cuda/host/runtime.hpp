@@ -72,6 +72,7 @@ struct Stream {
   cudaStream_t handle;
   bool has_dependent_launch;
   const Taker* taker;
+  int most_early_blocks = 0;  // In a captured stream, a grid of up to this many begins beside the kernel before it.
 };
 
 // Refuses memory that the current GPU cannot reach, since a kernel that touched it would end the whole context.
