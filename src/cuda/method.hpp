@@ -24,6 +24,7 @@ struct Latency {
   int per_step = 0;
   float slowdown = 1;  // A lone block's step also takes this many times its cost.
   int blocks_per_sm = 1;
+  int dropout_start = 0;  // Forward with dropout starts later by this.
 };
 
 struct Part : Tiling {
@@ -39,7 +40,7 @@ struct Method : Instance {
   bool packs_heads = false;
   bool gathers = false;
   bool can_add_dbias = false;
-  Latency latency{.start = 2900 + (variant == Variant::general ? 400 : 0)};  // This is sm90's.
+  Latency latency{.start = 2900 + (variant == Variant::general ? 400 : 0), .dropout_start = 1600};  // This is sm90's.
 };
 
 // These say how a problem is cut into work tiles, beyond the tiling. Params describes each.

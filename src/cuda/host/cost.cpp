@@ -259,6 +259,7 @@ class Estimator {
       time = std::max(time, chain + pooled.shortest);
     }
     time = method_.latency.start + with_memory_time(time, problem_);
+    if (problem_.has(core::Feature::dropout)) time += for_pass(problem_, method_.latency.dropout_start, 0);
     // The f32 accumulator is zeroed before and read after, and dq is written in a pass of its own.
     if (has_accumulator(dq_sum_)) time += pass_nanoseconds(elements(problem_, Operand::dq) * (4 + 4 + 2));
     if (const double bytes = partial_bytes(cuts); bytes > 0)

@@ -45,8 +45,8 @@ Method method_of(const Instance& instance, const Config& config, Side side) {
   const double per_work = (config.warps * rates.per_warp_of_work) + (outer * config.dim * rates.per_outer_element);
   const double per_atomic_step = is_forward ? 0 : 0.03 * config.block_q * config.dim;
   // Alone, a block has too few warps to fill the pipelines, and waits for memory in each step.
-  const Latency latency{repeats == 1 ? 1800 : 2500, 350, std::max(12.0F / static_cast<float>(config.warps), 1.0F),
-                        config.blocks_per_sm};
+  const int start = (repeats == 1 ? 1800 : 2500) + (config.gathers ? 900 : 0);
+  const Latency latency{start, 350, std::max(12.0F / static_cast<float>(config.warps), 1.0F), config.blocks_per_sm};
   return {instance,
           {{instance, side}},
           {static_cast<int>(per_step), static_cast<int>(per_work), static_cast<int>(per_atomic_step)},
