@@ -61,6 +61,15 @@ class TargetKernel final : public core::Kernel {
     return core::objection_to_blocks(problem, kQueryBlocks, kKeyBlocks);
   }
 
+  // A narrow head leaves half of each tile empty. An invariant row's bits must not depend on the lengths.
+  [[nodiscard]] bool defers(const core::Problem& problem) const override {
+    constexpr int kNarrowDim = 16;
+    if (target_.short_length == 0 || problem.has(core::Feature::batch_invariant)) return false;
+    const int64_t queries = int64_t{problem.expected_q_len} * problem.group_size();
+    return std::min<int64_t>(queries, problem.expected_kv_len) <= target_.short_length ||
+           std::max(problem.head_dim, problem.value_dim) <= kNarrowDim;
+  }
+
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
     Config config = choose_config(problem, *target_.routines, problem.threads > 0 ? problem.threads : num_threads());
     std::unique_ptr<core::Executable> executable = prepare_pass(config);

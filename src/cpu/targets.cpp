@@ -28,14 +28,17 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
 }
 
+bool has_avx512_bf16() {
+  return has_avx512() && __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512bf16");
+}
+
 // Linux keeps the tile registers from a process until it asks, and may refuse.
 bool obtain_amx() {
 #ifdef __linux__
   constexpr unsigned kTilesWithBf16 = (1U << 24U) | (1U << 22U);
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
-  return has_avx512() && __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512bf16") &&
-         (Cpuid(7).edx & kTilesWithBf16) == kTilesWithBf16 &&
+  return has_avx512_bf16() && (Cpuid(7).edx & kTilesWithBf16) == kTilesWithBf16 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
@@ -46,7 +49,13 @@ bool obtain_amx() {
 
 std::vector<Target> supported_targets() {
   std::vector<Target> targets;
-  if (obtain_amx()) targets.push_back({"amx", &kAmxRoutines, {core::Format::bf16}});
+  if (obtain_amx()) {
+    targets.push_back({"amx", &kAmxRoutines, {core::Format::bf16}});
+    targets.push_back({"amx-f16", &kAmxF16Routines, {core::Format::f16}, 64});
+  }
+  // The dot products have twice the rate of f32's multiply-adds on AMD's cores, but half of it on Intel's.
+  if (has_avx512_bf16() && __builtin_cpu_is("amd"))
+    targets.push_back({"avx512-bf16", &kAvx512Bf16Routines, {core::Format::bf16}, 48});
   if (has_avx512()) targets.push_back({"avx512", &kAvx512Routines});
   if (has_avx2()) targets.push_back({"avx2", &kAvx2Routines});
   targets.push_back({"portable", &kBaselineRoutines});

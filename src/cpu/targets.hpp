@@ -12,15 +12,18 @@ struct Target {
   const Routines* routines;
   core::Formats formats{core::Format::f32,  core::Format::f16,  core::Format::bf16,
                         core::Format::e4m3, core::Format::q8_0, core::Format::q4_0};
+  int short_length = 0;  // With no more queries or keys than this, a later target is faster, since it packs less.
 };
 
 // Lists the instruction sets that this processor runs, best first.
 std::vector<Target> supported_targets();
 
-// One file under simd/ defines each, the last three only on x86-64.
+// The files under simd/ define these, and all but the first only on x86-64.
 extern const Routines kBaselineRoutines;
 extern const Routines kAvx2Routines;
 extern const Routines kAvx512Routines;
+extern const Routines kAvx512Bf16Routines;
 extern const Routines kAmxRoutines;
+extern const Routines kAmxF16Routines;
 
 }  // namespace anyattn::cpu

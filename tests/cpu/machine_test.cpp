@@ -110,6 +110,7 @@ TEST(Targets, AreThoseThatTheSystemListsBestFirst) {
   std::ifstream info("/proc/cpuinfo");
   const std::set<std::string> words{std::istream_iterator<std::string>(info), {}};
   std::vector<std::string> expected;
+  if (words.contains("avx512_bf16") && words.contains("AuthenticAMD")) expected.emplace_back("avx512-bf16");
   if (words.contains("avx512vl")) expected.emplace_back("avx512");
   if (words.contains("avx2")) expected.emplace_back("avx2");
   expected.emplace_back("portable");
@@ -117,7 +118,7 @@ TEST(Targets, AreThoseThatTheSystemListsBestFirst) {
   std::vector<std::string> found;
   for (const Target& target : supported_targets()) found.emplace_back(target.name);
   // The system may list AMX and still refuse it.
-  if (words.contains("amx_bf16") && found.front() == "amx") expected.insert(expected.begin(), "amx");
+  if (words.contains("amx_bf16") && found.front() == "amx") expected.insert(expected.begin(), {"amx", "amx-f16"});
   EXPECT_EQ(found, expected);
 }
 #endif

@@ -23,8 +23,9 @@ def between_nans(tensor):
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 @pytest.mark.parametrize("kernel", anyattn.devices()[0].kernels)
 def test_decode_reads_only_its_rows_at_any_head_dim(kernel, dtype):
-    if kernel == "amx" and dtype != torch.bfloat16:
-        pytest.skip("amx takes only bf16")
+    only = {"amx": torch.bfloat16, "amx-f16": torch.float16, "avx512-bf16": torch.bfloat16}.get(kernel, dtype)
+    if dtype != only:
+        pytest.skip(f"{kernel} takes only {only}")
     for dim in range(12, 84):
         q, k, v = operands(dtype=dtype, batch=1, heads=(1 + dim % 7, 1), lengths=(1, 45), dims=(dim, 96 - dim))
         with forced(Tuning(kernel)):

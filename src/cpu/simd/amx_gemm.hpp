@@ -1,29 +1,27 @@
-// This runs bf16 GEMMs on Intel's tile registers. The other routines are those of AVX-512, with its bf16 conversions.
-#ifdef __x86_64__
-#define HWY_BASELINE_TARGETS HWY_AVX3_ZEN4
+// This runs GEMMs on Intel's tile registers.
+#pragma once
 
 #include <array>
 #include <atomic>
 
-#include "cpu/simd/amx_pack.hpp"
-#include "cpu/simd/table.hpp"
-#include "cpu/targets.hpp"
+#include "cpu/simd/bf16_pack.hpp"
 
 HWY_PUSH_ATTRIBUTES(HWY_TARGET_STR ",amx-tile,amx-bf16")
 namespace anyattn::cpu::HWY_NAMESPACE {
-namespace {
 
 // Each microkernel prefetches this many cache lines, which is as many misses as a core keeps in flight.
-constexpr int kLinesAhead = 16;
+inline constexpr int kLinesAhead = 16;
+
+inline constexpr int kKept = -1;  // This stands for the plane that is in the registers already.
 
 // g++ does not tell itself that the tile instructions touch memory.
 HWY_INLINE void order_memory() { std::atomic_signal_fence(std::memory_order_seq_cst); }
 
 // This holds up to two by two tiles of C in registers 0 to 3. A passes through 4 and 5, and B through 6 and 7.
-template <bool kTall, bool kWide>
-struct Microkernel {
+template <int kPlanes, bool kTall, bool kWide>
+struct TileMicrokernel {
   static void load(Tile c) {
-    const ptrdiff_t stride = c.stride * kFloatBytes;
+    const ptrdiff_t stride = c.stride * ptrdiff_t{sizeof(float)};
     _tile_loadd(0, c.row(0), stride);
     if constexpr (kWide) _tile_loadd(1, c.row(0) + kTileOuter, stride);
     if constexpr (kTall) _tile_loadd(2, c.row(kTileOuter), stride);
@@ -31,22 +29,38 @@ struct Microkernel {
   }
 
   static void store(Tile c) {
-    const ptrdiff_t stride = c.stride * kFloatBytes;
+    const ptrdiff_t stride = c.stride * ptrdiff_t{sizeof(float)};
     _tile_stored(0, c.row(0), stride);
     if constexpr (kWide) _tile_stored(1, c.row(0) + kTileOuter, stride);
     if constexpr (kTall) _tile_stored(2, c.row(kTileOuter), stride);
     if constexpr (kTall && kWide) _tile_stored(3, c.row(kTileOuter) + kTileOuter, stride);
   }
 
+  template <int kPlaneOfA, int kPlaneOfB>
   HWY_INLINE static void add_tiles(const Panel& a, const Panel& b) {
-    _tile_loadd(4, a.data, kCacheLineBytes);
-    _tile_loadd(6, b.data, kCacheLineBytes);
+    constexpr bool kLoadsA = kPlaneOfA != kKept;
+    constexpr bool kLoadsB = kPlaneOfB != kKept;
+    if constexpr (kLoadsA) _tile_loadd(4, a.data + kPlaneOfA * kTileBytes, kCacheLineBytes);
+    if constexpr (kLoadsB) _tile_loadd(6, b.data + kPlaneOfB * kTileBytes, kCacheLineBytes);
     _tile_dpbf16ps(0, 4, 6);
-    if constexpr (kWide) _tile_loadd(7, b.from(kTileOuter, 0).data, kCacheLineBytes);
+    if constexpr (kLoadsB && kWide)
+      _tile_loadd(7, b.from(kTileOuter, 0).data + kPlaneOfB * kTileBytes, kCacheLineBytes);
     if constexpr (kWide) _tile_dpbf16ps(1, 4, 7);
-    if constexpr (kTall) _tile_loadd(5, a.from(kTileOuter, 0).data, kCacheLineBytes);
+    if constexpr (kLoadsA && kTall)
+      _tile_loadd(5, a.from(kTileOuter, 0).data + kPlaneOfA * kTileBytes, kCacheLineBytes);
     if constexpr (kTall) _tile_dpbf16ps(2, 5, 6);
     if constexpr (kTall && kWide) _tile_dpbf16ps(3, 5, 7);
+  }
+
+  // The product of the two second planes is below 2^-14 of the whole. Only a sum that begins anew takes it, since that
+  // may be a score, whose error exp magnifies.
+  HWY_INLINE static void add_planes(const Panel& a, const Panel& b, Update update) {
+    add_tiles<kPlanes - 1, 0>(a, b);
+    if constexpr (kPlanes == 2) {
+      add_tiles<0, kKept>(a, b);
+      add_tiles<kKept, 1>(a, b);
+      if (update == Update::overwrite) add_tiles<1, kKept>(a, b);
+    }
   }
 
   static void multiply(const Gemm& gemm, int row, int column) {
@@ -60,15 +74,17 @@ struct Microkernel {
       _tile_zero(3);
     }
     for (int step = 0; step < gemm.shape.depth; step += kTileDepth) {
-      add_tiles(gemm.a.from(row, step), gemm.b.from(column, step));
+      add_planes(gemm.a.from(row, step), gemm.b.from(column, step), gemm.update);
     }
     store(c);
   }
 };
 
+template <int kPlanes>
 void multiply_tiles(const Gemm& gemm) {
-  static constexpr std::array kMicrokernels = {Microkernel<false, false>::multiply, Microkernel<false, true>::multiply,
-                                               Microkernel<true, false>::multiply, Microkernel<true, true>::multiply};
+  static constexpr std::array kMicrokernels = {
+      TileMicrokernel<kPlanes, false, false>::multiply, TileMicrokernel<kPlanes, false, true>::multiply,
+      TileMicrokernel<kPlanes, true, false>::multiply, TileMicrokernel<kPlanes, true, true>::multiply};
   const GemmShape shape = gemm.shape;
   order_memory();
   for (int row = 0; row < shape.rows; row += 2 * kTileOuter) {
@@ -81,7 +97,7 @@ void multiply_tiles(const Gemm& gemm) {
   order_memory();
 }
 
-void configure_tiles() {
+inline void configure_tiles() {
   struct alignas(kCacheLineBytes) Configuration {
     uint8_t palette = 1;
     std::array<uint8_t, 15> reserved{};
@@ -92,29 +108,7 @@ void configure_tiles() {
   _tile_loadconfig(&kFullTiles);
 }
 
-void release_tiles() { _tile_release(); }
+inline void release_tiles() { _tile_release(); }
 
-constexpr GemmRoutines kAmxGemm{.key_step = kTileDepth,
-                                .forward_rows = 2 * kTileOuter,
-                                .backward_rows = 6 * kTileOuter,
-                                .edge_rows = 2 * kTileOuter,
-                                .decode_rows = 8,
-                                .pack_a = pack_a,
-                                .pack_b = pack_b,
-                                .pack_kv = pack_bf16_kv,
-                                .multiply = multiply_tiles,
-                                .begin = configure_tiles,
-                                .end = release_tiles};
-
-constexpr Routines with_tiles(Routines routines) {
-  routines.online_softmax_and_pack = online_softmax_into_tiles;
-  routines.gemm = kAmxGemm;
-  return routines;
-}
-
-}  // namespace
 }  // namespace anyattn::cpu::HWY_NAMESPACE
 HWY_POP_ATTRIBUTES
-
-constinit const anyattn::cpu::Routines anyattn::cpu::kAmxRoutines = HWY_NAMESPACE::with_tiles(HWY_NAMESPACE::kRoutines);
-#endif
