@@ -30,8 +30,6 @@ enum class DeviceType : int32_t { cpu = 0, accelerator = 3 };
 
 // NOLINTEND(performance-enum-size)
 
-inline constexpr int32_t kApiVersion = 2;
-
 // A node with this flag lies on the branch of its graph that is to be computed.
 inline constexpr uint32_t kComputeFlag = 16;
 

@@ -7,12 +7,13 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace anyattn::ggml {
 namespace {
 
 // These are the places of a node's sources.
-constexpr size_t kQ = 0, kK = 1, kV = 2, kMask = 3, kSinks = 4, kSourceCount = 5;
+constexpr size_t kQ = 0, kK = 1, kV = 2, kMask = 3, kSinks = 4, kRows = 5, kSourceCount = 6;
 
 // These are the places of its parameters. The last two change nothing here: one is the least precision that the caller
 // accepts, and the other a hint at how many keys a row sees.
@@ -74,8 +75,18 @@ Options options_of(const Tensor& node, int threads) {
           .v_format = storage_of(*node.sources[kV]).format};
 }
 
-// q, k and v are (B, H, L, D) once reversed, and the result is (B, L, H, D).
-Operands operands_of(const Tensor& node) {
+// In a unified cache, each sequence lists its rows of k and v. A negative entry is padding, which the mask hides.
+std::vector<int32_t> listed_rows(const Tensor& node) {
+  const Tensor* const list = node.sources[kRows];
+  if (list == nullptr) return {};
+  std::vector<int32_t> rows(list->shape[0] * list->shape[1]);
+  std::ranges::transform(std::span(static_cast<const int32_t*>(list->data), rows.size()), rows.begin(),
+                         [](int32_t row) { return std::max(row, 0); });
+  return rows;
+}
+
+// q, k and v are (B, H, L, D) once reversed, and the result is (B, L, H, D). `rows` need hold nothing for a plan.
+Operands operands_of(const Tensor& node, int32_t* rows = nullptr) {
   Operands operands{.q = View(reversed(*node.sources[kQ])),
                     .k = View(reversed(*node.sources[kK])),
                     .v = View(reversed(*node.sources[kV])),
@@ -86,6 +97,12 @@ Operands operands_of(const Tensor& node) {
   }
   if (const Tensor* const sinks = node.sources[kSinks]) {
     operands.sinks = View(sinks->data, storage_of(*sinks).dtype, {sinks->shape[0]});
+  }
+  // Each listed row is a page.
+  if (const Tensor* const list = node.sources[kRows]) {
+    operands.k = operands.k.transposed(0, 2);
+    operands.v = operands.v.transposed(0, 2);
+    operands.page_table = View(rows, DType::i32, {list->shape[1], list->shape[0]});
   }
   return operands;
 }
@@ -102,7 +119,8 @@ void require_covered(const Tensor& node) {
 }
 
 void attend(const Tensor& node, int threads, const Launch& launch) {
-  Attention(processor(), options_of(node, threads)).run(Pass::forward, operands_of(node), launch);
+  std::vector<int32_t> rows = listed_rows(node);
+  Attention(processor(), options_of(node, threads)).run(Pass::forward, operands_of(node, rows.data()), launch);
 }
 
 }  // namespace anyattn::ggml

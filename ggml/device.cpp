@@ -59,7 +59,7 @@ Device* only_device(Registry* registry, size_t /*index*/) {
   return &device;
 }
 
-Registry registry{.api_version = kApiVersion,
+Registry registry{.api_version = 0,
                   .name = [](Registry*) { return kName; },
                   .device_count = [](Registry*) { return size_t{1}; },
                   .device = only_device,
@@ -73,7 +73,7 @@ Registry registry{.api_version = kApiVersion,
 // way, so the reason goes to standard error.
 extern "C" ANYATTN_API void* ggml_backend_init() noexcept {
   try {
-    anyattn::ggml::Host::get();
+    anyattn::ggml::registry.api_version = anyattn::ggml::Host::get().api_version;
     return &anyattn::ggml::registry;
   } catch (const std::exception& reason) {
     static_cast<void>(std::fprintf(stderr, "anyattn: leaving attention to ggml, since %s\n", reason.what()));

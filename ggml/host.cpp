@@ -13,28 +13,38 @@ namespace {
 
 using Version = std::array<int, 3>;
 
+struct Releases {
+  Version oldest, newest;
+  int32_t api_version;
+};
+
 // ggml changes its layouts without changing its API version, so abi.hpp must be checked against each new release.
-constexpr Version kOldest = {0, 9, 5};
-constexpr Version kNewest = {0, 25, 3};
+constexpr std::array<Releases, 2> kKnown = {{{{0, 9, 5}, {0, 25, 3}, 2}, {{1, 0, 0}, {1, 0, 0}, 3}}};
 
 std::string text_of(const Version& version) {
   return std::to_string(version[0]) + '.' + std::to_string(version[1]) + '.' + std::to_string(version[2]);
 }
 
-void require_known(const std::string& text) {
+// Throws unless the release is known.
+int32_t api_version_of(const std::string& text) {
   Version version{};
   char dot = 0;
   std::istringstream stream(text);
-  if (stream >> version[0] >> dot >> version[1] >> dot >> version[2] && version >= kOldest && version <= kNewest)
-    return;
-  throw std::runtime_error("this is ggml " + text + ", but the plug-in knows only " + text_of(kOldest) + " to " +
-                           text_of(kNewest));
+  const bool is_read = static_cast<bool>(stream >> version[0] >> dot >> version[1] >> dot >> version[2]);
+  std::string known;
+  for (const auto& [oldest, newest, api_version] : kKnown) {
+    if (is_read && version >= oldest && version <= newest) return api_version;
+    known += (known.empty() ? "" : " and ") + text_of(oldest) + (newest == oldest ? "" : " to " + text_of(newest));
+  }
+  throw std::runtime_error("this is ggml " + text + ", but the plug-in knows only " + known);
 }
 
 // A program such as Python loads ggml without making its functions global.
 void* find(const char* name) {
-  static void* const library = dlopen("libggml.so.0", RTLD_LAZY | RTLD_NOLOAD);
-  return dlsym(library == nullptr ? RTLD_DEFAULT : library, name);
+  for (const char* const file : {"libggml.so.1", "libggml.so.0"}) {
+    if (void* const library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD)) return dlsym(library, name);
+  }
+  return dlsym(RTLD_DEFAULT, name);
 }
 
 template <class Function>
@@ -53,7 +63,7 @@ Host::Host()
       has_compute_flag(find("ggml_build_forward_select") != nullptr) {
   const char* (*version)() = nullptr;
   bind(version, "ggml_version");
-  require_known(version());
+  api_version = api_version_of(version());
   bind(operation_name, "ggml_op_name");
   bind(node_count, "ggml_graph_n_nodes");
   bind(node, "ggml_graph_node");

@@ -30,6 +30,8 @@ class Host {
   Device* (*device_of_type)(DeviceType type) = nullptr;
   void (*log)(LogLevel level, const char* format, ...) = nullptr;
 
+  int32_t api_version = 0;
+
   // Each of these came between two releases, so the version does not tell.
   bool has_2d_copies = false;
   bool has_compute_flag = false;

@@ -15,6 +15,10 @@ class Settings(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
+class Tensor(ctypes.Structure):
+    _fields_ = (("earlier", ctypes.c_byte * 152), ("sources", c_void_p * 10))
+
+
 def call(name, *arguments, gives=c_void_p):
     function = ggml[f"ggml_{name}"]
     function.restype = gives
@@ -31,7 +35,12 @@ def compute(threads, numbers, tensors):
         assert call("nbytes", tensor, gives=c_size_t) == len(data)
         ctypes.memmove(call("get_data", tensor), data, len(data))
         sources[name] = call("permute", context, tensor, 0, 2, 1, 3) if name in ("q", "k", "v") else tensor
-    node = call("flash_attn_ext", context, *(sources[name] for name in ("q", "k", "v", "mask")), *map(c_float, numbers))
+    # These releases cannot make a node with listed rows, so q stands in for k and v, and the sources are set afterwards.
+    given = ("q", "q", "q", "mask") if "rows" in sources else ("q", "k", "v", "mask")
+    node = call("flash_attn_ext", context, *(sources[name] for name in given), *map(c_float, numbers))
+    if "rows" in sources:
+        for place, name in ((1, "k"), (2, "v"), (5, "rows")):
+            Tensor.from_address(node.value).sources[place] = sources[name]
     if "sinks" in sources:
         call("flash_attn_ext_add_sinks", node, sources["sinks"], gives=None)
     if not call("backend_supports_op", backend, node, gives=c_bool):

@@ -30,6 +30,7 @@ class Node:
     softcap: float = 0
     alibi: float = 0
     threads: int = 2
+    cache_rows: int = 0  # With these, the sequences list their rows of one cache.
 
 
 COVERED = {
@@ -45,6 +46,8 @@ COVERED = {
     "softcap": Node(softcap=3, sinks=True),
     "odd-dims": Node(dims=(72, 40), lengths=(2, 130)),
     "latent-dims": Node("q8_0", "q4_0", dims=(576, 512), heads=(4, 1), lengths=(3, 90)),
+    "listed-rows": Node(mask=(2, 1), cache_rows=500),
+    "listed-rows-decode": Node("q8_0", "q4_0", lengths=(1, 200), cache_rows=500),
     "one-thread": Node(threads=1),
     "split-keys": Node(batch=1, heads=(2, 1), lengths=(1, 9000), sinks=True, threads=5),
 }
@@ -66,10 +69,11 @@ def encoded(values, name):
 def made(node):
     """Gives the node as the worker takes it, and its sources' values."""
     (heads, kv_heads), (q_len, kv_len), (dim, value_dim) = node.heads, node.lengths, node.dims
+    cache = (1, node.cache_rows) if node.cache_rows else (node.batch, kv_len)
     sources = {
         "q": encoded(torch.randn(node.batch, q_len, heads, dim), "f32"),
-        "k": encoded(torch.randn(node.batch, kv_len, kv_heads, dim), node.k),
-        "v": encoded(torch.randn(node.batch, kv_len, kv_heads, value_dim), node.v),
+        "k": encoded(torch.randn(*cache, kv_heads, dim), node.k),
+        "v": encoded(torch.randn(*cache, kv_heads, value_dim), node.v),
     }
     if node.mask:
         # As in a cache, the last keys are unused. Row 1 sees none at all, and the rows past the queries are padding.
@@ -80,6 +84,11 @@ def made(node):
     if node.sinks:
         sources["sinks"] = encoded(5 * torch.randn(heads), "f32")
     tensors, values = ({name: pair[side] for name, pair in sources.items()} for side in (0, 1))
+    if node.cache_rows:
+        rows = torch.randint(node.cache_rows, (node.batch, kv_len), dtype=torch.int32)
+        values |= {name: values[name][0][rows] for name in "kv"}
+        rows[:, -20:] = -1  # The mask hides these.
+        tensors["rows"] = (int(gguf.GGMLQuantizationType.I32), tuple(rows.shape), rows.numpy().tobytes())
     return {"threads": node.threads, "numbers": (node.scale, node.alibi, node.softcap), "tensors": tensors}, values
 
 
