@@ -35,7 +35,7 @@ def compute(threads, numbers, tensors):
         assert call("nbytes", tensor, gives=c_size_t) == len(data)
         ctypes.memmove(call("get_data", tensor), data, len(data))
         sources[name] = call("permute", context, tensor, 0, 2, 1, 3) if name in ("q", "k", "v") else tensor
-    # These releases cannot make a node with listed rows, so q stands in for k and v, and the sources are set afterwards.
+    # These releases cannot make a node with listed rows, so its sources are set afterwards.
     given = ("q", "q", "q", "mask") if "rows" in sources else ("q", "k", "v", "mask")
     node = call("flash_attn_ext", context, *(sources[name] for name in given), *map(c_float, numbers))
     if "rows" in sources:
