@@ -133,6 +133,32 @@ TEST_F(Streams, ReplayedPlansReadTheNewQ) {
   }
 }
 
+TEST_F(Streams, ASmallCapturedCallBeginsBesideTheKernelBeforeIt) {
+  cudaDeviceProp properties{};
+  cuda_check(cudaGetDeviceProperties(&properties, 0));
+  if (properties.major != 9) GTEST_SKIP() << "this needs Hopper";
+  const Problem problem{Device::open("cuda"), {.name = "", .sizes = {1, 2, 40, 40, 64}, .dtype = DType::bf16}};
+  const Plan plan = problem.plan(Pass::forward);
+  const Workspace workspace(problem.device, plan);
+  cudaGraph_t graph = nullptr;
+  cuda_check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal));
+  plan.run(problem.operands, workspace.launch(stream.get()));
+  plan.run(problem.operands, workspace.launch(stream.get()));
+  cuda_check(cudaStreamEndCapture(stream.get(), &graph));
+  const Owned<cudaGraph_t> owned(graph, cudaGraphDestroy);
+  cudaGraphNode_t from = nullptr;
+  cudaGraphNode_t to = nullptr;
+  cudaGraphEdgeData edge{};
+  size_t count = 1;
+#if CUDART_VERSION >= 13000
+  cuda_check(cudaGraphGetEdges(graph, &from, &to, &edge, &count));
+#else
+  cuda_check(cudaGraphGetEdges_v2(graph, &from, &to, &edge, &count));
+#endif
+  EXPECT_EQ(edge.type, cudaGraphDependencyTypeProgrammatic);
+  EXPECT_EQ(edge.from_port, cudaGraphKernelNodePortLaunchCompletion);
+}
+
 TEST_F(Streams, QueuedRunsOfOnePlanKeepTheirOwnAddresses) {
   std::array problems{problem_with({.causal = true}), problem_with({.causal = true}), problem_with({.causal = true})};
   const std::array plans{problems[0].plan(Pass::forward), problems[0].plan(Pass::backward)};

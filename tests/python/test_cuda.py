@@ -61,6 +61,23 @@ def test_a_graph_replays_both_passes_on_new_values_and_lengths(side_stream):
         check_both_passes(results, inputs, kv_lengths=lengths, causal=True)
 
 
+def check_waits_for_writer(stream, operand, attend):
+    expected = attend()
+    # The sum of these is the operand, and takes long to find.
+    terms = operand.new_zeros(2**24 // operand.numel(), *operand.shape)
+    terms[0] = operand
+
+    def work():
+        torch.sum(terms, 0, dtype=operand.dtype, out=operand)
+        return attend()
+
+    graph, out = captured(stream, work)
+    for _ in range(3):
+        operand.zero_()
+        graph.replay()
+        assert torch.equal(out, expected)
+
+
 def small_call(queries):
     """Returns operands for a call with so few blocks that it begins beside the kernel before it."""
     numbers = partial(torch.tensor, dtype=torch.int32, device="cuda")
@@ -90,22 +107,46 @@ def test_a_captured_call_waits_for_the_kernel_that_writes_its_operand(side_strea
     given = small_call(queries)
     wanted = {"q", "k", "v", name} | ({"kv_lengths"} if name == "page_table" else set())
     options = {each: given[each] for each in wanted} | ({"dropout": 0.5} if name == "seed" else {})
-    operand = options[name]
-    # The sum of these is the operand, and takes long to find.
-    terms = operand.new_zeros(2**24 // operand.numel(), *operand.shape)
-    terms[0] = operand
+    with forced(Tuning(kernel)):
+        check_waits_for_writer(side_stream, options[name], lambda: anyattn.attention(**options))
+
+
+@pytest.mark.parametrize("name", ["d_out", "out", "lse"])
+def test_a_captured_backward_waits_for_the_kernel_that_writes_its_operand(side_stream, name):
+    q, k, v = (small_call(40)[each] for each in "qkv")
+    out, lse = anyattn.attention(q, k, v, return_lse=True)
+    given = {"d_out": torch.randn_like(out), "q": q, "k": k, "v": v, "out": out, "lse": lse}
+    check_waits_for_writer(side_stream, given[name], lambda: anyattn.attention_backward(*given.values()).dk)
+
+
+@pytest.mark.parametrize("dim", [64, 576])
+@pytest.mark.parametrize("name", ["kv_lengths", "key_indices"])
+def test_a_captured_decode_of_a_long_cache_waits_for_its_indices(side_stream, name, dim):
+    q, k = torch.randn(2, 8, 1, dim, device="cuda").half(), torch.randn(2, 1, 2000, dim, device="cuda").half()
+    indices = torch.randperm(2000)[:200].view(2, 1, 1, 100) if name == "key_indices" else torch.tensor([1900, 700])
+    options = {name: indices.int().cuda()}
+    check_waits_for_writer(side_stream, options[name], lambda: anyattn.attention(q, k, k[..., :512], **options))
+
+
+def test_a_captured_fp8_call_waits_for_its_scales(side_stream):
+    q, k, v = (small_call(40)[each].to(torch.float8_e4m3fn) for each in "qkv")
+    scales = torch.tensor([0.5, 2.0], device="cuda")
+    check_waits_for_writer(side_stream, scales, lambda: anyattn.attention(q, k, v, k_scale=scales))
+
+
+def test_a_captured_call_waits_for_the_kernel_that_reads_its_out(side_stream):
+    q, k, v = (small_call(40)[each] for each in "qkv")
+    rows = q.new_empty(2**24 // q.numel(), *q.shape)
 
     def work():
-        torch.sum(terms, 0, dtype=operand.dtype, out=operand)
-        return anyattn.attention(**options)
+        sums = rows.fill_(0).sum(0)
+        anyattn.attention(q, k, v, out=rows[-1])
+        return sums
 
-    with forced(Tuning(kernel)):
-        expected = anyattn.attention(**options)
-        graph, out = captured(side_stream, work)
-    for _ in range(3):
-        operand.zero_()
-        graph.replay()
-        assert torch.equal(out, expected)
+    graph, sums = captured(side_stream, work)
+    graph.replay()
+    assert not sums.any()
+    assert_out(rows[-1], exact(q, k, v))
 
 
 def test_a_graph_replays_varlen_batches_and_merges(side_stream):

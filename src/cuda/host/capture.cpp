@@ -22,6 +22,12 @@ void check_editing(CUresult status) {
   }
 }
 
+int priority_of(CUgraphNode kernel) {
+  cudaKernelNodeAttrValue value{};
+  check(cudaGraphKernelNodeGetAttribute(kernel, cudaLaunchAttributePriority, &value), "asking for a kernel's priority");
+  return value.priority;
+}
+
 }  // namespace
 
 bool is_captured(cudaStream_t stream) {
@@ -57,6 +63,8 @@ void begin_beside_earlier_kernel(cudaStream_t stream) {
   CUgraphEdgeData edge{};
   check_editing(get_edges(own, &earlier, &edge, &count));
   if (edge.from_port != CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC) return;
+  // A kernel of a higher priority could overtake the earlier one's blocks, and then wait for them in their place.
+  if (priority_of(own) != priority_of(earlier)) return;
   check_editing(remove_edges(graph, &earlier, &own, &edge, 1));
   edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER;
   check_editing(add_edges(graph, &earlier, &own, &edge, 1));

@@ -118,7 +118,7 @@ void Executable::run(const core::Buffers& buffers, const core::Launch& launch) c
   const LaunchGraph::Addresses addresses{buffers, launch.workspace};
   Stream stream(gpu_, launch.stream);
   if (graph_ && graph_->run(addresses, stream)) return;
-  // CUDA does not promise the order in which blocks begin, so those that wait must leave a multiprocessor free.
+  // Only a call that does not fill the GPU is short enough to gain by an early start.
   if (is_captured(stream.handle)) stream.most_early_blocks = gpu_.multiprocessors - 1;
   launch_all(addresses, stream);
 }

@@ -59,6 +59,7 @@ void ForwardExecutable::launch_kernels(Run& run) const {
   params.partial_out = {out_.in(run.workspace), 0, part_rows_ * params.value_dim, params.value_dim};
   params.partial_states = {states_.in(run.workspace), 0, part_rows_ * 2, 2};
   const WorkList list = work_list(run);
+  params.has_device_lengths |= list.split_rows != nullptr;  // Finding a work tile then touches the workspace.
   Schedule schedule = schedule_;
   if (list.capacity > 0) {
     schedule.listed = list.tiles;
