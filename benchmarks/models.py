@@ -1,7 +1,7 @@
 """Times whole transformers models with "anyattn" and "sdpa" attention. Weights are random, so nothing is downloaded.
 
 python benchmarks/models.py --device cpu whisper gpt2
-python benchmarks/models.py --device cuda llama
+python benchmarks/models.py --device cuda llama gpt2 bert vit
 """
 
 from collections.abc import Callable
@@ -23,6 +23,7 @@ class Model(NamedTuple):
     sizes: dict[str, Any]
     # A training step has this many tokens. It is None for whisper's encoder, which only runs forward.
     tokens: int | None
+    gpu_batch: int = 1  # On a CPU the batch is 1.
 
 
 _WHISPER_TINY = {"d_model": 384, "encoder_layers": 4, "encoder_attention_heads": 6, "encoder_ffn_dim": 1536}
@@ -35,7 +36,9 @@ _LLAMA_8B_LAYERS = {
 MODELS = {
     "whisper": Model("whisper", _WHISPER_TINY | {"decoder_layers": 0}, None),
     # Dropout is off so that the results can be compared.
-    "gpt2": Model("gpt2", {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}, 1024),
+    "gpt2": Model("gpt2", {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}, 1024, 16),
+    "bert": Model("bert", {"attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0}, 512, 32),
+    "vit": Model("vit", {}, 197, 128),
     "llama": Model("llama", _LLAMA_8B_LAYERS | {"num_hidden_layers": 2, "max_position_embeddings": 8192}, 8192),
 }
 
@@ -48,13 +51,21 @@ def workload(model: Model, device: torch.device, dtype: torch.dtype) -> tuple[An
             encoder = transformers.AutoModel.from_config(config, dtype=dtype).encoder.eval().requires_grad_(False)
             features = torch.randn(1, config.num_mel_bins, 3000, dtype=dtype)
             return encoder, lambda: encoder(features).last_hidden_state
-        module = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
-        tokens = torch.randint(config.vocab_size, (1, model.tokens))
+        batch = 1 if device.type == "cpu" else model.gpu_batch
+        if model.kind == "vit":
+            module = transformers.AutoModelForImageClassification.from_config(config, dtype=dtype).train()
+            given = torch.randn(batch, config.num_channels, config.image_size, config.image_size, dtype=dtype)
+            labels = torch.randint(config.num_labels, (batch,))
+        else:
+            task = transformers.AutoModelForMaskedLM if model.kind == "bert" else transformers.AutoModelForCausalLM
+            config.use_cache = False
+            module = task.from_config(config, dtype=dtype).train()
+            given = labels = torch.randint(config.vocab_size, (batch, model.tokens))
 
     def train() -> Any:
         module.zero_grad()
-        module(tokens, labels=tokens, use_cache=False).loss.backward()
-        return module.get_input_embeddings().weight.grad
+        module(given, labels=labels).loss.backward()
+        return next(module.get_input_embeddings().parameters()).grad
 
     return module, train
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from harness.draws import drawn
 from harness.field import race_workload
-from harness.session import Session, device_parser, positive
+from harness.session import Session, device_parser, milliseconds, positive
 from harness.workloads import DTYPES, PASSES
 
 SMALLEST_SIZE = 1e-4  # The shortest calls still fit in this share of the bounds.
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--size", type=float, default=1, help="scales the bounds on a call's work and memory")
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=list(DTYPES), help="to draw from (default: all)")
     parser.add_argument("--pass", dest="passes", nargs="+", choices=PASSES, default=PASSES)
-    parser.add_argument("--sample-ms", type=float, default=1, help="of each sample (default: %(default)s)")
+    parser.add_argument("--sample-ms", type=milliseconds, default=1, help="of each sample (default: %(default)s)")
     parser.add_argument("--lowest", type=positive, default=20, metavar="N", help="rows to list (default: %(default)s)")
     parser.set_defaults(rounds=3, kernel=[""], blocks=[(0, 0)])
     arguments = parser.parse_args()

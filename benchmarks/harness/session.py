@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +25,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def milliseconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def new_file(text: str) -> Path:
+    """Refuses at once what would otherwise fail only after the whole run."""
+    if not Path(text).parent.is_dir() or Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file in a folder that exists")
+    return Path(text)
+
+
 def block_sizes(text: str) -> tuple[int, int]:
     block_q, block_kv = text.split("x")
     return int(block_q), int(block_kv)
@@ -35,7 +49,7 @@ def device_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--device", default=best, type=torch.device, help="cpu, cuda or cuda:N (default: %(default)s)")
     parser.add_argument("--threads", type=positive, default=torch.get_num_threads(), help="for every CPU contender")
     parser.add_argument("--rounds", type=positive, default=5, help="default: %(default)s")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
+    parser.add_argument("--json", type=new_file, metavar="FILE", help="also write every sample here")
     return parser
 
 
@@ -46,7 +60,7 @@ def kernel_parser(description: str | None, *, backward: bool = True) -> argparse
         parser.add_argument("--pass", dest="passes", nargs="+", choices=PASSES, default=PASSES)
     parser.add_argument("--kernel", nargs="+", default=[""], help="force these kernels of anyattn, each in turn")
     parser.add_argument("--blocks", nargs="+", default=[(0, 0)], type=block_sizes, metavar="QxKV", help="likewise")
-    parser.add_argument("--sample-ms", type=float, help="of each sample; default: 100 on the CPU, 10 on a GPU")
+    parser.add_argument("--sample-ms", type=milliseconds, help="of each sample; default: 100 on the CPU, 10 on a GPU")
     return parser
 
 

@@ -171,7 +171,7 @@ def select(parser: argparse.ArgumentParser, names: list[str], *, with_options: b
         try:
             selected += known.get(name) or [_parsed(name)]
         except ValueError as error:
-            parser.error(f"{name!r} is neither one of {', '.join(known)}, nor a shape, {SYNTAX}: {error}")
+            parser.error(f"{name!r} is not a shape, {SYNTAX}: {error}. Nor is it one of {', '.join(known)}")
     for workload in selected:
         if not with_options and (workload.modifies_scores or workload.dv or workload.dtype):
             parser.error(f"{workload.name} has padding, a bias, dv, dropout or a dtype, which only compare.py applies")
