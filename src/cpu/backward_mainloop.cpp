@@ -44,10 +44,10 @@ void BackwardMainloop::run(const GqaGroup& group, const BackwardTask& task) {
     const TileInfo tile = take_tile(group, task.block, rest);
     if (!is_empty(tile.keys)) {
       Prefetcher prefetcher;
-      const Range next = group.rows_of({std::max(rest.hi - tile.rows(), rest.lo), rest.hi});
-      group.prefetch(dq_accumulator_, next, prefetcher);
-      for (const Operand operand : {Operand::q, Operand::d_out, Operand::out}) {
-        group.prefetch(call_[operand], next, prefetcher);
+      if (rest.size() > 0) {
+        prefetch_strip(group, rest, prefetcher);
+      } else if (task.next_group != nullptr) {
+        prefetch_next_task(task, prefetcher);
       }
       const TileMatrices matrices = compute_ds(tile);
       if (task.dbias != nullptr) add_to_dbias(tile, matrices.ds, *task.dbias);
@@ -70,6 +70,24 @@ void BackwardMainloop::run(const GqaGroup& group, const BackwardTask& task) {
     store_transposed(dkt_, call_.problem.scale, group.key_rows(call_[Operand::dk], task.block));
     store_transposed(dvt_, 1, group.key_rows(call_[Operand::dv], task.block));
   }
+}
+
+// Takes the last strip of `queries`.
+void BackwardMainloop::prefetch_strip(const GqaGroup& group, QueryRange queries, Prefetcher& prefetcher) const {
+  const Range rows = group.rows_of({std::max(queries.hi - call_.block_q, queries.lo), queries.hi});
+  group.prefetch(dq_accumulator_, rows, prefetcher);
+  for (const Operand operand : {Operand::q, Operand::d_out, Operand::out})
+    group.prefetch(call_[operand], rows, prefetcher);
+}
+
+// What is added last is fetched first.
+void BackwardMainloop::prefetch_next_task(const BackwardTask& task, Prefetcher& prefetcher) const {
+  const GqaGroup& group = *task.next_group;
+  for (const Operand operand : {Operand::dk, Operand::dv})
+    prefetcher.add(group.key_rows(call_[operand], task.next_block));
+  prefetch_strip(group, group.queries_of(rules::rows_of_any_key(group.sequence.band, task.next_block)), prefetcher);
+  vt_.prefetch(group, task.next_block, prefetcher);
+  kt_.prefetch(group, task.next_block, prefetcher);
 }
 
 BackwardMainloop::TileMatrices BackwardMainloop::compute_ds(const TileInfo& tile) {
@@ -159,7 +177,8 @@ void BackwardMainloop::add_to_dq(const TileInfo& tile) const {
 void BackwardMainloop::store_transposed(Tile accumulator, float factor, const Matrix& to) const {
   for (int first = 0; first < to.rows; first += Arena::kPadding) {
     const Matrix rows = to.slice(first, std::min(to.rows - first, Arena::kPadding));
-    routines_.load(accumulator.from(0, first).matrix(rows.columns, rows.rows).transposed(), transpose_buffer_);
+    routines_.load(accumulator.from(0, first).matrix(rows.columns, round_up(rows.rows, kCacheLineFloats)).transposed(),
+                   transpose_buffer_);
     routines_.store(transpose_buffer_, {&factor, 0}, rows);
   }
 }

@@ -29,6 +29,10 @@ struct BackwardTask {
 
   // If this is given, dS is added to it. It is f32 with contiguous rows, and has a batch of one.
   const Tensor* dbias = nullptr;
+
+  // If the thread's next task is known, the last strip prefetches what that begins with.
+  const GqaGroup* next_group = nullptr;
+  Range next_block{};
 };
 
 class BackwardMainloop {
@@ -55,6 +59,8 @@ class BackwardMainloop {
   [[nodiscard]] RowStatistics& statistics() { return statistics_; }
 
  private:
+  void prefetch_strip(const GqaGroup& group, QueryRange queries, Prefetcher& prefetcher) const;
+  void prefetch_next_task(const BackwardTask& task, Prefetcher& prefetcher) const;
   void multiply_gradients(const TileInfo& tile, const TileMatrices& matrices, const BackwardTask& task,
                           Prefetcher& prefetcher);
   void add_to_dbias(const TileInfo& tile, Tile ds, const Tensor& dbias) const;

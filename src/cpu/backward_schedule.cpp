@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <optional>
 
 #include "core/rounding.hpp"
 #include "cpu/backward_mainloop.hpp"
@@ -100,7 +101,7 @@ class BackwardWorker {
                  std::ceil(even_load / cost) * cost > (kDqSweepCost + kDkvSweepCost) * even_load) {
         offer_separate_sweeps(group);
       } else if (scheduler_.claims(cost)) {
-        run_group(group, nullptr);
+        run_group(group, claimed_after(group));
       }
       remaining -= cost;
     });
@@ -123,13 +124,31 @@ class BackwardWorker {
     return {keys, queries_seeing(group, keys)};
   }
 
-  void run_group(const GqaGroup& group, const Tensor* dbias) {
+  // `next` is the group that this thread takes afterwards, if that is known.
+  void run_group(const GqaGroup& group, const std::optional<GqaGroup>& next, const Tensor* dbias = nullptr) {
     zero_unused(group);
     for (int block = 0; block < block_count(group); ++block) {
       BackwardTask task = task_of(group, block);
       task.dbias = dbias;
+      if (const bool is_last = block + 1 == block_count(group); !is_last || next) {
+        task.next_group = is_last ? &*next : &group;
+        task.next_block = task_of(*task.next_group, is_last ? 0 : block + 1).block;
+      }
       mainloop_.run(group, task);
     }
+  }
+
+  // The batch must not be varlen.
+  [[nodiscard]] std::optional<GqaGroup> group_at(int batch_index, int kv_head) const {
+    const int size = call_.problem.group_size();
+    if (batch_index == call_.problem.batch) return std::nullopt;
+    return GqaGroup{call_.sequence_at(batch_index), kv_head, kv_head * size, size};
+  }
+
+  [[nodiscard]] std::optional<GqaGroup> claimed_after(const GqaGroup& group) const {
+    if (!scheduler_.holds_next() || call_.problem.has(Feature::varlen)) return std::nullopt;
+    const bool is_last_head = group.kv_head + 1 == call_.problem.kv_heads;
+    return group_at(group.sequence.batch_index + (is_last_head ? 1 : 0), is_last_head ? 0 : group.kv_head + 1);
   }
 
   void offer_chunks() {
@@ -140,7 +159,7 @@ class BackwardWorker {
         if (!scheduler_.claims(1)) continue;
         const Tensor sums = fused_dbias_.begin(chunk, head);
         for (int index = sequences.lo; index < sequences.hi; ++index)
-          run_group({call_.sequence_at(index), head, head * size, size}, &sums);
+          run_group({call_.sequence_at(index), head, head * size, size}, group_at(index + 1, head), &sums);
         fused_dbias_.finish(head);
       }
     }

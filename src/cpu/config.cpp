@@ -14,12 +14,16 @@ namespace {
 
 // Below this many multiply-adds, a thread costs more than it saves.
 constexpr double kWorkPerThread = 400'000;
+// Fetching a key from memory costs about as much as multiplying it with this many queries.
+constexpr int kFetchingQueries = 32;
 // Brief tasks are claimed in runs of about this many multiply-adds.
 constexpr double kWorkPerClaim = 1'000'000;
 // A wider strip of scores would leave the first-level cache between the steps of its softmax.
 constexpr int kWidestForwardStrip = 256;
 // With fewer queries in a task, packing K and V again costs more than a wide head's Q and O lose by leaving the cache.
 constexpr int kQueriesWorthPacking = 192;
+// With fewer keys in a block, reading the strips again costs more than a wide head's K and V lose by leaving the cache.
+constexpr int kKeysWorthASweep = 256;
 // Of all the tiling, only the bounds of the key blocks reach a row's bits.
 constexpr int kInvariantKeyBlock = 128;
 
@@ -87,10 +91,12 @@ void choose_forward_blocks(const Extent& extent, Config& config) {
 // A block of keys keeps K, K^T, V^T, dK and dV in the cache.
 void choose_backward_blocks(const Extent& extent, Config& config) {
   const int64_t cache = second_level_cache_bytes();
-  config.block_q =
-      largest_block(kQueryBlocks, extent.queries, [&](int size) { return size <= config.routines.gemm.backward_rows; });
+  // A second strip of a few queries would cost nearly as much in dK and dV as a whole one.
+  const int usual = config.routines.gemm.backward_rows;
+  const int tallest = extent.queries <= usual + usual / 2 ? 2 * usual : usual;
+  config.block_q = largest_block(kQueryBlocks, extent.queries, [&](int size) { return size <= tallest; });
   config.block_kv = largest_block(kKeyBlocks, extent.keys, [&](int size) {
-    return size * extent.row_bytes <= cache / 4 &&
+    return (size <= kKeysWorthASweep || size * extent.row_bytes <= cache / 4) &&
            leaves_enough_tasks(extent.groups * divide_up(extent.keys, size), size, config.threads);
   });
 }
@@ -117,7 +123,7 @@ double work_of(const core::Problem& problem, double pairs) {
 int useful_threads(const core::Problem& problem, const Extent& extent, int available) {
   const int64_t packings = extent.sharing < extent.queries ? extent.queries / extent.sharing : 1;
   const double pairs = static_cast<double>(extent.groups) *
-                       static_cast<double>(extent.queries + packings * kPackingQueries) * (extent.most_keys + 1);
+                       static_cast<double>(extent.queries + packings * kFetchingQueries) * (extent.most_keys + 1);
   const double work = work_of(problem, pairs);
   return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, std::min(available, kMostThreads)));
 }

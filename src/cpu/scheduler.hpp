@@ -33,6 +33,8 @@ class Scheduler {
   // must pass checkpoints as it waits, because a run that is stopped abandons its tasks.
   [[nodiscard]] bool is_dynamic() const { return tickets_ != nullptr; }
   [[nodiscard]] bool is_static() const { return index_ >= 0; }
+  // Tells whether the task that is offered next is known to be this thread's.
+  [[nodiscard]] bool holds_next() const { return threads_ == 1 || offered_ < ticket_end_; }
   [[nodiscard]] int threads() const { return threads_; }
   [[nodiscard]] double offered_cost() const { return offered_cost_; }
 

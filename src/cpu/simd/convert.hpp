@@ -64,6 +64,16 @@ HWY_INLINE void write_rounded(Vector value, Element* to) {
 // Reads up to a vector of elements at any stride, followed by zeros.
 template <class Element>
 Vector gather(const Element* from, int64_t stride, int count) {
+  if constexpr (!hwy::IsSame<Element, E4m3>()) {
+    if (stride == 1) {
+      const auto elements = hn::LoadN(hn::Rebind<Element, Floats>(), from, count);
+      if constexpr (hwy::IsSame<Element, float>()) {
+        return elements;
+      } else {
+        return widen(elements);
+      }
+    }
+  }
   std::array<Element, kLanes> elements{};
   for (int lane = 0; lane < std::min(count, kLanes); ++lane) elements[lane] = from[lane * stride];
   return read_as_floats(elements.data());
