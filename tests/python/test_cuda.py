@@ -149,6 +149,16 @@ def test_a_captured_call_waits_for_the_kernel_that_reads_its_out(side_stream):
     assert_out(rows[-1], exact(q, k, v))
 
 
+@pytest.mark.parametrize("expanded", [False, True])
+@pytest.mark.parametrize(("keys", "dim"), [(197, 64), (866, 32), (1301, 127)])
+def test_a_ragged_bias_that_a_large_batch_shares(cuda, keys, dim, expanded):
+    inputs = leaves(*operands(cuda, torch.float16, batch=24, heads=(4, 2), lengths=(300, keys), dims=(dim, dim)))
+    bias = torch.randn(1, 4, 300, keys, device=cuda).half()
+    bias[..., 100:, keys // 2 :] = -torch.inf
+    bias = bias.expand(24, -1, -1, -1) if expanded else bias
+    check_both_passes(both_passes(*inputs, bias=bias), inputs, bias=bias)
+
+
 def test_a_graph_replays_varlen_batches_and_merges(side_stream):
     q, k, v = operands("cuda", batch=1)
     varlen = [each[0].transpose(0, 1) for each in (q, k, v)]

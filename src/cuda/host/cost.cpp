@@ -163,7 +163,7 @@ class Estimator {
     double per_score = 0;
     if (method_.variant >= Variant::general) {
       if (problem_.has(core::Feature::dropout)) per_score += 0.05;
-      if (problem_.has(core::Feature::bias) && problem_.kv_len % 8 != 0) per_score += 0.07;
+      if (problem_.has(core::Feature::bias) && problem_.kv_len % 8 != 0 && !stages_bias(problem_)) per_score += 0.07;
     }
     const Costs& costs = method_.costs;
     return costs.per_step + (per_score * method_.block_q * method_.block_kv) +

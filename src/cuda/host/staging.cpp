@@ -6,6 +6,7 @@
 
 #include "core/rounding.hpp"
 #include "cuda/host/binding.hpp"
+#include "cuda/host/cost.hpp"
 #include "cuda/passes/passes.hpp"
 
 namespace anyattn::cuda {
@@ -36,6 +37,15 @@ core::TensorLayout wanted_layout(const core::Problem& problem, Operand operand) 
   return core::dense_layout(dtype_for_kernels(problem, operand), extent);
 }
 
+// An axis along which the bias was expanded is copied once.
+core::TensorLayout staged_bias(const core::Problem& problem) {
+  const core::TensorLayout& given = problem[Operand::bias];
+  const core::Axes extent{given.stride.batch == 0 ? 1 : given.extent.batch,
+                          given.stride.head == 0 ? 1 : given.extent.head, given.extent.row,
+                          padded_dim(problem.kv_len, given.dtype)};
+  return core::dense_layout(given.dtype, extent);
+}
+
 bool is_ready(const core::Problem& problem, Operand operand) {
   const core::TensorLayout& given = problem[operand];
   if (!given || given.element_count() == 0) return true;
@@ -54,6 +64,18 @@ bool has_vector_rows(const core::TensorLayout& layout) {
          std::ranges::all_of(
              std::array{layout.stride.batch, layout.stride.head, layout.stride.row, layout.extent.column},
              [&](int64_t stride) { return is_vector_stride(stride, layout.dtype); });
+}
+
+bool stages_bias(const core::Problem& problem) {
+  constexpr double kSavedForEachScore = 0.0006;  // This is in nanoseconds, on the whole GPU.
+  constexpr int kFewKeys = 128;                  // The kernels for so few do not read a bias in vectors.
+  const core::TensorLayout& bias = problem[Operand::bias];
+  if (!bias || bias.dtype != problem.compute_type || size_of(bias.dtype) != 2 || has_vector_rows(bias) ||
+      bias.stride.row == 0 || bias.stride.column != 1 || problem.kv_len <= kFewKeys || problem.reads_a_cache())
+    return false;
+  const double bytes = 2.0 * static_cast<double>(staged_bias(problem).element_count());
+  const double scores = 1.0 * problem.batch * problem.heads * problem.q_len * typical_keys_in_use(problem);
+  return bytes <= affordable_bytes(problem) && pass_nanoseconds(2 * bytes) < kSavedForEachScore * scores;
 }
 
 // k and v stay in their own formats, and out may be f32. The other matrices have the compute type.
@@ -82,6 +104,10 @@ Staging::Staging(const core::Problem& problem, WorkspaceLayout& layout, Unstaged
     const core::TensorLayout wanted = wanted_layout(problem, operand);
     copies_.push_back({operand, wanted, layout.reserve(wanted.element_count() * size_of(wanted.dtype))});
   }
+  if (stages_bias(problem)) {
+    const core::TensorLayout wanted = staged_bias(problem);
+    copies_.push_back({Operand::bias, wanted, layout.reserve(wanted.element_count() * size_of(wanted.dtype))});
+  }
 }
 
 void Staging::bind(Params& params, const core::Buffers& buffers, std::byte* workspace) const {
@@ -89,6 +115,11 @@ void Staging::bind(Params& params, const core::Buffers& buffers, std::byte* work
     const auto copy = std::ranges::find(copies_, operand, &Copy::operand);
     params.*member = copy == copies_.end() ? matrix_at(buffers[operand].pointer(), problem_[operand])
                                            : matrix_at(copy->part.in(workspace), copy->layout);
+  }
+  if (const auto copy = std::ranges::find(copies_, Operand::bias, &Copy::operand); copy != copies_.end()) {
+    params.bias = strided(copy->part.in(workspace), copy->layout);
+    params.bias_in_pairs = true;
+    params.bias_in_vectors = params.packed_heads.value == 1;
   }
   for (const Operand operand : unaligned_) {
     const core::TensorLayout& given = problem_[operand];

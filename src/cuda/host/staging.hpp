@@ -19,6 +19,9 @@ bool has_unaligned_cache(const core::Problem& problem);
 // Tells whether each row is contiguous, and whole vectors that begin on a multiple of 16 bytes.
 bool has_vector_rows(const core::TensorLayout& layout);
 
+// Tells whether a 16-bit bias with ragged or unaligned rows is read often enough to repay a copy.
+bool stages_bias(const core::Problem& problem);
+
 // Gives the dtype in which kernels read or write a matrix.
 core::DType dtype_for_kernels(const core::Problem& problem, core::Operand operand);
 

@@ -19,7 +19,7 @@ struct PaddedCopy {
   core::Axes extent;
 };
 
-inline constexpr int kMostCopies = 5;
+inline constexpr int kMostCopies = 6;
 
 void copy_padded(std::span<const PaddedCopy> copies, Stream stream);
 
