@@ -118,6 +118,14 @@ void require_covered(const Tensor& node) {
   const Plan plan(processor(), Pass::forward, options_of(node, 1), operands_of(node));
 }
 
+bool is_too_brief(const Tensor& node, int threads) {
+  constexpr double kFewProductsForThread = 32768;
+  const Tensor& q = *node.sources[kQ];
+  const int64_t keys = node.sources[kRows] == nullptr ? node.sources[kK]->shape[1] : node.sources[kRows]->shape[0];
+  const auto pairs = static_cast<double>(q.shape[1] * q.shape[2] * q.shape[3]) * static_cast<double>(keys);
+  return pairs * static_cast<double>(q.shape[0] + node.shape[0]) < kFewProductsForThread * threads;
+}
+
 void attend(const Tensor& node, int threads, const Launch& launch) {
   std::vector<int32_t> rows = listed_rows(node);
   Attention(processor(), options_of(node, threads)).run(Pass::forward, operands_of(node, rows.data()), launch);

@@ -14,6 +14,9 @@ const anyattn::Device& processor();
 // Throws the reason if anyattn cannot compute the node. The tensors need no memory yet.
 void require_covered(const Tensor& node);
 
+// Tells whether ggml would finish the node in less time than it takes to leave its graph and to enter it again.
+bool is_too_brief(const Tensor& node, int threads);
+
 void attend(const Tensor& node, int threads, const Launch& launch);
 
 }  // namespace anyattn::ggml

@@ -1,6 +1,7 @@
 #include "backend.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
 #include <new>
 #include <stdexcept>
@@ -17,6 +18,8 @@ namespace {
 constexpr std::array<uint8_t, 16> kGuid = {0x7c, 0x1e, 0xa4, 0x53, 0x9b, 0x20, 0x4f, 0x6d,
                                            0x88, 0xe7, 0x35, 0xc2, 0x0a, 0xd9, 0x61, 0xbf};
 constexpr int kDefaultThreads = 4;  // ggml's CPU back end begins with as many.
+
+std::atomic<int> latest_count = kDefaultThreads;
 
 using Older = BackendLayout<3>;
 using Newer = BackendLayout<5>;
@@ -51,7 +54,9 @@ class Backend {
     return *static_cast<Backend*>(self);
   }
 
-  static void set_threads(void* handle, int threads) { of(handle).threads_ = threads > 0 ? threads : kDefaultThreads; }
+  static void set_threads(void* handle, int threads) {
+    latest_count = of(handle).threads_ = threads > 0 ? threads : kDefaultThreads;
+  }
 
  private:
   template <class Layout>
@@ -106,6 +111,8 @@ void* open_backend(Device* device, const char* /*parameters*/) noexcept {
   auto* const backend = new (std::nothrow) Backend(device);
   return backend == nullptr ? nullptr : backend->handle();
 }
+
+int latest_threads() { return latest_count; }
 
 void* find_extension(Registry* /*registry*/, const char* name) noexcept {
   const bool sets_threads = std::string_view(name) == "ggml_backend_set_n_threads";

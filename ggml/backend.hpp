@@ -13,4 +13,7 @@ void* open_backend(Device* device, const char* parameters) noexcept;
 // Gives the optional function of that name, such as the one that sets a back end's number of threads, or null.
 void* find_extension(Registry* registry, const char* name) noexcept;
 
+// ggml tells only a back end how many threads to use, but asks the device about nodes. This gives the last such count.
+int latest_threads();
+
 }  // namespace anyattn::ggml

@@ -20,7 +20,7 @@ bool supports_node(Device* /*device*/, const Tensor* node) noexcept {
   if (!host.is_attention(*node)) return host.needs_no_work(*node);
   try {
     require_covered(*node);
-    return true;
+    return !is_too_brief(*node, latest_threads());
   } catch (const std::exception& reason) {
     // The scheduler asks about every layer of every graph.
     static std::atomic<bool> has_warned = false;

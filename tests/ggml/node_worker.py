@@ -43,11 +43,11 @@ def compute(threads, numbers, tensors):
             Tensor.from_address(node.value).sources[place] = sources[name]
     if "sinks" in sources:
         call("flash_attn_ext_add_sinks", node, sources["sinks"], gives=None)
+    set_threads(backend, threads)
     if not call("backend_supports_op", backend, node, gives=c_bool):
         return None
     graph = call("new_graph", context)
     call("build_forward_expand", graph, node, gives=None)
-    set_threads(backend, threads)
     assert call("backend_graph_compute", backend, graph, gives=c_int) == 0
     return ctypes.string_at(call("get_data", node), call("nbytes", node, gives=c_size_t))
 

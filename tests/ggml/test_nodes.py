@@ -48,6 +48,7 @@ COVERED = {
     "latent-dims": Node("q8_0", "q4_0", dims=(576, 512), heads=(4, 1), lengths=(3, 90)),
     "listed-rows": Node(mask=(2, 1), cache_rows=500),
     "listed-rows-decode": Node("q8_0", "q4_0", lengths=(1, 200), cache_rows=500),
+    "brief": Node(lengths=(1, 256)),
     "one-thread": Node(threads=1),
     "split-keys": Node(batch=1, heads=(2, 1), lengths=(1, 9000), sinks=True, threads=5),
 }
@@ -56,6 +57,7 @@ DECLINED = {
     "q5_0-keys": Node(k="q5_0"),
     "q4_1-values": Node(v="q4_1"),
     "mask-that-repeats": Node(mask=(1, 3)),
+    "too-brief-for-many-threads": Node(lengths=(1, 256), threads=16),
 }
 
 
