@@ -37,7 +37,7 @@ def check_both_passes(results, inputs, **options):
     expected = exact(*inputs, **options)
     assert_out(results[0], expected)
     for gradient, wanted in zip(results[1:], torch.autograd.grad(expected.out, inputs, expected.out), strict=True):
-        assert_near(gradient, wanted)
+        assert_near(gradient, wanted, gradient.dtype)
 
 
 def test_work_follows_the_current_stream_and_the_host_does_not_wait(side_stream):
@@ -126,6 +126,15 @@ def test_a_captured_decode_of_a_long_cache_waits_for_its_indices(side_stream, na
     indices = torch.randperm(2000)[:200].view(2, 1, 1, 100) if name == "key_indices" else torch.tensor([1900, 700])
     options = {name: indices.int().cuda()}
     check_waits_for_writer(side_stream, options[name], lambda: anyattn.attention(q, k, k[..., :512], **options))
+
+
+def test_a_captured_call_may_follow_a_copy(side_stream):
+    q, k, v = (small_call(40)[each] for each in "qkv")
+    copy = torch.empty_like(q)
+    graph, out = captured(side_stream, lambda: anyattn.attention(copy.copy_(q), k, v))
+    q.normal_()
+    graph.replay()
+    assert_out(out, exact(q, k, v))
 
 
 def test_a_captured_fp8_call_waits_for_its_scales(side_stream):

@@ -22,6 +22,12 @@ void check_editing(CUresult status) {
   }
 }
 
+bool is_kernel(CUgraphNode node) {
+  cudaGraphNodeType type{};
+  check(cudaGraphNodeGetType(node, &type), "asking for the type of a graph's node");
+  return type == cudaGraphNodeTypeKernel;
+}
+
 int priority_of(CUgraphNode kernel) {
   cudaKernelNodeAttrValue value{};
   check(cudaGraphKernelNodeGetAttribute(kernel, cudaLaunchAttributePriority, &value), "asking for a kernel's priority");
@@ -62,10 +68,12 @@ void begin_beside_earlier_kernel(cudaStream_t stream) {
   CUgraphNode earlier = nullptr;
   CUgraphEdgeData edge{};
   check_editing(get_edges(own, &earlier, &edge, &count));
-  if (edge.from_port != CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC) return;
+  if (edge.from_port != CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC || !is_kernel(earlier)) return;
   // A kernel of a higher priority could overtake the earlier one's blocks, and then wait for them in their place.
   if (priority_of(own) != priority_of(earlier)) return;
-  check_editing(remove_edges(graph, &earlier, &own, &edge, 1));
+  const CUresult removal = remove_edges(graph, &earlier, &own, &edge, 1);
+  if (removal == CUDA_ERROR_NOT_SUPPORTED) return;  // A graph that allocates memory keeps its edges.
+  check_editing(removal);
   edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER;
   check_editing(add_edges(graph, &earlier, &own, &edge, 1));
 }
