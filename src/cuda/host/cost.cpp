@@ -285,6 +285,12 @@ int typical_length(const core::Problem& problem, Side side) {
   return static_cast<int>(std::min<int64_t>(expected, divide_up(3 * total, 2 * std::max<int64_t>(problem.batch, 1))));
 }
 
+bool has_narrow_window(const core::Problem& problem) {
+  constexpr int kFewKeys = 64;
+  return problem.pass == core::Pass::forward && problem.window_left != rules::kUnbounded &&
+         problem.window_right != rules::kUnbounded && int64_t{problem.window_left} + problem.window_right <= kFewKeys;
+}
+
 int typical_keys_in_use(const core::Problem& problem) {
   const rules::Band band = typical_band(problem);
   const rules::Range keys = rules::keys_of_any_row(band, {0, band.rows});

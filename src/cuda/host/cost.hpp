@@ -52,6 +52,9 @@ double combining_nanoseconds(int parts, double bytes);
 // Gives the lengths of a typical sequence, as far as the host can know them.
 int typical_length(const core::Problem& problem, Side side);
 
+// Tells whether a forward's window would leave most of a large tile hidden.
+bool has_narrow_window(const core::Problem& problem);
+
 // Counts the keys of a typical sequence that some query sees.
 int typical_keys_in_use(const core::Problem& problem);
 

@@ -99,7 +99,8 @@ double nanoseconds(const Candidates& candidates, const core::Problem& problem, c
   // With one stage, these kernels stream a long run of keys more slowly than their costs say. In f32 the GEMMs hide
   // that.
   constexpr int kManyKeys = 512;
-  const bool streams = problem.compute_type != core::DType::f32 && typical_keys_in_use(problem) > kManyKeys;
+  const bool streams = problem.compute_type != core::DType::f32 && typical_keys_in_use(problem) > kManyKeys &&
+                       !has_narrow_window(problem);
   return choose(candidates, problem, gpu).nanoseconds * (streams ? 1.25 : 1);
 }
 

@@ -176,12 +176,13 @@ Candidates list_candidates(const core::Problem& problem) {
   return found;
 }
 
-// Short sequences would leave most of this family's tiles empty, f32 must repay its planes, and dbias needs
-// another kernel.
+// Short sequences and narrow windows would leave most of this family's tiles empty, f32 must repay its planes, and
+// dbias needs another kernel.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kShort = 256;
   if (problem.has(Feature::batch_invariant)) return false;
   return problem.compute_type == core::DType::f32 || problem.has(Feature::bias_gradient) ||
+         has_narrow_window(problem) ||
          std::min(typical_length(problem, Side::queries), typical_keys_in_use(problem)) <= kShort;
 }
 
