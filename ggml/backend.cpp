@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <variant>
 
 #include "attention.hpp"
@@ -19,7 +20,7 @@ constexpr std::array<uint8_t, 16> kGuid = {0x7c, 0x1e, 0xa4, 0x53, 0x9b, 0x20, 0
                                            0x88, 0xe7, 0x35, 0xc2, 0x0a, 0xd9, 0x61, 0xbf};
 constexpr int kDefaultThreads = 4;  // ggml's CPU back end begins with as many.
 
-std::atomic<int> latest_count = kDefaultThreads;
+std::atomic<int> latest_count = 0;
 
 using Older = BackendLayout<3>;
 using Newer = BackendLayout<5>;
@@ -112,7 +113,12 @@ void* open_backend(Device* device, const char* /*parameters*/) noexcept {
   return backend == nullptr ? nullptr : backend->handle();
 }
 
-int latest_threads() { return latest_count; }
+// llama.cpp builds its first graph before it gives a count, and most programs use the cores that there are.
+int latest_threads() {
+  constexpr int kMostAssumed = 16;
+  const int count = latest_count;
+  return count > 0 ? count : std::min(static_cast<int>(std::thread::hardware_concurrency()), kMostAssumed);
+}
 
 void* find_extension(Registry* /*registry*/, const char* name) noexcept {
   const bool sets_threads = std::string_view(name) == "ggml_backend_set_n_threads";
