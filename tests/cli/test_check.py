@@ -1,5 +1,7 @@
 """Tests `anyattn check` as a command. CTest runs the whole case list."""
 
+import re
+
 import pytest
 
 
@@ -100,4 +102,5 @@ def test_a_shape_takes_formats_and_lists(cli, flags, described):
     arguments = ("check", "--device", "cpu", "--dtype", "bf16", *flags.split())
     assert "need --shape" in cli.refusal(*arguments)
     assert cli(*arguments, "--shape", "1,2,40,32", "--list").stdout == f"shape/bf16 (B1 H2 L40 D32 bf16 {described})\n"
-    assert " passed, 0 failed, 0 skipped" in cli(*arguments, "--shape", "1,2,40,32").stdout.splitlines()[-1]
+    # A kernel for one format, such as amx, skips the case.
+    assert re.match(r"total: [1-9] passed, 0 failed", cli(*arguments, "--shape", "1,2,40,32").stdout.splitlines()[-1])

@@ -11,6 +11,7 @@
 #include "core/rounding.hpp"
 #include "cpu/float_mode.hpp"
 #include "cpu/targets.hpp"
+#include "tests/cpu/target_names.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -178,8 +179,7 @@ TEST_P(EachTarget, StoresRoundToNearestEvenAndOverflowToInfinity) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, EachTarget, testing::ValuesIn(supported_targets()),
-                         [](const auto& test) { return test.param.name; });
+INSTANTIATE_TEST_SUITE_P(Cpu, EachTarget, testing::ValuesIn(supported_targets()), name_for_test);
 
 }  // namespace
 }  // namespace anyattn::cpu

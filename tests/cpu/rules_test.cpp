@@ -15,6 +15,7 @@
 #include "rules/score.h"
 #include "rules/softmax.h"
 #include "tests/cpu/dense_operands.hpp"
+#include "tests/cpu/target_names.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -191,8 +192,7 @@ TEST_P(VectorForms, MergeSplitsExactlyBesideAHugeMaxAndKeepNan) {
   EXPECT_TRUE(std::isnan(whole.sum[3]));
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, VectorForms, testing::ValuesIn(supported_targets()),
-                         [](const auto& test) { return test.param.name; });
+INSTANTIATE_TEST_SUITE_P(Cpu, VectorForms, testing::ValuesIn(supported_targets()), name_for_test);
 
 }  // namespace
 }  // namespace anyattn::cpu
