@@ -14,8 +14,6 @@ namespace {
 
 // Below this many multiply-adds, a thread costs more than it saves.
 constexpr double kWorkPerThread = 400'000;
-// Fetching a key from memory costs about as much as multiplying it with this many queries.
-constexpr int kFetchingQueries = 32;
 // Brief tasks are claimed in runs of about this many multiply-adds.
 constexpr double kWorkPerClaim = 1'000'000;
 // A wider strip of scores would leave the first-level cache between the steps of its softmax.
@@ -123,7 +121,7 @@ double work_of(const core::Problem& problem, double pairs) {
 int useful_threads(const core::Problem& problem, const Extent& extent, int available) {
   const int64_t packings = extent.sharing < extent.queries ? extent.queries / extent.sharing : 1;
   const double pairs = static_cast<double>(extent.groups) *
-                       static_cast<double>(extent.queries + packings * kFetchingQueries) * (extent.most_keys + 1);
+                       static_cast<double>(extent.queries + packings * kPackingQueries) * (extent.most_keys + 1);
   const double work = work_of(problem, pairs);
   return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, std::min(available, kMostThreads)));
 }
