@@ -55,9 +55,10 @@ def workload(model: Model, device: torch.device, dtype: torch.dtype) -> tuple[An
         if model.kind == "vit":
             module = transformers.AutoModelForImageClassification.from_config(config, dtype=dtype).train()
             given = torch.randn(batch, config.num_channels, config.image_size, config.image_size, dtype=dtype)
-            labels = torch.randint(config.num_labels, (batch,))
+            labels = torch.randint(2, (batch,))
         else:
-            task = transformers.AutoModelForMaskedLM if model.kind == "bert" else transformers.AutoModelForCausalLM
+            is_masked = model.kind == "bert"
+            task: Any = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
             config.use_cache = False
             module = task.from_config(config, dtype=dtype).train()
             given = labels = torch.randint(config.vocab_size, (batch, model.tokens))
