@@ -1,4 +1,4 @@
-"""Unpacks the distribution's Chromium into the build folder for the WebGPU tests. It needs no root."""
+"""Unpacks the distribution's Chromium into the build folder for the JavaScript tests. It needs no root."""
 
 import shlex
 import shutil
@@ -7,7 +7,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from tooling import ROOT, Build, Venv, require, run
+from tooling import ROOT, run
 
 FOLDER = ROOT / "build/chromium"
 LAUNCHER = FOLDER / "launch"
@@ -45,13 +45,9 @@ def install() -> None:
             unpack(download(Path(cache)))
 
 
-def set_up(build: Build, venv: Venv) -> None:
-    """Installs Chromium and configures with it, unless the build has found one, lacks WebGPU or may not download."""
-    is_found = Path(build.setting("ANYATTN_CHROMIUM")).is_file()
-    if is_found or "webgpu" not in build.backends() or not build.may_download():
-        return
-    require("install Chromium", install)
-    if LAUNCHER.exists():
-        require("configure with Chromium", lambda: build.configure(venv, f"ANYATTN_CHROMIUM={LAUNCHER}"))
-    else:
-        print("Chromium is neither installed nor to be had from apt, so its tests will be skipped", flush=True)
+def find_or_install() -> str:
+    """Gives the program's path, or nothing if it is neither installed nor to be had from apt."""
+    if found := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None):
+        return found
+    install()
+    return str(LAUNCHER) if LAUNCHER.exists() else ""

@@ -3,7 +3,6 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import chromium
 import ggml_clients
 import lavapipe
 from tooling import ROOT, Build, Venv, require, require_all, run, usable_cores
@@ -25,7 +24,6 @@ def build_all(build: Build, venv: Venv, sanitized: bool) -> None:
     require("install nanobind", lambda: venv.install_requirements("build"))
     require("configure", lambda: build.configure(venv, "ANYATTN_TESTS=ON", f"ANYATTN_PYTHON={not sanitized}"))
     require("find the shader compiler", lambda: has_expected_shaders(build))
-    chromium.set_up(build, venv)
     with ThreadPoolExecutor() as background:  # PyTorch is a long download, so it overlaps with compiling.
         installation = background.submit(venv.install_requirements, "test")
         require("compile", build.compile)

@@ -5,7 +5,11 @@ add_library(anyattn_core OBJECT
 target_include_directories(anyattn_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(anyattn_core PUBLIC anyattn_fmt)
 
-add_library(anyattn SHARED api/attention.cpp api/backends.cpp api/boundary.cpp api/device.cpp api/interop.cpp
+set(kind SHARED)
+if(EMSCRIPTEN)
+  set(kind STATIC)
+endif()
+add_library(anyattn ${kind} api/attention.cpp api/backends.cpp api/boundary.cpp api/device.cpp api/interop.cpp
   api/tensor.cpp)
 add_library(anyattn::anyattn ALIAS anyattn)
 target_include_directories(anyattn PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
@@ -13,7 +17,7 @@ target_include_directories(anyattn PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
 target_compile_features(anyattn INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
 target_compile_definitions(anyattn PRIVATE ANYATTN_VERSION_STRING="${PROJECT_VERSION}")
 target_link_libraries(anyattn PRIVATE anyattn_core)
-if(NOT APPLE)
+if(NOT APPLE AND NOT EMSCRIPTEN)
   # Hidden visibility alone would still export the standard library's templates and the CUDA runtime.
   target_link_options(anyattn PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
   # Its threads and exit handlers would outlive a dlclose.

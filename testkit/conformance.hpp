@@ -30,6 +30,7 @@ struct Outcome {
   std::vector<std::string> messages;  // These are the faults, or the reason for a skip.
   double worst_ratio = 0;             // This is the largest ratio of an error to its allowance.
   std::string worst_result;
+  double largest_error = 0;
 
   void fail(std::string fault) {
     status = Status::failed;

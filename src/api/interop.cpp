@@ -27,7 +27,11 @@ shader::Queue& queue_of(anyattn_device* device, const char* name) {
     void*& result = required(handle, "handle");
     shader::Queue& queue = queue_of(device, name);
     if (buffer == nullptr) core::refuse("buffer is null");
-    result = queue.adopt(queue.driver().adopted_buffer(buffer));
+    const drivers::Binding whole = queue.driver().adopted_buffer(buffer);
+    if (whole.bytes % core::kVectorBytes != 0) {
+      core::refuse("buffer has {} bytes, but must have a multiple of {}", whole.bytes, core::kVectorBytes);
+    }
+    result = queue.adopt(whole);
   });
 }
 

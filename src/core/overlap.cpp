@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "core/error.hpp"
+#include "core/handles.hpp"
 #include "core/rounding.hpp"
 #include "core/tensor_check.hpp"
 
@@ -62,7 +63,7 @@ class MeetingSearch {
 
 Footprint footprint_of(const NamedTensor& given) {
   const int64_t bytes = size_of(given.dtype());
-  const uintptr_t origin = reinterpret_cast<uintptr_t>(given.tensor.data) + given.tensor.byte_offset;
+  const uint64_t origin = address_of(given.buffer());
   Footprint footprint{origin, origin + bytes};
   for (int axis = 0; axis < given.tensor.rank; ++axis) {
     if (given.tensor.shape[axis] == 0) return {};
@@ -76,7 +77,7 @@ void require_separate(const NamedTensor& output, const NamedTensor& other) {
   const Footprint written = footprint_of(output);
   const Footprint used = footprint_of(other);
   if (!written.meets(used)) return;
-  if (output.buffer().pointer() == other.buffer().pointer()) {
+  if (address_of(output.buffer()) == address_of(other.buffer())) {
     refuse("{} and {} are the same memory, but an output needs its own", output.name, other.name);
   }
   if (MeetingSearch(output, other).reaches(static_cast<int64_t>(used.end - 1 - written.begin))) {

@@ -60,8 +60,8 @@ BoundTensor bound_tensor(const NamedTensor& given, const AxisOrder& order, const
 
 // A footprint is the addresses from a tensor's lowest byte to past its highest. An empty tensor has none.
 struct Footprint {
-  uintptr_t begin = 0;
-  uintptr_t end = 0;
+  uint64_t begin = 0;
+  uint64_t end = 0;
 
   [[nodiscard]] bool meets(const Footprint& other) const { return begin < other.end && other.begin < end; }
 };

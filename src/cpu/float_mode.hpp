@@ -26,6 +26,9 @@ class FloatMode {
 
  private:
   unsigned saved_ = _mm_getcsr();
+#elif defined(__wasm__)
+  // WebAssembly has no modes, and keeps subnormal numbers.
+  explicit FloatMode([[maybe_unused]] Subnormals subnormals = Subnormals::flush) {}
 #else
   explicit FloatMode([[maybe_unused]] Subnormals subnormals = Subnormals::flush) {
     std::feholdexcept(&saved_);

@@ -128,7 +128,7 @@ void ForwardMainloop::add_packed_tile(const TileInfo& tile, const Panel& q, int 
 // Takes the same steps for a few queries, but reads K and V where they lie.
 void ForwardMainloop::add_decode_tile(const TileInfo& tile, const Matrix& q_rows, const OnlineSoftmax& softmax) const {
   // GEMM 1 computes S = Q K^T.
-  const Tile q{reinterpret_cast<float*>(q_rows.data), q_rows.row_stride};
+  const Tile q{reinterpret_cast<float*>(q_rows.data), static_cast<ptrdiff_t>(q_rows.row_stride)};
   routines_.decode_qk({q, tile.rows(), kt_.list(tile), decode_scores_.products()});
   const ScoreTile s = decode_scores_.modify(tile);
 

@@ -104,12 +104,11 @@ std::string processor_name() {
 }
 
 int64_t second_level_cache_bytes() {
-  constexpr int64_t kUsual = int64_t{512} << 10U;
 #ifdef _SC_LEVEL2_CACHE_SIZE
   static const int64_t reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
   if (reported > 0) return reported;
 #endif
-  return kUsual;
+  return kUsualSecondLevelCacheBytes;
 }
 
 // Paths are strings here, since libstdc++'s path::operator/ can crash when memory runs out.

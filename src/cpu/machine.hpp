@@ -9,6 +9,8 @@
 
 namespace anyattn::cpu {
 
+inline constexpr int64_t kUsualSecondLevelCacheBytes = int64_t{512} << 10U;
+
 std::string processor_name();
 
 int64_t second_level_cache_bytes();

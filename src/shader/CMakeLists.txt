@@ -43,4 +43,6 @@ anyattn_embed_programs(anyattn_shader)
 
 target_sources(anyattn PRIVATE ../api/self_test.cpp)
 target_link_libraries(anyattn PRIVATE anyattn_shader anyattn_drivers)
-target_compile_definitions(anyattn PRIVATE ANYATTN_WITH_SHADERS)
+if(NOT EMSCRIPTEN)
+  target_compile_definitions(anyattn PRIVATE ANYATTN_WITH_SHADERS)
+endif()

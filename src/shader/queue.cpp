@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/handles.hpp"
 #include "core/rounding.hpp"
 #include "drivers/fork.hpp"
 
@@ -18,11 +19,11 @@ constexpr double kDispatchFraction = kSavedFraction / 32;
 // This much work takes a small fraction of a second on a slow device of each kind.
 double work_per_submission(drivers::Kind kind) { return kind == drivers::Kind::discrete ? 0x1p39 : 0x1p35; }
 
-// The core adds an offset to a handle to judge alignment and aliasing, so handles are the addresses of ranges that
-// never overlap, on any device. They begin above all host addresses.
+// All devices share the numbers, which wrap around where pointers have 32 bits.
 void* new_handle(uint64_t bytes) {
-  static std::atomic<uint64_t> next = uint64_t{1} << 60;
-  return reinterpret_cast<void*>(next.fetch_add(bytes));  // NOLINT(performance-no-int-to-ptr): Nothing reads it.
+  static std::atomic<uintptr_t> next = 0;
+  const uintptr_t number = core::kFirstHandle | next.fetch_add(core::distance_to_next_handle(bytes));
+  return reinterpret_cast<void*>(number);  // NOLINT(performance-no-int-to-ptr): Nothing reads it.
 }
 
 }  // namespace
@@ -61,24 +62,18 @@ void* Queue::allocate(uint64_t bytes) {
   const auto lock = locked();
   const uint64_t rounded = round_up(bytes, drivers::kBindingAlignment);
   try {
-    return keep({driver().allocate(rounded), 0, bytes});
+    return adopt({driver().allocate(rounded), 0, bytes});
   } catch (const core::Error& error) {
     if (error.status() != ANYATTN_OUT_OF_MEMORY) throw;
   }
   wait();  // Unfinished work may hold buffers that have been freed.
-  return keep({driver().allocate(rounded), 0, bytes});
+  return adopt({driver().allocate(rounded), 0, bytes});
 }
 
 void* Queue::adopt(drivers::Binding whole) {
-  if (whole.bytes % core::kVectorBytes != 0) {
-    core::refuse("buffer has {} bytes, but must have a multiple of {}", whole.bytes, core::kVectorBytes);
-  }
-  return keep(std::move(whole));
-}
-
-void* Queue::keep(drivers::Binding whole) {
   const auto lock = locked();
-  void* handle = new_handle(round_up(whole.bytes + 1, drivers::kBindingAlignment));
+  void* handle = new_handle(whole.bytes);
+  while (allocations_.contains(handle)) handle = new_handle(whole.bytes);
   allocations_.emplace(handle, std::move(whole));
   return handle;
 }

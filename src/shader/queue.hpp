@@ -25,8 +25,7 @@ class Queue {
   static std::shared_ptr<Queue> make(std::string device_name, drivers::Adapter adapter, Submission submission);
 
   void* allocate(uint64_t bytes);
-  // Returns a handle for memory that an engine made. Its size must be a multiple of 16 bytes, since a binding may reach
-  // up to the next one.
+  // Returns a handle for memory of the driver's. A binding may reach past its end, to the next multiple of 16 bytes.
   void* adopt(drivers::Binding whole);
   void free(void* handle) noexcept;
   void upload(core::Buffer to, const void* host, uint64_t bytes);
@@ -53,7 +52,6 @@ class Queue {
   [[nodiscard]] drivers::Binding resolved(const ByteRange& range) const;
   [[nodiscard]] drivers::Binding resolved(core::Buffer buffer, uint64_t bytes) const;
   [[nodiscard]] drivers::Command command_of(const Dispatch& dispatch) const;
-  void* keep(drivers::Binding whole);
   void submit();
 
   std::string device_name_;

@@ -41,6 +41,7 @@ float random_lse(Random& random, int64_t row) {
 
 void judge_values(const std::string& name, const Reading& reading, const Expected& expected, Outcome& outcome) {
   const Verdict verdict = expected ? compare(expected, reading.values.values()) : Verdict();
+  outcome.largest_error = std::max(outcome.largest_error, verdict.largest_error);
   if (verdict.worst_ratio > outcome.worst_ratio) {
     outcome.worst_ratio = verdict.worst_ratio;
     outcome.worst_result = name;

@@ -1,4 +1,4 @@
-// This uses only what the compiler may assume of every processor: SSE2 on x86-64, and NEON on 64-bit Arm.
+// This uses only what the compiler may assume of every processor: SSE2, NEON or WebAssembly's SIMD.
 #include "cpu/simd/table.hpp"
 #include "cpu/targets.hpp"
 

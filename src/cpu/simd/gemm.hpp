@@ -95,12 +95,14 @@ inline void multiply(const Gemm& gemm) {
 
 inline constexpr ptrdiff_t kFloatBytes = sizeof(float);
 
+inline ptrdiff_t bytes_of_floats(int64_t count) { return static_cast<ptrdiff_t>(count) * kFloatBytes; }
+
 inline Panel a_in_place(const Matrix& source, std::byte* /*buffer*/) {
-  return {source.data, source.row_stride * kFloatBytes, source.column_stride * kFloatBytes};
+  return {source.data, bytes_of_floats(source.row_stride), bytes_of_floats(source.column_stride)};
 }
 
 inline Panel b_in_place(const Matrix& source, std::byte* /*buffer*/) {
-  return {source.data, kFloatBytes, source.row_stride * kFloatBytes};
+  return {source.data, kFloatBytes, bytes_of_floats(source.row_stride)};
 }
 
 inline Panel pack_kv(const Matrix& source, int64_t rows, std::byte* buffer) {

@@ -1,13 +1,13 @@
 // This file lists the adapters of our own copy of wgpu-native, and makes one of an engine's device.
 #include <dlfcn.h>
 
-#include <algorithm>
 #include <charconv>
 #include <string>
 
 #include "core/error.hpp"
 #include "drivers/usable.hpp"
 #include "drivers/webgpu/context.hpp"
+#include "drivers/webgpu/limits.hpp"
 
 namespace anyattn::drivers {
 namespace webgpu {
@@ -72,24 +72,6 @@ uint32_t mesa_version(std::string_view driver) {
   uint32_t major = 0;
   std::from_chars(driver.data() + kPrefix.size(), driver.data() + driver.size(), major);
   return major;
-}
-
-// Throws if the device has less than WebGPU's default of something that the programs need.
-Capabilities capabilities_of(const WGPULimits& limits, Kind kind, const std::string& name) {
-  const auto require = [&](const char* limit, uint64_t value, uint64_t least) {
-    require_of(name, value >= least, fmt::format("has a {} of {}, but anyattn needs {}", limit, value, least));
-  };
-  const Capabilities defaults;
-  const uint32_t threads = std::min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX);
-  require("maxStorageBuffersPerShaderStage", limits.maxStorageBuffersPerShaderStage, kStorageBindings);
-  require("maxComputeWorkgroupsPerDimension", limits.maxComputeWorkgroupsPerDimension, kMaxGroups);
-  require("maxComputeWorkgroupStorageSize", limits.maxComputeWorkgroupStorageSize, defaults.shared_bytes);
-  require("largest workgroup", threads, defaults.max_threads);
-  return {.kind = kind,
-          .language = Language::wgsl,
-          .binding_bytes = limits.maxStorageBufferBindingSize,
-          .shared_bytes = limits.maxComputeWorkgroupStorageSize,
-          .max_threads = threads};
 }
 
 Kind kind_of(WGPUAdapterType type) {

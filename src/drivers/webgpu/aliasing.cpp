@@ -12,23 +12,27 @@ namespace {
 using Slots = std::bitset<kStorageBindings>;
 
 // It is a dispatch and not a copy command, because an engine's buffers need no usage but Storage.
-constexpr Program kTransfer{.name = "Transfer", .threads = 256, .wgsl = R"(
-  @id(0) override is_xor: u32 = 0;
-  @binding(0) @group(0) var<storage, read> source: array<vec4u>;
-  @binding(1) @group(0) var<storage, read_write> result: array<vec4u>;
-
-  @compute @workgroup_size(256)
-  fn main(@builtin(global_invocation_id) thread: vec3u, @builtin(num_workgroups) groups: vec3u) {
-    for (var i = thread.x; i < arrayLength(&result); i += 256 * groups.x) {
-      var words = source[i];
-      if (is_xor != 0) { words ^= result[i]; }
-      result[i] = words;
-    }
-  })"};
+#define ANYATTN_TRANSFER_OF(unit)                                                                       \
+  "@id(0) override is_xor: u32 = 0;"                                                                    \
+  "@binding(0) @group(0) var<storage, read> source: array<" unit ">;"                                   \
+  "@binding(1) @group(0) var<storage, read_write> result: array<" unit ">;"                             \
+  "@compute @workgroup_size(256)"                                                                       \
+  "fn main(@builtin(global_invocation_id) thread: vec3u, @builtin(num_workgroups) groups: vec3u) {"     \
+  "  for (var i = thread.x; i < arrayLength(&result); i += 256 * groups.x) {"                           \
+  "    var words = source[i];"                                                                          \
+  "    if (is_xor != 0) { words ^= result[i]; }"                                                        \
+  "    result[i] = words;"                                                                              \
+  "  }"                                                                                                 \
+  "}"
+constexpr Program kTransfer{.name = "Transfer", .threads = 256, .wgsl = ANYATTN_TRANSFER_OF("vec4u")};
+constexpr Program kWordTransfer{.name = "WordTransfer", .threads = 256, .wgsl = ANYATTN_TRANSFER_OF("u32")};
 constexpr uint64_t kBytesPerThread = 16;
 
 // Moving an input takes one transfer, and moving an output takes this many.
 constexpr uint64_t kTransfersPerOutput = 3;
+
+// A program may see a binding as an array of vectors, which would lack the last words of such a one.
+bool is_ragged(const Binding& binding) { return binding.bytes % kBytesPerThread != 0; }
 
 bool overlap(const Binding& a, const Binding& b) {
   return a.memory == b.memory && a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes;
@@ -59,6 +63,9 @@ Slots slots_to_move(const Bindings& bindings, const Accesses& accesses) {
     }
     if (outputs.none()) continue;
     moved |= outputs_overlap || kTransfersPerOutput * output_bytes < input_bytes ? outputs : inputs;
+  }
+  for (size_t slot = 0; slot < kStorageBindings; ++slot) {
+    if (accesses[slot] != Access::none && is_ragged(bindings[slot])) moved.set(slot);
   }
   return moved;
 }
@@ -91,7 +98,8 @@ std::vector<Command> Aliasing::resolved(const Command& command) {
   for (size_t slot = 0; slot < kStorageBindings; ++slot) {
     if (!moved[slot]) continue;
     const Binding& real = command.bindings[slot];
-    const Binding& copy = separated.bindings[slot] = spare(slot, real.bytes);
+    const Binding copy = spare(slot, real.bytes);
+    separated.bindings[slot] = {copy.memory, 0, round_up(real.bytes, kBytesPerThread)};
     commands.push_back(transfer(real, copy, false));
     if (accesses[slot] == Access::read) continue;
     differences.push_back(transfer(real, copy, true));
@@ -114,7 +122,7 @@ Binding Aliasing::spare(size_t slot, uint64_t bytes) {
 }
 
 Command Aliasing::transfer(const Binding& from, const Binding& to, bool is_xor) {
-  const Pipeline pipeline{.program = &kTransfer, .constants = {is_xor ? 1U : 0U}};
+  const Pipeline pipeline{.program = is_ragged(to) ? &kWordTransfer : &kTransfer, .constants = {is_xor ? 1U : 0U}};
   driver_.compile(pipeline);
   const uint64_t groups = divide_up(to.bytes, kBytesPerThread * kTransfer.threads);
   return {.pipeline = pipeline,

@@ -16,7 +16,8 @@ using Accesses = std::array<Access, kStorageBindings>;
 // Returns how the program's WGSL declares each storage binding.
 Accesses accesses_of(const Program& program);
 
-// Aliasing makes any command obey those rules, by moving some of its bindings to spare buffers.
+// Aliasing makes any command obey those rules, by moving some of its bindings to spare buffers. It also moves those
+// that end within a vector of 16 bytes, as they may at the end of a page's own buffer.
 class Aliasing {
  public:
   // The driver allocates the spare buffers, and compiles the program that copies.
