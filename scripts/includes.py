@@ -1,6 +1,6 @@
 """Checks that includes go one way: rules <- core <- back ends <- api.
 
-Code outside the library, except the tests, may include only its public headers.
+Code outside the library, except the tests and the browser's driver, may include only its public headers.
 """
 
 import posixpath
@@ -16,6 +16,7 @@ ALLOWED = {
     "src/shader": (*BACKEND, "src/drivers"),
     "src/api": ("include", "src"),
     "cli": ("include", "testkit"),
+    "web": ("include", "src", "testkit"),
     "tests": ("include", "src", "testkit", "cli"),
 }
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)

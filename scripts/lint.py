@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import javascript
 from includes import wrong_includes
 from tooling import ROOT, Build, Venv, project_files, require, require_all, run, usable_cores
 
@@ -50,11 +51,13 @@ def sources_are_tidy(build: Build) -> bool:
 
 def main() -> None:
     parser = Build.parser(__doc__, preset="dev")
-    parser.add_argument("--fix", action="store_true", help="reformat the files, and apply ruff's safe fixes")
-    parser.add_argument("--quick", action="store_true", help="leave out mypy and clang-tidy; this needs no build")
+    parser.add_argument("--fix", action="store_true", help="reformat the files, and apply the safe fixes")
+    parser.add_argument("--quick", action="store_true", help="leave out mypy, tsc and clang-tidy; this needs no build")
     arguments = parser.parse_args()
     purposes = ("lint",) if arguments.quick else ("lint", "test")  # mypy reads the types of what the sources import.
-    require("install the linters", lambda: Venv().install_requirements(*purposes))
+    venv = Venv()
+    require("install the linters", lambda: venv.install_requirements(*purposes))
+    require("install biome and TypeScript", lambda: javascript.install(venv))
     fix = arguments.fix
     format_options = ["-i"] if fix else ["--dry-run", "--Werror"]
     quick = {
@@ -62,8 +65,13 @@ def main() -> None:
         "clang-format": lambda: run("clang-format", *format_options, *project_files(*NATIVE)),
         "ruff check": lambda: run("ruff", "check", "--fix" if fix else "--no-fix"),
         "ruff format": lambda: run("ruff", "format", *([] if fix else ["--check"])),
+        "biome": lambda: javascript.run("biome", "check", "--error-on-warnings", *(["--write"] if fix else [])),
     }
-    slow = {"mypy": lambda: run("mypy", "--strict"), "clang-tidy": lambda: sources_are_tidy(Build(arguments))}
+    slow = {
+        "mypy": lambda: run("mypy", "--strict"),
+        "tsc": lambda: javascript.run("tsc", "--project", "web"),
+        "clang-tidy": lambda: sources_are_tidy(Build(arguments)),
+    }
     require_all(quick if arguments.quick else quick | slow)
 
 

@@ -22,11 +22,28 @@ def compile_wasm(build: Build, venv: Venv, target: str) -> None:
     build.compile(target)
 
 
+def copy_licences(build: Build, folder: Path) -> None:
+    """anyattn.wasm contains fmt, Highway, and Emscripten's C and C++ libraries."""
+    libraries = EMSCRIPTEN / "system/lib"
+    licences = {
+        "anyattn": ROOT / "LICENSE",
+        "emscripten": EMSCRIPTEN / "LICENSE",
+        "musl": libraries / "libc/musl/COPYRIGHT",
+        "libcxx": libraries / "libcxx/LICENSE.TXT",
+    }
+    for name in ("fmt", "libhwy"):
+        for source in build.folder.glob(f"deps/cache/**/{name}-*/info/licenses/*"):
+            licences[f"{name}-{source.name}"] = source
+    folder.mkdir()
+    for name, source in licences.items():
+        shutil.copy(source, folder / f"{name}.txt")
+
+
 def assemble_package(build: Build) -> None:
     shutil.rmtree(DIST, ignore_errors=True)
     javascript.run("tsc", "--project", WEB / "tsconfig.package.json")
     shutil.copy(build.folder / "bin/anyattn.wasm", DIST)
-    shutil.copy(ROOT / "LICENSE", DIST)
+    copy_licences(build, DIST / "licenses")
 
 
 def assemble_site(build: Build, site: Path) -> None:
@@ -65,7 +82,9 @@ def main() -> None:
         help="build fills web/dist; pack also makes the tarball; serve shows the page on this machine alone",
     )
     parser.add_argument("--port", type=int, default=8000, help="where to serve the page; 0 takes a free one")
-    parser.add_argument("--full", action="store_true", help="test every conformance case on the CPU, and more on WebGPU")
+    parser.add_argument(
+        "--full", action="store_true", help="test every conformance case on the CPU, and more on WebGPU"
+    )
     arguments = parser.parse_args()
     build, venv = Build(arguments), Venv()
     site = build.folder / "site"

@@ -55,6 +55,7 @@ add_subdirectory(shader)
 add_subdirectory(cpu)
 add_subdirectory(metal)
 add_subdirectory(robustness)
+add_subdirectory(web)
 add_subdirectory(webgpu)
 
 anyattn_test_program(conformance conformance_test.cpp)

@@ -1,5 +1,5 @@
-// This driver puts a page's WebGPU under the planner. A page cannot wait, so the driver only tells src/recording.ts what
-// to do, and that is done after the call has returned.
+// This driver puts a page's WebGPU under the planner. A page cannot wait, so the driver only tells src/recording.ts
+// what to do, and that is done after the call has returned.
 #include "drivers/driver.hpp"
 
 #include <algorithm>
@@ -83,8 +83,9 @@ class PageDriver final : public drivers::Driver {
     if (pipelines_.contains(pipeline)) return;
     const drivers::Program& program = *pipeline.program;
     const drivers::webgpu::Accesses accesses = drivers::webgpu::accesses_of(program);
-    pipelines_[pipeline] = page::compile(program.name, program.wgsl.data(), program.wgsl.size(),
-                                         pipeline.constants.data(), drivers::kConstants, accesses.data(), accesses.size());
+    pipelines_[pipeline] =
+        page::compile(program.name, program.wgsl.data(), program.wgsl.size(), pipeline.constants.data(),
+                      drivers::kConstants, accesses.data(), accesses.size());
   }
 
   void record(const drivers::Command& command) override {

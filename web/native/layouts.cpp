@@ -136,9 +136,8 @@ Layout append_layout() {
 
 // Gives the JSON of `Layouts` in src/library.ts.
 extern "C" ANYATTN_API const char* anyattn_web_layouts() {
-  static const std::string json =
-      fmt::format(R"({{"options":{},"forward":{},"backward":{},"append":{}}})", options_layout().json(),
-                  operands_layout(anyattn::Pass::forward).json(), operands_layout(anyattn::Pass::backward).json(),
-                  append_layout().json());
+  static const std::string json = fmt::format(R"({{"options":{},"forward":{},"backward":{},"append":{}}})",
+                                              options_layout().json(), operands_layout(anyattn::Pass::forward).json(),
+                                              operands_layout(anyattn::Pass::backward).json(), append_layout().json());
   return json.c_str();
 }

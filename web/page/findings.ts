@@ -29,7 +29,9 @@ export function sizesText({ heads, queries, keys, dim, causal }: Workload): stri
 
 export function speedText({ milliseconds, gigaflops, unfusedMilliseconds }: Timing): string {
   const rate = `${rounded(gigaflops)} GFLOP/s`;
-  return unfusedMilliseconds ? `${rate}, ${rounded(unfusedMilliseconds / milliseconds)} times as fast as unfused` : rate;
+  return unfusedMilliseconds
+    ? `${rate}, ${rounded(unfusedMilliseconds / milliseconds)} times as fast as unfused`
+    : rate;
 }
 
 export function failureCount({ checks, timings, fault }: Findings): number {

@@ -76,7 +76,10 @@ export class Kit {
         } else {
           const { data } = await this.#anyattn.download(device, tensor);
           arena().set(data as Uint8Array);
-          verdicts.push({ pass, ...this.#value<Omit<Verdict, "pass">>(this.#wasm.exports.kit_judge(pass === "backward")) });
+          verdicts.push({
+            pass,
+            ...this.#value<Omit<Verdict, "pass">>(this.#wasm.exports.kit_judge(pass === "backward")),
+          });
         }
         if (verdicts.at(-1)?.faults.length) break;
       }

@@ -3,8 +3,8 @@ import { messageOf } from "../src/errors.js";
 import * as anyattn from "../src/index.js";
 import { SMALL_WORKLOADS, time, WORKLOADS } from "./benchmark.js";
 import { type Findings, failureCount, summary } from "./findings.js";
-import { Kit } from "./kit.js";
-import { SAMPLE } from "./sample.js";
+import { type Case, Kit } from "./kit.js";
+import { SAMPLE, SMALL_SAMPLE } from "./sample.js";
 import { byId, draw } from "./view.js";
 
 const button = byId<HTMLButtonElement>("run");
@@ -32,9 +32,9 @@ function describe(adapter: GPUAdapter | undefined): Findings["system"] {
 }
 
 /** The address may name other cases, as in ?cases=decode/,paged/. Each is a part of their names. */
-function chosenCases(kit: Kit) {
+function chosenCases(kit: Kit, sample: string[]): Case[] {
   const parts = new URLSearchParams(location.search).get("cases")?.split(",");
-  if (!parts) return SAMPLE.map((name) => kit.named(name));
+  if (!parts) return sample.map((name) => kit.named(name));
   const cases = kit.cases.filter(({ name }) => parts.some((part) => name.includes(part)));
   if (cases.length === 0) throw new Error(`no conformance case has ${parts.join(" or ")} in its name`);
   return cases;
@@ -42,7 +42,7 @@ function chosenCases(kit: Kit) {
 
 async function examine(findings: Findings, device: anyattn.Device, isEmulated: boolean): Promise<void> {
   const [kit] = await Promise.all([Kit.load(anyattn), anyattn.load()]);
-  const cases = chosenCases(kit);
+  const cases = chosenCases(kit, isEmulated ? SMALL_SAMPLE : SAMPLE);
   const workloads = isEmulated ? SMALL_WORKLOADS : WORKLOADS;
   progress.max = cases.length + workloads.length;
   progress.value = 0;

@@ -31,7 +31,12 @@ function drawChart({ timings }: Findings): void {
   const longest = Math.max(...timings.map((each) => ("fault" in each ? 0 : each.milliseconds)));
   const figures = timings.map((each) => {
     const caption = element("figcaption", "", each.workload.name, element("span", "note", sizesText(each.workload)));
-    return element("figure", "", caption, ...("fault" in each ? [element("p", "failed", each.fault)] : bars(each, longest)));
+    return element(
+      "figure",
+      "",
+      caption,
+      ...("fault" in each ? [element("p", "failed", each.fault)] : bars(each, longest)),
+    );
   });
   byId("chart").replaceChildren(...figures);
   byId("speed").hidden = timings.length === 0;

@@ -1,10 +1,11 @@
-/** A dispatch has all that a compute pass needs to run it. */
+/** @internal A dispatch has all that a compute pass needs to run it. */
 export interface Dispatch {
   pipeline: GPUComputePipeline;
   bindGroup: GPUBindGroup;
   groups: number;
 }
 
+/** @internal */
 export function encodeDispatches(encoder: GPUCommandEncoder, dispatches: readonly Dispatch[]): void {
   const pass = encoder.beginComputePass({ label: "anyattn" });
   for (const { pipeline, bindGroup, groups } of dispatches) {

@@ -20,7 +20,8 @@ export function runOnCpu(library: Library, call: Call, staysOnDevice: boolean): 
     const copies = Region.covering(call.operands.values()).map((region) => {
       const copy = allocate(region.bytes().length);
       copy.bytes().set(region.bytes());
-      for (const each of region.operands) addresses.set(each, { data: copy.address(), byteOffset: region.offsetOf(each) });
+      for (const each of region.operands)
+        addresses.set(each, { data: copy.address(), byteOffset: region.offsetOf(each) });
       return { region, copy };
     });
     const fresh = new Map<Operand, CpuBuffer>();

@@ -55,7 +55,10 @@ export async function runOnGpu(
   const writtenRegions = regions.filter(({ operands }) => operands.some(({ isWritten }) => isWritten));
   const reads = [
     ...(staysOnDevice ? [] : fresh.map((each) => ({ allocation: allocationOf(each), size: denseBytes(each) }))),
-    ...writtenRegions.map((each) => ({ allocation: allocationOf(each.operands[0] as Operand), size: each.bytes().length })),
+    ...writtenRegions.map((each) => ({
+      allocation: allocationOf(each.operands[0] as Operand),
+      size: each.bytes().length,
+    })),
   ].map((read) => ({ ...read, offset: 0 }));
   for (const operand of fresh) allocationOf(operand).isLent = staysOnDevice;
 

@@ -133,7 +133,11 @@ export class Gpu {
       const size = allocation.size - (allocation.size % WORD_BYTES);
       const adopt = (handle: number) =>
         exports.anyattn_web_buffer_adopt(this.#planner, this.#recorder.add(allocation), size, handle);
-      if (!handles.has(allocation)) handles.set(allocation, this.#library.scoped((scope) => scope.pointerFrom(adopt)));
+      if (!handles.has(allocation))
+        handles.set(
+          allocation,
+          this.#library.scoped((scope) => scope.pointerFrom(adopt)),
+        );
       return handles.get(allocation) as number;
     };
     try {
@@ -153,7 +157,9 @@ export class Gpu {
     return this.#library.scoped((scope) => {
       const [text, struct] = [scope.text(description), scope.copy(new Uint8Array(values.buffer))];
       const isSoftware = info?.isFallbackAdapter === true;
-      return scope.pointerFrom((device) => this.#library.exports.anyattn_web_device_open(text, isSoftware, struct, device));
+      return scope.pointerFrom((device) =>
+        this.#library.exports.anyattn_web_device_open(text, isSoftware, struct, device),
+      );
     });
   }
 

@@ -110,12 +110,16 @@ export class Recorder implements Driver {
   ): number {
     const { wasm } = this.#library;
     const name = wasm.text(nameAddress);
-    const constants = Array.from({ length: constantCount }, (_, id) => wasm.view(constantsAddress).getUint32(4 * id, true));
+    const constants = Array.from({ length: constantCount }, (_, id) =>
+      wasm.view(constantsAddress).getUint32(4 * id, true),
+    );
     const key = `${name} ${constants}`;
     if (!this.#codes.has(name)) this.#codes.set(name, wasm.text(wgsl, wgslBytes));
     if (!this.#pipelineNumbers.has(key)) {
       this.#pipelineNumbers.set(key, this.#pipelines.length);
-      this.#pipelines.push(new Pipeline(name, this.#codes.get(name) as string, constants, wasm.bytes(accesses, accessCount)));
+      this.#pipelines.push(
+        new Pipeline(name, this.#codes.get(name) as string, constants, wasm.bytes(accesses, accessCount)),
+      );
     }
     return this.#pipelineNumbers.get(key) as number;
   }

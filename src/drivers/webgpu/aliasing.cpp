@@ -12,17 +12,19 @@ namespace {
 using Slots = std::bitset<kStorageBindings>;
 
 // It is a dispatch and not a copy command, because an engine's buffers need no usage but Storage.
-#define ANYATTN_TRANSFER_OF(unit)                                                                       \
-  "@id(0) override is_xor: u32 = 0;"                                                                    \
-  "@binding(0) @group(0) var<storage, read> source: array<" unit ">;"                                   \
-  "@binding(1) @group(0) var<storage, read_write> result: array<" unit ">;"                             \
-  "@compute @workgroup_size(256)"                                                                       \
-  "fn main(@builtin(global_invocation_id) thread: vec3u, @builtin(num_workgroups) groups: vec3u) {"     \
-  "  for (var i = thread.x; i < arrayLength(&result); i += 256 * groups.x) {"                           \
-  "    var words = source[i];"                                                                          \
-  "    if (is_xor != 0) { words ^= result[i]; }"                                                        \
-  "    result[i] = words;"                                                                              \
-  "  }"                                                                                                 \
+#define ANYATTN_TRANSFER_OF(unit)                                                                   \
+  "@id(0) override is_xor: u32 = 0;"                                                                \
+  "@binding(0) @group(0) var<storage, read> source: array<" unit                                    \
+  ">;"                                                                                              \
+  "@binding(1) @group(0) var<storage, read_write> result: array<" unit                              \
+  ">;"                                                                                              \
+  "@compute @workgroup_size(256)"                                                                   \
+  "fn main(@builtin(global_invocation_id) thread: vec3u, @builtin(num_workgroups) groups: vec3u) {" \
+  "  for (var i = thread.x; i < arrayLength(&result); i += 256 * groups.x) {"                       \
+  "    var words = source[i];"                                                                      \
+  "    if (is_xor != 0) { words ^= result[i]; }"                                                    \
+  "    result[i] = words;"                                                                          \
+  "  }"                                                                                             \
   "}"
 constexpr Program kTransfer{.name = "Transfer", .threads = 256, .wgsl = ANYATTN_TRANSFER_OF("vec4u")};
 constexpr Program kWordTransfer{.name = "WordTransfer", .threads = 256, .wgsl = ANYATTN_TRANSFER_OF("u32")};
