@@ -50,6 +50,46 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   }
 }`;
 
+/**
+ * One query would fill a 64th of those tiles, so it has products of a vector and a matrix. A group is 8 rows of 32 threads,
+ * each row on one key at a time.
+ */
+const VECTOR_PRODUCT = `
+override N: u32; override K: u32;
+override TRANSPOSES_B: bool;
+@group(0) @binding(0) var<storage, read> a: array<f32>;
+@group(0) @binding(1) var<storage, read> b: array<vec4f>;
+@group(0) @binding(2) var<storage, read_write> c: array<f32>;
+var<workgroup> parts: array<vec4f, 256>;
+
+@compute @workgroup_size(256)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let head = group.z;
+  let x = thread % 32;
+  let y = thread / 32;
+  var sum = vec4f();
+  if (TRANSPOSES_B) {
+    let key = min(8 * group.x + y, N - 1);
+    for (var depth = 4 * x; depth < K; depth += 128) {
+      let at = head * K + depth;
+      sum += vec4f(a[at], a[at + 1], a[at + 2], a[at + 3]) * b[((head * N + key) * K + depth) / 4];
+    }
+  } else {
+    let column = min(128 * group.x + 4 * x, N - 4);
+    for (var key = y; key < K; key += 8) { sum += a[head * K + key] * b[((head * K + key) * N + column) / 4]; }
+  }
+  parts[thread] = sum;
+  workgroupBarrier();
+  var total = vec4f();
+  if (TRANSPOSES_B && thread < 8 && 8 * group.x + thread < N) {
+    for (var part = 0u; part < 32; part++) { total += parts[32 * thread + part]; }
+    c[head * N + 8 * group.x + thread] = dot(total, vec4f(1));
+  } else if (!TRANSPOSES_B && thread < 128 && 128 * group.x + thread < N) {
+    for (var part = 0u; part < 8; part++) { total += parts[32 * part + thread / 4]; }
+    c[head * N + 128 * group.x + thread] = total[thread % 4];
+  }
+}`;
+
 /** A group scales and masks one row of scores, and turns it into weights in place. */
 const SOFTMAX = `
 override M: u32; override N: u32;
@@ -109,11 +149,16 @@ export async function unfusedAttention(
     const bindGroup = device.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries });
     return { pipeline, bindGroup, grid: grid as [number, number, number] };
   };
-  const tiles = (columns: number) => [Math.ceil(columns / 64), Math.ceil(queries / 64), heads];
+  const product = (N: number, K: number, transposes: boolean, buffers: GPUBuffer[]) => {
+    const constants = { N, K, TRANSPOSES_B: Number(transposes) };
+    if (queries === 1)
+      return stage(VECTOR_PRODUCT, constants, buffers, [Math.ceil(N / (transposes ? 8 : 128)), 1, heads]);
+    return stage(PRODUCT, { ...constants, M: queries }, buffers, [Math.ceil(N / 64), Math.ceil(queries / 64), heads]);
+  };
   const stages = await Promise.all([
-    stage(PRODUCT, { M: queries, N: keys, K: dim, TRANSPOSES_B: 1 }, [q, k, scores], tiles(keys)),
+    product(keys, dim, true, [q, k, scores]),
     stage(SOFTMAX, { M: queries, N: keys, SCALE: dim ** -0.5, CAUSAL: Number(causal) }, [scores], [queries, heads, 1]),
-    stage(PRODUCT, { M: queries, N: dim, K: keys, TRANSPOSES_B: 0 }, [scores, v, out], tiles(dim)),
+    product(dim, keys, false, [scores, v, out]),
   ]);
   return (encoder) => {
     const pass = encoder.beginComputePass();

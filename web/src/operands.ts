@@ -24,8 +24,9 @@ export interface Span {
   end: number;
 }
 
+// Outside browsers, WebGPU's classes may be neither global nor tagged with their names.
 export function isGpuBuffer(value: unknown): value is GPUBuffer {
-  return classOf(value) === "GPUBuffer";
+  return typeof (value as GPUBuffer | undefined)?.mapAsync === "function";
 }
 
 export function isOnHost(operand: Operand): operand is Operand<HostArray> {
@@ -133,7 +134,8 @@ function dtypeOf(name: string, { data, dtype }: Tensor, usual: DType): DType {
 }
 
 function className(data: TensorData): string {
-  return data instanceof CpuBuffer ? "CpuBuffer" : classOf(data);
+  if (isHostArray(data)) return classOf(data);
+  return data instanceof CpuBuffer ? "CpuBuffer" : "GPUBuffer";
 }
 
 function tensorOperand(name: string, tensor: Tensor, usual: DType): Operand<TensorData> {
