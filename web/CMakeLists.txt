@@ -22,5 +22,5 @@ target_include_directories(anyattn_web PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(anyattn_web PRIVATE -Wno-missing-field-initializers)
 target_link_libraries(anyattn_web PRIVATE anyattn anyattn_fmt)
 
-anyattn_wasm_module(anyattn_web_kit kit SOURCES native/kit.cpp EXPORTS kit_list_cases kit_open_case kit_judge)
+anyattn_wasm_module(anyattn_web_kit kit SOURCES native/kit.cpp EXPORTS kit_version kit_list_cases kit_open_case kit_judge)
 target_link_libraries(anyattn_web_kit PRIVATE anyattn_testkit anyattn_dep::nlohmann_json)

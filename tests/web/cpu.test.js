@@ -1,6 +1,6 @@
 // These tests run the installed package in Node, where it has only the CPU.
 import assert from "node:assert/strict";
-import { join } from "node:path";
+import { join, relative } from "node:path";
 import { test } from "node:test";
 import { pathToFileURL } from "node:url";
 import { IS_FULL, PACKAGE, SITE } from "./installed.js";
@@ -14,7 +14,7 @@ const { q, k, v, expectedWith } = decode();
 
 test("a missing module is named, and the next call tries again", async () => {
   await expectRejection(anyattn.load("file:///absent/anyattn.wasm"), "device-unavailable", /absent.* did not load/);
-  await anyattn.load();
+  await anyattn.load(relative(".", join(PACKAGE, "dist/anyattn.wasm")));
 });
 
 for (const [name, scenario] of Object.entries(SCENARIOS)) test(name, () => scenario(anyattn, "cpu"));
@@ -49,7 +49,7 @@ test("the kit finds a wrong result", async () => {
 
 test("bias and sinks get gradients as asked", async () => {
   const options = { bias: random([3, 1, 50], 4), sinks: [0, 1, 2] };
-  const { out, lse } = await anyattn.attention(q, k, v, options);
+  const { out, lse } = await anyattn.attention(q, k, v, { ...options, lse: true });
   const backward = (more) => anyattn.attentionBackward(q, q, k, v, out, lse, { ...options, ...more });
   assert.deepEqual(Object.keys(await backward({})), ["dq", "dk", "dv", "dsinks"]);
   assert.deepEqual(Object.keys(await backward({ dbias: true, dsinks: false })), ["dq", "dk", "dv", "dbias"]);
@@ -64,14 +64,18 @@ test("bias and sinks get gradients as asked", async () => {
 
 test("a varlen batch has its heads first in lse", async () => {
   const varlen = [q, k, v].map(({ data, shape: [, heads, rows, dim] }) => ({ data, shape: [rows, heads, dim] }));
-  const { out, lse } = await anyattn.attention(...varlen, { cuSeqlensQ: Int32Array.of(0, 1), cuSeqlensK: [0, 50] });
+  const { out, lse } = await anyattn.attention(...varlen, {
+    cuSeqlensQ: Int32Array.of(0, 1),
+    cuSeqlensK: [0, 50],
+    lse: true,
+  });
   assert.equal(`${out.shape} ${lse.shape}`, "1,3,32 3,1");
   expectClose("out", out.data, expectedWith(50).out);
 });
 
 test("a Float16Array gives a Float16Array", async () => {
   const halves = [q, k, v].map(({ data, shape }) => ({ data: Float16Array.from(data), shape }));
-  const { out, lse } = await anyattn.attention(...halves);
+  const { out, lse } = await anyattn.attention(...halves, { lse: true });
   assert.deepEqual([out.data.constructor, out.dtype, lse.data.constructor], [Float16Array, "f16", Float32Array]);
   expectClose("out", out.data, expectedWith(50).out, 1e-2);
 });
@@ -81,6 +85,23 @@ test("a seed may be a number, a bigint or a tensor", async () => {
   for (const seed of [-3n, 2n ** 64n - 3n, BigInt64Array.of(-3n), [-3]])
     assert.deepEqual(await dropped(seed), await dropped(-3));
   assert.notDeepEqual(await dropped(4), await dropped(-3));
+});
+
+test("options may be inherited, or getters of a class", async () => {
+  class Options {
+    get kvLengths() {
+      return [7];
+    }
+    describe() {}
+  }
+  for (const options of [new Options(), Object.create({ kvLengths: [7] })])
+    expectClose("out", (await anyattn.attention(q, { ...k, name: "keys" }, v, options)).out.data, expectedWith(7).out);
+});
+
+test("uploaded bytes serve as a mask, but a list cannot be uploaded", async () => {
+  const mask = await anyattn.upload("cpu", new Uint8Array(50).fill(1, 0, 7));
+  expectClose("out", (await anyattn.attention(q, k, v, { mask })).out.data, expectedWith(7).out);
+  await expectRejection(anyattn.upload("cpu", [7]), "invalid-argument", /since a list has no dtype$/);
 });
 
 const BAD_OPTIONS = [
@@ -94,7 +115,8 @@ const BAD_OPTIONS = [
   [{ layout: "toString" }, 'layout is "toString", but must be "bhsd" or "bshd"'],
   [{ window: 8 }, "window is 8, but must be [left, right]"],
   [{ dropout: 0.1 }, "dropout is 0.1, but there is no seed; backward needs the one forward had"],
-  [{ seed: 2n ** 64n }, "seed is 18446744073709551616, but must be a 64-bit integer"],
+  [{ seed: 2n ** 64n }, "seed is 18446744073709551616n, but must be a safe integer or a bigint of 64 bits"],
+  [{ qOffset: 1n }, "qOffset is 1n, but must be a 32-bit integer"],
   [{ kvLengths: [2 ** 32 + 1] }, "an element of kvLengths is 4294967297, but must be a 32-bit integer"],
   [{ kvLengths: [[1], [1, 2]] }, "kvLengths's rows differ in length"],
   [{ mask: [0, -Infinity] }, "an element of mask is 0, but must be true or false"],
@@ -115,6 +137,8 @@ const BAD_TENSORS = [
   [{ ...k, shape: [1, 1, 49, 32] }, /takes bytes 0 to 6272, but its Float32Array has 6400/],
   [{ ...k, strides: [0, 0, -32, 1] }, /takes bytes -6272 to 128/],
   [{ ...k, strides: [32, 1] }, "k has 4 axes, but 2 strides"],
+  [{ ...k, stride: [0, 0, 1, 50] }, "k has a member stride, but only strides and byteOffset can place its elements"],
+  [{ ...k, offset: 32 }, /^k has a member offset/],
   [{ ...k, byteOffset: 2 }, "k.byteOffset is 2, but must be a multiple of 4, and not negative"],
 ];
 
@@ -132,10 +156,17 @@ test("a destroyed buffer is refused", async () => {
   await expectRejection(anyattn.attention(q, resident, v), "invalid-argument", "k has been destroyed");
 });
 
+test("an array that has been transferred is refused", async () => {
+  const data = k.data.slice();
+  data.buffer.transfer();
+  await expectRejection(anyattn.attention(q, { ...k, data }, v), "invalid-argument", /but its Float32Array has 0$/);
+});
+
 test("a lack of memory rejects the call, and the next one works", async () => {
   const huge = { data: q.data, shape: [2 ** 24, 3, 1, 32], strides: [0, 32, 0, 1] };
   const keys = { data: k.data, shape: [2 ** 24, 1, 50, 32], strides: [0, 0, 32, 1] };
   await expectRejection(anyattn.attention(huge, keys, keys), "out-of-memory", "cpu cannot allocate 6442450944 bytes");
+  await expectRejection(anyattn.upload("cpu", { ...huge, shape: [2 ** 48, 3, 1, 32] }), "out-of-memory", /length/);
   expectClose("out", (await anyattn.attention(q, k, v)).out.data, expectedWith(50).out);
 });
 

@@ -96,7 +96,7 @@ export const GPU_SCENARIOS = {
       recorded.push({
         length,
         encoder,
-        outputs: await anyattn.attention(...inputs, { device, encoder, kvLengths: [length] }),
+        outputs: await anyattn.attention(...inputs, { device, encoder, kvLengths: [length], lse: true }),
       });
     }
     stop();
@@ -122,6 +122,24 @@ export const GPU_SCENARIOS = {
       if (length <= 50) await expectResults(anyattn, device, outputs, length);
     }
     expectEqual((await anyattn.download(device, outputs.out)).data.every(Number.isNaN), true);
+  },
+
+  async "a bundle keeps nothing of a rejected call, and is refused after a release"(anyattn) {
+    const [device, other] = [await newDevice(), await newDevice()];
+    const encoder = new anyattn.Bundle();
+    const [mine, foreign] = [own(device, k, GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC), own(other, k)];
+    const append = (cache) => anyattn.appendKv(cache, null, ROW, null, [[0]], { device, encoder });
+    const submit = async () => {
+      const commands = device.createCommandEncoder();
+      encoder.encode(commands);
+      device.queue.submit([commands.finish()]);
+    };
+    await append(mine);
+    await expectRejection(append(foreign), "device-error", /^WebGPU failed/);
+    await submit();
+    expectClose("the row", (await anyattn.download(device, mine)).data.subarray(0, 32), ROW.data, 0);
+    await anyattn.release(device);
+    await expectRejection(submit(), "device-error", /^the bundle's device has been released/);
   },
 
   async "buffers that cannot serve are refused by name"(anyattn, device) {

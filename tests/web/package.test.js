@@ -30,13 +30,21 @@ import { AnyattnError, attention, attentionBackward, appendKv, Bundle, download,
 declare const device: GPUDevice;
 declare const encoder: GPUCommandEncoder;
 const x = { data: new Float32Array(8), shape: [1, 1, 2, 4] };
-const { out, lse } = await attention(x, x, x, { causal: true, window: [8, null], kvLengths: [2] });
+const options = { causal: true, window: [8, null] };
+const { out, lse } = await attention(x, x, x, { ...options, kvLengths: [2], lse: true });
 export const first: number | undefined = out.data[0];
 export const dq: Float32Array = (await attentionBackward(x, x, x, x, out, lse, { dbias: false })).dq.data;
 const y: Tensor<GPUBuffer> = await upload(device, x);
 export const buffer: GPUBuffer = (await attention(y, y, y, { device, encoder })).out.data;
 await appendKv(y, null, x, null, [[0, 1]], { device, encoder: new Bundle() });
 (await attention(await upload("cpu", x), x, x)).out.data.destroy();
+export const downloaded: Float32Array = (await download<Float32Array>(device, y)).data;
+export const lengths: Tensor<GPUBuffer> = await upload(device, Int32Array.of(1));
+export const written: GPUBuffer = (await attention(y, y, y, { device, out: y })).out.data;
+// @ts-expect-error
+export const misread: Float32Array = (await attention(x, x, x, { device, out: y })).out.data;
+// @ts-expect-error
+(await attention(x, x, x)).lse.data;
 export const status: string = new AnyattnError("unsupported", (await download(device, y)).dtype).status;
 // @ts-expect-error
 await attention(x, x, x, { kv_lengths: [2] });

@@ -57,13 +57,14 @@ suite("the page", NEEDS_CHROMIUM, () => {
   test("it checks and times a GPU, shows the adapter's text as text, and fits a phone", async () => {
     const rename = `Object.defineProperty(GPUAdapterInfo.prototype, "description", { value: ${JSON.stringify(MARKUP)} })`;
     const { statuses, bars, facts, results, report } = await open("", rename);
-    assert.equal(statuses.at(-1), "All 6 checks passed.", report);
+    assert.equal(statuses.at(-1), "All 4 checks and 2 timings passed.", report);
     assert.ok(statuses.includes("Step 1 of 5: compiling and checking founding/causal-128/f32"));
     assert.deepEqual(results, Array(4).fill("passed"));
     assert.deepEqual(
       bars.map((width) => width > 0),
       Array(4).fill(true),
     );
+    assert.match(report, /^Version: \d+\.\d+/m);
     assert.ok(facts[0].includes(MARKUP) && report.includes(MARKUP));
     assert.match(report, /passed founding\/causal-128\/f32 backward: error \d\.\de-\d, [\d.]+% of the bound/);
     assert.match(report, /128 tokens .* ms, [\d.]+ GFLOP\/s, [\d.]+ times as fast as unfused/);
@@ -96,16 +97,22 @@ suite("the page", NEEDS_CHROMIUM, () => {
       GPUDevice.prototype.createComputePipelineAsync = function (descriptor) {
         return /Forward|Decode/.test(descriptor.label) ? Promise.reject(new Error("no compiler")) : create.call(this, descriptor);
       }`;
-    const { statuses, results, report } = await open("?cases=append/bhsd/f32", [skipWork, skipCompiling].join(";"));
-    assert.deepEqual([statuses.at(-1), results], ["3 of 3 checks failed.", ["failed"]]);
+    const { statuses, results, report } = await open("?cases=append/bhsd/f32,", [skipWork, skipCompiling].join(";"));
+    assert.deepEqual([statuses.at(-1), results], ["Of 1 check and 2 timings, 3 failed.", ["failed"]]);
     assert.match(report, /FAILED append\/bhsd\/f32 .*\n {2}k_cache: \d+ bytes of the given slots are wrong/);
     assert.match(report, /FAILED: WebGPU failed while compiling Forward: no compiler/);
+  });
+
+  test("it names the case at which the device failed", async () => {
+    const lose = "GPUQueue.prototype.writeBuffer = () => { throw new Error('gone'); }";
+    const { statuses } = await open("?cases=append/bhsd/f32", lose);
+    assert.match(statuses.at(-1), /^The run ended early, while compiling and checking append\/bhsd\/f32: .*gone/);
   });
 
   test("without WebGPU it says so, and checks the CPU", async () => {
     const { statuses, bars, facts } = await open("", "delete Navigator.prototype.gpu");
     assert.match(facts[0], /^the CPU, in WebAssembly, since this browser offers no WebGPU/);
-    assert.match(statuses.at(-1), /^All \d\d checks passed/);
+    assert.match(statuses.at(-1), /^All \d\d checks and 5 timings passed/);
     assert.equal(bars.length, 5);
   });
 });

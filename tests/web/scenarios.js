@@ -42,7 +42,7 @@ function interleaved(tensors) {
 export const SCENARIOS = {
   async "both passes take typed arrays, with grouped heads, a window and a mask"(anyattn, device) {
     const { q, k, v, dOut, expected } = prefill();
-    const { out, lse } = await anyattn.attention(q, k, v, { ...OPTIONS, device });
+    const { out, lse } = await anyattn.attention(q, k, v, { ...OPTIONS, device, lse: true });
     const gradients = await anyattn.attentionBackward(dOut, q, k, v, out, lse, { ...OPTIONS, device });
     expectEqual([out.data.constructor.name, out.dtype, out.shape], ["Float32Array", "f32", q.shape]);
     expectEqual(
@@ -59,7 +59,7 @@ export const SCENARIOS = {
     const { q, k, v, dOut, expected } = prefill();
     const qkv = await anyattn.upload(device, interleaved([q, k, v]));
     const dqkv = await anyattn.upload(device, new Float32Array(qkv.shape[0]));
-    const { out, lse } = await anyattn.attention(...fused(qkv.data), { ...OPTIONS, device });
+    const { out, lse } = await anyattn.attention(...fused(qkv.data), { ...OPTIONS, device, lse: true });
     const [dq, dk, dv] = fused(dqkv.data);
     await anyattn.attentionBackward(dOut, ...fused(qkv.data), out, lse, { ...OPTIONS, device, dq, dk, dv });
     for (const [name, tensor] of Object.entries({ out, lse, dq, dk, dv })) {
@@ -71,7 +71,7 @@ export const SCENARIOS = {
   async "results go into interleaved views of a typed array, and leave its gaps alone"(anyattn, device) {
     const { q, k, v, dOut, expected } = prefill();
     const views = fused(interleaved([q, k, v]));
-    const { out, lse } = await anyattn.attention(...views, { ...OPTIONS, device });
+    const { out, lse } = await anyattn.attention(...views, { ...OPTIONS, device, lse: true });
     const all = new Float32Array(views[0].data.length + 3).fill(7).subarray(3);
     const [dq, gap, dv] = fused(all);
     const { dk } = await anyattn.attentionBackward(dOut, ...views, out, lse, { ...OPTIONS, device, dq, dv });
@@ -117,10 +117,30 @@ export const SCENARIOS = {
     expectEqual([...cache.data], [3, 4, 0, 0, 1, 2, 0, 0]);
   },
 
+  async "a call waits for an earlier one on another device, and for a transfer"(anyattn, device) {
+    const { q, k, v } = decode();
+    const out = { data: new Float32Array(3 * DIM), shape: q.shape };
+    const zeros = { data: new Float32Array(DIM), shape: [1, 1, 1, DIM] };
+    const [, copy] = await Promise.all([
+      anyattn.attention(q, k, v, { device, out }),
+      anyattn.convert(out, "f32"),
+      anyattn.appendKv(k, v, zeros, zeros, [[0]]),
+    ]);
+    expectClose("out", copy.data, decode().expectedWith(50).out);
+  },
+
+  async "there is an lse only on request"(anyattn, device) {
+    const { q, k, v } = decode();
+    const { out, ...others } = await anyattn.attention(q, k, v, { device });
+    expectEqual(others, {});
+    const backward = anyattn.attentionBackward(q, q, k, v, out, others.lse, { device });
+    await expectRejection(backward, "invalid-argument", "lse is missing; attention gives it with the option lse: true");
+  },
+
   async "results have the shapes of the layout, and may be empty"(anyattn, device) {
     const { q, k, v, expectedWith } = decode();
     const swapped = [q, k, v].map(({ data, shape: [, heads, rows] }) => ({ data, shape: [1, rows, heads, DIM] }));
-    const { out, lse } = await anyattn.attention(...swapped, { device, layout: "bshd" });
+    const { out, lse } = await anyattn.attention(...swapped, { device, layout: "bshd", lse: true });
     expectEqual(`${out.shape} ${lse.shape}`, "1,1,3,32 1,3,1");
     expectClose("out", out.data, expectedWith(50).out);
     const none = await anyattn.attention({ data: new Float32Array(), shape: [1, 3, 0, DIM] }, k, v, { device });

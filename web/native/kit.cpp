@@ -144,6 +144,8 @@ extern "C" ANYATTN_API const char* kit_list_cases() {
   });
 }
 
+extern "C" ANYATTN_API const char* kit_version() { return anyattn_version(); }
+
 extern "C" ANYATTN_API const char* kit_open_case(size_t number) {
   return answer([&] { return open_case.emplace(cases().at(number)).description(); });
 }

@@ -69,11 +69,9 @@ function onGpu(device: GPUDevice, encode: (encoder: GPUCommandEncoder) => void):
   };
 }
 
-async function requireAgreement(device: GPUDevice, tensors: Tensor[]): Promise<void> {
-  const [ours, theirs] = (await Promise.all(tensors.map(async (each) => (await download(device, each)).data))) as [
-    Float32Array,
-    Float32Array,
-  ];
+async function requireAgreement(device: GPUDevice, first: Tensor, second: Tensor): Promise<void> {
+  const { data: ours } = await download<Float32Array>(device, first);
+  const { data: theirs } = await download<Float32Array>(device, second);
   const at = ours.findIndex((value, index) => !(Math.abs(value - (theirs[index] as number)) <= TOLERANCE));
   if (at >= 0) throw new Error(`element ${at} is ${ours[at]}, but unfused attention gives ${theirs[at]}`);
 }
@@ -95,11 +93,11 @@ export async function time(device: Device, workload: Workload): Promise<Timing> 
   try {
     const [q, k, v] = [await random(queries), await random(keys), await random(keys)];
     const encoder = device === "cpu" ? undefined : new Bundle();
-    const { out, lse } = await attention(q, k, v, { device, causal, encoder });
-    owned.push(out.data, lse.data);
+    const { out } = await attention(q, k, v, { device, causal, encoder });
+    owned.push(out.data);
     if (device === "cpu" || !encoder) {
       const run: Runner = async (repeats) => {
-        for (let repeat = 0; repeat < repeats; ++repeat) await attention(q, k, v, { causal, out, lse });
+        for (let repeat = 0; repeat < repeats; ++repeat) await attention(q, k, v, { causal, out });
       };
       return timing(await race([run]));
     }
@@ -109,7 +107,7 @@ export async function time(device: Device, workload: Workload): Promise<Timing> 
     const buffers = { q: q.data, k: k.data, v: v.data, out: theirs.data, scores } as Record<keyof Buffers, GPUBuffer>;
     const unfused = await unfusedAttention(device, workload, buffers);
     const times = await race([onGpu(device, (each) => encoder.encode(each)), onGpu(device, unfused)]);
-    await requireAgreement(device, [out, theirs]);
+    await requireAgreement(device, out, theirs);
     return timing(times);
   } finally {
     for (const each of owned) each.destroy();

@@ -9,6 +9,8 @@ export interface Findings {
   timings: (Timing | { workload: Workload; fault: string })[];
   /** This is what ended the run early. */
   fault?: string;
+  /** This is the step that is under way, or at which the run ended early. */
+  step?: string | undefined;
 }
 
 export function rounded(value: number): string {
@@ -40,9 +42,12 @@ export function failureCount({ checks, timings, fault }: Findings): number {
 }
 
 export function summary(findings: Findings): string {
-  if (findings.fault) return `The run ended early: ${findings.fault}`;
-  const [failed, all] = [failureCount(findings), findings.checks.length + findings.timings.length];
-  return failed > 0 ? `${failed} of ${all} checks failed.` : `All ${all} checks passed.`;
+  const { checks, timings, fault, step } = findings;
+  if (fault) return `The run ended early${step ? `, while ${step}` : ""}: ${fault}`;
+  if (step) return `The run has not ended, and is ${step}.`;
+  const failed = failureCount(findings);
+  const all = `${checks.length} ${checks.length === 1 ? "check" : "checks"} and ${timings.length} timings`;
+  return failed > 0 ? `Of ${all}, ${failed} failed.` : `All ${all} passed.`;
 }
 
 export function report(findings: Findings): string {

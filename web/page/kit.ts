@@ -30,6 +30,7 @@ interface OpenCase {
 }
 
 interface Exports {
+  kit_version(): number;
   kit_list_cases(): number;
   kit_open_case(number: number): number;
   kit_judge(isBackward: boolean): number;
@@ -38,6 +39,7 @@ interface Exports {
 const GRADIENTS = ["dOut", "dLse", "dq", "dk", "dv", "dbias", "dsinks"];
 
 export class Kit {
+  readonly version: string;
   readonly cases: Case[];
   readonly #wasm: Wasm<Exports>;
   readonly #anyattn: typeof Anyattn;
@@ -45,6 +47,7 @@ export class Kit {
   private constructor(wasm: Wasm<Exports>, anyattn: typeof Anyattn) {
     this.#wasm = wasm;
     this.#anyattn = anyattn;
+    this.version = wasm.text(wasm.exports.kit_version());
     this.cases = this.#value(wasm.exports.kit_list_cases());
   }
 
@@ -99,8 +102,7 @@ export class Kit {
     if (pass === "append") return appendKv(kCache, vCache, k, v, slots, { ...open.options, ...more, device });
     const options = { ...open.options, seed: BigInt(open.seed), ...more, device };
     if (pass === "backward") return attentionBackward(dOut, q, k, v, out, lse, { dsinks: false, ...options });
-    const results = await attention(q, k, v, { ...options, out, lse });
-    return lse ?? (results.lse.data as GPUBuffer).destroy();
+    return attention(q, k, v, { ...options, out, lse });
   }
 
   #value<Value>(address: number): Value {

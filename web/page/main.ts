@@ -26,15 +26,15 @@ function describe(adapter: GPUAdapter | undefined): Findings["system"] {
   const memory = `${limits.maxComputeWorkgroupStorageSize / 2 ** 10} KiB of shared memory`;
   return [
     ["Device", `${name || "a GPU that gives no name"}${info?.isFallbackAdapter ? " (emulated on the CPU)" : ""}`],
-    ["Limits", `bindings of ${Math.round(limits.maxStorageBufferBindingSize / 2 ** 20)} MiB, ${memory}`],
+    ["Adapter's limits", `bindings of ${Math.round(limits.maxStorageBufferBindingSize / 2 ** 20)} MiB, ${memory}`],
     browser,
   ];
 }
 
 /** The address may name other cases, as in ?cases=decode/,paged/. Each is a part of their names. */
 function chosenCases(kit: Kit, sample: string[]): Case[] {
-  const parts = new URLSearchParams(location.search).get("cases")?.split(",");
-  if (!parts) return sample.map((name) => kit.named(name));
+  const parts = new URLSearchParams(location.search).get("cases")?.split(",").filter(Boolean);
+  if (!parts?.length) return sample.map((name) => kit.named(name));
   const cases = kit.cases.filter(({ name }) => parts.some((part) => name.includes(part)));
   if (cases.length === 0) throw new Error(`no conformance case has ${parts.join(" or ")} in its name`);
   return cases;
@@ -42,16 +42,19 @@ function chosenCases(kit: Kit, sample: string[]): Case[] {
 
 async function examine(findings: Findings, device: anyattn.Device, isEmulated: boolean): Promise<void> {
   const [kit] = await Promise.all([Kit.load(anyattn), anyattn.load()]);
+  findings.system.push(["Version", kit.version]);
   const cases = chosenCases(kit, isEmulated ? SMALL_SAMPLE : SAMPLE);
   const workloads = isEmulated ? SMALL_WORKLOADS : WORKLOADS;
   progress.max = cases.length + workloads.length;
   progress.value = 0;
   const step = async (title: string, work: () => Promise<unknown>) => {
     status.textContent = `Step ${progress.value + 1} of ${progress.max}: ${title}`;
+    findings.step = title;
+    draw(findings);
     await new Promise((resolve) => setTimeout(resolve));
     await work();
+    findings.step = undefined;
     progress.value += 1;
-    draw(findings);
   };
   for (const spec of cases) {
     await step(`compiling and checking ${spec.name}`, async () => {
@@ -67,7 +70,8 @@ async function examine(findings: Findings, device: anyattn.Device, isEmulated: b
 
 async function run(): Promise<void> {
   button.disabled = true;
-  byId("sharing").hidden = true;
+  // A driver that hangs still leaves a report of all that came before.
+  byId("sharing").hidden = false;
   progress.hidden = false;
   progress.removeAttribute("value");
   status.className = "";
@@ -88,7 +92,6 @@ async function run(): Promise<void> {
   status.textContent = summary(findings);
   status.className = failureCount(findings) > 0 ? "failed" : "passed";
   progress.hidden = true;
-  byId("sharing").hidden = false;
   byId("copied").textContent = "";
   button.textContent = "Run again";
   button.disabled = false;

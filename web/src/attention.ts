@@ -1,13 +1,14 @@
 // These are the library's calls. docs/operation.md defines what they compute.
 import { Bundle } from "./bundle.js";
-import { type Arguments, readCall, snapshot } from "./call.js";
+import { type Arguments, readCall, snapshot, snapshotOptions } from "./call.js";
 import { runOnCpu } from "./cpu.js";
 import { bestDevice, requiredDevice } from "./devices.js";
 import { arrayOf, isHostArray } from "./dtypes.js";
-import { classOf, refuse, refuseValue } from "./errors.js";
+import { refuse, refuseValue } from "./errors.js";
 import type { Encoder } from "./executor.js";
 import { runOnGpu } from "./gpu-call.js";
-import { type CallKind, loadLibrary } from "./library.js";
+import type { CallKind, Library } from "./library.js";
+import { inTurn } from "./turns.js";
 import type {
   BackwardOptions,
   CacheOptions,
@@ -30,11 +31,13 @@ function readEncoder(given: unknown): Encoder | undefined {
 }
 
 /** Gives the operands that the call has written, by their names. */
-async function run(kind: CallKind, tensors: Arguments, options: unknown): Promise<unknown> {
-  if (classOf(options) !== "Object") refuseValue("options", options, "an object");
-  const positional = snapshot(tensors) as Arguments;
-  const { device: named, encoder: given, ...others } = snapshot({ ...(options as object) }) as Arguments;
-  const library = await loadLibrary();
+async function runInTurn(
+  library: Library,
+  kind: CallKind,
+  positional: Arguments,
+  { device: named, encoder: given, ...others }: Arguments,
+  endTurn: () => void,
+): Promise<Record<string, Result>> {
   const call = readCall(library.layouts, kind, positional, others);
   const encoder = readEncoder(given);
   // An append does too little to repay copying its cache to a GPU and back.
@@ -45,7 +48,7 @@ async function run(kind: CallKind, tensors: Arguments, options: unknown): Promis
   const staysOnDevice = !isHostArray(q);
   const allocated = await (device === "cpu"
     ? runOnCpu(library, call, staysOnDevice)
-    : runOnGpu(library, device, call, staysOnDevice, encoder));
+    : runOnGpu(library, device, call, { staysOnDevice, encoder, endTurn }));
 
   const results: Record<string, Result> = {};
   for (const operand of call.operands.values()) {
@@ -59,30 +62,42 @@ async function run(kind: CallKind, tensors: Arguments, options: unknown): Promis
   return results;
 }
 
+async function run<Results>(kind: CallKind, tensors: Arguments, options: unknown): Promise<Results> {
+  const [positional, named] = [snapshot(tensors) as Arguments, snapshotOptions(options)];
+  return (await inTurn((library, endTurn) => runInTurn(library, kind, positional, named, endTurn))) as Results;
+}
+
 /**
  * Computes attention. q is (B, H, Lq, D), k is (B, Hkv, Lk, D) and v is (B, Hkv, Lk, Dv). The results lie where q does.
  * For buffers the promise is fulfilled once the work is queued, and for typed arrays once they hold the results.
  */
-export function attention<Data extends TensorData>(
+export function attention<Data extends TensorData, Given extends TensorData = never>(
   q: Tensor<Data>,
   k: Tensor,
   v: Tensor,
-  options: ForwardOptions = {},
-): Promise<Output<DataLike<Data>>> {
-  return run("forward", { q, k, v }, options) as Promise<Output<DataLike<Data>>>;
+  options: ForwardOptions<Given> & { lse: true | Tensor },
+): Promise<Required<Output<DataLike<Data | Given>>>>;
+export function attention<Data extends TensorData, Given extends TensorData = never>(
+  q: Tensor<Data>,
+  k: Tensor,
+  v: Tensor,
+  options?: ForwardOptions<Given>,
+): Promise<Output<DataLike<Data | Given>>>;
+export function attention(q: Tensor, k: Tensor, v: Tensor, options: ForwardOptions = {}): Promise<Output> {
+  return run("forward", { q, k, v }, options);
 }
 
-/** Computes the gradients of q, k and v from that of out. It needs forward's results and the same options. */
-export function attentionBackward<Data extends TensorData>(
+/** Computes the gradients of q, k and v from that of out. It needs forward's out and lse, and the same options. */
+export function attentionBackward<Data extends TensorData, Given extends TensorData = never>(
   dOut: Tensor,
   q: Tensor<Data>,
   k: Tensor,
   v: Tensor,
   out: Tensor,
   lse: Tensor,
-  options: BackwardOptions = {},
-): Promise<Gradients<DataLike<Data>>> {
-  return run("backward", { dOut, q, k, v, out, lse }, options) as Promise<Gradients<DataLike<Data>>>;
+  options: BackwardOptions<Given> = {},
+): Promise<Gradients<DataLike<Data | Given>>> {
+  return run("backward", { dOut, q, k, v, out, lse }, options);
 }
 
 /**

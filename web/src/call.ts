@@ -22,6 +22,7 @@ const CHOICES: Record<string, Record<string, number>> = {
   k_format: FORMATS,
   v_format: FORMATS,
 };
+const OPTIONAL_RESULTS = ["lse", "dbias", "dsinks"];
 const BLOCK_ELEMENTS = 32;
 const BLOCK_BYTES: Record<number, number> = { [FORMATS.q8_0]: 34, [FORMATS.q4_0]: 18 };
 const LARGEST_I32 = 2 ** 31 - 1;
@@ -31,6 +32,19 @@ export function snapshot(value: unknown, depth = 6): unknown {
   if (depth > 0 && Array.isArray(value)) return Array.from(value, (each) => snapshot(each, depth - 1));
   if (depth === 0 || classOf(value) !== "Object" || Object.getPrototypeOf(value) !== Object.prototype) return value;
   return Object.fromEntries(Object.entries(value as object).map(([name, each]) => [name, snapshot(each, depth - 1)]));
+}
+
+/** Gives a snapshot of the options, with those that are inherited or are getters of a class. */
+export function snapshotOptions(options: unknown): Arguments {
+  if (classOf(options) !== "Object") refuseValue("options", options, "an object");
+  const members: Arguments = {};
+  for (let level = options; level !== null && level !== Object.prototype; level = Object.getPrototypeOf(level)) {
+    for (const name of Object.getOwnPropertyNames(level)) {
+      const value = (options as Arguments)[name];
+      if (level === options || typeof value !== "function") members[name] = snapshot(value);
+    }
+  }
+  return members;
 }
 
 function camelCase(name: string): string {
@@ -51,7 +65,7 @@ function readSetting(field: string, type: SettingType, name: string, value: unkn
     case "u64": {
       const number = typeof value === "bigint" || Number.isSafeInteger(value) ? BigInt(value as number) : undefined;
       if (number !== undefined && number >= -(2n ** 63n) && number < 2n ** 64n) return number;
-      return refuseValue(name, value, "a 64-bit integer");
+      return refuseValue(name, value, "a safe integer or a bigint of 64 bits");
     }
     case "f64":
       // The C ABI would take an operand's scale of 0 for the default, which is 1.
@@ -121,7 +135,7 @@ function addResults({ kind, settings, operands }: Call, wanted: Arguments): void
     add("out", q.dtype === "e4m3" ? "bf16" : q.dtype, [...q.shape.slice(0, -1), valueDim]);
     const rows = q.shape.slice(0, -1);
     const hasHeadsLast = rows.length === 2 || settings.get("layout") === CHOICES.layout?.bshd;
-    add("lse", "f32", hasHeadsLast ? [...rows.slice(0, -2), ...rows.slice(-2).reverse()] : rows);
+    if (wanted.lse) add("lse", "f32", hasHeadsLast ? [...rows.slice(0, -2), ...rows.slice(-2).reverse()] : rows);
   }
   if (kind !== "backward") return;
   for (const name of ["q", "k", "v", "bias", "sinks"]) {
@@ -140,6 +154,7 @@ export function readCall(layouts: Layouts, kind: CallKind, positional: Arguments
   for (const [name, value] of Object.entries(positional)) {
     const isOptional = kind === "append" && ["v", "vCache"].includes(name);
     if (value !== undefined && value !== null) readers.get(name)?.(call, value);
+    else if (name === "lse") refuse("lse is missing; attention gives it with the option lse: true");
     else if (!isOptional) refuse(`${name} is missing`);
   }
   const known = () => [...readers.keys()].filter((name) => !Object.hasOwn(positional, name));
@@ -147,7 +162,7 @@ export function readCall(layouts: Layouts, kind: CallKind, positional: Arguments
     if (value === undefined || value === null) continue;
     const reader = Object.hasOwn(positional, name) ? undefined : readers.get(name);
     if (!reader) refuseUnknown(name, kind, known());
-    if (typeof value !== "boolean" || !["dbias", "dsinks"].includes(name)) reader(call, value);
+    if (typeof value !== "boolean" || !OPTIONAL_RESULTS.includes(name)) reader(call, value);
   }
   const dropout = call.settings.get("dropout");
   if (dropout && !call.settings.has("seed") && !call.operands.has("seed")) {

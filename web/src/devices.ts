@@ -2,8 +2,8 @@
 import { CpuBuffer } from "./cpu-buffer.js";
 import { refuse, refuseValue } from "./errors.js";
 import { Gpu } from "./gpu.js";
-import { loadLibrary } from "./library.js";
 import { isGpuBuffer, type Operand } from "./operands.js";
+import { inTurn } from "./turns.js";
 import type { Device } from "./types.js";
 
 let best: Promise<Device> | undefined;
@@ -32,9 +32,10 @@ export function bestDevice(): Promise<Device> {
  * Frees the workspace, the pipelines and all else that the package keeps for a device, once the calls before it are
  * submitted. Encoders and bundles that hold its commands become invalid. Later calls start afresh.
  */
-export async function release(device: GPUDevice): Promise<void> {
-  const library = await loadLibrary();
-  if (readDevice(device) !== "cpu") await Gpu.of(library, device).release();
+export function release(device: GPUDevice): Promise<void> {
+  return inTurn((library) => {
+    if (readDevice(device) !== "cpu") Gpu.of(library, device).release();
+  });
 }
 
 export function readDevice(given: unknown): Device {

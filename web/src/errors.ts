@@ -44,6 +44,7 @@ export function refuseValue(name: string, value: unknown, wanted: string): never
 
 function shown(value: unknown): string {
   if (typeof value === "string") return JSON.stringify(value);
+  if (typeof value === "bigint") return `${value}n`;
   if (Array.isArray(value) && value.length <= 8) return `[${value.map(shown).join(", ")}]`;
   if (value === null || !["object", "function"].includes(typeof value)) return String(value);
   return `of type ${classOf(value)}`;

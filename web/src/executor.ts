@@ -1,6 +1,6 @@
 // This carries out recordings on a device.
 import { Allocation, createBuffer, roundUp, WORD_BYTES } from "./allocation.js";
-import { Bundle, type Dispatch, encodeDispatches } from "./bundle.js";
+import { Bundle, type Dispatch, encodeDispatches, type Lease } from "./bundle.js";
 import { AnyattnError, messageOf } from "./errors.js";
 import type { Compiled, Pipeline } from "./pipelines.js";
 import type { Binding, Command, Read, Recording } from "./recording.js";
@@ -21,6 +21,7 @@ export class Executor {
    * change. Equal ones share a buffer. The keys are their bytes, and the one used longest ago comes first.
    */
   readonly #constants = new Map<string, Allocation>();
+  #lease: Lease = { hasEnded: false };
 
   constructor(device: GPUDevice) {
     this.#device = device;
@@ -41,14 +42,20 @@ export class Executor {
   ): Promise<Uint8Array<ArrayBuffer>[]> {
     const stagings: GPUBuffer[] = [];
     try {
-      await checked(this.#device, "running a call", () => {
+      const dispatches = await checked(this.#device, "running a call", () => {
         try {
-          this.#dispatch(recording, compiled, encoder);
+          const submissions = this.#dispatchesOf(recording, compiled, encoder !== undefined);
+          for (const each of submissions) {
+            if (!encoder) this.#submit((own) => encodeDispatches(own, each));
+            else if (!(encoder instanceof Bundle)) encodeDispatches(encoder, each);
+          }
           for (const read of reads) stagings.push(this.#stage(read));
+          return submissions.flat();
         } finally {
           for (const allocation of recording.released) allocation.release();
         }
       });
+      if (encoder instanceof Bundle) encoder.add(dispatches, this.#lease);
       return await Promise.all(reads.map((read, index) => contentsOf(stagings[index] as GPUBuffer, read)));
     } finally {
       for (const staging of stagings) staging.destroy();
@@ -61,11 +68,14 @@ export class Executor {
       if (!sparesLent || !allocation.isLent) allocation.destroy();
     }
     this.#constants.clear();
+    if (sparesLent) return;
+    this.#lease.hasEnded = true;
+    this.#lease = { hasEnded: false };
   }
 
   // All bind groups are made first, so that a failure there leaves nothing half done.
-  #dispatch(recording: Recording, compiled: Map<Pipeline, Compiled>, encoder: Encoder | undefined): void {
-    const submissions = recording.submissions
+  #dispatchesOf(recording: Recording, compiled: Map<Pipeline, Compiled>, lends: boolean): Dispatch[][] {
+    return recording.submissions
       .filter((commands) => commands.length > 0)
       .map((commands) => {
         const size = (commands[0] as Command).uniforms.length;
@@ -75,14 +85,9 @@ export class Executor {
         for (const [index, command] of commands.entries()) bytes.set(command.uniforms, index * size);
         return commands.map((command, index) => {
           const block = { allocation: uniforms, offset: index * size, size };
-          return this.#bound(command, block, compiled.get(command.pipeline) as Compiled, encoder !== undefined);
+          return this.#bound(command, block, compiled.get(command.pipeline) as Compiled, lends);
         });
       });
-    for (const dispatches of submissions) {
-      if (encoder instanceof Bundle) for (const dispatch of dispatches) encoder.dispatches.push(dispatch);
-      else if (encoder) encodeDispatches(encoder, dispatches);
-      else this.#submit((own) => encodeDispatches(own, dispatches));
-    }
   }
 
   #bound(command: Command, uniforms: Binding, { pipeline, layout }: Compiled, lends: boolean): Dispatch {

@@ -1,5 +1,6 @@
 // This runs a call on a GPU: it places the operands, has them planned, and brings host results back.
 import { Allocation, WORD_BYTES } from "./allocation.js";
+import { Bundle } from "./bundle.js";
 import type { Call } from "./call.js";
 import { refuse } from "./errors.js";
 import type { Encoder } from "./executor.js";
@@ -36,13 +37,19 @@ function placeOperands(call: Call, regions: Region[]): Map<Operand, Place> {
   return places;
 }
 
-/** Gives the memory of each result that the call allocated. With `staysOnDevice`, the caller must destroy it. */
+interface Manner {
+  /** The results that the call allocates are buffers, which the caller must destroy. */
+  staysOnDevice: boolean;
+  encoder: Encoder | undefined;
+  endTurn: () => void;
+}
+
+/** Gives the memory of each result that the call allocated. */
 export async function runOnGpu(
   library: Library,
   device: GPUDevice,
   call: Call,
-  staysOnDevice: boolean,
-  encoder: Encoder | undefined,
+  { staysOnDevice, encoder, endTurn }: Manner,
 ): Promise<Map<Operand, GPUBuffer | ArrayBuffer>> {
   const written = [...call.operands.values()].filter(({ isWritten }) => isWritten);
   const fresh = written.filter(({ data }) => data === undefined);
@@ -64,10 +71,11 @@ export async function runOnGpu(
 
   const gpu = Gpu.of(library, device);
   try {
-    return await gpu.inTurn(async (endTurn) => {
+    return await gpu.use(async () => {
       const recording = await gpu.plan(call, places);
       const running = gpu.executor.run(recording, await gpu.executor.compile(recording), reads, encoder);
-      if (writtenRegions.length === 0) endTurn(); // Otherwise the next call may read what this one is to write.
+      // Typed arrays and bundles are written only once the call has succeeded, and the next call must find them so.
+      if (writtenRegions.length === 0 && !(encoder instanceof Bundle)) endTurn();
       const copies = await running;
       const results = new Map<Operand, GPUBuffer | ArrayBuffer>();
       for (const each of fresh) {

@@ -7,6 +7,7 @@ import { type Library, withDriver } from "./library.js";
 import type { Operand } from "./operands.js";
 import { type Read, Recorder, type Recording } from "./recording.js";
 import { runCall } from "./structs.js";
+import { inTurn } from "./turns.js";
 
 /** These are the members of Limits in ../native/driver.cpp. */
 const LIMITS = [
@@ -34,7 +35,6 @@ export class Gpu {
   #recorder: Recorder;
   /** This is the library's device, which holds the workspace and the self-test's verdicts. It is 0 while closed. */
   #planner = 0;
-  #lastTurn: Promise<unknown> = Promise.resolve();
   #loss: string | undefined;
 
   private constructor(library: Library, device: GPUDevice) {
@@ -44,7 +44,7 @@ export class Gpu {
     this.executor = new Executor(device);
     void device.lost.then(({ reason, message }) => {
       this.#loss = `the WebGPU device is lost: ${message || reason}`;
-      return this.release();
+      return inTurn(() => this.release());
     });
   }
 
@@ -53,30 +53,23 @@ export class Gpu {
     return gpus.get(device) as Gpu;
   }
 
-  /**
-   * Starts `work` when all earlier work has called `endTurn` or ended, so that calls reach the device in their order.
-   * A lost device reports no errors, so this looks for the loss itself.
-   */
-  inTurn<Value>(work: (endTurn: () => void) => Promise<Value>): Promise<Value> {
-    return this.#afterLastTurn(async (endTurn) => {
-      try {
-        this.#requireAlive();
-        return await work(endTurn);
-      } catch (error) {
-        if (error instanceof WebgpuError) void this.#afterLastTurn(async () => this.#close(true));
-        throw error;
-      } finally {
-        this.#requireAlive();
-      }
-    });
+  /** Does work on the device. A lost device reports no errors, so this looks for the loss itself. */
+  async use<Value>(work: () => Promise<Value>): Promise<Value> {
+    try {
+      this.#requireAlive();
+      return await work();
+    } catch (error) {
+      if (error instanceof WebgpuError) void inTurn(() => this.#close(true));
+      throw error;
+    } finally {
+      this.#requireAlive();
+    }
   }
 
   /** Frees all that is kept for the device. A later call starts afresh. */
-  release(): Promise<void> {
-    return this.#afterLastTurn(async () => {
-      this.#close(false);
-      this.#recorder = new Recorder(this.#library);
-    });
+  release(): void {
+    this.#close(false);
+    this.#recorder = new Recorder(this.#library);
   }
 
   /** Gives the commands of the call. The first use of a kernel has it pass its self-test, for which this waits. */
@@ -96,15 +89,6 @@ export class Gpu {
         throw error;
       }
     }
-  }
-
-  #afterLastTurn<Value>(work: (endTurn: () => void) => Promise<Value>): Promise<Value> {
-    const last = this.#lastTurn;
-    let endTurn: () => void;
-    this.#lastTurn = new Promise<void>((resolve) => {
-      endTurn = resolve;
-    });
-    return last.then(() => work(endTurn)).finally(() => endTurn());
   }
 
   #requireAlive(): void {

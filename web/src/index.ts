@@ -10,9 +10,9 @@ export { convert, download, upload } from "./transfers.js";
 export type * from "./types.js";
 
 /**
- * Loads anyattn.wasm, which the first call otherwise does. By default it lies beside this module. Give its `url` before
- * any other call if your bundler has put it elsewhere.
+ * Loads anyattn.wasm, which the first call otherwise does. By default it lies beside this module. Give its `url`, or in
+ * Node its path, before any other call if your bundler has put it elsewhere.
  */
 export async function load(url?: URL | string): Promise<void> {
-  await loadLibrary(url === undefined ? undefined : new URL(url, globalThis.location?.href));
+  await loadLibrary(url);
 }

@@ -134,20 +134,22 @@ export class Library {
   }
 }
 
-let loading: Promise<Library> | undefined;
-
-/** Loads the library once. After a failure, the next call tries again. */
-export function loadLibrary(url = new URL("anyattn.wasm", import.meta.url)): Promise<Library> {
+async function instantiate(url: URL | string = new URL("anyattn.wasm", import.meta.url)): Promise<Library> {
   const forward =
     (name: keyof Driver) =>
     (...numbers: number[]) =>
       Reflect.apply((driver as Driver)[name], driver, numbers);
-  loading ??= Wasm.load<Exports>(url, { page: new Proxy({}, { get: (_, name: keyof Driver) => forward(name) }) }).then(
-    (wasm) => new Library(wasm),
-    (error) => {
-      loading = undefined;
-      throw error;
-    },
-  );
+  const page = new Proxy({}, { get: (_, name: keyof Driver) => forward(name) });
+  return new Library(await Wasm.load<Exports>(url, { page }));
+}
+
+let loading: Promise<Library> | undefined;
+
+/** Loads the library once. After a failure, the next call tries again. */
+export function loadLibrary(url?: URL | string): Promise<Library> {
+  loading ??= instantiate(url).catch((error) => {
+    loading = undefined;
+    throw error;
+  });
   return loading;
 }

@@ -1,6 +1,6 @@
 // This reads the tensors that a caller gives. It checks only what the library cannot see: that they fit their memory.
 import { CpuBuffer } from "./cpu-buffer.js";
-import { bytesOf, DTYPES, impliedDType, isHostArray, mayHold, sizeOf } from "./dtypes.js";
+import { DTYPES, impliedDType, isHostArray, mayHold, sizeOf } from "./dtypes.js";
 import { classOf, refuse, refuseValue } from "./errors.js";
 import type { DType, HostArray, List, Tensor, TensorData } from "./types.js";
 
@@ -130,7 +130,8 @@ function dtypeOf(name: string, { data, dtype }: Tensor, usual: DType): DType {
   }
   if (!Object.hasOwn(DTYPES, dtype)) refuseValue(`${name}.dtype`, dtype, `one of ${Object.keys(DTYPES).join(", ")}`);
   if (isHostArray(data) && !mayHold(data, dtype)) refuse(`${name} is ${dtype}, which a ${classOf(data)} cannot hold`);
-  return dtype;
+  // `upload` cannot know that a Uint8Array is to be a mask.
+  return dtype === "u8" && usual === "bool" ? usual : dtype;
 }
 
 function className(data: TensorData): string {
@@ -143,6 +144,9 @@ function tensorOperand(name: string, tensor: Tensor, usual: DType): Operand<Tens
   if (!isHostArray(data) && !isGpuBuffer(data) && !(data instanceof CpuBuffer)) {
     refuseValue(`${name}.data`, data, "a typed array, a GPUBuffer or a CpuBuffer");
   }
+  // Another library's tensor may have members of its own, but one that places its elements must not be overlooked.
+  const foreign = Object.keys(tensor).find((key) => /stride|offset/i.test(key) && !/^(strides|byteOffset)$/.test(key));
+  if (foreign) refuse(`${name} has a member ${foreign}, but only strides and byteOffset can place its elements`);
   const operand = denseOperand(name, data, dtypeOf(name, tensor, usual), integers(`${name}.shape`, tensor.shape, 0));
   if (strides !== undefined) operand.strides = integers(`${name}.strides`, strides, -Infinity);
   if (operand.strides.length !== operand.shape.length) {
@@ -154,7 +158,7 @@ function tensorOperand(name: string, tensor: Tensor, usual: DType): Operand<Tens
   operand.byteOffset = byteOffset;
 
   // A row-major tensor that leaves part of its array over is more likely a wrong shape than a view.
-  const size = isHostArray(data) ? bytesOf(data).length : data.size;
+  const size = isHostArray(data) ? data.byteLength : data.size;
   const mustFill = isHostArray(data) && strides === undefined && tensor.byteOffset === undefined;
   const { begin, end } = spanOf(operand);
   if (begin < 0 || end > size || (mustFill && end !== size)) {

@@ -88,8 +88,8 @@ export interface AttentionOptions
   extends CacheOptions,
     Optional<{
       causal: boolean;
-      /** These are the inclusive distances from a query's position, to the left and the right. */
-      window: readonly [left: number | null, right: number | null];
+      /** It is [left, right], the inclusive distances from a query's position. A null is no bound. */
+      window: readonly (number | null)[];
       /** This is the first query's position. By default the last query stands at the last key. */
       qOffset: number;
       /** The default is 1 / √D. */
@@ -130,25 +130,31 @@ export interface AttentionOptions
     }> {}
 
 /** Results that are given here are written in place. */
-export interface ForwardOptions extends AttentionOptions, Optional<{ out: Tensor; lse: Tensor }> {}
+export interface ForwardOptions<Data extends TensorData = TensorData>
+  extends AttentionOptions,
+    Optional<{
+      out: Tensor<Data>;
+      /** Backward needs the log-sum-exp of each row. There is one only if this is true or a tensor. */
+      lse: boolean | Tensor<Data>;
+    }> {}
 
-export interface BackwardOptions
+export interface BackwardOptions<Data extends TensorData = TensorData>
   extends AttentionOptions,
     Optional<{
       /** This is the gradient of lse. */
       dLse: Tensor;
-      dq: Tensor;
-      dk: Tensor;
-      dv: Tensor;
+      dq: Tensor<Data>;
+      dk: Tensor<Data>;
+      dv: Tensor<Data>;
       /** The bias gets a gradient only if this is true or a tensor. */
-      dbias: boolean | Tensor;
+      dbias: boolean | Tensor<Data>;
       /** Sinks get a gradient unless this is false. */
-      dsinks: boolean | Tensor;
+      dsinks: boolean | Tensor<Data>;
     }> {}
 
 export interface Output<Data extends TensorData = TensorData> {
   out: Result<Data>;
-  lse: Result<Data>;
+  lse?: Result<Data>;
 }
 
 export interface Gradients<Data extends TensorData = TensorData> {

@@ -7,13 +7,14 @@ interface Runtime {
 }
 
 interface NodeProcess {
-  getBuiltinModule?(name: "node:fs/promises"): { readFile(url: URL): Promise<BufferSource> };
+  getBuiltinModule?(name: "node:fs/promises"): { readFile(url: URL | string): Promise<BufferSource> };
 }
 
 // Node's fetch refuses files, and bundlers for the browser refuse an import of its file system.
-async function read(url: URL): Promise<BufferSource> {
+async function read(url: URL | string): Promise<BufferSource> {
   const files = (globalThis as { process?: NodeProcess }).process?.getBuiltinModule?.("node:fs/promises");
-  if (files && url.protocol === "file:") return files.readFile(url);
+  if (files && `${url}`.startsWith("file:")) return files.readFile(new URL(url));
+  if (files && !/^\w\w+:/.test(`${url}`)) return files.readFile(url);
   const response = await fetch(url);
   if (!response.ok) throw new Error(`the server answered ${response.status}`);
   return response.arrayBuffer();
@@ -31,7 +32,7 @@ export class Wasm<Exports> {
     exports._initialize();
   }
 
-  static async load<Exports>(url: URL, imports: WebAssembly.Imports = {}): Promise<Wasm<Exports>> {
+  static async load<Exports>(url: URL | string, imports: WebAssembly.Imports = {}): Promise<Wasm<Exports>> {
     let memory: WebAssembly.Memory;
     const words = () => new Uint32Array(memory.buffer);
     // The C library finds an empty environment, and no files or clock.
