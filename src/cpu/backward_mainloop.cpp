@@ -3,6 +3,7 @@
 #include "cpu/backward_mainloop.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/pool.hpp"
 
@@ -14,7 +15,6 @@ BackwardMainloop::BackwardMainloop(const Call& call, const Tensor& dq_accumulato
       routines_(call.routines),
       gemm_(routines_.gemm),
       dq_accumulator_(dq_accumulator),
-      widest_dim_(std::max(call.problem.head_dim, call.problem.value_dim)),
       queries_(arena.array<Query>(call.block_q)),
       q_(arena.tile(call.block_q, call.problem.head_dim)),
       d_out_(arena.tile(call.block_q, call.problem.value_dim)),
@@ -25,19 +25,15 @@ BackwardMainloop::BackwardMainloop(const Call& call, const Tensor& dq_accumulato
       k_(call, Operand::k, call.problem.k_format, Transpose::no, arena),
       statistics_(call, row_factors, scores_, kt_, arena),
       dq_(arena.tile(call.block_q, call.problem.head_dim)),
-      dkt_(arena.tile(call.problem.head_dim, call.block_kv)),
-      dvt_(arena.tile(call.problem.value_dim, call.block_kv)),
-      transpose_buffer_(arena.tile(Arena::kPadding, widest_dim_)),
-      strip_pack_buffer_(arena.pack_buffer(call.block_q, widest_dim_)),
-      transposed_pack_buffer_(arena.pack_buffer(widest_dim_, call.block_q)),
+      dk_(call, call.problem.head_dim, arena),
+      dv_(call, call.problem.value_dim, arena),
+      strip_pack_buffer_(arena.pack_buffer(call.block_q, std::max(call.problem.head_dim, call.problem.value_dim))),
       tile_pack_buffer_(arena.pack_buffer(call.block_q, call.block_kv)) {}
 
 void BackwardMainloop::run(const GqaGroup& group, const BackwardTask& task) {
-  // The prologue zeroes dK and dV.
-  if (task.computes_dkv) {
-    std::fill(dkt_.data, dkt_.row(call_.problem.head_dim), 0.0F);
-    std::fill(dvt_.data, dvt_.row(call_.problem.value_dim), 0.0F);
-  }
+  // The prologue empties dK and dV.
+  dk_.begin(task.block);
+  dv_.begin(task.block);
 
   // The main loop runs the five GEMMs for each strip, and prefetches the next strip during the last three.
   for (QueryRange rest = task.queries; rest.size() > 0;) {
@@ -67,8 +63,8 @@ void BackwardMainloop::run(const GqaGroup& group, const BackwardTask& task) {
 
   // The epilogue writes dK and dV. The scale is applied only now, to dK here and to dQ in add_to_dq.
   if (task.computes_dkv) {
-    store_transposed(dkt_, call_.problem.scale, group.key_rows(call_[Operand::dk], task.block));
-    store_transposed(dvt_, 1, group.key_rows(call_[Operand::dv], task.block));
+    dk_.store(call_.problem.scale, group.key_rows(call_[Operand::dk], task.block));
+    dv_.store(1, group.key_rows(call_[Operand::dv], task.block));
   }
 }
 
@@ -119,20 +115,12 @@ void BackwardMainloop::multiply_gradients(const TileInfo& tile, const TileMatric
   scores_.modify_backward(tile, matrices.ds);
   const Matrix ds = matrices.ds.matrix(tile.rows(), tile.columns());
 
-  // dV and dK are held transposed, so that the keys lie along the vector lanes, as they do in P and dS. So this
-  // computes C += X^T Y as C^T += Y^T X.
-  const auto add_transposed = [&](Tile ct, const Matrix& x, const Matrix& y) {
-    const Panel a = gemm_.pack_a(y.transposed(), transposed_pack_buffer_);
-    const Panel b = gemm_.pack_b(x, tile_pack_buffer_);
-    const GemmShape shape{y.columns, x.columns, x.rows};
-    gemm_.multiply({a, b, shape, ct.from(0, tile.skipped_keys()), Update::add, &prefetcher});
-  };
   if (task.computes_dkv) {
     // GEMM 3 computes dV += P^T dO.
-    add_transposed(dvt_, matrices.p, matrices.d_out);
+    dv_.add(tile, matrices.p, matrices.d_out, tile_pack_buffer_, prefetcher);
 
     // GEMM 4 computes dK += dS^T Q.
-    add_transposed(dkt_, ds, matrices.q);
+    dk_.add(tile, ds, matrices.q, tile_pack_buffer_, prefetcher);
   }
   if (task.computes_dq) {
     // GEMM 5 computes the product in dQ += dS K, and add_to_dq adds it.
@@ -143,43 +131,39 @@ void BackwardMainloop::multiply_gradients(const TileInfo& tile, const TileMatric
 }
 
 void BackwardMainloop::add_to_dbias(const TileInfo& tile, Tile ds, const Tensor& dbias) const {
-  for (int row = 0; row < tile.rows(); ++row) {
-    const Query query = tile.strip[row];
-    routines_.add_scaled(ds.row(row), 1, dbias.at<float>(0, query.head, query.row, tile.keys.lo), tile.columns());
-  }
+  tile.group.for_each_head(dbias, tile.strip, tile.keys, ds,
+                           [&](const Matrix& part, Tile rows) { routines_.add_tile(rows, part); });
 }
 
 // A row's first block starts its sum and its last one writes dq, so nothing has to run before or after the blocks.
 void BackwardMainloop::add_to_dq(const TileInfo& tile) const {
   const GqaGroup& group = tile.group;
-  const int head_dim = call_.problem.head_dim;
-  for (int row = 0; row < tile.rows(); ++row) {
-    const Query query = tile.strip[row];
+  const Range columns{0, call_.problem.head_dim};
+  const auto place_of = [&](Query query) {
     const Range seen = rules::keys_of_row(group.sequence.band, query.row);
-    const bool is_first = seen.lo >= tile.block.lo;
-    const bool is_last = seen.hi <= tile.block.hi;
-    const Tile dq = dq_.from(row, 0);
+    return std::pair(seen.lo >= tile.block.lo, seen.hi <= tile.block.hi);
+  };
+  // Both ends of a row's keys rise with the row, so the rows that are treated alike form at most three runs.
+  for (Strip rest = tile.strip; !rest.empty();) {
+    const auto place = place_of(rest.front());
+    const Strip run(rest.begin(),
+                    std::ranges::partition_point(rest, [&](Query each) { return place_of(each) == place; }));
+    const Tile dq = dq_.from(tile.rows() - height_of(rest), 0);
+    rest = rest.subspan(run.size());
+    const auto [is_first, is_last] = place;
     if (is_empty(tile.keys)) {
       if (!is_first && !is_last) continue;
-      std::fill_n(dq.data, head_dim, 0.0F);
+      std::fill(dq.data, dq.row(height_of(run)), 0.0F);
     }
-    if (is_last) {
-      if (!is_first) routines_.add_scaled(group.floats(dq_accumulator_, query), 1, dq.data, head_dim);
-      routines_.store(dq, {&call_.problem.scale, 0}, group.row(call_[Operand::dq], query));
-    } else if (is_first) {
-      routines_.store(dq, kUnscaled, group.row(dq_accumulator_, query));
-    } else {
-      routines_.add_scaled(dq.data, 1, group.floats(dq_accumulator_, query), head_dim);
-    }
-  }
-}
-
-void BackwardMainloop::store_transposed(Tile accumulator, float factor, const Matrix& to) const {
-  for (int first = 0; first < to.rows; first += Arena::kPadding) {
-    const Matrix rows = to.slice(first, std::min(to.rows - first, Arena::kPadding));
-    routines_.load(accumulator.from(0, first).matrix(rows.columns, round_up(rows.rows, kCacheLineFloats)).transposed(),
-                   transpose_buffer_);
-    routines_.store(transpose_buffer_, {&factor, 0}, rows);
+    group.for_each_head(dq_accumulator_, run, columns, dq, [&](const Matrix& sums, Tile rows) {
+      if (is_first && !is_last) routines_.store(rows, kUnscaled, sums);
+      if (!is_first) routines_.add_tile(rows, sums);
+      if (!is_first && is_last) routines_.load(sums, rows);
+    });
+    if (!is_last) continue;
+    group.for_each_head(call_[Operand::dq], run, columns, dq, [&](const Matrix& result, Tile rows) {
+      routines_.store(rows, {&call_.problem.scale, 0}, result);
+    });
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "cpu/arena.hpp"
 #include "cpu/call.hpp"
+#include "cpu/key_gradient.hpp"
 #include "cpu/kv_loader.hpp"
 #include "cpu/row_statistics.hpp"
 #include "cpu/scores.hpp"
@@ -27,7 +28,7 @@ struct BackwardTask {
   const Progress* previous = nullptr;
   Progress* progress = nullptr;
 
-  // If this is given, dS is added to it. It is f32 with contiguous rows, and has a batch of one.
+  // If this is given, dS is added to it. It is f32 with contiguous rows, and broadcasts along the batch.
   const Tensor* dbias = nullptr;
 
   // If the thread's next task is known, the last strip prefetches what that begins with.
@@ -65,13 +66,11 @@ class BackwardMainloop {
                           Prefetcher& prefetcher);
   void add_to_dbias(const TileInfo& tile, Tile ds, const Tensor& dbias) const;
   void add_to_dq(const TileInfo& tile) const;
-  void store_transposed(Tile accumulator, float factor, const Matrix& to) const;
 
   const Call& call_;
   const Routines& routines_;
   const GemmRoutines& gemm_;
   const Tensor& dq_accumulator_;
-  int widest_dim_;
   Query* queries_;
   Tile q_;
   Tile d_out_;
@@ -82,12 +81,10 @@ class BackwardMainloop {
   KvLoader k_;
   RowStatistics statistics_;
   Tile dq_;
-  Tile dkt_;
-  Tile dvt_;
-  Tile transpose_buffer_;
-  std::byte* strip_pack_buffer_;       // This takes Q or dO.
-  std::byte* transposed_pack_buffer_;  // This takes Q^T or dO^T.
-  std::byte* tile_pack_buffer_;        // This takes P or dS.
+  KeyGradient dk_;
+  KeyGradient dv_;
+  std::byte* strip_pack_buffer_;  // This takes Q or dO.
+  std::byte* tile_pack_buffer_;   // This takes P or dS.
 };
 
 }  // namespace anyattn::cpu

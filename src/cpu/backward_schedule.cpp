@@ -140,9 +140,8 @@ class BackwardWorker {
 
   // The batch must not be varlen.
   [[nodiscard]] std::optional<GqaGroup> group_at(int batch_index, int kv_head) const {
-    const int size = call_.problem.group_size();
     if (batch_index == call_.problem.batch) return std::nullopt;
-    return GqaGroup{call_.sequence_at(batch_index), kv_head, kv_head * size, size};
+    return call_.group_of(call_.sequence_at(batch_index), kv_head);
   }
 
   [[nodiscard]] std::optional<GqaGroup> claimed_after(const GqaGroup& group) const {
@@ -152,14 +151,13 @@ class BackwardWorker {
   }
 
   void offer_chunks() {
-    const int size = call_.problem.group_size();
     for (int chunk = 0; chunk < fused_dbias_.chunks(); ++chunk) {
       const Range sequences = fused_dbias_.sequences_of(chunk);
       for (int head = 0; head < call_.problem.kv_heads; ++head) {
         if (!scheduler_.claims(1)) continue;
         const Tensor sums = fused_dbias_.begin(chunk, head);
         for (int index = sequences.lo; index < sequences.hi; ++index)
-          run_group({call_.sequence_at(index), head, head * size, size}, group_at(index + 1, head), &sums);
+          run_group(call_.group_of(call_.sequence_at(index), head), group_at(index + 1, head), &sums);
         fused_dbias_.finish(head);
       }
     }

@@ -38,11 +38,11 @@ Call::Call(const Config& config, const core::Buffers& buffers) : Config(config) 
 Matrix Call::load_strip(Operand operand, const GqaGroup& group, Strip strip, Tile buffer) const {
   const Tensor& tensor = tensors_[operand];
   Matrix result = buffer.matrix(height_of(strip), tensor.columns);
-  group.for_each_head(tensor, strip, {0, tensor.columns}, [&](const Matrix& part, int first) {
+  group.for_each_head(tensor, strip, {0, tensor.columns}, buffer, [&](const Matrix& part, Tile rows) {
     if (group.heads == 1 && part.is_dense_f32()) {
       result = part;
     } else {
-      routines.load(part, {buffer.row(first), buffer.stride * group.heads});
+      routines.load(part, rows);
     }
   });
   return result;

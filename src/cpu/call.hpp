@@ -129,6 +129,13 @@ struct GqaGroup {
     }
   }
 
+  // Does the same, and gives the rows of `tile` that belong to each head in place of the first.
+  template <class Visit>
+  void for_each_head(const Tensor& tensor, Strip strip, Range columns, Tile tile, const Visit& visit) const {
+    for_each_head(tensor, strip, columns,
+                  [&](const Matrix& part, int first) { visit(part, Tile{tile.row(first), tile.stride * heads}); });
+  }
+
   void prefetch(const Tensor& tensor, Range rows, Prefetcher& prefetcher) const;
 };
 
@@ -173,10 +180,13 @@ class Call : public Config {
 
   template <class Visit>
   void for_each_group(const Visit& visit) const {
-    const int size = problem.group_size();
     for_each_sequence([&](const Sequence& sequence) {
-      for (int head = 0; head < problem.kv_heads; ++head) visit(GqaGroup{sequence, head, head * size, size});
+      for (int head = 0; head < problem.kv_heads; ++head) visit(group_of(sequence, head));
     });
+  }
+
+  [[nodiscard]] GqaGroup group_of(const Sequence& sequence, int kv_head) const {
+    return {sequence, kv_head, kv_head * problem.group_size(), problem.group_size()};
   }
 
   [[nodiscard]] GqaGroup single_head(const Sequence& sequence, int head) const {

@@ -158,7 +158,10 @@ void ForwardMainloop::epilogue(const ForwardTask& task, const OnlineSoftmax& sof
     routines_.store({softmax.o.row(first), softmax.o.stride * group.heads}, {softmax.sum + first, group.heads}, out);
   });
   if (const Tensor& lse = call_[Operand::lse]) {
-    for (int row = 0; row < height_of(all); ++row) *group.floats(lse, all[row]) = lse_[row];
+    group.for_each_head(lse, all, {0, 1}, {lse_, 1}, [](const Matrix& part, Tile from) {
+      for (int row = 0; row < part.rows; ++row)
+        reinterpret_cast<float*>(part.data)[row * part.row_stride] = *from.row(row);
+    });
   }
 }
 

@@ -39,12 +39,13 @@ class FusedBiasGradient {
     return {first_of(chunk), first_of(chunk + 1)};
   }
 
-  // Gives the chunk's sums as a batch of one, with the part of this KV head zeroed.
+  // Gives the chunk's sums, which every batch index reaches, with the part of this KV head zeroed.
   [[nodiscard]] Tensor begin(int chunk, int kv_head) const {
     const Range heads = heads_of(kv_head);
     for (int head = heads.lo; head < heads.hi; ++head) fill_with_zeros(sums_.rows(chunk, head, 0, call_.problem.q_len));
     Tensor sums = sums_;
     sums.data = sums_.at(chunk);
+    sums.stride.batch = 0;
     return sums;
   }
 
@@ -65,7 +66,7 @@ class FusedBiasGradient {
   static constexpr int kTasksPerThread = 4;
   static constexpr int64_t kMostSums = int64_t{4} << 20U;
   // The separate sweep adds 40% to the work, but divides evenly among the threads.
-  static constexpr double kMostImbalance = 1.3;
+  static constexpr double kMostImbalance = 1.4;
 
   static bool holds_own_sums(const Call& call) {
     const core::TensorLayout& dbias = call.problem[Operand::dbias];

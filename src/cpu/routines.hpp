@@ -47,6 +47,7 @@ struct GemmRoutines {
   int backward_rows;  // A backward strip has this many, which are also the depth of two of its GEMMs.
   int edge_rows;      // A strip has only this many where the band's edge crosses it, since height wastes work there.
   int decode_rows;    // Packing K and V does not pay for up to this many queries.
+  bool packs_a;       // If not, a transposed A costs nothing.
 
   // These fill an Arena::pack_buffer, or point at the source if it will do as it is. The first two take f32 with
   // contiguous rows, or for A contiguous columns. The last takes K or V as the B of GEMMs that have `rows` rows in all.
@@ -128,14 +129,19 @@ struct Routines {
   // Replaces S by P = exp(S - lse), and dP by dS = P * (dP - delta).
   void (*softmax_backward)(const ScoreTile& s, Tile dp, const float* lse, const float* delta);
 
+  // Multiplies the scores by `factor`, and adds a bias of any float dtype and strides.
+  void (*add_bias)(Tile scores, float factor, const Matrix& bias);
+  // Adds to f32 with contiguous rows.
+  void (*add_tile)(Tile from, const Matrix& to);
+  // Hides the scores outside `visible`, which counts from a row's first and ends by `count`, in so many rows.
+  void (*hide_outside)(Tile scores, int rows, int count, Range visible);
+
   // These work on one row of a tile, whose first value belongs to keys.lo.
   void (*scale)(float* values, int count, float factor);
   void (*softcap)(float* scores, int count, float factor, float softcap, float* tanh_values);
   void (*softcap_backward)(float* ds, int count, const float* tanh_values);
-  void (*add_bias)(float* scores, int count, const float* bias);
   void (*add_alibi)(float* scores, Range keys, float slope, int offset, int row);
   void (*apply_mask)(float* scores, int count, const uint8_t* mask, int64_t stride);
-  void (*hide_outside)(float* scores, int count, Range visible);
   void (*apply_dropout)(float* values, Range keys, const DropoutRow& dropout);
 
   // Gives the columns of one row of a mask or a bias, from the first that leaves its key visible to the last.

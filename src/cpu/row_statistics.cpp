@@ -29,7 +29,9 @@ void RowStatistics::load(const GqaGroup& group, Strip strip, const Matrix& d_out
 }
 
 void RowStatistics::load_lse(const GqaGroup& group, Strip strip) {
-  for (int row = 0; row < height_of(strip); ++row) lse_[row] = *group.floats(call_[Operand::lse], strip[row]);
+  group.for_each_head(call_[Operand::lse], strip, {0, 1}, {lse_, 1}, [](const Matrix& part, Tile to) {
+    for (int row = 0; row < part.rows; ++row) *to.row(row) = reinterpret_cast<float*>(part.data)[row * part.row_stride];
+  });
   has_coarse_lse_ = factors_ && std::any_of(lse_, lse_ + strip.size(), rules::is_coarse_lse);
 }
 

@@ -23,7 +23,7 @@ Scores::Scores(const Call& call, int strip_rows, int block_keys, Arena& arena)
       block_keys_(block_keys),
       s_(arena.tile(strip_rows, block_keys)),
       tanh_values_(arena.tile(call.problem.has(Feature::softcap) ? strip_rows : 0, block_keys)),
-      bias_row_(arena.row(block_keys)),
+      bias_row_(arena.row(call.problem.has(Feature::key_indices) ? block_keys : 0)),
       listed_(arena.array<int>(call.problem.has(Feature::key_indices) ? block_keys : 0)) {}
 
 int Scores::strip_height(const GqaGroup& group, QueryRange queries, Range block) const {
@@ -80,32 +80,45 @@ void Scores::multiply(const TileInfo& tile, const Panel& q, const Panel& kt) con
   routines_.gemm.multiply({q, kt, shape, s_, Update::overwrite, &prefetcher});
 }
 
-// Applies the scale and the softcap, which do not depend on where a key lies.
-void Scores::scale_rows(const TileInfo& tile) const {
+// Applies the softcap, or else gives the factor by which the products are still to be multiplied.
+float Scores::cap_rows(const TileInfo& tile) const {
   const core::Problem& problem = call_.problem;
   constexpr double kLargest = std::numeric_limits<float>::max();
   const bool caps = problem.has(Feature::softcap);
   const double product = double{caps ? problem.softcap_factor : problem.scale} *
                          call_.scale_of(Operand::q_scales, tile.group) * call_.scale_of(Operand::k_scales, tile.group);
   const float factor = static_cast<float>(std::clamp(product, -kLargest, kLargest));
-  for (int row = 0; row < tile.rows(); ++row) {
-    if (caps) {
-      routines_.softcap(s_.row(row), tile.columns(), factor, problem.softcap, tanh_values_.row(row));
-    } else {
-      routines_.scale(s_.row(row), tile.columns(), factor);
+  if (!caps) return factor;
+  for (int row = 0; row < tile.rows(); ++row)
+    routines_.softcap(s_.row(row), tile.columns(), factor, problem.softcap, tanh_values_.row(row));
+  return 1;
+}
+
+// The bias is added in the same pass as the scale is applied.
+void Scores::scale_and_add_bias(const TileInfo& tile) const {
+  const float factor = cap_rows(tile);
+  const Tensor& bias = call_[Operand::bias];
+  if (!bias) {
+    for (int row = 0; factor != 1 && row < tile.rows(); ++row) routines_.scale(s_.row(row), tile.columns(), factor);
+  } else if (!tile.is_listed()) {
+    tile.group.for_each_head(bias, tile.strip, tile.keys, s_,
+                             [&](const Matrix& part, Tile scores) { routines_.add_bias(scores, factor, part); });
+  } else {
+    for (int row = 0; const Query query : tile.strip) {
+      std::ranges::transform(tile.listed, bias_row_.data, [&](int key) {
+        return core::load_float(bias.at(tile.group.sequence.batch_index, query.head, query.row, key), bias.dtype, 0);
+      });
+      routines_.add_bias(s_.from(row++, 0), factor, bias_row_.matrix(1, tile.columns()));
     }
   }
 }
 
+// Applies ALiBi and the mask.
 void Scores::modify_row(const TileInfo& tile, int row) const {
   const Sequence& sequence = tile.group.sequence;
   const Query query = tile.strip[row];
   const int count = tile.columns();
   float* const scores = s_.row(row);
-  if (const Tensor& bias = call_[Operand::bias]) {
-    routines_.load(row_of(bias, tile, query), bias_row_);
-    routines_.add_bias(scores, count, bias_row_.data);
-  }
   if (const Tensor& slopes = call_[Operand::alibi_slopes]) {
     const float slope = *slopes.at<float>(sequence.batch_index, query.head);
     routines_.add_alibi(scores, tile.keys, slope, sequence.band.offset, query.row);
@@ -121,12 +134,6 @@ void Scores::modify_listed_row(const TileInfo& tile, int row) const {
   const int batch_index = tile.group.sequence.batch_index;
   const Query query = tile.strip[row];
   float* const scores = s_.row(row);
-  if (const Tensor& bias = call_[Operand::bias]) {
-    std::ranges::transform(tile.listed, bias_row_.data, [&](int key) {
-      return core::load_float(bias.at(batch_index, query.head, query.row, key), bias.dtype, 0);
-    });
-    routines_.add_bias(scores, tile.columns(), bias_row_.data);
-  }
   if (const Tensor& slopes = call_[Operand::alibi_slopes]) {
     const float slope = *slopes.at<float>(batch_index, query.head);
     for (int place = 0; place < tile.columns(); ++place) {
@@ -144,23 +151,23 @@ void Scores::hide_outside_band(const TileInfo& tile) const {
   const rules::Band& band = tile.group.sequence.band;
   const int count = tile.columns();
   const int unmasked = length_of(overlap(rules::keys_of_every_row(band, rows_of(tile.strip)), tile.keys));
-  const bool fills_vectors = count % routines_.gemm.key_step == 0;
-  if (unmasked == count && fills_vectors) return;
+  if (unmasked == count) {
+    routines_.hide_outside(s_, tile.rows(), count, {0, count});
+    return;
+  }
   for (int row = 0; row < tile.rows(); ++row) {
     const Range seen = overlap(rules::keys_of_row(band, tile.strip[row].row), tile.keys);
-    routines_.hide_outside(s_.row(row), count, {seen.lo - tile.keys.lo, seen.hi - tile.keys.lo});
+    routines_.hide_outside(s_.from(row, 0), 1, count, {seen.lo - tile.keys.lo, seen.hi - tile.keys.lo});
   }
 }
 
 ScoreTile Scores::modify(const TileInfo& tile) const {
-  if (!is_plain_) scale_rows(tile);
+  if (!is_plain_) scale_and_add_bias(tile);
   if (tile.is_listed()) {
-    for (int row = 0; row < tile.rows(); ++row) {
-      modify_listed_row(tile, row);
-      routines_.hide_outside(s_.row(row), tile.columns(), tile.keys);
-    }
+    for (int row = 0; row < tile.rows(); ++row) modify_listed_row(tile, row);
+    routines_.hide_outside(s_, tile.rows(), tile.columns(), tile.keys);
   } else {
-    if (call_.problem.features.has_any({Feature::bias, Feature::alibi, Feature::mask})) {
+    if (call_.problem.features.has_any({Feature::alibi, Feature::mask})) {
       for (int row = 0; row < tile.rows(); ++row) modify_row(tile, row);
     }
     hide_outside_band(tile);

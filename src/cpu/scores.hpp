@@ -39,7 +39,8 @@ class Scores {
 
  private:
   [[nodiscard]] Range keys_left_by(const Tensor& mask_or_bias, const TileInfo& tile) const;
-  void scale_rows(const TileInfo& tile) const;
+  [[nodiscard]] float cap_rows(const TileInfo& tile) const;
+  void scale_and_add_bias(const TileInfo& tile) const;
   void modify_row(const TileInfo& tile, int row) const;
   void modify_listed_row(const TileInfo& tile, int row) const;
   void hide_outside_band(const TileInfo& tile) const;

@@ -12,7 +12,8 @@ struct Target {
   const Routines* routines;
   core::Formats formats{core::Format::f32,  core::Format::f16,  core::Format::bf16,
                         core::Format::e4m3, core::Format::q8_0, core::Format::q4_0};
-  int short_length = 0;  // With no more queries or keys than this, a later target is faster, since it packs less.
+  // If this is set, the target leaves narrow heads, and calls with no more queries or keys, to one that packs less.
+  int short_length = 0;
 };
 
 // Lists the instruction sets that this processor runs, best first.

@@ -11,8 +11,9 @@
 namespace anyattn::cpu::HWY_NAMESPACE {
 namespace {
 
+// The caller adds a GEMM for these panels.
 template <class Element, int kPlanes>
-constexpr Routines on_amx(int decode_rows) {
+constexpr Routines with_bf16_panels(int decode_rows) {
   Routines routines = kRoutines;
   routines.online_softmax_and_pack = online_softmax_into_tiles<kPlanes>;
   routines.gemm = {.key_step = kTileDepth,
@@ -20,18 +21,28 @@ constexpr Routines on_amx(int decode_rows) {
                    .backward_rows = 6 * kTileOuter,
                    .edge_rows = 2 * kTileOuter,
                    .decode_rows = decode_rows,
+                   .packs_a = true,
                    .pack_a = pack_a<kPlanes>,
                    .pack_b = pack_b<kPlanes>,
                    .pack_kv = pack_16_bit_kv<Element, kPlanes>,
-                   .multiply = multiply_tiles<kPlanes>,
-                   .begin = configure_tiles,
-                   .end = release_tiles};
+                   .multiply = nullptr,
+                   .begin = do_nothing,
+                   .end = do_nothing};
   return routines;
 }
 
-constexpr Routines with_dots(Routines routines) {
+template <class Element, int kPlanes>
+constexpr Routines on_amx(int decode_rows) {
+  Routines routines = with_bf16_panels<Element, kPlanes>(decode_rows);
+  routines.gemm.multiply = multiply_tiles<kPlanes>;
+  routines.gemm.begin = configure_tiles;
+  routines.gemm.end = release_tiles;
+  return routines;
+}
+
+constexpr Routines by_dot_products() {
+  Routines routines = with_bf16_panels<hwy::bfloat16_t, 1>(16);
   routines.gemm.multiply = multiply_by_dots;
-  routines.gemm.begin = routines.gemm.end = do_nothing;
   return routines;
 }
 
@@ -42,7 +53,7 @@ namespace anyattn::cpu {
 
 constinit const Routines kAmxRoutines = HWY_NAMESPACE::on_amx<hwy::bfloat16_t, 1>(8);
 constinit const Routines kAmxF16Routines = HWY_NAMESPACE::on_amx<hwy::float16_t, 2>(16);
-constinit const Routines kAvx512Bf16Routines = HWY_NAMESPACE::with_dots(HWY_NAMESPACE::on_amx<hwy::bfloat16_t, 1>(16));
+constinit const Routines kAvx512Bf16Routines = HWY_NAMESPACE::by_dot_products();
 
 }  // namespace anyattn::cpu
 #endif

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "cpu/simd/bf16_pack.hpp"
+#include "cpu/simd/gemm.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace anyattn::cpu::HWY_NAMESPACE {
@@ -48,11 +49,7 @@ HWY_INLINE void dot_microkernel(const std::byte* a, Panel b, int depth, Tile c, 
     } while (pair < pairs);
   }
 
-  HWY_UNROLL(24)
-  for (int index = 0; index < kRows * kVectors; ++index) {
-    float* const target = c.row(index / kVectors) + ptrdiff_t{index % kVectors} * kLanes;
-    write(update == Update::add ? hn::Add(sums[index], read(target)) : sums[index], target);
-  }
+  write_sums<kRows, kVectors>(sums, c, update);
 }
 
 // Takes the first kVectors of columns. Enough sums must be under way to hide the latency of each.

@@ -16,6 +16,15 @@ namespace anyattn::cpu::HWY_NAMESPACE {
 inline constexpr int kMicrokernelRows = 6;
 inline constexpr int kMicrokernelVectors = HWY_REGISTERS >= 32 ? 4 : 2;
 
+template <int kRows, int kVectors>
+HWY_INLINE void write_sums(const Vectors<kRows * kVectors>& sums, Tile c, Update update) {
+  HWY_UNROLL(24)
+  for (int index = 0; index < kRows * kVectors; ++index) {
+    float* const target = c.row(index / kVectors) + ptrdiff_t{index % kVectors} * kLanes;
+    write(update == Update::add ? hn::Add(sums[index], read(target)) : sums[index], target);
+  }
+}
+
 // Sums start from zero and are added to C at the end, which keeps long accumulations accurate.
 template <int kRows, int kVectors>
 HWY_INLINE void microkernel(Panel a, Panel b, int depth, Tile c, Update update) {
@@ -43,12 +52,7 @@ HWY_INLINE void microkernel(Panel a, Panel b, int depth, Tile c, Update update) 
     }
   }
 
-  HWY_UNROLL(24)
-  for (int index = 0; index < kRows * kVectors; ++index) {
-    float* const target = c.row(index / kVectors) + ptrdiff_t{index % kVectors} * kLanes;
-    const Vector sum = sums[index];
-    write(update == Update::add ? hn::Add(sum, read(target)) : sum, target);
-  }
+  write_sums<kRows, kVectors>(sums, c, update);
 }
 
 // A few columns of B stay in the first-level cache while the rows of A pass them. Whole microkernels must fill C.
@@ -122,6 +126,7 @@ inline constexpr GemmRoutines kVectorGemm{.key_step = kLanes,
                                           .backward_rows = 8 * kMicrokernelRows,
                                           .edge_rows = 4 * kMicrokernelRows,
                                           .decode_rows = 16,
+                                          .packs_a = false,
                                           .pack_a = a_in_place,
                                           .pack_b = b_in_place,
                                           .pack_kv = pack_kv,

@@ -1,8 +1,9 @@
-// These apply the rules along one row of scores. The compiler vectorises the scalar loops.
+// These apply the rules along rows of scores. The compiler vectorises the scalar loops.
 #pragma once
 
 #include <algorithm>
 
+#include "cpu/simd/convert.hpp"
 #include "cpu/simd/math.hpp"
 #include "cpu/simd/vector.hpp"
 #include "rules/dropout.h"
@@ -21,11 +22,24 @@ inline void softcap_backward(float* HWY_RESTRICT ds, int count, const float* HWY
   for (int key = 0; key < count; ++key) ds[key] *= rules::softcap_derivative(tanh_values[key]);
 }
 
-inline void add_bias(float* HWY_RESTRICT scores, int count, const float* HWY_RESTRICT bias) {
-  for (int key = 0; key < count; ++key) {
-    const float sum = scores[key] + bias[key];
-    scores[key] = bias[key] == kHidden ? kHidden : sum;
+template <class Element>
+void add_bias_elements(Tile scores, float factor, const Matrix bias) {
+  const int whole = bias.column_stride == 1 ? bias.columns / kLanes * kLanes : 0;
+  for (int row = 0; row < bias.rows; ++row) {
+    const Element* const source = reinterpret_cast<const Element*>(bias.data) + row * bias.row_stride;
+    const auto add = [&](Vector values, float* to) HWY_ATTR {
+      const Vector sum = hn::Add(hn::Mul(read(to), splat(factor)), values);
+      write(hn::IfThenElse(hn::Eq(values, splat(kHidden)), values, sum), to);
+    };
+    HWY_UNROLL(2)
+    for (int key = 0; key < whole; key += kLanes) add(read_as_floats(source + key), scores.row(row) + key);
+    for (int key = whole; key < bias.columns; key += kLanes)
+      add(gather(source + key * bias.column_stride, bias.column_stride, bias.columns - key), scores.row(row) + key);
   }
+}
+
+inline void add_bias(Tile scores, float factor, const Matrix& bias) {
+  with_element(bias.dtype, [&]<class Element>(Element) { add_bias_elements<Element>(scores, factor, bias); });
 }
 
 inline void add_alibi(float* scores, Range keys, float slope, int offset, int row) {
@@ -45,16 +59,15 @@ inline void apply_mask(float* HWY_RESTRICT scores, int count, const uint8_t* HWY
   for (; key < count; ++key) scores[key] = mask[key * stride] == 0 ? kHidden : scores[key];
 }
 
-// `visible` counts from the row's first score, and ends by `count`.
-inline void hide_outside(float* scores, int count, Range visible) {
-  for (int key = 0; key < std::min(visible.lo, count); key += kLanes) {
-    const auto hidden = hn::FirstN(kFloats, std::min(visible.lo - key, kLanes));
-    write(hn::IfThenElse(hidden, splat(kHidden), read(scores + key)), scores + key);
-  }
-  for (int key = std::max(visible.hi, 0) / kLanes * kLanes; key < count; key += kLanes) {
-    const auto kept = hn::FirstN(kFloats, std::max(visible.hi - key, 0));
-    write(hn::IfThenElse(kept, read(scores + key), splat(kHidden)), scores + key);
-  }
+inline void hide_outside(Tile scores, int rows, int count, Range visible) {
+  const auto keep = [&](int key, auto kept) HWY_ATTR {
+    for (int row = 0; row < rows; ++row)
+      write(hn::IfThenElse(kept, read(scores.row(row) + key), splat(kHidden)), scores.row(row) + key);
+  };
+  for (int key = 0; key < std::min(visible.lo, count); key += kLanes)
+    keep(key, hn::Not(hn::FirstN(kFloats, std::min(visible.lo - key, kLanes))));
+  for (int key = std::max(visible.hi, 0) / kLanes * kLanes; key < count; key += kLanes)
+    keep(key, hn::FirstN(kFloats, std::max(visible.hi - key, 0)));
 }
 
 inline void apply_dropout(float* values, Range keys, const DropoutRow& given) {

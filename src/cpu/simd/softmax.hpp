@@ -21,16 +21,38 @@ inline void add_scaled(const float* HWY_RESTRICT from, float factor, float* HWY_
   for (int index = 0; index < count; ++index) to[index] += factor * from[index];
 }
 
+inline void add_tile(Tile from, const Matrix& given) {
+  const Matrix to = given;
+  const int whole = to.columns / kLanes * kLanes;
+  const int rest = to.columns - whole;
+  for (int row = 0; row < to.rows; ++row) {
+    const float* const source = from.row(row);
+    float* const target = reinterpret_cast<float*>(to.data) + row * to.row_stride;
+    HWY_UNROLL(2)
+    for (int column = 0; column < whole; column += kLanes)
+      write(hn::Add(read(target + column), read(source + column)), target + column);
+    if (rest > 0)
+      hn::StoreN(hn::Add(hn::LoadN(kFloats, target + whole, rest), read(source + whole)), kFloats, target + whole,
+                 rest);
+  }
+}
+
+// A vector's worth of rows share the work of summing their lanes.
 inline void dot_rows(const Matrix& first, const Matrix& second, float* products) {
   const int whole = first.columns / kLanes * kLanes;
   const int rest = first.columns - whole;
-  for (int row = 0; row < first.rows; ++row) {
+  const auto lane_sums = [&](int row) HWY_ATTR {
     const float* const a = reinterpret_cast<const float*>(first.data) + row * first.row_stride;
     const float* const b = reinterpret_cast<const float*>(second.data) + row * second.row_stride;
     Vector sum =
         rest == 0 ? zeros() : hn::Mul(hn::LoadN(kFloats, a + whole, rest), hn::LoadN(kFloats, b + whole, rest));
     for (int column = 0; column < whole; column += kLanes) sum = hn::MulAdd(read(a + column), read(b + column), sum);
-    products[row] = hn::ReduceSum(kFloats, sum);
+    return sum;
+  };
+  for (int done = 0; done < first.rows; done += kLanes) {
+    Square partial;
+    for (int row = 0; row < kLanes; ++row) partial[row] = done + row < first.rows ? lane_sums(done + row) : zeros();
+    hn::StoreN(sum_each(partial), kFloats, products + done, first.rows - done);
   }
 }
 
