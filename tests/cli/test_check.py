@@ -102,5 +102,8 @@ def test_a_shape_takes_formats_and_lists(cli, flags, described):
     arguments = ("check", "--device", "cpu", "--dtype", "bf16", *flags.split())
     assert "need --shape" in cli.refusal(*arguments)
     assert cli(*arguments, "--shape", "1,2,40,32", "--list").stdout == f"shape/bf16 (B1 H2 L40 D32 bf16 {described})\n"
-    # A kernel for one format, such as amx, skips the case.
-    assert re.match(r"total: [1-9] passed, 0 failed", cli(*arguments, "--shape", "1,2,40,32").stdout.splitlines()[-1])
+    report = cli(*arguments, "--shape", "1,2,40,32").stdout
+    counts = dict(re.findall(r"^cpu (\S+): (.*skipped)", report, re.MULTILINE))
+    assert counts.keys() & {"portable", "neon"}
+    for kernel in counts.keys() - {"amx", "amx-f16", "avx512-bf16"}:  # Those take one format alone.
+        assert re.fullmatch(r"[1-9] passed, 0 failed, 0 skipped", counts[kernel]), report
