@@ -12,12 +12,10 @@ namespace {
 using Slots = std::bitset<kStorageBindings>;
 
 // It is a dispatch and not a copy command, because an engine's buffers need no usage but Storage.
-#define ANYATTN_TRANSFER_OF(unit)                                                                   \
+#define ANYATTN_TRANSFER                                                                            \
   "@id(0) override is_xor: u32 = 0;"                                                                \
-  "@binding(0) @group(0) var<storage, read> source: array<" unit                                    \
-  ">;"                                                                                              \
-  "@binding(1) @group(0) var<storage, read_write> result: array<" unit                              \
-  ">;"                                                                                              \
+  "@binding(0) @group(0) var<storage, read> source: array<Unit>;"                                   \
+  "@binding(1) @group(0) var<storage, read_write> result: array<Unit>;"                             \
   "@compute @workgroup_size(256)"                                                                   \
   "fn main(@builtin(global_invocation_id) thread: vec3u, @builtin(num_workgroups) groups: vec3u) {" \
   "  for (var i = thread.x; i < arrayLength(&result); i += 256 * groups.x) {"                       \
@@ -26,8 +24,8 @@ using Slots = std::bitset<kStorageBindings>;
   "    result[i] = words;"                                                                          \
   "  }"                                                                                             \
   "}"
-constexpr Program kTransfer{.name = "Transfer", .threads = 256, .wgsl = ANYATTN_TRANSFER_OF("vec4u")};
-constexpr Program kWordTransfer{.name = "WordTransfer", .threads = 256, .wgsl = ANYATTN_TRANSFER_OF("u32")};
+constexpr Program kTransfer{.name = "Transfer", .threads = 256, .wgsl = "alias Unit = vec4u;" ANYATTN_TRANSFER};
+constexpr Program kWordTransfer{.name = "WordTransfer", .threads = 256, .wgsl = "alias Unit = u32;" ANYATTN_TRANSFER};
 constexpr uint64_t kBytesPerThread = 16;
 
 // Moving an input takes one transfer, and moving an output takes this many.
