@@ -3,6 +3,7 @@
 
 namespace anyattn::cpu {
 
+// NOLINTNEXTLINE(modernize-use-string-view): Other systems read the name at run time.
 std::string processor_name() { return "WebAssembly SIMD"; }
 
 int64_t second_level_cache_bytes() { return kUsualSecondLevelCacheBytes; }
