@@ -111,10 +111,6 @@ struct GqaGroup {
     return tensor.rows(sequence.batch_index, kv_head, sequence.keys.lo + keys.lo, length_of(keys));
   }
 
-  [[nodiscard]] Matrix row(const Tensor& tensor, Query query) const {
-    return query_rows(tensor, query.head, {query.row, query.row + 1});
-  }
-
   [[nodiscard]] float* floats(const Tensor& tensor, Query query) const {
     return tensor.at<float>(sequence.batch_index, query.head, sequence.rows.lo + query.row);
   }
@@ -129,7 +125,7 @@ struct GqaGroup {
     }
   }
 
-  // Does the same, and gives the rows of `tile` that belong to each head in place of the first.
+  // Visits the strip's rows of each head, with the rows of `tile` that belong to them.
   template <class Visit>
   void for_each_head(const Tensor& tensor, Strip strip, Range columns, Tile tile, const Visit& visit) const {
     for_each_head(tensor, strip, columns,

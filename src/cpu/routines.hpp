@@ -131,9 +131,9 @@ struct Routines {
 
   // Multiplies the scores by `factor`, and adds a bias of any float dtype and strides.
   void (*add_bias)(Tile scores, float factor, const Matrix& bias);
-  // Adds to f32 with contiguous rows.
+  // Adds a tile to a matrix, which must be f32 with contiguous rows.
   void (*add_tile)(Tile from, const Matrix& to);
-  // Hides the scores outside `visible`, which counts from a row's first and ends by `count`, in so many rows.
+  // Hides each row's scores outside `visible`, which counts from the row's first score and ends by `count`.
   void (*hide_outside)(Tile scores, int rows, int count, Range visible);
 
   // These work on one row of a tile, whose first value belongs to keys.lo.
