@@ -9,6 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "host.hpp"
+#include "masked_keys.hpp"
+
 namespace anyattn::ggml {
 namespace {
 
@@ -34,7 +37,10 @@ constexpr int64_t kBlockElements = 32;
 
 const Storage& storage_of(const Tensor& tensor) {
   const auto* const found = std::ranges::find(kStorages, tensor.type, &Storage::type);
-  if (found == kStorages.end()) throw std::runtime_error("a tensor's type is not f32, f16, bf16, q8_0 or q4_0");
+  if (found == kStorages.end()) {
+    throw std::runtime_error(std::string("it has a tensor of ") + Host::get().type_name(tensor.type) +
+                             ", and the plug-in takes f32, f16, bf16, q8_0 and q4_0");
+  }
   return *found;
 }
 
@@ -93,6 +99,7 @@ Operands operands_of(const Tensor& node, int32_t* rows = nullptr) {
                     .out = View(reversed(node)).transposed(1, 2)};
   // The mask is added to the scores, and is how ggml states causality. It may have rows past the last query.
   if (const Tensor* const mask = node.sources[kMask]) {
+    if (mask->type != Type::f16) throw std::runtime_error("its mask is not f16");
     operands.bias = View(reversed(*mask)).sliced(2, 0, node.sources[kQ]->shape[1]);
   }
   if (const Tensor* const sinks = node.sources[kSinks]) {
@@ -126,9 +133,17 @@ bool is_too_brief(const Tensor& node, int threads) {
   return pairs * static_cast<double>(q.shape[0] + node.shape[0]) < kFewProductsForThread * threads;
 }
 
+bool has_few_queries(const Tensor& node) {
+  constexpr int64_t kFewQueries = 64;
+  return node.sources[kQ]->shape[1] <= kFewQueries;
+}
+
 void attend(const Tensor& node, int threads, const Launch& launch) {
   std::vector<int32_t> rows = listed_rows(node);
-  Attention(processor(), options_of(node, threads)).run(Pass::forward, operands_of(node, rows.data()), launch);
+  const Attention attention(processor(), options_of(node, threads));
+  const Operands operands = operands_of(node, rows.data());
+  attention.run(Pass::forward, operands, launch);
+  if (operands.bias && holds_nan(node)) run_on_visible_keys(attention, operands, launch);
 }
 
 }  // namespace anyattn::ggml

@@ -17,6 +17,8 @@ void require_covered(const Tensor& node);
 // Tells whether ggml would finish the node in less time than it takes to leave its graph and to enter it again.
 bool is_too_brief(const Tensor& node, int threads);
 
+bool has_few_queries(const Tensor& node);
+
 void attend(const Tensor& node, int threads, const Launch& launch);
 
 }  // namespace anyattn::ggml

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
-#include <thread>
+#include <utility>
 #include <variant>
 
 #include "attention.hpp"
@@ -21,6 +21,7 @@ constexpr std::array<uint8_t, 16> kGuid = {0x7c, 0x1e, 0xa4, 0x53, 0x9b, 0x20, 0
 constexpr int kDefaultThreads = 4;  // ggml's CPU back end begins with as many.
 
 std::atomic<int> latest_count = 0;
+std::atomic<int> unstarted_count = 0;
 
 using Older = BackendLayout<3>;
 using Newer = BackendLayout<5>;
@@ -28,6 +29,7 @@ using Newer = BackendLayout<5>;
 class Backend {
  public:
   explicit Backend(Device* device) {
+    ++unstarted_count;
     if (host_.has_2d_copies) {
       layout_ = layout<Newer>(device);
     } else {
@@ -39,6 +41,7 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
 
   ~Backend() {
+    start();
     if (computed_ == 0) return;
     host_.log(LogLevel::info, "anyattn: computed %zu attention nodes on %s threads\n", computed_,
               openmp_ == nullptr ? "its own" : "ggml's OpenMP");
@@ -56,10 +59,15 @@ class Backend {
   }
 
   static void set_threads(void* handle, int threads) {
+    of(handle).start();
     latest_count = of(handle).threads_ = threads > 0 ? threads : kDefaultThreads;
   }
 
  private:
+  void start() {
+    if (!std::exchange(has_started_, true)) --unstarted_count;
+  }
+
   template <class Layout>
   Layout layout(Device* device) {
     return {.guid = &kGuid,
@@ -104,21 +112,19 @@ class Backend {
   std::variant<Older, Newer> layout_;
   int threads_ = kDefaultThreads;
   size_t computed_ = 0;
+  bool has_started_ = false;
 };
 
 }  // namespace
 
-void* open_backend(Device* device, const char* /*parameters*/) noexcept {
+void* open_backend(Device* device) noexcept {
   auto* const backend = new (std::nothrow) Backend(device);
   return backend == nullptr ? nullptr : backend->handle();
 }
 
-// llama.cpp builds its first graph before it gives a count, and most programs use the cores that there are.
-int latest_threads() {
-  constexpr int kMostAssumed = 16;
-  const int count = latest_count;
-  return count > 0 ? count : std::min(static_cast<int>(std::thread::hardware_concurrency()), kMostAssumed);
-}
+int latest_threads() { return latest_count; }
+
+int unstarted_backends() { return unstarted_count; }
 
 void* find_extension(Registry* /*registry*/, const char* name) noexcept {
   const bool sets_threads = std::string_view(name) == "ggml_backend_set_n_threads";

@@ -15,15 +15,25 @@ namespace {
 
 constexpr const char* kDescription = "FlashAttention on the CPU";
 
+// The scheduler asks about every layer of every graph, so each context gets one warning.
+std::atomic<bool> has_warned = false;
+
+// Before it computes anything, llama.cpp with `-fa auto` schedules a graph of a few queries, and turns flash attention
+// off unless each node lands on its layer's device. The layers are ggml's unless `-dev` names this device, and then it
+// opens a second back end.
+bool is_worth_taking(const Tensor& node) {
+  const int unstarted = unstarted_backends();
+  if (unstarted > 0 && has_few_queries(node)) return unstarted > 1;
+  return !is_too_brief(node, latest_threads());
+}
+
 bool supports_node(Device* /*device*/, const Tensor* node) noexcept {
   const Host& host = Host::get();
   if (!host.is_attention(*node)) return host.needs_no_work(*node);
   try {
     require_covered(*node);
-    return !is_too_brief(*node, latest_threads());
+    return is_worth_taking(*node);
   } catch (const std::exception& reason) {
-    // The scheduler asks about every layer of every graph.
-    static std::atomic<bool> has_warned = false;
     if (!has_warned.exchange(true)) {
       host.log(LogLevel::warning, "anyattn: leaving attention to ggml, since %s\n", reason.what());
     }
@@ -46,7 +56,11 @@ Device* only_device(Registry* registry, size_t /*index*/) {
       .memory = [](Device*, size_t* free_bytes, size_t* total_bytes) { *free_bytes = *total_bytes = 0; },
       .type = [](Device*) { return DeviceType::accelerator; },
       .properties = describe,
-      .open_backend = open_backend,
+      .open_backend =
+          [](Device* self, const char* /*parameters*/) {
+            has_warned = false;
+            return open_backend(self);
+          },
       .buffer_type = [](Device*) { return Host::get().cpu_buffer_type(); },
       .pinned_buffer_type = {},
       .wrap_host_memory = [](Device*, void* memory, size_t bytes,

@@ -65,6 +65,7 @@ Host::Host()
   bind(version, "ggml_version");
   api_version = api_version_of(version());
   bind(operation_name, "ggml_op_name");
+  bind(type_name, "ggml_type_name");
   bind(node_count, "ggml_graph_n_nodes");
   bind(node, "ggml_graph_node");
   bind(cpu_buffer_type, "ggml_backend_cpu_buffer_type");

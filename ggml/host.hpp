@@ -22,6 +22,7 @@ class Host {
   [[nodiscard]] OpenMpParallel openmp() const;
 
   const char* (*operation_name)(int32_t operation) = nullptr;
+  const char* (*type_name)(Type type) = nullptr;
   int (*node_count)(Graph* graph) = nullptr;
   Tensor* (*node)(Graph* graph, int index) = nullptr;
   BufferType* (*cpu_buffer_type)() = nullptr;

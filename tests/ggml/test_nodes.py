@@ -13,6 +13,7 @@ import torch
 from clients import PLUGIN, folder_of, nodes_computed, run
 from reference import DTYPES, assert_out, exact
 
+SPOILED_KEY = 5
 FORMATS = ("f32", "f16", "bf16", "q8_0", "q4_0")
 
 
@@ -31,6 +32,7 @@ class Node:
     alibi: float = 0
     threads: int = 2
     cache_rows: int = 0  # With these, the sequences list their rows of one cache.
+    spoiled: str = ""  # These hold NaN in a key that some rows see.
 
 
 COVERED = {
@@ -48,6 +50,10 @@ COVERED = {
     "latent-dims": Node("q8_0", "q4_0", dims=(576, 512), heads=(4, 1), lengths=(3, 90)),
     "listed-rows": Node(mask=(2, 1), cache_rows=500),
     "listed-rows-decode": Node("q8_0", "q4_0", lengths=(1, 200), cache_rows=500),
+    "nan-in-k": Node(spoiled="k"),
+    "nan-in-v": Node(spoiled="v", mask=(2, 1), lengths=(3, 700)),
+    "nan-under-a-mask-for-each-head": Node(spoiled="kv", mask=(2, 6), sinks=True),
+    "nan-in-listed-rows": Node(spoiled="kv", mask=(2, 1), cache_rows=500),
     "brief": Node(lengths=(1, 256)),
     "one-thread": Node(threads=1),
     "split-keys": Node(batch=1, heads=(2, 1), lengths=(1, 9000), sinks=True, threads=5),
@@ -82,15 +88,23 @@ def made(node):
         mask = torch.randn(*node.mask, q_len + 3, kv_len)
         mask[(mask < -1) | ~torch.ones(q_len + 3, kv_len, dtype=torch.bool).tril(kv_len - q_len - 20)] = -torch.inf
         mask[:, :, 1], mask[:, :, q_len:] = -torch.inf, torch.nan
+        if node.spoiled:
+            mask[:, :, 0, SPOILED_KEY], mask[:, :, 2, SPOILED_KEY] = 0, -torch.inf
         sources["mask"] = encoded(mask, "f16")
     if node.sinks:
         sources["sinks"] = encoded(5 * torch.randn(heads), "f32")
     tensors, values = ({name: pair[side] for name, pair in sources.items()} for side in (0, 1))
     if node.cache_rows:
-        rows = torch.randint(node.cache_rows, (node.batch, kv_len), dtype=torch.int32)
+        rows = torch.randint(SPOILED_KEY + 1, node.cache_rows, (node.batch, kv_len), dtype=torch.int32)
+        rows[:, SPOILED_KEY] = SPOILED_KEY
         values |= {name: values[name][0][rows] for name in "kv"}
         rows[:, -20:] = -1  # The mask hides these.
         tensors["rows"] = (int(gguf.GGMLQuantizationType.I32), tuple(rows.shape), rows.numpy().tobytes())
+    for name in node.spoiled:
+        kind, shape, data = tensors[name]
+        halves = torch.frombuffer(bytearray(data), dtype=torch.float16).view(shape)
+        halves[:, SPOILED_KEY, :, -1] = torch.nan
+        tensors[name] = kind, shape, halves.numpy().tobytes()
     return {"threads": node.threads, "numbers": (node.scale, node.alibi, node.softcap), "tensors": tensors}, values
 
 
@@ -113,7 +127,12 @@ def test_a_node_is_exact(results, name):
     bias = values["mask"][:, :, : q.size(2)] if node.mask else None
     options = {"scale": node.scale, "softcap": node.softcap, "bias": bias, "sinks": values.get("sinks")}
     out = torch.frombuffer(bytearray(data), dtype=torch.float32).view(node.batch, q.size(2), q.size(1), -1)
-    assert_out(out.transpose(1, 2), exact(q, k, v, dtype=DTYPES.get(node.k, torch.float16), **options))
+    out, expected = out.transpose(1, 2), exact(q, k, v, dtype=DTYPES.get(node.k, torch.float16), **options)
+    if node.spoiled:
+        sees_nan = bias[..., SPOILED_KEY].isfinite().expand(out.shape[:3])
+        assert torch.equal(out.isnan().any(-1), sees_nan)
+        out = torch.where(sees_nan[..., None], expected.out.float(), out)
+    assert_out(out, expected)
 
 
 @pytest.mark.parametrize("name", DECLINED)

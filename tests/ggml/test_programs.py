@@ -21,19 +21,19 @@ def llama(tmp_path_factory):
     folder, model = folder_of("llama.cpp"), tmp_path_factory.mktemp("llama") / "smollm.gguf"
     converted.write_smollm(model)
 
-    def run_llama(program, *arguments, plugin, **variables):
+    def run_llama(program, *arguments, plugin, flags=None, **variables):
         # The manual gives these flags.
-        flags = ("-fa", 1) if program == "bench" else ("-fa", "on", "-ngl", 0, "-dev", "anyattn" if plugin else "none")
-        command = (folder / f"bin/llama-{program}", "-m", model, "-t", 2, "-v", *flags, *arguments)
-        return run(*command, plugin=plugin, **variables)
+        usual = ("-fa", 1) if program == "bench" else ("-fa", "on", "-ngl", 0, "-dev", "anyattn" if plugin else "none")
+        flags = ("-t", 2, "-v", *usual) if flags is None else flags
+        return run(folder / f"bin/llama-{program}", "-m", model, *flags, *arguments, plugin=plugin, **variables)
 
     yield run_llama
     model.unlink()
 
 
-def complete(llama, *arguments, plugin):
+def complete(llama, *arguments, **keywords):
     flags = ("-no-cnv", "--no-warmup", "--temp", 0, "-c", 512, "-p", PROMPT, "-n", TOKENS)
-    return llama("completion", *flags, *arguments, plugin=plugin)
+    return llama("completion", *flags, *arguments, **keywords)
 
 
 @pytest.mark.parametrize(("k", "v"), [("f16", "f16"), pytest.param("q8_0", "q8_0", marks=pytest.mark.slow)])
@@ -44,10 +44,19 @@ def test_llama_writes_the_same_text(llama, k, v):
     assert (nodes_computed(ours), nodes_computed(theirs)) == (LAYERS * TOKENS, 0)
 
 
+def test_llama_keeps_flash_attention_by_default(llama):
+    named = complete(llama, "-ctv", "q8_0", plugin=True, flags=("-t", 2, "-v", "-dev", "anyattn"))
+    unnamed = llama("simple", "-n", TOKENS, PROMPT, plugin=True, flags=())
+    for done in (named, unnamed):
+        assert "Wednesday, Thursday, Friday" in done.stdout
+    assert (nodes_computed(named), nodes_computed(unnamed)) == (LAYERS * TOKENS, LAYERS * (TOKENS - 1))
+
+
 def test_llama_runs_what_is_declined_on_ggml(llama):
     done = complete(llama, "-ctk", "q5_1", "-ctv", "q5_1", plugin=True)
     assert "Wednesday, Thursday, Friday" in done.stdout
-    assert "anyattn: leaving attention to ggml, since a tensor's type is not" in done.stderr
+    # The first is from a trial context, whose log llama.cpp hides without -v.
+    assert done.stderr.count("anyattn: leaving attention to ggml, since it has a tensor of q5_1") >= 2
     assert nodes_computed(done) == 0
 
 
