@@ -63,7 +63,7 @@ class Library(ABC):
         return array
 
     def run(self, backward: bool, options: Options, inputs: Operands, outputs: Operands) -> None:
-        _threads.follow_pytorch()
+        _threads.follow_pytorch(on_tensors=False)
         on_host = self.upload_indices(inputs)
         inputs = {name: self.exported(array) for name, array in inputs.items()}
         outputs = {name: self.exported(array, name) for name, array in outputs.items()}
@@ -88,7 +88,7 @@ class Library(ABC):
         return {name: self.imported(array) for name, array in outputs.items()}
 
     def merge(self, outs: list[Any], lses: list[Any], layout: str) -> tuple[Any, Any]:
-        _threads.follow_pytorch()
+        _threads.follow_pytorch(on_tensors=False)
         out, lse = self.merge_outputs(outs[0], layout)
         outs, lses = ([self.exported(part) for part in parts] for parts in (outs, lses))
         _native.merge(outs, lses, self.exported(out, "out"), self.exported(lse, "lse"), layout, None, None)
@@ -147,7 +147,10 @@ def require_convertible(name: str, given: object, dtype: str) -> None:
 
 def host_array(name: str, values: Any, dtype: str) -> np.ndarray[Any, Any]:
     """Returns a new array. Indices saturate, so that one which is out of range stays so."""
-    array = np.asarray(values)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} is no array; its lists must have one length") from error
     if array.size:
         require_convertible(name, array.dtype.name, dtype)
     if name in INDICES and not np.can_cast(array.dtype, dtype):

@@ -6,6 +6,7 @@ import sys
 from anyattn import _native
 
 _is_chosen = False
+_has_met_tensors = False
 _followed: int | None = None  # The pool was last sized from this thread count of PyTorch's.
 
 
@@ -22,9 +23,15 @@ def set_num_threads(n: int) -> None:
     _forget_pytorch()
 
 
-def follow_pytorch() -> None:
-    """Takes PyTorch's threads, or their count. PyTorch announces no change, so every call on the host asks."""
-    global _followed  # noqa: PLW0603
+def follow_pytorch(*, on_tensors: bool = True) -> None:
+    """Takes PyTorch's threads, or their count. PyTorch announces no change, so every call on the host asks.
+
+    Once its threads have started, PyTorch hangs in a forked child. So a program that has only imported it keeps to the
+    pool.
+    """
+    global _followed, _has_met_tensors  # noqa: PLW0603
+    if on_tensors and not _has_met_tensors:
+        _has_met_tensors, _followed = True, None
     get_count = getattr(sys.modules.get("torch"), "get_num_threads", None)
     if _is_chosen or get_count is None or (count := get_count()) == _followed:
         return
@@ -35,7 +42,8 @@ def follow_pytorch() -> None:
         _native.set_num_threads(count)
     # PyTorch's threads spin after each of its operations, and would keep the cores from the pool's.
     extension = sys.modules["torch"]._C
-    _native.borrow_openmp(extension.__file__ if extension.has_openmp and count == _native.num_threads() else None)
+    borrows = _has_met_tensors and extension.has_openmp and count == _native.num_threads()
+    _native.borrow_openmp(extension.__file__ if borrows else None)
 
 
 def _forget_pytorch() -> None:

@@ -252,7 +252,7 @@ class Validator {
     extent.batch = problem_[Operand::q].extent.batch;
     if (extent.head != 1) extent.head = problem_.kv_heads;
     extent.row = problem_.q_len;
-    read(Operand::key_indices, order, extent, "q and k");
+    read(Operand::key_indices, order, extent, "q and the KV heads");
   }
 
   void read_gradients() {

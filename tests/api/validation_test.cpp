@@ -178,11 +178,11 @@ TEST_F(Validation, Scales) {
 TEST_F(Validation, KeyIndices) {
   EXPECT_REFUSAL(with.key_indices = view({2, 2, 5, 3}, i64), "key_indices is i64, but must be i32");
   EXPECT_REFUSAL(with.key_indices = view({2, 4, 5, 3}, i32),
-                 "key_indices has shape (2, 4, 5, 3), but must be (2, 2, 5, 3) to match q and k");
+                 "key_indices has shape (2, 4, 5, 3), but must be (2, 2, 5, 3) to match q and the KV heads");
   EXPECT_REFUSAL(with.key_indices = view({2, 5, 3}, i32),
                  "key_indices has shape (2, 5, 3), but needs 4 axes: batch, KV heads or 1, queries, keys");
   EXPECT_REFUSAL((pack(), with.key_indices = view({1, 4, 3}, i32)),
-                 "key_indices has shape (1, 4, 3), but must be (1, 5, 3) to match q and k");
+                 "key_indices has shape (1, 4, 3), but must be (1, 5, 3) to match q and the KV heads");
 }
 
 TEST_F(Validation, OptionalOperands) {

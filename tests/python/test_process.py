@@ -54,6 +54,19 @@ def test_a_forked_child_computes():
     assert run_python(source) == "0\n"
 
 
+def test_a_call_on_arrays_leaves_pytorch_usable_in_a_forked_child():
+    source = """
+        import torch
+
+        anyattn.attention(*[np.ones((2, 4, 256, 32), np.float32)] * 3)
+        if os.fork() == 0:
+            signal.alarm(100)
+            os._exit(0 if torch.zeros(2**20).exp().all() else 1)
+        print(os.wait()[1])
+    """
+    assert run_python(source, OMP_NUM_THREADS="2") == "0\n"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_set_num_threads_sizes_the_pool():
     source = """
@@ -85,8 +98,7 @@ def test_the_pool_follows_omp_num_threads_and_pytorch_until_it_is_set():
         anyattn.set_num_threads(0)
         print(threads_started())
     """
-    # The pool starts threads for a count of anyattn's, and OpenMP for one of PyTorch's.
-    assert run_python(source, OMP_NUM_THREADS="1").split() == ["0", "1", "2", "0", "3"]
+    assert run_python(source, OMP_NUM_THREADS="1").split() == ["0", "1", "1", "0", "2"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' times from /proc")
@@ -140,6 +152,7 @@ def test_a_signal_handler_may_fork_and_stop_a_call_on_pytorchs_threads():
             raise TimeoutError
 
         parent, x = os.getpid(), np.ones((2, 4, 256, 32), np.float32)
+        anyattn.attention(*[torch.from_numpy(x)] * 3)
         signal.signal(signal.SIGALRM, handle)
         signal.setitimer(signal.ITIMER_REAL, 0.2)
         try:

@@ -168,7 +168,7 @@ class Torch(Tensors):
                 tensors.append(scales)
         if records_gradients(tensors):
             raise ValueError(
-                "an operand requires a gradient, but autograd cannot record append_kv; use torch.no_grad()"
+                "k, v or a cache requires a gradient, but autograd cannot record append_kv; use torch.no_grad()"
             )
         if needs_dispatcher(tensors):
             _operators.APPEND(k_cache, v_cache, k, v, slots, layout, *quantisation)
