@@ -151,16 +151,40 @@ class BackwardWorker {
   }
 
   void offer_chunks() {
-    for (int chunk = 0; chunk < fused_dbias_.chunks(); ++chunk) {
-      const Range sequences = fused_dbias_.sequences_of(chunk);
-      for (int head = 0; head < call_.problem.kv_heads; ++head) {
-        if (!scheduler_.claims(1)) continue;
-        const Tensor sums = fused_dbias_.begin(chunk, head);
-        for (int index = sequences.lo; index < sequences.hi; ++index)
-          run_group(call_.group_of(call_.sequence_at(index), head), group_at(index + 1, head), &sums);
-        fused_dbias_.finish(head);
+    for (int part = 0; part < fused_dbias_.key_parts(); ++part) {
+      for (int chunk = 0; chunk < fused_dbias_.chunks(); ++chunk) {
+        for (int head = 0; head < call_.problem.kv_heads; ++head) {
+          if (scheduler_.claims(1)) run_chunk(chunk, head, part);
+        }
       }
     }
+  }
+
+  void run_chunk(int chunk, int head, int part) {
+    const int parts = fused_dbias_.key_parts();
+    const Tensor sums = fused_dbias_.begin(chunk, head, part);
+    const Range sequences = fused_dbias_.sequences_of(chunk);
+    for (int index = sequences.lo; index < sequences.hi; ++index) {
+      const GqaGroup group = call_.group_of(call_.sequence_at(index), head);
+      if (parts == 1) {
+        run_group(group, group_at(index + 1, head), &sums);
+      } else {
+        run_block({group, next_progress_ + (int64_t{index} * call_.problem.kv_heads + head) * parts}, part, &sums);
+      }
+    }
+    fused_dbias_.finish(head);
+  }
+
+  void run_block(const Wavefront& wavefront, int block, const Tensor* dbias = nullptr) {
+    const auto& [group, progress] = wavefront;
+    if (block < block_count(group)) {
+      BackwardTask task = task_of(group, block);
+      task.previous = block == 0 ? nullptr : progress + block - 1;
+      task.progress = progress + block;
+      task.dbias = dbias;
+      mainloop_.run(group, task);
+    }
+    if (block == 0) zero_unused(group);
   }
 
   void add_wavefront(const GqaGroup& group) {
@@ -172,13 +196,8 @@ class BackwardWorker {
   // Going through all wavefronts block by block makes them seldom wait, and starts the longest causal blocks first.
   void offer_wavefronts() {
     for (int block = 0; wavefront_count_ > 0; ++block) {
-      for (const auto& [group, progress] : std::span(wavefronts_, wavefront_count_)) {
-        if (!scheduler_.claims(1)) continue;
-        BackwardTask task = task_of(group, block);
-        task.previous = block == 0 ? nullptr : progress + block - 1;
-        task.progress = progress + block;
-        mainloop_.run(group, task);
-        if (block == 0) zero_unused(group);
+      for (const Wavefront& wavefront : std::span(wavefronts_, wavefront_count_)) {
+        if (scheduler_.claims(1)) run_block(wavefront, block);
       }
       const auto is_finished = [&](const Wavefront& wavefront) { return block + 1 == block_count(wavefront.group); };
       wavefront_count_ = std::remove_if(wavefronts_, wavefronts_ + wavefront_count_, is_finished) - wavefronts_;

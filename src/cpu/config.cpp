@@ -86,6 +86,14 @@ void choose_forward_blocks(const Extent& extent, Config& config) {
     config.decode_block_kv = for_decode;
 }
 
+// Sequences that share a bias run side by side only as far as there is room for their sums of dbias.
+int64_t independent_groups(const core::Problem& problem, const Extent& extent) {
+  const core::TensorLayout& dbias = problem[core::Operand::dbias];
+  if (!dbias || dbias.extent.batch != 1 || dbias.element_count() == 0) return extent.groups;
+  const int64_t room = std::max<int64_t>(problem[core::Operand::q].element_count() / dbias.element_count(), 1);
+  return std::min(extent.groups, room * problem.kv_heads);
+}
+
 // A block of keys keeps K, K^T, V^T, dK and dV in the cache.
 void choose_backward_blocks(const Extent& extent, Config& config) {
   const int64_t cache = second_level_cache_bytes();
@@ -95,7 +103,7 @@ void choose_backward_blocks(const Extent& extent, Config& config) {
   config.block_q = largest_block(kQueryBlocks, extent.queries, [&](int size) { return size <= tallest; });
   config.block_kv = largest_block(kKeyBlocks, extent.keys, [&](int size) {
     return (size <= kKeysWorthASweep || size * extent.row_bytes <= cache / 4) &&
-           leaves_enough_tasks(extent.groups * divide_up(extent.keys, size), size, config.threads);
+           leaves_enough_tasks(independent_groups(config.problem, extent) * divide_up(extent.keys, size), size, config.threads);
   });
 }
 

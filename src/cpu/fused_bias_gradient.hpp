@@ -11,11 +11,13 @@
 namespace anyattn::cpu {
 
 // Where the bias broadcasts along the batch alone, the main sweep can add each dS to dbias, which saves two GEMMs of
-// seven. A task is then one KV head of a chunk of the batch, and has sums of its own. The thread that finishes a head's
-// last chunk adds those up in their order, so timing changes no bit.
+// seven. A task is then one KV head of a chunk of the batch, and has sums of its own. Where those tasks are too few, each
+// block of keys is one. The thread that finishes a head's last task adds up the chunks in their order, so timing changes
+// no bit.
 class FusedBiasGradient {
  public:
-  FusedBiasGradient(const Call& call, Arena& arena) : call_(call), chunks_(count_chunks(call)) {
+  FusedBiasGradient(const Call& call, Arena& arena) : call_(call) {
+    choose_tasks();
     if (chunks_ == 0) return;
     sums_ = call[Operand::dbias];
     if (chunks_ == 1 && holds_own_sums(call)) return;
@@ -34,24 +36,30 @@ class FusedBiasGradient {
   // There are none where dbias needs a sweep of its own.
   [[nodiscard]] int chunks() const { return chunks_; }
 
+  // The keys are in one part, or in one for each block.
+  [[nodiscard]] int key_parts() const { return key_parts_; }
+
   [[nodiscard]] Range sequences_of(int chunk) const {
     const auto first_of = [&](int64_t index) { return static_cast<int>(index * call_.problem.batch / chunks_); };
     return {first_of(chunk), first_of(chunk + 1)};
   }
 
-  // Gives the chunk's sums, which every batch index reaches, with the part of this KV head zeroed.
-  [[nodiscard]] Tensor begin(int chunk, int kv_head) const {
+  // Gives the chunk's sums, which every batch index reaches, with this task's part of them zeroed.
+  [[nodiscard]] Tensor begin(int chunk, int kv_head, int key_part) const {
+    const core::Problem& problem = call_.problem;
     const Range heads = heads_of(kv_head);
-    for (int head = heads.lo; head < heads.hi; ++head) fill_with_zeros(sums_.rows(chunk, head, 0, call_.problem.q_len));
+    const Range keys = block_of(key_part, key_parts_ == 1 ? problem.kv_len : call_.block_kv, problem.kv_len);
+    for (int head = heads.lo; head < heads.hi; ++head)
+      fill_with_zeros(sums_.rows(chunk, head, 0, problem.q_len).transposed().slice(keys.lo, length_of(keys)).transposed());
     Tensor sums = sums_;
     sums.data = sums_.at(chunk);
     sums.stride.batch = 0;
     return sums;
   }
 
-  // Counts one of the head's chunks as finished, and writes its dbias after the last.
+  // Counts one of the head's tasks as finished, and writes its dbias after the last.
   void finish(int kv_head) const {
-    if (finished_ == nullptr || ++finished_[kv_head] < chunks_) return;
+    if (finished_ == nullptr || ++finished_[kv_head] < chunks_ * key_parts_) return;
     const Range heads = heads_of(kv_head);
     const int rows = call_.problem.q_len;
     for (int head = heads.lo; head < heads.hi; ++head) {
@@ -67,29 +75,39 @@ class FusedBiasGradient {
   static constexpr int64_t kMostSums = int64_t{4} << 20U;
   // The separate sweep adds 40% to the work, but divides evenly among the threads.
   static constexpr double kMostImbalance = 1.4;
+  static constexpr double kWavefrontCost = 1.1;
 
   static bool holds_own_sums(const Call& call) {
     const core::TensorLayout& dbias = call.problem[Operand::dbias];
     return dbias.dtype == DType::f32 && dbias.stride.column == 1;
   }
 
-  static int count_chunks(const Call& call) {
-    const core::Problem& problem = call.problem;
+  // Gives the busiest thread's share of the work, where 1 is an even one.
+  [[nodiscard]] double imbalance(int64_t chunks, int key_parts) const {
+    const core::Problem& problem = call_.problem;
+    const int64_t rounds = divide_up(chunks * problem.kv_heads * key_parts, call_.threads);
+    return static_cast<double>(rounds * divide_up(problem.batch, chunks)) * call_.threads / key_parts / problem.batch /
+           problem.kv_heads;
+  }
+
+  void choose_tasks() {
+    const core::Problem& problem = call_.problem;
     const core::TensorLayout& dbias = problem[Operand::dbias];
     const core::Axes& extent = dbias.extent;
-    if (!dbias || dbias.element_count() == 0 || problem.batch == 0) return 0;
+    if (!dbias || dbias.element_count() == 0 || problem.batch == 0) return;
     if (extent.batch != 1 || extent.head != problem.heads || extent.row != problem.q_len ||
         extent.column != problem.kv_len)
-      return 0;
+      return;
     // The sums take no more elements than q, so the workspace stays linear in the lengths.
     const int64_t room = std::min(problem[Operand::q].element_count(), kMostSums) / dbias.element_count();
-    const int64_t most = std::min<int64_t>(std::max<int64_t>(room, holds_own_sums(call) ? 1 : 0), problem.batch);
-    const int wanted = call.threads == 1 ? 1 : divide_up(kTasksPerThread * call.threads, problem.kv_heads);
-    const int64_t chunks = std::min<int64_t>(wanted, most);
-    if (chunks == 0) return 0;
-    const int64_t busiest = divide_up(chunks * problem.kv_heads, call.threads) * divide_up(problem.batch, chunks);
-    const double even_load = 1.0 * problem.batch * problem.kv_heads / call.threads;
-    return static_cast<double>(busiest) <= kMostImbalance * even_load ? static_cast<int>(chunks) : 0;
+    const int wanted = call_.threads == 1 ? 1 : divide_up(kTasksPerThread * call_.threads, problem.kv_heads);
+    const int64_t most = std::min<int64_t>({std::max<int64_t>(room, holds_own_sums(call_) ? 1 : 0), problem.batch, wanted});
+    if (most == 0) return;
+    // One chunk fewer may save a last round of tasks in which most threads idle.
+    const int64_t chunks = most > 1 && imbalance(most - 1, 1) < imbalance(most, 1) ? most - 1 : most;
+    const int blocks = divide_up(problem.kv_len, call_.block_kv);
+    if (imbalance(chunks, blocks) * kWavefrontCost < imbalance(chunks, 1)) key_parts_ = blocks;
+    if (imbalance(chunks, key_parts_) <= kMostImbalance) chunks_ = static_cast<int>(chunks);
   }
 
   [[nodiscard]] Range heads_of(int kv_head) const {
@@ -97,7 +115,8 @@ class FusedBiasGradient {
   }
 
   const Call& call_;
-  int chunks_;
+  int chunks_ = 0;
+  int key_parts_ = 1;
   Tensor sums_;                           // It has a batch index for each chunk, and may be dbias itself.
   std::atomic<int>* finished_ = nullptr;  // Each KV head has a count, unless the sums are dbias itself.
 };
