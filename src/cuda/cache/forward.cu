@@ -21,7 +21,7 @@ constexpr Config kTable[] = {
     {.dim = 128, .format = format_of(T{}), .blocks_per_sm = 3},
     {.dim = 128, .format = e4m3, .blocks_per_sm = 2},
     {.dim = 128, .format = q8_0, .blocks_per_sm = 2},
-    {.dim = 128, .format = q4_0, .blocks_per_sm = 4},
+    {.dim = 128, .format = q4_0, .blocks_per_sm = kIsF16<T> ? 4 : 3},
     {.dim = 128, .format = format_of(T{}), .warp_rows = 16, .blocks_per_sm = 2},
     {.dim = 128, .format = e4m3, .warp_rows = 16, .blocks_per_sm = 2},
     {.dim = 128, .format = q8_0, .warp_rows = 16, .blocks_per_sm = 2},

@@ -126,7 +126,8 @@ struct alignas(128) StoredTile {
     });
   }
 
-  // Computes O^T += V^T P^T.
+  // Computes O^T += V^T P^T. A block's d multiplies P, which has fewer elements than V, unless the product could be too
+  // small for T.
   template <class T, int kRows>
   ANYATTN_DEVICE void add_values(TransposedFragment<kRows, kDim>& o, const uint32_t (&p)[kRows / 8][kGroups]) const {
     uint32_t steps[kBlocks / 2];  // The eight quads have the four groups of two blocks.
@@ -139,13 +140,20 @@ struct alignas(128) StoredTile {
       }
     }
     each_block<T, true>([&](int block, uint32_t (&v)[kGroups][4]) {
+      uint32_t weights[kRows / 8][kGroups];
+      memcpy(weights, p, sizeof weights);
       if constexpr (kHasSteps) {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           const uint32_t step =
               __shfl_sync(kWholeWarp, steps[block / 2], block % 2 * 16 + 4 * group + lane_index() % 4);
+          if constexpr (kIsF16<T>) {
 #pragma unroll
-          for (uint32_t& pair : v[group]) pair = multiply_pairs<T>(pair, step);
+            for (uint32_t& pair : v[group]) pair = multiply_pairs<T>(pair, step);
+          } else {
+#pragma unroll
+            for (auto& rows : weights) rows[group] = multiply_pairs<T>(rows[group], step);
+          }
         }
       }
 #pragma unroll
@@ -155,8 +163,8 @@ struct alignas(128) StoredTile {
 #pragma unroll
           for (int n = 0; n < kRows / 8; ++n) {
             ptx::mma<T>(o.blocks[n][2 * block + pair / 2],
-                        {v[group][pair], v[group][pair + 1], v[group + 1][pair], v[group + 1][pair + 1]}, p[n][group],
-                        p[n][group + 1]);
+                        {v[group][pair], v[group][pair + 1], v[group + 1][pair], v[group + 1][pair + 1]},
+                        weights[n][group], weights[n][group + 1]);
           }
         }
       }
