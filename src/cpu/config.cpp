@@ -103,7 +103,8 @@ void choose_backward_blocks(const Extent& extent, Config& config) {
   config.block_q = largest_block(kQueryBlocks, extent.queries, [&](int size) { return size <= tallest; });
   config.block_kv = largest_block(kKeyBlocks, extent.keys, [&](int size) {
     return (size <= kKeysWorthASweep || size * extent.row_bytes <= cache / 4) &&
-           leaves_enough_tasks(independent_groups(config.problem, extent) * divide_up(extent.keys, size), size, config.threads);
+           leaves_enough_tasks(independent_groups(config.problem, extent) * divide_up(extent.keys, size), size,
+                               config.threads);
   });
 }
 

@@ -11,9 +11,9 @@
 namespace anyattn::cpu {
 
 // Where the bias broadcasts along the batch alone, the main sweep can add each dS to dbias, which saves two GEMMs of
-// seven. A task is then one KV head of a chunk of the batch, and has sums of its own. Where those tasks are too few, each
-// block of keys is one. The thread that finishes a head's last task adds up the chunks in their order, so timing changes
-// no bit.
+// seven. A task is then one KV head of a chunk of the batch, and has sums of its own. Where those tasks are too few,
+// each block of keys is one. The thread that finishes a head's last task adds up the chunks in their order, so timing
+// changes no bit.
 class FusedBiasGradient {
  public:
   FusedBiasGradient(const Call& call, Arena& arena) : call_(call) {
@@ -50,7 +50,8 @@ class FusedBiasGradient {
     const Range heads = heads_of(kv_head);
     const Range keys = block_of(key_part, key_parts_ == 1 ? problem.kv_len : call_.block_kv, problem.kv_len);
     for (int head = heads.lo; head < heads.hi; ++head)
-      fill_with_zeros(sums_.rows(chunk, head, 0, problem.q_len).transposed().slice(keys.lo, length_of(keys)).transposed());
+      fill_with_zeros(
+          sums_.rows(chunk, head, 0, problem.q_len).transposed().slice(keys.lo, length_of(keys)).transposed());
     Tensor sums = sums_;
     sums.data = sums_.at(chunk);
     sums.stride.batch = 0;
@@ -101,7 +102,8 @@ class FusedBiasGradient {
     // The sums take no more elements than q, so the workspace stays linear in the lengths.
     const int64_t room = std::min(problem[Operand::q].element_count(), kMostSums) / dbias.element_count();
     const int wanted = call_.threads == 1 ? 1 : divide_up(kTasksPerThread * call_.threads, problem.kv_heads);
-    const int64_t most = std::min<int64_t>({std::max<int64_t>(room, holds_own_sums(call_) ? 1 : 0), problem.batch, wanted});
+    const int64_t most =
+        std::min<int64_t>({std::max<int64_t>(room, holds_own_sums(call_) ? 1 : 0), problem.batch, wanted});
     if (most == 0) return;
     // One chunk fewer may save a last round of tasks in which most threads idle.
     const int64_t chunks = most > 1 && imbalance(most - 1, 1) < imbalance(most, 1) ? most - 1 : most;

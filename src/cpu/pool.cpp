@@ -213,12 +213,14 @@ class Run {
   // The leader waits here and not in the team's own barrier, where it could not ask whether to stop.
   void join_team() {
     if (std::this_thread::get_id() != leader_) {
-      ++working_;
       if (const int thread = ++arrivals_; thread < threads_) work(thread);
-      --working_;
+      ++departures_;
     } else if (!std::exchange(has_led_, true)) {
       work(0);
-      wait_until([&] { return working_ == 0 || !keeps_waiting(); });
+      wait_until([&] {
+        const int departed = departures_;
+        return departed == arrivals_ || !keeps_waiting();
+      });
     }
   }
 
@@ -252,10 +254,10 @@ class Run {
   const core::StopRequest& stop_;
   std::atomic<bool> is_stopped_ = false;
 
-  // These serve a team. The counts leave out its leader.
+  // These serve a team. The counts leave out its leader, and lie apart from what every checkpoint reads.
   std::thread::id leader_;
-  std::atomic<int> arrivals_ = 0;
-  std::atomic<int> working_ = 0;
+  alignas(kCacheLineBytes) std::atomic<int> arrivals_ = 0;
+  alignas(kCacheLineBytes) std::atomic<int> departures_ = 0;
 
   // Only the caller's thread uses these.
   alignas(kCacheLineBytes) Pool* pool_ = nullptr;

@@ -2,6 +2,7 @@
 // against rows of B, so A may have any strides and is never copied.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -89,12 +90,28 @@ inline void multiply_columns(const Gemm& gemm, Range columns, int vectors) {
   take(1, rows - done);
 }
 
-inline void multiply(const Gemm& gemm) {
+inline void multiply_at_once(const Gemm& gemm) {
   const int vectors = divide_up(gemm.shape.columns, kLanes);
   const int rest = vectors % kMicrokernelVectors;
   const int whole = (vectors - rest) * kLanes;
   if (whole > 0) multiply_columns(gemm, {0, whole}, kMicrokernelVectors);
   if (rest > 0) multiply_columns(gemm, {whole, gemm.shape.columns}, rest);
+}
+
+// Over a wide head, even a few columns of B would leave the first-level cache, so the depth goes in parts.
+inline void multiply(const Gemm& gemm) {
+  constexpr int kMostAtOnce = 256;
+  constexpr int kPart = 128;
+  const int depth = gemm.shape.depth;
+  if (depth <= kMostAtOnce) {
+    multiply_at_once(gemm);
+    return;
+  }
+  for (int done = 0; done < depth; done += kPart) {
+    const GemmShape shape{gemm.shape.rows, gemm.shape.columns, std::min(kPart, depth - done)};
+    const Update update = done == 0 ? gemm.update : Update::add;
+    multiply_at_once({gemm.a.from(0, done), gemm.b.from(0, done), shape, gemm.c, update, gemm.prefetcher});
+  }
 }
 
 inline constexpr ptrdiff_t kFloatBytes = sizeof(float);
