@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(anyattn VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "Exact FlashAttention, forward and backward, on any device")
 
-set(ANYATTN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for when the toolkit is found")
+set(ANYATTN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for when the toolkit and a GPU are found")
 option(ANYATTN_CLI "Build the anyattn command" ${PROJECT_IS_TOP_LEVEL})
 option(ANYATTN_EXAMPLES "Build the examples, and the benchmark that is in C++" OFF)
 option(ANYATTN_TESTS "Build the tests" OFF)

@@ -72,7 +72,8 @@ core::Devices cuda_devices() {
 #ifdef ANYATTN_WITH_CUDA
   return cuda::devices();
 #else
-  throw Error(ANYATTN_DEVICE_UNAVAILABLE, "this build has no CUDA back end, which needs the CUDA toolkit");
+  throw Error(ANYATTN_DEVICE_UNAVAILABLE,
+              "this build has no CUDA back end, which needs the CUDA toolkit, and a GPU or ANYATTN_CUDA_ARCHITECTURES");
 #endif
 }
 
@@ -116,7 +117,8 @@ std::shared_ptr<core::Device> find_device(std::string_view name) {
   std::vector<std::string> known;
   for (Backend& backend : std::views::reverse(backends())) {
     known.emplace_back(backend.name());
-    if (name == "best" && !backend.devices().empty() && !backend.devices().front()->is_software) {
+    if (name == "best" && !backend.devices().empty() && !backend.devices().front()->is_software &&
+        backend.devices().front()->takes_every_dtype) {
       return backend.devices().front();
     }
     if (name.substr(0, name.find(':')) != backend.name()) continue;

@@ -100,6 +100,7 @@ class Device {
 
   std::string name;
   std::string description;
+  bool takes_every_dtype = true;                 // Otherwise it is never the best device.
   std::vector<std::unique_ptr<Kernel>> kernels;  // The preferred one comes first.
   bool is_host = false;      // The caller's threads can do its work, and alignment does not matter to it.
   bool is_software = false;  // The CPU emulates this GPU, so it is never the best device.

@@ -1,19 +1,56 @@
 // A kernel is written as a struct with a static `run`. This file turns one into a __global__ function and its Instance.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
+#include "cuda/architecture.hpp"
 #include "cuda/instance.hpp"
 #include "cuda/ptx/math.cuh"
 
 namespace anyattn::cuda {
 
+#ifdef __CUDA_ARCH__
+inline constexpr int kArchitecture = __CUDA_ARCH__ / 10;
+#else
+inline constexpr int kArchitecture = kHopper;
+#endif
+
+template <class Body>
+constexpr int shared_bytes_of() {
+  if constexpr (requires { typename Body::Shared; }) return sizeof(typename Body::Shared);
+  return 0;
+}
+
+// Turing has too little shared memory for many kernels, and so has some of its own.
+template <class Body>
+constexpr bool is_only_for_turing() {
+  if constexpr (requires { Body::kOnlyForTuring; }) return Body::kOnlyForTuring;
+  return false;
+}
+
+// The tuning tables are for Hopper. To ask for more blocks than another GPU can hold would only cost registers.
+template <class Body>
+constexpr int blocks_per_sm_of() {
+  constexpr Limits kLimits = limits_of(kArchitecture);
+  const int fitting = kLimits.shared_bytes / std::max(shared_bytes_of<Body>(), 1);
+  return kArchitecture == kHopper
+             ? Body::kBlocksPerSm
+             : std::max(std::min({Body::kBlocksPerSm, fitting, kLimits.blocks, kLimits.threads / Body::kThreads}), 1);
+}
+
+// A kernel has no code for an architecture on which it is never chosen.
 template <class Body, class... Arguments>
 __global__ __launch_bounds__(Body::kThreads,
-                             Body::kBlocksPerSm) void kernel(const __grid_constant__ Arguments... arguments) {
-  if constexpr (std::is_base_of_v<DependentLaunch, Body>) ptx::launch_dependents();
-  Body::run(arguments...);
+                             blocks_per_sm_of<Body>()) void kernel(const __grid_constant__ Arguments... arguments) {
+  if constexpr (shared_bytes_of<Body>() > limits_of(kArchitecture).shared_bytes ||
+                (is_only_for_turing<Body>() && kArchitecture != kTuring)) {
+    __trap();
+  } else {
+    if constexpr (std::is_base_of_v<DependentLaunch, Body>) ptx::launch_dependents();
+    Body::run(arguments...);
+  }
 }
 
 template <class Body, class Run>
@@ -26,10 +63,8 @@ struct KernelOf<Body, void(const Arguments&...)> {
 
 template <class Body>
 EntryPoint entry_point_of() {
-  EntryPoint point{KernelOf<Body, decltype(Body::run)>::function(), Body::kThreads, 0,
-                   std::is_base_of_v<DependentLaunch, Body>};
-  if constexpr (requires { typename Body::Shared; }) point.shared_bytes = sizeof(typename Body::Shared);
-  return point;
+  return {KernelOf<Body, decltype(Body::run)>::function(), Body::kThreads, shared_bytes_of<Body>(),
+          std::is_base_of_v<DependentLaunch, Body>, is_only_for_turing<Body>()};
 }
 
 template <template <class> class Body>

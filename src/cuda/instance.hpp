@@ -39,6 +39,7 @@ struct EntryPoint {
   int threads;
   int shared_bytes;
   bool dependent_launch;
+  bool only_for_turing = false;
 };
 
 struct Instance : Tiling, EntryPoint {};  // NOLINT(misc-multiple-inheritance): both are plain data

@@ -197,6 +197,11 @@ class CaseRun {
     return all;
   }
 
+  // Turing's tensor cores take only f16.
+  static bool is_beyond_the_hardware(const Outcome& skipped) {
+    return skipped.messages.front().find("which this GPU lacks") != std::string::npos;
+  }
+
   // Returns the outputs of the first variant that passes.
   Images check_pass(Target& target, const std::string& kernel, Pass pass, const Images& forward) {
     Images passing;
@@ -206,7 +211,7 @@ class CaseRun {
       if (!outputs.empty()) data().judge(outputs, forward, outcome);
       if (outcome.status == Status::passed && !spec_.arrangements.empty()) check_arrangements(target, outputs, outcome);
       if (outcome.status == Status::passed && passing.empty()) passing = std::move(outputs);
-      if (outcome.status != Status::skipped) std::erase(untaken_, pass);
+      if (outcome.status != Status::skipped || is_beyond_the_hardware(outcome)) std::erase(untaken_, pass);
       report(outcome);
     }
     return passing;

@@ -20,6 +20,14 @@ anyattn_test_program(cuda_compatibility compatibility_test.cpp)
 target_link_libraries(cuda_compatibility_test PRIVATE anyattn_core)
 add_test(NAME cuda_compatibility COMMAND cuda_compatibility_test)
 
+anyattn_test_program(cuda_shared_memory shared_memory_test.cpp)
+target_link_libraries(cuda_shared_memory_test PRIVATE anyattn_cuda anyattn_core)
+target_link_options(cuda_shared_memory_test PRIVATE
+  LINKER:--wrap=cudaGetDriverEntryPointByVersion,--wrap=cudaSetDevice,--wrap=cudaFuncSetAttribute)
+if(NOT ANYATTN_CUDA_ONLY AND ANYATTN_CUDA_ARCHITECTURES MATCHES "all|80") # Other builds may lack whole tables.
+  add_test(NAME cuda_shared_memory COMMAND cuda_shared_memory_test)
+endif()
+
 foreach(name cuda_device cuda_graph cuda_streams cuda_tiles)
   add_test(NAME ${name} COMMAND ${name}_test)
   anyattn_may_skip(${name})

@@ -25,7 +25,7 @@ class Graph : public testing::Test {
   void SetUp() override {
     cudaDeviceProp properties{};
     if (cudaGetDeviceProperties(&properties, 0) != cudaSuccess) GTEST_SKIP() << "there is no CUDA device";
-    gpu_.compute_capability = 10 * properties.major;
+    gpu_.architecture = 10 * properties.major;
     void* memory = nullptr;
     check(cudaMalloc(&memory, sizeof(Values)), "allocating");
     memory_.reset(memory);

@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa  # It is im
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import anyattn
+from anyattn.torch import _coverage
 from anyattn.torch._imitation import AttentionCall
 from reference import assert_gradients, assert_near, exact, leaves, operands
 
@@ -388,6 +389,14 @@ def test_compiled_calls_are_declined_too(mode):
     compiled = torch.compile(sdpa, fullgraph=True, backend="aot_eager")
     with mode():
         assert torch.equal(*both(partial(compiled, *qkv(dtype=torch.float64)), 0, "dtype torch.float64"))
+
+
+def test_turing_leaves_all_but_f16_to_pytorch(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(_coverage._native, "open", lambda _: None)
+    objection = _coverage._objection_to_gpu.__wrapped__
+    assert objection(0, torch.float16) is None
+    assert objection(0, torch.bfloat16) == "dtype torch.bfloat16 on a GPU before Ampere"
 
 
 @pytest.mark.parametrize("mode", MODES[:2])

@@ -34,7 +34,9 @@ def is_being_compiled() -> bool:
 
 
 @functools.cache
-def _objection_to_gpu(index: int) -> str | None:
+def _objection_to_gpu(index: int, dtype: torch.dtype) -> str | None:
+    if dtype != torch.float16 and torch.cuda.get_device_capability(index) < (8, 0):
+        return f"dtype {dtype} on a GPU before Ampere"
     try:
         _native.open(f"cuda:{index}")
     except RuntimeError as error:
@@ -74,7 +76,7 @@ def objection_to_storage(query: Tensor) -> str | None:
     if query.dtype not in FLOATS:
         return f"dtype {query.dtype}"
     if query.is_cuda:
-        return _objection_to_gpu(query.device.index)
+        return _objection_to_gpu(query.device.index, query.dtype)
     return None if query.is_cpu else f"device {query.device.type}"
 
 

@@ -1,4 +1,4 @@
-// This family runs forward over k and v in one format, at the usual head dims, on every GPU from Ampere on.
+// This family runs forward over k and v in one format, at the usual head dims, on every GPU.
 #include "cuda/host/family.hpp"
 
 #include <algorithm>
@@ -21,7 +21,6 @@ class Forward final : public ForwardExecutable {
                           {.index_check = blocks_need_index_check(problem), .unstaged = {Operand::k, Operand::v}}),
         shares_(choice.cuts.shares),
         kernel_(*choice.method) {
-    kernel_.dependent_launch = runs_hopper_form(kernel_);
     make_ready(kernel_);
   }
 
@@ -47,7 +46,7 @@ class Forward final : public ForwardExecutable {
   }
 
   int shares_;
-  Instance kernel_;
+  const Instance& kernel_;
 };
 
 std::string limit(const core::Problem& problem) {

@@ -39,7 +39,7 @@ class StreamK {
       const int64_t earlier = __shfl_up_sync(kWholeWarp, through_own, distance);
       if (lane_index() >= distance) through_own += earlier;
     }
-    most_queries = __reduce_max_sync(kWholeWarp, most_queries);
+    most_queries = ptx::warp_max(most_queries);
     if (lane_index() == 31) sums_[threadIdx.x / 32] = {through_own, most_queries};
     __syncthreads();
     int64_t total = 0;

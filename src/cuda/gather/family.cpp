@@ -1,10 +1,11 @@
-// This family runs forward over k and v in any formats, and with key_indices, on every GPU from Ampere on.
+// This family runs forward over k and v in any formats, and with key_indices, on every GPU.
 #include "cuda/host/family.hpp"
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
+#include "core/error.hpp"
 #include "core/rounding.hpp"
 #include "cuda/gather/arguments.hpp"
 #include "cuda/host/binding.hpp"
@@ -75,7 +76,6 @@ class Forward final : public ForwardExecutable {
                            .unstaged = {Operand::k, Operand::v}}),
         kernel_(*choice.method),
         layout_(problem, kernel_) {
-    kernel_.dependent_launch = runs_hopper_form(kernel_);
     // Plans with different needs share the kernel.
     kernel_.shared_bytes = gpu.shared_bytes;
     make_ready(kernel_);
@@ -104,18 +104,20 @@ Candidates list_candidates(const core::Problem& problem) {
 }
 
 // Several warps share their tiles of K and V if they all have rows. Otherwise the narrowest that needs no slices is
-// best.
+// best, and failing that the widest that fits.
 const Method& choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const int queries = problem.has(core::Feature::key_indices) ? 1 : typical_queries(problem);
-  const auto suits = [&](const Instance* each) {
-    return each->value_dim >= problem.value_dim && TileLayout(problem, *each).bytes <= gpu.shared_bytes &&
-           (each->block_q == 16 || int64_t{queries} * problem.group_size() > each->block_q / 2);
-  };
   const Instance* best = nullptr;
+  const Instance* widest = nullptr;
   for (const Instance* each : candidates) {
-    if (suits(each) && (best == nullptr || each->block_q > best->block_q)) best = each;
+    if (TileLayout(problem, *each).bytes > gpu.shared_bytes) continue;
+    if (widest == nullptr || each->value_dim > widest->value_dim) widest = each;
+    const bool suits = each->value_dim >= problem.value_dim &&
+                       (each->block_q == 16 || int64_t{queries} * problem.group_size() > each->block_q / 2);
+    if (suits && (best == nullptr || each->block_q > best->block_q)) best = each;
   }
-  return *static_cast<const Method*>(best != nullptr ? best : candidates.back());
+  if (widest == nullptr) throw core::Error(ANYATTN_UNSUPPORTED, "kernel gather has no tile that fits shared memory");
+  return *static_cast<const Method*>(best != nullptr ? best : widest);
 }
 
 // The others read a cache whose rows begin at odd elements two bytes at a time, where this copies whole chunks.

@@ -15,30 +15,22 @@ namespace {
 
 using core::Operand;
 
-// These kernels run on every GPU, so every family uses them.
-const Instance& bias_gradient_kernel(const core::Problem& problem) {
-  const std::vector<Instance>& kernels = sm80::instances(problem.compute_type).backward.bias_gradient;
-  return *std::ranges::find_if(kernels, [&](const Instance& kernel) {
-    return kernel.variant == Variant::chunked || kernel.dim >= std::max(problem.head_dim, problem.value_dim);
-  });
-}
-
-int64_t count_bias_tiles(const core::Problem& problem) {
-  const Instance& kernel = bias_gradient_kernel(problem);
+int64_t count_bias_tiles(const core::Problem& problem, const Instance& kernel) {
   const core::Axes& axes = problem[Operand::dbias].extent;
   return axes.batch * axes.head * divide_up(axes.row, kernel.block_q) * divide_up(axes.column, kernel.block_kv);
 }
 
 // A block sums one tile of dbias over all that the bias is broadcast to. With few such tiles, several blocks share each
 // sum.
-int count_bias_parts(const core::Problem& problem, const Gpu& gpu) {
+int count_bias_parts(const core::Problem& problem, const Instance& kernel, const Gpu& gpu) {
   constexpr int kBlocksForEachSm = 16;
   constexpr int kFewestTerms = 2;
-  if (!problem[Operand::dbias] || count_bias_tiles(problem) == 0) return 1;
+  if (!problem[Operand::dbias] || count_bias_tiles(problem, kernel) == 0) return 1;
   const core::Axes& axes = problem[Operand::dbias].extent;
   const double terms = (axes.batch == 1 ? 1.0 * problem.batch : 1) * (axes.head == 1 ? problem.heads : 1) *
-                       (axes.row == 1 ? divide_up(problem.q_len, bias_gradient_kernel(problem).block_q) : 1);
-  const double fitting = 1.0 * kBlocksForEachSm * gpu.multiprocessors / static_cast<double>(count_bias_tiles(problem));
+                       (axes.row == 1 ? divide_up(problem.q_len, kernel.block_q) : 1);
+  const double fitting =
+      1.0 * kBlocksForEachSm * gpu.multiprocessors / static_cast<double>(count_bias_tiles(problem, kernel));
   return static_cast<int>(std::max(std::min(fitting, terms / kFewestTerms), 1.0));
 }
 
@@ -54,6 +46,13 @@ bool can_afford_accumulator(const core::Problem& problem) {
 }
 
 }  // namespace
+
+const Instance& first_that_fits(const std::vector<Instance>& kernels, const core::Problem& problem, const Gpu& gpu) {
+  return *std::ranges::find_if(kernels, [&](const Instance& kernel) {
+    return gpu.can_run(kernel) &&
+           (kernel.variant == Variant::chunked || kernel.dim >= std::max(problem.head_dim, problem.value_dim));
+  });
+}
 
 bool may_sum_dq(DqSum sum, const Tiling& tiling, const core::Problem& problem) {
   const bool deterministic = problem.has(core::Feature::deterministic);
@@ -74,6 +73,8 @@ bool may_sum_dq(DqSum sum, const Tiling& tiling, const core::Problem& problem) {
 BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& gpu, const Choice& choice,
                                        AccumOrder accum_order, bool wants_records)
     : Executable(problem, gpu, *choice.method, {.tile_mask = true, .index_check = true}, choice.cuts),
+      // These kernels run on every GPU, so every family uses them.
+      bias_gradient_(first_that_fits(sm80::instances(problem.compute_type).backward.bias_gradient, problem, gpu)),
       dq_sum_(choice.dq_sum),
       adds_dbias_(adds_dbias(*choice.method, problem)),
       accum_order_(accum_order),
@@ -93,8 +94,8 @@ BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& 
       dk_(reserve_partials(Operand::dk, choice.cuts.group_parts * choice.cuts.query_splits)),
       dv_(reserve_partials(Operand::dv, dk_.count)),
       dbias_(adds_dbias_ ? reserve_in_f32(Operand::dbias, 1)
-                         : reserve_partials(Operand::dbias, count_bias_parts(problem, gpu))) {
-  if (problem[Operand::dbias] && !adds_dbias_) make_ready(bias_gradient_kernel(problem));
+                         : reserve_partials(Operand::dbias, count_bias_parts(problem, bias_gradient_, gpu))) {
+  if (problem[Operand::dbias] && !adds_dbias_) make_ready(bias_gradient_);
 }
 
 WorkspaceLayout::Part BackwardExecutable::reserve_for_each_row(int floats) {
@@ -134,7 +135,7 @@ void BackwardExecutable::launch_bias_gradient(const Run& run) const {
   const core::Axes& axes = problem()[Operand::dbias].extent;
   const BiasExtent extent{static_cast<int>(axes.batch), static_cast<int>(axes.head), static_cast<int>(axes.row),
                           static_cast<int>(axes.column)};
-  launch(bias_gradient_kernel(problem()), {count_bias_tiles(problem()), dbias_.count}, run.stream, params, extent);
+  launch(bias_gradient_, {count_bias_tiles(problem(), bias_gradient_), dbias_.count}, run.stream, params, extent);
 }
 
 void BackwardExecutable::launch_kernels(Run& run) const {

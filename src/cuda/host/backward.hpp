@@ -2,10 +2,15 @@
 // they leave open, dbias and dsinks come after.
 #pragma once
 
+#include <vector>
+
 #include "cuda/host/cost.hpp"
 #include "cuda/host/executable.hpp"
 
 namespace anyattn::cuda {
+
+// Gives the first kernel that the GPU can run and that is wide enough. The list must have a chunked one for each GPU.
+const Instance& first_that_fits(const std::vector<Instance>& kernels, const core::Problem& problem, const Gpu& gpu);
 
 // Tells whether a kernel with this tiling may sum dQ in that way. An accumulator must be affordable, although it pads
 // short sequences and narrow heads a lot.
@@ -25,6 +30,7 @@ class BackwardExecutable : public Executable {
   void sum_partials(const Run& run) const;
   WorkspaceLayout::Part reserve_for_each_row(int floats);
 
+  const Instance& bias_gradient_;
   DqSum dq_sum_;
   bool adds_dbias_;
   AccumOrder accum_order_;

@@ -1,9 +1,12 @@
-// These functions tell which GPUs and drivers can run this build's kernels.
+// These functions tell which of this build's code a GPU runs, and whether its driver can.
 #pragma once
 
+#include <algorithm>
 #include <string>
+#include <vector>
 
 #include "core/error.hpp"
+#include "cuda/architecture.hpp"
 
 namespace anyattn::cuda {
 
@@ -17,15 +20,43 @@ inline std::string old_driver_text(int driver, int toolkit) {
       version_text(driver), version_text(toolkit));
 }
 
-// Says why a GPU cannot be used, or gives nothing. The library holds binaries for 8.x and 9.0, but Jetson Orin, at 8.7,
-// runs only those made for itself. Any other GPU needs the driver to compile PTX, which it cannot do for a newer
-// toolkit.
-inline std::string objection_to_gpu(int compute_capability, int driver, int toolkit) {
+// The build holds machine code for some architectures, and PTX for some.
+struct Build {
+  std::vector<int> binaries, ptx;
+  int toolkit;
+};
+
+struct Code {
+  int architecture;  // It is 0 if nothing suits the GPU.
+  bool is_ptx;
+};
+
+// Chooses as the driver does. Machine code runs on later GPUs of its major version, but Jetson Orin shares none.
+inline Code code_for(int compute_capability, const Build& build) {
+  Code code{0, false};
+  for (const int each : build.binaries) {
+    const bool is_shared = each / 10 == compute_capability / 10 && each != kOrin && compute_capability != kOrin;
+    if (each == compute_capability || (is_shared && each < compute_capability))
+      code.architecture = std::max(code.architecture, each);
+  }
+  if (code.architecture != 0) return code;
+  for (const int each : build.ptx) {
+    if (each <= compute_capability) code = {std::max(code.architecture, each), true};
+  }
+  return code;
+}
+
+// Says why a GPU cannot be used, or gives nothing. A driver cannot compile the PTX of a newer toolkit.
+inline std::string objection_to_gpu(int compute_capability, int driver, const Build& build) {
   const std::string kind = fmt::format("compute capability {}.{}", compute_capability / 10, compute_capability % 10);
-  if (compute_capability < 80) return kind + " is below 8.0";
-  const bool has_binaries = compute_capability <= 90 && compute_capability != 87;
-  if (has_binaries || driver >= toolkit) return {};
-  return fmt::format("on {} the driver must compile the kernels, and {}", kind, old_driver_text(driver, toolkit));
+  if (compute_capability < kTuring) return kind + " is below 7.5";
+  const Code code = code_for(compute_capability, build);
+  if (code.architecture == 0) {
+    return fmt::format("this build has no kernels for {}; build anyattn on this machine, or with {} in {}", kind,
+                       compute_capability, "ANYATTN_CUDA_ARCHITECTURES");
+  }
+  if (!code.is_ptx || driver >= build.toolkit) return {};
+  return fmt::format("on {} the driver must compile the kernels, and {}", kind, old_driver_text(driver, build.toolkit));
 }
 
 }  // namespace anyattn::cuda

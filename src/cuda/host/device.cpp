@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
@@ -56,6 +57,7 @@ class Device final : public core::Device {
     description = fmt::format("{}, compute capability {}.{}, {} SMs, {} MiB", properties.name, properties.major,
                               properties.minor, gpu.multiprocessors, properties.totalGlobalMem >> 20U);
     kernels = make_kernels(gpu);
+    takes_every_dtype = gpu.architecture != kTuring;
   }
 
   void* allocate(uint64_t bytes) override {
@@ -173,18 +175,24 @@ core::Devices devices() {
     throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, old_driver_text(driver, CUDART_VERSION));
   check(status, "looking for devices");
 
+  const Build build{{ANYATTN_BINARIES}, {ANYATTN_PTX}, CUDART_VERSION};
   core::Devices found;
   std::vector<std::string> objections;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, ordinal), "describing a device");
+    const int capability = (10 * properties.major) + properties.minor;
+    const Code code = code_for(capability, build);
+    // Code for one architecture lacks the kernels that need more shared memory than that has.
     const Gpu gpu{.ordinal = ordinal,
-                  .compute_capability = (10 * properties.major) + properties.minor,
+                  .architecture = code.architecture,
+                  .has_wgmma = code.architecture == kHopper && !code.is_ptx,
                   .multiprocessors = properties.multiProcessorCount,
-                  .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
+                  .shared_bytes = std::min(static_cast<int>(properties.sharedMemPerBlockOptin),
+                                           limits_of(code.architecture).shared_bytes),
                   .has_memory_pools = properties.memoryPoolsSupported != 0,
                   .reads_any_host_memory = properties.pageableMemoryAccess != 0};
-    const std::string objection = objection_to_gpu(gpu.compute_capability, driver, CUDART_VERSION);
+    const std::string objection = objection_to_gpu(capability, driver, build);
     if (objection.empty()) {
       found.push_back(std::make_shared<Device>(gpu, properties));
     } else {

@@ -29,8 +29,7 @@ bool covers(const Instance& instance, const core::Problem& problem, const Gpu& g
                            (instance.value_dim >= problem.value_dim || instance.sliced);
   const bool reads_kv =
       instance.reads_any_format || (instance.kv_format == problem.k_format && instance.kv_format == problem.v_format);
-  return wide_enough && reads_kv && knows_options(instance.variant, problem) &&
-         instance.shared_bytes <= gpu.shared_bytes;
+  return wide_enough && reads_kv && knows_options(instance.variant, problem) && gpu.can_run(instance);
 }
 
 // Drops the instances whose block has another size than the forced one. If that leaves none, it names their sizes.
@@ -52,6 +51,8 @@ class FamilyKernel final : public core::Kernel {
 
   [[nodiscard]] std::string objection(const core::Problem& problem) const override {
     if (const auto shorter = without_unused_keys(problem)) return objection(*shorter);
+    if (gpu_.architecture == kTuring && problem.compute_type != core::DType::f16)
+      return fmt::format("needs tensor cores for {}, which this GPU lacks; use f16", name_of(problem.compute_type));
     if (std::string reason = family_.limit != nullptr ? family_.limit(problem) : ""; !reason.empty()) return reason;
     Candidates candidates = family_.candidates(problem);
     return narrow(candidates, problem);
@@ -120,13 +121,12 @@ std::vector<std::unique_ptr<core::Kernel>> make_kernels(const Gpu& gpu) {
     next = kernel.get();
     kernels.insert(kernels.begin(), std::move(kernel));
   };
-  const bool is_hopper = gpu.compute_capability == 90;
   put_first(gather::family());
   put_first(sm80::family());
-  if (is_hopper) put_first(sm90::family());
-  put_first(decode::family());
+  if (gpu.has_wgmma) put_first(sm90::family());
+  if (gpu.architecture != kTuring) put_first(decode::family());
   put_first(cache::family());
-  if (is_hopper) {
+  if (gpu.has_wgmma) {
     put_first(mla::family());
     put_first(fp8::family());
   }

@@ -95,12 +95,6 @@ void make_ready(const Instance& instance) {
         "loading a kernel");
 }
 
-bool runs_hopper_form(const EntryPoint& kernel) {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel.function), "loading a kernel");
-  return attributes.ptxVersion >= 90;
-}
-
 void launch_with(const EntryPoint& kernel, Grid grid, Stream stream, void** arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > std::numeric_limits<int32_t>::max()) {

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "core/operand.hpp"
+#include "cuda/architecture.hpp"
 #include "cuda/instance.hpp"
 
 namespace anyattn::cuda {
@@ -32,11 +33,16 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Han
 
 struct Gpu {
   int ordinal;
-  int compute_capability;  // Version 8.0 is 80.
+  int architecture;  // It runs the code that was compiled for this one, which may be older than its own.
+  bool has_wgmma;    // Only Hopper's own machine code has these instructions.
   int multiprocessors;
   int shared_bytes;  // One block can have at most this many.
   bool has_memory_pools;
   bool reads_any_host_memory;
+
+  [[nodiscard]] bool can_run(const EntryPoint& kernel) const {
+    return kernel.shared_bytes <= shared_bytes && (!kernel.only_for_turing || architecture == kTuring);
+  }
 };
 
 // Gives the calling thread's context, which is null until something makes one current.
@@ -66,7 +72,7 @@ struct Stream {
   // With a taker, kernels that are launched on the stream go to that, and are not queued.
   Stream(const Gpu& gpu, void* callers, const Taker* kernel_taker = nullptr)
       : handle(static_cast<cudaStream_t>(callers)),
-        has_dependent_launch(gpu.compute_capability >= 90),
+        has_dependent_launch(gpu.architecture >= kHopper),
         taker(kernel_taker) {}
 
   cudaStream_t handle;
@@ -89,9 +95,6 @@ struct Grid {
 
 // Loads the kernel onto the current GPU and lets it have its shared memory.
 void make_ready(const Instance& instance);
-
-// Tells whether the current GPU runs a form of the kernel that may use Hopper's instructions.
-bool runs_hopper_form(const EntryPoint& kernel);
 
 // An empty grid launches nothing.
 void launch_with(const EntryPoint& kernel, Grid grid, Stream stream, void** arguments);

@@ -31,11 +31,11 @@ struct Region {
       index = min(index + lane_index(), count - 1);
       return flags_at(corner + index / in_row * tensor.row + index % in_row * kWidth * tensor.column);
     };
-    unsigned flags = __reduce_or_sync(kWholeWarp, piece(0));
+    unsigned flags = ptx::warp_or(piece(0));
     for (unsigned first = 32; first < count && flags != enough; first += 32 * kLoadsInFlight) {
 #pragma unroll
       for (int load = 0; load < kLoadsInFlight; ++load) flags |= piece(first + 32 * load);
-      flags = __reduce_or_sync(kWholeWarp, flags);
+      flags = ptx::warp_or(flags);
     }
     return flags;
   }

@@ -18,11 +18,25 @@ namespace ptx {
 template <class T>
 ANYATTN_DEVICE uint32_t pack(float low, float high) {
   uint32_t pair;
+#if __CUDA_ARCH__ == 750
+  if constexpr (kIsF16<T>) {
+    asm("{.reg .f16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+  } else {
+    const auto rounded = [](float value) {
+      const uint32_t bits = __float_as_uint(value);
+      return isnan(value) ? 0x7fffU : (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U;
+    };
+    pair = rounded(low) | rounded(high) << 16U;
+  }
+#else
   if constexpr (kIsF16<T>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
+#endif
   return pair;
 }
 
@@ -92,9 +106,32 @@ ANYATTN_DEVICE float coarse_tanh(float x) {
 }
 
 ANYATTN_DEVICE float min_keeping_nan(float a, float b) {
+#if __CUDA_ARCH__ == 750
+  return a < b || isnan(a) ? a : b;
+#else
   float result;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
+#endif
+}
+
+// The whole warp calls these two.
+ANYATTN_DEVICE unsigned warp_or(unsigned bits) {
+#if __CUDA_ARCH__ == 750
+  for (int apart = 1; apart < 32; apart *= 2) bits |= __shfl_xor_sync(kWholeWarp, bits, apart);
+  return bits;
+#else
+  return __reduce_or_sync(kWholeWarp, bits);
+#endif
+}
+
+ANYATTN_DEVICE int warp_max(int value) {
+#if __CUDA_ARCH__ == 750
+  for (int apart = 1; apart < 32; apart *= 2) value = max(value, __shfl_xor_sync(kWholeWarp, value, apart));
+  return value;
+#else
+  return __reduce_max_sync(kWholeWarp, value);
+#endif
 }
 
 // A kernel that uses programmatic dependent launch calls both of these, the second before it touches global memory.

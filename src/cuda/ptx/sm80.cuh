@@ -1,9 +1,15 @@
-// These wrap Ampere's cp.async, ldmatrix and mma.sync.
+// These wrap Ampere's cp.async, ldmatrix and mma.sync, and stand in for the forms that Turing lacks.
 #pragma once
 
 #include "cuda/ptx/math.cuh"
 
 namespace anyattn::cuda::ptx {
+
+ANYATTN_DEVICE void store_shared(uint32_t to, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word));
+}
+
+#if __CUDA_ARCH__ != 750
 
 // Copies 16 bytes, or writes zeros without reading `from`.
 ANYATTN_DEVICE void cp_async(uint32_t to, const void* from, bool in_bounds) {
@@ -42,10 +48,6 @@ ANYATTN_DEVICE void cp_async_whole(uint32_t to, const void* from) {
 #undef ANYATTN_CP_ASYNC
 }
 
-ANYATTN_DEVICE void store_shared(uint32_t to, uint32_t word) {
-  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word));
-}
-
 ANYATTN_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
@@ -54,6 +56,50 @@ ANYATTN_DEVICE void cp_async_wait() {
 }
 
 ANYATTN_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+#else
+
+// Turing copies through registers, so a copy has landed once it is issued.
+template <class Word>
+ANYATTN_DEVICE Word& shared_at(uint32_t address) {
+  return *static_cast<Word*>(__cvta_shared_to_generic(address));
+}
+
+ANYATTN_DEVICE void cp_async(uint32_t to, const void* from, bool in_bounds) {
+  shared_at<uint4>(to) = in_bounds ? __ldg(static_cast<const uint4*>(from)) : uint4{};
+}
+
+// `bytes` is even.
+ANYATTN_DEVICE void cp_async_word(uint32_t to, const void* from, int bytes) {
+  shared_at<uint32_t>(to) = bytes >= 4  ? __ldg(static_cast<const uint32_t*>(from))
+                            : bytes > 0 ? __ldg(static_cast<const uint16_t*>(from))
+                                        : 0;
+}
+
+ANYATTN_DEVICE void cp_async_part(uint32_t to, const void* from, int bytes) {
+  cp_async(to, from, bytes == 16);
+#pragma unroll 1
+  for (int byte = 0; byte < bytes % 16; ++byte)
+    shared_at<uint8_t>(to + byte) = __ldg(static_cast<const uint8_t*>(from) + byte);
+}
+
+template <int kBytes, bool kThroughL1, int kPrefetch>
+ANYATTN_DEVICE void cp_async_whole(uint32_t to, const void* from) {
+  using Word = std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t> >;
+  shared_at<Word>(to) = __ldg(static_cast<const Word*>(from));
+}
+
+ANYATTN_DEVICE void cp_async_commit() {}
+
+// ldmatrix is no memory access to the compiler, so these keep the stores before it.
+template <int kPending>
+ANYATTN_DEVICE void cp_async_wait() {
+  asm volatile("" ::: "memory");
+}
+
+ANYATTN_DEVICE void cp_async_wait_all() { cp_async_wait<0>(); }
+
+#endif
 
 ANYATTN_DEVICE void add_to_global(float* sum, float value, bool wanted) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(sum), "f"(value),
@@ -80,9 +126,18 @@ ANYATTN_DEVICE uint32_t movmatrix(uint32_t pair) {
 }
 
 // Computes c (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8). For F32 the tensor cores read only the upper 19 bits of
-// each element.
+// each element. Turing has only f16.
 template <class T>
 ANYATTN_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ == 750
+  if constexpr (!kIsF16<T>) __trap();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half == 0 ? b0 : b1));
+  }
+#else
 #define ANYATTN_MMA(shape, type)                                   \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
@@ -96,6 +151,7 @@ ANYATTN_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint
     ANYATTN_MMA("m16n8k16", "bf16");
   }
 #undef ANYATTN_MMA
+#endif
 }
 
 }  // namespace anyattn::cuda::ptx

@@ -40,7 +40,7 @@ struct Backward : DependentLaunch {
   static constexpr int kDim = kConfig.dim, kQueries = kConfig.block_q, kKeys = kConfig.block_kv, kWarps = kConfig.warps;
   static constexpr Variant kVariant = kConfig.variant;
   static constexpr bool kGeneral = kVariant >= Variant::general;
-  static constexpr bool kChunked = kVariant == Variant::chunked;
+  static constexpr bool kChunked = kVariant == Variant::chunked, kOnlyForTuring = kConfig.only_for_turing;
   static constexpr int kAcross = kConfig.warps_across;
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kBlocksPerSm = kConfig.blocks_per_sm;

@@ -1,4 +1,5 @@
-// This family uses mma.sync and cp.async. It runs every dtype, head dim and option on every GPU from Ampere on.
+// This family uses mma.sync and cp.async. It runs every dtype, head dim and option from Ampere on, and f16 on
+// Turing.
 #include "cuda/host/family.hpp"
 
 #include <algorithm>
@@ -13,19 +14,13 @@
 namespace anyattn::cuda::sm80 {
 namespace {
 
-// Only the form for Hopper waits for earlier kernels.
-Instance as_it_runs(Instance kernel, bool has_hopper_form) {
-  kernel.dependent_launch = has_hopper_form;
-  return kernel;
-}
-
 class Forward final : public ForwardExecutable {
  public:
   Forward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
       : ForwardExecutable(
             problem, gpu, choice,
             {.tile_mask = true, .index_check = problem.has(core::Feature::paged) || blocks_need_index_check(problem)}),
-        main_(as_it_runs(*choice.method, runs_hopper_form(*choice.method))) {
+        main_(*choice.method) {
     make_ready(main_);
   }
 
@@ -34,26 +29,24 @@ class Forward final : public ForwardExecutable {
     launch(main_, {schedule.count, slice_count(main_, problem())}, run.stream, run.params, schedule);
   }
 
-  Instance main_;
+  const Instance& main_;
 };
 
 // The main kernel makes dk and dv, and also dq if it may. Otherwise dq comes from a kernel of its own.
 class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
-      : Backward(problem, gpu, choice, runs_hopper_form(*choice.method)) {}
-
- private:
-  Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice, bool has_hopper_form)
-      : BackwardExecutable(problem, gpu, choice, has_hopper_form ? AccumOrder::by_lane : AccumOrder::by_register),
-        main_(as_it_runs(*choice.method, has_hopper_form)),
-        separate_dq_(instances(problem.compute_type).backward.separate_dq),
+      : BackwardExecutable(problem, gpu, choice,
+                           gpu.architecture >= kHopper ? AccumOrder::by_lane : AccumOrder::by_register),
+        main_(*choice.method),
+        separate_dq_(first_that_fits(instances(problem.compute_type).backward.separate_dq, problem, gpu)),
         main_schedule_(make_schedule(problem, gpu, Side::keys, main_.block_kv, choice.cuts)),
         dq_schedule_(make_schedule(problem, gpu, Side::queries, separate_dq_.block_q)) {
     make_ready(main_);
     if (choice.dq_sum == DqSum::none) make_ready(separate_dq_);
   }
 
+ private:
   void launch_gradients(const Run& run, const DqAccum& dq_accum) const override {
     launch(main_, {main_schedule_.count, slice_count(main_, problem())}, run.stream, run.params, main_schedule_,
            dq_accum);
@@ -62,7 +55,7 @@ class Backward final : public BackwardExecutable {
            dq_schedule_);
   }
 
-  Instance main_;
+  const Instance& main_;
   const Instance& separate_dq_;
   Schedule main_schedule_, dq_schedule_;
 };

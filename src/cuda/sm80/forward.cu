@@ -48,6 +48,8 @@ constexpr Config k16BitTable[] = {
      .packs_heads = true, .warps_across = 2},
     {.dim = 512, .block_q = 32, .block_kv = 16, .blocks_per_sm = 2, .variant = general,
      .packs_heads = true, .warps_across = 2},
+    {.dim = 128, .block_q = 128, .block_kv = 32, .variant = plain, .only_for_turing = true},
+    {.dim = 256, .block_q = 64, .block_kv = 16, .variant = chunked, .gathers = true, .only_for_turing = true},
 };
 // clang-format on
 

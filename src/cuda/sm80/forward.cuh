@@ -20,7 +20,7 @@ struct Forward : DependentLaunch {
   static constexpr int kBlocksPerSm = kConfig.blocks_per_sm;
   static constexpr int kAcross = kConfig.warps_across;
   static constexpr int kWarpRows = kQueries / (kConfig.warps / kAcross), kWarpColumns = kDim / kAcross;
-  static constexpr bool kPacksHeads = kConfig.packs_heads;
+  static constexpr bool kPacksHeads = kConfig.packs_heads, kOnlyForTuring = kConfig.only_for_turing;
   static_assert(!kPacksHeads || (kWarpRows == 16 && !kChunked));
   static_assert(kAcross == 1 || !kChunked);
   static constexpr Tiling kTiling{format_of(T{}), kDim, kDim, kQueries, kKeys, kVariant, kChunked};

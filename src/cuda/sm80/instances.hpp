@@ -18,6 +18,7 @@ struct Config {
   bool gathers = false;  // It can read pages and an unaligned cache, and follow a work list.
   bool packs_heads = false;
   int warps_across = 1;  // So many warps share their scores, and each takes a part of the head dim.
+  bool only_for_turing = false;
 };
 
 // These kernels spend their time much alike, so one formula gives all their Costs from these nanoseconds.
@@ -59,8 +60,8 @@ Method method_of(const Instance& instance, const Config& config, Side side) {
 
 struct BackwardInstances {
   std::vector<Method> main;
-  Instance separate_dq;
-  std::vector<Instance> bias_gradient;  // The narrowest comes first, and the last is chunked.
+  // Of each of these, a call takes the first that fits the GPU and is wide enough.
+  std::vector<Instance> separate_dq, bias_gradient;
 };
 
 template <class T>
