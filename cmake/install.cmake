@@ -2,7 +2,18 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-install(TARGETS anyattn EXPORT anyattn LIBRARY COMPONENT runtime INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/anyattn)
+set(link)
+if(SKBUILD)
+  set(package_folder anyattn/cmake)
+  set(link NAMELINK_SKIP) # A wheel would turn the link without a version into a second copy.
+endif()
+
+install(TARGETS anyattn EXPORT anyattn
+  LIBRARY COMPONENT runtime ${link}
+  RUNTIME COMPONENT runtime
+  ARCHIVE COMPONENT development
+  INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS anyattn_ggml LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT runtime)
 
 if(TARGET anyattn_cli)
@@ -13,7 +24,6 @@ endif()
 
 install(DIRECTORY include/anyattn TYPE INCLUDE COMPONENT development)
 
-set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/anyattn)
 install(EXPORT anyattn NAMESPACE anyattn:: FILE anyattnConfig.cmake DESTINATION ${package_folder} COMPONENT development)
 write_basic_package_version_file(anyattnConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/anyattnConfigVersion.cmake DESTINATION ${package_folder} COMPONENT development)
@@ -29,4 +39,8 @@ Version: @PROJECT_VERSION@
 Cflags: -I${includedir}
 Libs: -L${libdir} -lanyattn
 ]])
-install(FILES ${PROJECT_BINARY_DIR}/anyattn.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig COMPONENT development)
+if(NOT SKBUILD)
+  install(FILES ${PROJECT_BINARY_DIR}/anyattn.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig COMPONENT development)
+endif()
+
+include(${CMAKE_CURRENT_LIST_DIR}/licences.cmake)

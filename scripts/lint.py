@@ -8,9 +8,10 @@ from pathlib import Path
 
 import javascript
 from includes import wrong_includes
-from tooling import ROOT, Build, Venv, project_files, require, require_all, run, usable_cores
+from tooling import ROOT, Build, Venv, install_environment, project_files, require, require_all, run, usable_cores
 
 NATIVE = (".c", ".h", ".cpp", ".hpp", ".cu", ".cuh")
+ACTIONLINT = ROOT / "build/actionlint"
 
 
 def includes_go_one_way() -> bool:
@@ -58,6 +59,7 @@ def main() -> None:
     venv = Venv()
     require("install the linters", lambda: venv.install_requirements(*purposes))
     require("install biome and TypeScript", lambda: javascript.install(venv))
+    require("install actionlint", lambda: install_environment(venv, ACTIONLINT, ("actionlint=1.7.12",), "conda-forge"))
     fix = arguments.fix
     format_options = ["-i"] if fix else ["--dry-run", "--Werror"]
     quick = {
@@ -66,6 +68,7 @@ def main() -> None:
         "ruff check": lambda: run("ruff", "check", "--fix" if fix else "--no-fix"),
         "ruff format": lambda: run("ruff", "format", *([] if fix else ["--check"])),
         "biome": lambda: javascript.run("biome", "check", "--error-on-warnings", *(["--write"] if fix else [])),
+        "actionlint": lambda: run(ACTIONLINT / "bin/actionlint", "-shellcheck=", "-pyflakes="),
     }
     slow = {
         "mypy": lambda: run("mypy", "--strict"),

@@ -12,6 +12,7 @@ endif()
 add_library(anyattn ${kind} api/attention.cpp api/backends.cpp api/boundary.cpp api/device.cpp api/interop.cpp
   api/tensor.cpp)
 add_library(anyattn::anyattn ALIAS anyattn)
+set_target_properties(anyattn PROPERTIES SOVERSION 0) # The ABI only grows.
 target_include_directories(anyattn PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 # A parent project in C alone has no C++ compiler to ask this of.
 target_compile_features(anyattn INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)

@@ -6,7 +6,7 @@ from types import ModuleType
 from anyattn import _native
 from anyattn._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from anyattn._devices import Device, devices
-from anyattn._ggml import ggml_backend_path
+from anyattn._files import cmake_prefix_path, get_include, ggml_backend_path
 from anyattn._library import Gradients
 from anyattn._parts import append_kv, merge
 from anyattn._patch import Patch, patch
@@ -21,7 +21,9 @@ __all__ = [
     "attention_backward",
     "attention_varlen",
     "attention_varlen_backward",
+    "cmake_prefix_path",
     "devices",
+    "get_include",
     "ggml_backend_path",
     "merge",
     "patch",

@@ -36,7 +36,7 @@ def test_command_finds_the_library_beside_it(prefix):
 def test_ggmls_plugin_finds_the_library_beside_it(prefix):
     for folder in (prefix, BUILD / "python/anyattn"):
         (plugin,) = folder.rglob("libggml-anyattn.so")
-        assert f"libanyattn.so => {plugin.parent}/libanyattn.so" in run("ldd", plugin)
+        assert f"libanyattn.so.0 => {plugin.parent}/libanyattn.so.0" in run("ldd", plugin)
 
 
 def test_a_wheel_of_every_back_end_is_under_40_mb():

@@ -13,14 +13,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-# Equal scores give the mean of the values.
-SCRIPT = """
-import numpy as np, anyattn
-v = np.arange(4, dtype=np.float32).reshape(1, 1, 4, 1)
-for device in anyattn.devices():
-    assert abs(anyattn.attention(0 * v, v, v, device=device) - 1.5).max() < 1e-5
-print(anyattn.__file__)
-"""
+HERE = Path(__file__).parent
 
 
 class Environment:
@@ -50,7 +43,7 @@ class Environment:
     def expect_attention(self):
         """Checks that the installed package computes attention, and returns why any back end is unavailable."""
         shutil.rmtree(self.folder / "source", ignore_errors=True)
-        assert self.run(self.bin / "python", "-c", SCRIPT).startswith(str(self.folder / "venv"))
+        assert self.run(self.bin / "python", HERE / "installed.py").startswith(str(self.folder / "venv"))
         self.run(self.bin / "anyattn", "check", "--device", "cpu", "--shape", "1,2,70,32", "--causal")
         unavailable = json.loads(self.run(self.bin / "anyattn", "devices", "--json"))["unavailable"]
         return {backend["backend"]: backend["reason"] for backend in unavailable}
@@ -75,9 +68,16 @@ def test_wheel(environment):
     with zipfile.ZipFile(wheel) as archive:
         assert [name for name in archive.namelist() if bytes(environment.folder) in archive.read(name)] == []
         assert "anyattn/bin/libggml-anyattn.so" in archive.namelist()
-        assert any("anyattn-licenses/wgpu-native/" in name for name in archive.namelist())
+        assert [name for name in archive.namelist() if "libanyattn.so" in name] == ["anyattn/bin/libanyattn.so.0"]
+        for package in ("cli11", "dlpack", "fmt", "libhwy", "miniz", "nanobind", "nlohmann_json", "wgpu-native"):
+            assert any(f"anyattn-licenses/{package}/" in name for name in archive.namelist()), package
     environment.pip("install", wheel)
     assert_has_shaders(environment.expect_attention())
+    prefix = environment.run(environment.bin / "python", "-c", "import anyattn; print(anyattn.cmake_prefix_path())")
+    settings = f"-DCMAKE_PREFIX_PATH={prefix.strip()}", "-DLANGUAGE=C", "-DSOURCE=mean.c"
+    environment.run("cmake", "-G", "Ninja", "-S", HERE / "consumer", "-B", "consumer", *settings)
+    environment.run("cmake", "--build", "consumer")
+    assert environment.run(environment.folder / "consumer/consumer") == "4.000\n"
 
 
 def test_sdist_without_a_conda_client(environment):
