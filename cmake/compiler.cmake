@@ -6,7 +6,46 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${ANYATTN_WERROR})
-add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow>")
+
+# Names a list of GCC's options. clang-cl takes them with a prefix, and MSVC does without them.
+function(anyattn_name_options variable)
+  if(MSVC AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+    list(TRANSFORM ARGN PREPEND /clang:)
+  elseif(MSVC)
+    set(ARGN)
+  endif()
+  set(${variable} "${ARGN}" PARENT_SCOPE)
+endfunction()
+
+anyattn_name_options(anyattn_unoptimised -O0)
+anyattn_name_options(anyattn_lightly_optimised -O1)
+anyattn_name_options(anyattn_optimised -O3)
+anyattn_name_options(anyattn_fused -ffp-contract=fast)
+anyattn_name_options(anyattn_unfused -ffp-contract=off) # This is MSVC's default from Visual Studio 2022 on.
+anyattn_name_options(anyattn_without_traps -fno-trapping-math -fno-math-errno)
+anyattn_name_options(anyattn_partial_initializers -Wno-missing-field-initializers)
+anyattn_name_options(anyattn_long_strings -Wno-overlength-strings)
+
+if(MSVC) # This holds for clang-cl too.
+  add_compile_options(/W3 /utf-8 /bigobj)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL MSVC)
+    # It would warn of each narrowing conversion, and of each attribute and pragma that is meant for other compilers.
+    add_compile_options(/Zc:preprocessor /wd4068 /wd4244 /wd4267 /wd4305 /wd5030)
+  endif()
+else()
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow>")
+endif()
+
+if(WIN32)
+  add_compile_definitions(NOMINMAX WIN32_LEAN_AND_MEAN _CRT_SECURE_NO_WARNINGS)
+endif()
+if(MINGW)
+  add_link_options(-static) # The programs then need none of the compiler's DLLs.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # g++ spills AVX's vectors with aligned moves, but does not align the stack for them on Windows.
+    add_compile_options(-Wa,-muse-unaligned-vector-move -Wa,-mbig-obj)
+  endif()
+endif()
 
 if(EMSCRIPTEN)
   add_compile_options(-msimd128 -fwasm-exceptions)
@@ -26,7 +65,7 @@ endforeach()
 
 # Under a parent project that names no build type, the kernels would not be optimised.
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
-  add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-O3>)
+  add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:${anyattn_optimised}>)
 endif()
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)

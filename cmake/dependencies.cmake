@@ -18,6 +18,7 @@ anyattn_declare(nlohmann_json nlohmann_json=3.12.0
 anyattn_declare(vulkan libvulkan-headers=1.4.341.0 "defined(VK_KHR_shader_bfloat16) && defined(VK_NV_cooperative_matrix2)")
 anyattn_declare(webgpu webgpu-headers=0.0.0.2024.11.12.bac5208) # The wgpu-native below was built with this revision.
 anyattn_declare(wgpu wgpu-native=27.0.4.0)
+anyattn_declare(zlib zlib=1.3.2)
 
 function(anyattn_fetch_declared name prefix_variable)
   get_property(pin GLOBAL PROPERTY anyattn_${name}_pin)
@@ -31,7 +32,11 @@ function(anyattn_check_version result folder)
   get_property(condition GLOBAL PROPERTY anyattn_${name}_condition)
   set(probe ${anyattn_BINARY_DIR}/deps/probe_${name}.cpp)
   file(WRITE ${probe} "#include \"${folder}/${header}\"\n#if !(${condition})\n#error\n#endif\n")
-  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -E -isystem ${folder} ${probe}
+  set(options -std=c++20 -E -isystem)
+  if(MSVC)
+    set(options /std:c++20 /utf-8 /E /I)
+  endif()
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} ${options} ${folder} ${probe}
     RESULT_VARIABLE unsuitable OUTPUT_QUIET ERROR_QUIET)
   if(unsuitable)
     message(STATUS "Passing over the ${name} in ${folder}: anyattn needs ${condition}")
@@ -113,4 +118,22 @@ function(anyattn_link_miniz program)
   file(RELATIVE_PATH bin_to_copy ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/anyattn-libraries)
   set_property(TARGET ${program} APPEND PROPERTY INSTALL_RPATH ${origin}/${bin_to_copy})
   anyattn_install_licences(${miniz_headers}/.. miniz)
+endfunction()
+
+# Links a program for Windows with zlib's static library.
+function(anyattn_link_zlib program)
+  if(MINGW)
+    target_link_libraries(${program} PRIVATE z) # The toolchain has it as a package of its own.
+    return()
+  endif()
+  find_library(zlib_library zlibstatic NO_CACHE)
+  if(NOT zlib_library)
+    anyattn_fetch_declared(zlib prefix)
+    set(zlib_library ${prefix}/lib/zlibstatic.lib)
+  endif()
+  cmake_path(GET zlib_library PARENT_PATH folder)
+  target_include_directories(${program} SYSTEM PRIVATE ${folder}/../include)
+  target_link_libraries(${program} PRIVATE ${zlib_library})
+  include(GNUInstallDirs)
+  anyattn_install_licences(${folder}/.. zlib)
 endfunction()

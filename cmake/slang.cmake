@@ -26,12 +26,16 @@ function(anyattn_find_slangc)
     anyattn_fetch_slangpy()
   endif()
   set(need "need slangc ${anyattn_oldest_slang} or later on the PATH")
+  string(CONCAT advice "Install it with `conda install -c conda-forge shader-slang`, or unpack a release from "
+    "https://github.com/shader-slang/slang/releases and add its bin folder to the PATH, and then configure again. "
+    "anyattn's wheels and source distribution need no slangc.")
   if(slangc)
     set(slangc ${slangc} PARENT_SCOPE)
   elseif(ANYATTN_SHADERS STREQUAL AUTO AND NOT anyattn_makes_carried)
-    message(STATUS "Leaving out the shader back ends, which ${need}")
+    message(WARNING "Leaving out Metal, Vulkan and WebGPU, which ${need}. ${advice} "
+      "-DANYATTN_SHADERS=OFF builds without them and without this warning.")
   else()
-    message(FATAL_ERROR "The shader back ends ${need}.\n${anyattn_wheel_log}")
+    message(FATAL_ERROR "Metal, Vulkan and WebGPU ${need}. ${advice}\n${anyattn_wheel_log}")
   endif()
 endfunction()
 
@@ -60,6 +64,8 @@ function(anyattn_program name kernel)
   endif()
   if(EMSCRIPTEN)
     list(FILTER the_TARGETS INCLUDE REGEX wgsl)
+  elseif(WIN32 AND NOT anyattn_makes_carried) # Only Vulkan runs there, and the other languages pass MSVC's limit on a string.
+    list(FILTER the_TARGETS INCLUDE REGEX spirv)
   endif()
   foreach(size IN LISTS sizes)
     list(APPEND the_DEFINES ${size}=${the_${size}})
@@ -103,7 +109,7 @@ function(anyattn_embed_languages target file pattern)
     COMMAND ${CMAKE_COMMAND} -Dfolder=${folder} -Dfile=${file} "-Dpattern=^(${pattern})$" "-Dnames=${anyattn_programs}"
       -P ${script})
   target_sources(${target} PRIVATE ${folder}/${file}.cpp)
-  set_source_files_properties(${folder}/${file}.cpp PROPERTIES COMPILE_OPTIONS -Wno-overlength-strings)
+  set_source_files_properties(${folder}/${file}.cpp PROPERTIES COMPILE_OPTIONS "${anyattn_long_strings}")
   target_include_directories(${target} SYSTEM PUBLIC ${folder})
 endfunction()
 

@@ -16,7 +16,8 @@ endfunction()
 
 # Makes anyattn_dep::wgpu for the headers and anyattn_dep::wgpu_library, unless WebGPU is left out.
 function(anyattn_find_wgpu)
-  if(NOT ANYATTN_WEBGPU)
+  # On Windows a panic in wgpu-native ends the process at once, so the driver could not survive the loss of a device.
+  if(NOT ANYATTN_WEBGPU OR WIN32)
     return()
   endif()
   set(suffix ${CMAKE_SHARED_LIBRARY_SUFFIX})

@@ -13,7 +13,7 @@ add_test(NAME example.continuous_batching.f16 COMMAND continuous_batching cpu f1
 if(TARGET anyattn_dep::vulkan)
   add_executable(vulkan_engine vulkan_engine.cpp)
   target_link_libraries(vulkan_engine PRIVATE anyattn::anyattn anyattn_dep::vulkan ${CMAKE_DL_LIBS})
-  target_compile_options(vulkan_engine PRIVATE -Wno-missing-field-initializers)
+  target_compile_options(vulkan_engine PRIVATE ${anyattn_partial_initializers})
   add_test(NAME example.vulkan_engine COMMAND vulkan_engine)
   set_tests_properties(example.vulkan_engine PROPERTIES ENVIRONMENT VK_LOADER_LAYERS_ENABLE=*validation
     FAIL_REGULAR_EXPRESSION "Validation Error" SKIP_REGULAR_EXPRESSION "Vulkan has no device|is older than Mesa")

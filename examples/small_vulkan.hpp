@@ -2,8 +2,13 @@
 #pragma once
 
 #define VK_NO_PROTOTYPES
-#include <dlfcn.h>
 #include <vulkan/vulkan_core.h>
+
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <dlfcn.h>
+#endif
 
 #include <span>
 #include <stdexcept>
@@ -11,9 +16,15 @@
 #include <vector>
 
 inline void* vulkan_function(const char* name) {
+#ifdef _WIN32
+  static const HMODULE loader = LoadLibraryW(L"vulkan-1.dll");
+  const auto find = GetProcAddress;
+#else
   static void* const loader = dlopen("libvulkan.so.1", RTLD_NOW);
+  const auto find = dlsym;
+#endif
   if (loader == nullptr) throw std::runtime_error("Vulkan has no device: its loader is missing");
-  return dlsym(loader, name);
+  return reinterpret_cast<void*>(find(loader, name));
 }
 
 #define VK(name) reinterpret_cast<PFN_vk##name>(vulkan_function("vk" #name))

@@ -1,4 +1,4 @@
-"""Checks that includes go one way: rules <- core <- back ends <- api.
+"""Checks that includes go one way: rules <- core <- back ends <- api, and os <- back ends.
 
 Code outside the library, except the tests and the browser's driver, may include only its public headers.
 """
@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterator, Mapping
 
 # Each folder may include itself and the folders listed for it. Any other folder under src is a back end.
-BACKEND = ("include", "src/rules", "src/core")
+BACKEND = ("include", "src/os", "src/rules", "src/core")
 ALLOWED = {
     "include": (),
+    "src/os": (),
     "src/rules": (),
     "src/core": ("include", "src/rules"),
     "src/shader": (*BACKEND, "src/drivers"),

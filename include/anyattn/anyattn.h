@@ -9,7 +9,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#ifdef __GNUC__
+#if defined(_WIN32) && defined(ANYATTN_EXPORTING)
+#define ANYATTN_API __declspec(dllexport)
+#elif defined(_WIN32)
+#define ANYATTN_API __declspec(dllimport)
+#elif defined(__GNUC__)
 #define ANYATTN_API __attribute__((visibility("default")))
 #else
 #define ANYATTN_API

@@ -1,8 +1,6 @@
 // This implements the core's Device and Kernel for the CPU, on which a kernel is an instruction set.
 #include "cpu/backend.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -15,10 +13,11 @@
 #include "core/block_sizes.hpp"
 #include "core/error.hpp"
 #include "cpu/executable.hpp"
-#include "cpu/machine.hpp"
 #include "cpu/pool.hpp"
 #include "cpu/scratch_cache.hpp"
 #include "cpu/targets.hpp"
+#include "os/machine.hpp"
+#include "os/process.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -26,6 +25,15 @@ namespace {
 // These are 0 until they are set or first needed.
 std::atomic<int> chosen_threads = 0;
 std::atomic<int> default_threads = 0;
+
+// Launchers such as torchrun divide a machine among processes by this variable. It may list a count for each level of
+// nesting, and the first is the outermost.
+std::optional<int> threads_from_environment() {
+  const char* const text = std::getenv("OMP_NUM_THREADS");
+  const int64_t count = text == nullptr ? 0 : std::strtoll(text, nullptr, 10);
+  if (count <= 0) return std::nullopt;
+  return static_cast<int>(std::min<int64_t>(count, INT32_MAX));
+}
 
 std::unique_ptr<core::Executable> prepare_pass(const Config& config) {
   switch (config.problem.pass) {
@@ -90,13 +98,13 @@ class Processor final : public core::Device {
  public:
   explicit Processor(const std::vector<Target>& targets) : best_routines_(*targets.front().routines) {
     name = "cpu";
-    description = processor_name();
+    description = os::processor_name();
     is_host = true;
     for (const Target& target : targets) kernels.push_back(std::make_unique<TargetKernel>(target));
   }
 
   void* allocate(uint64_t bytes) override { return allocate_aligned(bytes); }
-  void free(void* handle) noexcept override { std::free(handle); }
+  void free(void* handle) noexcept override { os::free_aligned(handle); }
   void upload(core::Buffer to, const void* host, uint64_t bytes) override { std::memcpy(to.pointer(), host, bytes); }
   void download(core::Buffer from, void* host, uint64_t bytes) override { std::memcpy(host, from.pointer(), bytes); }
   void synchronize(void* /*stream*/) override {}
@@ -135,10 +143,10 @@ int num_threads() noexcept {
   if (const int chosen = chosen_threads; chosen > 0) return chosen;
   if (const int known = default_threads; known > 0) return known;
   // A forked child is often pinned to CPUs of its own.
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { default_threads = 0; });
+  [[maybe_unused]] static const bool registered = os::on_fork([] { default_threads = 0; });
   try {
     const std::optional<int> requested = threads_from_environment();
-    return default_threads = requested ? std::min(*requested, kMostThreads) : available_cpus();
+    return default_threads = requested ? std::min(*requested, kMostThreads) : os::available_cpus();
   } catch (const std::bad_alloc&) {
     return 1;  // The next call asks again.
   }

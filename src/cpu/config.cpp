@@ -7,7 +7,7 @@
 #include <stdexcept>
 
 #include "core/rounding.hpp"
-#include "cpu/machine.hpp"
+#include "os/machine.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -66,7 +66,7 @@ bool leaves_enough_tasks(int64_t tasks, int size, int threads) {
 }
 
 void choose_forward_blocks(const Extent& extent, Config& config) {
-  const int64_t cache = second_level_cache_bytes();
+  const int64_t cache = os::second_level_cache_bytes();
   config.block_q = largest_block(kQueryBlocks, extent.queries, [&](int size) {
     return (size <= kQueriesWorthPacking || size * extent.row_bytes <= cache / 2) &&
            leaves_enough_tasks(extent.groups * divide_up(extent.queries, size), size, config.threads);
@@ -88,7 +88,7 @@ void choose_forward_blocks(const Extent& extent, Config& config) {
 
 // A block of keys keeps K, K^T, V^T, dK and dV in the cache.
 void choose_backward_blocks(const Extent& extent, Config& config) {
-  const int64_t cache = second_level_cache_bytes();
+  const int64_t cache = os::second_level_cache_bytes();
   // A second strip of a few queries would cost nearly as much in dK and dV as a whole one.
   const int usual = config.routines.gemm.backward_rows;
   const int tallest = extent.queries <= usual + usual / 2 ? 2 * usual : usual;

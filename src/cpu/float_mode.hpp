@@ -3,9 +3,7 @@
 #include <cfenv>
 #include <cstdint>
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
+#include "cpu/architecture.hpp"
 
 namespace anyattn::cpu {
 
@@ -18,7 +16,7 @@ class FloatMode {
   FloatMode(const FloatMode&) = delete;
   FloatMode& operator=(const FloatMode&) = delete;
 
-#ifdef __x86_64__
+#ifdef ANYATTN_X86_64
   explicit FloatMode(Subnormals subnormals = Subnormals::flush) {
     _mm_setcsr(_MM_MASK_MASK | (subnormals == Subnormals::flush ? _MM_FLUSH_ZERO_ON : 0));
   }

@@ -1,7 +1,5 @@
 #include "cpu/pool.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -14,8 +12,9 @@
 #include <utility>
 
 #include "core/error.hpp"
-#include "cpu/machine.hpp"
 #include "cpu/matrix.hpp"
+#include "os/machine.hpp"
+#include "os/process.hpp"
 
 namespace anyattn::cpu {
 namespace {
@@ -95,7 +94,7 @@ class Pool {
   static Pool& instance() {
     static Pool* pool = [] {
       Pool* const first = new Pool;
-      pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+      os::on_fork([] { pool = new Pool; });
       return first;
     }();
     return *pool;
@@ -139,10 +138,10 @@ class Pool {
       while (started_ < count) {
         if (std::ssize(workers_) == started_) workers_.emplace_back();
         std::thread thread(&Worker::serve, &workers_.back(), started_ + 1);
-        const pthread_t handle = thread.native_handle();
+        const auto handle = thread.native_handle();
         thread.detach();
         ++started_;
-        give_process_affinity(handle);
+        os::give_process_affinity(handle);
       }
     } catch (const std::exception&) {
       return;

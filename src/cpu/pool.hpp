@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "core/backend.hpp"
+#include "cpu/architecture.hpp"
 
 namespace anyattn::cpu {
 
@@ -29,14 +30,6 @@ void checkpoint();
 
 // Starts now the threads that run_on_pool would start on first use.
 void start_pool(int threads);
-
-inline void pause_briefly() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 // Spins and then yields, so the condition should be one that a running thread is about to meet.
 template <class Condition>

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/architecture.hpp"
 #include "cpu/matrix.hpp"
 
 namespace anyattn::cpu {
@@ -25,7 +26,7 @@ class Prefetcher {
   void fetch(int lines) {
     for (; lines > 0 && count_ > 0; --lines) {
       Rows& rows = pending_[count_ - 1];
-      __builtin_prefetch(rows.next + offset_, 0, 2);
+      prefetch<2>(rows.next + offset_);
       offset_ += kCacheLineBytes;
       if (offset_ < rows.bytes) continue;
       offset_ = 0;

@@ -1,21 +1,19 @@
 #include "cpu/scratch_cache.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <memory>
 #include <new>
 
 #include "core/error.hpp"
+#include "os/process.hpp"
 
 namespace anyattn::cpu {
 
 constexpr uint64_t kAlignment = 256;
 
 void* allocate_aligned(uint64_t bytes) {
-  void* memory = nullptr;
-  if (bytes > PTRDIFF_MAX || posix_memalign(&memory, kAlignment, bytes) != 0) {
-    throw core::Error(ANYATTN_OUT_OF_MEMORY, fmt::format("cpu cannot allocate {} bytes", bytes));
-  }
+  void* const memory = bytes > PTRDIFF_MAX ? nullptr : os::allocate_aligned(kAlignment, bytes);
+  if (memory == nullptr) throw core::Error(ANYATTN_OUT_OF_MEMORY, fmt::format("cpu cannot allocate {} bytes", bytes));
   return memory;
 }
 
@@ -25,7 +23,7 @@ struct alignas(kAlignment) ScratchCache::Block {
 };
 
 ScratchCache::~ScratchCache() {
-  for (const auto& slot : slots_) std::free(slot);
+  for (const auto& slot : slots_) os::free_aligned(slot);
 }
 
 ScratchCache::Block* ScratchCache::take(uint64_t bytes) {
@@ -34,7 +32,7 @@ ScratchCache::Block* ScratchCache::take(uint64_t bytes) {
     if (block == nullptr) continue;
     bytes_kept_ -= block->bytes;
     if (block->bytes >= bytes) return block;
-    std::free(block);
+    os::free_aligned(block);
   }
   // The maximum keeps a size that would wrap around too large to allocate.
   return new (allocate_aligned(std::max<uint64_t>(bytes, sizeof(Block) + bytes))) Block{bytes};
@@ -48,7 +46,7 @@ void ScratchCache::keep(Block* block) {
     }
   }
   bytes_kept_ -= bytes;
-  std::free(block);
+  os::free_aligned(block);
 }
 
 void ScratchCache::lend(uint64_t bytes, const std::function<void(core::Buffer)>& work) {

@@ -9,7 +9,7 @@
 
 namespace anyattn::cpu {
 
-// Allocates on a multiple of 256 bytes, or throws. The memory is released with std::free.
+// Allocates on a multiple of 256 bytes, or throws. The memory is released with os::free_aligned.
 void* allocate_aligned(uint64_t bytes);
 
 // Keeps a few scratch blocks between calls, so that repeated calls take no page faults. It has no lock that a fork

@@ -2,13 +2,12 @@
 // That holds across the APIs too, since WebGPU runs on the other two.
 #pragma once
 
-#include <pthread.h>
-
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
 
 #include "core/error.hpp"
+#include "os/process.hpp"
 
 namespace anyattn::drivers {
 
@@ -22,7 +21,7 @@ inline std::atomic<bool> is_forked_child = false;
 // This must come before every use of a driver.
 inline void require_unforked() {
   if (is_forked_child) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, kForkAdvice);
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+  [[maybe_unused]] static const bool registered = os::on_fork([] { is_forked_child = true; });
 }
 
 // This must come after a driver has started, and so has registered its exit handlers. Those wait for threads that a

@@ -1,32 +1,30 @@
 #include "drivers/library.hpp"
 
-#include <dlfcn.h>
-
 #include "core/error.hpp"
+#include "os/process.hpp"
 
 namespace anyattn::drivers {
 namespace {
 
-// Returns the folder of anyattn's library with its last slash, or an empty string.
-std::string own_folder() {
-  Dl_info self{};
-  if (dladdr(reinterpret_cast<void*>(&own_folder), &self) == 0 || self.dli_fname == nullptr) return "";
-  const std::string path = self.dli_fname;
-  // A relative path would follow the working directory to wherever it has since moved.
-  return path.starts_with('/') ? path.substr(0, path.rfind('/') + 1) : "";
+Finder finder_in(void* library, const std::string& file) {
+  return [library, file](const char* name) {
+    void* address = os::find_function(library, name);
+    if (address == nullptr) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} has no {}", file, name));
+    return address;
+  };
 }
 
 }  // namespace
 
-Finder load_library(const std::string& file, const std::string& what) {
-  void* library = dlopen((own_folder() + file).c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, what + " did not load: " + dlerror());
-  return [library, file](const char* name) {
-    void* address = dlsym(library, name);
-    if (address == nullptr) throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, fmt::format("{} has no {}", file, name));
-    return address;
-  };
+Finder load_library(const std::vector<std::string>& files, const std::string& what) {
+  std::string first_failure;
+  for (const std::string& file : files) {
+    os::Library library = os::open_library(os::own_folder() + file);
+    if (library.handle == nullptr) library = os::open_library(file);
+    if (library.handle != nullptr) return finder_in(library.handle, file);
+    if (first_failure.empty()) first_failure = library.failure;
+  }
+  throw core::Error(ANYATTN_DEVICE_UNAVAILABLE, what + " did not load: " + first_failure);
 }
 
 }  // namespace anyattn::drivers

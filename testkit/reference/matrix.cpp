@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "testkit/vectors.hpp"
+
 namespace anyattn::testkit {
 namespace {
 
@@ -14,9 +16,7 @@ constexpr int64_t kPatchVectors = Matrix::kPadding / kLanes;
 // Adds to the patch of `sum` that begins at (top, first), which stays in registers throughout.
 [[gnu::always_inline]] inline void add_patch(Matrix& sum, const Matrix& left, const Matrix& right, int64_t top,
                                              int64_t first) {
-  struct Vector {
-    double lanes [[gnu::vector_size(kLanes * sizeof(double))]];
-  };
+  using Vector = testkit::Vector<double, kLanes>;
   std::array<std::array<Vector, kPatchVectors>, kPatchRows> patch{};
   for (int64_t inner = 0; inner < left.columns(); ++inner) {
     for (int64_t part = 0; part < kPatchVectors; ++part) {
@@ -42,7 +42,7 @@ constexpr int64_t kPatchVectors = Matrix::kPadding / kLanes;
   }
 }
 
-#ifdef __x86_64__
+#ifdef ANYATTN_WIDE_TARGETS
 [[gnu::target("avx,fma")]] void add_patches_fused(Matrix& sum, const Matrix& left, const Matrix& right) {
   add_patches(sum, left, right);
 }
@@ -75,8 +75,8 @@ void Matrix::multiply(double factor) {
 }
 
 void Matrix::add_product(const Matrix& left, const Matrix& right) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("fma")) {
+#ifdef ANYATTN_WIDE_TARGETS
+  if (has_avx2_and_fma()) {
     add_patches_fused(*this, left, right);
     return;
   }

@@ -1,4 +1,4 @@
-#include "cpu/machine.hpp"
+#include "os/machine.hpp"
 
 #include <gtest/gtest.h>
 #include <sched.h>
@@ -30,7 +30,7 @@ class Quota : public testing::Test {
     std::ofstream(root_ / name) << text << '\n';
   }
 
-  [[nodiscard]] std::optional<int> quota() const { return cgroup_cpu_quota(root_); }
+  [[nodiscard]] std::optional<int> quota() const { return os::cgroup_cpu_quota(root_); }
 
  private:
   fs::path root_ = fs::path(testing::TempDir()) / ("anyattn-quota-" + std::to_string(getpid()));
@@ -73,7 +73,7 @@ class ThreadCount : public testing::Test {
 };
 
 TEST_F(ThreadCount, FollowsOmpNumThreadsUnlessItWasSet) {
-  const int cpus = available_cpus();
+  const int cpus = os::available_cpus();
   for (const auto& [text, count] :
        {std::pair{"1", 1}, {" 37,2", 37}, {"", cpus}, {"0", cpus}, {"-3", cpus}, {"all", cpus}}) {
     setenv("OMP_NUM_THREADS", text, 1);
@@ -89,7 +89,7 @@ TEST_F(ThreadCount, IsWhatWasSetUntilTheDefaultIsRestored) {
   EXPECT_THROW(set_num_threads(-1), core::Error);
   EXPECT_EQ(num_threads(), 37);
   set_num_threads(0);
-  EXPECT_EQ(num_threads(), available_cpus());
+  EXPECT_EQ(num_threads(), os::available_cpus());
 }
 
 #ifdef __linux__

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 wrong_includes = runpy.run_path(Path(__file__).parents[2] / "scripts/includes.py")["wrong_includes"]
-HEADERS = ["include/anyattn/a.h", "src/rules/a.h", "src/core/a.hpp", "src/cpu/a.hpp", "testkit/a.hpp"]
+HEADERS = ["include/anyattn/a.h", "src/os/a.hpp", "src/rules/a.h", "src/core/a.hpp", "src/cpu/a.hpp", "testkit/a.hpp"]
 
 
 @pytest.mark.parametrize(
@@ -14,6 +14,8 @@ HEADERS = ["include/anyattn/a.h", "src/rules/a.h", "src/core/a.hpp", "src/cpu/a.
         ("src/api/x.cpp", '"cpu/a.hpp"', True),
         ("cli/x.cpp", "<anyattn/a.h>", True),
         ("cli/x.cpp", "<vector>", True),
+        ("src/cpu/x.cpp", '"os/a.hpp"', True),
+        ("src/os/x.cpp", '"core/a.hpp"', False),
         ("src/cuda/x.cu", '"cpu/a.hpp"', False),
         ("src/core/x.cpp", '"../cpu/a.hpp"', False),
         ("src/rules/x.h", "<anyattn/a.h>", False),

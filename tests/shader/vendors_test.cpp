@@ -2,6 +2,9 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <string_view>
+#include <tuple>
+#include <vector>
 
 #include "tests/shader/vulkan_fixture.hpp"
 
@@ -67,6 +70,43 @@ TEST_F(Vulkan, ShadersAskToKeepInfinitiesOnlyWhereTheyMay) {
     reinterpret_cast<VkPhysicalDeviceFloatControlsProperties&>(link).shaderSignedZeroInfNanPreserveFloat32 = VK_FALSE;
   });
   EXPECT_FALSE(asks());
+}
+
+// MoltenVK is such a device. The one here lacks the extension, so its driver is not told of it.
+TEST_F(Vulkan, APortabilitySubsetIsEnabledWhereItIsOffered) {
+  static constexpr VkExtensionProperties kSubset = {"VK_KHR_portability_subset", 1};
+  static int times_enabled = 0;
+  const Replaced watched(&Api::vkCreateDevice, [](VkPhysicalDevice physical, const VkDeviceCreateInfo* given,
+                                                  const VkAllocationCallbacks* allocator, VkDevice* made) {
+    std::vector<const char*> names(given->ppEnabledExtensionNames,
+                                   given->ppEnabledExtensionNames + given->enabledExtensionCount);
+    times_enabled = static_cast<int>(std::erase(names, std::string_view(kSubset.extensionName)));
+    VkDeviceCreateInfo info = *given;
+    info.enabledExtensionCount = names.size();
+    info.ppEnabledExtensionNames = names.data();
+    return Replaced<PFN_vkCreateDevice>::real(physical, &info, allocator, made);
+  });
+  if (!has_lavapipe()) GTEST_SKIP() << "the device may need the extension";
+  std::ignore = start();
+  EXPECT_EQ(times_enabled, 0);
+
+  const Replaced offering(&Api::vkEnumerateDeviceExtensionProperties,
+                          [](VkPhysicalDevice, const char*, uint32_t* count, VkExtensionProperties* items) {
+                            *count = 1;
+                            if (items != nullptr) *items = kSubset;
+                            return VK_SUCCESS;
+                          });
+  const Problem problem(start(), {.name = "few", .sizes = {1, 1, 2, 9}});
+  problem.run(Pass::forward);
+  EXPECT_EQ(problem.faults(Pass::forward), "");
+  EXPECT_EQ(times_enabled, 1);
+}
+
+TEST_F(Vulkan, TheLoaderIsTheFirstOfItsNamesThatLoads) {
+  const std::string present = drivers::vulkan::loader_files().front();
+  EXPECT_NE(drivers::load_library({"libabsent.so", present}, "it")("vkCreateInstance"), nullptr);
+  const auto load_neither = [] { drivers::load_library({"libabsent.so", "libmissing.so"}, "it"); };
+  EXPECT_THAT(load_neither, testing::ThrowsMessage<core::Error>(testing::HasSubstr("it did not load: libabsent.so")));
 }
 
 drivers::Adapter adapter_with_few_allocations() {

@@ -6,5 +6,5 @@ endif()
 anyattn_require_headers(nlohmann_json nlohmann/json.hpp)
 set(web ${PROJECT_SOURCE_DIR}/web/native)
 add_library(web_sources OBJECT EXCLUDE_FROM_ALL
-  ${web}/driver.cpp ${web}/kit.cpp ${web}/layouts.cpp ${PROJECT_SOURCE_DIR}/src/cpu/machine_wasm.cpp)
+  ${web}/driver.cpp ${web}/kit.cpp ${web}/layouts.cpp ${PROJECT_SOURCE_DIR}/src/os/machine_wasm.cpp)
 target_link_libraries(web_sources PRIVATE anyattn_drivers anyattn_testkit anyattn_dep::nlohmann_json)

@@ -6,6 +6,15 @@
 
 #include "cpu/simd/bf16_pack.hpp"
 
+// g++'s own macros cast the stride to long, which on Windows is too short for an address.
+#if HWY_COMPILER_GCC_ACTUAL && __SIZEOF_LONG__ == 4
+#undef _tile_loadd
+#undef _tile_stored
+#define _tile_loadd(tile, base, stride) asm volatile("tileloadd (%0,%1), %%tmm" #tile::"r"(base), "r"(int64_t{stride}))
+#define _tile_stored(tile, base, stride) \
+  asm volatile("tilestored %%tmm" #tile ", (%0,%1)" ::"r"(base), "r"(int64_t{stride}) : "memory")
+#endif
+
 HWY_PUSH_ATTRIBUTES(HWY_TARGET_STR ",amx-tile,amx-bf16")
 namespace anyattn::cpu::HWY_NAMESPACE {
 

@@ -1,4 +1,6 @@
-#ifdef __x86_64__
+#include "cpu/architecture.hpp"
+
+#ifdef ANYATTN_AVX512
 #define HWY_BASELINE_TARGETS HWY_AVX3
 
 #include "cpu/simd/table.hpp"

@@ -1,7 +1,11 @@
 // These tables multiply in bf16, on AMX or with AVX-512's dot products. Their other routines are those of AVX-512, with
 // its bf16 conversions.
-#ifdef __x86_64__
+#include "cpu/architecture.hpp"
+
+#ifdef ANYATTN_AVX512
 #define HWY_BASELINE_TARGETS HWY_AVX3_ZEN4
+// Highway leaves this off under clang-cl, though version 19 compiles it.
+#define HWY_AVX3_ENABLE_AVX512BF16 1
 
 #include "cpu/simd/amx_gemm.hpp"
 #include "cpu/simd/dot_gemm.hpp"

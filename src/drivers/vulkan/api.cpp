@@ -1,5 +1,6 @@
 #include "drivers/vulkan/api.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 #include <mutex>
 #include <string>
@@ -37,18 +38,32 @@ void listen_for_findings(VkInstance validated) {
   check(create(validated, &info, nullptr, &messenger), "listening to the validation layer");
 }
 
+bool offers(std::string_view extension) {
+  const auto all = enumerated<VkExtensionProperties>([](uint32_t* count, VkExtensionProperties* items) {
+    check(api().vkEnumerateInstanceExtensionProperties(nullptr, count, items), "starting");
+  });
+  return std::ranges::any_of(all, [&](const VkExtensionProperties& each) { return extension == each.extensionName; });
+}
+
 VkInstance create_instance() {
   const VkApplicationInfo application{
       .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "anyattn", .apiVersion = VK_API_VERSION_1_3};
   const char* const layer = "VK_LAYER_KHRONOS_validation";
-  const char* const extension = VK_EXT_DEBUG_UTILS_EXTENSION_NAME;
-  const uint32_t validating = is_validating() ? 1 : 0;
+  std::vector<const char*> extensions;
+  if (is_validating()) extensions.push_back(VK_EXT_DEBUG_UTILS_EXTENSION_NAME);
+  // The loader hides a driver that is not fully conformant, such as MoltenVK, from an instance that does not ask.
+  VkInstanceCreateFlags flags = 0;
+  if (offers(VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME)) {
+    extensions.push_back(VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME);
+    flags = VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR;
+  }
   const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
+                                  .flags = flags,
                                   .pApplicationInfo = &application,
-                                  .enabledLayerCount = validating,
+                                  .enabledLayerCount = is_validating() ? 1U : 0U,
                                   .ppEnabledLayerNames = &layer,
-                                  .enabledExtensionCount = validating,
-                                  .ppEnabledExtensionNames = &extension};
+                                  .enabledExtensionCount = static_cast<uint32_t>(extensions.size()),
+                                  .ppEnabledExtensionNames = extensions.data()};
   VkInstance created = VK_NULL_HANDLE;
   check(api().vkCreateInstance(&info, nullptr, &created), "starting");
   if (is_validating()) listen_for_findings(created);
@@ -69,6 +84,20 @@ std::string meaning_of(VkResult result) {
 }
 
 }  // namespace
+
+std::vector<std::string> loader_files() {
+#ifdef _WIN32
+  return {"vulkan-1.dll"};
+#elif defined(__APPLE__)
+  // macOS searches neither the Vulkan SDK's folder nor Homebrew's. MoltenVK also serves without a loader.
+  return {"libvulkan.1.dylib", "/usr/local/lib/libvulkan.1.dylib", "/opt/homebrew/lib/libvulkan.1.dylib",
+          "libMoltenVK.dylib", "/usr/local/lib/libMoltenVK.dylib", "/opt/homebrew/lib/libMoltenVK.dylib"};
+#elif defined(__ANDROID__)
+  return {"libvulkan.so"};
+#else
+  return {"libvulkan.so.1"};
+#endif
+}
 
 const Api& api() {
   static const Api* const loaded = new Api;

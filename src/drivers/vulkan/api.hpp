@@ -6,6 +6,7 @@
 #include <vulkan/vulkan_core.h>
 
 #include <functional>
+#include <string>
 #include <type_traits>
 #include <vector>
 
@@ -27,11 +28,14 @@ namespace anyattn::drivers::vulkan {
   X(vkGetPhysicalDeviceMemoryProperties) X(vkGetPhysicalDeviceProperties) X(vkGetPhysicalDeviceProperties2) \
   X(vkGetPhysicalDeviceQueueFamilyProperties) X(vkGetQueryPoolResults) X(vkMapMemory) X(vkQueueSubmit) \
   X(vkResetCommandPool) X(vkResetFences) X(vkUpdateDescriptorSets) X(vkWaitForFences) \
-  X(vkEnumerateDeviceExtensionProperties) X(vkGetPhysicalDeviceFeatures2)
+  X(vkEnumerateDeviceExtensionProperties) X(vkEnumerateInstanceExtensionProperties) X(vkGetPhysicalDeviceFeatures2)
 // clang-format on
 
+// Lists the names that the Vulkan loader has on this system.
+std::vector<std::string> loader_files();
+
 struct Api {
-  Finder find = load_library("libvulkan.so.1", "the Vulkan loader");
+  Finder find = load_library(loader_files(), "the Vulkan loader");
 #define ANYATTN_FUNCTION(name) PFN_##name name = reinterpret_cast<PFN_##name>(find(#name));
   ANYATTN_VULKAN_FUNCTIONS(ANYATTN_FUNCTION)  // NOLINT(readability-identifier-naming): Vulkan names them.
 #undef ANYATTN_FUNCTION

@@ -152,6 +152,8 @@ void with_useful_features(const Physical& physical, bool with_matrices,
     return is_offered;
   };
 
+  // A device that offers this must be started with it. The kernels use nothing that such a device may lack.
+  try_to_add("VK_KHR_portability_subset");
   try_to_add(VK_KHR_SHADER_FLOAT_CONTROLS_EXTENSION_NAME);
   if (with_matrices && physical.properties.apiVersion >= VK_API_VERSION_1_3 &&
       try_to_add(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) {

@@ -22,9 +22,9 @@ constexpr const char* kSuffix = ".so";
 // A packager may delete our copy in favour of the system's.
 Finder load_wgpu() {
   try {
-    return load_library(fmt::format("libanyattn_wgpu{}", kSuffix), "wgpu-native");
+    return load_library({fmt::format("libanyattn_wgpu{}", kSuffix)}, "wgpu-native");
   } catch (const core::Error& ours) {
-    return load_library(fmt::format("libwgpu_native{}", kSuffix), fmt::format("{}; the system's also", ours.what()));
+    return load_library({fmt::format("libwgpu_native{}", kSuffix)}, fmt::format("{}; the system's also", ours.what()));
   }
 }
 

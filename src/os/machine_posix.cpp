@@ -1,11 +1,13 @@
-#include "cpu/machine.hpp"
-
+#include <pthread.h>
 #include <sched.h>
 #include <unistd.h>
+
+#include "os/machine.hpp"
 
 #ifdef __linux__
 #include <dlfcn.h>
 #include <link.h>
+#include <sys/syscall.h>
 #endif
 
 #include <algorithm>
@@ -16,7 +18,7 @@
 #include <thread>
 #include <vector>
 
-namespace anyattn::cpu {
+namespace anyattn::os {
 namespace {
 
 #ifdef __linux__
@@ -130,18 +132,20 @@ std::optional<int> cgroup_cpu_quota(const std::string& root) {
   return tightest;
 }
 
-void give_process_affinity([[maybe_unused]] pthread_t thread) {
+void give_process_affinity([[maybe_unused]] std::thread::native_handle_type thread) {
 #ifdef __linux__
   if (const auto allowed = process_affinity()) pthread_setaffinity_np(thread, sizeof(Affinity), allowed->data());
 #endif
 }
 
-// The variable may list a count for each level of nesting, and the first is the outermost.
-std::optional<int> threads_from_environment() {
-  const char* const text = std::getenv("OMP_NUM_THREADS");
-  const int64_t count = text == nullptr ? 0 : std::strtoll(text, nullptr, 10);
-  if (count <= 0) return std::nullopt;
-  return static_cast<int>(std::min<int64_t>(count, INT32_MAX));
+bool obtain_tile_registers() {
+#if defined(__linux__) && defined(__x86_64__)
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
 }
 
 int available_cpus() {
@@ -149,4 +153,4 @@ int available_cpus() {
   return std::min(cpus_by_affinity(), quota.value_or(INT32_MAX));
 }
 
-}  // namespace anyattn::cpu
+}  // namespace anyattn::os

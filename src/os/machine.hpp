@@ -1,13 +1,12 @@
 // These ask the system about the processor, and about how many of its CPUs this process may use.
 #pragma once
 
-#include <pthread.h>
-
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <thread>
 
-namespace anyattn::cpu {
+namespace anyattn::os {
 
 inline constexpr int64_t kUsualSecondLevelCacheBytes = int64_t{512} << 10U;
 
@@ -19,12 +18,13 @@ int64_t second_level_cache_bytes();
 int available_cpus();
 
 // Frees a new thread from the pinning that it inherited from the thread that started it.
-void give_process_affinity(pthread_t thread);
+void give_process_affinity(std::thread::native_handle_type thread);
 
-// Gives the count in OMP_NUM_THREADS, by which launchers such as torchrun divide a machine among processes.
-std::optional<int> threads_from_environment();
+// Asks for the use of AMX's tile registers, which the system may refuse.
+bool obtain_tile_registers();
 
 // Gives the tightest CPU quota on this process's cgroup and its ancestors, rounded up. `root` holds proc and sys.
+// Only the POSIX file defines it.
 std::optional<int> cgroup_cpu_quota(const std::string& root);
 
-}  // namespace anyattn::cpu
+}  // namespace anyattn::os
