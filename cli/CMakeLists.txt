@@ -14,17 +14,22 @@ add_executable(anyattn_cli
   bench_command.cpp check_command.cpp check_report.cpp devices_command.cpp run_command.cpp
   bench/accuracy.cpp bench/fixture.cpp bench/host_peaks.cpp bench/report.cpp bench/timing.cpp bench/work.cpp
   bench/workloads.cpp
-  files/disk.cpp files/header.cpp files/npy.cpp files/npz.cpp files/safetensors.cpp files/signal_cleanup.cpp
-  files/stored_tensor.cpp
+  files/disk.cpp files/header.cpp files/npy.cpp files/npz.cpp files/safetensors.cpp files/stored_tensor.cpp
   run/axes.cpp run/catalog.cpp run/decode.cpp run/destination.cpp run/inputs.cpp run/layers.cpp run/meaning.cpp
   run/names.cpp run/results.cpp run/sequences.cpp run/sources.cpp)
-set_target_properties(anyattn_cli PROPERTIES OUTPUT_NAME anyattn)
+set_target_properties(anyattn_cli PROPERTIES OUTPUT_NAME anyattn PDB_NAME anyattn_cli) # The library has anyattn.pdb.
 target_include_directories(anyattn_cli PRIVATE ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(anyattn_cli PRIVATE
   anyattn anyattn_fmt anyattn_testkit anyattn_dep::cli11 anyattn_dep::nlohmann_json Threads::Threads)
-anyattn_link_miniz(anyattn_cli)
+if(WIN32)
+  target_sources(anyattn_cli PRIVATE files/zip_zlib.cpp os/files_windows.cpp os/terminal_windows.cpp)
+  anyattn_link_zlib(anyattn_cli)
+else()
+  target_sources(anyattn_cli PRIVATE files/zip_miniz.cpp os/files_posix.cpp os/signal_cleanup.cpp os/terminal_posix.cpp)
+  anyattn_link_miniz(anyattn_cli)
+endif()
 
 # The command's time goes to the library and the reference, so optimising it further would only slow the build.
-target_compile_options(anyattn_cli PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
-set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)
-set_source_files_properties(bench/host_peaks.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast")
+target_compile_options(anyattn_cli PRIVATE $<$<NOT:$<CONFIG:Debug>>:${anyattn_lightly_optimised}>)
+set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS "${anyattn_unoptimised}")
+set_source_files_properties(bench/host_peaks.cpp PROPERTIES COMPILE_OPTIONS "${anyattn_optimised};${anyattn_fused}")

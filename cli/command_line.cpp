@@ -192,7 +192,7 @@ void add_bench_flags(CLI::App& app, BenchFlags& flags) {
 
 }  // namespace
 
-Exit parse_and_run(int argc, char** argv, Console& console) {
+Exit parse_and_run(const std::vector<std::string>& arguments, Console& console) {
   CLI::App app("Exact FlashAttention, forward and backward, on any device", "anyattn");
   app.set_version_flag("--version", version());
   app.require_subcommand(0, 1);
@@ -210,7 +210,7 @@ Exit parse_and_run(int argc, char** argv, Console& console) {
   add_check_flags(add_command("check", "Check the kernels against an f64 reference"), check);
   add_bench_flags(add_command("bench", "Time the standard workloads or a given shape"), bench);
   try {
-    app.parse(argc, argv);
+    app.parse(std::vector(arguments.rbegin(), arguments.rend()));  // CLI11 takes them from the back.
   } catch (const CLI::Success& help_or_version) {
     app.exit(help_or_version);
     return Exit::success;

@@ -56,6 +56,6 @@ Exit check_command(const CheckFlags& flags, Console& console);
 Exit bench_command(const BenchFlags& flags, Console& console);
 
 // Parses the arguments, and runs the command that they name.
-Exit parse_and_run(int argc, char** argv, Console& console);
+Exit parse_and_run(const std::vector<std::string>& arguments, Console& console);
 
 }  // namespace anyattn::cli

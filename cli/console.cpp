@@ -1,36 +1,15 @@
 #include "cli/console.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <unistd.h>
 
-#include <cerrno>
-#include <cstdlib>
 #include <iostream>
 #include <nlohmann/json.hpp>
-#include <system_error>
 #include <utility>
 
+#include "cli/os/terminal.hpp"
 #include "cli/text.hpp"
 
 namespace anyattn::cli {
-namespace {
-
-bool can_redraw_stderr() {
-  const char* terminal = std::getenv("TERM");
-  return isatty(STDERR_FILENO) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
-}
-
-}  // namespace
-
-void reopen_closed_streams() {
-  for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    // open() gives the lowest free descriptor, which is this one.
-    if (fcntl(descriptor, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0) {
-      throw std::system_error(errno, std::generic_category(), "cannot open /dev/null for a closed standard stream");
-    }
-  }
-}
 
 void Console::line(std::string_view text) {
   if (json_) return;
@@ -56,7 +35,7 @@ void Console::error(std::string_view text) {
 }
 
 void Console::progress(size_t done, size_t total, std::string_view what) {
-  if (!can_redraw_stderr()) return;
+  if (!os::can_redraw_stderr()) return;
   constexpr size_t kLongest = 60;  // A line that wraps could not be erased.
   erase_progress();
   std::cerr << fmt::format("[{}/{}] {}", done, total, printable(what.substr(0, kLongest)));

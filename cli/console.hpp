@@ -13,10 +13,6 @@ namespace anyattn::cli {
 // The documents keep their keys in the order of insertion.
 using Json = nlohmann::ordered_json;
 
-// Opens /dev/null in place of a standard stream that is closed. Otherwise the next file that is opened would take the
-// stream's descriptor, and receive what is printed.
-void reopen_closed_streams();
-
 class Console {
  public:
   explicit Console(bool json) : json_(json) {}

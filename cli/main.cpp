@@ -3,18 +3,19 @@
 #include <anyattn/error.hpp>
 #include <iostream>
 #include <new>
-#include <span>
-#include <string_view>
+#include <string>
+#include <vector>
 
 #include "cli/commands.hpp"
+#include "cli/os/terminal.hpp"
 
 namespace anyattn::cli {
 namespace {
 
-Exit run_guarded(int argc, char** argv, Console& console) {
+Exit run_guarded(const std::vector<std::string>& arguments, Console& console) {
   try {
-    reopen_closed_streams();
-    const Exit exit = parse_and_run(argc, argv, console);
+    os::prepare_streams();
+    const Exit exit = parse_and_run(arguments, console);
     if (!std::cout.flush()) throw std::runtime_error("cannot write to standard output");
     return exit;
   } catch (const Refusal& refusal) {
@@ -36,8 +37,8 @@ Exit run_guarded(int argc, char** argv, Console& console) {
 }  // namespace anyattn::cli
 
 int main(int argc, char** argv) {
+  const std::vector<std::string> arguments = anyattn::cli::os::arguments(argc, argv);
   // The flag is found before parsing, so that a mistake in the other flags is reported as JSON too.
-  const auto is_json_flag = [](std::string_view argument) { return argument == "--json"; };
-  anyattn::cli::Console console(std::ranges::any_of(std::span(argv, argc), is_json_flag));
-  return static_cast<int>(anyattn::cli::run_guarded(argc, argv, console));
+  anyattn::cli::Console console(std::ranges::count(arguments, "--json") > 0);
+  return static_cast<int>(anyattn::cli::run_guarded(arguments, console));
 }

@@ -15,7 +15,7 @@ from pathlib import Path
 from tooling import ROOT, Build, Venv, require, require_all, run, usable_cores
 
 SOURCES = ["tests/fuzz/tensor_file.cpp", "cli/text.cpp", "cli/run/decode.cpp", "cli/run/names.cpp"]
-SOURCES += [f"cli/files/{name}.cpp" for name in ("header", "npy", "npz", "safetensors", "stored_tensor")]
+SOURCES += [f"cli/files/{name}.cpp" for name in ("header", "npy", "npz", "safetensors", "stored_tensor", "zip_miniz")]
 COMPILER = ["clang++", "-std=c++20", "-O1", "-g", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 FORMATS = ("npy", "npz", "safetensors")
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "cli/stopwatch.hpp"
+#include "testkit/vectors.hpp"
 
 namespace anyattn::cli {
 namespace {
@@ -20,25 +21,25 @@ constexpr int kSteps = 1 << 22;
 constexpr int kRounds = 5;
 constexpr size_t kFloatsRead = size_t{1} << 27;
 
-using Floats4 [[gnu::vector_size(16)]] = float;
-using Floats8 [[gnu::vector_size(32)]] = float;
-using Floats16 [[gnu::vector_size(64)]] = float;
+using Floats4 = testkit::Vector<float, 4>;
+using Floats8 = testkit::Vector<float, 8>;
+using Floats16 = testkit::Vector<float, 16>;
 
 // A result that is stored has to be computed.
 template <typename Vector>
 [[gnu::always_inline]] inline void keep(const std::array<Vector, kChains>& chains) {
   for (const Vector& chain : chains) [[maybe_unused]]
-    const volatile Vector stored = chain;
+    const volatile auto stored = chain.lanes;
 }
 
 // Returns the operations done.
 template <typename Vector>
 [[gnu::always_inline]] inline double multiply_add() {
   std::array<Vector, kChains> chains{};
-  for (int chain = 0; chain < kChains; ++chain) chains[chain] += static_cast<float>(chain);
+  for (int chain = 0; chain < kChains; ++chain) chains[chain].lanes = chains[chain].lanes + static_cast<float>(chain);
   for (int step = 0; step < kSteps; ++step) {
 #pragma GCC unroll kChains
-    for (Vector& chain : chains) chain = chain * 0.999F + 0.1F;
+    for (Vector& chain : chains) chain.lanes = 0.999F * chain.lanes + 0.1F;
   }
   keep(chains);
   return 2.0 * kSteps * sizeof chains / sizeof(float);
@@ -54,8 +55,8 @@ template <typename Vector>
 #pragma GCC unroll kChains
     for (size_t chain = 0; chain < kChains; ++chain) {
       Vector loaded;
-      std::memcpy(&loaded, &values[chain * part + index], sizeof loaded);
-      chains[chain] += loaded;
+      std::memcpy(&loaded.lanes, &values[chain * part + index], sizeof loaded);
+      chains[chain].lanes += loaded.lanes;
     }
   }
   keep(chains);
@@ -67,16 +68,16 @@ struct Loops {
   double (*read_all)(std::span<const float>);
 };
 
-#ifdef __x86_64__
+#ifdef ANYATTN_WIDE_TARGETS
 [[gnu::target("avx512f")]] double multiply_add_avx512() { return multiply_add<Floats16>(); }
 [[gnu::target("avx2,fma")]] double multiply_add_avx2() { return multiply_add<Floats8>(); }
 [[gnu::target("avx2")]] double read_all_avx2(std::span<const float> values) { return read_all<Floats8>(values); }
 #endif
 
 Loops widest_loops() {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) return {multiply_add_avx512, read_all_avx2};
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {multiply_add_avx2, read_all_avx2};
+#ifdef ANYATTN_WIDE_TARGETS
+  if (testkit::has_avx512()) return {multiply_add_avx512, read_all_avx2};
+  if (testkit::has_avx2_and_fma()) return {multiply_add_avx2, read_all_avx2};
 #endif
   return {multiply_add<Floats4>, read_all<Floats4>};
 }

@@ -3,13 +3,12 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdio>
 #include <filesystem>
 #include <memory>
 #include <span>
 #include <string_view>
 
-#include "cli/files/signal_cleanup.hpp"
+#include "cli/os/files.hpp"
 
 namespace anyattn::cli {
 
@@ -26,23 +25,17 @@ class InputFile {
 };
 
 // The file appears under its name only when complete, so that a failure never damages an earlier file. Until then it is
-// a hidden file in the same folder, which an exception or a fatal signal removes.
+// a hidden file in the same folder, which an exception or an interruption removes.
 class OutputFile {
  public:
   explicit OutputFile(const std::filesystem::path& path);
-  OutputFile(const OutputFile&) = delete;
-  OutputFile& operator=(const OutputFile&) = delete;
-  ~OutputFile();
 
   void write(std::span<const std::byte> bytes);
   void commit();
 
  private:
-  [[noreturn]] void fail() const;
-
-  std::filesystem::path path_, temporary_;
-  RemoveOnSignal remove_on_signal_;
-  std::FILE* file_ = nullptr;
+  std::filesystem::path path_;
+  os::Replacement replacement_;
 };
 
 }  // namespace anyattn::cli

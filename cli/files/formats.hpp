@@ -2,7 +2,6 @@
 #pragma once
 
 #include <anyattn/view.hpp>
-#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -34,13 +33,5 @@ struct NamedView {
 // These return what goes before the row-major data of these tensors. .npy takes f32 and f16, and .safetensors bf16 too.
 std::string npy_header(const View& tensor);
 std::string safetensors_header(std::span<const NamedView> tensors);
-
-struct NpzMember {
-  std::string name;
-  std::function<std::string()> npy_file;  // It is called in its turn, so that only one is in memory at a time.
-};
-
-// Passes the bytes of an uncompressed .npz file to `write`, piece by piece.
-void write_npz(std::span<const NpzMember> members, const std::function<void(std::string_view)>& write);
 
 }  // namespace anyattn::cli

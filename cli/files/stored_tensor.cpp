@@ -35,14 +35,18 @@ Element element_of(DType dtype) {
 }
 
 uint64_t StoredTensor::bits(size_t index) const {
-  const uint64_t raw = from_little_endian(data.substr(index * element.bytes, element.bytes));
-  return big_endian ? __builtin_bswap64(raw) >> (64 - 8 * element.bytes) : raw;
+  const std::string_view bytes = data.substr(index * element.bytes, element.bytes);
+  if (!big_endian) return from_little_endian(bytes);
+  uint64_t value = 0;
+  for (const char byte : bytes) value = value << 8U | static_cast<uint8_t>(byte);
+  return value;
 }
 
 void StoredTensor::require_size(uint64_t bytes) const {
   uint64_t needed = element.bytes;
   for (const int64_t extent : shape) {
-    if (__builtin_mul_overflow(needed, extent, &needed)) refuse("shape {} is impossibly large", shape_text(shape));
+    if (extent != 0 && needed > UINT64_MAX / extent) refuse("shape {} is impossibly large", shape_text(shape));
+    needed *= extent;
   }
   if (needed == bytes) return;
   refuse("{} of shape {} needs {} bytes, but has {}{}", element.name(), shape_text(shape), needed, bytes,

@@ -13,13 +13,14 @@
 
 #include "cli/failure.hpp"
 #include "cli/files/formats.hpp"
+#include "cli/files/paths.hpp"
 
 namespace anyattn::cli {
 namespace {
 
 bool exists(const std::string& path) {
   std::error_code ignored;
-  return std::filesystem::exists(path, ignored);
+  return std::filesystem::exists(path_of(path), ignored);
 }
 
 Archive parse_any(std::string_view file) {
@@ -36,10 +37,10 @@ std::vector<std::string> members_of(const std::vector<Entry>& entries) {
   return names;
 }
 
-// Returns the place of the colon in FILE:TENSOR, or npos. Both parts may hold colons of their own.
+// Returns the place of the colon in FILE:TENSOR, or npos. Both parts may hold colons of their own, as C: does.
 size_t colon_after_file(const std::string& place) {
   if (exists(place)) return std::string::npos;
-  size_t colon = place.find(':');
+  size_t colon = place.find(':', text_of(path_of(place).root_name()).size());
   while (colon != std::string::npos && !exists(place.substr(0, colon))) colon = place.find(':', colon + 1);
   return colon;
 }
@@ -65,7 +66,7 @@ Catalog::Catalog(const std::vector<std::string>& arguments) {
 
 std::vector<Entry> Catalog::open(const std::string& path) {
   if (std::ranges::count(paths_, path) == 0) paths_.push_back(path);
-  const Archive archive = concerning(path, [&] { return parse_any(files_.emplace_back(path).bytes()); });
+  const Archive archive = concerning(path, [&] { return parse_any(files_.emplace_back(path_of(path)).bytes()); });
   std::vector<Entry> entries;
   for (const auto& [name, read] : archive) entries.push_back({Entry::Kind::member, path, name, parse_name(name), read});
   return entries;
@@ -73,7 +74,7 @@ std::vector<Entry> Catalog::open(const std::string& path) {
 
 void Catalog::add_whole(const std::string& path) {
   std::vector<Entry> entries = open(path);
-  const ParsedName file_name = parse_name(std::filesystem::path(path).stem().native());
+  const ParsedName file_name = parse_name(text_of(path_of(path).stem()));
   if (entries.size() == 1) {
     Entry& only = entries.front();
     if (only.member.empty() || (only.name.role == nullptr && file_name.role != nullptr)) {
@@ -110,7 +111,7 @@ void Catalog::add_assigned(const ParsedName& name, const std::string& place) {
 // A tensor that was assigned a role has no other by its name, and one that several arguments reach is listed once.
 void Catalog::remove_repeats() {
   std::map<std::string, std::filesystem::path> real_paths;
-  for (const std::string& path : paths_) real_paths[path] = std::filesystem::canonical(path);
+  for (const std::string& path : paths_) real_paths[path] = std::filesystem::canonical(path_of(path));
   std::ranges::stable_sort(entries_, {}, &Entry::kind);
   std::set<std::pair<std::filesystem::path, std::string>> seen;
   std::vector<Entry> kept;

@@ -12,6 +12,8 @@
 #include "cli/failure.hpp"
 #include "cli/files/disk.hpp"
 #include "cli/files/formats.hpp"
+#include "cli/files/paths.hpp"
+#include "cli/files/zip.hpp"
 
 namespace anyattn::cli {
 namespace {
@@ -34,10 +36,11 @@ std::string npy_file(const Tensor& tensor) {
 }
 
 void write_archive(OutputFile& file, const std::vector<NamedTensor>& results) {
-  std::vector<NpzMember> members;
+  std::vector<FileToZip> members;
   members.reserve(results.size());
-  for (const NamedTensor& result : results) members.push_back({result.name, [&] { return npy_file(result.tensor); }});
-  write_npz(members, [&](std::string_view bytes) { write_text(file, bytes); });
+  for (const NamedTensor& result : results)
+    members.push_back({result.name + ".npy", [&] { return npy_file(result.tensor); }});
+  write_zip(members, [&](std::string_view bytes) { write_text(file, bytes); });
 }
 
 void write_safetensors(OutputFile& file, std::vector<NamedTensor> results) {
@@ -54,7 +57,7 @@ void write_safetensors(OutputFile& file, std::vector<NamedTensor> results) {
 
 Destination::Destination(std::string path, const std::vector<std::string>& input_paths) : path_(std::move(path)) {
   concerning(path_, [&] {
-    const std::string extension = lowercase(std::filesystem::path(path_).extension());
+    const std::string extension = lowercase(text_of(path_of(path_).extension()));
     if (extension == ".npy") {
       format_ = Format::npy;
     } else if (extension == ".npz") {
@@ -64,14 +67,15 @@ Destination::Destination(std::string path, const std::vector<std::string>& input
     }
     for (const std::string& input : input_paths) {
       std::error_code absent;
-      if (std::filesystem::equivalent(input, path_, absent)) refuse("the output would replace the input {}", input);
+      if (std::filesystem::equivalent(path_of(input), path_of(path_), absent))
+        refuse("the output would replace the input {}", input);
     }
-    const OutputFile probe(path_);  // It is not kept, so that killing the computation leaves nothing behind.
+    const OutputFile probe(path_of(path_));  // It is not kept, so that killing the computation leaves nothing behind.
   });
 }
 
 void Destination::write(const std::vector<NamedTensor>& results, Console& console) const {
-  OutputFile file(path_);
+  OutputFile file(path_of(path_));
   switch (format_) {
     case Format::npy: write_text(file, npy_file(results.front().tensor)); break;
     case Format::npz: write_archive(file, results); break;

@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <cctype>
-#include <filesystem>
 #include <iterator>
 #include <map>
 #include <set>
 #include <sstream>
 
+#include "cli/files/paths.hpp"
 #include "cli/text.hpp"
 
 namespace anyattn::cli {
@@ -66,7 +66,7 @@ std::vector<const Role*> roles_by_words(std::span<const std::string> names) {
 
 Words stems_of(std::span<const std::string> paths) {
   Words stems;
-  for (const std::string& path : paths) stems.push_back(std::filesystem::path(path).stem());
+  for (const std::string& path : paths) stems.push_back(text_of(path_of(path).stem()));
   return stems;
 }
 

@@ -4,10 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <utility>
 
 #include "cli/failure.hpp"
+#include "cli/files/paths.hpp"
 #include "cli/run/layers.hpp"
 #include "cli/run/meaning.hpp"
 
@@ -183,7 +183,7 @@ void Sources::give_notices(Console& console) const {
     const bool is_spelled_out =
         entry.kind == Entry::Kind::assigned
             ? entry.name.spelling == role.name()
-            : label == role.name() || std::filesystem::path(label).filename() == fmt::format("{}.npy", role.name());
+            : label == role.name() || path_of(label).filename() == fmt::format("{}.npy", role.name());
     if (is_spelled_out) continue;
     readings.push_back(
         fmt::format("{} as {}{}", label, role.name(), role.operand == Operand::mask ? " (true is visible)" : ""));

@@ -1,8 +1,11 @@
 import os
 import pty
+import re
 import subprocess
 
 import pytest
+
+from built import IS_WINDOWS
 
 
 def test_devices(cli):
@@ -73,6 +76,7 @@ def test_devices_are_named_in_any_case(cli, qkv):
     assert cli.json("check", "--shape", "1,1,4,8", "--device", "Cpu", "--against", "CPU")["ok"]
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="an argument there cannot hold bytes that are not text")
 def test_errors_are_escaped_in_json_and_on_the_terminal(cli):
     name = os.fsdecode(b'a"\x1b[2J\xff\xc2\x9b\xc3\xa9')
     assert 'a"\x1b[2J\ufffd\x9bé' in cli.json("bench", "--device", name, status=3)["error"]
@@ -88,5 +92,6 @@ def test_progress_shows_only_on_a_terminal(cli):
     shown = os.read(reader, 4096)
     os.close(reader)
     os.close(terminal)
+    shown = re.sub(rb"\x1b\[\?25[hl]", b"", shown) if IS_WINDOWS else shown  # Wine hides the cursor while it draws.
     assert shown.startswith(b"[0/1] tiny-64 f32")
     assert shown.endswith(b"\r\x1b[K")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from built import IS_WINDOWS
 from numpy_attention import assert_same, attention
 
 
@@ -74,8 +75,9 @@ def test_safetensors_with_metadata_and_unrelated_tensors(cli, qkv):
 
 @pytest.mark.parametrize("name", ["my données, v2.safetensors", "q=1.safetensors", "[q,k].bin"])
 def test_unusual_paths(cli, qkv, name):
-    assert cli.json("run", cli.save(qkv, name), "-o", 'résultat "1".NPY')["output"] == 'résultat "1".NPY'
-    assert np.load(cli.folder / 'résultat "1".NPY').shape == qkv["q"].shape
+    output = "résultat '1'.NPY" if IS_WINDOWS else 'résultat "1".NPY'  # Windows forbids double quotes in a name.
+    assert cli.json("run", cli.save(qkv, name), "-o", output)["output"] == output
+    assert np.load(cli.folder / output).shape == qkv["q"].shape
 
 
 def test_bf16_goes_to_npy_as_f32(cli, qkv):

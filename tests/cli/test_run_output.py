@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from built import IS_WINDOWS, absolute
 from numpy_attention import assert_same, attention
 
 RELEASED = Path(__file__).parent / "format_1"
@@ -33,6 +34,7 @@ def test_npz_holds_every_result(cli, qkv, dtype):
     assert_same(cli.results("q=out.npz:out", "k=out.npz:dk", "v=out.npz:dv"), cli.results(cli.save(again)), 0)
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="Wine would take the closed descriptors for files of its own")
 @pytest.mark.parametrize("closed", [(2,), (1,), (0, 1, 2)])
 @pytest.mark.parametrize("output", ["out.npy", "out.npz"])
 def test_closed_standard_streams_leave_the_file_clean(cli, qkv, closed, output):
@@ -66,7 +68,7 @@ def test_failed_write_keeps_the_earlier_file(cli, qkv, output, status):
     before = cli.contents()
     # Python ignores the limit's signal. A child that does so too gets an error instead, as on a full disk.
     done = cli(*arguments, "--causal", status=status, preexec_fn=limit, restore_signals=status < 0)
-    assert status < 0 or f"cannot write {(cli.folder / output).resolve()}" in done.stderr
+    assert status < 0 or f"cannot write {absolute((cli.folder / output).resolve())}" in done.stderr
     assert cli.contents() == before
 
 
@@ -103,6 +105,7 @@ def stop_while_it_writes(cli, number, disposition):
     pytest.fail("the command was never seen writing")
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="Windows has no signals")
 @pytest.mark.skipif(not hasattr(os, "waitid"), reason="Python has no waitid here")
 @pytest.mark.parametrize(
     ("name", "disposition"),
@@ -117,6 +120,26 @@ def test_a_signal_while_it_writes_leaves_no_temporary_file(cli, name, dispositio
     assert list(cli.folder.glob(".*")) == []
     if disposition == signal.SIG_IGN:
         assert (load_file(cli.folder / "out.safetensors")["out"] == 1).all()
+
+
+@pytest.mark.skipif(not IS_WINDOWS, reason="only Windows removes the file of a process that is killed")
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0xC000013A % 256), (signal.SIGKILL, -signal.SIGKILL)])
+def test_ctrl_c_or_a_kill_while_it_writes_leaves_no_file(cli, number, status):
+    """Wine turns SIGINT into Ctrl-C. That has a thread of its own, which may come too late, so this tries again."""
+    output = cli.folder / "out.safetensors"
+    for _ in range(20):
+        output.unlink(missing_ok=True)
+        process = stop_while_it_writes(cli, signal.SIGINT, signal.SIG_DFL)
+        process.send_signal(number)
+        process.send_signal(signal.SIGCONT)
+        process.wait(timeout=60)
+        cli("--version")  # By now Wine's server has closed the files of the process before.
+        assert list(cli.folder.glob(".*")) == []
+        if not output.exists():
+            assert process.returncode == status
+            return
+        assert (load_file(output)["out"] == 1).all()
+    pytest.fail("the command was never interrupted")
 
 
 def released_inputs():

@@ -1,8 +1,14 @@
-"""Each way in which Vulkan can be missing is reported with its reason, and leaves the CPU working."""
+"""The loader's drivers are found. If Vulkan is missing, the reason is given and the CPU still works."""
 
+import json
 import os
+from pathlib import Path
 
 import pytest
+
+from built import IS_WINDOWS
+
+pytestmark = pytest.mark.skipif(IS_WINDOWS, reason="Wine has a Vulkan loader of its own")
 
 
 @pytest.fixture(autouse=True)
@@ -26,3 +32,14 @@ def test_the_reason_is_given(cli, settings, reason):
     assert lines[0].startswith("cpu: ")
     assert any(line.startswith("vulkan: unavailable: ") and reason in line for line in lines)
     assert reason in cli("check", "--device", "vulkan", env=broken, status=3).stderr
+
+
+@pytest.mark.skipif("ANYATTN_HAS_LAVAPIPE" not in os.environ, reason="there is no lavapipe")
+def test_a_portability_driver_is_listed(cli):
+    """The loader shows such a driver, as MoltenVK is, only to a program that asks for them."""
+    original = Path(os.environ["VK_ADD_DRIVER_FILES"].split(os.pathsep)[0])
+    driver = json.loads(original.read_text())["ICD"] | {"is_portability_driver": True}
+    manifest = cli.folder / "portability.json"
+    manifest.write_text(json.dumps({"file_format_version": "1.0.1", "ICD": driver}))
+    environment = os.environ | {"VK_DRIVER_FILES": str(manifest)}
+    assert "vulkan:0: llvmpipe" in cli("devices", env=environment).stdout

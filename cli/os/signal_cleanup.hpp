@@ -3,9 +3,9 @@
 #include <filesystem>
 #include <vector>
 
-namespace anyattn::cli {
+namespace anyattn::cli::os {
 
-// While this lives, a signal that ends the process removes a file first. There is one at a time.
+// While this lives, a POSIX signal that ends the process removes a file first. There is one at a time.
 class RemoveOnSignal {
  public:
   explicit RemoveOnSignal(const std::filesystem::path& path);
@@ -17,4 +17,4 @@ class RemoveOnSignal {
   std::vector<int> handled_;
 };
 
-}  // namespace anyattn::cli
+}  // namespace anyattn::cli::os

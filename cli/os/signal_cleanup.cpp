@@ -1,4 +1,4 @@
-#include "cli/files/signal_cleanup.hpp"
+#include "cli/os/signal_cleanup.hpp"
 
 #include <unistd.h>
 
@@ -6,7 +6,7 @@
 #include <climits>
 #include <csignal>
 
-namespace anyattn::cli {
+namespace anyattn::cli::os {
 namespace {
 
 // These are the signals of POSIX that end a process and can be caught.
@@ -42,4 +42,4 @@ RemoveOnSignal::~RemoveOnSignal() {
   for (const int number : handled_) signal(number, SIG_DFL);
 }
 
-}  // namespace anyattn::cli
+}  // namespace anyattn::cli::os

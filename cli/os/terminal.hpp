@@ -1,0 +1,18 @@
+// These are the system's calls on the arguments and the standard streams, which the command takes to be in UTF-8.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace anyattn::cli::os {
+
+// Takes those of main, and leaves out the program's name.
+std::vector<std::string> arguments(int argc, char** argv);
+
+// Opens the null device in place of a standard stream that is closed. Otherwise the next file that is opened would take
+// the stream's descriptor, and receive what is printed.
+void prepare_streams();
+
+bool can_redraw_stderr();
+
+}  // namespace anyattn::cli::os
