@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from anyattn import _native
+from anyattn import _dll, _native  # noqa: F401 (_dll must come first.)
 from anyattn._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from anyattn._devices import Device, devices
 from anyattn._ggml import ggml_backend_path

@@ -51,4 +51,5 @@ def _forget_pytorch() -> None:
     _followed = None
 
 
-os.register_at_fork(after_in_child=_forget_pytorch)  # A child is often pinned to CPUs of its own.
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_pytorch)  # A child is often pinned to CPUs of its own.

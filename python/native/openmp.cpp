@@ -1,12 +1,13 @@
 #include "openmp.hpp"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <csetjmp>
 #include <fstream>
 #include <sstream>
+
+#include "fork.hpp"
 
 namespace anyattn::python {
 namespace {
@@ -16,7 +17,7 @@ using Parallel = void (*)(void (*work)(void*), void* argument, unsigned threads,
 
 std::atomic<void*> borrowed = nullptr;
 std::atomic<bool> has_forked = false;
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { has_forked = true; });
+[[maybe_unused]] const bool kForkHandler = on_fork([] { has_forked = true; });
 
 // The handler misses a fork that came before this module was loaded, but Linux keeps a flag for one. Where that cannot
 // be read, the answer is the safe one.

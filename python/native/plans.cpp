@@ -1,12 +1,12 @@
 #include "plans.hpp"
 
-#include <pthread.h>
-
 #include <anyattn/device.hpp>
 #include <anyattn/operands.hpp>
 #include <string>
 #include <type_traits>
 #include <unordered_map>
+
+#include "fork.hpp"
 
 namespace anyattn::python {
 namespace {
@@ -33,7 +33,7 @@ uint64_t made = 0;
 // No table is ever destroyed, because a GPU's driver cannot be called in a forked child or while the process exits.
 Table& table() {
   static Table* current = nullptr;
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { current = nullptr; });
+  [[maybe_unused]] static const bool registered = on_fork([] { current = nullptr; });
   if (current == nullptr) current = new Table;
   return *current;
 }

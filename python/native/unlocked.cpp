@@ -1,10 +1,9 @@
 #include "unlocked.hpp"
 
-#include <pthread.h>
-
 #include <chrono>
 #include <thread>
 
+#include "fork.hpp"
 #include "openmp.hpp"
 
 namespace anyattn::python {
@@ -26,7 +25,7 @@ void lock(PyThreadState* state) {
 void find_main_thread() {
   const nanobind::object thread = nanobind::module_::import_("threading").attr("main_thread")();
   main_thread = nanobind::cast<decltype(main_thread)>(thread.attr("ident"));
-  pthread_atfork(nullptr, nullptr, [] { main_thread = PyThread_get_thread_ident(); });
+  on_fork([] { main_thread = PyThread_get_thread_ident(); });
 }
 
 Unlocked::Unlocked() : state_(PyEval_SaveThread()) {}
