@@ -83,6 +83,13 @@ std::shared_ptr<void> map_file(const fs::path& path, size_t size) {
 struct Replacement::State {
   fs::path path, target;
   Handle file{nullptr, CloseHandle};
+
+  [[noreturn]] void remove_and_fail() {
+    const DWORD cause = GetLastError();
+    file.reset();
+    DeleteFileW(path.c_str());
+    fail(cause);
+  }
 };
 
 Replacement::Replacement(const fs::path& path, const fs::path& target)
@@ -92,7 +99,7 @@ Replacement::Replacement(const fs::path& path, const fs::path& target)
   SECURITY_ATTRIBUTES security{sizeof security, access_list.empty() ? nullptr : access_list.data(), FALSE};
   const std::scoped_lock lock(unmarked);
   state_->file = open_file(path, GENERIC_WRITE | DELETE, 0, CREATE_NEW, &security);
-  if (!mark_for_removal(state_->file, true)) fail();
+  if (!mark_for_removal(state_->file, true)) state_->remove_and_fail();
 }
 
 Replacement::~Replacement() = default;
@@ -110,10 +117,7 @@ void Replacement::commit() {
   const std::scoped_lock lock(unmarked);
   if (!mark_for_removal(state_->file, false)) fail();
   state_->file.reset();
-  if (MoveFileExW(state_->path.c_str(), state_->target.c_str(), MOVEFILE_REPLACE_EXISTING)) return;
-  const DWORD cause = GetLastError();
-  DeleteFileW(state_->path.c_str());
-  fail(cause);
+  if (!MoveFileExW(state_->path.c_str(), state_->target.c_str(), MOVEFILE_REPLACE_EXISTING)) state_->remove_and_fail();
 }
 
 }  // namespace anyattn::cli::os

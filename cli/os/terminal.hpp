@@ -9,8 +9,7 @@ namespace anyattn::cli::os {
 // Takes those of main, and leaves out the program's name.
 std::vector<std::string> arguments(int argc, char** argv);
 
-// Opens the null device in place of a standard stream that is closed. Otherwise the next file that is opened would take
-// the stream's descriptor, and receive what is printed.
+// Has a standard stream that is closed discard what is printed.
 void prepare_streams();
 
 bool can_redraw_stderr();

@@ -13,6 +13,7 @@ namespace anyattn::cli::os {
 
 std::vector<std::string> arguments(int argc, char** argv) { return {argv + std::min(argc, 1), argv + argc}; }
 
+// The next file that is opened would otherwise take a closed stream's descriptor, and receive what is printed.
 void prepare_streams() {
   for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     // open() gives the lowest free descriptor, which is this one.

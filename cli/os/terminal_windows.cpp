@@ -2,7 +2,6 @@
 // It must follow windows.h.
 #include <shellapi.h>
 
-#include <cstdio>
 #include <iostream>
 #include <memory>
 #include <sstream>
@@ -31,12 +30,17 @@ class ConsoleBuffer final : public std::stringbuf {
   HANDLE console_;
 };
 
-void prepare(std::ostream& stream, std::FILE* file, DWORD standard_handle) {
+class NullBuffer final : public std::streambuf {
+  int_type overflow(int_type byte) override { return traits_type::not_eof(byte); }
+};
+
+// The buffers are never freed, since the streams are flushed at exit.
+void prepare(std::ostream& stream, DWORD standard_handle) {
   const HANDLE handle = GetStdHandle(standard_handle);
   if (DWORD mode = 0; GetConsoleMode(handle, &mode)) {
-    stream.rdbuf(new ConsoleBuffer(handle));  // It is never freed, since the stream is flushed at exit.
+    stream.rdbuf(new ConsoleBuffer(handle));
   } else if (GetFileType(handle) == FILE_TYPE_UNKNOWN) {
-    std::freopen("NUL", "w", file);
+    stream.rdbuf(new NullBuffer);
   }
 }
 
@@ -57,8 +61,8 @@ std::vector<std::string> arguments(int /*argc*/, char** /*argv*/) {
 }
 
 void prepare_streams() {
-  prepare(std::cout, stdout, STD_OUTPUT_HANDLE);
-  prepare(std::cerr, stderr, STD_ERROR_HANDLE);
+  prepare(std::cout, STD_OUTPUT_HANDLE);
+  prepare(std::cerr, STD_ERROR_HANDLE);
 }
 
 bool can_redraw_stderr() {
