@@ -18,13 +18,12 @@
 inline void* vulkan_function(const char* name) {
 #ifdef _WIN32
   static const HMODULE loader = LoadLibraryW(L"vulkan-1.dll");
-  const auto find = GetProcAddress;
+  if (loader != nullptr) return reinterpret_cast<void*>(GetProcAddress(loader, name));
 #else
   static void* const loader = dlopen("libvulkan.so.1", RTLD_NOW);
-  const auto find = dlsym;
+  if (loader != nullptr) return dlsym(loader, name);
 #endif
-  if (loader == nullptr) throw std::runtime_error("Vulkan has no device: its loader is missing");
-  return reinterpret_cast<void*>(find(loader, name));
+  throw std::runtime_error("Vulkan has no device: its loader is missing");
 }
 
 #define VK(name) reinterpret_cast<PFN_vk##name>(vulkan_function("vk" #name))

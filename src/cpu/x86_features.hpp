@@ -40,15 +40,15 @@ inline X86Features x86_features() {
   const auto saves = [](uint32_t sets) { return (saved_register_sets() & sets) == sets; };
   constexpr uint32_t kYmm = 0x6;
   constexpr uint32_t kZmmAndMasks = 0xE0;
-  constexpr int kFma = 12, kOsxsave = 27, kAvx = 28, kF16c = 29;
-  constexpr int kAvx2 = 5, kBmi2 = 8, kAvx512F = 16, kAvx512Dq = 17, kAvx512Bw = 30, kAvx512Vl = 31;
-  constexpr int kVbmi2 = 6, kBf16 = 5, kAmxBf16 = 22, kAmxTile = 24;
+  enum Leaf1 : uint8_t { fma = 12, osxsave = 27, avx = 28, f16c = 29 };
+  enum Leaf7 : uint8_t { avx2 = 5, bmi2 = 8, avx512f = 16, avx512dq = 17, avx512bw = 30, avx512vl = 31 };
+  enum MoreOfLeaf7 : uint8_t { bf16 = 5, vbmi2 = 6, amx_bf16 = 22, amx_tile = 24 };
 
   X86Features found{.is_amd = hwy::x86::IsAMD()};
-  found.avx2 = has(1, 0, ecx, {kFma, kOsxsave, kAvx, kF16c}) && saves(kYmm) && has(7, 0, ebx, {kAvx2, kBmi2});
-  found.avx512 = found.avx2 && saves(kZmmAndMasks) && has(7, 0, ebx, {kAvx512F, kAvx512Dq, kAvx512Bw, kAvx512Vl});
-  found.avx512_bf16 = found.avx512 && has(7, 0, ecx, {kVbmi2}) && has(7, 1, eax, {kBf16});
-  found.amx = found.avx512_bf16 && has(7, 0, edx, {kAmxBf16, kAmxTile});
+  found.avx2 = has(1, 0, ecx, {fma, osxsave, avx, f16c}) && saves(kYmm) && has(7, 0, ebx, {avx2, bmi2});
+  found.avx512 = found.avx2 && saves(kZmmAndMasks) && has(7, 0, ebx, {avx512f, avx512dq, avx512bw, avx512vl});
+  found.avx512_bf16 = found.avx512 && has(7, 0, ecx, {vbmi2}) && has(7, 1, eax, {bf16});
+  found.amx = found.avx512_bf16 && has(7, 0, edx, {amx_bf16, amx_tile});
   return found;
 }
 
