@@ -10,6 +10,14 @@
 #endif
 #endif
 
+// Fetches a line into the cache of this level, which is 1 or 2. As a function it would change g++'s code for the loops.
+#if defined(__GNUC__) || defined(__clang__)
+#define ANYATTN_PREFETCH(address, level) __builtin_prefetch(address, 0, 4 - (level))
+#else
+#define ANYATTN_PREFETCH(address, level) \
+  _mm_prefetch(reinterpret_cast<const char*>(address), (level) == 1 ? _MM_HINT_T0 : _MM_HINT_T1)
+#endif
+
 namespace anyattn::cpu {
 
 inline void pause_briefly() {
@@ -17,16 +25,6 @@ inline void pause_briefly() {
   _mm_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");
-#endif
-}
-
-// Fetches a line into the cache of this level, which is 1 or 2.
-template <int kLevel = 1>
-[[gnu::always_inline]] inline void prefetch(const void* address) {
-#if defined(__GNUC__) || defined(__clang__)
-  __builtin_prefetch(address, 0, 4 - kLevel);
-#else
-  _mm_prefetch(static_cast<const char*>(address), kLevel == 1 ? _MM_HINT_T0 : _MM_HINT_T1);
 #endif
 }
 

@@ -26,7 +26,7 @@ class Prefetcher {
   void fetch(int lines) {
     for (; lines > 0 && count_ > 0; --lines) {
       Rows& rows = pending_[count_ - 1];
-      prefetch<2>(rows.next + offset_);
+      ANYATTN_PREFETCH(rows.next + offset_, 2);
       offset_ += kCacheLineBytes;
       if (offset_ < rows.bytes) continue;
       offset_ = 0;
