@@ -12,7 +12,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/anyattn)
 
 # Split mode keeps the module within the stable ABI, so that one build serves Python 3.10 and later.
 nanobind_add_module(anyattn_native BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS NOMINSIZE
-  native/array.cpp native/call.cpp native/module.cpp native/openmp.cpp native/passes.cpp native/plans.cpp
+  native/array.cpp native/call.cpp native/module.cpp native/openmp$<$<BOOL:${WIN32}>:_windows>.cpp native/passes.cpp native/plans.cpp
   native/settings.cpp native/shortcut.cpp native/staging.cpp native/unlocked.cpp)
 target_link_libraries(anyattn_native PRIVATE anyattn::anyattn anyattn_dep::dlpack anyattn_fmt ${CMAKE_DL_LIBS})
 set_target_properties(anyattn_native PROPERTIES
@@ -28,18 +28,22 @@ foreach(source IN LISTS sources)
 endforeach()
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_BINARY_DIR}/)
 
+set(library_name $<TARGET_SONAME_FILE_NAME:anyattn>)
+if(WIN32)
+  set(library_name $<TARGET_FILE_NAME:anyattn>)
+endif()
 add_custom_target(anyattn_python ALL DEPENDS ${sources}
   COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/bin
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:anyattn> ${package}/bin/$<TARGET_SONAME_FILE_NAME:anyattn>)
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:anyattn> ${package}/bin/${library_name})
 get_property(companions TARGET anyattn PROPERTY ANYATTN_COMPANIONS) # The library loads these from its own folder.
 file(COPY ${companions} DESTINATION ${package}/bin)
-add_dependencies(anyattn_python anyattn_native anyattn_ggml)
-add_custom_command(TARGET anyattn_python POST_BUILD
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:anyattn_ggml> ${package}/bin)
-if(TARGET anyattn_cli)
-  add_dependencies(anyattn_python anyattn_cli)
-  add_custom_command(TARGET anyattn_python POST_BUILD
-    COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:anyattn_cli> ${package}/bin)
-endif()
+add_dependencies(anyattn_python anyattn_native)
+foreach(carried IN ITEMS anyattn_cli anyattn_ggml)
+  if(TARGET ${carried})
+    add_dependencies(anyattn_python ${carried})
+    add_custom_command(TARGET anyattn_python POST_BUILD
+      COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:${carried}> ${package}/bin)
+  endif()
+endforeach()
 
 install(TARGETS anyattn_native LIBRARY DESTINATION anyattn COMPONENT python EXCLUDE_FROM_ALL)

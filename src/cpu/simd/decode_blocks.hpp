@@ -51,14 +51,14 @@ HWY_INLINE void block_qk_microkernel(const DecodeGemm& gemm, int first, int run)
   for (int key = 0; key < kKeys; ++key) {
     const int index = std::min(first + key * run, gemm.b.count - 1);
     rows[key] = {gemm.b.rows[index], gemm.b.rows[std::min(index + kBlockRowsAhead / kBlockRuns, gemm.b.count - 1)]};
-    __builtin_prefetch(rows[key].ahead);
+    ANYATTN_PREFETCH(rows[key].ahead, 1);
   }
   ScoreSums<kQueries, kKeys> sums;
   HWY_ASSUME(gemm.b.columns > 0);
   for (int column = 0, byte = 0; column < gemm.b.columns; column += rules::kBlockElements, byte += Block::kBytes) {
     HWY_UNROLL(4)
     for (int key = 0; key < kKeys; ++key) {
-      __builtin_prefetch(rows[key].ahead + byte + Block::kBytes - 1);
+      ANYATTN_PREFETCH(rows[key].ahead + byte + Block::kBytes - 1, 1);
       add_key_block<Block>(rows[key].elements + byte, gemm.a.from(0, column), key, sums);
     }
   }
@@ -96,7 +96,7 @@ HWY_INLINE void block_pv_microkernel(const KeyGroup<kQueries>& group, ptrdiff_t 
   HWY_ASSUME(group.count > 0);
   HWY_UNROLL(4)
   for (ptrdiff_t key = 0; key < group.count; ++key) {
-    if (first_pair == 0) __builtin_prefetch(group.ahead[key] + byte + Block::kBytes - 1);
+    if (first_pair == 0) ANYATTN_PREFETCH(group.ahead[key] + byte + Block::kBytes - 1, 1);
     Vectors<kVectors> values;
     for (int vector = 0; vector < kVectors; ++vector)
       values[vector] = Block::multiples(group.rows[key] + byte, first_pair + vector / 2, vector % 2);
@@ -122,7 +122,7 @@ void multiply_block_pv(const DecodeGemm gemm) {
     group.count = std::min(gemm.b.count - first, kGroupKeys);
     group.rows = gemm.b.rows + first;
     group.ahead = gemm.b.rows + std::min(first + kBlockRowsAhead, gemm.b.count - group.count);
-    for (int key = 0; key < group.count; ++key) __builtin_prefetch(group.ahead[key]);
+    for (int key = 0; key < group.count; ++key) ANYATTN_PREFETCH(group.ahead[key], 1);
     for (ptrdiff_t block = 0; block < blocks; ++block) {
       HWY_UNROLL(8)
       for (int key = 0; key < group.count; ++key)

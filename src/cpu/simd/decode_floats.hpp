@@ -80,13 +80,13 @@ HWY_INLINE void qk_microkernel(const DecodeGemm& gemm, int first, int run) {
   HWY_ASSUME(columns >= kDecodeStep);
   int done = 0;
   for (; done + kDecodeStep <= columns; done += kDecodeStep) {
-    for (const Row<Element>& row : rows) __builtin_prefetch(row.ahead + done);
+    for (const Row<Element>& row : rows) ANYATTN_PREFETCH(row.ahead + done, 1);
     for (int offset = 0; offset < kDecodeStep; offset += kLanes)
       add_products(done + offset, [](Vector all) HWY_ATTR { return all; });
   }
   // The last vector ends with the row, and leaves out the lanes that are done.
   for (; kIsRagged && done < columns; done += kLanes) {
-    for (const Row<Element>& row : rows) __builtin_prefetch(row.ahead + columns - 1);
+    for (const Row<Element>& row : rows) ANYATTN_PREFETCH(row.ahead + columns - 1, 1);
     const int column = std::min(done, columns - kLanes);
     const auto repeated = hn::FirstN(kFloats, done - column);
     add_products(column, [&](Vector all) HWY_ATTR { return hn::IfThenZeroElse(repeated, all); });
@@ -121,7 +121,7 @@ HWY_INLINE void pv_microkernel(const DecodeGemm& gemm, Range steps, int run, int
     for (ptrdiff_t key = step; key < gemm.b.count; key += run) {
       const auto row = Row<Element>::of(gemm.b, key);
       for (int offset = 0; offset < kVectors * kLanes; offset += kCacheLineBytes / sizeof(Element))
-        __builtin_prefetch(row.ahead + column + offset);
+        ANYATTN_PREFETCH(row.ahead + column + offset, 1);
       Vectors<kVectors> values;
       for (int vector = 0; vector < kVectors; ++vector)
         values[vector] = read_as_floats(row.elements + column + vector * kLanes);
