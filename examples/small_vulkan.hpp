@@ -2,8 +2,13 @@
 #pragma once
 
 #define VK_NO_PROTOTYPES
-#include <dlfcn.h>
 #include <vulkan/vulkan_core.h>
+
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <dlfcn.h>
+#endif
 
 #include <span>
 #include <stdexcept>
@@ -11,9 +16,14 @@
 #include <vector>
 
 inline void* vulkan_function(const char* name) {
+#ifdef _WIN32
+  static const HMODULE loader = LoadLibraryW(L"vulkan-1.dll");
+  if (loader != nullptr) return reinterpret_cast<void*>(GetProcAddress(loader, name));
+#else
   static void* const loader = dlopen("libvulkan.so.1", RTLD_NOW);
-  if (loader == nullptr) throw std::runtime_error("Vulkan has no device: its loader is missing");
-  return dlsym(loader, name);
+  if (loader != nullptr) return dlsym(loader, name);
+#endif
+  throw std::runtime_error("Vulkan has no device: its loader is missing");
 }
 
 #define VK(name) reinterpret_cast<PFN_vk##name>(vulkan_function("vk" #name))

@@ -36,6 +36,8 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           name: sdist
+      - uses: ilammy/msvc-dev-cmd@v1
+        if: runner.os == 'Windows'
       - run: pipx run cibuildwheel==4.4.0 anyattn-*.tar.gz
       - uses: actions/upload-artifact@v4
         with:

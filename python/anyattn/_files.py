@@ -1,5 +1,6 @@
 """Locates the native files that the package carries for other programs."""
 
+import sys
 from pathlib import Path
 
 from anyattn import _native
@@ -9,6 +10,8 @@ _FOLDER = Path(_native.__file__).parent
 
 def ggml_backend_path() -> str:
     """Returns the value of GGML_BACKEND_PATH with which llama.cpp and whisper.cpp run their attention on anyattn."""
+    if sys.platform == "win32":
+        raise NotImplementedError("anyattn has no plug-in for ggml on Windows")
     return str(_FOLDER / "bin" / "libggml-anyattn.so")
 
 
