@@ -123,7 +123,7 @@ void Staging::bind(Params& params, const core::Buffers& buffers, std::byte* work
   }
   for (const Operand operand : unaligned_) {
     const core::TensorLayout& given = problem_[operand];
-    (operand == Operand::k ? params.unaligned_k : params.unaligned_v) = {
+    (operand == Operand::k ? params.unaligned_k : params.unaligned_v) = UnalignedRows{
         given.stride.column, static_cast<int>(given.extent.column), holds_aligned_pairs(given, buffers[operand])};
   }
 }
