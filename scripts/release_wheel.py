@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import cuda_toolkit
@@ -17,6 +18,9 @@ def compile_wheel(venv: Venv, settings: list[str]) -> None:
     # conda-forge's compiler links against an old glibc, but its own libstdc++ is too new to expect of users.
     compiler = FOLDER / "compiler"
     install_environment(venv, compiler, ("gxx_impl_linux-64=13", "sysroot_linux-64=2.28"), "conda-forge")
+    # It would also write its own folder into the search path of every library.
+    (specs,) = compiler.glob("lib/gcc/*/*/specs")
+    specs.write_text(specs.read_text().replace(f"-rpath {compiler}/lib", ""))
     os.environ |= {
         "CC": str(compiler / "bin/x86_64-conda-linux-gnu-gcc"),
         "CXX": str(compiler / "bin/x86_64-conda-linux-gnu-g++"),
@@ -35,8 +39,12 @@ def audit(venv: Venv) -> bool:
     (raw,) = FOLDER.glob("raw/*.whl")
     run(venv.python, "-m", "auditwheel", "repair", "--only-plat", "--plat", PLATFORM, "--wheel-dir", "dist", raw)
     wheel = Path(ROOT, "dist", raw.name.replace("linux_x86_64", PLATFORM))
-    print(f"{wheel} has {wheel.stat().st_size / 1e6:.1f} MB, and may have {MOST_BYTES / 1e6:.0f}")
-    return wheel.stat().st_size < MOST_BYTES
+    with zipfile.ZipFile(wheel) as archive:
+        faults = [f"{name} names {ROOT}" for name in archive.namelist() if bytes(ROOT) in archive.read(name)]
+        if not any("anyattn-licenses/cuda-runtime/" in name for name in archive.namelist()):
+            faults.append("the CUDA runtime's licence is missing")
+    print(*faults, f"{wheel} has {wheel.stat().st_size / 1e6:.1f} MB, and may have {MOST_BYTES / 1e6:.0f}", sep="\n")
+    return not faults and wheel.stat().st_size < MOST_BYTES
 
 
 def main() -> None:

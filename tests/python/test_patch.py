@@ -165,6 +165,7 @@ def test_a_call_like_an_earlier_one_is_not_examined_again(device, mode, monkeypa
 
     first, second = (leaves(*qkv(device, torch.bfloat16, lengths=(16, 16))) for _ in range(2))
     mask = torch.rand(16, 16, device=device) > 0.2
+    program(first)  # PyTorch's first call on a GPU may change the priorities of its kernels.
     with anyattn.patch() as handle, mode():
         program(first)
         monkeypatch.delattr(AttentionCall, "objection")

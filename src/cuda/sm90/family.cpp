@@ -141,9 +141,8 @@ const std::vector<Method>& methods(const core::Problem& problem) {
   struct Methods {
     std::vector<Method> forward, backward;
   };
-  const Methods& all = made_once_for(problem.compute_type, []<class T>(T /*element*/) {
-    return Methods{forward_methods<T>(), backward_methods<T>()};
-  });
+  const auto make = []<class T>(T /*element*/) { return Methods{forward_methods<T>(), backward_methods<T>()}; };
+  const Methods& all = made_once_for(problem.compute_type, make);
   return *for_pass(problem, &all.forward, &all.backward);
 }
 
