@@ -39,6 +39,8 @@ jobs:
       - uses: ilammy/msvc-dev-cmd@v1
         if: runner.os == 'Windows'
       - run: pipx run cibuildwheel==4.4.0 anyattn-*.tar.gz
+      - name: Check that the wheel is under 60 MB
+        run: test "$(wc -c < wheelhouse/*.whl)" -lt 60000000
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.runner }}

@@ -36,8 +36,10 @@ class RowStatistics {
   void load_delta(const GqaGroup& group, Strip strip, const Matrix& d_out) const;
   [[nodiscard]] float sink_probability(int head, float lse) const;
 
-  [[nodiscard]] std::atomic_ref<float> factor_of(const GqaGroup& group, Query query) const {
-    return std::atomic_ref(*group.floats(factors_, query));
+  // The compiler of macOS 14 has no std::atomic_ref.
+  [[nodiscard]] std::atomic<float>& factor_of(const GqaGroup& group, Query query) const {
+    static_assert(sizeof(std::atomic<float>) == sizeof(float));
+    return *reinterpret_cast<std::atomic<float>*>(group.floats(factors_, query));
   }
 
   // These need the strip's lse to be loaded.
