@@ -99,11 +99,14 @@ void add_few_keys(CaseList& list) {
          .every_block_size = true});
   }
   // There are too few heads for the CPU's threads, so they divide the keys too.
-  list.add_in_each_width({.name = "cuts/shared-bias-few-heads",
-                          .sizes = {.batch = 5, .heads = 2, .q_len = 70, .kv_len = 250, .head_dim = 128, .kv_heads = 1},
-                          .options = {.causal = true, .threads = 8},
-                          .lengths = {.kv_lengths = {250, 0, 70, 200, 129}},
-                          .bias = Bias{.axes = kHeads | kRows | kColumns}});
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    list.add({.name = "cuts/shared-bias-few-heads",
+              .sizes = {.batch = 5, .heads = 2, .q_len = 70, .kv_len = 250, .head_dim = 128, .kv_heads = 1},
+              .dtype = dtype,
+              .options = {.causal = true, .threads = 8},
+              .lengths = {.kv_lengths = {250, 0, 70, 200, 129}},
+              .bias = Bias{.axes = kHeads | kRows | kColumns}});
+  }
   list.add_in_each_width({.name = "cuts/key-bias", .sizes = {20, 2, 150, 20}, .bias = Bias{.axes = kColumns}});
 }
 
