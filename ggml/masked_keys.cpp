@@ -12,7 +12,7 @@ constexpr uint16_t kMinusInfinity = 0xfc00;
 
 // Gives each key's number, or -1 where the first head of the f16 mask hides it.
 std::vector<int32_t> visible_keys(const anyattn_tensor& mask) {
-  const auto* const first = static_cast<const uint16_t*>(mask.data) + mask.byte_offset / sizeof(uint16_t);
+  const auto* const first = reinterpret_cast<const uint16_t*>(static_cast<const char*>(mask.data) + mask.byte_offset);
   std::vector<int32_t> keys;
   keys.reserve(mask.shape[0] * mask.shape[2] * mask.shape[3]);
   for (int64_t sequence = 0; sequence < mask.shape[0]; ++sequence) {

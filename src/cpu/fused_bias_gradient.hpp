@@ -102,7 +102,7 @@ class FusedBiasGradient {
     // The sums take no more elements than q, so the workspace stays linear in the lengths.
     const int64_t room = std::min(problem[Operand::q].element_count(), kMostSums) / dbias.element_count();
     const int wanted = call_.threads == 1 ? 1 : divide_up(kTasksPerThread * call_.threads, problem.kv_heads);
-    const int64_t most =
+    const auto most =
         std::min<int64_t>({std::max<int64_t>(room, holds_own_sums(call_) ? 1 : 0), problem.batch, wanted});
     if (most == 0) return;
     // One chunk fewer may save a last round of tasks in which most threads idle.

@@ -10,7 +10,7 @@ from built import BUILD
 OBJECTS = sorted(
     path
     for path in (BUILD / "src/cuda/CMakeFiles").rglob("*.cu.o")
-    if not re.search("sm90|mla|fp8", str(path.relative_to(BUILD)))
+    if not re.search("sm90|mla|fp8|tile_kernels", str(path.relative_to(BUILD)))
 )
 # A fat binary starts with its magic number, version and header size.
 FAT_BINARY = struct.pack("<IHH", 0xBA55ED50, 1, 16)
