@@ -117,9 +117,10 @@ std::shared_ptr<core::Device> find_device(std::string_view name) {
   std::vector<std::string> known;
   for (Backend& backend : std::views::reverse(backends())) {
     known.emplace_back(backend.name());
-    if (name == "best" && !backend.devices().empty() && !backend.devices().front()->is_software &&
-        backend.devices().front()->takes_every_dtype) {
-      return backend.devices().front();
+    if (name == "best") {
+      for (const auto& device : backend.devices()) {
+        if (!device->is_software && device->takes_every_dtype) return device;
+      }
     }
     if (name.substr(0, name.find(':')) != backend.name()) continue;
     if (const char* reason = backend.unavailable_reason()) {
