@@ -21,7 +21,7 @@ function(anyattn_install_licence target name)
   endif()
 endfunction()
 
-cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_folder)
+get_filename_component(nvcc_folder "${CMAKE_CUDA_COMPILER}" DIRECTORY)
 anyattn_install_licence(anyattn_cuda cuda-runtime ${nvcc_folder}/../EULA.txt)
 anyattn_install_licence(anyattn_native nanobind ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/*)
 if(APPLE)
