@@ -17,7 +17,7 @@ void* find_extension(Registry* registry, const char* name) noexcept;
 // or 0 before the first.
 int latest_threads();
 
-// Counts the open back ends that have not been told. llama.cpp tells them only as it computes a graph.
+// Counts the open back ends that have no number of threads yet. llama.cpp gives one only as it computes a graph.
 int unstarted_backends();
 
 }  // namespace anyattn::ggml

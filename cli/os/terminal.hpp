@@ -6,7 +6,7 @@
 
 namespace anyattn::cli::os {
 
-// Takes those of main, and leaves out the program's name.
+// Gives the command's arguments, without the program's name.
 std::vector<std::string> arguments(int argc, char** argv);
 
 // Has a standard stream that is closed discard what is printed.

@@ -46,7 +46,7 @@ void prepare(std::ostream& stream, DWORD standard_handle) {
 
 }  // namespace
 
-// Those of main have lost whatever the system's code page lacks.
+// argv has lost the letters that the system's code page lacks, so this reads the command line again.
 std::vector<std::string> arguments(int /*argc*/, char** /*argv*/) {
   int count = 0;
   const std::unique_ptr<wchar_t*[], decltype(&LocalFree)> wide(CommandLineToArgvW(GetCommandLineW(), & count),

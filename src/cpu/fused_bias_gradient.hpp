@@ -76,6 +76,7 @@ class FusedBiasGradient {
   static constexpr int64_t kMostSums = int64_t{4} << 20U;
   // The separate sweep adds 40% to the work, but divides evenly among the threads.
   static constexpr double kMostImbalance = 1.4;
+  // Blocks in a wavefront wait for one another, so they must improve the balance by this factor.
   static constexpr double kWavefrontCost = 1.1;
 
   static bool holds_own_sums(const Call& call) {

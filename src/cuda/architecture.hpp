@@ -7,8 +7,8 @@ inline constexpr int kTuring = 75, kAmpere = 80, kOrin = 87, kHopper = 90;
 
 struct Limits {
   int shared_bytes;  // One block can have at most this many.
-  int blocks;        // A multiprocessor holds at most this many blocks,
-  int threads;       // and this many threads.
+  int blocks;        // A multiprocessor holds at most this many blocks.
+  int threads;       // It holds at most this many threads.
 };
 
 constexpr Limits limits_of(int architecture) {

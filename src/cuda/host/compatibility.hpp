@@ -52,8 +52,9 @@ inline std::string objection_to_gpu(int compute_capability, int driver, const Bu
   if (compute_capability < kTuring) return kind + " is below 7.5";
   const Code code = code_for(compute_capability, build);
   if (code.architecture == 0) {
-    return fmt::format("this build has no kernels for {}; build anyattn on this machine, or with {} in {}", kind,
-                       compute_capability, "ANYATTN_CUDA_ARCHITECTURES");
+    return fmt::format(
+        "this build has no kernels for {}; build anyattn on this machine, or with {} in ANYATTN_CUDA_ARCHITECTURES",
+        kind, compute_capability);
   }
   if (!code.is_ptx || driver >= build.toolkit) return {};
   return fmt::format("on {} the driver must compile the kernels, and {}", kind, old_driver_text(driver, build.toolkit));
