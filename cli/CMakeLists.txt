@@ -22,12 +22,17 @@ target_include_directories(anyattn_cli PRIVATE ${PROJECT_SOURCE_DIR} ${CMAKE_CUR
 target_link_libraries(anyattn_cli PRIVATE
   anyattn anyattn_fmt anyattn_testkit anyattn_dep::cli11 anyattn_dep::nlohmann_json Threads::Threads)
 if(WIN32)
-  target_sources(anyattn_cli PRIVATE files/zip_zlib.cpp os/files_windows.cpp os/terminal_windows.cpp)
+  set(system_sources files/zip_zlib.cpp os/files_windows.cpp os/terminal_windows.cpp)
   anyattn_link_zlib(anyattn_cli)
 else()
-  target_sources(anyattn_cli PRIVATE files/zip_miniz.cpp os/files_posix.cpp os/signal_cleanup.cpp os/terminal_posix.cpp)
+  set(system_sources files/zip_miniz.cpp os/files_posix.cpp os/signal_cleanup.cpp os/terminal_posix.cpp)
   anyattn_link_miniz(anyattn_cli)
 endif()
+target_sources(anyattn_cli PRIVATE ${system_sources})
+
+# The system's macros must not reach the other sources, and every platform then has the same batches.
+anyattn_compile_in_batches(anyattn_cli)
+set_source_files_properties(${system_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # The command's time goes to the library and the reference, so optimising it further would only slow the build.
 target_compile_options(anyattn_cli PRIVATE $<$<NOT:$<CONFIG:Debug>>:${anyattn_lightly_optimised}>)

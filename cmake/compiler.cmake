@@ -26,6 +26,14 @@ anyattn_name_options(anyattn_without_traps -fno-trapping-math -fno-math-errno)
 anyattn_name_options(anyattn_partial_initializers -Wno-missing-field-initializers)
 anyattn_name_options(anyattn_long_strings -Wno-overlength-strings)
 
+# Compiles a target's sources in batches, which instantiate the templates of fmt and JSON once each. A source with options of its
+# own stays apart. So does every source where compile_commands.json is asked for, since its readers need a command for each.
+function(anyattn_compile_in_batches target)
+  if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+  endif()
+endfunction()
+
 if(MSVC) # This holds for clang-cl too.
   add_compile_options(/W3 /utf-8 /bigobj)
   if(CMAKE_CXX_COMPILER_ID STREQUAL MSVC)
