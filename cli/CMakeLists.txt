@@ -30,8 +30,8 @@ else()
 endif()
 target_sources(anyattn_cli PRIVATE ${system_sources})
 
-# The system's macros must not reach the other sources, and every platform then has the same batches.
-anyattn_compile_in_batches(anyattn_cli)
+anyattn_use_unity_build(anyattn_cli)
+# These stay apart, so that the system's macros reach no other source and every platform has the same batches.
 set_source_files_properties(${system_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # The command's time goes to the library and the reference, so optimising it further would only slow the build.

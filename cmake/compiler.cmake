@@ -26,9 +26,9 @@ anyattn_name_options(anyattn_without_traps -fno-trapping-math -fno-math-errno)
 anyattn_name_options(anyattn_partial_initializers -Wno-missing-field-initializers)
 anyattn_name_options(anyattn_long_strings -Wno-overlength-strings)
 
-# Compiles a target's sources in batches, which instantiate the templates of fmt and JSON once each. A source with options of its
-# own stays apart. So does every source where compile_commands.json is asked for, since its readers need a command for each.
-function(anyattn_compile_in_batches target)
+# A unity build instantiates the templates of fmt and JSON once for each batch of sources, whose file-local names must then
+# differ. A source with options of its own stays apart. The readers of compile_commands.json need a command for each source.
+function(anyattn_use_unity_build target)
   if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
     set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
   endif()

@@ -1,4 +1,4 @@
-"""Runs the linters. clang-tidy reads the build folder that `scripts/test.py` leaves for the same preset."""
+"""Runs the linters. clang-tidy reads the build folder that `scripts/test.py` leaves for the preset dev."""
 
 import json
 import subprocess
@@ -33,7 +33,7 @@ def is_tidy(source: Path, database: Path) -> bool:
 def sources_are_tidy(build: Build) -> bool:
     commands = build.folder / "compile_commands.json"
     if not commands.exists():
-        sys.exit(f"{commands} is missing: run scripts/test.py --preset {build.preset} first")
+        sys.exit(f"{commands} is missing: run scripts/test.py --preset dev, and lint that preset")
     compiled = {Path(entry["file"]).resolve() for entry in json.loads(commands.read_text("utf-8"))}
     # compile_commands.json omits the sources that clang compiles for the Metal mock, so they have their own flags.
     metal_flags = build.folder / "tests/metal/compile_flags.txt"

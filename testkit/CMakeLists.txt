@@ -14,7 +14,7 @@ add_library(anyattn_testkit STATIC
   reference/matrix.cpp reference/reference.cpp reference/row_block.cpp)
 target_include_directories(anyattn_testkit PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(anyattn_testkit PUBLIC anyattn::anyattn anyattn_fmt PRIVATE Threads::Threads)
-anyattn_compile_in_batches(anyattn_testkit)
+anyattn_use_unity_build(anyattn_testkit)
 
 # The reference spends its time here, in debug builds too.
 set_source_files_properties(reference/matrix.cpp PROPERTIES COMPILE_OPTIONS "${anyattn_optimised};${anyattn_fused}")
