@@ -18,13 +18,22 @@ struct Costs {
   int per_atomic_step = 0;  // Where one kernel has several ways to make dQ, atomics add this to a step.
 };
 
+// In a general kernel, each score costs this much more with dropout, or with a bias whose rows are whole vectors or
+// not.
+struct ScoreCosts {
+  double dropout, bias, ragged_bias;
+};
+
 // A kernel also waits for some nanoseconds, which other blocks on its multiprocessor may hide, except for its start.
-struct Latency {
+struct Waits {
   int start;
   int per_step = 0;
-  float slowdown = 1;  // A lone block's step also takes this many times its cost.
+};
+
+struct Latency {
+  Waits waits;
+  double slowdown = 1;  // A lone block's step also takes this many times its cost.
   int blocks_per_sm = 1;
-  int dropout_start = 0;  // Forward with dropout starts later by this.
 };
 
 struct Part : Tiling {
@@ -40,7 +49,10 @@ struct Method : Instance {
   bool packs_heads = false;
   bool gathers = false;
   bool can_add_dbias = false;
-  Latency latency{.start = 2900 + (variant == Variant::general ? 400 : 0), .dropout_start = 1600};  // This is sm90's.
+  Latency latency{};
+  ScoreCosts per_score{};
+  double skippable =
+      0;  // This share of a step goes by the columns that exist, where the heads are narrower than `dim`.
 };
 
 // These say how a problem is cut into work tiles, beyond the tiling. Params describes each.

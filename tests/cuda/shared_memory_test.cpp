@@ -56,7 +56,7 @@ void expect_a_kernel_for_every_case(int architecture, int kibibytes) {
         if (!core::unsupported_part(kernel->support(), problem).empty() || !kernel->objection(problem).empty())
           continue;
         ASSERT_NO_THROW(static_cast<void>(kernel->prepare(problem))) << spec.name;
-        is_taken = true;
+        is_taken = is_taken || !kernel->defers(problem);
       }
       ASSERT_EQ(is_taken, architecture != kTuring || problem.compute_type == core::DType::f16) << spec.name;
       ASSERT_LE(most_requested_bytes, kibibytes * 1024) << spec.name;

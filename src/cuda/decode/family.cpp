@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 
 #include "core/error.hpp"
 #include "core/rounding.hpp"
@@ -20,8 +19,6 @@ namespace {
 
 using core::Feature;
 using core::Operand;
-
-constexpr int kMostQueries = 16;
 
 const Instances& instances(core::DType compute_type) {
   return made_once_for(compute_type, []<class T>(T /*element*/) { return instances_of<T>(); });
@@ -101,7 +98,7 @@ class Decode final : public Executable {
 };
 
 std::string limit(const core::Problem& problem) {
-  if (problem.expected_q_len > kMostQueries) return fmt::format("takes at most {} queries", kMostQueries);
+  if (problem.expected_q_len > kFewQueries) return fmt::format("takes at most {} queries", kFewQueries);
   if (problem.batch == 0 || problem[Operand::q].element_count() == 0) return "does not support empty tensors";
   if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit)
     return "takes fewer than 2^30 packed GQA rows";
@@ -115,21 +112,37 @@ Candidates list_candidates(const core::Problem& problem) {
   return candidates_from(has_unaligned_cache(problem) ? all.attend_unaligned : all.attend);
 }
 
-// Another family may be faster with few keys, where a block's fixed cost dominates; with more rows than one warp takes;
-// with heads much narrower than any instance; and over a large cache, which TMA reads faster. Another
-// family's work list costs as much as this one's table.
+// Over aligned pages or uneven lengths, another family may be faster only with few keys, where a block's fixed cost
+// dominates; with more rows than one warp takes; with heads much narrower than any instance; and over a large cache,
+// which TMA reads faster. Another family's work list costs as much as this one's table.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewKeys = 256;
   constexpr double kManyElements = 1.5e7;
   const int keys = typical_keys_in_use(problem);
-  const int dim = std::max(problem.head_dim, problem.value_dim);
-  if (has_unaligned_cache(problem) && dim > 64) return false;
-  if (keys <= kFewKeys) return true;
+  if (keys <= kFewKeys || has_unaligned_cache(problem)) return true;
   const bool has_many_rows = problem.expected_q_len * problem.group_size() > 16;
   if (needs_table(problem)) return has_many_rows && wants_work_list(problem);
+  if (!problem.has(Feature::paged)) return true;
+  const int dim = std::max(problem.head_dim, problem.value_dim);
   const double elements = 1.0 * problem.batch * problem.kv_heads * keys * (problem.head_dim + problem.value_dim);
   const bool suits_tma = problem.page_size % 16 == 0;
   return has_many_rows || (suits_tma && (dim <= 48 || elements > kManyElements));
+}
+
+// Every 16 rows of a block count alike, except for loading an unaligned cache.
+BlockCosts costs_of(const Instance& instance, const core::Problem& problem, int row_warps) {
+  struct PerColumn {
+    double per_key, per_unaligned_key, per_work;
+  };
+  constexpr PerColumn k16Bits{0.037, 0.34, 3.6};
+  const PerColumn in_f32{instance.dim > 256 ? 0.46 : 0.21, 0.53, 5.7};
+  const PerColumn column = problem.compute_type == core::DType::f32 ? in_f32 : k16Bits;
+  const double modifying = (problem.has(Feature::dropout) ? 6.1 : 0) + (problem.has(Feature::bias) ? 2.3 : 0) +
+                           (problem.has(Feature::mask) ? 3.5 : 0);
+  const double loading = has_unaligned_cache(problem) ? column.per_unaligned_key * instance.dim : 0;
+  return {.per_step = instance.block_kv * ((((column.per_key * instance.dim) + modifying) * row_warps) + loading),
+          .per_work = (1340 + (column.per_work * instance.dim)) * row_warps,
+          .latency = {.waits = {.start = 1350, .per_step = 970}, .blocks_per_sm = 2}};
 }
 
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
@@ -137,20 +150,9 @@ double nanoseconds(const Candidates& candidates, const core::Problem& problem, c
   const SplitKv split_kv = plan_split_kv(problem, gpu, instance);
   const int keys = std::max(typical_keys_in_use(problem), 1);
   const int splits = split_kv.splits_for(keys, int64_t{keys} * problem.batch);
-  // These are the Costs and the Latency of a block, whose every 16 rows count alike.
-  const double per_element = problem.compute_type == core::DType::f32 ? 5.2 : 0.5;
-  const double hashing = problem.has(Feature::dropout) ? 900 : 0;
-  const double per_step = ((per_element * instance.dim * instance.block_kv / 16) + hashing) * split_kv.row_warps;
-  const double per_work = 1830.0 * split_kv.row_warps;
-  const double lone_step = per_step + 800;
-  constexpr double kStart = 1500;
-  constexpr double kWithoutTma = 1.08;
-  const int steps = divide_up(divide_up(keys, splits), instance.block_kv);
-  const double blocks = 1.0 * problem.batch * splits * problem.kv_heads * split_kv.row_tiles;
-  const double crowded =
-      (per_work + (std::max(per_step, lone_step / 2) * steps)) * std::ceil(blocks / gpu.multiprocessors);
-  return kStart + (kWithoutTma * with_memory_time(std::max(per_work + (lone_step * steps), crowded), problem)) +
-         (splits > 1 || needs_table(problem) ? combining_nanoseconds(splits, 0) : 0);
+  const EvenLoad load{1.0 * problem.batch * splits * problem.kv_heads * split_kv.row_tiles,
+                      divide_up(divide_up(keys, splits), instance.block_kv), splits, needs_table(problem)};
+  return even_nanoseconds(load, costs_of(instance, problem, split_kv.row_warps), problem, gpu);
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {

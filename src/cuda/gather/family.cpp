@@ -2,6 +2,7 @@
 #include "cuda/host/family.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <utility>
 
@@ -16,6 +17,7 @@
 namespace anyattn::cuda::gather {
 namespace {
 
+using core::Feature;
 using core::Operand;
 
 // Works out where the tiles lie in shared memory, as far as that does not depend on addresses.
@@ -106,7 +108,7 @@ Candidates list_candidates(const core::Problem& problem) {
 // Several warps share their tiles of K and V if they all have rows. Otherwise the narrowest that needs no slices is
 // best, and failing that the widest that fits.
 const Method& choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  const int queries = problem.has(core::Feature::key_indices) ? 1 : typical_queries(problem);
+  const int queries = problem.has(Feature::key_indices) ? 1 : typical_queries(problem);
   const Instance* best = nullptr;
   const Instance* widest = nullptr;
   for (const Instance* each : candidates) {
@@ -120,22 +122,41 @@ const Method& choose(const Candidates& candidates, const core::Problem& problem,
   return *static_cast<const Method*>(best != nullptr ? best : widest);
 }
 
-// The others read a cache whose rows begin at odd elements two bytes at a time, where this copies whole chunks.
-bool leads(const core::Problem& problem) {
-  constexpr int kFewRows = 16;
-  const core::TensorLayout& k = problem[Operand::k];
-  const core::TensorLayout& v = problem[Operand::v];
-  return (k.stride.row | v.stride.row) % 2 != 0 && k.stride.column == 1 && v.stride.column == 1 &&
-         problem.compute_type != core::DType::f32 && has_unaligned_cache(problem) &&
-         std::max(problem.head_dim, problem.value_dim) <= core::kNarrowHeadDim &&
-         !problem.has(core::Feature::batch_invariant) &&
-         int64_t{problem.expected_q_len} * problem.group_size() <= kFewRows;
+int blocks_at_once(const Method& method, const core::Problem& problem, const Gpu& gpu) {
+  return resident_blocks(method, TileLayout(problem, method).bytes, gpu);
+}
+
+Choice choice_of(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  const Method& method = choose(candidates, problem, gpu);
+  return filling_choice(method, problem, blocks_at_once(method, problem, gpu), 2 * method.block_kv);
+}
+
+BlockCosts costs_of(const Method& method, const core::Problem& problem, const Gpu& gpu) {
+  const int warps = method.block_q / 16;
+  const double columns = round_up(problem.head_dim, rules::kBlockElements) +
+                         round_up(std::min(problem.value_dim, method.value_dim), rules::kBlockElements);
+  const double multiplying = columns * (problem.compute_type == core::DType::f32 ? 1.37 : 0.69);
+  const double modifying = (problem.has(Feature::dropout) ? 57 : 0) + (problem.has(Feature::bias) ? 36 : 0) +
+                           (problem.has(Feature::mask) ? 38 : 0);
+  const bool is_aligned = has_vector_rows(problem[Operand::k]) && has_vector_rows(problem[Operand::v]);
+  return {.per_step = (warps * (67 + multiplying + modifying)) + (is_aligned ? 0 : 0.09 * columns),
+          .per_work = warps * (210 + (0.81 * columns)),
+          .latency = {.waits = {.start = 2930, .per_step = 380},
+                      .slowdown = warps == 1 ? 13.2 : 1.6,
+                      .blocks_per_sm = blocks_at_once(method, problem, gpu) / gpu.multiprocessors}};
+}
+
+// Its costs are fitted to a few queries over a contiguous cache. An unaligned one is no worse in pages.
+double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  const bool is_scattered = problem.has(Feature::paged) || wants_work_list(problem);
+  if (problem.expected_q_len > kFewQueries || (is_scattered && !has_unaligned_cache(problem)))
+    return std::numeric_limits<double>::infinity();
+  const Choice choice = choice_of(candidates, problem, gpu);
+  return even_nanoseconds(even_load(choice, problem), costs_of(*choice.method, problem, gpu), problem, gpu);
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  const Method& method = choose(candidates, problem, gpu);
-  const int blocks = resident_blocks(method, TileLayout(problem, method).bytes, gpu);
-  return std::make_unique<Forward>(problem, gpu, filling_choice(method, problem, blocks, 2 * method.block_kv));
+  return std::make_unique<Forward>(problem, gpu, choice_of(candidates, problem, gpu));
 }
 
 }  // namespace
@@ -147,7 +168,7 @@ Family family() {
                                 varlen,        mixed_dtypes, value_dim, wide_heads, paged, batch_invariant,
                                 mixed_formats, mixed_bias,   scales,    key_indices};
   const core::Support support{{core::Pass::forward}, {f32, f16, bf16, e4m3, q8_0, q4_0}, features};
-  return {"gather", support, nullptr, list_candidates, nullptr, nullptr, prepare, leads};
+  return {"gather", support, nullptr, list_candidates, nullptr, nanoseconds, prepare};
 }
 
 }  // namespace anyattn::cuda::gather

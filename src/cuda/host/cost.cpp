@@ -30,6 +30,32 @@ double elements(const core::Problem& problem, Operand operand) {
   return static_cast<double>(problem[operand].element_count());
 }
 
+// A step of the main loop takes these times in a block that is alone on its multiprocessor, and in each of many.
+struct Step {
+  Step(double cost, const Latency& latency)
+      : lone((cost * latency.slowdown) + latency.waits.per_step),
+        crowded(std::max(cost, lone / latency.blocks_per_sm)) {}
+
+  double lone, crowded;
+};
+
+// Adds to a time of computing what it costs beside it to move the bytes of forward's operands so many times.
+double with_memory_time(double nanoseconds, const core::Problem& problem, double times = 1) {
+  const double queries = typical_length(problem, Side::queries);
+  const double keys = typical_keys_in_use(problem);
+  const double rows = problem.batch * ((queries * problem.heads) + (keys * problem.kv_heads));
+  const double bytes = rows * (problem.head_dim + problem.value_dim) * size_of(problem.compute_type);
+  const double moving = bytes * times / kMemoryBytesPerNanosecond;
+  // The two never overlap wholly.
+  constexpr double kExposed = 0.5;
+  return std::max(nanoseconds, moving) + (kExposed * std::min(nanoseconds, moving));
+}
+
+// Gives the time of writing partial results of so many bytes, and of the kernel that combines them.
+double combining_nanoseconds(int parts, double bytes) {
+  return 580 + (20 * std::min(parts, 64)) + pass_nanoseconds(3 * bytes);
+}
+
 // A Load sums up the times of some work tiles, in nanoseconds.
 struct Load {
   double work_tiles = 0;
@@ -51,7 +77,12 @@ struct Load {
 class Estimator {
  public:
   Estimator(const Method& method, DqSum dq_sum, const core::Problem& problem, const Gpu& gpu)
-      : method_(method), dq_sum_(dq_sum), problem_(problem), gpu_(gpu), band_(typical_band(problem)) {}
+      : method_(method),
+        dq_sum_(dq_sum),
+        problem_(problem),
+        gpu_(gpu),
+        band_(typical_band(problem)),
+        step_(per_step(), method.latency) {}
 
   [[nodiscard]] Choice best() const {
     if (wants_work_list(problem_)) return listed();
@@ -92,13 +123,13 @@ class Estimator {
     const auto tiles =
         static_cast<double>(query_tiles(problem_, method_.block_q, packed_heads) * slice_count(method_, problem_));
     const int steps = divide_up(typical_keys_in_use(problem_), method_.block_kv) * chunk_count(method_);
-    const double time = tiles * (method_.costs.per_work + (crowded_step() * steps)) / gpu_.multiprocessors;
+    const double time = tiles * (method_.costs.per_work + (step_.crowded * steps)) / gpu_.multiprocessors;
     const int blocks = gpu_.multiprocessors * method_.latency.blocks_per_sm;
     return {&method_,
             {.packed_heads = packed_heads,
              .listing = split_rule(method_, problem_, packed_heads, blocks, 3 * method_.block_kv)},
             dq_sum_,
-            method_.latency.start + with_memory_time(time, problem_) + (2 * kLaunchNanoseconds)};
+            method_.latency.waits.start + with_memory_time(time, problem_) + (2 * kLaunchNanoseconds)};
   }
 
   // Packing saves tiles where the queries would leave much of one empty. The heads of a tile go through the keys
@@ -158,21 +189,22 @@ class Estimator {
     return parts;
   }
 
-  // A general kernel's costs leave out dropout's hash, and a bias that it must read element by element.
-  [[nodiscard]] double per_step() const {
-    double per_score = 0;
-    if (method_.variant >= Variant::general) {
-      if (problem_.has(core::Feature::dropout)) per_score += 0.05;
-      if (problem_.has(core::Feature::bias) && problem_.kv_len % 8 != 0 && !stages_bias(problem_)) per_score += 0.07;
-    }
-    const Costs& costs = method_.costs;
-    return costs.per_step + (per_score * method_.block_q * method_.block_kv) +
-           (dq_sum_ == DqSum::atomic ? costs.per_atomic_step : 0);
+  [[nodiscard]] double per_score() const {
+    if (method_.variant < Variant::general) return 0;
+    const ScoreCosts& costs = method_.per_score;
+    const double dropout = problem_.has(core::Feature::dropout) ? costs.dropout : 0;
+    if (!problem_.has(core::Feature::bias)) return dropout;
+    return dropout + (problem_.kv_len % 8 == 0 || stages_bias(problem_) ? costs.bias : costs.ragged_bias);
   }
 
-  [[nodiscard]] double lone_step() const { return (per_step() * method_.latency.slowdown) + method_.latency.per_step; }
-  [[nodiscard]] double crowded_step() const {
-    return std::max(per_step(), lone_step() / method_.latency.blocks_per_sm);
+  [[nodiscard]] double per_step() const {
+    constexpr double kPerUnalignedElement = 0.136;
+    const Costs& costs = method_.costs;
+    const double columns = (method_.dim * chunk_count(method_)) + (method_.value_dim * slice_count(method_, problem_));
+    const double absent = 1 - ((problem_.head_dim + problem_.value_dim) / columns);
+    return (costs.per_step * (1 - (method_.skippable * absent))) + (per_score() * method_.block_q * method_.block_kv) +
+           (has_unaligned_cache(problem_) ? kPerUnalignedElement * method_.block_kv * method_.dim : 0) +
+           (dq_sum_ == DqSum::atomic ? costs.per_atomic_step : 0);
   }
 
   [[nodiscard]] int chunk_count(const Tiling& tiling) const {
@@ -190,7 +222,7 @@ class Estimator {
     const int64_t last_tile = divide_up(std::max(holds_queries ? band_.rows : band_.keys, 1), outer) - 1;
     // The costs allow for one step that needs masking, but the band's edge crosses several under a tall tile.
     const int more_masked_keys = holds_queries && is_banded(problem_) ? std::max(outer - inner, 0) : 0;
-    const double per_work = method_.costs.per_work + (0.02 * part.block_q * more_masked_keys);
+    const double per_work = method_.costs.per_work + (0.011 * part.block_q * more_masked_keys);
     Load load{.work_tiles = tiles_in_batch(part.side, outer) * heads * splits * slice_count(part, problem_)};
     for (int sample = 0; sample < kSamples; ++sample) {
       const int first =
@@ -200,8 +232,8 @@ class Estimator {
           holds_queries ? rules::keys_of_any_row(band_, tile) : rules::rows_of_any_key(band_, tile), inner);
       const int steps = divide_up(touched.hi - touched.lo, splits);
       const double all_steps = 1.0 * steps * heads_in_turn * chunk_count(part);
-      const double time = per_work + (crowded_step() * all_steps);
-      load += {0, time * load.work_tiles / kSamples, per_work + (lone_step() * all_steps), time};
+      const double time = per_work + (step_.crowded * all_steps);
+      load += {0, time * load.work_tiles / kSamples, per_work + (step_.lone * all_steps), time};
       load.most_steps = std::max(load.most_steps, steps);
     }
     return load;
@@ -218,7 +250,7 @@ class Estimator {
   // shortest.
   [[nodiscard]] double nanoseconds(const Load& load) const {
     // Where all the blocks at work read the same keys, they queue at a few slices of the L2 cache.
-    constexpr double kQueuing = 6;
+    constexpr double kQueuing = 1.8;
     const bool queues = load.work_tiles > 4.0 * gpu_.multiprocessors * problem_.batch * problem_.kv_heads;
     return std::max({load.longest, load.total / gpu_.multiprocessors,
                      load.shortest * std::ceil(load.work_tiles / gpu_.multiprocessors),
@@ -238,9 +270,9 @@ class Estimator {
   [[nodiscard]] double dbias_nanoseconds() const {
     const double heads = 1.0 * problem_.batch * problem_.heads / gpu_.multiprocessors;
     if (adds_dbias(method_, problem_))
-      return 2800 + pass_nanoseconds(elements(problem_, Operand::dbias) * 8) + (0.17 * heads * band_.rows * band_.keys);
+      return 200 + pass_nanoseconds(elements(problem_, Operand::dbias) * 8) + (0.32 * heads * band_.rows * band_.keys);
     const double tiles = heads * divide_up(band_.rows, 64) * divide_up(band_.keys, 64);
-    return 9700 + ((problem_.compute_type == core::DType::f32 ? 33 : 14) * (problem_.head_dim + 64) * (2 + tiles));
+    return 2700 + ((problem_.compute_type == core::DType::f32 ? 35 : 21) * (problem_.head_dim + 64) * (2 + tiles));
   }
 
   [[nodiscard]] double nanoseconds(const Cuts& cuts) const {
@@ -258,8 +290,9 @@ class Estimator {
       const double chain = 1.5 * divide_up(band_.keys, method_.block_kv) * method_.costs.per_step;
       time = std::max(time, chain + pooled.shortest);
     }
-    time = method_.latency.start + with_memory_time(time, problem_);
-    if (problem_.has(core::Feature::dropout)) time += for_pass(problem_, method_.latency.dropout_start, 0);
+    // Each further part of backward reads the operands again, mostly from the L2 cache.
+    const double traffic = for_pass(problem_, 1.0, 3.4 + (0.16 * static_cast<double>(method_.parts.size() - 1)));
+    time = method_.latency.waits.start + with_memory_time(time, problem_, traffic);
     // The f32 accumulator is zeroed before and read after, and dq is written in a pass of its own.
     if (has_accumulator(dq_sum_)) time += pass_nanoseconds(elements(problem_, Operand::dq) * (4 + 4 + 2));
     if (const double bytes = partial_bytes(cuts); bytes > 0)
@@ -273,6 +306,7 @@ class Estimator {
   const core::Problem& problem_;
   const Gpu& gpu_;
   rules::Band band_;
+  Step step_;
 };
 
 }  // namespace
@@ -285,12 +319,6 @@ int typical_length(const core::Problem& problem, Side side) {
   return static_cast<int>(std::min<int64_t>(expected, divide_up(3 * total, 2 * std::max<int64_t>(problem.batch, 1))));
 }
 
-bool has_narrow_window(const core::Problem& problem) {
-  constexpr int kFewKeys = 64;
-  return problem.pass == core::Pass::forward && problem.window_left != rules::kUnbounded &&
-         problem.window_right != rules::kUnbounded && int64_t{problem.window_left} + problem.window_right <= kFewKeys;
-}
-
 int typical_keys_in_use(const core::Problem& problem) {
   const rules::Band band = typical_band(problem);
   const rules::Range keys = rules::keys_of_any_row(band, {0, band.rows});
@@ -299,19 +327,18 @@ int typical_keys_in_use(const core::Problem& problem) {
 
 double pass_nanoseconds(double bytes) { return kLaunchNanoseconds + (bytes / kMemoryBytesPerNanosecond); }
 
-double combining_nanoseconds(int parts, double bytes) {
-  return 1200 + (50 * std::min(parts, 64)) + pass_nanoseconds(2 * bytes);
-}
-
-double with_memory_time(double nanoseconds, const core::Problem& problem) {
-  const double queries = typical_length(problem, Side::queries);
-  const double keys = typical_keys_in_use(problem);
-  const double rows = problem.batch * ((queries * problem.heads) + (keys * problem.kv_heads));
-  const double bytes = rows * (problem.head_dim + problem.value_dim) * size_of(problem.compute_type);
-  const double moving = bytes * for_pass(problem, 1, 2) / kMemoryBytesPerNanosecond;
-  // The two never overlap wholly.
-  constexpr double kExposed = 0.5;
-  return std::max(nanoseconds, moving) + (kExposed * std::min(nanoseconds, moving));
+double even_nanoseconds(const EvenLoad& load, const BlockCosts& costs, const core::Problem& problem, const Gpu& gpu) {
+  const Step step(costs.per_step, costs.latency);
+  // Under a band, the average tile meets only some of the keys.
+  const rules::Band band = typical_band(problem);
+  const rules::Range middle = rules::keys_of_row(band, band.rows / 2);
+  const double seen = 1.0 * std::max(middle.hi - middle.lo, 1) / std::max(typical_keys_in_use(problem), 1);
+  const double rounds = std::ceil(load.blocks * seen / gpu.multiprocessors);
+  const double time =
+      std::max(costs.per_work + (step.lone * load.steps), (costs.per_work + (step.crowded * load.steps)) * rounds);
+  const double partial_bytes = load.splits > 1 ? sizeof(float) * elements(problem, Operand::out) * load.splits : 0;
+  return costs.latency.waits.start + with_memory_time(time, problem) + (load.is_listed ? kLaunchNanoseconds : 0) +
+         (load.splits > 1 || load.is_listed ? combining_nanoseconds(load.splits, partial_bytes) : 0);
 }
 
 // The main kernel cannot do so under a softcap, whose derivative its dS includes, or where it may skip a bad sequence.

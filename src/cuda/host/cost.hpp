@@ -40,20 +40,27 @@ Choice cheapest(std::span<const Instance* const> candidates, const ChoiceOf& cho
   return best;
 }
 
-// Adds to a time of computing what moving the problem's operands through memory costs beside it.
-double with_memory_time(double nanoseconds, const core::Problem& problem);
+// In an EvenLoad of forward, each block takes one work tile, and they all take the same number of steps.
+struct EvenLoad {
+  double blocks;
+  int steps;
+  int splits;
+  bool is_listed;  // Another kernel first finds the splits from the lengths on the device.
+};
+
+// These are the Costs of a kernel whose family works them out for each problem.
+struct BlockCosts {
+  double per_step, per_work;
+  Latency latency;
+};
+
+double even_nanoseconds(const EvenLoad& load, const BlockCosts& costs, const core::Problem& problem, const Gpu& gpu);
 
 // Gives the time of one more kernel, which reads and writes so many bytes.
 double pass_nanoseconds(double bytes);
 
-// Gives the time of writing partial results of so many bytes, and of the kernel that combines them.
-double combining_nanoseconds(int parts, double bytes);
-
 // Gives the lengths of a typical sequence, as far as the host can know them.
 int typical_length(const core::Problem& problem, Side side);
-
-// Tells whether a forward's window would leave most of a large tile hidden.
-bool has_narrow_window(const core::Problem& problem);
 
 // Counts the keys of a typical sequence that some query sees.
 int typical_keys_in_use(const core::Problem& problem);

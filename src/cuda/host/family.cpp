@@ -60,21 +60,14 @@ class FamilyKernel final : public core::Kernel {
 
   [[nodiscard]] bool defers(const core::Problem& problem) const override {
     if (const auto shorter = without_unused_keys(problem)) return defers(*shorter);
-    const auto any_later = [&](const auto& is_candidate, const auto& is_faster) {
-      for (const FamilyKernel* later = next_; later != nullptr; later = later->next_) {
-        if (is_candidate(later->family_) && core::unsupported_part(later->support(), problem).empty() &&
-            later->objection(problem).empty() && is_faster(*later))
-          return true;
-      }
-      return false;
-    };
-    const auto always = [](const auto& /*later*/) { return true; };
-    if (any_later([&](const Family& later) { return later.leads != nullptr && later.leads(problem); }, always))
-      return true;
     if (family_.has_rivals == nullptr || !family_.has_rivals(problem)) return false;
-    if (family_.nanoseconds == nullptr) return any_later(always, always);
     const double own = nanoseconds(problem);
-    return any_later(always, [&](const FamilyKernel& later) { return later.nanoseconds(problem) < own; });
+    for (const FamilyKernel* later = next_; later != nullptr; later = later->next_) {
+      if (core::unsupported_part(later->support(), problem).empty() && later->objection(problem).empty() &&
+          (family_.nanoseconds == nullptr || later->nanoseconds(problem) < own))
+        return true;
+    }
+    return false;
   }
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {

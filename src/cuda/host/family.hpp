@@ -14,6 +14,8 @@ namespace anyattn::cuda {
 
 using Candidates = std::vector<const Instance*>;
 
+inline constexpr int kFewQueries = 16;  // A step of plain or speculative decoding has at most so many.
+
 struct Family {
   const char* name;
   core::Support support;
@@ -33,9 +35,6 @@ struct Family {
 
   // Prepares one of the candidates, which all cover the problem and have any forced block sizes. The GPU is current.
   std::unique_ptr<Executable> (*prepare)(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu);
-
-  // Tells whether the family is the fastest for a reason that the earlier ones' estimates leave out. It may be null.
-  bool (*leads)(const core::Problem& problem) = nullptr;
 };
 
 namespace cache {

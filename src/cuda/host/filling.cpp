@@ -7,8 +7,26 @@
 #include "cuda/host/binding.hpp"
 
 namespace anyattn::cuda {
+namespace {
 
 using core::Feature;
+
+int keys_of_tile(const core::Problem& problem) {
+  return problem.has(Feature::key_indices) ? static_cast<int>(problem[core::Operand::key_indices].extent.column)
+                                           : typical_keys_in_use(problem);
+}
+
+// Applies the rule to sequences that are equally long.
+int even_splits(const SplitRule& rule, const Method& method, const core::Problem& problem, int packed_heads) {
+  const int64_t all_tiles = query_tiles(problem, method.block_q, packed_heads);
+  if (all_tiles == 0) return 1;
+  const int keys = keys_of_tile(problem);
+  const auto tiles = static_cast<float>(all_tiles * packed_heads) / static_cast<float>(problem.heads);
+  const auto longest = static_cast<float>(keys);
+  return std::max(divide_up(keys, rule.split_size({tiles, tiles * longest, longest})), 1);
+}
+
+}  // namespace
 
 bool wants_work_list(const core::Problem& problem) {
   constexpr int kFewKeys = 512;
@@ -70,18 +88,21 @@ SplitRule split_rule(const Method& method, const core::Problem& problem, int pac
 Choice filling_choice(const Method& method, const core::Problem& problem, int blocks, int fewest_keys) {
   Cuts cuts{.packed_heads = best_packed_heads(problem, method.block_q)};
   const SplitRule rule = split_rule(method, problem, cuts.packed_heads, blocks, fewest_keys);
-  const int64_t all_tiles = query_tiles(problem, method.block_q, cuts.packed_heads);
   if (wants_work_list(problem)) {
     cuts.listing = rule;
-  } else if (!problem.has(Feature::batch_invariant) && all_tiles > 0) {
-    const int keys = problem.has(Feature::key_indices)
-                         ? static_cast<int>(problem[core::Operand::key_indices].extent.column)
-                         : typical_keys_in_use(problem);
-    const auto tiles = static_cast<float>(all_tiles * cuts.packed_heads) / static_cast<float>(problem.heads);
-    const auto longest = static_cast<float>(keys);
-    cuts.key_splits = std::max(divide_up(keys, rule.split_size({tiles, tiles * longest, longest})), 1);
+  } else if (!problem.has(Feature::batch_invariant)) {
+    cuts.key_splits = even_splits(rule, method, problem, cuts.packed_heads);
   }
   return {&method, cuts, DqSum::none, 0};
+}
+
+EvenLoad even_load(const Choice& choice, const core::Problem& problem) {
+  const Method& method = *choice.method;
+  const Cuts& cuts = choice.cuts;
+  const int splits = cuts.listing ? even_splits(*cuts.listing, method, problem, cuts.packed_heads) : cuts.key_splits;
+  const auto tiles = static_cast<double>(query_tiles(problem, method.block_q, cuts.packed_heads));
+  return {tiles * splits * slice_count(method, problem),
+          divide_up(divide_up(keys_of_tile(problem), splits), method.block_kv), splits, cuts.listing.has_value()};
 }
 
 }  // namespace anyattn::cuda

@@ -32,4 +32,7 @@ int resident_blocks(const Method& method, int shared_bytes, const Gpu& gpu);
 SplitRule split_rule(const Method& method, const core::Problem& problem, int packed_heads, int blocks, int fewest_keys);
 Choice filling_choice(const Method& method, const core::Problem& problem, int blocks, int fewest_keys);
 
+// Gives the load that such a choice makes if the sequences are equally long.
+EvenLoad even_load(const Choice& choice, const core::Problem& problem);
+
 }  // namespace anyattn::cuda

@@ -47,8 +47,8 @@ Candidates list_candidates(const core::Problem& problem) {
       made_once_in_16_bits(problem.compute_type, []<class T>(T /*element*/) { return methods<T>(); }));
 }
 
-// A plan sees no addresses, but a narrower v with k's strides is most likely a view of it. Without that, the others are
-// faster unless many heads share a few queries. An invariant row's bits must depend on none of this.
+// A plan sees no addresses, but a narrower v with k's strides is most likely a view of it. Without that, the others may
+// be faster unless many heads share a few queries. An invariant row's bits must depend on none of this.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewRows = 16;
   if (problem.features.has_any({Feature::key_indices, Feature::batch_invariant})) return false;
@@ -59,10 +59,21 @@ bool has_rivals(const core::Problem& problem) {
          (queries > kFewRows && problem.head_dim <= core::kMaxValueDim);
 }
 
-std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+Choice choice_of(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const auto& method = *static_cast<const Method*>(candidates.front());
-  return std::make_unique<Forward>(problem, gpu,
-                                   filling_choice(method, problem, gpu.multiprocessors, 2 * method.block_kv));
+  return filling_choice(method, problem, gpu.multiprocessors, 2 * method.block_kv);
+}
+
+double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  const double loading = has_unaligned_cache(problem) ? 85 * problem.head_dim : 0;
+  const BlockCosts costs{.per_step = (problem.is_plain() ? 2270 : 2530) + loading,
+                         .per_work = 4450,
+                         .latency = {.waits = {.start = 1550}}};
+  return even_nanoseconds(even_load(choice_of(candidates, problem, gpu), problem), costs, problem, gpu);
+}
+
+std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+  return std::make_unique<Forward>(problem, gpu, choice_of(candidates, problem, gpu));
 }
 
 }  // namespace
@@ -72,7 +83,8 @@ Family family() {
   using enum core::Feature;
   const core::Features features{mask,         bias,      softcap,    alibi, sinks,           dropout,    varlen,
                                 mixed_dtypes, value_dim, wide_heads, paged, batch_invariant, key_indices};
-  return {"mla", {{core::Pass::forward}, {f16, bf16}, features}, limit, list_candidates, has_rivals, nullptr, prepare};
+  return {"mla",  {{core::Pass::forward}, {f16, bf16}, features}, limit, list_candidates, has_rivals, nanoseconds,
+          prepare};
 }
 
 }  // namespace anyattn::cuda::mla

@@ -148,13 +148,13 @@ struct Forward : DependentLaunch {
       for (auto& step : p.steps) {
         for (uint32_t& pair : step) asm volatile("" : "+r"(pair));
       }
-      start_values(o, p, count, 0);
       ptx::Barrier& full = shared.hand_over_pipeline.acquire(handed++);
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step)
         shared.hand_over.p[step][thread] = {p.steps[step][0], p.steps[step][1], p.steps[step][2], p.steps[step][3]};
       shared.hand_over.corrections[thread] = moved;
       full.arrive();
+      start_values(o, p, count, 0);
       finish_values(o, count);
     }
     // The final states are handed over in the place of P.

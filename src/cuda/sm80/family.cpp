@@ -88,13 +88,14 @@ Choice choose(const Candidates& candidates, const core::Problem& problem, const 
                   [&](const Method& method) { return choice_of(method, problem, gpu); });
 }
 
+// gather packs the heads of a few queries whatever modifies their scores, and reads an unaligned cache in chunks.
+bool has_rivals(const core::Problem& problem) {
+  return problem.pass == core::Pass::forward && problem.expected_q_len <= kFewQueries &&
+         !problem.has(core::Feature::batch_invariant);
+}
+
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  // With one stage, these kernels stream a long run of keys more slowly than their costs say. In f32 the GEMMs hide
-  // that.
-  constexpr int kManyKeys = 512;
-  const bool streams = problem.compute_type != core::DType::f32 && typical_keys_in_use(problem) > kManyKeys &&
-                       !has_narrow_window(problem);
-  return choose(candidates, problem, gpu).nanoseconds * (streams ? 1.25 : 1);
+  return choose(candidates, problem, gpu).nanoseconds;
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
@@ -117,7 +118,7 @@ Family family() {
                                 sinks,      dropout,      varlen,        mixed_dtypes, value_dim,
                                 wide_heads, lse_gradient, deterministic, paged,        batch_invariant};
   const core::Support support{{core::Pass::forward, core::Pass::backward}, {f32, f16, bf16}, features};
-  return {"sm80", support, nullptr, list_candidates, nullptr, nanoseconds, prepare};
+  return {"sm80", support, nullptr, list_candidates, has_rivals, nanoseconds, prepare};
 }
 
 }  // namespace anyattn::cuda::sm80

@@ -51,40 +51,40 @@ struct Config {
 // The parts are {outputs, inner_rows, stages}, and the costs are {per_step, per_work}.
 // clang-format off
 constexpr Config kF32Table[] = {
-    {.dim =  64, .parts = {{dk_dv, 64, 2}, {dq, 64, 2}}, .costs = {3290, 3970}},
-    {.dim =  64, .variant = general, .parts = {{dk_dv, 64, 2}, {dq, 64, 2}}, .costs = {3500, 5900}},
-    {.dim = 128, .shares_rows = true, .parts = {{dk_dv, 32, 2}, {dq, 32, 2}}, .costs = {2600, 3150}},
+    {.dim =  64, .parts = {{dk_dv, 64, 2}, {dq, 64, 2}}, .costs = {3290, 3670}},
+    {.dim =  64, .variant = general, .parts = {{dk_dv, 64, 2}, {dq, 64, 2}}, .costs = {3500, 5450}},
+    {.dim = 128, .shares_rows = true, .parts = {{dk_dv, 32, 2}, {dq, 32, 2}}, .costs = {2600, 3000}},
 };
 
 constexpr Config k16BitTable[] = {
-    {.dim =  32, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2040, 1070}},
-    {.dim =  32, .dq_sum = direct, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2500, 890}},
-    {.dim =  48, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2080, 1400}},
-    {.dim =  64, .dq_sum = atomic, .parts = {{all, 128, 2}}, .costs = {2200, 1810}},
-    {.dim =  64, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 64, 3}}, .costs = {1320, 1040}},
+    {.dim =  32, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2040, 1080}},
+    {.dim =  32, .dq_sum = direct, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2500, 860}},
+    {.dim =  48, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2080, 1430}},
+    {.dim =  64, .dq_sum = atomic, .parts = {{all, 128, 2}}, .costs = {2200, 1900}},
+    {.dim =  64, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 64, 3}}, .costs = {1320, 1210}},
     {.dim =  64, .dq_sum = ordered, .parts = {{all, 128, 2}}, .costs = {2230, 2600}},
-    {.dim =  64, .dq_sum = direct, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2630, 1240}},
-    {.dim =  64, .outer_stages = 2, .parts = {{dk_dv, 128, 3}, {dq, 128, 3}}, .costs = {1420, 1890}},
+    {.dim =  64, .dq_sum = direct, .outer_stages = 2, .parts = {{all, 128, 2}}, .costs = {2630, 1430}},
+    {.dim =  64, .outer_stages = 2, .parts = {{dk_dv, 128, 3}, {dq, 128, 3}}, .costs = {1420, 2410}},
     {.dim =  64, .variant = alibi, .dq_sum = atomic, .parts = {{all, 128, 2}}, .costs = {2600, 2200}},
-    {.dim =  64, .variant = dropout, .dq_sum = atomic, .parts = {{all, 128, 2}}, .costs = {3340, 2200}},
-    {.dim =  64, .variant = general, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 64, 3}}, .costs = {1760, 1950}},
-    {.dim =  64, .variant = general, .parts = {{dk_dv, 64, 3}, {dq, 64, 3}}, .costs = {1180, 3090}},
-    {.dim =  80, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {1500, 1810}},
-    {.dim =  96, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {1630, 1840}},
-    {.dim = 128, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {1850, 3200}},
+    {.dim =  64, .variant = dropout, .dq_sum = atomic, .parts = {{all, 128, 2}}, .costs = {3340, 2180}},
+    {.dim =  64, .variant = general, .dq_sum = atomic, .outer_stages = 2, .parts = {{all, 64, 3}}, .costs = {1760, 1760}},
+    {.dim =  64, .variant = general, .parts = {{dk_dv, 64, 3}, {dq, 64, 3}}, .costs = {1180, 3020}},
+    {.dim =  80, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {1500, 1730}},
+    {.dim =  96, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {1630, 1720}},
+    {.dim = 128, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {1850, 1950}},
     {.dim = 128, .dq_sum = ordered, .parts = {{all, 64, 2}}, .costs = {1930, 3600}},
-    {.dim = 128, .parts = {{dk_dv, 64, 3}, {dq, 128, 2}}, .costs = {1460, 2350}},
+    {.dim = 128, .parts = {{dk_dv, 64, 3}, {dq, 128, 2}}, .costs = {1460, 2440}},
     {.dim = 128, .variant = alibi, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {2150, 2800}},
-    {.dim = 128, .variant = general, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {2690, 2540}},
-    {.dim = 128, .variant = general, .parts = {{dk_dv, 64, 3}, {dq, 64, 3}}, .costs = {1580, 3750}},
-    {.dim = 160, .parts = {{dk_dv, 32, 4}, {dq, 80, 2}}, .costs = {1110, 3270}},
-    {.dim = 192, .value_dim = 128, .reads_stats = true, .parts = {{dk_dv, 48, 3}, {dq, 96, 2}}, .costs = {1540, 2840}},
-    {.dim = 256, .parts = {{dk, 48, 2}, {dv, 80, 2}, {dq, 48, 2}}, .costs = {1530, 3810}},
+    {.dim = 128, .variant = general, .dq_sum = atomic, .parts = {{all, 64, 2}}, .costs = {2690, 2240}},
+    {.dim = 128, .variant = general, .parts = {{dk_dv, 64, 3}, {dq, 64, 3}}, .costs = {1580, 4010}},
+    {.dim = 160, .parts = {{dk_dv, 32, 4}, {dq, 80, 2}}, .costs = {1110, 2980}},
+    {.dim = 192, .value_dim = 128, .reads_stats = true, .parts = {{dk_dv, 48, 3}, {dq, 96, 2}}, .costs = {1540, 2810}},
+    {.dim = 256, .parts = {{dk, 48, 2}, {dv, 80, 2}, {dq, 48, 2}}, .costs = {1530, 3730}},
     {.dim = 256, .outer_stages = 2, .reads_stats = true, .shares_rows = true, .parts = {{dk_dv, 32, 2}, {dq, 32, 2}},
-     .costs = {1140, 2620}},
-    {.dim = 256, .variant = general, .parts = {{dk, 48, 2}, {dv, 48, 3}, {dq, 48, 2}}, .costs = {1590, 4870}},
+     .costs = {1140, 2430}},
+    {.dim = 256, .variant = general, .parts = {{dk, 48, 2}, {dv, 48, 3}, {dq, 48, 2}}, .costs = {1590, 4450}},
     {.dim = 512, .variant = general, .shares_rows = true, .parts = {{dk, 16, 2}, {dv, 32, 2}, {dq, 16, 2}},
-     .costs = {1410, 4300}},
+     .costs = {1410, 4620}},
 };
 // clang-format on
 
@@ -99,7 +99,10 @@ Method method_of(std::vector<Part> parts = {}) {
     parts.push_back({Body::kTiling, Body::kOuterSide});
     return method_of<kRow, Bodies..., Body>(parts);
   } else {
-    return {{parts.front(), entry_point_of<FusedLaunch<Bodies...>>()}, parts, kRow.costs, kRow.dq_sum};
+    Method method{{parts.front(), entry_point_of<FusedLaunch<Bodies...>>()}, parts, kRow.costs, kRow.dq_sum};
+    method.latency.waits.start = kRow.variant == general ? 5000 : 3800;
+    method.per_score = {.dropout = 0.081, .bias = 0.021, .ragged_bias = 0.145};
+    return method;
   }
 }
 

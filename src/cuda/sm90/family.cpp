@@ -175,6 +175,12 @@ Candidates list_candidates(const core::Problem& problem) {
   return found;
 }
 
+bool has_narrow_window(const core::Problem& problem) {
+  constexpr int kFewKeys = 64;
+  return problem.pass == core::Pass::forward && problem.window_left != rules::kUnbounded &&
+         problem.window_right != rules::kUnbounded && int64_t{problem.window_left} + problem.window_right <= kFewKeys;
+}
+
 // Short sequences and narrow windows would leave most of this family's tiles empty, f32 must repay its planes, and
 // dbias needs another kernel.
 bool has_rivals(const core::Problem& problem) {
