@@ -1,4 +1,4 @@
-// The sm80 and sm90 families describe their kernels to the cost model in this way.
+// The families describe their kernels to the cost model in this way.
 #pragma once
 
 #include <optional>

@@ -266,6 +266,14 @@ class Estimator {
              (elements(problem_, Operand::dk) + elements(problem_, Operand::dv))));
   }
 
+  // dQ's f32 accumulator is zeroed before and read after, and dq is written in a pass of its own. One that outgrows the
+  // L2 cache is also read in between.
+  [[nodiscard]] double accumulator_nanoseconds() const {
+    constexpr double kCachedElements = 6e6;
+    const double count = elements(problem_, Operand::dq);
+    return pass_nanoseconds(count * (4 + 4 + 2 + (count > kCachedElements ? 4 : 0)));
+  }
+
   // dbias comes from the main kernel's atomics, or from a kernel that rebuilds the scores in tiles of 64 by 64.
   [[nodiscard]] double dbias_nanoseconds() const {
     const double heads = 1.0 * problem_.batch * problem_.heads / gpu_.multiprocessors;
@@ -285,6 +293,9 @@ class Estimator {
       pooled += load;
     }
     double time = is_banded(problem_) || pooled.work_tiles <= gpu_.multiprocessors ? nanoseconds(pooled) : in_turn;
+    // The tiles of keys add to the same rows of dQ, one after another.
+    constexpr double kPerAtomic = 20;
+    if (dq_sum_ == DqSum::atomic) time = std::max(time, kPerAtomic * divide_up(band_.keys, method_.block_kv));
     if (dq_sum_ == DqSum::ordered) {
       // Each tile of keys follows the next by a step and a half.
       const double chain = 1.5 * divide_up(band_.keys, method_.block_kv) * method_.costs.per_step;
@@ -293,8 +304,7 @@ class Estimator {
     // Each further part of backward reads the operands again, mostly from the L2 cache.
     const double traffic = for_pass(problem_, 1.0, 3.4 + (0.16 * static_cast<double>(method_.parts.size() - 1)));
     time = method_.latency.waits.start + with_memory_time(time, problem_, traffic);
-    // The f32 accumulator is zeroed before and read after, and dq is written in a pass of its own.
-    if (has_accumulator(dq_sum_)) time += pass_nanoseconds(elements(problem_, Operand::dq) * (4 + 4 + 2));
+    if (has_accumulator(dq_sum_)) time += accumulator_nanoseconds();
     if (const double bytes = partial_bytes(cuts); bytes > 0)
       time += combining_nanoseconds(std::max(cuts.key_splits, cuts.query_splits * cuts.group_parts), bytes);
     if (problem_[Operand::dbias]) time += dbias_nanoseconds();
@@ -333,9 +343,9 @@ double even_nanoseconds(const EvenLoad& load, const BlockCosts& costs, const cor
   const rules::Band band = typical_band(problem);
   const rules::Range middle = rules::keys_of_row(band, band.rows / 2);
   const double seen = 1.0 * std::max(middle.hi - middle.lo, 1) / std::max(typical_keys_in_use(problem), 1);
-  const double rounds = std::ceil(load.blocks * seen / gpu.multiprocessors);
+  const double mean_work = costs.per_work + (step.crowded * std::ceil(load.steps * seen));
   const double time =
-      std::max(costs.per_work + (step.lone * load.steps), (costs.per_work + (step.crowded * load.steps)) * rounds);
+      std::max(costs.per_work + (step.lone * load.steps), mean_work * std::ceil(load.blocks / gpu.multiprocessors));
   const double partial_bytes = load.splits > 1 ? sizeof(float) * elements(problem, Operand::out) * load.splits : 0;
   return costs.latency.waits.start + with_memory_time(time, problem) + (load.is_listed ? kLaunchNanoseconds : 0) +
          (load.splits > 1 || load.is_listed ? combining_nanoseconds(load.splits, partial_bytes) : 0);

@@ -1,3 +1,4 @@
+#include "core/rounding.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/instance.cuh"
 #include "cuda/passes/passes.hpp"
@@ -7,12 +8,13 @@
 namespace anyattn::cuda {
 namespace {
 
+constexpr int kColumns = 32;
+
 // Two warps side by side take each 16 rows.
 template <class T>
 struct FinishDq : DependentLaunch {
   static constexpr int kThreads = 2 * 32 * kRowPassTile / 16;
   static constexpr int kBlocksPerSm = 8;
-  static constexpr int kColumns = 32;
 
   ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule, const DqAccum& dq_accum,
                                  const AccumOrder& order) {
@@ -22,7 +24,8 @@ struct FinishDq : DependentLaunch {
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     const int row = work.first + warp_index() / 2 * 16;
-    for (int column = warp_index() % 2 * kColumns; column < params.head_dim; column += 2 * kColumns) {
+    for (int column = (2 * blockIdx.y + warp_index() % 2) * kColumns; column < params.head_dim;
+         column += 2 * gridDim.y * kColumns) {
       Fragment<16, kColumns> dq{};
       if (row < sequence.band.rows)
         read(dq, dq_accum_at(dq_accum, params, sequence, work.head, row, column), dq_accum.columns - column, order);
@@ -51,7 +54,10 @@ struct FinishDq : DependentLaunch {
 
 void finish_dq(const Params& params, core::DType compute_type, const Schedule& schedule, const DqAccum& dq_accum,
                AccumOrder order, Stream stream) {
-  launch(entry_point_for<FinishDq>(compute_type), {schedule.count}, stream, params, schedule, dq_accum, order);
+  // Where the rows are too few to fill the GPU, a loop over the columns would only add up its loads' latencies.
+  constexpr int kFewTiles = 512;
+  const int slices = schedule.count <= kFewTiles ? divide_up(params.head_dim, 2 * kColumns) : 1;
+  launch(entry_point_for<FinishDq>(compute_type), {schedule.count, slices}, stream, params, schedule, dq_accum, order);
 }
 
 }  // namespace anyattn::cuda

@@ -25,6 +25,7 @@ constexpr ForwardConfig k16BitTable[] = {
     {.dim =  64, .block_q = 192, .block_kv = 128, .kv_stages = 3, .costs = {1100, 1830}},
     {.dim =  64, .block_q = 192, .block_kv =  80, .kv_stages = 4, .costs = {730, 1670}},
     {.dim =  64, .block_q = 128, .block_kv = 128, .kv_stages = 3, .costs = {900, 1660}},
+    {.dim =  64, .block_q = 128, .block_kv =  96, .kv_stages = 4, .costs = {720, 1600}},
     {.dim =  64, .block_q =  64, .block_kv = 128, .kv_stages = 3, .costs = {690, 1280}},
     {.dim =  64, .block_q =  64, .block_kv =  64, .kv_stages = 3, .costs = {480, 1030}},
     {.dim =  64, .block_q = 192, .block_kv = 128, .variant = alibi, .kv_stages = 3, .costs = {1270, 2690}},
