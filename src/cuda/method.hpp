@@ -51,8 +51,8 @@ struct Method : Instance {
   bool can_add_dbias = false;
   Latency latency{};
   ScoreCosts per_score{};
-  double skippable =
-      0;  // This share of a step goes by the columns that exist, where the heads are narrower than `dim`.
+  // Where the heads are narrower than `dim`, this share of a step shrinks with them.
+  double skippable = 0;
 };
 
 // These say how a problem is cut into work tiles, beyond the tiling. Params describes each.

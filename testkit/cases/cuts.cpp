@@ -15,6 +15,14 @@ Case named(Case spec, const char* suffix) {
   return spec;
 }
 
+// This is for a case that may be the only one to run its kernel.
+void add_in_both_16_bits(CaseList& list, Case spec) {
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    spec.dtype = dtype;
+    list.add(spec);
+  }
+}
+
 // Adds the case as it is, with each modifier of the scores alone, and with them all.
 void add_with_modifiers(CaseList& list, const Case& spec) {
   const auto add = [&](const char* suffix, const auto& change) {
@@ -159,7 +167,7 @@ void add_ordered_sums(CaseList& list) {
                     .runs = 4,
                     .large = true,
                     .sample = {.groups = 3}};
-    list.add(spec);
+    add_in_both_16_bits(list, spec);
     Case banded = named(spec, "-window");
     banded.options.window = {.left = 700, .right = 30};
     banded.lengths = {.q_lengths = {1100, 1000, 0, 777}, .kv_lengths = {1100, 513, 90, 1099}};
@@ -178,13 +186,17 @@ void add_ordered_sums(CaseList& list) {
 
 // Many heads leave nothing to split, and then each head dim gets the kernel that is meant for it.
 void add_crowds(CaseList& list) {
-  const auto add = [&](Case spec) {
+  const auto crowded = [](Case spec) {
     spec.large = true;
     spec.sample = {.groups = 2};
-    list.add_in_16_bits(spec);
+    return spec;
   };
+  const auto add = [&](const Case& spec) { list.add_in_16_bits(crowded(spec)); };
   for (const auto& [length, dim] : {std::pair{128, 32}, {100, 64}, {750, 32}, {750, 40}, {750, 72}, {750, 96}})
-    add({.name = fmt::format("cuts/many-{}-d{}", length, dim), .sizes = {6, 22, length, length, dim}});
+    add_in_both_16_bits(
+        list, crowded({.name = fmt::format("cuts/many-{}-d{}", length, dim), .sizes = {6, 22, length, length, dim}}));
+  add_in_both_16_bits(list,
+                      crowded({.name = "cuts/many-dropout", .sizes = {6, 22, 750, 750}, .options = {.dropout = 0.3}}));
 
   add({.name = "cuts/few-queries-d256",
        .sizes = {.batch = 6, .heads = 11, .q_len = 59, .kv_len = 1100, .head_dim = 256}});

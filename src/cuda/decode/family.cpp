@@ -113,17 +113,17 @@ Candidates list_candidates(const core::Problem& problem) {
 }
 
 // Over aligned pages or uneven lengths, another family may be faster only with few keys, where a block's fixed cost
-// dominates; with more rows than one warp takes; with heads much narrower than any instance; and over a large cache,
-// which TMA reads faster. Another family's work list costs as much as this one's table.
+// dominates; with more rows than one warp takes; with heads that are wide, or much narrower than any instance; and over
+// a large cache, which TMA reads faster. Another family's work list costs as much as this one's table.
 bool has_rivals(const core::Problem& problem) {
   constexpr int kFewKeys = 256;
   constexpr double kManyElements = 1.5e7;
   const int keys = typical_keys_in_use(problem);
-  if (keys <= kFewKeys || has_unaligned_cache(problem)) return true;
+  const int dim = std::max(problem.head_dim, problem.value_dim);
+  if (keys <= kFewKeys || dim > core::kNarrowHeadDim || has_unaligned_cache(problem)) return true;
   const bool has_many_rows = problem.expected_q_len * problem.group_size() > 16;
   if (needs_table(problem)) return has_many_rows && wants_work_list(problem);
   if (!problem.has(Feature::paged)) return true;
-  const int dim = std::max(problem.head_dim, problem.value_dim);
   const double elements = 1.0 * problem.batch * problem.kv_heads * keys * (problem.head_dim + problem.value_dim);
   const bool suits_tma = problem.page_size % 16 == 0;
   return has_many_rows || (suits_tma && (dim <= 48 || elements > kManyElements));

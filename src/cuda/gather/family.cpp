@@ -2,7 +2,6 @@
 #include "cuda/host/family.hpp"
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 #include <utility>
 
@@ -106,8 +105,8 @@ Candidates list_candidates(const core::Problem& problem) {
 }
 
 // Several warps share their tiles of K and V if they all have rows. Otherwise the narrowest that needs no slices is
-// best, and failing that the widest that fits.
-const Method& choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
+// best, and failing that the widest that fits. It gives null if none does.
+const Method* choose(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const int queries = problem.has(Feature::key_indices) ? 1 : typical_queries(problem);
   const Instance* best = nullptr;
   const Instance* widest = nullptr;
@@ -118,16 +117,14 @@ const Method& choose(const Candidates& candidates, const core::Problem& problem,
                        (each->block_q == 16 || int64_t{queries} * problem.group_size() > each->block_q / 2);
     if (suits && (best == nullptr || each->block_q > best->block_q)) best = each;
   }
-  if (widest == nullptr) throw core::Error(ANYATTN_UNSUPPORTED, "kernel gather has no tile that fits shared memory");
-  return *static_cast<const Method*>(best != nullptr ? best : widest);
+  return static_cast<const Method*>(best != nullptr ? best : widest);
 }
 
 int blocks_at_once(const Method& method, const core::Problem& problem, const Gpu& gpu) {
   return resident_blocks(method, TileLayout(problem, method).bytes, gpu);
 }
 
-Choice choice_of(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  const Method& method = choose(candidates, problem, gpu);
+Choice choice_of(const Method& method, const core::Problem& problem, const Gpu& gpu) {
   return filling_choice(method, problem, blocks_at_once(method, problem, gpu), 2 * method.block_kv);
 }
 
@@ -146,17 +143,22 @@ BlockCosts costs_of(const Method& method, const core::Problem& problem, const Gp
                       .blocks_per_sm = blocks_at_once(method, problem, gpu) / gpu.multiprocessors}};
 }
 
-// Its costs are fitted to a few queries over a contiguous cache. An unaligned one is no worse in pages.
+// Its costs are fitted to a few queries over a contiguous cache whose rows it copies whole. An unaligned cache is no
+// worse in pages.
 double nanoseconds(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
   const bool is_scattered = problem.has(Feature::paged) || wants_work_list(problem);
-  if (problem.expected_q_len > kFewQueries || (is_scattered && !has_unaligned_cache(problem)))
-    return std::numeric_limits<double>::infinity();
-  const Choice choice = choice_of(candidates, problem, gpu);
-  return even_nanoseconds(even_load(choice, problem), costs_of(*choice.method, problem, gpu), problem, gpu);
+  if (problem.expected_q_len > kFewQueries || (is_scattered && !has_unaligned_cache(problem))) return kNoEstimate;
+  const Method* const method = choose(candidates, problem, gpu);
+  if (method == nullptr) return kNoEstimate;
+  if (const TileLayout layout(problem, *method); !layout.k.is_copied || !layout.v.is_copied) return kNoEstimate;
+  return even_nanoseconds(even_load(choice_of(*method, problem, gpu), problem), costs_of(*method, problem, gpu),
+                          problem, gpu);
 }
 
 std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu) {
-  return std::make_unique<Forward>(problem, gpu, choice_of(candidates, problem, gpu));
+  const Method* const method = choose(candidates, problem, gpu);
+  if (method == nullptr) throw core::Error(ANYATTN_UNSUPPORTED, "kernel gather has no tile that fits shared memory");
+  return std::make_unique<Forward>(problem, gpu, choice_of(*method, problem, gpu));
 }
 
 }  // namespace

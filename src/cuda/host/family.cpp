@@ -1,7 +1,6 @@
 #include "cuda/host/family.hpp"
 
 #include <algorithm>
-#include <limits>
 #include <set>
 #include <utility>
 
@@ -87,7 +86,7 @@ class FamilyKernel final : public core::Kernel {
   }
 
   [[nodiscard]] double nanoseconds(const core::Problem& problem) const {
-    if (family_.nanoseconds == nullptr) return std::numeric_limits<double>::infinity();
+    if (family_.nanoseconds == nullptr) return kNoEstimate;
     return family_.nanoseconds(covering(problem), problem, gpu_);
   }
 

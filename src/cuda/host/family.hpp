@@ -1,6 +1,7 @@
 // A Family describes a set of compiled instances and how to launch them. All choose an instance in the same way.
 #pragma once
 
+#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -16,6 +17,9 @@ using Candidates = std::vector<const Instance*>;
 
 inline constexpr int kFewQueries = 16;  // A step of plain or speculative decoding has at most so many.
 
+// A family that gives this as its time takes nothing from an earlier one.
+inline constexpr double kNoEstimate = std::numeric_limits<double>::infinity();
+
 struct Family {
   const char* name;
   core::Support support;
@@ -29,8 +33,8 @@ struct Family {
   // Tells cheaply whether a later family could be the faster. It is null if none could.
   bool (*has_rivals)(const core::Problem& problem);
 
-  // Estimates the time of the candidate that `prepare` would take. If this is null, the family yields wherever it has
-  // rivals, and takes nothing from an earlier one that has an estimate.
+  // Estimates the time of the candidate that `prepare` would take. If this is null, the family has kNoEstimate, and
+  // yields wherever it has rivals.
   double (*nanoseconds)(const Candidates& candidates, const core::Problem& problem, const Gpu& gpu);
 
   // Prepares one of the candidates, which all cover the problem and have any forced block sizes. The GPU is current.

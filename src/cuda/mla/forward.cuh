@@ -144,10 +144,6 @@ struct Forward : DependentLaunch {
       if (__builtin_expect(params.dropout_threshold != 0, 0)) apply_dropout<Variant::dropout>(s, patch);
       RegisterOperand<T, kKeys> p;
       p.pack(s);
-      // Otherwise the compiler puts some of the rounding between the GEMM's instructions, each time with a fence.
-      for (auto& step : p.steps) {
-        for (uint32_t& pair : step) asm volatile("" : "+r"(pair));
-      }
       ptx::Barrier& full = shared.hand_over_pipeline.acquire(handed++);
 #pragma unroll
       for (int step = 0; step < kKeys / 16; ++step)
