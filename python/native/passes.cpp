@@ -96,8 +96,9 @@ void run_in_callers_workspace(const Call& call, const KeptPlan& kept, const anya
   run_plan(kept, operands, stream, memory);
 }
 
+// This holds the tiles of many threads, and only the pages that a run touches take memory.
 struct alignas(64) SmallWorkspace {
-  std::array<std::byte, size_t{1} << 20U> bytes;
+  std::array<std::byte, size_t{16} << 20U> bytes;
 };
 
 // A run takes the spare workspace while it holds the GIL, so a run beside it, or in a signal handler, makes its own.
