@@ -6,8 +6,22 @@
 #include <utility>
 
 #include "cpu/pool.hpp"
+#include "os/machine.hpp"
 
 namespace anyattn::cpu {
+namespace {
+
+// Tells whether the f32 rows in use exceed the cache, as they do for a wide head. A key has K, K^T, V^T, dK and dV, and
+// a query of this strip or the next has Q, O, dO and dQ.
+bool outgrows_cache(const Call& call) {
+  const core::Problem& problem = call.problem;
+  const int64_t keys = std::min(call.block_kv, problem.expected_kv_len);
+  const int64_t queries = std::min(int64_t{2} * call.block_q, int64_t{problem.expected_q_len} * problem.group_size());
+  const int64_t row_bytes = int64_t{sizeof(float)} * (problem.head_dim + problem.value_dim) / 2;
+  return !call.routines.gemm.packs_a && (5 * keys + 4 * queries) * row_bytes > os::second_level_cache_bytes();
+}
+
+}  // namespace
 
 BackwardMainloop::BackwardMainloop(const Call& call, const Tensor& dq_accumulator, const Tensor& row_factors,
                                    Arena& arena)
@@ -15,6 +29,7 @@ BackwardMainloop::BackwardMainloop(const Call& call, const Tensor& dq_accumulato
       routines_(call.routines),
       gemm_(routines_.gemm),
       dq_accumulator_(dq_accumulator),
+      outgrows_cache_(outgrows_cache(call)),
       queries_(arena.array<Query>(call.block_q)),
       q_(arena.tile(call.block_q, call.problem.head_dim)),
       d_out_(arena.tile(call.block_q, call.problem.value_dim)),
@@ -35,7 +50,7 @@ void BackwardMainloop::run(const GqaGroup& group, const BackwardTask& task) {
   dk_.begin(task.block);
   dv_.begin(task.block);
 
-  // The main loop runs the five GEMMs for each strip, and prefetches the next strip during the last three.
+  // The main loop runs the five GEMMs for each strip, and prefetches the next strip meanwhile.
   for (QueryRange rest = task.queries; rest.size() > 0;) {
     const TileInfo tile = take_tile(group, task.block, rest);
     if (!is_empty(tile.keys)) {
@@ -45,7 +60,7 @@ void BackwardMainloop::run(const GqaGroup& group, const BackwardTask& task) {
       } else if (task.next_group != nullptr) {
         prefetch_next_task(task, prefetcher);
       }
-      const TileMatrices matrices = compute_ds(tile);
+      const TileMatrices matrices = compute_ds(tile, &prefetcher);
       if (task.dbias != nullptr) add_to_dbias(tile, matrices.ds, *task.dbias);
       multiply_gradients(tile, matrices, task, prefetcher);
     }
@@ -76,7 +91,6 @@ void BackwardMainloop::prefetch_strip(const GqaGroup& group, QueryRange queries,
     group.prefetch(call_[operand], rows, prefetcher);
 }
 
-// What is added last is fetched first.
 void BackwardMainloop::prefetch_next_task(const BackwardTask& task, Prefetcher& prefetcher) const {
   const GqaGroup& group = *task.next_group;
   for (const Operand operand : {Operand::dk, Operand::dv})
@@ -86,20 +100,23 @@ void BackwardMainloop::prefetch_next_task(const BackwardTask& task, Prefetcher& 
   kt_.prefetch(group, task.next_block, prefetcher);
 }
 
-BackwardMainloop::TileMatrices BackwardMainloop::compute_ds(const TileInfo& tile) {
+BackwardMainloop::TileMatrices BackwardMainloop::compute_ds(const TileInfo& tile, Prefetcher* prefetcher) {
   const Matrix d_out = call_.load_strip(Operand::d_out, tile.group, tile.strip, d_out_);
   statistics_.load(tile.group, tile.strip, d_out);
   const Matrix q = call_.load_strip(Operand::q, tile.group, tile.strip, q_);
 
   // GEMM 1 computes S = Q K^T.
   const Panel kt = kt_.panel(tile, call_.block_q);
-  scores_.multiply(tile, gemm_.pack_a(q, strip_pack_buffer_), kt);
+  prefetch_part(vt_.panel_lines(), prefetcher);
+  scores_.multiply(tile, gemm_.pack_a(q, strip_pack_buffer_), kt, prefetcher);
   const ScoreTile s = scores_.modify(tile);
 
   // GEMM 2 computes dP = dO V^T.
   const Panel vt = vt_.panel(tile, call_.block_q);
+  prefetch_part(dv_.lines(), prefetcher);
   const Tile dp = ds_;
-  gemm_.multiply({gemm_.pack_a(d_out, strip_pack_buffer_), vt, {s.rows, s.keys, d_out.columns}, dp, Update::overwrite});
+  const GemmShape shape{s.rows, s.keys, d_out.columns};
+  gemm_.multiply({gemm_.pack_a(d_out, strip_pack_buffer_), vt, shape, dp, Update::overwrite, prefetcher});
   scores_.apply_dropout(tile, dp);
 
   // P = exp(S - lse) replaces S, and dS = P * (dP - delta) replaces dP.
@@ -117,14 +134,17 @@ void BackwardMainloop::multiply_gradients(const TileInfo& tile, const TileMatric
 
   if (task.computes_dkv) {
     // GEMM 3 computes dV += P^T dO.
+    prefetch_part(dk_.lines(), &prefetcher);
     dv_.add(tile, matrices.p, matrices.d_out, tile_pack_buffer_, prefetcher);
 
     // GEMM 4 computes dK += dS^T Q.
+    prefetch_part(k_.panel_lines(), &prefetcher);
     dk_.add(tile, ds, matrices.q, tile_pack_buffer_, prefetcher);
   }
   if (task.computes_dq) {
     // GEMM 5 computes the product in dQ += dS K, and add_to_dq adds it.
     const Panel k = k_.panel(tile, task.queries.size());
+    prefetch_part(kt_.panel_lines(), &prefetcher);
     const GemmShape shape{ds.rows, call_.problem.head_dim, ds.columns};
     gemm_.multiply({gemm_.pack_a(ds, tile_pack_buffer_), k, shape, dq_, Update::overwrite, &prefetcher});
   }

@@ -55,11 +55,16 @@ class BackwardMainloop {
   [[nodiscard]] TileInfo take_tile(const GqaGroup& group, Range block, QueryRange& queries) const;
 
   // The tile must have keys.
-  [[nodiscard]] TileMatrices compute_ds(const TileInfo& tile);
+  [[nodiscard]] TileMatrices compute_ds(const TileInfo& tile, Prefetcher* prefetcher = nullptr);
 
   [[nodiscard]] RowStatistics& statistics() { return statistics_; }
 
  private:
+  // If the block does not stay in the cache, each GEMM prefetches the part of it that the next GEMM needs.
+  void prefetch_part(const Lines& part, Prefetcher* prefetcher) const {
+    if (outgrows_cache_ && prefetcher != nullptr) prefetcher->add(part);
+  }
+
   void prefetch_strip(const GqaGroup& group, QueryRange queries, Prefetcher& prefetcher) const;
   void prefetch_next_task(const BackwardTask& task, Prefetcher& prefetcher) const;
   void multiply_gradients(const TileInfo& tile, const TileMatrices& matrices, const BackwardTask& task,
@@ -71,6 +76,7 @@ class BackwardMainloop {
   const Routines& routines_;
   const GemmRoutines& gemm_;
   const Tensor& dq_accumulator_;
+  bool outgrows_cache_;
   Query* queries_;
   Tile q_;
   Tile d_out_;

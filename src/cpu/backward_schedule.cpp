@@ -101,7 +101,7 @@ class BackwardWorker {
                  std::ceil(even_load / cost) * cost > (kDqSweepCost + kDkvSweepCost) * even_load) {
         offer_separate_sweeps(group);
       } else if (scheduler_.claims(cost)) {
-        run_group(group, claimed_after(group));
+        run_group(group, scheduler_.holds_next() ? call_.group_after(group) : std::nullopt);
       }
       remaining -= cost;
     });
@@ -138,18 +138,6 @@ class BackwardWorker {
     }
   }
 
-  // The batch must not be varlen.
-  [[nodiscard]] std::optional<GqaGroup> group_at(int batch_index, int kv_head) const {
-    if (batch_index == call_.problem.batch) return std::nullopt;
-    return call_.group_of(call_.sequence_at(batch_index), kv_head);
-  }
-
-  [[nodiscard]] std::optional<GqaGroup> claimed_after(const GqaGroup& group) const {
-    if (!scheduler_.holds_next() || call_.problem.has(Feature::varlen)) return std::nullopt;
-    const bool is_last_head = group.kv_head + 1 == call_.problem.kv_heads;
-    return group_at(group.sequence.batch_index + (is_last_head ? 1 : 0), is_last_head ? 0 : group.kv_head + 1);
-  }
-
   void offer_chunks() {
     for (int part = 0; part < fused_dbias_.key_parts(); ++part) {
       for (int chunk = 0; chunk < fused_dbias_.chunks(); ++chunk) {
@@ -167,7 +155,7 @@ class BackwardWorker {
     for (int index = sequences.lo; index < sequences.hi; ++index) {
       const GqaGroup group = call_.group_of(call_.sequence_at(index), head);
       if (parts == 1) {
-        run_group(group, group_at(index + 1, head), &sums);
+        run_group(group, call_.group_at(index + 1, head), &sums);
       } else {
         run_block({group, next_progress_ + (int64_t{index} * call_.problem.kv_heads + head) * parts}, part, &sums);
       }

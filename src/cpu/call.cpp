@@ -35,6 +35,16 @@ Call::Call(const Config& config, const core::Buffers& buffers) : Config(config) 
   }
 }
 
+std::optional<GqaGroup> Call::group_at(int batch_index, int kv_head) const {
+  if (batch_index == problem.batch || problem.has(Feature::varlen)) return std::nullopt;
+  return group_of(sequence_at(batch_index), kv_head);
+}
+
+std::optional<GqaGroup> Call::group_after(const GqaGroup& group) const {
+  if (group.kv_head + 1 < problem.kv_heads) return group_of(group.sequence, group.kv_head + 1);
+  return group_at(group.sequence.batch_index + 1, 0);
+}
+
 Matrix Call::load_strip(Operand operand, const GqaGroup& group, Strip strip, Tile buffer) const {
   const Tensor& tensor = tensors_[operand];
   Matrix result = buffer.matrix(height_of(strip), tensor.columns);

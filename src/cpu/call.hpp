@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "core/rounding.hpp"
@@ -184,6 +185,10 @@ class Call : public Config {
   [[nodiscard]] GqaGroup group_of(const Sequence& sequence, int kv_head) const {
     return {sequence, kv_head, kv_head * problem.group_size(), problem.group_size()};
   }
+
+  // These give nothing past the batch's end. They find no sequence of a varlen batch, which must be walked.
+  [[nodiscard]] std::optional<GqaGroup> group_at(int batch_index, int kv_head) const;
+  [[nodiscard]] std::optional<GqaGroup> group_after(const GqaGroup& group) const;
 
   [[nodiscard]] GqaGroup single_head(const Sequence& sequence, int head) const {
     return {sequence, head / problem.group_size(), head, 1};

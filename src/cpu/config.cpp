@@ -12,16 +12,18 @@
 namespace anyattn::cpu {
 namespace {
 
-// Below this many multiply-adds, a thread costs more than it saves.
-constexpr double kWorkPerThread = 400'000;
+// Below this many multiply-adds, a thread costs more than it saves. Waking the first costs the caller the most.
+constexpr double kWorkPerThread = 200'000;
+constexpr double kWorkOfWaking = 400'000;
 // Brief tasks are claimed in runs of about this many multiply-adds.
 constexpr double kWorkPerClaim = 1'000'000;
 // A wider strip of scores would leave the first-level cache between the steps of its softmax.
 constexpr int kWidestForwardStrip = 256;
-// With fewer queries in a task, packing K and V again costs more than a wide head's Q and O lose by leaving the cache.
-constexpr int kQueriesWorthPacking = 192;
 // With fewer keys in a block, reading the strips again costs more than a wide head's K and V lose by leaving the cache.
 constexpr int kKeysWorthASweep = 256;
+// A tall backward strip passes over dK and dV less often. Its P and dS must fit in the cache, and each thread must have
+// several, since a block in a wavefront starts a strip after the one before it.
+constexpr int kTallStrip = 96;
 // Of all the tiling, only the bounds of the key blocks reach a row's bits.
 constexpr int kInvariantKeyBlock = 128;
 
@@ -90,22 +92,23 @@ void choose_forward_blocks(const Extent& extent, Config& config) {
 int64_t independent_groups(const core::Problem& problem, const Extent& extent) {
   const core::TensorLayout& dbias = problem[core::Operand::dbias];
   if (!dbias || dbias.extent.batch != 1 || dbias.element_count() == 0) return extent.groups;
-  const int64_t room = std::max<int64_t>(problem[core::Operand::q].element_count() / dbias.element_count(), 1);
-  return std::min(extent.groups, room * problem.kv_heads);
+  return std::min(extent.groups, std::max<int64_t>(room_for_dbias_sums(problem), 1) * problem.kv_heads);
 }
 
 // A block of keys keeps K, K^T, V^T, dK and dV in the cache.
 void choose_backward_blocks(const Extent& extent, Config& config) {
   const int64_t cache = os::second_level_cache_bytes();
-  // A second strip of a few queries would cost nearly as much in dK and dV as a whole one.
-  const int usual = config.routines.gemm.backward_rows;
-  const int tallest = extent.queries <= usual + usual / 2 ? 2 * usual : usual;
-  config.block_q = largest_block(kQueryBlocks, extent.queries, [&](int size) { return size <= tallest; });
   config.block_kv = largest_block(kKeyBlocks, extent.keys, [&](int size) {
     return (size <= kKeysWorthASweep || size * extent.row_bytes <= cache / 4) &&
            leaves_enough_tasks(independent_groups(config.problem, extent) * divide_up(extent.keys, size), size,
                                config.threads);
   });
+  const bool suits_tall_strips = extent.groups * extent.queries >= int64_t{config.threads} * 4 * kTallStrip &&
+                                 int64_t{2} * kTallStrip * config.block_kv * int64_t{sizeof(float)} <= cache / 4;
+  const int usual = std::max(config.routines.gemm.backward_rows, suits_tall_strips ? kTallStrip : 0);
+  // A second strip of a few queries would cost nearly as much in dK and dV as a whole one.
+  const int tallest = extent.queries <= usual + usual / 2 ? 2 * usual : usual;
+  config.block_q = largest_block(kQueryBlocks, extent.queries, [&](int size) { return size <= tallest; });
 }
 
 struct PassTuning {
@@ -132,7 +135,8 @@ int useful_threads(const core::Problem& problem, const Extent& extent, int avail
   const double pairs = static_cast<double>(extent.groups) *
                        static_cast<double>(extent.queries + packings * kPackingQueries) * (extent.most_keys + 1);
   const double work = work_of(problem, pairs);
-  return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, std::min(available, kMostThreads)));
+  return static_cast<int>(
+      std::clamp<double>((work - kWorkOfWaking) / kWorkPerThread, 1, std::min(available, kMostThreads)));
 }
 
 // Where each group is one brief task, claiming them singly would have the threads contend for the tickets, and cut up
@@ -160,6 +164,12 @@ Config choose_config(const core::Problem& problem, const Routines& routines, int
   if (problem.block_kv != 0 || config.decode_block_kv == 0) config.decode_block_kv = config.block_kv;
   config.grain = grain_of(config, extent);
   return config;
+}
+
+// The sums take no more elements than q, so the workspace stays linear in the lengths.
+int64_t room_for_dbias_sums(const core::Problem& problem) {
+  constexpr int64_t kMostSums = int64_t{4} << 20U;
+  return std::min(problem[core::Operand::q].element_count(), kMostSums) / problem[core::Operand::dbias].element_count();
 }
 
 uint64_t budget_for_threads(const core::Problem& problem) {

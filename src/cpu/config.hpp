@@ -16,6 +16,9 @@ inline constexpr int kMostThreads = 4096;
 // Packing a key costs about as much as multiplying it with this many queries.
 inline constexpr int kPackingQueries = 8;
 
+// With fewer queries in a task, packing K and V again costs more than a wide head's Q and O lose by leaving the cache.
+inline constexpr int kQueriesWorthPacking = 192;
+
 // A plan settles these before any operand is read.
 struct Config {
   const core::Problem& problem;
@@ -29,6 +32,9 @@ struct Config {
 };
 
 Config choose_config(const core::Problem& problem, const Routines& routines, int available_threads);
+
+// Says how many copies of dbias, which must have elements, the workspace may hold.
+int64_t room_for_dbias_sums(const core::Problem& problem);
 
 // Gives the most workspace that many threads may need beyond what two do.
 uint64_t budget_for_threads(const core::Problem& problem);

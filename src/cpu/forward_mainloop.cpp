@@ -44,7 +44,7 @@ void ForwardMainloop::run(const ForwardTask& task, const OnlineSoftmax& softmax)
   } else if (suits_decode_gemms(q_rows.rows) && !is_short_sequence(q_rows.rows, length_of(task.keys))) {
     run_decode({group, used, task.keys}, q_rows, softmax);
   } else {
-    run_prefill({group, used, task.keys}, q_rows, softmax);
+    run_prefill({group, used, task.keys, task.next_group}, q_rows, softmax);
   }
 }
 
@@ -79,7 +79,8 @@ void ForwardMainloop::run_decode(const ForwardTask& task, const Matrix& q_rows, 
     checkpoint();
     const Range block{first, std::min(first + call_.decode_block_kv, task.keys.hi)};
     const TileInfo tile = decode_scores_.visible_tile(task.group, strip, block);
-    if (!is_empty(tile.keys)) add_decode_tile(tile, q_rows, softmax);
+    const Range next_keys{block.hi, block.hi + std::min(task.keys.hi - block.hi, kRowsOfNext)};
+    if (!is_empty(tile.keys)) add_decode_tile(tile, q_rows, softmax, next_keys);
   }
 }
 
@@ -97,7 +98,7 @@ void ForwardMainloop::run_listed(const ForwardTask& task, const Matrix& q_rows, 
           (packs ? scores_ : decode_scores_).listed_tile(task.group, Strip(queries_ + first, heads), places);
       if (is_empty(tile.keys)) continue;
       if (!packs) {
-        add_decode_tile(tile, q_heads, softmax.from(first));
+        add_decode_tile(tile, q_heads, softmax.from(first), {});
         continue;
       }
       kt_.forget_panel();
@@ -114,7 +115,7 @@ void ForwardMainloop::run_listed(const ForwardTask& task, const Matrix& q_rows, 
 void ForwardMainloop::add_packed_tile(const TileInfo& tile, const Panel& q, int queries, const OnlineSoftmax& softmax,
                                       Prefetcher* prefetcher) {
   // GEMM 1 computes S = Q K^T.
-  scores_.multiply(tile, q, kt_.panel(tile, queries));
+  scores_.multiply(tile, q, kt_.panel(tile, queries), prefetcher);
   const ScoreTile s = scores_.modify(tile);
 
   // The online softmax computes P = exp(S - max), and rescales O to the new max.
@@ -126,10 +127,12 @@ void ForwardMainloop::add_packed_tile(const TileInfo& tile, const Panel& q, int 
 }
 
 // Takes the same steps for a few queries, but reads K and V where they lie.
-void ForwardMainloop::add_decode_tile(const TileInfo& tile, const Matrix& q_rows, const OnlineSoftmax& softmax) const {
+void ForwardMainloop::add_decode_tile(const TileInfo& tile, const Matrix& q_rows, const OnlineSoftmax& softmax,
+                                      Range next_keys) const {
   // GEMM 1 computes S = Q K^T.
   const Tile q{reinterpret_cast<float*>(q_rows.data), static_cast<ptrdiff_t>(q_rows.row_stride)};
-  routines_.decode_qk({q, tile.rows(), kt_.list(tile), decode_scores_.products()});
+  const RowList v = v_.list(tile);
+  routines_.decode_qk({q, tile.rows(), kt_.list(tile), decode_scores_.products(), v});
   const ScoreTile s = decode_scores_.modify(tile);
 
   // The online softmax replaces S by P = exp(S - max), and rescales O to the new max.
@@ -138,7 +141,7 @@ void ForwardMainloop::add_decode_tile(const TileInfo& tile, const Matrix& q_rows
   decode_scores_.apply_dropout(tile, p);
 
   // GEMM 2 computes O += P V.
-  routines_.decode_pv({p, tile.rows(), v_.list(tile), softmax.o});
+  routines_.decode_pv({p, tile.rows(), v, softmax.o, kt_.list(tile.group, next_keys)});
 }
 
 void ForwardMainloop::epilogue(const ForwardTask& task, const OnlineSoftmax& softmax) const {
@@ -176,6 +179,14 @@ Panel ForwardMainloop::online_softmax(const TileInfo& tile, const ScoreTile& s, 
 // Past the task's last block, this fetches the rows of out that the epilogue will write.
 void ForwardMainloop::prefetch_block(const ForwardTask& task, int index, Prefetcher& prefetcher) const {
   if (const Range block = block_of(index, call_.block_kv, task.keys.hi); is_empty(block)) {
+    if (const GqaGroup* const next = task.next_group) {
+      const rules::Band& band = next->sequence.band;
+      const Range keys = rules::keys_of_any_row(band, {0, band.rows});
+      const Range first = overlap(keys, block_of(keys.lo / call_.block_kv, call_.block_kv, keys.hi));
+      v_.prefetch(*next, first, prefetcher);
+      kt_.prefetch(*next, first, prefetcher);
+      next->prefetch(call_[Operand::q], {0, band.rows}, prefetcher);
+    }
     task.group.prefetch(call_[Operand::out], task.group.rows_of(task.queries), prefetcher);
   } else {
     v_.prefetch(task.group, block, prefetcher);

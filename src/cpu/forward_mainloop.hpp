@@ -13,6 +13,7 @@ struct ForwardTask {
   const GqaGroup& group;
   QueryRange queries;
   Range keys;
+  const GqaGroup* next_group = nullptr;  // If the thread takes this next, the last block prefetches its start.
 };
 
 class ForwardMainloop {
@@ -33,7 +34,7 @@ class ForwardMainloop {
   void run_listed(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax);
   void add_packed_tile(const TileInfo& tile, const Panel& q, int queries, const OnlineSoftmax& softmax,
                        Prefetcher* prefetcher);
-  void add_decode_tile(const TileInfo& tile, const Matrix& q_rows, const OnlineSoftmax& softmax) const;
+  void add_decode_tile(const TileInfo& tile, const Matrix& q_rows, const OnlineSoftmax& softmax, Range next_keys) const;
   [[nodiscard]] bool suits_decode_gemms(int queries) const;
   [[nodiscard]] Panel online_softmax(const TileInfo& tile, const ScoreTile& s, const OnlineSoftmax& softmax) const;
   void prefetch_block(const ForwardTask& task, int index, Prefetcher& prefetcher) const;

@@ -1,5 +1,6 @@
 // Forward divides the blocks of queries among the threads, and uses split-KV where those are too few.
 #include <algorithm>
+#include <optional>
 
 #include "core/rounding.hpp"
 #include "cpu/executable.hpp"
@@ -30,7 +31,8 @@ class ForwardWorker {
         splits = {splits.hi, splits.hi + count};
         offer_splits(task, splits);
       } else if (scheduler_.claims(cost)) {
-        mainloop_.run(task, softmax_);
+        const std::optional<GqaGroup> next = claimed_after(task);
+        mainloop_.run({task.group, task.queries, task.keys, next ? &*next : nullptr}, softmax_);
         mainloop_.epilogue(task, softmax_);
       }
     });
@@ -44,22 +46,55 @@ class ForwardWorker {
     return queries * (keys + 1) + kPackingQueries * keys * length_of(task.group.rows_of(task.queries));
   }
 
+  // Gives the group that this thread takes next, if that is known and each group is one task.
+  [[nodiscard]] std::optional<GqaGroup> claimed_after(const ForwardTask& task) const {
+    const bool is_whole = task.queries.size() == int64_t{call_.problem.q_len} * task.group.heads;
+    return is_whole && scheduler_.holds_next() ? call_.group_after(task.group) : std::nullopt;
+  }
+
   [[nodiscard]] Range keys_of(const GqaGroup& group, QueryRange queries) const {
     const Range visible = rules::keys_of_any_row(group.sequence.band, group.rows_of(queries));
     const Tensor& indices = call_[Operand::key_indices];
     return indices && !is_empty(visible) ? Range{0, indices.columns} : visible;
   }
 
+  // Cuts the queries into the fewest blocks of at most `most`, as nearly equal as whole vectors of keys allow. Later
+  // queries see more keys, and the longest tasks should start first. `visit` also gets the count of blocks to come.
+  template <class Visit>
+  void for_each_block(QueryRange queries, int most, const Visit& visit) const {
+    if (queries.size() <= most) {
+      if (queries.size() > 0) visit(queries, 0);
+      return;
+    }
+    const int64_t even = divide_up(queries.size(), divide_up(queries.size(), most));
+    const int64_t size = std::min<int64_t>(round_up(even, call_.routines.gemm.key_step), most);
+    for (int64_t index = divide_up(queries.size(), size) - 1; index >= 0; --index) {
+      const int64_t first = queries.lo + index * size;
+      visit(QueryRange{first, std::min(first + size, queries.hi)}, index);
+    }
+  }
+
+  // Each thread's last block is cut smaller, so that the threads finish together even if some are slower.
   template <class Visit>
   void for_each_task(const Visit& visit) const {
     call_.for_each_group([&](const GqaGroup& group) {
-      const int64_t count = group.queries_of({0, length_of(group.sequence.rows)}).hi;
-      // Later queries see more keys, and the longest tasks should start first.
-      for (int64_t index = divide_up(count, call_.block_q) - 1; index >= 0; --index) {
-        const QueryRange queries{index * call_.block_q, std::min((index + 1) * call_.block_q, count)};
-        visit(ForwardTask{group, queries, keys_of(group, queries)});
-      }
+      const QueryRange all = group.queries_of({0, length_of(group.sequence.rows)});
+      for_each_block(all, call_.block_q, [&](QueryRange block, int64_t later_blocks) {
+        const int most = is_in_last_round(group, all, later_blocks) ? kQueriesWorthPacking : call_.block_q;
+        for_each_block(block, most, [&](QueryRange queries, int64_t /*later_blocks*/) {
+          visit(ForwardTask{group, queries, keys_of(group, queries)});
+        });
+      });
     });
+  }
+
+  // This takes the later groups to have as many queries as this one.
+  [[nodiscard]] bool is_in_last_round(const GqaGroup& group, QueryRange all, int64_t later_blocks) const {
+    const int threads = scheduler_.threads();
+    const int64_t later_groups =
+        int64_t{call_.problem.batch - group.sequence.batch_index} * call_.problem.kv_heads - group.kv_head - 1;
+    return threads > 1 && later_groups < threads &&
+           later_groups * divide_up(all.size(), call_.block_q) + later_blocks < threads;
   }
 
   [[nodiscard]] int split_count(const ForwardTask& task, double cost, double total_cost) const {

@@ -73,7 +73,6 @@ class FusedBiasGradient {
 
  private:
   static constexpr int kTasksPerThread = 4;
-  static constexpr int64_t kMostSums = int64_t{4} << 20U;
   // The separate sweep adds 40% to the work, but divides evenly among the threads.
   static constexpr double kMostImbalance = 1.4;
   // Blocks in a wavefront wait for one another, so they must improve the balance by this factor.
@@ -100,8 +99,7 @@ class FusedBiasGradient {
     if (extent.batch != 1 || extent.head != problem.heads || extent.row != problem.q_len ||
         extent.column != problem.kv_len)
       return;
-    // The sums take no more elements than q, so the workspace stays linear in the lengths.
-    const int64_t room = std::min(problem[Operand::q].element_count(), kMostSums) / dbias.element_count();
+    const int64_t room = room_for_dbias_sums(problem);
     const int wanted = call_.threads == 1 ? 1 : divide_up(kTasksPerThread * call_.threads, problem.kv_heads);
     const auto most =
         std::min<int64_t>({std::max<int64_t>(room, holds_own_sums(call_) ? 1 : 0), problem.batch, wanted});

@@ -43,6 +43,11 @@ class KeyGradient {
     }
   }
 
+  [[nodiscard]] Lines lines() const {
+    const int64_t bytes = (is_transposed_ ? dim_ : keys_) * sums_.stride * int64_t{sizeof(float)};
+    return {reinterpret_cast<const std::byte*>(sums_.data), 1, bytes, 0};
+  }
+
   void store(float factor, const Matrix& to) {
     const Routines& routines = call_.routines;
     zero_if_empty();

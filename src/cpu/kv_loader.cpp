@@ -28,7 +28,7 @@ KvLoader::KvLoader(const Call& call, Operand operand, core::Format format, Trans
       format_(traits_of(format)),
       dim_(operand == Operand::k ? call.problem.head_dim : call.problem.value_dim),
       transpose_(transpose),
-      rows_(arena.array<const std::byte*>(call.decode_block_kv + kRowsAhead)),
+      rows_(arena.array<const std::byte*>(call.decode_block_kv + kSpareRows)),
       gathered_(arena.array<std::byte>(call.block_kv * gathered_bytes(call.problem, format_, dim_))),
       pack_buffer_(transpose == Transpose::yes ? arena.pack_buffer(dim_, call.block_kv)
                                                : arena.pack_buffer(call.block_kv, dim_)) {}
@@ -82,22 +82,29 @@ Panel KvLoader::panel(const TileInfo& tile, int64_t queries) {
 }
 
 RowList KvLoader::list(const TileInfo& tile, Range keys) const {
-  const std::byte** next = rows_;
-  if (tile.is_listed()) {
-    for (const int key : tile.listed) *next++ = first_run(tile.group, {key, key + 1}).data;
-  } else {
-    const int unused = count_unused(tile.group, keys);
-    next += unused;
-    for (int key = keys.lo + unused; key < keys.hi;) {
-      const Matrix run = first_run(tile.group, {key, keys.hi});
-      const int64_t stride = run.row_stride * tensor_.element_bytes;
-      for (int row = 0; row < run.rows; ++row) *next++ = run.data + row * stride;
-      key += run.rows;
-    }
-    std::fill_n(rows_, unused, rows_[unused]);
+  if (!tile.is_listed()) return list(tile.group, keys);
+  for (const std::byte** next = rows_; const int key : tile.listed)
+    *next++ = first_run(tile.group, {key, key + 1}).data;
+  return finish_list(length_of(keys));
+}
+
+RowList KvLoader::list(const GqaGroup& group, Range keys) const {
+  if (is_empty(keys)) return {};
+  const int unused = count_unused(group, keys);
+  const std::byte** next = rows_ + unused;
+  for (int key = keys.lo + unused; key < keys.hi;) {
+    const Matrix run = first_run(group, {key, keys.hi});
+    const int64_t stride = run.row_stride * tensor_.element_bytes;
+    for (int row = 0; row < run.rows; ++row) *next++ = run.data + row * stride;
+    key += run.rows;
   }
-  std::fill_n(next, kRowsAhead, next[-1]);
-  return {rows_, length_of(keys), dim_, format_.format};
+  std::fill_n(rows_, unused, rows_[unused]);
+  return finish_list(length_of(keys));
+}
+
+RowList KvLoader::finish_list(int count) const {
+  std::fill_n(rows_ + count, kSpareRows, rows_[count - 1]);
+  return {rows_, count, dim_, format_.format};
 }
 
 void KvLoader::prefetch(const GqaGroup& group, Range keys, Prefetcher& prefetcher) const {

@@ -30,17 +30,25 @@ class KvLoader {
   // Lists the tile's rows where they lie, for a decode GEMM. The first key in use stands in for those before it, and
   // there must be one. The list lasts until the next list or panel.
   [[nodiscard]] RowList list(const TileInfo& tile) const { return list(tile, tile.keys); }
+  [[nodiscard]] RowList list(const GqaGroup& group, Range keys) const;
 
   // The next panel is packed anew. Two lists of keys may differ although their tiles have the same bounds.
   void forget_panel() { source_ = {-1}; }
 
   void prefetch(const GqaGroup& group, Range keys, Prefetcher& prefetcher) const;
 
+  // Gives the memory of an f32 panel that has been packed.
+  [[nodiscard]] Lines panel_lines() const {
+    const int depth = transpose_ == Transpose::yes ? dim_ : call_.block_kv;
+    return panel_.data == pack_buffer_ ? Lines(pack_buffer_, 1, depth * panel_.depth_bytes, 0) : Lines{};
+  }
+
  private:
   // Gives the rows from keys.lo to the end of its page or of `keys`, whichever comes first.
   [[nodiscard]] Matrix first_run(const GqaGroup& group, Range keys) const;
 
   [[nodiscard]] RowList list(const TileInfo& tile, Range keys) const;
+  [[nodiscard]] RowList finish_list(int count) const;
 
   // Gives the rows of the tile's block where they lie. It copies them together if they lie apart or need zeros for keys
   // not in use, and as f32 if they hold blocks.

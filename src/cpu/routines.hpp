@@ -44,7 +44,7 @@ struct Gemm {
 struct GemmRoutines {
   int key_step;       // A panel can be entered at multiples of this many keys.
   int forward_rows;   // A forward strip has this many queries.
-  int backward_rows;  // A backward strip has this many, which are also the depth of two of its GEMMs.
+  int backward_rows;  // A backward strip usually has this many, which are also the depth of two of its GEMMs.
   int edge_rows;      // A strip has only this many where the band's edge crosses it, since height wastes work there.
   int decode_rows;    // Packing K and V does not pay for up to this many queries.
   bool packs_a;       // If not, a transposed A costs nothing.
@@ -63,17 +63,19 @@ struct GemmRoutines {
 };
 
 // A decode GEMM multiplies a few queries with rows of K or V that are not packed. The head dim must be at least
-// kDecodeStep, or a multiple of 32 for quantised rows. It prefetches kRowsAhead rows ahead, so the list must repeat its
-// last row that many times.
+// kDecodeStep, or a multiple of 32 for quantised rows. Each list must repeat its last row kSpareRows times.
+// Q K^T may write past the last key, up to a multiple of four.
 struct DecodeGemm {
   Tile a;
   int queries;
   RowList b;
   Tile c;
+  RowList next{};  // The next GEMM begins with these rows, of which up to kRowsOfNext may be prefetched.
 };
 
 inline constexpr int kDecodeStep = 16;
-inline constexpr int kRowsAhead = 2;
+inline constexpr int kSpareRows = 16;
+inline constexpr int kRowsOfNext = 64;
 
 // A tile of S has a row for each query. The rest of each row's last vector is kHidden.
 struct ScoreTile {
@@ -101,9 +103,8 @@ struct RowFactors {
 inline constexpr float kOne = 1;
 inline constexpr RowFactors kUnscaled{&kOne, 0};
 
-struct DropoutRow {
+struct HeadDropout {
   rules::DropoutStream stream;
-  int row;
   uint32_t threshold;
   float factor;  // The values that are kept are multiplied by this.
 };
@@ -135,6 +136,8 @@ struct Routines {
   void (*add_tile)(Tile from, const Matrix& to);
   // Hides each row's scores outside `visible`, which counts from the row's first score and ends by `count`.
   void (*hide_outside)(Tile scores, int rows, int count, Range visible);
+  // Takes a tile of one head, whose first value belongs to rows.lo and keys.lo.
+  void (*apply_dropout)(Tile values, Range rows, Range keys, const HeadDropout& dropout);
 
   // These work on one row of a tile, whose first value belongs to keys.lo.
   void (*scale)(float* values, int count, float factor);
@@ -142,7 +145,6 @@ struct Routines {
   void (*softcap_backward)(float* ds, int count, const float* tanh_values);
   void (*add_alibi)(float* scores, Range keys, float slope, int offset, int row);
   void (*apply_mask)(float* scores, int count, const uint8_t* mask, int64_t stride);
-  void (*apply_dropout)(float* values, Range keys, const DropoutRow& dropout);
 
   // Gives the columns of one row of a mask or a bias, from the first that leaves its key visible to the last.
   Range (*visible_span)(const Matrix& row);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "os/machine.hpp"
 #include "rules/score.h"
 
 namespace anyattn::cpu {
@@ -14,12 +15,19 @@ Matrix row_of(const Tensor& mask_or_bias, const TileInfo& tile, Query query) {
   return mask_or_bias.block(tile.group.sequence.batch_index, query.head, query.row, 1, tile.keys);
 }
 
+// A small bias stays in the cache from one sequence or head to the next.
+bool has_large_bias(const core::Problem& problem) {
+  const core::TensorLayout& bias = problem[Operand::bias];
+  return bias && bias.element_count() > os::second_level_cache_bytes() / 4 / core::size_of(bias.dtype);
+}
+
 }  // namespace
 
 Scores::Scores(const Call& call, int strip_rows, int block_keys, Arena& arena)
     : call_(call),
       routines_(call.routines),
       is_plain_(call.problem.has_plain_scores()),
+      prefetches_bias_(has_large_bias(call.problem)),
       block_keys_(block_keys),
       s_(arena.tile(strip_rows, block_keys)),
       tanh_values_(arena.tile(call.problem.has(Feature::softcap) ? strip_rows : 0, block_keys)),
@@ -70,14 +78,15 @@ TileInfo Scores::listed_tile(const GqaGroup& group, Strip strip, Range& places) 
   return {group, strip, {0, count}, {0, count}, std::span(listed_, count)};
 }
 
-void Scores::multiply(const TileInfo& tile, const Panel& q, const Panel& kt) const {
-  Prefetcher prefetcher;
-  if (const Tensor& bias = call_[Operand::bias]; bias && !tile.is_listed()) {
-    tile.group.for_each_head(bias, tile.strip, tile.keys,
-                             [&](const Matrix& part, int /*first*/) { prefetcher.add(part); });
+void Scores::multiply(const TileInfo& tile, const Panel& q, const Panel& kt, Prefetcher* prefetcher) const {
+  Prefetcher of_bias;
+  if (prefetches_bias_ && !tile.is_listed()) {
+    prefetcher = &of_bias;
+    tile.group.for_each_head(call_[Operand::bias], tile.strip, tile.keys,
+                             [&](const Matrix& part, int /*first*/) { of_bias.add(part); });
   }
   const GemmShape shape{tile.rows(), tile.columns(), call_.problem.head_dim};
-  routines_.gemm.multiply({q, kt, shape, s_, Update::overwrite, &prefetcher});
+  routines_.gemm.multiply({q, kt, shape, s_, Update::overwrite, prefetcher});
 }
 
 // Applies the softcap, or else gives the factor by which the products are still to be multiplied.
@@ -186,14 +195,17 @@ void Scores::apply_dropout(const TileInfo& tile, Tile values) const {
   const core::Problem& problem = call_.problem;
   if (!problem.has(Feature::dropout)) return;
   const uint64_t seed = call_[Operand::seed] ? *call_[Operand::seed].at<uint64_t>(0) : problem.seed;
-  for (int row = 0; row < tile.rows(); ++row) {
-    const Query query = tile.strip[row];
+  const int heads = tile.group.heads;
+  for (int first = 0; first < std::min(heads, tile.rows()); ++first) {
+    const Query query = tile.strip[first];
     const rules::DropoutStream stream = rules::dropout_stream(
         static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32U), tile.group.sequence.batch_index, query.head);
-    const DropoutRow dropout{stream, query.row, problem.dropout_threshold, problem.dropout_scale};
-    if (!tile.is_listed()) routines_.apply_dropout(values.row(row), tile.keys, dropout);
-    for (float* value = values.row(row); const int key : tile.listed)
-      routines_.apply_dropout(value++, {key, key + 1}, dropout);
+    const HeadDropout dropout{stream, problem.dropout_threshold, problem.dropout_scale};
+    const Range rows{query.row, query.row + divide_up(tile.rows() - first, heads)};
+    const Tile of_head{values.row(first), values.stride * heads};
+    if (!tile.is_listed()) routines_.apply_dropout(of_head, rows, tile.keys, dropout);
+    for (int place = 0; const int key : tile.listed)
+      routines_.apply_dropout(of_head.from(0, place++), rows, {key, key + 1}, dropout);
   }
 }
 

@@ -21,8 +21,8 @@ class Scores {
   // band leaves visible. The tile lasts until the next.
   [[nodiscard]] TileInfo listed_tile(const GqaGroup& group, Strip strip, Range& places) const;
 
-  // Computes Q K^T into products(), and prefetches the tile's bias meanwhile.
-  void multiply(const TileInfo& tile, const Panel& q, const Panel& kt) const;
+  // Computes Q K^T into products(), and meanwhile prefetches the tile of a large bias, or else what is given.
+  void multiply(const TileInfo& tile, const Panel& q, const Panel& kt, Prefetcher* prefetcher = nullptr) const;
   [[nodiscard]] Tile products() const { return s_; }
 
   // Turns the products into scores. This is the vector form of rules::modified_score, followed by the mask and band.
@@ -48,6 +48,7 @@ class Scores {
   const Call& call_;
   const Routines& routines_;
   bool is_plain_;
+  bool prefetches_bias_;
   int block_keys_;
   Tile s_;
   Tile tanh_values_;

@@ -101,18 +101,18 @@ TEST_P(EachTarget, LoadsEvery16BitValueExactly) {
 // Multiplying by the rows of an identity makes each decode GEMM give back the elements of one row of K or V.
 void expect_decode_gemms_to_read(const Routines& routines, const RowList& one_row, const std::vector<float>& expected) {
   const int dim = one_row.columns;
-  const std::vector<const std::byte*> rows(1 + kRowsAhead, one_row.rows[0]);
+  const std::vector<const std::byte*> rows(1 + kSpareRows, one_row.rows[0]);
   const RowList list{rows.data(), 1, dim, one_row.format};
   std::vector<float> identity(dim * dim);
   std::vector<float> ones(dim * kCacheLineFloats, 1);
   for (int index = 0; index < dim; ++index) identity[index * dim + index] = 1;
   for (const int queries : {1, 2, 3, dim}) {
-    std::vector<float> s(dim);
+    std::vector<float> s(dim * kCacheLineFloats);
     std::vector<float> o(dim * dim);
-    routines.decode_qk({{identity.data(), dim}, queries, list, {s.data(), 1}});
+    routines.decode_qk({{identity.data(), dim}, queries, list, {s.data(), kCacheLineFloats}});
     routines.decode_pv({{ones.data(), kCacheLineFloats}, queries, list, {o.data(), dim}});
     for (int query = 0; query < queries; ++query) {
-      ASSERT_EQ(s[query], expected[query]) << query;
+      ASSERT_EQ(s[query * kCacheLineFloats], expected[query]) << query;
       ASSERT_EQ(std::vector(&o[query * dim], &o[query * dim] + dim), expected) << query;
     }
   }

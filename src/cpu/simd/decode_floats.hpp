@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "core/rounding.hpp"
 #include "cpu/simd/convert.hpp"
@@ -18,9 +19,10 @@ inline constexpr int kWidth = HWY_REGISTERS >= 32 ? 4 : 3;
 // A core reads several sequential streams much faster than one, which stalls at each page's start, so the list is cut
 // into runs that take turns. Arithmetic is spread evenly between the reads, since memory idles during any burst of it.
 inline constexpr int kRuns = 2 * kWidth;
+inline constexpr int kRowsAhead = 2;
 
 // An odd length keeps the runs in different sets of the cache.
-HWY_INLINE int run_length(const RowList& list, int runs = kRuns) { return divide_up(list.count, runs) | 1; }
+HWY_INLINE int run_length(const RowList& list) { return divide_up(list.count, kRuns) | 1; }
 
 template <class Element>
 struct Row {
@@ -48,16 +50,30 @@ class ScoreSums {
 
   // The keys begin at `first`, and lie `run` apart.
   HWY_INLINE void store(const DecodeGemm& gemm, int first, int run) {
-    std::array<float, size_t{kSquares} * kLanes> scores;
-    HWY_UNROLL(4)
-    for (int square = 0; square < kSquares; ++square) write(sum_each(sums_[square]), &scores[square * kLanes]);
+    const Totals scores = totals();
     for (int key = 0; key < kKeys && first + key * run < gemm.b.count; ++key) {
       for (int query = 0; query < kQueries; ++query) gemm.c.row(query)[first + key * run] = scores[query * kKeys + key];
     }
   }
 
+  // The keys are consecutive, and all of them are stored.
+  HWY_INLINE void store(Tile to) {
+    const Totals scores = totals();
+    for (int query = 0; query < kQueries; ++query)
+      std::memcpy(to.row(query), &scores[query * kKeys], sizeof(float) * kKeys);
+  }
+
  private:
   static constexpr int kSquares = divide_up(kQueries * kKeys, kLanes);
+  using Totals = std::array<float, size_t{kSquares} * kLanes>;
+
+  HWY_INLINE Totals totals() {
+    Totals scores;
+    HWY_UNROLL(4)
+    for (int square = 0; square < kSquares; ++square) write(sum_each(sums_[square]), &scores[square * kLanes]);
+    return scores;
+  }
+
   Square sums_[kSquares];  // NOLINT(modernize-avoid-c-arrays): std::array would drop the attributes.
 };
 

@@ -17,7 +17,7 @@ using RoutinesByQueries = std::array<void (*)(DecodeGemm), kQueriesAtOnce>;
 inline void multiply_by_fours(const DecodeGemm& gemm, const RoutinesByQueries& routines) {
   for (int first = 0; first < gemm.queries; first += kQueriesAtOnce) {
     const int queries = std::min(gemm.queries - first, kQueriesAtOnce);
-    routines[queries - 1]({gemm.a.from(first, 0), queries, gemm.b, gemm.c.from(first, 0)});
+    routines[queries - 1]({gemm.a.from(first, 0), queries, gemm.b, gemm.c.from(first, 0), gemm.next});
   }
 }
 

@@ -17,6 +17,10 @@ namespace anyattn::cpu::HWY_NAMESPACE {
 inline constexpr int kMicrokernelRows = 6;
 inline constexpr int kMicrokernelVectors = HWY_REGISTERS >= 32 ? 4 : 2;
 
+// A narrow microkernel takes more rows, so as to have sums enough to hide their latency.
+inline constexpr int kNarrowRows = 8;
+constexpr int rows_for(int vectors) { return 2 * vectors <= kMicrokernelVectors ? kNarrowRows : kMicrokernelRows; }
+
 template <int kRows, int kVectors>
 HWY_INLINE void write_sums(const Vectors<kRows * kVectors>& sums, Tile c, Update update) {
   HWY_UNROLL(24)
@@ -28,22 +32,20 @@ HWY_INLINE void write_sums(const Vectors<kRows * kVectors>& sums, Tile c, Update
 
 // Sums start from zero and are added to C at the end, which keeps long accumulations accurate.
 template <int kRows, int kVectors>
-HWY_INLINE void microkernel(Panel a, Panel b, int depth, Tile c, Update update) {
+HWY_INLINE void microkernel(Panel a, Panel b, int depth, Tile c, Update update, Lines& ahead) {
   Vectors<kRows * kVectors> sums;
   HWY_UNROLL(24)
   for (int index = 0; index < kRows * kVectors; ++index) sums[index] = zeros();
 
   const std::byte* a_column = a.data;
   const std::byte* b_row = b.data;
-  HWY_ASSUME(depth > 0);
-  HWY_UNROLL(2)
-  for (int step = 0; step < depth; ++step, a_column += a.depth_bytes, b_row += b.depth_bytes) {
+  const auto take_step = [&]() HWY_ATTR {
     Vectors<kVectors> b_vectors;
     HWY_UNROLL(4)
     for (int vector = 0; vector < kVectors; ++vector) {
       b_vectors[vector] = read(reinterpret_cast<const float*>(b_row) + ptrdiff_t{vector} * kLanes);
     }
-    HWY_UNROLL(6)
+    HWY_UNROLL(8)
     for (int row = 0; row < kRows; ++row) {
       const Vector element = splat(*reinterpret_cast<const float*>(a_column + row * a.outer_bytes));
       HWY_UNROLL(4)
@@ -51,7 +53,19 @@ HWY_INLINE void microkernel(Panel a, Panel b, int depth, Tile c, Update update) 
         sums[row * kVectors + vector] = hn::MulAdd(element, b_vectors[vector], sums[row * kVectors + vector]);
       }
     }
+    a_column += a.depth_bytes;
+    b_row += b.depth_bytes;
+  };
+  // A line is prefetched with each step, for as long as there are any.
+  int left = depth;
+  HWY_UNROLL(1)
+  for (; left > 0; --left) {
+    if (ahead.is_empty()) break;
+    ahead.fetch_one();
+    take_step();
   }
+  HWY_UNROLL(2)
+  for (; left > 0; --left) take_step();
 
   write_sums<kRows, kVectors>(sums, c, update);
 }
@@ -60,24 +74,30 @@ HWY_INLINE void microkernel(Panel a, Panel b, int depth, Tile c, Update update) 
 template <int kRows, int kVectors>
 void run_microkernels(const Gemm& given) {
   const Gemm gemm = given;
+  Lines ahead{};
   for (int column = 0; column < gemm.shape.columns; column += kVectors * kLanes) {
     for (int row = 0; row < gemm.shape.rows; row += kRows) {
-      if (gemm.prefetcher != nullptr) gemm.prefetcher->fetch(divide_up(kRows * kVectors * kLanes, kCacheLineFloats));
+      if (ahead.is_empty() && gemm.prefetcher != nullptr) ahead = gemm.prefetcher->take();
       microkernel<kRows, kVectors>(gemm.a.from(row, 0), gemm.b.from(column, 0), gemm.shape.depth,
-                                   gemm.c.from(row, column), gemm.update);
+                                   gemm.c.from(row, column), gemm.update, ahead);
     }
   }
+  if (gemm.prefetcher != nullptr) gemm.prefetcher->add(ahead);
 }
+
+// The places of microkernels with too many rows are never used.
+template <int kRows, int kVectors>
+inline constexpr auto kMicrokernel = run_microkernels<std::min(kRows, rows_for(kVectors)), kVectors>;
 
 template <int... kIndex>
 constexpr auto list_microkernels(std::integer_sequence<int, kIndex...> /*indices*/) {
-  return std::array{run_microkernels<kIndex / kMicrokernelVectors + 1, kIndex % kMicrokernelVectors + 1>...};
+  return std::array{kMicrokernel<kIndex / kMicrokernelVectors + 1, kIndex % kMicrokernelVectors + 1>...};
 }
 
 // A microkernel with few rows cannot hide the latency of its sums, so the last two divide their rows evenly.
 inline void multiply_columns(const Gemm& gemm, Range columns, int vectors) {
   static constexpr auto kMicrokernels =
-      list_microkernels(std::make_integer_sequence<int, kMicrokernelRows * kMicrokernelVectors>());
+      list_microkernels(std::make_integer_sequence<int, kNarrowRows * kMicrokernelVectors>());
   const int rows = gemm.shape.rows;
   int done = 0;
   const auto take = [&](int blocks, int height) {
@@ -85,8 +105,9 @@ inline void multiply_columns(const Gemm& gemm, Range columns, int vectors) {
     kMicrokernels[(height - 1) * kMicrokernelVectors + vectors - 1](gemm.part({done, done + blocks * height}, columns));
     done += blocks * height;
   };
-  take(rows / kMicrokernelRows - (rows % kMicrokernelRows == 0 ? 0 : 1), kMicrokernelRows);
-  if (rows - done > kMicrokernelRows) take(1, (rows - done) / 2);
+  const int most = rows_for(vectors);
+  take(rows / most - (rows % most == 0 ? 0 : 1), most);
+  if (rows - done > most) take(1, (rows - done) / 2);
   take(1, rows - done);
 }
 

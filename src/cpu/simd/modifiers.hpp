@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "cpu/simd/convert.hpp"
 #include "cpu/simd/math.hpp"
@@ -70,12 +71,21 @@ inline void hide_outside(Tile scores, int rows, int count, Range visible) {
     keep(key, hn::FirstN(kFloats, std::max(visible.hi - key, 0)));
 }
 
-inline void apply_dropout(float* values, Range keys, const DropoutRow& given) {
-  const DropoutRow dropout = given;
-  const unsigned row_hash = rules::dropout_row_hash(dropout.stream, dropout.row);
-  for (int key = keys.lo; key < keys.hi; ++key) {
-    const bool kept = rules::dropout_keeps(row_hash, rules::dropout_key_hash(dropout.stream, key), dropout.threshold);
-    values[key - keys.lo] *= kept ? dropout.factor : 0.0F;
+// The rows share the hashes of the keys, which are half of the work.
+inline void apply_dropout(Tile values, Range rows, Range keys, const HeadDropout& given) {
+  constexpr int kAtOnce = 256;
+  const HeadDropout dropout = given;
+  std::array<unsigned, kAtOnce> key_hashes;
+  for (int done = 0; done < keys.hi - keys.lo; done += kAtOnce) {
+    const int count = std::min(keys.hi - keys.lo - done, kAtOnce);
+    for (int key = 0; key < count; ++key)
+      key_hashes[key] = rules::dropout_key_hash(dropout.stream, keys.lo + done + key);
+    for (int row = rows.lo; row < rows.hi; ++row) {
+      const unsigned row_hash = rules::dropout_row_hash(dropout.stream, row);
+      float* const part = values.row(row - rows.lo) + done;
+      for (int key = 0; key < count; ++key)
+        part[key] *= rules::dropout_keeps(row_hash, key_hashes[key], dropout.threshold) ? dropout.factor : 0.0F;
+    }
   }
 }
 

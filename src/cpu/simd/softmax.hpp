@@ -31,9 +31,11 @@ inline void add_tile(Tile from, const Matrix& given) {
     HWY_UNROLL(2)
     for (int column = 0; column < whole; column += kLanes)
       write(hn::Add(read(target + column), read(source + column)), target + column);
-    if (rest > 0)
-      hn::StoreN(hn::Add(hn::LoadN(kFloats, target + whole, rest), read(source + whole)), kFloats, target + whole,
-                 rest);
+  }
+  // A load that overlaps the unused lanes of a partial store waits for it, so those stores come last.
+  for (int row = 0; rest > 0 && row < to.rows; ++row) {
+    float* const target = reinterpret_cast<float*>(to.data) + row * to.row_stride + whole;
+    hn::StoreN(hn::Add(hn::LoadN(kFloats, target, rest), read(from.row(row) + whole)), kFloats, target, rest);
   }
 }
 
