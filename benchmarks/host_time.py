@@ -65,7 +65,7 @@ class Nothing(torch.autograd.Function):
 def hooks(*tensors: Tensor) -> dict[str, tuple[Callable[[], Any], Callable[[], Any]]]:
     """Pairs each private hook with the public way to the same end."""
     return {
-        "tangents": (_autograd.is_forward_mode, lambda: [unpack_dual(each) for each in tensors]),
+        "tangents": (_operators.is_forward_mode, lambda: [unpack_dual(each) for each in tensors]),
         "apply": (partial(_autograd.bare_apply(Nothing), *tensors), partial(Nothing.apply, *tensors)),
     }
 

@@ -76,7 +76,11 @@ def exact(
     logits = torch.cat([scores, sink], -1)
     empty = logits.isneginf().all(-1, keepdim=True)
     logits = logits.masked_fill(empty, 0)  # This keeps NaN out of the gradients.
-    p, lse = logits.softmax(-1)[..., :-1] * ~empty * keep, logits.logsumexp(-1, keepdim=True)
+    # PyTorch cannot run backward over the tangents of its own softmax and logsumexp.
+    top = logits.detach().amax(-1, keepdim=True)
+    terms = (logits - top).exp()
+    total = terms.sum(-1, keepdim=True)
+    p, lse = terms[..., :-1] / total * ~empty * keep, top + total.log()
 
     largest_score = abs(scale) * q.norm(dim=-1, keepdim=True) * k.norm(dim=-1).amax(-1)[..., None, None]
     relative = ROUNDING[dtype] + 2.0**-27 * max(dim, v.size(-1), 128) * (lse.abs() * ~empty + largest_score)

@@ -31,25 +31,6 @@ def test_nothing_is_recorded_where_pytorch_records_nothing(device):
             assert not anyattn.attention(*inputs, out=torch.empty_like(inputs[0])).requires_grad
 
 
-def test_double_backward_is_refused(device):
-    q, k, v = leaves(*operands(device))
-    (dq,) = torch.autograd.grad(anyattn.attention(q, k, v).sum(), q, create_graph=True)
-    assert_near(dq, torch.autograd.grad(exact(q, k, v).out.sum(), q)[0])
-    with pytest.raises(RuntimeError, match="no double backward"):
-        (dq.square().sum() + q.sum()).backward()
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_forward_mode_is_refused():
-    q, k, v = operands()
-
-    def attend(q):
-        return anyattn.attention(q, k, v)
-
-    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
-        torch.func.jvp(attend, (q,), (q,))
-
-
 def test_autograd_notices_what_out_overwrote():
     q, k, v = operands()
     factor = torch.ones_like(q)

@@ -165,17 +165,8 @@ def test_compiled_per_sample_gradients():
     assert_near(torch.compile(per_sample, fullgraph=True, backend="aot_eager")(queries), per_sample(queries))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_derivatives_that_do_not_exist_are_refused():
+def test_a_gradient_that_does_not_exist_is_refused():
     q, k, v = small()
-
-    def total(q):
-        return anyattn.attention(q, k, v).sin().sum()
-
-    with pytest.raises(RuntimeError, match="no double backward"):
-        grad(lambda q: grad(total)(q).square().sum())(q)
-    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
-        torch.func.hessian(total)(q)
     with pytest.raises(ValueError, match="alibi_slopes requires a gradient"):
         grad(lambda slopes: anyattn.attention(q, k, v, alibi_slopes=slopes).sum())(torch.ones(4))
 

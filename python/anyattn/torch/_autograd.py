@@ -9,30 +9,38 @@ from torch.autograd import forward_ad
 
 from anyattn._operands import GRADIENT_OF, WITHOUT_GRADIENT, Operands, gradient_names
 from anyattn._options import Options
-from anyattn.torch import _operators
-from anyattn.torch._operators import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS, flattened, is_transforming, needs_dispatcher
+from anyattn.torch import _operators, _second_order
+from anyattn.torch._operators import (
+    BACKWARD_ARGUMENTS,
+    FORWARD_ARGUMENTS,
+    flattened,
+    is_forward_mode,
+    is_transforming,
+    needs_dispatcher,
+)
+from anyattn.torch._saving import keep_discrete, saved_call
 from anyattn.torch._tensors import FLOATS, TENSORS
 
-# It takes the arguments of `differentiate`.
-Differentiate = Callable[..., tuple[Any, ...]]
+
+def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:  # noqa: ARG001 (Function names them so.)
+    raise RuntimeError("anyattn has no double backward through attention_backward or ring attention")
 
 
-def is_forward_mode() -> bool:
-    """The public way, which is to ask each tensor for its tangent, would add about a fifth to a call's host time."""
-    return forward_ad._current_level >= 0
+def _refuse_forward_mode(ctx: Any = None, *grad_inputs: Any) -> NoReturn:  # noqa: ARG001
+    raise RuntimeError("anyattn has no forward-mode derivative of attention_backward")
 
 
-def _refuse_forward_mode(ctx: Any = None, *grad_inputs: Any) -> NoReturn:  # noqa: ARG001 (Function names them so.)
-    raise RuntimeError("anyattn has no forward-mode derivative")
-
-
-def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:  # noqa: ARG001
-    raise RuntimeError("anyattn has no double backward: the gradients of attention cannot be differentiated again")
+def may_have_tangents(tensors: Collection[Tensor]) -> bool:
+    """Only a plain tensor can be asked, since a transform's wrapper hides the tangents of those further out."""
+    return is_forward_mode() and (
+        needs_dispatcher(tensors) or any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)
+    )
 
 
 def records_gradients(tensors: Collection[Tensor]) -> bool:
-    if is_forward_mode() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
-        _refuse_forward_mode()
+    """Tells whether autograd follows the call, in either mode."""
+    if is_forward_mode() and may_have_tangents(tensors):
+        return True
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor.requires_grad:
@@ -65,42 +73,43 @@ def has_wider_queries(inputs: Operands) -> bool:
     )
 
 
-class Transformable(torch.autograd.Function):
-    """torch.func can transform a subclass, whose forward calls an operator that has a rule for vmap."""
+class _ExplicitGradients(torch.autograd.Function):
+    """Its out and lse may be those of more keys than it has, so the derivatives of _second_order.py do not apply."""
 
     generate_vmap_rule = True
-    jvp = staticmethod(_refuse_forward_mode)
 
-
-class _Gradients(Transformable):
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
         return tuple(_operators.BACKWARD(*arguments))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Saves nothing, since backward only refuses."""
+        """Saves nothing, since both derivatives only refuse."""
 
     backward = staticmethod(refuse_second_derivative)
+    jvp = staticmethod(_refuse_forward_mode)
 
 
 def _named(results: Sequence[Tensor], inputs: Operands, bias_grad: bool) -> Operands:
     return {gradient: result for (_, gradient), result in zip(gradient_names(inputs, bias_grad), results, strict=True)}
 
 
-def transformed_gradients(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
-    return _named(_Gradients.apply(bias_grad, *flattened(BACKWARD_ARGUMENTS, inputs, options)), inputs, bias_grad)
+def differentiable_gradients(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
+    return _named(_second_order.gradients(inputs, options, bias_grad), inputs, bias_grad)
 
 
 def gradients(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
     if not (needs_dispatcher(inputs.values()) or records_gradients(inputs.values())):
         return TENSORS.backward(inputs, options, bias_grad)
-    if is_transforming() and not torch.compiler.is_compiling():
-        return transformed_gradients(inputs, options, bias_grad)
+    if (is_transforming() and not torch.compiler.is_compiling()) or is_forward_mode():
+        results = _ExplicitGradients.apply(bias_grad, *flattened(BACKWARD_ARGUMENTS, inputs, options))
+        return _named(results, inputs, bias_grad)
     return _named(_operators.backward(inputs, options, bias_grad), inputs, bias_grad)
 
 
 def _gradients_of_any_cotangent(inputs: Operands, options: Options, bias_grad: bool) -> Operands:
+    if torch.is_grad_enabled() or is_forward_mode():
+        return differentiable_gradients(inputs, options, bias_grad)
     try:
         return gradients(inputs, options, bias_grad)
     except (TypeError, ValueError):
@@ -108,30 +117,11 @@ def _gradients_of_any_cotangent(inputs: Operands, options: Options, bias_grad: b
         return _named(_operators.backward(inputs, options, bias_grad), inputs, bias_grad)
 
 
-def keep_discrete(ctx: Any, tensors: Sequence[Tensor]) -> None:
-    """Takes what was saved for backward. A hook that compresses activations would ruin a seed or a length among it."""
-    ctx.integers = {index: each for index, each in enumerate(tensors) if each.dtype in (torch.int32, torch.int64)}
-    ctx.masks = [index for index, each in enumerate(tensors) if each.dtype == torch.bool]
-
-
-def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
-    """Returns the saved tensors, with those that `keep_discrete` has noted as they were."""
-    saved: tuple[Tensor, ...] = ctx.saved_tensors
-    if not hasattr(ctx, "integers"):
-        return saved
-    return tuple(
-        ctx.integers.get(index, each.bool() if index in ctx.masks else each) for index, each in enumerate(saved)
-    )
-
-
 def _save_attention(ctx: Any, inputs: Operands, options: Options, output: tuple[Tensor, Tensor]) -> None:
     ctx.names, ctx.options = ("out", "lse", *inputs), options
     ctx.save_for_backward(*output, *inputs.values())
     ctx.set_materialize_grads(False)
-
-
-def saved_call(ctx: Any) -> tuple[Operands, Options]:
-    return dict(zip(ctx.names, saved_tensors(ctx), strict=True)), ctx.options
+    keep_discrete(ctx, (*output, *inputs.values()))
 
 
 def differentiate(
@@ -164,26 +154,25 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
-def recorder(backward_pass: Differentiate) -> Callable[..., Any]:
-    """Returns the function that records the forward pass for autograd, where it can without the dispatcher's cost."""
+class _Attention(torch.autograd.Function):
+    """Records the forward pass on plain tensors, without the dispatcher's cost."""
 
-    class Attention(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, call: tuple[Operands, Options, bool, bool], *_tensors: Tensor) -> Any:
-            inputs, options, with_lse, is_plain = call
-            output = TENSORS.forward(inputs, options, True, None) if is_plain else _operators.forward(inputs, options)
-            _save_attention(ctx, inputs, options, output)
-            keep_discrete(ctx, (*output, *inputs.values()))
-            return output if with_lse else output[0]
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Operands, Options, bool], *_tensors: Tensor) -> Any:
+        inputs, options, with_lse = call
+        output = TENSORS.forward(inputs, options, True, None)
+        _save_attention(ctx, inputs, options, output)
+        return output if with_lse else output[0]
 
-        @staticmethod
-        def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Any, ...]:
-            return backward_pass(*saved_call(ctx), d_out, d_lse, ("call", *ctx.names[2:]), ctx.needs_input_grad)
-
-    return bare_apply(Attention)
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Any, ...]:
+        return differentiate(*saved_call(ctx), d_out, d_lse, ("call", *ctx.names[2:]), ctx.needs_input_grad)
 
 
-def save_forward(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+record = bare_apply(_Attention)
+
+
+def _save_forward(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
     _save_attention(ctx, *_operators.unflattened(FORWARD_ARGUMENTS, inputs), output)
 
 
@@ -196,23 +185,23 @@ def _save_merge(ctx: Any, inputs: tuple[list[Tensor], list[Tensor], str], output
     ctx.save_for_backward(*outs, *lses)
 
 
+def swapped(per_row: Tensor, layout: str) -> Tensor:
+    """Converts between the order of lse's axes and that of out's."""
+    return per_row.mT if per_row.ndim == 2 or layout == "bshd" else per_row
+
+
 def differentiate_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[Tensor], list[Tensor], None]:
-    parts = ctx.saved_tensors
+    parts, layout = ctx.saved_tensors, ctx.layout
     outs, lses = parts[: len(parts) // 2], torch.stack(parts[len(parts) // 2 :])
-
-    def swapped(per_row: Tensor) -> Tensor:
-        """Converts between the order of lse's axes and that of out's."""
-        return per_row.mT if per_row.ndim == 2 or ctx.layout == "bshd" else per_row
-
     # The weights are normalised as in forward, and not by the merged lse, which loses their sum when it is huge.
     # A part whose lse is -inf counts for nothing, whatever its out holds.
     unused = lses.isneginf()
     weights = lses.masked_fill(unused.all(0), 0).softmax(0).masked_fill(unused, 0)
-    dots = torch.stack([swapped((d_out.float() * part).sum(-1)) for part in outs]).masked_fill(unused, 0)
-    d_outs = [(swapped(weight).unsqueeze(-1) * d_out).to(d_out.dtype) for weight in weights]
+    dots = torch.stack([swapped((d_out.float() * part).sum(-1), layout) for part in outs]).masked_fill(unused, 0)
+    d_outs = [(swapped(weight, layout).unsqueeze(-1) * d_out).to(d_out.dtype) for weight in weights]
     return d_outs, list(weights * (dots - (weights * dots).sum(0) + d_lse)), None
 
 
-torch.library.register_autograd(_operators.FORWARD, _differentiate_forward, setup_context=save_forward)
+torch.library.register_autograd(_operators.FORWARD, _differentiate_forward, setup_context=_save_forward)
 torch.library.register_autograd(_operators.BACKWARD, refuse_second_derivative)
 torch.library.register_autograd(_operators.MERGE, differentiate_merge, setup_context=_save_merge)

@@ -14,8 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from anyattn import _native
 from anyattn.torch import _sharding
-from anyattn.torch._autograd import is_forward_mode
-from anyattn.torch._operators import PLAIN_TYPES, has_dispatch_modes, is_transforming
+from anyattn.torch._operators import PLAIN_TYPES, has_dispatch_modes, is_forward_mode, is_transforming
 from anyattn.torch._tensors import FLOATS, broadcasts
 
 # The compiler's caches on disk must keep patched graphs apart from others, and this in their key does so.

@@ -14,7 +14,7 @@ from anyattn._operands import Operands, gradient_names
 from anyattn._options import Options
 from anyattn.torch import _autograd, _operators, _sharding, _shortcut
 from anyattn.torch._autograd import has_wider_queries, records_gradients
-from anyattn.torch._operators import FORWARD_ARGUMENTS, flattened, is_transforming, needs_dispatcher
+from anyattn.torch._operators import FORWARD_ARGUMENTS, flattened, is_forward_mode, is_transforming, needs_dispatcher
 from anyattn.torch._tensors import FLOATS, QUANTISED, TENSORS, Tensors, different_devices
 
 _MOST_KEYS_TO_EACH_QUERY = 4  # The core's Problem::reads_a_cache has the same limit.
@@ -88,13 +88,10 @@ def _transforms() -> Any:
 
 
 class Torch(Tensors):
-    def __init__(self, differentiate: _autograd.Differentiate) -> None:
-        self._record, self.record_shortcut = _autograd.recorder(differentiate), _shortcut.recorder(differentiate)
-
     def shortcut(self, q: Any, k: Any, v: Any, keywords: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling() or _tuning.current is not None:
             return None
-        return _native.shortcut(_shortcut.HOOKS, q, k, v, keywords, self.record_shortcut)
+        return _native.shortcut(_shortcut.HOOKS, q, k, v, keywords, _shortcut.record)
 
     def forward(self, inputs: Operands, options: Options, with_lse: bool, out: Tensor | None) -> tuple[Any, Any]:
         autocast(inputs, options)
@@ -110,24 +107,24 @@ class Torch(Tensors):
             raise ValueError("out is given, but autograd cannot record a call that writes to it; use torch.no_grad()")
         if not is_plain and _sharding.mesh_of(inputs) is not None:
             result, lse = self._sharded_forward(inputs, options, with_lse)
-        elif not is_plain and is_transforming():
-            result, lse = _transforms().forward(*flattened(FORWARD_ARGUMENTS, inputs, options))
+        elif (not is_plain and is_transforming()) or (is_recorded and is_forward_mode()):
+            result, lse = _transforms().forward(is_forward_mode(), *flattened(FORWARD_ARGUMENTS, inputs, options))
         elif not is_recorded:
             result, lse = _operators.forward(inputs, options)
         elif has_wider_queries(inputs):
             # Backward needs q in k's dtype, and only some forward kernels round it. So both passes get the rounded q.
             rounded = inputs | {"q": inputs["q"].to(inputs["k"].dtype)}
-            result, lse = self.recorded_forward(rounded, options, with_lse, is_plain)
+            result, lse = self._recorded_forward(rounded, options, with_lse, is_plain)
             result = result.float()
         else:
-            return self.recorded_forward(inputs, options, with_lse, is_plain)
+            return self._recorded_forward(inputs, options, with_lse, is_plain)
         return result if out is None else _copied_to(out, result, inputs["k"]), lse
 
-    def recorded_forward(self, inputs: Operands, options: Options, with_lse: bool, is_plain: bool) -> tuple[Any, Any]:
+    def _recorded_forward(self, inputs: Operands, options: Options, with_lse: bool, is_plain: bool) -> tuple[Any, Any]:
         _autograd.require_gradients_exist(inputs, lambda tensor: tensor.requires_grad)
         if not is_plain:
             return _operators.forward(inputs, options)
-        output = self._record((inputs, options, with_lse, True), *inputs.values())
+        output = _autograd.record((inputs, options, with_lse), *inputs.values())
         return output if with_lse else (output, None)
 
     def _sharded_forward(self, inputs: Operands, options: Options, with_lse: bool) -> tuple[Any, Any]:
@@ -152,6 +149,8 @@ class Torch(Tensors):
         # Under autocast a part over a cache has the cache's dtype, which may not be that of the other parts.
         if torch.is_autocast_enabled(_device_type(outs[0])) and any(part.dtype != outs[0].dtype for part in outs):
             outs = [part.float() for part in outs]
+        if _autograd.may_have_tangents(outs + lses):
+            return _transforms().unfused_merge(layout, *outs, *lses)  # type: ignore[no-any-return]
         if is_transforming():
             return _transforms().merge(layout, *outs, *lses)  # type: ignore[no-any-return]
         if needs_dispatcher(outs + lses) or records_gradients(outs + lses):
@@ -168,7 +167,8 @@ class Torch(Tensors):
                 tensors.append(scales)
         if records_gradients(tensors):
             raise ValueError(
-                "k, v or a cache requires a gradient, but autograd cannot record append_kv; use torch.no_grad()"
+                "k, v or a cache requires a gradient or has a tangent, but autograd cannot record append_kv; "
+                "detach it, or use torch.no_grad()"
             )
         if needs_dispatcher(tensors):
             _operators.APPEND(k_cache, v_cache, k, v, slots, layout, *quantisation)
@@ -177,4 +177,4 @@ class Torch(Tensors):
             torch.autograd.graph.increment_version(caches)
 
 
-TORCH = Torch(_autograd.differentiate)
+TORCH = Torch()

@@ -1,84 +1,25 @@
 """Runs a patched call so that a program finds in it whatever it found in the kernel that PyTorch would have chosen.
 
 A program may view the result in the order that this kernel lays it out. Where PyTorch would run unfused, it may also
-write to the operands or the result before backward, and differentiate twice.
+write to the operands or the result before backward.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.nn.attention import SDPBackend
 
-from anyattn._operands import Operands
-from anyattn._options import Options
-from anyattn.torch import _autograd, _coverage, _operators, _sdpa, _shortcut
-from anyattn.torch._dispatch import Torch, random_seed
+from anyattn.torch import _autograd, _coverage, _sdpa, _shortcut
+from anyattn.torch._dispatch import random_seed
 from anyattn.torch._tensors import unexpanded
 
 _CHOOSE = torch.ops.aten._fused_sdp_choice.default
 _CPU, _CUDA = DispatchKeySet(DispatchKey.CPU), DispatchKeySet(DispatchKey.CUDA)
 _UNFUSED, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
-_MOST_COLUMNS = 512
-
-
-def _kept(scores: Tensor, seed: Tensor, dropout: float) -> Tensor:
-    """Reads dropout's pattern from the kernel: over equal scores and an identity for v, out is the pattern itself."""
-    batch, heads, rows, keys = scores.shape
-    zeros, positions = scores.new_zeros(1, 1, 1, 8), torch.arange(keys, device=scores.device)
-    inputs = {"q": zeros.expand(batch, heads, rows, -1), "k": zeros.expand(batch, 1, keys, -1), "seed": seed}
-    parts = []
-    for columns in positions.split(_MOST_COLUMNS):
-        inputs["v"] = (positions[:, None] == columns).float().expand(batch, 1, -1, -1)
-        parts.append(_operators.forward(inputs, Options(dropout=dropout))[0] > 0)
-    return torch.cat(parts, -1)
-
-
-def _unfused(inputs: Operands, options: Options) -> Tensor:
-    """Computes a patched call's result from PyTorch's operations, which have every derivative."""
-    q = inputs["q"].float()
-    k, v = (inputs[name].float().repeat_interleave(q.size(1) // inputs[name].size(1), 1) for name in ("k", "v"))
-    scores = q @ k.mT * (q.size(-1) ** -0.5 if options.scale is None else options.scale)
-    if "bias" in inputs:
-        scores = scores + inputs["bias"]
-    if "mask" in inputs:
-        scores = scores.where(inputs["mask"], -torch.inf)
-    if options.causal:
-        scores = scores.where(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -torch.inf)
-    is_empty = scores.isneginf().all(-1, keepdim=True)
-    weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
-    if options.dropout:
-        weights = weights * _kept(scores, inputs["seed"], options.dropout) / (1 - options.dropout)
-    return (weights @ v).to(inputs["q"].dtype)  # type: ignore[no-any-return]
-
-
-def _differentiate_again(
-    inputs: Operands, options: Options, d_out: Tensor | None, d_lse: None, names: Sequence[str], needed: Sequence[bool]
-) -> tuple[Any, ...]:
-    """Gives gradients that can themselves be differentiated, if that may be asked for."""
-    records = torch.is_grad_enabled()
-    if d_out is None or not (records or _autograd.is_forward_mode()):
-        return _autograd.differentiate(inputs, options, d_out, d_lse, names, needed)
-    with torch.enable_grad():
-        # Each operand gets a view of its own, because one tensor may be several of them.
-        operands = {name: inputs[name].view_as(inputs[name]) for name in names[1:]}
-        out = _unfused(operands, options)
-    wanted = [operands[name] for name in compress(names, needed)]
-    gradients = iter(torch.autograd.grad(out, wanted, d_out, create_graph=records))
-    return tuple(next(gradients) if is_needed else None for is_needed in needed)
-
-
-class _Patched(Torch):
-    def recorded_forward(self, inputs: Operands, options: Options, with_lse: bool, is_plain: bool) -> tuple[Any, Any]:
-        """Even under a dispatch mode, it does not leave the derivative to the operator, which has no second."""
-        return self._record((inputs, options, with_lse, is_plain), *inputs.values()), None
-
-
-_PATCHED = _Patched(_differentiate_again)
 
 
 def _no_view(out: Tensor) -> Tensor:
@@ -92,7 +33,7 @@ def _record_with_extras(form: _shortcut.Form, q: Tensor, k: Tensor, v: Tensor, *
         others = (unexpanded(others[0]).clone(),)
     if "seed" in form.names:
         others += (random_seed(q),)
-    return _PATCHED.record_shortcut(form, q, k, v, *others)
+    return _shortcut.record(form, q, k, v, *others)  # type: ignore[no-any-return]
 
 
 def _allocator(query: Tensor, choice: int) -> Callable[[Tensor], Tensor]:
@@ -148,7 +89,7 @@ class AttentionCall(NamedTuple):
             query, key, value = query.clone(), key.clone(), value.clone()
         if records and mask is not None and (is_unfused or mask.dtype == torch.bool):
             mask = (mask if mask.requires_grad else unexpanded(mask)).clone()
-        out = _sdpa.attend(_PATCHED, query, key, value, mask, *self[4:])
+        out = _sdpa.attend(query, key, value, mask, *self[4:])
         if is_unfused:
             out = out.clone(memory_format=torch.contiguous_format) if records else out.contiguous()
         elif choice == _EFFICIENT:
@@ -170,5 +111,5 @@ class AttentionCall(NamedTuple):
             return None
         if dropout_p:
             form = _shortcut.Form((*form.names, "seed"), form.options._replace(dropout=dropout_p))
-        record = _record_with_extras if dropout_p or "mask" in form.names else _PATCHED.record_shortcut
+        record = _record_with_extras if dropout_p or "mask" in form.names else _shortcut.record
         return form._replace(empty_out=_allocator(query, choice)), record

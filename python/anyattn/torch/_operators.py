@@ -9,6 +9,7 @@ from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from anyattn._formats import Quantisation
 from anyattn._operands import INDICES, NAMES, Operands
@@ -29,6 +30,11 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 has_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_transforming = torch._C._are_functorch_transforms_active
 is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # PyTorch is retiring TorchScript.
+
+
+def is_forward_mode() -> bool:
+    """The public way, which is to ask each tensor for its tangent, would add about a fifth to a call's host time."""
+    return forward_ad._current_level >= 0
 
 
 def needs_dispatcher(tensors: Collection[Tensor]) -> bool:
@@ -67,7 +73,17 @@ def _require_one_device(tensors: Operands) -> None:
             raise different_devices(name, tensor, first_name, first)
 
 
+def _require_no_tangents(name: str) -> None:
+    """PyTorch would drop an operator's tangents in silence. The package calls it in a Function, which hides them."""
+    if is_forward_mode() and torch._C._is_fwd_grad_enabled():
+        raise RuntimeError(
+            f"torch.ops.anyattn.{name}, which an exported program calls, has no forward-mode derivative; "
+            "differentiate the module that was exported"
+        )
+
+
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    _require_no_tangents("forward")
     return TENSORS.forward(*unflattened(FORWARD_ARGUMENTS, arguments), True, None)
 
 
@@ -79,6 +95,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _backward(bias_grad: bool, *arguments: Any) -> list[Tensor]:
+    _require_no_tangents("backward")
     return list(TENSORS.backward(*unflattened(BACKWARD_ARGUMENTS, arguments), bias_grad).values())
 
 
@@ -86,6 +103,11 @@ def _fake_backward(bias_grad: bool, *arguments: Any) -> list[Tensor]:
     inputs = unflattened(BACKWARD_ARGUMENTS, arguments)[0]
     _require_one_device({"q": inputs["q"]} | inputs)
     return list(TENSORS.backward_outputs(inputs, bias_grad).values())
+
+
+def _merge(outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
+    _require_no_tangents("merge")
+    return TENSORS.merge(outs, lses, layout)
 
 
 def _fake_merge(outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
@@ -123,7 +145,7 @@ def _parameters(names: Sequence[str]) -> str:
 FORWARD = _define("forward", f"({_parameters(FORWARD_ARGUMENTS)}) -> (Tensor, Tensor)", _forward, _fake_forward)
 BACKWARD_PARAMETERS = f"(bool bias_grad, {_parameters(BACKWARD_ARGUMENTS)})"
 BACKWARD = _define("backward", f"{BACKWARD_PARAMETERS} -> Tensor[]", _backward, _fake_backward)
-MERGE = _define("merge", "(Tensor[] outs, Tensor[] lses, str layout) -> (Tensor, Tensor)", TENSORS.merge, _fake_merge)
+MERGE = _define("merge", "(Tensor[] outs, Tensor[] lses, str layout) -> (Tensor, Tensor)", _merge, _fake_merge)
 APPEND = _define(
     "append_kv",
     "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor k, Tensor? v, Tensor slots, str layout, "

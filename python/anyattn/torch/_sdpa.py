@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyattn._arguments import type_name
 from anyattn._options import Options
-from anyattn.torch._dispatch import TORCH, Torch, autocast
+from anyattn.torch._dispatch import TORCH, autocast
 from anyattn.torch._tensors import broadcasts
 
 
@@ -30,11 +30,10 @@ def scaled_dot_product_attention(
     _require_tensors(query=query, key=key, value=value)
     if attn_mask is not None:
         _require_tensors(attn_mask=attn_mask)
-    return attend(TORCH, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, q_offset)
+    return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, q_offset)
 
 
 def attend(
-    library: Torch,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -47,14 +46,14 @@ def attend(
 ) -> Tensor:
     is_usual = has_usual_shapes(query, key, value, enable_gqa)
     if is_usual and not dropout_p:
-        result = library.shortcut(query, key, value, keywords_of(attn_mask, is_causal, scale, q_offset))
+        result = TORCH.shortcut(query, key, value, keywords_of(attn_mask, is_causal, scale, q_offset))
         if result is not None:
             return result  # type: ignore[no-any-return]
     options = Options(causal=is_causal, q_offset=q_offset, scale=scale, dropout=0.0 if dropout_p == 1 else dropout_p)
     if is_usual:
-        out = _attend(library, query, key, value, attn_mask, options)
+        out = _attend(query, key, value, attn_mask, options)
     else:
-        out = _attend_any_rank(library, *_broadcast(query, key, value, enable_gqa), attn_mask, options)
+        out = _attend_any_rank(*_broadcast(query, key, value, enable_gqa), attn_mask, options)
     return out * 0 if dropout_p == 1 else out
 
 
@@ -89,12 +88,12 @@ def _require_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} is a nested tensor; give its values and offsets to anyattn.attention_varlen")
 
 
-def _attend(library: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     inputs = {"q": q, "k": k, "v": v}
     if mask is not None:
         inputs[_operand_name(mask)] = mask
     autocast(inputs)  # PyTorch's function casts whatever it is given, even a cache.
-    return library.forward(inputs, options, False, None)[0]  # type: ignore[no-any-return]
+    return TORCH.forward(inputs, options, False, None)[0]  # type: ignore[no-any-return]
 
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,11 +124,11 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tenso
     return q.expand(*batch, q_heads, -1, -1), k.expand(*batch, kv_heads, -1, -1), v.expand(*batch, kv_heads, -1, -1)
 
 
-def _attend_any_rank(library: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def _attend_any_rank(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     if q.ndim < 4:
-        return _attend_any_rank(library, q[None], k[None], v[None], mask, options)[0]
+        return _attend_any_rank(q[None], k[None], v[None], mask, options)[0]
     if q.ndim == 4:
-        return _attend(library, q, k, v, mask, options)
+        return _attend(q, k, v, mask, options)
     if mask is not None and mask.ndim > 3:
         if mask.ndim < q.ndim:
             mask = mask[(None,) * (q.ndim - mask.ndim)]
@@ -138,9 +137,9 @@ def _attend_any_rank(library: Torch, q: Tensor, k: Tensor, v: Tensor, mask: Tens
         elif not _first_axes_merge(mask, q):
             # Merging these axes would write the mask out for every batch index.
             slices = zip(q, k, v, mask.expand(q.size(0), *mask.shape[1:]), strict=True)
-            return torch.stack([_attend_any_rank(library, *each, options) for each in slices])
+            return torch.stack([_attend_any_rank(*each, options) for each in slices])
         mask = mask.flatten(0, 1)
-    merged = _attend_any_rank(library, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask, options)
+    merged = _attend_any_rank(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask, options)
     return merged.unflatten(0, q.shape[:2])  # type: ignore[no-any-return]
 
 

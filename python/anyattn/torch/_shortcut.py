@@ -17,7 +17,7 @@ from anyattn._arguments import KEYWORDS, OPERAND_OF, parse
 from anyattn._formats import block_bytes
 from anyattn._operands import NAMES
 from anyattn._options import Options
-from anyattn.torch import _autograd, _operators, _tensors
+from anyattn.torch import _autograd, _operators, _saving, _tensors
 
 
 class Form(NamedTuple):
@@ -47,7 +47,7 @@ OBSTACLES = (
     _operators.has_dispatch_modes,
     _operators.is_transforming,
     _operators.is_jit_tracing,
-    _autograd.is_forward_mode,
+    _operators.is_forward_mode,
 )
 
 
@@ -75,29 +75,29 @@ class Hooks(NamedTuple):
 HOOKS = Hooks({})
 
 
-def recorder(general_backward: _autograd.Differentiate) -> Callable[..., Tensor]:
-    """Returns the function that records a call for autograd. A backward pass that is not usual takes the way given."""
+class _Attention(torch.autograd.Function):
+    """Records the call for autograd. A backward pass that is not usual takes the general way."""
 
-    class Attention(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, form: Form, *tensors: Tensor) -> Any:
-            out, lse = _native.shortcut_forward(HOOKS, form, tensors)
-            ctx.form = form
-            ctx.save_for_backward(out, lse, *tensors)
-            if len(tensors) > 3:
-                _autograd.keep_discrete(ctx, (out, lse, *tensors))
-            return out
+    @staticmethod
+    def forward(ctx: Any, form: Form, *tensors: Tensor) -> Any:
+        out, lse = _native.shortcut_forward(HOOKS, form, tensors)
+        ctx.form = form
+        ctx.save_for_backward(out, lse, *tensors)
+        if len(tensors) > 3:
+            _saving.keep_discrete(ctx, (out, lse, *tensors))
+        return out
 
-        @staticmethod
-        def backward(ctx: Any, d_out: Tensor) -> Any:
-            form = ctx.form
-            saved = ctx.saved_tensors if len(form.names) == 3 else _autograd.saved_tensors(ctx)
-            if not torch.compiler.is_compiling() and _tuning.current is None:
-                gradients = _native.shortcut_backward(HOOKS, form, saved, d_out)
-                if gradients is not None:
-                    return gradients
-            names, options, *_ = form
-            inputs = dict(zip(("out", "lse", *names), saved, strict=True))
-            return general_backward(inputs, options, d_out, None, ("form", *names), ctx.needs_input_grad)
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        form = ctx.form
+        saved = ctx.saved_tensors if len(form.names) == 3 else _saving.saved_tensors(ctx)
+        if not torch.compiler.is_compiling() and _tuning.current is None:
+            gradients = _native.shortcut_backward(HOOKS, form, saved, d_out)
+            if gradients is not None:
+                return gradients
+        names, options, *_ = form
+        inputs = dict(zip(("out", "lse", *names), saved, strict=True))
+        return _autograd.differentiate(inputs, options, d_out, None, ("form", *names), ctx.needs_input_grad)
 
-    return _autograd.bare_apply(Attention)
+
+record = _autograd.bare_apply(_Attention)

@@ -55,7 +55,7 @@ def _folded(inputs: Operands, axes: dict[str, int | None], count: int, bias_grad
     return folded
 
 
-def _mapped(
+def mapped(
     run: Pass, names: Sequence[str], count: int, in_dims: Sequence[Any], arguments: Sequence[Any], bias_grad: bool
 ) -> list[Tensor]:
     """Returns the results with vmap's axis first."""
@@ -76,14 +76,14 @@ def _mapped(
 
 
 def _forward(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
-    return tuple(_mapped(_operators.forward, FORWARD_ARGUMENTS, info.batch_size, in_dims, arguments, False)), (0, 0)
+    return tuple(mapped(_operators.forward, FORWARD_ARGUMENTS, info.batch_size, in_dims, arguments, False)), (0, 0)
 
 
 def _backward(info: Any, in_dims: Sequence[Any], bias_grad: bool, *arguments: Any) -> tuple[Any, Any]:
     def run(inputs: Operands, options: Options) -> Sequence[Tensor]:
         return _operators.backward(inputs, options, bias_grad)
 
-    results = _mapped(run, BACKWARD_ARGUMENTS, info.batch_size, in_dims[1:], arguments, bias_grad)
+    results = mapped(run, BACKWARD_ARGUMENTS, info.batch_size, in_dims[1:], arguments, bias_grad)
     return results, [0] * len(results)
 
 
@@ -100,23 +100,27 @@ def _merge(info: Any, in_dims: Sequence[Any], outs: list[Tensor], lses: list[Ten
     return (out.unflatten(0, sizes), lse.unflatten(rows, sizes)), (0, rows)
 
 
-def _every_gradient(bias_grad: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    results = _operators.BACKWARD(bias_grad, *arguments)
-    return (*results, *(results[0].new_empty(0) for _ in range(len(GRADIENT_OF) - len(results))))
+def define_looped(name: str, gradients: Callable[..., Sequence[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Takes a function like the backward operator, and returns one that also serves is_grads_batched.
 
+    That uses an older vmap, which takes no rules, and loops over an operator only if that returns no list.
+    """
 
-def _batched_backward(bias_grad: bool, *arguments: Any) -> list[Tensor]:
-    count = len(gradient_names(unflattened(BACKWARD_ARGUMENTS, arguments)[0], bias_grad))
-    return list(torch.ops.anyattn.every_gradient(bias_grad, *arguments)[:count])
+    def padded(*arguments: Any) -> tuple[Tensor, ...]:
+        results = gradients(*arguments)
+        return (*results, *(results[0].new_empty(0) for _ in range(len(GRADIENT_OF) - len(results))))
+
+    def looped(bias_grad: bool, *arguments: Any) -> list[Tensor]:
+        count = len(gradient_names(unflattened(BACKWARD_ARGUMENTS, arguments)[0], bias_grad))
+        return list(getattr(torch.ops.anyattn, name)(bias_grad, *arguments)[:count])
+
+    returns = ", ".join(["Tensor"] * len(GRADIENT_OF))
+    torch.library.define(f"anyattn::{name}", f"{_operators.BACKWARD_PARAMETERS} -> ({returns})")
+    torch.library.impl(f"anyattn::{name}", "CompositeImplicitAutograd", padded)
+    return looped
 
 
 torch.library.register_vmap(_operators.FORWARD, _forward)
 torch.library.register_vmap(_operators.BACKWARD, _backward)
 torch.library.register_vmap(_operators.MERGE, _merge)
-
-# is_grads_batched uses an older vmap. It takes no rules, and loops over an operator only if that returns no list.
-torch.library.define(
-    "anyattn::every_gradient", f"{_operators.BACKWARD_PARAMETERS} -> ({', '.join(['Tensor'] * len(GRADIENT_OF))})"
-)
-torch.library.impl("anyattn::every_gradient", "CompositeImplicitAutograd", _every_gradient)
-torch.library.impl("anyattn::backward", "Batched", _batched_backward)
+torch.library.impl("anyattn::backward", "Batched", define_looped("every_gradient", _operators.BACKWARD))

@@ -1,0 +1,177 @@
+"""Computes the tangents of both passes on one block, in f32, with operations that PyTorch can differentiate again.
+
+A name that begins with `t_` is a tangent, and one that begins with `d_` is a gradient. The comments write the tangent
+of P as P', and dropout's factor as Z. Every tensor is bhsd. A block has all the keys that its rows see, so it computes
+its own softmax and needs neither out nor lse from the kernel.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyattn._operands import Operands
+from anyattn._options import Options
+from anyattn.torch import _dropout
+from anyattn.torch._blocks import Block
+
+
+def _packed(rows: Tensor, kv_heads: int) -> Tensor:
+    """Joins the rows of each GQA group, so that k and v are never repeated."""
+    batch, heads, length, width = rows.shape
+    return rows.reshape(batch, kv_heads, heads // kv_heads * length, width)
+
+
+def _per_row(rows: Tensor, matrix: Tensor) -> Tensor:
+    """Multiplies each head's rows by its KV head's matrix."""
+    return (_packed(rows, matrix.size(1)) @ matrix).view(*rows.shape[:3], matrix.size(3))
+
+
+def _per_key(scores: Tensor, rows: Tensor, kv_heads: int) -> Tensor:
+    """Multiplies the transposed scores by the rows, and sums over each GQA group."""
+    return _packed(scores, kv_heads).mT @ _packed(rows, kv_heads)
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(-1, keepdim=True)
+
+
+def _ahead(block: Block, keys: range, device: torch.device) -> Tensor:
+    """Returns how far each of these keys lies ahead of each row's position."""
+    positions = torch.arange(block.rows.start, block.rows.stop, device=device) + block.band.q_offset
+    return torch.arange(keys.start, keys.stop, device=device) - positions[:, None]
+
+
+def _hide_corners(scores: Tensor, block: Block) -> None:
+    """Applies causality and the window. Only the first and the last keys of a block are hidden from some rows."""
+    band, keys = block.band, block.keys
+    before = range(keys.start, min(band.keys_of(block.rows[-1:]).start, keys.stop))
+    after = range(max(band.keys_of(block.rows[:1]).stop, keys.start), keys.stop)
+    if keys and before:
+        scores[..., : len(before)].masked_fill_(_ahead(block, before, scores.device) < -band.left, -torch.inf)
+    if keys and after:
+        scores[..., -len(after) :].masked_fill_(_ahead(block, after, scores.device) > band.right, -torch.inf)
+
+
+def _softmax(scores: Tensor, block: Block, inputs: Operands) -> tuple[Tensor, Tensor | None]:
+    """Takes the capped scores, which it may overwrite. Returns the probabilities of the keys and of the sink."""
+    if "bias" in inputs:
+        scores = scores + inputs["bias"]
+    if "alibi_slopes" in inputs:
+        scores = scores.addcmul(
+            inputs["alibi_slopes"], _ahead(block, block.keys, scores.device).abs().float(), value=-1
+        )
+    if "mask" in inputs:
+        scores = scores.where(inputs["mask"], -torch.inf)
+    _hide_corners(scores, block)
+    if "sinks" in inputs:
+        scores = torch.cat([scores, inputs["sinks"].expand(*scores.shape[:3], 1)], -1)
+    if "bias" in inputs or "mask" in inputs or not block.keys:
+        is_empty = scores.detach().amax(-1, keepdim=True).isneginf()
+        p = scores.masked_fill_(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
+    else:
+        p = scores.softmax(-1)
+    return (p[..., :-1], p[..., -1:]) if "sinks" in inputs else (p, None)
+
+
+class _Softmax(NamedTuple):
+    """Holds a block's probabilities and their tangents, and what else both passes need of its scores."""
+
+    p: Tensor
+    t_p: Tensor
+    t_lse: Tensor
+    sink: tuple[Tensor, Tensor] | None  # These are the sink's probability and its tangent.
+    cap: tuple[Tensor, Tensor] | None  # These are the softcap's slope and its tangent.
+    z: Tensor | None
+
+    def dropped(self, scores: Tensor) -> Tensor:
+        return scores if self.z is None else scores * self.z
+
+
+def _scale(inputs: Operands, options: Options) -> float:
+    return inputs["q"].size(-1) ** -0.5 if options.scale is None else options.scale
+
+
+def _softmax_with_tangent(block: Block, options: Options, inputs: Operands, tangents: Operands) -> _Softmax:
+    q, t_q = inputs["q"] * _scale(inputs, options), tangents["q"] * _scale(inputs, options)
+    s, cap = _per_row(q, inputs["k"].mT), None
+    if options.softcap:
+        tanh = (s / options.softcap).tanh()
+        s = tanh * options.softcap
+    p, p_sink = _softmax(s, block, inputs)
+    del s
+    # S' = Q' Kᵀ + Q K'ᵀ is one product, which spares a pass over the scores.
+    t_s = _per_row(torch.cat([t_q, q], -1), torch.cat([inputs["k"], tangents["k"]], -1).mT)
+    if options.softcap:
+        slope = 1 - tanh.square()
+        t_s = t_s * slope
+        cap = slope, tanh * t_s * (-2 / options.softcap)
+    if "bias" in tangents:
+        t_s = t_s + tangents["bias"]
+    # lse' = Σ P ∘ S', and P' = P ∘ (S' - lse').
+    t_s = p * t_s
+    t_lse, sink = t_s.sum(-1, keepdim=True), None
+    if p_sink is not None:
+        t_sink = tangents.get("sinks", 0)
+        t_lse = t_lse + p_sink * t_sink
+        sink = p_sink, p_sink * (t_sink - t_lse)
+    z = None
+    if options.dropout:
+        z = _dropout.kept(block, inputs["seed"], options.dropout) * p.new_full((), 1 / (1 - options.dropout))
+    return _Softmax(p, t_s.addcmul(p, t_lse, value=-1), t_lse, sink, cap, z)
+
+
+def _with_zeros(inputs: Operands, tangents: Operands) -> Operands:
+    return tangents | {name: torch.zeros_like(inputs[name]) for name in ("q", "k", "v") if name not in tangents}
+
+
+def of_forward(block: Block, options: Options, inputs: Operands, tangents: Operands) -> Operands:
+    """Returns the tangents of out and lse. An operand's tangent is left out where it is zero."""
+    tangents = _with_zeros(inputs, tangents)
+    softmax = _softmax_with_tangent(block, options, inputs, tangents)
+    # O' = (P' ∘ Z) V + (P ∘ Z) V'
+    t_out = _per_row(softmax.dropped(softmax.t_p), inputs["v"]) + _per_row(softmax.dropped(softmax.p), tangents["v"])
+    return {"out": t_out, "lse": softmax.t_lse}
+
+
+def of_backward(block: Block, options: Options, inputs: Operands, tangents: Operands) -> Operands:
+    """Returns the tangent of each operand's gradient under the operand's name, and the tangents of out and lse."""
+    tangents = _with_zeros(inputs, tangents)
+    softmax = _softmax_with_tangent(block, options, inputs, tangents)
+    p, t_p, dropped = softmax.p, softmax.t_p, softmax.dropped
+    v, t_v, d_out, kv_heads = inputs["v"], tangents["v"], inputs["d_out"], len(block.kv_heads)
+    out, t_out = _per_row(dropped(p), torch.cat([v, t_v], -1)).chunk(2, -1)
+    t_out = t_out + _per_row(dropped(t_p), v)
+
+    # delta = dO · O - dlse, dP = (dO Vᵀ) ∘ Z, and dV = (P ∘ Z)ᵀ dO.
+    delta = _dot(d_out, out) - inputs.get("d_lse", 0)
+    t_delta = _dot(d_out, t_out) - tangents.get("d_lse", 0)
+    t_dv = _per_key(dropped(t_p), d_out, kv_heads)
+    if "d_out" in tangents:
+        t_delta = t_delta + _dot(tangents["d_out"], out)
+        t_dv = t_dv + _per_key(dropped(p), tangents["d_out"], kv_heads)
+        t_ds = _per_row(torch.cat([tangents["d_out"], d_out], -1), torch.cat([v, t_v], -1).mT)
+    else:
+        t_ds = _per_row(d_out, t_v.mT)
+    results = {"out": t_out, "lse": softmax.t_lse, "v": t_dv}
+
+    # dS = P ∘ (dP - delta), so dS' = P ∘ (dP' - delta') + P' ∘ (dP - delta). Each step frees the one before it.
+    t_ds = dropped(t_ds) - t_delta
+    t_ds = p * t_ds
+    ds = dropped(_per_row(d_out, v.mT)) - delta
+    t_ds = t_ds.addcmul(t_p, ds)
+    ds = p * ds
+    if "bias" in inputs:
+        results["bias"] = t_ds
+    if softmax.sink is not None:
+        results["sinks"] = -(softmax.sink[1] * delta + softmax.sink[0] * t_delta)
+    if softmax.cap is not None:
+        slope, t_slope = softmax.cap
+        ds, t_ds = ds * slope, (t_ds * slope).addcmul(ds, t_slope)
+    del softmax, p, t_p, dropped
+
+    # dQ = scale dS K, and dK = scale dSᵀ Q.
+    scale = _scale(inputs, options)
+    results["q"] = (_per_row(t_ds, inputs["k"]) + _per_row(ds, tangents["k"])) * scale
+    results["k"] = _per_key(t_ds, inputs["q"] * scale, kv_heads) + _per_key(ds, tangents["q"] * scale, kv_heads)
+    return results
