@@ -3,10 +3,11 @@
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad, functional
-from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, linearize, vjp, vmap
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -100,6 +101,7 @@ OPTIONS = {
     "window": {"window": (2, 1), "q_offset": [0, 4]},
     "lengths": {"causal": True, "q_lengths": [7, 4], "kv_lengths": [5, 9], "kv_starts": [0, 2]},
     "an_empty_sequence": {"kv_lengths": [0, 10]},
+    "numpy_numbers": {"window": (np.int32(1), None), "q_offset": np.int32(1), "scale": np.float32(0.3)},
     "softcap": {"softcap": 1.5},
     "alibi": {"alibi_slopes": [0.1, 0.2, 0.3, 0.4], "q_offset": 1},
 }
@@ -331,6 +333,16 @@ def test_autocast_does_not_round_the_blocks(device):
     assert torch.equal(tangent, differentiate()[1])
 
 
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+@pytest.mark.parametrize("is_nested", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_linearize(is_nested):
+    function, x = losses(dropout=0.25, seed=1)[0] if is_nested else losses()[0], tiny()[0]
+    function = against(against(function)) if is_nested else function
+    linear = linearize(function, x)[1]
+    for direction in like([x, x]):
+        assert_near(linear(direction), jvp(function, (x,), (direction,))[1], terms=1)
+
+
 def dual_tangent(function, x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
@@ -348,6 +360,14 @@ def dual_tangent(function, x):
 def test_compiled_derivatives(derive):
     (ours, reference), x = map(derive, losses()), tiny()[0]
     assert_near(torch.compile(ours, fullgraph=True, backend="aot_eager")(x), reference(x.double()), terms=1)
+
+
+@pytest.mark.slow
+def test_lengths_break_the_compilers_graph(device):
+    q, k, v = small(device)
+    ours, reference = pair(kv_lengths=torch.tensor([3, KEYS], dtype=torch.int32, device=device))
+    compiled = torch.compile(along(lambda q: ours(q, k, v)[0]), backend="aot_eager")
+    assert_near(compiled(q), along(lambda q: reference(q, k, v)[0])(q))
 
 
 def test_an_exported_program_has_double_backward_and_refuses_forward_mode():

@@ -113,12 +113,12 @@ def _bands(inputs: Operands, options: Options) -> Iterator[Band]:
     kv_starts = _counts(inputs, "kv_starts", [0] * batch, kv_lengths)
     q_offsets = inputs["q_offsets"].expand(batch).tolist() if "q_offsets" in inputs else [options.q_offset] * batch
     unlimited = 2**33
-    left = unlimited if options.window_left is None else options.window_left
-    right = 0 if options.causal else unlimited if options.window_right is None else options.window_right
+    left = unlimited if options.window_left is None else int(options.window_left)
+    right = 0 if options.causal else unlimited if options.window_right is None else int(options.window_right)
     for owned, keys, m, n, start, given in zip(
         q_spans, k_spans, q_lengths, kv_lengths, kv_starts, q_offsets, strict=True
     ):
-        q_offset = n - m if given is None else given
+        q_offset = n - m if given is None else int(given)
         yield Band(owned.start, keys.start, len(owned), m, range(start, n), q_offset, left, right)
 
 

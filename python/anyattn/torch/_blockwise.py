@@ -4,6 +4,7 @@ Each is a sum over the blocks of some formula. The derivative of such a sum is t
 one Function serves every order, and none keeps a block's scores.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ from anyattn._library import lse_shape
 from anyattn._operands import INDICES, Operands
 from anyattn._options import Options
 from anyattn.torch._blocks import Block, blocks
+from anyattn.torch._operators import has_dispatch_modes
 from anyattn.torch._saving import save_for_both_modes, saved_tensors
 from anyattn.torch._tensors import FLOATS
 
@@ -43,6 +45,11 @@ class _Sum:
         return _Blockwise.apply(self, *tensors)  # type: ignore[no-any-return]
 
     def compute(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """After a graph break, the compiler would compile each helper apart and lose writes to the totals."""
+        is_compiler_loaded = "torch._dynamo" in sys.modules
+        return (torch.compiler.disable(self._summed) if is_compiler_loaded else self._summed)(tensors)
+
+    def _summed(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         inputs = dict(reversed(list(zip(self.arguments, tensors, strict=True))))
         q = inputs["q"]
         shapes = {name: tensor.shape for name, tensor in inputs.items()}
@@ -54,7 +61,7 @@ class _Sum:
             for index, (name, result) in enumerate(zip(self.results, self.formula(block, parts), strict=True)):
                 if index not in totals:
                     totals[index] = result.new_zeros(shapes[name])  # It is batched if the result is.
-                block.part(name, totals[index]).add_(result)
+                totals[index] = _added(totals[index], block.part(name, totals[index]), result)
 
         with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
             for block in blocks(inputs, self.options):
@@ -107,6 +114,17 @@ def _part(block: Block, name: str, tensor: Tensor) -> Tensor:
         return tensor
     part = block.part(name, tensor)
     return part if name == "mask" else part.float()
+
+
+def _added(total: Tensor, view: Tensor, term: Tensor) -> Tensor:
+    """Adds to a view of the total. torch.func.linearize would lose a write in place from the graph that it traces."""
+    if has_dispatch_modes():
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode  # noqa: PLC0415 (It is slow to import.)
+
+        if get_proxy_mode() is not None:
+            return total.as_strided_scatter(view + term, view.shape, view.stride(), view.storage_offset())
+    view.add_(term)
+    return total
 
 
 def _present(tensors: Sequence[Tensor | None]) -> dict[int, Tensor]:

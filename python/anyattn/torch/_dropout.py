@@ -16,11 +16,11 @@ def _signed(bits: int) -> int:
 
 
 def _xor_shifted(x: Tensor, places: int) -> Tensor:
-    return (x >> places).bitwise_and_(2 ** (32 - places) - 1).bitwise_xor_(x)
+    return x ^ ((x >> places) & (2 ** (32 - places) - 1))  # type: ignore[no-any-return]
 
 
 def _stir(x: Tensor) -> Tensor:
-    return _xor_shifted(x * 0x7FEB352D, 15).mul_(_signed(0x846CA68B))
+    return _xor_shifted(x * 0x7FEB352D, 15) * _signed(0x846CA68B)
 
 
 def _hash(x: Tensor) -> Tensor:
@@ -39,4 +39,4 @@ def kept(block: Block, seed: Tensor, dropout: float) -> Tensor:
     row = _hash(_hash(_hash(first + b) + h) + i * _signed(0x9E3779B9))
     key = _hash(_hash(_hash(second + h) + b) + j * _signed(0xC2B2AE35))
     # Flipping the top bit of both sides turns an unsigned comparison into a signed one.
-    return _stir(row ^ key).bitwise_xor_(-(2**31)) >= math.floor(dropout * 2**32) - 2**31
+    return (_stir(row ^ key) ^ -(2**31)) >= math.floor(dropout * 2**32) - 2**31

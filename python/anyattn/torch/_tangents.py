@@ -2,7 +2,8 @@
 
 A name that begins with `t_` is a tangent, and one that begins with `d_` is a gradient. The comments write the tangent
 of P as P', and dropout's factor as Z. Every tensor is bhsd. A block has all the keys that its rows see, so it computes
-its own softmax and needs neither out nor lse from the kernel.
+its own softmax and needs neither out nor lse from the kernel. Nothing is written in place, since torch.func.linearize
+would lose the write.
 """
 
 from typing import NamedTuple
@@ -36,39 +37,32 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
 
 
-def _ahead(block: Block, keys: range, device: torch.device) -> Tensor:
-    """Returns how far each of these keys lies ahead of each row's position."""
-    positions = torch.arange(block.rows.start, block.rows.stop, device=device) + block.band.q_offset
-    return torch.arange(keys.start, keys.stop, device=device) - positions[:, None]
-
-
-def _hide_corners(scores: Tensor, block: Block) -> None:
-    """Applies causality and the window. Only the first and the last keys of a block are hidden from some rows."""
-    band, keys = block.band, block.keys
-    before = range(keys.start, min(band.keys_of(block.rows[-1:]).start, keys.stop))
-    after = range(max(band.keys_of(block.rows[:1]).stop, keys.start), keys.stop)
-    if keys and before:
-        scores[..., : len(before)].masked_fill_(_ahead(block, before, scores.device) < -band.left, -torch.inf)
-    if keys and after:
-        scores[..., -len(after) :].masked_fill_(_ahead(block, after, scores.device) > band.right, -torch.inf)
+def _visible(block: Block, inputs: Operands, positions: Tensor, keys: Tensor) -> Tensor | None:
+    """Returns None if the mask, causality and the window hide nothing in the block."""
+    band, visible = block.band, inputs.get("mask")
+    if band.keys_of(block.rows[-1:]).start > block.keys.start:
+        visible = keys >= positions - band.left if visible is None else visible & (keys >= positions - band.left)
+    if band.keys_of(block.rows[:1]).stop < block.keys.stop:
+        visible = keys <= positions + band.right if visible is None else visible & (keys <= positions + band.right)
+    return visible
 
 
 def _softmax(scores: Tensor, block: Block, inputs: Operands) -> tuple[Tensor, Tensor | None]:
-    """Takes the capped scores, which it may overwrite. Returns the probabilities of the keys and of the sink."""
+    """Takes the capped scores, and returns the probabilities of the keys and of the sink."""
+    first, keys = block.rows.start + block.band.q_offset, block.keys
+    positions = torch.arange(first, first + len(block.rows), device=scores.device).unsqueeze(1)
+    columns = torch.arange(keys.start, keys.stop, device=scores.device)
     if "bias" in inputs:
         scores = scores + inputs["bias"]
     if "alibi_slopes" in inputs:
-        scores = scores.addcmul(
-            inputs["alibi_slopes"], _ahead(block, block.keys, scores.device).abs().float(), value=-1
-        )
-    if "mask" in inputs:
-        scores = scores.where(inputs["mask"], -torch.inf)
-    _hide_corners(scores, block)
+        scores = scores.addcmul(inputs["alibi_slopes"], (columns - positions).abs().float(), value=-1)
+    if (visible := _visible(block, inputs, positions, columns)) is not None:
+        scores = scores.where(visible, -torch.inf)
     if "sinks" in inputs:
         scores = torch.cat([scores, inputs["sinks"].expand(*scores.shape[:3], 1)], -1)
     if "bias" in inputs or "mask" in inputs or not block.keys:
         is_empty = scores.detach().amax(-1, keepdim=True).isneginf()
-        p = scores.masked_fill_(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
+        p = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
     else:
         p = scores.softmax(-1)
     return (p[..., :-1], p[..., -1:]) if "sinks" in inputs else (p, None)
@@ -89,7 +83,7 @@ class _Softmax(NamedTuple):
 
 
 def _scale(inputs: Operands, options: Options) -> float:
-    return inputs["q"].size(-1) ** -0.5 if options.scale is None else options.scale
+    return inputs["q"].size(-1) ** -0.5 if options.scale is None else float(options.scale)
 
 
 def _softmax_with_tangent(block: Block, options: Options, inputs: Operands, tangents: Operands) -> _Softmax:
