@@ -101,9 +101,11 @@ class Session(Report):
                 tunings[name] = Tuning(kernel, *blocks) if kernel or any(blocks) else None
         return tunings
 
-    def race_by_wall_time(self, case: str, which: str, contenders: Sequence[Contender], sample_seconds: float) -> None:
+    def race_by_wall_time(
+        self, case: str, which: str, contenders: Sequence[Contender], sample_seconds: float, dtype: str | None = None
+    ) -> None:
         timer = partial(host_timer, sample_seconds=sample_seconds)
-        self.record(case, self.usual_dtype, which, race(contenders, False, self.arguments.rounds, timer))
+        self.record(case, dtype or self.usual_dtype, which, race(contenders, False, self.arguments.rounds, timer))
 
     def race(self, case: str, dtype: str, which: str, contenders: Sequence[Contender], bytes_read: int = 0) -> None:
         sample_seconds = (self.arguments.sample_ms or (10 if self.on_gpu else 100)) / 1e3

@@ -235,6 +235,12 @@ def test_options_and_host_time(run_benchmark):
     assert (status, len(rows)) == (0, 8)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_derivatives(run_benchmark):
+    status, rows = run_benchmark("derivatives.py", "1,32,32,4,2,16,causal", "--memory-length", "64", "--rounds", "1")
+    assert (status, len(rows)) == (0, 2)
+
+
 def test_padding_and_alibi_race_the_plain_call(run_benchmark, monkeypatch):
     attention, given = anyattn.attention, {}
 
