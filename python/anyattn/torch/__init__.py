@@ -4,7 +4,8 @@ from anyattn.torch import _version  # noqa: F401 (It comes first, since the othe
 
 # isort: split
 from anyattn.torch import _flops, _vmap  # noqa: F401 (They register their rules.)
-from anyattn.torch._ring import ring_attention
+from anyattn.torch._parallel.ring import ring_attention, shard_indices
+from anyattn.torch._parallel.ulysses import ulysses_attention
 from anyattn.torch._sdpa import scaled_dot_product_attention
 
-__all__ = ["ring_attention", "scaled_dot_product_attention"]
+__all__ = ["ring_attention", "scaled_dot_product_attention", "shard_indices", "ulysses_attention"]
