@@ -158,7 +158,7 @@ def random_case(draw):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(30), pytest.param(range(30, 1500), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_random_geometries(ranks, seeds):
     for seed in seeds:

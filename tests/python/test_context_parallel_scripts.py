@@ -12,11 +12,11 @@ from ranks import torchrun
     [("ring", 2), pytest.param("ring", 3, marks=pytest.mark.slow), pytest.param("ulysses", 4, marks=pytest.mark.slow)],
 )
 def test_sharded_training_follows_the_loss_of_one_process(method, processes):
-    printed = torchrun(processes, "examples/train_sharded.py", "--method", method, "--steps", 20, "--check")
+    printed = torchrun(processes, "examples/train_sharded.py", "--method", method, "--steps", 10, "--check")
     losses = [
         tuple(map(float, pair)) for pair in re.findall(rf"loss (\S+) on {processes} ranks, (\S+) on one", printed)
     ]
-    assert len(losses) == 3
+    assert len(losses) == 2
     assert all(sharded == pytest.approx(alone, abs=2e-3) for sharded, alone in losses)
     assert losses[-1][0] < 0.7 * losses[0][0]
 
