@@ -12,7 +12,7 @@ using enum Variant;
 // clang-format off
 constexpr ForwardConfig kF32Table[] = {
     {.dim =  64, .block_q = 128, .block_kv = 64, .costs = {1890, 1430}},
-    {.dim =  64, .block_q =  64, .block_kv = 64, .kv_stages = 3, .costs = {1210, 1060}},
+    {.dim =  64, .block_q =  64, .block_kv = 64, .kv_stages = 3, .costs = {1210, 600}},
     {.dim =  64, .block_q = 128, .block_kv = 64, .variant = general, .costs = {2150, 1330}},
     {.dim = 128, .block_q = 128, .block_kv = 32, .variant = general, .q_stages = 1, .costs = {2200, 2880}},
 };
