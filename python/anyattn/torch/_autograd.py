@@ -23,7 +23,7 @@ from anyattn.torch._tensors import FLOATS, TENSORS
 
 
 def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:  # noqa: ARG001 (Function names them so.)
-    raise RuntimeError("anyattn has no double backward through attention_backward or ring attention")
+    raise RuntimeError("anyattn has no double backward through attention_backward")
 
 
 def _refuse_forward_mode(ctx: Any = None, *grad_inputs: Any) -> NoReturn:  # noqa: ARG001
