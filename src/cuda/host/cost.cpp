@@ -39,13 +39,13 @@ struct Step {
   double lone, crowded;
 };
 
-// Adds to a time of computing what it costs beside it to move the bytes of forward's operands so many times.
-double with_memory_time(double nanoseconds, const core::Problem& problem, double times = 1) {
+// Adds to a time of computing what it costs beside it to move `traffic` times the bytes of forward's operands.
+double with_memory_time(double nanoseconds, const core::Problem& problem, double traffic = 1) {
   const double queries = typical_length(problem, Side::queries);
   const double keys = typical_keys_in_use(problem);
   const double rows = problem.batch * ((queries * problem.heads) + (keys * problem.kv_heads));
   const double bytes = rows * (problem.head_dim + problem.value_dim) * size_of(problem.compute_type);
-  const double moving = bytes * times / kMemoryBytesPerNanosecond;
+  const double moving = bytes * traffic / kMemoryBytesPerNanosecond;
   // The two never overlap wholly.
   constexpr double kExposed = 0.5;
   return std::max(nanoseconds, moving) + (kExposed * std::min(nanoseconds, moving));

@@ -33,8 +33,11 @@ inline Method method_of(const Instance& instance, const Config& config, Side sid
   method.latency = {config.waits, std::max(12.0 / config.warps, 1.0), config.blocks_per_sm};
   method.per_score = is_forward ? ScoreCosts{.dropout = 0.042, .bias = 0.08, .ragged_bias = 0.08}
                                 : ScoreCosts{.dropout = 0.079, .bias = 0.092, .ragged_bias = 0.21};
-  const bool is_wide = config.dim > 128;
-  method.skippable = is_forward ? (is_wide ? 0.62 : 0.15) : (is_wide ? 0.86 : 0.29);
+  if (config.dim > 128) {
+    method.skippable = is_forward ? 0.62 : 0.86;
+  } else {
+    method.skippable = is_forward ? 0.15 : 0.29;
+  }
   return method;
 }
 
