@@ -104,6 +104,7 @@ def test_the_pool_follows_omp_num_threads_and_pytorch_until_it_is_set():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' times from /proc")
 def test_pytorchs_own_threads_do_the_work():
     source = """
+        import time
         import torch
 
         def ticks():
@@ -113,7 +114,9 @@ def test_pytorchs_own_threads_do_the_work():
         torch.set_num_threads(2)
         q, k = torch.ones(1, 1, 1, 64), torch.ones(1, 1, 1, 64).expand(1, 1, 2**24, 64)
         torch.ones(2**20).exp()
-        before = ticks()
+        before = None
+        while before != (before := ticks()):  # PyTorch 2.8 starts a second pool, which spins for a while.
+            time.sleep(0.1)
         anyattn.attention(q, k, k)  # Only split-KV can give a second thread any of this.
         after = ticks()
         print(after.keys() == before.keys(), sum(after[task] > before[task] for task in before))
