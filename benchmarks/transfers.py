@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyattn.torch import ring_attention, ulysses_attention
+from harness.race import BACKWARD_FLOPS
 
 LINKS = {"NVLink": 450e9, "400 Gb/s": 50e9}  # These are bytes a second in each direction.
-BACKWARD_WORK = 2.5
 
 
 @contextlib.contextmanager
@@ -94,7 +94,7 @@ def main() -> None:
                 operations = 4 * arguments.dim * arguments.heads * length**2 * blocks
                 seconds = (
                     operations / arguments.tflops[0] / 1e12,
-                    BACKWARD_WORK * operations / arguments.tflops[1] / 1e12,
+                    BACKWARD_FLOPS * operations / arguments.tflops[1] / 1e12,
                 )
                 # The transfer grows with the length, and the kernel's time with its square.
                 cells += [

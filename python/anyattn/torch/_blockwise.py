@@ -26,7 +26,7 @@ Formula: TypeAlias = Callable[[Block, Sequence[Tensor]], tuple[Tensor, ...]]
 # is_grads_batched uses an older vmap, whose tensors PyTorch has no public way to recognise.
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
-_SHAPED_AS = {"d_out": "out", "d_lse": "lse"}
+RESULT_OF = {"d_out": "out", "d_lse": "lse"}  # Each of these gradients has the shape of its result.
 
 
 @dataclass(frozen=True)
@@ -199,5 +199,5 @@ def run(
             results[name].sum_to_size(operands[name].shape) if name in operands else results[name] for name in wanted
         )
 
-    arguments = tuple(_SHAPED_AS.get(name, name) for name in (*names, *varied))
+    arguments = tuple(RESULT_OF.get(name, name) for name in (*names, *varied))
     return _Sum(positional, options, arguments, tuple(wanted))(*inputs.values(), *tangents.values())

@@ -9,10 +9,9 @@ from torch import Tensor
 from anyattn._operands import GRADIENT_OF, Operands, gradient_names
 from anyattn._options import Options
 from anyattn.torch import _blockwise, _operators, _tangents, _vmap
+from anyattn.torch._blockwise import RESULT_OF
 from anyattn.torch._operators import BACKWARD_ARGUMENTS, flattened, unflattened
 from anyattn.torch._saving import save_for_both_modes, saved_call
-
-_RESULT_OF = {"d_out": "out", "d_lse": "lse"}
 
 
 class _Gradients(torch.autograd.Function):
@@ -40,8 +39,8 @@ class _Gradients(torch.autograd.Function):
         """
         directions = {name: each for name, each in zip(ctx.sources, cotangents, strict=True) if each is not None}
         needed = zip(BACKWARD_ARGUMENTS, ctx.needs_input_grad[1:], strict=False)
-        names = [name for name, is_needed in needed if is_needed and (name in GRADIENT_OF or name in _RESULT_OF)]
-        wanted = [_RESULT_OF.get(name, name) for name in names]
+        names = [name for name, is_needed in needed if is_needed and (name in GRADIENT_OF or name in RESULT_OF)]
+        wanted = [RESULT_OF.get(name, name) for name in names]
         formula = _tangents.of_forward if GRADIENT_OF.keys().isdisjoint(names) else _tangents.of_backward
         results = _blockwise.run(formula, *saved_call(ctx), directions, wanted) if directions and names else ()
         return None, *map(

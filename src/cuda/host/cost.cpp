@@ -189,6 +189,7 @@ class Estimator {
     return parts;
   }
 
+  // A general kernel's costs leave out dropout's hash and a bias.
   [[nodiscard]] double per_score() const {
     if (method_.variant < Variant::general) return 0;
     const ScoreCosts& costs = method_.per_score;

@@ -54,6 +54,7 @@ struct BlockCosts {
   Latency latency;
 };
 
+// Gives the time of such a load, with that of listing and combining its splits.
 double even_nanoseconds(const EvenLoad& load, const BlockCosts& costs, const core::Problem& problem, const Gpu& gpu);
 
 // Gives the time of one more kernel, which reads and writes so many bytes.

@@ -28,6 +28,15 @@ _TAKEN = {*_NUMBERS, *PER_SEQUENCE, *PER_PAIR, "layout", "causal", "window", "q_
 _WITHOUT_EFFECT = ("dropout", "seed")  # They may be given, as long as dropout is 0.
 
 
+def as_varlen(bhsd: Tensor) -> Tensor:
+    """Views a batch of one as (tokens, heads, head dim)."""
+    return bhsd.squeeze(0).transpose(0, 1)
+
+
+def from_varlen(varlen: Tensor) -> Tensor:
+    return varlen.transpose(0, 1)[None]
+
+
 def window_of(per_pair: Tensor, rows: slice, keys: slice) -> Tensor:
     """Slices the last two of a mask's or a bias's four axes, unless they are broadcast."""
     return per_pair[..., slice(None) if per_pair.size(2) == 1 else rows, slice(None) if per_pair.size(3) == 1 else keys]
@@ -75,7 +84,7 @@ class Call:
     def _as_bhsd(self, name: str, shard: Tensor) -> Tensor:
         is_packed, axes = self.cu_seqlens is not None, len(self.shapes["q"])
         if is_packed and shard.ndim == axes == 3:
-            return shard.transpose(0, 1)[None]
+            return from_varlen(shard)
         if shard.ndim == axes == 4 and (not is_packed or shard.size(0) == 1):
             return shard.transpose(1, 2) if self.options.layout == "bshd" else shard
         needed = "3 axes (tokens, heads, head dim), or 4 with a batch of 1" if is_packed else "4 axes"
@@ -178,7 +187,7 @@ class Call:
     def results(self, out: Tensor, lse: Tensor | None) -> Any:
         """Takes bhsd results, and returns them in the form that q was given in."""
         if len(self.shapes["q"]) == 3:
-            out, lse = out.squeeze(0).transpose(0, 1), None if lse is None else lse.squeeze(0)
+            out, lse = as_varlen(out), None if lse is None else lse.squeeze(0)
         elif self.options.layout == "bshd":
             out = out.transpose(1, 2)
         return (out, lse) if self.return_lse else out

@@ -10,7 +10,7 @@ from torch import Tensor
 from anyattn._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from anyattn._library import Gradients
 from anyattn._parts import merge
-from anyattn.torch._parallel.call import window_of
+from anyattn.torch._parallel.call import as_varlen, from_varlen, window_of
 from anyattn.torch._parallel.partition import Integers
 from anyattn.torch._parallel.peers import Peers, Wait
 from anyattn.torch._parallel.schedule import Block, Schedule, Step
@@ -25,14 +25,6 @@ def _uploaded(arrays: dict[str, Integers], device: torch.device) -> dict[str, Te
     if device.type != "cpu":
         joined = joined.pin_memory().to(device, non_blocking=True)
     return dict(zip(arrays, joined.split([len(each) for each in arrays.values()]), strict=True))
-
-
-def _packed(tensor: Tensor) -> Tensor:
-    return tensor[0].transpose(0, 1)
-
-
-def _unpacked(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1)[None]
 
 
 def _length(span: slice) -> int:
@@ -96,8 +88,8 @@ class Ring:
         if block.documents is None:
             q, k, v = shards
             return attention(q, k, v, return_lse=True, **keywords)
-        out, lse = attention_varlen(*map(_packed, shards), return_lse=True, **keywords)
-        return _unpacked(out), lse[None]
+        out, lse = attention_varlen(*map(as_varlen, shards), return_lse=True, **keywords)
+        return from_varlen(out), lse[None]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, operands: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         with self.peers.failing_together():
@@ -125,11 +117,11 @@ class Ring:
         if block.documents is None:
             d_out, q, k, v, out = tensors
             return attention_backward(d_out, q, k, v, out, lse, d_lse=d_lse, **keywords)
-        d_out, q, k, v, out = map(_packed, tensors)
+        d_out, q, k, v, out = map(as_varlen, tensors)
         part = attention_varlen_backward(
             d_out, q, k, v, out, lse[0], d_lse=None if d_lse is None else d_lse[0], **keywords
         )
-        return Gradients(_unpacked(part.dq), _unpacked(part.dk), _unpacked(part.dv))
+        return Gradients(from_varlen(part.dq), from_varlen(part.dk), from_varlen(part.dv))
 
     def backward(
         self, cotangents: tuple[Tensor, Tensor | None], saved: dict[str, Tensor], bias_grad: bool

@@ -35,7 +35,7 @@ class Block(NamedTuple):
     numbers: dict[str, int]  # This and the next are keywords of the call.
     arrays: dict[str, Integers]
     corner: tuple[int, int] = (0, 0)  # A mask or a bias is read from this row and key of the whole sequence.
-    documents: Integers | None = None  # A packed call has only these.
+    documents: Integers | None = None  # A varlen call has only these.
     is_masked: bool = True  # Causality or the window hides some of its pairs.
 
 
@@ -126,13 +126,13 @@ class _Planner:
         offsets = rows.position + self.q_offsets[is_used] - keys.position
         is_masked = bool(((offsets + rows.size - 1 > self.left) | (keys.size - 1 - offsets > self.right)).any())
         if self.geometry.cu_seqlens is not None:
-            return _packed_block(rows, keys, offsets, np.flatnonzero(is_used))._replace(is_masked=is_masked)
+            return _varlen_block(rows, keys, offsets, np.flatnonzero(is_used))._replace(is_masked=is_masked)
         # Only the window hides the keys from a sequence's rows that lie before its chunk.
         is_masked |= bool(np.ptp(rows.row))
         return _dense_block(rows, keys, offsets, is_used)._replace(is_masked=is_masked)
 
 
-def _packed_block(rows: Chunk, keys: Chunk, offsets: Integers, documents: Integers) -> Block:
+def _varlen_block(rows: Chunk, keys: Chunk, offsets: Integers, documents: Integers) -> Block:
     """The lengths step over the tokens that lie between the chunks, so nothing is gathered."""
     row_span, key_span = _span(rows), _span(keys)
     row_bounds, key_bounds = np.append(rows.row, row_span.stop), np.append(keys.row, key_span.stop)

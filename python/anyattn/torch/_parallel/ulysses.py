@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
 from anyattn._options import Keywords
-from anyattn.torch._parallel.call import Call, agreed
+from anyattn.torch._parallel.call import Call, agreed, as_varlen, from_varlen
 from anyattn.torch._parallel.peers import Peers
 
 if TYPE_CHECKING:
@@ -68,9 +68,9 @@ def _attend_own_heads(call: Call, rank: int, q: Tensor, k: Tensor, v: Tensor) ->
         keywords["max_seqlen_q"] = keywords["max_seqlen_k"] = int(offsets.diff().max()) or None
         if q.is_cuda:  # They have been checked, and the host does not wait for a copy from pinned memory.
             offsets = offsets.contiguous().pin_memory().to(q.device, non_blocking=True)
-    q, k, v = (each.squeeze(0).transpose(0, 1) for each in (q, k, v))
+    q, k, v = map(as_varlen, (q, k, v))
     out, lse = attention_varlen(q, k, v, offsets, offsets, return_lse=True, **keywords)
-    return out.transpose(0, 1)[None], lse[None]
+    return from_varlen(out), lse[None]
 
 
 @overload
