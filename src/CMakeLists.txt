@@ -1,7 +1,7 @@
 anyattn_require_fmt()
 add_library(anyattn_core OBJECT
   core/append.cpp core/dtype.cpp core/error.cpp core/format_check.cpp core/indices.cpp core/kernel_choice.cpp core/merge.cpp
-  core/overlap.cpp core/plan.cpp core/tensor_check.cpp core/validate.cpp core/validate_operands.cpp)
+  core/overlap.cpp core/plan.cpp core/tensor_check.cpp core/tile_mask.cpp core/validate.cpp core/validate_operands.cpp)
 target_include_directories(anyattn_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(anyattn_core PUBLIC anyattn_fmt)
 

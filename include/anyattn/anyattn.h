@@ -156,6 +156,14 @@ typedef struct anyattn_options {
   int32_t k_format, v_format; /* Each holds an anyattn_format. */
 } anyattn_options;
 
+#define ANYATTN_MAX_KEY_RANGES 16
+
+/* A block mask cuts the scores into blocks of this many queries and keys. */
+#define ANYATTN_MASK_BLOCK 64
+
+/* An entry of a block mask is one of these, or else the number of a pattern. */
+typedef enum anyattn_block { ANYATTN_BLOCK_HIDDEN = -1, ANYATTN_BLOCK_VISIBLE = -2 } anyattn_block;
+
 /* The comments give each operand's shape and dtype. d_lse and all from dbias on are optional, and so is lse in
  * forward. In a varlen batch q, out and their gradients are (total_q, H, D) and lse is (H, total_q); with cu_seqlens_k,
  * k and v are (total_k, Hkv, D). A pass ignores the operands that belong to the other. */
@@ -187,11 +195,22 @@ typedef struct anyattn_operands {
   anyattn_tensor page_table;
   anyattn_tensor kv_starts; /* B, i32. A sequence's keys before its start are hidden, and no position moves. */
 
-  /* The rest serve forward only. The scales are f32 of Hkv or B x Hkv, in place of q_scale, k_scale and v_scale. */
+  /* These four serve forward only. The scales are f32 of Hkv or B x Hkv, in place of q_scale, k_scale and v_scale. */
   anyattn_tensor q_scales, k_scales, v_scales;
   /* B x (Hkv or 1) x Lq x K, or in a varlen batch (Hkv or 1) x total_q x K; i32. A row sees only the keys that it
    * lists, which are distinct. A negative index is skipped. */
   anyattn_tensor key_indices;
+
+  /* It is i32, and broadcasts to B x H x Lq x 2R, or in a varlen batch to H x total_q x 2R. A row sees only the union
+   * of its R ranges of keys [lo, hi), which are stored as lo, hi, lo, hi and so on, and may hold any numbers. */
+  anyattn_tensor key_ranges;
+  /* It is i32, and broadcasts to B x H x ceil(Lq / 64) x ceil(Lk / 64). See anyattn_block. */
+  anyattn_tensor block_mask;
+  /* P x 64 x 2, i32. Row i of a block with pattern n sees its key j if bit j % 32 of [n][i][j / 32] is set. */
+  anyattn_tensor block_patterns;
+  /* H x (2R + 1), f32. A query at position p adds column clamp(j - p, -R, R) + R to the score of key j. */
+  anyattn_tensor relative_bias;
+  anyattn_tensor d_relative_bias; /* It is like relative_bias, and backward writes it. */
 } anyattn_operands;
 
 /* A launch says where and with what a call runs. A NULL launch means all defaults. */
@@ -283,9 +302,9 @@ typedef struct anyattn_append_operands {
 ANYATTN_API anyattn_status anyattn_append_kv(anyattn_device* device, const anyattn_append_operands* operands,
                                              const anyattn_launch* launch);
 
-/* The CPU device refuses a bad length, varlen offset, page number or key index, but a GPU can only answer one with NaN.
- * A caller who has those values on the host can have them refused by name before uploading them. Here the i32 operands
- * point to host memory, or have NULL data to go unchecked. The addresses of the other operands are ignored. */
+/* The CPU device refuses a bad length, varlen offset, page number, key index or block, but a GPU can only answer one
+ * with NaN. A caller who has those values on the host can have them refused by name before uploading them. Here the i32
+ * operands point to host memory, or have NULL data to go unchecked. The addresses of the other operands are ignored. */
 ANYATTN_API anyattn_status anyattn_check_indices(int32_t pass, const anyattn_options* options,
                                                  const anyattn_operands* operands);
 

@@ -17,9 +17,9 @@ struct Output {
   Tensor out, lse;
 };
 
-// dbias is present on request, and dsinks where there are sinks.
+// dbias is present on request, and the others where the call has their operand.
 struct Gradients {
-  Tensor dq, dk, dv, dbias, dsinks;
+  Tensor dq, dk, dv, dbias, dsinks, d_relative_bias;
 };
 
 enum class BiasGrad : uint8_t { skip, compute };
@@ -65,8 +65,9 @@ class Attention {
 
   [[nodiscard]] Gradients backward(const View& d_out, const View& q, const View& k, const View& v, const View& out,
                                    const View& lse, Operands more = {}, BiasGrad bias_grad = BiasGrad::skip) const {
-    Gradients result{like(q), like(k), like(v), bias_grad == BiasGrad::compute ? like(more.bias) : Tensor(),
-                     like(more.sinks)};
+    Gradients result{like(q),          like(k),
+                     like(v),          bias_grad == BiasGrad::compute ? like(more.bias) : Tensor(),
+                     like(more.sinks), like(more.relative_bias)};
     more.q = q;
     more.k = k;
     more.v = v;
@@ -78,6 +79,7 @@ class Attention {
     more.dv = result.dv;
     more.dbias = result.dbias;
     more.dsinks = result.dsinks;
+    more.d_relative_bias = result.d_relative_bias;
     run(Pass::backward, more);
     return result;
   }

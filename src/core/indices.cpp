@@ -1,9 +1,10 @@
-// Refuses bad lengths, varlen offsets, page numbers and key indices, where the host can read them.
+// Refuses bad lengths, varlen offsets, page numbers, key indices and blocks, where the host can read them.
 #include "rules/indices.h"
 
 #include "core/error.hpp"
 #include "core/problem.hpp"
 #include "rules/sequence.h"
+#include "rules/tile_mask.h"
 
 namespace anyattn::core {
 namespace {
@@ -26,6 +27,7 @@ class IndexCheck {
       if (is_known(side.lengths)) check_lengths(side);
     }
     if (is_known(Operand::kv_starts)) check_starts();
+    if (is_known(Operand::block_mask)) check_blocks();
     if (!is_known(Operand::page_table) && !is_known(Operand::key_indices)) return;
     for (int sequence = 0; sequence < problem_.batch; ++sequence) {
       if (is_known(Operand::page_table)) check_pages(sequence);
@@ -128,6 +130,25 @@ class IndexCheck {
           refuse("key_indices holds {} for query {} of sequence {}, which has only {} keys", index, row, sequence,
                  keys);
         }
+      }
+    }
+  }
+
+  void check_blocks() const {
+    const Axes& extent = problem_[Operand::block_mask].extent;
+    const Axes& stride = problem_[Operand::block_mask].stride;
+    const int32_t* const entries = buffers_[Operand::block_mask].pointer<const int32_t>();
+    for (int64_t line = 0; extent.column > 0 && line < extent.batch * extent.head * extent.row; ++line) {
+      const int64_t pair = line / extent.row;
+      const int64_t row = line % extent.row;
+      const int64_t first = pair / extent.head * stride.batch + pair % extent.head * stride.head + row * stride.row;
+      for (int64_t column = 0; column < extent.column; ++column) {
+        const int entry = entries[first + column * stride.column];
+        if (!rules::is_bad_block(entry, problem_.pattern_count)) continue;
+        refuse(
+            "block_mask holds {} for block ({}, {}), but that is neither hidden (-1), visible (-2) nor one of the "
+            "{} in block_patterns",
+            entry, row, column, problem_.pattern_count);
       }
     }
   }

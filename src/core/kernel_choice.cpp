@@ -29,6 +29,10 @@ const char* name_of(Feature feature) {
     case Feature::mixed_bias: return "a 16-bit bias of another type than the products";
     case Feature::scales: return "scales of e4m3 operands";
     case Feature::key_indices: return "key_indices";
+    case Feature::key_ranges: return "key_ranges";
+    case Feature::block_mask: return "block_mask";
+    case Feature::relative_bias: return "relative_bias";
+    case Feature::relative_bias_gradient: return "d_relative_bias";
   }
   return "an unknown feature";
 }

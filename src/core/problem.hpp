@@ -36,6 +36,10 @@ enum class Feature : uint8_t {
   mixed_bias,
   scales,
   key_indices,
+  key_ranges,
+  block_mask,
+  relative_bias,
+  relative_bias_gradient,
 };
 
 using Features = EnumSet<Feature>;
@@ -67,6 +71,12 @@ struct Problem {
   int page_size = 0;
   int page_count = 0;
 
+  // block_patterns has its patterns along `batch`, and relative_bias its 2 * relative_radius + 1 values along `column`.
+  // Each of these is 0 if its operand is absent.
+  int range_count = 0;
+  int pattern_count = 0;
+  int relative_radius = 0;
+
   // A side without a limit is rules::kUnbounded. A causal call has a right window of 0.
   int window_left = 0;
   int window_right = 0;
@@ -97,18 +107,24 @@ struct Problem {
   [[nodiscard]] bool has(Feature feature) const { return features.has(feature); }
   [[nodiscard]] int group_size() const { return kv_heads == 0 ? 1 : heads / kv_heads; }
 
+  [[nodiscard]] bool has_masks() const {
+    return features.has_any({Feature::mask, Feature::key_ranges, Feature::block_mask});
+  }
+
   // Plain scores are the products q . k times a scale that keeps their order and neither underflows nor overflows as a
   // factor. A kernel may then take the maximum of the products, and fold the scale into the exponential.
-  [[nodiscard]] bool has_plain_scores() const { return has_plain_scores_before_alibi() && !has(Feature::alibi); }
+  [[nodiscard]] bool has_plain_scores() const {
+    return has_plain_scores_before_positions() && !features.has_any({Feature::alibi, Feature::relative_bias});
+  }
 
-  [[nodiscard]] bool has_plain_scores_before_alibi() const {
+  [[nodiscard]] bool has_plain_scores_before_positions() const {
     return !features.has_any({Feature::softcap, Feature::bias}) && !tensors[Operand::q_scales] &&
            !tensors[Operand::k_scales] && scale >= 0x1p-60F && scale <= 0x1p60F;
   }
 
   // A plain call has plain scores, and nothing but the band removes any of them.
   [[nodiscard]] bool is_plain() const {
-    return has_plain_scores() && !features.has_any({Feature::mask, Feature::dropout, Feature::key_indices});
+    return has_plain_scores() && !has_masks() && !features.has_any({Feature::dropout, Feature::key_indices});
   }
 
   // If this holds, the sequences of a batch may use very different numbers of keys.
@@ -125,11 +141,11 @@ struct Problem {
 
   // If this holds, backward must look for rows whose lse is too coarse to normalise them; see rules/score.h.
   [[nodiscard]] bool may_have_coarse_lse() const {
-    return pass == Pass::backward && features.has_any({Feature::bias, Feature::alibi});
+    return pass == Pass::backward && features.has_any({Feature::bias, Feature::alibi, Feature::relative_bias});
   }
 
-  // Refuses bad lengths, varlen offsets, page numbers and key indices in host memory. An operand whose buffer is null
-  // goes unchecked, and so does what depends on its values.
+  // Refuses bad lengths, varlen offsets, page numbers, key indices and blocks in host memory. An operand whose buffer
+  // is null goes unchecked, and so does what depends on its values.
   void require_good_indices(const Buffers& buffers) const;
 
  private:

@@ -6,7 +6,9 @@
 #include "core/error.hpp"
 #include "core/format_check.hpp"
 #include "core/problem.hpp"
+#include "core/rounding.hpp"
 #include "core/tensor_check.hpp"
+#include "rules/tile_mask.h"
 #include "rules/visibility.h"
 
 namespace anyattn::core {
@@ -18,6 +20,10 @@ constexpr AxisOrder kPerSequenceAndHead{std::span(kAxes).first(2), "batch, heads
 constexpr AxisOrder kOffsets{std::span(kAxes).first(1), "sequences + 1"};
 constexpr std::array kTableAxes = {&Axes::batch, &Axes::row};
 constexpr AxisOrder kPageTable{kTableAxes, "batch, pages"};
+constexpr std::array kPatternAxes = {&Axes::batch, &Axes::row, &Axes::column};
+constexpr AxisOrder kPatterns{kPatternAxes, "patterns, 64 rows, 2 words"};
+constexpr std::array kDistanceAxes = {&Axes::head, &Axes::column};
+constexpr AxisOrder kPerDistance{kDistanceAxes, "heads, distances"};
 
 int checked_count(const char* operand, const char* what, int64_t count) {
   if (count >= rules::kPositionLimit) refuse("{} has {} {}, but the limit is 2^30 - 1", operand, what, count);
@@ -52,6 +58,9 @@ class Validator {
     read_sequences();
     read_results();
     read_score_operands();
+    if (has(Operand::key_ranges)) read_key_ranges();
+    if (has(Operand::block_mask) || has(Operand::block_patterns)) read_block_mask();
+    if (has(Operand::relative_bias)) read_relative_bias();
     read_scales();
     if (has(Operand::key_indices)) read_key_indices();
     if (problem_.pass == Pass::backward) read_gradients();
@@ -206,20 +215,29 @@ class Validator {
     return {std::span(kAxes).last(given(operand).shape().size()), "batch, heads, queries, keys"};
   }
 
-  void read_broadcast(Operand operand) {
-    if (has(Operand::cu_seqlens_q)) refuse("{} cannot be used with a varlen batch", given(operand).name);
-    const Axes& extent = read(operand, broadcast_order(operand));
-    const Axes full{problem_.batch, problem_.heads, problem_.q_len, problem_.kv_len};
-    if (std::ranges::any_of(kAxes, [&](Axis axis) { return extent.*axis != 1 && extent.*axis != full.*axis; })) {
-      refuse("{} has shape {}, which does not broadcast to {}: batch, heads, queries, keys", given(operand).name,
-             shape_text(given(operand).shape()), shape_text(std::array{full.batch, full.head, full.row, full.column}));
+  [[nodiscard]] std::array<int64_t, 4> scores_shape(int64_t rows, int64_t columns) const {
+    return {problem_.batch, problem_.heads, rows, columns};
+  }
+
+  void read_broadcast(Operand operand, std::span<const int64_t> full, const char* names) {
+    const std::span<const int64_t> shape = given(operand).shape();
+    const auto fits = [](int64_t extent, int64_t wanted) { return extent == 1 || extent == wanted; };
+    if (shape.size() > full.size() || !std::ranges::equal(shape, full.last(shape.size()), fits)) {
+      refuse("{} has shape {}, which does not broadcast to {}: {}", given(operand).name, shape_text(shape),
+             shape_text(full), names);
     }
+    read(operand, broadcast_order(operand));
+  }
+
+  void read_like_scores(Operand operand) {
+    if (has(Operand::cu_seqlens_q)) refuse("{} cannot be used with a varlen batch", given(operand).name);
+    read_broadcast(operand, scores_shape(problem_.q_len, problem_.kv_len), "batch, heads, queries, keys");
   }
 
   void read_score_operands() {
-    if (has(Operand::mask)) read_broadcast(Operand::mask);
+    if (has(Operand::mask)) read_like_scores(Operand::mask);
     if (has(Operand::bias)) {
-      read_broadcast(Operand::bias);
+      read_like_scores(Operand::bias);
       const DType any_cache = problem_.pass == Pass::forward ? DType::f16 : DType::f32;
       require_dtype(given(Operand::bias), {DType::f32, problem_.compute_type, type_of_queries(), any_cache});
     }
@@ -233,6 +251,45 @@ class Validator {
       const size_t rank = given(Operand::seed).shape().empty() ? 0 : 1;
       read(Operand::seed, {std::span(kAxes).first(rank), "one element"}, {}, "a single number");
     }
+  }
+
+  void read_key_ranges() {
+    const NamedTensor ranges = given(Operand::key_ranges);
+    const int64_t bounds = ranges.shape().empty() ? 0 : ranges.shape().back();
+    if (bounds == 0 || bounds % 2 != 0 || bounds / 2 > rules::kMostKeyRanges) {
+      refuse("key_ranges has shape {}, but its last axis must hold a lo and a hi for each of 1 to {} ranges",
+             shape_text(ranges.shape()), rules::kMostKeyRanges);
+    }
+    problem_.range_count = static_cast<int>(bounds / 2);
+    if (has(Operand::cu_seqlens_q)) {
+      read_broadcast(Operand::key_ranges, std::array<int64_t, 3>{problem_.heads, problem_.q_len, bounds},
+                     "heads, total length, bounds");
+    } else {
+      read_broadcast(Operand::key_ranges, scores_shape(problem_.q_len, bounds), "batch, heads, queries, bounds");
+    }
+  }
+
+  void read_block_mask() {
+    if (!has(Operand::block_mask)) refuse("block_patterns is given without block_mask");
+    if (has(Operand::cu_seqlens_q)) refuse("block_mask cannot be used with a varlen batch, but key_ranges can");
+    const auto blocks = [](int length) { return divide_up(length, rules::kMaskBlock); };
+    read_broadcast(Operand::block_mask, scores_shape(blocks(problem_.q_len), blocks(problem_.kv_len)),
+                   "batch, heads, blocks of 64 queries, blocks of 64 keys");
+    if (!has(Operand::block_patterns)) return;
+    const int64_t count = read(Operand::block_patterns, kPatterns).batch;
+    problem_.pattern_count = checked_count("block_patterns", "a pattern count of", count);
+    read(Operand::block_patterns, kPatterns,
+         {.batch = count, .row = rules::kMaskBlock, .column = rules::kMaskBlock / 32}, "blocks of 64 by 64 bits");
+  }
+
+  void read_relative_bias() {
+    const int64_t distances = read(Operand::relative_bias, kPerDistance).column;
+    if (distances % 2 == 0) {
+      refuse("relative_bias has shape {}, but needs an odd number of columns, for the distances from -R to R",
+             shape_text(given(Operand::relative_bias).shape()));
+    }
+    problem_.relative_radius = checked_count("relative_bias", "a column count of", distances) / 2;
+    read(Operand::relative_bias, kPerDistance, {.head = problem_.heads, .column = distances}, "q's heads");
   }
 
   // Validating the options refuses a scale that its operand does not take.
@@ -270,6 +327,10 @@ class Validator {
     if (has(Operand::dsinks)) {
       if (!has(Operand::sinks)) refuse("dsinks is asked for, but there are no sinks");
       read_gradient(Operand::dsinks, kPerHead);
+    }
+    if (has(Operand::d_relative_bias)) {
+      if (!has(Operand::relative_bias)) refuse("d_relative_bias is asked for, but there is no relative_bias");
+      read_gradient(Operand::d_relative_bias, kPerDistance);
     }
   }
 

@@ -1,5 +1,6 @@
-// The score modifiers apply in this order: scale, softcap, then bias and ALiBi. modified_score is the whole chain. A
-// back end that works on whole tiles or vectors applies the same steps one at a time, and is tested against it.
+// The score modifiers apply in this order: scale, softcap, then the biases and ALiBi. modified_score is the whole
+// chain. A back end that works on whole tiles or vectors applies the same steps one at a time, and is tested against
+// it.
 #pragma once
 
 #include "rules/math.h"
@@ -32,6 +33,17 @@ ANYATTN_RULE float alibi_bias(float slope, int offset, int row, int key) {
   return -slope * (distance < 0.0F ? -distance : distance);
 }
 
+// Gives key - (row + offset), clamped to `radius` either way. Any offset is safe, and so is a radius below 2^30.
+ANYATTN_RULE int relative_distance(int radius, int offset, int row, int key) {
+  const int fitting = clamped(offset, -kPositionLimit, kPositionLimit);
+  return clamped(clamped((key - row) - fitting, -radius, radius) - (offset - fitting), -radius, radius);
+}
+
+// Gives the column of relative_bias that a score takes.
+ANYATTN_RULE int relative_column(int radius, int offset, int row, int key) {
+  return relative_distance(radius, offset, row, key) + radius;
+}
+
 // The members hold for one head of one sequence, and are 0 for a modifier that the call lacks.
 struct ScoreModifiers {
   float softcap;
@@ -39,13 +51,13 @@ struct ScoreModifiers {
   int q_offset;
 };
 
-// dq and dk take the score's gradient times `derivative` and the scale. The bias takes it as it is.
+// dq and dk take the score's gradient times `derivative` and the scale. The biases take it as it is.
 struct Score {
   float value;
   float derivative;
 };
 
-// `scaled` is q . k times the scale, and under a softcap also divided by that.
+// `scaled` is q . k times the scale, and under a softcap also divided by that. `bias` includes the relative one.
 ANYATTN_RULE Score modified_score(ScoreModifiers modifiers, float scaled, float bias, int row, int key) {
   Score score = {scaled, 1};
   if (modifiers.softcap != 0) {

@@ -73,6 +73,10 @@ VALUE(BACKWARD, 1);
 VALUE(BHSD, 0);
 VALUE(BSHD, 1);
 VALUE(MAX_RANK, 4);
+VALUE(MAX_KEY_RANGES, 16);
+VALUE(MASK_BLOCK, 64);
+VALUE(BLOCK_HIDDEN, -1);
+VALUE(BLOCK_VISIBLE, -2);
 
 #if UINTPTR_MAX == UINT64_MAX
 _Static_assert(sizeof(anyattn_tensor) == 88, "a tensor never grows");
@@ -142,6 +146,11 @@ FIELD(operands, anyattn_tensor, q_scales, 2120);
 FIELD(operands, anyattn_tensor, k_scales, 2208);
 FIELD(operands, anyattn_tensor, v_scales, 2296);
 FIELD(operands, anyattn_tensor, key_indices, 2384);
+FIELD(operands, anyattn_tensor, key_ranges, 2472);
+FIELD(operands, anyattn_tensor, block_mask, 2560);
+FIELD(operands, anyattn_tensor, block_patterns, 2648);
+FIELD(operands, anyattn_tensor, relative_bias, 2736);
+FIELD(operands, anyattn_tensor, d_relative_bias, 2824);
 
 FIELD(launch, size_t, size, 0);
 FIELD(launch, void*, stream, 8);

@@ -15,7 +15,8 @@ bool knows_options(Variant variant, const core::Problem& problem) {
   switch (variant) {
     case Variant::plain: return problem.is_plain();
     case Variant::masked: return problem.has_plain_scores() && !problem.has(dropout);
-    case Variant::alibi: return problem.has_plain_scores_before_alibi() && problem.has(alibi) && !problem.has(dropout);
+    case Variant::alibi:
+      return problem.has_plain_scores_before_positions() && problem.has(alibi) && !problem.has(dropout);
     case Variant::dropout: return problem.has_plain_scores();
     case Variant::general:
     case Variant::chunked: break;
