@@ -64,7 +64,7 @@ endif()
 
 anyattn_add_kernels(anyattn_cuda_passes "${architectures}" decode/plan_splits.cu passes/tile_mask.cu passes/copy.cu
   passes/combine_parts.cu passes/finish_dq.cu passes/merge.cu passes/prologue.cu passes/row_stats.cu passes/zeros.cu
-  passes/append.cu passes/work_list.cu)
+  passes/append.cu passes/work_list.cu passes/relative_gradient.cu)
 anyattn_add_family(decode "F32;F16;BF16" "${architectures}" decode/instances.cu)
 anyattn_add_family(sm80 "F32;F16;BF16" "${architectures}" sm80/forward.cu sm80/backward.cu)
 anyattn_add_family(gather "F32;F16;BF16" "${architectures}" gather/forward.cu)
@@ -87,7 +87,7 @@ add_library(anyattn_cuda OBJECT
   decode/family.cpp host/backward.cpp host/binding.cpp host/cost.cpp host/device.cpp host/executable.cpp host/family.cpp
   host/forward.cpp host/launch_graph.cpp host/runtime.cpp host/staging.cpp host/unused_keys.cpp sm80/family.cpp
   sm90/family.cpp sm90/planes.cpp sm90/tensor_map.cpp fp8/family.cpp gather/family.cpp host/filling.cpp mla/family.cpp
-  cache/family.cpp host/capture.cpp)
+  cache/family.cpp host/capture.cpp host/relative_gradient.cpp)
 list(JOIN binaries , binaries)
 list(JOIN ptx , ptx)
 set_source_files_properties(host/device.cpp PROPERTIES COMPILE_DEFINITIONS "ANYATTN_BINARIES=${binaries};ANYATTN_PTX=${ptx}")

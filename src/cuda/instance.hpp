@@ -9,15 +9,17 @@ namespace anyattn::cuda {
 
 // A variant says which options a kernel knows.
 enum class Variant : uint8_t {
-  plain,    // It knows the band, GQA, lengths, varlen batches, sinks, and a positive scale.
-  masked,   // It also knows masks.
-  alibi,    // It is like `masked`, but always adds ALiBi.
-  dropout,  // It is like `masked`, and knows dropout.
-  general,  // It knows every option.
-  chunked,  // It also takes any head dims, `dim` columns at a time.
+  plain,     // It knows the band, GQA, lengths, varlen batches, sinks, and a positive scale.
+  masked,    // It also knows masks.
+  alibi,     // It is like `masked`, but always adds ALiBi.
+  relative,  // It is like `masked`, but always adds a relative bias.
+  dropout,   // It is like `masked`, and knows dropout.
+  general,   // It knows every option.
+  chunked,   // It also takes any head dims, `dim` columns at a time.
 };
 
-constexpr bool modifies_scores(Variant variant) { return variant == Variant::alibi || variant >= Variant::general; }
+constexpr bool is_positional(Variant variant) { return variant == Variant::alibi || variant == Variant::relative; }
+constexpr bool modifies_scores(Variant variant) { return is_positional(variant) || variant >= Variant::general; }
 
 struct Tiling {
   core::Format kv_format;

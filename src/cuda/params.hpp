@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dtype.hpp"
+#include "rules/visibility.h"
 
 namespace anyattn::cuda {
 
@@ -35,17 +36,44 @@ struct Integers {
   int64_t stride;
 };
 
-// The tile mask cuts the scores into tiles of its own size, and holds a byte of flags for each, which says what the
-// mask and the bias leave of it. A row of tiles has a bounded length, which keeps the tile mask linear in size.
+// The tile mask has a byte of flags for each tile, as rules/tile_mask.h describes.
 struct TileMask {
-  static constexpr int kRows = 64;
-  static constexpr int kMostInRow = 1024;
-  static constexpr uint8_t kSomeVisible = 1;
-  static constexpr uint8_t kSomeMasked = 2;
+  // In a large tile mask, each row of tiles notes the keys from its first visible tile to its last, and each column its
+  // rows likewise, which spares a search of the rest. An empty hull is {kPositionLimit, 0}.
+  struct Hulls {
+    rules::Range* data;
+    int64_t batch, head;
+    int rows;  // The columns' hulls follow those of so many rows.
+  };
 
   uint8_t* data;
-  int64_t batch, head, row, column;  // These strides are 0 where both operands broadcast.
-  int log2_keys;                     // A tile is 2 ^ log2_keys keys wide.
+  int64_t batch, head;  // A stride is 0 where there is only one tile.
+  int row, column;
+  Hulls hulls;
+};
+
+struct KeyRanges {
+  Strided bounds;
+  int count;
+};
+
+struct BlockMask {
+  Strided blocks, patterns;
+  int pattern_count;
+};
+
+struct RelativeBias {
+  const float* middle;  // This is the first head's value at distance 0.
+  int64_t head, column;
+  int radius;
+};
+
+// Each head's gradient of the relative bias is summed in several zeroed parts, which lie one after another.
+struct RelativeSums {
+  static constexpr int kWarps = 4;  // A block of the kernel that sums in a fixed order takes this many parts.
+
+  float* data;
+  int parts;  // Where a main kernel adds to them, this is a power of two.
 };
 
 // A record holds a row's -lse / scale and -delta, each as a sum of bf16 numbers, for the tensor cores to add to S and
@@ -147,7 +175,7 @@ struct Pages {
 // null and the main kernels look for themselves.
 struct BadIndices {
   int* offsets;
-  int* sequences;  // Each has its own, for its pages and its key indices.
+  int* sequences;  // Each has its own, for its pages, its key indices and its blocks.
 };
 
 // The scales of e4m3 operands lie along `batch` and `head`, and may be absent.
@@ -196,6 +224,9 @@ struct Params {
   bool adds_dbias;           // dbias is a zeroed f32 accumulator, to which the main kernel adds its dS.
   bool has_splits;           // Some work tile may have more than one split.
   bool batch_invariant;
+  bool has_masks;        // The call has a mask, key ranges or a block mask.
+  bool mask_in_vectors;  // The mask has a row for each query, made of whole, aligned vectors.
+  bool has_mask_pieces;  // The call has such a mask, key ranges or a block mask; see tile/mask_bits.cuh.
 
   float scale, softcap, softcap_factor;
   // In f16, P takes as much of dropout_scale as it can hold before it is rounded, or small values would underflow. The
@@ -207,6 +238,10 @@ struct Params {
   UnalignedRows unaligned_k, unaligned_v;
   // Forward's splits write their normalised O and their SoftmaxState here, in f32. A query's parts are adjacent rows.
   Matrix partial_out, partial_states;
+  KeyRanges key_ranges;
+  BlockMask block_mask;
+  RelativeBias relative_bias;
+  RelativeSums relative_sums;
 };
 
 }  // namespace anyattn::cuda

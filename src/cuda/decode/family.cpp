@@ -6,6 +6,7 @@
 
 #include "core/error.hpp"
 #include "core/rounding.hpp"
+#include "core/tile_mask.hpp"
 #include "cuda/decode/arguments.hpp"
 #include "cuda/decode/instances.hpp"
 #include "cuda/host/binding.hpp"
@@ -28,7 +29,7 @@ const Instances& instances(core::DType compute_type) {
 // find only through their rows in use.
 bool needs_index_check(const core::Problem& problem) {
   return problem.has(Feature::paged) &&
-         (problem[Operand::q_lengths] || problem.features.has_any({Feature::mask, Feature::bias}));
+         (problem[Operand::q_lengths] || problem.has_masks() || problem.has(Feature::bias));
 }
 
 bool needs_table(const core::Problem& problem) {
@@ -138,7 +139,7 @@ BlockCosts costs_of(const Instance& instance, const core::Problem& problem, int 
   const PerColumn in_f32{instance.dim > 256 ? 0.46 : 0.21, 0.53, 5.7};
   const PerColumn column = problem.compute_type == core::DType::f32 ? in_f32 : k16Bits;
   const double modifying = (problem.has(Feature::dropout) ? 6.1 : 0) + (problem.has(Feature::bias) ? 2.3 : 0) +
-                           (problem.has(Feature::mask) ? 3.5 : 0);
+                           (problem.has_masks() ? 3.5 : 0);
   const double loading = has_unaligned_cache(problem) ? column.per_unaligned_key * instance.dim : 0;
   return {.per_step = instance.block_kv * ((((column.per_key * instance.dim) + modifying) * row_warps) + loading),
           .per_work = (1340 + (column.per_work * instance.dim)) * row_warps,
@@ -164,8 +165,9 @@ std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Pr
 Family family() {
   using enum core::Format;
   using enum core::Feature;
-  const core::Features features{mask,   bias,         softcap,   alibi,      sinks,         dropout,
-                                varlen, mixed_dtypes, value_dim, wide_heads, deterministic, paged};
+  const core::Features features{mask,          bias,   softcap,      alibi,      sinks,
+                                dropout,       varlen, mixed_dtypes, value_dim,  wide_heads,
+                                deterministic, paged,  key_ranges,   block_mask, relative_bias};
   const core::Support support{{core::Pass::forward}, {f32, f16, bf16}, features};
   return {"decode", support, limit, list_candidates, has_rivals, nanoseconds, prepare};
 }

@@ -133,8 +133,8 @@ BlockCosts costs_of(const Method& method, const core::Problem& problem, const Gp
   const double columns = round_up(problem.head_dim, rules::kBlockElements) +
                          round_up(std::min(problem.value_dim, method.value_dim), rules::kBlockElements);
   const double multiplying = columns * (problem.compute_type == core::DType::f32 ? 1.37 : 0.69);
-  const double modifying = (problem.has(Feature::dropout) ? 57 : 0) + (problem.has(Feature::bias) ? 36 : 0) +
-                           (problem.has(Feature::mask) ? 38 : 0);
+  const double modifying =
+      (problem.has(Feature::dropout) ? 57 : 0) + (problem.has(Feature::bias) ? 36 : 0) + (problem.has_masks() ? 38 : 0);
   const bool is_aligned = has_vector_rows(problem[Operand::k]) && has_vector_rows(problem[Operand::v]);
   return {.per_step = (warps * (67 + multiplying + modifying)) + (is_aligned ? 0 : 0.09 * columns),
           .per_work = warps * (210 + (0.81 * columns)),
@@ -166,9 +166,10 @@ std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Pr
 Family family() {
   using enum core::Format;
   using enum core::Feature;
-  const core::Features features{mask,          bias,         softcap,   alibi,      sinks, dropout,
-                                varlen,        mixed_dtypes, value_dim, wide_heads, paged, batch_invariant,
-                                mixed_formats, mixed_bias,   scales,    key_indices};
+  const core::Features features{mask,          bias,         softcap,   alibi,       sinks,      dropout,
+                                varlen,        mixed_dtypes, value_dim, wide_heads,  paged,      batch_invariant,
+                                mixed_formats, mixed_bias,   scales,    key_indices, key_ranges, block_mask,
+                                relative_bias};
   const core::Support support{{core::Pass::forward}, {f32, f16, bf16, e4m3, q8_0, q4_0}, features};
   return {"gather", support, nullptr, list_candidates, nullptr, nanoseconds, prepare};
 }

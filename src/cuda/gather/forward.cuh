@@ -77,6 +77,7 @@ struct Forward : DependentLaunch {
       if (computes) {
         scale_scores<T>(s, params, {scale, scale});
         apply_operands(s, patch);
+        if (__builtin_expect(tile.masked, 0)) hide_by_pieces(s, patch);
         if (__builtin_expect(tile.edge || finder.is_listed(), 0)) hide_outside_band(s, patch);
         softmax.update(s, [&](const auto& corrections) { o.scale_rows(corrections); });
         apply_dropout(s, patch);

@@ -36,7 +36,7 @@ struct KeyedPatch {
   }
 };
 
-// Applies the bias, ALiBi and the mask.
+// Applies the biases, ALiBi and the dense mask.
 template <class T, class Tile>
 ANYATTN_DEVICE void apply_operands(Tile& s, const KeyedPatch<T>& patch) {
   const Params& params = patch.params;
@@ -44,6 +44,12 @@ ANYATTN_DEVICE void apply_operands(Tile& s, const KeyedPatch<T>& patch) {
   if (params.bias.data != nullptr) {
     with_float_type(params.bias.dtype, [&]<class Bias>(Bias) {
       patch.template each_with<Bias>(params.bias, s, [](float& score, Bias bias) { score += as_float(bias); });
+    });
+  }
+  if (params.relative_bias.middle != nullptr) {
+    patch.each(s, [&](float& score, int r, int key) {
+      const int distance = rules::relative_distance(params.relative_bias.radius, band.offset, patch.rows[r].query, key);
+      score += relative_bias_at(params, patch.rows[r].head, distance);
     });
   }
   if (params.alibi_slopes.data != nullptr) {
@@ -58,6 +64,26 @@ ANYATTN_DEVICE void apply_operands(Tile& s, const KeyedPatch<T>& patch) {
       if (visible == 0) score = -kInfinity;
     });
   }
+}
+
+// Applies the key ranges and the block mask.
+template <class T, class Tile>
+ANYATTN_DEVICE void hide_by_pieces(Tile& s, const KeyedPatch<T>& patch) {
+  const Params& params = patch.params;
+  if (params.key_ranges.count == 0 && params.block_mask.blocks.data == nullptr) return;
+  ElementBits<Tile> visible{};
+#pragma unroll 1
+  for (int c = 0; c < Tile::kLaneColumns; ++c) {
+    const int key = max(__shfl_sync(kWholeWarp, patch.own_key, lane_column() + column_step(c)), 0);
+    const auto piece = [&](int r) {
+      return piece_at(params, patch.sequence, patch.rows[r].head, patch.rows[r].query, key);
+    };
+    uint32_t bits[2];
+    read_pieces<false>(params, patch.sequence.batch_index, {piece(0), piece(1)}, bits);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) visible.set(r, c, (bits[r] >> key % MaskPiece::kKeys & 1U) != 0);
+  }
+  s.each([&](float& score, int r, int c) { score = visible(r, c) ? score : -kInfinity; });
 }
 
 template <class T, class Tile>

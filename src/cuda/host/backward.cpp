@@ -61,8 +61,8 @@ bool may_sum_dq(DqSum sum, const Tiling& tiling, const core::Problem& problem) {
     case DqSum::atomic: return !deterministic && can_afford_accumulator(problem);
     // The tile mask would hide from a tile of keys whether the next one adds anything.
     case DqSum::ordered:
-      return deterministic && can_afford_accumulator(problem) &&
-             !problem.features.has_any({core::Feature::mask, core::Feature::bias});
+      return deterministic && can_afford_accumulator(problem) && !problem.has_masks() &&
+             !problem.has(core::Feature::bias);
     // With bad offsets no tile of keys would run, and dq would miss its NaN.
     case DqSum::direct:
       return !problem.has(core::Feature::varlen) && problem.kv_len > 0 && problem.kv_len <= tiling.block_kv;
@@ -96,6 +96,8 @@ BackwardExecutable::BackwardExecutable(const core::Problem& problem, const Gpu& 
       dbias_(adds_dbias_ ? reserve_in_f32(Operand::dbias, 1)
                          : reserve_partials(Operand::dbias, count_bias_parts(problem, bias_gradient_, gpu))) {
   if (problem[Operand::dbias] && !adds_dbias_) make_ready(bias_gradient_);
+  if (problem[Operand::d_relative_bias] && problem.heads > 0)
+    relative_sums_ = reserve(relative_gradient_.emplace(problem, gpu).bytes());
 }
 
 WorkspaceLayout::Part BackwardExecutable::reserve_for_each_row(int floats) {
@@ -115,6 +117,8 @@ void BackwardExecutable::launch_with_partials(const Run& run, const DqAccum& dq_
     partial.params.adds_dbias = true;
     fill_with_zeros(std::array{Zeroing{partial.params.dbias, dbias_.layout.extent}}, run.stream);
   }
+  if (relative_gradient_)
+    partial.params.relative_sums = relative_gradient_->begin(relative_sums_.in<float>(run.workspace), run.stream);
   launch_gradients(partial, dq_accum);
 }
 
@@ -152,9 +156,14 @@ void BackwardExecutable::launch_kernels(Run& run) const {
   if (has_accumulator(dq_sum_))
     finish_dq(run.params, problem().compute_type, row_schedule_, dq_accum, accum_order_, run.stream);
   // Sequences without queries add nothing but a bad length's NaN, and may be too many to walk through.
-  if (problem().q_len == 0 && !has_device_lengths(problem())) run.params.batch = 0;
+  if (problem().q_len == 0 && !may_have_bad_sequences(problem())) run.params.batch = 0;
   if (problem()[Operand::dbias] && !adds_dbias_) launch_bias_gradient(run);
   sum_partials(run);
+  if (relative_gradient_) {
+    const Strided gradient =
+        strided(run.buffers[Operand::d_relative_bias].pointer(), problem()[Operand::d_relative_bias]);
+    relative_gradient_->finish(run.params, relative_sums_.in<float>(run.workspace), gradient, run.stream);
+  }
   if (problem()[Operand::dsinks]) sum_sink_gradients(run.params, run.stream);
 }
 

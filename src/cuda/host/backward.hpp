@@ -1,11 +1,13 @@
 // Every family's main backward kernels have the same passes around them. The row statistics come before. The sums that
-// they leave open, dbias and dsinks come after.
+// they leave open, and the gradients of the biases and sinks, come after.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "cuda/host/cost.hpp"
 #include "cuda/host/executable.hpp"
+#include "cuda/host/relative_gradient.hpp"
 
 namespace anyattn::cuda {
 
@@ -40,6 +42,8 @@ class BackwardExecutable : public Executable {
   Schedule row_schedule_;
   WorkspaceLayout::Part lses_, deltas_, records_, shifts_, dq_accum_, turns_;
   Partials dq_, dk_, dv_, dbias_;
+  std::optional<RelativeGradient> relative_gradient_;
+  WorkspaceLayout::Part relative_sums_;
 };
 
 }  // namespace anyattn::cuda

@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "core/rounding.hpp"
+#include "core/tile_mask.hpp"
 #include "cuda/host/staging.hpp"
 #include "rules/visibility.h"
 
@@ -25,23 +26,37 @@ constexpr auto kLengths = std::to_array<std::pair<Operand, Integers Params::*>>(
     {Operand::cu_seqlens_k, &Params::cu_seqlens_k},
 });
 
-bool has_bias_in_vectors(const core::Problem& problem, const core::Buffer& buffer) {
-  constexpr int kVector = 8;
-  const core::TensorLayout& bias = problem[Operand::bias];
-  return bias && size_of(bias.dtype) == 2 && buffer.aligned_to(core::kVectorBytes) && bias.stride.column == 1 &&
-         std::ranges::all_of(std::array{bias.extent.column, bias.stride.row, bias.stride.head, bias.stride.batch},
-                             [](int64_t elements) { return elements % kVector == 0; });
+// Tells whether a mask's or a bias's rows are whole, aligned vectors.
+bool is_in_vectors(const core::TensorLayout& layout, const core::Buffer& buffer) {
+  const core::Axes& stride = layout.stride;
+  return layout && buffer.aligned_to(core::kVectorBytes) && stride.column == 1 &&
+         std::ranges::all_of(
+             std::array{layout.extent.column, stride.row, stride.head, stride.batch},
+             [&](int64_t elements) { return elements * size_of(layout.dtype) % core::kVectorBytes == 0; });
+}
+
+void bind_masks(Params& params, const core::Problem& problem, const core::Buffers& buffers) {
+  const auto tensor = [&](Operand operand) { return strided(buffers[operand].pointer(), problem[operand]); };
+  params.mask = tensor(Operand::mask);
+  params.key_ranges = {tensor(Operand::key_ranges), problem.range_count};
+  params.block_mask = {tensor(Operand::block_mask), tensor(Operand::block_patterns), problem.pattern_count};
+  params.has_masks = problem.has_masks();
+  params.mask_in_vectors = params.mask.row != 0 && is_in_vectors(problem[Operand::mask], buffers[Operand::mask]);
+  params.has_mask_pieces =
+      params.mask_in_vectors || problem.features.has_any({core::Feature::key_ranges, core::Feature::block_mask});
+}
+
+RelativeBias relative_bias_of(const core::Problem& problem, const core::Buffers& buffers) {
+  const core::Axes& stride = problem[Operand::relative_bias].stride;
+  const auto* const first = buffers[Operand::relative_bias].pointer<const float>();
+  if (first == nullptr) return {};
+  return {first + (problem.relative_radius * stride.column), stride.head, stride.column, problem.relative_radius};
 }
 
 }  // namespace
 
 bool is_varlen(const core::Problem& problem, Side side) {
   return static_cast<bool>(problem[side == Side::queries ? Operand::cu_seqlens_q : Operand::cu_seqlens_k]);
-}
-
-bool heads_share_tile_mask(const core::Problem& problem) {
-  return problem.group_size() == 1 ||
-         (problem[Operand::mask].extent.head == 1 && problem[Operand::bias].extent.head == 1);
 }
 
 bool can_use_tile_mask(const core::Problem& problem) {
@@ -85,12 +100,17 @@ bool has_device_lengths(const core::Problem& problem) {
   return std::ranges::any_of(kLengths, [&](const auto& row) { return static_cast<bool>(problem[row.first]); });
 }
 
+bool may_have_bad_sequences(const core::Problem& problem) {
+  return has_device_lengths(problem) || problem.has(core::Feature::block_mask);
+}
+
 Params make_params(const core::Problem& problem, const Cuts& cuts, const core::Buffers& buffers) {
   const auto tensor = [&](Operand operand) { return strided(buffers[operand].pointer(), problem[operand]); };
   Params params{};
   params.lse = tensor(Operand::lse);
   params.d_lse = tensor(Operand::d_lse);
-  params.mask = tensor(Operand::mask);
+  bind_masks(params, problem, buffers);
+  params.relative_bias = relative_bias_of(problem, buffers);
   params.bias = tensor(Operand::bias);
   params.dbias = tensor(Operand::dbias);
   params.alibi_slopes = tensor(Operand::alibi_slopes);
@@ -122,7 +142,8 @@ Params make_params(const core::Problem& problem, const Cuts& cuts, const core::B
   params.may_hide_first_keys = problem.may_hide_first_keys();
   params.f32_results = problem[Operand::out].dtype != problem.compute_type;
   params.bias_in_pairs = holds_aligned_pairs(problem[Operand::bias], buffers[Operand::bias]);
-  params.bias_in_vectors = cuts.packed_heads == 1 && has_bias_in_vectors(problem, buffers[Operand::bias]);
+  params.bias_in_vectors = cuts.packed_heads == 1 && params.bias.dtype != core::DType::f32 &&
+                           is_in_vectors(problem[Operand::bias], buffers[Operand::bias]);
   params.batch_invariant = problem.has(core::Feature::batch_invariant);
   params.scale = problem.scale;
   params.softcap = problem.softcap;
@@ -187,7 +208,8 @@ Schedule make_schedule(const core::Problem& problem, const Gpu& gpu, Side side, 
   }
 
   constexpr int kTailRounds = 4;
-  const bool even = !is_banded(problem) && !has_device_lengths(problem);
+  const bool masks_vary = problem.has_masks() && core::tile_mask_extent(problem).row > 1;
+  const bool even = !is_banded(problem) && !has_device_lengths(problem) && !masks_vary;
   const int64_t tail =
       even || tiles == 0 ? 0 : std::min(runs, divide_up(int64_t{kTailRounds} * gpu.multiprocessors, tiles));
   return {.listed = nullptr,

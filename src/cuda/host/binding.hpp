@@ -32,12 +32,13 @@ bool is_banded(const core::Problem& problem);
 // Tells whether the kernels read lengths or offsets that the host cannot know.
 bool has_device_lengths(const core::Problem& problem);
 
+// Tells whether backward may find a sequence bad.
+bool may_have_bad_sequences(const core::Problem& problem);
+
 bool is_varlen(const core::Problem& problem, Side side);
 
-// Packed GQA heads go through the keys together, so they can skip only what is hidden from all of them.
-bool heads_share_tile_mask(const core::Problem& problem);
-
-// This is for a kernel that always packs heads, and may follow key_indices.
+// This is for a kernel that always packs heads, and may follow key_indices. Packed GQA heads go through the keys
+// together, so they can skip only what is hidden from all of them.
 bool can_use_tile_mask(const core::Problem& problem);
 
 // No one use of the workspace may take more than this, which is a small multiple of the operands.

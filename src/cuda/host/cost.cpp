@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/rounding.hpp"
+#include "core/tile_mask.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/host/filling.hpp"
 #include "cuda/host/staging.hpp"
@@ -136,7 +137,7 @@ class Estimator {
   // together, so nothing that changes the scores may tell them apart.
   [[nodiscard]] bool may_pack_heads() const {
     return method_.packs_heads && heads_share_tile_mask(problem_) &&
-           !problem_.features.has_any({core::Feature::alibi, core::Feature::dropout});
+           !problem_.features.has_any({core::Feature::alibi, core::Feature::relative_bias, core::Feature::dropout});
   }
 
   [[nodiscard]] int choose_packed_heads() const {
@@ -189,13 +190,14 @@ class Estimator {
     return parts;
   }
 
-  // A general kernel's costs leave out dropout's hash and a bias.
+  // A general kernel's costs leave out dropout's hash and the biases.
   [[nodiscard]] double per_score() const {
     if (method_.variant < Variant::general) return 0;
     const ScoreCosts& costs = method_.per_score;
-    const double dropout = problem_.has(core::Feature::dropout) ? costs.dropout : 0;
-    if (!problem_.has(core::Feature::bias)) return dropout;
-    return dropout + (problem_.kv_len % 8 == 0 || stages_bias(problem_) ? costs.bias : costs.ragged_bias);
+    const double others = (problem_.has(core::Feature::dropout) ? costs.dropout : 0) +
+                          (problem_.has(core::Feature::relative_bias) ? costs.bias : 0);
+    if (!problem_.has(core::Feature::bias)) return others;
+    return others + (problem_.kv_len % 8 == 0 || stages_bias(problem_) ? costs.bias : costs.ragged_bias);
   }
 
   [[nodiscard]] double per_step() const {
@@ -363,7 +365,7 @@ bool adds_dbias(const Method& method, const core::Problem& problem) {
   const double most_bytes =
       is_wide ? std::min<double>(affordable_bytes(problem), Zeroing::kMostElements) : kCachedBytes;
   return method.can_add_dbias && dbias && dbias.extent.row == problem.q_len && dbias.extent.column == problem.kv_len &&
-         bytes > 0 && bytes <= most_bytes && !has_device_lengths(problem) &&
+         bytes > 0 && bytes <= most_bytes && !may_have_bad_sequences(problem) &&
          !problem.features.has_any({core::Feature::softcap, core::Feature::deterministic});
 }
 

@@ -1,10 +1,9 @@
 #include "cuda/host/executable.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
-#include "core/rounding.hpp"
+#include "core/tile_mask.hpp"
 #include "cuda/host/binding.hpp"
 #include "cuda/host/capture.hpp"
 #include "cuda/host/unused_keys.hpp"
@@ -15,32 +14,8 @@ namespace {
 
 using core::Operand;
 
-int log2_mask_tile_keys(int kv_len) {
-  const auto narrowest =
-      static_cast<uint64_t>(std::max<int64_t>(divide_up(kv_len, TileMask::kMostInRow), TileMask::kRows));
-  return static_cast<int>(std::bit_width(narrowest - 1));
-}
-
-core::Axes mask_tile_counts(const core::Problem& problem, int log2_keys) {
-  const core::Axes& mask = problem[Operand::mask].extent;
-  const core::Axes& bias = problem[Operand::bias].extent;
-  return {std::max(mask.batch, bias.batch), std::max(mask.head, bias.head),
-          divide_up(std::max(mask.row, bias.row), TileMask::kRows),
-          divide_up(std::max(mask.column, bias.column), int64_t{1} << log2_keys)};
-}
-
-bool has_scores(const core::Problem& problem) {
-  return problem.batch > 0 && problem.heads > 0 && problem.q_len > 0 && problem.kv_len > 0;
-}
-
-// With a few keys, a bias leaves too little to skip to repay the search.
-bool wants_tile_mask(const core::Problem& problem) {
-  constexpr int kFewKeys = 128;
-  return problem.has(core::Feature::mask) || (problem.has(core::Feature::bias) && problem.kv_len > kFewKeys);
-}
-
 bool may_have_bad_entries(const core::Problem& problem) {
-  return problem.features.has_any({core::Feature::paged, core::Feature::key_indices});
+  return problem.features.has_any({core::Feature::paged, core::Feature::key_indices, core::Feature::block_mask});
 }
 
 }  // namespace
@@ -51,17 +26,36 @@ Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tilin
       gpu_(gpu),
       cuts_(cuts),
       staging_(problem, layout_, needs.unstaged),
-      checks_indices_(needs.index_check && (problem.has(core::Feature::varlen) || may_have_bad_entries(problem))) {
+      checks_indices_(problem.has(core::Feature::block_mask) ||
+                      (needs.index_check && (problem.has(core::Feature::varlen) || may_have_bad_entries(problem)))) {
   block_q = tiling.block_q;
   block_kv = tiling.block_kv;
   workspace_bytes = layout_.bytes();
   if (checks_indices_ && problem.has(core::Feature::varlen)) bad_offsets_ = reserve(sizeof(int));
   if (checks_indices_ && may_have_bad_entries(problem)) bad_sequences_ = reserve(problem.batch * int64_t{sizeof(int)});
-  if (needs.tile_mask && wants_tile_mask(problem) && has_scores(problem)) {
-    log2_mask_keys_ = log2_mask_tile_keys(problem.kv_len);
-    tile_mask_layout_ = core::dense_layout(core::DType::boolean, mask_tile_counts(problem, log2_mask_keys_));
-    tile_mask_ = reserve(tile_mask_layout_.element_count());
-  }
+  if (needs.tile_mask && core::wants_tile_mask(problem)) reserve_tile_mask();
+}
+
+void Executable::reserve_tile_mask() {
+  constexpr int kFewTiles = 64;  // The tile iterator looks through so many in one round.
+  const core::Axes extent = core::tile_mask_extent(problem_);
+  tile_mask_layout_ = core::dense_layout(core::DType::boolean, extent);
+  tile_mask_ = reserve(tile_mask_layout_.element_count());
+  if (std::max(extent.row, extent.column) <= kFewTiles || problem_.has(core::Feature::varlen)) return;
+  hulls_ = reserve(extent.batch * extent.head * (extent.row + extent.column) * int64_t{sizeof(rules::Range)});
+}
+
+TileMask Executable::tile_mask_in(std::byte* workspace) const {
+  const core::Axes& extent = tile_mask_layout_.extent;
+  const core::Axes& stride = tile_mask_layout_.stride;
+  const core::Axes of_hulls =
+      core::dense_layout(core::DType::i64, {extent.batch, extent.head, extent.row + extent.column}).stride;
+  return {tile_mask_.in<uint8_t>(workspace),
+          stride.batch,
+          stride.head,
+          static_cast<int>(stride.row),
+          static_cast<int>(stride.column),
+          {hulls_.in<rules::Range>(workspace), of_hulls.batch, of_hulls.head, static_cast<int>(extent.row)}};
 }
 
 WorkspaceLayout::Part Executable::reserve(int64_t bytes) {
@@ -139,14 +133,14 @@ void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stre
           stream,
           buffers};
   staging_.bind(run.params, buffers, workspace);
-  const core::Axes& stride = tile_mask_layout_.stride;
-  auto* const flags = tile_mask_.in<uint8_t>(workspace);
-  run.params.tile_mask = {flags, stride.batch, stride.head, stride.row, stride.column, log2_mask_keys_};
+  run.params.tile_mask = tile_mask_in(workspace);
   run.params.bad = {bad_offsets_.in<int>(workspace), bad_sequences_.in<int>(workspace)};
   run.params.has_device_lengths |= checks_indices_;
 
-  if (checks_indices_ && problem_.pass == core::Pass::forward)
+  const core::TensorLayout& blocks = problem_[Operand::block_mask];
+  if (blocks || (checks_indices_ && problem_.pass == core::Pass::forward))
     find_bad_indices(run.params, may_have_bad_entries(problem_), stream);
+  if (blocks) find_bad_blocks(run.params, blocks.extent, stream);
   if (const core::TensorLayout& table = problem_[Operand::key_indices])
     find_bad_key_indices(run.params, make_key_indices(problem_, buffers), table.extent, stream);
   staging_.transfer(core::Access::read, buffers, workspace, stream);

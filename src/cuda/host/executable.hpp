@@ -68,6 +68,8 @@ class Executable : public core::Executable {
  private:
   virtual void launch_kernels(Run& run) const = 0;
 
+  void reserve_tile_mask();
+  [[nodiscard]] TileMask tile_mask_in(std::byte* workspace) const;
   void launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const;
 
   const core::Problem& problem_;
@@ -78,10 +80,9 @@ class Executable : public core::Executable {
   WorkspaceLayout layout_;
   Staging staging_;
   core::TensorLayout tile_mask_layout_;
-  int log2_mask_keys_ = 0;
   bool checks_indices_;
   int counter_count_ = 0;
-  WorkspaceLayout::Part tile_mask_, counters_, bad_offsets_, bad_sequences_;
+  WorkspaceLayout::Part tile_mask_, hulls_, counters_, bad_offsets_, bad_sequences_;
   std::unique_ptr<LaunchGraph> graph_;
 };
 

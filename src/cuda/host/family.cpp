@@ -12,11 +12,13 @@ namespace {
 
 bool knows_options(Variant variant, const core::Problem& problem) {
   using enum core::Feature;
+  const bool has_lone_position = problem.has_plain_scores_before_positions() && !problem.has(dropout) &&
+                                 problem.has(alibi) != problem.has(relative_bias);
   switch (variant) {
     case Variant::plain: return problem.is_plain();
     case Variant::masked: return problem.has_plain_scores() && !problem.has(dropout);
-    case Variant::alibi:
-      return problem.has_plain_scores_before_positions() && problem.has(alibi) && !problem.has(dropout);
+    case Variant::alibi: return has_lone_position && problem.has(alibi);
+    case Variant::relative: return has_lone_position && problem.has(relative_bias);
     case Variant::dropout: return problem.has_plain_scores();
     case Variant::general:
     case Variant::chunked: break;

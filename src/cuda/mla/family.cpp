@@ -37,7 +37,8 @@ class Forward final : public ForwardExecutable {
 std::string limit(const core::Problem& problem) {
   if (problem.head_dim <= core::kNarrowHeadDim)
     return fmt::format("takes only head dims above {}", core::kNarrowHeadDim);
-  const bool needs_keys = problem.features.has_any({Feature::mask, Feature::bias, Feature::alibi, Feature::dropout});
+  const bool needs_keys = problem.has_masks() || problem.features.has_any({Feature::bias, Feature::relative_bias,
+                                                                           Feature::alibi, Feature::dropout});
   return needs_keys && problem.has(Feature::key_indices) ? "takes key_indices with no mask, bias, ALiBi or dropout"
                                                          : "";
 }
@@ -81,8 +82,9 @@ std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Pr
 Family family() {
   using enum core::Format;
   using enum core::Feature;
-  const core::Features features{mask,         bias,      softcap,    alibi, sinks,           dropout,    varlen,
-                                mixed_dtypes, value_dim, wide_heads, paged, batch_invariant, key_indices};
+  const core::Features features{mask,        bias,         softcap,    alibi,        sinks, dropout,
+                                varlen,      mixed_dtypes, value_dim,  wide_heads,   paged, batch_invariant,
+                                key_indices, key_ranges,   block_mask, relative_bias};
   return {"mla",  {{core::Pass::forward}, {f16, bf16}, features}, limit, list_candidates, has_rivals, nanoseconds,
           prepare};
 }

@@ -35,8 +35,8 @@ inline constexpr int kMostZeroings = 3;
 
 void fill_with_zeros(std::span<const Zeroing> all, Stream stream);
 
-// Fills params.tile_mask, which has `counts` tiles.
-void build_tile_mask(const Params& params, const core::Axes& counts, Stream stream);
+// Fills params.tile_mask, which has `extent` tiles, and its hulls if it has any.
+void build_tile_mask(const Params& params, const core::Axes& extent, Stream stream);
 
 struct Counters {
   unsigned* data;
@@ -50,6 +50,9 @@ void find_bad_indices(const Params& params, bool checks_sequences, Stream stream
 
 // Then adds the sequences with a bad key index. `extent` is that of their table.
 void find_bad_key_indices(const Params& params, const KeyIndices& indices, const core::Axes& extent, Stream stream);
+
+// This does the same for a block mask.
+void find_bad_blocks(const Params& params, const core::Axes& extent, Stream stream);
 
 // Fills the list, and zeroes the counters.
 void make_work_list(const Params& params, const WorkList& list, const Counters& counters, Stream stream);
@@ -88,6 +91,9 @@ void combine_splits(const Combining& parts, const Matrix& states, const Strided&
 
 // Writes params.dsinks from params.row_stats.
 void sum_sink_gradients(const Params& params, Stream stream);
+
+// Adds up the parts of params.relative_sums. A bad sequence makes all of the result NaN.
+void sum_relative_gradient(const Params& params, const Strided& d_relative_bias, Stream stream);
 
 struct Slots {
   Strided of_row;  // Its dtype is i32 or i64.

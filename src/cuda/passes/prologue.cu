@@ -1,6 +1,7 @@
-// These kernels run before forward's others. Backward leaves their work to the kernel of its row statistics.
+// These kernels run before forward's others. Backward leaves most of their work to the kernel of its row statistics.
 #include "cuda/passes/passes.hpp"
 #include "cuda/passes/warp_per_item.cuh"
+#include "cuda/tile/mask_bits.cuh"
 
 namespace anyattn::cuda {
 namespace {
@@ -62,7 +63,29 @@ struct FindBadKeyIndices : WarpPerItem, DependentLaunch {
   }
 };
 
+// A warp takes one row of blocks.
+struct FindBadBlocks : WarpPerItem, DependentLaunch {
+  ANYATTN_DEVICE static void run(const Params& params, const core::Axes& extent) {
+    const core::Axes row = item(whole_rows(extent));
+    ptx::wait_for_earlier_kernels();
+    if (row.batch >= extent.batch) return;
+    const BlockMask& mask = params.block_mask;
+    bool bad = false;
+#pragma unroll 8
+    for (int column = lane_index(); column < extent.column; column += 32)
+      bad |= rules::is_bad_block(read_word(mask.blocks, row.batch, row.head, row.row, column), mask.pattern_count);
+    if (!__any_sync(kWholeWarp, bad)) return;
+    const int end = extent.batch == 1 ? params.batch : row.batch + 1;
+    for (int batch_index = row.batch + lane_index(); batch_index < end; batch_index += 32)
+      params.bad.sequences[batch_index] = 1;
+  }
+};
+
 }  // namespace
+
+void find_bad_blocks(const Params& params, const core::Axes& extent, Stream stream) {
+  launch(entry_point_of<FindBadBlocks>(), FindBadBlocks::grid(whole_rows(extent)), stream, params, extent);
+}
 
 void find_bad_key_indices(const Params& params, const KeyIndices& indices, const core::Axes& extent, Stream stream) {
   if (params.batch == 0) return;

@@ -76,8 +76,8 @@ struct PrepareRowStats : DependentLaunch {
     const int row = work.first + threadIdx.x / kLanesInRow;
     const rules::Range rows{row, row + 1};
     const rules::Range keys = rules::keys_of_any_row(sequence.band, rows);
-    const bool is_visited = keys.lo < keys.hi && (tile_mask_flags(params.tile_mask, sequence, work.head, rows, keys) &
-                                                  TileMask::kSomeVisible) != 0;
+    const bool is_visited =
+        keys.lo < keys.hi && (tile_mask_flags(params, sequence, work.head, rows, keys) & rules::kSomeVisible) != 0;
     if (is_visited || row >= sequence.q_span) return;
     fill_row<core::kMaxHeadDim>(query_rows<T>(params.dq, sequence, work.head, params.head_dim).from(row));
   }

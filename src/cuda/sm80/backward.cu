@@ -89,13 +89,13 @@ struct OnlyForTuring : Body {
 template <>
 BackwardInstances backward_instances<T>() {
   constexpr int kChunk = 256 / sizeof(T);
-  return {
-      instantiate<table_for<T>(kF32Table, k16BitTable), Method>(
-          [&]<Config kRow>() { return method_of(instance_of<Backward<T, kRow>>(), kRow, Side::keys); }),
-      {instance_of<SeparateDq<T, kChunk>>(), instance_of<OnlyForTuring<SeparateDq<T, 64>>>()},
-      {instance_of<BiasGradient<T, 32, general>>(),
-       instance_of<BiasGradient<T, 64, kChunk == 64 ? chunked : general>>(),
-       instance_of<BiasGradient<T, kChunk, chunked>>(), instance_of<OnlyForTuring<BiasGradient<T, 64, chunked>>>()}};
+  return {instantiate<table_for<T>(kF32Table, k16BitTable), Method>(
+              [&]<Config kRow>() { return method_of(instance_of<Backward<T, kRow>>(), kRow, Side::keys); }),
+          {instance_of<SeparateDq<T, kChunk>>(), instance_of<OnlyForTuring<SeparateDq<T, 64>>>()},
+          {instance_of<BiasGradient<T, 32, general>>(),
+           instance_of<BiasGradient<T, 64, kChunk == 64 ? chunked : general>>(),
+           instance_of<BiasGradient<T, kChunk, chunked>>(), instance_of<OnlyForTuring<BiasGradient<T, 64, chunked>>>()},
+          instance_of<RelativeBiasGradient<T>>()};
 }
 
 }  // namespace anyattn::cuda::sm80

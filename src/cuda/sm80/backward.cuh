@@ -84,7 +84,7 @@ struct Backward : DependentLaunch {
     typename KeyRegion::Tile dv{};
     if (!kChunked) fetch_kv(0);
     for (int head = work.head * params.part_size; head < (work.head + 1) * params.part_size; ++head) {
-      TileIterator<Side::queries, kQueries, kGeneral> tiles(sequence, {work.first, work.first + kKeys});
+      TileIterator<Side::queries, kQueries, kGeneral> tiles(params, sequence, head, {work.first, work.first + kKeys});
       tiles.keep_split(work.split, params.query_splits);
       VisibleTile tile = tiles.next(params, sequence, head);
       if (tile) fetch_queries(head, tile.first, chunk_column(0));
@@ -186,6 +186,7 @@ struct Backward : DependentLaunch {
       shared.terms[1].add_up(ds, warp);
       score_gradients<kVariant>(s, ds, patch, mask, shared.stats, region.column);
       if (kGeneral && params.adds_dbias && block_column() == 0) add_dbias(ds, patch);
+      if (kGeneral && block_column() == 0) add_relative_gradient(ds, patch);
       shared.p.store(s, region.row, region.column);
       shared.ds.store(ds, region.row, region.column);
     }

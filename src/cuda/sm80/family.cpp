@@ -114,9 +114,25 @@ const Instances& instances(core::DType compute_type) {
 Family family() {
   using enum core::Format;
   using enum core::Feature;
-  const core::Features features{mask,       bias,         bias_gradient, softcap,      alibi,
-                                sinks,      dropout,      varlen,        mixed_dtypes, value_dim,
-                                wide_heads, lse_gradient, deterministic, paged,        batch_invariant};
+  const core::Features features{mask,
+                                bias,
+                                bias_gradient,
+                                softcap,
+                                alibi,
+                                sinks,
+                                dropout,
+                                varlen,
+                                mixed_dtypes,
+                                value_dim,
+                                wide_heads,
+                                lse_gradient,
+                                deterministic,
+                                paged,
+                                batch_invariant,
+                                key_ranges,
+                                block_mask,
+                                relative_bias,
+                                relative_bias_gradient};
   const core::Support support{{core::Pass::forward, core::Pass::backward}, {f32, f16, bf16}, features};
   return {"sm80", support, nullptr, list_candidates, has_rivals, nanoseconds, prepare};
 }

@@ -62,7 +62,8 @@ struct Forward : DependentLaunch {
     };
 
     TileIterator<Side::keys, kKeys, kGeneral> tiles(
-        sequence, {work.first, work.first + (kPacksHeads ? static_cast<int>(schedule.tile_size.value) : kQueries)});
+        params, sequence, work.head,
+        {work.first, work.first + (kPacksHeads ? static_cast<int>(schedule.tile_size.value) : kQueries)});
     tiles.keep_split(work.split, work.splits);
     VisibleTile tile = tiles.next(params, sequence, work.head);
     if (tile) {

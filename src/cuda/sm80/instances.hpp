@@ -45,6 +45,7 @@ struct BackwardInstances {
   std::vector<Method> main;
   // Of each of these, a call takes the first that fits the GPU and is wide enough.
   std::vector<Instance> separate_dq, bias_gradient;
+  Instance relative_bias_gradient;
 };
 
 template <class T>

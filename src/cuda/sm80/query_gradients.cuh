@@ -1,5 +1,5 @@
-// Deterministic dQ and dbias need no atomics when a block holds the queries. Both kernels rebuild the scores, for any
-// head dims and options, and favour generality over speed.
+// dQ and the gradients of the biases need no atomics when a block holds the queries. These kernels rebuild the scores,
+// for any head dims and options, and favour generality over speed.
 #pragma once
 
 #include "cuda/instance.hpp"
@@ -67,7 +67,8 @@ struct SeparateDq : ChunkedScores<T, kColumns, Variant::chunked> {
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     Fragment<16, Base::kDim> dq{};
-    TileIterator<Side::keys, Base::kSize, true> tiles(sequence, {work.first, work.first + Base::kSize});
+    TileIterator<Side::keys, Base::kSize, true> tiles(params, sequence, work.head,
+                                                      {work.first, work.first + Base::kSize});
     while (const VisibleTile tile = tiles.next(params, sequence, work.head)) {
       const auto ds = Base::template gradients_of<GradientOf::scaled_product>(params, sequence, work.head, work.first,
                                                                               tile, blockIdx.y);
@@ -77,6 +78,36 @@ struct SeparateDq : ChunkedScores<T, kColumns, Variant::chunked> {
     store_rows(query_rows<T>(params.dq, sequence, work.head, params.head_dim)
                    .from(work.first + 16 * warp_index(), blockIdx.y * Base::kDim),
                dq);
+  }
+};
+
+// blockIdx.x picks a head, and gridDim.y blocks share its tiles of queries. Each warp has a part of the sums to itself.
+template <class T>
+struct RelativeBiasGradient : ChunkedScores<T, 64, Variant::chunked> {
+  using Base = ChunkedScores<T, 64, Variant::chunked>;
+  static_assert(Base::kThreads == 32 * RelativeSums::kWarps);
+
+  // The schedule has no tail.
+  ANYATTN_DEVICE static void run(const Params& params, const Schedule& schedule) {
+    const bool bad_offsets = has_bad_offsets(params);
+    for (unsigned own = blockIdx.y; own < schedule.count / gridDim.x; own += gridDim.y) {
+      const Quotient place = divide(own, schedule.tiles);
+      const unsigned index = (place.quotient * gridDim.x + blockIdx.x) * schedule.tiles.value + place.remainder;
+      const WorkTile work = find_work_tile<Side::queries>(params, schedule, index, bad_offsets);
+      if (!work.idle) add_row_of_tiles(params, work);
+    }
+  }
+
+  ANYATTN_DEVICE static void add_row_of_tiles(const Params& params, const WorkTile& work) {
+    const Sequence& sequence = work.sequence;
+    const Head head = head_of<false>(params, sequence, work.head);
+    TileIterator<Side::keys, Base::kSize, true> tiles(params, sequence, work.head,
+                                                      {work.first, work.first + Base::kSize});
+    while (const VisibleTile tile = tiles.next(params, sequence, work.head)) {
+      const auto ds = Base::template gradients_of<GradientOf::bias>(params, sequence, work.head, work.first, tile, 0);
+      RelativeTile<typename Base::Tile, true>(params, head, work.first + 16 * warp_index(), tile.first)
+          .add_gradient(ds, params, blockIdx.y * RelativeSums::kWarps + warp_index());
+    }
   }
 };
 
@@ -132,10 +163,10 @@ struct BiasGradient : ChunkedScores<T, kColumns, kVariant> {
     const rules::Range seen = rules::tiles_touching(rules::keys_of_any_row(sequence.band, rows), kSize);
     const int rows_left = sequence.band.rows - query - 16 * warp_index() - lane_row();
     for (int key = max(keys.lo, seen.lo * kSize); key < min(keys.hi, seen.hi * kSize); key += kSize) {
-      const unsigned flags = tile_mask_flags(params.tile_mask, sequence, head, rows, {key, key + kSize});
-      if ((flags & TileMask::kSomeVisible) == 0) continue;
-      const auto ds = Base::template gradients_of<GradientOf::bias>(
-          params, sequence, head, query, {key, true, (flags & TileMask::kSomeMasked) != 0}, 0);
+      const unsigned flags = tile_mask_flags(params, sequence, head, rows, {key, key + kSize});
+      if ((flags & rules::kSomeVisible) == 0) continue;
+      const auto ds = Base::template gradients_of<GradientOf::bias>(params, sequence, head, query,
+                                                                    {key, true, (flags & rules::kSomeMasked) != 0}, 0);
       sum.each([&](float& value, int r, int c) { value += row_step(r) < rows_left ? ds(r, c) : 0; });
     }
   }

@@ -88,9 +88,9 @@ struct Backward {
   static constexpr bool kMakesDv = kHoldsKeys && kOutputs != Outputs::dk;
   static constexpr bool kSumsDq = kOutputs == Outputs::all;
   static constexpr bool kGemmsAddStats =
-      kHoldsKeys && kVariant <= Variant::alibi && !kReadsStats && !kIsF32<T>;  // stats_records.cuh says how.
+      kHoldsKeys && kVariant < Variant::dropout && !kReadsStats && !kIsF32<T>;  // stats_records.cuh says how.
   // Each lane must then release the stage.
-  static constexpr bool kLanesReadStats = kHoldsKeys && (!kGemmsAddStats || kVariant == Variant::alibi);
+  static constexpr bool kLanesReadStats = kHoldsKeys && (!kGemmsAddStats || is_positional(kVariant));
   static constexpr Side kOuterSide = kHoldsKeys ? Side::keys : Side::queries;
   static constexpr Side kInnerSide = kHoldsKeys ? Side::queries : Side::keys;
   static constexpr int kConsumers = 2;
@@ -105,7 +105,7 @@ struct Backward {
   static constexpr bool kIsCrowded = kSumsDq || (kOutputs == Outputs::dk_dv && kDim >= 128 + (kGeneral ? 0 : 1));
   static constexpr bool kBuffersBias = kGeneral && kDim <= 128 && !kIsF32<T>;  // Wider heads leave no room for it.
   static_assert(!kSharesRows || (!kSumsDq && !kGemmsAddStats));
-  static_assert(kVariant != Variant::alibi || kGemmsAddStats);
+  static_assert(!is_positional(kVariant) || kGemmsAddStats);
 
   using Scores = Fragment<16, kInnerRows>;
   using Dq = std::conditional_t<kSumsDq, DqGemm<T, kDim, kInnerRows, kOuterRows, kDqSum>, NoDqGemm>;
@@ -272,6 +272,9 @@ struct Backward {
       if constexpr (kNeedsDs) start_score_gemm(dp, second_of(outer), second_of(inner), stage, 1);
       ping_pong_.pass_turn();
       make_p_and_ds(s, dp, patch(), mask, stage);
+      if constexpr (kMakesDk && (kGeneral || kVariant == Variant::relative)) {
+        if (half() == 0) add_relative_gradient(dp, patch());
+      }
       if (has_bias && !info.is_last()) shared_.biases[warp_].fetch(patch(kInnerRows));
       if constexpr (kIsF32<T>) {
         // The registers hold the planes of one of these GEMMs at a time.
@@ -377,7 +380,14 @@ struct Backward {
         if constexpr (kVariant == Variant::alibi) {
           const bool has_shifted_row = shared_.stats[stage].has_shifted_row();
           wait_for_gemms<1>(s);
-          alibi_probabilities(s, patch, mask, has_shifted_row);
+          scale_and_add_alibi(s, patch);
+          positional_probabilities(s, patch, mask, has_shifted_row);
+        } else if constexpr (kVariant == Variant::relative) {
+          const RelativeTile<Scores, false> bias(patch);
+          const bool has_shifted_row = shared_.stats[stage].has_shifted_row();
+          wait_for_gemms<1>(s);
+          bias.add(s, params_, params_.scale);
+          positional_probabilities(s, patch, mask, has_shifted_row);
         } else {
           wait_for_gemms<kNeedsDs ? 1 : 0>(s);
           plain_probabilities(s, patch, mask, stats.lse());

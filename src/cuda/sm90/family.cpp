@@ -63,7 +63,7 @@ class Launcher {
     // The tile scheduler's counter must be zeroed first, which short and even work does not repay. Long work needs one
     // however even it is: other streams' kernels, such as NCCL's, may hold some multiprocessors, whose fixed tiles
     // would then start late.
-    const bool unforeseeable = problem.features.has_any({Feature::mask, Feature::bias}) || has_device_lengths(problem);
+    const bool unforeseeable = problem.has_masks() || problem.has(Feature::bias) || has_device_lengths(problem);
     counted_ = choice.dq_sum == DqSum::ordered ||
                (first.count > grid_.blocks &&
                 (unforeseeable || (is_banded(problem) && first.first_tail_run > 0) || is_long(problem)));
@@ -122,7 +122,7 @@ class Backward final : public BackwardExecutable {
  public:
   Backward(const core::Problem& problem, const Gpu& gpu, const Choice& choice)
       : BackwardExecutable(problem, gpu, choice, AccumOrder::by_lane,
-                           choice.method->variant <= Variant::alibi && problem.compute_type != core::DType::f32),
+                           choice.method->variant < Variant::dropout && problem.compute_type != core::DType::f32),
         launcher_(problem, gpu, choice),
         planes_(reserve(launcher_.plane_bytes())) {
     reserve_counters(launcher_.counter_count());
@@ -218,9 +218,10 @@ std::unique_ptr<Executable> prepare(const Candidates& candidates, const core::Pr
 Family family() {
   using enum core::Format;
   using enum core::Feature;
-  const core::Features features{mask,         bias,          bias_gradient, softcap,      alibi,
-                                sinks,        dropout,       varlen,        mixed_dtypes, value_dim,
-                                lse_gradient, deterministic, paged,         wide_heads,   batch_invariant};
+  const core::Features features{
+      mask,         bias,          bias_gradient,         softcap,       alibi, sinks,      dropout,         varlen,
+      mixed_dtypes, value_dim,     lse_gradient,          deterministic, paged, wide_heads, batch_invariant, key_ranges,
+      block_mask,   relative_bias, relative_bias_gradient};
   const core::Support support{{core::Pass::forward, core::Pass::backward}, {f32, f16, bf16}, features};
   return {"sm90", support, limit, list_candidates, has_rivals, nanoseconds, prepare};
 }

@@ -50,6 +50,9 @@ struct Forward : DependentLaunch {
   // The consumers then need the registers that the producer would like to have.
   static constexpr bool kIsCrowded = kConfig.buffers_bias && kKeys == 128;
   static constexpr int kProducerRegisters = kIsCrowded ? 24 : kConsumers <= 2 ? 40 : 32;
+  // Where registers allow it, a partial tile's masks are read while its GEMMs run.
+  static constexpr bool kReadsMaskLate =
+      !kIsF32<T> && kConsumers <= 2 && kValueDim <= 128 && kVariant == Variant::masked;
   static constexpr bool kMayHavePieces = !kIsF32<T>;
   static constexpr bool kDelaysValues = true;
   static constexpr int kThreads = 128 * (kConsumers + 1);
@@ -158,6 +161,9 @@ struct Forward : DependentLaunch {
       } else if constexpr (kVariant == Variant::alibi) {
         if (warp_uniform(LoneAlibi::suits(params_, head_)))
           unmasked_loop(info, LoneAlibi(params_, head_, queries_, info.first + kKeys));
+      } else if constexpr (kVariant == Variant::relative) {
+        unmasked_loop(
+            info, LoneRelativeBias<Fragment<16, kKeys>>(params_, head_, queries_[0] - lane_row(), info.first + kKeys));
       } else if constexpr (kConfig.buffers_bias) {
         if (info.unmasked_after > 0) try_lone_modifier(info);
       }
@@ -166,7 +172,8 @@ struct Forward : DependentLaunch {
     ANYATTN_DEVICE void try_lone_modifier(TileInfo& info) {
       const bool has_softcap = params_.softcap != 0;
       const bool has_bias = params_.bias.data != nullptr;
-      if (has_softcap == has_bias || params_.alibi_slopes.data != nullptr || params_.dropout_threshold != 0) return;
+      const bool has_positions = params_.alibi_slopes.data != nullptr || params_.relative_bias.middle != nullptr;
+      if (has_softcap == has_bias || has_positions || params_.dropout_threshold != 0) return;
       if (has_softcap) {
         if (is_moderate(params_.softcap)) unmasked_loop(info, LoneSoftcap{params_});
       } else if (params_.bias_in_vectors) {
@@ -214,7 +221,8 @@ struct Forward : DependentLaunch {
     ANYATTN_DEVICE void step(const TileInfo& info, bool is_first, Modifier&& modifier) {
       constexpr bool kIsLone = !std::is_same_v<std::decay_t<Modifier>, AnyModifiers>;
       const bool has_bias = kIsLone ? std::is_same_v<std::decay_t<Modifier>, LoneBias> : params_.bias_in_vectors;
-      const auto mask = read_mask<Fragment<16, kKeys>>(patch_of(info));
+      auto mask = read_mask_bytes<Fragment<16, kKeys>>(patch_of(info));
+      if (!kReadsMaskLate) keep_visible_pieces(mask, patch_of(info));
       auto& bias = shared_.biases[warp_];
       if (has_bias && !kIsLone && info.first != next_bias_key_) bias.fetch(patch_of(info));
       Fragment<16, kKeys> s;
@@ -226,6 +234,7 @@ struct Forward : DependentLaunch {
       Pv pv{o_, !overwrite_o_};
       start_pv<kUnmasked>(pv);
       ping_pong_.pass_turn();
+      if (kReadsMaskLate) keep_visible_pieces(mask, patch_of(info));
       wait_for_gemms<1>(s);
       shared_.k_pipeline.release(j_);
       if (info.is_last()) shared_.q_pipeline.release(work_count_ - 1);

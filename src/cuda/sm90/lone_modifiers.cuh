@@ -71,6 +71,31 @@ class LoneAlibi {
   float distances_[2];  // These go from the lane's first key of the next tile to its rows.
 };
 
+// A relative bias is one number in most tiles. It takes consecutive tiles, and loads that number a tile ahead.
+template <class Tile>
+class LoneRelativeBias {
+ public:
+  ANYATTN_DEVICE LoneRelativeBias(const Params& params, const Head& head, int first_query, int first_key)
+      : params_(params), head_(head), query_(first_query), key_(first_key), bias_(params, head, query_, key_) {}
+
+  template <class Buffer>
+  ANYATTN_DEVICE PendingMap operator()(Tile& scores, const Buffer&) {
+    PendingMap pending{params_.scale, {bias_.constant(), bias_.constant()}};
+    if (__builtin_expect(!bias_.is_constant(params_), 0)) {
+      bias_.add_each(scores, params_, params_.scale);
+      pending = {};
+    }
+    bias_ = {params_, head_, query_, key_ += Tile::kColumns};
+    return pending;
+  }
+
+ private:
+  const Params& params_;
+  const Head& head_;
+  int query_, key_;
+  RelativeTile<Tile, true> bias_;
+};
+
 // This stands for all the modifiers that a kernel knows.
 struct AnyModifiers {};
 

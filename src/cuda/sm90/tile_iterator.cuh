@@ -42,15 +42,15 @@ ANYATTN_DEVICE int first_key_in_use(const Params& params, const Sequence& sequen
 template <Side kSide, int kSize, bool kKnowsAlibi, class Visit>
 ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, int work_size, const Visit& visit) {
   using Iterator = TileIterator<kSide, kSize, true>;
+  const auto heads = [&] { return kSide == Side::queries ? params.part_size : 1; };
+  int head = work.head * heads();
   const auto from_start = [&] {
-    Iterator all(work.sequence, {work.first, work.first + work_size});
+    Iterator all(params, work.sequence, head, {work.first, work.first + work_size});
     if (params.has_splits)
       all.keep_split(work.split, {static_cast<uint32_t>(warp_uniform(work.splits.value)), work.splits.multiplier,
                                   work.splits.shift});
     return all;
   };
-  const auto heads = [&] { return kSide == Side::queries ? params.part_size : 1; };
-  int head = work.head * heads();
   Iterator tiles = from_start();
   // ALiBi's scores climb towards the diagonal. Beginning there, and coming back for the rest, settles the running max
   // at once.

@@ -1,35 +1,17 @@
-// The tile iterator steps along one side of the score matrix, past the tiles that the band, the mask or the bias wholly
+// The tile iterator steps along one side of the score matrix, past the tiles that the band or the tile mask wholly
 // hides.
 #pragma once
 
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/sequence.cuh"
+#include "cuda/tile/tile_mask.cuh"
 
 namespace anyattn::cuda {
-
-// Gives the union of the tile mask's flags over a rectangle of scores.
-ANYATTN_DEVICE unsigned tile_mask_flags(const TileMask& tile_mask, const Sequence& sequence, int head,
-                                        rules::Range rows, rules::Range keys) {
-  if (tile_mask.data == nullptr) return TileMask::kSomeVisible;
-  const uint8_t* const flags_of_head = tile_mask.data + sequence.batch_index * tile_mask.batch + head * tile_mask.head;
-  const int first_row = rows.lo / TileMask::kRows;
-  const int last_row = tile_mask.row == 0 ? first_row : (min(rows.hi, sequence.band.rows) - 1) / TileMask::kRows;
-  const int last_column = (min(keys.hi, sequence.band.keys) - 1) >> tile_mask.log2_keys;
-  unsigned flags = 0;
-#pragma unroll 1
-  for (int row = first_row; row <= last_row; ++row) {
-#pragma unroll 1
-    for (int column = keys.lo >> tile_mask.log2_keys; column <= last_column; ++column) {
-      flags |= flags_of_head[row * tile_mask.row + column * tile_mask.column];
-    }
-  }
-  return flags;
-}
 
 struct VisibleTile {
   int first;    // This is the tile's first key or row. It is negative when no tile is left.
   bool edge;    // The band may hide some of the tile.
-  bool masked;  // The mask hides some of it.
+  bool masked;  // The masks may hide some of it.
 
   ANYATTN_DEVICE explicit operator bool() const { return first >= 0; }
 };
@@ -39,12 +21,19 @@ struct VisibleTile {
 template <Side kSide, int kSize, bool kMasks>
 class TileIterator {
  public:
-  ANYATTN_DEVICE TileIterator(const Sequence& sequence, rules::Range across) : across_(across) {
+  ANYATTN_DEVICE TileIterator(const Params& params, const Sequence& sequence, int head, rules::Range across)
+      : across_(across) {
     const rules::Band& band = sequence.band;
     const bool along_keys = kSide == Side::keys;
     tiles_ = uniform(rules::tiles_touching(
         along_keys ? rules::keys_of_any_row(band, across) : rules::rows_of_any_key(band, across), kSize));
     unmasked_ = uniform(along_keys ? rules::keys_of_every_row(band, across) : rules::rows_of_every_key(band, across));
+    if (kMasks && __builtin_expect(params.tile_mask.hulls.data != nullptr, 0) && tiles_.lo < tiles_.hi) {
+      const rules::Range hull =
+          rules::tiles_touching(visible_hull<kSide>(params.tile_mask, sequence, head, across), kSize);
+      tiles_ = uniform({max(tiles_.lo, hull.lo), max(tiles_.lo, min(tiles_.hi, hull.hi))});
+      tiles_.lo = min(tiles_.lo, tiles_.hi);
+    }
   }
 
   ANYATTN_DEVICE VisibleTile next(const Params& params, const Sequence& sequence, int head) {
@@ -103,11 +92,11 @@ class TileIterator {
       const rules::Range along{tile * kSize, tile * kSize + kSize};
       unsigned flags = 0;
       if (tile < tiles_.hi) {
-        flags = kSide == Side::keys ? tile_mask_flags(params.tile_mask, sequence, head, across_, along)
-                                    : tile_mask_flags(params.tile_mask, sequence, head, along, across_);
+        flags = kSide == Side::keys ? tile_mask_flags(params, sequence, head, across_, along)
+                                    : tile_mask_flags(params, sequence, head, along, across_);
       }
-      visible_ = __ballot_sync(kWholeWarp, (flags & TileMask::kSomeVisible) != 0);
-      masked_ = __ballot_sync(kWholeWarp, (flags & TileMask::kSomeMasked) != 0);
+      visible_ = __ballot_sync(kWholeWarp, (flags & rules::kSomeVisible) != 0);
+      masked_ = __ballot_sync(kWholeWarp, (flags & rules::kSomeMasked) != 0);
       tiles_.lo += 32;
     }
     const int lane = __ffs(static_cast<int>(visible_)) - 1;

@@ -39,7 +39,10 @@ template <int kKeys>
 class KeyFinder {
  public:
   ANYATTN_DEVICE KeyFinder(const Params& params, const KeyIndices& indices, const WorkTile& work, int queries)
-      : params_(params), indices_(indices), work_(work), tiles_(along_tiles(), {work.first, work.first + queries}) {
+      : params_(params),
+        indices_(indices),
+        work_(work),
+        tiles_(params, along_tiles(), work.head, {work.first, work.first + queries}) {
     tiles_.keep_split(work.split, warp_uniform(work.splits.value));
   }
 
@@ -48,7 +51,7 @@ class KeyFinder {
   // Without a tile mask, every tile counts as masked.
   ANYATTN_DEVICE VisibleTile next() {
     VisibleTile tile = tiles_.next(params_, work_.sequence, work_.head);
-    tile.masked |= params_.mask.data != nullptr && params_.tile_mask.data == nullptr;
+    tile.masked |= params_.has_masks && params_.tile_mask.data == nullptr;
     return tile;
   }
 

@@ -1,20 +1,9 @@
-// These functions hide the scores that the band or the mask excludes.
+// These functions hide the scores that the band or the masks exclude.
 #pragma once
 
-#include "cuda/tile/patch.cuh"
+#include "cuda/tile/mask_bits.cuh"
 
 namespace anyattn::cuda {
-
-// This holds a bit for each of a lane's elements of a fragment.
-template <class Tile>
-struct ElementBits {
-  static_assert(Tile::kLaneColumns <= 32);
-
-  uint32_t rows[Tile::kLaneRows];
-
-  ANYATTN_DEVICE bool operator()(int r, int c) const { return (rows[r] & 1U << c) != 0; }
-  ANYATTN_DEVICE void set(int r, int c, bool on) { rows[r] |= on ? 1U << c : 0; }
-};
 
 // Gives the bits of the lane's columns that lie before a column of the fragment.
 ANYATTN_DEVICE uint32_t bits_before(int column) {
@@ -40,13 +29,15 @@ ANYATTN_DEVICE uint32_t read_mask_row(const Mask& mask) {
   return bits;
 }
 
-// Gives the elements that the mask leaves visible. This needs many registers, so it is best done before the scores.
+// Gives the elements that a mask leaves visible, unless it is in vectors. This needs many registers, so it is best done
+// before the scores.
 template <class Tile, class Place>
-ANYATTN_DEVICE ElementBits<Tile> read_mask(const Place& patch) {
+ANYATTN_DEVICE ElementBits<Tile> read_mask_bytes(const Place& patch) {
   ElementBits<Tile> bits;
 #pragma unroll
   for (uint32_t& row : bits.rows) row = ~0U;
-  if (__builtin_expect(!patch.tile.masked, 1)) return bits;
+  if (__builtin_expect(!patch.tile.masked, 1) || patch.params.mask.data == nullptr || patch.params.mask_in_vectors)
+    return bits;
   const ScoreOperand<uint8_t, Place> mask{patch.params.mask, patch};
   if (Place::kOneHead && mask.down_stride() == 0) {
     const uint32_t of_all = read_mask_row<Tile>(mask);
@@ -61,6 +52,14 @@ ANYATTN_DEVICE ElementBits<Tile> read_mask(const Place& patch) {
       bits.rows[r] += min(exists ? unsigned{__ldg(element)} : 0U, 1U) << c;
     });
   }
+  return bits;
+}
+
+// Gives the elements that all the masks leave visible.
+template <class Tile, class Place>
+ANYATTN_DEVICE ElementBits<Tile> read_mask(const Place& patch) {
+  ElementBits<Tile> bits = read_mask_bytes<Tile>(patch);
+  keep_visible_pieces(bits, patch);
   return bits;
 }
 

@@ -45,11 +45,10 @@ ANYATTN_DEVICE void shift_rows(Tile& s, const Place& patch) {
   });
 }
 
-// Turns S = Q K^T - lse / scale into P, with ALiBi. A row with a RowShift has had nothing subtracted.
+// Turns scores less their lse into P. A row with a RowShift has had nothing subtracted.
 template <class Place, class Tile>
-ANYATTN_DEVICE void alibi_probabilities(Tile& s, const Place& patch, const ElementBits<Tile>& mask,
-                                        bool has_shifted_row) {
-  scale_and_add_alibi(s, patch);
+ANYATTN_DEVICE void positional_probabilities(Tile& s, const Place& patch, const ElementBits<Tile>& mask,
+                                             bool has_shifted_row) {
   if (__builtin_expect(has_shifted_row, 0)) {
     shift_rows(s, patch);
     s.each([](float& score, int, int) { score = ptx::min_keeping_nan(score, 0); });

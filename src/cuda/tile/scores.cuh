@@ -3,6 +3,7 @@
 
 #include "cuda/tile/dropout.cuh"
 #include "cuda/tile/masks.cuh"
+#include "cuda/tile/relative_bias.cuh"
 #include "rules/score.h"
 
 namespace anyattn::cuda {
@@ -134,7 +135,11 @@ ANYATTN_DEVICE void modify_scores(Tile& scores, const Place& patch, const Buffer
     } else {
       each_bias<T, Tile>(patch, add);
     }
-  } else if (!has_softcap) {
+  }
+  const bool is_scaled = has_softcap || params.bias.data != nullptr;
+  if (__builtin_expect(params.relative_bias.middle != nullptr, 0)) {
+    add_relative_bias(scores, patch, is_scaled ? 1 : params.scale);
+  } else if (!is_scaled) {
     scores.each([&](float& score, int, int) { score = __fmul_rn(score, params.scale); });
   }
   if (params.alibi_slopes.data != nullptr) add_alibi(scores, patch);
@@ -152,6 +157,7 @@ ANYATTN_DEVICE void finish_scores(Tile& scores, const Place& patch, const Elemen
                                   const Buffer& bias_buffer = {}) {
   if constexpr (kVariant >= Variant::general) modify_scores(scores, patch, bias_buffer, [](int, int, float) {});
   if constexpr (kVariant == Variant::alibi) scale_and_add_alibi(scores, patch);
+  if constexpr (kVariant == Variant::relative) add_relative_bias(scores, patch, patch.params.scale);
   hide(scores, patch, mask);
 }
 
