@@ -117,6 +117,7 @@ ANYATTN_DEVICE void modify_scores(Tile& scores, const Place& patch, const Buffer
   using T = typename Place::Element;
   const Params& params = patch.params;
   const bool has_softcap = params.softcap != 0;
+  const bool has_relative_bias = params.relative_bias.middle != nullptr;
   if (has_softcap) {
     const float factor = params.softcap_factor;
     scores.each([&](float& score, int r, int c) {
@@ -135,13 +136,13 @@ ANYATTN_DEVICE void modify_scores(Tile& scores, const Place& patch, const Buffer
     } else {
       each_bias<T, Tile>(patch, add);
     }
+  } else if (!has_softcap) {
+    // The first bias always takes the scale in a fused multiply-add, so that every kernel rounds alike.
+    const float factor = has_relative_bias ? 1 : params.scale;
+    scores.each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
   }
-  const bool is_scaled = has_softcap || params.bias.data != nullptr;
-  if (__builtin_expect(params.relative_bias.middle != nullptr, 0)) {
-    add_relative_bias(scores, patch, is_scaled ? 1 : params.scale);
-  } else if (!is_scaled) {
-    scores.each([&](float& score, int, int) { score = __fmul_rn(score, params.scale); });
-  }
+  if (__builtin_expect(has_relative_bias, 0))
+    add_relative_bias(scores, patch, has_softcap || params.bias.data != nullptr ? 1 : params.scale);
   if (params.alibi_slopes.data != nullptr) add_alibi(scores, patch);
 }
 
