@@ -2,13 +2,14 @@
 find_package(Threads REQUIRED)
 
 set(case_sources
-  cases/append.cpp cases/bad_indices.cpp cases/cuts.cpp cases/decode.cpp cases/extremes.cpp cases/faults.cpp
-  cases/founding.cpp cases/fp8.cpp cases/huge_biases.cpp cases/invariance.cpp cases/large.cpp cases/list.cpp
-  cases/masks.cpp cases/merge.cpp cases/mixed_batches.cpp cases/option_table.cpp cases/options.cpp cases/paging.cpp
-  cases/quantised.cpp cases/storage.cpp cases/tiles.cpp cases/top_k.cpp)
+  cases/append.cpp cases/bad_indices.cpp cases/block_masks.cpp cases/cuts.cpp cases/decode.cpp cases/extremes.cpp
+  cases/faults.cpp cases/founding.cpp cases/fp8.cpp cases/huge_biases.cpp cases/invariance.cpp cases/large.cpp
+  cases/list.cpp cases/masks.cpp cases/merge.cpp cases/mixed_batches.cpp cases/option_table.cpp cases/options.cpp
+  cases/paging.cpp cases/quantised.cpp cases/ranges.cpp cases/relative.cpp cases/storage.cpp cases/tile_masks.cpp
+  cases/tiles.cpp cases/top_k.cpp)
 add_library(anyattn_testkit STATIC
-  case.cpp case_inputs.cpp compare.cpp encoding.cpp inputs.cpp key_lists.cpp parallel.cpp random.cpp vectors.cpp
-  ${case_sources}
+  case.cpp case_inputs.cpp compare.cpp encoding.cpp inputs.cpp key_lists.cpp parallel.cpp random.cpp
+  sparse_masks.cpp vectors.cpp ${case_sources}
   harness/append.cpp harness/block_sizes.cpp harness/buffer_layout.cpp harness/case_data.cpp harness/conformance.cpp
   harness/input_images.cpp harness/page_table.cpp harness/placement.cpp harness/rearranged.cpp harness/target.cpp
   reference/matrix.cpp reference/reference.cpp reference/row_block.cpp)

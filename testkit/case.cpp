@@ -115,6 +115,21 @@ Index Case::pair_extents(AxisSet axes) const {
   return extents;
 }
 
+Index Case::range_extents(const KeyRanges& given) const {
+  Index extents = pair_extents(lengths.cu_seqlens_q.empty() ? given.axes : given.axes & ~kBatch);
+  extents[3] = int64_t{2} * given.count;
+  return extents;
+}
+
+Index Case::block_extents(const BlockMask& given) const {
+  const auto [batch, heads, rows, keys] = pair_extents(given.axes);
+  return {batch, heads, (rows + kMaskBlock - 1) / kMaskBlock, (keys + kMaskBlock - 1) / kMaskBlock};
+}
+
+Index Case::relative_extents(const RelativeBias& given) const {
+  return {1, sizes.heads, 1, int64_t{2} * given.radius + 1};
+}
+
 const Storage& Case::storage_for(const std::string& operand) const {
   const auto found = storage_of.find(operand);
   return found == storage_of.end() ? storage : found->second;
@@ -188,6 +203,10 @@ std::string describe(const Case& spec) {
       {!spec.lengths.cu_seqlens_q.empty(), spec.lengths.cu_seqlens_k.empty() ? "packed-q" : "packed"},
       {spec.mask.has_value(), "mask=" + axis_letters(spec.mask ? spec.mask->axes : 0)},
       {spec.bias.has_value(), "bias=" + axis_letters(spec.bias ? spec.bias->axes : 0)},
+      {spec.ranges.has_value(),
+       spec.ranges ? fmt::format("ranges={:.3}x{}", axis_letters(spec.ranges->axes), spec.ranges->count) : ""},
+      {spec.block_mask.has_value(), "block-mask=" + axis_letters(spec.block_mask ? spec.block_mask->axes : 0)},
+      {spec.relative.has_value(), fmt::format("relative={}", spec.relative ? spec.relative->radius : 0)},
       {spec.alibi != 0, "alibi"},
       {spec.sinks, "sinks"},
       {spec.d_lse, "d_lse"},

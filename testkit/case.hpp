@@ -4,6 +4,7 @@
 #include <anyattn/options.hpp>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <map>
 #include <optional>
 #include <string>
@@ -14,6 +15,9 @@
 #include "testkit/reference.hpp"
 
 namespace anyattn::testkit {
+
+inline constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
+inline constexpr int32_t kLeast = std::numeric_limits<int32_t>::min();
 
 // An AxisSet has one bit for each logical axis.
 using AxisSet = unsigned;
@@ -54,6 +58,31 @@ struct Mask {
   AxisSet axes = kAllAxes;                    // It broadcasts along the other axes.
   std::function<bool(const Index&)> shows{};  // By default it shows 7 pairs in 10, at random.
   bool expanded = false;                      // The device gets it at full size even if it broadcasts.
+};
+
+struct KeyRange {
+  int32_t lo = 0, hi = 0;
+};
+
+struct KeyRanges {
+  AxisSet axes = kBatch | kHeads | kRows;  // They broadcast along the other axes.
+  int count = 3;
+  // It takes a sequence, a head, a row of that sequence and the range's number. By default runs of rows share random
+  // ranges, of which some are empty, reversed or endless.
+  std::function<KeyRange(const Index&)> range_at{};
+};
+
+struct BlockMask {
+  AxisSet axes = kAllAxes;                    // It broadcasts along the other axes.
+  std::function<bool(const Index&)> shows{};  // By default each block is hidden, visible or patterned at random.
+  int patterns = 5;                           // With `shows`, this is the most that it may need.
+  std::vector<int32_t> with_bad_entry{};      // Each of these sequences has one entry that means nothing.
+};
+
+struct RelativeBias {
+  int radius = 20;
+  std::function<float(int64_t head, int64_t distance)> value_at{};  // By default the values are drawn from N(0, 1).
+  bool gradient = true;
 };
 
 enum class BiasGradient : uint8_t { none, as_bias, f32 };
@@ -115,7 +144,10 @@ struct Case {
   Lengths lengths{};
 
   std::optional<Mask> mask{};
+  std::optional<KeyRanges> ranges{};
+  std::optional<BlockMask> block_mask{};
   std::optional<Bias> bias{};
+  std::optional<RelativeBias> relative{};
   AxisSet alibi = 0;  // The slopes have these axes: kHeads, or kBatch | kHeads.
   bool sinks = false;
   bool dsinks = true;  // This matters only where there are sinks.
@@ -171,6 +203,9 @@ struct Case {
   [[nodiscard]] Index scale_extents(AxisSet axes) const;
   // Returns B x H x Lq x Lk, with 1 for the axes left out.
   [[nodiscard]] Index pair_extents(AxisSet axes) const;
+  [[nodiscard]] Index range_extents(const KeyRanges& given) const;
+  [[nodiscard]] Index block_extents(const BlockMask& given) const;
+  [[nodiscard]] Index relative_extents(const RelativeBias& given) const;
   [[nodiscard]] const Storage& storage_for(const std::string& operand) const;
   [[nodiscard]] uint64_t data_seed() const;
 };

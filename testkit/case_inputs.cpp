@@ -6,6 +6,7 @@
 #include "testkit/key_lists.hpp"
 #include "testkit/parallel.hpp"
 #include "testkit/random.hpp"
+#include "testkit/sparse_masks.hpp"
 
 namespace anyattn::testkit {
 namespace {
@@ -75,6 +76,13 @@ void add_score_operands(Inputs& inputs, const Case& spec, Random& random) {
   if (spec.bias) {
     inputs.bias = normal_array(spec.pair_extents(spec.bias->axes), DType::f32, random.bits());
     if (spec.bias->value_at) inputs.bias.generate(spec.bias->value_at);
+  }
+  if (spec.ranges) inputs.key_ranges = draw_key_ranges(*spec.ranges, spec.range_extents(*spec.ranges), inputs, random);
+  if (spec.block_mask) draw_block_mask(*spec.block_mask, spec.block_extents(*spec.block_mask), inputs, random);
+  if (const auto& relative = spec.relative) {
+    inputs.relative_bias = normal_array(spec.relative_extents(*relative), DType::f32, random.bits());
+    const auto given = [&](const Index& at) { return relative->value_at(at[1], at[3] - relative->radius); };
+    if (relative->value_at) inputs.relative_bias.generate(given);
   }
   if (spec.alibi != 0) {
     inputs.alibi_slopes = Array<float>(spec.pair_extents(spec.alibi));
@@ -174,6 +182,7 @@ Inputs inputs_of(const Case& spec) {
   finish("d_lse", inputs.d_lse, DType::f32);
   finish("mask", inputs.mask, DType::f32);
   finish("bias", inputs.bias, spec.bias_dtype());
+  finish("relative_bias", inputs.relative_bias, DType::f32);
   return inputs;
 }
 

@@ -52,12 +52,37 @@ bool has_bad_key_index(const Inputs& inputs, const Sequence& sequence) {
   return false;
 }
 
+bool has_bad_block(const Inputs& inputs, const Sequence& sequence) {
+  if (inputs.block_mask.values().empty()) return false;
+  const auto [batch, heads, rows, columns] = inputs.block_mask.extents();
+  const std::span entries(&inputs.block_mask[{sequence.number, 0, 0, 0}], heads * rows * columns);
+  const int64_t patterns = inputs.block_patterns.extents()[0];
+  return std::ranges::any_of(entries, [&](int32_t entry) { return entry < -2 || entry >= patterns; });
+}
+
+bool is_in_a_range(const Array<int32_t>& ranges, const Index& row, int64_t key) {
+  const std::span bounds(&ranges[row], ranges.extents()[3]);
+  for (size_t lo = 0; lo < bounds.size(); lo += 2) {
+    if (bounds[lo] <= key && key < bounds[lo + 1]) return true;
+  }
+  return false;
+}
+
+bool block_shows(const Inputs& inputs, const Index& pair) {
+  const auto [sequence, head, row, key] = pair;
+  const int32_t entry = inputs.block_mask[{sequence, head, row / kMaskBlock, key / kMaskBlock}];
+  if (entry < 0 || entry >= inputs.block_patterns.extents()[0]) return entry == ANYATTN_BLOCK_VISIBLE;
+  const int32_t word = inputs.block_patterns[{entry, 0, row % kMaskBlock, key % kMaskBlock / kWordBits}];
+  return (static_cast<uint32_t>(word) >> (key % kWordBits)) % 2 == 1;
+}
+
 bool has_bad_length(const Span& span) { return span.length < 0 || span.length > span.capacity; }
 
 const char* bad_operand_of(const Inputs& inputs, const Sequence& sequence) {
   if (has_bad_length(sequence.queries)) return "q_lengths";
   if (has_bad_length(sequence.keys)) return "kv_lengths";
   if (sequence.start < 0 || sequence.start > sequence.keys.length) return "kv_starts";
+  if (has_bad_block(inputs, sequence)) return "block_mask";
   if (has_bad_page(inputs, sequence)) return "page_table";
   return has_bad_key_index(inputs, sequence) ? "key_indices" : nullptr;
 }
@@ -129,7 +154,7 @@ std::string bad_operand(const Inputs& inputs) {
     if (has_bad_length(span_of(number, inputs.q.extents()[2], given.cu_seqlens_q, given.q_lengths))) return "q_lengths";
   }
   if (has_bad_offsets(inputs)) return "cu_seqlens_k";
-  for (const std::string_view wanted : {"kv_lengths", "kv_starts", "page_table", "key_indices"}) {
+  for (const std::string_view wanted : {"kv_lengths", "kv_starts", "block_mask", "page_table", "key_indices"}) {
     for (int64_t number = 0; number < sequence_count(inputs); ++number) {
       const char* name = bad_operand_of(inputs, given_sequence(inputs, number));
       if (name != nullptr && name == wanted) return name;
@@ -178,7 +203,16 @@ bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, in
   }
   const Index pair{sequence.number, head, row, key};
   if (inputs.mask && inputs.mask[pair] == 0) return false;
-  return !inputs.bias || inputs.bias[pair] != -std::numeric_limits<float>::infinity();
+  if (inputs.key_ranges && !is_in_a_range(inputs.key_ranges, sequence.queries.index(head, row), key)) return false;
+  if (inputs.block_mask && !block_shows(inputs, pair)) return false;
+  constexpr float kHidden = -std::numeric_limits<float>::infinity();
+  if (inputs.bias && inputs.bias[pair] == kHidden) return false;
+  return !inputs.relative_bias || inputs.relative_bias[relative_index(inputs, sequence, head, row, key)] != kHidden;
+}
+
+Index relative_index(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key) {
+  const int64_t radius = inputs.relative_bias.extents()[3] / 2;
+  return {0, head, 0, std::clamp(key - (row + sequence.offset), -radius, radius) + radius};
 }
 
 double scale_of(const Inputs& inputs) {

@@ -13,6 +13,9 @@
 
 namespace anyattn::testkit {
 
+inline constexpr int64_t kMaskBlock = ANYATTN_MASK_BLOCK;
+inline constexpr int64_t kWordBits = 32;
+
 // These are the integer operands. An empty one is absent.
 struct Lengths {
   // NOLINTBEGIN(readability-redundant-member-init): -Wextra wants them where a designated initialiser omits some.
@@ -53,16 +56,19 @@ struct Inputs {
   Array<float> alibi_slopes;                  // They are (1 or B) x H x 1 x 1.
   Array<float> sinks;                         // They are 1 x H x 1 x 1.
   Array<float> q_scales, k_scales, v_scales;  // They are (1 or B) x Hkv x 1 x 1.
+  Array<float> relative_bias;                 // It is 1 x H x 1 x (2R + 1).
   KeyLists key_indices;
+  Array<int32_t> key_ranges, block_mask;
+  Array<int32_t> block_patterns;  // They are P x 1 x 64 x 2.
 };
 
 // This names one of q, k and v, and the two forms of its scale.
 struct ScaledOperand {
   const char* name;
   const char* scales_name;
-  Array<float> Inputs::* values;
-  Array<float> Inputs::* scales;
-  double Options::* number;
+  Array<float> Inputs::*values;
+  Array<float> Inputs::*scales;
+  double Options::*number;
 
   // Returns what the values of one sequence and KV head are multiplied by.
   [[nodiscard]] double scale(const Inputs& inputs, int64_t sequence, int64_t kv_head) const;
@@ -99,7 +105,7 @@ std::vector<Sequence> sequences_of(const Inputs& inputs);
 
 bool has_bad_offsets(const Inputs& inputs);
 
-// Returns the name of the first operand with a bad length, offset, page number or key index, or an empty string.
+// Names the first operand with a bad length, offset, page number, key index or block. It is empty if none has.
 std::string bad_operand(const Inputs& inputs);
 
 // Returns whether the lengths, the start, causality and the window leave the key visible to any of its sequence's
@@ -114,6 +120,9 @@ std::vector<bool> keys_with_influence(const Inputs& inputs, const Sequence& sequ
 bool is_in_band(const Inputs& inputs, const Sequence& sequence, int64_t row, int64_t key);
 
 bool is_visible(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key);
+
+// Returns the place in relative_bias of the value that a pair's score gains.
+Index relative_index(const Inputs& inputs, const Sequence& sequence, int64_t head, int64_t row, int64_t key);
 
 double scale_of(const Inputs& inputs);
 

@@ -1,13 +1,9 @@
 #include "testkit/key_lists.hpp"
 
 #include <algorithm>
-#include <limits>
 
 namespace anyattn::testkit {
 namespace {
-
-constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
-constexpr int32_t kLeast = std::numeric_limits<int32_t>::min();
 
 // Moves a random choice of `count` numbers to the front, in random order.
 void choose(std::span<int32_t> numbers, size_t count, Random& random) {

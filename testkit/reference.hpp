@@ -34,7 +34,7 @@ struct Expected {
 template <class Value>
 struct Results {
   Value out, lse;
-  Value dq, dk, dv, dbias, dsinks;
+  Value dq, dk, dv, dbias, dsinks, d_relative_bias;
 };
 
 using Reference = Results<Expected>;
@@ -49,7 +49,7 @@ struct Sample {
   [[nodiscard]] bool is_whole() const { return groups == kAll && rows == kAll; }
 };
 
-// Forward gives out and lse. Backward adds dq; dk and dv for groups with no row left out; and dbias and dsinks when
+// Forward gives out and lse. Backward adds dq; dk and dv for groups with no row left out; and the other gradients when
 // the sample is whole. Memory is linear in the lengths, and the work is shared among the idle cores.
 Reference reference(const Inputs& inputs, Pass pass, const Sample& sample = {});
 

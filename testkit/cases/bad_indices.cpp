@@ -1,5 +1,5 @@
-// These cases have bad lengths, varlen offsets, page numbers, key indices and slots. The CPU must refuse each, and a
-// GPU answer with NaN.
+// These cases have bad lengths, varlen offsets, page numbers, key indices, blocks and slots. The CPU must refuse each,
+// and a GPU answer with NaN.
 #include <fmt/format.h>
 
 #include <numeric>
@@ -8,9 +8,6 @@
 
 namespace anyattn::testkit {
 namespace {
-
-constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
-constexpr int32_t kLeast = std::numeric_limits<int32_t>::min();
 
 Case bad_case(const std::string& name, const Sizes& sizes, const Lengths& lengths) {
   return {.name = "bad-index/" + name, .sizes = sizes, .options = {.causal = true}, .lengths = lengths};
@@ -116,6 +113,40 @@ void add_key_indices(CaseList& list) {
   list.add_in_each_width(pages);
 }
 
+void add_blocks(CaseList& list) {
+  const auto blocks = [](const char* name, const Sizes& sizes, const BlockMask& mask) {
+    Case spec = bad_case(name, sizes, {});
+    spec.block_mask = mask;
+    return spec;
+  };
+  const Sizes sizes{4, 2, 140, 200};
+  add_with_and_without_options(list, blocks("block-mask", sizes, {.with_bad_entry = {0, 2, 3}}));
+  list.add_in_each_width(blocks("block-mask-bare", sizes, {.patterns = 0, .with_bad_entry = {1, 2}}));
+  list.add_in_each_width(blocks("block-mask-shared", sizes, {.axes = kRows | kColumns, .with_bad_entry = {0}}));
+  Case unused = blocks("block-mask-unused", sizes, {.with_bad_entry = {0, 1, 3}});
+  unused.lengths = {.q_lengths = {0, 3, 140, 64}, .kv_lengths = {200, 5, 130, 0}};
+  unused.relative = RelativeBias{};
+  list.add_in_each_width(unused);
+  Case decode = blocks("block-mask-decode", {3, 4, 1, 3008, 64, 1}, {.with_bad_entry = {0, 2}});
+  list.add_in_each_width(decode);
+  decode.name += "-paged";
+  list.add_in_each_width(paged(decode, {}));
+}
+
+// The lengths and offsets must not lead the lowering of these operands astray.
+void add_lengths_under_ranges(CaseList& list) {
+  const Sizes sizes{4, 2, 140, 150};
+  for (Case spec : {bad_case("ranges-lengths", sizes, {.q_lengths = {-1, 141, 70, 9}, .kv_lengths = {9, 9, 99, kMost}}),
+                    bad_case("ranges-offsets", sizes,
+                             {.cu_seqlens_q = {0, kMost, 30, kLeast, 140}, .cu_seqlens_k = {0, 30, 100, 120, 150}})}) {
+    spec.ranges = KeyRanges{};
+    list.add_in_each_width(spec);
+    spec.name += "-relative";
+    spec.relative = RelativeBias{};
+    list.add_in_each_width(spec);
+  }
+}
+
 }  // namespace
 
 void add_bad_index_cases(CaseList& list) {
@@ -123,6 +154,8 @@ void add_bad_index_cases(CaseList& list) {
   add_offsets(list);
   add_pages(list);
   add_key_indices(list);
+  add_blocks(list);
+  add_lengths_under_ranges(list);
   for (const DType slots : {DType::i32, DType::i64}) {
     list.add_in_each_width({.name = fmt::format("bad-index/slots-{}", name_of(slots)),
                             .sizes = {3, 2, 11},

@@ -8,8 +8,6 @@
 namespace anyattn::testkit {
 namespace {
 
-constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
-constexpr int32_t kLeast = std::numeric_limits<int32_t>::min();
 constexpr Sizes kSizes{1, 2, 70, 150};
 
 void add_options(CaseList& list) {

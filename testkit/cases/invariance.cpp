@@ -81,6 +81,8 @@ void add_invariance_cases(CaseList& list) {
     spec.alibi = kHeads;
     spec.sinks = true;
   });
+  add("ranges", [](Case& spec) { spec.ranges = KeyRanges{}; });
+  add("relative", [](Case& spec) { spec.relative = RelativeBias{}; });
   add("mask-bias", [](Case& spec) {
     spec.mask = Mask{};
     spec.bias = Bias{};

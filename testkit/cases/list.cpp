@@ -29,7 +29,7 @@ void CaseList::add_in_each_width(Case spec) {
   add_in_16_bits(std::move(spec));
 }
 
-Edit constant(Array<float> Inputs::* operand, float value) {
+Edit constant(Array<float> Inputs::*operand, float value) {
   return [=](Inputs& inputs) { std::ranges::fill((inputs.*operand).values(), value); };
 }
 
@@ -74,10 +74,11 @@ Case with_score_options(Case spec) {
 std::vector<Case> all_cases() {
   CaseList list;
   for (const auto add :
-       {add_founding_cases,  add_tile_cases,      add_cut_cases,       add_storage_cases,     add_fault_cases,
-        add_extreme_cases,   add_bad_index_cases, add_huge_bias_cases, add_mask_cases,        add_option_cases,
-        add_merge_cases,     add_paging_cases,    add_append_cases,    add_decode_cases,      add_invariance_cases,
-        add_quantised_cases, add_fp8_cases,       add_top_k_cases,     add_mixed_batch_cases, add_large_cases}) {
+       {add_founding_cases,   add_tile_cases,        add_cut_cases,        add_storage_cases,   add_fault_cases,
+        add_extreme_cases,    add_bad_index_cases,   add_huge_bias_cases,  add_mask_cases,      add_range_cases,
+        add_block_mask_cases, add_relative_cases,    add_option_cases,     add_merge_cases,     add_paging_cases,
+        add_append_cases,     add_decode_cases,      add_invariance_cases, add_quantised_cases, add_fp8_cases,
+        add_top_k_cases,      add_mixed_batch_cases, add_large_cases}) {
     add(list);
   }
   return std::move(list.cases);

@@ -43,6 +43,9 @@ void add_bad_index_cases(CaseList& list);
 void add_huge_bias_cases(CaseList& list);
 void add_option_cases(CaseList& list);
 void add_mask_cases(CaseList& list);
+void add_range_cases(CaseList& list);
+void add_block_mask_cases(CaseList& list);
+void add_relative_cases(CaseList& list);
 void add_merge_cases(CaseList& list);
 void add_paging_cases(CaseList& list);
 void add_append_cases(CaseList& list);
@@ -57,7 +60,7 @@ void add_large_cases(CaseList& list);
 using Edit = std::function<void(Inputs&)>;
 
 // Sets every element of one operand.
-Edit constant(Array<float> Inputs::* operand, float value);
+Edit constant(Array<float> Inputs::*operand, float value);
 Edit all_of(std::vector<Edit> edits);
 // Makes some scales of each tensor negative, and one of them zero.
 void sign_scales(Inputs& inputs);

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "testkit/cases/list.hpp"
+#include "testkit/cases/tile_masks.hpp"
 
 namespace anyattn::testkit {
 namespace {
@@ -58,6 +58,34 @@ void add_hidden_tiles(CaseList& list) {
                           .planted = true});
 }
 
+// Each broadcast keeps the part of the documents that varies along its axes.
+void add_lowered(CaseList& list) {
+  const auto as_mask = [](Case& spec, const KeyRanges& ranges) {
+    spec.mask = Mask{ranges.axes | kColumns, pairs_of(ranges)};
+  };
+  const auto as_bias = [](Case& spec, const KeyRanges& ranges) {
+    const auto value_at = [shows = pairs_of(ranges)](const Index& pair) {
+      return shows(pair) ? static_cast<float>(pair[3] % 3) : -kInfinity;
+    };
+    spec.bias = Bias{.axes = ranges.axes | kColumns, .value_at = value_at};
+  };
+  for (const auto& [name, give] :
+       {std::pair<std::string, GiveMask>{"hidden/mask", as_mask}, {"hidden/bias", as_bias}}) {
+    for (const AxisSet axes : {0U, kBatch, kHeads, kRows, kBatch | kRows}) {
+      Case spec{.name = fmt::format("{}-{:.3}", name, axis_letters(axes)),
+                .sizes = {.batch = 2, .heads = 2, .q_len = 200, .kv_len = 270, .kv_heads = 1},
+                .options = {.causal = axes % 2 == 1},
+                .planted = true};
+      give(spec, documents({135, 150}, 0, axes));
+      list.add_in_each_width(spec);
+    }
+    add_long_masks(list, name + "-", give);
+  }
+  const auto some_rows = [](const Index& pair) { return pair[2] / 128 == pair[0]; };
+  list.add_in_each_width(
+      {.name = "hidden/mask-b1q1", .sizes = {2, 2, 270, 200}, .mask = Mask{kBatch | kRows, some_rows}});
+}
+
 // Adds the call that llama.cpp makes: f32 q and out over a 16-bit cache, causal only through a 16-bit bias.
 void add_engine_call(CaseList& list) {
   for (const int q_len : {1, 70}) {
@@ -78,6 +106,7 @@ void add_engine_call(CaseList& list) {
 void add_mask_cases(CaseList& list) {
   add_broadcasts(list);
   add_hidden_tiles(list);
+  add_lowered(list);
   add_engine_call(list);
 }
 

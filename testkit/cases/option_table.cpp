@@ -28,10 +28,24 @@ void add_offsets(Case& spec, Random& random) {
   if (!window.left && !spec.options.causal) spec.options.window.right = 20;  // Otherwise the offsets would not matter.
 }
 
+AxisSet draw_axes(Random& random) { return static_cast<AxisSet>(random.between(0, kAllAxes)); }
+
 void add_bias(Case& spec, Random& random) {
-  spec.bias = Bias{.axes = kColumns | static_cast<AxisSet>(random.between(0, kAllAxes)),
+  spec.bias = Bias{.axes = kColumns | draw_axes(random),
                    .f32 = random.chance(0.5),
                    .gradient = random.pick({BiasGradient::as_bias, BiasGradient::f32})};
+}
+
+void add_ranges(Case& spec, Random& random) {
+  spec.ranges = KeyRanges{.axes = draw_axes(random), .count = random.pick({1, 2, 3, ANYATTN_MAX_KEY_RANGES})};
+}
+
+void add_block_mask(Case& spec, Random& random) {
+  spec.block_mask = BlockMask{.axes = kColumns | draw_axes(random), .patterns = random.pick({0, 1, 5, 5})};
+}
+
+void add_relative_bias(Case& spec, Random& random) {
+  spec.relative = RelativeBias{.radius = random.pick({1, 20, 128, 700}), .gradient = random.chance(0.8)};
 }
 
 void add_dropout(Case& spec, Random& random) {
@@ -77,20 +91,33 @@ void add_top_k(Case& spec, Random& random) {
 
 constexpr std::array kOptions = std::to_array<Option>({
     {"grouped", [](Case& spec, Random& random) { spec.sizes.heads *= random.between(2, 3); }},
-    {"value_dim", [](Case& spec, Random& random) { spec.sizes.value_dim = random.pick({24, 48, 96}); }},
+    {"value_dim",
+     [](Case& spec, Random& random) {
+       spec.sizes.value_dim = random.pick({24, 48, 96});
+     }},
     {"wide", add_wide_heads},
     {"bshd", [](Case& spec, Random&) { spec.options.layout = Layout::bshd; }},
-    {"strided", [](Case& spec, Random& random) { spec.storage.padding = random.pick({1, 8}); }},
+    {"strided",
+     [](Case& spec, Random& random) {
+       spec.storage.padding = random.pick({1, 8});
+     }},
     {"causal", [](Case& spec, Random&) { spec.options.causal = true; }},
     {"window",
-     [](Case& spec, Random& random) { spec.options.window = {random.between(1, 70), random.between(0, 30)}; }},
+     [](Case& spec, Random& random) {
+       spec.options.window = {random.between(1, 70), random.between(0, 30)};
+     }},
     {"q_offsets", add_offsets},
     {"lengths", add_lengths},
     {"kv_starts", add_starts},
-    {"scale", [](Case& spec, Random& random) { spec.options.scale = random.pick({-0.07, 0.05, 0.2}); }},
-    {"mask", [](Case& spec,
-                Random& random) { spec.mask = Mask{kColumns | static_cast<AxisSet>(random.between(0, kAllAxes))}; }},
+    {"scale",
+     [](Case& spec, Random& random) {
+       spec.options.scale = random.pick({-0.07, 0.05, 0.2});
+     }},
+    {"mask", [](Case& spec, Random& random) { spec.mask = Mask{kColumns | draw_axes(random)}; }},
+    {"ranges", add_ranges},
+    {"block_mask", add_block_mask},
     {"bias", add_bias},
+    {"relative", add_relative_bias},
     {"softcap", [](Case& spec, Random&) { spec.options.softcap = spec.planted ? 12 : 1.5; }},
     {"alibi", [](Case& spec, Random& random) { spec.alibi = random.pick({kHeads, kBatch | kHeads}); }},
     {"sinks", [](Case& spec, Random&) { spec.sinks = true; }},
@@ -121,12 +148,13 @@ bool is_forward_only(const Option& option) {
 
 bool is_backward_only(const Option& option) { return option.name == "d_lse" || option.name == "deterministic"; }
 
-// Varlen batches refuse a mask and a bias, and varlen keys have no pages. The names of cases call them packed.
+// Varlen batches refuse a mask, a block mask and a bias, and varlen keys have no pages. Cases call them packed.
 bool can_combine(const Option& first, const Option& second) {
   if (is_backward_only(first) && is_forward_only(second)) return false;
   if (is_forward_only(first) && is_backward_only(second)) return false;
   if (second.name == "fp8") return first.name != "f32_q" && first.name != "quantised";
-  if (second.name.starts_with("packed")) return first.name != "mask" && first.name != "bias" && first.name != "packed";
+  if (second.name.starts_with("packed"))
+    return !first.name.ends_with("mask") && first.name != "bias" && first.name != "packed";
   return first.name != "packed" || second.name != "paged";
 }
 
@@ -135,7 +163,10 @@ std::vector<Option> draw_options(Random& random) {
   for (const Option& option : kOptions) {
     const bool fits = std::ranges::all_of(options, [&](const Option& other) { return can_combine(other, option); });
     const bool costly = option.name == "wide" || is_forward_only(option);
-    if (random.chance(costly ? 0.06 : 0.3) && fits) options.push_back(option);
+    // Each of these takes a call off the plain kernels, which must keep their share.
+    const bool rarer = option.name == "ranges" || option.name == "block_mask" || option.name == "relative";
+    const double chance = rarer ? 0.15 : 0.3;
+    if (random.chance(costly ? 0.06 : chance) && fits) options.push_back(option);
   }
   return options;
 }

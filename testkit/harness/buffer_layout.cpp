@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "testkit/sparse_masks.hpp"
+
 namespace anyattn::testkit {
 namespace {
 
@@ -89,6 +91,15 @@ void BufferLayout::add_score_operands() {
   if (const auto& bias = spec_.bias) {
     add({"bias", spec_.bias_dtype(), spec_.pair_extents(bias->axes), trailing_axes(bias->axes)});
   }
+  if (const auto& ranges = spec_.ranges) {
+    const AxisSet axes = spec_.lengths.cu_seqlens_q.empty() ? ranges->axes : ranges->axes & ~kBatch;
+    add({"key_ranges", DType::i32, spec_.range_extents(*ranges), trailing_axes(axes | kColumns)});
+  }
+  if (const auto& blocks = spec_.block_mask) {
+    add({"block_mask", DType::i32, spec_.block_extents(*blocks), trailing_axes(blocks->axes)});
+    if (blocks->patterns > 0) add({"block_patterns", DType::i32, pattern_extents(*blocks), {0, 2, 3}});
+  }
+  if (spec_.relative) add({"relative_bias", DType::f32, spec_.relative_extents(*spec_.relative), {1, 3}});
   if (spec_.alibi != 0) add({"alibi_slopes", DType::f32, spec_.pair_extents(spec_.alibi), head_order(spec_.alibi)});
   if (spec_.sinks) add({"sinks", DType::f32, spec_.pair_extents(kHeads), {1}});
 }
@@ -117,6 +128,7 @@ void BufferLayout::add_gradients() {
     add(dbias, &backward_outputs_);
   }
   if (spec_.sinks && spec_.dsinks) add(like("sinks", "dsinks"), &backward_outputs_);
+  if (spec_.relative && spec_.relative->gradient) add(like("relative_bias", "d_relative_bias"), &backward_outputs_);
 }
 
 std::string BufferLayout::part_name(const char* result, int part) { return fmt::format("{}s[{}]", result, part); }

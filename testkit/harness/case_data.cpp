@@ -15,11 +15,11 @@ namespace anyattn::testkit {
 namespace {
 
 template <class Value>
-Value Results<Value>::* member_named(const std::string& name) {
+Value Results<Value>::*member_named(const std::string& name) {
   using All = Results<Value>;
   static const std::map<std::string, Value All::*> members = {
       {"out", &All::out}, {"lse", &All::lse},     {"dq", &All::dq},         {"dk", &All::dk},
-      {"dv", &All::dv},   {"dbias", &All::dbias}, {"dsinks", &All::dsinks},
+      {"dv", &All::dv},   {"dbias", &All::dbias}, {"dsinks", &All::dsinks}, {"d_relative_bias", &All::d_relative_bias},
   };
   return members.at(name);
 }

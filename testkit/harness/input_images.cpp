@@ -91,7 +91,7 @@ Images BufferLayout::images_of(const Inputs& inputs) const {
   Images images;
   const auto image = [&](const char* name) -> Image& { return images[name] = placements_.at(name).filled(kPoison); };
   const std::vector<Sequence> sequences = sequences_of(inputs);
-  const auto add_rows = [&](const char* name, const Array<float>& values, int64_t Span::* rows) {
+  const auto add_rows = [&](const char* name, const Array<float>& values, int64_t Span::*rows) {
     if (!placements_.contains(name) || !spec_.storage_for(name).alias.empty()) return;
     Image& target = image(name);
     const bool per_pair = &values == &inputs.mask || &values == &inputs.bias;
@@ -113,6 +113,12 @@ Images BufferLayout::images_of(const Inputs& inputs) const {
   if (inputs.sinks) placements_.at("sinks").write(image("sinks"), inputs.sinks);
   if (spec_.device_seed) placements_.at("seed").write_element(image("seed"), {}, &inputs.options.seed);
   if (inputs.key_indices) images["key_indices"] = image_of(placements_.at("key_indices"), inputs.key_indices.given());
+  if (inputs.relative_bias) placements_.at("relative_bias").write(image("relative_bias"), inputs.relative_bias);
+  for (const auto& [name, numbers] : {std::pair{"key_ranges", &inputs.key_ranges},
+                                      {"block_mask", &inputs.block_mask},
+                                      {"block_patterns", &inputs.block_patterns}}) {
+    if (*numbers) images[name] = image_of(placements_.at(name), *numbers);
+  }
   add_integer_images(inputs.lengths, images);
   add_scale_images(inputs, images);
   return images;

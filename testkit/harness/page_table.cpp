@@ -1,15 +1,12 @@
 #include "testkit/harness/page_table.hpp"
 
 #include <algorithm>
-#include <limits>
 
 #include "testkit/random.hpp"
 
 namespace anyattn::testkit {
 
 PageTable page_table_of(const Case& spec, const Inputs& inputs, const std::vector<Sequence>& sequences) {
-  constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
-  constexpr int32_t kLeast = std::numeric_limits<int32_t>::min();
   const Paging paging = spec.paging.value_or(Paging());
   const auto last_page = static_cast<int32_t>(spec.cache_extents(1)[0] - 1);
   Random random(spec.data_seed());

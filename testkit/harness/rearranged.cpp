@@ -38,7 +38,8 @@ Case rearranged_case(const Case& original, const Inputs& inputs, const Arrangeme
   return arrangement.page_size == 0 ? spec : paged(spec, {.size = arrangement.page_size});
 }
 
-void copy_row(const Array<float>& from, const Index& source, Array<float>& to, const Index& target, int64_t columns) {
+template <class Value>
+void copy_row(const Array<Value>& from, const Index& source, Array<Value>& to, const Index& target, int64_t columns) {
   std::copy_n(&from[source], columns, &to[target]);
 }
 
@@ -48,6 +49,7 @@ void copy_chunk(const Inputs& from, const Chunk& chunk, Inputs& to, const Sequen
       const Index source{chunk.batch_index, head, chunk.first + row, 0};
       const Index target = sequence.queries.index(head, row);
       copy_row(from.q, source, to.q, target, to.q.extents()[3]);
+      if (from.key_ranges) copy_row(from.key_ranges, source, to.key_ranges, target, to.key_ranges.extents()[3]);
       if (from.mask) copy_row(from.mask, source, to.mask, target, sequence.keys.length);
       if (from.bias) copy_row(from.bias, source, to.bias, target, sequence.keys.length);
     }
@@ -88,6 +90,8 @@ Rearranged::Rearranged(const Case& original, const Inputs& inputs, const Arrange
   moved.v = Array<float>(spec_.key_extents(spec_.sizes.value_dim));
   if (inputs.mask) moved.mask = Array<float>(spec_.pair_extents(kAllAxes));
   if (inputs.bias) moved.bias = Array<float>(spec_.pair_extents(kAllAxes));
+  if (spec_.ranges) moved.key_ranges = Array<int32_t>(spec_.range_extents(*spec_.ranges));
+  moved.relative_bias = inputs.relative_bias;
   moved.alibi_slopes = inputs.alibi_slopes;
   moved.sinks = inputs.sinks;
   sequences_ = sequences_of(moved);

@@ -127,7 +127,8 @@ void spoil(Reference& results, const Sequence& sequence, bool is_whole_call) {
   for (Expected* result : {&results.out, &results.lse, &results.dq}) spoil(*result, rows_of(sequence.queries));
   for (Expected* result : {&results.dk, &results.dv}) spoil(*result, rows_of(sequence.keys));
   spoil(results.dbias, [&](const Index& at) { return results.dbias.extents[0] == 1 || at[0] == sequence.number; });
-  spoil(results.dsinks, [](const Index&) { return true; });
+  for (Expected* result : {&results.dsinks, &results.d_relative_bias})
+    spoil(*result, [](const Index&) { return true; });
 }
 
 }  // namespace
@@ -144,6 +145,8 @@ Reference reference(const Inputs& inputs, Pass pass, const Sample& sample) {
     results.dv = unfilled(inputs.v.extents());
     if (inputs.bias && sample.is_whole()) totals.dbias = Array<Total>(inputs.bias.extents());
     if (inputs.sinks && sample.is_whole()) totals.dsinks = Array<Total>(inputs.sinks.extents());
+    if (inputs.relative_bias && sample.is_whole())
+      totals.d_relative_bias = Array<Total>(inputs.relative_bias.extents());
   }
 
   const std::vector<Sequence> sequences = sequences_of(inputs);
@@ -163,6 +166,7 @@ Reference reference(const Inputs& inputs, Pass pass, const Sample& sample) {
   }
   results.dbias = finished(totals.dbias, inputs.dtype);
   results.dsinks = finished(totals.dsinks, inputs.dtype);
+  results.d_relative_bias = finished(totals.d_relative_bias, inputs.dtype);
   for (const Sequence& sequence : sequences) {
     if (sequence.is_bad) spoil(results, sequence, has_bad_offsets(inputs));
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 namespace anyattn::testkit {
 namespace {
@@ -51,7 +52,7 @@ class RowBlock {
       const double error = row_error(row.lse, q_norms[i]);
       results.lse.rows[queries_.index(head_, numbers_[i])] = {{row.lse, error}};
       const bool has_exact_scores = std::abs(row.lse) >= kHugeBias && row.highest_inexact < row.lse - kNegligible;
-      row.error = has_exact_scores && inputs_.bias ? row_error(0, 0) : error;
+      row.error = has_exact_scores && (inputs_.bias || inputs_.relative_bias) ? row_error(0, 0) : error;
     }
     BoundedSum out(count_, inputs_.v.extents()[3]);
     for (const Pairs& pairs : pairs_) out.add(p_after_dropout(pairs), pairs.tile->v);
@@ -83,14 +84,22 @@ class RowBlock {
     return {group_.sequence.number, head_, numbers_[i], pairs.tile->first + j};
   }
 
-  // Adds the bias and ALiBi. Scores are f32, so a huge bias absorbs whatever is below half of its last place.
+  [[nodiscard]] Index relative_place(const Index& pair) const {
+    return relative_index(inputs_, group_.sequence, head_, pair[2], pair[3]);
+  }
+
+  // Adds the biases and ALiBi. Scores are f32, so a huge bias absorbs whatever is below half of its last place.
   double with_biases(double score, const Index& pair, Row& row) const {
-    const double bias = inputs_.bias ? inputs_.bias[pair] : 0;
+    double bias = inputs_.bias ? inputs_.bias[pair] : 0;
+    double lesser_bias = inputs_.relative_bias ? inputs_.relative_bias[relative_place(pair)] : 0;
+    if (std::abs(lesser_bias) > std::abs(bias)) std::swap(bias, lesser_bias);
     const auto distance = static_cast<double>(std::abs(pair[2] + group_.sequence.offset - pair[3]));
     const double alibi = inputs_.alibi_slopes ? -inputs_.alibi_slopes[pair] * distance : 0;
-    if (std::abs(bias) >= kHugeBias && std::abs(score) + std::abs(alibi) < 0x1p-26 * std::abs(bias)) return bias;
-    row.highest_inexact = std::max(row.highest_inexact, score + bias + alibi);
-    return score + (bias + alibi);
+    const double rest = std::abs(score) + std::abs(lesser_bias) + std::abs(alibi);
+    if (std::abs(bias) >= kHugeBias && rest < 0x1p-26 * std::abs(bias)) return bias;
+    const double sum = score + (bias + lesser_bias + alibi);
+    row.highest_inexact = std::max(row.highest_inexact, sum);
+    return sum;
   }
 
   void score(KeyTile& tile) {
@@ -220,7 +229,7 @@ class RowBlock {
     }
   }
 
-  // Returns dS = P ∘ (dP − δ), times the softcap's derivative. dbias gets dS before that factor.
+  // Returns dS = P ∘ (dP − δ), times the softcap's derivative. The biases get dS before that factor.
   InexactMatrix compute_ds(const Pairs& pairs, const Matrix& d_out, Totals& totals) const {
     const Matrix dp = product(d_out, pairs.tile->v_transposed);  // This is dP = dO Vᵀ.
     const Matrix ds = pairs.each(
@@ -229,11 +238,14 @@ class RowBlock {
     Matrix inherited = pairs.each([&](int64_t i, int64_t j) {
       return pairs.p(i, j) * (rows_[i].delta_error + dot_error_ * rows_[i].d_out_norm * pairs.tile->v_norms[j]);
     });
-    if (totals.dbias) {
+    if (totals.dbias || totals.d_relative_bias) {
       const std::scoped_lock lock(totals.mutex);
       for (int64_t i = 0; i < count_; ++i) {
         for (int64_t j = 0; j < ds.columns(); ++j) {
-          totals.dbias[pair_index(pairs, i, j)].add(ds(i, j), rounding(i, j), inherited(i, j));
+          const Index pair = pair_index(pairs, i, j);
+          if (totals.dbias) totals.dbias[pair].add(ds(i, j), rounding(i, j), inherited(i, j));
+          if (totals.d_relative_bias)
+            totals.d_relative_bias[relative_place(pair)].add(ds(i, j), rounding(i, j), inherited(i, j));
         }
       }
     }

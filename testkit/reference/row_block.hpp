@@ -32,7 +32,7 @@ struct Group {
   double longest_key;
 };
 
-// A total is an element of dbias or dsinks, which many groups add to.
+// A total is an element of dbias, dsinks or d_relative_bias, which many groups add to.
 struct Total {
   void add(double term, double rounding, double inherited) {
     value += term;
@@ -47,7 +47,7 @@ struct Total {
 
 struct Totals {
   std::mutex mutex;
-  Array<Total> dbias, dsinks;  // Each is absent when it is not wanted.
+  Array<Total> dbias, dsinks, d_relative_bias;  // Each is absent when it is not wanted.
 };
 
 // Returns `rows` of a head of `array`, as f64. Those past the span's length are zero.
