@@ -12,8 +12,8 @@ endforeach()
 add_executable(anyattn_cli
   command_line.cpp common_flags.cpp console.cpp main.cpp text.cpp
   bench_command.cpp check_command.cpp check_report.cpp devices_command.cpp run_command.cpp
-  bench/accuracy.cpp bench/fixture.cpp bench/host_peaks.cpp bench/report.cpp bench/timing.cpp bench/work.cpp
-  bench/workloads.cpp
+  bench/accuracy.cpp bench/fixture.cpp bench/host_peaks.cpp bench/masking.cpp bench/report.cpp bench/timing.cpp
+  bench/work.cpp bench/workloads.cpp
   files/disk.cpp files/header.cpp files/npy.cpp files/npz.cpp files/safetensors.cpp files/stored_tensor.cpp
   run/axes.cpp run/catalog.cpp run/decode.cpp run/destination.cpp run/inputs.cpp run/layers.cpp run/meaning.cpp
   run/names.cpp run/results.cpp run/sequences.cpp run/sources.cpp)

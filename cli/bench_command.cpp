@@ -35,6 +35,23 @@ void apply_cache_flags(const BenchFlags& flags, Workload& workload) {
   sizes.kv_len = std::max<int64_t>(sizes.kv_len, longest);
 }
 
+void apply_mask_flags(const BenchFlags& flags, Workload& workload) {
+  constexpr int32_t kMostRadius = (1 << 29) - 1;
+  const Masking& masking = flags.masking;
+  const int32_t radius = flags.relative_radius.value_or(0);
+  if (masking.document.value_or(1) < 1)
+    refuse("--document-len is {}, but must be at least 1", masking.document.value_or(1));
+  if (masking.prefix.value_or(0) < 0) refuse("--prefix-len is {}, but must be 0 or more", masking.prefix.value_or(0));
+  if (radius < 0 || radius > kMostRadius) refuse("--relative-radius is {}, but must be 0 to {}", radius, kMostRadius);
+  if (masking.form != MaskForm::ranges && !masking.any()) refuse("--mask-as needs --document-len or --prefix-len");
+  if (masking.any() && (workload.has_padding || workload.has_bias || !workload.q_lengths.empty())) {
+    refuse("--document-len and --prefix-len do not apply to {}, which has a mask, a bias or a varlen batch",
+           workload.name);
+  }
+  workload.masking = masking;
+  workload.relative_radius = flags.relative_radius;
+}
+
 std::vector<Workload> chosen_workloads(const BenchFlags& flags) {
   const std::optional<Sizes> sizes = flags.shape.sizes();
   const bool is_default = flags.workloads.empty() && !sizes;
@@ -45,6 +62,7 @@ std::vector<Workload> chosen_workloads(const BenchFlags& flags) {
     workload.is_batch_invariant |= flags.options.batch_invariant;
     if (flags.options.dropout != 0) workload.dropout = flags.options.dropout;
     apply_cache_flags(flags, workload);
+    apply_mask_flags(flags, workload);
   }
   return workloads;
 }

@@ -54,6 +54,10 @@ std::string chosen(const std::string& text, std::initializer_list<Enum> choices)
 std::string chosen_layout(const std::string& text) { return chosen(text, {Layout::bhsd, Layout::bshd}); }
 std::string chosen_pass(const std::string& text) { return chosen(text, {Pass::forward, Pass::backward}); }
 
+std::string chosen_mask_form(const std::string& text) {
+  return chosen(text, {MaskForm::ranges, MaskForm::blocks, MaskForm::dense, MaskForm::bias});
+}
+
 CLI::Option* dtype(CLI::Option* option, const std::string& placeholder = "f32|f16|bf16") {
   return option->option_text(placeholder)->transform([](const std::string& text) {
     const std::map<std::string, std::string> synonyms = {{"fp32", "f32"},    {"float32", "f32"}, {"fp16", "f16"},
@@ -185,6 +189,14 @@ void add_bench_flags(CLI::App& app, BenchFlags& flags) {
   const char* lengths_help = "Keys of each sequence; the last number serves the remaining sequences";
   list(integer(app.add_option("--kv-lengths", flags.kv_lengths, lengths_help), "N,..."));
   integer(app.add_option("--page-size", flags.page_size, "Keep k and v in shuffled pages of N rows"));
+  app.option_defaults()->group("Masks");
+  Masking& masking = flags.masking;
+  integer(app.add_option("--document-len", masking.document, "Show each query only its own document of N keys"));
+  integer(app.add_option("--prefix-len", masking.prefix, "Show each query a prefix of N keys, and the rest causally"));
+  app.add_option("--mask-as", masking.form, "The operand that holds those two masks (default: ranges)")
+      ->option_text("ranges|blocks|dense|bias")
+      ->transform(chosen_mask_form);
+  integer(app.add_option("--relative-radius", flags.relative_radius, "Add a relative bias for the distances up to N"));
   add_attention_flags(app, flags.options);
   add_format_flags(app, flags.formats, flags.options);
   add_device_flags(app, flags.device, flags.options);

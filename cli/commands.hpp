@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/bench/masking.hpp"
 #include "cli/common_flags.hpp"
 #include "cli/console.hpp"
 #include "cli/failure.hpp"
@@ -45,6 +46,8 @@ struct BenchFlags {
   ShapeFlags shape;
   std::vector<int32_t> kv_lengths;
   std::optional<int32_t> page_size;
+  Masking masking;
+  std::optional<int32_t> relative_radius;
   Formats formats;
   Options options;
   DeviceFlags device;

@@ -66,9 +66,9 @@ struct Inputs {
 struct ScaledOperand {
   const char* name;
   const char* scales_name;
-  Array<float> Inputs::*values;
-  Array<float> Inputs::*scales;
-  double Options::*number;
+  Array<float> Inputs::* values;
+  Array<float> Inputs::* scales;
+  double Options::* number;
 
   // Returns what the values of one sequence and KV head are multiplied by.
   [[nodiscard]] double scale(const Inputs& inputs, int64_t sequence, int64_t kv_head) const;

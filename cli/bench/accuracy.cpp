@@ -98,6 +98,13 @@ testkit::Array<float> mask_of(const Workload& workload, int64_t batch_index) {
   return mask;
 }
 
+testkit::Array<float> relative_bias_of(const Tensor& table, const Heads& heads) {
+  const int64_t columns = table.shape().back();
+  testkit::Array<float> values({1, heads.count, 1, columns});
+  table.buffer().download(values.values().data(), values.values().size_bytes(), heads.first * columns * sizeof(float));
+  return values;
+}
+
 int64_t last_of_the_longest(const Workload& workload) {
   int64_t found = 0;
   for (int64_t batch_index = 1; batch_index < workload.sizes.batch; ++batch_index) {
@@ -144,6 +151,8 @@ void check_sequence(Accuracy& accuracy, Pass pass, const Fixture& fixture, const
   if (workload.top_k) inputs.key_indices = lists_of(fixture, queries, kv_head, rows);
   inputs.lengths.kv_lengths = {static_cast<int32_t>(workload.keys_of(batch_index))};
   if (workload.has_padding) inputs.mask = mask_of(workload, batch_index);
+  if (workload.masking.any()) inputs.key_ranges = ranges_of(workload, batch_index, options);
+  if (fixture.relative_bias) inputs.relative_bias = relative_bias_of(fixture.relative_bias, queries);
   if (workload.has_bias) {
     inputs.bias =
         Heads{.batch_index = 0, .first = queries.first, .count = count, .layout = Layout::bhsd}.of(fixture.bias);
@@ -160,6 +169,8 @@ void check_sequence(Accuracy& accuracy, Pass pass, const Fixture& fixture, const
   if (whole) {
     tally(accuracy, expected.dk, keys.of(fixture.dk));
     tally(accuracy, expected.dv, keys.of(fixture.dv));
+    if (fixture.d_relative_bias && sizes.batch == 1)
+      tally(accuracy, expected.d_relative_bias, relative_bias_of(fixture.d_relative_bias, queries));
   }
 }
 

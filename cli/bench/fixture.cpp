@@ -143,6 +143,16 @@ Fixture::Fixture(const Device& device, const Workload& workload, DType dtype, co
   out = per_query(sizes.value_dim, dtype);
   lse = Tensor(device, lse_shape(q, options.layout), DType::f32);
   RandomFill filled(dtype, options.seed + 3);
+  const MaskTensors masks = mask_tensors(device, workload, dtype, options);
+  key_ranges = masks.key_ranges;
+  block_mask = masks.block_mask;
+  block_patterns = masks.block_patterns;
+  mask = masks.mask;
+  bias = masks.bias;
+  if (const std::optional<int32_t> radius = workload.relative_radius) {
+    const Tensor table(device, {sizes.heads, int64_t{2} * *radius + 1}, DType::f32);
+    relative_bias = RandomFill(DType::f32, options.seed + 4)(table);
+  }
   if (workload.has_padding) mask = padding_mask(device, workload);
   if (workload.has_bias) bias = filled(Tensor(device, {1, sizes.heads, sizes.q_len, sizes.kv_len}, dtype));
   if (!with_backward) return;
@@ -150,7 +160,8 @@ Fixture::Fixture(const Device& device, const Workload& workload, DType dtype, co
   dq = like(device, q);
   dk = like(device, k);
   dv = Tensor(device, values_of({k, v}).shape(), dtype);
-  if (bias) dbias = like(device, bias);
+  if (workload.has_bias) dbias = like(device, bias);
+  if (relative_bias) d_relative_bias = like(device, relative_bias);
 }
 
 void Fixture::make_caches(const Device& device, const Workload& workload, DType dtype, const Options& options) {
@@ -207,7 +218,12 @@ Operands Fixture::operands() const {
           .mask = mask,
           .bias = bias,
           .page_table = page_table,
-          .key_indices = key_indices};
+          .key_indices = key_indices,
+          .key_ranges = key_ranges,
+          .block_mask = block_mask,
+          .block_patterns = block_patterns,
+          .relative_bias = relative_bias,
+          .d_relative_bias = d_relative_bias};
 }
 
 std::vector<Operands> Fixture::rotation() const {
@@ -221,12 +237,13 @@ std::vector<Operands> Fixture::rotation() const {
 }
 
 std::vector<Tensor> Fixture::inputs(Pass pass) const {
-  return present(pass == Pass::forward ? std::vector{q, k, v, mask, bias, key_indices}
-                                       : std::vector{q, k, v, mask, bias, out, lse, d_out});
+  std::vector tensors{q, k, v, mask, bias, key_indices, key_ranges, block_mask, block_patterns, relative_bias};
+  if (pass == Pass::backward) tensors.insert(tensors.end(), {out, lse, d_out});
+  return present(std::move(tensors));
 }
 
 std::vector<Tensor> Fixture::outputs(Pass pass) const {
-  return pass == Pass::forward ? std::vector{out, lse} : present({dq, dk, dv, dbias});
+  return pass == Pass::forward ? std::vector{out, lse} : present({dq, dk, dv, dbias, d_relative_bias});
 }
 
 }  // namespace anyattn::cli

@@ -23,6 +23,7 @@ class Fixture {
   [[nodiscard]] std::vector<Tensor> outputs(Pass pass) const;
 
   Tensor q, k, out, lse, d_out, dq, dk, dv, cu_seqlens_q, kv_lengths, page_table, key_indices, mask, bias, dbias;
+  Tensor key_ranges, block_mask, block_patterns, relative_bias, d_relative_bias;
   Tensor v;                                 // It is absent where the values are a view of k.
   testkit::Lengths lengths;                 // These are the values of cu_seqlens_q and kv_lengths,
   testkit::Array<int32_t> listed_keys;      // and of key_indices.

@@ -81,6 +81,7 @@ Json described(const Subject& subject) {
   const auto lengths = [](const std::vector<int32_t>& listed) { return listed.empty() ? Json() : Json(listed); };
   const auto name = [](const std::optional<Encoding>& format) { return format ? Json(format->name()) : Json(); };
   const Sizes& sizes = subject.workload.sizes;
+  const Masking& masking = subject.workload.masking;
   return {{"workload", subject.workload.name},
           {"dtype", name_of(subject.dtype)},
           {"pass", name_of(subject.pass)},
@@ -100,6 +101,10 @@ Json described(const Subject& subject) {
           {"k_format", name(subject.workload.formats.k)},
           {"v_format", name(subject.workload.formats.v)},
           {"top_k", or_null(subject.workload.top_k)},
+          {"document_len", or_null(masking.document)},
+          {"prefix_len", or_null(masking.prefix)},
+          {"mask_as", masking.any() ? Json(name_of(masking.form)) : Json()},
+          {"relative_radius", or_null(subject.workload.relative_radius)},
           {"q_lengths", lengths(subject.workload.q_lengths)},
           {"kv_lengths", lengths(subject.workload.kv_lengths)},
           {"page_size", or_null(subject.workload.page_size)}};

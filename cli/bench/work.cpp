@@ -7,14 +7,22 @@ namespace anyattn::cli {
 namespace {
 
 // Padding hides the keys from `unpadded` on, and moves no query's position.
-Work work_of_sequence(Pass pass, const Workload& workload, const Sizes& sizes, int64_t unpadded, DType dtype,
-                      const Options& options) {
+Work work_of_sequence(Pass pass, const Workload& workload, int64_t batch_index, DType dtype, const Options& options) {
+  Sizes sizes = workload.sizes;
+  sizes.q_len = workload.queries_of(batch_index);
+  sizes.kv_len = workload.keys_of(batch_index);
+  if (sizes.q_len == 0) return {};
+  const int64_t unpadded = std::min(sizes.kv_len, workload.unpadded_keys_of(batch_index));
+  const testkit::Array<int32_t> ranges = ranges_of(workload, batch_index, options);
   const int64_t offset = options.q_offset ? *options.q_offset : sizes.kv_len - sizes.q_len;
   const std::optional<int32_t> left = options.window.left;
   const std::optional<int32_t> right = options.causal ? 0 : options.window.right;
-  const auto clamped = [&](int64_t key) { return static_cast<double>(std::clamp<int64_t>(key, 0, unpadded)); };
-  const auto first_key = [&](int64_t row) { return clamped(left ? row + offset - *left : 0); };
-  const auto end_key = [&](int64_t row) { return clamped(right ? row + offset + *right + 1 : sizes.kv_len); };
+  const auto clamped = [&](int64_t row, int64_t key) {
+    const int64_t in_range = std::clamp<int64_t>(key, ranges[{0, 0, row, 0}], ranges[{0, 0, row, 1}]);
+    return static_cast<double>(std::min(in_range, unpadded));
+  };
+  const auto first_key = [&](int64_t row) { return clamped(row, left ? row + offset - *left : 0); };
+  const auto end_key = [&](int64_t row) { return clamped(row, right ? row + offset + *right + 1 : sizes.kv_len); };
 
   const auto most_in_a_row = static_cast<double>(workload.top_k ? *workload.top_k : sizes.kv_len);
   double pairs = 0;
@@ -39,12 +47,8 @@ Work work_of_sequence(Pass pass, const Workload& workload, const Sizes& sizes, i
 
 Work work_of(Pass pass, const Workload& workload, DType dtype, const Options& options) {
   Work total{};
-  Sizes sizes = workload.sizes;
-  for (int64_t batch_index = 0; batch_index < sizes.batch; ++batch_index) {
-    sizes.q_len = workload.queries_of(batch_index);
-    sizes.kv_len = workload.keys_of(batch_index);
-    const int64_t unpadded = std::min(sizes.kv_len, workload.unpadded_keys_of(batch_index));
-    const Work work = work_of_sequence(pass, workload, sizes, unpadded, dtype, options);
+  for (int64_t batch_index = 0; batch_index < workload.sizes.batch; ++batch_index) {
+    const Work work = work_of_sequence(pass, workload, batch_index, dtype, options);
     total = {.flops = total.flops + work.flops, .bytes = total.bytes + work.bytes};
   }
   return total;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/bench/masking.hpp"
 #include "cli/common_flags.hpp"
 
 namespace anyattn::cli {
@@ -24,6 +25,8 @@ struct Workload {
   std::optional<int32_t> page_size{};
   std::optional<int32_t> top_k{};  // Each row lists this many keys of its band, at random.
   Formats formats{};
+  Masking masking{};
+  std::optional<int32_t> relative_radius{};  // A relative bias is added, and gets a gradient.
   // NOLINTEND(readability-redundant-member-init)
   bool is_latent = false;  // v is a view of the first columns of k, as in MLA.
   bool is_bshd = false;

@@ -13,15 +13,22 @@ namespace {
 // In transformers, the first axis of this mask is the batch, however many it has.
 bool is_attention_mask(const Sources::Source& source) { return source.entry.name.spelling == "attention_mask"; }
 
+// These broadcast over the batch, the heads and the queries.
+bool broadcasts(Operand operand) {
+  return operand == Operand::mask || operand == Operand::bias || operand == Operand::key_ranges ||
+         operand == Operand::block_mask;
+}
+
 // Returns whether some tensor begins with a batch axis of this extent.
 bool has_batch_of(const Sources& sources, int64_t batch) {
   return std::ranges::any_of(kRoles, [&](const Role& role) {
     const Sources::Source* source = sources.find(role.operand);
-    if (source == nullptr || role.operand == Operand::key_indices) return false;
+    if (source == nullptr || role.operand == Operand::key_indices || role.operand == Operand::block_patterns)
+      return false;
     const Shape& shape = source->tensor.shape;
-    const bool is_on_scores = role.operand == Operand::mask || role.operand == Operand::bias;
-    const bool starts_with_batch = is_on_scores ? shape.size() == 4 || (shape.size() == 2 && is_attention_mask(*source))
-                                                : role.dtypes() == DTypes::i32 && !shape.empty();
+    const bool starts_with_batch = broadcasts(role.operand)
+                                       ? shape.size() == 4 || (shape.size() == 2 && is_attention_mask(*source))
+                                       : role.dtypes() == DTypes::i32 && !shape.empty();
     return starts_with_batch && batch > 1 && shape.front() == batch;
   });
 }
@@ -86,9 +93,10 @@ Shape MissingAxes::score_shape(const Sources::Source& source) const {
 Shape MissingAxes::restored(const Role& role, const Sources::Source& source) const {
   const Shape& shape = source.tensor.shape;
   if (shape.size() > ANYATTN_MAX_RANK) refuse("shape {} has more than 4 axes", shape_text(shape));
-  if (role.operand == Operand::mask || role.operand == Operand::bias) return score_shape(source);
+  if (broadcasts(role.operand)) return score_shape(source);
   if (role.operand == Operand::alibi_slopes || role.operand == Operand::sinks || is_scale(role.operand))
     return per_head_shape(shape);
+  if (role.operand == Operand::relative_bias && shape.size() == 1) return {1, shape.front()};
   if (role.operand == Operand::d_lse) return with_missing(shape, 3, 1);
   if (role.operand == Operand::key_indices) return with_missing(shape, 4, 1);
   if (role.dtypes() == DTypes::floats) return with_missing(shape, 4, head_axis());

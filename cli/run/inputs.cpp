@@ -48,6 +48,13 @@ DType target_dtype(const Role& role, const Element& element, const InputFlags& f
   throw std::logic_error(fmt::format("the dtype of {} cannot be read from a file", role.name()));
 }
 
+// A pattern's words are bits, which an unsigned type holds as well.
+std::vector<int32_t> integers_of(const Role& role, StoredTensor stored) {
+  if (role.operand == Operand::block_patterns && stored.element.is_integer() && stored.element.bytes == sizeof(int32_t))
+    stored.element = element_of(DType::i32);
+  return decode_integers(stored);
+}
+
 // The elements stay in the file's order, so Fortran order becomes strides.
 View in_stored_order(const void* data, DType dtype, Shape shape, bool column_major) {
   if (!column_major) return {data, dtype, shape};
@@ -72,7 +79,8 @@ Tensor uploaded(const Device& device, const Role& role, const StoredTensor& stor
   if (dtype == DType::boolean) return Tensor::from_bytes(device, decode_booleans(stored), shape, dtype);
   if (size_of(dtype) == 1) return Tensor::from_bytes(device, std::as_bytes(std::span(stored.data)), shape, dtype);
   // float64's lowest value is a common way to write "very negative", and must not turn into "hidden".
-  const Overflow overflow = role.operand == Operand::bias ? Overflow::saturate : Overflow::refuse;
+  const bool is_bias = role.operand == Operand::bias || role.operand == Operand::relative_bias;
+  const Overflow overflow = is_bias ? Overflow::saturate : Overflow::refuse;
   return Tensor::from_bytes(device, decode_floats(stored, dtype, overflow), shape, dtype);
 }
 
@@ -88,7 +96,7 @@ Inputs::Inputs(const Sources& sources, const MissingAxes& axes, const InputFlags
     const StoredTensor& stored = source->tensor;
     concerning(source->entry.origin(), [&] {
       const DType target = target_dtype(role, stored.element, flags, on_host_.k);
-      const int32_t* data = target == DType::i32 ? indices_.emplace_back(decode_integers(stored)).data() : nullptr;
+      const int32_t* data = target == DType::i32 ? indices_.emplace_back(integers_of(role, stored)).data() : nullptr;
       const View view = in_stored_order(data, target, axes.restored(role, *source), stored.column_major);
       on_host_.*detail::view_of(role.operand) =
           is_scale(role.operand) ? for_each_kv_head(view, on_host_.k, layout) : view;

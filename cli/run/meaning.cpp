@@ -22,7 +22,7 @@ constexpr float kHidingBias = -9000;
 constexpr std::string_view kOperandPatterns =
     "mask_ masks_ padding_ leftpad_ _left_pad_ _pad_left_ _valid_ "
     "_past_ _k_new_ _v_new_ _new_k_ _new_v_ "
-    "_segment_ _seq_idx_ _document_ids_ _doc_ids_ "
+    "_segment_ _seq_idx_ _document_ids_ _doc_ids_ ranges_ "
     "bias_ biases_ _rpb_ _alibi slope_ slopes_ sink_ sinks_ _s_aux_ "
     "lens_ lengths_ _seqused offset_ offsets_ _cu_ indptr_ _seqstart "
     "_starts_ _k_start_ _kv_start_ _key_start_ _seq_start_ _start_pos_ "

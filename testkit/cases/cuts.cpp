@@ -31,9 +31,8 @@ void add_with_modifiers(CaseList& list, const Case& spec) {
     list.add_in_each_width(changed);
   };
   list.add_in_each_width(spec);
-  add("-padding", [](Case& each) {
-    each.mask = Mask{kBatch | kColumns, [](const Index& at) { return at[3] % 300 < 290; }};
-  });
+  add("-padding",
+      [](Case& each) { each.mask = Mask{kBatch | kColumns, [](const Index& at) { return at[3] % 300 < 290; }}; });
   add("-bias", [](Case& each) { each.bias = Bias{.axes = kHeads | kRows | kColumns}; });
   add("-alibi", [](Case& each) { each.alibi = kHeads; });
   add("-softcap", [](Case& each) { each.options.softcap = 9; });

@@ -8,7 +8,7 @@
 namespace anyattn::testkit {
 namespace {
 
-Edit nan_row(Array<float> Inputs::*operand, const Index& start) {
+Edit nan_row(Array<float> Inputs::* operand, const Index& start) {
   return [=](Inputs& inputs) { std::fill_n(&(inputs.*operand)[start], (inputs.*operand).extents()[3], NAN); };
 }
 

@@ -29,7 +29,7 @@ void CaseList::add_in_each_width(Case spec) {
   add_in_16_bits(std::move(spec));
 }
 
-Edit constant(Array<float> Inputs::*operand, float value) {
+Edit constant(Array<float> Inputs::* operand, float value) {
   return [=](Inputs& inputs) { std::ranges::fill((inputs.*operand).values(), value); };
 }
 

@@ -60,7 +60,7 @@ void add_large_cases(CaseList& list);
 using Edit = std::function<void(Inputs&)>;
 
 // Sets every element of one operand.
-Edit constant(Array<float> Inputs::*operand, float value);
+Edit constant(Array<float> Inputs::* operand, float value);
 Edit all_of(std::vector<Edit> edits);
 // Makes some scales of each tensor negative, and one of them zero.
 void sign_scales(Inputs& inputs);

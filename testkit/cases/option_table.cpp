@@ -91,28 +91,17 @@ void add_top_k(Case& spec, Random& random) {
 
 constexpr std::array kOptions = std::to_array<Option>({
     {"grouped", [](Case& spec, Random& random) { spec.sizes.heads *= random.between(2, 3); }},
-    {"value_dim",
-     [](Case& spec, Random& random) {
-       spec.sizes.value_dim = random.pick({24, 48, 96});
-     }},
+    {"value_dim", [](Case& spec, Random& random) { spec.sizes.value_dim = random.pick({24, 48, 96}); }},
     {"wide", add_wide_heads},
     {"bshd", [](Case& spec, Random&) { spec.options.layout = Layout::bshd; }},
-    {"strided",
-     [](Case& spec, Random& random) {
-       spec.storage.padding = random.pick({1, 8});
-     }},
+    {"strided", [](Case& spec, Random& random) { spec.storage.padding = random.pick({1, 8}); }},
     {"causal", [](Case& spec, Random&) { spec.options.causal = true; }},
     {"window",
-     [](Case& spec, Random& random) {
-       spec.options.window = {random.between(1, 70), random.between(0, 30)};
-     }},
+     [](Case& spec, Random& random) { spec.options.window = {random.between(1, 70), random.between(0, 30)}; }},
     {"q_offsets", add_offsets},
     {"lengths", add_lengths},
     {"kv_starts", add_starts},
-    {"scale",
-     [](Case& spec, Random& random) {
-       spec.options.scale = random.pick({-0.07, 0.05, 0.2});
-     }},
+    {"scale", [](Case& spec, Random& random) { spec.options.scale = random.pick({-0.07, 0.05, 0.2}); }},
     {"mask", [](Case& spec, Random& random) { spec.mask = Mask{kColumns | draw_axes(random)}; }},
     {"ranges", add_ranges},
     {"block_mask", add_block_mask},

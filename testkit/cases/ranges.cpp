@@ -44,26 +44,11 @@ void add_range_bounds(CaseList& list) {
 
 void add_range_uses(CaseList& list) {
   const std::initializer_list<std::pair<const char*, KeyRange (*)(int32_t row)>> uses = {
-      {"prefix",
-       [](int32_t row) {
-         return KeyRange{0, row < 140 ? 140 : row + 1};
-       }},
-      {"chunks",
-       [](int32_t row) {
-         return KeyRange{row / 96 * 96, row + 1};
-       }},
-      {"sliding",
-       [](int32_t row) {
-         return KeyRange{row - 70, row + 71};
-       }},
-      {"middle-rows",
-       [](int32_t row) {
-         return row / 128 == 1 ? KeyRange{128, 256} : KeyRange{};
-       }},
-      {"one-short-row",
-       [](int32_t row) {
-         return KeyRange{row == 127 ? 1 : 0, row == 192 ? 255 : kMost};
-       }},
+      {"prefix", [](int32_t row) { return KeyRange{0, row < 140 ? 140 : row + 1}; }},
+      {"chunks", [](int32_t row) { return KeyRange{row / 96 * 96, row + 1}; }},
+      {"sliding", [](int32_t row) { return KeyRange{row - 70, row + 71}; }},
+      {"middle-rows", [](int32_t row) { return row / 128 == 1 ? KeyRange{128, 256} : KeyRange{}; }},
+      {"one-short-row", [](int32_t row) { return KeyRange{row == 127 ? 1 : 0, row == 192 ? 255 : kMost}; }},
   };
   for (const auto& [name, use] : uses) {
     const auto range_at = [of_row = use](const Index& at) { return of_row(static_cast<int32_t>(at[2])); };

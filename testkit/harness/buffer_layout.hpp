@@ -18,7 +18,7 @@ using Images = std::map<std::string, Image>;  // The keys are the names of opera
 // Each integer operand takes its values from one member of Lengths.
 struct IntegerOperand {
   const char* name;
-  std::vector<int32_t> Lengths::*values;
+  std::vector<int32_t> Lengths::* values;
 };
 
 inline constexpr auto kIntegerOperands = std::to_array<IntegerOperand>({

@@ -15,7 +15,7 @@ namespace anyattn::testkit {
 namespace {
 
 template <class Value>
-Value Results<Value>::*member_named(const std::string& name) {
+Value Results<Value>::* member_named(const std::string& name) {
   using All = Results<Value>;
   static const std::map<std::string, Value All::*> members = {
       {"out", &All::out}, {"lse", &All::lse},     {"dq", &All::dq},         {"dk", &All::dk},

@@ -91,7 +91,7 @@ Images BufferLayout::images_of(const Inputs& inputs) const {
   Images images;
   const auto image = [&](const char* name) -> Image& { return images[name] = placements_.at(name).filled(kPoison); };
   const std::vector<Sequence> sequences = sequences_of(inputs);
-  const auto add_rows = [&](const char* name, const Array<float>& values, int64_t Span::*rows) {
+  const auto add_rows = [&](const char* name, const Array<float>& values, int64_t Span::* rows) {
     if (!placements_.contains(name) || !spec_.storage_for(name).alias.empty()) return;
     Image& target = image(name);
     const bool per_pair = &values == &inputs.mask || &values == &inputs.bias;

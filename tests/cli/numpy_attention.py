@@ -15,7 +15,11 @@ def _visibility(tensors, causal, window, q_offset):
     ahead = keys - (rows + offset)
     inside = (-ahead <= window[0]) & (ahead <= (0 if causal else window[1]))
     inside &= keys >= np.reshape(tensors.get("kv_starts", 0), (-1, 1, 1, 1))
-    return (rows < m) & (keys < n) & inside & (tensors.get("mask", 1) != 0), np.abs(ahead)
+    visible = (rows < m) & (keys < n) & inside & (tensors.get("mask", 1) != 0)
+    if "key_ranges" in tensors:
+        bounds = tensors["key_ranges"][..., None]
+        visible = visible & ((bounds[..., ::2, :] <= keys) & (keys < bounds[..., 1::2, :])).any(-2)
+    return visible, ahead
 
 
 def _summed_to(shape, values):
@@ -31,12 +35,16 @@ def attention(tensors, *, causal=False, window=(np.inf, np.inf), q_offset=None, 
     group = heads // tensors["k"].shape[1]
     k, v = (tensors[name].repeat(group, 1) for name in "kv")
     scale = dim**-0.5 if scale is None else scale
-    visible, distance = _visibility(tensors, causal, window, q_offset)
+    visible, ahead = _visibility(tensors, causal, window, q_offset)
 
     scores = scale * q @ k.swapaxes(2, 3)
     slope = 1 - np.tanh(scores / softcap) ** 2 if softcap else 1
     scores = softcap * np.tanh(scores / softcap) if softcap else scores
-    scores += tensors.get("bias", 0) - tensors.get("alibi_slopes", np.zeros(heads)).reshape(-1, heads, 1, 1) * distance
+    slopes = tensors.get("alibi_slopes", np.zeros(heads)).reshape(-1, heads, 1, 1)
+    table = tensors.get("relative_bias", np.zeros((heads, 1)))
+    radius = table.shape[1] // 2
+    place = np.arange(heads)[:, None, None], (ahead.clip(-radius, radius) + radius).astype(int)
+    scores += tensors.get("bias", 0) + table[place] - slopes * np.abs(ahead)
     weights = np.exp(scores) * visible
     sinks = np.exp(tensors.get("sinks", np.full(heads, -np.inf))).reshape(heads, 1, 1)
     total = weights.sum(3, keepdims=True) + sinks
@@ -54,6 +62,9 @@ def attention(tensors, *, causal=False, window=(np.inf, np.inf), q_offset=None, 
         results[name] = per_head.reshape(batch, -1, group, *per_head.shape[2:]).sum(2)
     if "bias" in tensors:
         results["dbias"] = _summed_to(tensors["bias"].shape, ds)
+    if "relative_bias" in tensors:
+        results["d_relative_bias"] = np.zeros_like(table)
+        np.add.at(results["d_relative_bias"], tuple(np.broadcast_to(index, ds.shape) for index in place), ds)
     if "sinks" in tensors:
         results["dsinks"] = -(sinks / divisor * delta).sum((0, 2, 3))
     return results

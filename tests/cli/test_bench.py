@@ -66,6 +66,32 @@ def test_counts_visible_pairs_and_checks_the_result(cli, flags, pairs):
     assert backward["error"]["checked"] == (2 * 40 + 2 * 50) * 16
 
 
+@pytest.mark.parametrize("form", ["ranges", "blocks", "dense", "bias"])
+@pytest.mark.parametrize(
+    ("flags", "pairs"),
+    [
+        ("--document-len 130", 2 * (130 * 130 + 70 * 70)),
+        ("--document-len 128 --causal", 2 * (sum(range(129)) + sum(range(73)))),
+        ("--prefix-len 70", 2 * (70 * 70 + sum(range(71, 201)))),
+        ("--prefix-len 0 --q-offset -100", 2 * sum(range(101))),
+        ("--document-len 100 --prefix-len 99 --kv-lengths 200,300 --page-size 7", 4 * (99 * 99 + 100)),
+    ],
+)
+def test_each_form_of_a_mask_counts_the_visible_pairs(cli, flags, pairs, form):
+    rows = cli.json(*QUICK, "--shape", "2,1,200,16", "--dtype", "f16", "--mask-as", form, *flags.split())["results"]
+    assert amount(rows[0], "flops") == pytest.approx(4 * pairs * 16)
+    for row in rows:
+        assert row["mask_as"] == form
+        assert row["error"]["wrong"] == 0 < row["error"]["checked"]
+
+
+def test_a_relative_bias_is_checked_with_its_gradient(cli):
+    shape = ("--shape", "1,4,40,16", "--kv-heads", 2)
+    forward, backward = cli.json(*QUICK, *shape, "--dtype", "f32", "--relative-radius", 5)["results"]
+    assert (forward["relative_radius"], forward["error"]["wrong"], backward["error"]["wrong"]) == (5, 0, 0)
+    assert backward["error"]["checked"] == 4 * 40 * 16 + 2 * 11
+
+
 def test_decode_is_forward_only_and_held_against_bandwidth(cli):
     report = cli.json(*QUICK, "--shape", "1,2,1,16", "--kv-len", 300, "--dtype", "f16", "--device", "cpu")
     (row,) = report["results"]
@@ -142,12 +168,17 @@ def test_pages_serve_forward_and_lengths_both_passes(cli):
         ("--page-size 4 --pass backward", "a paged cache serves forward only"),
         ("--v-format q4_0", "v has head dim 16, but a q4_0 row is whole blocks of 32"),
         ("--k-format e4m3 --pass backward", "a quantised operand serves forward only"),
+        ("--document-len 0", "--document-len is 0"),
+        ("--prefix-len -1", "--prefix-len is -1"),
+        ("--relative-radius -1", "--relative-radius is -1"),
+        ("--mask-as dense", "--mask-as needs --document-len or --prefix-len"),
+        ("bert-padded --prefix-len 5", "do not apply to bert-padded"),
         ("--top-k -1", "--top-k is -1"),
         ("--kv-lengths 5,0", "--kv-lengths holds 0"),
         ("--kv-lengths 5,5,5", "--kv-lengths has 3 numbers, but custom has batch 2"),
     ],
 )
-def test_bad_cache_flags_are_refused(cli, flags, cause):
+def test_bad_cache_and_mask_flags_are_refused(cli, flags, cause):
     assert cause in cli.refusal(*QUICK, "--shape", "2,2,1,16", *flags.split())
 
 

@@ -34,6 +34,9 @@ OPTIONS = {
     "integer mask": ("", {}, {"mask": (normal(13) > 0).astype(np.int64)}),
     "bias": ("--bias-grad", {}, {"bias": normal(4, 1, 13)}),
     "f16 bias": ("--bias-grad", {}, {"bias": normal(9, 13).astype(np.float16)}),
+    "key_ranges": ("", {}, {"key_ranges": RNG.integers(-2, 16, (2, 1, 9, 4))}),
+    "shared key_ranges": ("", {}, {"key_ranges": np.array([3, 8], np.int32)}),
+    "relative_bias": ("--q-offset 1", {"q_offset": 1}, {"relative_bias": normal(4, 7)}),
     "alibi_slopes": ("", {}, {"alibi_slopes": np.array([0.5, 0.25, 0.125, 0.0625])}),
     "sinks": ("", {}, {"sinks": normal(4)}),
     "d_lse": ("", {}, {"d_lse": normal(2, 4, 9)}),
@@ -49,6 +52,33 @@ def test_option_changes_the_result_as_it_should(cli, training, flags, meaning, m
     results = cli.results(cli.save(training | more), *flags.split())
     assert_same(results, attention(training | more, **meaning))
     assert np.abs(results["dq"] - attention(training)["dq"]).max() > 0.05
+
+
+@pytest.mark.parametrize("word", [np.int32, np.uint32])
+def test_block_mask_is_its_dense_mask(cli, word):
+    tensors = {name: normal(2, 100, 8) for name in ("q", "k", "v", "d_out")}
+    bits = normal(2, 64, 64) > 0
+    blocks = {
+        "block_mask": np.array([[1, -1], [-2, 0]]),
+        "block_patterns": np.packbits(bits, -1, bitorder="little").view(word),
+    }
+    mask = np.block([[bits[1], np.zeros((64, 64))], [np.ones((64, 64)), bits[0]]])[:100, :100]
+    expected = attention({name: tensor[:, None] for name, tensor in tensors.items()} | {"mask": mask})
+    assert_same(cli.results(cli.save(tensors | blocks)), {name: result[:, 0] for name, result in expected.items()})
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ({"key_ranges": np.zeros((9, 3), int)}, "key_ranges has shape"),
+        ({"block_mask": np.zeros((1, 1), int)}, "block_mask holds 0 for block (0, 0)"),
+        ({"block_mask": np.ones((1, 1), bool)}, "must be an integer"),
+        ({"relative_bias": normal(4, 6)}, "relative_bias has shape"),
+        ({"doc_ranges": np.zeros((9, 2), int)}, "its meaning is unclear"),
+    ],
+)
+def test_a_wrong_mask_or_relative_bias_is_refused(cli, qkv, more, cause):
+    assert cause in cli.refusal("run", cli.save(qkv | more), "-o", "out.safetensors")
 
 
 def test_dropout_follows_its_seed_in_both_passes(cli, training):
