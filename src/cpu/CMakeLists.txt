@@ -2,8 +2,8 @@ anyattn_require_headers(hwy hwy/highway.h)
 
 add_library(anyattn_cpu OBJECT
   append.cpp backend.cpp backward_mainloop.cpp backward_schedule.cpp call.cpp config.cpp forward_mainloop.cpp
-  forward_schedule.cpp kv_loader.cpp matrix.cpp merge.cpp pool.cpp row_statistics.cpp scores.cpp
-  scratch_cache.cpp targets.cpp simd/baseline.cpp)
+  forward_schedule.cpp kv_loader.cpp masks.cpp matrix.cpp merge.cpp pool.cpp relative_bias_gradient.cpp
+  row_statistics.cpp scores.cpp scratch_cache.cpp targets.cpp tile_mask.cpp simd/baseline.cpp)
 if(EMSCRIPTEN)
   set_source_files_properties(simd/baseline.cpp PROPERTIES COMPILE_OPTIONS -O3) # The rest is compiled for size.
 else()

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "core/problem.hpp"
 #include "core/rounding.hpp"
@@ -19,7 +20,7 @@ class Arena {
   explicit Arena(std::byte* memory) : memory_(memory) {}
 
   template <class Element>
-  Element* array(size_t count) {
+  Element* array(uint64_t count) {
     std::byte* const start = memory_ == nullptr ? nullptr : memory_ + used_;
     used_ += round_up(count * sizeof(Element), kCacheLineBytes);
     return reinterpret_cast<Element*>(start);
@@ -43,11 +44,11 @@ class Arena {
     return {array<float>(padded), array<float>(padded), tile(o_rows, problem.value_dim), problem.value_dim};
   }
 
-  [[nodiscard]] size_t used() const { return used_; }
+  [[nodiscard]] uint64_t used() const { return used_; }
 
  private:
   std::byte* memory_ = nullptr;
-  size_t used_ = 0;
+  uint64_t used_ = 0;  // A size that 32 bits cannot hold must reach the allocator, which refuses it.
 };
 
 }  // namespace anyattn::cpu

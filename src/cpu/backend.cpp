@@ -60,9 +60,29 @@ class TargetKernel final : public core::Kernel {
     using enum core::Feature;
     return {.passes = {core::Pass::forward, core::Pass::backward},
             .formats = target_.formats,
-            .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim,
-                         wide_heads, lse_gradient, deterministic, paged, batch_invariant, mixed_formats, mixed_bias,
-                         scales, key_indices}};
+            .features = {mask,
+                         bias,
+                         bias_gradient,
+                         softcap,
+                         alibi,
+                         sinks,
+                         dropout,
+                         varlen,
+                         mixed_dtypes,
+                         value_dim,
+                         wide_heads,
+                         lse_gradient,
+                         deterministic,
+                         paged,
+                         batch_invariant,
+                         mixed_formats,
+                         mixed_bias,
+                         scales,
+                         key_indices,
+                         key_ranges,
+                         block_mask,
+                         relative_bias,
+                         relative_bias_gradient}};
   }
 
   [[nodiscard]] std::string objection(const core::Problem& problem) const override {

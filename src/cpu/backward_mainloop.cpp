@@ -21,6 +21,29 @@ bool outgrows_cache(const Call& call) {
   return !call.routines.gemm.packs_a && (5 * keys + 4 * queries) * row_bytes > os::second_level_cache_bytes();
 }
 
+// Tells whether the block adds to the strip's dQ, or must begin or end the sum of one of its rows.
+bool touches_dq(const TileInfo& tile) {
+  const rules::Band& band = tile.group.sequence.band;
+  return !is_empty(tile.keys) || rules::keys_of_row(band, tile.strip.back().row).lo >= tile.block.lo ||
+         rules::keys_of_row(band, tile.strip.front().row).hi <= tile.block.hi;
+}
+
+void wait_for_earlier_blocks(const BackwardTask& task, int64_t query) {
+  for (auto block = task.earlier.rbegin(); block != task.earlier.rend(); ++block) {
+    wait_until([&] {
+      checkpoint();
+      return block->own.load(std::memory_order_acquire) <= query;
+    });
+    if (block->all.load(std::memory_order_acquire) <= query) return;
+  }
+}
+
+void report_progress(const BackwardTask& task, int64_t query, bool has_waited) {
+  if (task.progress == nullptr) return;
+  if (has_waited) task.progress->all.store(query, std::memory_order_release);
+  task.progress->own.store(query, std::memory_order_release);
+}
+
 }  // namespace
 
 BackwardMainloop::BackwardMainloop(const Call& call, const Tensor& dq_accumulator, const Tensor& row_factors,
@@ -42,6 +65,7 @@ BackwardMainloop::BackwardMainloop(const Call& call, const Tensor& dq_accumulato
       dq_(arena.tile(call.block_q, call.problem.head_dim)),
       dk_(call, call.problem.head_dim, arena),
       dv_(call, call.problem.value_dim, arena),
+      diagonal_sums_(call, arena),
       strip_pack_buffer_(arena.pack_buffer(call.block_q, std::max(call.problem.head_dim, call.problem.value_dim))),
       tile_pack_buffer_(arena.pack_buffer(call.block_q, call.block_kv)) {}
 
@@ -49,6 +73,8 @@ void BackwardMainloop::run(const GqaGroup& group, const BackwardTask& task) {
   // The prologue empties dK and dV.
   dk_.begin(task.block);
   dv_.begin(task.block);
+  const bool sums_diagonals = task.diagonal_sums != nullptr;
+  if (sums_diagonals) diagonal_sums_.begin(group, task.queries, task.block);
 
   // The main loop runs the five GEMMs for each strip, and prefetches the next strip meanwhile.
   for (QueryRange rest = task.queries; rest.size() > 0;) {
@@ -60,21 +86,28 @@ void BackwardMainloop::run(const GqaGroup& group, const BackwardTask& task) {
       } else if (task.next_group != nullptr) {
         prefetch_next_task(task, prefetcher);
       }
-      const TileMatrices matrices = compute_ds(tile, &prefetcher);
-      if (task.dbias != nullptr) add_to_dbias(tile, matrices.ds, *task.dbias);
-      multiply_gradients(tile, matrices, task, prefetcher);
-    }
-    // In a wavefront, the previous block must add to these rows of dQ first.
-    if (task.previous != nullptr) {
-      wait_until([&] {
-        checkpoint();
-        return task.previous->query.load(std::memory_order_acquire) <= rest.hi;
+      Update dq_update = Update::overwrite;
+      for_each_run(tile, &prefetcher, [&](const TileInfo& run, const TileMatrices& matrices) {
+        if (task.dbias != nullptr) add_to_dbias(run, matrices.ds, *task.dbias);
+        if (sums_diagonals) diagonal_sums_.add(run, matrices.ds);
+        multiply_gradients(run, matrices, task, std::exchange(dq_update, Update::add), prefetcher);
       });
     }
-    if (task.computes_dq) add_to_dq(tile);
-    if (task.progress != nullptr) task.progress->query.store(rest.hi, std::memory_order_release);
+    // In a wavefront, the earlier blocks must add to these rows of dQ first.
+    const bool adds = task.computes_dq && touches_dq(tile);
+    if (adds) {
+      wait_for_earlier_blocks(task, rest.hi);
+      add_to_dq(tile);
+    }
+    report_progress(task, rest.hi, adds);
   }
-  if (task.progress != nullptr) task.progress->query.store(0, std::memory_order_release);
+  if (sums_diagonals) {
+    // The next block has rows of dQ that this one lacks, and need not wait with it.
+    report_progress(task, 0, false);
+    wait_for_earlier_blocks(task, Progress::kFinished);
+    diagonal_sums_.add_to(*task.diagonal_sums, group);
+  }
+  report_progress(task, Progress::kFinished, sums_diagonals);
 
   // The epilogue writes dK and dV. The scale is applied only now, to dK here and to dQ in add_to_dq.
   if (task.computes_dkv) {
@@ -100,11 +133,8 @@ void BackwardMainloop::prefetch_next_task(const BackwardTask& task, Prefetcher& 
   kt_.prefetch(group, task.next_block, prefetcher);
 }
 
-BackwardMainloop::TileMatrices BackwardMainloop::compute_ds(const TileInfo& tile, Prefetcher* prefetcher) {
-  const Matrix d_out = call_.load_strip(Operand::d_out, tile.group, tile.strip, d_out_);
-  statistics_.load(tile.group, tile.strip, d_out);
-  const Matrix q = call_.load_strip(Operand::q, tile.group, tile.strip, q_);
-
+BackwardMainloop::TileMatrices BackwardMainloop::compute_ds(const TileInfo& tile, const Matrix& q, const Matrix& d_out,
+                                                            Prefetcher* prefetcher) {
   // GEMM 1 computes S = Q K^T.
   const Panel kt = kt_.panel(tile, call_.block_q);
   prefetch_part(vt_.panel_lines(), prefetcher);
@@ -128,7 +158,7 @@ BackwardMainloop::TileMatrices BackwardMainloop::compute_ds(const TileInfo& tile
 }
 
 void BackwardMainloop::multiply_gradients(const TileInfo& tile, const TileMatrices& matrices, const BackwardTask& task,
-                                          Prefetcher& prefetcher) {
+                                          Update dq_update, Prefetcher& prefetcher) {
   scores_.modify_backward(tile, matrices.ds);
   const Matrix ds = matrices.ds.matrix(tile.rows(), tile.columns());
 
@@ -146,7 +176,7 @@ void BackwardMainloop::multiply_gradients(const TileInfo& tile, const TileMatric
     const Panel k = k_.panel(tile, task.queries.size());
     prefetch_part(kt_.panel_lines(), &prefetcher);
     const GemmShape shape{ds.rows, call_.problem.head_dim, ds.columns};
-    gemm_.multiply({gemm_.pack_a(ds, tile_pack_buffer_), k, shape, dq_, Update::overwrite, &prefetcher});
+    gemm_.multiply({gemm_.pack_a(ds, tile_pack_buffer_), k, shape, dq_, dq_update, &prefetcher});
   }
 }
 

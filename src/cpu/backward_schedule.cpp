@@ -14,15 +14,20 @@
 namespace anyattn::cpu {
 namespace {
 
-// Of the five GEMMs, a sweep for dQ alone needs three, and a sweep for dK and dV alone needs four.
+// Of the five GEMMs, a sweep for dQ alone needs three, one for dK and dV four, and one for dS two.
 constexpr double kDqSweepCost = 0.6;
 constexpr double kDkvSweepCost = 0.8;
+constexpr double kDsSweepCost = 0.4;
 constexpr int kDqSweepQueries = 384;
 
 bool has_queries(const core::Problem& problem) { return problem.batch > 0 && problem.heads > 0 && problem.q_len > 0; }
 
 struct SharedWorkspace {
-  SharedWorkspace(const Call& call, Arena& arena) : dq_accumulator(call[Operand::dq]), fused_dbias(call, arena) {
+  SharedWorkspace(const Call& call, Arena& arena)
+      : heads(call.problem.heads),
+        dq_accumulator(call[Operand::dq]),
+        fused_dbias(call, arena),
+        diagonal_sums(call, arena) {
     const core::Problem& problem = call.problem;
     if (!has_queries(problem)) return;
     const auto f32_like = [&](Operand operand) {
@@ -45,10 +50,17 @@ struct SharedWorkspace {
     std::uninitialized_default_construct_n(progress, progress_count);
     std::fill_n(row_factors.at<float>(0), row_count, 0);
     fused_dbias.reset();
+    for (int head = 0; diagonal_sums && head < heads; ++head) diagonal_sums.reset(head);
   }
 
+  void finish() const {
+    for (int head = 0; diagonal_sums && head < heads; ++head) diagonal_sums.finish(head);
+  }
+
+  int heads;
   Tensor dq_accumulator;  // This is dq itself if that can hold its own sums, or if no row has two blocks to sum.
   FusedBiasGradient fused_dbias;
+  SequenceDiagonalSums diagonal_sums;
   Tensor row_factors;
   int64_t row_count = 0;
   Progress* progress = nullptr;
@@ -59,11 +71,6 @@ QueryRange queries_seeing(const GqaGroup& group, Range keys) {
   return group.queries_of(rules::rows_of_any_key(group.sequence.band, keys));
 }
 
-double cost_of(const GqaGroup& group) {
-  const QueryRange all = group.queries_of({0, length_of(group.sequence.rows)});
-  return group.pairs(all) + static_cast<double>(all.size()) + length_of(group.sequence.keys) + 1;
-}
-
 class BackwardWorker {
  public:
   BackwardWorker(const Call& call, Scheduler& scheduler, const SharedWorkspace& shared, Arena& scratch)
@@ -72,6 +79,7 @@ class BackwardWorker {
         mainloop_(call, shared.dq_accumulator, shared.row_factors, scratch),
         bias_gradient_(call, mainloop_, scratch),
         fused_dbias_(shared.fused_dbias),
+        diagonal_sums_(shared.diagonal_sums),
         wavefronts_(scratch.array<Wavefront>(call.threads)),
         next_progress_(shared.progress) {}
 
@@ -82,6 +90,7 @@ class BackwardWorker {
     }
     if (scheduler_.is_static()) mainloop_.statistics().find_all_factors();
     offer_sink_gradients();
+    if (diagonal_sums_ && !scheduler_.is_dynamic()) offer_diagonal_sweeps();
     // A static schedule cannot count finished chunks, since nothing runs before its shares to reset the counts.
     if (scheduler_.is_dynamic() && fused_dbias_.chunks() > 0) {
       offer_chunks();
@@ -119,9 +128,30 @@ class BackwardWorker {
     return divide_up(group.sequence.band.keys, call_.block_kv);
   }
 
+  // Claims even out the threads, unless the groups are few and their masks differ.
+  [[nodiscard]] double visible_share(const GqaGroup& group, Range rows) const {
+    constexpr int64_t kFewGroupsPerThread = 8;
+    const core::Axes& stride = call_.tile_flags.stride;
+    const core::Problem& problem = call_.problem;
+    const bool may_be_uneven = (stride.batch != 0 || stride.head != 0 || problem.has(Feature::varlen)) &&
+                               int64_t{problem.batch} * problem.kv_heads < kFewGroupsPerThread * scheduler_.threads();
+    const bool matters = scheduler_.threads() > 1 && (may_be_uneven || !scheduler_.is_dynamic());
+    return matters ? mainloop_.tile_mask().visible_share(group, rows) : 1;
+  }
+
+  [[nodiscard]] double cost_of(const GqaGroup& group) const {
+    const Range rows{0, length_of(group.sequence.rows)};
+    const QueryRange all = group.queries_of(rows);
+    return group.pairs(all) * visible_share(group, rows) + static_cast<double>(all.size()) +
+           length_of(group.sequence.keys) + 1;
+  }
+
   [[nodiscard]] BackwardTask task_of(const GqaGroup& group, int block) const {
     const Range keys = block_of(block, call_.block_kv, group.sequence.band.keys);
-    return {keys, queries_seeing(group, keys)};
+    const bool sums_diagonals = diagonal_sums_ && scheduler_.is_dynamic();
+    return {.block = keys,
+            .queries = queries_seeing(group, keys),
+            .diagonal_sums = sums_diagonals ? &diagonal_sums_ : nullptr};
   }
 
   // `next` is the group that this thread takes afterwards, if that is known.
@@ -167,7 +197,7 @@ class BackwardWorker {
     const auto& [group, progress] = wavefront;
     if (block < block_count(group)) {
       BackwardTask task = task_of(group, block);
-      task.previous = block == 0 ? nullptr : progress + block - 1;
+      task.earlier = std::span(progress, block);
       task.progress = progress + block;
       task.dbias = dbias;
       mainloop_.run(group, task);
@@ -195,22 +225,44 @@ class BackwardWorker {
   // Threads that cannot wait for each other compute dS twice: once for dK and dV, and once for dQ.
   void offer_separate_sweeps(const GqaGroup& group) {
     if (scheduler_.claims(1)) zero_unused(group);
+    const double share = visible_share(group, {0, group.sequence.band.rows});
     for (int block = 0; block < block_count(group); ++block) {
       BackwardTask task = task_of(group, block);
       task.computes_dq = false;
       const double pairs = static_cast<double>(task.queries.size()) * length_of(task.block);
-      if (scheduler_.claims(kDkvSweepCost * pairs + 1)) mainloop_.run(group, task);
+      if (scheduler_.claims(kDkvSweepCost * share * pairs + 1)) mainloop_.run(group, task);
     }
     const QueryRange all = queries_seeing(group, {0, group.sequence.band.keys});
     for (int64_t first = all.lo; first < all.hi; first += kDqSweepQueries) {
       const QueryRange queries{first, std::min(first + kDqSweepQueries, all.hi)};
-      if (!scheduler_.claims(kDqSweepCost * group.pairs(queries) + 1)) continue;
+      const double pairs = group.pairs(queries) * visible_share(group, group.rows_of(queries));
+      if (!scheduler_.claims(kDqSweepCost * pairs + 1)) continue;
       for (int block = 0; block < block_count(group); ++block) {
         BackwardTask task = task_of(group, block);
         task.queries = {std::max(task.queries.lo, queries.lo), std::min(task.queries.hi, queries.hi)};
         task.computes_dkv = false;
         mainloop_.run(group, task);
       }
+    }
+  }
+
+  // Nothing runs before or after a static schedule's shares, so there one thread sums all of a head's d_relative_bias.
+  void offer_diagonal_sweeps() {
+    for (int head = 0; head < call_.problem.heads; ++head) {
+      double cost = 1;
+      call_.for_each_sequence([&](const Sequence& sequence) { cost += cost_of(call_.single_head(sequence, head)); });
+      if (!scheduler_.claims(kDsSweepCost * cost)) continue;
+      diagonal_sums_.reset(head);
+      call_.for_each_sequence([&](const Sequence& sequence) {
+        const GqaGroup group = call_.single_head(sequence, head);
+        for (int block = 0; block < block_count(group); ++block) {
+          BackwardTask task = task_of(group, block);
+          task.computes_dq = task.computes_dkv = false;
+          task.diagonal_sums = &diagonal_sums_;
+          mainloop_.run(group, task);
+        }
+      });
+      diagonal_sums_.finish(head);
     }
   }
 
@@ -257,6 +309,7 @@ class BackwardWorker {
   BackwardMainloop mainloop_;
   BiasGradient bias_gradient_;
   FusedBiasGradient fused_dbias_;
+  SequenceDiagonalSums diagonal_sums_;
   Wavefront* wavefronts_;
   ptrdiff_t wavefront_count_ = 0;
   Progress* next_progress_;

@@ -78,13 +78,13 @@ class BiasGradient {
     for (int index = blocks.lo; index < blocks.hi; ++index) {
       const Range block = block_of(index, call_.block_kv, band.keys);
       for (QueryRange rest = head.queries_of(overlap(rows, rules::rows_of_any_key(band, block))); rest.size() > 0;) {
-        if (const TileInfo tile = mainloop_.take_tile(head, block, rest); !is_empty(tile.keys)) add_tile(tile, task);
+        mainloop_.for_each_run(mainloop_.take_tile(head, block, rest), nullptr,
+                               [&](const TileInfo& tile, const auto& matrices) { add_tile(tile, matrices.ds, task); });
       }
     }
   }
 
-  void add_tile(const TileInfo& tile, const Task& task) {
-    const Tile ds = mainloop_.compute_ds(tile).ds;
+  void add_tile(const TileInfo& tile, Tile ds, const Task& task) {
     for (int row = 0; row < tile.rows(); ++row) {
       float* const sums = dbias_.row(extent_.row == 1 ? 0 : tile.strip[row].row - task.rows.lo);
       if (extent_.column == 1) {

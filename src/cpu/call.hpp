@@ -51,7 +51,7 @@ struct Tensor {
   DType dtype = DType::none;
   int element_bytes = 0;
   int columns = 0;
-  core::Axes stride;
+  core::Axes stride{0, 0, 0, 0};
 };
 
 // A sequence owns `rows` of q and `keys` of k and v, padding included, and its band counts from the start of both. The
@@ -74,6 +74,7 @@ struct Query {
 using Strip = std::span<const Query>;
 
 inline int height_of(Strip strip) { return static_cast<int>(strip.size()); }
+inline Range rows_of(Strip strip) { return {strip.front().row, strip.back().row + 1}; }
 
 // These are the queries that a GqaGroup numbers from lo to below hi.
 struct QueryRange {
@@ -116,27 +117,35 @@ struct GqaGroup {
     return tensor.at<float>(sequence.batch_index, query.head, sequence.rows.lo + query.row);
   }
 
-  // Visits the strip's rows of each head, with the place of the first in the strip. The next is `heads` further on.
+  // Visits each head with its rows in the strip, and the place of the first. The next is `heads` further on.
   template <class Visit>
-  void for_each_head(const Tensor& tensor, Strip strip, Range columns, const Visit& visit) const {
+  void for_each_head(Strip strip, const Visit& visit) const {
     for (int first = 0; first < std::min(heads, height_of(strip)); ++first) {
       const auto [head, first_row] = strip[first];
-      const int count = divide_up(height_of(strip) - first, heads);
-      visit(tensor.block(sequence.batch_index, head, sequence.rows.lo + first_row, count, columns), first);
+      visit(head, Range{first_row, first_row + divide_up(height_of(strip) - first, heads)}, first);
     }
+  }
+
+  // Visits those rows of a tensor.
+  template <class Visit>
+  void for_each_head(const Tensor& tensor, Strip strip, Range columns, const Visit& visit) const {
+    for_each_head(strip, [&](int head, Range rows, int first) {
+      visit(tensor.block(sequence.batch_index, head, sequence.rows.lo + rows.lo, length_of(rows), columns), first);
+    });
   }
 
   // Visits the strip's rows of each head, with the rows of `tile` that belong to them.
   template <class Visit>
   void for_each_head(const Tensor& tensor, Strip strip, Range columns, Tile tile, const Visit& visit) const {
-    for_each_head(tensor, strip, columns,
-                  [&](const Matrix& part, int first) { visit(part, Tile{tile.row(first), tile.stride * heads}); });
+    for_each_head(tensor, strip, columns, [&](const Matrix& part, int first) {
+      visit(part, Tile{tile.row(first), tile.stride * heads});
+    });
   }
 
   void prefetch(const Tensor& tensor, Range rows, Prefetcher& prefetcher) const;
 };
 
-// A tile of S is a strip against a block of keys. Only `keys` are multiplied, since the rest of the block is hidden.
+// A tile of S is a strip against a block of keys. Only `keys` are multiplied, which are one visible run of the block.
 // With key_indices the strip is the heads of one row, and `block` and `keys` are places in `listed`.
 struct TileInfo {
   const GqaGroup& group;
@@ -144,11 +153,22 @@ struct TileInfo {
   Range block;
   Range keys;
   std::span<const int> listed{};  // NOLINT(readability-redundant-member-init): -Wextra wants the initialiser.
+  WordFlags flags{0, kAllWords};  // These count from the block's start. Only the runs after `keys` are still visible.
 
   [[nodiscard]] bool is_listed() const { return !listed.empty(); }
   [[nodiscard]] int rows() const { return height_of(strip); }
   [[nodiscard]] int columns() const { return length_of(keys); }
   [[nodiscard]] int skipped_keys() const { return keys.lo - block.lo; }
+
+  // Marks the words of `keys` in which the masks and the bias must be read.
+  [[nodiscard]] uint32_t masked_words() const {
+    return flags.masked &
+           rules::bits_of_range(rules::tiles_touching({skipped_keys(), keys.hi - block.lo}, kWordKeys), 0);
+  }
+
+  [[nodiscard]] Range keys_of_words(Range words) const {
+    return overlap(keys, {block.lo + words.lo * kWordKeys, block.lo + words.hi * kWordKeys});
+  }
 };
 
 class Call : public Config {
@@ -202,6 +222,8 @@ class Call : public Config {
 
   // Gives a strip's rows of q, out or d_out as f32: where they lie if that will do, and otherwise copied into `buffer`.
   [[nodiscard]] Matrix load_strip(Operand operand, const GqaGroup& group, Strip strip, Tile buffer) const;
+
+  Tensor tile_flags;  // These lie in the workspace, for TileMask. Without them any tile may be partial.
 
  private:
   [[nodiscard]] int integer(Operand operand, int index, int if_absent) const;

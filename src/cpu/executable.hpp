@@ -12,6 +12,7 @@
 #include "cpu/float_mode.hpp"
 #include "cpu/pool.hpp"
 #include "cpu/scheduler.hpp"
+#include "cpu/tile_mask.hpp"
 
 namespace anyattn::cpu {
 
@@ -26,30 +27,33 @@ class KernelModes {
   FloatMode float_mode_;
 };
 
-// Runs a pass on the pool, on a team, or as one of the caller's shares. The workspace begins with a part that all
-// threads share, which the constructor of a Shared lays out. Each thread then has its own scratch, which the
-// constructor of a Worker lays out.
+// Runs a pass on the pool, on a team, or as one of the caller's shares. The workspace begins with the tile mask, and a
+// part that all threads share, which the constructor of a Shared lays out. Each thread then has its own scratch, which
+// the constructor of a Worker lays out.
 template <class Worker, class Shared>
 class Executable final : public core::Executable {
  public:
-  explicit Executable(const Config& config) : config_(config) {
+  explicit Executable(const Config& config) : config_(config), tile_layout_(TileMask::layout_for(config.problem)) {
     const Call call(config, {});
     Scheduler dry_run(config.threads);
     Arena shared;
     Arena scratch;
     const Shared counted_shared(call, shared);
     const Worker counted_worker(call, dry_run, counted_shared, scratch);
+    if (tile_layout_) tile_bytes_ = round_up(tile_layout_.element_count(), kCacheLineBytes);
     shared_bytes_ = shared.used();
     scratch_bytes_ = scratch.used();
     block_q = config.block_q;
     block_kv = config.block_kv;
-    workspace_bytes = kCacheLineBytes + shared_bytes_ + scratch_bytes_ * config.threads;
+    workspace_bytes = kCacheLineBytes + tile_bytes_ + shared_bytes_ + scratch_bytes_ * config.threads;
   }
 
   void run(const core::Buffers& buffers, const core::Launch& launch) const override {
-    const Call call(config_, buffers);
+    Call call(config_, buffers);
     std::byte* workspace = launch.workspace.pointer();
     workspace += -reinterpret_cast<uintptr_t>(workspace) % kCacheLineBytes;
+    if (tile_layout_) call.tile_flags = {tile_layout_, workspace};
+    workspace += tile_bytes_;
 
     // The stop request is the caller's code, so it runs in the caller's modes.
     std::optional<KernelModes> modes(std::in_place, call.routines.gemm);
@@ -73,6 +77,7 @@ class Executable final : public core::Executable {
   void run_statically(const Call& call, std::byte* workspace, int thread, int threads,
                       const core::StopRequest& stop) const {
     if (thread >= threads) return;
+    TileMask::forget(call);
     const auto job = [&](int /*pool_thread*/) {
       Scheduler dry_run(threads);
       work(call, workspace, thread, dry_run);
@@ -84,8 +89,10 @@ class Executable final : public core::Executable {
 
   void run_dynamically(const Call& call, std::byte* workspace, int threads, const core::Team& team,
                        const core::StopRequest& stop) const {
-    Arena shared(workspace);
-    Shared(call, shared).reset();
+    TileMask::forget(call);
+    Arena arena(workspace);
+    const Shared shared(call, arena);
+    shared.reset();
     alignas(kCacheLineBytes) std::atomic<int64_t> tickets = 0;
     const auto job = [&](int thread) {
       std::optional<KernelModes> helpers_modes;
@@ -98,6 +105,7 @@ class Executable final : public core::Executable {
     } else {
       run_on_pool(threads, std::cref(job), stop);
     }
+    shared.finish();
   }
 
   void work(const Call& call, std::byte* workspace, int thread, Scheduler& scheduler) const {
@@ -107,8 +115,10 @@ class Executable final : public core::Executable {
   }
 
   Config config_;
-  size_t shared_bytes_ = 0;
-  size_t scratch_bytes_ = 0;
+  core::TensorLayout tile_layout_;
+  uint64_t tile_bytes_ = 0;
+  uint64_t shared_bytes_ = 0;
+  uint64_t scratch_bytes_ = 0;
 };
 
 std::unique_ptr<core::Executable> prepare_forward(const Config& config);

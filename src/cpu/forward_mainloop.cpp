@@ -58,17 +58,22 @@ bool ForwardMainloop::suits_decode_gemms(int queries) const {
 void ForwardMainloop::run_prefill(const ForwardTask& task, const Matrix& q_rows, const OnlineSoftmax& softmax) {
   const Panel q = gemm_.pack_a(q_rows, q_pack_buffer_);
   const Range blocks = rules::tiles_touching(task.keys, call_.block_kv);
-  for (int index = blocks.lo; index < blocks.hi; ++index) {
+  const auto visible_from = [&](int index) {
+    return tile_mask().first_visible_block(task.group, task.group.rows_of(task.queries), {index, blocks.hi});
+  };
+  for (int index = visible_from(blocks.lo); index < blocks.hi;) {
     const Range block = block_of(index, call_.block_kv, task.keys.hi);
+    index = visible_from(index + 1);
     Prefetcher prefetcher;
-    prefetch_block(task, index + 1, prefetcher);
+    prefetch_block(task, index, prefetcher);
 
     for (int first = 0, rows = 0; first < q_rows.rows; first += rows) {
       checkpoint();
       const int64_t next = task.queries.lo + first;
       rows = scores_.strip_height(task.group, {next, std::min(next + gemm_.forward_rows, task.queries.hi)}, block);
-      const TileInfo tile = scores_.visible_tile(task.group, Strip(queries_ + first, rows), block);
-      if (!is_empty(tile.keys)) add_packed_tile(tile, q.from(first, 0), q_rows.rows, softmax.from(first), &prefetcher);
+      TileInfo tile = scores_.visible_tile(task.group, Strip(queries_ + first, rows), block);
+      for (; !is_empty(tile.keys); scores_.advance(tile))
+        add_packed_tile(tile, q.from(first, 0), q_rows.rows, softmax.from(first), &prefetcher);
     }
   }
 }
@@ -78,9 +83,9 @@ void ForwardMainloop::run_decode(const ForwardTask& task, const Matrix& q_rows, 
   for (int first = task.keys.lo - task.keys.lo % call_.block_kv; first < task.keys.hi; first += call_.decode_block_kv) {
     checkpoint();
     const Range block{first, std::min(first + call_.decode_block_kv, task.keys.hi)};
-    const TileInfo tile = decode_scores_.visible_tile(task.group, strip, block);
+    TileInfo tile = decode_scores_.visible_tile(task.group, strip, block);
     const Range next_keys{block.hi, block.hi + std::min(task.keys.hi - block.hi, kRowsOfNext)};
-    if (!is_empty(tile.keys)) add_decode_tile(tile, q_rows, softmax, next_keys);
+    for (; !is_empty(tile.keys); decode_scores_.advance(tile)) add_decode_tile(tile, q_rows, softmax, next_keys);
   }
 }
 

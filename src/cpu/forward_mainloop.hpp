@@ -26,6 +26,7 @@ class ForwardMainloop {
   // Adds the sinks to a softmax that has met all keys, and writes out and lse.
   void epilogue(const ForwardTask& task, const OnlineSoftmax& softmax) const;
 
+  [[nodiscard]] const TileMask& tile_mask() const { return scores_.tile_mask(); }
   [[nodiscard]] float softmax_scale() const { return scores_.softmax_scale(); }
 
  private:

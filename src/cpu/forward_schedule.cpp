@@ -30,7 +30,7 @@ class ForwardWorker {
       if (const int count = may_split ? split_count(task, cost, total) : 1; count > 1) {
         splits = {splits.hi, splits.hi + count};
         offer_splits(task, splits);
-      } else if (scheduler_.claims(cost)) {
+      } else if (scheduler_.claims(scheduler_.is_dynamic() ? cost : cost * visible_share(task))) {
         const std::optional<GqaGroup> next = claimed_after(task);
         mainloop_.run({task.group, task.queries, task.keys, next ? &*next : nullptr}, softmax_);
         mainloop_.epilogue(task, softmax_);
@@ -44,6 +44,10 @@ class ForwardWorker {
     const double keys = length_of(task.keys);
     if (!call_[Operand::key_indices]) return task.group.pairs(task.queries) + queries + kPackingQueries * keys;
     return queries * (keys + 1) + kPackingQueries * keys * length_of(task.group.rows_of(task.queries));
+  }
+
+  [[nodiscard]] double visible_share(const ForwardTask& task) const {
+    return mainloop_.tile_mask().visible_share(task.group, task.group.rows_of(task.queries));
   }
 
   // Gives the group that this thread takes next, if that is known and each group is one task.
@@ -103,14 +107,16 @@ class ForwardWorker {
                     length_of(task.keys) / std::max(SplitKv::kFewestKeys, call_.block_kv));
   }
 
+  // The splits divide only the blocks from the first visible one to the last.
   void offer_splits(const ForwardTask& task, Range splits) {
-    const Range blocks = rules::tiles_touching(task.keys, call_.block_kv);
+    Range blocks = rules::tiles_touching(task.keys, call_.block_kv);
     const auto first_key = [&](int split) {
       const int64_t before = int64_t{split - splits.lo} * length_of(blocks) / length_of(splits);
       return (blocks.lo + static_cast<int>(before)) * call_.block_kv;
     };
     for (int split = splits.lo; split < splits.hi; ++split) {
       if (!scheduler_.claims(1)) continue;
+      blocks = mainloop_.tile_mask().visible_blocks(task.group, task.group.rows_of(task.queries), blocks);
       const Range keys = overlap({first_key(split), first_key(split + 1)}, task.keys);
       mainloop_.run({task.group, task.queries, keys}, split_kv_.softmax_of(split));
       if (!split_kv_.completes(splits)) continue;

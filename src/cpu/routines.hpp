@@ -9,6 +9,7 @@
 #include "cpu/matrix.hpp"
 #include "cpu/prefetcher.hpp"
 #include "rules/dropout.h"
+#include "rules/tile_mask.h"
 #include "rules/visibility.h"
 
 namespace anyattn::cpu {
@@ -109,6 +110,30 @@ struct HeadDropout {
   float factor;  // The values that are kept are multiplied by this.
 };
 
+// A word is the 64 keys of one block of a block mask, which have a bit each in a uint64_t.
+inline constexpr int kWordKeys = rules::kMaskBlock;
+inline constexpr int kMostWords = 32;
+inline constexpr uint32_t kAllWords = ~uint32_t{0};
+
+constexpr uint64_t low_bits(int count) { return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1; }
+
+// These are the flags of rules/tile_mask.h for some consecutive words, with a bit for each.
+struct WordFlags {
+  uint32_t visible;
+  uint32_t masked;
+
+  [[nodiscard]] bool is_masked(int word) const { return (masked >> word & 1U) != 0; }
+
+  [[nodiscard]] unsigned of(int word) const {
+    return (visible >> word & 1U) * rules::kSomeVisible | (masked >> word & 1U) * rules::kSomeMasked;
+  }
+
+  void add(int word, unsigned flags) {
+    visible |= ((flags & rules::kSomeVisible) != 0 ? 1U : 0U) << word;
+    masked |= ((flags & rules::kSomeMasked) != 0 ? 1U : 0U) << word;
+  }
+};
+
 struct Routines {
   // Converts to f32, and zeroes the rest of each row's last vector.
   void (*load)(const Matrix& from, Tile to);
@@ -132,10 +157,14 @@ struct Routines {
 
   // Multiplies the scores by `factor`, and adds a bias of any float dtype and strides.
   void (*add_bias)(Tile scores, float factor, const Matrix& bias);
-  // Adds a tile to a matrix, which must be f32 with contiguous rows.
+  // Does the same for a bias that is one number, other than kHidden.
+  void (*add_constant)(Tile scores, int rows, int count, float factor, float value);
+  // Adds a tile to a matrix, which must be f32 with contiguous rows. Those may overlap.
   void (*add_tile)(Tile from, const Matrix& to);
   // Hides each row's scores outside `visible`, which counts from the row's first score and ends by `count`.
   void (*hide_outside)(Tile scores, int rows, int count, Range visible);
+  // Hides those of each row's first `count` scores, at most a word, that its bits do not mark.
+  void (*apply_bits)(Tile scores, int rows, int count, const uint64_t* bits);
   // Takes a tile of one head, whose first value belongs to rows.lo and keys.lo.
   void (*apply_dropout)(Tile values, Range rows, Range keys, const HeadDropout& dropout);
 
@@ -146,8 +175,11 @@ struct Routines {
   void (*add_alibi)(float* scores, Range keys, float slope, int offset, int row);
   void (*apply_mask)(float* scores, int count, const uint8_t* mask, int64_t stride);
 
-  // Gives the columns of one row of a mask or a bias, from the first that leaves its key visible to the last.
-  Range (*visible_span)(const Matrix& row);
+  // These read part of a mask or a bias. The first marks the columns, at most a word, that some row leaves visible, and
+  // stops at a row that marks one of `enough`. The second adds to the flags of up to kMostWords words, where a bias
+  // masks with any value but 0.
+  uint64_t (*visible_bits)(const Matrix& part, uint64_t enough);
+  WordFlags (*lower_dense)(const Matrix& part, WordFlags known);
 
   // The first computes S = Q K^T, and the second O += P V.
   void (*decode_qk)(const DecodeGemm& gemm);

@@ -66,15 +66,16 @@ void RowStatistics::find_factors(const GqaGroup& group, Strip strip) const {
   std::fill_n(sums_, strip.size(), 0);
   for (int index = 0; index < divide_up(keys, call_.block_kv); ++index) {
     checkpoint();
-    const TileInfo tile = scores_.visible_tile(group, strip, block_of(index, call_.block_kv, keys));
-    if (is_empty(tile.keys)) continue;
-    scores_.multiply(tile, q, kt_.panel(tile, call_.block_q));
-    const ScoreTile s = scores_.modify(tile);
-    // Only P is wanted, so dS goes to the spare row, and any numbers serve as delta.
-    call_.routines.softmax_backward(s, spare_row_, lse_, lse_);
-    // Summing in the keys' order gives a row the same bits in any strip.
-    for (int row = 0; row < s.rows; ++row) {
-      sums_[row] = std::accumulate(s.values.row(row), s.values.row(row) + s.keys, sums_[row]);
+    TileInfo tile = scores_.visible_tile(group, strip, block_of(index, call_.block_kv, keys));
+    for (; !is_empty(tile.keys); scores_.advance(tile)) {
+      scores_.multiply(tile, q, kt_.panel(tile, call_.block_q));
+      const ScoreTile s = scores_.modify(tile);
+      // Only P is wanted, so dS goes to the spare row, and any numbers serve as delta.
+      call_.routines.softmax_backward(s, spare_row_, lse_, lse_);
+      // Summing in the keys' order gives a row the same bits in any strip.
+      for (int row = 0; row < s.rows; ++row) {
+        sums_[row] = std::accumulate(s.values.row(row), s.values.row(row) + s.keys, sums_[row]);
+      }
     }
   }
   for (int row = 0; row < height_of(strip); ++row) {

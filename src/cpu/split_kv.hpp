@@ -31,8 +31,9 @@ class SplitKv {
     splits_ = arena.array<std::byte>(capacity_ * split_bytes_);
   }
 
-  // This must be called before any thread begins.
+  // These are called before any thread begins, and after all have ended.
   void reset() const { std::uninitialized_value_construct_n(finished_, capacity_); }
+  static void finish() {}
 
   // The capacity is 0 where splitting could not help.
   [[nodiscard]] int capacity() const { return capacity_; }
@@ -85,7 +86,7 @@ class SplitKv {
   int rows_;
   int capacity_;
   std::atomic<int>* finished_;  // A task's count lies at the index of its first split.
-  size_t split_bytes_ = 0;
+  uint64_t split_bytes_ = 0;
   std::byte* splits_ = nullptr;
 };
 

@@ -43,32 +43,17 @@ inline void add_bias(Tile scores, float factor, const Matrix& bias) {
   with_element(bias.dtype, [&]<class Element>(Element) { add_bias_elements<Element>(scores, factor, bias); });
 }
 
+inline void add_constant(Tile scores, int rows, int count, float factor, float value) {
+  for (int row = 0; row < rows; ++row) {
+    float* const values = scores.row(row);
+    HWY_UNROLL(4)
+    for (int key = 0; key < count; key += kLanes)
+      write(hn::Add(hn::Mul(read(values + key), splat(factor)), splat(value)), values + key);
+  }
+}
+
 inline void add_alibi(float* scores, Range keys, float slope, int offset, int row) {
   for (int key = keys.lo; key < keys.hi; ++key) scores[key - keys.lo] += rules::alibi_bias(slope, offset, row, key);
-}
-
-inline void apply_mask(float* HWY_RESTRICT scores, int count, const uint8_t* HWY_RESTRICT mask, int64_t stride) {
-  int key = 0;
-  if (stride == 1) {
-    const hn::RebindToSigned<Floats> integers;
-    for (; key + kLanes <= count; key += kLanes) {
-      const auto flags = hn::PromoteTo(integers, hn::LoadU(hn::Rebind<uint8_t, Floats>(), mask + key));
-      const auto hidden = hn::RebindMask(kFloats, hn::Eq(flags, hn::Zero(integers)));
-      write(hn::IfThenElse(hidden, splat(kHidden), read(scores + key)), scores + key);
-    }
-  }
-  for (; key < count; ++key) scores[key] = mask[key * stride] == 0 ? kHidden : scores[key];
-}
-
-inline void hide_outside(Tile scores, int rows, int count, Range visible) {
-  const auto keep = [&](int key, auto kept) HWY_ATTR {
-    for (int row = 0; row < rows; ++row)
-      write(hn::IfThenElse(kept, read(scores.row(row) + key), splat(kHidden)), scores.row(row) + key);
-  };
-  for (int key = 0; key < std::min(visible.lo, count); key += kLanes)
-    keep(key, hn::Not(hn::FirstN(kFloats, std::min(visible.lo - key, kLanes))));
-  for (int key = std::max(visible.hi, 0) / kLanes * kLanes; key < count; key += kLanes)
-    keep(key, hn::FirstN(kFloats, std::max(visible.hi - key, 0)));
 }
 
 // The rows share the hashes of the keys, which are half of the work.
@@ -87,42 +72,6 @@ inline void apply_dropout(Tile values, Range rows, Range keys, const HeadDropout
         part[key] *= rules::dropout_keeps(row_hash, key_hashes[key], dropout.threshold) ? dropout.factor : 0.0F;
     }
   }
-}
-
-// `hiding` is the one bit pattern that hides a key.
-template <class Bits>
-Range span_without(const Matrix& row, Bits hiding) {
-  const Bits* const values = reinterpret_cast<const Bits*>(row.data);
-  const hn::ScalableTag<Bits> tag;
-  constexpr int kStep = hn::MaxLanes(tag);
-  const auto hidden = hn::Set(tag, hiding);
-  Range span{0, row.columns};
-  if (row.column_stride == 1) {
-    while (span.hi - span.lo >= kStep && hn::AllTrue(tag, hn::Eq(hn::LoadU(tag, values + span.lo), hidden))) {
-      span.lo += kStep;
-    }
-    while (span.hi - span.lo >= kStep && hn::AllTrue(tag, hn::Eq(hn::LoadU(tag, values + span.hi - kStep), hidden))) {
-      span.hi -= kStep;
-    }
-  }
-  while (span.lo < span.hi && values[span.lo * row.column_stride] == hiding) ++span.lo;
-  while (span.lo < span.hi && values[(span.hi - 1) * row.column_stride] == hiding) --span.hi;
-  return span;
-}
-
-inline Range visible_span(const Matrix& row) {
-  switch (row.dtype) {
-    case DType::boolean: return span_without<uint8_t>(row, 0);
-    case DType::f16: return span_without<uint16_t>(row, 0xfc00);
-    case DType::bf16: return span_without<uint16_t>(row, 0xff80);
-    case DType::f32: return span_without<uint32_t>(row, 0xff800000);
-    case DType::none:
-    case DType::i32:
-    case DType::i64:
-    case DType::e4m3:
-    case DType::u8: break;
-  }
-  unvalidated_dtype();
 }
 
 }  // namespace anyattn::cpu::HWY_NAMESPACE

@@ -5,6 +5,7 @@
 #include "cpu/simd/convert.hpp"
 #include "cpu/simd/decode_gemm.hpp"
 #include "cpu/simd/gemm.hpp"
+#include "cpu/simd/masks.hpp"
 #include "cpu/simd/modifiers.hpp"
 #include "cpu/simd/softmax.hpp"
 
@@ -25,15 +26,18 @@ inline constexpr Routines kRoutines{.load = load,
                                     .finish_softmax = finish_softmax,
                                     .softmax_backward = softmax_backward,
                                     .add_bias = add_bias,
+                                    .add_constant = add_constant,
                                     .add_tile = add_tile,
                                     .hide_outside = hide_outside,
+                                    .apply_bits = apply_bits,
                                     .apply_dropout = apply_dropout,
                                     .scale = scale,
                                     .softcap = softcap,
                                     .softcap_backward = softcap_backward,
                                     .add_alibi = add_alibi,
                                     .apply_mask = apply_mask,
-                                    .visible_span = visible_span,
+                                    .visible_bits = visible_bits,
+                                    .lower_dense = lower_dense,
                                     .decode_qk = decode_qk,
                                     .decode_pv = decode_pv,
                                     .gemm = kVectorGemm};
