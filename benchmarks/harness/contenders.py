@@ -86,15 +86,20 @@ def step_of(attend: Attend, inputs: Inputs, backward: bool) -> Step:
     return _backward_step(attend, inputs) if backward else _forward_step(attend, inputs)
 
 
-def ours(name: str, inputs: Inputs, flops: float, tuning: Tuning | None = None, **options: Any) -> Contender:
-    """Makes anyattn a contender. `tuning` applies to the timed pass alone, since the passes' block sizes differ."""
+def ours(
+    name: str, inputs: Inputs, flops: float, tuning: Tuning | None = None, bias_name: str = "bias", **options: Any
+) -> Contender:
+    """Makes anyattn a contender. `tuning` applies to the timed pass alone, since the passes' block sizes differ.
+
+    `bias_name` is the option that takes the inputs' bias.
+    """
     function = anyattn.attention_varlen if "cu_seqlens_q" in options else anyattn.attention
     call: Attend = (
         partial(function, **options) if inputs.mask is None else partial(function, mask=inputs.mask, **options)
     )
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-        return call(q, k, v) if bias is None else call(q, k, v, bias=bias)
+        return call(q, k, v) if bias is None else call(q, k, v, **{bias_name: bias})
 
     def prepare(backward: bool) -> Step:
         step = step_of(attend, inputs, backward)

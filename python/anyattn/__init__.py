@@ -5,6 +5,7 @@ from types import ModuleType
 
 from anyattn import _dll, _native  # noqa: F401 (_dll must come first.)
 from anyattn._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
+from anyattn._block_mask import BlockMask
 from anyattn._devices import Device, devices
 from anyattn._files import cmake_prefix_path, get_include, ggml_backend_path
 from anyattn._library import Gradients
@@ -13,6 +14,7 @@ from anyattn._patch import Patch, patch
 from anyattn._threads import set_num_threads
 
 __all__ = [
+    "BlockMask",
     "Device",
     "Gradients",
     "Patch",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from anyattn import _block_mask
 from anyattn._operands import CONVERTED, NAMES, Operands
 from anyattn._options import Keywords, Options
 
@@ -40,8 +41,23 @@ def parse(library: Library, operands: Operands, keywords: Mapping[str, Any], **f
             operands[name] = value
         else:
             fields[name] = str(value) if name == "device" else value
+    options, block_mask = Options(**fields), operands.pop("block_mask", None)
     _convert(library, operands)
-    return Options(**fields)
+    if block_mask is not None:
+        mask = _block_mask.for_call(block_mask, _scores_shape(operands, options))
+        for name, array in (("block_mask", mask.blocks), ("block_patterns", mask.patterns)):
+            if array is not None:
+                operands[name] = library.converted(name, array, CONVERTED[name], operands["q"])
+    return options
+
+
+def _scores_shape(operands: Operands, options: Options) -> tuple[int, ...] | None:
+    """Returns B, H, Lq and Lk, or None for a varlen batch and for ranks that the library refuses."""
+    q, k, table = operands["q"], operands["k"], operands.get("page_table")
+    if q.ndim != 4 or k.ndim != 4 or (table is not None and table.ndim != 2):
+        return None
+    heads, length = (2, 1) if options.layout == "bshd" else (1, 2)
+    return q.shape[0], q.shape[heads], q.shape[length], k.shape[length] * (1 if table is None else table.shape[1])
 
 
 def lacks_seed(operands: Operands, options: Options) -> bool:

@@ -51,8 +51,13 @@ def attention(q: Any, k: Any, v: Any, *, return_lse: bool = False, out: Any = No
         kv_lengths: These B numbers count the keys in use.
         kv_starts: These B numbers count the keys of left padding, which are hidden and may hold anything.
         mask: These booleans broadcast to (B, H, Lq, Lk). False hides a key.
+        key_ranges: These integers broadcast to (B, H, Lq, 2R), for up to 16 ranges. A row sees only the union of its
+            ranges of keys [lo, hi), which are stored as lo, hi, lo, hi and so on.
+        block_mask: A `BlockMask`, or FlexAttention's, hides any other pairs without a tensor of them all.
         bias: It is added to the scores. It broadcasts likewise, and -inf hides a key. It has float32 or k's dtype, or
             in forward float16 or q's.
+        relative_bias: It is (H, 2R + 1). The score of key j for a query at position p gains column
+            clamp(j - p, -R, R) + R.
         alibi_slopes: They are H or (B, H). Each score loses slope * distance.
         softcap: It turns each score s into softcap * tanh(s / softcap), before the bias.
         sinks: Each of these H logits joins its head's softmax without a value.
@@ -141,7 +146,8 @@ def attention_varlen(
         max_seqlen_k: This is the same for the keys.
         return_lse: The call also returns lse, (H, total_q).
         out: It takes the result, in place of a new array.
-        options: These are the options of `attention`, except mask and bias. key_indices is (Hkv or 1, total_q, K).
+        options: These are the options of `attention`, except mask, block_mask and bias. key_ranges broadcasts to
+            (H, total_q, 2R) and key_indices is (Hkv or 1, total_q, K). Both count keys from their sequence's start.
 
     Returns:
         The result is out, (total_q, H, Dv); or (out, lse).

@@ -9,6 +9,7 @@ import numpy as np
 import anyattn
 from anyattn import _native
 from anyattn._arguments import type_name
+from anyattn._block_patterns import without_repeats
 from anyattn._formats import E4M3
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
 from anyattn._operands import INDICES, Operands
@@ -27,6 +28,8 @@ class NumPy(Library):
         return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
     def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:  # noqa: ARG002
+        if name == "key_ranges" and isinstance(values, np.ndarray):  # Heads that share them must share a tile mask.
+            return np.broadcast_to(host_array(name, without_repeats(values), dtype), values.shape)
         return host_array(name, values, dtype)
 
     def exported(self, array: Any, output: str | None = None) -> Any:

@@ -22,13 +22,14 @@ INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 @dataclass(frozen=True)
 class Gradients(Generic[Array]):
-    """Holds what backward gives. `dbias` is there with `bias_grad=True`, and `dsinks` where there are sinks."""
+    """Holds what backward gives. `dbias` is there with `bias_grad=True`, and the last two with their operands."""
 
     dq: Array
     dk: Array
     dv: Array
     dbias: Array | None = None
     dsinks: Array | None = None
+    d_relative_bias: Array | None = None
 
 
 class Library(ABC):

@@ -24,7 +24,10 @@ class Keywords(TypedDict, total=False):
     kv_lengths: Any
     kv_starts: Any
     mask: Any
+    key_ranges: Any
+    block_mask: Any
     bias: Any
+    relative_bias: Any
     alibi_slopes: Any
     softcap: float | None
     sinks: Any
@@ -84,3 +87,7 @@ class Options(NamedTuple):
     v_scale: float | None = None
     k_format: str | None = None
     v_format: str | None = None
+    key_ranges: Operand = None
+    block_mask: Operand = None
+    block_patterns: Operand = None
+    relative_bias: Operand = None

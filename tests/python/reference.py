@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+import anyattn
+
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 ROUNDING = {torch.float32: 2.0**-16, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
 
@@ -44,6 +46,18 @@ def _geometry(
     return in_use & (ahead >= -left) & (ahead <= (0 if causal else right)), ahead
 
 
+def within_ranges(key_ranges, kv_len):
+    bounds, keys = wide(key_ranges).unsqueeze(-1), torch.arange(kv_len)
+    return ((bounds[..., ::2, :] <= keys) & (keys < bounds[..., 1::2, :])).any(-2)
+
+
+def blocked(mask):
+    """Returns a BlockMask that also holds its booleans, so that `exact` does not rely on the conversion."""
+    result = anyattn.BlockMask.from_dense(mask)
+    vars(result)["booleans"] = mask
+    return result
+
+
 def exact(
     q,
     k,
@@ -55,6 +69,9 @@ def exact(
     alibi_slopes=None,
     sinks=None,
     mask=None,
+    key_ranges=None,
+    block_mask=None,
+    relative_bias=None,
     keep=1,
     dtype=None,
     **seen,
@@ -69,6 +86,14 @@ def exact(
         scores = softcap * (scores / softcap).tanh()
     if bias is not None:
         scores = scores + wide(bias)
+    if relative_bias is not None:
+        table = wide(relative_bias)
+        radius = table.size(1) // 2
+        scores = scores + table[torch.arange(heads)[:, None, None], ahead.clamp(-radius, radius).long() + radius]
+    if key_ranges is not None:
+        visible = visible & within_ranges(key_ranges, kv_len)
+    if block_mask is not None:
+        visible = visible & torch.as_tensor(block_mask.booleans).cpu()
     if alibi_slopes is not None:
         scores = scores - wide(alibi_slopes)[..., None, None] * ahead.abs()
     scores = scores.where(visible if mask is None else visible & mask.cpu(), -torch.inf)

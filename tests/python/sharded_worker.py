@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import anyattn
 from quantised import stored
-from reference import assert_near, exact, leaves, operands
+from reference import assert_near, blocked, exact, leaves, operands
 
 BATCH_AND_HEADS = (Shard(0), Shard(1))
 
@@ -54,6 +54,16 @@ def check_scales_and_key_indices(mesh):
     assert_near(out.full_tensor(), anyattn.attention(q, k.data, v.data, **options))
 
 
+def check_masks_and_a_relative_bias(mesh):
+    q, k, v, table = leaves(*operands(lengths=(6, 8)), torch.randn(4, 5))
+    options = {"key_ranges": torch.randint(9, (2, 4, 6, 6)), "block_mask": blocked(torch.rand(2, 4, 6, 8) > 0.2)}
+    out = anyattn.attention(distribute_tensor(q.detach(), mesh, BATCH_AND_HEADS), k, v, relative_bias=table, **options)
+    assert out.placements == BATCH_AND_HEADS
+    results = out.full_tensor(), exact(q, k, v, relative_bias=table, **options).out
+    assert_near(*results)
+    assert_near(*(torch.autograd.grad(each.sin().sum(), table)[0] for each in results))
+
+
 def check_dropout(mesh):
     """Shards drop differently, and replicas alike, though every rank has a generator of its own."""
     v = distribute_tensor(torch.eye(16).expand(2, 1, 16, 16), mesh, (Shard(0), Replicate()))
@@ -93,6 +103,7 @@ def main():
     check(mesh, BATCH_AND_HEADS, BATCH_AND_HEADS, torch.compile(anyattn.attention, fullgraph=True, backend="aot_eager"))
     check_bshd_and_explicit_backward(mesh)
     check_scales_and_key_indices(mesh)
+    check_masks_and_a_relative_bias(mesh)
     check_dropout(mesh)
     check_patch(mesh)
     dist.destroy_process_group()

@@ -258,6 +258,12 @@ def test_padding_and_alibi_race_the_plain_call(run_benchmark, monkeypatch):
     assert given["alibi_slopes"].tolist() == pytest.approx([2**-2, 2**-4, 2**-6, 2**-8])
 
 
+def test_masks(run_benchmark):
+    status, rows = run_benchmark("masks.py", "--no-flex", "--workload", "1,400,400,2,2,64", "--memory-length", 512, *QUICK)
+    assert (status, len(rows)) == (0, 12)
+    assert all(any(each["difference"] is not None for each in row) for row in rows)
+
+
 def test_serving(run_benchmark):
     status, (pages, lengths) = run_benchmark(
         "serving.py", "--workloads", "2,1,100,4,2,64", "--lengths", 300, "3x20", *QUICK

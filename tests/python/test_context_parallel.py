@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from anyattn.torch import ring_attention, shard_indices, ulysses_attention
 from devices import require_device
 from ranks import Ranks
-from reference import assert_near, exact, leaves, operands
+from reference import assert_near, blocked, exact, leaves, operands
 
 METHODS = {
     "contiguous": ring_attention,
@@ -25,7 +25,7 @@ DOCUMENTS = [0, 31, 32, 32, 37, 61, 72]
 SLOPES = [0.4 / (head + 1) for head in range(HEADS)]
 PER_SEQUENCE = ("q_lengths", "kv_lengths", "kv_starts", "q_offset")
 
-# A tuple for the sinks, the bias or the mask is the shape of a random one.
+# A tuple for the sinks, a bias or a mask is the shape of a random one.
 CASES = {
     "plain": {},
     "causal": {"causal": True},
@@ -53,11 +53,23 @@ CASES = {
     "mask": {"mask": (2, 1, 1, LENGTH)},
     "bias": {"causal": True, "bias": (HEADS, LENGTH, LENGTH), "mask": (LENGTH, LENGTH)},
     "broadcast bias": {"bias": (2, 1, 1, LENGTH)},
+    "ranges": {"key_ranges": (2, HEADS, LENGTH, 6), "kv_starts": [3, 44]},
+    "shared ranges": {"key_ranges": (8,), "causal": True},
+    "relative bias": {"relative_bias": (HEADS, 41), "causal": True, "q_offset": [3, -5]},
+    "documents with a relative bias": {"cu_seqlens": DOCUMENTS, "relative_bias": (HEADS, 21)},
     "documents": {"cu_seqlens": DOCUMENTS},
     "causal documents": {"cu_seqlens": DOCUMENTS, "causal": True, "dtype": torch.bfloat16},
     "documents in a window": {"cu_seqlens": DOCUMENTS, "window": (6, 1), "softcap": 2.0, "sinks": (HEADS,)},
     "documents with padding around": {"cu_seqlens": [5, 30, 64], "causal": True, "sinks": (HEADS,)},
     "documents with their own slopes": {"cu_seqlens": [0, 3, 72], "alibi_slopes": [SLOPES, SLOPES[::-1]]},
+}
+
+# These make an operand from normal numbers.
+RANDOM = {
+    **dict.fromkeys(("sinks", "bias", "relative_bias"), torch.Tensor.requires_grad_),
+    "mask": lambda drawn: drawn > -0.5,
+    "block_mask": lambda drawn: blocked(drawn > -0.5),
+    "key_ranges": lambda drawn: (30 + 30 * drawn).long(),
 }
 
 
@@ -88,6 +100,8 @@ def exact_documents(q, k, v, cu_seqlens, options):
         own = {name: options[name][index] for name in PER_SEQUENCE if isinstance(options.get(name), list)}
         if torch.tensor(options.get("alibi_slopes", 0)).ndim == 2:
             own["alibi_slopes"] = options["alibi_slopes"][index]
+        if "key_ranges" in options:
+            own["key_ranges"] = options["key_ranges"][..., begin:end, :]
         if begin < end:
             result = exact(*(each[:, :, begin:end] for each in (q, k, v)), **options | own)
             out[:, :, begin:end], lse[:, :, begin:end] = result.out, result.lse
@@ -99,11 +113,10 @@ def check_case(group, device, method, case):
     dtype, lengths = options.pop("dtype", torch.float32), options.pop("lengths", (LENGTH, LENGTH))
     cu_seqlens, heads = options.pop("cu_seqlens", None), (HEADS, options.pop("kv_heads", 2))
     whole = leaves(*operands(device, dtype, 1 if cu_seqlens else 2, heads, lengths, (16, 8)))
-    for name in ("sinks", "bias", "mask"):
+    for name, make in RANDOM.items():
         if name in options:
-            drawn = torch.randn(options[name]).to(device)
-            options[name] = drawn > -0.5 if name == "mask" else drawn.requires_grad_()
-    shared = [options[name] for name in ("sinks", "bias") if name in options]
+            options[name] = make(torch.randn(options[name]).to(device))
+    shared = [options[name] for name in ("sinks", "bias", "relative_bias") if name in options]
     meaning = {name: value for name, value in options.items() if name not in ("layout", "deterministic")}
     expected = exact_documents(*whole, cu_seqlens, meaning) if cu_seqlens else exact(*whole, **meaning)[:2]
     d_out, d_lse = torch.randn(expected[0].shape).to(dtype), torch.randn(expected[1].shape)
@@ -136,6 +149,15 @@ def check_case(group, device, method, case):
 def test_both_passes_match_the_whole_sequence(ranks, method, case):
     for size in range(1, ranks.count + 1):
         ranks.check(size, check_case, method, CASES[case])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [{"block_mask": (HEADS, LENGTH, LENGTH)}, {"cu_seqlens": DOCUMENTS, "key_ranges": (HEADS, LENGTH, 8)}],
+    ids=["block mask", "documents with ranges"],
+)
+def test_masks_that_only_ulysses_takes(ranks, case):
+    ranks.check(ranks.count, check_case, "ulysses", case)
 
 
 def random_case(draw):
@@ -319,6 +341,10 @@ def check_refusals(group, device, method):
         ({"sinks": [0.0]}, "sinks"),
         ({"alibi_slopes": learnt}, "alibi_slopes requires a gradient"),
         ({"mask": torch.ones(6, 5, dtype=torch.bool, device=device)}, "mask has shape"),
+        ({"key_ranges": [[0, 1]] * 6}, "key_ranges has shape"),
+        ({"key_ranges": [0, 1, 2]}, "key_ranges has shape"),
+        ({"block_mask": blocked(torch.ones(6, 6, dtype=torch.bool))}, "block_mask is made for 6 queries"),
+        ({"relative_bias": torch.ones(HEADS, 4)}, "relative_bias has shape"),
         ({"kv_lengths": [1]}, "kv_lengths has shape"),
         ({"kv_lengths": [1, total + 1]}, "kv_lengths"),
         ({"kv_lengths": [1, 2], "kv_starts": [2, 2]}, "kv_starts"),
@@ -342,6 +368,10 @@ def check_refusals(group, device, method):
         return
     with pytest.raises(ValueError, match="takes no batch_invariant"):
         attend(q, k, v, batch_invariant=True)
+    with pytest.raises(ValueError, match="takes no block_mask"):
+        attend(q, k, v, block_mask=blocked(torch.ones(total, total, dtype=torch.bool)))
+    with pytest.raises(ValueError, match="takes no key_ranges with cu_seqlens"):
+        attend(q[:1], k[:1], v[:1], cu_seqlens=[0, total], key_ranges=[0, 1])
     with pytest.raises(ValueError, match="two equal chunks"):
         attend(*shards_of(device, 7), order="zigzag")
     with pytest.raises(ValueError, match="order is 'striped'"):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import anyattn
 from anyattn.torch import _blocks
-from reference import DTYPES, assert_near, exact, leaves, operands
+from reference import DTYPES, assert_near, blocked, exact, leaves, operands
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 ROWS, KEYS = 7, 10
@@ -130,6 +130,29 @@ def test_all_options_at_once(device, dtype, is_cut, request):
     assert_derivatives(*pair("bias sinks", mask=sparse_mask(device), **options), inputs, dtype)
 
 
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("shape", [(4,), (4, 1, 2), (2, 1, ROWS, 6)], ids=str)
+def test_key_ranges_and_a_relative_bias(device, shape):
+    ranges = torch.randint(-2, KEYS + 3, shape).sort().values
+    inputs = [*small(device), torch.randn(4, 5, device=device)]
+    assert_derivatives(*pair("relative_bias", key_ranges=ranges, q_offset=[1, 4]), inputs)
+
+
+def test_rows_that_a_relative_bias_hides(device):
+    table = torch.randn(4, 7, device=device).index_fill(1, torch.arange(3, 7, device=device), -torch.inf)
+    assert_derivatives(*pair("relative_bias", q_offset=0), [*small(device), table])
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 90, 150), (4, 1, 150), (90, 1)], ids=str)
+def test_a_block_mask(device, shape, monkeypatch):
+    for name in ("CPU_BUDGET", "GPU_BUDGET"):  # Rows and keys then begin inside the mask's blocks.
+        monkeypatch.setattr(_blocks, name, _blocks.Budget(head_scores=2**14, scores=2**14, banded_rows=50))
+    mask = torch.rand(shape) > 0.4
+    mask[..., 64:128] = True
+    mask[..., 64:, :64] = False
+    assert_derivatives(*pair(block_mask=blocked(mask), window=(70, None)), small(device, lengths=(90, 150)))
+
+
 def test_rows_that_a_mask_or_a_bias_hides(device):
     assert_derivatives(*pair(mask=sparse_mask(device)), small(device))
     bias = torch.randn(2, 1, ROWS, KEYS, device=device).where(sparse_mask(device), -torch.inf)
@@ -176,18 +199,22 @@ def test_varlen(device, has_cache):
     slopes, dropout = torch.rand(4, 4), {"dropout": 0.25, "seed": 3}
     keep, lengths = kernels_pattern(device, 4, **dropout), [end - begin for begin, end in pairwise(k_offsets)]
 
-    def ours(q, k, v, sinks):
+    ranges = torch.tensor([0, 1, 2, 5]) + torch.randint(2, (15, 4))
+
+    def ours(q, k, v, sinks, table):
         where = {"kv_lengths": lengths} if has_cache else {"cu_seqlens_k": k_offsets}
         given = {"sinks": sinks, "alibi_slopes": slopes} | where | options | dropout
+        given |= {"key_ranges": ranges, "relative_bias": table}
         return anyattn.attention_varlen(q, k, v, q_offsets, return_lse=True, **given)
 
-    def reference(q, k, v, sinks):
+    def reference(q, k, v, sinks, table):
         outs, lses = [], []
         for b, (begin, end) in enumerate(pairwise(q_offsets)):
             keys = (b, slice(lengths[b])) if has_cache else slice(k_offsets[b], k_offsets[b + 1])
             # The reference needs a key, so each sequence gets one past its length.
             padded = [torch.cat([each[keys], each.new_zeros(1, *each.shape[-2:])]) for each in (k, v)]
             given = {"sinks": sinks, "alibi_slopes": slopes[b], "keep": keep[b, :, : end - begin, : lengths[b] + 1]}
+            given |= {"key_ranges": ranges[begin:end], "relative_bias": table}
             inputs = [each.transpose(0, 1)[None] for each in (q[begin:end], *padded)]
             result = exact(*inputs, kv_lengths=lengths[b], dtype=torch.float32, **given, **options)
             outs.append(result.out[0].transpose(0, 1))
@@ -196,7 +223,7 @@ def test_varlen(device, has_cache):
         return pad(torch.cat(outs), (0, 0, 0, 0, 1, 2)), pad(torch.cat(lses, 1), (1, 2))
 
     keys = (4, 6) if has_cache else (14,)
-    shapes = ((15, 4, 8), (*keys, 2, 8), (*keys, 2, 4), (4,))
+    shapes = ((15, 4, 8), (*keys, 2, 8), (*keys, 2, 4), (4,), (4, 5))
     assert_derivatives(ours, reference, [torch.randn(shape, device=device) for shape in shapes])
 
 

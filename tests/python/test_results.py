@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import anyattn
-from reference import DTYPES, assert_gradients, assert_near, assert_out, exact, leaves, operands
+from reference import DTYPES, assert_gradients, assert_near, assert_out, blocked, exact, leaves, operands
 
 # These fit the default operands, which have a batch of 2, 4 heads, 37 queries and 70 keys.
 OPTIONS = {
@@ -20,6 +20,9 @@ OPTIONS = {
     "kv_lengths": lambda: {"kv_lengths": [1, 65]},
     "kv_starts": lambda: {"kv_starts": torch.tensor([0, 40])},
     "mask": lambda: {"mask": torch.rand(2, 1, 37, 70) > 0.5},
+    "key_ranges": lambda: {"key_ranges": torch.randint(-9, 80, (2, 1, 37, 12))},
+    "block_mask": lambda: {"block_mask": blocked(torch.rand(4, 37, 70) > 0.3)},
+    "relative_bias": lambda: {"relative_bias": torch.randn(4, 19)},
     "bias": lambda: {"bias": torch.randn(4, 1, 70)},
     "alibi_slopes": lambda: {"alibi_slopes": torch.rand(2, 4, dtype=torch.float64)},
     "softcap": lambda: {"softcap": 1.5},
@@ -33,7 +36,7 @@ def chosen(names, device):
 
 
 def check_both_passes(q, k, v, **options):
-    inputs = [q, k, v, *(options[name] for name in ("bias", "sinks") if name in options)]
+    inputs = [q, k, v, *(options[name] for name in ("bias", "sinks", "relative_bias") if name in options)]
     for tensor in inputs:
         tensor.requires_grad_()
     out, lse = anyattn.attention(q, k, v, return_lse=True, **options)
@@ -60,17 +63,21 @@ def test_each_option_is_right_and_changes_the_result(device, dtype, name):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_all_options_at_once(device, dtype):
+@pytest.mark.parametrize("has_compact_forms", [False, True])
+def test_all_options_at_once(device, dtype, has_compact_forms):
     names = ["q_offsets", "window", "q_lengths", "kv_lengths", "kv_starts"]
     names += ["mask", "bias", "alibi_slopes", "softcap", "sinks"]
+    if has_compact_forms:
+        names += ["key_ranges", "block_mask", "relative_bias"]
     check_both_passes(*operands(device, DTYPES[dtype]), **chosen(names, device))
     names.remove("q_lengths")  # They leave no queries to the sequence that has left padding.
     check_both_passes(*operands(device, DTYPES[dtype]), **chosen(names, device))
 
 
-def test_bias_and_sinks_in_16_bits(device):
-    bias, sinks = (torch.randn(shape).to(device, torch.bfloat16) for shape in ((37, 70), (4,)))
+def test_biases_and_sinks_in_16_bits(device):
+    bias, sinks, table = (torch.randn(shape).to(device, torch.bfloat16) for shape in ((37, 70), (4,), (4, 9)))
     check_both_passes(*operands(device, torch.bfloat16), bias=bias, sinks=sinks)
+    check_both_passes(*operands(device, torch.bfloat16), relative_bias=table)
 
 
 def test_f32_queries_over_16_bit_keys(device):

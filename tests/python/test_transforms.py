@@ -53,6 +53,8 @@ def extras(device):
         "q_offset": torch.randint(3, (), device=device),
         "alibi_slopes": torch.rand(4, device=device),
         "sinks": torch.randn(4, device=device),
+        "key_ranges": torch.randint(2, (3, 4), device=device) + torch.tensor([0, 2, 3, 4], device=device),
+        "relative_bias": torch.randn(4, 3, device=device),
     }
 
 
@@ -64,6 +66,9 @@ CASES = {
     "lengths": ("k v kv_lengths", "q", 1),
     "shared_sinks": ("q", "k v sinks", 1),
     "own_sinks": ("sinks", "q k v bias", SAMPLES),
+    "own_ranges": ("key_ranges", "q k v relative_bias", 1),
+    "shared_ranges": ("q", "k v key_ranges", 1),
+    "own_relative_bias": ("relative_bias", "q k v", SAMPLES),
     "shared_cache": ("q", "k v kv_lengths", SAMPLES),
 }
 
@@ -74,7 +79,7 @@ def test_vmap_and_per_sample_gradients(device, case):
     samples = [dict(zip("qkv", small(device), strict=True)) | extras(device) for _ in range(SAMPLES)]
     stacked = {name: torch.stack([each[name] for each in samples], -1) for name in own.split()}
     common = {name: samples[0][name] for name in shared.split()}
-    learned = [name for name in (*stacked, *common) if name in ("q", "k", "v", "bias", "sinks")]
+    learned = [name for name in (*stacked, *common) if name in ("q", "k", "v", "bias", "sinks", "relative_bias")]
 
     def attend(sample):
         return anyattn.attention(**common | sample, causal=True, return_lse=True)

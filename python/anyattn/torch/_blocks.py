@@ -23,6 +23,15 @@ CPU_BUDGET = Budget(head_scores=2**19, scores=2**19, banded_rows=128)
 # Fewer rows would not repay reading their keys, so this overrides the budget.
 FEWEST_ROWS = 64
 
+# An operand that broadcasts gets axes at these places to align with the scores. A block then cuts so many of the four.
+_BROADCAST = {
+    **dict.fromkeys(("mask", "bias"), ((), 4)),
+    **dict.fromkeys(("alibi_slopes", "sinks"), ((-1, -1), 2)),
+    "key_ranges": ((), 3),
+    "block_mask": ((), 2),
+    "relative_bias": ((-2,), 2),
+}
+
 
 class Band(NamedTuple):
     """Describes one sequence, as src/rules/sequence.h does for the kernels."""
@@ -59,12 +68,16 @@ class Block(NamedTuple):
 
     def part(self, name: str, tensor: Tensor) -> Tensor:
         """Returns a bhsd view of the block's part of a tensor that is shaped as the operand with this name."""
-        if name in ("mask", "bias", "alibi_slopes", "sinks"):
-            view = tensor if name in ("mask", "bias") else tensor.unsqueeze(-1).unsqueeze(-1)
+        if name in _BROADCAST:
+            added, cut = _BROADCAST[name]
+            view = tensor
+            for axis in added:
+                view = view.unsqueeze(axis)
             while view.ndim < 4:
                 view = view.unsqueeze(0)
-            for axis, span in enumerate((self.sequences, self.heads, self.rows, self.keys)):
-                view = view if view.size(axis) == 1 else _narrowed(view, axis, span)
+            for axis, span in enumerate((self.sequences, self.heads, self.rows, self.keys)[:cut]):
+                if view.size(axis) != 1:
+                    view = _narrowed(view, axis, span, self.band.first_row if axis == 2 else 0)
             return view
         if name == "lse":
             view = tensor.unsqueeze(-1)

@@ -110,10 +110,9 @@ class _Sum:
 
 
 def _part(block: Block, name: str, tensor: Tensor) -> Tensor:
-    if name == "seed" or name in INDICES:
-        return tensor
-    part = block.part(name, tensor)
-    return part if name == "mask" else part.float()
+    if name in ("mask", "key_ranges", "block_mask"):
+        return block.part(name, tensor)
+    return tensor if name == "seed" or name in INDICES else block.part(name, tensor).float()
 
 
 def _added(total: Tensor, view: Tensor, term: Tensor) -> Tensor:
@@ -190,6 +189,8 @@ def run(
         inputs = inputs | {
             "seed": torch.full((), options.seed_value or 0, dtype=torch.int64, device=inputs["q"].device)
         }
+    masks = [name for name in ("key_ranges", "block_mask", "block_patterns") if name in inputs]
+    inputs = inputs | {name: inputs[name].to(inputs["q"].device) for name in masks}  # They may be on the host.
     names, varied = tuple(inputs), tuple(tangents)
 
     def positional(block: Block, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -17,13 +17,12 @@ _BATCH, _HEADS = 0, 1
 # These are the batch and head axes of the operands whose axes do not depend on the layout. Those that broadcast count
 # from the end.
 _AXES = {
-    "mask": (-4, -3),
-    "bias": (-4, -3),
-    "key_indices": (-4, -3),
+    **dict.fromkeys(("mask", "bias", "key_indices", "key_ranges", "block_mask"), (-4, -3)),
     **dict.fromkeys(("alibi_slopes", "q_scales", "k_scales", "v_scales"), (-2, -1)),
     "sinks": (None, -1),
+    "relative_bias": (None, -2),
     **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "q_offsets"), (-1, None)),
-    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "page_table", "seed"), (None, None)),
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "page_table", "seed", "block_patterns"), (None, None)),
 }
 
 

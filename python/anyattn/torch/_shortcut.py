@@ -38,7 +38,7 @@ def make_form(q: Tensor, keywords: dict[str, Any]) -> Form | None:
     options = parse(_tensors.TENSORS, operands, constants)
     if len(operands) > 1 or not (KEYWORDS.issuperset(arrays) and NAMES.issuperset(names)):
         return None
-    if options.dropout or options.device is not None:
+    if options.dropout or options.device is not None or "block_mask" in arrays:  # That must not be a tensor.
         return None
     return Form(("q", "k", "v", *names), options, v_block_bytes=block_bytes(options.v_format))
 

@@ -6,6 +6,7 @@ its own softmax and needs neither out nor lse from the kernel. Nothing is writte
 would lose the write.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,11 @@ from torch import Tensor
 from anyattn._operands import Operands
 from anyattn._options import Options
 from anyattn.torch import _dropout
+from anyattn.torch._block_masks import visible_pairs
 from anyattn.torch._blocks import Block
+
+# With any of these, a row within the band may see no key.
+_MAY_HIDE_ROWS = ("mask", "key_ranges", "block_mask", "bias", "relative_bias")
 
 
 def _packed(rows: Tensor, kv_heads: int) -> Tensor:
@@ -37,30 +42,62 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
 
 
+def _positions_and_keys(block: Block, device: torch.device) -> tuple[Tensor, Tensor]:
+    first = block.rows.start + block.band.q_offset
+    positions = torch.arange(first, first + len(block.rows), device=device).unsqueeze(1)
+    return positions, torch.arange(block.keys.start, block.keys.stop, device=device)
+
+
 def _visible(block: Block, inputs: Operands, positions: Tensor, keys: Tensor) -> Tensor | None:
-    """Returns None if the mask, causality and the window hide nothing in the block."""
-    band, visible = block.band, inputs.get("mask")
+    """Returns None if the masks, causality and the window hide nothing in the block."""
+    band, masks = block.band, [inputs["mask"]] if "mask" in inputs else []
+    if "key_ranges" in inputs:
+        bounds = inputs["key_ranges"].split(1, -1)
+        ranges = ((keys >= lo) & (keys < hi) for lo, hi in zip(bounds[::2], bounds[1::2], strict=True))
+        masks.append(reduce(torch.logical_or, ranges))
+    if "block_mask" in inputs:
+        rows, columns = ((span.start, span.stop) for span in (block.rows, block.keys))
+        masks.append(visible_pairs(inputs["block_mask"], inputs.get("block_patterns"), rows, columns))
     if band.keys_of(block.rows[-1:]).start > block.keys.start:
-        visible = keys >= positions - band.left if visible is None else visible & (keys >= positions - band.left)
+        masks.append(keys >= positions - band.left)
     if band.keys_of(block.rows[:1]).stop < block.keys.stop:
-        visible = keys <= positions + band.right if visible is None else visible & (keys <= positions + band.right)
-    return visible
+        masks.append(keys <= positions + band.right)
+    return reduce(torch.logical_and, masks) if masks else None
+
+
+def _relative_columns(block: Block, table: Tensor) -> Tensor:
+    """Returns the column of the relative bias that each score takes, with rows and keys along one axis."""
+    positions, keys = _positions_and_keys(block, table.device)
+    radius = table.size(3) // 2
+    return ((keys - positions).clamp(-radius, radius) + radius).flatten()
+
+
+def _spread(block: Block, table: Tensor) -> Tensor:
+    """Gives each score its value of the relative bias, or of its tangent."""
+    values = table.index_select(3, _relative_columns(block, table))
+    return values.view(1, table.size(1), len(block.rows), len(block.keys))
+
+
+def _by_distance(block: Block, scores: Tensor, table: Tensor) -> Tensor:
+    """Is the transpose of `_spread`."""
+    terms = scores.sum(0).reshape(1, table.size(1), 1, len(block.rows) * len(block.keys))
+    return terms.new_zeros(table.shape).index_add(3, _relative_columns(block, table), terms)
 
 
 def _softmax(scores: Tensor, block: Block, inputs: Operands) -> tuple[Tensor, Tensor | None]:
     """Takes the capped scores, and returns the probabilities of the keys and of the sink."""
-    first, keys = block.rows.start + block.band.q_offset, block.keys
-    positions = torch.arange(first, first + len(block.rows), device=scores.device).unsqueeze(1)
-    columns = torch.arange(keys.start, keys.stop, device=scores.device)
+    positions, columns = _positions_and_keys(block, scores.device)
     if "bias" in inputs:
         scores = scores + inputs["bias"]
+    if "relative_bias" in inputs:
+        scores = scores + _spread(block, inputs["relative_bias"])
     if "alibi_slopes" in inputs:
         scores = scores.addcmul(inputs["alibi_slopes"], (columns - positions).abs().float(), value=-1)
     if (visible := _visible(block, inputs, positions, columns)) is not None:
         scores = scores.where(visible, -torch.inf)
     if "sinks" in inputs:
         scores = torch.cat([scores, inputs["sinks"].expand(*scores.shape[:3], 1)], -1)
-    if "bias" in inputs or "mask" in inputs or not block.keys:
+    if any(name in inputs for name in _MAY_HIDE_ROWS) or not block.keys:
         is_empty = scores.detach().amax(-1, keepdim=True).isneginf()
         p = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
     else:
@@ -102,6 +139,8 @@ def _softmax_with_tangent(block: Block, options: Options, inputs: Operands, tang
         cap = slope, tanh * t_s * (-2 / options.softcap)
     if "bias" in tangents:
         t_s = t_s + tangents["bias"]
+    if "relative_bias" in tangents:
+        t_s = t_s + _spread(block, tangents["relative_bias"])
     # lse' = Σ P ∘ S', and P' = P ∘ (S' - lse').
     t_s = p * t_s
     t_lse, sink = t_s.sum(-1, keepdim=True), None
@@ -157,6 +196,8 @@ def of_backward(block: Block, options: Options, inputs: Operands, tangents: Oper
     ds = p * ds
     if "bias" in inputs:
         results["bias"] = t_ds
+    if "relative_bias" in inputs:
+        results["relative_bias"] = _by_distance(block, t_ds, inputs["relative_bias"])
     if softmax.sink is not None:
         results["sinks"] = -(softmax.sink[1] * delta + softmax.sink[0] * t_delta)
     if softmax.cap is not None:

@@ -107,7 +107,10 @@ class Tensors(Library):
         if tensor.dtype != wanted and tensor.numel():
             require_convertible(name, tensor.dtype, dtype)
             if name in INDICES and tensor.dtype in (torch.int64, torch.uint32, torch.uint64):
-                tensor = saturated(tensor)
+                if name == "key_ranges":  # Heads that share them must share a tile mask.
+                    tensor = saturated(unexpanded(tensor)).to(wanted).expand(tensor.shape)
+                else:
+                    tensor = saturated(tensor)
         # The compiler must see the copy to the device, or it would capture that in a CUDA graph.
         stays = tensor.is_cpu and name in INDICES and not torch.compiler.is_compiling()
         return tensor.to(wanted) if stays else tensor.to(like.device, wanted)

@@ -14,7 +14,8 @@ from anyattn.torch._operators import BACKWARD_ARGUMENTS, FORWARD_ARGUMENTS, unfl
 Pass = Callable[[Operands, Options], Sequence[Tensor]]
 
 # These may leave out their first axes, of which a full one has so many, or have a batch of 1.
-_BROADCAST_RANKS = {"mask": 4, "bias": 4, "alibi_slopes": 2, "q_offsets": 1}
+_BROADCAST_RANKS = {"mask": 4, "bias": 4, "key_ranges": 4, "block_mask": 4, "alibi_slopes": 2, "q_offsets": 1}
+_OF_THE_BATCH = ("sinks", "relative_bias", "block_patterns")  # All sequences share these, and any gradient of them.
 _SCALES = ("q_scales", "k_scales", "v_scales")
 
 
@@ -27,8 +28,9 @@ def _can_fold(inputs: Operands, options: Options, axes: dict[str, int | None]) -
     # Dropout's pattern follows the batch index, and must be the same in a backward pass that another vmap maps.
     if options.dropout or "cu_seqlens_q" in inputs or inputs["q"].ndim != 4 + (axes["q"] is not None):
         return False
-    if "sinks" in inputs and (axes["sinks"] is not None or "d_out" in inputs):  # A batch has one set of them.
-        return False
+    for name in _OF_THE_BATCH:
+        if name in inputs and (axes[name] is not None or ("d_out" in inputs and name in GRADIENT_OF)):
+            return False
     if any(axes[name] is not None for name in _SCALES if name in inputs):
         return False
     if "page_table" in inputs:
@@ -39,13 +41,13 @@ def _can_fold(inputs: Operands, options: Options, axes: dict[str, int | None]) -
 
 def _folded(inputs: Operands, axes: dict[str, int | None], count: int, bias_grad: bool) -> Operands:
     batch = _leading(inputs["q"], axes["q"], count).size(1)
-    shared = ("sinks", "seed", "k", "v") if "page_table" in inputs else ("sinks", "seed")
+    shared = (*_OF_THE_BATCH, "seed", "k", "v") if "page_table" in inputs else (*_OF_THE_BATCH, "seed")
     folded = {}
     for name, tensor in inputs.items():
         samples = _leading(tensor, axes[name], count)
         if name in _BROADCAST_RANKS:
             samples = samples[(slice(None), *[None] * (_BROADCAST_RANKS[name] + 1 - samples.ndim))]
-            is_same_for_all = axes[name] is None and samples.size(1) == 1 and name in ("mask", "bias")
+            is_same_for_all = axes[name] is None and samples.size(1) == 1 and _BROADCAST_RANKS[name] == 4
             if is_same_for_all and not (bias_grad and name == "bias"):
                 folded[name] = tensor
             else:

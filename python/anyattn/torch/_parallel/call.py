@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyattn import _block_mask
 from anyattn._arguments import OPERAND_OF, parse, type_name
 from anyattn._attention import attention
 from anyattn._operands import Operands
@@ -25,6 +26,7 @@ PER_PAIR = ("mask", "bias")
 
 _NUMBERS = ("scale", "softcap", "deterministic", "batch_invariant", "device")
 _TAKEN = {*_NUMBERS, *PER_SEQUENCE, *PER_PAIR, "layout", "causal", "window", "q_offset", "alibi_slopes", "sinks"}
+_TAKEN |= {"key_ranges", "relative_bias"}
 _WITHOUT_EFFECT = ("dropout", "seed")  # They may be given, as long as dropout is 0.
 
 
@@ -57,12 +59,15 @@ class Call:
         self._check_shards()
         self._check_sequences()
         self._check_pairs()
+        self._check_ranges()
+        self._check_block_mask()
         self._check_options()
 
     def _parse(self, inputs: Operands, keywords: dict[str, Any]) -> None:
         self.return_lse = bool(keywords.pop("return_lse", False))
         if (cu_seqlens := keywords.pop("cu_seqlens", None)) is not None:
             inputs["cu_seqlens_q"] = TENSORS.converted("cu_seqlens_q", cu_seqlens, "int32", inputs["q"])
+        self.block_mask = keywords.pop("block_mask", None)  # It fits the whole call, and not this rank's shards.
         self.options = parse(TENSORS, inputs, keywords)
         if self.options.dropout:
             raise ValueError(f"{self.function} takes no dropout, because a shard cannot draw the whole call's pattern")
@@ -116,19 +121,35 @@ class Call:
                     f"{name} has shape {shape}, but must have a number for each of {self.sequences} sequences"
                 )
 
+    @property
+    def _whole(self) -> tuple[int, ...]:
+        return (*self.q.shape[:2], self.ranks * self.q.size(2), self.ranks * self.k.size(2))
+
+    def _give_four_axes(self, name: str, whole: tuple[int, ...]) -> None:
+        given = self.operands[name]
+        padded = given[(None,) * (4 - given.ndim)]
+        if padded.ndim > 4 or any(size not in (1, full) for size, full in zip(padded.shape, whole, strict=True)):
+            raise ValueError(f"{name} has shape {tuple(given.shape)}, but must broadcast to the whole call's {whole}")
+        self.operands[name] = padded
+
     def _check_pairs(self) -> None:
-        whole = (*self.q.shape[:2], self.ranks * self.q.size(2), self.ranks * self.k.size(2))
         for name in PER_PAIR:
-            if (given := self.operands.get(name)) is None:
+            if name not in self.operands:
                 continue
             if self.cu_seqlens is not None:
                 raise ValueError(f"{name} is given with cu_seqlens, but packed documents take no mask or bias")
-            padded = given[(None,) * (4 - given.ndim)]
-            if padded.ndim > 4 or any(size not in (1, full) for size, full in zip(padded.shape, whole, strict=True)):
-                raise ValueError(
-                    f"{name} has shape {tuple(given.shape)}, but must broadcast to the whole call's {whole}"
-                )
-            self.operands[name] = padded
+            self._give_four_axes(name, self._whole)
+
+    def _check_ranges(self) -> None:
+        if (ranges := self.operands.get("key_ranges")) is not None:
+            self._give_four_axes("key_ranges", (*self._whole[:3], ranges.size(-1) if ranges.ndim else 2))
+
+    def _check_block_mask(self) -> None:
+        if self.block_mask is None:
+            return
+        if self.cu_seqlens is not None:
+            raise ValueError("block_mask is given with cu_seqlens, but packed documents take only key_ranges")
+        self.block_mask = _block_mask.for_call(self.block_mask, self._whole)
 
     def _check_options(self) -> None:
         """A call without tokens has the library refuse what it would refuse later, when other ranks depend on this."""
@@ -138,6 +159,8 @@ class Call:
             for name, tensor in self.operands.items()
             if name not in PER_SEQUENCE
         }
+        if "key_ranges" in operands:
+            operands["key_ranges"] = operands["key_ranges"][:, :, :0]
         with torch.no_grad():
             attention(q, k, v, q_offset=self.options.q_offset, **operands, **self.numbers, **self.band)
         if "alibi_slopes" in (learnt := self._learnt()):
@@ -180,6 +203,7 @@ class Call:
             **{name: operator.index(value) for name, value in integers.items() if value is not None},
             **{name: float(value) for name, value in floats.items() if value is not None},
             **{name: _summary(name, tensor) for name, tensor in arrays.items()},
+            **({} if self.block_mask is None else {"block_mask": f"of shape {list(self.block_mask.shape)}"}),
             "gradients for": ", ".join(self._learnt()) or "nothing",
         }
         return {name: str(value) for name, value in stated.items()}
@@ -196,7 +220,7 @@ class Call:
 def _summary(name: str, tensor: Tensor) -> str:
     """The values count where reading them neither waits for a GPU nor takes long."""
     shape = f"of shape {list(tensor.shape)}"
-    if name in PER_PAIR or not tensor.is_cpu:
+    if name in PER_PAIR or name == "key_ranges" or not tensor.is_cpu:
         return shape
     return f"{shape} and checksum {zlib.crc32(tensor.detach().numpy().tobytes()):08x}"
 

@@ -17,6 +17,7 @@ from anyattn.torch._parallel.partition import Integers, Order, partition, requir
 from anyattn.torch._parallel.peers import Peers
 from anyattn.torch._parallel.ring_passes import Ring
 from anyattn.torch._parallel.schedule import Geometry, schedule
+from anyattn.torch._saving import keep_discrete, saved_tensors
 from anyattn.torch._tensors import TENSORS
 
 if TYPE_CHECKING:
@@ -31,11 +32,12 @@ class _RingAttention(torch.autograd.Function):
         ctx.ring, ctx.names = ring, names
         ctx.save_for_backward(*tensors, out, lse)
         ctx.set_materialize_grads(False)
+        keep_discrete(ctx, (*tensors, out, lse))
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
+        saved = saved_tensors(ctx)
         bias_grad = "bias" in ctx.names and ctx.needs_input_grad[2 + ctx.names.index("bias")]
         d_out = torch.zeros_like(saved[-2]) if d_out is None else d_out
         return None, None, *_RingGradients.apply(ctx.ring, ctx.names, bias_grad, d_out, d_lse, *saved)
@@ -55,8 +57,6 @@ class _RingGradients(torch.autograd.Function):
         *tensors: Tensor,
     ) -> tuple[Tensor | None, ...]:
         saved = dict(zip((*names, "out", "lse"), tensors, strict=True))
-        if "mask" in saved:
-            saved["mask"] = saved["mask"].bool()  # A hook that compresses activations may have converted it.
         return tuple(map(ring.backward((d_out, d_lse), saved, bias_grad).get, names))
 
     @staticmethod
@@ -106,7 +106,7 @@ def _geometry(call: Call, order: Order) -> Geometry:
         tuple(q_offsets.tolist()),
         left,
         right,
-        reads_positions=not {"alibi_slopes", "mask", "bias"}.isdisjoint(call.operands),
+        reads_positions=not {"alibi_slopes", "mask", "bias", "key_ranges", "relative_bias"}.isdisjoint(call.operands),
     )
 
 
@@ -155,8 +155,8 @@ def ring_attention(
             of each document, which gives every rank the same causal work. `shard_indices` lists the tokens.
         cu_seqlens: These offsets say where each document of the whole packed sequence begins, and where the last ends.
         options: They are those of `anyattn.attention` over the whole sequence, and the same on every rank. Dropout,
-            `batch_invariant`, `out` and the options of caches and of `key_indices` are refused. The gradients of sinks
-            and of a bias are this rank's part of a sum over all ranks.
+            `batch_invariant`, `block_mask`, `out` and the options of caches and of `key_indices` are refused. The
+            gradients of sinks and of either bias are this rank's part of a sum over all ranks.
 
     Returns:
         The result is this rank's rows of out, or with `return_lse` of out and lse.
@@ -172,6 +172,10 @@ def ring_attention(
         call = Call("ring_attention", peers.size, {"q": q, "k": k, "v": v}, options | {"cu_seqlens": cu_seqlens})
         if call.options.batch_invariant:
             raise ValueError("ring_attention takes no batch_invariant, because a row's bits depend on the shards")
+        if call.block_mask is not None:
+            raise ValueError("ring_attention takes no block_mask, whose blocks its steps would cut; give key_ranges")
+        if cu_seqlens is not None and "key_ranges" in call.operands:
+            raise ValueError("ring_attention takes no key_ranges with cu_seqlens; state the documents as ranges too")
         if order == "zigzag" and cu_seqlens is None and call.q.size(2) % 2:
             raise ValueError(f"q has length {call.q.size(2)}, but a zigzag shard is two equal chunks")
         call.read_indices()
@@ -180,6 +184,8 @@ def ring_attention(
     call, geometry = agreed(peers, q, prepare)
     tensors = {"q": call.q, "k": call.k, "v": call.v}
     tensors |= {name: tensor for name, tensor in call.operands.items() if name not in PER_SEQUENCE}
+    if "key_ranges" in tensors:  # Each step would otherwise upload its own.
+        tensors["key_ranges"] = tensors["key_ranges"].to(q.device)
     ring = Ring(peers, schedule(geometry, peers.rank), call.numbers, call.band)
     return call.results(*_RingAttention.apply(ring, tuple(tensors), *tensors.values()))
 

@@ -1,6 +1,7 @@
 """Runs the steps of a ring in both passes, each step's transfer beside the kernels of the one before."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from anyattn._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from anyattn._library import Gradients
+from anyattn._operands import gradient_names
 from anyattn._parts import merge
 from anyattn.torch._parallel.call import as_varlen, from_varlen, window_of
 from anyattn.torch._parallel.partition import Integers
 from anyattn.torch._parallel.peers import Peers, Wait
 from anyattn.torch._parallel.schedule import Block, Schedule, Step
-from anyattn.torch._tensors import TENSORS
+from anyattn.torch._tensors import TENSORS, unexpanded
 
 
 def _uploaded(arrays: dict[str, Integers], device: torch.device) -> dict[str, Tensor]:
@@ -41,6 +43,13 @@ def _pairs_of(block: Block, per_pair: Tensor) -> Tensor:
     return window_of(per_pair, slice(row, row + _length(block.rows)), slice(key, key + _length(block.keys)))
 
 
+def _ranges_of(block: Block, ranges: Tensor) -> Tensor:
+    """Returns the ranges of the block's rows, counted from its first key."""
+    row, key = block.corner
+    own = unexpanded(window_of(ranges, slice(row, row + _length(block.rows)), slice(None)))
+    return (own.clamp(key, key + _length(block.keys)) - key).expand(-1, -1, -1, ranges.size(3))
+
+
 def _buffers(keys: slice | None, *models: Tensor) -> list[Tensor]:
     return [] if keys is None else [each.new_empty(*each.shape[:2], _length(keys), each.size(3)) for each in models]
 
@@ -53,7 +62,7 @@ def _sink_gradient(sinks: Tensor, d_out: Tensor, d_lse: Tensor | None, out: Tens
 
 
 class Ring:
-    """All tensors are bhsd. `operands` has any of the sinks, ALiBi's slopes, the mask and the bias."""
+    """All tensors are bhsd. `operands` has any of the sinks, ALiBi's slopes, the masks and the biases."""
 
     def __init__(self, peers: Peers, schedule: Schedule, numbers: dict[str, Any], band: dict[str, Any]) -> None:
         self.peers, self.numbers, self.band = peers, numbers, band
@@ -77,6 +86,10 @@ class Ring:
     def _keywords(self, block: Block, operands: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
         keywords = self.numbers | block.numbers | (self.band if block.is_masked else {})
         keywords |= {name: _pairs_of(block, operands[name]) for name in ("mask", "bias") if name in operands}
+        if "key_ranges" in operands:
+            keywords["key_ranges"] = _ranges_of(block, operands["key_ranges"])
+        if "relative_bias" in operands:
+            keywords["relative_bias"] = operands["relative_bias"]
         if (slopes := operands.get("alibi_slopes")) is not None:
             if slopes.ndim == 2 and slopes.size(0) > 1 and block.documents is not None:
                 slopes = slopes[_uploaded({"documents": block.documents}, device)["documents"]]
@@ -121,7 +134,7 @@ class Ring:
         part = attention_varlen_backward(
             d_out, q, k, v, out, lse[0], d_lse=None if d_lse is None else d_lse[0], **keywords
         )
-        return Gradients(from_varlen(part.dq), from_varlen(part.dk), from_varlen(part.dv))
+        return replace(part, dq=from_varlen(part.dq), dk=from_varlen(part.dk), dv=from_varlen(part.dv))
 
     def backward(
         self, cotangents: tuple[Tensor, Tensor | None], saved: dict[str, Tensor], bias_grad: bool
@@ -135,7 +148,7 @@ class Ring:
         if torch.are_deterministic_algorithms_enabled():
             extra["deterministic"] = True
         with self.peers.failing_together():
-            names = ("q", "k", "v", "bias") if bias_grad else ("q", "k", "v")
+            names = [name for name, _ in gradient_names(saved, bias_grad) if name != "sinks"]
             sums = {name: torch.zeros_like(saved[name], dtype=torch.float32) for name in names}
             returning: tuple[slice | None, Wait] = (None, list)
             for step, received in self._circulate(k, v):
@@ -152,6 +165,8 @@ class Ring:
                     sums["q"][:, :, rows].add_(part.dq)
                     if part.dbias is not None:
                         _pairs_of(block, sums["bias"]).add_(part.dbias)
+                    if part.d_relative_bias is not None:
+                        sums["relative_bias"].add_(part.d_relative_bias)
                     parts.append((keys, part.dk, part.dv))
                 earlier, returning = returning, (step.sent, self._send_back(step, _summed(parts, received), k, v))
                 _add_returned(sums, *earlier)

@@ -24,7 +24,7 @@ class Geometry(NamedTuple):
     q_offsets: tuple[int, ...]
     left: int | None
     right: int | None  # Causality is a right window of 0.
-    reads_positions: bool  # ALiBi, a mask and a bias do.
+    reads_positions: bool  # ALiBi, the masks and the biases do.
 
 
 class Block(NamedTuple):
@@ -34,7 +34,7 @@ class Block(NamedTuple):
     keys: slice
     numbers: dict[str, int]  # This and the next are keywords of the call.
     arrays: dict[str, Integers]
-    corner: tuple[int, int] = (0, 0)  # A mask or a bias is read from this row and key of the whole sequence.
+    corner: tuple[int, int] = (0, 0)  # Masks and a bias are read from this row and key of the whole sequence.
     documents: Integers | None = None  # A varlen call has only these.
     is_masked: bool = True  # Causality or the window hides some of its pairs.
 

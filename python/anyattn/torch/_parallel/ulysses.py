@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
+from anyattn._block_mask import BlockMask
 from anyattn._options import Keywords
 from anyattn.torch._parallel.call import Call, agreed, as_varlen, from_varlen
 from anyattn.torch._parallel.peers import Peers
@@ -17,7 +18,7 @@ from anyattn.torch._parallel.peers import Peers
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_HEAD_AXIS = {"sinks": -1, "alibi_slopes": -1, "mask": 1, "bias": 1}
+_HEAD_AXIS = {"sinks": -1, "alibi_slopes": -1, "mask": 1, "bias": 1, "key_ranges": 1, "relative_bias": 0}
 
 
 class _GatherTokens(torch.autograd.Function):
@@ -61,8 +62,13 @@ def _attend_own_heads(call: Call, rank: int, q: Tensor, k: Tensor, v: Tensor) ->
     for name, axis in _HEAD_AXIS.items():
         if name in keywords and keywords[name].size(axis) > 1:
             keywords[name] = keywords[name].narrow(axis, rank * heads, heads)
+    if (mask := call.block_mask) is not None:
+        blocks = mask.blocks[:, rank * heads : (rank + 1) * heads] if mask.blocks.shape[1] > 1 else mask.blocks
+        keywords["block_mask"] = BlockMask(blocks, mask.patterns, (mask.extents[0], None, *mask.extents[2:]))
     if call.cu_seqlens is None:
         return attention(q, k, v, return_lse=True, **keywords)
+    if "key_ranges" in keywords:
+        keywords["key_ranges"] = keywords["key_ranges"][0]
     offsets = call.cu_seqlens
     if offsets.is_cpu and offsets.numel() > 1:
         keywords["max_seqlen_q"] = keywords["max_seqlen_k"] = int(offsets.diff().max()) or None
@@ -105,7 +111,8 @@ def ulysses_attention(
         k: Its chunk of the keys has Hkv heads, which are repeated if W does not divide Hkv.
         v: Its chunk of the values has Hkv heads of Dv.
         group: By default every process takes part.
-        options: They are those of `ring_attention`, with `cu_seqlens` and `batch_invariant` but without `order`.
+        options: They are those of `ring_attention`, with `cu_seqlens`, `block_mask` and `batch_invariant` but
+            without `order`.
 
     Returns:
         The result is this rank's rows of out, or with `return_lse` of out and lse.
