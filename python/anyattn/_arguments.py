@@ -44,11 +44,14 @@ def parse(library: Library, operands: Operands, keywords: Mapping[str, Any], **f
     options, block_mask = Options(**fields), operands.pop("block_mask", None)
     _convert(library, operands)
     if block_mask is not None:
-        mask = _block_mask.for_call(block_mask, _scores_shape(operands, options))
-        for name, array in (("block_mask", mask.blocks), ("block_patterns", mask.patterns)):
-            if array is not None:
-                operands[name] = library.converted(name, array, CONVERTED[name], operands["q"])
+        _add_blocks(library, operands, _block_mask.for_call(block_mask, _scores_shape(operands, options)))
     return options
+
+
+def _add_blocks(library: Library, operands: Operands, mask: _block_mask.BlockMask) -> None:
+    for name, array in (("block_mask", mask.blocks), ("block_patterns", mask.patterns)):
+        if array is not None:
+            operands[name] = library.converted(name, array, CONVERTED[name], operands["q"])
 
 
 def _scores_shape(operands: Operands, options: Options) -> tuple[int, ...] | None:

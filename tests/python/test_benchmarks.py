@@ -259,7 +259,9 @@ def test_padding_and_alibi_race_the_plain_call(run_benchmark, monkeypatch):
 
 
 def test_masks(run_benchmark):
-    status, rows = run_benchmark("masks.py", "--no-flex", "--workload", "1,400,400,2,2,64", "--memory-length", 512, *QUICK)
+    status, rows = run_benchmark(
+        "masks.py", "--no-flex", "--workload", "1,400,400,2,2,64", "--memory-length", 512, *QUICK
+    )
     assert (status, len(rows)) == (0, 12)
     assert all(any(each["difference"] is not None for each in row) for row in rows)
 

@@ -73,7 +73,10 @@ def test_an_empty_mask(shape):
 
 @pytest.mark.usefixtures("small_pieces")
 def test_conversions_take_bounded_memory(device):
-    dense, theirs = torch.ones(700, 700, device=device).tril().bool(), flex.create_block_mask(causal, 1, 1, 700, 700, device)
+    dense, theirs = (
+        torch.ones(700, 700, device=device).tril().bool(),
+        flex.create_block_mask(causal, 1, 1, 700, 700, device),
+    )
     with LargestTensor() as largest:
         BlockMask.from_dense(dense)
         BlockMask.from_flex(theirs)
@@ -128,7 +131,9 @@ def test_mask_mod_decides_only_within_partial_blocks(size):
 def test_mask_mod_runs_on_the_partial_blocks_only(monkeypatch):
     shapes, create_mask = [], flex.create_mask
     theirs = flex.create_block_mask(causal, None, None, 1024, 1024, "cpu")
-    monkeypatch.setattr(flex, "create_mask", lambda *given, **named: shapes.append(given[1:]) or create_mask(*given, **named))
+    monkeypatch.setattr(
+        flex, "create_mask", lambda *given, **named: shapes.append(given[1:]) or create_mask(*given, **named)
+    )
     BlockMask.from_flex(theirs)
     assert sum(map(np.prod, shapes)) == 8 * 128 * 128
 
