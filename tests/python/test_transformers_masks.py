@@ -49,8 +49,7 @@ def test_left_padded_fine_tuning(device, operand_names, name, length, pads):
         gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None]))
     assert_near(*losses)
     assert_near(*gradients)
-    assert "mask" in operand_names
-    assert "bias" not in operand_names
+    assert operand_names.isdisjoint({"mask", "bias"})
 
 
 def test_a_cache_whose_first_layer_keeps_no_keys(device):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
 from anyattn.transformers._bounds import Bounds, hides_keys
-from anyattn.transformers._documents import Offsets, document_numbers
+from anyattn.transformers._documents import Offsets, document_numbers, same_number
 from anyattn.transformers._masks import HAS_SDPA, Mask
 from anyattn.transformers._steps import DROPS_OFFSETS, NO_MASK, Step, refuse_to_batch
 from anyattn.transformers._version import RELEASE
@@ -79,15 +79,15 @@ def attend(
         bounds, bias = _bounds_and_bias(attention_mask, position_bias, query, key)
     options |= {"window": bounds.window, "deterministic": bool(deterministic)}
 
-    masks = [] if bounds.visible is None else [bounds.visible]
+    masks, ranges = [] if bounds.visible is None else [bounds.visible], bounds.ranges
     if indices is not None:
         masks.append(_listed(indices, key.size(2)))
     if (offsets := _offsets(bounds, cu_seq_lens_q, cu_seq_lens_k)) is not None:
         if not hides_keys(bounds) and not masks and bias is None and sinks is None:
             return _varlen(query, key, value, *offsets, options), None
-        documents = bounds.documents
-        masks.append(_same_document(query, key, *offsets) if documents is None else documents.mask(key.size(2)))
+        ranges = _within_documents(bounds, query, key, *offsets)
 
+    options |= {"key_ranges": ranges, "block_mask": bounds.blocks}
     options |= {"q_offset": bounds.q_offset, "kv_starts": _for_each_sequence(bounds.kv_starts, key)}
     if bounds.kv_lengths is not None:
         options["kv_lengths"] = _for_each_sequence(bounds.kv_lengths, key)
@@ -189,10 +189,14 @@ def _listed(indices: Tensor, kv_length: int) -> Tensor:
     return listed[:, None, :, :-1] if indices.ndim == 3 else listed[..., :-1]
 
 
-def _same_document(q: Tensor, k: Tensor, q_offsets: Offsets, k_offsets: Offsets) -> Tensor:
+def _within_documents(bounds: Bounds, q: Tensor, k: Tensor, q_offsets: Offsets, k_offsets: Offsets) -> Tensor:
+    """Returns the key ranges of a call that cannot be a varlen batch."""
+    if bounds.documents is not None:
+        return bounds.documents.ranges(k.size(2))
     rows = document_numbers(q_offsets, q.size(0), q.size(2), "cu_seq_lens_q").to(k.device)
     columns = document_numbers(k_offsets, k.size(0), k.size(2), "cu_seq_lens_k").to(k.device)
-    return rows[:, None, :, None] == columns[:, None, None, :]
+    ranges = same_number(rows, columns)
+    return ranges if bounds.ranges is None else ranges.clamp(*bounds.ranges.to(k.device).split(1, -1))
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, q_offsets: Offsets, k_offsets: Offsets, options: dict[str, Any]) -> Tensor:

@@ -7,7 +7,9 @@ from torch import Tensor
 from transformers.masking_utils import prepare_padding_mask
 from transformers.utils.import_utils import is_tracing
 
+from anyattn._block_mask import BlockMask
 from anyattn.transformers._documents import Documents
+from anyattn.transformers._patterns import Chunks
 
 
 class Bounds(NamedTuple):
@@ -20,11 +22,19 @@ class Bounds(NamedTuple):
     kv_lengths: Tensor | None = None
     documents: Documents | None = None
     offsets: Tensor | None = None  # These are the cu_seqlens of the documents.
+    ranges: Tensor | None = None  # Each query has one range of keys, as (B, 1, Lq, 2).
+    blocks: BlockMask | None = None
 
 
 def hides_keys(bounds: Bounds) -> bool:
     """Tells whether anything but the window and the documents hides a key."""
-    return bounds.visible is not None or bounds.kv_starts is not None or bounds.kv_lengths is not None
+    hiding = (bounds.visible, bounds.kv_starts, bounds.kv_lengths, bounds.ranges, bounds.blocks)
+    return any(each is not None for each in hiding)
+
+
+def with_masks(bounds: Bounds, ranges: Tensor | None = None, blocks: BlockMask | None = None) -> Bounds:
+    window, q_offset, visible, starts, lengths = bounds[:5]
+    return Bounds(window, q_offset, visible, starts, lengths, ranges=ranges, blocks=blocks)
 
 
 def with_padding(bounds: Bounds, padding: Tensor | None, kv_length: int, kv_offset: int) -> Bounds:
@@ -63,9 +73,20 @@ def in_static_cache(bounds: Bounds, shape: tuple[int, ...], device: torch.device
     return Bounds((None, None), 0, bounds.visible, starts.minimum(lengths), lengths)
 
 
+def in_chunks(bounds: Bounds, chunks: Chunks, positions: Tensor, kv_length: int, kv_offset: int) -> Bounds:
+    """Takes the queries' positions. A decode step's chunk only moves its start, so that no other keys are read."""
+    origins = chunks.origins[:, None]
+    begins = (positions - origins) // chunks.size * chunks.size + (origins - kv_offset)
+    ranges = torch.stack([begins, begins + chunks.size], -1).clamp(0, kv_length).int()
+    if positions.size(0) != 1:
+        return with_masks(bounds, ranges[:, None])
+    starts, lengths = ranges[:, 0].unbind(1)
+    starts = starts if bounds.kv_starts is None else starts.maximum(bounds.kv_starts)
+    lengths = lengths if bounds.kv_lengths is None else lengths.minimum(bounds.kv_lengths)
+    return Bounds(bounds.window, bounds.q_offset, bounds.visible, starts.minimum(lengths), lengths)
+
+
 def with_documents(bounds: Bounds, documents: Documents, kv_length: int) -> Bounds:
     if not hides_keys(bounds) and documents.starts.size(1) == kv_length:
         return Bounds(bounds.window, documents=documents, offsets=documents.offsets())
-    same = documents.mask(kv_length)  # A varlen call takes no mask.
-    visible = same if bounds.visible is None else same & bounds.visible
-    return Bounds(bounds.window, bounds.q_offset, visible, bounds.kv_starts, bounds.kv_lengths)
+    return with_masks(bounds, documents.ranges(kv_length), bounds.blocks)

@@ -61,10 +61,10 @@ class Documents:
         within = indices - torch.where(starts, indices, 0).cummax(1).values
         return Documents((within % size == 0) & (indices > 0))
 
-    def mask(self, kv_length: int) -> Tensor:
-        """Returns (B, 1, L, kv_length), true within a document. A static cache has more keys than there are tokens."""
+    def ranges(self, kv_length: int) -> Tensor:
+        """Returns the key range of each token's document. A static cache has more keys than there are tokens."""
         numbers = self.starts.cumsum(1)
-        return numbers[:, None, :, None] == pad(numbers, (0, kv_length - numbers.size(1)))[:, None, None, :]
+        return same_number(numbers, pad(self.starts, (0, kv_length - numbers.size(1))).cumsum(1))
 
     def offsets(self) -> Tensor:
         """Returns the cu_seqlens of the B * L tokens."""
@@ -72,6 +72,12 @@ class Documents:
         # A graph's shapes cannot depend on the data, so it allows for a document to each token, and the rest are empty.
         count = numbers.numel() if is_tracing(numbers) else int(numbers[-1])
         return torch.searchsorted(numbers, torch.arange(1, count + 2, device=numbers.device), out_int32=True)
+
+
+def same_number(of_queries: Tensor, of_keys: Tensor) -> Tensor:
+    """Returns (B, 1, Lq, 2), the range of the keys that have each query's number. Numbers never decrease in a row."""
+    ends = [torch.searchsorted(of_keys, of_queries, right=right, out_int32=True) for right in (False, True)]
+    return torch.stack(ends, -1)[:, None]
 
 
 def document_numbers(offsets: Offsets, batch: int, length: int, name: str) -> Tensor:

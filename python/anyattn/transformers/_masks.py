@@ -6,10 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, create_causal_mask, sdpa_mask
+from transformers.masking_utils import causal_mask_function, create_causal_mask
 
-from anyattn.transformers._bounds import Bounds, hides_keys, in_static_cache, with_documents, with_padding
+from anyattn._block_mask import BlockMask
+from anyattn.torch._block_masks import visible_pairs
+from anyattn.transformers._bounds import (
+    Bounds,
+    hides_keys,
+    in_chunks,
+    in_static_cache,
+    with_documents,
+    with_padding,
+)
 from anyattn.transformers._documents import Documents, PackedPadding
+from anyattn.transformers._overlays import evaluated
 from anyattn.transformers._patterns import Pattern, recognised
 from anyattn.transformers._stand_in import StandIn
 from anyattn.transformers._version import RELEASE
@@ -35,7 +45,7 @@ class Mask(StandIn):
         self.padding = padding  # This is the whole of the model's two-axis attention_mask.
 
     def booleans(self) -> Tensor:
-        (left, right), q_offset, visible, starts, lengths, documents, _ = self.bounds
+        (left, right), q_offset, visible, starts, lengths, documents, _, ranges, blocks = self.bounds
         keys = torch.arange(self.shape[3], device=self.device)
         positions = torch.arange(self.shape[2], device=self.device)[:, None] + _on(q_offset, self.device)
         result = keys >= 0 if left is None else keys >= positions - left
@@ -47,9 +57,15 @@ class Mask(StandIn):
             result = result & (keys >= starts.to(self.device)[:, None, None, None])
         if lengths is not None:
             result = result & (keys < lengths.to(self.device)[:, None, None, None])
-        if documents is not None:
-            result = result & documents.mask(self.shape[3]).to(self.device)
+        if (ranges := ranges if documents is None else documents.ranges(self.shape[3])) is not None:
+            begins, ends = ranges.to(self.device).split(1, -1)
+            result = result & (keys >= begins) & (keys < ends)
+        if blocks is not None:
+            result = result & self._rows_of(blocks, 0, self.shape[2]).to(self.device)
         return result.expand(self.shape)
+
+    def _rows_of(self, blocks: BlockMask, begin: int, end: int) -> Tensor:
+        return visible_pairs(blocks.blocks, blocks.patterns, (begin, max(begin, end)), (0, self.shape[3]))
 
     def build(self) -> Tensor:
         if self.dtype == torch.bool:
@@ -64,7 +80,8 @@ class Mask(StandIn):
         bounds, missed = self.bounds, kv_length - self.shape[3]
         if (q_length, kv_length) == (self.shape[2], self.shape[3]):
             return bounds
-        one_row = bounds.documents is None and (bounds.visible is None or bounds.visible.size(2) == 1)
+        has_rows = bounds.documents is not None or bounds.ranges is not None or bounds.blocks is not None
+        one_row = not has_rows and (bounds.visible is None or bounds.visible.size(2) == 1)
         if one_row and bounds.window == (None, None) and (not hides_keys(bounds) or missed == 0):
             return bounds
         # transformers sizes the mask by one layer's cache. Where that layer keeps no keys, as MiniMax's linear ones do,
@@ -88,19 +105,22 @@ class Mask(StandIn):
         return self.to(self.device)
 
     def __getitem__(self, index: Any) -> Any:
-        """Taking a run of the queries, as layers that share another's keys do, builds nothing."""
+        """Taking a run of the queries, as layers that share another's keys do, builds at most those rows."""
         if self.edited is not None or not _takes_rows(index):
             return self.tensor()[index]
         rows = self.shape[2]
         begin, end = _end_of_slice(index[2].start, 0, rows), _end_of_slice(index[2].stop, rows, rows)
         bounds = self.bounds
         if end - begin != rows:
-            visible = bounds.visible
-            if bounds.documents is not None:  # Documents never go with `visible`.
-                visible = bounds.documents.mask(self.shape[3])
+            window, q_offset, visible, starts, lengths, documents, _, ranges, blocks = bounds
             if visible is not None and visible.size(2) > 1:
                 visible = visible[index]
-            bounds = Bounds(bounds.window, bounds.q_offset + begin, visible, bounds.kv_starts, bounds.kv_lengths)
+            if blocks is not None:
+                own = self._rows_of(blocks, begin, end)
+                visible = own if visible is None else own & visible
+            ranges = ranges if documents is None else documents.ranges(self.shape[3])
+            ranges = None if ranges is None else ranges[index]
+            bounds = Bounds(window, q_offset + begin, visible, starts, lengths, ranges=ranges)
         shape = (self.shape[0], 1, max(end - begin, 0), self.shape[3])
         return Mask(shape, self.dtype, self.device, bounds, self.padding)
 
@@ -159,8 +179,9 @@ def make_mask(
         documents = Documents.from_numbers(pattern.documents)
     may_skip = allow_is_causal_skip or allow_is_bidirectional_skip
     is_static = _is_static(pattern, may_skip, q_length, q_offset, kv_offset + kv_length)
-    if documents is None and not may_skip and not is_static:  # The model goes on to compute with its mask.
-        pattern = None
+    # An overlay forbids skipping the mask. Without one, that is a sign that the model goes on to compute with it.
+    is_computed_with = pattern is not None and documents is None and not (may_skip or is_static or use_vmap)
+    pattern = None if is_computed_with else pattern
     pattern, documents = _chunks_as_documents(pattern, documents, padding, q_length == kv_length)
 
     if pattern is not None:
@@ -169,6 +190,9 @@ def make_mask(
         bounds = with_padding(bounds, padding, kv_length, kv_offset)
         if is_static and documents is None:
             bounds = in_static_cache(bounds, shape, device)
+        if pattern.chunks is not None:
+            positions = torch.arange(q_length, device=device) + q_offset
+            bounds = in_chunks(bounds, pattern.chunks, positions, kv_length, kv_offset)
     else:
         if documents is not None and local_size and local_size == getattr(config, "attention_chunk_size", None):
             documents.refuse("its chunks of attention would not restart with each document")
@@ -178,14 +202,13 @@ def make_mask(
             "kv_offset": kv_offset,
             "use_vmap": use_vmap,
         }
-        visible = sdpa_mask(mask_function=mask_function, attention_mask=padding, allow_is_causal_skip=False, **sizes)
-        bounds = Bounds(visible=visible)
+        bounds = evaluated(mask_function, padding, sizes, shape, device, is_computed_with)
 
     if documents is not None:
         bounds = with_documents(bounds, documents, kv_length)
-    if pattern is None and dtype == torch.bool and bounds.visible is not None:
-        return bounds.visible
     mask = Mask(shape, dtype, device, bounds, padding)
+    if pattern is None and dtype == torch.bool and bounds.blocks is None and bounds.visible is not None:
+        return bounds.visible if documents is None else mask.build()
     return mask.build() if getattr(config, "model_type", None) in _NEED_TENSORS else mask
 
 
@@ -201,12 +224,12 @@ def _is_static(pattern: Pattern | None, may_skip: bool, q_length: int, q_offset:
 def _chunks_as_documents(
     pattern: Pattern | None, documents: Documents | None, padding: Tensor | None, is_square: bool
 ) -> tuple[Pattern | None, Documents | None]:
-    """Chunks have bounds only as pieces of packed documents."""
-    if pattern is None or pattern.chunk is None:
+    """Each packed document counts its own chunks, which then are documents too."""
+    if pattern is None or pattern.chunks is None or documents is None:
         return pattern, documents
-    if documents is None or not is_square:
+    if not is_square:
         return None, documents
-    return pattern, documents.in_chunks(pattern.chunk, padding)
+    return Pattern(pattern.left, pattern.right), documents.in_chunks(pattern.chunks.size, padding)
 
 
 def _padding_and_documents(

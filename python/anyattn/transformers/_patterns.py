@@ -11,6 +11,11 @@ from transformers import masking_utils
 COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
 
 
+class Chunks(NamedTuple):
+    size: int
+    origins: Tensor  # Each of the B rows counts its chunks from here, where its left padding ends.
+
+
 class Pattern(NamedTuple):
     """A query sees the keys of its own document and chunk that lie within a window around its position."""
 
@@ -18,7 +23,7 @@ class Pattern(NamedTuple):
     right: int | None = None
     documents: Tensor | None = None  # These (B, L) numbers never decrease along a row.
     renumbered: bool = False  # If it is set, the window compares position ids, not indices.
-    chunk: int | None = None
+    chunks: Chunks | None = None
 
 
 def recognised(function: Callable[..., Any]) -> Pattern | None:
@@ -47,11 +52,12 @@ def _intersection(functions: tuple[Callable[..., Any], ...]) -> Pattern | None:
         part = _read(function)
         if part is None or (part.documents is not None and result.documents is not None):
             return None
-        if part.chunk is not None and result.chunk is not None:
+        if part.chunks is not None and result.chunks is not None:
             return None
         documents = result.documents if part.documents is None else part.documents
         left, right = _nearer(result.left, part.left), _nearer(result.right, part.right)
-        result = Pattern(left, right, documents, result.renumbered or part.renumbered, result.chunk or part.chunk)
+        chunks = result.chunks if part.chunks is None else part.chunks
+        result = Pattern(left, right, documents, result.renumbered or part.renumbered, chunks)
     return result
 
 
@@ -61,7 +67,7 @@ def _nearer(first: int | None, second: int | None) -> int | None:
 
 def _renumbered(function: Callable[..., Any], _position_ids: Tensor) -> Pattern | None:
     inner = _read(function)
-    if inner is None or inner.documents is not None or inner.chunk is not None:
+    if inner is None or inner.documents is not None or inner.chunks is not None:
         return None
     return Pattern(inner.left, inner.right, renumbered=True)
 
@@ -72,7 +78,7 @@ _READERS: dict[str, Callable[..., Pattern | None]] = {
     "bidirectional_mask_function": Pattern,
     "sliding_window_overlay": lambda size: Pattern(left=size - 1) if size > 0 else None,  # It counts the query.
     "sliding_window_bidirectional_overlay": lambda reach: Pattern(reach, reach) if reach >= 0 else None,
-    "chunked_overlay": lambda size, _left_padding: Pattern(chunk=size),
+    "chunked_overlay": lambda size, left_padding: Pattern(chunks=Chunks(size, left_padding)),
     "packed_sequence_mask_function": lambda documents: Pattern(documents=documents),
     "remap_positions_for_packed_sequence": _renumbered,
     "and_masks": _intersection,
