@@ -58,6 +58,8 @@ class Recording(TorchFunctionMode):
     def _described(self, value: Any, is_read: bool) -> Any:
         if isinstance(value, dict):
             value = list(value.items())
+        if isinstance(value, slice):
+            value = slice, value.start, value.stop, value.step
         if isinstance(value, (tuple, list)):
             return [self._described(each, is_read) for each in value]
         if isinstance(value, np.ndarray):
