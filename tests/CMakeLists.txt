@@ -44,7 +44,7 @@ add_library(compiled_only OBJECT api/released_abi.c fuzz/tensor_file.cpp)
 target_link_libraries(compiled_only PRIVATE anyattn_testkit)
 
 anyattn_test_program(rules rules/dropout_test.cpp rules/paging_test.cpp rules/score_test.cpp rules/sequence_test.cpp
-  rules/softmax_test.cpp rules/visibility_test.cpp)
+  rules/softmax_test.cpp rules/tile_mask_test.cpp rules/visibility_test.cpp)
 target_include_directories(rules_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_test(NAME rules COMMAND rules_test)
 

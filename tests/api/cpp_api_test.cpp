@@ -75,12 +75,12 @@ TEST(Attention, AllocatesTheResultsOfBothPasses) {
     Problem problem(device, {.name = "", .sizes = kGroupedSizes, .dtype = DType::f16, .options = {.causal = true}});
     const Attention attention(device, problem.inputs.options);
     const auto [out, lse] = attention.forward(problem.q, problem.k, problem.v);
-    const auto [dq, dk, dv, dbias, dsinks] =
+    const auto [dq, dk, dv, dbias, dsinks, d_relative_bias] =
         attention.backward(problem.d_out, problem.q, problem.k, problem.v, out, lse);
-    problem.results = {out, lse, dq, dk, dv, dbias, dsinks};
+    problem.results = {out, lse, dq, dk, dv, dbias, dsinks, d_relative_bias};
     EXPECT_EQ(problem.faults(Pass::forward) + problem.faults(Pass::backward), "");
     EXPECT_EQ(out.shape(), (Shape{2, 4, 33, 32}));
-    EXPECT_FALSE(dbias || dsinks);
+    EXPECT_FALSE(dbias || dsinks || d_relative_bias);
   }
 }
 

@@ -1,5 +1,5 @@
-// Tests the host's refusals of bad lengths, offsets, pages, key indices and slots, word for word. The conformance cases
-// judge the GPUs.
+// Tests the host's refusals of bad lengths, offsets, pages, key indices, blocks and slots, word for word. The
+// conformance cases judge the GPUs.
 #include <gtest/gtest.h>
 
 #include <deque>
@@ -97,6 +97,19 @@ TEST_F(Indices, AKeyIndexMustLieInItsSequence) {
   EXPECT_EQ(answer_to_lists({0, 1, 99, 99}, {.q_lengths = integers({1})}), kAccepted);
   EXPECT_EQ(answer_to_lists({0, 1, 99, 99}, {.q_lengths = on_a_gpu(integers({1}))}), kAccepted);
   EXPECT_NE(answer_to_lists({0, 1, 2, 4}, {.kv_lengths = on_a_gpu(integers({3}))}), kAccepted);
+}
+
+TEST_F(Indices, EveryBlockMustBeGoodEvenIfUnused) {
+  const auto answer_to_blocks = [&](const std::vector<int32_t>& blocks, int64_t patterns) {
+    Operands with{.kv_lengths = integers({1}), .block_mask = table(blocks)};
+    if (patterns > 0) with.block_patterns = View(nullptr, DType::i32, {patterns, 64, 2});
+    return answer({1, 1, 1, 8}, {1, 1, 130, 8}, with);
+  };
+  const std::string neither = ", but that is neither hidden (-1), visible (-2) nor one of the ";
+  EXPECT_EQ(answer_to_blocks({-1, -2, 1}, 2), kAccepted);
+  EXPECT_EQ(answer_to_blocks({-1, -2, 2}, 2), "block_mask holds 2 for block (0, 2)" + neither + "2 in block_patterns");
+  EXPECT_EQ(answer_to_blocks({-1, -3, 0}, 2), "block_mask holds -3 for block (0, 1)" + neither + "2 in block_patterns");
+  EXPECT_EQ(answer_to_blocks({0, -1, -1}, 0), "block_mask holds 0 for block (0, 0)" + neither + "0 in block_patterns");
 }
 
 TEST_F(Indices, WhatDependsOnAGpusValuesGoesUnchecked) {

@@ -26,6 +26,24 @@ TEST(Memory, ALongF32HeadNeedsUnder100MB) {
   }
 }
 
+// Documents and prefixes are each one range for a row. Backward on a GPU sums dq in a workspace of q's size with or
+// without a mask, so with many heads only what the mask adds is counted.
+TEST(Memory, ARangeForEachOf128kTokensNeedsUnder64MB) {
+  constexpr int kTokens = 131072;
+  constexpr uint64_t kRangeBytes = sizeof(int32_t) * 2 * kTokens;
+  for (const Device& device : Device::all()) {
+    for (const Pass pass : {Pass::forward, Pass::backward}) {
+      for (const testkit::Sizes& sizes : {testkit::Sizes{1, 1, kTokens}, {1, 32, kTokens, kTokens, 128, 8}}) {
+        Case spec{.name = "", .sizes = sizes, .dtype = DType::bf16};
+        const uint64_t unmasked = sizes.heads == 1 ? 0 : workspace_bytes(device, pass, spec);
+        spec.ranges = testkit::KeyRanges{.axes = testkit::kRows, .count = 1};
+        EXPECT_LT(kRangeBytes + workspace_bytes(device, pass, spec), unmasked + 64'000'000)
+            << device.name() << " " << describe(spec);
+      }
+    }
+  }
+}
+
 TEST(Memory, ACacheIsNeverCopied) {
   for (const Device& device : Device::all()) {
     for (const auto& [queries, dim] : {std::pair{1, 100}, {1, 59}, {40, 100}}) {

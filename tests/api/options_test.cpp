@@ -51,6 +51,11 @@ TEST_P(EachOption, ChangesOut) {
   expect_new("bias", {}, {.bias = four});
   expect_new("alibi_slopes", {}, {.alibi_slopes = four});
   expect_new("sinks", {}, {.sinks = four});
+  expect_new("key_ranges", {}, {.key_ranges = Tensor::from_host(device, std::vector{1, 3}, {2})});
+  const Tensor block = Tensor::from_host(device, std::vector{0}, {1});
+  const Tensor pattern = Tensor::from_host(device, std::vector(128, 0b1001), {1, 64, 2});
+  expect_new("block_mask", {}, {.block_mask = block, .block_patterns = pattern});
+  expect_new("relative_bias", {}, {.relative_bias = View(four.data(), DType::f32, {4, 3}, {0, 1})});
 }
 
 TEST_P(EachOption, VarlenOffsetsChangeOut) {
@@ -67,7 +72,8 @@ TEST_P(EachOption, VarlenOffsetsChangeOut) {
 
 TEST_P(EachOption, ChangesTheGradients) {
   const Attention attention(device);
-  Operands more{.bias = four, .sinks = four};
+  const Tensor by_distance = Tensor::from_host(device, std::vector(12, 0.5F), {4, 3});
+  Operands more{.bias = four, .sinks = four, .relative_bias = by_distance};
   const Output forward = attention.forward(problem.q, problem.k, problem.v, more);
   const auto backward = [&](BiasGrad bias_grad) {
     return attention.backward(problem.d_out, problem.q, problem.k, problem.v, forward.out, forward.lse, more,
@@ -77,7 +83,8 @@ TEST_P(EachOption, ChangesTheGradients) {
   EXPECT_FALSE(backward(BiasGrad::skip).dbias);
   more.d_lse = forward.lse;
   const Gradients through_lse = backward(BiasGrad::compute);
-  for (const auto gradient : {&Gradients::dq, &Gradients::dk, &Gradients::dbias, &Gradients::dsinks}) {
+  for (const auto gradient :
+       {&Gradients::dq, &Gradients::dk, &Gradients::dbias, &Gradients::dsinks, &Gradients::d_relative_bias}) {
     EXPECT_NE((plain.*gradient).to_host(), (through_lse.*gradient).to_host());
   }
 }

@@ -185,6 +185,63 @@ TEST_F(Validation, KeyIndices) {
                  "key_indices has shape (1, 4, 3), but must be (1, 5, 3) to match q and the KV heads");
 }
 
+TEST_F(Validation, KeyRanges) {
+  EXPECT_REFUSAL(with.key_ranges = view({2, 1, 5, 32}, i32), "the call succeeded, and memory was written");
+  EXPECT_REFUSAL(with.key_ranges = view({5, 2}, i64), "key_ranges is i64, but must be i32");
+  const std::string last_axis = ", but its last axis must hold a lo and a hi for each of 1 to 16 ranges";
+  EXPECT_REFUSAL(with.key_ranges = view({}, i32), "key_ranges has shape ()" + last_axis);
+  EXPECT_REFUSAL(with.key_ranges = view({5, 0}, i32), "key_ranges has shape (5, 0)" + last_axis);
+  EXPECT_REFUSAL(with.key_ranges = view({5, 3}, i32), "key_ranges has shape (5, 3)" + last_axis);
+  EXPECT_REFUSAL(with.key_ranges = view({5, 34}, i32), "key_ranges has shape (5, 34)" + last_axis);
+  const std::string broadcast = ", which does not broadcast to (2, 4, 5, 2): batch, heads, queries, bounds";
+  EXPECT_REFUSAL(with.key_ranges = view({6, 2}, i32), "key_ranges has shape (6, 2)" + broadcast);
+  EXPECT_REFUSAL(with.key_ranges = view({2, 5, 2}, i32), "key_ranges has shape (2, 5, 2)" + broadcast);
+  EXPECT_REFUSAL(with.key_ranges = view({3, 1, 1, 2}, i32), "key_ranges has shape (3, 1, 1, 2)" + broadcast);
+  const std::string varlen = ", which does not broadcast to (4, 5, 2): heads, total length, bounds";
+  EXPECT_REFUSAL((pack(), with.key_ranges = view({5, 4, 2}, i32)), "key_ranges has shape (5, 4, 2)" + varlen);
+  EXPECT_REFUSAL((pack(), with.key_ranges = view({1, 4, 5, 2}, i32)), "key_ranges has shape (1, 4, 5, 2)" + varlen);
+}
+
+TEST_F(Validation, BlockMasks) {
+  const auto patterns = [&](const Shape& shape, DType dtype) {
+    with.block_mask = view({1, 1}, i32);
+    with.block_patterns = view(shape, dtype);
+  };
+  EXPECT_REFUSAL(with.block_mask = view({1, 1}, boolean), "block_mask is bool, but must be i32");
+  const std::string broadcast =
+      ", which does not broadcast to (2, 4, 1, 1): batch, heads, blocks of 64 queries, blocks of 64 keys";
+  EXPECT_REFUSAL(with.block_mask = view({5, 6}, i32), "block_mask has shape (5, 6)" + broadcast);
+  EXPECT_REFUSAL(with.block_mask = view({2, 1, 1}, i32), "block_mask has shape (2, 1, 1)" + broadcast);
+  EXPECT_REFUSAL((pack(), with.block_mask = view({1, 1}, i32)),
+                 "block_mask cannot be used with a varlen batch, but key_ranges can");
+  EXPECT_REFUSAL(with.block_patterns = view({1, 64, 2}, i32), "block_patterns is given without block_mask");
+  EXPECT_REFUSAL(patterns({1, 64, 2}, i64), "block_patterns is i64, but must be i32");
+  EXPECT_REFUSAL(patterns({64, 2}, i32),
+                 "block_patterns has shape (64, 2), but needs 3 axes: patterns, 64 rows, 2 words");
+  EXPECT_REFUSAL(patterns({1, 128, 4}, i32),
+                 "block_patterns has shape (1, 128, 4), but must be (1, 64, 2) to match blocks of 64 by 64 bits");
+  EXPECT_REFUSAL(patterns({1 << 30, 64, 2}, i32),
+                 "block_patterns has a pattern count of 1073741824, but the limit is 2^30 - 1");
+}
+
+TEST_F(Validation, RelativeBiases) {
+  EXPECT_REFUSAL(with.relative_bias = view({4, 3}, f16), "relative_bias is f16, but must be f32");
+  EXPECT_REFUSAL(with.relative_bias = view({3}), "relative_bias has shape (3), but needs 2 axes: heads, distances");
+  EXPECT_REFUSAL(with.relative_bias = view({2, 3}),
+                 "relative_bias has shape (2, 3), but must be (4, 3) to match q's heads");
+  const std::string odd = ", but needs an odd number of columns, for the distances from -R to R";
+  EXPECT_REFUSAL(with.relative_bias = view({4, 0}), "relative_bias has shape (4, 0)" + odd);
+  EXPECT_REFUSAL(with.relative_bias = view({4, 32}), "relative_bias has shape (4, 32)" + odd);
+  pass = Pass::backward;
+  EXPECT_REFUSAL(with.d_relative_bias = view({4, 3}), "d_relative_bias is asked for, but there is no relative_bias");
+  EXPECT_REFUSAL((with.relative_bias = view({4, 3}), with.d_relative_bias = view({4, 5})),
+                 "d_relative_bias has shape (4, 5), but must be (4, 3) to match relative_bias");
+  EXPECT_REFUSAL((with.relative_bias = view({4, 3}), with.d_relative_bias = view({4, 3}, bf16)),
+                 "d_relative_bias is bf16, but must be f32");
+  EXPECT_REFUSAL(with.relative_bias = with.d_relative_bias = view({4, 3}),
+                 "d_relative_bias and relative_bias are the same memory, but an output needs its own");
+}
+
 TEST_F(Validation, OptionalOperands) {
   EXPECT_REFUSAL(with.q_lengths = view({3}, i32), "q_lengths has shape (3), but must be (2) to match the batch");
   EXPECT_REFUSAL(with.kv_lengths = view({2}, i64), "kv_lengths is i64, but must be i32");

@@ -17,6 +17,7 @@ for number, dtype in enumerate(["<f2", ">f4", "<f8", ">i2", "<i8", "u1", "?"]):
         np.lib.format.write_array(file, values.astype(dtype, "CF"[number % 2]), (1 + number % 3, 0))
 
 tensors = {"q": values.astype(np.float16), "bias": values / 7, "mask": values > 2, "kv_lengths": values[0]}
+tensors |= {"key_ranges": values[:, :2] - 1, "block_patterns": ~values.astype(np.uint32), "relative_bias": values / 3}
 save_file(tensors, root / "safetensors/0", metadata={"format": "np"})
 np.savez(root / "npz/stored", **tensors)
 np.savez_compressed(root / "npz/long", k=np.zeros(70_000, np.float16))

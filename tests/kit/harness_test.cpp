@@ -149,6 +149,44 @@ TEST(Harness, CatchesAListCutShortOrIgnored) {
   });
 }
 
+// Calls change(element, its position) on a copy of a row-major operand, which the run then takes.
+template <class Element, class Change>
+Substitute with_elements(View Operands::* operand, Change change) {
+  return [=](Pass pass, const Options& options, Operands operands) {
+    View& view = operands.*operand;
+    std::vector<Element> copy(first_element<Element>(view), first_element<Element>(view) + view.element_count());
+    for (size_t index = 0; index < copy.size(); ++index) change(copy[index], index);
+    view = View(copy.data(), view.dtype(), view.shape());
+    run_on_cpu(pass, options, operands);
+  };
+}
+
+TEST(Harness, CatchesEachRangeBoundOffByOne) {
+  for (const int error : {-1, 1}) {
+    for (const size_t side : {0, 1}) {
+      const auto shift = [=](int32_t& bound, size_t index) { bound += index % 2 == side ? error : 0; };
+      expect_caught("ranges/sliding/", with_elements<int32_t>(&Operands::key_ranges, shift));
+    }
+  }
+}
+
+TEST(Harness, CatchesANearlyFullPatternTakenForFull) {
+  const auto fill = [](int32_t& word, size_t) { word = -1; };
+  expect_caught("block-mask/all-but-one/", with_elements<int32_t>(&Operands::block_patterns, fill));
+}
+
+TEST(Harness, CatchesARelativeBiasOrItsGradientOffByOneColumn) {
+  expect_caught("relative/r128/", with_options([](Options& options) { options.q_offset = 31; }));
+  const auto shifted = [](Pass pass, const Options& options, const Operands& operands) {
+    run_on_cpu(pass, options, operands);
+    if (pass == Pass::forward) return;
+    const std::span gradient(first_element<float>(operands.d_relative_bias), operands.d_relative_bias.element_count());
+    std::swap(gradient[100], gradient[101]);
+  };
+  for (const Outcome& outcome : outcomes_of("relative/r128/", shifted))
+    EXPECT_EQ(outcome.status, outcome.pass == Pass::forward ? Status::passed : Status::failed) << describe(outcome);
+}
+
 TEST(Harness, CatchesALastBitThatDependsOnTheCall) {
   const std::map<std::string, std::function<bool(const Options&, const Operands&)>> causes = {
       {"in decode", [](const Options& options, const Operands&) { return options.threads == 16; }},

@@ -58,6 +58,7 @@ void expect_gradients(const Case& spec) {
   expect_gradient(inputs, &Inputs::v, results.dv);
   expect_gradient(inputs, &Inputs::bias, results.dbias);
   expect_gradient(inputs, &Inputs::sinks, results.dsinks);
+  expect_gradient(inputs, &Inputs::relative_bias, results.d_relative_bias);
 }
 
 constexpr Sizes kSmall{.batch = 2, .heads = 4, .q_len = 5, .kv_len = 6, .head_dim = 3, .kv_heads = 2, .value_dim = 2};
@@ -74,6 +75,7 @@ TEST(ReferenceGradients, WithEveryOption) {
                                   .options = {.window = {3, 1}, .scale = -0.7},
                                   .lengths = {.q_lengths = {5, 3}, .kv_lengths = {4, 6}, .q_offsets = {-2, 2}}});
   spec.options.softcap = 1.5;
+  spec.relative = RelativeBias{.radius = 2};
   for (const AxisSet axes : {kAllAxes, kHeads | kColumns, kBatch | kRows}) {
     spec.bias->axes = axes;
     expect_gradients(spec);
@@ -81,7 +83,8 @@ TEST(ReferenceGradients, WithEveryOption) {
 }
 
 TEST(ReferenceGradients, Varlen) {
-  expect_gradients(with_score_options(varlen({.name = "", .sizes = kSmall}, {2, 0, 3}, {4, 2, 1})));
+  const Case spec{.name = "", .sizes = kSmall, .relative = RelativeBias{.radius = 1}};
+  expect_gradients(with_score_options(varlen(spec, {2, 0, 3}, {4, 2, 1})));
 }
 
 TEST(ReferenceValues, FollowTheDefinitionForOneRow) {
@@ -99,6 +102,39 @@ TEST(ReferenceValues, FollowTheDefinitionForOneRow) {
   const Reference results = reference(inputs, Pass::forward);
   EXPECT_NEAR(value_at(results.out, {}), (first + 10 * second) / sum, 1e-14);
   EXPECT_NEAR(value_at(results.lse, {}), std::log(sum), 1e-14);
+}
+
+TEST(ReferenceValues, TheRelativeBiasGoesByTheClampedDistanceAhead) {
+  Inputs inputs;
+  inputs.options = {.q_offset = 1};
+  inputs.q = Array<float>({1, 1, 1, 1});
+  inputs.k = inputs.v = Array<float>({1, 1, 4, 1});
+  inputs.relative_bias = Array<float>({1, 1, 1, 3});
+  std::ranges::copy(std::array{-kInfinity, 1.0F, 2.0F}, inputs.relative_bias.values().begin());
+  EXPECT_NEAR(value_at(reference(inputs, Pass::forward).lse, {}), std::log(std::exp(1) + 2 * std::exp(2)), 1e-14);
+}
+
+TEST(ReferenceValues, RangesAndBlocksShowTheKeysThatTheyName) {
+  Inputs inputs;
+  inputs.q = Array<float>({1, 1, 66, 1});
+  inputs.k = Array<float>({1, 1, 130, 1});
+  const auto keys_seen = [&] {
+    std::vector<int> keys;
+    for (int key = 0; key < 130; ++key) {
+      if (is_visible(inputs, sequences_of(inputs).front(), 0, 65, key)) keys.push_back(key);
+    }
+    return keys;
+  };
+  inputs.block_mask = Array<int32_t>({1, 1, 2, 3}, -1);
+  inputs.block_mask[{0, 0, 1, 1}] = 1;
+  inputs.block_mask[{0, 0, 1, 2}] = -2;
+  inputs.block_patterns = Array<int32_t>({2, 1, 64, 2});
+  inputs.block_patterns[{1, 0, 1, 0}] = 0b110;
+  inputs.block_patterns[{1, 0, 1, 1}] = kLeast;
+  EXPECT_EQ(keys_seen(), (std::vector{65, 66, 127, 128, 129}));
+  inputs.key_ranges = Array<int32_t>({1, 1, 1, 4});
+  std::ranges::copy(std::array{128, kMost, -5, 66}, inputs.key_ranges.values().begin());
+  EXPECT_EQ(keys_seen(), (std::vector{65, 128, 129}));
 }
 
 TEST(ReferenceValues, TheFirstCausalRowIsTheFirstValue) {

@@ -64,6 +64,11 @@ bool break_axis(const Operand& operand, Random& random) {
     case 1:
       if (operand.name == "page_table" && axis == 1) return false;  // It may list any number of pages.
       if (operand.name == "key_indices" && axis == tensor.rank - 1) return false;
+      if (operand.name == "block_patterns" && axis == 0) return false;
+      if (operand.name == "relative_bias" && axis == 1) {
+        ++tensor.shape[axis];  // Any odd number would do.
+        return true;
+      }
       tensor.shape[axis] += 10'000;
       return true;
     case 2:

@@ -69,7 +69,7 @@ bool has_word(std::string text, const std::string& word) {
 
 void expect_refusal(anyattn_status status, const std::string& culprit) {
   const std::string message = anyattn_last_error();
-  const bool lacks_a_kernel = culprit.starts_with("block") && status == ANYATTN_UNSUPPORTED;
+  const bool lacks_a_kernel = (culprit == "block_q" || culprit == "block_kv") && status == ANYATTN_UNSUPPORTED;
   ASSERT_TRUE(status == ANYATTN_INVALID_ARGUMENT || lacks_a_kernel) << "a bad " << culprit << " gave " << status;
   EXPECT_TRUE(has_word(message, culprit)) << culprit << " is not in: " << message;
 }

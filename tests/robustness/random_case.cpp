@@ -42,7 +42,8 @@ testkit::Storage random_storage(Random& random) {
 void scatter_operands(Case& spec, Random& random) {
   if (random.chance(0.2)) spec.storage = random_storage(random);
   for (const char* operand :
-       {"q", "k", "v", "out", "lse", "d_out", "dq", "dk", "dv", "mask", "bias", "dbias", "k_scales", "key_indices"}) {
+       {"q", "k", "v", "out", "lse", "d_out", "dq", "dk", "dv", "mask", "bias", "dbias", "k_scales", "key_indices",
+        "key_ranges", "block_mask", "block_patterns", "relative_bias", "d_relative_bias"}) {
     if (random.chance(0.1)) spec.storage_of[operand] = random_storage(random);
   }
 }
@@ -65,6 +66,9 @@ void spoil_device_values(Case& spec, Random& random) {
   if (spec.alibi == 0) spoil(lengths.q_offsets, sizes.kv_len, random);
   spoil(lengths.cu_seqlens_q, sizes.q_len, random);
   spoil(lengths.cu_seqlens_k, sizes.kv_len, random);
+  const bool has_scores = sizes.heads > 0 && sizes.q_len > 0 && sizes.kv_len > 0;
+  if (spec.block_mask && has_scores && random.chance(0.5))
+    spec.block_mask->with_bad_entry = {random.between(0, sizes.batch - 1)};
   // A call with both could be refused for either.
   if (spec.top_k && (!spec.paging || random.chance(0.5))) {
     spec.top_k->with_bad_index = {random.between(0, sizes.batch)};

@@ -2,7 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <limits>
 
 namespace anyattn::rules {
@@ -24,6 +26,21 @@ TEST(Score, AlibiIsExactToF32ForAnyOffset) {
       for (const int key : {0, 9, kFar - 1}) {
         const double exact = -0.25 * std::abs(static_cast<double>(offset) + row - key);
         EXPECT_NEAR(alibi_bias(0.25F, offset, row, key), exact, -exact * 0x1p-22) << offset << " " << row << " " << key;
+      }
+    }
+  }
+}
+
+TEST(Score, TheRelativeColumnIsExactForAnyOffset) {
+  constexpr int kFar = (1 << 30) - 2;
+  for (const int offset :
+       {std::numeric_limits<int>::min(), -kFar - 9, -kFar, -3, 0, 5, kFar, kFar + 9, std::numeric_limits<int>::max()}) {
+    for (const int radius : {0, 1, 128, (1 << 29) - 1}) {
+      for (const int row : {0, 7, kFar}) {
+        for (const int key : {0, 9, kFar}) {
+          const int64_t distance = std::clamp<int64_t>(int64_t{key} - row - offset, -radius, radius);
+          EXPECT_EQ(relative_column(radius, offset, row, key), distance + radius) << offset << " " << row << " " << key;
+        }
       }
     }
   }

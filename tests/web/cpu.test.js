@@ -4,7 +4,7 @@ import { join, relative } from "node:path";
 import { test } from "node:test";
 import { pathToFileURL } from "node:url";
 import { IS_FULL, PACKAGE, SITE } from "./installed.js";
-import { expectClose, expectRejection, random } from "./reference.js";
+import { expectClose, expectRejection, random, reference } from "./reference.js";
 import { decode, SCENARIOS } from "./scenarios.js";
 
 const anyattn = await import(pathToFileURL(join(PACKAGE, "dist/index.js")));
@@ -60,6 +60,38 @@ test("bias and sinks get gradients as asked", async () => {
   );
   expectClose("dsinks", dsinks.data, sums);
   assert.ok(sums.some((sum) => Math.abs(sum) > 1e-3));
+});
+
+test("key ranges and a block mask hide the keys that they leave out", async () => {
+  const keyRanges = [30, 99, -1, 4];
+  const blockPatterns = [Array(64).fill([0x55555555, -1])];
+  for (const [options, sees] of [
+    [{ keyRanges }, (_, j) => j < 4 || j >= 30],
+    [{ blockMask: [[0]], blockPatterns }, (_, j) => j % 2 === 0 || j >= 32],
+  ]) {
+    const { out, lse } = await anyattn.attention(q, k, v, { ...options, lse: true });
+    const gradients = await anyattn.attentionBackward(q, q, k, v, out, lse, options);
+    const expected = reference(q, k, v, q, sees);
+    for (const [name, { data }] of Object.entries({ out, lse, ...gradients })) expectClose(name, data, expected[name]);
+  }
+  await expectRejection(anyattn.attention(q, k, v, { blockMask: [[0]] }), "invalid-argument", /^block_mask holds 0/);
+});
+
+test("a relative bias is the bias that it spreads out to, and gets a gradient", async () => {
+  // The query stands at key 10, and the 99 columns reach every key without clamping.
+  const relativeBias = random([3, 99], 4);
+  const ofKeys = (data) => Float32Array.from([0, 1, 2].flatMap((h) => [...data.subarray(99 * h + 39, 99 * h + 89)]));
+  const both = async (options, more) => {
+    const { out, lse } = await anyattn.attention(q, k, v, { ...options, lse: true });
+    return { out, ...(await anyattn.attentionBackward(q, q, k, v, out, lse, { ...options, ...more })) };
+  };
+  const dense = await both({ bias: { data: ofKeys(relativeBias.data), shape: [3, 1, 50] } }, { dbias: true });
+  const { out, dRelativeBias } = await both({ relativeBias, qOffset: 10 });
+  expectClose("out", out.data, dense.out.data);
+  assert.deepEqual(dRelativeBias.shape, [3, 99]);
+  expectClose("dRelativeBias", ofKeys(dRelativeBias.data), dense.dbias.data);
+  assert.deepEqual(Object.keys(await both({ relativeBias }, { dRelativeBias: false })), ["out", "dq", "dk", "dv"]);
+  await expectRejection(both({}, { dRelativeBias: true }), "invalid-argument", /relativeBias is missing$/);
 });
 
 test("a varlen batch has its heads first in lse", async () => {

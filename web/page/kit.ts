@@ -36,7 +36,7 @@ interface Exports {
   kit_judge(isBackward: boolean): number;
 }
 
-const GRADIENTS = ["dOut", "dLse", "dq", "dk", "dv", "dbias", "dsinks"];
+const GRADIENTS = ["dOut", "dLse", "dq", "dk", "dv", "dbias", "dsinks", "dRelativeBias"];
 
 export class Kit {
   readonly version: string;
@@ -101,7 +101,8 @@ export class Kit {
     const { attention, attentionBackward, appendKv } = this.#anyattn;
     if (pass === "append") return appendKv(kCache, vCache, k, v, slots, { ...open.options, ...more, device });
     const options = { ...open.options, seed: BigInt(open.seed), ...more, device };
-    if (pass === "backward") return attentionBackward(dOut, q, k, v, out, lse, { dsinks: false, ...options });
+    const unasked = { dsinks: false, dRelativeBias: false };
+    if (pass === "backward") return attentionBackward(dOut, q, k, v, out, lse, { ...unasked, ...options });
     return attention(q, k, v, { ...options, out, lse });
   }
 

@@ -17,5 +17,8 @@ export const SAMPLE: string[] = [
   "quantised/q4_0-d128-q70/f32",
   "quantised/e4m3-d96-q1/bf16",
   "top-k/sorted-q1/f32",
+  "ranges/tree-7/f32",
+  "block-mask/neighbourhood/f32",
+  "relative/r7/f32",
   "bad-index/kv-lengths/f32",
 ];

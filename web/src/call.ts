@@ -22,7 +22,8 @@ const CHOICES: Record<string, Record<string, number>> = {
   k_format: FORMATS,
   v_format: FORMATS,
 };
-const OPTIONAL_RESULTS = ["lse", "dbias", "dsinks"];
+const OPTIONAL_RESULTS = ["lse", "dbias", "dsinks", "dRelativeBias"];
+const GRADIENTS = { q: "dq", k: "dk", v: "dv", bias: "dbias", sinks: "dsinks", relative_bias: "d_relative_bias" };
 const BLOCK_ELEMENTS = 32;
 const BLOCK_BYTES: Record<number, number> = { [FORMATS.q8_0]: 34, [FORMATS.q4_0]: 18 };
 const LARGEST_I32 = 2 ** 31 - 1;
@@ -124,8 +125,9 @@ function refuseUnknown(name: string, kind: CallKind, known: Iterable<string>): n
 
 // A q with the wrong number of axes gets some shape, and the library then refuses q by name.
 function addResults({ kind, settings, operands }: Call, wanted: Arguments): void {
-  const add = (name: string, dtype: DType, shape: readonly number[]) => {
-    if (!operands.has(name)) operands.set(name, { ...denseOperand(name, undefined, dtype, shape), isWritten: true });
+  const add = (field: string, dtype: DType, shape: readonly number[]) => {
+    if (operands.has(field)) return;
+    operands.set(field, { ...denseOperand(camelCase(field), undefined, dtype, shape), isWritten: true });
   };
   const [q, v] = [operands.get("q"), operands.get("v")];
   if (kind === "forward" && q && v) {
@@ -138,11 +140,11 @@ function addResults({ kind, settings, operands }: Call, wanted: Arguments): void
     if (wanted.lse) add("lse", "f32", hasHeadsLast ? [...rows.slice(0, -2), ...rows.slice(-2).reverse()] : rows);
   }
   if (kind !== "backward") return;
-  for (const name of ["q", "k", "v", "bias", "sinks"]) {
-    const model = operands.get(name);
-    const request = wanted[`d${name}`];
-    if (request === true && !model) refuse(`d${name} is true, but ${name} is missing`);
-    if (model && (request ?? name !== "bias")) add(`d${name}`, model.dtype, model.shape);
+  for (const [field, gradient] of Object.entries(GRADIENTS)) {
+    const model = operands.get(field);
+    const request = wanted[camelCase(gradient)];
+    if (request === true && !model) refuse(`${camelCase(gradient)} is true, but ${camelCase(field)} is missing`);
+    if (model && (request ?? field !== "bias")) add(gradient, model.dtype, model.shape);
   }
 }
 

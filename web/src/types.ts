@@ -103,6 +103,14 @@ export interface AttentionOptions
       mask: TensorLike;
       /** It broadcasts likewise, and is added to the scores. */
       bias: TensorLike;
+      /** It broadcasts to (B, H, Lq, 2R), and a row sees the union of its R ranges of keys [lo, hi). */
+      keyRanges: TensorLike;
+      /** It broadcasts to (B, H, ⌈Lq / 64⌉, ⌈Lk / 64⌉). An entry is -1 for hidden, -2 for visible, or a pattern. */
+      blockMask: TensorLike;
+      /** It is (P, 64, 2) of i32, with a bit for each key of a block's row. */
+      blockPatterns: TensorLike;
+      /** It is (H, 2R + 1), and a score gains the column for the distance from its query to its key. */
+      relativeBias: TensorLike;
       alibiSlopes: TensorLike;
       sinks: TensorLike;
       /** These four have an i32 for each sequence. */
@@ -150,6 +158,8 @@ export interface BackwardOptions<Data extends TensorData = TensorData>
       dbias: boolean | Tensor<Data>;
       /** Sinks get a gradient unless this is false. */
       dsinks: boolean | Tensor<Data>;
+      /** So does the relative bias. */
+      dRelativeBias: boolean | Tensor<Data>;
     }> {}
 
 export interface Output<Data extends TensorData = TensorData> {
@@ -163,4 +173,5 @@ export interface Gradients<Data extends TensorData = TensorData> {
   dv: Result<Data>;
   dbias?: Result<Data>;
   dsinks?: Result<Data>;
+  dRelativeBias?: Result<Data>;
 }
