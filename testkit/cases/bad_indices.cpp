@@ -127,6 +127,9 @@ void add_blocks(CaseList& list) {
   unused.lengths = {.q_lengths = {0, 3, 140, 64}, .kv_lengths = {200, 5, 130, 0}};
   unused.relative = RelativeBias{};
   list.add_in_each_width(unused);
+  Case deterministic = blocks("block-mask-deterministic", {2, 2, 200, 200, 128, 1}, {.with_bad_entry = {1}});
+  deterministic.options.deterministic = true;
+  list.add_in_each_width(deterministic);
   Case decode = blocks("block-mask-decode", {3, 4, 1, 3008, 64, 1}, {.with_bad_entry = {0, 2}});
   list.add_in_each_width(decode);
   decode.name += "-paged";

@@ -81,6 +81,11 @@ void add_lowered(CaseList& list) {
     }
     add_long_masks(list, name + "-", give);
   }
+  Case strided{.name = "hidden/strided", .sizes = {1, 2, 200, 270}, .planted = true};
+  as_mask(strided, documents({135, 150}));
+  as_bias(strided, documents({70}, 0, kHeads | kRows));
+  strided.storage_of = {{"mask", {.transposed = true}}, {"bias", {.shift = 1, .negative = kColumns}}};
+  list.add_in_each_width(strided);
   const auto some_rows = [](const Index& pair) { return pair[2] / 128 == pair[0]; };
   list.add_in_each_width(
       {.name = "hidden/mask-b1q1", .sizes = {2, 2, 270, 200}, .mask = Mask{kBatch | kRows, some_rows}});

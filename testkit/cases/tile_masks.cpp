@@ -89,7 +89,7 @@ Case long_case(const std::string& name, const Sizes& sizes, DType dtype) {
 // Past 131,072 keys a tile spans two blocks, and past 262,144 four.
 void add_wide_tiles(CaseList& list, const std::string& prefix, const GiveMask& give) {
   const auto range_at = [](const Index& at) {
-    const auto lo = static_cast<int32_t>(at[3] * 65500 + at[2] / 4 * 64);
+    const auto lo = static_cast<int32_t>(at[3] * 65500 + at[2] % 4 * 64);
     return KeyRange{lo, lo + 700};
   };
   for (const auto& [q_len, kv_len] : {std::pair{2, 131073}, {70, 131300}, {5, 262700}}) {
