@@ -46,7 +46,7 @@ class BlockMask:
         extents = tuple(None if size == 1 else size for size in mask.shape)
         mask = without_repeats(mask)
         if is_tensor(mask):
-            return anyattn.torch._block_masks.from_tensor(mask, extents)  # type: ignore[no-any-return]
+            return anyattn.torch._block_masks.from_tensor(mask, extents)
         return BlockMask(*encoded(mask.shape, mask.__getitem__, True), extents)
 
     @staticmethod
@@ -54,7 +54,7 @@ class BlockMask:
         """Takes FlexAttention's BlockMask, and runs its mask_mod on the partial blocks only."""
         if not is_flex(block_mask):
             raise TypeError(f"block_mask is a {type(block_mask).__name__}, but must be FlexAttention's BlockMask")
-        return anyattn.torch._flex.converted(block_mask)  # type: ignore[no-any-return]
+        return anyattn.torch._flex.converted(block_mask)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,7 +83,7 @@ class BlockMask:
 
     def to(self, device: Any) -> "BlockMask":
         """Returns the mask as PyTorch's tensors on that device."""
-        return anyattn.torch._block_masks.moved(self, device)  # type: ignore[no-any-return]
+        return anyattn.torch._block_masks.moved(self, device)
 
     def to_dense(self) -> Any:
         """Returns the booleans, of `shape`."""

@@ -122,7 +122,7 @@ def test_mask_mod_decides_only_within_partial_blocks(size):
         return key % 2 == 0
 
     lists = [torch.tensor(each, dtype=torch.int32) for each in ([1, 0], [[1, 9], [0, 0]], [0, 1], [[1, 1], [0, 1]])]
-    theirs = flex.BlockMask.from_kv_blocks(*lists, size, stripes, compute_q_blocks=False)
+    theirs = flex.BlockMask.from_kv_blocks(*lists, size, stripes)
     dense = torch.zeros(2 * size, 2 * size, dtype=torch.bool)
     dense[:size, size::2] = dense[size:, :size] = True
     check(BlockMask.from_flex(theirs), dense)

@@ -1,5 +1,7 @@
 """Tests that chunks, prefixes and images reach the kernels as key ranges or block masks, and never as L x L."""
 
+import inspect
+
 import pytest
 import torch
 from transformers import masking_utils
@@ -8,7 +10,8 @@ import anyattn.transformers
 from allocations import LargestTensor
 from anyattn import _block_patterns, _native
 from anyattn.transformers import _overlays
-from anyattn.transformers._masks import Mask
+from anyattn.transformers._attention import attend
+from anyattn.transformers._masks import Mask, make_mask
 from reference import assert_near
 from tiny_models import build, causal_mask, needs_release, tiny_config, tokens
 
@@ -27,8 +30,8 @@ def _small_pieces(monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """Collects the inputs of each call that reaches the library. At the end, none may have had a square mask."""
-    seen, attend = [], _native.attend
-    monkeypatch.setattr(_native, "attend", lambda *arguments: seen.append(arguments[3]) or attend(*arguments))
+    seen, native = [], _native.attend
+    monkeypatch.setattr(_native, "attend", lambda *arguments: seen.append(arguments[3]) or native(*arguments))
     monkeypatch.setattr(_native, "shortcut", lambda *_: None)  # It would take the usual calls past attend.
     yield seen
     assert all(call[name].size(-2) == 1 for call in seen for name in ("mask", "bias") if name in call)
@@ -39,8 +42,6 @@ def models(name, device):
     text = config.get_text_config()
     if name == "llama4_text":
         text.attention_chunk_size = 50
-    else:
-        needs_release(5, 17)  # Older ones ask whether their mask is a Tensor.
     if name == "gemma3":
         text.sliding_window = 70
     pair = [build(name, config, each).to(device).eval() for each in ("anyattn", "sdpa")]
@@ -81,6 +82,10 @@ def test_training(device, calls, name, padding):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation(device, calls, name, cache):
     """The second row's tokens pass into a new chunk while they decode."""
+    makers = (masking_utils.create_masks_for_generate, masking_utils.create_chunked_causal_mask)
+    gives, takes = ("block_sequence_ids" in inspect.signature(each).parameters for each in makers)
+    if (name, cache) == ("llama4_text", "static") and gives and not takes:
+        pytest.skip("this transformers cannot make chunked masks for a static cache")
     settings = {"max_new_tokens": 5, "min_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
     settings |= {"do_sample": False, "disable_compile": True, "cache_implementation": cache}
     inputs = batch(name, device, "left", 119)
@@ -120,6 +125,20 @@ def test_compiled(device, calls, name):
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     assert_same_training_step([compiled, theirs], batch(name, device, "left"))
     assert any("key_ranges" in call or "block_mask" in call for call in calls)
+
+
+def test_an_exported_overlay_serves_every_length():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            sizes = {"batch_size": 2, "q_length": x.size(2), "kv_length": x.size(2)}
+            mask = make_mask(**sizes, mask_function=lambda _batch, _head, query, key: key % 3 <= query, dtype=torch.bool)
+            return attend(self, x, x, x, mask)[0]
+
+    needs_release(5, 4)
+    length = {2: torch.export.Dim("length", min=2, max=1000)}
+    exported = torch.export.export(Layer(), (torch.randn(2, 1, 9, 8),), dynamic_shapes=(length,)).module()
+    x = torch.randn(2, 1, 150, 8)
+    assert_near(exported(x), Layer()(x))
 
 
 @pytest.mark.parametrize("rows", [slice(None), slice(70, 140), slice(9, 3)], ids=str)

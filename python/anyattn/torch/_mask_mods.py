@@ -63,7 +63,7 @@ class Recording(TorchFunctionMode):
         if isinstance(value, (tuple, list)):
             return [self._described(each, is_read) for each in value]
         if isinstance(value, np.ndarray):
-            return value.shape, value.dtype, hashlib.sha256(np.ascontiguousarray(value)).digest()
+            return value.shape, value.dtype, hashlib.sha256(np.ascontiguousarray(value).data).digest()
         if not isinstance(value, Tensor):
             return value
         if (number := self._numbers.get(id(value))) is None:

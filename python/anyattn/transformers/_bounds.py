@@ -33,7 +33,7 @@ def hides_keys(bounds: Bounds) -> bool:
 
 
 def with_masks(bounds: Bounds, ranges: Tensor | None = None, blocks: BlockMask | None = None) -> Bounds:
-    window, q_offset, visible, starts, lengths = bounds[:5]
+    window, q_offset, visible, starts, lengths, *_ = bounds
     return Bounds(window, q_offset, visible, starts, lengths, ranges=ranges, blocks=blocks)
 
 

@@ -14,6 +14,12 @@ from anyattn.torch._operators import is_transforming
 from anyattn.transformers._bounds import Bounds, with_masks, with_padding
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Asked directly, the compiler of PyTorch 2.11 always says that it is."""
+    return torch.compiler.is_exporting()
+
+
 def evaluated(
     function: Callable[..., Any],
     padding: Tensor | None,
@@ -24,7 +30,7 @@ def evaluated(
 ) -> Bounds:
     """`sizes` has the other keywords of transformers' `sdpa_mask`."""
     # One query's mask is a row already. vmap cannot wait for its data, and an export must serve every length.
-    if needs_tensor or shape[2] == 1 or is_transforming() or torch.compiler.is_exporting():
+    if needs_tensor or shape[2] == 1 or is_transforming() or _is_exporting():
         return Bounds(visible=_as_booleans(function, padding, sizes))
     bounds = with_padding(Bounds(), padding, shape[3], sizes["kv_offset"])
     return with_masks(bounds, blocks=_as_blocks(function, sizes, shape, device))
