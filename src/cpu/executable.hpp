@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -89,7 +90,7 @@ class Executable final : public core::Executable {
 
   void run_dynamically(const Call& call, std::byte* workspace, int threads, const core::Team& team,
                        const core::StopRequest& stop) const {
-    TileMask::forget(call);
+    if (tile_layout_) std::memset(call.tile_flags.data, 0, static_cast<size_t>(tile_bytes_));
     Arena arena(workspace);
     const Shared shared(call, arena);
     shared.reset();

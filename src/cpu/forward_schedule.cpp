@@ -46,8 +46,12 @@ class ForwardWorker {
     return queries * (keys + 1) + kPackingQueries * keys * length_of(task.group.rows_of(task.queries));
   }
 
-  [[nodiscard]] double visible_share(const ForwardTask& task) const {
-    return mainloop_.tile_mask().visible_share(task.group, task.group.rows_of(task.queries));
+  // A decode step's tasks are brief, so its KV heads share one estimate if they can.
+  [[nodiscard]] double visible_share(const ForwardTask& task) {
+    const bool is_known = task.group.kv_head > 0 && call_.tile_flags.stride.head == 0 &&
+                          task.queries.size() == int64_t{length_of(task.group.sequence.rows)} * task.group.heads;
+    if (!is_known) latest_share_ = mainloop_.tile_mask().visible_share(task.group, task.group.rows_of(task.queries));
+    return latest_share_;
   }
 
   // Gives the group that this thread takes next, if that is known and each group is one task.
@@ -130,6 +134,7 @@ class ForwardWorker {
   const SplitKv& split_kv_;
   ForwardMainloop mainloop_;
   OnlineSoftmax softmax_;
+  double latest_share_ = 1;
 };
 
 }  // namespace

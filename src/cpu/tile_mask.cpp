@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/tile_mask.hpp"
+#include "cpu/pool.hpp"
 #include "rules/tile_mask.h"
 
 namespace anyattn::cpu {
@@ -86,8 +87,10 @@ WordFlags TileMask::flags(const GqaGroup& group, Range rows, Range keys, int fir
 }
 
 bool TileMask::hides(const GqaGroup& group, Range rows, int block) const {
+  if (!call_.tile_flags) return false;
+  checkpoint();
   const Range keys = block_of(block, call_.block_kv, group.sequence.band.keys);
-  return call_.tile_flags && flags(group, rows, keys, keys.lo).visible == 0;
+  return flags(group, rows, keys, keys.lo).visible == 0;
 }
 
 int TileMask::first_visible_block(const GqaGroup& group, Range rows, Range blocks) const {

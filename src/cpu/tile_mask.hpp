@@ -19,7 +19,7 @@ class TileMask {
   // The layout is absent if the problem needs no flags.
   static core::TensorLayout layout_for(const core::Problem& problem);
 
-  // This must come before a thread's first use of the flags in each run.
+  // Zeroes the flags, even while other threads use them. Each fixed share begins so, since nothing runs before those.
   static void forget(const Call& call);
 
   [[nodiscard]] const Masks& masks() const { return masks_; }

@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <cstdint>
 #include <limits>
 #include <vector>
 
@@ -58,7 +59,7 @@ class VectorForms : public testing::TestWithParam<Target> {
     return softmax;
   }
 
-  void expect_modified_scores(float softcap, bool has_bias, float slope);
+  void expect_modified_scores(float softcap, bool has_bias, float slope, int radius, int offset);
 
   DenseOperands given;
   std::vector<std::byte> memory = std::vector<std::byte>(1 << 20);
@@ -68,16 +69,26 @@ class VectorForms : public testing::TestWithParam<Target> {
   FloatMode mode_;
 };
 
-void VectorForms::expect_modified_scores(float softcap, bool has_bias, float slope) {
+// A negative radius leaves out the relative bias.
+void VectorForms::expect_modified_scores(float softcap, bool has_bias, float slope, int radius, int offset) {
   anyattn_options options{};
   options.has_scale = 1;
   options.scale = 0.3;
   options.softcap = softcap;
+  options.has_q_offset = 1;
+  options.q_offset = offset;
   given = {};
   std::vector<float> bias(size_t{kRows} * kKeys);
   if (has_bias) {
     for (int index = 0; index < kRows * kKeys; ++index) bias[index] = index % 11 == 0 ? kHidden : 3 * noise(index + 7);
     given.set(Operand::bias, ANYATTN_F32, {kRows, kKeys}, bias);
+  }
+  if (radius >= 0) {
+    std::vector<float> relative(2 * radius + 1);
+    for (int column = 0; column <= 2 * radius; ++column) relative[column] = column == 2 ? kHidden : noise(column + 3);
+    given.set(Operand::relative_bias, ANYATTN_F32, {1, 2 * radius + 1}, relative);
+    for (int index = 0; index < kRows * kKeys; ++index)
+      bias[index] += relative[rules::relative_column(radius, offset, index / kKeys, index % kKeys)];
   }
   if (slope != 0) given.fill(Operand::alibi_slopes, {1}, slope);
   const core::Problem problem = problem_of(options, kKeys);
@@ -86,7 +97,7 @@ void VectorForms::expect_modified_scores(float softcap, bool has_bias, float slo
   std::array<Query, kRows> queries{};
   const TileInfo tile{group, group.list({0, kRows}, queries.data()), {0, kKeys}, {0, kKeys}};
 
-  const auto product_of = [](int index) { return index == 5 ? kNan : 20 * noise(index); };
+  const auto product_of = [&](int index) { return index == 5 && bias[index] != kHidden ? kNan : 20 * noise(index); };
   const Scores scores(call, kRows, arena);
   const Tile ds = arena.tile(kRows, kKeys);
   for (int index = 0; index < kRows * kKeys; ++index) {
@@ -100,7 +111,7 @@ void VectorForms::expect_modified_scores(float softcap, bool has_bias, float slo
     const int row = index / kKeys;
     const int key = index % kKeys;
     const float scaled = product_of(index) * (softcap != 0 ? problem.softcap_factor : problem.scale);
-    const rules::Score score = rules::modified_score({softcap, slope, kKeys - kRows}, scaled, bias[index], row, key);
+    const rules::Score score = rules::modified_score({softcap, slope, offset}, scaled, bias[index], row, key);
     ASSERT_TRUE(agree(s.values.row(row)[key] * s.softmax_scale, score.value, 1 + std::abs(score.value))) << index;
     ASSERT_TRUE(agree(ds.row(row)[key], score.derivative, 1)) << index;
   }
@@ -111,8 +122,18 @@ TEST_P(VectorForms, ModifyScoresAsModifiedScoreDoes) {
     for (const bool has_bias : {false, true}) {
       for (const float slope : {0.0F, 0.125F}) {
         SCOPED_TRACE(testing::Message() << "softcap " << softcap << ", bias " << has_bias << ", slope " << slope);
-        expect_modified_scores(softcap, has_bias, slope);
+        for (const int radius : {-1, 4}) expect_modified_scores(softcap, has_bias, slope, radius, kKeys - kRows);
       }
+    }
+  }
+}
+
+// The table lies wholly inside the tile, reaches past either end of it or both, or misses it.
+TEST_P(VectorForms, AddTheRelativeBiasAsRelativeColumnPicksIt) {
+  for (const int radius : {0, 1, 7, 100}) {
+    for (const int offset : {INT32_MIN, -120, -kRows - 6, -kRows, 0, 30, kKeys + 5, 130, INT32_MAX}) {
+      SCOPED_TRACE(testing::Message() << "radius " << radius << ", offset " << offset);
+      expect_modified_scores(0, false, 0, radius, offset);
     }
   }
 }

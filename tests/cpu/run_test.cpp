@@ -12,6 +12,7 @@
 
 #include "core/plan.hpp"
 #include "cpu/backend.hpp"
+#include "rules/tile_mask.h"
 #include "tests/cpu/dense_operands.hpp"
 
 namespace {
@@ -38,7 +39,7 @@ using core::Operand;
 // Runs both passes over one causal head, which is long enough for threads to divide its keys.
 class Step {
  public:
-  explicit Step(int threads) {
+  explicit Step(int threads, bool has_documents = false) {
     set_num_threads(threads);
     anyattn_options options{};
     options.causal = 1;
@@ -46,6 +47,7 @@ class Step {
     options.block_kv = 64;
     using enum Operand;
     for (const Operand operand : {q, k, v, out, lse, d_out, dq, dk, dv}) add(operand, operand == lse ? 1 : kDim);
+    if (has_documents) add_documents();
     forward_.emplace(devices().front(), core::Pass::forward, options, operands_);
     backward_.emplace(devices().front(), core::Pass::backward, options, operands_);
     workspace_.resize(std::max(forward_->executable().workspace_bytes, backward_->executable().workspace_bytes));
@@ -55,12 +57,18 @@ class Step {
   Step& operator=(const Step&) = delete;
   ~Step() { set_num_threads(0); }
 
-  void run() {
+  // With `shares` it runs that many fixed shares, the last first.
+  void run(int shares = 0) {
     anyattn_launch launch{};
+    launch.thread_count = shares;
     launch.workspace = workspace_.data();
     launch.workspace_bytes = workspace_.size();
-    forward_->run(operands_, launch);
-    backward_->run(operands_, launch);
+    for (const core::Plan* const plan : {&*forward_, &*backward_}) {
+      // Each byte reads as the flags of a hidden tile.
+      std::ranges::fill(workspace_, std::byte{rules::kSomeMasked});
+      for (launch.thread_index = std::max(shares - 1, 0); launch.thread_index >= 0; --launch.thread_index)
+        plan->run(operands_, launch);
+    }
   }
 
   [[nodiscard]] auto values() const { return values_.values; }
@@ -77,22 +85,56 @@ class Step {
         values.data(), 0, ANYATTN_F32, operand == Operand::lse ? 3 : 4, {1, 1, kLength, columns}, {0, 0, columns, 1}};
   }
 
+  // Each row sees its document and the first keys, so hidden blocks lie between those that add to its dq.
+  void add_documents() {
+    constexpr int kDocument = 150;
+    constexpr int64_t kDistances = 201;
+    for (int row = 0; row < kLength; ++row) ranges_.insert(ranges_.end(), {0, 5, row - row % kDocument, row + 1});
+    operands_.key_ranges = {ranges_.data(), 0, ANYATTN_I32, 2, {kLength, 4}, {4, 1}};
+    for (const Operand operand : {Operand::relative_bias, Operand::d_relative_bias}) {
+      add(operand, 1);
+      operands_.*core::traits_of(operand).field = {values_[operand].data(), 0, ANYATTN_F32, 2, {1, kDistances}, {0, 2}};
+    }
+  }
+
   core::PerOperand<std::vector<float>> values_;
+  std::vector<int32_t> ranges_;
   anyattn_operands operands_{};
   std::optional<core::Plan> forward_;
   std::optional<core::Plan> backward_;
   std::vector<std::byte> workspace_;
 };
 
-auto results_with(int threads) {
-  Step step(threads);
-  step.run();
+auto results_with(int threads, bool has_documents = false, int shares = 0) {
+  Step step(threads, has_documents);
+  step.run(shares);
   return step.values();
 }
 
 TEST(Run, GivesTheSameBitsWithAnyNumberOfThreads) {
   const auto alone = results_with(1);
   for (const int threads : {2, 3, 8, 8, 8}) EXPECT_TRUE(results_with(threads) == alone) << threads;
+}
+
+TEST(Run, GivesTheSameBitsWithKeyRangesAndARelativeBiasOnAnyThreadsOrShares) {
+  const auto alone = results_with(1, true);
+  for (const int threads : {2, 3, 8, 8, 8}) EXPECT_TRUE(results_with(threads, true) == alone) << threads;
+  for (const int shares : {1, 3}) EXPECT_TRUE(results_with(shares, true, shares) == alone) << shares;
+}
+
+// Sums of all the columns for each sequence would take 16 GB.
+TEST(Run, SumsTheRelativeBiasGradientInALinearWorkspace) {
+  constexpr int64_t kSequences = 10'000;
+  constexpr int64_t kDistances = 200'001;
+  using enum Operand;
+  DenseOperands given;
+  for (const Operand operand : {q, k, v, out, d_out, dq, dk, dv}) given.fill(operand, {kSequences, 1, 4, 1}, 0);
+  given.fill(lse, {kSequences, 1, 4}, 0);
+  for (const Operand operand : {relative_bias, d_relative_bias}) given.fill(operand, {1, kDistances}, 0);
+  anyattn_options options{};
+  options.threads = 1;
+  const core::Plan plan(devices().front(), core::Pass::backward, options, given.operands());
+  EXPECT_LT(plan.executable().workspace_bytes, 4U << 20U);
 }
 
 TEST(Run, WorksAfterThePoolShrinksOrGrows) {
@@ -107,7 +149,7 @@ TEST(Run, WorksAfterThePoolShrinksOrGrows) {
 
 TEST(Run, AllocatesNothing) {
   const int at_start = allocations;
-  Step step(4);
+  Step step(4, true);
   const int planned = allocations;
   step.run();
   EXPECT_EQ(allocations, planned);
@@ -204,6 +246,7 @@ void expect_zero_gradients(const core::Axes& q_extent, int64_t keys, const std::
     for (const Operand operand : {k, v, dk, dv}) given.fill(operand, {batch, heads == 0 ? 0 : 1, keys, dim}, 1);
     for (const Operand operand : {sinks, dsinks}) given.fill(operand, {heads}, 1);
     for (const Operand operand : {bias, dbias}) given.fill(operand, bias_shape, 1);
+    for (const Operand operand : {relative_bias, d_relative_bias}) given.fill(operand, {heads, 1}, 1);
     given.fill(lse, {batch, heads, queries}, 1);
     const core::Plan plan(devices().front(), core::Pass::backward, {}, given.operands());
     anyattn_launch launch{};
@@ -211,7 +254,7 @@ void expect_zero_gradients(const core::Axes& q_extent, int64_t keys, const std::
     for (; launch.thread_index < std::max(thread_count, 1); ++launch.thread_index) {
       plan.run_with_scratch(given.operands(), launch);
     }
-    for (const Operand operand : {dk, dv, dsinks, dbias}) {
+    for (const Operand operand : {dk, dv, dsinks, dbias, d_relative_bias}) {
       const std::vector<float> values = given.floats(operand);
       EXPECT_EQ(std::ranges::count(values, 0.0F), std::ssize(values)) << core::traits_of(operand).name;
     }

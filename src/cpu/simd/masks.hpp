@@ -94,17 +94,24 @@ inline uint64_t visible_bits(const Matrix& part, uint64_t enough) {
   });
 }
 
-// This reads along the rows, as memory likes, and leaves a word alone once it has both flags.
-inline WordFlags lower_dense(const Matrix& part, WordFlags known) {
+// This reads along the rows, as memory likes, and leaves a word alone once it has both flags. It asks that only now and
+// then, since a read whose address depends on the one before it must wait for it.
+inline WordFlags lower_dense(const Matrix& given, WordFlags known) {
+  constexpr int kLead = 8;
+  const Matrix part = given;
   return with_hiding_value(part.dtype, [&]<class Element>(Element hiding) HWY_ATTR {
-    const auto words = static_cast<uint32_t>(low_bits(divide_up(part.columns, kWordKeys)));
+    auto open_words = static_cast<uint32_t>(low_bits(divide_up(part.columns, kWordKeys)));
     WordFlags flags = known;
-    for (int row = 0; row < part.rows; ++row) {
+    for (int row = 0; row < part.rows && open_words != 0; ++row) {
+      if (row == 0 || std::has_single_bit(static_cast<unsigned>(row))) open_words &= ~(flags.visible & flags.masked);
       const Element* const values = reinterpret_cast<const Element*>(part.data) + row * part.row_stride;
-      for (uint32_t open = words & ~(flags.visible & flags.masked); open != 0; open &= open - 1) {
+      const int64_t ahead = row > 0 && row + kLead < part.rows ? kLead * part.row_stride : 0;
+      for (uint32_t open = open_words; open != 0; open &= open - 1) {
         const int word = std::countr_zero(open);
         const int count = std::min(part.columns - word * kWordKeys, kWordKeys);
         const Element* const first = values + word * kWordKeys * part.column_stride;
+        for (int key = 0; key < kWordKeys; key += kCacheLineBytes / sizeof(Element))
+          ANYATTN_PREFETCH(first + ahead + key, 2);
         const uint64_t visible = differing(first, count, part.column_stride, hiding);
         const bool is_masked = std::is_same_v<Element, uint8_t>
                                    ? visible != low_bits(count)
