@@ -131,7 +131,9 @@ def test_an_exported_overlay_serves_every_length():
     class Layer(torch.nn.Module):
         def forward(self, x):
             sizes = {"batch_size": 2, "q_length": x.size(2), "kv_length": x.size(2)}
-            mask = make_mask(**sizes, mask_function=lambda _batch, _head, query, key: key % 3 <= query, dtype=torch.bool)
+            mask = make_mask(
+                **sizes, mask_function=lambda _batch, _head, query, key: key % 3 <= query, dtype=torch.bool
+            )
             return attend(self, x, x, x, mask)[0]
 
     needs_release(5, 4)
