@@ -58,7 +58,8 @@ struct KeyRanges {
 };
 
 struct BlockMask {
-  Strided blocks, patterns;
+  Strided blocks;
+  Strided patterns;  // Pattern 0 can be read even if there is none.
   int pattern_count;
 };
 
@@ -226,7 +227,10 @@ struct Params {
   bool batch_invariant;
   bool has_masks;        // The call has a mask, key ranges or a block mask.
   bool mask_in_vectors;  // The mask has a row for each query, made of whole, aligned vectors.
-  bool has_mask_pieces;  // The call has such a mask, key ranges or a block mask; see tile/mask_bits.cuh.
+  bool has_mask_bytes;   // It has another kind of dense mask.
+  bool has_mask_pieces;  // It has a mask in vectors or a block mask; see tile/mask_bits.cuh.
+  bool has_positions;    // It has ALiBi or a relative bias.
+  bool has_late_steps;   // It has dropout or a gradient of the relative bias, which follow dS.
 
   float scale, softcap, softcap_factor;
   // In f16, P takes as much of dropout_scale as it can hold before it is rounded, or small values would underflow. The

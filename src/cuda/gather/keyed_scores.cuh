@@ -79,7 +79,7 @@ ANYATTN_DEVICE void hide_by_pieces(Tile& s, const KeyedPatch<T>& patch) {
       return piece_at(params, patch.sequence, patch.rows[r].head, patch.rows[r].query, key);
     };
     uint32_t bits[2];
-    read_pieces<false>(params, patch.sequence.batch_index, {piece(0), piece(1)}, bits);
+    read_pieces<true, false>(params, patch.sequence.batch_index, {piece(0), piece(1)}, bits);
 #pragma unroll
     for (int r = 0; r < 2; ++r) visible.set(r, c, (bits[r] >> key % MaskPiece::kKeys & 1U) != 0);
   }

@@ -40,10 +40,11 @@ void bind_masks(Params& params, const core::Problem& problem, const core::Buffer
   params.mask = tensor(Operand::mask);
   params.key_ranges = {tensor(Operand::key_ranges), problem.range_count};
   params.block_mask = {tensor(Operand::block_mask), tensor(Operand::block_patterns), problem.pattern_count};
+  if (problem.pattern_count == 0) params.block_mask.patterns = {.data = params.block_mask.blocks.data};
   params.has_masks = problem.has_masks();
   params.mask_in_vectors = params.mask.row != 0 && is_in_vectors(problem[Operand::mask], buffers[Operand::mask]);
-  params.has_mask_pieces =
-      params.mask_in_vectors || problem.features.has_any({core::Feature::key_ranges, core::Feature::block_mask});
+  params.has_mask_bytes = problem.has(core::Feature::mask) && !params.mask_in_vectors;
+  params.has_mask_pieces = params.mask_in_vectors || problem.has(core::Feature::block_mask);
 }
 
 RelativeBias relative_bias_of(const core::Problem& problem, const core::Buffers& buffers) {
@@ -154,6 +155,8 @@ Params make_params(const core::Problem& problem, const Cuts& cuts, const core::B
                                : 1;
   params.dropout_accum_scale = problem.dropout_scale / params.dropout_p_scale;
   params.dropout_threshold = problem.dropout_threshold;
+  params.has_positions = problem.features.has_any({core::Feature::alibi, core::Feature::relative_bias});
+  params.has_late_steps = problem.dropout_threshold != 0 || problem[Operand::d_relative_bias];
   params.seed = problem.seed;
   params.device_seed = buffers[Operand::seed].pointer<const uint64_t>();
   return params;

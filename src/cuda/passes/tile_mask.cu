@@ -73,15 +73,29 @@ ANYATTN_DEVICE bool bias_hides_all(const Region& region) {
                              [&](int64_t index) { return flags_of(load_float(values + index) != -kInfinity, false); });
 }
 
-ANYATTN_DEVICE unsigned dense_flags(const Params& params, const core::Axes& tile, int log2_keys) {
-  const unsigned flags =
-      params.mask.data == nullptr ? rules::kSomeVisible : mask_flags({params.mask, params, tile, log2_keys});
-  if (params.bias.data == nullptr || (flags & rules::kSomeVisible) == 0) return flags;
-  const Region region(params.bias, params, tile, log2_keys);
-  const bool hides =
-      with_float_type(params.bias.dtype, [&]<class Element>(Element) { return bias_hides_all<Element>(region); });
-  return hides ? flags & ~rules::kSomeVisible : flags;
+ANYATTN_DEVICE uint8_t* row_of_flags(const TileMask& tile_mask, const core::Axes& place) {
+  return tile_mask.data + place.batch * tile_mask.batch + place.head * tile_mask.head + place.row * tile_mask.row;
 }
+
+// A warp scans one tile. If it `follows` LowerCompactMasks, it narrows that kernel's flags.
+struct LowerDenseMasks : WarpPerItem, DependentLaunch {
+  ANYATTN_DEVICE static void run(const Params& params, const core::Axes& counts, const int& log2_keys,
+                                 const bool& follows) {
+    const core::Axes tile = item(counts);
+    ptx::wait_for_earlier_kernels();
+    if (tile.batch >= counts.batch || tile.column << log2_keys >= params.kv_len) return;
+    uint8_t& stored = row_of_flags(params.tile_mask, tile)[tile.column];
+    unsigned flags = follows ? warp_uniform(stored) : rules::kSomeVisible;
+    if (params.mask.data != nullptr && (flags & rules::kSomeVisible) != 0)
+      flags = rules::flags_under_both(flags, mask_flags({params.mask, params, tile, log2_keys}));
+    if (params.bias.data != nullptr && (flags & rules::kSomeVisible) != 0) {
+      const Region region(params.bias, params, tile, log2_keys);
+      if (with_float_type(params.bias.dtype, [&]<class Element>(Element) { return bias_hides_all<Element>(region); }))
+        flags &= ~rules::kSomeVisible;
+    }
+    if (lane_index() == 0) stored = flags;
+  }
+};
 
 // A Strip is one row of tiles. Its methods give each lane the flags of tile `first` + lane_index().
 struct Strip {
@@ -138,25 +152,19 @@ struct Strip {
   }
 };
 
-// A warp takes `width` tiles of a row at a time, which is one where it must scan a dense operand.
-struct BuildTileMask : WarpPerItem, DependentLaunch {
-  ANYATTN_DEVICE static void run(const Params& params, const core::Axes& counts, const int& width) {
+// A warp takes 32 tiles of a row at a time.
+struct LowerCompactMasks : WarpPerItem, DependentLaunch {
+  ANYATTN_DEVICE static void run(const Params& params, const core::Axes& counts) {
     const core::Axes own = item(counts);
     ptx::wait_for_earlier_kernels();
     if (own.batch >= counts.batch) return;
     const Strip strip(params, own);
-    const TileMask& tile_mask = params.tile_mask;
-    uint8_t* const row =
-        tile_mask.data + own.batch * tile_mask.batch + own.head * tile_mask.head + own.row * tile_mask.row;
+    uint8_t* const row = row_of_flags(params.tile_mask, own);
     const int columns = strip.columns();
-    for (int first = own.column * width; first < columns; first += counts.column * width) {
+    for (int first = own.column * 32; first < columns; first += counts.column * 32) {
       unsigned flags = params.key_ranges.count > 0 ? strip.range_flags(first) : rules::kSomeVisible;
       if (params.block_mask.blocks.data != nullptr) flags = rules::flags_under_both(flags, strip.block_flags(first));
-      if (width == 1 && (warp_uniform(flags) & rules::kSomeVisible) != 0) {
-        flags = rules::flags_under_both(flags,
-                                        dense_flags(params, {own.batch, own.head, own.row, first}, strip.log2_keys()));
-      }
-      if (lane_index() < min(width, columns - first)) row[first + lane_index()] = flags;
+      if (first + lane_index() < columns) row[first + lane_index()] = flags;
     }
   }
 };
@@ -190,10 +198,14 @@ struct FindHulls : WarpPerItem, DependentLaunch {
 
 void build_tile_mask(const Params& params, const core::Axes& extent, Stream stream) {
   constexpr int64_t kWarpsInRow = 8;
-  const int width = params.mask.data != nullptr || params.bias.data != nullptr ? 1 : 32;
-  core::Axes counts = extent;
-  if (width > 1) counts.column = std::min(divide_up(extent.column, width), kWarpsInRow);
-  launch(entry_point_of<BuildTileMask>(), BuildTileMask::grid(counts), stream, params, counts, width);
+  const bool has_compact_masks = params.key_ranges.count > 0 || params.block_mask.blocks.data != nullptr;
+  core::Axes counts{extent.batch, extent.head, extent.row, std::min(divide_up(extent.column, 32), kWarpsInRow)};
+  if (has_compact_masks)
+    launch(entry_point_of<LowerCompactMasks>(), LowerCompactMasks::grid(counts), stream, params, counts);
+  if (params.mask.data != nullptr || params.bias.data != nullptr) {
+    launch(entry_point_of<LowerDenseMasks>(), LowerDenseMasks::grid(extent), stream, params, extent,
+           rules::log2_mask_tile_keys(params.kv_len), has_compact_masks);
+  }
   if (params.tile_mask.hulls.data == nullptr) return;
   counts = {extent.batch, extent.head, extent.row + extent.column, 1};
   launch(entry_point_of<FindHulls>(), FindHulls::grid(counts), stream, params, counts);

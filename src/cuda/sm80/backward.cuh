@@ -184,9 +184,8 @@ struct Backward : DependentLaunch {
     if (warp % kAcross == 0) {
       shared.terms[0].add_up(s, warp);
       shared.terms[1].add_up(ds, warp);
-      score_gradients<kVariant>(s, ds, patch, mask, shared.stats, region.column);
+      score_gradients<kVariant>(s, ds, patch, mask, shared.stats, region.column, block_column() == 0);
       if (kGeneral && params.adds_dbias && block_column() == 0) add_dbias(ds, patch);
-      if (kGeneral && block_column() == 0) add_relative_gradient(ds, patch);
       shared.p.store(s, region.row, region.column);
       shared.ds.store(ds, region.row, region.column);
     }

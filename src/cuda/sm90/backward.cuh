@@ -236,6 +236,7 @@ struct Backward {
       DqTarget target{};
       for (bool is_first = true; !info.is_last(); is_first = false, ++i_) {
         const unsigned stage = shared_.inner_pipeline.wait(i_);
+        auto mask = all_visible<Scores>();
         if (info.unmasked_after > 0) {
           info = info.next_unmasked(kInnerRows);
           target = {target.first_block + kInnerRows / 16, kInnerRows};
@@ -243,22 +244,23 @@ struct Backward {
           info = shared_.infos[stage].read_as_warp();
           if (kDqSum == DqSum::atomic) target = shared_.dq_targets[stage].read_as_warp();
           if (kHasOptions) head_ = head_of(params_, work.sequence, info.q_head);
+          mask = read_mask<Scores>(patch_of(work, info));
         }
-        step(work, outer, info, stage, is_first);
+        step(work, outer, info, mask, stage, is_first);
         previous_ = info;
         previous_target_ = target;
       }
     }
 
+    ANYATTN_DEVICE Patch<T, kOuterSide> patch_of(const WorkTile& work, const TileInfo& info, int ahead = 0) const {
+      const Head head = kHasOptions ? head_ : head_of<false>(params_, work.sequence, info.q_head);
+      return {params_, work.sequence, head, first_outer_ + warp_row(), info.first + ahead, info.tile()};
+    }
+
     // Adds inner tile i to the gradients. The first tile overwrites them, which spares zeroing them.
-    ANYATTN_DEVICE void step(const WorkTile& work, const Outer& outer, const TileInfo& info, unsigned stage,
-                             bool is_first) {
-      const auto patch = [&](int ahead = 0) {
-        const Head head = kHasOptions ? head_ : head_of<false>(params_, work.sequence, info.q_head);
-        return Patch<T, kOuterSide>{params_,    work.sequence, head, first_outer_ + warp_row(), info.first + ahead,
-                                    info.tile()};
-      };
-      const auto mask = read_mask<Scores>(patch());
+    ANYATTN_DEVICE void step(const WorkTile& work, const Outer& outer, const TileInfo& info,
+                             const ElementBits<Scores>& mask, unsigned stage, bool is_first) {
+      const auto patch = [&](int ahead = 0) { return patch_of(work, info, ahead); };
       const bool has_bias = kBuffersBias && params_.bias_in_vectors;
       if (has_bias && (is_first || info.first != previous_.first + kInnerRows || info.q_head != previous_.q_head))
         shared_.biases[warp_].fetch(patch());
@@ -272,9 +274,7 @@ struct Backward {
       if constexpr (kNeedsDs) start_score_gemm(dp, second_of(outer), second_of(inner), stage, 1);
       ping_pong_.pass_turn();
       make_p_and_ds(s, dp, patch(), mask, stage);
-      if constexpr (kMakesDk && (kGeneral || kVariant == Variant::relative)) {
-        if (half() == 0) add_relative_gradient(dp, patch());
-      }
+      if constexpr (kVariant == Variant::relative) add_relative_gradient(dp, patch());
       if (has_bias && !info.is_last()) shared_.biases[warp_].fetch(patch(kInnerRows));
       if constexpr (kIsF32<T>) {
         // The registers hold the planes of one of these GEMMs at a time.
@@ -374,7 +374,7 @@ struct Backward {
           dp.fill(0);
           if constexpr (kSharesRows) shared_.partial_scores.add_up(i_, s);
         }
-        score_gradients<kVariant>(s, dp, patch, mask, stats, 0, shared_.biases[warp_]);
+        score_gradients<kVariant>(s, dp, patch, mask, stats, 0, kMakesDk && half() == 0, shared_.biases[warp_]);
       } else {
         static_assert(kNeedsDs || !kHasOptions);
         if constexpr (kVariant == Variant::alibi) {

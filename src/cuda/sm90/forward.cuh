@@ -50,9 +50,6 @@ struct Forward : DependentLaunch {
   // The consumers then need the registers that the producer would like to have.
   static constexpr bool kIsCrowded = kConfig.buffers_bias && kKeys == 128;
   static constexpr int kProducerRegisters = kIsCrowded ? 24 : kConsumers <= 2 ? 40 : 32;
-  // Where registers allow it, a partial tile's masks are read while its GEMMs run.
-  static constexpr bool kReadsMaskLate =
-      !kIsF32<T> && kConsumers <= 2 && kValueDim <= 128 && kVariant == Variant::masked;
   static constexpr bool kMayHavePieces = !kIsF32<T>;
   static constexpr bool kDelaysValues = true;
   static constexpr int kThreads = 128 * (kConsumers + 1);
@@ -172,8 +169,7 @@ struct Forward : DependentLaunch {
     ANYATTN_DEVICE void try_lone_modifier(TileInfo& info) {
       const bool has_softcap = params_.softcap != 0;
       const bool has_bias = params_.bias.data != nullptr;
-      const bool has_positions = params_.alibi_slopes.data != nullptr || params_.relative_bias.middle != nullptr;
-      if (has_softcap == has_bias || has_positions || params_.dropout_threshold != 0) return;
+      if (has_softcap == has_bias || params_.has_positions || params_.dropout_threshold != 0) return;
       if (has_softcap) {
         if (is_moderate(params_.softcap)) unmasked_loop(info, LoneSoftcap{params_});
       } else if (params_.bias_in_vectors) {
@@ -221,8 +217,7 @@ struct Forward : DependentLaunch {
     ANYATTN_DEVICE void step(const TileInfo& info, bool is_first, Modifier&& modifier) {
       constexpr bool kIsLone = !std::is_same_v<std::decay_t<Modifier>, AnyModifiers>;
       const bool has_bias = kIsLone ? std::is_same_v<std::decay_t<Modifier>, LoneBias> : params_.bias_in_vectors;
-      auto mask = read_mask_bytes<Fragment<16, kKeys>>(patch_of(info));
-      if (!kReadsMaskLate) keep_visible_pieces(mask, patch_of(info));
+      const auto mask = read_mask<Fragment<16, kKeys>>(patch_of(info));
       auto& bias = shared_.biases[warp_];
       if (has_bias && !kIsLone && info.first != next_bias_key_) bias.fetch(patch_of(info));
       Fragment<16, kKeys> s;
@@ -234,7 +229,6 @@ struct Forward : DependentLaunch {
       Pv pv{o_, !overwrite_o_};
       start_pv<kUnmasked>(pv);
       ping_pong_.pass_turn();
-      if (kReadsMaskLate) keep_visible_pieces(mask, patch_of(info));
       wait_for_gemms<1>(s);
       shared_.k_pipeline.release(j_);
       if (info.is_last()) shared_.q_pipeline.release(work_count_ - 1);

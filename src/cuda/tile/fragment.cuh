@@ -10,6 +10,10 @@ ANYATTN_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 // Tells the compiler that a value is the same across the warp, so that it can stay in a uniform register.
 ANYATTN_DEVICE int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+// Every jump over unused code stalls a warp for its next instructions, so rare steps share one test. A block that
+// begins with this keeps its own tests inside.
+ANYATTN_DEVICE void begin_rare_steps() { asm volatile(""); }
+
 ANYATTN_DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / 32)); }
 
 template <class Storage>

@@ -45,10 +45,11 @@ ANYATTN_DEVICE rules::Range key_range(const Params& params, int batch_index, int
 ANYATTN_DEVICE uint32_t bits_of_block(const BlockMask& mask, int batch_index, const MaskPiece& piece) {
   constexpr int kShift = rules::kLog2MaskBlock, kWithin = rules::kMaskBlock - 1;
   const int entry = read_word(mask.blocks, batch_index, piece.head, piece.row >> kShift, piece.key >> kShift);
-  uint32_t word = entry == rules::kBlockVisible ? ~0U : 0;
-  if (rules::has_pattern(entry, mask.pattern_count))
-    word = read_word(mask.patterns, entry, 0, piece.row & kWithin, piece.key >> 5 & 1);
-  return word >> (piece.key & MaskPiece::kKeys);
+  // A branch around this load would keep it from overlapping the other pieces' loads.
+  const bool has_pattern = rules::has_pattern(entry, mask.pattern_count);
+  const uint32_t word = read_word(mask.patterns, has_pattern ? entry : 0, 0, piece.row & kWithin, piece.key >> 5 & 1);
+  const uint32_t of_block = entry == rules::kBlockVisible ? ~0U : 0;
+  return (word >> (piece.key & MaskPiece::kKeys) & (has_pattern ? ~0U : 0)) | of_block;
 }
 
 ANYATTN_DEVICE uint32_t bits_of_bytes(const Strided& mask, int batch_index, const MaskPiece& piece) {
@@ -64,15 +65,15 @@ ANYATTN_DEVICE uint32_t bits_of_bytes(const Strided& mask, int batch_index, cons
   return bits;
 }
 
-// Gives the bits that the key ranges, the block mask and, with kDense, a mask in vectors leave of some pieces. The
-// loads of all pieces overlap.
-template <bool kDense, int kCount>
+// Gives the bits of some pieces that are left by the block mask, with kRanges by the key ranges, and with kDense by a
+// mask in vectors. The loads of all pieces overlap.
+template <bool kRanges, bool kDense, int kCount>
 ANYATTN_DEVICE void read_pieces(const Params& params, int batch_index, const MaskPiece (&pieces)[kCount],
                                 uint32_t (&bits)[kCount]) {
 #pragma unroll
-  for (uint32_t& word : bits) word = params.key_ranges.count > 0 ? 0 : ~0U;
+  for (uint32_t& word : bits) word = kRanges && params.key_ranges.count > 0 ? 0 : ~0U;
 #pragma unroll 1
-  for (int index = 0; index < params.key_ranges.count; ++index) {
+  for (int index = 0; kRanges && index < params.key_ranges.count; ++index) {
 #pragma unroll
     for (int n = 0; n < kCount; ++n)
       bits[n] |=
@@ -123,11 +124,11 @@ ANYATTN_DEVICE MaskPiece piece_of_lane(const Place& patch, int block, int first_
   }
 }
 
-// Clears the elements of `visible` that read_pieces hides. The whole warp calls this.
+// Clears the elements of `visible` that read_pieces hides, but where queries run down, not for the key ranges. The
+// whole warp calls this.
 template <class Tile, class Place>
 ANYATTN_DEVICE void keep_visible_pieces(ElementBits<Tile>& visible, const Place& patch) {
   static_assert(!Place::kQueriesDown || Tile::kColumns % MaskPiece::kKeys == 0);
-  if (__builtin_expect(!patch.tile.masked, 1) || !patch.params.has_mask_pieces) return;
   constexpr int kCount = Place::kQueriesDown ? (Tile::kColumns + 63) / 64 * 2 : (Tile::kColumns + 31) / 32;
 #pragma unroll
   for (int block = 0; block < Tile::kRows / 16; ++block) {
@@ -135,7 +136,7 @@ ANYATTN_DEVICE void keep_visible_pieces(ElementBits<Tile>& visible, const Place&
     uint32_t bits[kCount];
 #pragma unroll
     for (int n = 0; n < kCount; ++n) pieces[n] = piece_of_lane(patch, block, n / 2 * 64, n % 2);
-    read_pieces<true>(patch.params, patch.sequence.batch_index, pieces, bits);
+    read_pieces<!Place::kQueriesDown, true>(patch.params, patch.sequence.batch_index, pieces, bits);
     uint32_t words[2] = {};
 #pragma unroll
     for (int n = 0; n < kCount; n += 2) {

@@ -11,6 +11,12 @@ ANYATTN_DEVICE uint32_t bits_before(int column) {
   return __funnelshift_lc(~0U, 0, ahead / 8 * 2 + min(ahead % 8, 2));
 }
 
+// Gives those that lie in a range of the side that runs across.
+template <class Place>
+ANYATTN_DEVICE uint32_t bits_within(rules::Range range, const Place& patch) {
+  return bits_before(range.hi - patch.first_across) & ~bits_before(range.lo - patch.first_across);
+}
+
 // All rows have the same mask. For each place in a quad, the warp's lanes read the 32 columns of that place.
 template <class Tile, class Mask>
 ANYATTN_DEVICE uint32_t read_mask_row(const Mask& mask) {
@@ -29,15 +35,9 @@ ANYATTN_DEVICE uint32_t read_mask_row(const Mask& mask) {
   return bits;
 }
 
-// Gives the elements that a mask leaves visible, unless it is in vectors. This needs many registers, so it is best done
-// before the scores.
+// Reads a dense mask that is not in vectors.
 template <class Tile, class Place>
-ANYATTN_DEVICE ElementBits<Tile> read_mask_bytes(const Place& patch) {
-  ElementBits<Tile> bits;
-#pragma unroll
-  for (uint32_t& row : bits.rows) row = ~0U;
-  if (__builtin_expect(!patch.tile.masked, 1) || patch.params.mask.data == nullptr || patch.params.mask_in_vectors)
-    return bits;
+ANYATTN_DEVICE void read_mask_bytes(ElementBits<Tile>& bits, const Place& patch) {
   const ScoreOperand<uint8_t, Place> mask{patch.params.mask, patch};
   if (Place::kOneHead && mask.down_stride() == 0) {
     const uint32_t of_all = read_mask_row<Tile>(mask);
@@ -52,14 +52,47 @@ ANYATTN_DEVICE ElementBits<Tile> read_mask_bytes(const Place& patch) {
       bits.rows[r] += min(exists ? unsigned{__ldg(element)} : 0U, 1U) << c;
     });
   }
+}
+
+// Where queries run down, a lane finds its own bits from its rows' ranges.
+template <class Tile, class Place>
+ANYATTN_DEVICE void keep_visible_ranges(ElementBits<Tile>& visible, const Place& patch) {
+  const Params& params = patch.params;
+  uint32_t seen[Tile::kLaneRows] = {};
+#pragma unroll 1
+  for (int index = 0; index < params.key_ranges.count; ++index) {
+#pragma unroll
+    for (int r = 0; r < Tile::kLaneRows; ++r) {
+      const MaskPiece row = piece_at(params, patch.sequence, patch.head_index(r), patch.down(r), 0);
+      const rules::Range keys = key_range(params, patch.sequence.batch_index, row.head, row.row, index);
+      seen[r] |= bits_within({max(keys.lo, 0), max(keys.hi, 0)}, patch);
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < Tile::kLaneRows; ++r) visible.rows[r] &= seen[r];
+}
+
+template <class Tile>
+ANYATTN_DEVICE ElementBits<Tile> all_visible() {
+  ElementBits<Tile> bits;
+#pragma unroll
+  for (uint32_t& row : bits.rows) row = ~0U;
   return bits;
 }
 
-// Gives the elements that all the masks leave visible.
+// Gives the elements that the masks leave visible. This needs many registers, so it is best done before the scores.
 template <class Tile, class Place>
 ANYATTN_DEVICE ElementBits<Tile> read_mask(const Place& patch) {
-  ElementBits<Tile> bits = read_mask_bytes<Tile>(patch);
-  keep_visible_pieces(bits, patch);
+  ElementBits<Tile> bits = all_visible<Tile>();
+  if (__builtin_expect(!patch.tile.masked, 1)) return bits;
+  begin_rare_steps();
+  const Params& params = patch.params;
+  const bool has_ranges = params.key_ranges.count > 0;
+  if (params.has_mask_bytes) read_mask_bytes(bits, patch);
+  if constexpr (Place::kQueriesDown) {
+    if (has_ranges) keep_visible_ranges(bits, patch);
+  }
+  if (params.has_mask_pieces || (!Place::kQueriesDown && has_ranges)) keep_visible_pieces(bits, patch);
   return bits;
 }
 
@@ -69,17 +102,16 @@ template <class Place, class Tile>
 ANYATTN_DEVICE void hide(Tile& scores, const Place& patch, ElementBits<Tile> visible) {
   const rules::Band& band = patch.sequence.band;
   if (!patch.tile.edge && !patch.tile.masked) return;
+  if (patch.tile.edge) {
 #pragma unroll
-  for (int r = 0; r < Tile::kLaneRows; ++r) {
-    const int index = patch.down(r);
-    rules::Range seen = Place::kQueriesDown ? rules::keys_of_row(band, index) : rules::rows_of_key(band, index);
-    if (!Place::kQueriesDown && !rules::has_key(band, index)) seen = {0, 0};
-    visible.rows[r] &= bits_before(seen.hi - patch.first_across) & ~bits_before(seen.lo - patch.first_across);
-#pragma unroll
-    for (int c = 0; c < Tile::kLaneColumns; ++c) {
-      if (!visible(r, c)) scores(r, c) = -kInfinity;
+    for (int r = 0; r < Tile::kLaneRows; ++r) {
+      const int index = patch.down(r);
+      rules::Range seen = Place::kQueriesDown ? rules::keys_of_row(band, index) : rules::rows_of_key(band, index);
+      if (!Place::kQueriesDown && !rules::has_key(band, index)) seen = {0, 0};
+      visible.rows[r] &= bits_within(seen, patch);
     }
   }
+  scores.each([&](float& score, int r, int c) { score = visible(r, c) ? score : -kInfinity; });
 }
 
 }  // namespace anyattn::cuda

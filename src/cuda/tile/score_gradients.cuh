@@ -49,21 +49,26 @@ ANYATTN_DEVICE void shift_rows(Tile& s, const Place& patch) {
 template <class Place, class Tile>
 ANYATTN_DEVICE void positional_probabilities(Tile& s, const Place& patch, const ElementBits<Tile>& mask,
                                              bool has_shifted_row) {
-  if (__builtin_expect(has_shifted_row, 0)) {
-    shift_rows(s, patch);
-    s.each([](float& score, int, int) { score = ptx::min_keeping_nan(score, 0); });
+  if (has_shifted_row | patch.tile.edge | patch.tile.masked) {
+    begin_rare_steps();
+    if (has_shifted_row) {
+      shift_rows(s, patch);
+      s.each([](float& score, int, int) { score = ptx::min_keeping_nan(score, 0); });
+    }
+    hide(s, patch, mask);
   }
-  hide(s, patch, mask);
   s.each([](float& score, int, int) { score = ptx::exp2(score * kLog2E); });
 }
 
 enum class GradientOf : uint8_t { scaled_product, bias };
 
-// Turns `s` from Q K^T into P after dropout, and `ds` from dP into the gradient that kOf asks for.
+// Turns `s` from Q K^T into P after dropout, and `ds` from dP into the gradient that kOf asks for. Of the warps
+// that compute one fragment, one `adds_relative_gradient`.
 template <Variant kVariant, GradientOf kOf = GradientOf::scaled_product, class Place, class Tile, class Stats,
           class Buffer = NoBiasBuffer>
 ANYATTN_DEVICE void score_gradients(Tile& s, Tile& ds, const Place& patch, const ElementBits<Tile>& mask,
-                                    const Stats& stats, int first_stat = 0, const Buffer& bias_buffer = {}) {
+                                    const Stats& stats, int first_stat = 0, bool adds_relative_gradient = false,
+                                    const Buffer& bias_buffer = {}) {
   const auto lse = stats.lse(first_stat);
   const auto delta = stats.delta(first_stat);
   if constexpr (kVariant < Variant::general) {
@@ -83,12 +88,19 @@ ANYATTN_DEVICE void score_gradients(Tile& s, Tile& ds, const Place& patch, const
     modify_scores(s, patch, bias_buffer, [&](int r, int c, float derivative) {
       if (kOf == GradientOf::scaled_product) ds(r, c) *= derivative;
     });
-    if (__builtin_expect(params.row_stats.shifts != nullptr && stats.has_shifted_row(), 0)) shift_rows(s, patch);
-    hide(s, patch, mask);
+    const bool has_shifted_row = params.row_stats.shifts != nullptr && stats.has_shifted_row();
+    if (has_shifted_row | patch.tile.edge | patch.tile.masked) {
+      begin_rare_steps();
+      if (has_shifted_row) shift_rows(s, patch);
+      hide(s, patch, mask);
+    }
     s.each([&](float& score, int r, int c) {
       score = probability_of(score, lse(r, c));
       ds(r, c) *= score;
     });
+    if (!params.has_late_steps) return;
+    begin_rare_steps();
+    if (adds_relative_gradient) add_relative_gradient(ds, patch);
     if (params.dropout_threshold != 0)
       s.each([&](float& p, int r, int c) { p = after_dropout(p, survivors(r, c), patch); });
   }

@@ -141,7 +141,9 @@ ANYATTN_DEVICE void modify_scores(Tile& scores, const Place& patch, const Buffer
     const float factor = has_relative_bias ? 1 : params.scale;
     scores.each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
   }
-  if (__builtin_expect(has_relative_bias, 0))
+  if (!params.has_positions) return;
+  begin_rare_steps();
+  if (has_relative_bias)
     add_relative_bias(scores, patch, has_softcap || params.bias.data != nullptr ? 1 : params.scale);
   if (params.alibi_slopes.data != nullptr) add_alibi(scores, patch);
 }
