@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -137,9 +138,8 @@ struct GqaGroup {
   // Visits the strip's rows of each head, with the rows of `tile` that belong to them.
   template <class Visit>
   void for_each_head(const Tensor& tensor, Strip strip, Range columns, Tile tile, const Visit& visit) const {
-    for_each_head(tensor, strip, columns, [&](const Matrix& part, int first) {
-      visit(part, Tile{tile.row(first), tile.stride * heads});
-    });
+    for_each_head(tensor, strip, columns,
+                  [&](const Matrix& part, int first) { visit(part, Tile{tile.row(first), tile.stride * heads}); });
   }
 
   void prefetch(const Tensor& tensor, Range rows, Prefetcher& prefetcher) const;
@@ -164,6 +164,12 @@ struct TileInfo {
   [[nodiscard]] uint32_t masked_words() const {
     return flags.masked &
            rules::bits_of_range(rules::tiles_touching({skipped_keys(), keys.hi - block.lo}, kWordKeys), 0);
+  }
+
+  // Gives the keys from the first such word to the last. There must be one.
+  [[nodiscard]] Range masked_keys() const {
+    const uint32_t words = masked_words();
+    return keys_of_words({std::countr_zero(words), static_cast<int>(std::bit_width(words))});
   }
 
   [[nodiscard]] Range keys_of_words(Range words) const {

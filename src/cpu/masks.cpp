@@ -124,6 +124,15 @@ void Masks::find_sparse_bits(const GqaGroup& group, Strip strip, Range keys, uin
   });
 }
 
+bool Masks::sees(const Sequence& sequence, Query query, int key) const {
+  const auto at = [&](const Tensor& tensor) { return tensor.at(sequence.batch_index, query.head, query.row, key); };
+  if (mask_ && *at(mask_) == std::byte{0}) return false;
+  if (bias_ && core::load_float(at(bias_), bias_.dtype, 0) == kHidden) return false;
+  uint64_t seen = 1;
+  if (has_sparse_) find_sparse_bits(sequence, query.head, {query.row, query.row + 1}, {key, key + 1}, &seen, 1);
+  return seen != 0;
+}
+
 // A search that ends early tells nothing about the keys that it has not found.
 uint64_t Masks::seen_by(const GqaGroup& group, Strip strip, Range keys, uint64_t enough) const {
   uint64_t seen = low_bits(length_of(keys));
@@ -162,7 +171,7 @@ void Masks::apply(const TileInfo& tile, Tile scores) const {
   const uint32_t words = tile.masked_words();
   if (words == 0) return;
   if (mask_) {
-    const Range keys = tile.keys_of_words({std::countr_zero(words), static_cast<int>(std::bit_width(words))});
+    const Range keys = tile.masked_keys();
     const Tile part = scores.from(0, keys.lo - tile.keys.lo);
     tile.group.for_each_head(mask_, tile.strip, keys, part, [&](const Matrix& flags, Tile rows) {
       for (int row = 0; row < flags.rows; ++row) {
@@ -184,15 +193,9 @@ void Masks::apply(const TileInfo& tile, Tile scores) const {
 }
 
 void Masks::apply_to_listed(const TileInfo& tile, Tile scores) const {
-  const Sequence& sequence = tile.group.sequence;
   for (int row = 0; row < tile.rows(); ++row) {
-    const Query query = tile.strip[row];
     for (int place = 0; place < tile.columns(); ++place) {
-      const int key = tile.listed[place];
-      uint64_t seen = mask_ ? *mask_.at<uint8_t>(sequence.batch_index, query.head, query.row, key) : 1;
-      if (has_sparse_ && seen != 0)
-        find_sparse_bits(sequence, query.head, {query.row, query.row + 1}, {key, key + 1}, &seen, 1);
-      if (seen == 0) scores.row(row)[place] = kHidden;
+      if (!sees(tile.group.sequence, tile.strip[row], tile.listed[place])) scores.row(row)[place] = kHidden;
     }
   }
 }

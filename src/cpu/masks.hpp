@@ -18,6 +18,8 @@ class Masks {
   // kMostWords.
   [[nodiscard]] WordFlags lower(const Sequence& sequence, int head, Range rows, Range keys) const;
 
+  [[nodiscard]] bool sees(const Sequence& sequence, Query query, int key) const;
+
   // Marks the keys, which lie in one word, that some query of the strip may see. The first has bit 0. The search of
   // an operand ends once that leaves one of `enough` visible.
   [[nodiscard]] uint64_t seen_by(const GqaGroup& group, Strip strip, Range keys, uint64_t enough) const;

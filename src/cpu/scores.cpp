@@ -90,7 +90,7 @@ void Scores::multiply(const TileInfo& tile, const Panel& q, const Panel& kt, Pre
   Prefetcher of_bias;
   if (prefetches_bias_ && !tile.is_listed() && reads_bias(tile)) {
     prefetcher = &of_bias;
-    tile.group.for_each_head(call_[Operand::bias], tile.strip, tile.keys,
+    tile.group.for_each_head(call_[Operand::bias], tile.strip, tile.masked_keys(),
                              [&](const Matrix& part, int /*first*/) { of_bias.add(part); });
   }
   const GemmShape shape{tile.rows(), tile.columns(), call_.problem.head_dim};
@@ -116,7 +116,7 @@ void Scores::scale_and_add_biases(const TileInfo& tile) const {
   float factor = cap_rows(tile);
   if (reads_bias(tile)) add_bias(tile, std::exchange(factor, 1));
   if (!call_[Operand::relative_bias]) {
-    for (int row = 0; factor != 1 && row < tile.rows(); ++row) routines_.scale(s_.row(row), tile.columns(), factor);
+    scale(tile, tile.keys, factor);
   } else if (tile.is_listed()) {
     add_listed_relative_bias(tile, factor);
   } else {
@@ -124,10 +124,21 @@ void Scores::scale_and_add_biases(const TileInfo& tile) const {
   }
 }
 
+void Scores::scale(const TileInfo& tile, Range keys, float factor) const {
+  if (factor == 1 || is_empty(keys)) return;
+  for (int row = 0; row < tile.rows(); ++row)
+    routines_.scale(s_.row(row) + (keys.lo - tile.keys.lo), length_of(keys), factor);
+}
+
 void Scores::add_bias(const TileInfo& tile, float factor) const {
   const Tensor& bias = call_[Operand::bias];
   if (!tile.is_listed()) {
-    tile.group.for_each_head(bias, tile.strip, tile.keys, s_,
+    const Range keys = tile.masked_keys();
+    if (length_of(keys) < tile.columns()) {
+      scale(tile, {tile.keys.lo, keys.lo}, factor);
+      scale(tile, {keys.hi, tile.keys.hi}, factor);
+    }
+    tile.group.for_each_head(bias, tile.strip, keys, s_.from(0, keys.lo - tile.keys.lo),
                              [&](const Matrix& part, Tile scores) { routines_.add_bias(scores, factor, part); });
   } else {
     for (int row = 0; const Query query : tile.strip) {

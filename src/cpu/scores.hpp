@@ -48,6 +48,7 @@ class Scores {
   [[nodiscard]] bool reads_bias(const TileInfo& tile) const;
   [[nodiscard]] float cap_rows(const TileInfo& tile) const;
   void scale_and_add_biases(const TileInfo& tile) const;
+  void scale(const TileInfo& tile, Range keys, float factor) const;
   void add_bias(const TileInfo& tile, float factor) const;
   void add_relative_bias(const TileInfo& tile, float factor) const;
   void add_listed_relative_bias(const TileInfo& tile, float factor) const;

@@ -12,6 +12,8 @@ namespace {
 
 constexpr int kKeysAtOnce = kMostWords * kWordKeys;
 
+Range word_at(int key, Range keys) { return overlap(keys, block_of(key / kWordKeys, kWordKeys, keys.hi)); }
+
 }  // namespace
 
 core::TensorLayout TileMask::layout_for(const core::Problem& problem) {
@@ -61,7 +63,7 @@ WordFlags TileMask::flags(const GqaGroup& group, Range rows, Range keys, int fir
   const Tensor& table = call_.tile_flags;
   const Range words = rules::tiles_touching({keys.lo - first_key, keys.hi - first_key}, kWordKeys);
   const uint32_t all = rules::bits_of_range(words, 0);
-  if (!table) return {all, masks_.exist() ? all : 0};
+  if (!table) return {all, all};
   const Range tile_rows = rules::tiles_touching(overlap(rows, {0, sequence.band.rows}), rules::kMaskBlock);
   if (std::min(tile_rows.hi * rules::kMaskBlock, length_of(sequence.rows)) > sequence.band.rows) return {all, all};
 
@@ -87,20 +89,19 @@ WordFlags TileMask::flags(const GqaGroup& group, Range rows, Range keys, int fir
 }
 
 bool TileMask::hides(const GqaGroup& group, Range rows, int block) const {
-  if (!call_.tile_flags) return false;
   checkpoint();
   const Range keys = block_of(block, call_.block_kv, group.sequence.band.keys);
   return flags(group, rows, keys, keys.lo).visible == 0;
 }
 
 int TileMask::first_visible_block(const GqaGroup& group, Range rows, Range blocks) const {
-  while (!is_empty(blocks) && hides(group, rows, blocks.lo)) ++blocks.lo;
+  while (call_.tile_flags && !is_empty(blocks) && hides(group, rows, blocks.lo)) ++blocks.lo;
   return blocks.lo;
 }
 
 Range TileMask::visible_blocks(const GqaGroup& group, Range rows, Range blocks) const {
   blocks.lo = first_visible_block(group, rows, blocks);
-  while (!is_empty(blocks) && hides(group, rows, blocks.hi - 1)) --blocks.hi;
+  while (call_.tile_flags && !is_empty(blocks) && hides(group, rows, blocks.hi - 1)) --blocks.hi;
   return blocks;
 }
 
@@ -111,7 +112,10 @@ void TileMask::take_run(TileInfo& tile) const {
   }
   const int step = call_.routines.gemm.key_step;
   const Range in_band = overlap(rules::keys_of_any_row(tile.group.sequence.band, rows_of(tile.strip)), tile.block);
-  const auto is_masked = [&](int key) { return tile.flags.is_masked((key - tile.block.lo) / kWordKeys); };
+  // Most edges are settled by their flag, or by one corner.
+  const auto may_be_hidden = [&](Query corner, int key) {
+    return tile.flags.is_masked((key - tile.block.lo) / kWordKeys) && !masks_.sees(tile.group.sequence, corner, key);
+  };
   while (tile.flags.visible != 0) {
     const int first = std::countr_zero(tile.flags.visible);
     // An invariant row's bits must not depend on where its neighbours leave gaps.
@@ -120,14 +124,14 @@ void TileMask::take_run(TileInfo& tile) const {
     tile.flags.visible &= ~rules::bits_of_range({first, end}, 0);
     Range keys = overlap(in_band, {tile.block.lo + first * kWordKeys, tile.block.lo + end * kWordKeys});
 
-    while (!is_empty(keys) && is_masked(keys.lo)) {
-      const Range part = overlap(keys, block_of(keys.lo / kWordKeys, kWordKeys, keys.hi));
+    while (!is_empty(keys) && may_be_hidden(tile.strip.front(), keys.lo)) {
+      const Range part = word_at(keys.lo, keys);
       const uint64_t seen = masks_.seen_by(tile.group, tile.strip, part, low_bits(step - part.lo % step));
       keys.lo = seen == 0 ? part.hi : part.lo + std::countr_zero(seen);
       if (seen != 0) break;
     }
-    while (!is_empty(keys) && is_masked(keys.hi - 1)) {
-      const Range part = overlap(keys, block_of((keys.hi - 1) / kWordKeys, kWordKeys, keys.hi));
+    while (!is_empty(keys) && may_be_hidden(tile.strip.back(), keys.hi - 1)) {
+      const Range part = word_at(keys.hi - 1, keys);
       const uint64_t seen = masks_.seen_by(tile.group, tile.strip, part, uint64_t{1} << (length_of(part) - 1));
       keys.hi = part.lo + static_cast<int>(std::bit_width(seen));
       if (seen != 0) break;

@@ -203,7 +203,6 @@ TEST(Work, TestsScoresOnlyNearTheEdgeOfAMask) {
     Head head(kLength);
     for (const Operand each : {Operand::q, Operand::out}) head.fill(each, {1, kHeads, kLength, kDim}, 0);
     head.fill(Operand::lse, {1, kHeads, kLength}, 0);
-    head.options.block_kv = 128;
     if (operand == Operand::mask) head.set(operand, ANYATTN_BOOL, {kLength, kLength}, mask);
     if (operand == Operand::bias) head.set(operand, ANYATTN_F16, {kLength, kLength}, bias);
     if (operand == Operand::key_ranges) head.set_ranges([](int row) { return Range{0, row + 1}; });
