@@ -29,12 +29,13 @@ bool touches_dq(const TileInfo& tile) {
 }
 
 void wait_for_earlier_blocks(const BackwardTask& task, int64_t query) {
-  for (auto block = task.earlier.rbegin(); block != task.earlier.rend(); ++block) {
+  for (size_t left = task.earlier.size(); left > 0; --left) {
+    const Progress& block = task.earlier[left - 1];
     wait_until([&] {
       checkpoint();
-      return block->own.load(std::memory_order_acquire) <= query;
+      return block.own.load(std::memory_order_acquire) <= query;
     });
-    if (block->all.load(std::memory_order_acquire) <= query) return;
+    if (block.all.load(std::memory_order_acquire) <= query) return;
   }
 }
 

@@ -31,7 +31,9 @@ struct Diagonals {
   [[nodiscard]] bool is_constant() const { return length_of(columns) == 1; }
 
   // Views a line with a value for each diagonal as the tile, whose rows then overlap.
-  [[nodiscard]] Matrix as_tile(float* line) const { return Tile{line + height - 1, -1}.matrix(height, width); }
+  [[nodiscard]] Matrix as_tile(float* line) const {
+    return {reinterpret_cast<std::byte*>(line + height - 1), DType::f32, height, width, -1, 1};
+  }
 
   int height;
   int width;

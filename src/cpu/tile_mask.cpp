@@ -112,9 +112,10 @@ void TileMask::take_run(TileInfo& tile) const {
   }
   const int step = call_.routines.gemm.key_step;
   const Range in_band = overlap(rules::keys_of_any_row(tile.group.sequence.band, rows_of(tile.strip)), tile.block);
-  // Most edges are settled by their flag, or by one corner.
-  const auto may_be_hidden = [&](Query corner, int key) {
-    return tile.flags.is_masked((key - tile.block.lo) / kWordKeys) && !masks_.sees(tile.group.sequence, corner, key);
+  // Most edges are settled by their flag, or by the strip's first query.
+  const auto may_be_hidden = [&](int key) {
+    return tile.flags.is_masked((key - tile.block.lo) / kWordKeys) &&
+           !masks_.sees(tile.group.sequence, tile.strip.front(), key);
   };
   while (tile.flags.visible != 0) {
     const int first = std::countr_zero(tile.flags.visible);
@@ -124,13 +125,13 @@ void TileMask::take_run(TileInfo& tile) const {
     tile.flags.visible &= ~rules::bits_of_range({first, end}, 0);
     Range keys = overlap(in_band, {tile.block.lo + first * kWordKeys, tile.block.lo + end * kWordKeys});
 
-    while (!is_empty(keys) && may_be_hidden(tile.strip.front(), keys.lo)) {
+    while (!is_empty(keys) && may_be_hidden(keys.lo)) {
       const Range part = word_at(keys.lo, keys);
       const uint64_t seen = masks_.seen_by(tile.group, tile.strip, part, low_bits(step - part.lo % step));
       keys.lo = seen == 0 ? part.hi : part.lo + std::countr_zero(seen);
       if (seen != 0) break;
     }
-    while (!is_empty(keys) && may_be_hidden(tile.strip.back(), keys.hi - 1)) {
+    while (!is_empty(keys) && may_be_hidden(keys.hi - 1)) {
       const Range part = word_at(keys.hi - 1, keys);
       const uint64_t seen = masks_.seen_by(tile.group, tile.strip, part, uint64_t{1} << (length_of(part) - 1));
       keys.hi = part.lo + static_cast<int>(std::bit_width(seen));

@@ -136,7 +136,7 @@ class TileMasks : public testing::TestWithParam<Target> {
 
   DenseOperands given_;
   std::vector<std::function<bool(Query, int)>> rules_;
-  std::minstd_rand generator_;
+  std::mt19937 generator_{1};  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   int rows_ = 0;
   int keys_ = 0;
 };
