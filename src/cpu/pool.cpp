@@ -37,7 +37,9 @@ class alignas(kCacheLineBytes) Worker {
 
   void wake() {
     if (!is_asleep_) return;
-    { const std::scoped_lock lock(mutex_); }
+    {
+      const std::scoped_lock lock(mutex_);
+    }
     woken_.notify_one();
   }
 
@@ -180,8 +182,7 @@ class Run {
   void lead(const core::Team& team) {
     pool_ = &Pool::instance();  // It is not taken. Holding it keeps recruit() from doing so, and shows a fork.
     leader_ = std::this_thread::get_id();
-    team.run(
-        team.context, [](void* run) noexcept { static_cast<Run*>(run)->join_team(); }, this);
+    team.run(team.context, [](void* run) noexcept { static_cast<Run*>(run)->join_team(); }, this);
     if (!has_led_) work(0);
     report_stop();
   }
