@@ -40,7 +40,8 @@ void bind_masks(Params& params, const core::Problem& problem, const core::Buffer
   params.mask = tensor(Operand::mask);
   params.key_ranges = {tensor(Operand::key_ranges), problem.range_count};
   params.block_mask = {tensor(Operand::block_mask), tensor(Operand::block_patterns), problem.pattern_count};
-  if (problem.pattern_count == 0) params.block_mask.patterns = {.data = params.block_mask.blocks.data};
+  if (problem.pattern_count == 0)
+    params.block_mask.patterns = {params.block_mask.blocks.data, 0, 0, 0, 0, core::DType::i32};
   params.has_masks = problem.has_masks();
   params.mask_in_vectors = params.mask.row != 0 && is_in_vectors(problem[Operand::mask], buffers[Operand::mask]);
   params.has_mask_bytes = problem.has(core::Feature::mask) && !params.mask_in_vectors;

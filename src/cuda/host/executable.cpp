@@ -18,6 +18,11 @@ bool may_have_bad_entries(const core::Problem& problem) {
   return problem.features.has_any({core::Feature::paged, core::Feature::key_indices, core::Feature::block_mask});
 }
 
+bool wants_hulls(const core::Problem& problem, const core::Axes& tiles) {
+  constexpr int kFewTiles = 64;  // The tile iterator looks through so many in one round.
+  return std::max(tiles.row, tiles.column) > kFewTiles && !problem.has(core::Feature::varlen);
+}
+
 }  // namespace
 
 Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs,
@@ -37,11 +42,10 @@ Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tilin
 }
 
 void Executable::reserve_tile_mask() {
-  constexpr int kFewTiles = 64;  // The tile iterator looks through so many in one round.
   const core::Axes extent = core::tile_mask_extent(problem_);
   tile_mask_layout_ = core::dense_layout(core::DType::boolean, extent);
   tile_mask_ = reserve(tile_mask_layout_.element_count());
-  if (std::max(extent.row, extent.column) <= kFewTiles || problem_.has(core::Feature::varlen)) return;
+  if (!wants_hulls(problem_, extent)) return;
   hulls_ = reserve(extent.batch * extent.head * (extent.row + extent.column) * int64_t{sizeof(rules::Range)});
 }
 
@@ -56,6 +60,16 @@ TileMask Executable::tile_mask_in(std::byte* workspace) const {
           static_cast<int>(stride.row),
           static_cast<int>(stride.column),
           {hulls_.in<rules::Range>(workspace), of_hulls.batch, of_hulls.head, static_cast<int>(extent.row)}};
+}
+
+// The problem decides what is launched, since a plan makes its graph before it has any addresses.
+void Executable::build_tile_mask(const Params& params, Stream stream) const {
+  using enum core::Feature;
+  const core::Axes& extent = tile_mask_layout_.extent;
+  const bool has_compact_masks = problem_.features.has_any({key_ranges, block_mask});
+  if (has_compact_masks) lower_compact_masks(params, extent, stream);
+  if (problem_.features.has_any({mask, bias})) lower_dense_masks(params, extent, has_compact_masks, stream);
+  if (wants_hulls(problem_, extent)) find_hulls(params, extent, stream);
 }
 
 WorkspaceLayout::Part Executable::reserve(int64_t bytes) {
@@ -144,7 +158,7 @@ void Executable::launch_all(const LaunchGraph::Addresses& addresses, Stream stre
   if (const core::TensorLayout& table = problem_[Operand::key_indices])
     find_bad_key_indices(run.params, make_key_indices(problem_, buffers), table.extent, stream);
   staging_.transfer(core::Access::read, buffers, workspace, stream);
-  if (tile_mask_layout_) build_tile_mask(run.params, tile_mask_layout_.extent, stream);
+  if (tile_mask_layout_) build_tile_mask(run.params, stream);
   launch_kernels(run);
   staging_.transfer(core::Access::written, buffers, workspace, stream);
   if (whole_ != nullptr) zero_gradients_of_keys(*whole_, problem_.kv_len, buffers, stream);

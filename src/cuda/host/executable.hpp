@@ -70,6 +70,7 @@ class Executable : public core::Executable {
 
   void reserve_tile_mask();
   [[nodiscard]] TileMask tile_mask_in(std::byte* workspace) const;
+  void build_tile_mask(const Params& params, Stream stream) const;
   void launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const;
 
   const core::Problem& problem_;

@@ -35,8 +35,11 @@ inline constexpr int kMostZeroings = 3;
 
 void fill_with_zeros(std::span<const Zeroing> all, Stream stream);
 
-// Fills params.tile_mask, which has `extent` tiles, and its hulls if it has any.
-void build_tile_mask(const Params& params, const core::Axes& extent, Stream stream);
+// These fill params.tile_mask, which has `extent` tiles: from the key ranges and the block mask; from the mask and the
+// bias, narrowing the flags of the first if it `follows` that; and its hulls.
+void lower_compact_masks(const Params& params, core::Axes extent, Stream stream);
+void lower_dense_masks(const Params& params, const core::Axes& extent, bool follows, Stream stream);
+void find_hulls(const Params& params, const core::Axes& extent, Stream stream);
 
 struct Counters {
   unsigned* data;

@@ -196,18 +196,19 @@ struct FindHulls : WarpPerItem, DependentLaunch {
 
 }  // namespace
 
-void build_tile_mask(const Params& params, const core::Axes& extent, Stream stream) {
+void lower_compact_masks(const Params& params, core::Axes extent, Stream stream) {
   constexpr int64_t kWarpsInRow = 8;
-  const bool has_compact_masks = params.key_ranges.count > 0 || params.block_mask.blocks.data != nullptr;
-  core::Axes counts{extent.batch, extent.head, extent.row, std::min(divide_up(extent.column, 32), kWarpsInRow)};
-  if (has_compact_masks)
-    launch(entry_point_of<LowerCompactMasks>(), LowerCompactMasks::grid(counts), stream, params, counts);
-  if (params.mask.data != nullptr || params.bias.data != nullptr) {
-    launch(entry_point_of<LowerDenseMasks>(), LowerDenseMasks::grid(extent), stream, params, extent,
-           rules::log2_mask_tile_keys(params.kv_len), has_compact_masks);
-  }
-  if (params.tile_mask.hulls.data == nullptr) return;
-  counts = {extent.batch, extent.head, extent.row + extent.column, 1};
+  extent.column = std::min(divide_up(extent.column, 32), kWarpsInRow);
+  launch(entry_point_of<LowerCompactMasks>(), LowerCompactMasks::grid(extent), stream, params, extent);
+}
+
+void lower_dense_masks(const Params& params, const core::Axes& extent, bool follows, Stream stream) {
+  launch(entry_point_of<LowerDenseMasks>(), LowerDenseMasks::grid(extent), stream, params, extent,
+         rules::log2_mask_tile_keys(params.kv_len), follows);
+}
+
+void find_hulls(const Params& params, const core::Axes& extent, Stream stream) {
+  const core::Axes counts{extent.batch, extent.head, extent.row + extent.column, 1};
   launch(entry_point_of<FindHulls>(), FindHulls::grid(counts), stream, params, counts);
 }
 

@@ -102,16 +102,17 @@ template <class Place, class Tile>
 ANYATTN_DEVICE void hide(Tile& scores, const Place& patch, ElementBits<Tile> visible) {
   const rules::Band& band = patch.sequence.band;
   if (!patch.tile.edge && !patch.tile.masked) return;
-  if (patch.tile.edge) {
 #pragma unroll
-    for (int r = 0; r < Tile::kLaneRows; ++r) {
-      const int index = patch.down(r);
-      rules::Range seen = Place::kQueriesDown ? rules::keys_of_row(band, index) : rules::rows_of_key(band, index);
-      if (!Place::kQueriesDown && !rules::has_key(band, index)) seen = {0, 0};
-      visible.rows[r] &= bits_within(seen, patch);
+  for (int r = 0; r < Tile::kLaneRows; ++r) {
+    const int index = patch.down(r);
+    rules::Range seen = Place::kQueriesDown ? rules::keys_of_row(band, index) : rules::rows_of_key(band, index);
+    if (!Place::kQueriesDown && !rules::has_key(band, index)) seen = {0, 0};
+    visible.rows[r] &= bits_within(seen, patch);
+#pragma unroll
+    for (int c = 0; c < Tile::kLaneColumns; ++c) {
+      if (!visible(r, c)) scores(r, c) = -kInfinity;
     }
   }
-  scores.each([&](float& score, int r, int c) { score = visible(r, c) ? score : -kInfinity; });
 }
 
 }  // namespace anyattn::cuda
