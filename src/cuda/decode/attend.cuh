@@ -88,7 +88,7 @@ struct Attend : DependentLaunch {
   ANYATTN_DEVICE void attend(int first_row) const {
     Inputs& inputs = shared_storage<Shared>().inputs;
     const int head = kv_head * params.group_size.value;  // Where there is a tile mask, all heads share it.
-    TileIterator<Side::keys, kKeys, true> tiles(params, sequence, head, {0, sequence.band.rows});
+    TileIterator<Side::keys, kKeys, true> tiles(sequence, {0, sequence.band.rows});
     tiles.keep_split(split.index, split.count);
     // A tile's pages are looked up a step before it is fetched, so that its fetch never waits for the page table.
     const auto find_next = [&] {

@@ -18,11 +18,6 @@ bool may_have_bad_entries(const core::Problem& problem) {
   return problem.features.has_any({core::Feature::paged, core::Feature::key_indices, core::Feature::block_mask});
 }
 
-bool wants_hulls(const core::Problem& problem, const core::Axes& tiles) {
-  constexpr int kFewTiles = 64;  // The tile iterator looks through so many in one round.
-  return std::max(tiles.row, tiles.column) > kFewTiles && !problem.has(core::Feature::varlen);
-}
-
 }  // namespace
 
 Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tiling& tiling, Needs needs,
@@ -38,14 +33,18 @@ Executable::Executable(const core::Problem& problem, const Gpu& gpu, const Tilin
   workspace_bytes = layout_.bytes();
   if (checks_indices_ && problem.has(core::Feature::varlen)) bad_offsets_ = reserve(sizeof(int));
   if (checks_indices_ && may_have_bad_entries(problem)) bad_sequences_ = reserve(problem.batch * int64_t{sizeof(int)});
-  if (needs.tile_mask && core::wants_tile_mask(problem)) reserve_tile_mask();
+  if (needs.tile_mask && core::wants_tile_mask(problem)) {
+    tile_mask_layout_ = core::dense_layout(core::DType::boolean, core::tile_mask_extent(problem));
+    tile_mask_ = reserve(tile_mask_layout_.element_count());
+  }
 }
 
-void Executable::reserve_tile_mask() {
-  const core::Axes extent = core::tile_mask_extent(problem_);
-  tile_mask_layout_ = core::dense_layout(core::DType::boolean, extent);
-  tile_mask_ = reserve(tile_mask_layout_.element_count());
-  if (!wants_hulls(problem_, extent)) return;
+void Executable::reserve_hulls() {
+  constexpr int kFewTiles = 64;  // The tile iterator looks through so many in one round.
+  const core::Axes& extent = tile_mask_layout_.extent;
+  has_hulls_ =
+      tile_mask_layout_ && std::max(extent.row, extent.column) > kFewTiles && !problem_.has(core::Feature::varlen);
+  if (!has_hulls_) return;
   hulls_ = reserve(extent.batch * extent.head * (extent.row + extent.column) * int64_t{sizeof(rules::Range)});
 }
 
@@ -69,7 +68,7 @@ void Executable::build_tile_mask(const Params& params, Stream stream) const {
   const bool has_compact_masks = problem_.features.has_any({key_ranges, block_mask});
   if (has_compact_masks) lower_compact_masks(params, extent, stream);
   if (problem_.features.has_any({mask, bias})) lower_dense_masks(params, extent, has_compact_masks, stream);
-  if (wants_hulls(problem_, extent)) find_hulls(params, extent, stream);
+  if (has_hulls_) find_hulls(params, extent, stream);
 }
 
 WorkspaceLayout::Part Executable::reserve(int64_t bytes) {

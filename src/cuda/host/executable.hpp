@@ -61,6 +61,8 @@ class Executable : public core::Executable {
   Partials reserve_in_f32(core::Operand operand, int count, int columns = 0);
 
   void reserve_counters(int count);
+  // A kernel with one block on each multiprocessor asks for these, since nothing hides its search for visible tiles.
+  void reserve_hulls();
 
   [[nodiscard]] const core::Problem& problem() const { return problem_; }
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
@@ -68,7 +70,6 @@ class Executable : public core::Executable {
  private:
   virtual void launch_kernels(Run& run) const = 0;
 
-  void reserve_tile_mask();
   [[nodiscard]] TileMask tile_mask_in(std::byte* workspace) const;
   void build_tile_mask(const Params& params, Stream stream) const;
   void launch_all(const LaunchGraph::Addresses& addresses, Stream stream) const;
@@ -82,6 +83,7 @@ class Executable : public core::Executable {
   Staging staging_;
   core::TensorLayout tile_mask_layout_;
   bool checks_indices_;
+  bool has_hulls_ = false;
   int counter_count_ = 0;
   WorkspaceLayout::Part tile_mask_, hulls_, counters_, bad_offsets_, bad_sequences_;
   std::unique_ptr<LaunchGraph> graph_;

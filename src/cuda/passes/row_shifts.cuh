@@ -52,8 +52,7 @@ struct RowShifts {
     const int first_row = work.first + region.row;
     const float lses[2] = {lse_of(first_row + lane_row()), lse_of(first_row + lane_row() + row_step(1))};
     float sums[2] = {};
-    TileIterator<Side::keys, kKeys, true> tiles(params, work.sequence, work.head,
-                                                {work.first, work.first + kRowPassTile});
+    TileIterator<Side::keys, kKeys, true> tiles(work.sequence, {work.first, work.first + kRowPassTile});
     while (const VisibleTile tile = tiles.next(params, work.sequence, work.head)) {
       auto s = qk(shared, region, tile.first);
       finish_scores<Variant::general>(

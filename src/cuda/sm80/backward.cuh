@@ -84,7 +84,7 @@ struct Backward : DependentLaunch {
     typename KeyRegion::Tile dv{};
     if (!kChunked) fetch_kv(0);
     for (int head = work.head * params.part_size; head < (work.head + 1) * params.part_size; ++head) {
-      TileIterator<Side::queries, kQueries, kGeneral> tiles(params, sequence, head, {work.first, work.first + kKeys});
+      TileIterator<Side::queries, kQueries, kGeneral> tiles(sequence, {work.first, work.first + kKeys});
       tiles.keep_split(work.split, params.query_splits);
       VisibleTile tile = tiles.next(params, sequence, head);
       if (tile) fetch_queries(head, tile.first, chunk_column(0));

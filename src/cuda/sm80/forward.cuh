@@ -62,8 +62,7 @@ struct Forward : DependentLaunch {
     };
 
     TileIterator<Side::keys, kKeys, kGeneral> tiles(
-        params, sequence, work.head,
-        {work.first, work.first + (kPacksHeads ? static_cast<int>(schedule.tile_size.value) : kQueries)});
+        sequence, {work.first, work.first + (kPacksHeads ? static_cast<int>(schedule.tile_size.value) : kQueries)});
     tiles.keep_split(work.split, work.splits);
     VisibleTile tile = tiles.next(params, sequence, work.head);
     if (tile) {

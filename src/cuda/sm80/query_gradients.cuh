@@ -67,8 +67,7 @@ struct SeparateDq : ChunkedScores<T, kColumns, Variant::chunked> {
     if (work.idle) return;
     const Sequence& sequence = work.sequence;
     Fragment<16, Base::kDim> dq{};
-    TileIterator<Side::keys, Base::kSize, true> tiles(params, sequence, work.head,
-                                                      {work.first, work.first + Base::kSize});
+    TileIterator<Side::keys, Base::kSize, true> tiles(sequence, {work.first, work.first + Base::kSize});
     while (const VisibleTile tile = tiles.next(params, sequence, work.head)) {
       const auto ds = Base::template gradients_of<GradientOf::scaled_product>(params, sequence, work.head, work.first,
                                                                               tile, blockIdx.y);
@@ -101,8 +100,7 @@ struct RelativeBiasGradient : ChunkedScores<T, 64, Variant::chunked> {
   ANYATTN_DEVICE static void add_row_of_tiles(const Params& params, const WorkTile& work) {
     const Sequence& sequence = work.sequence;
     const Head head = head_of<false>(params, sequence, work.head);
-    TileIterator<Side::keys, Base::kSize, true> tiles(params, sequence, work.head,
-                                                      {work.first, work.first + Base::kSize});
+    TileIterator<Side::keys, Base::kSize, true> tiles(sequence, {work.first, work.first + Base::kSize});
     while (const VisibleTile tile = tiles.next(params, sequence, work.head)) {
       const auto ds = Base::template gradients_of<GradientOf::bias>(params, sequence, work.head, work.first, tile, 0);
       RelativeTile<typename Base::Tile, true>(params, head, work.first + 16 * warp_index(), tile.first)

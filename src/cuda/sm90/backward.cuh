@@ -236,7 +236,6 @@ struct Backward {
       DqTarget target{};
       for (bool is_first = true; !info.is_last(); is_first = false, ++i_) {
         const unsigned stage = shared_.inner_pipeline.wait(i_);
-        auto mask = all_visible<Scores>();
         if (info.unmasked_after > 0) {
           info = info.next_unmasked(kInnerRows);
           target = {target.first_block + kInnerRows / 16, kInnerRows};
@@ -244,23 +243,22 @@ struct Backward {
           info = shared_.infos[stage].read_as_warp();
           if (kDqSum == DqSum::atomic) target = shared_.dq_targets[stage].read_as_warp();
           if (kHasOptions) head_ = head_of(params_, work.sequence, info.q_head);
-          mask = read_mask<Scores>(patch_of(work, info));
         }
-        step(work, outer, info, mask, stage, is_first);
+        step(work, outer, info, stage, is_first);
         previous_ = info;
         previous_target_ = target;
       }
     }
 
-    ANYATTN_DEVICE Patch<T, kOuterSide> patch_of(const WorkTile& work, const TileInfo& info, int ahead = 0) const {
-      const Head head = kHasOptions ? head_ : head_of<false>(params_, work.sequence, info.q_head);
-      return {params_, work.sequence, head, first_outer_ + warp_row(), info.first + ahead, info.tile()};
-    }
-
     // Adds inner tile i to the gradients. The first tile overwrites them, which spares zeroing them.
-    ANYATTN_DEVICE void step(const WorkTile& work, const Outer& outer, const TileInfo& info,
-                             const ElementBits<Scores>& mask, unsigned stage, bool is_first) {
-      const auto patch = [&](int ahead = 0) { return patch_of(work, info, ahead); };
+    ANYATTN_DEVICE void step(const WorkTile& work, const Outer& outer, const TileInfo& info, unsigned stage,
+                             bool is_first) {
+      const auto patch = [&](int ahead = 0) {
+        const Head head = kHasOptions ? head_ : head_of<false>(params_, work.sequence, info.q_head);
+        return Patch<T, kOuterSide>{params_,    work.sequence, head, first_outer_ + warp_row(), info.first + ahead,
+                                    info.tile()};
+      };
+      const auto mask = read_mask<Scores>(patch());
       const bool has_bias = kBuffersBias && params_.bias_in_vectors;
       if (has_bias && (is_first || info.first != previous_.first + kInnerRows || info.q_head != previous_.q_head))
         shared_.biases[warp_].fetch(patch());

@@ -107,6 +107,7 @@ class Forward final : public ForwardExecutable {
         launcher_(problem, gpu, choice),
         planes_(reserve(launcher_.plane_bytes())) {
     reserve_counters(launcher_.counter_count());
+    reserve_hulls();
   }
 
  private:
@@ -126,6 +127,7 @@ class Backward final : public BackwardExecutable {
         launcher_(problem, gpu, choice),
         planes_(reserve(launcher_.plane_bytes())) {
     reserve_counters(launcher_.counter_count());
+    reserve_hulls();
   }
 
  private:

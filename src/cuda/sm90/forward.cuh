@@ -217,7 +217,9 @@ struct Forward : DependentLaunch {
     ANYATTN_DEVICE void step(const TileInfo& info, bool is_first, Modifier&& modifier) {
       constexpr bool kIsLone = !std::is_same_v<std::decay_t<Modifier>, AnyModifiers>;
       const bool has_bias = kIsLone ? std::is_same_v<std::decay_t<Modifier>, LoneBias> : params_.bias_in_vectors;
-      const auto mask = read_mask<Fragment<16, kKeys>>(patch_of(info));
+      // A patch is made only where it is needed, since that reads shared memory.
+      auto mask = all_visible<Fragment<16, kKeys>>();
+      if (__builtin_expect(info.tile().masked, 0)) mask = read_mask<Fragment<16, kKeys>>(patch_of(info));
       auto& bias = shared_.biases[warp_];
       if (has_bias && !kIsLone && info.first != next_bias_key_) bias.fetch(patch_of(info));
       Fragment<16, kKeys> s;
@@ -234,12 +236,12 @@ struct Forward : DependentLaunch {
       if (info.is_last()) shared_.q_pipeline.release(work_count_ - 1);
 
       // While GEMM 2 runs, S_j is masked and becomes P_j = exp(S_j - m).
-      const PackedPatch<T> patch = patch_of(info);
       const auto pending = [&] {
         if constexpr (kIsLone) {
           return modifier(s, bias);
         } else {
-          finish_scores<kVariant>(s, patch, mask, bias);
+          if (kHasOptions || info.tile().edge || info.tile().masked)
+            finish_scores<kVariant>(s, patch_of(info), mask, bias);
           return NothingPending{};
         }
       }();
@@ -262,7 +264,7 @@ struct Forward : DependentLaunch {
               if (!is_first) pv.scale_rows(corrections);
             },
             pending);
-        if constexpr (!kIsLone) apply_dropout<kVariant>(s, patch);
+        if constexpr (!kIsLone) apply_dropout<kVariant>(s, patch_of(info));
         // GEMM 2 reads p_, so it must end before P_j goes there.
         pv.finish();
         if (kUnmasked || j_ > 0) shared_.v_pipeline.release(j_ - 1);

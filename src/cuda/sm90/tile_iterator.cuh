@@ -39,55 +39,54 @@ ANYATTN_DEVICE int first_key_in_use(const Params& params, const Sequence& sequen
 // Calls visit(info, is_first, unused) for each TileInfo along kSide, over the heads of q that the work tile covers.
 // `unused` counts the tile's first keys that are hidden from the whole sequence. A work tile that sees nothing
 // gets one tile past the sequence's end, all zeros and all hidden, so that consumers need no case for it.
+//
+// Each step is written once, since short work tiles are bound by the instruction cache.
 template <Side kSide, int kSize, bool kKnowsAlibi, class Visit>
 ANYATTN_DEVICE void for_each_tile(const Params& params, const WorkTile& work, int work_size, const Visit& visit) {
-  using Iterator = TileIterator<kSide, kSize, true>;
-  const auto heads = [&] { return kSide == Side::queries ? params.part_size : 1; };
-  int head = work.head * heads();
-  const auto from_start = [&] {
-    Iterator all(params, work.sequence, head, {work.first, work.first + work_size});
-    if (params.has_splits)
-      all.keep_split(work.split, {static_cast<uint32_t>(warp_uniform(work.splits.value)), work.splits.multiplier,
-                                  work.splits.shift});
-    return all;
-  };
-  Iterator tiles = from_start();
-  // ALiBi's scores climb towards the diagonal. Beginning there, and coming back for the rest, settles the running max
-  // at once.
-  const auto diagonal = [&] {
-    return warp_uniform(max(min(work.sequence.band.offset, rules::kPositionLimit) + work.first, 0) / kSize);
-  };
-  bool comes_back = kKnowsAlibi && params.alibi_slopes.data != nullptr && !params.batch_invariant;
-  if (comes_back) tiles.keep_from(diagonal());
-  const auto advance = [&] {
+  constexpr bool kAlongKeys = kSide == Side::keys;
+  // ALiBi's scores climb towards the diagonal. Beginning there, and coming back for the rest in a second sweep, settles
+  // the running max at once. Along the queries, each head has a sweep.
+  const bool comes_back = kKnowsAlibi && params.alibi_slopes.data != nullptr && !params.batch_invariant;
+  const int sweeps = kAlongKeys ? 1 + int{comes_back} : params.part_size;
+  const int first_in_use = kAlongKeys ? first_key_in_use(params, work.sequence) : 0;
+  TileInfo info{-1};  // A tile is visited once the next is known.
+  bool is_first = true;
+#pragma unroll 1
+  for (int sweep = 0;; ++sweep) {
+    const int head = kAlongKeys ? work.head : work.head * sweeps + sweep;
+    TileIterator<kSide, kSize, true> tiles(work.sequence, {work.first, work.first + work_size});
+    if (params.has_splits | (params.tile_mask.hulls.data != nullptr)) {
+      begin_rare_steps();
+      tiles.keep_hull(params.tile_mask, work.sequence, head);
+      if (params.has_splits)
+        tiles.keep_split(work.split, {static_cast<uint32_t>(warp_uniform(work.splits.value)), work.splits.multiplier,
+                                      work.splits.shift});
+    }
+    if (comes_back) {
+      const int position = max(min(work.sequence.band.offset, rules::kPositionLimit) + work.first, 0);
+      const int diagonal = warp_uniform(position / kSize);
+      sweep == 0 ? tiles.keep_from(diagonal) : tiles.keep_before(diagonal);
+    }
+#pragma unroll 1
     for (;;) {
       const VisibleTile tile = tiles.next(params, work.sequence, head);
-      if (!tile && comes_back) {
-        comes_back = false;
-        tiles = from_start();
-        tiles.keep_before(diagonal());
-        continue;
+      if (!tile) {
+        if (sweep + 1 < sweeps) break;
+        if (info.first < 0) {
+          const int end = warp_uniform(kAlongKeys ? work.sequence.band.keys : work.sequence.band.rows);
+          info = {(end + kSize - 1) / kSize * kSize, head, 0, TileInfo::kEdge};
+        }
+        info.flags |= TileInfo::kLast;
       }
-      if (tile || kSide == Side::keys || head + 1 == (work.head + 1) * heads()) return tile;
-      ++head;
-      tiles = from_start();
+      if (info.first >= 0) {
+        visit(info, is_first, max(first_in_use - info.first, 0));
+        is_first = false;
+      }
+      if (!tile) return;
+      // The tile after one with unused keys gets a TileInfo, which keeps their filter out of the unmasked loops.
+      info = {tile.first, head, tile.first < first_in_use ? 0 : tiles.skip_unmasked_tiles(params, tile),
+              (tile.edge ? TileInfo::kEdge : 0) | (tile.masked ? TileInfo::kMasked : 0)};
     }
-  };
-
-  const int first_in_use = first_key_in_use(params, work.sequence);
-  VisibleTile tile = advance();
-  if (!tile) {
-    const int end = kSide == Side::keys ? work.sequence.band.keys : work.sequence.band.rows;
-    tile = {(end + kSize - 1) / kSize * kSize, true, false};
-  }
-  for (bool is_first = true; tile; is_first = false) {
-    // The tile after one with unused keys gets a TileInfo, which keeps their filter out of the unmasked loops.
-    const bool has_unused_keys = kSide == Side::keys && tile.first < first_in_use;
-    TileInfo info{tile.first, head, has_unused_keys ? 0 : tiles.skip_unmasked_tiles(params, tile),
-                  (tile.edge ? TileInfo::kEdge : 0) | (tile.masked ? TileInfo::kMasked : 0)};
-    tile = advance();
-    if (!tile) info.flags |= TileInfo::kLast;
-    visit(info, is_first, has_unused_keys ? first_in_use - info.first : 0);
   }
 }
 

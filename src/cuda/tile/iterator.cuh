@@ -21,19 +21,12 @@ struct VisibleTile {
 template <Side kSide, int kSize, bool kMasks>
 class TileIterator {
  public:
-  ANYATTN_DEVICE TileIterator(const Params& params, const Sequence& sequence, int head, rules::Range across)
-      : across_(across) {
+  ANYATTN_DEVICE TileIterator(const Sequence& sequence, rules::Range across) : across_(across) {
     const rules::Band& band = sequence.band;
     const bool along_keys = kSide == Side::keys;
     tiles_ = uniform(rules::tiles_touching(
         along_keys ? rules::keys_of_any_row(band, across) : rules::rows_of_any_key(band, across), kSize));
     unmasked_ = uniform(along_keys ? rules::keys_of_every_row(band, across) : rules::rows_of_every_key(band, across));
-    if (kMasks && __builtin_expect(params.tile_mask.hulls.data != nullptr, 0) && tiles_.lo < tiles_.hi) {
-      const rules::Range hull =
-          rules::tiles_touching(visible_hull<kSide>(params.tile_mask, sequence, head, across), kSize);
-      tiles_ = uniform({max(tiles_.lo, hull.lo), max(tiles_.lo, min(tiles_.hi, hull.hi))});
-      tiles_.lo = min(tiles_.lo, tiles_.hi);
-    }
   }
 
   ANYATTN_DEVICE VisibleTile next(const Params& params, const Sequence& sequence, int head) {
@@ -48,6 +41,13 @@ class TileIterator {
   ANYATTN_DEVICE void keep_split(int index, Divisor count) {
     if (count.value == 1) return;
     keep(warp_uniform(index), warp_uniform(divide(tiles_.hi - tiles_.lo + count.value - 1, count).quotient));
+  }
+
+  ANYATTN_DEVICE void keep_hull(const TileMask& tile_mask, const Sequence& sequence, int head) {
+    if (tile_mask.hulls.data == nullptr || tiles_.lo >= tiles_.hi) return;
+    const rules::Range hull = rules::tiles_touching(visible_hull<kSide>(tile_mask, sequence, head, across_), kSize);
+    tiles_ = uniform({max(tiles_.lo, hull.lo), max(tiles_.lo, min(tiles_.hi, hull.hi))});
+    tiles_.lo = min(tiles_.lo, tiles_.hi);
   }
 
   ANYATTN_DEVICE void keep_from(int tile) { tiles_.lo = max(tiles_.lo, tile); }

@@ -39,10 +39,7 @@ template <int kKeys>
 class KeyFinder {
  public:
   ANYATTN_DEVICE KeyFinder(const Params& params, const KeyIndices& indices, const WorkTile& work, int queries)
-      : params_(params),
-        indices_(indices),
-        work_(work),
-        tiles_(params, along_tiles(), work.head, {work.first, work.first + queries}) {
+      : params_(params), indices_(indices), work_(work), tiles_(along_tiles(), {work.first, work.first + queries}) {
     tiles_.keep_split(work.split, warp_uniform(work.splits.value));
   }
 
