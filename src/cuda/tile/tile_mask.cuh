@@ -16,7 +16,7 @@ ANYATTN_DEVICE rules::Range mask_tiles_of(const TileMask& tile_mask, const Seque
   return {range.lo >> shift, ((min(range.hi, kRows ? sequence.band.rows : sequence.band.keys) - 1) >> shift) + 1};
 }
 
-// Gives the union of the flags over a rectangle of scores. Most rectangles take one round of loads.
+// Gives the union of the flags over a rectangle of scores.
 ANYATTN_DEVICE unsigned tile_mask_flags(const Params& params, const Sequence& sequence, int head, rules::Range rows,
                                         rules::Range keys) {
   const TileMask& tile_mask = params.tile_mask;
@@ -29,13 +29,9 @@ ANYATTN_DEVICE unsigned tile_mask_flags(const Params& params, const Sequence& se
                        int64_t{first_row} * tile_mask.row;
   unsigned flags = 0;
 #pragma unroll 1
-  for (int left = down.hi - down.lo; left > 0; left -= 2, row += 2 * tile_mask.row) {
+  for (int left = down.hi - down.lo; left > 0; --left, row += tile_mask.row) {
 #pragma unroll 1
-    for (int column = across.lo; column < across.hi; column += 2) {
-      const uint8_t* const upper = row + column;
-      const uint8_t* const lower = upper + (left > 1 ? tile_mask.row : 0);
-      flags |= upper[0] | lower[0] | (column + 1 < across.hi ? upper[1] | lower[1] : 0);
-    }
+    for (int column = across.lo; column < across.hi; ++column) flags |= row[column];
   }
   return flags;
 }
