@@ -5,8 +5,8 @@ if(NOT slangc)
 endif()
 
 add_subdirectory(../drivers drivers)
-add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp planner.cpp queue.cpp split_kv.cpp staging.cpp
-  families/decode.cpp families/matrix.cpp families/mixed.cpp families/portable.cpp)
+add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp lowering.cpp planner.cpp queue.cpp split_kv.cpp
+  staging.cpp families/decode.cpp families/matrix.cpp families/mixed.cpp families/portable.cpp)
 target_link_libraries(anyattn_shader PUBLIC anyattn_drivers anyattn_core)
 
 # This is the one list of programs. Each becomes programs::k<Name> in the generated shader/programs.hpp.
@@ -23,6 +23,8 @@ anyattn_program(DkDv portable/dk_dv THREADS 128 BLOCK_M 128 BLOCK_N 32 BLOCK_D 6
 anyattn_program(WideDkDv portable/dk_dv THREADS 128 BLOCK_M 64 BLOCK_N 64 BLOCK_D 128
   DEFINES "PREFETCH_NT=!uses_vec8()" PREFETCH_NN=true INDEXES_BY_VEC4)
 anyattn_program(BiasGradient portable/bias_gradient THREADS 64 BLOCK_M 64 BLOCK_N 32 BLOCK_D 64)
+anyattn_program(StripSums portable/strip_sums THREADS 64 BLOCK_M 64 BLOCK_N 32 BLOCK_D 64)
+anyattn_program(RelativeGradient relative_gradient THREADS 128)
 anyattn_program(Decode decode/split_kv THREADS 128 BLOCK_M 4 BLOCK_N 64)
 anyattn_program(TallDecode decode/split_kv THREADS 128 BLOCK_M 8 BLOCK_N 64)
 anyattn_program(QuantisedDecode decode/split_kv THREADS 128 BLOCK_M 4 BLOCK_N 64 DEFINES QUANTISED)
@@ -32,6 +34,9 @@ anyattn_program(Combine decode/combine THREADS 128 BLOCK_N 64)
 anyattn_program(SinkGradient sink_gradient THREADS 128)
 anyattn_program(RowStatistics row_statistics THREADS 128 BLOCK_M 32)
 anyattn_program(RowFactors portable/row_factors THREADS 64 BLOCK_M 64 BLOCK_N 64 BLOCK_D 64)
+anyattn_program(LowerDense lowering/dense THREADS 64)
+anyattn_program(LowerByRows lowering/by_rows THREADS 64)
+anyattn_program(LowerByKeys lowering/by_keys THREADS 64)
 anyattn_program(Offsets offsets THREADS 128)
 anyattn_program(Pages pages THREADS 128)
 anyattn_program(Copy copy THREADS 128)

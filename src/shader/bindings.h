@@ -23,7 +23,8 @@
 // Split-KV writes no lse, which leaves that binding to key_indices.
 #define BIND_KEY_INDICES 3
 
-// dk and dv need one binding too many, so dv takes the mask's. With a mask, each gets a dispatch of its own.
+// dk and dv need one binding too many, so dv takes the mask's. With plain scores the mask then takes the bias's.
+// Otherwise, with a mask, each gets a dispatch of its own.
 #define BIND_DV 4
 
 // The kernel that computes the row statistics has these, and d_out.
@@ -45,8 +46,8 @@
   ROW(2, q_offsets, q_offset)          \
   ROW(3, kv_starts, kv_start)
 
-// Copy, merge, append and split-KV's combine read from the first of these. Merge also has an lse, and append its slots
-// and scales.
+// Copy, merge, append, split-KV's combine and d_relative_bias read from the first of these. Merge also has an lse, and
+// append its slots and scales.
 #define BIND_SOURCE 0
 #define BIND_SOURCE_LSE 1
 #define BIND_SLOTS 1

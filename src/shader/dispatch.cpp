@@ -34,11 +34,6 @@ struct Interval {
   int64_t last = 0;
 };
 
-Index index_of(const Axes& axes) {
-  return {static_cast<unsigned>(axes.batch), static_cast<unsigned>(axes.head), static_cast<unsigned>(axes.row),
-          static_cast<unsigned>(axes.column)};
-}
-
 // Returns the indices along one axis of a tensor that a box touches.
 Interval indices_touched(const Use& use, const Box& box, Axis axis) {
   const int64_t last = use.tensor.layout.extent.*axis - 1;

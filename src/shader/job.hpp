@@ -65,6 +65,11 @@ inline constexpr core::Axes kEachHead{1, 1, 0, 0};
 inline constexpr core::Axes kEachRow{1, 1, 1, 0};
 inline constexpr core::Axes kEachElement{1, 1, 1, 1};
 
+constexpr Index index_of(const core::Axes& axes) {
+  return {static_cast<unsigned>(axes.batch), static_cast<unsigned>(axes.head), static_cast<unsigned>(axes.row),
+          static_cast<unsigned>(axes.column)};
+}
+
 constexpr unsigned format_of(core::DType dtype) {
   switch (dtype) {
     case core::DType::none: return kAbsent;

@@ -58,6 +58,10 @@ struct Table {
   unsigned k_scales;
   unsigned v_scales;
   unsigned first_tiles;  // In a mixed batch, word b counts the long sequences' tiles before sequence b, up to `batch`.
+  unsigned bad_blocks;   // Each sequence of the tile mask has a word here, which is 0 if its block_mask is good.
+  unsigned block_patterns;
+  unsigned relative_bias;
+  unsigned padding;
 };
 
 struct Attention {
@@ -97,6 +101,22 @@ struct Decode {
   int more_padding;
 };
 
+// These views lie in the table, and their origins count words from its start.
+struct Masks {
+  View ranges;
+  View blocks;
+  View dense_tiles;  // Each tile has a word for its flags under the dense mask and the bias.
+  // This is the tile mask. Each row of tiles has a line, in which 32 tiles share two words. The first has a bit for
+  // each tile with rules::kSomeVisible, and the second for each that also lacks rules::kSomeMasked.
+  View by_rows;
+  View by_keys;  // Backward has the transpose too.
+  int pattern_count;
+  int row_tiles;
+  // Along an axis on which the masks do not vary, there is one tile that covers any length.
+  int log2_tile_rows;
+  int log2_tile_keys;
+};
+
 struct Params {
   View views[BIND_PARAMS];  // NOLINT(modernize-avoid-c-arrays): Slang has no std::array.
   Attention attention;
@@ -113,9 +133,10 @@ struct Params {
   int page_count;
   unsigned scale_bits;  // Appending to e4m3 divides by this f32, unless it has an operand of scales.
   int tiles_from_end;   // A mixed batch's tiled job begins this many tiles before the end of the long sequences' tiles.
+  int relative_radius;
   unsigned padding;
-  unsigned more_padding;
   Decode decode;
+  Masks masks;
 };
 
 static const unsigned kDk = 1;
@@ -125,7 +146,7 @@ static const unsigned kDv = 2;
 static const int kQueryFormat = 0;  // This is the format of d_out too.
 static const int kKeyFormat = 1;
 static const int kValueFormat = 2;
-static const int kGeneral = 3;         // The call is not plain; see Problem::is_plain.
+static const int kGeneral = 3;         // The scores are not plain, or there is dropout. Split-KV counts masks too.
 static const int kPaged = 4;           // k and v are a paged cache.
 static const int kUsesVec8 = 5;        // The portable kernels fetch 16-bit rows eight elements at a time.
 static const int kHidesFirstKeys = 6;  // The portable kernels may meet keys before rules::first_key_in_use.
@@ -133,6 +154,8 @@ static const int kUnalignedKv = 7;     // k and v are a cache that is not aligne
 static const int kRenormalises = 8;    // Backward applies Table::row_factors.
 static const int kListsKeys = 9;       // Split-KV goes through key_indices.
 static const int kMixedBatch = 10;     // The kernel takes only the short sequences, or only the long ones.
+static const int kMasked = 11;         // The kernel walks the tile mask, or without one tests the masks in every tile.
+static const int kRelative = 12;       // The call has a relative bias.
 
 // Kernels load this many adjacent elements at once.
 static const int kVec4 = 4;
@@ -140,6 +163,11 @@ static const int kVec8 = 8;
 // kUsesVec8 needs head dims that are a multiple of this. Four threads load a vec8 each, and the first halves of those
 // are multiplied first.
 static const int kVec8HeadDimMultiple = 4 * kVec8;
+
+// These are the sizes of a strip; see kernels/strips.slang.
+static const int kStripRows = 64;
+static const int kStripKeys = 32;
+static const int kStripSums = kStripRows + kStripKeys;
 
 // A thread of the decode kernel has this many loads in flight.
 static const int kDecodeLoads = 8;

@@ -5,6 +5,7 @@
 
 #include "core/rounding.hpp"
 #include "shader/copies.hpp"
+#include "shader/lowering.hpp"
 #include "shader/programs.hpp"
 
 namespace anyattn::shader {
@@ -47,12 +48,13 @@ Planner::Planner(const core::Problem& problem, const drivers::Capabilities& devi
                  Mixing mixing)
     : problem_(problem),
       traits_(traits),
-      staging_(problem, device.binding_bytes, mixing),
+      staging_(problem, device.binding_bytes, mixing, has_tile_mask(problem, device.kind, traits.is_split_kv)),
       q_(staged_q(staging_, problem, traits)),
       k_(staged_kv(staging_, problem, Operand::k, traits.alignment)),
       v_(staged_kv(staging_, problem, Operand::v, traits.alignment)),
       mask_(staging_.within_reach(Operand::mask)),
-      bias_(staging_.within_reach(Operand::bias)) {}
+      bias_(staging_.within_reach(Operand::bias)),
+      jobs_(jobs_that_lower(problem, staging_, mask_, bias_)) {}
 
 Schedule Planner::forward(const Program& program) {
   const Tensor lse = result(Operand::lse, Tiled::rows);
@@ -72,7 +74,8 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
   // Without queries every gradient is zero, and the kernels could take hours to walk through the batch and the heads.
   // They still run beside lengths or offsets, since a bad one must give NaN.
   if (problem_[Operand::q].element_count() == 0 && !staging_.has_indices()) {
-    for (const Operand gradient : {Operand::dk, Operand::dv, Operand::dbias, Operand::dsinks}) {
+    for (const Operand gradient :
+         {Operand::dk, Operand::dv, Operand::dbias, Operand::dsinks, Operand::d_relative_bias}) {
       if (problem_[gradient]) add(fill_job(0, staging_.as_given(gradient)));
     }
     return finish(dq_program);
@@ -84,6 +87,7 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
   const Tensor lse = staging_.within_reach(Operand::lse);
   add_row_statistics(lse, d_out);
   if (problem_.may_have_coarse_lse()) add_row_factors(lse);
+  if (staging_.masks().by_keys.format != kAbsent) add(job_that_transposes(problem_, staging_));
   const int64_t key_columns = std::max(dk.layout.extent.column, dv.layout.extent.column);
   Job key_job = tiled_job(dk_dv_program, Tiled::keys, key_columns);
   key_job.uses[BIND_D_OUT] = {d_out, key_job.uses[BIND_Q].per_item};
@@ -97,6 +101,7 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
   add(job);
   if (problem_[Operand::dbias]) add_bias_gradient(d_out);
   if (problem_[Operand::dsinks]) add_sink_gradient();
+  if (problem_[Operand::d_relative_bias]) add_relative_bias_gradient(d_out);
   return finish(dq_program);
 }
 
@@ -121,7 +126,9 @@ Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axe
   job.pipeline.constants[kQueryFormat] = format_of(q_.layout.dtype);
   job.pipeline.constants[kKeyFormat] = format_of(problem_.k_format);
   job.pipeline.constants[kValueFormat] = format_of(problem_.v_format);
-  job.pipeline.constants[kGeneral] = problem_.is_plain() ? 0 : 1;
+  job.pipeline.constants[kGeneral] = problem_.has_plain_scores() && !problem_.has(Feature::dropout) ? 0 : 1;
+  job.pipeline.constants[kMasked] = problem_.has_masks() || staging_.masks().by_rows.format != kAbsent ? 1 : 0;
+  job.pipeline.constants[kRelative] = problem_.has(Feature::relative_bias) ? 1 : 0;
   job.pipeline.constants[kPaged] = problem_.has(Feature::paged) ? 1 : 0;
   job.pipeline.constants[kUsesVec8] = traits_.uses_vec8 ? 1 : 0;
   job.pipeline.constants[kUnalignedKv] = reads_an_unaligned_cache(problem_, traits_.alignment) ? 1 : 0;
@@ -137,13 +144,19 @@ Job Planner::job_with_scores(const Program& program, const Axes& grid, const Axe
   return job;
 }
 
+Job Planner::job_with_checks(const Program& program, const Axes& grid) const {
+  Job job = staging_.job_with_table(program, grid);
+  job.pipeline.constants[kMasked] = problem_.has(Feature::block_mask) ? 1 : 0;
+  return job;
+}
+
 Tensor Planner::result(Operand operand, Tiled tiled) {
   const bool is_lse = operand == Operand::lse;
   const Tensor staged =
       is_lse ? staging_.within_reach(operand) : staging_.aligned(operand, traits_.alignment, problem_[operand].dtype);
   if (staged.layout && is_varlen(tiled)) {
     Job fill = is_lse ? fill_job(-std::numeric_limits<float>::infinity(), staged) : fill_job(0, in_words(staged));
-    fill.may_overlap = true;  // Only the staging's jobs and other fills come before it.
+    fill.may_overlap = true;  // Only the staging, the lowering and other fills come before it.
     add(fill);
   }
   return staged;
@@ -195,11 +208,14 @@ void Planner::add_row_factors(const Tensor& lse) {
   add(job);
 }
 
-// dv takes the mask's binding, if there is no mask. Otherwise each gradient gets a job of its own.
+// dv takes the mask's binding. With plain scores a mask moves to the bias's, and with others each gradient gets a job
+// of its own.
 void Planner::add_key_gradients(Job job, const Tensor& dk, const Tensor& dv) {
   job.uses[BIND_RESULT] = {dk, kEachHead};
   job.params.outputs = kDk;
-  if (mask_.layout) {
+  const bool is_plain = job.pipeline.constants[kGeneral] == 0;
+  if (is_plain) job.uses[BIND_BIAS] = job.uses[BIND_MASK];
+  if (mask_.layout && !is_plain) {
     add(job);
     job.uses[BIND_RESULT] = {dv, kEachHead};
     job.params.outputs = kDv;
@@ -231,8 +247,36 @@ void Planner::add_bias_gradient(const Tensor& d_out) {
   add(job);
 }
 
+// The strips are counted as in kernels/strips.slang.
+void Planner::add_relative_bias_gradient(const Tensor& d_out) {
+  const auto tiles = [&](Tiled tiled, int size) {
+    const Axes grid = tile_grid(tiled, size);
+    return is_varlen(tiled) ? std::max<int64_t>(grid.row, problem_.batch) : grid.batch * grid.row;
+  };
+  const int64_t strips = kStripRows / kStripKeys * tiles(Tiled::rows, kStripRows) + tiles(Tiled::keys, kStripKeys);
+  const Tensor sums = staging_.take("the sums for d_relative_bias",
+                                    core::dense_layout(core::DType::f32, {1, problem_.heads, strips, kStripSums}));
+  const int64_t sequences = tile_grid(Tiled::rows, kStripRows).batch;
+  const Axes grid{sequences, problem_.heads, strips / std::max<int64_t>(sequences, 1)};
+  const Axes row_run{is_varlen(Tiled::rows) ? 0 : 1, 1, 0, 0};
+  Job first = portable_job(programs::kStripSums, grid, row_run);
+  first.uses[BIND_D_OUT] = {d_out, row_run};
+  first.uses[BIND_RESULT] = {sums, {0, 1, 0, 0}};
+  const int longest = std::min(problem_.expected_q_len, problem_.expected_kv_len);
+  first.work_per_item = work_per_tile(programs::kStripSums, 0) * (divide_up(longest, kStripRows) + 1);
+  first.may_overlap = true;
+  add(first);
+
+  const Tensor gradient = staging_.within_reach(Operand::d_relative_bias);
+  Job second = job_with_checks(programs::kRelativeGradient, gradient.layout.extent);
+  second.uses[BIND_SOURCE] = {sums, {0, 1, 0, 0}};
+  second.uses[BIND_RESULT] = {gradient, kEachElement};
+  second.work_per_item = kWorkPerElement * (problem_.batch + 1.0 * strips * kStripSums / second.grid.column);
+  add(second);
+}
+
 void Planner::add_sink_gradient() {
-  Job job = staging_.job_with_table(programs::kSinkGradient, {.head = problem_.heads});
+  Job job = job_with_checks(programs::kSinkGradient, {.head = problem_.heads});
   job.uses[BIND_RESULT] = {staging_.within_reach(Operand::dsinks), {0, 1, 0, 0}};
   job.work_per_item = kWorkPerElement * problem_.batch * problem_.expected_q_len;
   add(job);

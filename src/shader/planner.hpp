@@ -18,6 +18,7 @@ struct ProgramTraits {
   bool rounds_q = false;          // An f32 q over 16-bit keys is first copied in the compute type.
   bool uses_vec8 = false;         // This sets kUsesVec8, which needs an alignment of kVec8.
   bool is_portable = false;       // The programs are those in kernels/portable.
+  bool is_split_kv = false;       // The call has no programs but those of split-KV.
 };
 
 // Tells whether k or v is quantised, so that the call needs the programs that are built for that.
@@ -39,7 +40,7 @@ class Planner {
   Schedule forward(const Program& program);
   // Returns the job that forward runs, for results that result() has staged.
   [[nodiscard]] Job forward_job(const Program& program, const Tensor& lse, const Tensor& out) const;
-  // dbias and dsinks come from the portable programs.
+  // dbias, d_relative_bias and dsinks come from the portable programs.
   Schedule backward(const Program& dq_program, const Program& dk_dv_program);
 
   // A family that has other jobs builds its schedule from these.
@@ -47,6 +48,8 @@ class Planner {
   [[nodiscard]] core::Axes tile_grid(Tiled tiled, int block_m, int packed_heads = 1) const;
   // `row_run` says how many sequences and query heads one item touches.
   [[nodiscard]] Job job_with_scores(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
+  // Returns a job that reads no scores, but must know which sequences are bad.
+  [[nodiscard]] Job job_with_checks(const Program& program, const core::Axes& grid) const;
   // Returns a staged output. In a varlen batch it is first filled, for the rows that lie outside every sequence.
   Tensor result(core::Operand operand, Tiled tiled);
   void add(const Job& job) { jobs_.push_back(job); }
@@ -61,6 +64,7 @@ class Planner {
   void add_row_factors(const Tensor& lse);
   void add_key_gradients(Job job, const Tensor& dk, const Tensor& dv);
   void add_bias_gradient(const Tensor& d_out);
+  void add_relative_bias_gradient(const Tensor& d_out);
   void add_sink_gradient();
 
   const core::Problem& problem_;

@@ -134,6 +134,10 @@ Job SplitKv::splits_job(const Planner& planner, const Tensor& partials, const Te
   specialise(job);
   // The kernel does without these, or asks about them as it runs, which saves pipelines.
   job.pipeline.constants[kQueryFormat] = job.pipeline.constants[kPaged] = job.pipeline.constants[kUsesVec8] = 0;
+  job.pipeline.constants[kGeneral] = problem_.is_plain() ? 0 : 1;
+  // Its general programs test a dense mask by themselves.
+  const Masks& masks = job.params.masks;
+  if (masks.by_rows.format == kAbsent && masks.ranges.format == kAbsent) job.pipeline.constants[kMasked] = 0;
   job.uses[BIND_RESULT] = {partials, row_run};
   job.uses[BIND_KEY_INDICES] = {lists, {row_run.batch, 1, row_run.row, 0}};
   for (const int binding : {BIND_K, BIND_V, BIND_KEY_INDICES}) job.uses[binding].items_per_head = items_per_kv_head();
@@ -166,7 +170,7 @@ Tensor SplitKv::add_splits(Planner& planner, const Tensor& out) const {
 void SplitKv::add_combine(Planner& planner, const Tensor& partials, const Tensor& lse, const Tensor& out) const {
   Axes grid = short_rows_ != 0 ? Axes{problem_.batch, problem_.heads, short_rows_} : planner.tile_grid(Tiled::rows, 1);
   grid.column = decode_.partial_vec4s - 1;
-  Job combine = planner.staging().job_with_table(programs::kCombine, grid);
+  Job combine = planner.job_with_checks(programs::kCombine, grid);
   specialise(combine);
   if (problem_.v_format == core::Format::e4m3) combine.pipeline.constants[kValueFormat] = kE4m3;  // It has scales.
   combine.items_per_group = static_cast<int>(programs::kCombine.threads) / decode_.combine_lanes;

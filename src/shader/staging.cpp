@@ -5,6 +5,7 @@
 
 #include "core/rounding.hpp"
 #include "shader/copies.hpp"
+#include "shader/lowering.hpp"
 #include "shader/programs.hpp"
 
 namespace anyattn::shader {
@@ -57,15 +58,15 @@ Attention attention_params(const core::Problem& problem, const Table& table, Mix
 
 }  // namespace
 
-Staging::Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing)
+Staging::Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing, bool has_tile_mask)
     : problem_(problem), binding_bytes_(binding_bytes), mixing_(mixing) {
-  lay_out_table();
+  lay_out_table(has_tile_mask);
   if (problem[Operand::cu_seqlens_q]) check_offsets();
   if (problem[Operand::page_table]) check_pages();
 }
 
 // The two checks copy the operands that they read, so that they cost no dispatch beyond those of the copies.
-void Staging::lay_out_table() {
+void Staging::lay_out_table(bool has_tile_mask) {
   const bool is_paged = problem_.has(core::Feature::paged);
   const int64_t columns = problem_[Operand::page_table].extent.row;
   const int64_t page_groups =
@@ -91,7 +92,11 @@ void Staging::lay_out_table() {
               .q_scales = gather_scales(Operand::q_scales),
               .k_scales = gather_scales(Operand::k_scales),
               .v_scales = gather_scales(Operand::v_scales),
-              .first_tiles = mixing_.short_rows != 0 ? take_words(problem_.batch + 1) : kAbsent};
+              .first_tiles = mixing_.short_rows != 0 ? take_words(problem_.batch + 1) : kAbsent,
+              .bad_blocks = has_tile_mask && problem_[Operand::block_mask] ? cleared_words(problem_.batch) : kAbsent,
+              .block_patterns = gather(Operand::block_patterns),
+              .relative_bias = gather(Operand::relative_bias)};
+  lay_out_masks(has_tile_mask);
   for (const auto& [number, operand] : kSequenceOperands) {
     if (!problem_[operand]) continue;
     if (offsets_.given_operands == 0)
@@ -104,8 +109,27 @@ void Staging::lay_out_table() {
     offsets_.row_factors = row_factors_.byte_offset / kWordBytes;
   }
   const auto words = static_cast<int64_t>(bytes_ / kWordBytes);
-  table_ = {"the table of row statistics and lengths", core::dense_layout(core::DType::i32, {.column = words}),
+  table_ = {"the table of row statistics, lengths and masks", core::dense_layout(core::DType::i32, {.column = words}),
             kWorkspaceBuffer};
+}
+
+void Staging::lay_out_masks(bool has_tile_mask) {
+  constexpr View kNone{.format = kAbsent};
+  masks_ = {.ranges = gather_unexpanded(Operand::key_ranges),
+            .blocks = gather_unexpanded(Operand::block_mask),
+            .dense_tiles = kNone,
+            .by_rows = kNone,
+            .by_keys = kNone,
+            .pattern_count = problem_.pattern_count};
+  masks_.ranges.columns = 2 * problem_.range_count;
+  if (!has_tile_mask) return;
+  const TileMaskShape shape(problem_);
+  masks_.row_tiles = static_cast<int>(shape.tiles.row);
+  masks_.log2_tile_rows = shape.log2_rows;
+  masks_.log2_tile_keys = shape.log2_keys;
+  masks_.by_rows = take_view(shape.words_by_rows());
+  if (problem_.pass == core::Pass::backward) masks_.by_keys = take_view(shape.words_by_keys());
+  if (problem_[Operand::mask] || problem_[Operand::bias]) masks_.dense_tiles = take_view(shape.dense_tiles);
 }
 
 void Staging::check_offsets() {
@@ -130,6 +154,8 @@ Job Staging::job_with_table(const Program& program, const Axes& grid) const {
   job.params.attention = attention_params(problem_, offsets_, mixing_);
   job.params.page_size = problem_.page_size;
   job.params.page_count = problem_.page_count;
+  job.params.relative_radius = problem_.relative_radius;
+  job.params.masks = masks_;
   job.uses[BIND_TABLE] = {table_};
   return job;
 }
@@ -202,6 +228,26 @@ unsigned Staging::gather_scales(Operand operand) {
   const unsigned offset = take_words(scales.layout.element_count());
   copy_to_table(scales, offset);
   return offset;
+}
+
+// An axis with a stride of 0 is copied only once.
+View Staging::gather_unexpanded(Operand operand) {
+  if (!problem_[operand]) return {.format = kAbsent};
+  Tensor given = as_given(operand);
+  for (const core::Axis axis : core::kAxes) {
+    if (given.layout.stride.*axis == 0) given.layout.extent.*axis = std::min<int64_t>(given.layout.extent.*axis, 1);
+  }
+  const View view = take_view(given.layout.extent);
+  copy_to_table(given, view.origin);
+  return view;
+}
+
+View Staging::take_view(const Axes& extent) {
+  const core::TensorLayout layout = core::dense_layout(core::DType::i32, extent);
+  return {.stride = index_of(layout.stride),
+          .origin = take_words(layout.element_count()),
+          .format = kF32,
+          .columns = static_cast<unsigned>(extent.column)};
 }
 
 unsigned Staging::cleared_words(int64_t count) {

@@ -17,7 +17,7 @@ struct Mixing {
 // vec4s, and find the small operands, with the results of checking them, in one table.
 class Staging {
  public:
-  Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing);
+  Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing, bool has_tile_mask);
 
   // Returns the operand, or a dense copy if only that brings a head of it within one binding.
   Tensor within_reach(core::Operand operand);
@@ -35,6 +35,8 @@ class Staging {
   // Returns the part of the table that Table::row_factors names, which may be absent.
   [[nodiscard]] const Tensor& row_factors() const { return row_factors_; }
 
+  [[nodiscard]] const Masks& masks() const { return masks_; }
+
   // Puts the copies before and after `jobs`. The schedule has the tile of `program`.
   [[nodiscard]] Schedule around(const std::vector<Job>& jobs, const Program& program) const;
 
@@ -45,9 +47,12 @@ class Staging {
   unsigned reserve(core::Operand operand);
   unsigned gather(core::Operand operand);
   unsigned gather_scales(core::Operand operand);
+  View gather_unexpanded(core::Operand operand);
+  View take_view(const core::Axes& extent);
   unsigned cleared_words(int64_t count);
   void copy_to_table(const Tensor& operand, uint64_t word_offset);
-  void lay_out_table();
+  void lay_out_table(bool has_tile_mask);
+  void lay_out_masks(bool has_tile_mask);
   void check_offsets();
   void check_pages();
 
@@ -56,6 +61,7 @@ class Staging {
   Mixing mixing_;
   uint64_t bytes_ = 0;
   Table offsets_{};
+  Masks masks_{};
   Tensor table_;
   Tensor row_factors_;
   std::vector<Job> before_;

@@ -28,7 +28,7 @@ std::string objection(const core::Problem& problem, const drivers::Capabilities&
 
 Schedule plan(const core::Problem& problem, const drivers::Capabilities& device, bool /*mixes*/) {
   const SplitKv split_kv(problem, device);
-  Planner planner(problem, device, {.alignment = split_kv.alignment()});
+  Planner planner(problem, device, {.alignment = split_kv.alignment(), .is_split_kv = true});
   const Tensor lse = planner.result(core::Operand::lse, Tiled::rows);
   const Tensor out = planner.result(core::Operand::out, Tiled::rows);
   split_kv.add_combine(planner, split_kv.add_splits(planner, out), lse, out);
@@ -41,8 +41,10 @@ constinit const Family kDecodeFamily{
     .name = "decode",
     .support = {.passes = {core::Pass::forward},
                 .formats = kEveryFormat,
-                .features = {mask, bias, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim, wide_heads,
-                             deterministic, paged, batch_invariant, mixed_formats, mixed_bias, scales, key_indices}},
+                .features = {mask,          bias,        softcap,         alibi,         sinks,
+                             dropout,       varlen,      mixed_dtypes,    value_dim,     wide_heads,
+                             deterministic, paged,       batch_invariant, mixed_formats, mixed_bias,
+                             scales,        key_indices, key_ranges,      block_mask,    relative_bias}},
     .runs_on = [](const drivers::Capabilities&) { return true; },
     .objection = objection,
     .plan = plan};

@@ -133,7 +133,8 @@ constinit const Family kGroupMatrixFamily{
     .name = "group-matrix",
     .support = {.passes = {core::Pass::forward},
                 .formats = {core::Format::f16, core::Format::bf16},
-                .features = {mask, bias, softcap, alibi, sinks, dropout, varlen, value_dim, deterministic, mixed_bias}},
+                .features = {mask, bias, softcap, alibi, sinks, dropout, varlen, value_dim, deterministic, mixed_bias,
+                             key_ranges, block_mask, relative_bias}},
     .runs_on = runs_on<Scope::group>,
     .objection = objection<Scope::group>,
     .plan = plan<Scope::group>};
@@ -143,8 +144,10 @@ constinit const Family kSubgroupMatrixFamily{
     .support = {.passes = {core::Pass::forward, core::Pass::backward},
                 .formats = {core::Format::f16, core::Format::bf16, core::Format::e4m3, core::Format::q8_0,
                             core::Format::q4_0},
-                .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim,
-                             lse_gradient, deterministic, paged, mixed_formats, mixed_bias, scales}},
+                .features = {mask,         bias,          bias_gradient, softcap,       alibi,
+                             sinks,        dropout,       varlen,        mixed_dtypes,  value_dim,
+                             lse_gradient, deterministic, paged,         mixed_formats, mixed_bias,
+                             scales,       key_ranges,    block_mask,    relative_bias, relative_bias_gradient}},
     .runs_on = runs_on<Scope::subgroup>,
     .objection = objection<Scope::subgroup>,
     .plan = plan<Scope::subgroup>};

@@ -56,15 +56,33 @@ Schedule plan(const core::Problem& problem, const drivers::Capabilities& device,
 
 }  // namespace
 
-constinit const Family kPortableFamily{
-    .name = "portable",
-    .support = {.passes = {core::Pass::forward, core::Pass::backward},
-                .formats = kEveryFormat,
-                .features = {mask, bias, bias_gradient, softcap, alibi, sinks, dropout, varlen, mixed_dtypes, value_dim,
-                             wide_heads, lse_gradient, deterministic, paged, batch_invariant, mixed_formats, mixed_bias,
-                             scales}},
-    .runs_on = [](const drivers::Capabilities&) { return true; },
-    .objection = objection,
-    .plan = plan};
+constinit const Family kPortableFamily{.name = "portable",
+                                       .support = {.passes = {core::Pass::forward, core::Pass::backward},
+                                                   .formats = kEveryFormat,
+                                                   .features = {mask,
+                                                                bias,
+                                                                bias_gradient,
+                                                                softcap,
+                                                                alibi,
+                                                                sinks,
+                                                                dropout,
+                                                                varlen,
+                                                                mixed_dtypes,
+                                                                value_dim,
+                                                                wide_heads,
+                                                                lse_gradient,
+                                                                deterministic,
+                                                                paged,
+                                                                batch_invariant,
+                                                                mixed_formats,
+                                                                mixed_bias,
+                                                                scales,
+                                                                key_ranges,
+                                                                block_mask,
+                                                                relative_bias,
+                                                                relative_bias_gradient}},
+                                       .runs_on = [](const drivers::Capabilities&) { return true; },
+                                       .objection = objection,
+                                       .plan = plan};
 
 }  // namespace anyattn::shader

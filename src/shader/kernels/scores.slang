@@ -3,20 +3,8 @@
 
 #include "rules/dropout.h"
 #include "rules/score.h"
-#include "shader/kernels/sequence.slang"
+#include "shader/kernels/masks.slang"
 
-// The kernels for dk and dv work on the transpose of S, so the rows of their tiles are keys and the columns are
-// queries. They write dv through the binding that is otherwise the mask.
-#ifdef TRANSPOSED
-OUTPUT(BIND_DV, uint, mask_or_dv);
-static const bool kTransposed = true;
-#else
-INPUT(BIND_MASK, uint, mask_or_dv);
-static const bool kTransposed = false;
-#endif
-INPUT(BIND_BIAS, uint, bias);
-
-bool has_mask() { return params.views[BIND_MASK].format == kByte; }
 bool has_dropout() { return general != 0 && params.attention.dropout_threshold != 0; }
 
 // Returns the offsets of four (query, key) pairs in a mask or a bias. Pairs past the ends get those at the ends.
@@ -26,24 +14,24 @@ uint4 pair_offsets(View view, int batch_index, int4 heads, int4 rows, int4 keys)
          uint4(min(keys, params.attention.kv_len - 1)) * view.stride.column;
 }
 
-// Returns the biases of four pairs, with -inf where the mask hides one. It takes four so that their loads are in flight
-// together.
+// Returns the biases of four pairs. It takes four so that their loads are in flight together.
 float4 biases_of(int batch_index, int4 heads, int4 rows, int4 keys) {
   float4 biases = 0;
-  uint4 words;
   if (is_present(params.views[BIND_BIAS])) {
     const uint format = params.views[BIND_BIAS].format;
     const uint4 offsets = pair_offsets(params.views[BIND_BIAS], batch_index, heads, rows, keys);
+    uint4 words;
     [ForceUnroll] for (int i = 0; i < 4; ++i) words[i] = bias[offsets[i] >> (format == kF32 ? 0 : 1)];
     if (format != kF32) words >>= offsets % 2 * 16;
     [ForceUnroll] for (int i = 0; i < 4; ++i) biases[i] = value_of(words[i], format);
   }
-  if (has_mask()) {
-    const uint4 offsets = pair_offsets(params.views[BIND_MASK], batch_index, heads, rows, keys);
-    [ForceUnroll] for (int i = 0; i < 4; ++i) words[i] = mask_or_dv[offsets[i] / 4];
-    biases = select(((words >> (offsets % 4 * 8)) & 0xffU) == 0, float4(params.minus_infinity), biases);
-  }
   return biases;
+}
+
+// Two finite biases leave a key visible, however low they are.
+float sum_of_biases(float a, float b) {
+  const float sum = a + b;
+  return select(and(sum < kLowest, min(a, b) >= kLowest), kLowest, sum);
 }
 
 // A Head holds what modifies the scores of one query head of one sequence.
@@ -72,12 +60,29 @@ struct Head {
 
   float4 biases(int4 rows, int4 keys) { return biases_of(sequence.batch_index, number, rows, keys); }
 
-  // `scaled` is the product times score_factor, and `added` is what biases_of gives for the pair.
+  int relative_column_of(int row, int key) { return relative_column(params.relative_radius, sequence.band.offset, row, key); }
+
+  float relative_bias(int column) {
+    return asfloat(table_word(params.attention.table.relative_bias, number * (2 * params.relative_radius + 1) + column));
+  }
+
+  float with_relative_bias(float added, int row, int key) {
+    if (relative == 0) return added;
+    return sum_of_biases(added, relative_bias(relative_column_of(row, key)));
+  }
+
+  // `scaled` is the product times score_factor. `added` is the pair's biases, or -inf if anything hides it.
   Score score(float scaled, float added, int row, int key) {
     const ScoreModifiers modifiers = {params.attention.softcap, alibi_slope, sequence.band.offset};
     const Score result = modified_score(modifiers, scaled, added, row, key);
-    const bool is_hidden = or(added == params.minus_infinity, !sees(sequence.band, row, key));
+    const bool is_hidden = added == params.minus_infinity;
     return {select(is_hidden, params.minus_infinity, result.value), select(is_hidden, 0, result.derivative)};
+  }
+
+  // This does the same for a pair whose `added` still lacks the relative bias and the band.
+  Score banded_score(float scaled, float added, int row, int key) {
+    const float whole = with_relative_bias(added, row, key);
+    return score(scaled, select(sees(sequence.band, row, key), whole, params.minus_infinity), row, key);
   }
 
   bool keeps(int row, int key) {

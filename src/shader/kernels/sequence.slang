@@ -4,6 +4,7 @@
 #include "rules/indices.h"
 #include "rules/paging.h"
 #include "rules/sequence.h"
+#include "rules/tile_mask.h"
 #include "shader/kernels/memory.slang"
 
 #ifdef WRITES_TABLE
@@ -40,7 +41,7 @@ struct Sequence {
   Range rows;
   Range keys;
   Band band;    // It is empty if a length or the varlen offsets are bad.
-  bool is_bad;  // A length, offset or page is bad, so all that the sequence owns or adds to must become NaN.
+  bool is_bad;  // A length, offset, page or block is bad, so all that the sequence owns or adds to must become NaN.
 };
 
 // These two take the number of one of ANYATTN_SEQUENCE_OPERANDS.
@@ -71,6 +72,12 @@ bool has_bad_page(int batch_index) {
   return flags != 0;
 }
 
+// Sequences that share a tile mask share the first one's word.
+bool has_bad_block(int batch_index) {
+  if (masked == 0) return false;
+  return table_int(params.attention.table.bad_blocks, select(params.masks.by_rows.stride.batch == 0, 0, batch_index), 0) != 0;
+}
+
 SequenceArguments arguments_of(int batch_index) {
   const Attention call = params.attention;
   SequenceArguments given = default_arguments(owned_range(call.table.cu_seqlens_q, batch_index, call.q_len),
@@ -87,7 +94,13 @@ Sequence sequence_of(int batch_index) {
   const SequenceArguments given = arguments_of(batch_index);
   const bool is_empty = or(table_int(call.table.bad_offsets, 0, 0) != 0, has_bad_length(given));
   return {batch_index, given.rows, given.keys, band_of(given, is_empty, call.window_left, call.window_right),
-          or(is_empty, has_bad_page(batch_index))};
+          or(is_empty, or(has_bad_page(batch_index), has_bad_block(batch_index)))};
+}
+
+// Returns the row of the tile mask at which a sequence begins.
+int first_tile_row_of(Sequence sequence) {
+  const bool is_varlen = params.attention.table.cu_seqlens_q != kAbsent;
+  return select(is_varlen, first_mask_tile_row(sequence.batch_index, sequence.rows.lo), 0);
 }
 
 // A Tiling says how the queries or the keys of all sequences are cut into tiles.

@@ -7,8 +7,8 @@ groupshared uint votes[THREADS];
 groupshared uint outcome;
 
 // All the group's threads must call this, and only once. WGSL allows a barrier in a branch on its result.
-bool is_true_for_any(bool vote, int thread) {
-  votes[thread] = uint(vote);
+uint bits_of_any(uint bits, int thread) {
+  votes[thread] = bits;
   synchronize();
   if (thread == 0) {
     uint all = 0;
@@ -16,5 +16,7 @@ bool is_true_for_any(bool vote, int thread) {
     outcome = all;
   }
   synchronize();  // The load that follows is a barrier only in WGSL.
-  return workgroupUniformLoad(outcome) != 0;
+  return workgroupUniformLoad(outcome);
 }
+
+bool is_true_for_any(bool vote, int thread) { return bits_of_any(uint(vote), thread) != 0; }

@@ -4,6 +4,7 @@
 
 #include "shader/kernels/decode/splits.slang"
 #include "shader/kernels/quantised.slang"
+#include "shader/kernels/walk.slang"
 
 INPUT(BIND_K, Unit, k);
 INPUT(BIND_V, Unit, v);
@@ -69,6 +70,12 @@ struct Split {
   int first_row;
 
   int first_query() { return first_row / params.attention.group_size; }
+
+  Walk walk() {
+    const int group_size = params.attention.group_size;
+    const Range queries = {first_query(), (first_row + BLOCK_M - 1) / group_size + 1};
+    return Walk(sequence, {kv_head * group_size, (kv_head + 1) * group_size}, queries, keys);
+  }
 
   void publish_rows() {
     if (thread >= BLOCK_M) return;

@@ -124,16 +124,34 @@ struct PartialQk {
 groupshared float4 scores[kRowVec4s * BLOCK_N];
 groupshared uint dropped[kRowVec4s * BLOCK_N];  // Each of the four rows has a bit.
 
-void publish_scores(Split split, int key, float4 products) {
+// Returns the biases of four rows for one key, with -inf where a mask hides it.
+float4 masked_biases(Sequence sequence, int4 heads, int4 queries, int key) {
+  float4 biases = biases_of(sequence.batch_index, heads, queries, int4(key));
+  if (has_dense_mask()) {
+    const uint4 offsets = pair_offsets(mask_view(), sequence.batch_index, heads, queries, int4(key));
+    uint4 words;
+    [ForceUnroll] for (int i = 0; i < kVec4; ++i) words[i] = mask_word(offsets[i] / 4);
+    biases = select(((words >> (offsets % 4 * 8)) & 0xffU) == 0, float4(params.minus_infinity), biases);
+  }
+  if (masked == 0) return biases;
+  [ForceUnroll] for (int i = 0; i < kVec4; ++i) {
+    const uint bits = sparse_bits(sequence, heads[i], lesser(queries[i], sequence.band.rows - 1), key);
+    biases[i] = select((bits & 1) == 0, params.minus_infinity, biases[i]);
+  }
+  return biases;
+}
+
+void publish_scores(Split split, int key, float4 products, bool is_partial) {
   const int4 queries = queries_of(thread / BLOCK_N);
   float4 s = products * params.attention.score_factor;
   if (general != 0) {
     const int4 heads = heads_of(thread / BLOCK_N);
-    const float4 biases = biases_of(split.sequence.batch_index, heads, queries, int4(key));
+    float4 biases = 0;
+    if (is_partial) biases = masked_biases(split.sequence, heads, queries, key);
     uint bits = 0;
     [ForceUnroll] for (int i = 0; i < kVec4; ++i) {
       const Head head = Head(split.sequence, heads[i]);
-      s[i] = head.score(products[i] * head.score_factor, biases[i], queries[i], key).value;
+      s[i] = head.banded_score(products[i] * head.score_factor, biases[i], queries[i], key).value;
       if (has_dropout() && !head.keeps(queries[i], key)) bits |= 1U << i;
     }
     dropped[thread] = bits;

@@ -52,14 +52,15 @@ void compute_dk_dv(Index place, Tile tile) {
   const int members = tiles.is_empty() ? 0 : params.attention.group_size;
   [loop] for (int member = 0; member < members; ++member) {
     const Head head = Head(sequence, place.head * params.attention.group_size + member);
-    QueryPrefetch next = QueryPrefetch(head, tiles.columns.lo);
-    [loop] for (int query = tiles.columns.lo; query < tiles.columns.hi; query += BLOCK_N, stage.flip()) {
+    WalkAhead<1> walk = tiles.walk<1>(head);
+    QueryPrefetch next = QueryPrefetch(head, walk.first());
+    [loop] for (; !walk.is_done(); walk.advance(), stage.flip()) {
+      const FragmentInfo at = tiles.info(head, walk);
       next.fill(stage);
-      next = QueryPrefetch(head, query + BLOCK_N);
-      const FragmentInfo at = {head, first_key, query};
+      next = QueryPrefetch(head, walk.first(1));
       [ForceUnroll] for (int first = 0; first < kFragments; first += kAtOnce) {
         // (1) Sᵀ = K Qᵀ
-        const FragmentC s[kAtOnce] = masked_qk<kAtOnce>(k_rows, stage, first, at, tiles.needs_mask(query));
+        const FragmentC s[kAtOnce] = masked_qk<kAtOnce>(k_rows, stage, first, at);
         FragmentC p_and_ds[2 * kAtOnce];
         [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
           // Loading with a pitch of 0 repeats the queries' numbers in every row.
@@ -85,7 +86,8 @@ void compute_dk_dv(Index place, Tile tile) {
     }
   }
 
-  // The epilogue stores both. With a mask, dv has no binding of its own, and is the result of a second dispatch.
+  // The epilogue stores both. With a mask and general scores, dv has no binding of its own, and is the result of a
+  // second dispatch.
   const bool is_used = first_key + lane() < sequence.band.keys;
   const float dv_factor = is_used ? params.attention.dropout_scale / early_dropout_scale() : 0;
   const Block block = result_block(params.views[BIND_RESULT], tile, place.head, sequence.keys);

@@ -12,12 +12,13 @@ void compute_dq(Index place, Tile tile) {
   const Sequence sequence = tile.sequence;
   const Head head = Head(sequence, place.head);
   const TileIterator tiles = TileIterator(tile);
+  WalkAhead<1> walk = tiles.walk<1>(head);
   const int first_row = tile.first + subgroup_first_row();
   Prefetch next_k;
   Prefetch next_v;
   if (!tiles.is_empty()) {
-    next_k = fetch_k(head, tiles.columns.lo);
-    next_v = fetch_v(head, tiles.columns.lo);
+    next_k = fetch_k(head, walk.first());
+    next_v = fetch_v(head, walk.first());
   }
   const int row = first_row + lane() % MMA_M;
   const float2 statistics = {row_statistic(sequence, place.head, row, kLse) * lse_factor(),
@@ -31,14 +32,14 @@ void compute_dq(Index place, Tile tile) {
 
   ResultRows dq = ResultRows(place);
   Stage stage = {0};
-  [loop] for (int key = tiles.columns.lo; key < tiles.columns.hi; key += BLOCK_N, stage.flip()) {
+  [loop] for (; !walk.is_done(); walk.advance(), stage.flip()) {
+    const FragmentInfo at = tiles.info(head, walk);
     stage.fill(next_k, next_v);
-    next_k = fetch_k(head, key + BLOCK_N);
-    next_v = fetch_v(head, key + BLOCK_N);
-    const FragmentInfo at = {head, first_row, key};
+    next_k = fetch_k(head, walk.first(1));
+    next_v = fetch_v(head, walk.first(1));
 
     // (1) S = Q Kᵀ
-    const FragmentC s[kFragments] = masked_qk<kFragments>(q_rows, stage, 0, at, tiles.needs_mask(key));
+    const FragmentC s[kFragments] = masked_qk<kFragments>(q_rows, stage, 0, at);
     FragmentC ds[kFragments];
     [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
       // (2) dP = dO Vᵀ

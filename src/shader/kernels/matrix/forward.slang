@@ -67,11 +67,11 @@ struct OnlineSoftmax {
   return s;
 }
 
-[ForceInline] void mask_and_modify(inout FragmentC s[kFragments], FragmentInfo at, bool needs_mask) {
+[ForceInline] void mask_and_modify(inout FragmentC s[kFragments], FragmentInfo at) {
   if (general != 0) {
     [ForceUnroll] for (int f = 0; f < kFragments; ++f) s[f] = at.advanced(f).modified(s[f]).s;
-  } else if (needs_mask) {
-    [ForceUnroll] for (int f = 0; f < kFragments; ++f) s[f] = at.advanced(f).band_masked(s[f]);
+  } else if (at.needs_mask) {
+    at.mask<kFragments>(s);
   }
 }
 
@@ -85,12 +85,13 @@ void attend(Index place, Tile tile) {
   // The prologue loads Q, and fetches the first tile of K and V.
   const Head head = Head(tile.sequence, place.head);
   const TileIterator tiles = TileIterator(tile);
+  WalkAhead<2> walk = tiles.walk<2>(head);
   const int first_row = tile.first + subgroup_first_row();
   Prefetch next_k;
   Prefetch next_v;
   if (!tiles.is_empty()) {
-    next_k = fetch_k(head, tiles.columns.lo);
-    next_v = fetch_v(head, tiles.columns.lo);
+    next_k = fetch_k(head, walk.first());
+    next_v = fetch_v(head, walk.first());
   }
   const InputRows q_rows = InputRows(q, query_block(params.views[BIND_Q], tile.sequence, place.head, first_row));
   OnlineSoftmax softmax = {kLowest, FragmentC(kLowest), FragmentC(0.0F)};
@@ -99,25 +100,25 @@ void attend(Index place, Tile tile) {
   FragmentC s[kFragments];
   if (looks_ahead() && !tiles.is_empty()) {
     stage.fill(next_k, next_v);
-    next_k = fetch_k(head, tiles.columns.lo + BLOCK_N);
+    next_k = fetch_k(head, walk.first(1));
     s = qk(q_rows, stage);
     stage.flip();
   }
 
-  [loop] for (int key = tiles.columns.lo; key < tiles.columns.hi; key += BLOCK_N, stage.flip()) {
-    const FragmentInfo at = {head, first_row, key};
+  [loop] for (; !walk.is_done(); walk.advance(), stage.flip()) {
+    const FragmentInfo at = tiles.info(head, walk);
     if (looks_ahead()) {
-      mask_and_modify(s, at, tiles.needs_mask(key));
+      mask_and_modify(s, at);
       softmax.raise_max(s, o);
     }
     stage.fill(next_k, next_v);
-    next_k = fetch_k(head, key + (looks_ahead() ? 2 : 1) * BLOCK_N);
-    next_v = fetch_v(head, key + BLOCK_N);
+    next_k = fetch_k(head, looks_ahead() ? walk.first(2) : walk.first(1));
+    next_v = fetch_v(head, walk.first(1));
 
     // (1) S = Q Kᵀ, for the next tile if the kernel looks ahead.
     FragmentC new_s[kFragments] = qk(q_rows, stage);
     if (!looks_ahead()) {
-      mask_and_modify(new_s, at, tiles.needs_mask(key));
+      mask_and_modify(new_s, at);
       softmax.raise_max(new_s, o);
       s = new_s;
     }

@@ -1,8 +1,8 @@
-// This file masks and modifies the scores in one fragment. Its includer defines FragmentC, which has MMA_N columns, and
-// positions().
+// This file masks and modifies the scores in one fragment. Its includer defines FragmentC, which has MMA_N columns,
+// positions() and TileBits.
 #pragma once
 
-#include "shader/kernels/scores.slang"
+#include "shader/kernels/walk.slang"
 
 // Only the driver knows how many elements a thread holds. Use this on short-lived fragments alone: NVIDIA's compiler
 // keeps two copies of one that is both indexed and carried round a loop.
@@ -44,9 +44,15 @@ struct FragmentInfo {
   Head head;
   int first_row;
   int first_column;
+  bool is_partial;  // See Walk::is_partial.
+  bool needs_mask;  // The band or a mask may hide some of the tile's scores.
+  TileBits bits;    // They are set if the tile needs a mask and the kernel has kMasked.
+  int number;       // This counts the fragments of the tile.
 
   // Returns the fragment that lies `count` places to the right of this one.
-  FragmentInfo advanced(int count) { return {head, first_row, first_column + count * MMA_N}; }
+  FragmentInfo advanced(int count) {
+    return {head, first_row, first_column + count * MMA_N, is_partial, needs_mask, bits, number + count};
+  }
 
   int row(float position) { return first_row + int(uint(position) / MMA_N); }
   int column(float position) { return first_column + int(uint(position) % MMA_N); }
@@ -63,21 +69,72 @@ struct FragmentInfo {
     return result;
   }
 
+  // Puts -inf in place of what the band and the masks hide, in this fragment and those that follow it.
+  [ForceInline] void mask<let count : int>(inout FragmentC s[count]) {
+    if (masked == 0) {
+      [ForceUnroll] for (int f = 0; f < count; ++f) s[f] = advanced(f).band_masked(s[f]);
+      return;
+    }
+    const FragmentC at = positions();
+    [ForceUnroll] for (int f = 0; f < count; ++f) {
+      FragmentC result = at;
+      EACH_ELEMENT(e) {
+        const uint position = uint(result[e]);
+        result[e] = select(bits.shows(number + f, position / MMA_N, position % MMA_N), s[f][e], params.minus_infinity);
+      }
+      s[f] = result;
+    }
+  }
+
+  // Returns what the biases add to the scores, with -inf where anything hides one.
+  [ForceInline] FragmentC added() {
+    const FragmentC at = positions();
+    FragmentC sums[1] = {FragmentC(0.0F)};
+    if (is_partial && is_present(params.views[BIND_BIAS])) {
+      FragmentC bias;
+      float4 biases = 0;
+      EACH_ELEMENT(e) {
+        if (e % 4 == 0) {
+          const int4 next = min(e + int4(0, 1, 2, 3), int(FragmentC.GetLength()) - 1);
+          biases = biases_at(float4(at[next.x], at[next.y], at[next.z], at[next.w]));
+        }
+        bias[e] = biases[e % 4];
+      }
+      sums[0] = bias;
+    }
+    if (relative != 0) sums[0] = with_relative_bias(sums[0], at);
+    if (needs_mask) mask<1>(sums);
+    return sums[0];
+  }
+
+  // Most fragments lie beyond the radius, where all their scores take one column.
+  [ForceInline] FragmentC with_relative_bias(FragmentC sums, FragmentC at) {
+    const float top_right = MMA_N - 1;
+    const float bottom_left = (kFragmentRows - 1) * MMA_N;
+    const int corner = head.relative_column_of(query(top_right), key(top_right));
+    if (corner == head.relative_column_of(query(bottom_left), key(bottom_left))) {
+      const float far = head.relative_bias(corner);
+      EACH_ELEMENT(e) sums[e] = sum_of_biases(sums[e], far);
+    } else {
+      EACH_ELEMENT(e) sums[e] = head.with_relative_bias(sums[e], query(at[e]), key(at[e]));
+    }
+    return sums;
+  }
+
   // Applies the scale and every score modifier and mask.
   [ForceInline] ModifiedScores modified(FragmentC s) {
-    const FragmentC at = positions();
-    FragmentC bias;
-    float4 biases = 0;
-    EACH_ELEMENT(e) {
-      if (e % 4 == 0) {
-        const int4 next = min(e + int4(0, 1, 2, 3), int(FragmentC.GetLength()) - 1);
-        biases = biases_at(float4(at[next.x], at[next.y], at[next.z], at[next.w]));
-      }
-      bias[e] = biases[e % 4];
-    }
+    const FragmentC sums = added();
     ModifiedScores result;
+    if (params.attention.softcap == 0 && params.attention.table.slopes == kAbsent) {
+      EACH_ELEMENT(e) {
+        result.s[e] = select(sums[e] == params.minus_infinity, sums[e], s[e] * head.score_factor + sums[e]);
+        result.softcap_derivative[e] = 1;
+      }
+      return result;
+    }
+    const FragmentC at = positions();
     EACH_ELEMENT(e) {
-      const Score score = head.score(s[e] * head.score_factor, bias[e], query(at[e]), key(at[e]));
+      const Score score = head.score(s[e] * head.score_factor, sums[e], query(at[e]), key(at[e]));
       result.s[e] = score.value;
       result.softcap_derivative[e] = score.derivative;
     }
@@ -96,3 +153,23 @@ struct FragmentInfo {
     return flags;
   }
 };
+
+// Returns the first fragment of a tile. All the threads that share the tile's bits call this.
+[ForceInline] FragmentInfo first_fragment(Head head, int first_row, int first_column, bool is_partial, bool is_at_edge) {
+  FragmentInfo at = {head, first_row, first_column, is_partial, is_at_edge, {}, 0};
+  if (masked != 0) {
+    at.needs_mask = or(is_at_edge, and(is_partial, has_masks()));
+    if (at.needs_mask) at.bits = tile_bits(head, first_row, first_column);
+  }
+  return at;
+}
+
+// Gives the columns in which the band hides nothing from a group's rows. Queries past the length may take part
+// unmasked, as zeros, and are cleared at the end. They may not where they would bring in masks or biases of their own.
+Range unmasked_columns(Tile tile) {
+  const Band band = tile.sequence.band;
+  const Range rows = {tile.first, tile.first + BLOCK_M};
+  if (kTransposed) return rows_of_every_key(band, rows);
+  if ((general != 0 || masked != 0) && band.rows < lesser(rows.hi, length_of(tile.sequence.rows))) return {0, 0};
+  return keys_of_every_row(band, rows);
+}

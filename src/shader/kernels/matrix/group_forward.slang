@@ -3,6 +3,7 @@
 // slower, so only the tiles at the edges have them.
 #include "shader/kernels/bad_sequence.slang"
 #include "shader/kernels/matrix/element.slang"
+#include "shader/kernels/scores.slang"
 
 using namespace linalg;
 
@@ -18,6 +19,30 @@ typealias MatrixV = MATRIX(Element, BLOCK_N, HEAD_DIM, MatrixB);
 
 float position_of(uint row, uint column, float unused) { return float(row * MMA_N + column); }
 [ForceInline] FragmentC positions() { return FragmentC(0.0F).MapElement(position_of); }
+
+static const int kFragmentRows = BLOCK_M;
+static int thread;
+
+// The tile's bits lie here, in two words for each query. mma.slang says why the accesses are written out.
+groupshared uint shown_words[THREADS];
+static const uint kGroupScope = uint(MemoryScope.Workgroup);
+
+struct TileBits {
+  [ForceInline] bool shows(int fragment, uint row, uint column) {
+    const uint at = 2 * row + column / 32;
+    const uint word = spirv_asm { result:$$uint = OpLoad &shown_words[at] MakePointerVisible|NonPrivatePointer $kGroupScope };
+    return (word >> column % 32 & 1) != 0;
+  }
+};
+
+[ForceInline] TileBits tile_bits(Head head, int first_row, int first_column) {
+  static_assert(BLOCK_N == 64 && THREADS == 2 * BLOCK_M, "each word has a thread");
+  const uint word = shown_bits(head.sequence, head.number, first_row + thread / 2, first_column + thread % 2 * 32, 32);
+  synchronize();
+  spirv_asm { OpStore &shown_words[thread] $word MakePointerAvailable|NonPrivatePointer $kGroupScope };
+  synchronize();
+  return {};
+}
 
 #include "shader/kernels/matrix/fragment_scores.slang"
 
@@ -62,7 +87,8 @@ struct Accumulators {
   FragmentC l;  // Each column has a running sum of its own.
   MatrixO o;
 
-  [ForceInline] [mutating] void add_tile<let mode : CoopMatClampMode>(MatrixQ q_tile, FragmentInfo at) {
+  [ForceInline] [mutating] void add_tile<let mode : CoopMatClampMode>(MatrixQ q_tile, Head head, int first_row, Walk walk) {
+    const FragmentInfo at = first_fragment(head, first_row, walk.first, walk.is_partial(), mode == CoopMatClampMode.Constant);
     const Block keys = k_block(at.head.sequence, at.head.kv_number, at.first_column);
     const Block values = v_block(at.head.sequence, at.head.kv_number, at.first_column);
     // (1) S = Q Kᵀ
@@ -71,8 +97,10 @@ struct Accumulators {
     FragmentC s = coopMatMulAdd<float, false>(q_tile, k_tile, FragmentC(0.0F));
     if (general != 0) {
       s = at.modified(s).s;
-    } else if (mode == CoopMatClampMode.Constant) {
-      s = at.band_masked(s);
+    } else if (at.needs_mask) {
+      FragmentC only[1] = {s};
+      at.mask<1>(only);
+      s = only[0];
     }
 
     // P = exp(S − m), and l and O are rescaled to the new m.
@@ -93,6 +121,7 @@ struct Accumulators {
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   round_to_nearest();
+  thread = index;
   const Index place = reversed_place_of(group);
   const Tile tile = forward_tile_at(place, BLOCK_M);
   const Sequence sequence = tile.sequence;
@@ -107,20 +136,24 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
 
   // Rows past the length take part as zeros, and are cleared at the end.
   const int origin = origin_of_tiles(sequence.band);
-  const Range tiles = tiles_of(sequence.band, {tile.first, tile.first + BLOCK_M});
-  const Range unmasked = keys_of_every_row(sequence.band, {tile.first, tile.first + BLOCK_M});
+  const Range queries = {tile.first, tile.first + BLOCK_M};
+  const Range tiles = tiles_of(sequence.band, queries);
+  const Range unmasked = unmasked_columns(tile);
   Range inner;
   inner.lo = clamped((unmasked.lo - origin + BLOCK_N - 1) / BLOCK_N, tiles.lo, tiles.hi);
   inner.hi = clamped((unmasked.hi - origin) / BLOCK_N, inner.lo, tiles.hi);
   if (params.views[BIND_K].columns != HEAD_DIM || params.views[BIND_V].columns != HEAD_DIM) inner.hi = inner.lo;
 
   Accumulators accumulators = {FragmentC(kLowest), FragmentC(0.0F), MatrixO(0.0F)};
-  [loop] for (int number = inner.lo; number < inner.hi; ++number) {
-    accumulators.add_tile<CoopMatClampMode.Undefined>(q_tile, {head, tile.first, origin + number * BLOCK_N});
+  const int4 keys = origin + int4(tiles.lo, inner.lo, inner.hi, tiles.hi) * BLOCK_N;
+  [loop] for (Walk walk = walk_of(head, queries, {keys.y, keys.z}); !walk.is_done(); walk.advance()) {
+    accumulators.add_tile<CoopMatClampMode.Undefined>(q_tile, head, tile.first, walk);
   }
-  [loop] for (int edge = tiles.lo; edge < tiles.hi - length_of(inner); ++edge) {
-    const int number = edge < inner.lo ? edge : edge + length_of(inner);
-    accumulators.add_tile<CoopMatClampMode.Constant>(q_tile, {head, tile.first, origin + number * BLOCK_N});
+  [loop] for (int side = 0; side < 2; ++side) {
+    const int2 edge = side == 0 ? keys.xy : keys.zw;
+    [loop] for (Walk walk = walk_of(head, queries, {edge.x, edge.y}); !walk.is_done(); walk.advance()) {
+      accumulators.add_tile<CoopMatClampMode.Constant>(q_tile, head, tile.first, walk);
+    }
   }
 
   // The epilogue stores O / l, and lse = m + log l.

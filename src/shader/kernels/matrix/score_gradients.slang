@@ -52,12 +52,9 @@ struct Gradients {
 }
 
 // Returns `count` fragments of S = Q Kᵀ or its transpose, from fragment `first` on. The plain kernels mask them here.
-[ForceInline] FragmentC[count] masked_qk<let count : int>(InputRows q_or_k, Stage stage, int first, FragmentInfo at,
-                                                          bool needs_mask) {
+[ForceInline] FragmentC[count] masked_qk<let count : int>(InputRows q_or_k, Stage stage, int first, FragmentInfo at) {
   FragmentC s[count];
   [ForceUnroll] for (int f = 0; f < count; ++f) s[f] = q_or_k.times_transposed(stage.k(first + f));
-  if (general == 0 && needs_mask) {
-    [ForceUnroll] for (int f = 0; f < count; ++f) s[f] = at.advanced(first + f).band_masked(s[f]);
-  }
+  if (general == 0 && at.needs_mask) at.advanced(first).mask<count>(s);
   return s;
 }

@@ -101,20 +101,26 @@ struct Stage {
 // A TileIterator says which columns of S a group goes through, and which of those need no mask. All the group's
 // subgroups branch alike, which drivers can see and make use of.
 struct TileIterator {
+  Range rows;
   Range columns;
   Range unmasked;
 
   __init(Tile tile) {
     const Band band = tile.sequence.band;
-    const Range rows = {tile.first, tile.first + BLOCK_M};
+    rows = {tile.first, tile.first + BLOCK_M};
     const int origin = origin_of_tiles(band);
     const Range tiles = tiles_of(band, rows);
     columns = {origin + tiles.lo * BLOCK_N, origin + tiles.hi * BLOCK_N};
-    unmasked = kTransposed ? rows_of_every_key(band, rows) : keys_of_every_row(band, rows);
+    unmasked = unmasked_columns(tile);
   }
 
   bool is_empty() { return columns.hi <= columns.lo; }
 
-  // Queries past the length may take part unmasked, as zeros, and are cleared at the end.
-  bool needs_mask(int first) { return or(first < unmasked.lo, first + BLOCK_N > unmasked.hi); }
+  WalkAhead<kAhead> walk<let kAhead : int>(Head head) { return WalkAhead<kAhead>(walk_of(head, rows, columns)); }
+
+  [ForceInline] FragmentInfo info<let kAhead : int>(Head head, WalkAhead<kAhead> step) {
+    const int first = step.first();
+    const bool is_at_edge = or(first < unmasked.lo, first + BLOCK_N > unmasked.hi);
+    return first_fragment(head, rows.lo + subgroup_first_row(), first, step.is_partial(), is_at_edge);
+  }
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "shader/kernels/block.slang"
+#include "shader/kernels/scores.slang"
 
 static const int kFragments = BLOCK_N / MMA_N;  // A subgroup's part of one tile of S is this many fragments.
 
@@ -36,6 +37,35 @@ int subgroup_first_row() { return thread / LANES * MMA_M; }
 
 // Returns the fragment in which each element is its row * MMA_N + its column.
 [ForceInline] FragmentC positions() { return load_c(kPositions, kPitchC); }
+
+static const int kFragmentRows = MMA_M;
+
+// The lanes hold the bits of the subgroup's part of a tile. Each word is for one query and up to 32 keys.
+static const int kTileWords = kTransposed ? BLOCK_N : MMA_M * ((BLOCK_N + 31) / 32);
+
+struct TileBits {
+  uint words[(kTileWords + LANES - 1) / LANES];
+
+  [ForceInline] bool shows(int fragment, uint row, uint column) {
+    const uint first = fragment * MMA_N;
+    if (kTransposed) return (WaveReadLaneAt(words[first / LANES], first % LANES + column) >> row & 1) != 0;
+    return (WaveReadLaneAt(words[0], first / 32 * MMA_M + row) >> column & 1U << first % 32) != 0;
+  }
+};
+
+[ForceInline] TileBits tile_bits(Head head, int first_row, int first_column) {
+  static_assert(kTransposed || kTileWords <= LANES, "each word has a lane");
+  TileBits bits = {};
+  [ForceUnroll] for (int i = 0; i < (kTileWords + LANES - 1) / LANES; ++i) {
+    const int word = (lane() + i * LANES) % kTileWords;
+    if (kTransposed) {
+      bits.words[i] = shown_bits(head.sequence, head.number, first_column + word, first_row, MMA_M);
+    } else {
+      bits.words[i] = shown_bits(head.sequence, head.number, first_row + word % MMA_M, first_column + word / MMA_M * 32, lesser(BLOCK_N, 32));
+    }
+  }
+  return bits;
+}
 
 #include "shader/kernels/matrix/fragment_scores.slang"
 

@@ -1,24 +1,8 @@
 // This kernel computes dbias, which is dS summed over the axes that the bias broadcasts. The grid's axes are dbias's
 // batch, heads, tiles of queries and tiles of keys.
-#include "shader/kernels/portable/score_gradients.slang"
+#include "shader/kernels/portable/summed_gradients.slang"
 
 OUTPUT(BIND_RESULT, Atomic<uint>, result);
-
-void add_tile(inout ScoreTile sums, Tile tile, int head_number, int first_key_tile) {
-  const int4 span = span_of(tile);
-  const Head head = Head(tile.sequence, head_number);
-  const int end = lesser(span.y, (first_key_tile + params.repeats.column) * BLOCK_N);
-  [loop] for (int key = greater(span.x, first_key_tile * BLOCK_N); key < end; key += BLOCK_N) {
-    const ScoreTile ds = gradients_of({head, tile.first, key}, params.views[BIND_V].columns, false).ds;
-    [ForceUnroll] for (int j = 0; j < kHeld; ++j) {
-      sums.at[j] = {sums.at[j][0] + ds.at[j][0], sums.at[j][1] + ds.at[j][1]};
-    }
-  }
-}
-
-float staged_sum(int row, int column) {
-  return a_at(column, row / (4 * kThreadRows) * kThreadRows + row % kThreadRows)[row / kThreadRows % 4];
-}
 
 // An output's stride is 0 only along an axis of one element, which then takes the sum of the tile along it.
 void store_sums(ScoreTile sums, Index place, bool is_bad) {
@@ -59,12 +43,13 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const Index place = place_of(group);
   ScoreTile sums = {};
   bool is_bad = false;
+  const Range keys = {int(place.column * BLOCK_N), int((place.column + params.repeats.column) * BLOCK_N)};
   [loop] for (int batch_index = place.batch; batch_index < place.batch + params.repeats.batch; ++batch_index) {
     const Sequence sequence = sequence_of(batch_index);
     is_bad = or(is_bad, sequence.is_bad);
     [loop] for (int head = place.head; head < place.head + params.repeats.head; ++head) {
       [loop] for (int tile = place.row; tile < place.row + params.repeats.row; ++tile) {
-        add_tile(sums, {sequence, tile * BLOCK_M}, head, place.column);
+        add_gradients(sums, {sequence, tile * BLOCK_M}, Head(sequence, head), keys);
       }
     }
   }

@@ -23,8 +23,8 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   ResultTile dv = {};
   [loop] for (int member = 0; member < params.attention.group_size; ++member) {
     const Head head = Head(tile.sequence, place.head * params.attention.group_size + member);
-    [loop] for (int query = span.x; query < span.y; query += BLOCK_N) {
-      const TileInfo at = {head, tile.first, query};
+    [loop] for (Walk walk = walk_of(tile, head, span.xy); !walk.is_done(); walk.advance()) {
+      const TileInfo at = tile_info(tile, head, walk);
       // (1) Sᵀ = K Qᵀ and (2) dPᵀ = V dOᵀ give Pᵀ and dSᵀ.
       const TileGradients gradients = gradients_of(at, sums_dk ? params.views[BIND_V].columns : 0, true);
       // (3) dV += Pᵀ dO
@@ -39,7 +39,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
     store_gradient(mask_or_dv, result_block(params.views[BIND_DV], tile, place.head, tile.sequence.keys), dv, length,
                    first_column, params.attention.dropout_scale);
   }
-  // With a mask, dv has no binding of its own, and is the result of a second dispatch.
+  // With a mask and general scores, dv has no binding of its own, and is the result of a second dispatch.
   if (params.outputs == kDv) dk = dv;
   store_gradient(result, result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.keys), dk, length,
                  first_column, params.outputs == kDv ? params.attention.dropout_scale : params.attention.scale);

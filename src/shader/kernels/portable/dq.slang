@@ -17,8 +17,8 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const int first_column = place.column * BLOCK_D;
 
   ResultTile dq = {};
-  [loop] for (int key = span.x; key < span.y; key += BLOCK_N) {
-    const TileInfo at = {head, tile.first, key};
+  [loop] for (Walk walk = walk_of(tile, head, span.xy); !walk.is_done(); walk.advance()) {
+    const TileInfo at = tile_info(tile, head, walk);
     // (1) S = Q Kᵀ and (2) dP = dO Vᵀ give dS = P ∘ (dP − δ).
     const ScoreTile ds = gradients_of(at, params.views[BIND_V].columns, true).ds;
     // (5) dQ += dS K

@@ -80,14 +80,14 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
 
   OnlineSoftmax softmax = {{float4(kLowest), float4(kLowest)}, {float4(0), float4(0)}};
   ResultTile o = {};
-  [loop] for (int key = span.x; key < span.y; key += BLOCK_N) {
-    const TileInfo at = {head, tile.first, key};
+  [loop] for (Walk walk = walk_of(tile, head, span.xy); !walk.is_done(); walk.advance()) {
+    const TileInfo at = tile_info(tile, head, walk);
     // (1) S = Q Kᵀ
     ScoreTile s = scaled_qk(at);
     if (general != 0) {
       modify_scores(at, s);
     } else {
-      at.mask_band(s);
+      at.mask(s);
     }
     // P = exp(S − m) takes the place of S, and O is rescaled to the new m.
     o.scale_rows(softmax.update(s));

@@ -20,8 +20,8 @@ PerRow sums_of(Tile tile, Head head, int2 span) {
     [ForceUnroll] for (int i = 0; i < 4; ++i) lses[side][i] = lse_of(tile, head.number, held_rows(side)[i]);
   }
   PerRow sums = {};
-  [loop] for (int key = span.x; key < span.y; key += BLOCK_N) {
-    const TileInfo at = {head, tile.first, key};
+  [loop] for (Walk walk = walk_of(tile, head, span); !walk.is_done(); walk.advance()) {
+    const TileInfo at = tile_info(tile, head, walk);
     ScoreTile s = scaled_qk(at);
     [loop] for (int j = 0; j < kHeld; ++j) {
       PerRow column = s.at[0];

@@ -44,7 +44,7 @@ struct TileGradients {
   ScoreTile ds;
 
   [mutating] void finish_plain(TileInfo at) {
-    at.mask_band(p);
+    at.mask(p);
     [ForceUnroll] for (int side = 0; side < 2; ++side) {
       [ForceUnroll] for (int j = 0; j < kHeld; ++j) {
         const RowStatistics statistics = statistics_at(at, j, side);

@@ -3,17 +3,22 @@
 #pragma once
 
 #include "shader/kernels/portable/gemm.slang"
-#include "shader/kernels/scores.slang"
+#include "shader/kernels/walk.slang"
 
 INPUT(BIND_Q, Unit, q);
 INPUT(BIND_K, Unit, k);
 INPUT(BIND_V, Unit, v);
+
+// In a partial tile, each word here has a bit for each of 32 keys of one query.
+static const int kTileQueries = kTransposed ? BLOCK_N : BLOCK_M;
+groupshared uint shown_words[BLOCK_M * BLOCK_N / 32];
 
 // A TileInfo says where one tile of scores lies.
 struct TileInfo {
   Head head;
   int first_row;
   int first_column;
+  bool is_partial;  // See Walk::is_partial.
 
   int first_query() { return kTransposed ? first_column : first_row; }
   int first_key() { return kTransposed ? first_row : first_column; }
@@ -27,7 +32,41 @@ struct TileInfo {
   }
   int4 keys(int j, int side) { return kTransposed ? first_row + held_rows(side) : int4(first_column + held_column(j)); }
 
-  // Sets the scores that lie outside the band to -inf.
+  bool tests_bits() {
+    if (masked == 0) return false;
+    return and(is_partial, has_masks());
+  }
+
+  // A barrier must come between this and shows().
+  void publish_bits() {
+    synchronize();
+    [loop] for (int word = thread; word < BLOCK_M * BLOCK_N / 32; word += THREADS) {
+      shown_words[word] = shown_bits(head.sequence, head.number, first_query() + word % kTileQueries,
+                                     first_key() + word / kTileQueries * 32, 32);
+    }
+  }
+
+  bool4 shows(int j, int side) {
+    const uint4 own_queries = kTransposed ? int4(held_column(j)) : held_rows(side);
+    const uint4 own_keys = kTransposed ? held_rows(side) : int4(held_column(j));
+    const uint4 at = own_keys / 32 * kTileQueries + own_queries;
+    const uint4 words = {shown_words[at.x], shown_words[at.y], shown_words[at.z], shown_words[at.w]};
+    return (words >> own_keys % 32 & 1) != 0;
+  }
+
+  // Sets the hidden ones of some plain scores to -inf.
+  void mask(inout ScoreTile s) {
+    if (!tests_bits()) {
+      mask_band(s);
+      return;
+    }
+    [ForceUnroll] for (int j = 0; j < kHeld; ++j) {
+      [ForceUnroll] for (int side = 0; side < 2; ++side) {
+        s.at[j][side] = select(shows(j, side), s.at[j][side], float4(params.minus_infinity));
+      }
+    }
+  }
+
   void mask_band(inout ScoreTile s) {
     const Band band = head.sequence.band;
     const Range rows = {first_row, first_row + BLOCK_M};
@@ -49,10 +88,12 @@ struct TileInfo {
   float4 modify(inout float4 s, int j, int side) {
     const int4 held_queries = queries(j, side);
     const int4 held_keys = keys(j, side);
-    const float4 biases = head.biases(held_queries, held_keys);
+    float4 biases = 0;
+    if (is_partial) biases = head.biases(held_queries, held_keys);
+    if (tests_bits()) biases = select(shows(j, side), biases, float4(params.minus_infinity));
     float4 derivatives;
     [ForceUnroll] for (int i = 0; i < 4; ++i) {
-      const Score score = head.score(s[i], biases[i], held_queries[i], held_keys[i]);
+      const Score score = head.banded_score(s[i], biases[i], held_queries[i], held_keys[i]);
       s[i] = score.value;
       derivatives[i] = score.derivative;
     }
@@ -72,8 +113,9 @@ ScoreTile tile_product(Input<Unit> query_buffer, Block queries, Input<Unit> key_
   return gemm_nt(query_buffer, queries, key_buffer, keys, columns);
 }
 
-// Returns S = Q Kᵀ for one tile, times the scale.
+// Returns S = Q Kᵀ for one tile, times the scale. It readies the tile's bits too.
 ScoreTile scaled_qk(TileInfo at) {
+  if (at.tests_bits()) at.publish_bits();
   ScoreTile s = tile_product(q, at.queries_of(params.views[BIND_Q]), k, at.k_rows(), params.views[BIND_Q].columns);
   s.scale(at.head.score_factor);
   return s;
@@ -85,3 +127,7 @@ int4 span_of(Tile tile) {
   const int owned = kTransposed ? length_of(tile.sequence.keys) : length_of(tile.sequence.rows);
   return int4(steps.lo * BLOCK_N, steps.hi * BLOCK_N, int(and(tile.first < owned, !tile.sequence.is_bad)), 0);
 }
+
+Walk walk_of(Tile tile, Head head, int2 span) { return walk_of(head, {tile.first, tile.first + BLOCK_M}, {span.x, span.y}); }
+
+TileInfo tile_info(Tile tile, Head head, Walk walk) { return {head, tile.first, walk.first, walk.is_partial()}; }
