@@ -41,7 +41,8 @@ int range_count() { return params.masks.ranges.columns / 2; }
 // A block past the row's end gets the last one's entry.
 int block_entry(int batch_index, int head, int row, int block) {
   const View view = params.masks.blocks;
-  return asint(table_word(0, offset_of(view, batch_index, head, row >> kLog2MaskBlock, lesser(block, view.columns - 1))));
+  const int column = lesser(block, view.columns - 1);
+  return asint(table_word(0, offset_of(view, batch_index, head, row >> kLog2MaskBlock, column)));
 }
 
 // Returns the bits of a row's keys from 32 * `number` on.
@@ -69,7 +70,10 @@ uint sparse_bits(Sequence sequence, int head, int row, int first) {
 }
 
 // Gives one bit for each of the four bytes that is not 0.
-uint bits_of_bytes(uint word) { return ((word | ((word & 0x7f7f7f7fU) + 0x7f7f7f7fU)) & 0x80808080U) * 0x204081U >> 28; }
+uint bits_of_bytes(uint word) {
+  const uint high_bits = (word | ((word & 0x7f7f7f7fU) + 0x7f7f7f7fU)) & 0x80808080U;
+  return high_bits * 0x204081U >> 28;
+}
 
 // Only the first `count` bits have a meaning, and only those of keys that exist. `count` is a multiple of 8.
 uint dense_bits(int batch_index, int head, int row, int first, int count) {

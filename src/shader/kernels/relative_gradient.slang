@@ -13,7 +13,8 @@ Range diagonals_of(Band band, int column) {
   // The radius is below kPositionLimit / 2, so this changes no score's column, and keeps the sum within 32 bits.
   static const int kFarthest = kPositionLimit + kPositionLimit / 2;
   const int radius = params.relative_radius;
-  const int own = clamped(clamped(band.offset, -kFarthest, kFarthest) + (column - radius), -kPositionLimit, kPositionLimit);
+  const int offset = clamped(band.offset, -kFarthest, kFarthest);
+  const int own = clamped(offset + (column - radius), -kPositionLimit, kPositionLimit);
   return {greater(select(column == 0, -kPositionLimit, own), 1 - band.rows),
           lesser(select(column == 2 * radius, kPositionLimit, own + 1), band.keys)};
 }

@@ -60,10 +60,13 @@ struct Head {
 
   float4 biases(int4 rows, int4 keys) { return biases_of(sequence.batch_index, number, rows, keys); }
 
-  int relative_column_of(int row, int key) { return relative_column(params.relative_radius, sequence.band.offset, row, key); }
+  int relative_column_of(int row, int key) {
+    return relative_column(params.relative_radius, sequence.band.offset, row, key);
+  }
 
   float relative_bias(int column) {
-    return asfloat(table_word(params.attention.table.relative_bias, number * (2 * params.relative_radius + 1) + column));
+    const int columns = 2 * params.relative_radius + 1;
+    return asfloat(table_word(params.attention.table.relative_bias, number * columns + column));
   }
 
   float with_relative_bias(float added, int row, int key) {

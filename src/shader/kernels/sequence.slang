@@ -75,7 +75,8 @@ bool has_bad_page(int batch_index) {
 // Sequences that share a tile mask share the first one's word.
 bool has_bad_block(int batch_index) {
   if (masked == 0) return false;
-  return table_int(params.attention.table.bad_blocks, select(params.masks.by_rows.stride.batch == 0, 0, batch_index), 0) != 0;
+  const int owner = select(params.masks.by_rows.stride.batch == 0, 0, batch_index);
+  return table_int(params.attention.table.bad_blocks, owner, 0) != 0;
 }
 
 SequenceArguments arguments_of(int batch_index) {

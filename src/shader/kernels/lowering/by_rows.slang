@@ -16,10 +16,12 @@ uint bits_of_packed(uint tiles, int first) { return bits_of_range({int(tiles & 0
 // A thread past the sequence's end takes the last row again.
 void stage_ranges(Tile tile, int head, int thread) {
   const int row = lesser(tile.first + thread, length_of(tile.sequence.rows) - 1);
+  const int keys = params.attention.kv_len;
+  const int log2_keys = params.masks.log2_tile_keys;
   [loop] for (int i = 0; i < range_count(); ++i) {
     const Range range = key_range(tile.sequence, head, row, i);
-    spans[i * kMaskBlock + thread] = {packed(tiles_touched_by(range, params.attention.kv_len, params.masks.log2_tile_keys)),
-                                      packed(tiles_covered_by(range, params.attention.kv_len, params.masks.log2_tile_keys))};
+    spans[i * kMaskBlock + thread] = {packed(tiles_touched_by(range, keys, log2_keys)),
+                                      packed(tiles_covered_by(range, keys, log2_keys))};
   }
 }
 
@@ -44,7 +46,9 @@ uint flags_under_blocks(Index place, int tile) {
   uint flags = 0;
   [loop] for (int block = first; block < end; ++block) {
     const int entry = block_entry(place.batch, place.head, place.row * kMaskBlock, block);
-    if (is_bad_block(entry, params.masks.pattern_count)) set_table_word(params.attention.table.bad_blocks, place.batch, 1);
+    if (is_bad_block(entry, params.masks.pattern_count)) {
+      set_table_word(params.attention.table.bad_blocks, place.batch, 1);
+    }
     flags |= flags_of_block(entry);
   }
   return flags;

@@ -42,7 +42,8 @@ struct DenseTile {
   uint flags_at(Input<uint> buffer, int row, int load) {
     const uint width = width_of(view.format);
     const uint log2_per_word = 2 - width / 16;
-    const uint offset = origin + row * view.stride.row + select(is_in_words, load << log2_per_word, load * view.stride.column);
+    const uint step = select(is_in_words, 1U << log2_per_word, view.stride.column);
+    const uint offset = origin + row * view.stride.row + load * step;
     const uint word = buffer[offset >> log2_per_word];
     const uint element = word >> (offset * width % 32) & ~0U >> (32 - width);
     return flags_of_word(select(is_in_words, word, element * (~0U / (~0U >> (32 - width)))), view.format);
@@ -63,14 +64,14 @@ struct DenseTile {
   }
 };
 
-// It is not known which of the sequences that share a tile have it in their bands.
+// Sequences that share a tile and have lengths of their own are not asked.
 bool may_be_in_band(Index place) {
   const Index stride = params.masks.dense_tiles.stride;
   const Attention call = params.attention;
   if (stride.batch == 0 && call.batch > 1 && call.table.given_operands != 0) return true;
   const int first_row = place.row * kMaskBlock;
-  const Range keys =
-      keys_of_any_row(sequence_of(place.batch).band, {first_row, stride.row == 0 ? call.q_len : first_row + kMaskBlock});
+  const Range rows = {first_row, stride.row == 0 ? call.q_len : first_row + kMaskBlock};
+  const Range keys = keys_of_any_row(sequence_of(place.batch).band, rows);
   const Range tiles = tiles_touched_by(keys, call.kv_len, params.masks.log2_tile_keys);
   return stride.column == 0 || contains(tiles, place.column);
 }

@@ -155,10 +155,10 @@ struct FragmentInfo {
 };
 
 // Returns the first fragment of a tile. All the threads that share the tile's bits call this.
-[ForceInline] FragmentInfo first_fragment(Head head, int first_row, int first_column, bool is_partial, bool is_at_edge) {
-  FragmentInfo at = {head, first_row, first_column, is_partial, is_at_edge, {}, 0};
+[ForceInline] FragmentInfo first_fragment(Head head, int first_row, int first_column, bool is_partial, bool at_edge) {
+  FragmentInfo at = {head, first_row, first_column, is_partial, at_edge, {}, 0};
   if (masked != 0) {
-    at.needs_mask = or(is_at_edge, and(is_partial, has_masks()));
+    at.needs_mask = or(at_edge, and(is_partial, has_masks()));
     if (at.needs_mask) at.bits = tile_bits(head, first_row, first_column);
   }
   return at;

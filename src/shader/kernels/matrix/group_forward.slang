@@ -30,7 +30,9 @@ static const uint kGroupScope = uint(MemoryScope.Workgroup);
 struct TileBits {
   [ForceInline] bool shows(int fragment, uint row, uint column) {
     const uint at = 2 * row + column / 32;
-    const uint word = spirv_asm { result:$$uint = OpLoad &shown_words[at] MakePointerVisible|NonPrivatePointer $kGroupScope };
+    const uint word = spirv_asm {
+      result:$$uint = OpLoad &shown_words[at] MakePointerVisible|NonPrivatePointer $kGroupScope
+    };
     return (word >> column % 32 & 1) != 0;
   }
 };
@@ -87,8 +89,8 @@ struct Accumulators {
   FragmentC l;  // Each column has a running sum of its own.
   MatrixO o;
 
-  [ForceInline] [mutating] void add_tile<let mode : CoopMatClampMode>(MatrixQ q_tile, Head head, int first_row, Walk walk) {
-    const FragmentInfo at = first_fragment(head, first_row, walk.first, walk.is_partial(), mode == CoopMatClampMode.Constant);
+  [ForceInline] [mutating] void add_tile<let mode : CoopMatClampMode>(MatrixQ q_tile, Head head, int row, Walk walk) {
+    const FragmentInfo at = first_fragment(head, row, walk.first, walk.is_partial(), mode == CoopMatClampMode.Constant);
     const Block keys = k_block(at.head.sequence, at.head.kv_number, at.first_column);
     const Block values = v_block(at.head.sequence, at.head.kv_number, at.first_column);
     // (1) S = Q Kᵀ

@@ -61,7 +61,8 @@ struct TileBits {
     if (kTransposed) {
       bits.words[i] = shown_bits(head.sequence, head.number, first_column + word, first_row, MMA_M);
     } else {
-      bits.words[i] = shown_bits(head.sequence, head.number, first_row + word % MMA_M, first_column + word / MMA_M * 32, lesser(BLOCK_N, 32));
+      const int first_key = first_column + word / MMA_M * 32;
+      bits.words[i] = shown_bits(head.sequence, head.number, first_row + word % MMA_M, first_key, lesser(BLOCK_N, 32));
     }
   }
   return bits;

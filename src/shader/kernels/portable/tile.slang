@@ -128,6 +128,8 @@ int4 span_of(Tile tile) {
   return int4(steps.lo * BLOCK_N, steps.hi * BLOCK_N, int(and(tile.first < owned, !tile.sequence.is_bad)), 0);
 }
 
-Walk walk_of(Tile tile, Head head, int2 span) { return walk_of(head, {tile.first, tile.first + BLOCK_M}, {span.x, span.y}); }
+Walk walk_of(Tile tile, Head head, int2 span) {
+  return walk_of(head, {tile.first, tile.first + BLOCK_M}, {span.x, span.y});
+}
 
 TileInfo tile_info(Tile tile, Head head, Walk walk) { return {head, tile.first, walk.first, walk.is_partial()}; }
