@@ -137,9 +137,8 @@ struct GqaGroup {
   // Visits the strip's rows of each head, with the rows of `tile` that belong to them.
   template <class Visit>
   void for_each_head(const Tensor& tensor, Strip strip, Range columns, Tile tile, const Visit& visit) const {
-    for_each_head(tensor, strip, columns, [&](const Matrix& part, int first) {
-      visit(part, Tile{tile.row(first), tile.stride * heads});
-    });
+    for_each_head(tensor, strip, columns,
+                  [&](const Matrix& part, int first) { visit(part, Tile{tile.row(first), tile.stride * heads}); });
   }
 
   void prefetch(const Tensor& tensor, Range rows, Prefetcher& prefetcher) const;

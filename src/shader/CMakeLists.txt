@@ -37,6 +37,7 @@ anyattn_program(RowFactors portable/row_factors THREADS 64 BLOCK_M 64 BLOCK_N 64
 anyattn_program(LowerDense lowering/dense THREADS 64)
 anyattn_program(LowerByRows lowering/by_rows THREADS 64)
 anyattn_program(LowerByKeys lowering/by_keys THREADS 64)
+anyattn_program(Order lowering/order THREADS 256)
 anyattn_program(Offsets offsets THREADS 128)
 anyattn_program(Pages pages THREADS 128)
 anyattn_program(Copy copy THREADS 128)

@@ -1,5 +1,7 @@
 #include "shader/lowering.hpp"
 
+#include <algorithm>
+
 #include "core/rounding.hpp"
 #include "core/tile_mask.hpp"
 #include "rules/tile_mask.h"
@@ -14,8 +16,9 @@ using core::Operand;
 
 constexpr int kLog2AnyLength = 30;
 constexpr int kTilesInWord = 32;
+constexpr int kLeastOrderedRows = 32;  // No GPU has programs with shorter tiles.
 
-// Lowering a dense mask or a bias takes two dispatches, which cost a call with less work than this over a fiftieth.
+// Lowering a dense mask or a bias takes a few dispatches, which a call with less work than this would feel.
 double work_that_repays(drivers::Kind kind) {
   switch (kind) {
     case drivers::Kind::discrete: return 0x1p34;
@@ -27,15 +30,15 @@ double work_that_repays(drivers::Kind kind) {
 
 }  // namespace
 
-// A block mask is checked as it is lowered, so it has a tile mask even beside key_indices, which walk none.
-bool has_tile_mask(const core::Problem& problem, drivers::Kind kind, bool is_split_kv) {
-  if (!core::wants_tile_mask(problem)) return false;
-  if (problem.has(Feature::block_mask)) return true;
-  if (problem.has(Feature::key_indices)) return false;
-  if (problem.has(Feature::key_ranges)) return true;
-  const double elements = 1.0 * problem.batch * problem.expected_kv_len * (problem.head_dim + problem.value_dim);
-  const double uses = is_split_kv ? kWorkPerElement / 2 * problem.kv_heads : 2.0 * problem.heads * problem.q_len;
-  return elements * uses >= work_that_repays(kind);
+// A block mask is checked as it is lowered, so it has a tile mask even beside key_indices, which walk none. Split-KV is
+// too quick to repay a search of a dense mask.
+Lowering lowering_for(const core::Problem& problem, drivers::Kind kind, bool is_split_kv) {
+  if (!core::wants_tile_mask(problem)) return Lowering::none;
+  const double scores = 1.0 * problem.batch * problem.heads * problem.expected_q_len * problem.expected_kv_len;
+  if (!is_split_kv && 2 * scores * (problem.head_dim + problem.value_dim) >= work_that_repays(kind))
+    return problem.has(Feature::varlen) ? Lowering::tile_mask : Lowering::ordered;
+  const bool walks_ranges = problem.has(Feature::key_ranges) && !problem.has(Feature::key_indices);
+  return walks_ranges || problem.has(Feature::block_mask) ? Lowering::tile_mask : Lowering::none;
 }
 
 TileMaskShape::TileMaskShape(const core::Problem& problem)
@@ -55,6 +58,11 @@ Axes TileMaskShape::words_by_rows() const {
 
 Axes TileMaskShape::words_by_keys() const {
   return {tiles.batch, tiles.head, tiles.column, 2 * divide_up(tiles.row, kTilesInWord)};
+}
+
+Axes TileMaskShape::order(int length) const {
+  return {tiles.batch, tiles.head, 1,
+          std::min<int64_t>(divide_up(length, kLeastOrderedRows), programs::kOrder.threads)};
 }
 
 std::vector<Job> jobs_that_lower(const core::Problem& problem, const Staging& staging, const Tensor& mask,
@@ -83,6 +91,22 @@ Job job_that_transposes(const core::Problem& problem, const Staging& staging) {
   job.items_per_group = static_cast<int>(programs::kLowerByKeys.threads);
   job.work_per_item = kWorkPerElement * kTilesInWord;
   job.may_overlap = true;
+  return job;
+}
+
+// With more tiles than there is room for, the last of them are a small part of the work.
+std::optional<Job> job_that_orders(const core::Problem& problem, const Staging& staging, Job& tiled_job, Tiled tiled,
+                                   int block_m) {
+  View order = staging.order(tiled);
+  if (order.columns == 0 || tiled_job.grid.row > order.columns) return {};
+  const Axes tiles = TileMaskShape(problem).tiles;
+  if ((tiled == Tiled::rows ? tiles.row : tiles.column) == 1) return {};
+  order.columns = tiled_job.grid.row;
+  Job job = staging.job_with_table(programs::kOrder, {tiles.batch, tiles.head});
+  job.params.masks.order = tiled_job.params.masks.order = order;
+  job.params.ordered_rows = block_m;
+  job.params.outputs = tiled == Tiled::keys ? kDk : 0;
+  job.work_per_item = kWorkPerElement * order.columns * order.columns;
   return job;
 }
 

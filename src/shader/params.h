@@ -110,6 +110,8 @@ struct Masks {
   // each tile with rules::kSomeVisible, and the second for each that also lacks rules::kSomeMasked.
   View by_rows;
   View by_keys;  // Backward has the transpose too.
+  View order;    // It lists each head's tiles, as the job cuts them, from the longest down. Without it there are no
+                 // columns.
   int pattern_count;
   int row_tiles;
   // Along an axis on which the masks do not vary, there is one tile that covers any length.
@@ -134,7 +136,7 @@ struct Params {
   unsigned scale_bits;  // Appending to e4m3 divides by this f32, unless it has an operand of scales.
   int tiles_from_end;   // A mixed batch's tiled job begins this many tiles before the end of the long sequences' tiles.
   int relative_radius;
-  unsigned padding;
+  int ordered_rows;  // The tiles for Masks::order have this many queries, or with `outputs` keys.
   Decode decode;
   Masks masks;
 };

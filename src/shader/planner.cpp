@@ -48,7 +48,7 @@ Planner::Planner(const core::Problem& problem, const drivers::Capabilities& devi
                  Mixing mixing)
     : problem_(problem),
       traits_(traits),
-      staging_(problem, device.binding_bytes, mixing, has_tile_mask(problem, device.kind, traits.is_split_kv)),
+      staging_(problem, device.binding_bytes, mixing, lowering_for(problem, device.kind, traits.is_split_kv)),
       q_(staged_q(staging_, problem, traits)),
       k_(staged_kv(staging_, problem, Operand::k, traits.alignment)),
       v_(staged_kv(staging_, problem, Operand::v, traits.alignment)),
@@ -59,7 +59,9 @@ Planner::Planner(const core::Problem& problem, const drivers::Capabilities& devi
 Schedule Planner::forward(const Program& program) {
   const Tensor lse = result(Operand::lse, Tiled::rows);
   const Tensor out = result(Operand::out, Tiled::rows);
-  add(forward_job(program, lse, out));
+  Job job = forward_job(program, lse, out);
+  add_order(job, Tiled::rows, program);
+  add(job);
   return finish(program);
 }
 
@@ -92,9 +94,11 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
   Job key_job = tiled_job(dk_dv_program, Tiled::keys, key_columns);
   key_job.uses[BIND_D_OUT] = {d_out, key_job.uses[BIND_Q].per_item};
   if (problem_.q_len == 0) key_job.params.attention.group_size = 1;  // No query head adds anything.
+  Job job = tiled_job(dq_program, Tiled::rows, dq.layout.extent.column);
+  add_order(key_job, Tiled::keys, dk_dv_program);
+  add_order(job, Tiled::rows, dq_program);
   add_key_gradients(key_job, dk, dv);
 
-  Job job = tiled_job(dq_program, Tiled::rows, dq.layout.extent.column);
   job.uses[BIND_D_OUT] = {d_out, job.uses[BIND_Q].per_item};
   job.uses[BIND_RESULT] = {dq, kEachHead};
   job.may_overlap = true;
@@ -182,6 +186,13 @@ Job Planner::tiled_job(const Program& program, Tiled tiled, int64_t columns) con
   job.work_per_item = traits_.work_per_operation * work_per_tile(program, (tiles_queries ? 1 : 2) * program.block_d) *
                       static_cast<double>(heads * tiles);
   return job;
+}
+
+void Planner::add_order(Job& job, Tiled tiled, const Program& program) {
+  std::optional<Job> order = job_that_orders(problem_, staging_, job, tiled, program.block_m);
+  if (!order) return;
+  order->may_overlap = jobs_.back().pipeline.program == order->pipeline.program;
+  add(*order);
 }
 
 void Planner::add_row_statistics(const Tensor& lse, const Tensor& d_out) {

@@ -27,9 +27,6 @@ bool is_quantised(const core::Problem& problem);
 // Tells whether k and v are a cache that lacks this alignment. It is read in place all the same, with kUnalignedKv.
 bool reads_an_unaligned_cache(const core::Problem& problem, int alignment);
 
-// This is the axis that is cut into one tile for each group.
-enum class Tiled : uint8_t { rows, keys };
-
 // A Planner is used once. The axes of its grids are the batch, the heads, the tiles of block_m rows as sequence.slang
 // finds them, and the runs of block_d columns.
 class Planner {
@@ -60,6 +57,7 @@ class Planner {
   [[nodiscard]] double work_per_tile(const Program& program, int result_columns) const;
   [[nodiscard]] Job portable_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
   [[nodiscard]] Job tiled_job(const Program& program, Tiled tiled, int64_t columns) const;
+  void add_order(Job& job, Tiled tiled, const Program& program);
   void add_row_statistics(const Tensor& lse, const Tensor& d_out);
   void add_row_factors(const Tensor& lse);
   void add_key_gradients(Job job, const Tensor& dk, const Tensor& dv);

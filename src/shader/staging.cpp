@@ -58,15 +58,16 @@ Attention attention_params(const core::Problem& problem, const Table& table, Mix
 
 }  // namespace
 
-Staging::Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing, bool has_tile_mask)
+Staging::Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing, Lowering lowering)
     : problem_(problem), binding_bytes_(binding_bytes), mixing_(mixing) {
-  lay_out_table(has_tile_mask);
+  lay_out_table(lowering);
   if (problem[Operand::cu_seqlens_q]) check_offsets();
   if (problem[Operand::page_table]) check_pages();
 }
 
 // The two checks copy the operands that they read, so that they cost no dispatch beyond those of the copies.
-void Staging::lay_out_table(bool has_tile_mask) {
+void Staging::lay_out_table(Lowering lowering) {
+  const bool checks_blocks = lowering != Lowering::none && problem_[Operand::block_mask];
   const bool is_paged = problem_.has(core::Feature::paged);
   const int64_t columns = problem_[Operand::page_table].extent.row;
   const int64_t page_groups =
@@ -93,10 +94,10 @@ void Staging::lay_out_table(bool has_tile_mask) {
               .k_scales = gather_scales(Operand::k_scales),
               .v_scales = gather_scales(Operand::v_scales),
               .first_tiles = mixing_.short_rows != 0 ? take_words(problem_.batch + 1) : kAbsent,
-              .bad_blocks = has_tile_mask && problem_[Operand::block_mask] ? cleared_words(problem_.batch) : kAbsent,
+              .bad_blocks = checks_blocks ? cleared_words(problem_.batch) : kAbsent,
               .block_patterns = gather(Operand::block_patterns),
               .relative_bias = gather(Operand::relative_bias)};
-  lay_out_masks(has_tile_mask);
+  lay_out_masks(lowering);
   for (const auto& [number, operand] : kSequenceOperands) {
     if (!problem_[operand]) continue;
     if (offsets_.given_operands == 0)
@@ -113,7 +114,7 @@ void Staging::lay_out_table(bool has_tile_mask) {
             kWorkspaceBuffer};
 }
 
-void Staging::lay_out_masks(bool has_tile_mask) {
+void Staging::lay_out_masks(Lowering lowering) {
   constexpr View kNone{.format = kAbsent};
   masks_ = {.ranges = gather_unexpanded(Operand::key_ranges),
             .blocks = gather_unexpanded(Operand::block_mask),
@@ -122,7 +123,7 @@ void Staging::lay_out_masks(bool has_tile_mask) {
             .by_keys = kNone,
             .pattern_count = problem_.pattern_count};
   masks_.ranges.columns = 2 * problem_.range_count;
-  if (!has_tile_mask) return;
+  if (lowering == Lowering::none) return;
   const TileMaskShape shape(problem_);
   masks_.row_tiles = static_cast<int>(shape.tiles.row);
   masks_.log2_tile_rows = shape.log2_rows;
@@ -130,6 +131,9 @@ void Staging::lay_out_masks(bool has_tile_mask) {
   masks_.by_rows = take_view(shape.words_by_rows());
   if (problem_.pass == core::Pass::backward) masks_.by_keys = take_view(shape.words_by_keys());
   if (problem_[Operand::mask] || problem_[Operand::bias]) masks_.dense_tiles = take_view(shape.dense_tiles);
+  if (lowering != Lowering::ordered) return;
+  row_order_ = take_view(shape.order(problem_.q_len));
+  if (problem_.pass == core::Pass::backward) key_order_ = take_view(shape.order(problem_.kv_len));
 }
 
 void Staging::check_offsets() {

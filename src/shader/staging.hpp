@@ -13,11 +13,17 @@ struct Mixing {
   int long_tile_rows = 0;
 };
 
+// This says whether a call has a tile mask, and whether it also orders its groups by that.
+enum class Lowering : uint8_t { none, tile_mask, ordered };
+
+// This is the axis that is cut into one tile for each group.
+enum class Tiled : uint8_t { rows, keys };
+
 // Staging lays out the workspace, and gives the kernels each operand in a form that they can use: they load whole
 // vec4s, and find the small operands, with the results of checking them, in one table.
 class Staging {
  public:
-  Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing, bool has_tile_mask);
+  Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing, Lowering lowering);
 
   // Returns the operand, or a dense copy if only that brings a head of it within one binding.
   Tensor within_reach(core::Operand operand);
@@ -36,6 +42,8 @@ class Staging {
   [[nodiscard]] const Tensor& row_factors() const { return row_factors_; }
 
   [[nodiscard]] const Masks& masks() const { return masks_; }
+  // Returns the room for a Masks::order, which may have no columns.
+  [[nodiscard]] const View& order(Tiled tiled) const { return tiled == Tiled::rows ? row_order_ : key_order_; }
 
   // Puts the copies before and after `jobs`. The schedule has the tile of `program`.
   [[nodiscard]] Schedule around(const std::vector<Job>& jobs, const Program& program) const;
@@ -51,8 +59,8 @@ class Staging {
   View take_view(const core::Axes& extent);
   unsigned cleared_words(int64_t count);
   void copy_to_table(const Tensor& operand, uint64_t word_offset);
-  void lay_out_table(bool has_tile_mask);
-  void lay_out_masks(bool has_tile_mask);
+  void lay_out_table(Lowering lowering);
+  void lay_out_masks(Lowering lowering);
   void check_offsets();
   void check_pages();
 
@@ -62,6 +70,8 @@ class Staging {
   uint64_t bytes_ = 0;
   Table offsets_{};
   Masks masks_{};
+  View row_order_{};
+  View key_order_{};
   Tensor table_;
   Tensor row_factors_;
   std::vector<Job> before_;

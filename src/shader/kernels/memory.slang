@@ -67,18 +67,19 @@ Index place_of(uint item) {
           params.first.row + rows % params.count.row, params.first.column + number % params.count.column};
 }
 
-// Groups go head by head, so that they share its keys in the cache. Under a causal mask their lengths differ, so the
-// last heads go tile by tile instead: a long tile that began last would end alone.
-Index balanced_place_of(uint item) {
-  static const uint kLastGroups = 256;
+// Groups go head by head, so that they share its keys in the cache. Where their lengths differ, the heads of the last
+// `groups` go tile by tile instead: a long tile that began last would end alone.
+Index interleaved_place_of(uint item, uint groups) {
   const uint per_head = params.count.row * params.count.column;
   const uint heads = params.count.batch * params.count.head;
-  const uint last_heads = min(heads, kLastGroups / per_head);
+  const uint last_heads = min(heads, groups / per_head);
   const uint start = (heads - last_heads) * per_head;
   const uint number = params.first_item + item;
-  if (params.attention.window_right < 0 || number < start) return place_of(item);
+  if (number < start) return place_of(item);
   return place_of(start + (number - start) % last_heads * per_head + (number - start) / last_heads - params.first_item);
 }
+
+Index balanced_place_of(uint item) { return interleaved_place_of(item, params.attention.window_right < 0 ? 0 : 256); }
 
 // Under a causal mask the last tiles of queries take longest, so this starts them first.
 Index reversed_place_of(uint item) {

@@ -74,6 +74,10 @@ struct Head {
     return sum_of_biases(added, relative_bias(relative_column_of(row, key)));
   }
 
+  // Without a softcap or ALiBi, a score is only the scaled product plus its biases.
+  static bool only_adds() { return and(params.attention.softcap == 0, params.attention.table.slopes == kAbsent); }
+  static float plus(float scaled, float added) { return select(added == params.minus_infinity, added, scaled + added); }
+
   // `scaled` is the product times score_factor. `added` is the pair's biases, or -inf if anything hides it.
   Score score(float scaled, float added, int row, int key) {
     const ScoreModifiers modifiers = {params.attention.softcap, alibi_slope, sequence.band.offset};
@@ -82,10 +86,9 @@ struct Head {
     return {select(is_hidden, params.minus_infinity, result.value), select(is_hidden, 0, result.derivative)};
   }
 
-  // This does the same for a pair whose `added` still lacks the relative bias and the band.
-  Score banded_score(float scaled, float added, int row, int key) {
-    const float whole = with_relative_bias(added, row, key);
-    return score(scaled, select(sees(sequence.band, row, key), whole, params.minus_infinity), row, key);
+  // Completes what the bias and the masks add, with the relative bias and the band.
+  float completed(float added, int row, int key) {
+    return select(sees(sequence.band, row, key), with_relative_bias(added, row, key), params.minus_infinity);
   }
 
   bool keeps(int row, int key) {

@@ -104,6 +104,30 @@ int first_tile_row_of(Sequence sequence) {
   return select(is_varlen, first_mask_tile_row(sequence.batch_index, sequence.rows.lo), 0);
 }
 
+// A dispatch whose bindings hold only some of the tiles cannot follow Masks::order.
+bool is_ordered() {
+  if (masked == 0) return false;
+  return params.masks.order.columns == params.count.row;
+}
+
+// The tiles of `heads` query heads go by the first one's order.
+Index ordered_place_of(uint item, int heads) {
+  Index place = interleaved_place_of(item, 1024);
+  place.row = table_word(0, offset_of(params.masks.order, place.batch, place.head * heads, 0, place.row));
+  return place;
+}
+
+// These two give the place of a group that takes a tile of queries, or of keys.
+Index place_of_rows(uint group) {
+  if (is_ordered()) return ordered_place_of(group, 1);
+  return reversed_place_of(group);
+}
+
+Index place_of_keys(uint group) {
+  if (is_ordered()) return ordered_place_of(group, params.attention.group_size);
+  return balanced_place_of(group);
+}
+
 // A Tiling says how the queries or the keys of all sequences are cut into tiles.
 struct Tiling {
   uint offsets;  // The varlen offsets lie here in the table.

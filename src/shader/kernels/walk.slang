@@ -8,7 +8,9 @@
 struct Walk {
   int first;  // The step begins at this column.
   int end;
-  int full_end;  // The steps from here on that end by this column are known to be full.
+  // This tells whether a mask or the bias may change some score of the step. Without a tile mask, any may.
+  bool is_partial;
+  int run_end;  // The next steps that end by this column are like this one.
   // The group's rows lie in one or two lines of the tile mask, for each of its heads.
   uint2 lines;
   int heads;
@@ -24,7 +26,8 @@ struct Walk {
     const int2 ends = {rows.lo, lesser(rows.hi, kTransposed ? band.keys : band.rows) - 1};
     first = steps.lo;
     end = steps.hi;
-    full_end = 0;
+    is_partial = true;
+    run_end = kPositionLimit;
     lines = offset_of(view, sequence.batch_index, query_heads.lo, kTransposed ? 0 : varlen_tile) +
             uint2(ends >> log2_rows) * view.stride.row;
     heads = select(view.stride.head == 0, 1, length_of(query_heads));
@@ -52,8 +55,8 @@ struct Walk {
     return flags >> (number % 32);
   }
 
-  // Moves on to the first step that touches a visible tile, and finds how far the tiles are full from there. The
-  // steps through key_indices are not keys, and so pass over nothing.
+  // Moves on to the first step that touches a visible tile, and finds how far the tiles are alike from there.
+  // The steps through key_indices are not keys, and so pass over nothing.
   [mutating] void seek() {
     if (or(first >= end, or(lists_keys != 0, !is_present(flags_view())))) return;
     int tile = first >> log2_columns();
@@ -71,18 +74,18 @@ struct Walk {
     }
     const int start = tile << log2_columns();
     first += greater(start - first, 0) & -BLOCK_N;
-    const int full = min(firstbitlow(~(flags.y >> hidden)), 32U);
-    full_end = select(first < start, 0, lesser(tile + full, last_tile + 1) << log2_columns());
+    flags >>= hidden;
+    const bool is_full = (flags.y & 1) != 0;
+    const int alike = min(firstbitlow(~select(is_full, flags.y, flags.x & ~flags.y)), 32U);
+    run_end = select(first < start, 0, lesser(tile + alike, last_tile + 1) << log2_columns());
+    is_partial = or(!is_full, first + BLOCK_N > run_end);
   }
 
   bool is_done() { return first >= end; }
 
-  // Tells whether a mask or the bias may change some score of this step. Without a tile mask, any may.
-  bool is_partial() { return or(masked == 0, first + BLOCK_N > full_end); }
-
   [mutating] void advance() {
     first += BLOCK_N;
-    if (masked != 0 && is_partial()) seek();
+    if (masked != 0 && first + BLOCK_N > run_end) seek();
   }
 };
 
@@ -118,7 +121,7 @@ struct WalkAhead<let kAhead : int> {
       partials[i - 1] = partials[i];
     }
     firsts[kAhead - 1] = walk.first;
-    partials[kAhead - 1] = walk.is_partial();
+    partials[kAhead - 1] = walk.is_partial;
     walk.advance();
   }
 };

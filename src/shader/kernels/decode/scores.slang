@@ -151,7 +151,8 @@ void publish_scores(Split split, int key, float4 products, bool is_partial) {
     uint bits = 0;
     [ForceUnroll] for (int i = 0; i < kVec4; ++i) {
       const Head head = Head(split.sequence, heads[i]);
-      s[i] = head.banded_score(products[i] * head.score_factor, biases[i], queries[i], key).value;
+      const float added = head.completed(biases[i], queries[i], key);
+      s[i] = head.score(products[i] * head.score_factor, added, queries[i], key).value;
       if (has_dropout() && !head.keeps(queries[i], key)) bits |= 1U << i;
     }
     dropped[thread] = bits;

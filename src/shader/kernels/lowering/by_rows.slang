@@ -6,6 +6,7 @@
 
 // Here and below, x is for the visible tiles and y for the full ones.
 groupshared uint2 spans[kMostKeyRanges * kMaskBlock];  // Each holds a Range of tiles in its two halves.
+groupshared uint2 shares[THREADS];
 groupshared uint2 dealt_bits[THREADS];                 // Bit n of number t is for tile t + n * THREADS.
 
 int tile_count() { return ((params.attention.kv_len - 1) >> params.masks.log2_tile_keys) + 1; }
@@ -25,17 +26,25 @@ void stage_ranges(Tile tile, int head, int thread) {
   }
 }
 
-uint2 bits_under_ranges(int first) {
+// Each word has THREADS / `words` threads, which take `words` rows each. `words` is a power of 2.
+uint2 share_of_ranges(int words, int thread) {
+  const int first = 32 * (thread & (words - 1));
   uint2 bits = {0, ~0U};
-  [loop] for (int row = 0; row < kMaskBlock; ++row) {
+  [loop] for (int row = 0; row < words; ++row) {
     uint covered = 0;
     [loop] for (int i = 0; i < range_count(); ++i) {
-      const uint2 span = spans[i * kMaskBlock + row];
+      const uint2 span = spans[i * kMaskBlock + (thread & -words) + row];
       bits.x |= bits_of_packed(span.x, first);
       covered |= bits_of_packed(span.y, first);
     }
     bits.y &= covered;
   }
+  return bits;
+}
+
+uint2 bits_under_ranges(int words, int thread) {
+  uint2 bits = {0, ~0U};
+  for (int peer = thread; peer < THREADS; peer += words) bits = {bits.x | shares[peer].x, bits.y & shares[peer].y};
   return bits;
 }
 
@@ -69,7 +78,7 @@ uint2 deal_tiles(Index place, int thread) {
 
 uint2 collected_bits(int first) {
   uint2 bits = 0;
-  [loop] for (int i = 0; i < 32; ++i) bits |= (dealt_bits[first % THREADS + i] >> (first / THREADS) & 1) << i;
+  [ForceUnroll] for (int i = 0; i < 32; ++i) bits |= (dealt_bits[first % THREADS + i] >> (first / THREADS) & 1) << i;
   return bits;
 }
 
@@ -84,9 +93,13 @@ void main(uint group: SV_GroupID, uint thread: SV_GroupIndex) {
   if (has_rows && has_ranges) stage_ranges(tile, place.head, thread);
   if (deals) dealt_bits[thread] = deal_tiles(place, thread);
   synchronize();
+  int words = 1;
+  while (32 * words < tile_count()) words *= 2;
+  if (has_rows && has_ranges) shares[thread] = share_of_ranges(words, thread);
+  synchronize();
   if (!has_rows || 32 * thread >= tile_count()) return;
   uint2 bits = ~0U;
-  if (has_ranges) bits = bits_under_ranges(32 * thread);
+  if (has_ranges) bits = bits_under_ranges(words, thread);
   if (deals) bits &= collected_bits(32 * thread);
   const int line = first_tile_row_of(tile.sequence) + tile.first / kMaskBlock;
   const uint at = offset_of(params.masks.by_rows, place.batch, place.head, line) + 2 * thread;

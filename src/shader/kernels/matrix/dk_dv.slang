@@ -32,7 +32,7 @@ struct QueryPrefetch {
   [ForceInline] void fill(Stage stage) {
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
       store_words(stage.lse(0) + i * THREADS / 4, (renormalises != 0 ? 3 : 2) * BLOCK_N - i * THREADS,
-                  asuint(statistics[i] * (thread + i * THREADS < BLOCK_N ? lse_factor() : 1)));
+                  asuint(statistics[i] * (thread + i * THREADS < BLOCK_N ? lse_factor() : 1)), thread);
     }
     stage.fill(of_q, of_d_out);
   }
@@ -103,7 +103,7 @@ void compute_dk_dv(Index place, Tile tile) {
 
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
-  const Index place = balanced_place_of(group);
+  const Index place = place_of_keys(group);
   const Tile tile = key_tile_at(place, BLOCK_M);
   if (tile.first >= length_of(tile.sequence.keys)) return;
   if (tile.sequence.is_bad) {

@@ -60,7 +60,7 @@ void compute_dq(Index place, Tile tile) {
 
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
-  const Index place = reversed_place_of(group);
+  const Index place = place_of_rows(group);
   const Tile tile = row_tile_at(place, BLOCK_M);
   if (tile.first >= length_of(tile.sequence.rows)) return;
   if (tile.sequence.is_bad) {

@@ -56,3 +56,7 @@ uint rounded_pair(float2 values) {
   return bit_cast<uint>(half2(values));
 #endif
 }
+
+// Only the driver knows how many elements a thread holds. Use this on short-lived fragments alone: NVIDIA's compiler
+// keeps two copies of one that is both indexed and carried round a loop.
+#define EACH_ELEMENT(e) [unroll] for (int e = 0; e < FragmentC.GetLength(); ++e)

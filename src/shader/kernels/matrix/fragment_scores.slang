@@ -4,10 +4,6 @@
 
 #include "shader/kernels/walk.slang"
 
-// Only the driver knows how many elements a thread holds. Use this on short-lived fragments alone: NVIDIA's compiler
-// keeps two copies of one that is both indexed and carried round a loop.
-#define EACH_ELEMENT(e) [unroll] for (int e = 0; e < FragmentC.GetLength(); ++e)
-
 static const float kLog2E = 1.44269504F;
 
 // The plain kernels leave S unscaled, and apply the scale only to its distance from the running max. That needs a
@@ -73,16 +69,8 @@ struct FragmentInfo {
   [ForceInline] void mask<let count : int>(inout FragmentC s[count]) {
     if (masked == 0) {
       [ForceUnroll] for (int f = 0; f < count; ++f) s[f] = advanced(f).band_masked(s[f]);
-      return;
-    }
-    const FragmentC at = positions();
-    [ForceUnroll] for (int f = 0; f < count; ++f) {
-      FragmentC result = at;
-      EACH_ELEMENT(e) {
-        const uint position = uint(result[e]);
-        result[e] = select(bits.shows(number + f, position / MMA_N, position % MMA_N), s[f][e], params.minus_infinity);
-      }
-      s[f] = result;
+    } else {
+      bits.mask<count>(s, number);
     }
   }
 
@@ -125,9 +113,9 @@ struct FragmentInfo {
   [ForceInline] ModifiedScores modified(FragmentC s) {
     const FragmentC sums = added();
     ModifiedScores result;
-    if (params.attention.softcap == 0 && params.attention.table.slopes == kAbsent) {
+    if (Head.only_adds()) {
       EACH_ELEMENT(e) {
-        result.s[e] = select(sums[e] == params.minus_infinity, sums[e], s[e] * head.score_factor + sums[e]);
+        result.s[e] = Head.plus(s[e] * head.score_factor, sums[e]);
         result.softcap_derivative[e] = 1;
       }
       return result;

@@ -27,13 +27,20 @@ static int thread;
 groupshared uint shown_words[THREADS];
 static const uint kGroupScope = uint(MemoryScope.Workgroup);
 
+[ForceInline] bool shows(uint position) {
+  const uint at = position / 32;
+  const uint word = spirv_asm {
+    result:$$uint = OpLoad &shown_words[at] MakePointerVisible|NonPrivatePointer $kGroupScope
+  };
+  return (word >> position % 32 & 1) != 0;
+}
+
+// A tile is one fragment here.
 struct TileBits {
-  [ForceInline] bool shows(int fragment, uint row, uint column) {
-    const uint at = 2 * row + column / 32;
-    const uint word = spirv_asm {
-      result:$$uint = OpLoad &shown_words[at] MakePointerVisible|NonPrivatePointer $kGroupScope
-    };
-    return (word >> column % 32 & 1) != 0;
+  [ForceInline] void mask<let count : int>(inout FragmentC s[count], int first) {
+    FragmentC result = positions();
+    EACH_ELEMENT(e) result[e] = select(shows(uint(result[e])), s[0][e], params.minus_infinity);
+    s[0] = result;
   }
 };
 
@@ -90,7 +97,7 @@ struct Accumulators {
   MatrixO o;
 
   [ForceInline] [mutating] void add_tile<let mode : CoopMatClampMode>(MatrixQ q_tile, Head head, int row, Walk walk) {
-    const FragmentInfo at = first_fragment(head, row, walk.first, walk.is_partial(), mode == CoopMatClampMode.Constant);
+    const FragmentInfo at = first_fragment(head, row, walk.first, walk.is_partial, mode == CoopMatClampMode.Constant);
     const Block keys = k_block(at.head.sequence, at.head.kv_number, at.first_column);
     const Block values = v_block(at.head.sequence, at.head.kv_number, at.first_column);
     // (1) S = Q Kᵀ
@@ -124,7 +131,7 @@ struct Accumulators {
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   round_to_nearest();
   thread = index;
-  const Index place = reversed_place_of(group);
+  const Index place = place_of_rows(group);
   const Tile tile = forward_tile_at(place, BLOCK_M);
   const Sequence sequence = tile.sequence;
   if (tile.first >= length_of(sequence.rows)) return;

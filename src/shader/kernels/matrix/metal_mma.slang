@@ -35,10 +35,10 @@ uint4 load_chunk(int at) { return smem[at]; }
 void store_chunk(int at, uint4 words) { smem[at] = words; }
 
 // One thread stores each chunk, since a store to part of a vector may rewrite all of it.
-void store_words(int at, int count, uint word) {
+void store_words(int at, int count, uint word, int number) {
   const uint2 pair = uint2(word, WaveReadLaneAt(word, lane() ^ 1));
   const uint4 words = uint4(pair, WaveReadLaneAt(pair, lane() ^ 2));
-  if (thread < count && thread % 4 == 0) smem[at + thread / 4] = words;
+  if (number < count && number % 4 == 0) smem[at + number / 4] = words;
 }
 
 // Returns the elements at an even column and the next, from a row of eight 16-bit elements.
@@ -48,6 +48,11 @@ float2 pair_at(int chunk, int column) { return widened(smem[chunk][column / 2], 
 FragmentC load_c(int at, int pitch) {
   const float4 vec4 = asfloat(smem[at + held_row() * pitch + held_column() / 4]);
   return fragment_of(held_column() % 4 == 0 ? vec4.xy : vec4.zw);
+}
+
+FragmentC load_c_transposed(int at, int pitch) {
+  const int chunk = at + held_column() * pitch + held_row() / 4;
+  return fragment_of(asfloat(uint2(smem[chunk][held_row() % 4], smem[chunk + pitch][held_row() % 4])));
 }
 
 FragmentA load_a(int at, int pitch) { return fragment_of(pair_at(at + held_row() * pitch, held_column())); }

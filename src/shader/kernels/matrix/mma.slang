@@ -22,11 +22,12 @@ static const uint kGroupScope = uint(MemoryScope.Workgroup);
   spirv_asm { OpStore &smem[at] $words MakePointerAvailable|NonPrivatePointer $kGroupScope };
 }
 
-// Each of the first `count` threads stores one word, in order from chunk `at`. All the group's threads call this.
-[ForceInline] void store_words(int at, int count, uint word) {
-  if (thread >= count) return;
-  const int chunk = at + thread / 4;
-  const int place = thread % 4;
+// Each thread whose `number` is below `count` stores one word, in order from chunk `at`. Whole subgroups call this, and
+// number their lanes in order.
+[ForceInline] void store_words(int at, int count, uint word, int number) {
+  if (number >= count) return;
+  const int chunk = at + number / 4;
+  const int place = number % 4;
   spirv_asm { OpStore &smem[chunk][place] $word MakePointerAvailable|NonPrivatePointer $kGroupScope };
 }
 
@@ -47,6 +48,9 @@ static const uint kGroupScope = uint(MemoryScope.Workgroup);
 
 [ForceInline] FragmentC load_c(int at, int pitch) {
   return load_matrix<FragmentC, CoopMatMatrixLayout.RowMajor>(at, pitch);
+}
+[ForceInline] FragmentC load_c_transposed(int at, int pitch) {
+  return load_matrix<FragmentC, CoopMatMatrixLayout.ColumnMajor>(at, pitch);
 }
 [ForceInline] FragmentA load_a(int at, int pitch) {
   return load_matrix<FragmentA, CoopMatMatrixLayout.RowMajor>(at, pitch);

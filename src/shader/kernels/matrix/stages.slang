@@ -59,7 +59,8 @@ struct Prefetch {
 
   [ForceInline] void store_steps(int at) {
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
-      store_words(at + i * THREADS / 4, kBlocks * BLOCK_N - i * THREADS, asuint(step_of(steps[i], key_format)));
+      const uint step = asuint(step_of(steps[i], key_format));
+      store_words(at + i * THREADS / 4, kBlocks * BLOCK_N - i * THREADS, step, thread);
     }
   }
 };

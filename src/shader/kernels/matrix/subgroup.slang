@@ -46,10 +46,30 @@ static const int kTileWords = kTransposed ? BLOCK_N : MMA_M * ((BLOCK_N + 31) / 
 struct TileBits {
   uint words[(kTileWords + LANES - 1) / LANES];
 
-  [ForceInline] bool shows(int fragment, uint row, uint column) {
-    const uint first = fragment * MMA_N;
-    if (kTransposed) return (WaveReadLaneAt(words[first / LANES], first % LANES + column) >> row & 1) != 0;
-    return (WaveReadLaneAt(words[0], first / 32 * MMA_M + row) >> column & 1U << first % 32) != 0;
+  // Puts -inf where the bits are 0, in the tile's fragments from number `first` on. The words pass through the scratch,
+  // and a pitch of 0 gives each element its query's.
+  [ForceInline] void mask<let count : int>(inout FragmentC s[count], int first) {
+    static_assert(kTileWords <= 4 * kChunksC, "the words fit the scratch");
+    synchronize_subgroup();
+    [ForceUnroll] for (int i = 0; i < (kTileWords + LANES - 1) / LANES; ++i) {
+      store_words(scratch() + i * LANES / 4, LANES, words[i], lane());
+    }
+    synchronize_subgroup();
+    const FragmentC at = positions();
+    [ForceUnroll] for (int f = 0; f < count; ++f) {
+      const uint column = (first + f) * MMA_N;
+      FragmentC result;
+      if (kTransposed) {
+        result = load_c(scratch() + column / 4, 0);
+      } else {
+        result = load_c_transposed(scratch() + column / 32 * MMA_M / 4, 0);
+      }
+      EACH_ELEMENT(e) {
+        const uint bit = kTransposed ? 1U << uint(at[e]) / MMA_N : 1U << uint(at[e]) % MMA_N << column % 32;
+        result[e] = select((asuint(result[e]) & bit) != 0, s[f][e], params.minus_infinity);
+      }
+      s[f] = result;
+    }
   }
 };
 

@@ -10,7 +10,7 @@ OUTPUT(BIND_RESULT, uint, result);
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   thread = index & (THREADS - 1);
-  const Index place = balanced_place_of(group);
+  const Index place = place_of_keys(group);
   const Tile tile = key_tile_at(place, BLOCK_M);
   const int4 span = span_of(tile);
   if (tile.sequence.is_bad) fill_dk_dv_with_nan(result, mask_or_dv, tile, place, thread);

@@ -8,7 +8,7 @@ OUTPUT(BIND_RESULT, uint, result);
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   thread = index & (THREADS - 1);
-  const Index place = reversed_place_of(group);
+  const Index place = place_of_rows(group);
   const Tile tile = row_tile_at(place, BLOCK_M);
   const int4 span = span_of(tile);
   if (tile.sequence.is_bad) fill_dq_with_nan(result, tile, place, thread);

@@ -71,7 +71,7 @@ void epilogue(Tile tile, Index place, OnlineSoftmax softmax, ResultTile o) {
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   thread = index & (THREADS - 1);
-  const Index place = reversed_place_of(group);
+  const Index place = place_of_rows(group);
   const Tile tile = forward_tile_at(place, BLOCK_M);
   const int4 span = span_of(tile);
   if (tile.sequence.is_bad) fill_out_lse_with_nan(result, lse, tile, place, thread);

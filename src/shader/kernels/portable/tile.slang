@@ -91,9 +91,14 @@ struct TileInfo {
     float4 biases = 0;
     if (is_partial) biases = head.biases(held_queries, held_keys);
     if (tests_bits()) biases = select(shows(j, side), biases, float4(params.minus_infinity));
-    float4 derivatives;
+    [ForceUnroll] for (int i = 0; i < 4; ++i) biases[i] = head.completed(biases[i], held_queries[i], held_keys[i]);
+    float4 derivatives = 1;
+    if (Head.only_adds()) {
+      [ForceUnroll] for (int i = 0; i < 4; ++i) s[i] = Head.plus(s[i], biases[i]);
+      return derivatives;
+    }
     [ForceUnroll] for (int i = 0; i < 4; ++i) {
-      const Score score = head.banded_score(s[i], biases[i], held_queries[i], held_keys[i]);
+      const Score score = head.score(s[i], biases[i], held_queries[i], held_keys[i]);
       s[i] = score.value;
       derivatives[i] = score.derivative;
     }
@@ -132,4 +137,4 @@ Walk walk_of(Tile tile, Head head, int2 span) {
   return walk_of(head, {tile.first, tile.first + BLOCK_M}, {span.x, span.y});
 }
 
-TileInfo tile_info(Tile tile, Head head, Walk walk) { return {head, tile.first, walk.first, walk.is_partial()}; }
+TileInfo tile_info(Tile tile, Head head, Walk walk) { return {head, tile.first, walk.first, walk.is_partial}; }
