@@ -52,7 +52,7 @@ uint block_word(int batch_index, int head, int row, int number) {
   return table_word(params.attention.table.block_patterns, (entry * kMaskBlock + row % kMaskBlock) * 2 + number % 2);
 }
 
-// In this function and the next two, bit n tells whether a row sees key `first` + n. The row and the first key must
+// From here on, bit n tells whether a row sees key `first` + n. The row and the first key must
 // exist. This one asks the key ranges and the block mask.
 uint sparse_bits(Sequence sequence, int head, int row, int first) {
   uint bits = ~0U;
@@ -100,9 +100,14 @@ uint dense_bits(int batch_index, int head, int row, int first, int count) {
   return bits;
 }
 
-// This asks the band and all the masks, and takes any row and keys.
+// This and the next take any row and keys.
+uint band_bits(Band band, int row, int first) {
+  return select(row < band.rows, bits_of_range(keys_of_row(band, row), first), 0U);
+}
+
+// This asks the band and all the masks.
 uint shown_bits(Sequence sequence, int head, int row, int first, int count) {
-  uint bits = select(row < sequence.band.rows, bits_of_range(keys_of_row(sequence.band, row), first), 0U);
+  uint bits = band_bits(sequence.band, row, first);
   if (bits != 0) {
     bits &= sparse_bits(sequence, head, row, first);
     if (has_dense_mask()) bits &= dense_bits(sequence.batch_index, head, row, first, count);

@@ -5,6 +5,18 @@
 
 #include "shader/kernels/scores.slang"
 
+// A Run is adjacent steps that are all partial or all full. The kernels that fetch ahead have an inner loop for it,
+// which is then as tight as a plain call's.
+struct Run {
+  int first;
+  int end;
+  int gap;  // This many hidden columns follow.
+  bool is_partial;
+
+  // Gives the column that is truly taken in place of one further on. It knows of no gap but its own.
+  int ahead(int column) { return column + select(column < end, 0, gap); }
+};
+
 struct Walk {
   int first;  // The step begins at this column.
   int end;
@@ -87,41 +99,25 @@ struct Walk {
     first += BLOCK_N;
     if (masked != 0 && first + BLOCK_N > run_end) seek();
   }
+
+  // Goes past a run, which is empty if the walk is done.
+  [mutating] Run take_run() {
+    Run run = {first, end, 0, is_partial};
+    if (masked == 0) return run;
+    run.end = lesser(first + greater((run_end - first) & -BLOCK_N, BLOCK_N), end);
+    first = run.end;
+    seek();
+    run.gap = first - run.end;
+    return run;
+  }
+
+  // Without kMasked there is only one run, and compilers can see that.
+  bool has_more_runs() {
+    if (masked == 0) return false;
+    return !is_done();
+  }
 };
 
 Walk walk_of(Head head, Range rows, Range steps) {
   return Walk(head.sequence, {head.number, head.number + 1}, rows, steps);
 }
-
-// This knows where the next kAhead steps begin, for the kernels that fetch ahead.
-struct WalkAhead<let kAhead : int> {
-  Walk walk;  // With masks it is kAhead steps further on, and these two remember the steps between.
-  int firsts[kAhead];
-  bool partials[kAhead];
-
-  __init(Walk start) {
-    walk = start;
-    firsts = {};
-    partials = {};
-    if (masked == 0) return;
-    [ForceUnroll] for (int i = 0; i < kAhead; ++i) advance();
-  }
-
-  int first(int ahead = 0) {
-    if (masked == 0) return walk.first + ahead * BLOCK_N;
-    return ahead < kAhead ? firsts[lesser(ahead, kAhead - 1)] : walk.first;
-  }
-
-  bool is_done() { return first() >= walk.end; }
-  bool is_partial() { return or(masked == 0, partials[0]); }
-
-  [mutating] void advance() {
-    [ForceUnroll] for (int i = 1; i < kAhead; ++i) {
-      firsts[i - 1] = firsts[i];
-      partials[i - 1] = partials[i];
-    }
-    firsts[kAhead - 1] = walk.first;
-    partials[kAhead - 1] = walk.is_partial;
-    walk.advance();
-  }
-};

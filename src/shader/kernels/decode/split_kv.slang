@@ -103,24 +103,26 @@ void store_partials(Split split, int number, int vec4, inout TeamSoftmax softmax
 void attend(Split split, int number) {
   split.publish_rows();
   const bool finds_keys = thread >= THREADS - BLOCK_N;
-  WalkAhead<1> walk = WalkAhead<1>(split.walk());
-  const int first_key = walk.first();
+  Walk walk = split.walk();
+  const int first_key = walk.first;
   if (finds_keys) key_starts[thread % BLOCK_N] = split.starts_of(first_key + thread % BLOCK_N);
   synchronize();
   TeamSoftmax softmax[kRowVec4s] = {};
   [ForceUnroll] for (int vec4 = 0; vec4 < kRowVec4s; ++vec4) softmax[vec4].m = kLowest;
 
-  [loop] for (int starts = 0; !walk.is_done(); walk.advance(), starts ^= BLOCK_N) {
-    const int key = walk.first();
+  [loop] for (int starts = 0; !walk.is_done(); starts ^= BLOCK_N) {
+    const int key = walk.first;
+    const bool is_partial = walk.is_partial;
+    walk.advance();
     uint2 next_starts = 0;
-    if (finds_keys) next_starts = split.starts_of(walk.first(1) + thread % BLOCK_N);
+    if (finds_keys) next_starts = split.starts_of(walk.first + thread % BLOCK_N);
     // (1) S = Q Kᵀ
     const PartialQk partial = PartialQk(split, starts, key == first_key);
     FetchedV values = FetchedV(starts);  // V is on its way while S is finished.
     const float4 products = partial.gathered();
     if (finds_keys) key_starts[BLOCK_N - starts + thread % BLOCK_N] = next_starts;
     if (thread < kRowVec4s * BLOCK_N) {
-      publish_scores(split, split.key_at(key + thread % BLOCK_N), products, walk.is_partial());
+      publish_scores(split, split.key_at(key + thread % BLOCK_N), products, is_partial);
     }
     synchronize();
     // P = exp(S − m), and (2) O += P V.

@@ -52,38 +52,41 @@ void compute_dk_dv(Index place, Tile tile) {
   const int members = tiles.is_empty() ? 0 : params.attention.group_size;
   [loop] for (int member = 0; member < members; ++member) {
     const Head head = Head(sequence, place.head * params.attention.group_size + member);
-    WalkAhead<1> walk = tiles.walk<1>(head);
-    QueryPrefetch next = QueryPrefetch(head, walk.first());
-    [loop] for (; !walk.is_done(); walk.advance(), stage.flip()) {
-      const FragmentInfo at = tiles.info(head, walk);
-      next.fill(stage);
-      next = QueryPrefetch(head, walk.first(1));
-      [ForceUnroll] for (int first = 0; first < kFragments; first += kAtOnce) {
-        // (1) Sᵀ = K Qᵀ
-        const FragmentC s[kAtOnce] = masked_qk<kAtOnce>(k_rows, stage, first, at);
-        FragmentC p_and_ds[2 * kAtOnce];
-        [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
-          // Loading with a pitch of 0 repeats the queries' numbers in every row.
-          FragmentC factor = FragmentC(1.0F);
-          if (renormalises != 0) factor = load_c(stage.row_factor(first + f), 0);
-          const FragmentInfo fragment = at.advanced(first + f);
-          // (2) dPᵀ = V dOᵀ
-          const FragmentC dp = v_rows.times_transposed(stage.d_out(first + f));
-          // Pᵀ = exp(Sᵀ − lse), and dSᵀ = Pᵀ ∘ (dPᵀ − δ).
-          const Gradients gradients = gradients_of(fragment, s[f], dp, load_c(stage.lse(first + f), 0),
-                                                   load_c(stage.delta(first + f), 0), factor);
-          p_and_ds[2 * f] = gradients.p;
-          p_and_ds[2 * f + 1] = gradients.ds;
-        }
-        const FragmentA rounded_p_and_ds[2 * kAtOnce] = rounded(p_and_ds);
-        [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
-          // (3) dV += Pᵀ dO
-          dv.add_product(rounded_p_and_ds[2 * f], stage.d_out(first + f));
-          // (4) dK += dSᵀ Q
-          dk.add_product(rounded_p_and_ds[2 * f + 1], stage.q(first + f));
+    Walk walk = tiles.walk(head);
+    QueryPrefetch next = QueryPrefetch(head, walk.first);
+    [loop] do {
+      const Run run = walk.take_run();
+      [loop] for (int query = run.first; query < run.end; query += BLOCK_N, stage.flip()) {
+        const FragmentInfo at = tiles.info(head, run, query);
+        next.fill(stage);
+        next = QueryPrefetch(head, run.ahead(query + BLOCK_N));
+        [ForceUnroll] for (int first = 0; first < kFragments; first += kAtOnce) {
+          // (1) Sᵀ = K Qᵀ
+          const FragmentC s[kAtOnce] = masked_qk<kAtOnce>(k_rows, stage, first, at);
+          FragmentC p_and_ds[2 * kAtOnce];
+          [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
+            // Loading with a pitch of 0 repeats the queries' numbers in every row.
+            FragmentC factor = FragmentC(1.0F);
+            if (renormalises != 0) factor = load_c(stage.row_factor(first + f), 0);
+            const FragmentInfo fragment = at.advanced(first + f);
+            // (2) dPᵀ = V dOᵀ
+            const FragmentC dp = v_rows.times_transposed(stage.d_out(first + f));
+            // Pᵀ = exp(Sᵀ − lse), and dSᵀ = Pᵀ ∘ (dPᵀ − δ).
+            const Gradients gradients = gradients_of(fragment, s[f], dp, load_c(stage.lse(first + f), 0),
+                                                     load_c(stage.delta(first + f), 0), factor);
+            p_and_ds[2 * f] = gradients.p;
+            p_and_ds[2 * f + 1] = gradients.ds;
+          }
+          const FragmentA rounded_p_and_ds[2 * kAtOnce] = rounded(p_and_ds);
+          [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
+            // (3) dV += Pᵀ dO
+            dv.add_product(rounded_p_and_ds[2 * f], stage.d_out(first + f));
+            // (4) dK += dSᵀ Q
+            dk.add_product(rounded_p_and_ds[2 * f + 1], stage.q(first + f));
+          }
         }
       }
-    }
+    } while (walk.has_more_runs());
   }
 
   // The epilogue stores both. With a mask and general scores, dv has no binding of its own, and is the result of a

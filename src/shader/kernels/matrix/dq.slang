@@ -12,13 +12,13 @@ void compute_dq(Index place, Tile tile) {
   const Sequence sequence = tile.sequence;
   const Head head = Head(sequence, place.head);
   const TileIterator tiles = TileIterator(tile);
-  WalkAhead<1> walk = tiles.walk<1>(head);
+  Walk walk = tiles.walk(head);
   const int first_row = tile.first + subgroup_first_row();
   Prefetch next_k;
   Prefetch next_v;
   if (!tiles.is_empty()) {
-    next_k = fetch_k(head, walk.first());
-    next_v = fetch_v(head, walk.first());
+    next_k = fetch_k(head, walk.first);
+    next_v = fetch_v(head, walk.first);
   }
   const int row = first_row + lane() % MMA_M;
   const float2 statistics = {row_statistic(sequence, place.head, row, kLse) * lse_factor(),
@@ -32,26 +32,29 @@ void compute_dq(Index place, Tile tile) {
 
   ResultRows dq = ResultRows(place);
   Stage stage = {0};
-  [loop] for (; !walk.is_done(); walk.advance(), stage.flip()) {
-    const FragmentInfo at = tiles.info(head, walk);
-    stage.fill(next_k, next_v);
-    next_k = fetch_k(head, walk.first(1));
-    next_v = fetch_v(head, walk.first(1));
+  [loop] do {
+    const Run run = walk.take_run();
+    [loop] for (int key = run.first; key < run.end; key += BLOCK_N, stage.flip()) {
+      const FragmentInfo at = tiles.info(head, run, key);
+      stage.fill(next_k, next_v);
+      next_k = fetch_k(head, run.ahead(key + BLOCK_N));
+      next_v = fetch_v(head, run.ahead(key + BLOCK_N));
 
-    // (1) S = Q Kᵀ
-    const FragmentC s[kFragments] = masked_qk<kFragments>(q_rows, stage, 0, at);
-    FragmentC ds[kFragments];
-    [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
-      // (2) dP = dO Vᵀ
-      const FragmentC dp = d_out_rows.times_transposed(stage.v(f));
-      // P = exp(S − lse), and dS = P ∘ (dP − δ).
-      ds[f] = gradients_of(at.advanced(f), s[f], dp, lse, delta, factor).ds;
+      // (1) S = Q Kᵀ
+      const FragmentC s[kFragments] = masked_qk<kFragments>(q_rows, stage, 0, at);
+      FragmentC ds[kFragments];
+      [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
+        // (2) dP = dO Vᵀ
+        const FragmentC dp = d_out_rows.times_transposed(stage.v(f));
+        // P = exp(S − lse), and dS = P ∘ (dP − δ).
+        ds[f] = gradients_of(at.advanced(f), s[f], dp, lse, delta, factor).ds;
+      }
+
+      // (5) dQ += dS K
+      const FragmentA rounded_ds[kFragments] = rounded(ds);
+      [ForceUnroll] for (int f = 0; f < kFragments; ++f) dq.add_product(rounded_ds[f], stage.k(f));
     }
-
-    // (5) dQ += dS K
-    const FragmentA rounded_ds[kFragments] = rounded(ds);
-    [ForceUnroll] for (int f = 0; f < kFragments; ++f) dq.add_product(rounded_ds[f], stage.k(f));
-  }
+  } while (walk.has_more_runs());
 
   dq.store(result, result_block(params.views[BIND_RESULT], tile, place.head, sequence.rows),
            row < sequence.band.rows ? params.attention.scale : 0);

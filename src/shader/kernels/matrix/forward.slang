@@ -84,14 +84,15 @@ bool looks_ahead() { return general == 0; }
 void attend(Index place, Tile tile) {
   // The prologue loads Q, and fetches the first tile of K and V.
   const Head head = Head(tile.sequence, place.head);
-  const TileIterator tiles = TileIterator(tile);
-  WalkAhead<2> walk = tiles.walk<2>(head);
+  TileIterator tiles = TileIterator(tile);
+  tiles.hold_sole_range(head);
+  Walk walk = tiles.walk(head);
   const int first_row = tile.first + subgroup_first_row();
   Prefetch next_k;
   Prefetch next_v;
   if (!tiles.is_empty()) {
-    next_k = fetch_k(head, walk.first());
-    next_v = fetch_v(head, walk.first());
+    next_k = fetch_k(head, walk.first);
+    next_v = fetch_v(head, walk.first);
   }
   const InputRows q_rows = InputRows(q, query_block(params.views[BIND_Q], tile.sequence, place.head, first_row));
   OnlineSoftmax softmax = {kLowest, FragmentC(kLowest), FragmentC(0.0F)};
@@ -100,43 +101,54 @@ void attend(Index place, Tile tile) {
   FragmentC s[kFragments];
   if (looks_ahead() && !tiles.is_empty()) {
     stage.fill(next_k, next_v);
-    next_k = fetch_k(head, walk.first(1));
+    next_k = fetch_k(head, walk.first + BLOCK_N);
     s = qk(q_rows, stage);
     stage.flip();
   }
 
-  [loop] for (; !walk.is_done(); walk.advance(), stage.flip()) {
-    const FragmentInfo at = tiles.info(head, walk);
-    if (looks_ahead()) {
-      mask_and_modify(s, at);
-      softmax.raise_max(s, o);
-    }
-    stage.fill(next_k, next_v);
-    next_k = fetch_k(head, looks_ahead() ? walk.first(2) : walk.first(1));
-    next_v = fetch_v(head, walk.first(1));
+  [loop] do {
+    const Run run = walk.take_run();
+    // K's second tile was fetched before it was known that a gap comes after the first.
+    if (looks_ahead() && run.gap != 0 && run.end == run.first + BLOCK_N) next_k = fetch_k(head, run.ahead(run.end));
+    // With masks, the steps that need none have a copy of the loop to themselves, which saves a twentieth.
+    int key = run.first;
+    [ForceUnroll] for (int side = 0; side < 2; ++side) {
+      if (side == 0 && (masked == 0 || general != 0)) continue;
+      const int end = side == 0 ? tiles.end_of_unmasked(run) : run.end;
+      [loop] for (; key < end; key += BLOCK_N, stage.flip()) {
+        const FragmentInfo at = tiles.info(head, run, key, side == 0);
+        if (looks_ahead()) {
+          mask_and_modify(s, at);
+          softmax.raise_max(s, o);
+        }
+        stage.fill(next_k, next_v);
+        next_k = fetch_k(head, run.ahead(key + (looks_ahead() ? 2 : 1) * BLOCK_N));
+        next_v = fetch_v(head, run.ahead(key + BLOCK_N));
 
-    // (1) S = Q Kᵀ, for the next tile if the kernel looks ahead.
-    FragmentC new_s[kFragments] = qk(q_rows, stage);
-    if (!looks_ahead()) {
-      mask_and_modify(new_s, at);
-      softmax.raise_max(new_s, o);
-      s = new_s;
-    }
+        // (1) S = Q Kᵀ, for the next tile if the kernel looks ahead.
+        FragmentC new_s[kFragments] = qk(q_rows, stage);
+        if (!looks_ahead()) {
+          mask_and_modify(new_s, at);
+          softmax.raise_max(new_s, o);
+          s = new_s;
+        }
 
-    // P = exp(S − m)
-    FragmentC p[kFragments];
-    [ForceUnroll] for (int f = 0; f < kFragments; ++f) p[f] = softmax.probabilities(s[f]);
-    if (has_dropout()) {
-      [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
-        p[f] = times(times(p[f], at.advanced(f).dropout_mask()), FragmentC(early_dropout_scale()));
+        // P = exp(S − m)
+        FragmentC p[kFragments];
+        [ForceUnroll] for (int f = 0; f < kFragments; ++f) p[f] = softmax.probabilities(s[f]);
+        if (has_dropout()) {
+          [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
+            p[f] = times(times(p[f], at.advanced(f).dropout_mask()), FragmentC(early_dropout_scale()));
+          }
+        }
+
+        // (2) O += P V
+        const FragmentA rounded_p[kFragments] = rounded(p);
+        [ForceUnroll] for (int f = 0; f < kFragments; ++f) o.add_product(rounded_p[f], stage.v(f));
+        s = new_s;
       }
     }
-
-    // (2) O += P V
-    const FragmentA rounded_p[kFragments] = rounded(p);
-    [ForceUnroll] for (int f = 0; f < kFragments; ++f) o.add_product(rounded_p[f], stage.v(f));
-    s = new_s;
-  }
+  } while (walk.has_more_runs());
 
   // The epilogue stores O / l, and lse = m + log l.
   const int row = first_row + lane();

@@ -142,16 +142,6 @@ struct FragmentInfo {
   }
 };
 
-// Returns the first fragment of a tile. All the threads that share the tile's bits call this.
-[ForceInline] FragmentInfo first_fragment(Head head, int first_row, int first_column, bool is_partial, bool at_edge) {
-  FragmentInfo at = {head, first_row, first_column, is_partial, at_edge, {}, 0};
-  if (masked != 0) {
-    at.needs_mask = or(at_edge, and(is_partial, has_masks()));
-    if (at.needs_mask) at.bits = tile_bits(head, first_row, first_column);
-  }
-  return at;
-}
-
 // Gives the columns in which the band hides nothing from a group's rows. Queries past the length may take part
 // unmasked, as zeros, and are cleared at the end. They may not where they would bring in masks or biases of their own.
 Range unmasked_columns(Tile tile) {

@@ -44,13 +44,12 @@ struct TileBits {
   }
 };
 
-[ForceInline] TileBits tile_bits(Head head, int first_row, int first_column) {
+[ForceInline] void publish_bits(Head head, int first_row, int first_column) {
   static_assert(BLOCK_N == 64 && THREADS == 2 * BLOCK_M, "each word has a thread");
   const uint word = shown_bits(head.sequence, head.number, first_row + thread / 2, first_column + thread % 2 * 32, 32);
   synchronize();
   spirv_asm { OpStore &shown_words[thread] $word MakePointerAvailable|NonPrivatePointer $kGroupScope };
   synchronize();
-  return {};
 }
 
 #include "shader/kernels/matrix/fragment_scores.slang"
@@ -97,7 +96,10 @@ struct Accumulators {
   MatrixO o;
 
   [ForceInline] [mutating] void add_tile<let mode : CoopMatClampMode>(MatrixQ q_tile, Head head, int row, Walk walk) {
-    const FragmentInfo at = first_fragment(head, row, walk.first, walk.is_partial, mode == CoopMatClampMode.Constant);
+    bool needs_mask = mode == CoopMatClampMode.Constant;
+    if (masked != 0) needs_mask = or(needs_mask, and(walk.is_partial, has_masks()));
+    if (masked != 0 && needs_mask) publish_bits(head, row, walk.first);
+    const FragmentInfo at = {head, row, walk.first, walk.is_partial, needs_mask, {}, 0};
     const Block keys = k_block(at.head.sequence, at.head.kv_number, at.first_column);
     const Block values = v_block(at.head.sequence, at.head.kv_number, at.first_column);
     // (1) S = Q Kᵀ

@@ -105,6 +105,8 @@ struct TileIterator {
   Range rows;
   Range columns;
   Range unmasked;
+  bool holds_range;
+  Range held_range;
 
   __init(Tile tile) {
     const Band band = tile.sequence.band;
@@ -113,15 +115,41 @@ struct TileIterator {
     const Range tiles = tiles_of(band, rows);
     columns = {origin + tiles.lo * BLOCK_N, origin + tiles.hi * BLOCK_N};
     unmasked = unmasked_columns(tile);
+    holds_range = false;
+    held_range = {};
   }
 
   bool is_empty() { return columns.hi <= columns.lo; }
 
-  WalkAhead<kAhead> walk<let kAhead : int>(Head head) { return WalkAhead<kAhead>(walk_of(head, rows, columns)); }
+  Walk walk(Head head) { return walk_of(head, rows, columns); }
 
-  [ForceInline] FragmentInfo info<let kAhead : int>(Head head, WalkAhead<kAhead> step) {
-    const int first = step.first();
-    const bool is_at_edge = or(first < unmasked.lo, first + BLOCK_N > unmasked.hi);
-    return first_fragment(head, rows.lo + subgroup_first_row(), first, step.is_partial(), is_at_edge);
+  // Where the only mask is one range for each row, a lane can keep its row's, and a partial tile then waits for no load.
+  [mutating] void hold_sole_range(Head head) {
+    if (masked == 0) return;
+    holds_range = and(range_count() == 1, !or(has_dense_mask(), is_present(params.masks.blocks)));
+    const int row = lesser(rows.lo + subgroup_first_row() + lane() % MMA_M, length_of(head.sequence.rows) - 1);
+    if (holds_range) held_range = key_range(head.sequence, head.number, row, 0);
+  }
+
+  // The steps of a run that begin before the result need no mask.
+  int end_of_unmasked(Run run) {
+    return select(or(run.is_partial, run.first < unmasked.lo), 0, lesser(run.end, unmasked.hi - BLOCK_N + 1));
+  }
+
+  // Returns the subgroup's first fragment of a step.
+  [ForceInline] FragmentInfo info(Head head, Run run, int first, bool is_unmasked = false) {
+    FragmentInfo at = {head, rows.lo + subgroup_first_row(), first, run.is_partial, false, {}, 0};
+    if (is_unmasked) return at;
+    Range shown = unmasked;
+    if (masked != 0) shown.hi = select(and(run.is_partial, has_masks()), 0, shown.hi);
+    at.needs_mask = or(first < shown.lo, first + BLOCK_N > shown.hi);
+    if (masked == 0 || !at.needs_mask) return at;
+    if (holds_range) {
+      const int2 word = place_of_word(0, at.first_row, first);
+      at.bits.words[0] = band_bits(head.sequence.band, word.x, word.y) & bits_of_range(held_range, word.y);
+    } else {
+      at.bits = tile_bits(head, at.first_row, first);
+    }
+    return at;
   }
 };

@@ -73,17 +73,19 @@ struct TileBits {
   }
 };
 
+// Returns the query and the first key of the lane's word `i`.
+int2 place_of_word(int i, int first_row, int first_column) {
+  const int word = (lane() + i * LANES) % kTileWords;
+  if (kTransposed) return {first_column + word, first_row};
+  return {first_row + word % MMA_M, first_column + word / MMA_M * 32};
+}
+
 [ForceInline] TileBits tile_bits(Head head, int first_row, int first_column) {
   static_assert(kTransposed || kTileWords <= LANES, "each word has a lane");
   TileBits bits = {};
   [ForceUnroll] for (int i = 0; i < (kTileWords + LANES - 1) / LANES; ++i) {
-    const int word = (lane() + i * LANES) % kTileWords;
-    if (kTransposed) {
-      bits.words[i] = shown_bits(head.sequence, head.number, first_column + word, first_row, MMA_M);
-    } else {
-      const int first_key = first_column + word / MMA_M * 32;
-      bits.words[i] = shown_bits(head.sequence, head.number, first_row + word % MMA_M, first_key, lesser(BLOCK_N, 32));
-    }
+    const int2 word = place_of_word(i, first_row, first_column);
+    bits.words[i] = shown_bits(head.sequence, head.number, word.x, word.y, kTransposed ? MMA_M : lesser(BLOCK_N, 32));
   }
   return bits;
 }
