@@ -123,7 +123,7 @@ struct TileIterator {
 
   Walk walk(Head head) { return walk_of(head, rows, columns); }
 
-  // Where the only mask is one range for each row, a lane can keep its row's, and a partial tile then waits for no load.
+  // Where the only mask is one range for each row, a lane keeps its row's, so that a partial tile waits for no load.
   [mutating] void hold_sole_range(Head head) {
     if (masked == 0) return;
     holds_range = and(range_count() == 1, !or(has_dense_mask(), is_present(params.masks.blocks)));
