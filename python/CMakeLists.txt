@@ -13,7 +13,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/anyattn)
 # Split mode keeps the module within the stable ABI, so that one build serves Python 3.10 and later.
 nanobind_add_module(anyattn_native BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS NOMINSIZE
   native/array.cpp native/call.cpp native/module.cpp native/openmp$<$<BOOL:${WIN32}>:_windows>.cpp native/passes.cpp native/plans.cpp
-  native/settings.cpp native/shortcut.cpp native/staging.cpp native/unlocked.cpp)
+  native/mps.cpp native/settings.cpp native/shortcut.cpp native/staging.cpp native/unlocked.cpp)
 target_link_libraries(anyattn_native PRIVATE anyattn::anyattn anyattn_dep::dlpack anyattn_fmt ${CMAKE_DL_LIBS})
 set_target_properties(anyattn_native PROPERTIES
   OUTPUT_NAME _native

@@ -47,3 +47,25 @@ jobs:
       - run: pip install anyattn-*.tar.gz
       - run: anyattn devices
       - run: anyattn check --device metal --filter founding/,option/,decode/
+
+  # This job runs PyTorch's tensors on `mps`, with the oldest and the newest release that the tests use.
+  pytorch:
+    needs: sdist
+    runs-on: macos-15
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        requirements: [oldest, test]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          name: sdist
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install anyattn-*.tar.gz pytest "$(grep '^torch==' scripts/requirements-${{ matrix.requirements }}.txt)"
+      # Without the device the tests would be skipped.
+      - run: python -c 'import sys, torch; sys.exit(0 if torch.backends.mps.is_available() else "PyTorch finds no GPU")'
+      - run: python -m pytest tests/python/test_mps.py

@@ -41,13 +41,19 @@ def _override_pytorch() -> Callable[[], object]:
     return _override.install(_count_declined)
 
 
+def _include_mps() -> Callable[[], object]:
+    from anyattn.torch import _override  # noqa: PLC0415
+
+    return _override.include_mps()
+
+
 def _stand_in_for_flash_attn() -> Callable[[], object]:
     from anyattn import _flash_stand_in  # noqa: PLC0415
 
     return _flash_stand_in.install()
 
 
-_PYTORCH, _FLASH_ATTN = _Shared(_override_pytorch), _Shared(_stand_in_for_flash_attn)
+_PYTORCH, _MPS, _FLASH_ATTN = _Shared(_override_pytorch), _Shared(_include_mps), _Shared(_stand_in_for_flash_attn)
 
 
 class Patch:
@@ -57,12 +63,14 @@ class Patch:
         declined: This counts the calls that were left to PyTorch, by their reason.
     """
 
-    def __init__(self, flash_attn: bool) -> None:
+    def __init__(self, flash_attn: bool, mps: bool) -> None:
         self.declined: Counter[str] = Counter()
         self._first_call = _native.forward_passes()
         self._last_call: int | None = None
         with _lock, ExitStack() as changes:
             changes.enter_context(_PYTORCH)
+            if mps:
+                changes.enter_context(_MPS)
             if flash_attn:
                 changes.enter_context(_FLASH_ATTN)
             self._changes = changes.pop_all()
@@ -91,7 +99,7 @@ class Patch:
         return f"<anyattn patch: calls={self.calls}, declined={dict(self.declined)}>"
 
 
-def patch(flash_attn: bool = False) -> Patch:
+def patch(flash_attn: bool = False, *, mps: bool = False) -> Patch:
     """Runs PyTorch's attention on anyattn, in every thread of this process, until the result's `undo` is called.
 
     That covers torch.nn.functional.scaled_dot_product_attention, however it was imported, and nn.MultiheadAttention and
@@ -99,5 +107,6 @@ def patch(flash_attn: bool = False) -> Patch:
 
     Args:
         flash_attn: Where flash-attn is not installed, anyattn also stands in for it.
+        mps: anyattn also takes the calls on Apple's GPUs, where it has not been timed.
     """
-    return Patch(flash_attn)
+    return Patch(flash_attn, mps)

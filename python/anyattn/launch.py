@@ -20,7 +20,8 @@ from anyattn import _flash_stand_in
 class _PatchWithPyTorch:
     """Patches once the script has imported PyTorch, since scripts set variables that PyTorch reads as it loads."""
 
-    def __init__(self) -> None:
+    def __init__(self, mps: bool) -> None:
+        self._mps = mps
         self._is_searching = False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
@@ -40,7 +41,7 @@ class _PatchWithPyTorch:
             del loader.exec_module
             execute(module)
             sys.meta_path.remove(self)
-            anyattn.patch()
+            anyattn.patch(mps=self._mps)
 
         loader.exec_module = execute_and_patch
         return spec
@@ -49,23 +50,23 @@ class _PatchWithPyTorch:
 class _Inheritance:
     """A process that multiprocessing spawns unpickles this before it imports the script."""
 
-    def __init__(self, flash_attn: bool) -> None:
-        self._flash_attn = flash_attn
+    def __init__(self, flash_attn: bool, mps: bool) -> None:
+        self._flags = flash_attn, mps
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrange, (self._flash_attn,)
+        return _arrange, self._flags
 
 
-def _arrange(flash_attn: bool) -> None:
+def _arrange(flash_attn: bool, mps: bool) -> None:
     prepare = multiprocessing.spawn.get_preparation_data
-    heritage = {"anyattn.launch": _Inheritance(flash_attn)}
+    heritage = {"anyattn.launch": _Inheritance(flash_attn, mps)}
     vars(multiprocessing.spawn)["get_preparation_data"] = lambda name: prepare(name) | heritage
     if flash_attn:
         _flash_stand_in.install()
     if "torch" in sys.modules:
-        anyattn.patch()
+        anyattn.patch(mps=mps)
     else:
-        sys.meta_path.insert(0, _PatchWithPyTorch())
+        sys.meta_path.insert(0, _PatchWithPyTorch(mps))
 
 
 def _run(script: Path) -> None:
@@ -83,9 +84,10 @@ def _run(script: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        "python -m anyattn.launch", "%(prog)s [--flash-attn] SCRIPT [ARGS]", __doc__, allow_abbrev=False
+        "python -m anyattn.launch", "%(prog)s [--flash-attn] [--mps] SCRIPT [ARGS]", __doc__, allow_abbrev=False
     )
     parser.add_argument("--flash-attn", action="store_true", help="also stand in for flash-attn, if it is absent")
+    parser.add_argument("--mps", action="store_true", help="also take the calls on Apple's GPUs")
     parser.add_argument("script", metavar="SCRIPT", help="all that follows it is the script's own")
     # argparse would drop a "--" from the script's arguments, so it never sees them.
     end = next((index for index, word in enumerate(sys.argv[1:], 1) if not word.startswith("-")), len(sys.argv))
@@ -93,7 +95,7 @@ def main() -> None:
     if not os.access(arguments.script, os.R_OK):
         parser.error(f"cannot read {arguments.script}")
     sys.argv = sys.argv[end:]
-    _arrange(arguments.flash_attn)
+    _arrange(arguments.flash_attn, arguments.mps)
     _run(Path(arguments.script))
 
 

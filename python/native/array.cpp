@@ -45,7 +45,8 @@ anyattn_dtype dtype_of(std::string_view name, nb::handle object, DLDataType dtyp
 Place place_of(std::string_view name, nb::handle object, DLDevice device) {
   if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
   if (device.device_type == kDLCUDA || device.device_type == kDLCUDAManaged) return {device.device_id};
-  raise_value_error("{} is on {}, but must be in host or CUDA memory", name, attribute_text(object, "device"));
+  raise_value_error("{} is on {}, but must be in host or CUDA memory, or with all the others on PyTorch's mps", name,
+                    attribute_text(object, "device"));
 }
 
 Array described(std::string_view name, nb::handle object, const DLTensor& given) {
@@ -60,6 +61,19 @@ Array described(std::string_view name, nb::handle object, const DLTensor& given)
   array.tensor.rank = given.ndim;
   std::copy_n(given.shape, given.ndim, array.tensor.shape);
   std::copy_n(given.strides, given.ndim, array.tensor.strides);
+  return array;
+}
+
+Array described(std::string_view name, nb::handle object, MpsTensor& given, MpsBuffers& buffers) {
+  Array array = described(name, object,
+                          {.data = buffers.handle_of(given.buffer),
+                           .device = {kDLCPU, 0},
+                           .ndim = static_cast<int32_t>(given.shape.size()),
+                           .dtype = {given.dtype_code, given.dtype_bits, 1},
+                           .shape = given.shape.data(),
+                           .strides = given.strides.data(),
+                           .byte_offset = given.byte_offset});
+  array.place = {Place::kMps};
   return array;
 }
 
@@ -133,6 +147,9 @@ Array Importer::operator()(std::string_view name, nb::handle object, Access acce
   }
   if (!to_capsule_.is_valid()) return through_capsule(name, object, access);
   nb::object capsule = nb::steal(PyObject_CallFunctionObjArgs(to_capsule_.ptr(), object.ptr(), nullptr));
+  if (capsule.is_valid() && nb::isinstance<MpsTensor>(capsule)) {
+    return described(name, object, nb::cast<MpsTensor&>(capsule), mps_buffers_);
+  }
   const bool is_bits = capsule.is_valid() && nb::isinstance<nb::tuple>(capsule);
   if (is_bits) capsule = nb::object(capsule[0]);
   const void* managed = capsule.is_valid() ? PyCapsule_GetPointer(capsule.ptr(), "dltensor") : nullptr;

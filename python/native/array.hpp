@@ -13,6 +13,8 @@
 #include <string_view>
 #include <vector>
 
+#include "mps.hpp"
+
 namespace anyattn::python {
 
 namespace nb = nanobind;
@@ -21,10 +23,16 @@ using detail::Access;
 // A Place says where an array's memory lies.
 struct Place {
   static constexpr int kHost = -1;
-  int cuda_index = kHost;
+  static constexpr int kMps = -2;
+  int cuda_index = kHost;  // Off CUDA it is one of the two above.
 
   [[nodiscard]] bool is_host() const { return cuda_index == kHost; }
-  [[nodiscard]] std::string name() const { return is_host() ? "cpu" : fmt::format("cuda:{}", cuda_index); }
+  [[nodiscard]] bool is_mps() const { return cuda_index == kMps; }
+  [[nodiscard]] std::string name() const {
+    if (is_mps()) return "mps";
+    return is_host() ? "cpu" : fmt::format("cuda:{}", cuda_index);
+  }
+  [[nodiscard]] Device device() const { return is_mps() ? mps_device() : Device::open(name()); }
   bool operator==(const Place&) const = default;
 };
 
@@ -40,6 +48,7 @@ class Importer {
   // `exchange` is the library's __dlpack_c_exchange_api__, which skips Python and leaves streams alone; or a function
   // that returns a capsule over an array's own memory; or None to use __dlpack__. In those two, a tuple of one array
   // or capsule holds the bits of a dtype that the library cannot export: uint16 for bfloat16, and uint8 for e4m3.
+  // The function may also return an MpsTensor, whose Array is valid for as long as this object.
   explicit Importer(nb::handle exchange = nb::none());
 
   [[nodiscard]] Array operator()(std::string_view name, nb::handle object, Access access) const;
@@ -47,6 +56,7 @@ class Importer {
  private:
   const DLPackExchangeAPI* exchange_ = nullptr;
   nb::handle to_capsule_;
+  mutable MpsBuffers mps_buffers_;
 };
 
 // Asks a library's __dlpack_c_exchange_api__ for the stream on which this thread queues its work.

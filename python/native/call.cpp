@@ -30,11 +30,12 @@ void Call::bind(std::string_view name, Array array, Access access, anyattn_tenso
 Device Call::device(const std::optional<std::string>& named) const {
   if (place_.is_host()) return Device::open(named.value_or("cpu"));
   const std::string here = place_.name();
-  if (named && *named != here && *named != "cuda" && *named != "best") {
+  const std::string_view backend = place_.is_mps() ? "metal" : "cuda";
+  if (named && *named != here && *named != backend && *named != "best") {
     raise_value_error("device is '{}', but {} is on {}, and only host arrays are copied to another device", *named,
                       first_name_, here);
   }
-  return Device::open(here);
+  return place_.device();
 }
 
 void Call::staged(const Device& device, const std::function<void()>& work) const {

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "array.hpp"
+#include "mps.hpp"
 #include "openmp.hpp"
 #include "passes.hpp"
 #include "plans.hpp"
@@ -71,6 +72,9 @@ void define(nb::module_& module) {
       .def_prop_ro("name", &Device::name)
       .def_prop_ro("description", &Device::description)
       .def_prop_ro("kernels", &Device::kernels);
+  nb::class_<MpsTensor>(module, "MpsTensor")
+      .def(nb::init<uintptr_t, uint64_t, uint8_t, uint8_t, std::vector<int64_t>, std::vector<int64_t>>());
+  module.def("start_mps", &start_mps, arg("address_of"));
   module.def("devices", &Device::all, nb::call_guard<Unlocked>());
   module.def("open", &Device::open, arg("name"), nb::call_guard<Unlocked>());
   module.def("current_stream", &current_stream, arg("exchange"), arg("cuda_index"));

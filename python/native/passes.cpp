@@ -74,14 +74,27 @@ void check_originals(const nb::dict& on_host, nb::handle exchange, int32_t pass,
   check(anyattn_check_indices(pass, &options, &operands));
 }
 
-void run_plan(const KeptPlan& kept, const anyattn_operands& operands, std::optional<uintptr_t> stream,
+// On mps, PyTorch's current stream takes the place of the launch's.
+template <class Run>
+void launch_at(Place place, anyattn_launch& launch, const Run& run) {
+  if (!place.is_mps()) {
+    check(run());
+    return;
+  }
+  on_mps_stream([&](void* stream) {
+    launch.stream = stream;
+    check(run());
+  });
+}
+
+void run_plan(Place place, const KeptPlan& kept, const anyattn_operands& operands, std::optional<uintptr_t> stream,
               const anyattn_tensor& workspace) {
   Unlocked unlocked;
   anyattn_launch launch = unlocked.launch(stream);
   launch.workspace = workspace.data;
   launch.workspace_offset = workspace.byte_offset;
   launch.workspace_bytes = kept.workspace_bytes;
-  check(anyattn_plan_run(kept.plan.get(), &operands, &launch));
+  launch_at(place, launch, [&] { return anyattn_plan_run(kept.plan.get(), &operands, &launch); });
 }
 
 // Workspace from the caller's allocator is counted with their memory, and lives in their graphs' pools.
@@ -93,7 +106,7 @@ void run_in_callers_workspace(const Call& call, const KeptPlan& kept, const anya
     workspace = allocate(q, (kept.workspace_bytes + sizeof(float) - 1) / sizeof(float));
     memory = call.importer()("workspace", workspace, Access::written).tensor;
   }
-  run_plan(kept, operands, stream, memory);
+  run_plan(call.place(), kept, operands, stream, memory);
 }
 
 // This holds the tiles of many threads, and only the pages that a run touches take memory.
@@ -107,7 +120,7 @@ void run_in_small_workspace(const KeptPlan& kept, const anyattn_operands& operan
   auto workspace = spare ? std::move(spare) : std::make_unique_for_overwrite<SmallWorkspace>();
   anyattn_tensor memory{};
   memory.data = workspace.get();
-  run_plan(kept, operands, std::nullopt, memory);
+  run_plan({}, kept, operands, std::nullopt, memory);
   spare = std::move(workspace);
 }
 
@@ -136,8 +149,8 @@ void run_in_place(anyattn_status (*function)(anyattn_device*, const Operands*, c
                   const Operands& operands, std::optional<uintptr_t> stream) {
   const Device device = call.device(std::nullopt);
   Unlocked unlocked;
-  const anyattn_launch launch = unlocked.launch(stream);
-  check(function(device.c(), &operands, &launch));
+  anyattn_launch launch = unlocked.launch(stream);
+  launch_at(call.place(), launch, [&] { return function(device.c(), &operands, &launch); });
   if (!stream) device.synchronize();
 }
 

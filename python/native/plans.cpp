@@ -72,7 +72,7 @@ KeptPlan new_plan(Place place, int32_t pass, anyattn_options options, const anya
   // A plan that names its count does not start the pool, which PyTorch's threads may make needless.
   if (place.is_host() && options.threads == 0) options.threads = anyattn_num_threads();
   anyattn_plan* created = nullptr;
-  check(anyattn_plan_create(Device::open(place.name()).c(), pass, &options, &operands, &created));
+  check(anyattn_plan_create(place.device().c(), pass, &options, &operands, &created));
   KeptPlan kept{.plan = {created, anyattn_plan_destroy}};
   anyattn_plan_info info{};
   info.size = sizeof info;

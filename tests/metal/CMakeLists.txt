@@ -51,7 +51,7 @@ endforeach()
 
 # It has the library's own objects, but for the list of back ends, the interop entry points, and programs that lack MSL.
 add_library(anyattn_on_mock SHARED
-  mock/commands.cpp mock/compiler.cpp mock/device.cpp mock/objc.cpp mock/pipelines.cpp mock/threads.cpp
+  mock/commands.cpp mock/compiler.cpp mock/device.cpp mock/objc.cpp mock/pipelines.cpp mock/pytorch.cpp mock/threads.cpp
   ${PROJECT_SOURCE_DIR}/src/api/backends.cpp ${PROJECT_SOURCE_DIR}/src/api/interop.cpp ${driver})
 target_link_libraries(anyattn_on_mock PRIVATE anyattn_core anyattn_cpu anyattn_msl_programs ${CMAKE_DL_LIBS}
   "$<FILTER:$<TARGET_OBJECTS:anyattn>,EXCLUDE,/(backends|interop)\\.cpp\\.o$>"

@@ -18,6 +18,7 @@ namespace {
 
 using mock::conditions;
 using mock::Object;
+using mock::send;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::StartsWith;
@@ -27,13 +28,6 @@ constexpr long kTimeout = 2;
 constexpr long kOutOfMemory = 8;
 
 const testkit::Case kSmall{.name = "small", .sizes = {.heads = 2, .q_len = 70}};
-
-template <class Result = Object*, class... Arguments>
-Result send(Object* receiver, const char* name, Arguments... arguments) {
-  mock::Selector* selector = mock::selector(name);
-  return reinterpret_cast<Result (*)(Object*, mock::Selector*, Arguments...)>(selector->method)(receiver, selector,
-                                                                                                arguments...);
-}
 
 mock::Strong owned(Object* object) {
   return {object, [](Object* each) { send<void>(each, "release"); }};

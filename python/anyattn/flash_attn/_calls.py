@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def _device_type(q: Tensor) -> str:
-    return "cuda" if q.is_cuda else "cpu"
+from anyattn.torch._tensors import autocast_device
 
 
 def without_autocast(q: Tensor) -> torch.autocast:
-    return torch.autocast(_device_type(q), enabled=False)
+    return torch.autocast(autocast_device(q), enabled=False)
 
 
 def attend(function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *offsets: Any, **options: Any) -> Any:
@@ -23,7 +21,7 @@ def attend(function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *offse
         q = q.contiguous()
     # flash-attn ignores autocast, and programs choose bfloat16 for it where float16 would overflow.
     is_settled = q.dtype != torch.float32 and k.dtype == v.dtype and k.dtype in (q.dtype, torch.float8_e4m3fn)
-    if is_settled and torch.is_autocast_enabled(_device_type(q)):
+    if is_settled and torch.is_autocast_enabled(autocast_device(q)):
         with without_autocast(q):
             return function(q, k, v, *offsets, **options)
     return function(q, k, v, *offsets, **options)

@@ -18,7 +18,7 @@ from anyattn._options import Options
 from anyattn.torch._blocks import Block, blocks
 from anyattn.torch._operators import has_dispatch_modes
 from anyattn.torch._saving import save_for_both_modes, saved_tensors
-from anyattn.torch._tensors import FLOATS
+from anyattn.torch._tensors import FLOATS, autocast_device
 
 # It takes a block and its part of each argument, and gives its part of each result.
 Formula: TypeAlias = Callable[[Block, Sequence[Tensor]], tuple[Tensor, ...]]
@@ -63,7 +63,7 @@ class _Sum:
                     totals[index] = result.new_zeros(shapes[name])  # It is batched if the result is.
                 totals[index] = _added(totals[index], block.part(name, totals[index]), result)
 
-        with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
+        with torch.autocast(autocast_device(q), enabled=False):
             for block in blocks(inputs, self.options):
                 add(block)
         dtypes = [torch.float32 if name == "lse" else inputs.get(name, q).dtype for name in self.results]

@@ -13,12 +13,14 @@ from torch.backends import cuda
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from anyattn import _native
-from anyattn.torch import _sharding
+from anyattn.torch import _mps, _sharding
 from anyattn.torch._operators import PLAIN_TYPES, has_dispatch_modes, is_forward_mode, is_transforming
 from anyattn.torch._tensors import FLOATS, broadcasts
 
 # The compiler's caches on disk must keep patched graphs apart from others, and this in their key does so.
 CACHE_TAG = f"+anyattn-{_native.version()}"
+
+takes_mps = False  # A patch has asked for it.
 
 _MOST_HEAD_DIM, _MOST_VALUE_DIM = 576, 512
 _LARGEST_SCALE = torch.finfo(torch.float32).max
@@ -76,6 +78,8 @@ def objection_to_storage(query: Tensor) -> str | None:
         return f"dtype {query.dtype}"
     if query.is_cuda:
         return _objection_to_gpu(query.device.index, query.dtype)
+    if query.is_mps and takes_mps:
+        return _mps.objection()
     return None if query.is_cpu else f"device {query.device.type}"
 
 

@@ -15,13 +15,9 @@ from anyattn._options import Options
 from anyattn.torch import _autograd, _operators, _sharding, _shortcut
 from anyattn.torch._autograd import has_wider_queries, records_gradients
 from anyattn.torch._operators import FORWARD_ARGUMENTS, flattened, is_forward_mode, is_transforming, needs_dispatcher
-from anyattn.torch._tensors import FLOATS, QUANTISED, TENSORS, Tensors, different_devices
+from anyattn.torch._tensors import FLOATS, QUANTISED, TENSORS, Tensors, autocast_device, different_devices
 
 _MOST_KEYS_TO_EACH_QUERY = 4  # The core's Problem::reads_a_cache has the same limit.
-
-
-def _device_type(tensor: Tensor) -> str:
-    return "cuda" if tensor.is_cuda else "cpu"
 
 
 def _reads_a_cache(inputs: Operands, options: Options) -> bool:
@@ -44,7 +40,7 @@ def _reads_a_cache(inputs: Operands, options: Options) -> bool:
 
 def autocast(inputs: Operands, options: Options | None = None) -> None:
     """Casts the inputs in place to autocast's dtype. It leaves a quantised cache as it is, and given `options` any."""
-    device_type = _device_type(inputs["q"])
+    device_type = autocast_device(inputs["q"])
     if not torch.is_autocast_enabled(device_type):
         return
     dtype, stored = torch.get_autocast_dtype(device_type), inputs["k"].dtype
@@ -64,6 +60,8 @@ def autocast(inputs: Operands, options: Options | None = None) -> None:
 
 def random_seed(q: Tensor) -> Tensor:
     """It is drawn where the data lies, so that the host does not wait and a replayed graph draws anew."""
+    if q.is_mps:  # Its generator draws only 32-bit integers.
+        return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device).view(torch.int64)[0]
     return torch.randint(2**63 - 1, (), dtype=torch.int64, device=q.device)
 
 
@@ -89,7 +87,7 @@ def _transforms() -> Any:
 
 class Torch(Tensors):
     def shortcut(self, q: Any, k: Any, v: Any, keywords: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or _tuning.current is not None:
+        if torch.compiler.is_compiling() or _tuning.current is not None or q.is_mps:
             return None
         return _native.shortcut(_shortcut.HOOKS, q, k, v, keywords, _shortcut.record)
 
@@ -147,7 +145,7 @@ class Torch(Tensors):
 
     def merge(self, outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
         # Under autocast a part over a cache has the cache's dtype, which may not be that of the other parts.
-        if torch.is_autocast_enabled(_device_type(outs[0])) and any(part.dtype != outs[0].dtype for part in outs):
+        if torch.is_autocast_enabled(autocast_device(outs[0])) and any(part.dtype != outs[0].dtype for part in outs):
             outs = [part.float() for part in outs]
         if _autograd.may_have_tangents(outs + lses):
             return _transforms().unfused_merge(layout, *outs, *lses)  # type: ignore[no-any-return]

@@ -18,7 +18,7 @@ from anyattn.torch._dispatch import random_seed
 from anyattn.torch._tensors import unexpanded
 
 _CHOOSE = torch.ops.aten._fused_sdp_choice.default
-_CPU, _CUDA = DispatchKeySet(DispatchKey.CPU), DispatchKeySet(DispatchKey.CUDA)
+_KEYS = {"cpu": DispatchKey.CPU, "cuda": DispatchKey.CUDA, "mps": DispatchKey.MPS}
 _UNFUSED, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 
 
@@ -67,8 +67,10 @@ class AttentionCall(NamedTuple):
         if not records and self.query.size(-2) == 1 and self.query.is_contiguous():
             return _UNFUSED
         # The device's own kernel answers for traced tensors too, as it does inside PyTorch's function.
-        keys = _CUDA if self.query.is_cuda else _CPU
-        return _CHOOSE.redispatch(keys, *self[:6], scale=self.scale, enable_gqa=self.enable_gqa)  # type: ignore[no-any-return]
+        key = _KEYS[self.query.device.type]
+        if key == DispatchKey.MPS and not _CHOOSE.has_kernel_for_dispatch_key(key):
+            return _UNFUSED  # PyTorch 2.8 has no choice there.
+        return _CHOOSE.redispatch(DispatchKeySet(key), *self[:6], scale=self.scale, enable_gqa=self.enable_gqa)  # type: ignore[no-any-return]
 
     def objection(self) -> str | None:
         query, key, value, mask, dropout_p, is_causal, scale, _ = self

@@ -11,7 +11,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from anyattn import _native, _tuning
-from anyattn.torch import _shortcut
+from anyattn.torch import _coverage, _shortcut
 from anyattn.torch._coverage import CACHE_TAG, is_being_compiled
 from anyattn.torch._imitation import AttentionCall
 from anyattn.torch._multi_head import MultiHeadCall
@@ -19,7 +19,7 @@ from anyattn.torch._multi_head import MultiHeadCall
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
 
-# PyTorch's function breaks into other operators at these keys. All but the first two are taken only to count the call.
+# PyTorch's function breaks into other operators at these keys. All but the first three are taken only to count the call.
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradMeta", "AutogradNestedTensor")
 
 # Inference mode skips autograd. Every call that gets so far passes this key, where neither operator has a kernel.
@@ -95,6 +95,23 @@ def _forget_compiled_code() -> None:
     torch._dynamo.reset_code_caches()
 
 
+def _cache_tag() -> Any:
+    """Assigning the compiler's setting would change it for this thread alone."""
+    return vars(torch.compiler.config)["_config"]["cache_key_tag"]
+
+
+def include_mps() -> Callable[[], None]:
+    """Widens a patch that is in place, and returns the function that undoes that."""
+
+    def set_to(takes_mps: bool, tag: str) -> None:
+        _coverage.takes_mps, _cache_tag().env_value_force = takes_mps, tag
+        _forget_compiled_code()
+
+    previous_tag = _cache_tag().env_value_force
+    set_to(True, "mps" + previous_tag)
+    return partial(set_to, False, previous_tag)
+
+
 def install(count_declined: Callable[[str], None]) -> Callable[[], None]:
     """Returns the function that undoes it."""
     kernels, library = _Kernels(count_declined), torch.library.Library("aten", "IMPL")
@@ -110,8 +127,7 @@ def install(count_declined: Callable[[str], None]) -> Callable[[], None]:
     torch.library.register_torch_dispatch(
         _ATTENTION, FunctionalTensorMode, kernels.compiled_in_inference_mode, lib=library
     )
-    # Assigning the setting would change it for this thread alone.
-    tag = vars(torch.compiler.config)["_config"]["cache_key_tag"]
+    tag = _cache_tag()
     previous_tag, tag.env_value_force = tag.env_value_force, torch.compiler.config.cache_key_tag + CACHE_TAG
     _forget_compiled_code()
 

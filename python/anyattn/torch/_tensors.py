@@ -13,6 +13,7 @@ from anyattn._formats import Quantisation
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
 from anyattn._operands import INDICES, Operands
 from anyattn._options import Options
+from anyattn.torch import _mps
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _E4M3 = torch.float8_e4m3fn
@@ -36,8 +37,16 @@ stream_on: Callable[[int], int] = (
 )
 
 
-def _current_stream(tensor: Tensor) -> int | None:
-    return stream_on(tensor.get_device()) if tensor.is_cuda else None
+def _exchange_and_stream(tensor: Tensor) -> tuple[Any, int | None]:
+    if tensor.is_cuda:
+        return EXCHANGE, stream_on(tensor.get_device())
+    return (_mps.exchange(), 0) if tensor.is_mps else (EXCHANGE, None)
+
+
+def autocast_device(tensor: Tensor) -> str:
+    if tensor.is_cuda:
+        return "cuda"
+    return "mps" if tensor.is_mps else "cpu"
 
 
 def _result_dtype(like: Tensor) -> torch.dtype | None:
@@ -117,19 +126,19 @@ class Tensors(Library):
 
     def run(self, backward: bool, options: Options, inputs: Operands, outputs: Operands) -> None:
         q = inputs["q"]
-        stream = _current_stream(q)
+        exchange, stream = _exchange_and_stream(q)
         if stream is None:
             _threads.follow_pytorch()
             on_host, allocate = {}, None
         else:
             on_host = {} if _INDICES.isdisjoint(inputs) else self.upload_indices(inputs)
             allocate = empty_f32
-        _native.attend(backward, options, _tuning.current, inputs, on_host, outputs, EXCHANGE, stream, allocate)
+        _native.attend(backward, options, _tuning.current, inputs, on_host, outputs, exchange, stream, allocate)
 
     def merge(self, outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
         _threads.follow_pytorch()
         out, lse = self.merge_outputs(outs[0], layout)
-        _native.merge(outs, lses, out, lse, layout, EXCHANGE, _current_stream(out))
+        _native.merge(outs, lses, out, lse, layout, *_exchange_and_stream(out))
         return out, lse
 
     def append(
@@ -137,9 +146,7 @@ class Tensors(Library):
     ) -> None:
         copy = self.uploaded(slots, k_cache)
         on_host = None if copy is slots else slots
-        _native.append_kv(
-            k_cache, v_cache, k, v, copy, on_host, layout, quantisation, EXCHANGE, _current_stream(k_cache)
-        )
+        _native.append_kv(k_cache, v_cache, k, v, copy, on_host, layout, quantisation, *_exchange_and_stream(k_cache))
 
 
 TENSORS = Tensors()

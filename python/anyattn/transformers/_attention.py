@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from anyattn._attention import attention, attention_varlen
+from anyattn.torch._tensors import autocast_device
 from anyattn.transformers._bounds import Bounds, hides_keys
 from anyattn.transformers._documents import Offsets, document_numbers
 from anyattn.transformers._masks import HAS_SDPA, Mask
@@ -114,7 +115,7 @@ def _for_each_sequence(counts: Tensor | None, key: Tensor) -> Tensor | None:
 
 def _autocast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Keys with lengths count as a cache, which autocast leaves alone. So this casts those that are only padded."""
-    device_type = "cuda" if key.is_cuda else "cpu"
+    device_type = autocast_device(key)
     may_cast = torch.is_autocast_enabled(device_type) and key.dtype != torch.float64
     if not may_cast or (not key.requires_grad and key.size(2) > query.size(2)):
         return query, key, value

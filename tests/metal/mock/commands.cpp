@@ -2,6 +2,7 @@
 #include <array>
 #include <chrono>
 #include <deque>
+#include <functional>
 #include <vector>
 
 #include "tests/metal/mock/control.hpp"
@@ -31,6 +32,7 @@ struct Dispatch {
   std::array<Argument, msl::kBuffers> arguments;
   size_t groups = 0;
   size_t threads = 0;
+  std::function<void()> on_host;  // If it is set, it stands for the kernel.
 };
 
 struct Queue final : Resource {
@@ -75,6 +77,10 @@ Encoder& open_encoder(Object* self) {
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 std::string run(Dispatch& dispatch) {
+  if (dispatch.on_host) {
+    dispatch.on_host();
+    return "";
+  }
   std::array<void*, msl::kBuffers> addresses{};
   for (size_t index = 0; index < addresses.size(); ++index) {
     Argument& argument = dispatch.arguments[index];
@@ -131,6 +137,7 @@ void define_command_buffers() {
     require(commands.status != Status::open, "a wait for a command buffer that is not committed would never end");
     while (commands.status == Status::committed) run_oldest(commands.queue->as<Queue>());
   });
+  define("commandQueue", [](Object* self, Selector*) { return self->as<CommandBuffer>().queue.get(); });
   define("status", [](Object* self, Selector*) { return self->as<CommandBuffer>().status; });
   define("error", [](Object* self, Selector*) {
     const auto& commands = self->as<CommandBuffer>();
@@ -167,4 +174,9 @@ void define_encoders() {
 const bool kHasCommands = (define_command_buffers(), define_encoders(), true);
 
 }  // namespace
+
+void encode_on_host(Object* encoder, std::function<void()> work) {
+  open_encoder(encoder).commands->as<CommandBuffer>().dispatches.emplace_back().on_host = std::move(work);
+}
+
 }  // namespace anyattn::mock

@@ -19,7 +19,7 @@ constexpr long kFamilyApple7 = 1007;
 struct Device final : Body {};
 
 void define_device() {
-  define("name", [](Object*, Selector*) { return autoreleased(new_string("Mock GPU")); });
+  define("name", [](Object*, Selector*) { return autoreleased(new_string(conditions.name)); });
   define("respondsToSelector:", [](Object*, Selector*) { return true; });
   define("hasUnifiedMemory", [](Object*, Selector*) { return true; });
   define("supportsFamily:",

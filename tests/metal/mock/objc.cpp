@@ -156,6 +156,8 @@ Object* new_array(Strong element) { return make<Array>(std::move(element)); }
 extern "C" {
 Selector* sel_registerName(const char* name) { return selector(name); }
 Object* objc_lookUpClass(const char* name) { return class_named(name); }
+Object* objc_autoreleasePoolPush() { return make<Pool>(); }
+void objc_autoreleasePoolPop(Object* pool) { release(pool); }
 Object* objc_getProtocol(const char* /*name*/) { return nullptr; }
 }
 // NOLINTEND(readability-identifier-naming, misc-use-internal-linkage)

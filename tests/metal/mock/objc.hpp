@@ -64,6 +64,12 @@ void define(const char* name, Method method) {
   selector(name)->method = reinterpret_cast<void (*)()>(+method);
 }
 
+template <class Result = Object*, class... Arguments>
+Result send(Object* receiver, const char* name, Arguments... arguments) {
+  Selector* sent = selector(name);
+  return reinterpret_cast<Result (*)(Object*, Selector*, Arguments...)>(sent->method)(receiver, sent, arguments...);
+}
+
 // A message to this class's `alloc` gives what `allocate` makes.
 void define_class(const char* name, Object* (*allocate)());
 
