@@ -16,8 +16,12 @@ namespace {
 constexpr double kSavedFraction = 1.0 / 32;
 constexpr double kDispatchFraction = kSavedFraction / 32;
 
-// This much work takes a small fraction of a second on a slow device of each kind.
-double work_per_submission(drivers::Kind kind) { return kind == drivers::Kind::discrete ? 0x1p39 : 0x1p35; }
+// This much work takes a small fraction of a second on a slow device of each kind. An integrated GPU of more than 16
+// compute units, such as Apple's Max and Ultra, takes more in proportion.
+double work_per_submission(const drivers::Capabilities& device) {
+  if (device.kind == drivers::Kind::discrete) return 0x1p39;
+  return 0x1p35 * std::max(device.compute_units / 16.0, 1.0);
+}
 
 // All devices share the numbers, which wrap around where pointers have 32 bits.
 void* new_handle(uint64_t bytes) {
@@ -31,7 +35,7 @@ void* new_handle(uint64_t bytes) {
 Queue::Queue(std::string device_name, drivers::Adapter adapter, Submission submission)
     : device_name_(std::move(device_name)),
       adapter_(std::move(adapter)),
-      limits_{capabilities().binding_bytes, work_per_submission(capabilities().kind)},
+      limits_{capabilities().binding_bytes, work_per_submission(capabilities())},
       work_worth_submitting_(submission == Submission::saved_up ? kSavedFraction * limits_.work_per_submission : 0) {}
 
 std::shared_ptr<Queue> Queue::make(std::string device_name, drivers::Adapter adapter, Submission submission) {

@@ -204,6 +204,17 @@ TEST_F(Metal, TimedRunsGiveTheResultAndNothingLeaks) {
   EXPECT_EQ(mock::live_objects(), before);
 }
 
+TEST_F(Metal, ALargerGpuGetsMoreSplitsOfALongCache) {
+  const auto workspace_on = [](const char* name) {
+    conditions.name = name;
+    const testkit::Case spec{.name = "long", .sizes = {1, 1, 1, 16384}, .dtype = DType::f16};
+    return Problem(Engine().adopted(), spec).plan(Pass::forward).workspace_bytes();
+  };
+  const auto max = workspace_on("Apple M2 Max");
+  EXPECT_GT(max, workspace_on("Apple M2"));
+  EXPECT_GT(workspace_on("Apple M2 Ultra"), max);
+}
+
 TEST_F(Metal, RefusesAnEnginesUnfitObjects) {
   const Engine engine;
   const Device device = engine.adopted();

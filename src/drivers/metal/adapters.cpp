@@ -1,6 +1,7 @@
 // This file lists the system's devices, and makes one of an engine's queue.
 #include <utility>
 
+#include "drivers/apple.hpp"
 #include "drivers/metal/objects.hpp"
 
 namespace anyattn::drivers {
@@ -14,7 +15,8 @@ Capabilities capabilities_of(MTL::Device* device) {
                             .language = Language::msl,
                             .binding_bytes = device->maxBufferLength(),
                             .shared_bytes = static_cast<uint32_t>(device->maxThreadgroupMemoryLength()),
-                            .max_threads = static_cast<uint32_t>(device->maxThreadsPerThreadgroup().width)};
+                            .max_threads = static_cast<uint32_t>(device->maxThreadsPerThreadgroup().width),
+                            .compute_units = cores_of_large_apple_gpu(text_of(device->name()))};
   if (device->supportsFamily(MTL::GPUFamilyApple7)) {  // This holds for the M1 and later.
     capabilities.subgroup_size = kAppleSimdWidth;
     capabilities.subgroup_matrices = {{8, 8, 8, core::DType::f16}, {8, 8, 8, core::DType::bf16}};

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <utility>
 
+#include "drivers/apple.hpp"
+
 namespace anyattn::drivers::vulkan {
 namespace {
 
@@ -40,7 +42,8 @@ Kind kind_of(VkPhysicalDeviceType type) {
   return type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? Kind::discrete : Kind::integrated;
 }
 
-uint32_t compute_units_of(VkPhysicalDevice device) {
+uint32_t compute_units_of(const Physical& physical) {
+  VkPhysicalDevice device = physical.handle;
   if (has_extension(device, VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME)) {
     return properties_of<VkPhysicalDeviceShaderSMBuiltinsPropertiesNV>(
                device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV)
@@ -51,7 +54,7 @@ uint32_t compute_units_of(VkPhysicalDevice device) {
                device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD)
         .activeComputeUnitCount;
   }
-  return 0;
+  return cores_of_large_apple_gpu(physical.properties.deviceName);
 }
 
 // Tells whether every core feature that the matrix kernels need is enabled.
@@ -197,7 +200,7 @@ Capabilities capabilities_of(VkInstance instance, const Physical& physical, cons
       .binding_bytes = limits.maxStorageBufferRange,
       .shared_bytes = limits.maxComputeSharedMemorySize,
       .max_threads = std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
-      .compute_units = compute_units_of(physical.handle)};
+      .compute_units = compute_units_of(physical)};
   if (!has_core_features(enabled)) return capabilities;
   const auto core12 = properties_of<VkPhysicalDeviceVulkan12Properties>(
       physical.handle, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <string>
 
+#include "drivers/apple.hpp"
 #include "drivers/driver.hpp"
 #include "drivers/usable.hpp"
 
@@ -25,7 +26,8 @@ Capabilities capabilities_of(const Limits& limits, Kind kind, const std::string&
           .language = Language::wgsl,
           .binding_bytes = limits.maxStorageBufferBindingSize,
           .shared_bytes = limits.maxComputeWorkgroupStorageSize,
-          .max_threads = threads};
+          .max_threads = threads,
+          .compute_units = cores_of_large_apple_gpu(name)};
 }
 
 }  // namespace anyattn::drivers::webgpu
