@@ -2,6 +2,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 PATH="${ANYATTN_VENV:-$PWD/build/venv}/bin:$PATH"
+export ANYATTN_PIPELINE_CACHE=${ANYATTN_PIPELINE_CACHE:-0} # Checks leave nothing in the home folder.
 
 # Installs the Debian packages that are missing.
 apt_install() {

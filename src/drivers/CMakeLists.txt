@@ -10,9 +10,10 @@ if(EMSCRIPTEN)
 endif()
 
 anyattn_require_headers(vulkan vulkan/vulkan_core.h)
-target_sources(anyattn_drivers PRIVATE library.cpp
+target_sources(anyattn_drivers PRIVATE disk_cache.cpp library.cpp ../os/folders_$<IF:$<BOOL:${WIN32}>,windows,posix>.cpp
   vulkan/adapters.cpp vulkan/api.cpp vulkan/context.cpp vulkan/driver.cpp
-  vulkan/features.cpp vulkan/heap.cpp vulkan/pipelines.cpp vulkan/recording.cpp vulkan/spirv.cpp)
+  vulkan/features.cpp vulkan/heap.cpp vulkan/pipelines.cpp vulkan/recording.cpp vulkan/spirv.cpp
+  vulkan/stored_pipeline.cpp)
 target_link_libraries(anyattn_drivers PUBLIC anyattn_dep::vulkan)
 
 add_subdirectory(metal)

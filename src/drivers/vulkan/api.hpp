@@ -28,7 +28,8 @@ namespace anyattn::drivers::vulkan {
   X(vkGetPhysicalDeviceMemoryProperties) X(vkGetPhysicalDeviceProperties) X(vkGetPhysicalDeviceProperties2) \
   X(vkGetPhysicalDeviceQueueFamilyProperties) X(vkGetQueryPoolResults) X(vkMapMemory) X(vkQueueSubmit) \
   X(vkResetCommandPool) X(vkResetFences) X(vkUpdateDescriptorSets) X(vkWaitForFences) \
-  X(vkEnumerateDeviceExtensionProperties) X(vkEnumerateInstanceExtensionProperties) X(vkGetPhysicalDeviceFeatures2)
+  X(vkEnumerateDeviceExtensionProperties) X(vkEnumerateInstanceExtensionProperties) X(vkGetPhysicalDeviceFeatures2) \
+  X(vkCreatePipelineCache) X(vkDestroyPipelineCache) X(vkGetPipelineCacheData)
 // clang-format on
 
 // Lists the names that the Vulkan loader has on this system.

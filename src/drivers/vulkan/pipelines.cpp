@@ -1,6 +1,9 @@
 #include "drivers/vulkan/pipelines.hpp"
 
 #include <array>
+#include <optional>
+
+#include "drivers/vulkan/stored_pipeline.hpp"
 
 namespace anyattn::drivers::vulkan {
 
@@ -34,7 +37,7 @@ VkPipeline Pipelines::compiled(const Pipeline& pipeline) const {
   return entries_.at(pipeline).handle.get();
 }
 
-Owned<VkPipeline> Pipelines::build(const Pipeline& pipeline) const {
+Owned<VkPipeline> Pipelines::build(const Pipeline& pipeline) {
   const std::vector<uint32_t> code = preserving(pipeline.program->spirv, context_.preserved_floats);
   const auto module = create(context_.device, api().vkCreateShaderModule, api().vkDestroyShaderModule,
                              {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
@@ -59,10 +62,14 @@ Owned<VkPipeline> Pipelines::build(const Pipeline& pipeline) const {
     info.stage.pNext = &subgroups;
     info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
   }
+  std::optional<StoredPipeline> stored;
+  if (context_.pipeline_cache == VK_NULL_HANDLE && disk_.is_on()) stored.emplace(context_, disk_, pipeline, code);
+  VkPipelineCache cache = stored ? stored->cache() : context_.pipeline_cache;
   VkPipeline handle = VK_NULL_HANDLE;
-  const VkResult result =
-      api().vkCreateComputePipelines(context_.device.get(), context_.pipeline_cache, 1, &info, nullptr, &handle);
-  return own(context_.device, result, handle, api().vkDestroyPipeline, "compiling a shader");
+  const VkResult result = api().vkCreateComputePipelines(context_.device.get(), cache, 1, &info, nullptr, &handle);
+  Owned<VkPipeline> built = own(context_.device, result, handle, api().vkDestroyPipeline, "compiling a shader");
+  if (stored) stored->save();
+  return built;
 }
 
 }  // namespace anyattn::drivers::vulkan

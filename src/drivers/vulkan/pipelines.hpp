@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "drivers/disk_cache.hpp"
 #include "drivers/vulkan/context.hpp"
 
 namespace anyattn::drivers::vulkan {
@@ -23,9 +24,10 @@ class Pipelines {
     Owned<VkPipeline> handle;  // It never changes once it is set.
   };
 
-  [[nodiscard]] Owned<VkPipeline> build(const Pipeline& pipeline) const;
+  [[nodiscard]] Owned<VkPipeline> build(const Pipeline& pipeline);
 
   const Context& context_;
+  DiskCache disk_{DiskCache::usual_folder()};
   Owned<VkDescriptorSetLayout> set_layout_;
   Owned<VkPipelineLayout> layout_;
   mutable std::mutex mutex_;
