@@ -14,6 +14,7 @@ add_executable(anyattn_cli
   bench_command.cpp check_command.cpp check_report.cpp devices_command.cpp run_command.cpp
   bench/accuracy.cpp bench/fixture.cpp bench/host_peaks.cpp bench/report.cpp bench/timing.cpp bench/work.cpp
   bench/workloads.cpp
+  report_command.cpp report/file.cpp
   files/disk.cpp files/header.cpp files/npy.cpp files/npz.cpp files/safetensors.cpp files/stored_tensor.cpp
   run/axes.cpp run/catalog.cpp run/decode.cpp run/destination.cpp run/inputs.cpp run/layers.cpp run/meaning.cpp
   run/names.cpp run/results.cpp run/sequences.cpp run/sources.cpp)
@@ -22,10 +23,10 @@ target_include_directories(anyattn_cli PRIVATE ${PROJECT_SOURCE_DIR} ${CMAKE_CUR
 target_link_libraries(anyattn_cli PRIVATE
   anyattn anyattn_fmt anyattn_testkit anyattn_dep::cli11 anyattn_dep::nlohmann_json Threads::Threads)
 if(WIN32)
-  set(system_sources files/zip_zlib.cpp os/files_windows.cpp os/terminal_windows.cpp)
+  set(system_sources files/zip_zlib.cpp os/files_windows.cpp os/system_windows.cpp os/terminal_windows.cpp)
   anyattn_link_zlib(anyattn_cli)
 else()
-  set(system_sources files/zip_miniz.cpp os/files_posix.cpp os/signal_cleanup.cpp os/terminal_posix.cpp)
+  set(system_sources files/zip_miniz.cpp os/files_posix.cpp os/signal_cleanup.cpp os/system_posix.cpp os/terminal_posix.cpp)
   anyattn_link_miniz(anyattn_cli)
 endif()
 target_sources(anyattn_cli PRIVATE ${system_sources})

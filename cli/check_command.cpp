@@ -106,6 +106,7 @@ testkit::Settings chosen_settings(const CheckFlags& flags) {
 
 Exit check_command(const CheckFlags& flags, Console& console) {
   const std::vector<Case> cases = chosen_cases(flags);
+  if (!flags.report.empty()) return report_command(flags, cases, console);
   if (flags.list) {
     print_cases(cases, console);
     return Exit::success;

@@ -167,6 +167,13 @@ void add_check_flags(CLI::App& app, CheckFlags& flags) {
   add_shape_flags(app, flags.shape);
   add_attention_flags(app, flags.options);
   add_format_flags(app, flags.formats, flags.options);
+  app.option_defaults()->group("Report");
+  CLI::Option* report =
+      app.add_option("--report", flags.report, "Check and time one device (default: best), and write what to send us")
+          ->option_text("FILE")
+          ->check([](const std::string& name) { return name.empty() ? "the name is empty" : ""; })
+          ->excludes("--full", "--against", "--list", "--verbose", "--shape");
+  number(app.add_option("--seconds", flags.seconds, "About how long the report takes (default: 60)"))->needs(report);
 }
 
 void add_bench_flags(CLI::App& app, BenchFlags& flags) {

@@ -10,6 +10,7 @@
 #include "cli/console.hpp"
 #include "cli/failure.hpp"
 #include "cli/run/sources.hpp"
+#include "testkit/case.hpp"
 
 namespace anyattn::cli {
 
@@ -29,6 +30,8 @@ struct CheckFlags {
   std::string against;
   bool list = false;
   bool verbose = false;
+  std::string report;
+  double seconds = 60;
   DeviceFlags device;
   ShapeFlags shape;
   Formats formats;
@@ -53,6 +56,8 @@ struct BenchFlags {
 Exit devices_command(Console& console);
 Exit run_command(const RunFlags& flags, Console& console);
 Exit check_command(const CheckFlags& flags, Console& console);
+// Does the rest of `check --report`, for the cases that the flags have chosen.
+Exit report_command(const CheckFlags& flags, std::vector<testkit::Case> cases, Console& console);
 Exit bench_command(const BenchFlags& flags, Console& console);
 
 // Parses the arguments, and runs the command that they name.

@@ -12,12 +12,14 @@
 namespace anyattn::cli {
 
 void Console::line(std::string_view text) {
-  if (json_) return;
+  if (transcript_ != nullptr) transcript_->lines.emplace_back(text);
+  if (json_ || transcript_ != nullptr) return;
   erase_progress();
   std::cout << printable(text) << '\n' << std::flush;
 }
 
 void Console::document(const Json& result) {
+  if (transcript_ != nullptr) transcript_->document = std::make_shared<Json>(result);
   if (!json_) return;
   erase_progress();
   // Bytes that are not UTF-8 become U+FFFD, all beyond ASCII is escaped, and NaN and infinity become null.
@@ -25,6 +27,7 @@ void Console::document(const Json& result) {
 }
 
 void Console::notice(std::string_view text) {
+  if (transcript_ != nullptr) return;
   erase_progress();
   std::cerr << "anyattn: " << printable(text) << '\n';
 }
@@ -35,7 +38,7 @@ void Console::error(std::string_view text) {
 }
 
 void Console::progress(size_t done, size_t total, std::string_view what) {
-  if (!os::can_redraw_stderr()) return;
+  if (transcript_ != nullptr || !os::can_redraw_stderr()) return;
   constexpr size_t kLongest = 60;  // A line that wraps could not be erased.
   erase_progress();
   std::cerr << fmt::format("[{}/{}] {}", done, total, printable(what.substr(0, kLongest)));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
@@ -13,9 +14,17 @@ namespace anyattn::cli {
 // The documents keep their keys in the order of insertion.
 using Json = nlohmann::ordered_json;
 
+// This is what a command would have printed as its result, in both forms.
+struct Transcript {
+  std::vector<std::string> lines;
+  std::shared_ptr<const Json> document;
+};
+
 class Console {
  public:
   explicit Console(bool json) : json_(json) {}
+  // This console prints nothing.
+  explicit Console(Transcript& transcript) : json_(false), transcript_(&transcript) {}
   Console(const Console&) = delete;
   Console& operator=(const Console&) = delete;
   ~Console() { erase_progress(); }
@@ -34,6 +43,7 @@ class Console {
   void erase_progress();
 
   bool json_;
+  Transcript* transcript_ = nullptr;
   bool showing_progress_ = false;
 };
 

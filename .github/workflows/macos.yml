@@ -17,6 +17,7 @@ jobs:
           python-version: "3.12"
       - run: python scripts/demo.py -DANYATTN_SHADERS=ON
       - run: build/release/bin/anyattn check --device cpu
+      - run: build/release/bin/anyattn check --device metal --report report.txt || true; cat report.txt
       - run: build/release/bin/anyattn check --device metal
       - run: cmake --build build/release --target metal_engine && build/release/bin/metal_engine
       - run: build/release/bin/anyattn check --device webgpu --filter founding/,option/

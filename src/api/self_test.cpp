@@ -166,10 +166,10 @@ std::string self_test_fault(const std::shared_ptr<core::Device>& device, const s
     if (error.status() != ANYATTN_DEVICE_ERROR && error.status() != ANYATTN_UNSUPPORTED) throw;
     device->synchronize(nullptr);  // This throws if the device is lost.
     return fmt::format(
-        "failed its self-test in {}{} at head dim {} on {} ({}); please report this, with the versions of your system, "
-        "its GPU driver and anyattn ({})",
+        "failed its self-test in {}{} at head dim {} on {} ({}); please report this, with the file that "
+        "`anyattn check --report FILE` writes",
         name_of(variant.dtype), variant.is_quantised ? " from a quantised cache" : "", variant.head_dim,
-        device->description, error.what(), anyattn_version());
+        device->description, error.what());
   }
 }
 

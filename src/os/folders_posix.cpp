@@ -21,7 +21,7 @@ fs::path path_in_variable(const char* name) {
 fs::path user_cache_folder() {
   if (fs::path named = path_in_variable("XDG_CACHE_HOME"); named.is_absolute()) return named;
   const fs::path home = path_in_variable("HOME");
-  struct stat status {};
+  struct stat status{};
   if (!home.is_absolute() || stat(home.c_str(), &status) != 0 || status.st_uid != geteuid()) return {};
 #ifdef __APPLE__
   return home / "Library/Caches";
@@ -31,7 +31,7 @@ fs::path user_cache_folder() {
 }
 
 bool is_private(const fs::path& folder) {
-  struct stat status {};
+  struct stat status{};
   if (stat(folder.c_str(), &status) != 0) return false;
   // Many systems give each user a group of their own, and let it write in every new folder.
   const bool others_write =

@@ -19,7 +19,7 @@ from anyattn.torch._multi_head import MultiHeadCall
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
 
-# PyTorch's function breaks into other operators at these keys. All but the first three are taken only to count the call.
+# PyTorch's function breaks into other operators at these keys. The last three are taken only to count the call.
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradMeta", "AutogradNestedTensor")
 
 # Inference mode skips autograd. Every call that gets so far passes this key, where neither operator has a kernel.

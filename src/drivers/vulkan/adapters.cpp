@@ -40,12 +40,19 @@ Physical examined(VkPhysicalDevice handle, std::optional<uint32_t> queue_family 
   VkPhysicalDeviceSubgroupProperties subgroups{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES};
   VkPhysicalDeviceMaintenance3Properties sizes{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES,
                                                .pNext = &subgroups};
+  VkPhysicalDeviceDriverProperties driver{
+      .sType =
+          VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES};  // NOLINT(bugprone-invalid-enum-default-initialization)
+  if (properties.apiVersion >= VK_API_VERSION_1_2) subgroups.pNext = &driver;
   VkPhysicalDeviceProperties2 more{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &sizes};
   api().vkGetPhysicalDeviceProperties2(handle, &more);
   physical.allocation_bytes = sizes.maxMemoryAllocationSize;
-  physical.description =
-      fmt::format("{}, Vulkan {}.{}, subgroups of {}", name, VK_API_VERSION_MAJOR(properties.apiVersion),
-                  VK_API_VERSION_MINOR(properties.apiVersion), subgroups.subgroupSize);
+  const std::string driver_version = driver.driverName[0] == '\0'
+                                         ? fmt::format("{:#x}", properties.driverVersion)
+                                         : fmt::format("{} {}", driver.driverName, driver.driverInfo);
+  physical.description = fmt::format("{}, driver {}, Vulkan {}.{}, subgroups of {}", name, driver_version,
+                                     VK_API_VERSION_MAJOR(properties.apiVersion),
+                                     VK_API_VERSION_MINOR(properties.apiVersion), subgroups.subgroupSize);
   return physical;
 }
 

@@ -89,13 +89,14 @@ Adapter examined(const Api& api, const Owned<WGPUAdapter>& handle) {
   WGPUAdapterInfo info{.adapterType = WGPUAdapterType_Unknown};
   api.wgpuAdapterGetInfo(handle.get(), &info);
   const std::string name = text_of(info.device);
-  const uint32_t version = mesa_version(text_of(info.description));
+  const std::string driver = text_of(info.description);
   api.wgpuAdapterInfoFreeMembers(info);
-  refuse_old_lavapipe(name, info.vendorID, version);
+  refuse_old_lavapipe(name, info.vendorID, mesa_version(driver));
 
   WGPULimits limits{};
   api.wgpuAdapterGetLimits(handle.get(), &limits);
-  return {.description = fmt::format("{}, wgpu-native on {}", name, name_of(info.backendType)),
+  return {.description = fmt::format("{}{}, wgpu-native on {}", name, driver.empty() ? "" : ", driver " + driver,
+                                     name_of(info.backendType)),
           .capabilities = capabilities_of(limits, kind_of(info.adapterType), name),
           .open = [api, handle, limits] { return open(api, request_device(api, handle.get(), limits)); }};
 }
