@@ -57,8 +57,10 @@ void ReportFile::note(const std::string& line) {
 }
 
 void ReportFile::fail(const std::string& line, Exit exit) {
-  note(line);
   const std::scoped_lock lock(mutex_);
+  if (is_concluded_) return;
+  notes_.push_back(line);
+  console_.notice(line);
   exit_ = std::max(exit_, exit);
 }
 
