@@ -3,6 +3,7 @@
 
 #include "cuda/tile/dropout.cuh"
 #include "cuda/tile/masks.cuh"
+#include "cuda/tile/relative_bias.cuh"
 #include "rules/score.h"
 
 namespace anyattn::cuda {
@@ -116,6 +117,7 @@ ANYATTN_DEVICE void modify_scores(Tile& scores, const Place& patch, const Buffer
   using T = typename Place::Element;
   const Params& params = patch.params;
   const bool has_softcap = params.softcap != 0;
+  const bool has_relative_bias = params.relative_bias.middle != nullptr;
   if (has_softcap) {
     const float factor = params.softcap_factor;
     scores.each([&](float& score, int r, int c) {
@@ -135,8 +137,12 @@ ANYATTN_DEVICE void modify_scores(Tile& scores, const Place& patch, const Buffer
       each_bias<T, Tile>(patch, add);
     }
   } else if (!has_softcap) {
-    scores.each([&](float& score, int, int) { score = __fmul_rn(score, params.scale); });
+    // The first bias always takes the scale in a fused multiply-add, so that every kernel rounds alike.
+    const float factor = has_relative_bias ? 1 : params.scale;
+    scores.each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
   }
+  if (__builtin_expect(has_relative_bias, 0))
+    add_relative_bias(scores, patch, has_softcap || params.bias.data != nullptr ? 1 : params.scale);
   if (params.alibi_slopes.data != nullptr) add_alibi(scores, patch);
 }
 
@@ -152,6 +158,7 @@ ANYATTN_DEVICE void finish_scores(Tile& scores, const Place& patch, const Elemen
                                   const Buffer& bias_buffer = {}) {
   if constexpr (kVariant >= Variant::general) modify_scores(scores, patch, bias_buffer, [](int, int, float) {});
   if constexpr (kVariant == Variant::alibi) scale_and_add_alibi(scores, patch);
+  if constexpr (kVariant == Variant::relative) add_relative_bias(scores, patch, patch.params.scale);
   hide(scores, patch, mask);
 }
 
