@@ -51,7 +51,8 @@ void report_benchmarks(ReportFile& file, const CheckFlags& flags, const Device& 
                                 std::pair{"whisper-1500", DType::f32}};
   constexpr double kForwardsPerRow = 40;  // Both passes warm up, and take a few samples.
   double best_rate = 0;
-  for (const auto& [name, dtype] : kRows) {
+  for (const auto& [workload, dtype] : kRows) {
+    const std::string name = workload;
     const double flops = work_of(Pass::forward, named_workloads({name}).front(), dtype, {}).flops;
     const double foreseen = best_rate == 0 ? 0 : kForwardsPerRow * flops / best_rate;
     if (spent.seconds() + foreseen > kBenchmarkShare * flags.seconds) {
@@ -145,6 +146,7 @@ Exit report_command(const CheckFlags& flags, std::vector<testkit::Case> cases, C
   ReportFile file(flags.report, console);
   // The work stays on this thread, whose stack is the largest that a driver's compiler can have.
   std::promise<void> finished;
+  // NOLINTNEXTLINE(bugprone-unused-local-non-trivial-variable): Its destructor joins the thread.
   const auto watchdog = std::async(std::launch::async, [&, ending = finished.get_future()] {
     if (ending.wait_for(std::chrono::duration<double>(kPatienceShare * flags.seconds)) == std::future_status::ready)
       return;
@@ -155,7 +157,7 @@ Exit report_command(const CheckFlags& flags, std::vector<testkit::Case> cases, C
       std::_Exit(static_cast<int>(Exit::failed));
     }
   });
-  const std::promise<void> ends_the_watch = std::move(finished);
+  const std::promise<void> ends_the_watch = std::move(finished);  // It does so as it is destroyed, even by a throw.
   fill_report(file, flags, cases);
   return file.conclude();
 }

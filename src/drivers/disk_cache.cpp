@@ -70,7 +70,8 @@ void DiskCache::store(std::string_view key, std::string_view value) {
   std::error_code error;
   if (stream) fs::rename(unfinished, file_of(key), error);
   if (!stream || error) fs::remove(unfinished, error);
-  if ((bytes_since_eviction_ += value.size()) > most_bytes_ / kEvictionsPerLimit) {
+  bytes_since_eviction_ += value.size();
+  if (bytes_since_eviction_ > most_bytes_ / kEvictionsPerLimit) {
     bytes_since_eviction_ = 0;
     evict();
   }

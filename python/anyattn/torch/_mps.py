@@ -49,8 +49,8 @@ def _described(tensor: Tensor) -> Any:
     if not tensor.is_mps:
         return to_dlpack(tensor)  # It is the host's copy of some indices, or will be refused by name.
     buffer, size = tensor.untyped_storage().data_ptr(), tensor.itemsize  # The storage's address is its MTLBuffer.
-    code = _CODES.get(tensor.dtype, _OPAQUE)
-    return _native.MpsTensor(buffer, tensor.storage_offset() * size, code, 8 * size, tensor.shape, tensor.stride())
+    offset, code = int(tensor.storage_offset()) * size, _CODES.get(tensor.dtype, _OPAQUE)
+    return _native.MpsTensor(buffer, offset, code, 8 * size, tensor.shape, tensor.stride())
 
 
 def exchange() -> Any:

@@ -40,9 +40,8 @@ Physical examined(VkPhysicalDevice handle, std::optional<uint32_t> queue_family 
   VkPhysicalDeviceSubgroupProperties subgroups{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_PROPERTIES};
   VkPhysicalDeviceMaintenance3Properties sizes{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES,
                                                .pNext = &subgroups};
-  VkPhysicalDeviceDriverProperties driver{
-      .sType =
-          VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES};  // NOLINT(bugprone-invalid-enum-default-initialization)
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): The driver fills it in.
+  VkPhysicalDeviceDriverProperties driver{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES};
   if (properties.apiVersion >= VK_API_VERSION_1_2) subgroups.pNext = &driver;
   VkPhysicalDeviceProperties2 more{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &sizes};
   api().vkGetPhysicalDeviceProperties2(handle, &more);
