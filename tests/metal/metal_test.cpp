@@ -18,6 +18,7 @@ namespace {
 
 using mock::conditions;
 using mock::Object;
+using mock::send;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::StartsWith;
@@ -27,13 +28,6 @@ constexpr long kTimeout = 2;
 constexpr long kOutOfMemory = 8;
 
 const testkit::Case kSmall{.name = "small", .sizes = {.heads = 2, .q_len = 70}};
-
-template <class Result = Object*, class... Arguments>
-Result send(Object* receiver, const char* name, Arguments... arguments) {
-  mock::Selector* selector = mock::selector(name);
-  return reinterpret_cast<Result (*)(Object*, mock::Selector*, Arguments...)>(selector->method)(receiver, selector,
-                                                                                                arguments...);
-}
 
 mock::Strong owned(Object* object) {
   return {object, [](Object* each) { send<void>(each, "release"); }};
@@ -208,6 +202,17 @@ TEST_F(Metal, TimedRunsGiveTheResultAndNothingLeaks) {
     EXPECT_EQ(problem.faults(Pass::forward), "");
   }
   EXPECT_EQ(mock::live_objects(), before);
+}
+
+TEST_F(Metal, ALargerGpuGetsMoreSplitsOfALongCache) {
+  const auto workspace_on = [](const char* name) {
+    conditions.name = name;
+    const testkit::Case spec{.name = "long", .sizes = {1, 1, 1, 16384}, .dtype = DType::f16};
+    return Problem(Engine().adopted(), spec).plan(Pass::forward).workspace_bytes();
+  };
+  const auto max = workspace_on("Apple M2 Max");
+  EXPECT_GT(max, workspace_on("Apple M2"));
+  EXPECT_GT(workspace_on("Apple M2 Ultra"), max);
 }
 
 TEST_F(Metal, RefusesAnEnginesUnfitObjects) {

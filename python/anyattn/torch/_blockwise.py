@@ -18,7 +18,7 @@ from anyattn._options import Options
 from anyattn.torch._blocks import Block, blocks
 from anyattn.torch._operators import has_dispatch_modes
 from anyattn.torch._saving import save_for_both_modes, saved_tensors
-from anyattn.torch._tensors import FLOATS
+from anyattn.torch._tensors import FLOATS, autocast_device
 
 # It takes a block and its part of each argument, and gives its part of each result.
 Formula: TypeAlias = Callable[[Block, Sequence[Tensor]], tuple[Tensor, ...]]
@@ -63,7 +63,7 @@ class _Sum:
                     totals[index] = result.new_zeros(shapes[name])  # It is batched if the result is.
                 totals[index] = _added(totals[index], block.part(name, totals[index]), result)
 
-        with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
+        with torch.autocast(autocast_device(q), enabled=False):
             for block in blocks(inputs, self.options):
                 add(block)
         dtypes = [torch.float32 if name == "lse" else inputs.get(name, q).dtype for name in self.results]
@@ -110,10 +110,9 @@ class _Sum:
 
 
 def _part(block: Block, name: str, tensor: Tensor) -> Tensor:
-    if name == "seed" or name in INDICES:
-        return tensor
-    part = block.part(name, tensor)
-    return part if name == "mask" else part.float()
+    if name in ("mask", "key_ranges", "block_mask"):
+        return block.part(name, tensor)
+    return tensor if name == "seed" or name in INDICES else block.part(name, tensor).float()
 
 
 def _added(total: Tensor, view: Tensor, term: Tensor) -> Tensor:
@@ -190,6 +189,8 @@ def run(
         inputs = inputs | {
             "seed": torch.full((), options.seed_value or 0, dtype=torch.int64, device=inputs["q"].device)
         }
+    masks = [name for name in ("key_ranges", "block_mask", "block_patterns") if name in inputs]
+    inputs = inputs | {name: inputs[name].to(inputs["q"].device) for name in masks}  # They may be on the host.
     names, varied = tuple(inputs), tuple(tangents)
 
     def positional(block: Block, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
