@@ -21,6 +21,27 @@ std::vector<testkit::Case> small_cases(size_t step) {
   return sample;
 }
 
+std::vector<testkit::Case> mask_cases() {
+  // The first rows see the last keys, so that each walk also passes over a whole word.
+  const auto mirrored = [](const testkit::Index& at) {
+    const auto end = static_cast<int32_t>(2100 - at[2] / 150 * 150);
+    return testkit::KeyRange{end - 150, end};
+  };
+  return {{.name = "mirrored-documents",
+           .sizes = {1, 1, 2100},
+           .dtype = DType::f16,
+           .ranges = testkit::KeyRanges{testkit::kRows, 1, mirrored},
+           .planted = true,
+           .runs = 1},
+          {.name = "every-mask",
+           .sizes = {2, 2, 70, 135, 64, 1},
+           .dtype = DType::f16,
+           .mask = testkit::Mask{},
+           .ranges = testkit::KeyRanges{},
+           .block_mask = testkit::BlockMask{},
+           .relative = testkit::RelativeBias{}}};
+}
+
 Tally conformance_of(const Device& device, const std::vector<testkit::Case>& cases, const std::string& kernel) {
   Tally tally;
   testkit::Settings settings;

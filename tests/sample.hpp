@@ -11,6 +11,10 @@ namespace anyattn::tests {
 // Returns every `step`th of the cases that take little arithmetic.
 std::vector<testkit::Case> small_cases(size_t step);
 
+// Returns a few cases that between them run all the shaders for masks and the relative bias. One has more tiles along
+// each axis than a word of the tile mask holds.
+std::vector<testkit::Case> mask_cases();
+
 struct Tally {
   int passed = 0;
   std::vector<std::string> faults;

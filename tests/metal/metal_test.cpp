@@ -103,6 +103,7 @@ class Metal : public testing::Test {
 
 TEST_F(Metal, ASampleConformsAndRunsEveryProgram) {
   std::vector<testkit::Case> cases = small_cases(23);
+  std::ranges::copy(mask_cases(), std::back_inserter(cases));
   for (const DType dtype : {DType::f16, DType::bf16}) {
     for (const int dim : {64, 128}) {
       const testkit::Case spec{.name = "quantised", .sizes = {1, 1, dim / 16, 70, dim}, .dtype = dtype};

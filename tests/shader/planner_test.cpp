@@ -131,9 +131,11 @@ TEST(Planner, RefusesByNameAHeadThatNoBindingHolds) {
 
 TEST(Planner, CutsABiasByRowsInForward) {
   const Planned planned({.name = "", .sizes = {1, 1, 8192}, .bias = testkit::Bias{}});
-  const std::vector<Dispatch> dispatches = planned.dispatches(planned.schedule);
-  EXPECT_GT(dispatches.size(), 1U);
-  EXPECT_EQ(fault_of(planned.schedule.jobs.front(), dispatches, kLeastDevice), "");
+  for (const Job& job : {planned.schedule.jobs.front(), planned.schedule.jobs.back()}) {
+    const std::vector<Dispatch> dispatches = planned.dispatches({{job}});
+    EXPECT_LT(dispatches.front().params.count.row, job.grid.row) << job.pipeline.program->name;
+    EXPECT_EQ(fault_of(job, dispatches, kLeastDevice), "");
+  }
 }
 
 TEST(Planner, CopiesNothingThatIsAligned) {
@@ -155,15 +157,21 @@ TEST(Planner, FetchesVec8sByDtypeAndHeadDimAlone) {
   EXPECT_FALSE(uses_vec8(DType::f32, 128));
 }
 
+// The workspace has a copy of the block mask, which is not linear itself.
+uint64_t workspace_beside_blocks(const Case& spec, core::Pass pass) {
+  const testkit::Index blocks = spec.block_mask ? spec.block_extents(*spec.block_mask) : testkit::Index{};
+  return Planned(spec, pass).schedule.workspace_bytes - kWordBytes * blocks[0] * blocks[1] * blocks[2] * blocks[3];
+}
+
 TEST(Planner, NeedsLinearMemoryWithEveryOption) {
   for (Case spec : testkit::all_cases()) {
     if (!spec.name.starts_with("option/") && !spec.name.starts_with("broadcast/")) continue;
     for (const core::Pass pass : passes_of(spec)) {
       // At these lengths even one byte for each tile of scores would show.
       spec.sizes.q_len = spec.sizes.kv_len = 1 << 20;
-      const uint64_t shorter = Planned(spec, pass).schedule.workspace_bytes;
+      const uint64_t shorter = workspace_beside_blocks(spec, pass);
       spec.sizes.q_len = spec.sizes.kv_len = 1 << 24;
-      EXPECT_LE(Planned(spec, pass).schedule.workspace_bytes, 17 * shorter) << spec.name;
+      EXPECT_LE(workspace_beside_blocks(spec, pass), 17 * shorter) << spec.name;
     }
   }
 }
@@ -231,6 +239,49 @@ TEST(Planner, LooksForCoarseRowsOnlyBesideABiasOrAlibi) {
   EXPECT_TRUE(looks({.name = "", .sizes = {1, 1, 100}, .bias = testkit::Bias{}}));
   EXPECT_TRUE(looks({.name = "", .sizes = {1, 1, 100}, .alibi = testkit::kHeads}));
   EXPECT_FALSE(looks({.name = "", .sizes = {1, 1, 100}, .options = {.softcap = 30}, .mask = testkit::Mask{}}));
+}
+
+int count_of(const Program& program, const Planned& planned) {
+  return std::ranges::count(planned.schedule.jobs, &program, [](const Job& job) { return job.pipeline.program; });
+}
+
+TEST(Masks, TakeLittleMemoryOver128kTokens) {
+  constexpr int kTokens = 1 << 17;
+  const auto bytes_with = [](const Case& masked, core::Pass pass) {
+    return Planned(masked, pass, kMatrixDevice).schedule.workspace_bytes -
+           Planned({.name = "", .sizes = masked.sizes}, pass, kMatrixDevice).schedule.workspace_bytes;
+  };
+  const testkit::Sizes sizes{1, 32, kTokens};
+  const testkit::BlockMask blocks{testkit::kRows | testkit::kColumns};
+  for (const core::Pass pass : {core::Pass::forward, core::Pass::backward}) {
+    EXPECT_LT(bytes_with({.name = "", .sizes = sizes, .ranges = testkit::KeyRanges{testkit::kRows, 1}}, pass),
+              4U << 20);
+    EXPECT_LT(bytes_with({.name = "", .sizes = sizes, .block_mask = blocks}, pass), 20U << 20);
+  }
+}
+
+TEST(Masks, LeaveThePlainLoopAndOneDispatchForDkAndDv) {
+  const Planned planned({.name = "", .sizes = {1, 1, 100}, .mask = testkit::Mask{}}, core::Pass::backward);
+  EXPECT_EQ(count_of(programs::kDkDv, planned), 1);
+  for (const Job& job : planned.schedule.jobs) EXPECT_EQ(job.pipeline.constants[kGeneral], 0U);
+}
+
+TEST(Masks, AreNotSearchedInAQuickCall) {
+  const auto searches = [](const testkit::Sizes& sizes) {
+    const Case spec{.name = "", .sizes = sizes, .bias = testkit::Bias{}};
+    return count_of(programs::kLowerDense, Planned(spec, core::Pass::forward, kLargeDevice));
+  };
+  EXPECT_EQ(searches({1, 32, 512, 4096, 128}), 1);
+  EXPECT_EQ(searches({1, 12, 512}), 0);
+  EXPECT_EQ(searches({64, 32, 1, 1 << 16, 128}), 0);
+}
+
+TEST(RelativeBias, NeedsLinearMemoryWithARadiusAsLongAsTheKeys) {
+  const auto bytes_at = [](int length) {
+    const Case spec{.name = "", .sizes = {1, 2, length}, .relative = testkit::RelativeBias{length}};
+    return Planned(spec, core::Pass::backward).schedule.workspace_bytes;
+  };
+  EXPECT_LE(bytes_at(1 << 18), 17 * bytes_at(1 << 14));
 }
 
 TEST(Matrices, ServeOnlyTheDtypesAndSizesThatTheDeviceHas) {

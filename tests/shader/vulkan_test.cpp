@@ -27,12 +27,20 @@ TEST_F(Vulkan, SplitsTensorsThatAreLargerThanABinding) {
        .sizes = {2, 3, 140},
        .storage_of = {{"k", {.negative = testkit::kBatch | testkit::kHeads}}}},
       {.name = "bias", .sizes = {1, 2, 200, 150}, .bias = testkit::Bias{}, .forward_only = true},
+      {.name = "masks",
+       .sizes = {3, 2, 70, 150},
+       .mask = testkit::Mask{},
+       .ranges = testkit::KeyRanges{},
+       .block_mask = testkit::BlockMask{},
+       .relative = testkit::RelativeBias{}},
       {.name = "decode", .sizes = {3, 8, 1, 200, 64, 2}},
       {.name = "listed", .sizes = {1, 32, 20, 100, 64, 2}, .top_k = testkit::TopK{}}};
   const Tally tally = conformance_of(start(), cases);
   for (const std::string& fault : tally.faults) ADD_FAILURE() << fault;
-  EXPECT_EQ(tally.passed, 11);  // Each portable pass counts, and the last two cases in decode.
+  EXPECT_EQ(tally.passed, 13);  // Each portable pass counts, and the last two cases in decode.
 }
+
+TEST_F(Vulkan, WalksATileMaskOfSeveralWords) { expect_conformance(start(), {mask_cases().front()}); }
 
 // Runs backward with the gradients filled with ones, and expects all of them to become `expected`.
 void expect_gradients(const Device& device, const core::Axes& q_extent, int64_t keys, const Shape& bias_shape,

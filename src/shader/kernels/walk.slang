@@ -41,7 +41,7 @@ struct Walk {
     is_partial = true;
     run_end = kPositionLimit;
     lines = offset_of(view, sequence.batch_index, query_heads.lo, kTransposed ? 0 : varlen_tile) +
-            uint2(ends >> log2_rows) * view.stride.row;
+            (uint2(ends) >> log2_rows) * view.stride.row;
     heads = select(view.stride.head == 0, 1, length_of(query_heads));
     first_tile = kTransposed ? varlen_tile : 0;
     last_tile = (lesser(steps.hi, kTransposed ? band.rows : band.keys) - 1) >> log2_columns();

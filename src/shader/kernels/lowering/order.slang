@@ -21,7 +21,7 @@ int cost_of(Index place, int tile) {
   const int length = is_of_keys ? params.attention.kv_len : params.attention.q_len;
   const int2 ends = {tile * params.ordered_rows, lesser((tile + 1) * params.ordered_rows, length) - 1};
   const uint2 lines = offset_of(view, place.batch, place.head, 0) +
-                      uint2(ends >> (is_of_keys ? params.masks.log2_tile_keys : kLog2MaskBlock)) * view.stride.row;
+                      (uint2(ends) >> (is_of_keys ? params.masks.log2_tile_keys : kLog2MaskBlock)) * view.stride.row;
   const Range columns = columns_in_band(place, tile);
   int cost = 0;
   [loop] for (int first = columns.lo & -32; first < columns.hi; first += 32) {
