@@ -1,6 +1,7 @@
 #include "shader/lowering.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/rounding.hpp"
 #include "core/tile_mask.hpp"
@@ -98,7 +99,7 @@ Job job_that_transposes(const core::Problem& problem, const Staging& staging) {
 std::optional<Job> job_that_orders(const core::Problem& problem, const Staging& staging, Job& tiled_job, Tiled tiled,
                                    int block_m) {
   View order = staging.order(tiled);
-  if (order.columns == 0 || tiled_job.grid.row > order.columns) return {};
+  if (order.columns == 0 || std::cmp_greater(tiled_job.grid.row, order.columns)) return {};
   const Axes tiles = TileMaskShape(problem).tiles;
   if ((tiled == Tiled::rows ? tiles.row : tiles.column) == 1) return {};
   order.columns = tiled_job.grid.row;
