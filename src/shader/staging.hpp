@@ -13,11 +13,17 @@ struct Mixing {
   int long_tile_rows = 0;
 };
 
+// This says whether a call has a tile mask, and whether it also orders its groups by that.
+enum class Lowering : uint8_t { none, tile_mask, ordered };
+
+// This is the axis that is cut into one tile for each group.
+enum class Tiled : uint8_t { rows, keys };
+
 // Staging lays out the workspace, and gives the kernels each operand in a form that they can use: they load whole
 // vec4s, and find the small operands, with the results of checking them, in one table.
 class Staging {
  public:
-  Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing);
+  Staging(const core::Problem& problem, uint64_t binding_bytes, Mixing mixing, Lowering lowering);
 
   // Returns the operand, or a dense copy if only that brings a head of it within one binding.
   Tensor within_reach(core::Operand operand);
@@ -35,6 +41,10 @@ class Staging {
   // Returns the part of the table that Table::row_factors names, which may be absent.
   [[nodiscard]] const Tensor& row_factors() const { return row_factors_; }
 
+  [[nodiscard]] const Masks& masks() const { return masks_; }
+  // Returns the room for a Masks::order, which may have no columns.
+  [[nodiscard]] const View& order(Tiled tiled) const { return tiled == Tiled::rows ? row_order_ : key_order_; }
+
   // Puts the copies before and after `jobs`. The schedule has the tile of `program`.
   [[nodiscard]] Schedule around(const std::vector<Job>& jobs, const Program& program) const;
 
@@ -45,9 +55,12 @@ class Staging {
   unsigned reserve(core::Operand operand);
   unsigned gather(core::Operand operand);
   unsigned gather_scales(core::Operand operand);
+  View gather_unexpanded(core::Operand operand);
+  View take_view(const core::Axes& extent);
   unsigned cleared_words(int64_t count);
   void copy_to_table(const Tensor& operand, uint64_t word_offset);
-  void lay_out_table();
+  void lay_out_table(Lowering lowering);
+  void lay_out_masks(Lowering lowering);
   void check_offsets();
   void check_pages();
 
@@ -56,6 +69,9 @@ class Staging {
   Mixing mixing_;
   uint64_t bytes_ = 0;
   Table offsets_{};
+  Masks masks_{};
+  View row_order_{};
+  View key_order_{};
   Tensor table_;
   Tensor row_factors_;
   std::vector<Job> before_;

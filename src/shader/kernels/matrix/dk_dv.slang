@@ -32,7 +32,7 @@ struct QueryPrefetch {
   [ForceInline] void fill(Stage stage) {
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
       store_words(stage.lse(0) + i * THREADS / 4, (renormalises != 0 ? 3 : 2) * BLOCK_N - i * THREADS,
-                  asuint(statistics[i] * (thread + i * THREADS < BLOCK_N ? lse_factor() : 1)));
+                  asuint(statistics[i] * (thread + i * THREADS < BLOCK_N ? lse_factor() : 1)), thread);
     }
     stage.fill(of_q, of_d_out);
   }
@@ -52,40 +52,45 @@ void compute_dk_dv(Index place, Tile tile) {
   const int members = tiles.is_empty() ? 0 : params.attention.group_size;
   [loop] for (int member = 0; member < members; ++member) {
     const Head head = Head(sequence, place.head * params.attention.group_size + member);
-    QueryPrefetch next = QueryPrefetch(head, tiles.columns.lo);
-    [loop] for (int query = tiles.columns.lo; query < tiles.columns.hi; query += BLOCK_N, stage.flip()) {
-      next.fill(stage);
-      next = QueryPrefetch(head, query + BLOCK_N);
-      const FragmentInfo at = {head, first_key, query};
-      [ForceUnroll] for (int first = 0; first < kFragments; first += kAtOnce) {
-        // (1) Sᵀ = K Qᵀ
-        const FragmentC s[kAtOnce] = masked_qk<kAtOnce>(k_rows, stage, first, at, tiles.needs_mask(query));
-        FragmentC p_and_ds[2 * kAtOnce];
-        [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
-          // Loading with a pitch of 0 repeats the queries' numbers in every row.
-          FragmentC factor = FragmentC(1.0F);
-          if (renormalises != 0) factor = load_c(stage.row_factor(first + f), 0);
-          const FragmentInfo fragment = at.advanced(first + f);
-          // (2) dPᵀ = V dOᵀ
-          const FragmentC dp = v_rows.times_transposed(stage.d_out(first + f));
-          // Pᵀ = exp(Sᵀ − lse), and dSᵀ = Pᵀ ∘ (dPᵀ − δ).
-          const Gradients gradients = gradients_of(fragment, s[f], dp, load_c(stage.lse(first + f), 0),
-                                                   load_c(stage.delta(first + f), 0), factor);
-          p_and_ds[2 * f] = gradients.p;
-          p_and_ds[2 * f + 1] = gradients.ds;
-        }
-        const FragmentA rounded_p_and_ds[2 * kAtOnce] = rounded(p_and_ds);
-        [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
-          // (3) dV += Pᵀ dO
-          dv.add_product(rounded_p_and_ds[2 * f], stage.d_out(first + f));
-          // (4) dK += dSᵀ Q
-          dk.add_product(rounded_p_and_ds[2 * f + 1], stage.q(first + f));
+    Walk walk = tiles.walk(head);
+    QueryPrefetch next = QueryPrefetch(head, walk.first);
+    [loop] do {
+      const Run run = walk.take_run();
+      [loop] for (int query = run.first; query < run.end; query += BLOCK_N, stage.flip()) {
+        const FragmentInfo at = tiles.info(head, run, query);
+        next.fill(stage);
+        next = QueryPrefetch(head, run.ahead(query + BLOCK_N));
+        [ForceUnroll] for (int first = 0; first < kFragments; first += kAtOnce) {
+          // (1) Sᵀ = K Qᵀ
+          const FragmentC s[kAtOnce] = masked_qk<kAtOnce>(k_rows, stage, first, at);
+          FragmentC p_and_ds[2 * kAtOnce];
+          [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
+            // Loading with a pitch of 0 repeats the queries' numbers in every row.
+            FragmentC factor = FragmentC(1.0F);
+            if (renormalises != 0) factor = load_c(stage.row_factor(first + f), 0);
+            const FragmentInfo fragment = at.advanced(first + f);
+            // (2) dPᵀ = V dOᵀ
+            const FragmentC dp = v_rows.times_transposed(stage.d_out(first + f));
+            // Pᵀ = exp(Sᵀ − lse), and dSᵀ = Pᵀ ∘ (dPᵀ − δ).
+            const Gradients gradients = gradients_of(fragment, s[f], dp, load_c(stage.lse(first + f), 0),
+                                                     load_c(stage.delta(first + f), 0), factor);
+            p_and_ds[2 * f] = gradients.p;
+            p_and_ds[2 * f + 1] = gradients.ds;
+          }
+          const FragmentA rounded_p_and_ds[2 * kAtOnce] = rounded(p_and_ds);
+          [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
+            // (3) dV += Pᵀ dO
+            dv.add_product(rounded_p_and_ds[2 * f], stage.d_out(first + f));
+            // (4) dK += dSᵀ Q
+            dk.add_product(rounded_p_and_ds[2 * f + 1], stage.q(first + f));
+          }
         }
       }
-    }
+    } while (walk.has_more_runs());
   }
 
-  // The epilogue stores both. With a mask, dv has no binding of its own, and is the result of a second dispatch.
+  // The epilogue stores both. With a mask and general scores, dv has no binding of its own, and is the result of a
+  // second dispatch.
   const bool is_used = first_key + lane() < sequence.band.keys;
   const float dv_factor = is_used ? params.attention.dropout_scale / early_dropout_scale() : 0;
   const Block block = result_block(params.views[BIND_RESULT], tile, place.head, sequence.keys);
@@ -101,7 +106,7 @@ void compute_dk_dv(Index place, Tile tile) {
 
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
-  const Index place = balanced_place_of(group);
+  const Index place = place_of_keys(group);
   const Tile tile = key_tile_at(place, BLOCK_M);
   if (tile.first >= length_of(tile.sequence.keys)) return;
   if (tile.sequence.is_bad) {

@@ -12,12 +12,13 @@ void compute_dq(Index place, Tile tile) {
   const Sequence sequence = tile.sequence;
   const Head head = Head(sequence, place.head);
   const TileIterator tiles = TileIterator(tile);
+  Walk walk = tiles.walk(head);
   const int first_row = tile.first + subgroup_first_row();
   Prefetch next_k;
   Prefetch next_v;
   if (!tiles.is_empty()) {
-    next_k = fetch_k(head, tiles.columns.lo);
-    next_v = fetch_v(head, tiles.columns.lo);
+    next_k = fetch_k(head, walk.first);
+    next_v = fetch_v(head, walk.first);
   }
   const int row = first_row + lane() % MMA_M;
   const float2 statistics = {row_statistic(sequence, place.head, row, kLse) * lse_factor(),
@@ -31,26 +32,29 @@ void compute_dq(Index place, Tile tile) {
 
   ResultRows dq = ResultRows(place);
   Stage stage = {0};
-  [loop] for (int key = tiles.columns.lo; key < tiles.columns.hi; key += BLOCK_N, stage.flip()) {
-    stage.fill(next_k, next_v);
-    next_k = fetch_k(head, key + BLOCK_N);
-    next_v = fetch_v(head, key + BLOCK_N);
-    const FragmentInfo at = {head, first_row, key};
+  [loop] do {
+    const Run run = walk.take_run();
+    [loop] for (int key = run.first; key < run.end; key += BLOCK_N, stage.flip()) {
+      const FragmentInfo at = tiles.info(head, run, key);
+      stage.fill(next_k, next_v);
+      next_k = fetch_k(head, run.ahead(key + BLOCK_N));
+      next_v = fetch_v(head, run.ahead(key + BLOCK_N));
 
-    // (1) S = Q Kᵀ
-    const FragmentC s[kFragments] = masked_qk<kFragments>(q_rows, stage, 0, at, tiles.needs_mask(key));
-    FragmentC ds[kFragments];
-    [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
-      // (2) dP = dO Vᵀ
-      const FragmentC dp = d_out_rows.times_transposed(stage.v(f));
-      // P = exp(S − lse), and dS = P ∘ (dP − δ).
-      ds[f] = gradients_of(at.advanced(f), s[f], dp, lse, delta, factor).ds;
+      // (1) S = Q Kᵀ
+      const FragmentC s[kFragments] = masked_qk<kFragments>(q_rows, stage, 0, at);
+      FragmentC ds[kFragments];
+      [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
+        // (2) dP = dO Vᵀ
+        const FragmentC dp = d_out_rows.times_transposed(stage.v(f));
+        // P = exp(S − lse), and dS = P ∘ (dP − δ).
+        ds[f] = gradients_of(at.advanced(f), s[f], dp, lse, delta, factor).ds;
+      }
+
+      // (5) dQ += dS K
+      const FragmentA rounded_ds[kFragments] = rounded(ds);
+      [ForceUnroll] for (int f = 0; f < kFragments; ++f) dq.add_product(rounded_ds[f], stage.k(f));
     }
-
-    // (5) dQ += dS K
-    const FragmentA rounded_ds[kFragments] = rounded(ds);
-    [ForceUnroll] for (int f = 0; f < kFragments; ++f) dq.add_product(rounded_ds[f], stage.k(f));
-  }
+  } while (walk.has_more_runs());
 
   dq.store(result, result_block(params.views[BIND_RESULT], tile, place.head, sequence.rows),
            row < sequence.band.rows ? params.attention.scale : 0);
@@ -59,7 +63,7 @@ void compute_dq(Index place, Tile tile) {
 
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
-  const Index place = reversed_place_of(group);
+  const Index place = place_of_rows(group);
   const Tile tile = row_tile_at(place, BLOCK_M);
   if (tile.first >= length_of(tile.sequence.rows)) return;
   if (tile.sequence.is_bad) {

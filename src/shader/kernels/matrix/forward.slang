@@ -67,11 +67,11 @@ struct OnlineSoftmax {
   return s;
 }
 
-[ForceInline] void mask_and_modify(inout FragmentC s[kFragments], FragmentInfo at, bool needs_mask) {
+[ForceInline] void mask_and_modify(inout FragmentC s[kFragments], FragmentInfo at) {
   if (general != 0) {
     [ForceUnroll] for (int f = 0; f < kFragments; ++f) s[f] = at.advanced(f).modified(s[f]).s;
-  } else if (needs_mask) {
-    [ForceUnroll] for (int f = 0; f < kFragments; ++f) s[f] = at.advanced(f).band_masked(s[f]);
+  } else if (at.needs_mask) {
+    at.mask<kFragments>(s);
   }
 }
 
@@ -84,13 +84,15 @@ bool looks_ahead() { return general == 0; }
 void attend(Index place, Tile tile) {
   // The prologue loads Q, and fetches the first tile of K and V.
   const Head head = Head(tile.sequence, place.head);
-  const TileIterator tiles = TileIterator(tile);
+  TileIterator tiles = TileIterator(tile);
+  tiles.hold_sole_range(head);
+  Walk walk = tiles.walk(head);
   const int first_row = tile.first + subgroup_first_row();
   Prefetch next_k;
   Prefetch next_v;
   if (!tiles.is_empty()) {
-    next_k = fetch_k(head, tiles.columns.lo);
-    next_v = fetch_v(head, tiles.columns.lo);
+    next_k = fetch_k(head, walk.first);
+    next_v = fetch_v(head, walk.first);
   }
   const InputRows q_rows = InputRows(q, query_block(params.views[BIND_Q], tile.sequence, place.head, first_row));
   OnlineSoftmax softmax = {kLowest, FragmentC(kLowest), FragmentC(0.0F)};
@@ -99,43 +101,54 @@ void attend(Index place, Tile tile) {
   FragmentC s[kFragments];
   if (looks_ahead() && !tiles.is_empty()) {
     stage.fill(next_k, next_v);
-    next_k = fetch_k(head, tiles.columns.lo + BLOCK_N);
+    next_k = fetch_k(head, walk.first + BLOCK_N);
     s = qk(q_rows, stage);
     stage.flip();
   }
 
-  [loop] for (int key = tiles.columns.lo; key < tiles.columns.hi; key += BLOCK_N, stage.flip()) {
-    const FragmentInfo at = {head, first_row, key};
-    if (looks_ahead()) {
-      mask_and_modify(s, at, tiles.needs_mask(key));
-      softmax.raise_max(s, o);
-    }
-    stage.fill(next_k, next_v);
-    next_k = fetch_k(head, key + (looks_ahead() ? 2 : 1) * BLOCK_N);
-    next_v = fetch_v(head, key + BLOCK_N);
+  [loop] do {
+    const Run run = walk.take_run();
+    // K's second tile was fetched before it was known that a gap comes after the first.
+    if (looks_ahead() && run.gap != 0 && run.end == run.first + BLOCK_N) next_k = fetch_k(head, run.ahead(run.end));
+    // With masks, the steps that need none have a copy of the loop to themselves, which saves a twentieth.
+    int key = run.first;
+    [ForceUnroll] for (int side = 0; side < 2; ++side) {
+      if (side == 0 && (masked == 0 || general != 0)) continue;
+      const int end = side == 0 ? tiles.end_of_unmasked(run) : run.end;
+      [loop] for (; key < end; key += BLOCK_N, stage.flip()) {
+        const FragmentInfo at = tiles.info(head, run, key, side == 0);
+        if (looks_ahead()) {
+          mask_and_modify(s, at);
+          softmax.raise_max(s, o);
+        }
+        stage.fill(next_k, next_v);
+        next_k = fetch_k(head, run.ahead(key + (looks_ahead() ? 2 : 1) * BLOCK_N));
+        next_v = fetch_v(head, run.ahead(key + BLOCK_N));
 
-    // (1) S = Q Kᵀ, for the next tile if the kernel looks ahead.
-    FragmentC new_s[kFragments] = qk(q_rows, stage);
-    if (!looks_ahead()) {
-      mask_and_modify(new_s, at, tiles.needs_mask(key));
-      softmax.raise_max(new_s, o);
-      s = new_s;
-    }
+        // (1) S = Q Kᵀ, for the next tile if the kernel looks ahead.
+        FragmentC new_s[kFragments] = qk(q_rows, stage);
+        if (!looks_ahead()) {
+          mask_and_modify(new_s, at);
+          softmax.raise_max(new_s, o);
+          s = new_s;
+        }
 
-    // P = exp(S − m)
-    FragmentC p[kFragments];
-    [ForceUnroll] for (int f = 0; f < kFragments; ++f) p[f] = softmax.probabilities(s[f]);
-    if (has_dropout()) {
-      [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
-        p[f] = times(times(p[f], at.advanced(f).dropout_mask()), FragmentC(early_dropout_scale()));
+        // P = exp(S − m)
+        FragmentC p[kFragments];
+        [ForceUnroll] for (int f = 0; f < kFragments; ++f) p[f] = softmax.probabilities(s[f]);
+        if (has_dropout()) {
+          [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
+            p[f] = times(times(p[f], at.advanced(f).dropout_mask()), FragmentC(early_dropout_scale()));
+          }
+        }
+
+        // (2) O += P V
+        const FragmentA rounded_p[kFragments] = rounded(p);
+        [ForceUnroll] for (int f = 0; f < kFragments; ++f) o.add_product(rounded_p[f], stage.v(f));
+        s = new_s;
       }
     }
-
-    // (2) O += P V
-    const FragmentA rounded_p[kFragments] = rounded(p);
-    [ForceUnroll] for (int f = 0; f < kFragments; ++f) o.add_product(rounded_p[f], stage.v(f));
-    s = new_s;
-  }
+  } while (walk.has_more_runs());
 
   // The epilogue stores O / l, and lse = m + log l.
   const int row = first_row + lane();
@@ -153,7 +166,7 @@ void attend(Index place, Tile tile) {
 
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
-  const Index place = reversed_place_of(group);
+  const Index place = place_of_rows(group);
   const Tile tile = forward_tile_at(place, BLOCK_M);
   if (tile.first >= length_of(tile.sequence.rows)) return;
   if (tile.sequence.is_bad) {

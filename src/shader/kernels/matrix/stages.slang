@@ -59,7 +59,8 @@ struct Prefetch {
 
   [ForceInline] void store_steps(int at) {
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
-      store_words(at + i * THREADS / 4, kBlocks * BLOCK_N - i * THREADS, asuint(step_of(steps[i], key_format)));
+      const uint step = asuint(step_of(steps[i], key_format));
+      store_words(at + i * THREADS / 4, kBlocks * BLOCK_N - i * THREADS, step, thread);
     }
   }
 };
@@ -101,20 +102,54 @@ struct Stage {
 // A TileIterator says which columns of S a group goes through, and which of those need no mask. All the group's
 // subgroups branch alike, which drivers can see and make use of.
 struct TileIterator {
+  Range rows;
   Range columns;
   Range unmasked;
+  bool holds_range;
+  Range held_range;
 
   __init(Tile tile) {
     const Band band = tile.sequence.band;
-    const Range rows = {tile.first, tile.first + BLOCK_M};
+    rows = {tile.first, tile.first + BLOCK_M};
     const int origin = origin_of_tiles(band);
     const Range tiles = tiles_of(band, rows);
     columns = {origin + tiles.lo * BLOCK_N, origin + tiles.hi * BLOCK_N};
-    unmasked = kTransposed ? rows_of_every_key(band, rows) : keys_of_every_row(band, rows);
+    unmasked = unmasked_columns(tile);
+    holds_range = false;
+    held_range = {};
   }
 
   bool is_empty() { return columns.hi <= columns.lo; }
 
-  // Queries past the length may take part unmasked, as zeros, and are cleared at the end.
-  bool needs_mask(int first) { return or(first < unmasked.lo, first + BLOCK_N > unmasked.hi); }
+  Walk walk(Head head) { return walk_of(head, rows, columns); }
+
+  // Where the only mask is one range for each row, a lane keeps its row's, so that a partial tile waits for no load.
+  [mutating] void hold_sole_range(Head head) {
+    if (masked == 0) return;
+    holds_range = and(range_count() == 1, !or(has_dense_mask(), is_present(params.masks.blocks)));
+    const int row = lesser(rows.lo + subgroup_first_row() + lane() % MMA_M, length_of(head.sequence.rows) - 1);
+    if (holds_range) held_range = key_range(head.sequence, head.number, row, 0);
+  }
+
+  // The steps of a run that begin before the result need no mask.
+  int end_of_unmasked(Run run) {
+    return select(or(run.is_partial, run.first < unmasked.lo), 0, lesser(run.end, unmasked.hi - BLOCK_N + 1));
+  }
+
+  // Returns the subgroup's first fragment of a step.
+  [ForceInline] FragmentInfo info(Head head, Run run, int first, bool is_unmasked = false) {
+    FragmentInfo at = {head, rows.lo + subgroup_first_row(), first, run.is_partial, false, {}, 0};
+    if (is_unmasked) return at;
+    Range shown = unmasked;
+    if (masked != 0) shown.hi = select(and(run.is_partial, has_masks()), 0, shown.hi);
+    at.needs_mask = or(first < shown.lo, first + BLOCK_N > shown.hi);
+    if (masked == 0 || !at.needs_mask) return at;
+    if (holds_range) {
+      const int2 word = place_of_word(0, at.first_row, first);
+      at.bits.words[0] = band_bits(head.sequence.band, word.x, word.y) & bits_of_range(held_range, word.y);
+    } else {
+      at.bits = tile_bits(head, at.first_row, first);
+    }
+    return at;
+  }
 };

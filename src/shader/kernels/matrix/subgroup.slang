@@ -3,6 +3,7 @@
 #pragma once
 
 #include "shader/kernels/block.slang"
+#include "shader/kernels/scores.slang"
 
 static const int kFragments = BLOCK_N / MMA_N;  // A subgroup's part of one tile of S is this many fragments.
 
@@ -36,6 +37,58 @@ int subgroup_first_row() { return thread / LANES * MMA_M; }
 
 // Returns the fragment in which each element is its row * MMA_N + its column.
 [ForceInline] FragmentC positions() { return load_c(kPositions, kPitchC); }
+
+static const int kFragmentRows = MMA_M;
+
+// The lanes hold the bits of the subgroup's part of a tile. Each word is for one query and up to 32 keys.
+static const int kTileWords = kTransposed ? BLOCK_N : MMA_M * ((BLOCK_N + 31) / 32);
+
+struct TileBits {
+  uint words[(kTileWords + LANES - 1) / LANES];
+
+  // Puts -inf where the bits are 0, in the tile's fragments from number `first` on. The words pass through the scratch,
+  // and a pitch of 0 gives each element its query's.
+  [ForceInline] void mask<let count : int>(inout FragmentC s[count], int first) {
+    static_assert(kTileWords <= 4 * kChunksC, "the words fit the scratch");
+    synchronize_subgroup();
+    [ForceUnroll] for (int i = 0; i < (kTileWords + LANES - 1) / LANES; ++i) {
+      store_words(scratch() + i * LANES / 4, LANES, words[i], lane());
+    }
+    synchronize_subgroup();
+    const FragmentC at = positions();
+    [ForceUnroll] for (int f = 0; f < count; ++f) {
+      const uint column = (first + f) * MMA_N;
+      FragmentC result;
+      if (kTransposed) {
+        result = load_c(scratch() + column / 4, 0);
+      } else {
+        result = load_c_transposed(scratch() + column / 32 * MMA_M / 4, 0);
+      }
+      EACH_ELEMENT(e) {
+        const uint bit = kTransposed ? 1U << uint(at[e]) / MMA_N : 1U << uint(at[e]) % MMA_N << column % 32;
+        result[e] = select((asuint(result[e]) & bit) != 0, s[f][e], params.minus_infinity);
+      }
+      s[f] = result;
+    }
+  }
+};
+
+// Returns the query and the first key of the lane's word `i`.
+int2 place_of_word(int i, int first_row, int first_column) {
+  const int word = (lane() + i * LANES) % kTileWords;
+  if (kTransposed) return {first_column + word, first_row};
+  return {first_row + word % MMA_M, first_column + word / MMA_M * 32};
+}
+
+[ForceInline] TileBits tile_bits(Head head, int first_row, int first_column) {
+  static_assert(kTransposed || kTileWords <= LANES, "each word has a lane");
+  TileBits bits = {};
+  [ForceUnroll] for (int i = 0; i < (kTileWords + LANES - 1) / LANES; ++i) {
+    const int2 word = place_of_word(i, first_row, first_column);
+    bits.words[i] = shown_bits(head.sequence, head.number, word.x, word.y, kTransposed ? MMA_M : lesser(BLOCK_N, 32));
+  }
+  return bits;
+}
 
 #include "shader/kernels/matrix/fragment_scores.slang"
 

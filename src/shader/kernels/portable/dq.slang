@@ -8,7 +8,7 @@ OUTPUT(BIND_RESULT, uint, result);
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   thread = index & (THREADS - 1);
-  const Index place = reversed_place_of(group);
+  const Index place = place_of_rows(group);
   const Tile tile = row_tile_at(place, BLOCK_M);
   const int4 span = span_of(tile);
   if (tile.sequence.is_bad) fill_dq_with_nan(result, tile, place, thread);
@@ -17,8 +17,8 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const int first_column = place.column * BLOCK_D;
 
   ResultTile dq = {};
-  [loop] for (int key = span.x; key < span.y; key += BLOCK_N) {
-    const TileInfo at = {head, tile.first, key};
+  [loop] for (Walk walk = walk_of(tile, head, span.xy); !walk.is_done(); walk.advance()) {
+    const TileInfo at = tile_info(tile, head, walk);
     // (1) S = Q Kᵀ and (2) dP = dO Vᵀ give dS = P ∘ (dP − δ).
     const ScoreTile ds = gradients_of(at, params.views[BIND_V].columns, true).ds;
     // (5) dQ += dS K

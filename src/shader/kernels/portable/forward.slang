@@ -71,7 +71,7 @@ void epilogue(Tile tile, Index place, OnlineSoftmax softmax, ResultTile o) {
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   thread = index & (THREADS - 1);
-  const Index place = reversed_place_of(group);
+  const Index place = place_of_rows(group);
   const Tile tile = forward_tile_at(place, BLOCK_M);
   const int4 span = span_of(tile);
   if (tile.sequence.is_bad) fill_out_lse_with_nan(result, lse, tile, place, thread);
@@ -80,14 +80,14 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
 
   OnlineSoftmax softmax = {{float4(kLowest), float4(kLowest)}, {float4(0), float4(0)}};
   ResultTile o = {};
-  [loop] for (int key = span.x; key < span.y; key += BLOCK_N) {
-    const TileInfo at = {head, tile.first, key};
+  [loop] for (Walk walk = walk_of(tile, head, span.xy); !walk.is_done(); walk.advance()) {
+    const TileInfo at = tile_info(tile, head, walk);
     // (1) S = Q Kᵀ
     ScoreTile s = scaled_qk(at);
     if (general != 0) {
       modify_scores(at, s);
     } else {
-      at.mask_band(s);
+      at.mask(s);
     }
     // P = exp(S − m) takes the place of S, and O is rescaled to the new m.
     o.scale_rows(softmax.update(s));
