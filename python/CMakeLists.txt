@@ -15,6 +15,15 @@ nanobind_add_module(anyattn_native BACKEND_MODULE nanobind_backend NB_SUPPRESS_W
   native/array.cpp native/call.cpp native/module.cpp native/openmp$<$<BOOL:${WIN32}>:_windows>.cpp native/passes.cpp native/plans.cpp
   native/settings.cpp native/shortcut.cpp native/staging.cpp native/unlocked.cpp)
 target_link_libraries(anyattn_native PRIVATE anyattn::anyattn anyattn_dep::dlpack anyattn_fmt ${CMAKE_DL_LIBS})
+include(${PROJECT_SOURCE_DIR}/cmake/xla.cmake)
+anyattn_find_xla()
+if(TARGET anyattn_dep::xla)
+  target_sources(anyattn_native PRIVATE native/xla/handlers.cpp native/xla/problem.cpp native/xla/tracing.cpp)
+  target_link_libraries(anyattn_native PRIVATE anyattn_dep::xla)
+  set_source_files_properties(native/module.cpp PROPERTIES COMPILE_DEFINITIONS ANYATTN_HAS_XLA)
+  # XLA names members as their types, which g++ allows only when it is not pedantic.
+  set_source_files_properties(native/xla/handlers.cpp PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-pedantic>)
+endif()
 set_target_properties(anyattn_native PROPERTIES
   OUTPUT_NAME _native
   LIBRARY_OUTPUT_DIRECTORY $<1:${package}>

@@ -35,6 +35,6 @@ __version__ = _native.version()
 
 def __getattr__(name: str) -> ModuleType:
     """Imports a framework's module, and so the framework, when it is first used."""
-    if name in ("flash_attn", "torch", "transformers"):
+    if name in ("flash_attn", "jax", "torch", "transformers"):
         return importlib.import_module(f"anyattn.{name}")
     raise AttributeError(f"module 'anyattn' has no attribute {name!r}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import anyattn
-from anyattn import _native
+from anyattn import _jax_version, _native
 from anyattn._arguments import type_name
 from anyattn._formats import E4M3
 from anyattn._library import INT32_MAX, INT32_MIN, Library, host_array, require_convertible
@@ -89,7 +89,7 @@ def _readable_cache(cache: Any, inputs: Operands, options: Options) -> Any:
 
 
 class Foreign(Library):
-    """Serves any library that speaks DLPack, such as JAX or CuPy. Results are our own memory, which it adopts."""
+    """Serves any library that speaks DLPack, such as CuPy. Results are our own memory, which it adopts."""
 
     def __init__(self, array_type: type, namespace: Any) -> None:
         self.array_type = array_type
@@ -127,6 +127,10 @@ def library_of(name: str, array: Any) -> Library:
         return anyattn.torch._dispatch.TORCH  # The package imports it on first use.
     if isinstance(array, np.ndarray):
         return NUMPY
+    if _jax_version.takes(array):
+        from anyattn.jax._arrays import JAX  # noqa: PLC0415 (JAX is optional.)
+
+        return JAX
     if hasattr(array, "__array_namespace__"):
         namespace = array.__array_namespace__()
     else:

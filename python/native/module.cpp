@@ -15,6 +15,7 @@
 #include "plans.hpp"
 #include "shortcut.hpp"
 #include "unlocked.hpp"
+#include "xla/tracing.hpp"
 
 namespace anyattn::python {
 namespace {
@@ -94,6 +95,9 @@ void define(nb::module_& module) {
   module.def("append_kv", &append_kv, arg("k_cache"), arg("v_cache").none(), arg("k"), arg("v").none(), arg("slots"),
              arg("on_host").none(), arg("layout").none(), arg("quantisation"), arg("exchange").none(),
              arg("stream").none());
+#ifdef ANYATTN_HAS_XLA
+  xla::define(module);
+#endif
 }
 
 }  // namespace

@@ -47,31 +47,11 @@ int64_t heads_of(const anyattn_tensor& k, int32_t layout) {
   return k.shape[k.rank == 4 && layout == ANYATTN_BSHD ? 2 : 1];
 }
 
-// An offset held in an array without axes serves every sequence, and such a scale every head.
-void broadcast_single_values(anyattn_operands& operands, int32_t layout) {
-  const bool varlen = operands.cu_seqlens_q.dtype != ANYATTN_NONE;
-  broadcast_if_single(operands.q_offsets,
-                      varlen ? std::max<int64_t>(operands.cu_seqlens_q.shape[0] - 1, 0) : operands.q.shape[0]);
-  for (anyattn_tensor* scales : {&operands.q_scales, &operands.k_scales, &operands.v_scales}) {
-    broadcast_if_single(*scales, heads_of(operands.k, layout));
-  }
-}
-
 // Binds one of append_kv's arrays of scales, unless it is None.
 void bind_scales(Call& call, std::string_view name, const nb::object& scales, int64_t heads, anyattn_tensor& slot) {
   if (scales.is_none()) return;
   call.bind(name, scales, Access::read, slot);
   broadcast_if_single(slot, heads);
-}
-
-// A GPU can answer a bad index only with NaN, so the originals of those that were uploaded are checked here.
-void check_originals(const nb::dict& on_host, nb::handle exchange, int32_t pass, const anyattn_options& options,
-                     anyattn_operands operands) {
-  for (const OperandTraits& operand : kOperands) (operands.*operand.field).data = nullptr;
-  Call originals(exchange);
-  bind_all(originals, on_host, Access::read, operands);
-  broadcast_single_values(operands, options.layout);
-  check(anyattn_check_indices(pass, &options, &operands));
 }
 
 void run_plan(const KeptPlan& kept, const anyattn_operands& operands, std::optional<uintptr_t> stream,
@@ -142,6 +122,24 @@ void run_in_place(anyattn_status (*function)(anyattn_device*, const Operands*, c
 }
 
 }  // namespace
+
+void broadcast_single_values(anyattn_operands& operands, int32_t layout) {
+  const bool varlen = operands.cu_seqlens_q.dtype != ANYATTN_NONE;
+  broadcast_if_single(operands.q_offsets,
+                      varlen ? std::max<int64_t>(operands.cu_seqlens_q.shape[0] - 1, 0) : operands.q.shape[0]);
+  for (anyattn_tensor* scales : {&operands.q_scales, &operands.k_scales, &operands.v_scales}) {
+    broadcast_if_single(*scales, heads_of(operands.k, layout));
+  }
+}
+
+void check_originals(const nb::dict& on_host, nb::handle exchange, int32_t pass, const anyattn_options& options,
+                     anyattn_operands operands) {
+  for (const OperandTraits& operand : kOperands) (operands.*operand.field).data = nullptr;
+  Call originals(exchange);
+  bind_all(originals, on_host, Access::read, operands);
+  broadcast_single_values(operands, options.layout);
+  check(anyattn_check_indices(pass, &options, &operands));
+}
 
 void attend(bool backward, nb::handle options, nb::handle tuning, const nb::dict& inputs, const nb::dict& on_host,
             const nb::dict& outputs, nb::handle exchange, std::optional<uintptr_t> stream, nb::handle allocate) {

@@ -21,6 +21,13 @@ void attend(bool backward, nb::handle options, nb::handle tuning, const nb::dict
 void run_pass(Pass pass, const Settings& settings, const Call& call, anyattn_operands& operands,
               std::optional<uintptr_t> stream, nb::handle allocate, nb::handle q);
 
+// An offset held in an array without axes serves every sequence, and such a scale every head.
+void broadcast_single_values(anyattn_operands& operands, int32_t layout);
+
+// A GPU can answer a bad index only with NaN, so this checks the host's originals of those that are uploaded.
+void check_originals(const nb::dict& on_host, nb::handle exchange, int32_t pass, const anyattn_options& options,
+                     anyattn_operands operands);
+
 // Counts the forward passes that have been run or queued.
 uint64_t forward_passes();
 

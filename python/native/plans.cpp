@@ -2,6 +2,8 @@
 
 #include <anyattn/device.hpp>
 #include <anyattn/operands.hpp>
+#include <atomic>
+#include <mutex>
 #include <string>
 #include <type_traits>
 #include <unordered_map>
@@ -26,15 +28,17 @@ struct Entry {
   uint64_t runs = 1;
 };
 
-using Table = std::unordered_map<std::string, Entry>;
+struct Table {
+  std::mutex mutex;
+  std::unordered_map<std::string, Entry> plans;
+};
 
-uint64_t made = 0;
+std::atomic<uint64_t> made = 0;
 
 // No table is ever destroyed, because a GPU's driver cannot be called in a forked child or while the process exits.
 Table& table() {
-  static Table* current = nullptr;
-  [[maybe_unused]] static const bool registered = on_fork([] { current = nullptr; });
-  if (current == nullptr) current = new Table;
+  static auto* current = new Table;
+  [[maybe_unused]] static const bool registered = on_fork([] { current = new Table; });
   return *current;
 }
 
@@ -85,8 +89,9 @@ KeptPlan new_plan(Place place, int32_t pass, anyattn_options options, const anya
 }  // namespace
 
 KeptPlan plan_for(Place place, int32_t pass, const anyattn_options& options, const anyattn_operands& operands) {
-  Table& plans = table();
   const std::string key = key_of(place, pass, options, operands);
+  auto& [mutex, plans] = table();
+  const std::scoped_lock lock(mutex);
   if (const auto found = plans.find(key); found != plans.end()) {
     Entry& entry = found->second;
     if (++entry.runs == kManyRuns && !place.is_host()) entry.kept = new_plan(place, pass, options, operands, kManyRuns);

@@ -1,4 +1,4 @@
-// This file keeps plans between calls. All of it needs the GIL, which is its only lock.
+// This file keeps plans between calls. Any thread may use it, with or without the GIL.
 #pragma once
 
 #include <anyattn/anyattn.h>

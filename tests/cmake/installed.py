@@ -24,6 +24,7 @@ if "--release" in sys.argv:
     absent = {each["backend"] for each in listing["unavailable"] if "this build has no" in each["reason"]}
     assert not absent & expected[sys.platform], absent
     licences = {each.name for each in Path(anyattn.cmake_prefix_path(), "bin/anyattn-licenses").iterdir()}
-    assert licences >= {"cli11", "dlpack", "fmt", "libhwy", "nanobind", "nlohmann_json"}, licences
+    assert licences >= {"cli11", "dlpack", "fmt", "libhwy", "nanobind", "nlohmann_json", "xla"}, licences
     assert "cuda-runtime" in licences or sys.platform != "linux"
+assert hasattr(anyattn._native, "xla_handler")
 print(anyattn.__file__)

@@ -241,6 +241,15 @@ def test_derivatives(run_benchmark):
     assert (status, len(rows)) == (0, 2)
 
 
+def test_jax(run_benchmark, device, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if pytest.importorskip("jax").default_backend() == "cpu" != device:
+        pytest.skip("JAX has no CUDA device")
+    status, rows = run_benchmark("jax_nn.py", "1,64,64,4,2,64,causal", "--rounds", "1")
+    assert status == 0
+    assert [peer["difference"] is not None for _, peer in rows] == [True, True]
+
+
 def test_padding_and_alibi_race_the_plain_call(run_benchmark, monkeypatch):
     attention, given = anyattn.attention, {}
 
