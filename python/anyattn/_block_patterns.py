@@ -25,7 +25,7 @@ def block_count(length: int) -> int:
 
 
 def on_host(array: Any) -> NDArray[Any]:
-    return array if isinstance(array, np.ndarray) else array.numpy(force=True)  # type: ignore[no-any-return]
+    return array.numpy(force=True) if is_tensor(array) else np.asarray(array)
 
 
 def is_tensor(value: object) -> bool:

@@ -1,6 +1,8 @@
 """Tests anyattn's own functions on JAX's arrays. They must give what they give on NumPy's."""
 
+import importlib
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from anyattn._options import Keywords
 from jax_fixtures import assert_near, jax, normal, on_device, platform, with_gradients  # noqa: F401
 
 jnp = jax.numpy
+importlib.import_module("anyattn.jax")  # This makes BlockMask a pytree.
 
 SHAPES = (2, 4, 37, 32), (2, 2, 70, 32), (2, 2, 70, 32)
 Q, K, V, BIAS, SINKS, D_OUT, D_LSE = normal(*SHAPES, (4, 37, 70), (4,), SHAPES[0], SHAPES[0][:3])
@@ -27,6 +30,8 @@ TRAINING = {
         "causal": True,
     },
     "scores": {"mask": BIAS[0] > -1, "bias": BIAS, "alibi_slopes": abs(SINKS) / 8, "softcap": 5.0, "sinks": SINKS},
+    "ranges": {"key_ranges": np.int32([[[[0, 9, 30, 60]]], [[[5, 66, 0, 0]]]]), "relative_bias": BIAS[:, 0, :9]},
+    "block mask": {"block_mask": anyattn.BlockMask.from_dense(BIAS[:2, None] > -1)},
     "dropout": {"dropout": 0.3, "seed": 2**63 + 5},
     "traced seed": {"dropout": 0.3, "seed": np.int32([-7])},
 }
@@ -52,7 +57,8 @@ INFERENCE = {
 
 def split(keywords):
     """Returns the arrays, which the tests trace, and a function of them."""
-    arrays = {name: value for name, value in (QKV | keywords).items() if isinstance(value, np.ndarray)}
+    traced = np.ndarray, anyattn.BlockMask
+    arrays = {name: value for name, value in (QKV | keywords).items() if isinstance(value, traced)}
     return arrays, lambda given: anyattn.attention(**(keywords | given), return_lse=True)
 
 
@@ -92,7 +98,7 @@ def test_inference(case, platform):  # noqa: F811
 @pytest.mark.parametrize("case", [*TRAINING, "pages", "top-k", "fp8"])
 def test_vmap_over_each_operand(case):
     arrays, attend = split((TRAINING | INFERENCE)[case])
-    samples = {name: np.stack([array, np.flip(array) if array.ndim else array], -1) for name, array in arrays.items()}
+    samples = jax.tree.map(lambda array: np.stack([array, np.flip(array)], -1), arrays)
     groups = [["q"], list(arrays), *([name] for name in arrays if name not in QKV)]
 
     @jax.jit
@@ -102,7 +108,8 @@ def test_vmap_over_each_operand(case):
 
     one_sample = jax.jit(attend)
     for group, given in zip(groups, every_group(arrays, samples), strict=True):
-        each = [one_sample(arrays | {name: samples[name][..., index] for name in group}) for index in range(2)]
+        mapped = {name: samples[name] for name in group}
+        each = [one_sample(arrays | jax.tree.map(itemgetter((..., index)), mapped)) for index in range(2)]
         assert_near(
             given, jax.tree.map(lambda *parts: np.stack(parts), *each), "bfloat16" if case == "fp8" else "float32"
         )
@@ -114,7 +121,12 @@ def lowered(function, *arguments):
 
 @pytest.mark.parametrize(
     ("batch", "learned", "folds"),
-    [(1, {"bias": BIAS}, True), (2, {}, True), (2, {"bias": BIAS}, False), (2, {"sinks": SINKS}, False)],
+    [
+        (1, {"bias": BIAS}, True),
+        (2, {}, True),
+        (2, {"bias": BIAS}, False),
+        (2, {"sinks": SINKS, "relative_bias": BIAS[:, 0, :9]}, False),
+    ],
 )
 def test_gradients_for_each_sample(batch, learned, folds):
     def gradients(q):
@@ -125,6 +137,19 @@ def test_gradients_for_each_sample(batch, learned, folds):
     expected = jax.tree.map(lambda *parts: np.stack(parts), *map(jax.jit(gradients), queries))
     assert_near(jax.jit(jax.vmap(gradients))(queries), expected)
     assert ("while" not in lowered(jax.vmap(gradients), queries)) == folds
+
+
+def test_masks_that_the_samples_share_do_not_make_vmap_loop():
+    options = on_device(TRAINING["ranges"] | TRAINING["block mask"] | {"k": K, "v": V, "mask": BIAS[:2, None, :1] > 0})
+    assert "while" not in lowered(jax.vmap(partial(anyattn.attention, **options)), Q[None])
+
+
+def test_a_block_mask_as_a_constant_and_on_the_device():
+    mask = TRAINING["block mask"]["block_mask"]
+    expected, moved = anyattn.attention(Q, K, V, block_mask=mask), jax.device_put(mask)
+    assert_near(jax.jit(partial(anyattn.attention, block_mask=mask))(Q, K, V), expected)
+    assert_near(anyattn.attention(*on_device((Q, K, V)), block_mask=moved), expected)
+    assert (moved.density, moved.to_dense().tolist()) == (mask.density, mask.to_dense().tolist())
 
 
 def loss(q, k, v, **options):

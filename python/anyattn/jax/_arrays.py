@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from anyattn._arguments import lacks_seed
+from anyattn._block_mask import BlockMask
 from anyattn._formats import Quantisation
 from anyattn._libraries import Foreign
 from anyattn._library import host_array, lse_shape, require_convertible
@@ -123,3 +124,4 @@ def _merged(outs: list[Any], lses: list[Any], layout: str) -> tuple[Any, Any]:
 
 
 JAX = Jax(jax.Array, jnp)
+jax.tree_util.register_dataclass(BlockMask, data_fields=("blocks", "patterns"), meta_fields=("extents",))

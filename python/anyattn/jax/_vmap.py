@@ -12,26 +12,16 @@ from anyattn.jax._call import SOURCE_OF, Call
 Pass = Callable[[Sequence[Any]], list[Any]]
 
 # These always begin with the batch. An operand that none of the three tables lists makes vmap loop.
-_BATCHED = (
-    "q",
-    "k",
-    "v",
-    "out",
-    "lse",
-    "d_out",
-    "d_lse",
-    "q_lengths",
-    "kv_lengths",
-    "kv_starts",
-    "page_table",
-    "key_indices",
-)
+_BATCHED = {"q", "k", "v", "out", "lse", "d_out", "d_lse"}
+_BATCHED |= {"q_lengths", "kv_lengths", "kv_starts", "page_table", "key_indices"}
 # These may leave out their first axes, of which a full one has so many.
-_BROADCAST_RANKS = {"q_offsets": 1, "mask": 4, "bias": 4} | dict.fromkeys(
-    ("alibi_slopes", "q_scales", "k_scales", "v_scales"), 2
-)
+_BROADCAST_RANKS = {
+    "q_offsets": 1,
+    **dict.fromkeys(("alibi_slopes", "q_scales", "k_scales", "v_scales"), 2),
+    **dict.fromkeys(("mask", "bias", "key_ranges", "block_mask"), 4),
+}
 # A batch has one of each of these.
-_SHARED = ("sinks", "seed")
+_SHARED = ("sinks", "relative_bias", "block_patterns", "seed")
 
 
 def mapped(run: Pass, call: Call, arrays: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
