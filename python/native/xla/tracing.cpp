@@ -70,7 +70,7 @@ uint64_t workspace_bytes(bool backward, const nb::bytes& options, const Buffers&
   return plan_for(place, problem.pass(), problem.options(), problem.operands()).workspace_bytes;
 }
 
-nb::capsule handler(bool cuda) { return nb::capsule(cuda ? cuda_handler() : cpu_handler()); }
+nb::capsule handler(bool cuda) { return {cuda ? cuda_handler() : cpu_handler()}; }
 
 }  // namespace
 
