@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import anyattn
-from anyattn.torch import _blocks
+from anyattn.torch import _blocks, _products
 from reference import DTYPES, assert_near, blocked, exact, leaves, operands
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -350,6 +350,21 @@ def test_the_usual_call_alone_and_under_checkpointing(device):
 
     assert_near(penalty_gradient(loss, x), expected)
     assert_near(penalty_gradient(partial(checkpoint, loss, use_reentrant=False), x), expected)
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(torch.bfloat16, 1), (torch.float16, 2), (torch.float32, 3)], ids=str)
+def test_bfloat16_terms_hold_each_dtype(dtype, count):
+    values = (torch.randn(999) * torch.logspace(-8, 4, 999)).to(dtype).float()
+    assert torch.equal(sum(term.double() for term in _products.split(values, count)), values.double())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_scores_of_16_bit_operands_keep_the_accuracy_of_f32(device, dtype):
+    """Of all the results only the tangent of lse is f32, and so can show it."""
+    inputs = tuple(operands(device, dtype, dims=(72, 40)))
+    directions, (ours, reference) = like(inputs), pair(causal=True)
+    widened = [tuple(each.cpu().double() for each in group) for group in (inputs, directions)]
+    assert_near(jvp(ours, inputs, directions)[1][1], jvp(reference, *widened)[1][1])
 
 
 def test_autocast_does_not_round_the_blocks(device):

@@ -17,7 +17,7 @@ class Budget(NamedTuple):
 
 
 # A GPU needs few and large launches, and a CPU needs blocks that stay in its caches.
-GPU_BUDGET = Budget(head_scores=2**22, scores=2**26, banded_rows=1024)
+GPU_BUDGET = Budget(head_scores=2**23, scores=2**27, banded_rows=1024)
 CPU_BUDGET = Budget(head_scores=2**19, scores=2**19, banded_rows=128)
 
 # Fewer rows would not repay reading their keys, so this overrides the budget.
@@ -65,6 +65,7 @@ class Block(NamedTuple):
     kv_heads: range
     rows: range
     keys: range
+    key_terms: int = 0  # Unless it is 0, _products.py may multiply by k, v and their tangents.
 
     def part(self, name: str, tensor: Tensor) -> Tensor:
         """Returns a bhsd view of the block's part of a tensor that is shaped as the operand with this name."""

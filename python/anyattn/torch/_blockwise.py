@@ -15,6 +15,7 @@ from torch import Tensor
 from anyattn._library import lse_shape
 from anyattn._operands import INDICES, Operands
 from anyattn._options import Options
+from anyattn.torch import _products
 from anyattn.torch._blocks import Block, blocks
 from anyattn.torch._operators import has_dispatch_modes
 from anyattn.torch._saving import save_for_both_modes, saved_tensors
@@ -63,9 +64,11 @@ class _Sum:
                     totals[index] = result.new_zeros(shapes[name])  # It is batched if the result is.
                 totals[index] = _added(totals[index], block.part(name, totals[index]), result)
 
+        keys = [tensor for name, tensor in zip(self.arguments, tensors, strict=True) if name in ("k", "v")]
+        key_terms = 0 if any(map(is_batched_gradient, tensors)) else _products.key_terms(keys)
         with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
             for block in blocks(inputs, self.options):
-                add(block)
+                add(block._replace(key_terms=key_terms))
         dtypes = [torch.float32 if name == "lse" else inputs.get(name, q).dtype for name in self.results]
         return tuple(
             totals.pop(index).to(dtype) if index in totals else q.new_zeros(shapes[name], dtype=dtype)
@@ -76,6 +79,7 @@ class _Sum:
         self, block: Block, parts: Sequence[Tensor], varied: Sequence[int], used: Sequence[int]
     ) -> tuple[Any, ...]:
         """Returns the `used` results, and the function from their gradients to those of the `varied` arguments."""
+        block = block._replace(key_terms=0)  # Those products have no derivative.
 
         def formula(*values: Tensor) -> tuple[Tensor, ...]:
             replaced = dict(zip(varied, values, strict=True))

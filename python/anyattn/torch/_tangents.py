@@ -14,7 +14,7 @@ from torch import Tensor
 
 from anyattn._operands import Operands
 from anyattn._options import Options
-from anyattn.torch import _dropout
+from anyattn.torch import _dropout, _products
 from anyattn.torch._block_masks import visible_pairs
 from anyattn.torch._blocks import Block
 
@@ -31,6 +31,13 @@ def _packed(rows: Tensor, kv_heads: int) -> Tensor:
 def _per_row(rows: Tensor, matrix: Tensor) -> Tensor:
     """Multiplies each head's rows by its KV head's matrix."""
     return (_packed(rows, matrix.size(1)) @ matrix).view(*rows.shape[:3], matrix.size(3))
+
+
+def _scores(block: Block, rows: Tensor, keys: Tensor) -> Tensor:
+    """Multiplies each head's rows by the transpose of its KV head's k, v or their tangents."""
+    if not block.key_terms:
+        return _per_row(rows, keys.mT)
+    return _products.scores(_packed(rows, keys.size(1)), keys, block.key_terms).view(*rows.shape[:3], keys.size(2))
 
 
 def _per_key(scores: Tensor, rows: Tensor, kv_heads: int) -> Tensor:
@@ -125,14 +132,14 @@ def _scale(inputs: Operands, options: Options) -> float:
 
 def _softmax_with_tangent(block: Block, options: Options, inputs: Operands, tangents: Operands) -> _Softmax:
     q, t_q = inputs["q"] * _scale(inputs, options), tangents["q"] * _scale(inputs, options)
-    s, cap = _per_row(q, inputs["k"].mT), None
+    s, cap = _scores(block, q, inputs["k"]), None
     if options.softcap:
         tanh = (s / options.softcap).tanh()
         s = tanh * options.softcap
     p, p_sink = _softmax(s, block, inputs)
     del s
     # S' = Q' Kᵀ + Q K'ᵀ is one product, which spares a pass over the scores.
-    t_s = _per_row(torch.cat([t_q, q], -1), torch.cat([inputs["k"], tangents["k"]], -1).mT)
+    t_s = _scores(block, torch.cat([t_q, q], -1), torch.cat([inputs["k"], tangents["k"]], -1))
     if options.softcap:
         slope = 1 - tanh.square()
         t_s = t_s * slope
@@ -183,15 +190,15 @@ def of_backward(block: Block, options: Options, inputs: Operands, tangents: Oper
     if "d_out" in tangents:
         t_delta = t_delta + _dot(tangents["d_out"], out)
         t_dv = t_dv + _per_key(dropped(p), tangents["d_out"], kv_heads)
-        t_ds = _per_row(torch.cat([tangents["d_out"], d_out], -1), torch.cat([v, t_v], -1).mT)
+        t_ds = _scores(block, torch.cat([tangents["d_out"], d_out], -1), torch.cat([v, t_v], -1))
     else:
-        t_ds = _per_row(d_out, t_v.mT)
+        t_ds = _scores(block, d_out, t_v)
     results = {"out": t_out, "lse": softmax.t_lse, "v": t_dv}
 
     # dS = P ∘ (dP - delta), so dS' = P ∘ (dP' - delta') + P' ∘ (dP - delta). Each step frees the one before it.
     t_ds = dropped(t_ds) - t_delta
     t_ds = p * t_ds
-    ds = dropped(_per_row(d_out, v.mT)) - delta
+    ds = dropped(_scores(block, d_out, v)) - delta
     t_ds = t_ds.addcmul(t_p, ds)
     ds = p * ds
     if "bias" in inputs:
