@@ -35,5 +35,5 @@ def scores(rows: Tensor, keys: Tensor, terms: int) -> Tensor:
     """Returns rows @ keys.mT for f32 tensors of four axes. It has no derivative."""
     left = torch.cat([term for term in split(rows, 3) for _ in range(terms)], -1)
     right = torch.cat(split(keys, terms) * 3, -1)
-    product = torch.bmm(left.flatten(0, 1), right.flatten(0, 1).mT, out_dtype=torch.float32)
-    return product.unflatten(0, rows.shape[:2])
+    product: Tensor = torch.bmm(left.flatten(0, 1), right.flatten(0, 1).mT, out_dtype=torch.float32)
+    return product.view(*rows.shape[:3], keys.size(2))
