@@ -54,8 +54,11 @@ class Device final : public core::Device {
  public:
   Device(const Gpu& gpu, const cudaDeviceProp& properties) : gpu_(gpu) {
     name = fmt::format("cuda:{}", gpu.ordinal);
-    description = fmt::format("{}, compute capability {}.{}, {} SMs, {} MiB", properties.name, properties.major,
-                              properties.minor, gpu.multiprocessors, properties.totalGlobalMem >> 20U);
+    int driver = 0;
+    check(cudaDriverGetVersion(&driver), "reading the driver's version");
+    description = fmt::format("{}, compute capability {}.{}, {} SMs, {} MiB, driver for CUDA {}.{}", properties.name,
+                              properties.major, properties.minor, gpu.multiprocessors,
+                              properties.totalGlobalMem >> 20U, driver / 1000, driver % 1000 / 10);
     kernels = make_kernels(gpu);
     takes_every_dtype = gpu.architecture != kTuring;
   }
