@@ -110,8 +110,8 @@ struct Masks {
   // each tile with rules::kSomeVisible, and the second for each that also lacks rules::kSomeMasked.
   View by_rows;
   View by_keys;  // Backward has the transpose too.
-  View order;    // It lists each head's tiles, as the job cuts them, from the longest down. Without it there are no
-                 // columns.
+  // This lists each head's tiles, as the job cuts them, from the longest down. A job without an order has no columns.
+  View order;
   int pattern_count;
   int row_tiles;
   // Along an axis on which the masks do not vary, there is one tile that covers any length.
