@@ -143,5 +143,7 @@ def for_call(given: object, shape: tuple[int, ...] | None) -> BlockMask:
         )
     for what, extent, size in zip(_AXES, mask.extents, shape or (), strict=False):
         if extent is not None and extent != size:
-            raise ValueError(f"block_mask is made for {extent} {what}, but the call has {size}")
+            is_read = extent == 1 and what in _AXES[:2]
+            cause = "; it cannot broadcast, since its mask_mod reads that index" if is_read else ""
+            raise ValueError(f"block_mask is made for {extent} {what}, but the call has {size}{cause}")
     return mask

@@ -1,13 +1,17 @@
 """Tests making a BlockMask from booleans and from FlexAttention's."""
 
 import gc
+import io
 import types
 import weakref
 
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import flex_attention as flex
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import anyattn
 from allocations import LargestTensor
@@ -145,7 +149,7 @@ def test_a_flex_mask_broadcasts_only_where_flex_would_give_the_same():
     with pytest.raises(ValueError, match=r"^block_mask is made for 1 queries, but the call has 37"):
         anyattn.attention(*operands(), block_mask=theirs)
     theirs.mask_mod = lambda _batch, head, _query, key: key <= head
-    with pytest.raises(ValueError, match=r"^block_mask is made for 1 heads, but the call has 4"):
+    with pytest.raises(ValueError, match=r"^block_mask is made for 1 heads, but the call has 4; .* mask_mod reads"):
         anyattn.attention(*inputs, block_mask=theirs)
 
 
@@ -189,6 +193,71 @@ def test_a_flex_mask_from_inference_mode_serves_training(device):
         anyattn.attention(*inputs, block_mask=theirs)
     expected = exact(*inputs, causal=True, q_offset=0).out
     assert_gradients([anyattn.attention(*inputs, block_mask=theirs)], [expected], inputs)
+
+
+def test_a_flex_mask_may_first_be_used_under_selective_checkpointing(device):
+    def layer(*given):
+        return (anyattn.attention(*given, block_mask=theirs) * 2).sin()
+
+    def saving_products():
+        return create_selective_checkpoint_contexts([torch.ops.aten.mul.Tensor])
+
+    inputs, theirs = leaves(*operands(device)), flex.create_block_mask(causal, None, None, 37, 70, device)
+    out = checkpoint(layer, *inputs, use_reentrant=False, context_fn=saving_products)
+    assert_gradients([out], [(exact(*inputs, causal=True, q_offset=0).out * 2).sin()], inputs)
+
+
+def before(ends):
+    return torch.arange(70, device=ends.device) < ends[:, None]
+
+
+def from_booleans(ends):
+    return BlockMask.from_dense(before(ends))
+
+
+def flex_reading(ends):
+    theirs = flex.BlockMask.from_kv_blocks(
+        torch.ones(1, 1, 1, dtype=torch.int32, device=ends.device),
+        torch.zeros(1, 1, 1, 1, dtype=torch.int32, device=ends.device),
+        seq_lengths=(37, 70),
+    )
+    theirs.mask_mod = lambda _b, _h, query, key: key < ends[query]
+    return theirs
+
+
+def from_flex(ends):
+    return BlockMask.from_flex(flex_reading(ends))
+
+
+@pytest.mark.parametrize("make", [from_booleans, flex_reading, from_flex])
+def test_masks_are_converted_under_transforms_and_tracers(device, make):
+    def attend(q, ends):
+        return anyattn.attention(q, k, v, block_mask=make(ends))
+
+    (q, k, v), both = operands(device), torch.randint(1, 70, (2, 37), device=device)
+    expected = [exact(q, k, v, mask=before(ends)) for ends in both]
+    for out, each in zip(torch.vmap(attend, (None, 0))(q, both), expected, strict=True):
+        assert_out(out, each)
+    assert_out(torch.func.vjp(lambda q: attend(q, both[0]), q)[0], expected[0])
+    assert_out(make_fx(attend)(q, both[0])(q, both[1]), expected[1])
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert attend(q, both[0]).shape == expected[0].out.shape
+    q, k, v = (each.to("meta") for each in (q, k, v))
+    assert attend(q, both[0].to("meta")).shape == expected[0].out.shape
+
+
+def test_a_flex_mask_from_outside_a_transform_is_remembered(device):
+    ends = torch.randint(1, 70, (37,), device=device)
+    inputs, theirs = leaves(*operands(device)), flex_reading(ends)
+    out, _ = torch.func.vjp(lambda *given: anyattn.attention(*given, block_mask=theirs), *inputs)
+    assert_gradients([out], [exact(*inputs, mask=before(ends)).out], inputs)
+    check(_flex._remembered[theirs][1], before(ends))
+
+
+def test_torch_loads_it_as_weights():
+    dense, file = torch.rand(37, 70) > 0.5, io.BytesIO()
+    torch.save(BlockMask.from_dense(dense), file)
+    check(torch.load(io.BytesIO(file.getvalue()), weights_only=True), dense)
 
 
 def test_a_remembered_flex_mask_can_be_captured(cuda):

@@ -8,10 +8,24 @@ from torch.nn.functional import pad
 
 from anyattn._block_mask import BlockMask, Extents
 from anyattn._block_patterns import BLOCK, HIDDEN, VISIBLE, block_count, encoded
+from anyattn.torch._operators import PLAIN_TYPES, is_transforming
 
 _WORD = 32
+_TRACERS = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 torch.export.register_dataclass(BlockMask, serialized_type_name="anyattn.BlockMask")
+torch.serialization.add_safe_globals([BlockMask])
+
+
+def is_tracing() -> bool:
+    """Tells whether a graph is being made, which would keep as a constant whatever the host read."""
+    return torch.compiler.is_compiling() or any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Tells whether it holds values of its own, unlike a meta tensor, a fake one, or one that torch.func has made."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return type(tensor) in PLAIN_TYPES and not tensor.is_meta and not is_wrapped
 
 
 def moved(mask: BlockMask, device: torch.device | str) -> BlockMask:
@@ -28,7 +42,7 @@ def from_pieces(
 
 
 def from_tensor(mask: Tensor, extents: Extents) -> BlockMask:
-    if torch.compiler.is_compiling():
+    if is_tracing() or is_transforming() or not is_readable(mask):
         return unshared(mask, extents)
     return from_pieces(mask.shape, mask.__getitem__, mask.device, extents)
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,12 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
 from anyattn import _block_patterns
 from anyattn._block_mask import BlockMask
 from anyattn._block_patterns import BLOCK, HIDDEN, VISIBLE, Patterns
-from anyattn.torch._block_masks import moved, unshared
-from anyattn.torch._mask_mods import Recording
+from anyattn.torch._block_masks import is_tracing, moved, unshared
+from anyattn.torch._mask_mods import Recording, UnreadableError
 from anyattn.torch._tensors import unexpanded
 
 _EMPTY, _PARTIAL, _FULL = range(3)
@@ -104,15 +107,24 @@ def _in_graph(flex: Any, shape: tuple[int, ...] | None) -> BlockMask:
 
 
 def converted(flex: Any) -> BlockMask:
-    return _in_graph(flex, None) if torch.compiler.is_compiling() else _converted(flex, _recording(flex))
+    if not is_tracing():
+        with suppress(UnreadableError), temporarily_clear_interpreter_stack():
+            return _converted(flex, _recording(flex))
+    return _in_graph(flex, None)
 
 
-def for_call(flex: Any, shape: tuple[int, ...] | None) -> BlockMask:
+def _up_to_date(flex: Any) -> BlockMask:
     """Converts it again only if its lists, its mask_mod or anything that that reads has changed."""
-    if torch.compiler.is_compiling():
-        return _in_graph(flex, shape)
     recording, known = _recording(flex), _remembered.get(flex)
     if known is None or known[0].steps != recording.steps:
         with torch.inference_mode(False):  # A later call may have to save the result for backward.
             known = _remembered[flex] = recording, _converted(flex, recording)
     return known[1]
+
+
+def for_call(flex: Any, shape: tuple[int, ...] | None) -> BlockMask:
+    if not is_tracing():
+        # Selective checkpointing counts operations, and needs the same ones in a call that finds the mask converted.
+        with suppress(UnreadableError), temporarily_clear_interpreter_stack(), _disable_current_modes():
+            return _up_to_date(flex)
+    return _in_graph(flex, shape)

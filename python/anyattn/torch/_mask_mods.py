@@ -12,6 +12,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from anyattn.torch._block_masks import is_readable
+
+
+class UnreadableError(Exception):
+    """The mask holds or reads a tensor whose values the host cannot have."""
+
 
 def _is_number(index: object) -> bool:
     return isinstance(index, Tensor) and index.ndim == 0 and index.dtype != torch.bool
@@ -74,6 +80,8 @@ class Recording(TorchFunctionMode):
 
     def _captured(self, tensor: Tensor) -> Any:
         """A version counter spares waiting for a GPU, but a tensor from inference mode has none."""
+        if not is_readable(tensor):
+            raise UnreadableError
         if tensor.is_cpu or tensor.is_inference():
             stored = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
             return tensor.shape, tensor.dtype, tensor.device, self._described(stored, False)
