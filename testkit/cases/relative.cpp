@@ -34,6 +34,11 @@ void add_relative_options(CaseList& list) {
   add("no-gradient", [](Case& spec) { spec.relative = RelativeBias{.gradient = false}; });
   add("softcap", [](Case& spec) { spec.options.softcap = 1.5; });
   add("dropout", [](Case& spec) { spec.options.dropout = 0.3; });
+  add("padded-bias", [](Case& spec) {
+    spec.options.deterministic = true;
+    spec.lengths = {.q_lengths = {141, 33}};
+    spec.bias = Bias{};
+  });
   add("unscaled", [](Case& spec) { spec.options.scale = 1; });
   add("documents", [](Case& spec) { spec.ranges = documents({70, 135}); });
   add("blocks", [](Case& spec) { spec.block_mask = BlockMask{}; });

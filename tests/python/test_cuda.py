@@ -225,3 +225,14 @@ def test_tensors_on_another_device_than_the_current(cuda):
     inputs = leaves(*operands(f"{cuda}:1"))
     check_both_passes(both_passes(*inputs), inputs)
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_deterministic_dq_repeats_its_bits_on_a_busy_gpu(cuda, dtype):
+    """So many heads sum dq in order, where two terms that swap places change about one element in a billion."""
+    q, d_out = torch.randn(2, 4, 36, 1100, 128, device=cuda, dtype=dtype)
+    k, v = torch.randn(2, 4, 18, 1100, 128, device=cuda, dtype=dtype)
+    out, lse = anyattn.attention(q, k, v, return_lse=True)
+    backward = partial(anyattn.attention_backward, d_out, q, k, v, out, lse, deterministic=True)
+    first = backward().dq
+    assert sum(not torch.equal(backward().dq, first) for _ in range(500)) == 0

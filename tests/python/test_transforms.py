@@ -53,7 +53,7 @@ def extras(device):
         "q_offset": torch.randint(3, (), device=device),
         "alibi_slopes": torch.rand(4, device=device),
         "sinks": torch.randn(4, device=device),
-        "key_ranges": torch.randint(2, (3, 4), device=device) + torch.tensor([0, 2, 3, 4], device=device),
+        "key_ranges": torch.randint(2, (3, 4), device=device) + torch.tensor([0, 2, 3, 5], device=device),
         "relative_bias": torch.randn(4, 3, device=device),
     }
 

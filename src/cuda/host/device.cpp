@@ -57,8 +57,8 @@ class Device final : public core::Device {
     int driver = 0;
     check(cudaDriverGetVersion(&driver), "reading the driver's version");
     description = fmt::format("{}, compute capability {}.{}, {} SMs, {} MiB, driver for CUDA {}.{}", properties.name,
-                              properties.major, properties.minor, gpu.multiprocessors,
-                              properties.totalGlobalMem >> 20U, driver / 1000, driver % 1000 / 10);
+                              properties.major, properties.minor, gpu.multiprocessors, properties.totalGlobalMem >> 20U,
+                              driver / 1000, driver % 1000 / 10);
     kernels = make_kernels(gpu);
     takes_every_dtype = gpu.architecture != kTuring;
   }

@@ -100,9 +100,11 @@ struct RelativeBiasGradient : ChunkedScores<T, 64, Variant::chunked> {
   ANYATTN_DEVICE static void add_row_of_tiles(const Params& params, const WorkTile& work) {
     const Sequence& sequence = work.sequence;
     const Head head = head_of<false>(params, sequence, work.head);
+    const int rows_left = sequence.band.rows - work.first - 16 * warp_index() - lane_row();
     TileIterator<Side::keys, Base::kSize, true> tiles(sequence, {work.first, work.first + Base::kSize});
     while (const VisibleTile tile = tiles.next(params, sequence, work.head)) {
-      const auto ds = Base::template gradients_of<GradientOf::bias>(params, sequence, work.head, work.first, tile, 0);
+      auto ds = Base::template gradients_of<GradientOf::bias>(params, sequence, work.head, work.first, tile, 0);
+      ds.each([&](float& value, int r, int) { value = row_step(r) < rows_left ? value : 0; });
       RelativeTile<typename Base::Tile, true>(params, head, work.first + 16 * warp_index(), tile.first)
           .add_gradient(ds, params, blockIdx.y * RelativeSums::kWarps + warp_index());
     }
