@@ -198,6 +198,9 @@ void add_crowds(CaseList& list) {
   add_in_both_16_bits(list,
                       crowded({.name = "cuts/many-dropout", .sizes = {6, 22, 750, 750}, .options = {.dropout = 0.3}}));
 
+  add_in_both_16_bits(list,
+                      crowded({.name = "cuts/many-d192-v128",
+                               .sizes = {.batch = 6, .heads = 22, .q_len = 750, .head_dim = 192, .value_dim = 128}}));
   add({.name = "cuts/few-queries-d256",
        .sizes = {.batch = 6, .heads = 11, .q_len = 59, .kv_len = 1100, .head_dim = 256}});
 
