@@ -137,24 +137,14 @@ ANYATTN_DEVICE void tma_wait_for_reads() { asm volatile("cp.async.bulk.wait_grou
 // Waits until this thread's bulk operations have written global memory too.
 ANYATTN_DEVICE void tma_wait_for_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// These let one block wait for another. The whole warp calls them, and they touch no flag unless `wanted`. A finished
-// bulk operation may still be on its way to memory, so the fence is needed to keep two blocks' sums in order.
+// The whole warp calls these two, which do nothing unless `wanted`. They let one block wait for another. A finished
+// bulk operation may still be on its way to memory, so a relaxed flag would let two blocks' sums swap places.
 ANYATTN_DEVICE void set_flag(int* flag, int value, bool wanted) {
   asm volatile(
-      "{.reg .pred p; fence.proxy.async.global; fence.acq_rel.gpu; elect.sync _|p, 0xffffffff;"
-      "setp.ne.and.b32 p, %2, 0, p; @p st.relaxed.gpu.global.b32 [%0], %1;}" ::"l"(flag),
+      "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %2, 0, p;"
+      "fence.proxy.async.global; @p st.release.gpu.global.b32 [%0], %1;}" ::"l"(flag),
       "r"(value), "r"(int{wanted})
       : "memory");
-}
-
-// A later set_flag makes this as good as a wait. It gives 0 unless `wanted`.
-ANYATTN_DEVICE int peek_at_flag(const int* flag, bool wanted) {
-  int seen = 0;
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.relaxed.gpu.global.b32 %0, [%1];}"
-               : "+r"(seen)
-               : "l"(flag), "r"(int{wanted})
-               : "memory");
-  return seen;
 }
 
 ANYATTN_DEVICE void wait_for_flag(const int* flag, int value, bool wanted) {

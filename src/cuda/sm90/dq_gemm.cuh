@@ -98,20 +98,17 @@ struct DqGemm {
       const int64_t first_stat = row_stats_index(params, work.sequence, info.q_head) + info.first;
       DqTarget target{static_cast<unsigned>(warp_uniform(first_stat / 16)),
                       warp_uniform(work.sequence.band.rows - info.first)};
-      const int last = info.first + info.unmasked_after * kQueries;
-      int seen = 0;  // The next tile's flag is read while this tile's term is on its way.
 #pragma unroll 1
-      for (int first = info.first; first <= last; first += kQueries, ++count) {
+      for (int first = info.first; first <= info.first + info.unmasked_after * kQueries; first += kQueries, ++count) {
         int* const flag = accum.turns + block_of(target) * DqAccum::kTurnsInBlock + half_across();
         const bool wanted = row() < target.rows && column() < accum.columns;
-        ptx::wait_for_flag(flag, end + kKeys, wanted && first_shared_row < first + kQueries && seen != end + kKeys);
+        ptx::wait_for_flag(flag, end + kKeys, wanted && first_shared_row < first + kQueries);
         from_consumer.wait(count);
 #pragma unroll 1
         for (int index = 0; index < 4; ++index)
           DqGemm{tiles, terms, pipeline, term_pipelines, warp + index}.add_term(accum, target);
         ptx::tma_wait_for_reads();
         from_consumer.release(count);
-        seen = ptx::peek_at_flag(flag + kQueries / 16 * DqAccum::kTurnsInBlock, wanted && first < last);
         ptx::tma_wait_for_writes();
         ptx::set_flag(flag, end, wanted);
         target = {target.first_block + kQueries / 16, target.rows - kQueries};
