@@ -1,7 +1,8 @@
 """Shortens slangc's WGSL in place, for the JavaScript package. Usage: shrink_wgsl.py FILE
 
-It drops the layout, and shortens the names that slangc has made unique by a number. Those that are declared within a
-function start afresh in each, so that like functions become like text, which compresses well.
+It drops the layout and the types that follow from a value, and shortens the names that slangc has made unique by a
+number. Those that are declared within a function start afresh in each, so that like functions become like text, which
+compresses well.
 """
 
 import re
@@ -27,8 +28,10 @@ def shrunk(code: str) -> str:
     code = with_short_names(code, re.findall(NUMBERED_NAME, code), "g")
     code = re.sub(r"\b([iu])32\((\d+)\)", r"\2\1", code)
     code = re.sub(r"\bvec(\d)<([fiu])32>", r"vec\1\2", code)
-    # The spaces around operators stay, since "a - -b" and "> =" would be other tokens without them.
-    return re.sub(r"\s*([{}(),;:])\s*", r"\1", re.sub(r"\s+", " ", code))
+    code = re.sub(r"\s*([{}(),;:])\s*", r"\1", re.sub(r"\s+", " ", code))
+    code = re.sub(r"\bvar (l\d+):\w+ = ", r"var \1=", code)  # slangc gives every literal a type.
+    # The spaces between two operators stay, since "a - -b" and "> =" would be other tokens without them.
+    return re.sub(r"(?<=[\w)\]]) ?([-+*/%&|^<>=!]+) ?(?=[\w(])", r"\1", code)
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ class IndexCheck {
   void check_blocks() const {
     const Axes& extent = problem_[Operand::block_mask].extent;
     const Axes& stride = problem_[Operand::block_mask].stride;
-    const int32_t* const entries = buffers_[Operand::block_mask].pointer<const int32_t>();
+    const auto* const entries = buffers_[Operand::block_mask].pointer<const int32_t>();
     for (int64_t line = 0; extent.column > 0 && line < extent.batch * extent.head * extent.row; ++line) {
       const int64_t pair = line / extent.row;
       const int64_t row = line % extent.row;

@@ -34,11 +34,14 @@ void add_relative_options(CaseList& list) {
   add("no-gradient", [](Case& spec) { spec.relative = RelativeBias{.gradient = false}; });
   add("softcap", [](Case& spec) { spec.options.softcap = 1.5; });
   add("dropout", [](Case& spec) { spec.options.dropout = 0.3; });
-  add("padded-bias", [](Case& spec) {
-    spec.options.deterministic = true;
-    spec.lengths = {.q_lengths = {141, 33}};
-    spec.bias = Bias{};
-  });
+  // The bias holds NaN in the rows past each length. With either option, CUDA sums the gradient in a kernel of its own.
+  for (const bool is_capped : {false, true}) {
+    add(is_capped ? "padded-bias-softcap" : "padded-bias", [=](Case& spec) {
+      spec.options = {.softcap = is_capped ? 1.5F : 0, .deterministic = !is_capped};
+      spec.lengths = {.q_lengths = {141, 33}};
+      spec.bias = Bias{};
+    });
+  }
   add("unscaled", [](Case& spec) { spec.options.scale = 1; });
   add("documents", [](Case& spec) { spec.ranges = documents({70, 135}); });
   add("blocks", [](Case& spec) { spec.block_mask = BlockMask{}; });

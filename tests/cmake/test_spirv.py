@@ -35,12 +35,9 @@ def test_a_matrix_program_shares_memory_as_the_vulkan_memory_model_asks(program)
     listing = subprocess.run(["spirv-dis", "--raw-id", program], check=True, capture_output=True, text=True).stdout
     assert "OpMemoryModel Logical Vulkan" in listing
     accesses = shared_accesses(listing)
-    # The driver stages these programs' matrices, so they use no shared memory themselves.
-    if program.stem.startswith("Group"):
-        assert not accesses
-        return
     assert accesses
     for access in accesses:
         assert f"MakePointer{'Visible' if 'Load' in access else 'Available'}|NonPrivatePointer" in access
-    assert "BuiltIn SubgroupId" in listing
-    assert "BuiltIn SubgroupLocalInvocationId" in listing
+    if not program.stem.startswith("Group"):  # Those programs' matrices belong to the whole group.
+        assert "BuiltIn SubgroupId" in listing
+        assert "BuiltIn SubgroupLocalInvocationId" in listing
