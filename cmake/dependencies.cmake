@@ -15,7 +15,7 @@ anyattn_declare(hwy libhwy=1.4.0 "HWY_MAJOR == 1 && HWY_MINOR >= 4")
 anyattn_declare(miniz miniz=3.1.1 "MZ_VER_MAJOR == 11 && MZ_VER_MINOR >= 3") # miniz 3.1 reports its version as 11.3.
 anyattn_declare(nlohmann_json nlohmann_json=3.12.0
   "NLOHMANN_JSON_VERSION_MAJOR == 3 && NLOHMANN_JSON_VERSION_MINOR >= 11")
-anyattn_declare(vulkan libvulkan-headers=1.4.341.0 "defined(VK_KHR_shader_bfloat16) && defined(VK_NV_cooperative_matrix2)")
+anyattn_declare(vulkan libvulkan-headers=1.4.341.0 "defined(VK_KHR_shader_bfloat16)")
 anyattn_declare(webgpu webgpu-headers=0.0.0.2024.11.12.bac5208) # The wgpu-native below was built with this revision.
 anyattn_declare(wgpu wgpu-native=27.0.4.0)
 anyattn_declare(zlib zlib=1.3.2)

@@ -22,14 +22,6 @@ struct MatrixShape {
   bool operator==(const MatrixShape&) const = default;
 };
 
-// A whole group of `threads` can multiply matrices whose sizes are multiples of these.
-struct GroupMatrixShape {
-  MatrixShape unit;
-  uint32_t threads = 0;
-
-  bool operator==(const GroupMatrixShape&) const = default;
-};
-
 struct Capabilities {
   Kind kind = Kind::software;
   Language language = Language::spirv;
@@ -38,9 +30,10 @@ struct Capabilities {
   uint32_t max_threads = 256;
   uint32_t compute_units = 0;  // It is 0 if the API does not say.
   uint32_t subgroup_size = 0;  // A pipeline can insist on this size. It is 32 where that is allowed, and 0 if none is.
-  // With either of these come 16-bit storage and arithmetic, subgroup operations and SPIR-V 1.6.
-  std::vector<MatrixShape> subgroup_matrices;    // They come from KHR_cooperative_matrix or simdgroup_matrix.
-  std::vector<GroupMatrixShape> group_matrices;  // They need all of NV_cooperative_matrix2 but block loads.
+  // With these come 16-bit storage and arithmetic, subgroup operations and SPIR-V 1.6.
+  std::vector<MatrixShape> subgroup_matrices;  // They come from KHR_cooperative_matrix or simdgroup_matrix.
+  bool has_nvidia_layout = false;              // Lanes hold a matrix's elements as PTX documents for mma.sync.
+  bool has_fast_matrices = false;              // The matrix units do at least eight times the f32 arithmetic.
 };
 
 }  // namespace anyattn::drivers

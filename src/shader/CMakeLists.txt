@@ -6,7 +6,7 @@ endif()
 
 add_subdirectory(../drivers drivers)
 add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp lowering.cpp planner.cpp queue.cpp split_kv.cpp
-  staging.cpp families/decode.cpp families/matrix.cpp families/mixed.cpp families/portable.cpp)
+  staging.cpp tiled_forward.cpp families/decode.cpp families/matrix.cpp families/mixed.cpp families/portable.cpp)
 target_link_libraries(anyattn_shader PUBLIC anyattn_drivers anyattn_core)
 
 # This is the one list of programs. Each becomes programs::k<Name> in the generated shader/programs.hpp.
@@ -30,7 +30,7 @@ anyattn_program(TallDecode decode/split_kv THREADS 128 BLOCK_M 8 BLOCK_N 64)
 anyattn_program(QuantisedDecode decode/split_kv THREADS 128 BLOCK_M 4 BLOCK_N 64 DEFINES QUANTISED)
 anyattn_program(QuantisedTallDecode decode/split_kv THREADS 128 BLOCK_M 8 BLOCK_N 64 DEFINES QUANTISED)
 anyattn_program(Lists decode/lists THREADS 64)
-anyattn_program(Combine decode/combine THREADS 128 BLOCK_N 64)
+anyattn_program(Combine decode/combine THREADS 128)
 anyattn_program(SinkGradient sink_gradient THREADS 128)
 anyattn_program(RowStatistics row_statistics THREADS 128 BLOCK_M 32)
 anyattn_program(RowFactors portable/row_factors THREADS 64 BLOCK_M 64 BLOCK_N 64 BLOCK_D 64)

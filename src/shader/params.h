@@ -97,8 +97,8 @@ struct Decode {
   int partial_vec4s;   // One split's partial result for one row is this long.
   int team_size_log2;  // A team is the threads that read one row of v together.
   int combine_lanes;   // This many threads combine the splits of one vec4 of out.
+  int column_runs;     // A tiled program takes this many groups for the columns of one split.
   int padding;
-  int more_padding;
 };
 
 // These views lie in the table, and their origins count words from its start.
@@ -144,7 +144,7 @@ struct Params {
 static const unsigned kDk = 1;
 static const unsigned kDv = 2;
 
-// These are the ids of the specialisation constants. Each but the formats is 0 or 1.
+// These are the ids of the specialisation constants. Each but the formats and the columns is 0 or 1.
 static const int kQueryFormat = 0;  // This is the format of d_out too.
 static const int kKeyFormat = 1;
 static const int kValueFormat = 2;
@@ -158,6 +158,15 @@ static const int kListsKeys = 9;       // Split-KV goes through key_indices.
 static const int kMixedBatch = 10;     // The kernel takes only the short sequences, or only the long ones.
 static const int kMasked = 11;         // The kernel walks the tile mask, or without one tests the masks in every tile.
 static const int kRelative = 12;       // The call has a relative bias.
+static const int kPacks = 13;          // The rows of a tiled forward program are those of packed GQA.
+static const int kSplits = 14;         // A tiled forward program takes one split of the keys.
+// Only the matrix programs have these.
+static const int kHeadColumns = 15;   // This is the head dim, rounded up to whole fragments.
+static const int kValueColumns = 16;  // This is v's likewise.
+static const int kBiasFormat = 17;    // It is kAbsent without a bias.
+static const int kBiasInPairs = 18;   // Each word of the bias holds an even key and the next.
+static const int kModifies = 19;      // The call has a softcap or ALiBi.
+static const int kDrops = 20;         // The call has dropout.
 
 // Kernels load this many adjacent elements at once.
 static const int kVec4 = 4;
@@ -170,6 +179,9 @@ static const int kVec8HeadDimMultiple = 4 * kVec8;
 static const int kStripRows = 64;
 static const int kStripKeys = 32;
 static const int kStripSums = kStripRows + kStripKeys;
+
+// A split has a multiple of this many keys, unless it is the last.
+static const int kSplitKeys = 64;
 
 // A thread of the decode kernel has this many loads in flight.
 static const int kDecodeLoads = 8;

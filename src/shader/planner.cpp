@@ -56,19 +56,10 @@ Planner::Planner(const core::Problem& problem, const drivers::Capabilities& devi
       bias_(staging_.within_reach(Operand::bias)),
       jobs_(jobs_that_lower(problem, staging_, mask_, bias_)) {}
 
-Schedule Planner::forward(const Program& program) {
-  const Tensor lse = result(Operand::lse, Tiled::rows);
-  const Tensor out = result(Operand::out, Tiled::rows);
-  Job job = forward_job(program, lse, out);
-  add_order(job, Tiled::rows, program);
-  add(job);
-  return finish(program);
-}
-
-Job Planner::forward_job(const Program& program, const Tensor& lse, const Tensor& out) const {
-  Job job = tiled_job(program, Tiled::rows, out.layout.extent.column);
+Job Planner::forward_job(const Program& program, const Tensor& lse, const Tensor& out, int packed_heads) const {
+  Job job = tiled_job(program, Tiled::rows, out.layout.extent.column, packed_heads);
   job.uses[BIND_LSE] = {lse, job.uses[BIND_Q].per_item};
-  job.uses[BIND_RESULT] = {out, kEachHead};
+  job.uses[BIND_RESULT] = {out, {1, packed_heads, 0, 0}};
   return job;
 }
 
@@ -173,15 +164,31 @@ Job Planner::portable_job(const Program& program, const Axes& grid, const Axes& 
   return job;
 }
 
-Job Planner::tiled_job(const Program& program, Tiled tiled, int64_t columns) const {
-  Axes grid = tile_grid(tiled, program.block_m);
+Job Planner::matrix_job(const Program& program, const Axes& grid, const Axes& row_run) const {
+  Job job = job_with_scores(program, grid, row_run);
+  job.pipeline.subgroup_size = traits_.subgroup_size;
+  auto& constants = job.pipeline.constants;
+  constants[kHeadColumns] = round_up(problem_.head_dim, traits_.column_unit);
+  constants[kValueColumns] = round_up(problem_.value_dim, traits_.column_unit);
+  constants[kBiasFormat] = format_of(bias_.layout.dtype);
+  const bool has_pairs = bias_.layout && size_of(bias_.layout.dtype) == 2 && is_aligned(bias_.layout, 2);
+  constants[kBiasInPairs] = has_pairs && !problem_.may_hide_first_keys() ? 1 : 0;
+  constants[kModifies] = problem_.features.has_any({Feature::softcap, Feature::alibi}) ? 1 : 0;
+  constants[kDrops] = problem_.has(Feature::dropout) ? 1 : 0;
+  return job;
+}
+
+Job Planner::tiled_job(const Program& program, Tiled tiled, int64_t columns, int packed_heads) const {
+  Axes grid = tile_grid(tiled, program.block_m, packed_heads);
   grid.column = divide_up(columns, program.block_d);
   const bool tiles_queries = tiled == Tiled::rows;
   const int heads = tiles_queries ? 1 : problem_.group_size();
-  const Axes row_run{is_varlen(tiled) ? 0 : 1, heads, 0, 0};
-  Job job = traits_.is_portable ? portable_job(program, grid, row_run) : job_with_scores(program, grid, row_run);
-  job.pipeline.subgroup_size = traits_.subgroup_size;
-  if (tiles_queries) job.uses[BIND_MASK].per_item.row = job.uses[BIND_BIAS].per_item.row = program.block_m;
+  const Axes row_run{is_varlen(tiled) ? 0 : 1, heads * packed_heads, 0, 0};
+  Job job = traits_.is_portable ? portable_job(program, grid, row_run) : matrix_job(program, grid, row_run);
+  job.pipeline.constants[kPacks] = packed_heads > 1 ? 1 : 0;
+  if (tiles_queries && packed_heads == 1) {
+    job.uses[BIND_MASK].per_item.row = job.uses[BIND_BIAS].per_item.row = program.block_m;
+  }
   const int64_t tiles = divide_up(tiles_queries ? problem_.expected_kv_len : problem_.expected_q_len, program.block_n);
   job.work_per_item = traits_.work_per_operation * work_per_tile(program, (tiles_queries ? 1 : 2) * program.block_d) *
                       static_cast<double>(heads * tiles);

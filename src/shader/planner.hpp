@@ -19,6 +19,7 @@ struct ProgramTraits {
   bool uses_vec8 = false;         // This sets kUsesVec8, which needs an alignment of kVec8.
   bool is_portable = false;       // The programs are those in kernels/portable.
   bool is_split_kv = false;       // The call has no programs but those of split-KV.
+  int column_unit = 0;            // The matrix programs round their head dims up to a multiple of this.
 };
 
 // Tells whether k or v is quantised, so that the call needs the programs that are built for that.
@@ -34,9 +35,9 @@ class Planner {
   Planner(const core::Problem& problem, const drivers::Capabilities& device, const ProgramTraits& traits,
           Mixing mixing = {});
 
-  Schedule forward(const Program& program);
-  // Returns the job that forward runs, for results that result() has staged.
-  [[nodiscard]] Job forward_job(const Program& program, const Tensor& lse, const Tensor& out) const;
+  // Returns the job of a tiled forward program, for results that result() has staged.
+  [[nodiscard]] Job forward_job(const Program& program, const Tensor& lse, const Tensor& out,
+                                int packed_heads = 1) const;
   // dbias, d_relative_bias and dsinks come from the portable programs.
   Schedule backward(const Program& dq_program, const Program& dk_dv_program);
 
@@ -50,14 +51,16 @@ class Planner {
   // Returns a staged output. In a varlen batch it is first filled, for the rows that lie outside every sequence.
   Tensor result(core::Operand operand, Tiled tiled);
   void add(const Job& job) { jobs_.push_back(job); }
+  // Makes a tiled job start its longest tiles first, if the call's masks are lowered for that.
+  void add_order(Job& job, Tiled tiled, const Program& program);
   [[nodiscard]] Schedule finish(const Program& program) const { return staging_.around(jobs_, program); }
 
  private:
   [[nodiscard]] bool is_varlen(Tiled tiled) const;
   [[nodiscard]] double work_per_tile(const Program& program, int result_columns) const;
   [[nodiscard]] Job portable_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
-  [[nodiscard]] Job tiled_job(const Program& program, Tiled tiled, int64_t columns) const;
-  void add_order(Job& job, Tiled tiled, const Program& program);
+  [[nodiscard]] Job matrix_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
+  [[nodiscard]] Job tiled_job(const Program& program, Tiled tiled, int64_t columns, int packed_heads = 1) const;
   void add_row_statistics(const Tensor& lse, const Tensor& d_out);
   void add_row_factors(const Tensor& lse);
   void add_key_gradients(Job job, const Tensor& dk, const Tensor& dv);

@@ -13,12 +13,9 @@ namespace {
 using core::Axes;
 using core::Operand;
 
-// Where lengths may differ, a long sequence is split at least this finely, so that it does not hold up the short ones.
-constexpr int64_t kLongestSplit = 1024;
 constexpr int64_t kTilesToStart = 2;  // A group's prologue and epilogue cost as much as this many tiles.
 // Splits that a short sequence leaves unused still cost workspace and a launch.
 constexpr int64_t kMostWaves = 8;
-constexpr int64_t kMostSplits = 256;
 constexpr int kPartialsPerLane = 4;
 
 const Program& program_for(int64_t packed_rows, bool is_quantised) {
@@ -27,10 +24,9 @@ const Program& program_for(int64_t packed_rows, bool is_quantised) {
 }
 
 int64_t resident_groups(const Program& program, const drivers::Capabilities& device) {
-  const int64_t typical_units = device.kind == drivers::Kind::discrete ? 96 : 16;
   const int64_t per_unit =
       program.block_m == programs::kTallDecode.block_m ? 2 : 3;  // 64 Ki registers allow this many.
-  return per_unit * (device.compute_units != 0 ? device.compute_units : typical_units);
+  return per_unit * compute_units_of(device);
 }
 
 // A last wave of groups that is partly empty takes nearly as long as a full one.
@@ -55,6 +51,33 @@ Job check_of_lists(Planner& planner, const Tensor& lists, const Axes& each_query
 }
 
 }  // namespace
+
+int64_t compute_units_of(const drivers::Capabilities& device) {
+  if (device.compute_units != 0) return device.compute_units;
+  return device.kind == drivers::Kind::discrete ? 96 : 16;
+}
+
+int combine_lanes(int64_t splits) { return 1 << log2_within(splits / kPartialsPerLane, 1, 32); }
+
+Tensor take_partials(Planner& planner, const Decode& splits, Axes extent) {
+  extent.column = int64_t{kVec4} * splits.partial_vec4s * splits.most_splits;
+  return planner.staging().take("the splits' workspace", core::dense_layout(core::DType::f32, extent));
+}
+
+Job combine_job(const core::Problem& problem, const Planner& planner, const Decode& splits, const Tensor& partials,
+                const Tensor& lse, const Tensor& out) {
+  Axes grid = planner.tile_grid(Tiled::rows, 1);
+  grid.column = splits.partial_vec4s - 1;
+  Job combine = planner.job_with_checks(programs::kCombine, grid);
+  combine.params.decode = splits;
+  if (problem.v_format == core::Format::e4m3) combine.pipeline.constants[kValueFormat] = kE4m3;  // It has scales.
+  combine.items_per_group = static_cast<int>(programs::kCombine.threads) / splits.combine_lanes;
+  combine.work_per_item = kWorkPerElement * kVec4 * splits.most_splits;
+  combine.uses[BIND_SOURCE] = {partials, kEachHead};
+  combine.uses[BIND_LSE] = {lse, kEachHead};
+  combine.uses[BIND_RESULT] = {out, kEachHead};
+  return combine;
+}
 
 int64_t mean_keys(const core::Problem& problem) {
   const int sequences = problem[Operand::cu_seqlens_k] ? std::max(problem.batch, 1) : 1;
@@ -104,7 +127,7 @@ Decode SplitKv::splits_on(const drivers::Capabilities& device) const {
           .longest_split = static_cast<int>(longest),
           .partial_vec4s = static_cast<int>(1 + chunks * chunk_width(problem_.v_format) / kVec4),
           .team_size_log2 = log2_within(chunks, threads * kDecodeLoads / program_.block_n, threads),
-          .combine_lanes = 1 << log2_within(most / kPartialsPerLane, 1, 32)};
+          .combine_lanes = combine_lanes(most)};
 }
 
 void SplitKv::specialise(Job& job) const {
@@ -152,9 +175,8 @@ Job SplitKv::splits_job(const Planner& planner, const Tensor& partials, const Te
 
 Tensor SplitKv::add_splits(Planner& planner, const Tensor& out) const {
   Axes extent = out.layout.extent;
-  extent.column = int64_t{kVec4} * decode_.partial_vec4s * decode_.most_splits;
   if (short_rows_ != 0) extent.row = std::min(extent.row, int64_t{problem_.batch} * short_rows_);
-  const Tensor partials = planner.staging().take("the splits' workspace", core::dense_layout(core::DType::f32, extent));
+  const Tensor partials = take_partials(planner, decode_, extent);
   const Tensor lists = planner.staging().within_reach(Operand::key_indices);
   Job splits = splits_job(planner, partials, lists);
   splits.may_overlap = short_rows_ != 0;
@@ -168,16 +190,9 @@ Tensor SplitKv::add_splits(Planner& planner, const Tensor& out) const {
 }
 
 void SplitKv::add_combine(Planner& planner, const Tensor& partials, const Tensor& lse, const Tensor& out) const {
-  Axes grid = short_rows_ != 0 ? Axes{problem_.batch, problem_.heads, short_rows_} : planner.tile_grid(Tiled::rows, 1);
-  grid.column = decode_.partial_vec4s - 1;
-  Job combine = planner.job_with_checks(programs::kCombine, grid);
+  Job combine = combine_job(problem_, planner, decode_, partials, lse, out);
+  if (short_rows_ != 0) combine.grid = {problem_.batch, problem_.heads, short_rows_, combine.grid.column};
   specialise(combine);
-  if (problem_.v_format == core::Format::e4m3) combine.pipeline.constants[kValueFormat] = kE4m3;  // It has scales.
-  combine.items_per_group = static_cast<int>(programs::kCombine.threads) / decode_.combine_lanes;
-  combine.work_per_item = kWorkPerElement * kVec4 * decode_.most_splits;
-  combine.uses[BIND_SOURCE] = {partials, kEachHead};
-  combine.uses[BIND_LSE] = {lse, kEachHead};
-  combine.uses[BIND_RESULT] = {out, kEachHead};
   planner.add(combine);
 }
 

@@ -1,4 +1,5 @@
-// This file plans split-KV forward, for the decode family and for the short sequences of a mixed batch.
+// This file plans split-KV forward, for the decode family and for the short sequences of a mixed batch. The tiled
+// programs share its second half.
 #pragma once
 
 #include "core/problem.hpp"
@@ -9,9 +10,27 @@ namespace anyattn::shader {
 // Split-KV takes a sequence of at most this many queries, unless it has key_indices.
 inline constexpr int kMostDecodeQueries = 16;
 
+// Where lengths may differ, a long sequence is split at least this finely, so that it does not hold up the short ones.
+inline constexpr int64_t kLongestSplit = 1024;
+inline constexpr int64_t kMostSplits = 256;
+
+// Guesses where the API does not say.
+int64_t compute_units_of(const drivers::Capabilities& device);
+
+// Gives Decode::combine_lanes.
+int combine_lanes(int64_t splits);
+
+// Returns the workspace for the partial results of the rows of `extent`.
+Tensor take_partials(Planner& planner, const Decode& splits, core::Axes extent);
+
+// Returns the job that merges partial results into out and lse.
+Job combine_job(const core::Problem& problem, const Planner& planner, const Decode& splits, const Tensor& partials,
+                const Tensor& lse, const Tensor& out);
+
 // Gives a bound on the keys of the average sequence. It is far below expected_kv_len for varlen keys without a hint.
 int64_t mean_keys(const core::Problem& problem);
 
+// SplitKv plans the decode programs.
 class SplitKv {
  public:
   // `short_rows` is as in Attention.

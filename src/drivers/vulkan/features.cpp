@@ -42,13 +42,16 @@ Kind kind_of(VkPhysicalDeviceType type) {
   return type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? Kind::discrete : Kind::integrated;
 }
 
+// They are all 0 except on NVIDIA's GPUs.
+VkPhysicalDeviceShaderSMBuiltinsPropertiesNV multiprocessors_of(VkPhysicalDevice device) {
+  if (!has_extension(device, VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME)) return {};
+  return properties_of<VkPhysicalDeviceShaderSMBuiltinsPropertiesNV>(
+      device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV);
+}
+
 uint32_t compute_units_of(const Physical& physical) {
   VkPhysicalDevice device = physical.handle;
-  if (has_extension(device, VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME)) {
-    return properties_of<VkPhysicalDeviceShaderSMBuiltinsPropertiesNV>(
-               device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV)
-        .shaderSMCount;
-  }
+  if (const uint32_t count = multiprocessors_of(device).shaderSMCount; count != 0) return count;
   if (has_extension(device, VK_AMD_SHADER_CORE_PROPERTIES_2_EXTENSION_NAME)) {
     return properties_of<VkPhysicalDeviceShaderCoreProperties2AMD>(
                device, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD)
@@ -77,20 +80,20 @@ bool emulates_matrices(VkDriverId driver, const VkPhysicalDeviceVulkan13Properti
          core13.integerDotProduct4x8BitPackedMixedSignednessAccelerated == VK_FALSE;
 }
 
-template <class Shape>
-std::vector<Shape> matrix_shapes(PFN_vkVoidFunction function, VkPhysicalDevice device, VkStructureType type) {
-  const auto list = reinterpret_cast<VkResult (*)(VkPhysicalDevice, uint32_t*, Shape*)>(function);
+std::vector<VkCooperativeMatrixPropertiesKHR> matrix_shapes(VkInstance instance, VkPhysicalDevice device) {
+  using Shape = VkCooperativeMatrixPropertiesKHR;
+  const auto list = reinterpret_cast<PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR>(
+      api().vkGetInstanceProcAddr(instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"));
   if (list == nullptr) return {};
   return enumerated<Shape>(
       [&](uint32_t* count, Shape* items) { check(list(device, count, items), "listing matrix shapes"); },
-      {.sType = type, .scope = VK_SCOPE_SUBGROUP_KHR});
+      {.sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR, .scope = VK_SCOPE_SUBGROUP_KHR});
 }
 
-// Returns nothing for a shape that the kernels cannot use in this scope.
-template <class Shape>
-std::optional<core::DType> input_of(const Shape& shape, VkScopeKHR scope, const VkDeviceCreateInfo& enabled) {
-  if (shape.scope != scope || shape.AType != shape.BType || shape.CType != VK_COMPONENT_TYPE_FLOAT32_KHR ||
-      shape.ResultType != VK_COMPONENT_TYPE_FLOAT32_KHR) {
+// Returns nothing for a shape that the kernels cannot use.
+std::optional<core::DType> input_of(const VkCooperativeMatrixPropertiesKHR& shape, const VkDeviceCreateInfo& enabled) {
+  if (shape.scope != VK_SCOPE_SUBGROUP_KHR || shape.AType != shape.BType ||
+      shape.CType != VK_COMPONENT_TYPE_FLOAT32_KHR || shape.ResultType != VK_COMPONENT_TYPE_FLOAT32_KHR) {
     return std::nullopt;
   }
   if (shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR) return core::DType::f16;
@@ -108,27 +111,9 @@ void add_matrices(Capabilities& capabilities, VkInstance instance, VkPhysicalDev
   const auto matrix = found_in<VkPhysicalDeviceCooperativeMatrixFeaturesKHR>(
       enabled, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR);
   if (matrix.cooperativeMatrix == VK_FALSE) return;
-  for (const auto& shape : matrix_shapes<VkCooperativeMatrixPropertiesKHR>(
-           api().vkGetInstanceProcAddr(instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"), device,
-           VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR)) {
-    if (const auto input = input_of(shape, VK_SCOPE_SUBGROUP_KHR, enabled)) {
+  for (const auto& shape : matrix_shapes(instance, device)) {
+    if (const auto input = input_of(shape, enabled)) {
       capabilities.subgroup_matrices.push_back({shape.MSize, shape.NSize, shape.KSize, *input});
-    }
-  }
-
-  const auto more = found_in<VkPhysicalDeviceCooperativeMatrix2FeaturesNV>(
-      enabled, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_2_FEATURES_NV);
-  if (!all_of({more.cooperativeMatrixWorkgroupScope, more.cooperativeMatrixFlexibleDimensions,
-               more.cooperativeMatrixReductions, more.cooperativeMatrixConversions,
-               more.cooperativeMatrixPerElementOperations, more.cooperativeMatrixTensorAddressing})) {
-    return;
-  }
-  for (const auto& shape : matrix_shapes<VkCooperativeMatrixFlexibleDimensionsPropertiesNV>(
-           api().vkGetInstanceProcAddr(instance, "vkGetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV"),
-           device, VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_FLEXIBLE_DIMENSIONS_PROPERTIES_NV)) {
-    if (const auto input = input_of(shape, VK_SCOPE_WORKGROUP_KHR, enabled)) {
-      capabilities.group_matrices.push_back(
-          {{shape.MGranularity, shape.NGranularity, shape.KGranularity, *input}, shape.workgroupInvocations});
     }
   }
 }
@@ -142,8 +127,6 @@ void with_useful_features(const Physical& physical, bool with_matrices,
   VkPhysicalDeviceVulkan13Features core13{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES};
   VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrix{
       .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR};
-  VkPhysicalDeviceCooperativeMatrix2FeaturesNV matrix2{
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_2_FEATURES_NV};
   VkPhysicalDeviceShaderBfloat16FeaturesKHR bf16{.sType =
                                                      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_BFLOAT16_FEATURES_KHR};
   VkPhysicalDeviceFeatures2 all{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2};
@@ -164,7 +147,6 @@ void with_useful_features(const Physical& physical, bool with_matrices,
     link(core12);
     link(core13);
     link(matrix);
-    if (try_to_add(VK_NV_COOPERATIVE_MATRIX_2_EXTENSION_NAME)) link(matrix2);
     if (try_to_add(VK_KHR_SHADER_BFLOAT16_EXTENSION_NAME)) link(bf16);
     api().vkGetPhysicalDeviceFeatures2(physical.handle, &all);
   }
@@ -210,6 +192,9 @@ Capabilities capabilities_of(VkInstance instance, const Physical& physical, cons
   if ((core13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) == 0) return capabilities;
   capabilities.subgroup_size = std::clamp(32U, core13.minSubgroupSize, core13.maxSubgroupSize);
   if (!emulates_matrices(core12.driverID, core13)) add_matrices(capabilities, instance, physical.handle, enabled);
+  capabilities.has_nvidia_layout = core12.driverID == VK_DRIVER_ID_NVIDIA_PROPRIETARY;
+  // Of NVIDIA's GPUs with matrix units, only those for data centres hold 64 warps. The others are at most half as fast.
+  capabilities.has_fast_matrices = multiprocessors_of(physical.handle).shaderWarpsPerSM >= 64;
   return capabilities;
 }
 

@@ -24,14 +24,16 @@ struct Family {
 // A matrix variant has the programs for one kind of matrix unit and one range of head dims; see matrix_programs.cmake.
 struct MatrixVariant {
   drivers::MatrixShape unit;
-  uint32_t lanes = 0;  // This is a subgroup's size, or 0 where the whole group holds each matrix.
+  core::DType compute_type = core::DType::none;  // f32 is multiplied as planes of the unit's type.
+  bool needs_nvidia_layout = false;
+  uint32_t lanes = 0;  // This is a subgroup's size.
   uint32_t shared_bytes = 0;
   int largest_dim = 0;
-  const Program* forward = nullptr;
-  const Program* short_forward = nullptr;  // It has fewer rows, for problems that would leave the device idle.
-  const Program* quantised_forward = nullptr;
-  const Program* dq = nullptr;  // Only the variants that have no lanes lack the last three programs.
-  const Program* dk_dv = nullptr;
+  // Each list goes from the tallest tiles down, and ends with nulls. All but the first list may be empty.
+  std::array<const Program*, 3> forward{};
+  std::array<const Program*, 3> quantised_forward{};
+  std::array<const Program*, 3> dq{};
+  std::array<const Program*, 3> dk_dv{};
 };
 
 inline constexpr core::Formats kEveryFormat = {core::Format::f32,  core::Format::f16,  core::Format::bf16,
@@ -39,10 +41,9 @@ inline constexpr core::Formats kEveryFormat = {core::Format::f32,  core::Format:
 
 extern const Family kDecodeFamily;
 extern const Family kPortableFamily;
-extern const Family kGroupMatrixFamily;
 extern const Family kSubgroupMatrixFamily;
 
 // The preferred one comes first.
-inline constexpr std::array kFamilies = {&kDecodeFamily, &kSubgroupMatrixFamily, &kGroupMatrixFamily, &kPortableFamily};
+inline constexpr std::array kFamilies = {&kDecodeFamily, &kSubgroupMatrixFamily, &kPortableFamily};
 
 }  // namespace anyattn::shader

@@ -1,7 +1,8 @@
-// These families run f16 and bf16 on the matrix units.
+// This family runs on the matrix units.
 #include <algorithm>
 #include <array>
-#include <utility>
+#include <set>
+#include <span>
 #include <vector>
 
 #include "core/block_sizes.hpp"
@@ -11,26 +12,13 @@
 #include "shader/families/mixed.hpp"
 #include "shader/matrix_variants.hpp"
 #include "shader/planner.hpp"
+#include "shader/tiled_forward.hpp"
 
 namespace anyattn::shader {
 namespace {
 
 using enum core::Feature;
 using drivers::Capabilities;
-
-// Each matrix is held either by a subgroup or by the whole group.
-enum class Scope : uint8_t { subgroup, group };
-
-bool offers_group_matrices(const Capabilities& device, const MatrixVariant& variant) {
-  const Program& program = *variant.forward;
-  return std::ranges::any_of(device.group_matrices, [&](const drivers::GroupMatrixShape& shape) {
-    const auto divides_all = [&](uint32_t unit) {
-      return program.block_n % unit == 0 && variant.largest_dim % unit == 0;
-    };
-    return shape.threads == program.threads && shape.unit.input == variant.unit.input &&
-           program.block_m % shape.unit.m == 0 && divides_all(shape.unit.n) && divides_all(shape.unit.k);
-  });
-}
 
 bool is_built_in(drivers::Language language, const Program& program) {
   switch (language) {
@@ -41,53 +29,71 @@ bool is_built_in(drivers::Language language, const Program& program) {
   return !program.msl.empty();
 }
 
-bool runs(const Capabilities& device, const MatrixVariant& variant, Scope scope) {
-  const Program& program = *variant.forward;
-  const bool is_built = is_built_in(device.language, program);
-  if (!is_built || variant.shared_bytes > device.shared_bytes || program.threads > device.max_threads) return false;
-  if (scope == Scope::group) {
-    // lavapipe offers these matrices, but multiplies them wrongly.
-    return variant.lanes == 0 && device.kind != drivers::Kind::software && offers_group_matrices(device, variant);
-  }
-  return variant.lanes == device.subgroup_size && std::ranges::count(device.subgroup_matrices, variant.unit) > 0;
+bool runs(const Capabilities& device, const MatrixVariant& variant) {
+  const Program& program = *variant.forward.front();
+  return is_built_in(device.language, program) && variant.shared_bytes <= device.shared_bytes &&
+         program.threads <= device.max_threads && variant.lanes == device.subgroup_size &&
+         std::ranges::count(device.subgroup_matrices, variant.unit) > 0 &&
+         (device.has_nvidia_layout || !variant.needs_nvidia_layout) &&
+         (device.has_fast_matrices || variant.compute_type != core::DType::f32);
 }
 
-template <Scope scope>
 bool runs_on(const Capabilities& device) {
-  return std::ranges::any_of(programs::kMatrixVariants, [&](const auto& each) { return runs(device, each, scope); });
+  return std::ranges::any_of(programs::kMatrixVariants, [&](const auto& each) { return runs(device, each); });
+}
+
+std::vector<const Program*> present(std::span<const Program* const> list) {
+  return {list.begin(), std::ranges::find(list, nullptr)};
+}
+
+// Returns the programs for forward, or in backward those for dq.
+std::vector<const Program*> row_programs(const core::Problem& problem, const MatrixVariant& variant) {
+  switch (problem.pass) {
+    case core::Pass::backward: return present(variant.dq);
+    case core::Pass::forward: break;
+  }
+  return present(is_quantised(problem) ? variant.quantised_forward : variant.forward);
 }
 
 // Returns the first variant that is wide enough, or else the widest. It is null if the device has none for the dtype.
-const MatrixVariant* variant_for(const core::Problem& problem, const Capabilities& device, Scope scope) {
+const MatrixVariant* variant_for(const core::Problem& problem, const Capabilities& device) {
   const MatrixVariant* widest = nullptr;
   for (const MatrixVariant& variant : programs::kMatrixVariants) {
-    if (variant.unit.input != problem.compute_type || !runs(device, variant, scope)) continue;
+    if (variant.compute_type != problem.compute_type || !runs(device, variant)) continue;
+    if (row_programs(problem, variant).empty()) continue;
     if (variant.largest_dim >= std::max(problem.head_dim, problem.value_dim)) return &variant;
     if (widest == nullptr || variant.largest_dim > widest->largest_dim) widest = &variant;
   }
   return widest;
 }
 
-bool has_falling_rows(const core::Problem& problem) {
-  using enum core::Operand;
-  return std::ranges::any_of(std::array{q, k, v, out},
-                             [&](core::Operand each) { return problem[each].stride.row < 0; });
+// Returns those of the row programs that have the forced sizes.
+std::vector<const Program*> allowed_programs(const core::Problem& problem, const MatrixVariant& variant) {
+  std::vector<const Program*> all = row_programs(problem, variant);
+  std::erase_if(all, [&](const Program* each) {
+    return (problem.block_q != 0 && each->block_m != problem.block_q) ||
+           (problem.block_kv != 0 && each->block_n != problem.block_kv);
+  });
+  return all;
 }
 
-const Program& forward_program(const core::Problem& problem, const Capabilities& device, const MatrixVariant& variant) {
-  if (is_quantised(problem)) return *variant.quantised_forward;
-  const Program* shorter = variant.short_forward;
-  if (shorter == nullptr) return *variant.forward;
-  if (problem.block_q != 0) return problem.block_q == shorter->block_m ? *shorter : *variant.forward;
-  const int64_t groups = int64_t{problem.batch} * problem.heads * divide_up(problem.expected_q_len, shorter->block_m);
-  const bool suits = std::cmp_less_equal(groups, device.compute_units) || problem.expected_q_len <= shorter->block_m;
-  return suits ? *shorter : *variant.forward;
+std::string objection_to_blocks(const core::Problem& problem, const MatrixVariant& variant) {
+  std::set<int> heights;
+  std::set<int> widths;
+  for (const Program* each : row_programs(problem, variant)) {
+    heights.insert(each->block_m);
+    if (problem.block_q == 0 || problem.block_q == each->block_m) widths.insert(each->block_n);
+  }
+  return core::objection_to_blocks(problem, std::vector(heights.begin(), heights.end()),
+                                   std::vector(widths.begin(), widths.end()));
 }
 
-template <Scope scope>
 std::string objection(const core::Problem& problem, const Capabilities& device) {
-  const MatrixVariant* variant = variant_for(problem, device, scope);
-  if (variant == nullptr) return fmt::format("does not support {} on this device", name_of(problem.compute_type));
+  const MatrixVariant* variant = variant_for(problem, device);
+  if (variant == nullptr) {
+    return fmt::format("does not support {}{} on this device", name_of(problem.compute_type),
+                       is_quantised(problem) ? " from a quantised cache" : "");
+  }
   if (std::max(problem.head_dim, problem.value_dim) > variant->largest_dim) {
     return fmt::format("has no head dim above {}", variant->largest_dim);
   }
@@ -97,59 +103,49 @@ std::string objection(const core::Problem& problem, const Capabilities& device) 
     }
   }
   if (problem.scale <= 0) return "needs a scale above 0";
-  if (scope == Scope::group && has_falling_rows(problem)) return "takes no negative row stride";
-  if (scope == Scope::group && reads_an_unaligned_cache(problem, kVec8)) return "takes no cache that is not aligned";
-  switch (problem.pass) {
-    case core::Pass::backward:
-      return core::objection_to_blocks(problem, {&variant->dq->block_m, 1}, {&variant->dq->block_n, 1});
-    case core::Pass::forward: break;
-  }
-  std::vector heights = {variant->forward->block_m};
-  if (variant->short_forward != nullptr && !is_quantised(problem))
-    heights.insert(heights.begin(), variant->short_forward->block_m);
-  return core::objection_to_blocks(problem, heights, {&forward_program(problem, device, *variant).block_n, 1});
+  return objection_to_blocks(problem, *variant);
 }
 
-template <Scope scope>
+ProgramTraits traits_for(const Capabilities& device, const MatrixVariant& variant) {
+  const bool is_slow = device.kind == drivers::Kind::software || variant.compute_type == core::DType::f32;
+  return {.alignment = kVec8,
+          .subgroup_size = variant.lanes,
+          .work_per_operation = is_slow ? 1 : 0.25,
+          .rounds_q = true,
+          .column_unit = variant.largest_dim <= 128 ? 16 : (variant.largest_dim <= 256 ? 32 : 64)};
+}
+
+ForwardCandidate candidate_of(const Program& program) {
+  const double step = 0.9 * program.block_m * program.block_n * program.block_d / (128 * 32 * 128);
+  return {.program = &program, .resident = static_cast<int>(256 / std::max(program.threads, 32U)), .step_time = step * (1 + 32.0 / program.block_m), .lone_time = 0.9};
+}
+
 Schedule plan(const core::Problem& problem, const Capabilities& device, bool mixes) {
-  const MatrixVariant& variant = *variant_for(problem, device, scope);
-  const bool is_emulated = device.kind == drivers::Kind::software;
-  const ProgramTraits traits{.alignment = kVec8,
-                             .subgroup_size = variant.lanes,
-                             .work_per_operation = is_emulated ? 1 : 0.25,
-                             .rounds_q = true};
-  if (mixes) return plan_mixed_batch(problem, device, traits, forward_program(problem, device, variant));
-  Planner planner(problem, device, traits);
+  const MatrixVariant& variant = *variant_for(problem, device);
+  const ProgramTraits traits = traits_for(device, variant);
+  const std::vector<const Program*> allowed = allowed_programs(problem, variant);
+  if (mixes) return plan_mixed_batch(problem, device, traits, *allowed.front());
   switch (problem.pass) {
-    case core::Pass::forward: return planner.forward(forward_program(problem, device, variant));
-    case core::Pass::backward: break;
+    case core::Pass::backward: return Planner(problem, device, traits).backward(*allowed.front(), *variant.dk_dv.front());
+    case core::Pass::forward: break;
   }
-  return planner.backward(*variant.dq, *variant.dk_dv);
+  std::vector<ForwardCandidate> candidates;
+  for (const Program* each : allowed) candidates.push_back(candidate_of(*each));
+  return plan_tiled_forward(problem, device, traits, fastest_forward(problem, device, candidates));
 }
 
 }  // namespace
 
-constinit const Family kGroupMatrixFamily{
-    .name = "group-matrix",
-    .support = {.passes = {core::Pass::forward},
-                .formats = {core::Format::f16, core::Format::bf16},
-                .features = {mask, bias, softcap, alibi, sinks, dropout, varlen, value_dim, deterministic, mixed_bias,
-                             key_ranges, block_mask, relative_bias}},
-    .runs_on = runs_on<Scope::group>,
-    .objection = objection<Scope::group>,
-    .plan = plan<Scope::group>};
-
 constinit const Family kSubgroupMatrixFamily{
     .name = "subgroup-matrix",
     .support = {.passes = {core::Pass::forward, core::Pass::backward},
-                .formats = {core::Format::f16, core::Format::bf16, core::Format::e4m3, core::Format::q8_0,
-                            core::Format::q4_0},
+                .formats = kEveryFormat,
                 .features = {mask,         bias,          bias_gradient, softcap,       alibi,
                              sinks,        dropout,       varlen,        mixed_dtypes,  value_dim,
                              lse_gradient, deterministic, paged,         mixed_formats, mixed_bias,
-                             scales,       key_ranges,    block_mask,    relative_bias, relative_bias_gradient}},
-    .runs_on = runs_on<Scope::subgroup>,
-    .objection = objection<Scope::subgroup>,
-    .plan = plan<Scope::subgroup>};
+                             scales,       key_ranges,    block_mask,    relative_bias, relative_bias_gradient, wide_heads}},
+    .runs_on = runs_on,
+    .objection = objection,
+    .plan = plan};
 
 }  // namespace anyattn::shader

@@ -7,6 +7,7 @@
 #include "shader/families/mixed.hpp"
 #include "shader/planner.hpp"
 #include "shader/programs.hpp"
+#include "shader/tiled_forward.hpp"
 
 namespace anyattn::shader {
 namespace {
@@ -45,12 +46,12 @@ ProgramTraits traits_for(const core::Problem& problem) {
 
 Schedule plan(const core::Problem& problem, const drivers::Capabilities& device, bool mixes) {
   if (mixes) return plan_mixed_batch(problem, device, traits_for(problem), row_program(problem));
-  Planner planner(problem, device, traits_for(problem));
   switch (problem.pass) {
-    case core::Pass::forward: return planner.forward(row_program(problem));
+    case core::Pass::forward: return plan_tiled_forward(problem, device, traits_for(problem), {&row_program(problem)});
     case core::Pass::backward: break;
   }
   const int columns = std::max(problem.head_dim, problem.value_dim);
+  Planner planner(problem, device, traits_for(problem));
   return planner.backward(row_program(problem), fitting(columns, &programs::kDkDv, &programs::kWideDkDv));
 }
 

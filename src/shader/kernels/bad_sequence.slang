@@ -22,12 +22,3 @@ void fill_dk_dv_with_nan(Output<uint> result, Output<uint> dv, Tile tile, Index 
   fill_with_nan(result, params.views[BIND_RESULT], tile, place, tile.sequence.keys, thread);
   if (params.outputs == (kDk | kDv)) fill_with_nan(dv, params.views[BIND_DV], tile, place, tile.sequence.keys, thread);
 }
-
-void fill_out_lse_with_nan(Output<uint> result, Output<uint> lse, Tile tile, Index place, int thread) {
-  static_assert(BLOCK_M <= THREADS, "each row has a thread");
-  fill_with_nan(result, params.views[BIND_RESULT], tile, place, tile.sequence.rows, thread);
-  if (place.column == 0 && is_present(params.views[BIND_LSE]) &&
-      thread < lesser(length_of(tile.sequence.rows) - tile.first, BLOCK_M)) {
-    lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first + thread)] = kNanBits;
-  }
-}

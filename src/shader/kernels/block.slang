@@ -20,6 +20,11 @@ struct Block {
   bool is_kv;
   int first_in_use;
   uint column_stride;
+  // With kPacks, the origin of a block that is not k or v is its sequence's, and the rows are those from `first_row` on.
+  uint head_stride;
+  int first_row;
+
+  bool is_packed() { return !is_kv && packs != 0; }
 
   // An unaligned block has any strides and any count of columns, and is read element by element.
   bool is_unaligned() { return is_kv && unaligned_kv != 0 && !has_blocks(format); }
@@ -27,6 +32,9 @@ struct Block {
   bool holds(int row, int column) { return row < rows && column < columns; }
 
   uint offset(int row, int column) {
+    if (is_packed()) {
+      return origin + query_of(first_row + row) * stride + member_of(first_row + row) * head_stride + column;
+    }
     if (!is_paged) return origin + row * stride + column;
     const PageRow place = paged_row(first_listed, first_key + row);
     return origin + place.page * page_stride + place.row * stride + column;
@@ -74,7 +82,7 @@ struct Block {
     const int nearest = nearest_row(row);
     if (is_unaligned()) return {gathered(buffer, nearest, column, kVec8), 0};
     if (is_quantised(format)) return nearest_codes(buffer, row, column, kVec8);
-    if (is_paged) return {chunk_at(buffer, offset(nearest, lesser(column, columns - kVec8)) / kVec8), 0};
+    if (is_paged || is_packed()) return {chunk_at(buffer, offset(nearest, lesser(column, columns - kVec8)) / kVec8), 0};
     return {chunk_at(buffer, (origin + nearest * stride) / kVec8 + uint(lesser(column, columns - kVec8)) / kVec8), 0};
   }
 
@@ -87,12 +95,19 @@ struct Block {
 // Returns the rows from `first` to `end` of a sequence that begins at row `start` of the tensor.
 Block block_of(View view, uint format, int batch_index, int head, int start, int first, int end) {
   return {offset_of(view, batch_index, head, start + first), view.stride.row, format, end - first, int(view.columns),
-          false, 0, 0, 0, false, 0, view.stride.column};
+          false, 0, 0, 0, false, 0, view.stride.column, view.stride.head, first};
 }
 
-// Returns the block of q or d_out that begins at query `first`.
+// Does the same for a tensor that has a row for each query, where `first` counts the rows of packed GQA.
+Block packed_block_of(View view, uint format, int batch_index, int head, int start, int first, int queries) {
+  Block block = block_of(view, format, batch_index, head, start, first, queries * packed_heads());
+  if (packs != 0) block.origin = offset_of(view, batch_index, head, start);
+  return block;
+}
+
+// Returns the block of q or d_out that begins at row `first`.
 Block query_block(View view, Sequence sequence, int head, int first) {
-  return block_of(view, query_format, sequence.batch_index, head, sequence.rows.lo, first, sequence.band.rows);
+  return packed_block_of(view, query_format, sequence.batch_index, head, sequence.rows.lo, first, sequence.band.rows);
 }
 
 // Returns the block of k or v that begins at key `first`.
@@ -120,5 +135,5 @@ Block v_block(Sequence sequence, int kv_head, int first) {
 
 // A result covers all that its sequence owns, and is zero past the lengths.
 Block result_block(View view, Tile tile, int head, Range owned) {
-  return block_of(view, view.format, tile.sequence.batch_index, head, owned.lo, tile.first, length_of(owned));
+  return packed_block_of(view, view.format, tile.sequence.batch_index, head, owned.lo, tile.first, length_of(owned));
 }

@@ -52,6 +52,8 @@ uint4 chunk_at(Input<Unit> buffer, uint number) { return buffer[number]; }
 [vk::constant_id(kMixedBatch)] const uint mixed_batch = 0;
 [vk::constant_id(kMasked)] const uint masked = 0;
 [vk::constant_id(kRelative)] const uint relative = 0;
+[vk::constant_id(kPacks)] const uint packs = 0;
+[vk::constant_id(kSplits)] const uint splits = 0;
 
 // These bits are a NaN in f32, and two in f16 and in bf16. A NaN is stored as bits, since WGSL promises nothing of one
 // in arithmetic.

@@ -128,6 +128,17 @@ Index place_of_keys(uint group) {
   return balanced_place_of(group);
 }
 
+// With packed GQA, a tile's rows are the queries of all the query heads of one KV head, and one query's heads are
+// adjacent. These give the query of such a row, and its head's place in the group.
+int packed_heads() {
+  if (packs == 0) return 1;
+  return params.attention.group_size;
+}
+
+int query_of(int row) { return uint(row) / uint(packed_heads()); }
+int member_of(int row) { return uint(row) % uint(packed_heads()); }
+Range queries_of(Range rows) { return {query_of(rows.lo), query_of(rows.hi - 1) + 1}; }
+
 // A Tiling says how the queries or the keys of all sequences are cut into tiles.
 struct Tiling {
   uint offsets;  // The varlen offsets lie here in the table.
@@ -178,7 +189,7 @@ Tile key_tile_at(Index place, int size) {
 // In a mixed batch, forward's tiled kernels go through the tiles of the long sequences alone. A place that lies before
 // the first of those has no rows.
 Tile forward_tile_at(Index place, int size) {
-  if (mixed_batch == 0) return row_tile_at(place, size);
+  if (mixed_batch == 0) return row_tile_at(place, size, packed_heads());
   const Attention call = params.attention;
   place.row += table_word(call.table.first_tiles, call.batch) - params.tiles_from_end;
   if (int(place.row) < 0) return {};

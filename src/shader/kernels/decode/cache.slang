@@ -2,7 +2,7 @@
 // vec8 of a quantised row.
 #pragma once
 
-#include "shader/kernels/decode/splits.slang"
+#include "shader/kernels/splits.slang"
 #include "shader/kernels/quantised.slang"
 #include "shader/kernels/walk.slang"
 

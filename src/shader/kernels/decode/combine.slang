@@ -1,7 +1,7 @@
 // This is the second half of split-KV decoding: it merges the splits' partial results into out and lse, in a fixed
 // order. The grid's axes are the batch, the heads, the queries and the vec4s of a row. combine_lanes threads work on
 // each item.
-#include "shader/kernels/decode/splits.slang"
+#include "shader/kernels/splits.slang"
 
 INPUT(BIND_SOURCE, float4, partials);
 OUTPUT(BIND_LSE, uint, lse);

@@ -154,12 +154,12 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   thread = index & (THREADS - 1);
   const Index place = place_of(group);
   const Tile tile = first_tile_at(place);
-  const SplitKv splits = SplitKv(tile.sequence.band);
+  const SplitKv all = SplitKv(tile.sequence.band);
   const int rows = tile.sequence.band.rows * params.attention.group_size;
-  if (place.column >= splits.count() || tile.first >= rows) return;
+  if (place.column >= all.count() || tile.first >= rows) return;
   // In a mixed batch, a group takes all its sequence's tiles in turn, so that none is launched for absent rows.
   [loop] for (int first = tile.first;; first += BLOCK_M) {
-    attend({tile.sequence, int(place.head / tiles_per_query()), splits.keys_of(place.column), first}, place.column);
+    attend({tile.sequence, int(place.head / tiles_per_query()), all.keys_of(place.column), first}, place.column);
     if (mixed_batch == 0 || first + BLOCK_M >= rows) return;
     synchronize();
   }

@@ -6,9 +6,6 @@
 
 OUTPUT(BIND_RESULT, uint, result);
 
-// This many fragments of Sᵀ are in flight together. Wide heads leave registers for only one.
-static const int kAtOnce = HEAD_DIM > 64 ? 1 : kFragments;
-
 // This is a thread's part of all that a stage holds for BLOCK_N queries.
 struct QueryPrefetch {
   Prefetch of_q;
@@ -18,8 +15,8 @@ struct QueryPrefetch {
   float statistics[kRounds];
 
   [ForceInline] __init(Head head, int first) {
-    of_q = Prefetch(q, query_block(params.views[BIND_Q], head.sequence, head.number, first));
-    of_d_out = Prefetch(d_out, query_block(params.views[BIND_D_OUT], head.sequence, head.number, first));
+    of_q = Prefetch(q, query_block(params.views[BIND_Q], head.sequence, head.number, first), head_columns);
+    of_d_out = Prefetch(d_out, query_block(params.views[BIND_D_OUT], head.sequence, head.number, first), value_columns);
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
       const int word = thread + i * THREADS;
       const int query = first + word % BLOCK_N;
@@ -43,11 +40,12 @@ void compute_dk_dv(Index place, Tile tile) {
   const Sequence sequence = tile.sequence;
   const TileIterator tiles = TileIterator(tile);
   const int first_key = tile.first + subgroup_first_row();
-  const InputRows k_rows = InputRows(k, k_block(sequence, place.head, first_key));
-  const InputRows v_rows = InputRows(v, v_block(sequence, place.head, first_key));
+  const InputRows k_rows = InputRows(k, k_block(sequence, place.head, first_key), head_columns);
+  const InputRows v_rows = InputRows(v, v_block(sequence, place.head, first_key), value_columns);
 
-  ResultRows dk = ResultRows(place);
-  ResultRows dv = ResultRows(place);
+  const int runs = runs_of(greater(head_columns, value_columns));
+  ResultRows dk = ResultRows(head_columns, runs, place.column);
+  ResultRows dv = ResultRows(value_columns, runs, place.column);
   Stage stage = {0};
   const int members = tiles.is_empty() ? 0 : params.attention.group_size;
   [loop] for (int member = 0; member < members; ++member) {
@@ -60,29 +58,22 @@ void compute_dk_dv(Index place, Tile tile) {
         const FragmentInfo at = tiles.info(head, run, query);
         next.fill(stage);
         next = QueryPrefetch(head, run.ahead(query + BLOCK_N));
-        [ForceUnroll] for (int first = 0; first < kFragments; first += kAtOnce) {
+        [ForceUnroll] for (int first = 0; first < kFragments; first += AT_ONCE) {
           // (1) Sᵀ = K Qᵀ
-          const FragmentC s[kAtOnce] = masked_qk<kAtOnce>(k_rows, stage, first, at);
-          FragmentC p_and_ds[2 * kAtOnce];
-          [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
-            // Loading with a pitch of 0 repeats the queries' numbers in every row.
+          const Products<AT_ONCE> products = Products<AT_ONCE>(k_rows, stage, first, at);
+          // (2) dPᵀ = V dOᵀ
+          const FragmentC dp[AT_ONCE] = v_rows.times_transposed<AT_ONCE>(stage.d_out(first));
+          [ForceUnroll] for (int f = 0; f < AT_ONCE; ++f) {
             FragmentC factor = FragmentC(1.0F);
-            if (renormalises != 0) factor = load_c(stage.row_factor(first + f), 0);
-            const FragmentInfo fragment = at.advanced(first + f);
-            // (2) dPᵀ = V dOᵀ
-            const FragmentC dp = v_rows.times_transposed(stage.d_out(first + f));
+            if (renormalises != 0) factor = repeated_row(stage.row_factor(first + f));
             // Pᵀ = exp(Sᵀ − lse), and dSᵀ = Pᵀ ∘ (dPᵀ − δ).
-            const Gradients gradients = gradients_of(fragment, s[f], dp, load_c(stage.lse(first + f), 0),
-                                                     load_c(stage.delta(first + f), 0), factor);
-            p_and_ds[2 * f] = gradients.p;
-            p_and_ds[2 * f + 1] = gradients.ds;
-          }
-          const FragmentA rounded_p_and_ds[2 * kAtOnce] = rounded(p_and_ds);
-          [ForceUnroll] for (int f = 0; f < kAtOnce; ++f) {
+            const Gradients gradients =
+                gradients_of(at.advanced(first + f), products.s[f], products.added[f], dp[f],
+                             repeated_row(stage.lse(first + f)), repeated_row(stage.delta(first + f)), factor);
             // (3) dV += Pᵀ dO
-            dv.add_product(rounded_p_and_ds[2 * f], stage.d_out(first + f));
+            dv.add_product(rounded(gradients.p), stage.d_out(first + f));
             // (4) dK += dSᵀ Q
-            dk.add_product(rounded_p_and_ds[2 * f + 1], stage.q(first + f));
+            dk.add_product(rounded(gradients.ds), stage.q(first + f));
           }
         }
       }
@@ -91,8 +82,13 @@ void compute_dk_dv(Index place, Tile tile) {
 
   // The epilogue stores both. With a mask and general scores, dv has no binding of its own, and is the result of a
   // second dispatch.
-  const bool is_used = first_key + lane() < sequence.band.keys;
-  const float dv_factor = is_used ? params.attention.dropout_scale / early_dropout_scale() : 0;
+  HeldRows dk_factor;
+  HeldRows dv_factor;
+  EACH_HELD_ROW(i) {
+    const bool is_used = first_key + held_row(i) < sequence.band.keys;
+    dk_factor[i] = is_used ? params.attention.scale : 0;
+    dv_factor[i] = is_used ? params.attention.dropout_scale / early_dropout_scale() : 0;
+  }
   const Block block = result_block(params.views[BIND_RESULT], tile, place.head, sequence.keys);
   if (params.outputs == (kDk | kDv)) {
     dv.store(mask_or_dv, result_block(params.views[BIND_DV], tile, place.head, sequence.keys), dv_factor);
@@ -100,7 +96,7 @@ void compute_dk_dv(Index place, Tile tile) {
   if (general != 0 && params.outputs == kDv) {
     dv.store(result, block, dv_factor);
   } else {
-    dk.store(result, block, is_used ? params.attention.scale : 0);
+    dk.store(result, block, dk_factor);
   }
 }
 
@@ -113,6 +109,6 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
     fill_dk_dv_with_nan(result, mask_or_dv, tile, place, index);
     return;
   }
-  discover_layouts();
-  FOR_KNOWN_LAYOUTS(compute_dk_dv(place, tile))
+  start_subgroups();
+  compute_dk_dv(place, tile);
 }

@@ -20,17 +20,24 @@ void compute_dq(Index place, Tile tile) {
     next_k = fetch_k(head, walk.first);
     next_v = fetch_v(head, walk.first);
   }
-  const int row = first_row + lane() % MMA_M;
-  const float2 statistics = {row_statistic(sequence, place.head, row, kLse) * lse_factor(),
-                             row_statistic(sequence, place.head, row, kDelta)};
-  const InputRows q_rows = InputRows(q, query_block(params.views[BIND_Q], sequence, place.head, first_row));
-  const InputRows d_out_rows = InputRows(d_out, query_block(params.views[BIND_D_OUT], sequence, place.head, first_row));
-  const FragmentC lse = broadcast_rows(statistics.x);
-  const FragmentC delta = broadcast_rows(statistics.y);
-  FragmentC factor = FragmentC(1.0F);
-  if (renormalises != 0) factor = broadcast_rows(row_factor(sequence, place.head, row));
+  HeldRows statistics[3];
+  HeldRows scales;
+  EACH_HELD_ROW(i) {
+    const int row = first_row + held_row(i);
+    statistics[0][i] = row_statistic(sequence, place.head, row, kLse) * lse_factor();
+    statistics[1][i] = row_statistic(sequence, place.head, row, kDelta);
+    statistics[2][i] = renormalises != 0 ? row_factor(sequence, place.head, row) : 1;
+    scales[i] = row < sequence.band.rows ? params.attention.scale : 0;
+  }
+  const InputRows q_rows =
+      InputRows(q, query_block(params.views[BIND_Q], sequence, place.head, first_row), head_columns);
+  const InputRows d_out_rows =
+      InputRows(d_out, query_block(params.views[BIND_D_OUT], sequence, place.head, first_row), value_columns);
+  const RowValues lse = RowValues(statistics[0]);
+  const RowValues delta = RowValues(statistics[1]);
+  const RowValues factor = RowValues(statistics[2]);
 
-  ResultRows dq = ResultRows(place);
+  ResultRows dq = ResultRows(head_columns, runs_of(head_columns), place.column);
   Stage stage = {0};
   [loop] do {
     const Run run = walk.take_run();
@@ -40,24 +47,23 @@ void compute_dq(Index place, Tile tile) {
       next_k = fetch_k(head, run.ahead(key + BLOCK_N));
       next_v = fetch_v(head, run.ahead(key + BLOCK_N));
 
-      // (1) S = Q Kᵀ
-      const FragmentC s[kFragments] = masked_qk<kFragments>(q_rows, stage, 0, at);
-      FragmentC ds[kFragments];
-      [ForceUnroll] for (int f = 0; f < kFragments; ++f) {
+      [ForceUnroll] for (int first = 0; first < kFragments; first += AT_ONCE) {
+        // (1) S = Q Kᵀ
+        const Products<AT_ONCE> products = Products<AT_ONCE>(q_rows, stage, first, at);
         // (2) dP = dO Vᵀ
-        const FragmentC dp = d_out_rows.times_transposed(stage.v(f));
-        // P = exp(S − lse), and dS = P ∘ (dP − δ).
-        ds[f] = gradients_of(at.advanced(f), s[f], dp, lse, delta, factor).ds;
+        const FragmentC dp[AT_ONCE] = d_out_rows.times_transposed<AT_ONCE>(stage.v(first));
+        [ForceUnroll] for (int f = 0; f < AT_ONCE; ++f) {
+          // P = exp(S − lse), and dS = P ∘ (dP − δ).
+          const Gradients gradients = gradients_of(at.advanced(first + f), products.s[f], products.added[f], dp[f],
+                                                   lse.fragment(), delta.fragment(), factor.fragment());
+          // (5) dQ += dS K
+          dq.add_product(rounded(gradients.ds), stage.k(first + f));
+        }
       }
-
-      // (5) dQ += dS K
-      const FragmentA rounded_ds[kFragments] = rounded(ds);
-      [ForceUnroll] for (int f = 0; f < kFragments; ++f) dq.add_product(rounded_ds[f], stage.k(f));
     }
   } while (walk.has_more_runs());
 
-  dq.store(result, result_block(params.views[BIND_RESULT], tile, place.head, sequence.rows),
-           row < sequence.band.rows ? params.attention.scale : 0);
+  dq.store(result, result_block(params.views[BIND_RESULT], tile, place.head, sequence.rows), scales);
 }
 #pragma warning(pop)
 
@@ -70,6 +76,6 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
     fill_dq_with_nan(result, tile, place, index);
     return;
   }
-  discover_layouts();
-  FOR_KNOWN_LAYOUTS(compute_dq(place, tile))
+  start_subgroups();
+  compute_dq(place, tile);
 }

@@ -1,8 +1,12 @@
-// This file masks and modifies the scores in one fragment. Its includer defines FragmentC, which has MMA_N columns,
-// positions() and TileBits.
+// This file masks and modifies the scores in one fragment. It serves every layout.
 #pragma once
 
 #include "shader/kernels/walk.slang"
+
+[vk::constant_id(kBiasFormat)] const uint bias_format = 0;
+[vk::constant_id(kBiasInPairs)] const uint bias_in_pairs = 0;
+[vk::constant_id(kModifies)] const uint modifies = 0;
+[vk::constant_id(kDrops)] const uint drops = 0;
 
 static const float kLog2E = 1.44269504F;
 
@@ -13,13 +17,7 @@ float scaled_exp(float distance) { return exp2(distance * (deferred_scale() * kL
 
 // P gets this part of dropout's scale before it is rounded, so that it underflows no more than it would without
 // dropout.
-float early_dropout_scale() { return general != 0 ? min(params.attention.dropout_scale, 128.0F) : 1; }
-
-// A row past the length may have summed anything, and ends as one that sees nothing.
-SoftmaxResult finish_matrix_row(float m, float l, bool is_used, int head) {
-  const SoftmaxResult end = finish_row({is_used ? max(m, kLowest) : kLowest, is_used ? l : 0}, head);
-  return {end.factor / early_dropout_scale(), end.lse};
-}
+float early_dropout_scale() { return drops != 0 ? min(params.attention.dropout_scale, 128.0F) : 1; }
 
 // Tiles of keys begin at the first key in use, so that none loads the keys before it, which may hold anything.
 int origin_of_tiles(Band band) { return kTransposed ? 0 : first_key_in_use(band); }
@@ -50,18 +48,16 @@ struct FragmentInfo {
     return {head, first_row, first_column + count * MMA_N, is_partial, needs_mask, bits, number + count};
   }
 
-  int row(float position) { return first_row + int(uint(position) / MMA_N); }
-  int column(float position) { return first_column + int(uint(position) % MMA_N); }
-  int query(float position) { return kTransposed ? column(position) : row(position); }
-  int key(float position) { return kTransposed ? row(position) : column(position); }
+  int query(int row, int column) { return kTransposed ? first_column + column : query_of(first_row + row); }
+  int key(int row, int column) { return kTransposed ? first_row + row : first_column + column; }
+  [ForceInline] int query(Places at, int e) { return query(at.row(e), at.column(e)); }
+  [ForceInline] int key(Places at, int e) { return key(at.row(e), at.column(e)); }
 
   // Returns S with -inf outside the band.
-  [ForceInline] FragmentC band_masked(FragmentC s) {
-    FragmentC result = positions();
-    EACH_ELEMENT(e) {
-      const bool is_seen = sees(head.sequence.band, query(result[e]), key(result[e]));
-      result[e] = select(is_seen, s[e], params.minus_infinity);
-    }
+  FragmentC band_masked(FragmentC s) {
+    const Places at = places();
+    FragmentC result = FragmentC(0.0F);
+    EACH_ELEMENT(e) result[e] = select(sees(head.sequence.band, query(at, e), key(at, e)), s[e], params.minus_infinity);
     return result;
   }
 
@@ -70,74 +66,93 @@ struct FragmentInfo {
     if (masked == 0) {
       [ForceUnroll] for (int f = 0; f < count; ++f) s[f] = advanced(f).band_masked(s[f]);
     } else {
-      bits.mask<count>(s, number);
+      apply_bits<count>(bits, s, number);
     }
   }
 
-  // Returns what the biases add to the scores, with -inf where anything hides one.
-  [ForceInline] FragmentC added() {
-    const FragmentC at = positions();
-    FragmentC sums[1] = {FragmentC(0.0F)};
-    if (is_partial && is_present(params.views[BIND_BIAS])) {
-      FragmentC bias;
-      float4 biases = 0;
-      EACH_ELEMENT(e) {
-        if (e % 4 == 0) {
-          const int4 next = min(e + int4(0, 1, 2, 3), int(FragmentC.GetLength()) - 1);
-          biases = biases_at(float4(at[next.x], at[next.y], at[next.z], at[next.w]));
-        }
-        bias[e] = biases[e % 4];
+  static bool reads_pairs() { return kHoldsPairs && !kTransposed && bias_in_pairs != 0; }
+
+  // Scores past the ends get the biases at the ends.
+  uint bias_offset(int query, int key) {
+    const View view = params.views[BIND_BIAS];
+    const int row = lesser(query, params.attention.q_len - 1);
+    const uint start = offset_of(view, head.sequence.batch_index, head.number, row);
+    if (reads_pairs()) return start + lesser(key, params.attention.kv_len - 2);
+    return start + lesser(key, params.attention.kv_len - 1) * view.stride.column;
+  }
+
+  // Gives the word that holds each score's bias. Nothing waits for them until they are decoded.
+  FragmentC bias_words() {
+    const Places at = places();
+    FragmentC words = FragmentC(0.0F);
+    EACH_ELEMENT(e) {
+      if (reads_pairs() && e % 2 == 1) {
+        words[e] = words[e - e % 2];
+      } else {
+        words[e] = asfloat(bias[bias_offset(query(at, e), key(at, e)) >> (bias_format == kF32 ? 0 : 1)]);
       }
-      sums[0] = bias;
     }
-    if (relative != 0) sums[0] = with_relative_bias(sums[0], at);
-    if (needs_mask) mask<1>(sums);
-    return sums[0];
+    return words;
   }
 
-  // Most fragments lie beyond the radius, where all their scores take one column.
-  [ForceInline] FragmentC with_relative_bias(FragmentC sums, FragmentC at) {
-    const float top_right = MMA_N - 1;
-    const float bottom_left = (kFragmentRows - 1) * MMA_N;
-    const int corner = head.relative_column_of(query(top_right), key(top_right));
-    if (corner == head.relative_column_of(query(bottom_left), key(bottom_left))) {
+  [ForceInline] FragmentC[count] fetch_biases<let count : int>() {
+    FragmentC words[count];
+    [ForceUnroll] for (int f = 0; f < count; ++f) words[f] = FragmentC(0.0F);
+    if (bias_format != kAbsent && is_partial) {
+      [ForceUnroll] for (int f = 0; f < count; ++f) words[f] = advanced(f).bias_words();
+    }
+    return words;
+  }
+
+  // Returns what the biases add to the scores.
+  FragmentC biases(FragmentC words) {
+    const Places at = places();
+    if (bias_format == kF16 || bias_format == kBf16) {
+      EACH_ELEMENT(e) {
+        const uint side = select(reads_pairs(), e % 2, bias_offset(query(at, e), key(at, e)) % 2);
+        words[e] = value_of(asuint(words[e]) >> side * 16, bias_format);
+      }
+    }
+    if (relative == 0) return words;
+    // Most fragments lie beyond the radius, where all their scores take one column.
+    const int corner = head.relative_column_of(query(0, MMA_N - 1), key(0, MMA_N - 1));
+    if (corner == head.relative_column_of(query(MMA_M - 1, 0), key(MMA_M - 1, 0))) {
       const float far = head.relative_bias(corner);
-      EACH_ELEMENT(e) sums[e] = sum_of_biases(sums[e], far);
+      EACH_ELEMENT(e) words[e] = sum_of_biases(words[e], far);
     } else {
-      EACH_ELEMENT(e) sums[e] = head.with_relative_bias(sums[e], query(at[e]), key(at[e]));
+      EACH_ELEMENT(e) words[e] = head.with_relative_bias(words[e], query(at, e), key(at, e));
     }
-    return sums;
+    return words;
   }
 
-  // Applies the scale and every score modifier and mask.
-  [ForceInline] ModifiedScores modified(FragmentC s) {
-    const FragmentC sums = added();
-    ModifiedScores result;
-    if (Head.only_adds()) {
-      EACH_ELEMENT(e) {
-        result.s[e] = Head.plus(s[e] * head.score_factor, sums[e]);
-        result.softcap_derivative[e] = 1;
-      }
+  // Returns what is added to the scores of this fragment and those that follow it, with -inf where anything hides one.
+  [ForceInline] FragmentC[count] added<let count : int>(FragmentC words[count]) {
+    [ForceUnroll] for (int f = 0; f < count; ++f) words[f] = advanced(f).biases(words[f]);
+    if (needs_mask) mask<count>(words);
+    return words;
+  }
+
+  // Applies the scale and every score modifier.
+  ModifiedScores modified(FragmentC s, FragmentC sums) {
+    const Places at = places();
+    ModifiedScores result = {FragmentC(0.0F), FragmentC(1.0F)};
+    if (modifies == 0) {
+      EACH_ELEMENT(e) result.s[e] = Head.plus(s[e] * head.score_factor, sums[e]);
       return result;
     }
-    const FragmentC at = positions();
     EACH_ELEMENT(e) {
-      const Score score = head.score(s[e] * head.score_factor, sums[e], query(at[e]), key(at[e]));
+      const Score score = head.score(s[e] * head.score_factor, sums[e], query(at, e), key(at, e));
       result.s[e] = score.value;
       result.softcap_derivative[e] = score.derivative;
     }
     return result;
   }
 
-  float4 biases_at(float4 at) {
-    return head.biases(int4(query(at.x), query(at.y), query(at.z), query(at.w)),
-                       int4(key(at.x), key(at.y), key(at.z), key(at.w)));
-  }
-
   // Returns 1 where dropout keeps an element, and 0 elsewhere.
-  [ForceInline] FragmentC dropout_mask() {
-    FragmentC flags = positions();
-    EACH_ELEMENT(e) flags[e] = select(head.keeps(query(flags[e]), key(flags[e])), 1.0F, 0.0F);
+  FragmentC dropout_mask() {
+    const Places at = places();
+    FragmentC flags = FragmentC(0.0F);
+    EACH_ELEMENT(e) flags[e] = select(head.keeps(query(at, e), key(at, e)), 1.0F, 0.0F);
     return flags;
   }
 };
@@ -146,7 +161,7 @@ struct FragmentInfo {
 // unmasked, as zeros, and are cleared at the end. They may not where they would bring in masks or biases of their own.
 Range unmasked_columns(Tile tile) {
   const Band band = tile.sequence.band;
-  const Range rows = {tile.first, tile.first + BLOCK_M};
+  const Range rows = queries_of({tile.first, tile.first + BLOCK_M});
   if (kTransposed) return rows_of_every_key(band, rows);
   if ((general != 0 || masked != 0) && band.rows < lesser(rows.hi, length_of(tile.sequence.rows))) return {0, 0};
   return keys_of_every_row(band, rows);

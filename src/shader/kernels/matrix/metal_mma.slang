@@ -1,35 +1,14 @@
-// This is mma.slang for Metal. A thread holds two neighbours of a row as plain numbers, and they form a
-// simdgroup_matrix only to be multiplied. Apple does not document which thread holds which; the self-test refuses a
-// device that differs.
+// These are the products on Apple's SIMD-group matrices. A thread's pair forms a simdgroup_matrix only to be multiplied.
 #pragma once
 
-#include "shader/kernels/matrix/element.slang"
+// An operand holds f32 whatever the input, which widens exactly.
+typealias FragmentA = float2;
+typealias FragmentB = float2;
 
-// A fragment holds f32 whatever the input, which widens exactly.
-struct Fragment {
-  float2 held;
-
-  __init(float value) { held = value; }
-  static int GetLength() { return 2; }
-
-  __subscript(int e) -> float {
-    get { return held[e]; }
-    set { held[e] = newValue; }
-  }
-};
-
-typealias FragmentC = Fragment;
-typealias FragmentA = Fragment;
-typealias FragmentB = Fragment;
-
-int held_row() { return lane() / 16 * 4 + lane() / 2 % 4; }
-int held_column() { return lane() / 8 % 2 * 4 + lane() % 2 * 2; }
-
-Fragment fragment_of(float2 held) {
-  Fragment fragment = Fragment(0);
-  fragment.held = held;
-  return fragment;
-}
+// Apple does not document which thread holds which element.
+static const int2 kQuadLanes = {1, 8};
+int quad_row() { return lane() / 16 * 4 + lane() / 2 % 4; }
+int place_in_quad() { return lane() / 8 % 2 * 2 + lane() % 2; }
 
 uint4 load_chunk(int at) { return smem[at]; }
 void store_chunk(int at, uint4 words) { smem[at] = words; }
@@ -41,33 +20,19 @@ void store_words(int at, int count, uint word, int number) {
   if (number < count && number % 4 == 0) smem[at + number / 4] = words;
 }
 
-// Returns the elements at an even column and the next, from a row of eight 16-bit elements.
-float2 pair_at(int chunk, int column) { return widened(smem[chunk][column / 2], kElementFormat); }
+uint2 load_half_chunk(int at, int side) { return side == 0 ? smem[at].xy : smem[at].zw; }
 
-// `at` and `pitch` count chunks of shared memory.
-FragmentC load_c(int at, int pitch) {
-  const float4 vec4 = asfloat(smem[at + held_row() * pitch + held_column() / 4]);
-  return fragment_of(held_column() % 4 == 0 ? vec4.xy : vec4.zw);
-}
+FragmentA fragment_of_pairs(Planes pairs[kPairs]) { return widened(pairs[0][0], kElementFormat); }
 
-FragmentC load_c_transposed(int at, int pitch) {
-  const int chunk = at + held_column() * pitch + held_row() / 4;
-  return fragment_of(asfloat(uint2(smem[chunk][held_row() % 4], smem[chunk + pitch][held_row() % 4])));
-}
+// Returns one of the four pairs of 16-bit elements in a chunk.
+float2 staged_pair(int chunk, int number) { return widened(smem[chunk][number], kElementFormat); }
 
-FragmentA load_a(int at, int pitch) { return fragment_of(pair_at(at + held_row() * pitch, held_column())); }
-FragmentB load_b(int at, int pitch) { return load_a(at, pitch); }
+FragmentB load_b(int at) { return staged_pair(at + quad_row() * kStagePitch, place_in_quad()); }
 
-FragmentB load_b_transposed(int at, int pitch) {
-  const int chunk = at + held_column() * pitch;
-  return fragment_of(float2(pair_at(chunk, held_row())[held_row() % 2],
-                            pair_at(chunk + pitch, held_row())[held_row() % 2]));
-}
-
-// Here too one thread stores each chunk.
-void store_c(FragmentC c, int at, int pitch) {
-  const float2 next = WaveReadLaneAt(c.held, lane() ^ 1);
-  if (held_column() % 4 == 0) smem[at + held_row() * pitch + held_column() / 4] = asuint(float4(c.held, next));
+FragmentB load_b_transposed(int at) {
+  const int chunk = at + 2 * place_in_quad() * kStagePitch;
+  return {staged_pair(chunk, quad_row() / 2)[quad_row() % 2],
+          staged_pair(chunk + kStagePitch, quad_row() / 2)[quad_row() % 2]};
 }
 
 float2 simdgroup_product(float2 a, float2 b, float2 c) {
@@ -87,11 +52,9 @@ static inline metal::float2 anyattn_product(metal::float2 a, metal::float2 b, me
   __intrinsic_asm "anyattn_product($0, $1, $2)";
 }
 
-FragmentC mma(FragmentA a, FragmentB b, FragmentC c) { return fragment_of(simdgroup_product(a.held, b.held, c.held)); }
-
-// These work element by element.
-FragmentC plus(FragmentC a, FragmentC b) { return fragment_of(a.held + b.held); }
-FragmentC minus(FragmentC a, FragmentC b) { return fragment_of(a.held - b.held); }
-FragmentC times(FragmentC a, FragmentC b) { return fragment_of(a.held * b.held); }
-
-void synchronize_subgroup() { GroupMemoryBarrierWithWaveSync(); }
+FragmentC mma(FragmentA a, FragmentB b, FragmentC c) {
+  const float2 sums = simdgroup_product(a, b, c.pair(0));
+  c[0] = sums.x;
+  c[1] = sums.y;
+  return c;
+}

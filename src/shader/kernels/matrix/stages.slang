@@ -1,6 +1,5 @@
 // All the subgroups of a group read their B operands from a stage in shared memory. A stage holds BLOCK_N rows of K and
-// V, or with kTransposed of Q and dO. There are two stages, so that a tile needs only one barrier, and the next tile's
-// rows are fetched into registers during this one's arithmetic.
+// V, or with kTransposed of Q and dO. The next rows are fetched into registers during the arithmetic on these.
 #pragma once
 
 #include "shader/kernels/matrix/subgroup.slang"
@@ -9,9 +8,8 @@ INPUT(BIND_Q, Unit, q);
 INPUT(BIND_K, Unit, k);
 INPUT(BIND_V, Unit, v);
 
-// Gives a vec8 of k or v as Elements. Of a block of k it gives the codes, since its values may have too many bits.
-uint4 staged_vec8(Fetched vec8, uint format, bool is_k) {
-  if (!is_quantised(format)) return vec8.words;
+// Gives a quantised vec8 of k or v as Elements. Of a block of k it gives the codes, since its values may have too many bits.
+uint4 decoded_vec8(Fetched vec8, uint format, bool is_k) {
   uint4 pairs;
   [ForceUnroll] for (int side = 0; side < 2; ++side) {
     float4 values = codes_of(vec8, format, side);
@@ -25,23 +23,46 @@ uint4 staged_vec8(Fetched vec8, uint format, bool is_k) {
   return pairs;
 }
 
+Vec8 nearest_vec8(Input<Unit> buffer, Block block, int row, int column) {
+#ifdef INPUT_F32
+  return {block.fetch_nearest_vec4(buffer, row, column), block.fetch_nearest_vec4(buffer, row, column + kVec4)};
+#else
+  return {block.fetch_nearest_vec8(buffer, row, column)};
+#endif
+}
+
+void stage_vec8(int at, Vec8 vec8, uint format, bool is_k) {
+  uint4 chunks[kPlanes] = planes_of(vec8);
+  if (is_quantised(format)) chunks[0] = decoded_vec8(vec8[0], format, is_k);
+  [ForceUnroll] for (int plane = 0; plane < kPlanes; ++plane) store_chunk(at + plane * kPlaneChunks, chunks[plane]);
+}
+
 // This is a thread's part of BLOCK_N rows of one input. Past the ends it takes the last row or vec8 again, which spares
 // the load a branch; those meet a P or dS of 0, or the zeros of InputRows. The sequence must have a row.
 struct Prefetch {
-  static const int kPerRow = HEAD_DIM / 8;
-  static const int kCount = (BLOCK_N * kPerRow + THREADS - 1) / THREADS;
+  static const int kCount = (BLOCK_N - 1) / (THREADS / kPlaneChunks) + 1;
   static const int kRounds = (kBlocks * BLOCK_N + THREADS - 1) / THREADS;
-  Fetched vec8s[kCount];
+  Vec8 vec8s[kCount];
   Fetched steps[kRounds];  // Only for a k of blocks, the threads also take the rows' steps, one each, block by block.
 
-  static int row(int i) { return thread / kPerRow + i * (THREADS / kPerRow); }
-  static int vec8() { return thread % kPerRow; }
-  static bool is_wanted(int i) { return or(BLOCK_N * kPerRow % THREADS == 0, row(i) < BLOCK_N); }
+  // The threads take as many whole rows of `columns` at once as they can.
+  static int rows_at_once(int columns) { return THREADS / (columns / kVec8); }
+  static int row(int columns, int i) { return uint(thread) / uint(columns / kVec8) + i * rows_at_once(columns); }
+  static int vec8(int columns) { return uint(thread) % uint(columns / kVec8); }
+  static bool is_needed(int columns, int i) { return i * rows_at_once(columns) < BLOCK_N; }
 
-  [ForceInline] __init(Input<Unit> buffer, Block block) {
-    static_assert(THREADS % kPerRow == 0, "threads fetch whole rows");
-    [ForceUnroll] for (int i = 0; i < kCount; ++i) vec8s[i] = block.fetch_nearest_vec8(buffer, row(i), vec8() * kVec8);
+  static bool is_own(int columns, int i) {
+    return and(or(THREADS % (columns / kVec8) == 0, row(columns, 0) < rows_at_once(columns)),
+               or((i + 1) * rows_at_once(columns) <= BLOCK_N, row(columns, i) < BLOCK_N));
+  }
+
+  [ForceInline] __init(Input<Unit> buffer, Block block, int columns) {
+    vec8s = {};
     steps = {};
+    const int column = vec8(columns) * kVec8;
+    [ForceUnroll] for (int i = 0; i < kCount; ++i) {
+      if (is_needed(columns, i)) vec8s[i] = nearest_vec8(buffer, block, row(columns, i), column);
+    }
   }
 
   [ForceInline] [mutating] void fetch_steps(Block block) {
@@ -51,9 +72,11 @@ struct Prefetch {
     }
   }
 
-  [ForceInline] void store(int at, uint format, bool is_k) {
+  [ForceInline] void store(int at, int columns, uint format, bool is_k) {
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
-      if (is_wanted(i)) store_chunk(at + row(i) * kStagePitch + vec8(), staged_vec8(vec8s[i], format, is_k));
+      if (is_needed(columns, i) && is_own(columns, i)) {
+        stage_vec8(at + row(columns, i) * kStagePitch + vec8(columns), vec8s[i], format, is_k);
+      }
     }
   }
 
@@ -78,31 +101,39 @@ struct Stage {
   int delta(int fragment) { return lse(fragment) + BLOCK_N / 4; }
   int row_factor(int fragment) { return delta(fragment) + BLOCK_N / 4; }
 
-  [mutating] void flip() { at = kStageChunks - at; }
+  [mutating] void flip() { at = (STAGES - 1) * kStageChunks - at; }
 
-  [ForceInline] void fill(Prefetch k_or_q, Prefetch v_or_d_out) {
-    k_or_q.store(k(0), key_format, true);
-    v_or_d_out.store(v(0), value_format, false);
+  [ForceInline] void store_k(Prefetch k_or_q) {
+    k_or_q.store(k(0), head_columns, key_format, true);
     if (has_blocks(key_format)) k_or_q.store_steps(steps(0));
+  }
+
+  [ForceInline] void store_v(Prefetch v_or_d_out) { v_or_d_out.store(v(0), value_columns, value_format, false); }
+
+  // With two stages, a step needs only this one barrier.
+  [ForceInline] void fill(Prefetch k_or_q, Prefetch v_or_d_out) {
+    store_k(k_or_q);
+    store_v(v_or_d_out);
     synchronize();
   }
 };
 
 [ForceInline] Prefetch fetch_k(Head head, int first) {
   const Block block = k_block(head.sequence, head.kv_number, first);
-  Prefetch fetched = Prefetch(k, block);
+  Prefetch fetched = Prefetch(k, block, head_columns);
   if (has_blocks(key_format)) fetched.fetch_steps(block);
   return fetched;
 }
 
 [ForceInline] Prefetch fetch_v(Head head, int first) {
-  return Prefetch(v, v_block(head.sequence, head.kv_number, first));
+  return Prefetch(v, v_block(head.sequence, head.kv_number, first), value_columns);
 }
 
 // A TileIterator says which columns of S a group goes through, and which of those need no mask. All the group's
 // subgroups branch alike, which drivers can see and make use of.
 struct TileIterator {
-  Range rows;
+  int first_row;
+  Range rows;  // With packed GQA these are the rows' queries.
   Range columns;
   Range unmasked;
   bool holds_range;
@@ -110,7 +141,8 @@ struct TileIterator {
 
   __init(Tile tile) {
     const Band band = tile.sequence.band;
-    rows = {tile.first, tile.first + BLOCK_M};
+    first_row = tile.first;
+    rows = queries_of({tile.first, tile.first + BLOCK_M});
     const int origin = origin_of_tiles(band);
     const Range tiles = tiles_of(band, rows);
     columns = {origin + tiles.lo * BLOCK_N, origin + tiles.hi * BLOCK_N};
@@ -127,7 +159,7 @@ struct TileIterator {
   [mutating] void hold_sole_range(Head head) {
     if (masked == 0) return;
     holds_range = and(range_count() == 1, !or(has_dense_mask(), is_present(params.masks.blocks)));
-    const int row = lesser(rows.lo + subgroup_first_row() + lane() % MMA_M, length_of(head.sequence.rows) - 1);
+    const int row = lesser(place_of_word(0, first_row + subgroup_first_row(), 0).x, length_of(head.sequence.rows) - 1);
     if (holds_range) held_range = key_range(head.sequence, head.number, row, 0);
   }
 
@@ -138,15 +170,17 @@ struct TileIterator {
 
   // Returns the subgroup's first fragment of a step.
   [ForceInline] FragmentInfo info(Head head, Run run, int first, bool is_unmasked = false) {
-    FragmentInfo at = {head, rows.lo + subgroup_first_row(), first, run.is_partial, false, {}, 0};
+    FragmentInfo at = {head, first_row + subgroup_first_row(), first, run.is_partial, false, {}, 0};
     if (is_unmasked) return at;
     Range shown = unmasked;
     if (masked != 0) shown.hi = select(and(run.is_partial, has_masks()), 0, shown.hi);
     at.needs_mask = or(first < shown.lo, first + BLOCK_N > shown.hi);
     if (masked == 0 || !at.needs_mask) return at;
     if (holds_range) {
-      const int2 word = place_of_word(0, at.first_row, first);
-      at.bits.words[0] = band_bits(head.sequence.band, word.x, word.y) & bits_of_range(held_range, word.y);
+      [ForceUnroll] for (int i = 0; i < kLaneWords; ++i) {
+        const int2 word = place_of_word(i, at.first_row, first);
+        at.bits.words[i] = band_bits(head.sequence.band, word.x, word.y) & bits_of_range(held_range, word.y);
+      }
     } else {
       at.bits = tile_bits(head, at.first_row, first);
     }

@@ -1,11 +1,8 @@
 // This is FlashAttention's forward pass in f32 arithmetic. The grid's axes are the batch, the heads, the tiles of
 // queries, and the runs of BLOCK_D columns of O. Tiles lie at fixed keys and no row affects another, so a row's bits do
 // not depend on the batch around it.
-#include "shader/kernels/bad_sequence.slang"
+#include "shader/kernels/forward_tile.slang"
 #include "shader/kernels/portable/tile.slang"
-
-OUTPUT(BIND_LSE, uint, lse);
-OUTPUT(BIND_RESULT, uint, result);
 
 struct OnlineSoftmax {
   PerRow m;  // The running max is never -inf, so that a masked score's P is always 0.
@@ -51,18 +48,13 @@ void apply_dropout(TileInfo at, inout ScoreTile p) {
 }
 
 // Stores O / l, and lse = m + log l.
-void epilogue(Tile tile, Index place, OnlineSoftmax softmax, ResultTile o) {
+void epilogue(ForwardTile work, OnlineSoftmax softmax, ResultTile o) {
   PerRow l = row_sums(softmax.l);
   PerRow m = softmax.m;
-  const Block block = result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows);
-  const bool writes_lse = is_present(params.views[BIND_LSE]) && place.column == 0 && thread_column() == 0;
-  const float v_scale = kQuantised ? v_scale_of(tile.sequence, place.head) : 1;
+  const Block block = work.out_block();
   [loop] for (int row = thread_row(); row < BLOCK_M; row += kThreadRows) {
-    const SoftmaxResult end = finish_row({m[0].x, l[0].x}, place.head);
-    store_row(result, block, o, row, place.column * BLOCK_D, end.factor * v_scale);
-    if (writes_lse && row < block.rows) {
-      lse[row_offset(params.views[BIND_LSE], tile.sequence, place.head, tile.first + row)] = asuint(end.lse);
-    }
+    const float factor = work.end_row(row, {m[0].x, l[0].x}, thread_column() == 0);
+    store_row(result, block, o, row, work.place.column * BLOCK_D, factor);
     l = rotated(l);
     m = rotated(m);
   }
@@ -71,10 +63,11 @@ void epilogue(Tile tile, Index place, OnlineSoftmax softmax, ResultTile o) {
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   thread = index & (THREADS - 1);
-  const Index place = place_of_rows(group);
-  const Tile tile = forward_tile_at(place, BLOCK_M);
+  const ForwardTile work = ForwardTile(group);
+  const Index place = work.place;
+  const Tile tile = work.tile;
   const int4 span = span_of(tile);
-  if (tile.sequence.is_bad) fill_out_lse_with_nan(result, lse, tile, place, thread);
+  if (tile.sequence.is_bad) work.answer_with_nan(thread);
   if (span.z == 0) return;
   const Head head = Head(tile.sequence, place.head);
 
@@ -95,5 +88,5 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
     // (2) O += P V
     gemm_nn(o, s, v, at.v_rows(), place.column * BLOCK_D);
   }
-  epilogue(tile, place, softmax, o);
+  epilogue(work, softmax, o);
 }
