@@ -23,7 +23,7 @@ namespace anyattn::drivers {
 // Every program has these storage bindings, and one uniform block after them.
 inline constexpr uint32_t kStorageBindings = 8;
 inline constexpr uint32_t kUniformBytes = 768;
-inline constexpr uint32_t kConstants = 21;
+inline constexpr uint32_t kConstants = 23;
 // A binding's offset and an allocation's size are multiples of this. No API may ask for more.
 inline constexpr uint64_t kBindingAlignment = 256;
 // Every API allows this many groups in one dispatch.

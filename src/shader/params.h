@@ -167,6 +167,8 @@ static const int kBiasFormat = 17;    // It is kAbsent without a bias.
 static const int kBiasInPairs = 18;   // Each word of the bias holds an even key and the next.
 static const int kModifies = 19;      // The call has a softcap or ALiBi.
 static const int kDrops = 20;         // The call has dropout.
+static const int kWideResult = 21;    // The result is f32.
+static const int kLacksIndices = 22;  // The call has no lengths, offsets or pages.
 
 // Kernels load this many adjacent elements at once.
 static const int kVec4 = 4;

@@ -164,7 +164,7 @@ Job Planner::portable_job(const Program& program, const Axes& grid, const Axes& 
   return job;
 }
 
-Job Planner::matrix_job(const Program& program, const Axes& grid, const Axes& row_run) const {
+Job Planner::matrix_job(const Program& program, const Axes& grid, const Axes& row_run, Tiled tiled) const {
   Job job = job_with_scores(program, grid, row_run);
   job.pipeline.subgroup_size = traits_.subgroup_size;
   auto& constants = job.pipeline.constants;
@@ -175,6 +175,9 @@ Job Planner::matrix_job(const Program& program, const Axes& grid, const Axes& ro
   constants[kBiasInPairs] = has_pairs && !problem_.may_hide_first_keys() ? 1 : 0;
   constants[kModifies] = problem_.features.has_any({Feature::softcap, Feature::alibi}) ? 1 : 0;
   constants[kDrops] = problem_.has(Feature::dropout) ? 1 : 0;
+  // out and dq have q's dtype, unless that is e4m3.
+  constants[kWideResult] = tiled == Tiled::rows && problem_[Operand::q].dtype == core::DType::f32 ? 1 : 0;
+  constants[kLacksIndices] = staging_.has_indices() || problem_.has(Feature::paged) ? 0 : 1;
   return job;
 }
 
@@ -184,7 +187,7 @@ Job Planner::tiled_job(const Program& program, Tiled tiled, int64_t columns, int
   const bool tiles_queries = tiled == Tiled::rows;
   const int heads = tiles_queries ? 1 : problem_.group_size();
   const Axes row_run{is_varlen(tiled) ? 0 : 1, heads * packed_heads, 0, 0};
-  Job job = traits_.is_portable ? portable_job(program, grid, row_run) : matrix_job(program, grid, row_run);
+  Job job = traits_.is_portable ? portable_job(program, grid, row_run) : matrix_job(program, grid, row_run, tiled);
   job.pipeline.constants[kPacks] = packed_heads > 1 ? 1 : 0;
   if (tiles_queries && packed_heads == 1) {
     job.uses[BIND_MASK].per_item.row = job.uses[BIND_BIAS].per_item.row = program.block_m;

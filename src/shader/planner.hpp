@@ -59,7 +59,7 @@ class Planner {
   [[nodiscard]] bool is_varlen(Tiled tiled) const;
   [[nodiscard]] double work_per_tile(const Program& program, int result_columns) const;
   [[nodiscard]] Job portable_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
-  [[nodiscard]] Job matrix_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
+  [[nodiscard]] Job matrix_job(const Program& program, const core::Axes& grid, const core::Axes& row_run, Tiled tiled) const;
   [[nodiscard]] Job tiled_job(const Program& program, Tiled tiled, int64_t columns, int packed_heads = 1) const;
   void add_row_statistics(const Tensor& lse, const Tensor& d_out);
   void add_row_factors(const Tensor& lse);

@@ -4,7 +4,7 @@
 
 #include "shader/kernels/block.slang"
 
-void fill_with_nan(Output<uint> buffer, View view, Tile tile, Index place, Range owned, int thread) {
+void fill_with_nan(Output<ResultUnit> buffer, View view, Tile tile, Index place, Range owned, int thread) {
   if (place.column != 0) return;
   const Block block = result_block(view, tile, place.head, owned);
   const int per_row = block.columns / kVec4;
@@ -13,12 +13,12 @@ void fill_with_nan(Output<uint> buffer, View view, Tile tile, Index place, Range
   }
 }
 
-void fill_dq_with_nan(Output<uint> dq, Tile tile, Index place, int thread) {
+void fill_dq_with_nan(Output<ResultUnit> dq, Tile tile, Index place, int thread) {
   fill_with_nan(dq, params.views[BIND_RESULT], tile, place, tile.sequence.rows, thread);
 }
 
 // `result` is dk, or dv in a dispatch that writes only that.
-void fill_dk_dv_with_nan(Output<uint> result, Output<uint> dv, Tile tile, Index place, int thread) {
+void fill_dk_dv_with_nan(Output<ResultUnit> result, Output<ResultUnit> dv, Tile tile, Index place, int thread) {
   fill_with_nan(result, params.views[BIND_RESULT], tile, place, tile.sequence.keys, thread);
   if (params.outputs == (kDk | kDv)) fill_with_nan(dv, params.views[BIND_DV], tile, place, tile.sequence.keys, thread);
 }

@@ -7,7 +7,7 @@
 #include "shader/kernels/splits.slang"
 
 OUTPUT(BIND_LSE, uint, lse);
-OUTPUT(BIND_RESULT, uint, result);
+OUTPUT(BIND_RESULT, ResultUnit, result);
 
 struct ForwardTile {
   // Its head is the first of those that are packed, and its column is the run.
@@ -74,8 +74,7 @@ struct ForwardTile {
     if (splits != 0) {
       const Block block = out_block();
       if (and(is_first_run, row < block.rows)) {
-        result[block.offset(row, 0) - kVec4] = asuint(state.max);
-        result[block.offset(row, 0) - kVec4 + 1] = asuint(state.sum);
+        store_f32_vec4(result, block.offset(row, 0) - kVec4, float4(state.max, state.sum, 0, 0));
       }
       return select(state.sum == 0, 0.0F, 1.0F);
     }

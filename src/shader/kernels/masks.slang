@@ -6,7 +6,7 @@
 // The kernels for dk and dv work on the transpose of S, so the rows of their tiles are keys and the columns are
 // queries. They write dv through the binding that is otherwise the mask.
 #ifdef TRANSPOSED
-OUTPUT(BIND_DV, uint, mask_or_dv);
+OUTPUT(BIND_DV, ResultUnit, mask_or_dv);
 static const bool kTransposed = true;
 #else
 INPUT(BIND_MASK, uint, mask_or_dv);
@@ -24,7 +24,11 @@ View mask_view() {
 
 uint mask_word(uint number) {
   if (is_mask_at_bias()) return bias[number];
+#if defined(TRANSPOSED) && defined(MMA_N)
+  return picked(mask_or_dv[number / 4], number % 4);
+#else
   return mask_or_dv[number];
+#endif
 }
 
 bool has_dense_mask() { return mask_view().format == kByte; }

@@ -39,6 +39,13 @@ uint word_at(Input<Unit> buffer, uint number) { return picked(buffer[number / 4]
 uint4 chunk_at(Input<Unit> buffer, uint number) { return buffer[number]; }
 #endif
 
+// The matrix programs store their results 16 bytes at a time.
+#ifdef MMA_N
+typealias ResultUnit = uint4;
+#else
+typealias ResultUnit = uint;
+#endif
+
 [vk::constant_id(kQueryFormat)] const uint query_format = 0;
 [vk::constant_id(kKeyFormat)] const uint key_format = 0;
 [vk::constant_id(kValueFormat)] const uint value_format = 0;
@@ -54,6 +61,7 @@ uint4 chunk_at(Input<Unit> buffer, uint number) { return buffer[number]; }
 [vk::constant_id(kRelative)] const uint relative = 0;
 [vk::constant_id(kPacks)] const uint packs = 0;
 [vk::constant_id(kSplits)] const uint splits = 0;
+[vk::constant_id(kLacksIndices)] const uint lacks_indices = 0;
 
 // These bits are a NaN in f32, and two in f16 and in bf16. A NaN is stored as bits, since WGSL promises nothing of one
 // in arithmetic.
@@ -216,6 +224,14 @@ void store_nan_vec4(Output<uint> buffer, uint format, uint offset) {
   const uint first = format == kF32 ? offset : offset / 2;
   for (uint i = 0; i < (format == kF32 ? 4 : 2); ++i) buffer[first + i] = kNanBits;
 }
+
+// The rows of the matrix programs are whole vec8s, so this fills the vec4's whole chunk.
+void store_nan_vec4(Output<uint4> buffer, uint format, uint offset) {
+  buffer[offset >> (format == kF32 ? 2 : 3)] = kNanBits;
+}
+
+void store_f32_vec4(Output<uint4> buffer, uint offset, float4 values) { buffer[offset / kVec4] = asuint(values); }
+void store_f32_vec4(Output<uint> buffer, uint offset, float4 values) { store_vec4(buffer, kF32, offset, values); }
 
 void store_vec4(Output<uint> buffer, uint format, uint offset, float4 values) {
   if (format == kF32) {

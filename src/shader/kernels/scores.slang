@@ -47,7 +47,7 @@ struct Head {
     const Attention call = params.attention;
     sequence = owner;
     number = head;
-    kv_number = head / call.group_size;
+    kv_number = uint(head) / uint(call.group_size);
     score_factor = call.score_factor;
     if (kQuantised && general != 0) {
       score_factor *= scale_of(call.table.q_scales, owner.batch_index, head) *

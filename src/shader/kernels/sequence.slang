@@ -24,6 +24,12 @@ int table_int(uint field, int index, int otherwise) {
   return asint(table_word(field, index));
 }
 
+// Gives a field of the table that only a call with lengths, offsets or pages can have.
+uint index_field(uint field) {
+  if (lacks_indices != 0) return kAbsent;
+  return field;
+}
+
 // A call without sinks has a sink of -inf.
 float sink_of(int head) { return asfloat(table_int(params.attention.table.sinks, head, asint(params.minus_infinity))); }
 
@@ -45,10 +51,11 @@ struct Sequence {
 };
 
 // These two take the number of one of ANYATTN_SEQUENCE_OPERANDS.
-bool is_given(int operand) { return (params.attention.table.given_operands >> operand & 1) != 0; }
+bool is_given(int operand) { return and(lacks_indices == 0, (params.attention.table.given_operands >> operand & 1) != 0); }
 uint operand_field(int operand) { return params.attention.table.sequence_operands + operand * params.attention.batch; }
 
 Range owned_range(uint offsets, int batch_index, int total) {
+  if (lacks_indices != 0) return {0, total};
   return varlen_rows(table_int(offsets, batch_index, 0), table_int(offsets, batch_index + 1, total), total);
 }
 
@@ -64,7 +71,7 @@ PageRow paged_row(uint first_listed, int key) {
 
 bool has_bad_page(int batch_index) {
   const Table fields = params.attention.table;
-  if (fields.bad_pages == kAbsent) return false;
+  if (index_field(fields.bad_pages) == kAbsent) return false;
   uint flags = 0;
   [ForceUnroll] for (int group = 0; group < kMostPageGroups; ++group) {
     flags |= table_word(fields.bad_pages, batch_index * fields.page_groups + lesser(group, fields.page_groups - 1));
@@ -93,7 +100,7 @@ SequenceArguments arguments_of(int batch_index) {
 Sequence sequence_of(int batch_index) {
   const Attention call = params.attention;
   const SequenceArguments given = arguments_of(batch_index);
-  const bool is_empty = or(table_int(call.table.bad_offsets, 0, 0) != 0, has_bad_length(given));
+  const bool is_empty = and(lacks_indices == 0, or(table_int(call.table.bad_offsets, 0, 0) != 0, has_bad_length(given)));
   return {batch_index, given.rows, given.keys, band_of(given, is_empty, call.window_left, call.window_right),
           or(is_empty, or(has_bad_page(batch_index), has_bad_block(batch_index)))};
 }
@@ -163,7 +170,7 @@ struct Tile {
 Tile tile_at(Index place, Tiling tiling) {
   int batch_index = place.batch;
   int tile = place.row;
-  if (tiling.offsets != kAbsent) {
+  if (index_field(tiling.offsets) != kAbsent) {
     [loop] for (int end = params.attention.batch; end - batch_index > 1;) {
       const int middle = (batch_index + end) / 2;
       if (tiling.first_tile_of(middle) <= tile) {

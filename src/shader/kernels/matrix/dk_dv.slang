@@ -4,7 +4,7 @@
 #define TRANSPOSED
 #include "shader/kernels/matrix/score_gradients.slang"
 
-OUTPUT(BIND_RESULT, uint, result);
+OUTPUT(BIND_RESULT, ResultUnit, result);
 
 // This is a thread's part of all that a stage holds for BLOCK_N queries.
 struct QueryPrefetch {
@@ -14,15 +14,16 @@ struct QueryPrefetch {
   static const int kRounds = (3 * BLOCK_N + THREADS - 1) / THREADS;
   float statistics[kRounds];
 
-  [ForceInline] __init(Head head, int first) {
-    of_q = Prefetch(q, query_block(params.views[BIND_Q], head.sequence, head.number, first), head_columns);
-    of_d_out = Prefetch(d_out, query_block(params.views[BIND_D_OUT], head.sequence, head.number, first), value_columns);
+  [ForceInline] __init(Head head, Source queries, Source d_outs, int first) {
+    of_q = Prefetch(q, queries, first);
+    of_d_out = Prefetch(d_out, d_outs, first);
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
       const int word = thread + i * THREADS;
-      const int query = first + word % BLOCK_N;
-      statistics[i] = 0;
-      if (word < 2 * BLOCK_N) statistics[i] = row_statistic(head.sequence, head.number, query, word / BLOCK_N);
-      if (renormalises != 0 && word / BLOCK_N == 2) statistics[i] = row_factor(head.sequence, head.number, query);
+      // Past the length the last query's serve again, and are masked.
+      const int query = lesser(first + word % BLOCK_N, head.sequence.band.rows - 1);
+      uint offset = row_statistics_offset(head.sequence, head.number, query) + word / BLOCK_N % 2;
+      if (renormalises != 0 && word / BLOCK_N == 2) offset = row_factor_offset(head.sequence, head.number, query);
+      statistics[i] = asfloat(table[offset]);
     }
   }
 
@@ -38,7 +39,6 @@ struct QueryPrefetch {
 void compute_dk_dv(Index place, Tile tile) {
   // The prologue loads K and V.
   const Sequence sequence = tile.sequence;
-  const TileIterator tiles = TileIterator(tile);
   const int first_key = tile.first + subgroup_first_row();
   const InputRows k_rows = InputRows(k, k_block(sequence, place.head, first_key), head_columns);
   const InputRows v_rows = InputRows(v, v_block(sequence, place.head, first_key), value_columns);
@@ -47,22 +47,26 @@ void compute_dk_dv(Index place, Tile tile) {
   ResultRows dk = ResultRows(head_columns, runs, place.column);
   ResultRows dv = ResultRows(value_columns, runs, place.column);
   Stage stage = {0};
-  const int members = tiles.is_empty() ? 0 : params.attention.group_size;
-  [loop] for (int member = 0; member < members; ++member) {
+  release_stages();
+  [loop] for (int member = 0; member < params.attention.group_size; ++member) {
     const Head head = Head(sequence, place.head * params.attention.group_size + member);
-    Walk walk = tiles.walk(head);
-    QueryPrefetch next = QueryPrefetch(head, walk.first);
+    Steps steps = Steps(tile, head);
+    if (steps.is_empty) break;
+    const Source queries = Source(query_block(params.views[BIND_Q], sequence, head.number, 0), head_columns);
+    const Source d_outs = Source(query_block(params.views[BIND_D_OUT], sequence, head.number, 0), value_columns);
+    QueryPrefetch next = QueryPrefetch(head, queries, d_outs, steps.column);
+    next.fill(stage);
     [loop] do {
-      const Run run = walk.take_run();
-      [loop] for (int query = run.first; query < run.end; query += BLOCK_N, stage.flip()) {
-        const FragmentInfo at = tiles.info(head, run, query);
-        next.fill(stage);
-        next = QueryPrefetch(head, run.ahead(query + BLOCK_N));
+      EACH_STEP(steps) {
+        const FragmentInfo at = steps.info(loop);
+        next = QueryPrefetch(head, queries, d_outs, steps.next_column());
         [ForceUnroll] for (int first = 0; first < kFragments; first += AT_ONCE) {
           // (1) Sᵀ = K Qᵀ
           const Products<AT_ONCE> products = Products<AT_ONCE>(k_rows, stage, first, at);
           // (2) dPᵀ = V dOᵀ
           const FragmentC dp[AT_ONCE] = v_rows.times_transposed<AT_ONCE>(stage.d_out(first));
+          FragmentA p[AT_ONCE];
+          FragmentA ds[AT_ONCE];
           [ForceUnroll] for (int f = 0; f < AT_ONCE; ++f) {
             FragmentC factor = FragmentC(1.0F);
             if (renormalises != 0) factor = repeated_row(stage.row_factor(first + f));
@@ -70,14 +74,18 @@ void compute_dk_dv(Index place, Tile tile) {
             const Gradients gradients =
                 gradients_of(at.advanced(first + f), products.s[f], products.added[f], dp[f],
                              repeated_row(stage.lse(first + f)), repeated_row(stage.delta(first + f)), factor);
-            // (3) dV += Pᵀ dO
-            dv.add_product(rounded(gradients.p), stage.d_out(first + f));
-            // (4) dK += dSᵀ Q
-            dk.add_product(rounded(gradients.ds), stage.q(first + f));
+            p[f] = rounded(gradients.p);
+            ds[f] = rounded(gradients.ds);
           }
+          // (3) dV += Pᵀ dO
+          dv.add_products(p, stage.d_out(first));
+          // (4) dK += dSᵀ Q
+          dk.add_products(ds, stage.q(first));
         }
+        stage.flip();
+        next.fill(stage);
       }
-    } while (walk.has_more_runs());
+    } while (steps.resume());
   }
 
   // The epilogue stores both. With a mask and general scores, dv has no binding of its own, and is the result of a

@@ -3,22 +3,20 @@
 // memory.
 #include "shader/kernels/matrix/score_gradients.slang"
 
-OUTPUT(BIND_RESULT, uint, result);
+OUTPUT(BIND_RESULT, ResultUnit, result);
 
-#pragma warning(push)
-#pragma warning(disable : 41035)  // With no tiles, nothing reads the variables that are left unset.
 void compute_dq(Index place, Tile tile) {
   // The prologue loads Q, dO and the row statistics, and fetches the first tile of K and V.
   const Sequence sequence = tile.sequence;
   const Head head = Head(sequence, place.head);
-  const TileIterator tiles = TileIterator(tile);
-  Walk walk = tiles.walk(head);
-  const int first_row = tile.first + subgroup_first_row();
-  Prefetch next_k;
-  Prefetch next_v;
-  if (!tiles.is_empty()) {
-    next_k = fetch_k(head, walk.first);
-    next_v = fetch_v(head, walk.first);
+  Steps steps = Steps(tile, head);
+  const int first_row = steps.first_row;
+  const KeysAndValues inputs = KeysAndValues(head);
+  Prefetch next_k = Prefetch();
+  Prefetch next_v = Prefetch();
+  if (!steps.is_empty) {
+    next_k = inputs.fetch_k(steps.column);
+    next_v = inputs.fetch_v(steps.column);
   }
   HeldRows statistics[3];
   HeldRows scales;
@@ -39,33 +37,36 @@ void compute_dq(Index place, Tile tile) {
 
   ResultRows dq = ResultRows(head_columns, runs_of(head_columns), place.column);
   Stage stage = {0};
+  release_stages();
+  stage.fill(next_k, next_v);
   [loop] do {
-    const Run run = walk.take_run();
-    [loop] for (int key = run.first; key < run.end; key += BLOCK_N, stage.flip()) {
-      const FragmentInfo at = tiles.info(head, run, key);
-      stage.fill(next_k, next_v);
-      next_k = fetch_k(head, run.ahead(key + BLOCK_N));
-      next_v = fetch_v(head, run.ahead(key + BLOCK_N));
+    EACH_STEP(steps) {
+      const FragmentInfo at = steps.info(loop);
+      next_k = inputs.fetch_k(steps.next_column());
+      next_v = inputs.fetch_v(steps.next_column());
 
       [ForceUnroll] for (int first = 0; first < kFragments; first += AT_ONCE) {
         // (1) S = Q Kᵀ
         const Products<AT_ONCE> products = Products<AT_ONCE>(q_rows, stage, first, at);
         // (2) dP = dO Vᵀ
         const FragmentC dp[AT_ONCE] = d_out_rows.times_transposed<AT_ONCE>(stage.v(first));
+        FragmentA ds[AT_ONCE];
         [ForceUnroll] for (int f = 0; f < AT_ONCE; ++f) {
           // P = exp(S − lse), and dS = P ∘ (dP − δ).
           const Gradients gradients = gradients_of(at.advanced(first + f), products.s[f], products.added[f], dp[f],
                                                    lse.fragment(), delta.fragment(), factor.fragment());
-          // (5) dQ += dS K
-          dq.add_product(rounded(gradients.ds), stage.k(first + f));
+          ds[f] = rounded(gradients.ds);
         }
+        // (5) dQ += dS K
+        dq.add_products(ds, stage.k(first));
       }
+      stage.flip();
+      stage.fill(next_k, next_v);
     }
-  } while (walk.has_more_runs());
+  } while (steps.resume());
 
   dq.store(result, result_block(params.views[BIND_RESULT], tile, place.head, sequence.rows), scales);
 }
-#pragma warning(pop)
 
 [numthreads(THREADS, 1, 1)]
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {

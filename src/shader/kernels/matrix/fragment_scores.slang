@@ -19,15 +19,6 @@ float scaled_exp(float distance) { return exp2(distance * (deferred_scale() * kL
 // dropout.
 float early_dropout_scale() { return drops != 0 ? min(params.attention.dropout_scale, 128.0F) : 1; }
 
-// Tiles of keys begin at the first key in use, so that none loads the keys before it, which may hold anything.
-int origin_of_tiles(Band band) { return kTransposed ? 0 : first_key_in_use(band); }
-
-// Returns the tiles of S that a group's rows need, counted from that origin.
-Range tiles_of(Band band, Range rows) {
-  const Range columns = columns_of(band, rows);
-  return tiles_touching({columns.lo - origin_of_tiles(band), columns.hi - origin_of_tiles(band)}, BLOCK_N);
-}
-
 struct ModifiedScores {
   FragmentC s;
   FragmentC softcap_derivative;
@@ -39,13 +30,12 @@ struct FragmentInfo {
   int first_row;
   int first_column;
   bool is_partial;  // See Walk::is_partial.
-  bool needs_mask;  // The band or a mask may hide some of the tile's scores.
-  TileBits bits;    // They are set if the tile needs a mask and the kernel has kMasked.
+  Shown shown;
   int number;       // This counts the fragments of the tile.
 
   // Returns the fragment that lies `count` places to the right of this one.
   FragmentInfo advanced(int count) {
-    return {head, first_row, first_column + count * MMA_N, is_partial, needs_mask, bits, number + count};
+    return {head, first_row, first_column + count * MMA_N, is_partial, shown, number + count};
   }
 
   int query(int row, int column) { return kTransposed ? first_column + column : query_of(first_row + row); }
@@ -53,22 +43,8 @@ struct FragmentInfo {
   [ForceInline] int query(Places at, int e) { return query(at.row(e), at.column(e)); }
   [ForceInline] int key(Places at, int e) { return key(at.row(e), at.column(e)); }
 
-  // Returns S with -inf outside the band.
-  FragmentC band_masked(FragmentC s) {
-    const Places at = places();
-    FragmentC result = FragmentC(0.0F);
-    EACH_ELEMENT(e) result[e] = select(sees(head.sequence.band, query(at, e), key(at, e)), s[e], params.minus_infinity);
-    return result;
-  }
-
   // Puts -inf in place of what the band and the masks hide, in this fragment and those that follow it.
-  [ForceInline] void mask<let count : int>(inout FragmentC s[count]) {
-    if (masked == 0) {
-      [ForceUnroll] for (int f = 0; f < count; ++f) s[f] = advanced(f).band_masked(s[f]);
-    } else {
-      apply_bits<count>(bits, s, number);
-    }
-  }
+  [ForceInline] void mask<let count : int>(inout FragmentC s[count]) { shown.apply<count>(s, number); }
 
   static bool reads_pairs() { return kHoldsPairs && !kTransposed && bias_in_pairs != 0; }
 
@@ -128,7 +104,7 @@ struct FragmentInfo {
   // Returns what is added to the scores of this fragment and those that follow it, with -inf where anything hides one.
   [ForceInline] FragmentC[count] added<let count : int>(FragmentC words[count]) {
     [ForceUnroll] for (int f = 0; f < count; ++f) words[f] = advanced(f).biases(words[f]);
-    if (needs_mask) mask<count>(words);
+    mask<count>(words);
     return words;
   }
 
@@ -156,13 +132,3 @@ struct FragmentInfo {
     return flags;
   }
 };
-
-// Gives the columns in which the band hides nothing from a group's rows. Queries past the length may take part
-// unmasked, as zeros, and are cleared at the end. They may not where they would bring in masks or biases of their own.
-Range unmasked_columns(Tile tile) {
-  const Band band = tile.sequence.band;
-  const Range rows = queries_of({tile.first, tile.first + BLOCK_M});
-  if (kTransposed) return rows_of_every_key(band, rows);
-  if ((general != 0 || masked != 0) && band.rows < lesser(rows.hi, length_of(tile.sequence.rows))) return {0, 0};
-  return keys_of_every_row(band, rows);
-}

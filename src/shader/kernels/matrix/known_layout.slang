@@ -25,7 +25,8 @@ int held_row(int i) { return 8 * i + quad_row(); }
 bool is_first_holder() { return place_in_quad() == 0; }
 
 // Where subgroups divide the columns, each passes its part of S to the other.
-static const int kParkedChunks = (HEAD_DIM - HELD_DIM) / MMA_N * kChunksA;
+static const int kParkedPitch = HELD_DIM < HEAD_DIM ? (HEAD_DIM - HELD_DIM) / 8 + 1 : 0;
+static const int kParkedChunks = MMA_M * kParkedPitch;
 static const int kScratchChunks = kSubgroups * ((D_PARTS - 1) * kFragments * kChunksC + kParkedChunks);
 
 void prepare_layout() {}
@@ -76,26 +77,70 @@ FragmentC repeated_row(int at) {
   return c;
 }
 
-// Puts -inf where the bits are 0, in the tile's fragments from number `first` on.
-[ForceInline] void apply_bits<let count : int>(TileBits bits, inout FragmentC s[count], int first) {
-  const Places at = places();
-  uint words[2 * kPairs] = {};
-  [ForceUnroll] for (int f = 0; f < count; ++f) {
-    const int column = (first + f) * MMA_N;
-    EACH_ELEMENT(e) {
-      const int block = block_of_pair(e / 2);
-      const int first_word = kTransposed ? column : column / 32 * MMA_M;
-      // Each word is fetched for the first element that needs it.
-      const int owner = kTransposed ? 2 * block + e % 2 : 2 * pair_at(row_of_pair(e / 2), 0);
-      if (e == owner && (kTransposed || f == 0 || column % 32 == 0)) {
-        const int word = first_word % LANES + (kTransposed ? at.column(e) : at.row(e));
-        words[e] = WaveReadLaneAt(bits.words[first_word / LANES], word) >> (kTransposed ? quad_row() : at.column(0));
+// Gives the columns of S that the band shows to one of its rows.
+Range columns_of_row(Band band, int row) {
+  const Range seen = kTransposed ? rows_of_key(band, row) : keys_of_row(band, query_of(row));
+  const bool exists = kTransposed ? and(row >= band.start, row < band.keys) : query_of(row) < band.rows;
+  return {seen.lo, select(exists, seen.hi, 0)};
+}
+
+// This says which of a lane's scores in a step are shown. Each word is for 32 columns, and has a byte for each block, in
+// which each held row has two bits. It is applied in every step, since a branch among the products would cost more.
+struct Shown {
+  static const int kWords = (BLOCK_N + 31) / 32;
+  uint words[kWords];
+
+  __init(uint every_word) {
+    [ForceUnroll] for (int word = 0; word < kWords; ++word) words[word] = every_word;
+  }
+
+  [ForceInline] static Shown all() { return Shown(~0U); }
+
+  // `bits` has one bit for each of a word's columns.
+  [ForceInline] [mutating] void add_row(int word, int held, uint bits) {
+    words[word] |= (bits >> 2 * place_in_quad() & 0x03030303U) << 2 * held;
+  }
+
+  static Shown by_band(Band band, int first_row, int first_column) {
+    Shown shown = Shown(0);
+    EACH_HELD_ROW(i) {
+      const Range seen = columns_of_row(band, first_row + held_row(i));
+      [ForceUnroll] for (int word = 0; word < kWords; ++word) {
+        shown.add_row(word, i, bits_of_range(seen, first_column + 32 * word));
       }
-      const int bit = kTransposed ? 8 * row_of_pair(e / 2) : column % 32 + 8 * block + e % 2;
-      s[f][e] = select((words[owner] & 1U << bit) != 0, s[f][e], params.minus_infinity);
+    }
+    return shown;
+  }
+
+  static Shown by_bits(TileBits bits) {
+    Shown shown = Shown(0);
+    if (kTransposed) {
+      [ForceUnroll] for (int block = 0; block < BLOCK_N / 8; ++block) {
+        [ForceUnroll] for (int side = 0; side < 2; ++side) {
+          const uint keys = WaveReadLaneAt(bits.words[block / 4], block % 4 * 8 + 2 * place_in_quad() + side);
+          EACH_HELD_ROW(i) shown.words[block / 4] |= (keys >> held_row(i) & 1) << (block % 4 * 8 + 2 * i + side);
+        }
+      }
+      return shown;
+    }
+    [ForceUnroll] for (int word = 0; word < kWords; ++word) {
+      const uint own = bits.words[word * MMA_M / LANES];
+      EACH_HELD_ROW(i) shown.add_row(word, i, WaveReadLaneAt(own, word * MMA_M % LANES + held_row(i)));
+    }
+    return shown;
+  }
+
+  // Puts -inf in place of the others, in the step's fragments from number `first` on.
+  [ForceInline] void apply<let count : int>(inout FragmentC s[count], int first) {
+    [ForceUnroll] for (int f = 0; f < count; ++f) {
+      EACH_ELEMENT(e) {
+        const int block = (first + f) * kFragmentBlocks + block_of_pair(e / 2);
+        const uint bit = 1U << (block % 4 * 8 + 2 * row_of_pair(e / 2) + e % 2);
+        s[f][e] = select((words[block / 4] & bit) != 0, s[f][e], params.minus_infinity);
+      }
     }
   }
-}
+};
 
 // `step` is 0 or 1, and gives the lane whose place in the quad differs in that bit.
 uint from_quad(uint word, int step) { return WaveReadLaneAt(word, lane() ^ kQuadLanes[step]); }
@@ -121,6 +166,17 @@ struct RowValues {
   HeldRows held;
 
   __init(HeldRows values) { held = values; }
+
+  // This asks only about the lane's own elements.
+  bool is_exceeded_by(FragmentC c) {
+    bool exceeds = false;
+    EACH_HELD_ROW(i) {
+      float2 most = c.pair(pair_at(i, 0));
+      [ForceUnroll] for (int block = 0; block < kFragmentBlocks; ++block) most = max(most, c.pair(pair_at(i, block)));
+      exceeds = or(exceeds, max(most.x, most.y) > held[i]);
+    }
+    return exceeds;
+  }
 
   FragmentC fragment() {
     FragmentC c = FragmentC(0.0F);
@@ -166,95 +222,93 @@ struct RowSums {
   return fragment_of_pairs(pairs);
 }
 
-// A quad loads four blocks of a row together, so that each lane's load is 16 bytes, and then shares them out.
-static const int kQuadFragments = 4 / kFragmentBlocks;
+// A quad loads and stores a run of four blocks of a row together, so that each lane moves 16 bytes.
+static const int kRunColumns = 32;
+static const int kRunFragments = kRunColumns / MMA_N;
 
-// Gives a vec8 of a row of an input, in each plane. It is zeros outside the block.
-uint4[kPlanes] input_vec8(Input<Unit> buffer, Block block, int row, int column) {
-  Vec8 vec8;
-  [ForceUnroll] for (int i = 0; i < kVec8Chunks; ++i) vec8[i] = block.fetch(buffer, row, column + i * kVec4);
-  return planes_of(vec8);
+// Inputs pass through the stages' memory, a run at a time. NVIDIA's compiler would copy an A operand that is put
+// together in registers before each of its products.
+static const int kInputPitch = 4 * kPlanes + 1;
+static const int kInputChunks = kSubgroups * MMA_M * kInputPitch;
+
+// The group calls this once all its inputs are in registers.
+void release_stages() {
+  if (kSubgroups > 1) synchronize(); else synchronize_subgroup();
 }
 
 [ForceInline] FragmentA[kInputFragments] input_fragments(Input<Unit> buffer, Block block, int first, int count) {
-  static const int kRuns = kInputFragments / kQuadFragments;
-  uint4 vec8s[kRuns][kHeldRows][kPlanes] = {};
+  static const int kRuns = kInputFragments / kRunFragments;
+  Vec8 vec8s[kRuns][kHeldRows] = {};
   [ForceUnroll] for (int run = 0; run < kRuns; ++run) {
-    if (32 * run < count) {
-      EACH_HELD_ROW(i) vec8s[run][i] = input_vec8(buffer, block, held_row(i), first + 32 * run + 8 * place_in_quad());
-    }
+    const int column = first + run * kRunColumns + kVec8 * place_in_quad();
+    if (run * kRunColumns < count) EACH_HELD_ROW(i) vec8s[run][i] = input_vec8(buffer, block, held_row(i), column);
   }
+  const int at = subgroup() * MMA_M * kInputPitch;
   FragmentA fragments[kInputFragments];
   [ForceUnroll] for (int run = 0; run < kRuns; ++run) {
-    Planes pairs[kQuadFragments][kPairs] = {};
-    if (32 * run < count) {
+    if (run * kRunColumns < count) {
+      synchronize_subgroup();
       EACH_HELD_ROW(i) {
+        const uint4 chunks[kPlanes] = planes_of(vec8s[run][i]);
         [ForceUnroll] for (int plane = 0; plane < kPlanes; ++plane) {
-          const uint4 words = transposed_in_quad(vec8s[run][i][plane]);
-          [ForceUnroll] for (int b = 0; b < 4; ++b) {
-            pairs[b / kFragmentBlocks][pair_at(i, b % kFragmentBlocks)][plane] = words[b];
-          }
-        }
-      }
-    }
-    [ForceUnroll] for (int f = 0; f < kQuadFragments; ++f) {
-      fragments[run * kQuadFragments + f] = fragment_of_pairs(pairs[f]);
+          store_chunk(at + held_row(i) * kInputPitch + 4 * plane + place_in_quad(), chunks[plane]);
 #if HELD_DIM < HEAD_DIM
-      if (run * 32 + f * MMA_N >= HELD_DIM) {
-        [ForceUnroll] for (int c = 0; c < kPairs / 4; ++c) {
-          store_chunk(kScratch + subgroup() * kParkedChunks + (run * kQuadFragments + f - HELD_DIM / MMA_N) * kChunksA + c * LANES + lane(),
-                      uint4(pairs[f][4 * c][0], pairs[f][4 * c + 2][0], pairs[f][4 * c + 1][0], pairs[f][4 * c + 3][0]));
+          if (run * kRunColumns >= HELD_DIM) store_chunk(parked() + held_row(i) * kParkedPitch + (run * kRunColumns - HELD_DIM) / 8 + place_in_quad(), chunks[plane]);
+#endif
         }
       }
-#endif
+      synchronize_subgroup();
     }
+    // Nothing uses the fragments past `count`, so their loads are dropped.
+    [ForceUnroll] for (int f = 0; f < kRunFragments; ++f) fragments[run * kRunFragments + f] = load_a(at + f * kPitchA, kInputPitch);
   }
   return fragments;
 }
 
-#if HELD_DIM < HEAD_DIM
-[ForceInline] FragmentA parked_fragment(int f) {
-  Planes pairs[kPairs];
-  [ForceUnroll] for (int c = 0; c < kPairs / 4; ++c) {
-    const uint4 words = load_chunk(kScratch + subgroup() * kParkedChunks + f * kChunksA + c * LANES + lane()).xzyw;
-    [ForceUnroll] for (int j = 0; j < 4; ++j) pairs[4 * c + j][0] = words[j];
-  }
-  return fragment_of_pairs(pairs);
+// It is zeros outside the block.
+Vec8 input_vec8(Input<Unit> buffer, Block block, int row, int column) {
+  Vec8 vec8;
+  [ForceUnroll] for (int i = 0; i < kVec8Chunks; ++i) vec8[i] = block.fetch(buffer, row, column + i * kVec4);
+  return vec8;
 }
+
+#if HELD_DIM < HEAD_DIM
+int parked() { return kScratch + subgroup() * kParkedChunks; }
+[ForceInline] FragmentA parked_fragment(int f) { return load_a(parked() + f * kPitchA, kParkedPitch); }
 #endif
 
-// Stores a lane's pairs of four blocks of one row, from `column` on.
-void store_pairs(Output<uint> buffer, Block block, int row, int column, float2 pairs[4], float factor) {
-  [ForceUnroll] for (int b = 0; b < 4; ++b) pairs[b] = select(bool2(factor == 0), float2(0), pairs[b] * factor);
+// Stores a lane's pairs of a run of one row, from `column` on.
+void store_run(Output<uint4> buffer, Block block, int row, int column, float2 pairs[4], float factor) {
   const uint start = block.offset(row, 0);
-  if (kPlanes > 1 || block.format == kF32) {
-    [ForceUnroll] for (int b = 0; b < 4; ++b) {
-      const int own = column + 8 * b + 2 * place_in_quad();
-      if (block.holds(row, own)) store_words(buffer, start + own, asuint(pairs[b]));
-    }
+  [ForceUnroll] for (int b = 0; b < 4; ++b) pairs[b] *= factor;
+  if (!has_f32_result()) {
+    const uint4 words = transposed_in_quad(
+        {rounded_pair(pairs[0]), rounded_pair(pairs[1]), rounded_pair(pairs[2]), rounded_pair(pairs[3])});
+    const int own = column + kVec8 * place_in_quad();
+    if (block.holds(row, own)) buffer[(start + own) / kVec8] = select(bool4(factor == 0), uint4(0), words);
     return;
   }
-  const uint4 words = transposed_in_quad(
-      {rounded_pair(pairs[0]), rounded_pair(pairs[1]), rounded_pair(pairs[2]), rounded_pair(pairs[3])});
-  const int own = column + 8 * place_in_quad();
-  if (block.holds(row, own)) store_words(buffer, (start + own) / 2, words);
+  // Of two neighbouring lanes, the first takes both their pairs of one block, and the second those of the next.
+  const bool is_second = place_in_quad() % 2 != 0;
+  [ForceUnroll] for (int b = 0; b < 4; b += 2) {
+    const float2 sent = select(bool2(is_second), pairs[b], pairs[b + 1]);
+    const float2 received = {from_quad(sent.x, 0), from_quad(sent.y, 0)};
+    const float4 values = select(bool4(is_second), float4(received, pairs[b + 1]), float4(pairs[b], received));
+    const int own = column + kVec8 * (b + place_in_quad() % 2) + place_in_quad() / 2 * kVec4;
+    if (block.holds(row, own)) store_f32_vec4(buffer, start + own, select(bool4(factor == 0), float4(0), values));
+  }
 }
 
-// `at` is a multiple of the count, which lets a compiler make one store of them.
-void store_words<let count : int>(Output<uint> buffer, uint at, vector<uint, count> words) {
-  [ForceUnroll] for (int i = 0; i < count; ++i) buffer[at / count * count + i] = words[i];
-}
-
-[ForceInline] void store_fragments(Output<uint> buffer, Block block, FragmentC fragments[kResultFragments], int first,
+[ForceInline] void store_fragments(Output<uint4> buffer, Block block, FragmentC fragments[kResultFragments], int first,
                                    int count, HeldRows factors) {
-  [ForceUnroll] for (int run = 0; run < kResultFragments / kQuadFragments; ++run) {
-    if (32 * run < count) {
+  [ForceUnroll] for (int run = 0; run < kResultFragments / kRunFragments; ++run) {
+    if (run * kRunColumns < count) {
       EACH_HELD_ROW(i) {
         float2 pairs[4];
         [ForceUnroll] for (int b = 0; b < 4; ++b) {
-          pairs[b] = fragments[run * kQuadFragments + b / kFragmentBlocks].pair(pair_at(i, b % kFragmentBlocks));
+          pairs[b] = fragments[run * kRunFragments + b / kFragmentBlocks].pair(pair_at(i, b % kFragmentBlocks));
         }
-        store_pairs(buffer, block, subgroup_first_row() + held_row(i), first + 32 * run, pairs, factors[i]);
+        store_run(buffer, block, subgroup_first_row() + held_row(i), first + run * kRunColumns, pairs, factors[i]);
       }
     }
   }

@@ -27,7 +27,8 @@ FragmentA fragment_of_pairs(Planes pairs[kPairs]) { return widened(pairs[0][0], 
 // Returns one of the four pairs of 16-bit elements in a chunk.
 float2 staged_pair(int chunk, int number) { return widened(smem[chunk][number], kElementFormat); }
 
-FragmentB load_b(int at) { return staged_pair(at + quad_row() * kStagePitch, place_in_quad()); }
+FragmentA load_a(int at, int pitch) { return staged_pair(at + quad_row() * pitch, place_in_quad()); }
+FragmentB load_b(int at) { return load_a(at, kStagePitch); }
 
 FragmentB load_b_transposed(int at) {
   const int chunk = at + 2 * place_in_quad() * kStagePitch;
@@ -52,8 +53,9 @@ static inline metal::float2 anyattn_product(metal::float2 a, metal::float2 b, me
   __intrinsic_asm "anyattn_product($0, $1, $2)";
 }
 
-FragmentC mma(FragmentA a, FragmentB b, FragmentC c) {
-  const float2 sums = simdgroup_product(a, b, c.pair(0));
+FragmentC mma<let depth : int>(FragmentA a[depth], FragmentB b[depth], FragmentC c) {
+  float2 sums = c.pair(0);
+  [ForceUnroll] for (int i = 0; i < depth; ++i) sums = simdgroup_product(a[i], b[i], sums);
   c[0] = sums.x;
   c[1] = sums.y;
   return c;

@@ -14,15 +14,6 @@ static const int2 kQuadLanes = {1, 2};
 int quad_row() { return lane() / 4; }
 int place_in_quad() { return lane() % 4; }
 
-// Gives the pair of a fragment that holds element `e` of one of its units.
-[ForceInline] int pair_of_unit(int unit, int e) {
-#ifdef OTHER_ORDER
-  return pair_at(2 * unit + e / 4, e / 2 % 2);
-#else
-  return pair_at(2 * unit + e / 2 % 2, e / 4);
-#endif
-}
-
 struct FragmentA {
   UnitA units[kUnits][kPlanes];
 };
@@ -44,7 +35,7 @@ FragmentA fragment_of_pairs(Planes pairs[kPairs]) {
   [ForceUnroll] for (int unit = 0; unit < kUnits; ++unit) {
     [ForceUnroll] for (int plane = 0; plane < kPlanes; ++plane) {
       UnitA held = UnitA(Element(0.0F));
-      [ForceUnroll] for (int e = 0; e < 8; ++e) held[e] = elements_of_pair(pairs[pair_of_unit(unit, e)][plane])[e % 2];
+      [ForceUnroll] for (int e = 0; e < 8; ++e) held[e] = elements_of_pair(pairs[4 * unit + e / 2][plane])[e % 2];
       a.units[unit][plane] = held;
     }
   }
@@ -53,6 +44,16 @@ FragmentA fragment_of_pairs(Planes pairs[kPairs]) {
 
 [ForceInline] vector<Element, 2> elements_of_pair(uint word) {
   return spirv_asm { result:$$vector<Element, 2> = OpBitcast $word };
+}
+
+[ForceInline] FragmentA load_a(int at, int pitch) {
+  FragmentA a;
+  [ForceUnroll] for (int unit = 0; unit < kUnits; ++unit) {
+    [ForceUnroll] for (int plane = 0; plane < kPlanes; ++plane) {
+      a.units[unit][plane] = load_matrix<UnitA, kRowMajor>(at + 16 * unit * pitch + 4 * plane, pitch);
+    }
+  }
+  return a;
 }
 
 [ForceInline] FragmentB load_planes<let layout : CoopMatMatrixLayout>(int at) {
@@ -68,19 +69,22 @@ FragmentA fragment_of_pairs(Planes pairs[kPairs]) {
 
 // The units truncate as they sum. For f32 they therefore start from 0, take the least products first, and leave the
 // long sum to ordinary additions. The three products that are left out are below 2^-21 of the whole.
-FragmentC mma(FragmentA a, FragmentB b, FragmentC c) {
+FragmentC mma<let depth : int>(FragmentA a[depth], FragmentB b[depth], FragmentC c) {
   [ForceUnroll] for (int unit = 0; unit < kUnits; ++unit) {
     UnitC sums = UnitC(0.0F);
     if (kPlanes == 1) {
-      [ForceUnroll] for (int e = 0; e < 8; ++e) sums[e] = c[2 * pair_of_unit(unit, e) + e % 2];
+      [ForceUnroll] for (int e = 0; e < 8; ++e) sums[e] = c[8 * unit + e];
     }
     [ForceUnroll] for (int order = kPlanes - 1; order >= 0; --order) {
       [ForceUnroll] for (int plane = 0; plane < kPlanes; ++plane) {
-        if (plane <= order) sums = coopMatMulAdd<float, false>(a.units[unit][plane], b.planes[max(order - plane, 0)], sums);
+        [ForceUnroll] for (int i = 0; i < depth; ++i) {
+          const UnitB right = b[i].planes[max(order - plane, 0)];
+          if (plane <= order) sums = coopMatMulAdd<float, false>(a[i].units[unit][plane], right, sums);
+        }
       }
     }
     [ForceUnroll] for (int e = 0; e < 8; ++e) {
-      const int own = 2 * pair_of_unit(unit, e) + e % 2;
+      const int own = 8 * unit + e;
       c[own] = kPlanes == 1 ? sums[e] : c[own] + sums[e];
     }
   }

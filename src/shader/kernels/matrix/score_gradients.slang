@@ -45,7 +45,7 @@ struct Products<let count : int> {
     s = q_or_k.times_transposed<count>(stage.k(first));
     if (general != 0) {
       added = at.advanced(first).added<count>(added);
-    } else if (at.needs_mask) {
+    } else {
       at.advanced(first).mask<count>(s);
     }
   }

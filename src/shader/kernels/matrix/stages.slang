@@ -2,7 +2,7 @@
 // V, or with kTransposed of Q and dO. The next rows are fetched into registers during the arithmetic on these.
 #pragma once
 
-#include "shader/kernels/matrix/subgroup.slang"
+#include "shader/kernels/matrix/steps.slang"
 
 INPUT(BIND_Q, Unit, q);
 INPUT(BIND_K, Unit, k);
@@ -23,13 +23,56 @@ uint4 decoded_vec8(Fetched vec8, uint format, bool is_k) {
   return pairs;
 }
 
-Vec8 nearest_vec8(Input<Unit> buffer, Block block, int row, int column) {
-#ifdef INPUT_F32
-  return {block.fetch_nearest_vec4(buffer, row, column), block.fetch_nearest_vec4(buffer, row, column + kVec4)};
+// NVIDIA's compiler would put off an ordinary load until just before its use, which undoes the prefetch.
+[ForceInline] uint4 fetch_chunk_now(Input<Unit> buffer, uint number) {
+#if defined(NVIDIA) && !defined(QUANTISED)
+#pragma warning(disable : 29116)  // It warns of pointer types, whose layout is no concern for a vector.
+  return spirv_asm {
+    %pointer = OpTypePointer StorageBuffer $$uint4;
+    %chunk:%pointer = OpAccessChain $buffer $(0) $number;
+    result:$$uint4 = OpLoad %chunk Volatile
+  };
 #else
-  return {block.fetch_nearest_vec8(buffer, row, column)};
+  return chunk_at(buffer, number);
 #endif
 }
+
+// A Source is all the rows of one head of an input, of which a thread fetches the same vec8 each time.
+struct Source {
+  Block block;
+  int columns;
+  uint first_chunk;  // That vec8 begins here in row 0.
+
+  __init(Block rows, int staged_columns) {
+    block = rows;
+    columns = staged_columns;
+    // A compiler would otherwise work this out again in every step.
+    first_chunk = WaveReadLaneAt((rows.origin + lesser(column(), rows.columns - kVec8)) / (kVec8 / kVec8Chunks), lane());
+  }
+
+  int column() { return Prefetch.vec8(columns) * kVec8; }
+
+  [ForceInline] Vec8 nearest_vec8(Input<Unit> buffer, int row) {
+    const uint chunk = first_chunk + chunks_before(block.nearest_row(row));
+    Vec8 vec8;
+    [ForceUnroll] for (int i = 0; i < kVec8Chunks; ++i) {
+      if (!block.is_unaligned() && !is_quantised(block.format)) {
+        vec8[i] = {fetch_chunk_now(buffer, chunk + i), 0};
+      } else if (kVec8Chunks == 1) {
+        vec8[i] = block.fetch_nearest_vec8(buffer, row, column());
+      } else {
+        vec8[i] = block.fetch_nearest_vec4(buffer, row, column() + i * kVec4);
+      }
+    }
+    return vec8;
+  }
+
+  uint chunks_before(int row) {
+    const int log2_width = kVec8Chunks == 1 ? 3 : 2;
+    if (block.is_paged) return int(block.offset(row, 0) - block.origin) >> log2_width;
+    return row * (int(block.stride) >> log2_width);
+  }
+};
 
 void stage_vec8(int at, Vec8 vec8, uint format, bool is_k) {
   uint4 chunks[kPlanes] = planes_of(vec8);
@@ -56,19 +99,22 @@ struct Prefetch {
                or((i + 1) * rows_at_once(columns) <= BLOCK_N, row(columns, i) < BLOCK_N));
   }
 
-  [ForceInline] __init(Input<Unit> buffer, Block block, int columns) {
+  __init() {
     vec8s = {};
     steps = {};
-    const int column = vec8(columns) * kVec8;
+  }
+
+  [ForceInline] __init(Input<Unit> buffer, Source source, int first) {
+    this = Prefetch();
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
-      if (is_needed(columns, i)) vec8s[i] = nearest_vec8(buffer, block, row(columns, i), column);
+      if (is_needed(source.columns, i)) vec8s[i] = source.nearest_vec8(buffer, first + row(source.columns, i));
     }
   }
 
-  [ForceInline] [mutating] void fetch_steps(Block block) {
+  [ForceInline] [mutating] void fetch_steps(Block block, int first) {
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
       const int number = thread + i * THREADS;
-      steps[i] = block.nearest_codes(k, number % BLOCK_N, number / BLOCK_N * kBlockElements, kVec4);
+      steps[i] = block.nearest_codes(k, first + number % BLOCK_N, number / BLOCK_N * kBlockElements, kVec4);
     }
   }
 
@@ -118,72 +164,20 @@ struct Stage {
   }
 };
 
-[ForceInline] Prefetch fetch_k(Head head, int first) {
-  const Block block = k_block(head.sequence, head.kv_number, first);
-  Prefetch fetched = Prefetch(k, block, head_columns);
-  if (has_blocks(key_format)) fetched.fetch_steps(block);
-  return fetched;
-}
+struct KeysAndValues {
+  Source keys;
+  Source values;
 
-[ForceInline] Prefetch fetch_v(Head head, int first) {
-  return Prefetch(v, v_block(head.sequence, head.kv_number, first), value_columns);
-}
-
-// A TileIterator says which columns of S a group goes through, and which of those need no mask. All the group's
-// subgroups branch alike, which drivers can see and make use of.
-struct TileIterator {
-  int first_row;
-  Range rows;  // With packed GQA these are the rows' queries.
-  Range columns;
-  Range unmasked;
-  bool holds_range;
-  Range held_range;
-
-  __init(Tile tile) {
-    const Band band = tile.sequence.band;
-    first_row = tile.first;
-    rows = queries_of({tile.first, tile.first + BLOCK_M});
-    const int origin = origin_of_tiles(band);
-    const Range tiles = tiles_of(band, rows);
-    columns = {origin + tiles.lo * BLOCK_N, origin + tiles.hi * BLOCK_N};
-    unmasked = unmasked_columns(tile);
-    holds_range = false;
-    held_range = {};
+  __init(Head head) {
+    keys = Source(k_block(head.sequence, head.kv_number, 0), head_columns);
+    values = Source(v_block(head.sequence, head.kv_number, 0), value_columns);
   }
 
-  bool is_empty() { return columns.hi <= columns.lo; }
-
-  Walk walk(Head head) { return walk_of(head, rows, columns); }
-
-  // Where the only mask is one range for each row, a lane keeps its row's, so that a partial tile waits for no load.
-  [mutating] void hold_sole_range(Head head) {
-    if (masked == 0) return;
-    holds_range = and(range_count() == 1, !or(has_dense_mask(), is_present(params.masks.blocks)));
-    const int row = lesser(place_of_word(0, first_row + subgroup_first_row(), 0).x, length_of(head.sequence.rows) - 1);
-    if (holds_range) held_range = key_range(head.sequence, head.number, row, 0);
+  [ForceInline] Prefetch fetch_k(int first) {
+    Prefetch fetched = Prefetch(k, keys, first);
+    if (has_blocks(key_format)) fetched.fetch_steps(keys.block, first);
+    return fetched;
   }
 
-  // The steps of a run that begin before the result need no mask.
-  int end_of_unmasked(Run run) {
-    return select(or(run.is_partial, run.first < unmasked.lo), 0, lesser(run.end, unmasked.hi - BLOCK_N + 1));
-  }
-
-  // Returns the subgroup's first fragment of a step.
-  [ForceInline] FragmentInfo info(Head head, Run run, int first, bool is_unmasked = false) {
-    FragmentInfo at = {head, first_row + subgroup_first_row(), first, run.is_partial, false, {}, 0};
-    if (is_unmasked) return at;
-    Range shown = unmasked;
-    if (masked != 0) shown.hi = select(and(run.is_partial, has_masks()), 0, shown.hi);
-    at.needs_mask = or(first < shown.lo, first + BLOCK_N > shown.hi);
-    if (masked == 0 || !at.needs_mask) return at;
-    if (holds_range) {
-      [ForceUnroll] for (int i = 0; i < kLaneWords; ++i) {
-        const int2 word = place_of_word(i, at.first_row, first);
-        at.bits.words[i] = band_bits(head.sequence.band, word.x, word.y) & bits_of_range(held_range, word.y);
-      }
-    } else {
-      at.bits = tile_bits(head, at.first_row, first);
-    }
-    return at;
-  }
+  [ForceInline] Prefetch fetch_v(int first) { return Prefetch(v, values, first); }
 };

@@ -8,7 +8,13 @@
 // HEAD_DIM is the largest that a program takes. Its code for the fragments past these columns is dropped.
 [vk::constant_id(kHeadColumns)] const int head_columns = 0;
 [vk::constant_id(kValueColumns)] const int value_columns = 0;
+[vk::constant_id(kWideResult)] const uint wide_result = 0;
 
+bool has_f32_result() { return kPlanes > 1 || wide_result != 0 || splits != 0; }
+
+#ifndef DEPTH
+#define DEPTH 2
+#endif
 #ifndef STAGES
 #define STAGES 2
 #endif
@@ -39,7 +45,7 @@ static const int kBlocks = HEAD_DIM / kBlockElements;
 static const int kStageChunks = 2 * BLOCK_N * kStagePitch + (kQuantised ? kBlocks : 3) * BLOCK_N / 4;
 
 // Shared memory holds the stages, and then whatever the layout needs as scratch.
-static const int kScratch = STAGES * kStageChunks;
+static const int kScratch = STAGES * kStageChunks > kInputChunks ? STAGES * kStageChunks : kInputChunks;
 groupshared uint4 smem[kScratch + kScratchChunks];
 
 static int thread;  // Threads are counted subgroup by subgroup.
@@ -73,6 +79,8 @@ int2 place_of_word(int i, int first_row, int first_column) {
   return bits;
 }
 
+void synchronize_subgroup() { GroupMemoryBarrierWithWaveSync(); }
+
 // A lane answers for kHeldRows of the subgroup's rows, and held_row() says which.
 typealias HeldRows = float[kHeldRows];
 #define EACH_HELD_ROW(i) [ForceUnroll] for (int i = 0; i < kHeldRows; ++i)
@@ -93,6 +101,9 @@ typealias HeldRows = float[kHeldRows];
   prepare_layout();
 }
 
+// One call of mma() sums the products of this many pairs of fragments. Only planes gain from more than one.
+static const int kDepth = kPlanes == 1 ? 1 : DEPTH;
+
 // The subgroup keeps its rows of an input in registers, as A operands. It has `count` columns from `first` on.
 struct InputRows {
   FragmentA fragments[kInputFragments];
@@ -108,17 +119,20 @@ struct InputRows {
   // Returns A Bᵀ, where B is the `width` * MMA_N staged rows that begin at chunk `b`.
   [ForceInline] FragmentC[width] times_transposed<let width : int>(int b) {
     FragmentC c[width];
-    [ForceUnroll] for (int i = 0; i < width; ++i) c[i] = FragmentC(0.0F);
-    [ForceUnroll] for (int f = 0; f < kInputFragments; ++f) {
+    [ForceUnroll] for (int i = 0; i < width; ++i) c[i] = FragmentC(kPlanes == 1 ? 0.0F : -0.0F);
+    [ForceUnroll] for (int f = 0; f < kInputFragments; f += kDepth) {
       if (f * MMA_N < count) {
-#if HELD_DIM < HEAD_DIM
-        FragmentA a = fragments[f];
-        if (f * MMA_N >= HELD_DIM) a = parked_fragment(f - HELD_DIM / MMA_N);
-#else
-        const FragmentA a = fragments[f];
-#endif
         [ForceUnroll] for (int i = 0; i < width; ++i) {
-          c[i] = mma(a, load_b_transposed(b + i * MMA_N * kStagePitch + first / 8 + f * kPitchA), c[i]);
+          FragmentA left[kDepth];
+          FragmentB right[kDepth];
+          [ForceUnroll] for (int j = 0; j < kDepth; ++j) {
+            left[j] = fragments[f + j];
+#if HELD_DIM < HEAD_DIM
+            if (f * MMA_N >= HELD_DIM) left[j] = parked_fragment(f - HELD_DIM / MMA_N);
+#endif
+            right[j] = load_b_transposed(b + i * MMA_N * kStagePitch + first / 8 + (f + j) * kPitchA);
+          }
+          c[i] = mma(left, right, c[i]);
         }
       }
     }
@@ -135,7 +149,7 @@ struct InputRows {
         FragmentC sum = FragmentC(0.0F);
         [ForceUnroll] for (int i = 0; i < kPerBlock; ++i) {
           const int f = block * kPerBlock + i;
-          sum = mma(fragments[f], load_b_transposed(b + f * kPitchA), sum);
+          sum = mma<1>({fragments[f]}, {load_b_transposed(b + f * kPitchA)}, sum);
         }
         c = plus(c, times(sum, repeated_row(steps + block * BLOCK_N / 4)));
       }
@@ -157,10 +171,21 @@ struct ResultRows {
     [ForceUnroll] for (int f = 0; f < kResultFragments; ++f) fragments[f] = FragmentC(0.0F);
   }
 
-  // Adds A B, where B is the MMA_N staged rows that begin at chunk `b`.
-  [ForceInline] [mutating] void add_product(FragmentA a, int b) {
-    [ForceUnroll] for (int f = 0; f < kResultFragments; ++f) {
-      if (f * MMA_N < count) fragments[f] = mma(a, load_b(b + first / 8 + f * kPitchA), fragments[f]);
+  // Adds A B, where B is the `height` * MMA_N staged rows that begin at chunk `b`.
+  [ForceInline] [mutating] void add_products<let height : int>(FragmentA a[height], int b) {
+    static const int kAtOnce = height % kDepth == 0 ? kDepth : 1;
+    [ForceUnroll] for (int i = 0; i < height; i += kAtOnce) {
+      [ForceUnroll] for (int f = 0; f < kResultFragments; ++f) {
+        if (f * MMA_N < count) {
+          FragmentA left[kAtOnce];
+          FragmentB right[kAtOnce];
+          [ForceUnroll] for (int j = 0; j < kAtOnce; ++j) {
+            left[j] = a[i + j];
+            right[j] = load_b(b + (i + j) * MMA_N * kStagePitch + first / 8 + f * kPitchA);
+          }
+          fragments[f] = mma(left, right, fragments[f]);
+        }
+      }
     }
   }
 
@@ -171,7 +196,7 @@ struct ResultRows {
   }
 
   // `block` is the whole group's. A factor of 0 gives 0 even from NaN.
-  [ForceInline] void store(Output<uint> buffer, Block block, HeldRows factors) {
+  [ForceInline] void store(Output<uint4> buffer, Block block, HeldRows factors) {
     block.columns = lesser(block.columns, first + count);
     store_fragments(buffer, block, fragments, first, count, factors);
   }

@@ -16,6 +16,10 @@ typealias FragmentB = CoopMat<Element, MemoryScope.Subgroup, MMA_N, MMA_N, CoopM
 static const int kScratchChunks = (1 + kSubgroups) * kChunksC;
 int scratch() { return kScratch + (1 + subgroup()) * kChunksC; }
 
+// Inputs pass through the scratch, so the stages are free from the start.
+static const int kInputChunks = 0;
+void release_stages() {}
+
 void prepare_layout() {
   for (int chunk = thread; chunk < kChunksC; chunk += THREADS) {
     store_chunk(kScratch + chunk, asuint(float4(0, 1, 2, 3) + 4 * chunk));
@@ -28,13 +32,14 @@ void prepare_layout() {
 [ForceInline] FragmentB load_b_transposed(int at) { return load_matrix<FragmentB, kColumnMajor>(at, kStagePitch); }
 [ForceInline] FragmentC repeated_row(int at) { return load_c(at, 0); }
 
-[ForceInline] FragmentC mma(FragmentA a, FragmentB b, FragmentC c) { return coopMatMulAdd<float, false>(a, b, c); }
+[ForceInline] FragmentC mma<let depth : int>(FragmentA a[depth], FragmentB b[depth], FragmentC c) {
+  [ForceUnroll] for (int i = 0; i < depth; ++i) c = coopMatMulAdd<float, false>(a[i], b[i], c);
+  return c;
+}
 
 [ForceInline] FragmentC plus(FragmentC a, FragmentC b) { return a + b; }
 [ForceInline] FragmentC minus(FragmentC a, FragmentC b) { return a - b; }
 [ForceInline] FragmentC times(FragmentC a, FragmentC b) { return a * b; }
-
-void synchronize_subgroup() { GroupMemoryBarrierWithWaveSync(); }
 
 struct Places {
   FragmentC positions;
@@ -47,28 +52,50 @@ struct Places {
 
 static const bool kHoldsPairs = false;
 
-// The words pass through the scratch, and a pitch of 0 gives each element its query's.
-[ForceInline] void apply_bits<let count : int>(TileBits bits, inout FragmentC s[count], int first) {
-  static_assert(kTileWords <= 4 * kChunksC, "the words fit the scratch");
-  synchronize_subgroup();
-  [ForceUnroll] for (int i = 0; i < kLaneWords; ++i) store_words(scratch() + i * LANES / 4, LANES, bits.words[i], lane());
-  synchronize_subgroup();
-  const Places at = places();
-  [ForceUnroll] for (int f = 0; f < count; ++f) {
-    const uint column = (first + f) * MMA_N;
-    FragmentC result;
-    if (kTransposed) {
-      result = repeated_row(scratch() + column / 4);
-    } else {
-      result = load_matrix<FragmentC, kColumnMajor>(scratch() + column / 32 * MMA_M / 4, 0);
+// This says which of the subgroup's scores in a step are shown.
+struct Shown {
+  bool hides_some;
+  TileBits bits;
+
+  static Shown all() { return {false, {}}; }
+  static Shown by_bits(TileBits bits) { return {true, bits}; }
+
+  static Shown by_band(Band band, int first_row, int first_column) {
+    TileBits bits = {};
+    [ForceUnroll] for (int i = 0; i < kLaneWords; ++i) {
+      const int2 word = place_of_word(i, first_row, first_column);
+      bits.words[i] = band_bits(band, word.x, word.y);
     }
-    EACH_ELEMENT(e) {
-      const uint bit = kTransposed ? 1U << at.row(e) : 1U << at.column(e) << column % 32;
-      result[e] = select((asuint(result[e]) & bit) != 0, s[f][e], params.minus_infinity);
-    }
-    s[f] = result;
+    return {true, bits};
   }
-}
+
+  // Puts -inf in place of the others, in the step's fragments from number `first` on. The words pass through the
+  // scratch, and a pitch of 0 gives each element its query's.
+  [ForceInline] void apply<let count : int>(inout FragmentC s[count], int first) {
+    static_assert(kTileWords <= 4 * kChunksC, "the words fit the scratch");
+    if (!hides_some) return;
+    synchronize_subgroup();
+    [ForceUnroll] for (int i = 0; i < kLaneWords; ++i) {
+      store_words(scratch() + i * LANES / 4, LANES, bits.words[i], lane());
+    }
+    synchronize_subgroup();
+    const Places at = places();
+    [ForceUnroll] for (int f = 0; f < count; ++f) {
+      const uint column = (first + f) * MMA_N;
+      FragmentC result;
+      if (kTransposed) {
+        result = repeated_row(scratch() + column / 4);
+      } else {
+        result = load_matrix<FragmentC, kColumnMajor>(scratch() + column / 32 * MMA_M / 4, 0);
+      }
+      EACH_ELEMENT(e) {
+        const uint bit = kTransposed ? 1U << at.row(e) : 1U << at.column(e) << column % 32;
+        result[e] = select((asuint(result[e]) & bit) != 0, s[f][e], params.minus_infinity);
+      }
+      s[f] = result;
+    }
+  }
+};
 
 [ForceInline] void spill(FragmentC c) {
   synchronize_subgroup();
@@ -100,6 +127,14 @@ struct RowValues {
     }
     synchronize_subgroup();
     whole = load_c(scratch(), kPitchC);
+  }
+
+  // This asks only about the lane's own elements.
+  [ForceInline] bool is_exceeded_by(FragmentC c) {
+    const FragmentC values = whole;
+    bool exceeds = false;
+    EACH_ELEMENT(e) exceeds = or(exceeds, c[e] > values[e]);
+    return exceeds;
   }
 
   [ForceInline] FragmentC fragment() { return whole; }
@@ -139,11 +174,14 @@ struct RowSums {
   return load_matrix<FragmentA, kRowMajor>(scratch(), kPitchA);
 }
 
+uint4 rounded_vec8(float4 low, float4 high) {
+  return {rounded_pair(low.xy), rounded_pair(low.zw), rounded_pair(high.xy), rounded_pair(high.zw)};
+}
+
 [ForceInline] FragmentA rounded(FragmentC c) {
   spill(c);
-  const float4 low = spilled(lane() % kChunksA * 2);
-  const float4 high = spilled(lane() % kChunksA * 2 + 1);
-  return fragment_of_vec8s({rounded_pair(low.xy), rounded_pair(low.zw), rounded_pair(high.xy), rounded_pair(high.zw)});
+  const int chunk = lane() % kChunksA * 2;
+  return fragment_of_vec8s(rounded_vec8(spilled(chunk), spilled(chunk + 1)));
 }
 
 [ForceInline] FragmentA[kInputFragments] input_fragments(Input<Unit> buffer, Block block, int first, int count) {
@@ -159,26 +197,25 @@ struct RowSums {
   return fragments;
 }
 
-void store_spilled(Output<uint> buffer, Block block, int first_column, float lane_factor) {
-  [ForceUnroll] for (int first = 0; first < kChunksC; first += LANES) {
-    const int chunk = (first + lane()) % kChunksC;
-    const float factor = WaveReadLaneAt(lane_factor, chunk / kPitchC);
-    const float4 values = select(bool4(factor == 0), float4(0), spilled(chunk) * factor);
-    const int row = subgroup_first_row() + chunk / kPitchC;
-    const int column = first_column + chunk % kPitchC * 4;
-    if (first + lane() < kChunksC && block.holds(row, column)) {
-      const uint offset = block.offset(row, column);
-      if (block.format == kF32) {
-        store_vec4(buffer, kF32, offset, values);
-      } else {
-        buffer[offset / 2] = rounded_pair(values.xy);
-        buffer[offset / 2 + 1] = rounded_pair(values.zw);
-      }
-    }
+// Each lane stores one vec8.
+void store_spilled(Output<uint4> buffer, Block block, int first_column, float lane_factor) {
+  const int vec8 = lane() % kChunksA;
+  const float factor = WaveReadLaneAt(lane_factor, vec8 / kPitchA);
+  const float4 low = select(bool4(factor == 0), float4(0), spilled(2 * vec8) * factor);
+  const float4 high = select(bool4(factor == 0), float4(0), spilled(2 * vec8 + 1) * factor);
+  const int row = subgroup_first_row() + vec8 / kPitchA;
+  const int column = first_column + vec8 % kPitchA * kVec8;
+  if (lane() >= kChunksA || !block.holds(row, column)) return;
+  const uint offset = block.offset(row, column);
+  if (has_f32_result()) {
+    store_f32_vec4(buffer, offset, low);
+    store_f32_vec4(buffer, offset + kVec4, high);
+  } else {
+    buffer[offset / kVec8] = rounded_vec8(low, high);
   }
 }
 
-[ForceInline] void store_fragments(Output<uint> buffer, Block block, FragmentC fragments[kResultFragments], int first,
+[ForceInline] void store_fragments(Output<uint4> buffer, Block block, FragmentC fragments[kResultFragments], int first,
                                    int count, HeldRows factors) {
   [ForceUnroll] for (int f = 0; f < kResultFragments; ++f) {
     if (f * MMA_N < count) {
