@@ -32,14 +32,18 @@ class RandomFill {
   Tensor operator()(Tensor tensor) {
     std::ranges::rotate(stretch_, stretch_.begin() + shift_);
     const Buffer& buffer = tensor.buffer();
-    for (size_t offset = 0; offset < buffer.size(); offset += stretch_.size()) {
-      buffer.upload(stretch_.data(), std::min(stretch_.size(), buffer.size() - offset), offset);
+    std::vector<std::byte> piece;
+    while (piece.size() < std::min(buffer.size(), kUploadBytes))
+      piece.insert(piece.end(), stretch_.begin(), stretch_.end());
+    for (size_t offset = 0; offset < buffer.size(); offset += piece.size()) {
+      buffer.upload(piece.data(), std::min(piece.size(), buffer.size() - offset), offset);
     }
     return tensor;
   }
 
  private:
   static constexpr int64_t kShift = 65521;
+  static constexpr size_t kUploadBytes = size_t{4} << 20;  // Each upload waits for the device, so they are large.
 
   std::vector<std::byte> stretch_;
   ptrdiff_t shift_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "cli/stopwatch.hpp"
@@ -20,13 +21,18 @@ Timing sampled(double budget, const std::function<double()>& sample) {
           .samples = count};
 }
 
-// `mean_of(repeats)` runs that many times. A sample holds enough runs to dwarf the cost of starting and stopping.
-Timing sampled_in_bursts(double budget, const std::function<double(int)>& mean_of) {
+// A burst holds enough runs to dwarf the cost of starting and stopping.
+int repeats_in_a_burst(double seconds_of_one) {
   constexpr double kBurstSeconds = 5e-3;
   constexpr double kMostRepeats = 200;
+  return static_cast<int>(std::clamp(kBurstSeconds / seconds_of_one, 1.0, kMostRepeats));
+}
+
+// `mean_of(repeats)` runs that many times.
+Timing sampled_in_bursts(double budget, const std::function<double(int)>& mean_of) {
   double estimate = mean_of(1);  // This run warms up, and may have loaded code.
   if (estimate < budget) estimate = mean_of(1);
-  const auto repeats = static_cast<int>(std::clamp(kBurstSeconds / estimate, 1.0, kMostRepeats));
+  const int repeats = repeats_in_a_burst(estimate);
   return sampled(budget, [&] { return mean_of(repeats); });
 }
 
@@ -41,12 +47,14 @@ double mean_over_rotation(const Device& device, const ReadyPass& pass, const std
   return stopwatch.seconds() / static_cast<double>(rounds * rotation.size());
 }
 
-// A graphics driver slows the GPU's clock while it idles, as it does during a compilation, and is slow to raise it.
-void wake(const Device& device, const ReadyPass& pass, const Operands& operands) {
-  constexpr double kWakingSeconds = 1;
-  constexpr int kRepeats = 8;
+// A graphics driver slows the GPU's clock while it idles, as it does during a compilation, and is slow to raise it. So
+// this keeps it busy for as long as it has idled, up to a limit.
+void wake(const Device& device, const ReadyPass& pass, const Operands& operands, const std::optional<Stopwatch>& idle) {
+  constexpr double kMostSeconds = 1;
   if (device.name() == "cpu" || device.name().starts_with("cuda") || device.description().ends_with("software")) return;
-  for (const Stopwatch spent; spent.seconds() < kWakingSeconds;) static_cast<void>(pass.time(operands, kRepeats));
+  const double seconds = idle ? std::min(idle->seconds(), kMostSeconds) : kMostSeconds;
+  int repeats = 1;
+  for (const Stopwatch spent; spent.seconds() < seconds;) repeats = repeats_in_a_burst(pass.time(operands, repeats));
 }
 
 struct Mirror {
@@ -65,13 +73,14 @@ std::vector<Mirror> mirrors_of(const std::vector<Tensor>& tensors) {
 
 Timing time_on_device(const Device& device, const ReadyPass& pass, const Fixture& fixture, double budget) {
   const std::vector<Operands> rotation = fixture.rotation();
-  wake(device, pass, rotation.back());
-  if (rotation.size() == 1 || pass.pass() == Pass::backward) {
-    return sampled_in_bursts(budget, [&](int repeats) { return pass.time(rotation.back(), repeats); });
-  }
-  return sampled_in_bursts(budget, [&](int repeats) {
+  thread_local std::optional<Stopwatch> idle;  // It has run since the last timing.
+  if (budget > 0) wake(device, pass, rotation.back(), idle);
+  const Timing timing = sampled_in_bursts(budget, [&](int repeats) {
+    if (rotation.size() == 1 || pass.pass() == Pass::backward) return pass.time(rotation.back(), repeats);
     return mean_over_rotation(device, pass, rotation, 1 + repeats / static_cast<int>(rotation.size()));
   });
+  if (budget > 0) idle.emplace();
+  return timing;
 }
 
 Timing time_with_transfers(const ReadyPass& pass, const Fixture& fixture, double budget) {
