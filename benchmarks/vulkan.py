@@ -1,19 +1,23 @@
 """Times anyattn's Vulkan forward in f16 beside ggml's, on the first Vulkan device.
 
 micromamba create -p /tmp/ggml -c conda-forge "llama.cpp=9222=cpu_mkl*"
-python benchmarks/vulkan.py --ggml /tmp/ggml/lib small d128-4k d128-4k-causal
+python benchmarks/vulkan.py --ggml /tmp/ggml/lib small d128-4k d128-4k-causal decode models steps
 python benchmarks/vulkan.py --ggml /tmp/ggml/lib --format q8_0 decode-1x8k decode-16x8k
 """
 
 import argparse
 import json
 import multiprocessing
+import os
 import subprocess
+import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
-import anyattn
 from harness import ggml
 from harness.race import Entry
 from harness.report import Report
@@ -21,70 +25,190 @@ from harness.session import positive
 from harness.workloads import Workload, select
 
 SAMPLE_SECONDS = 0.01
-BYTES_OF_32 = {"f16": 64, "q8_0": 34, "q4_0": 18}
+WAKING_SECONDS = 1  # As in `anyattn bench`, a GPU is kept busy for as long as it has idled, but no longer than this.
 GGML_ERROR = 2e-2  # This tolerance is enough to show that ggml solves the same problem.
+SCALAR_QUERIES = 64  # ggml's path without matrix units races up to this many queries.
+CONTENDING = 1.15  # After the first round, a way of ggml's goes on only within this factor of the fastest.
 
 
-def time_ours(command: Path, workloads: Sequence[Workload], storage: str, *, check: bool) -> list[float]:
-    """Returns each workload's time from `anyattn bench`. With `check`, the command fails on a wrong result."""
-    flags = ["--device", "vulkan", "--dtype", "f16", "--pass", "forward", "--seconds", str(5 * SAMPLE_SECONDS)]
-    flags += ["--json", "--no-transfers", *([] if check else ["--no-error"])]
-    flags += [] if storage == "f16" else ["--k-format", storage, "--v-format", storage]
-    names = [workload.name for workload in workloads]
-    printed = subprocess.run([command, "bench", *names, *flags], check=True, stdout=subprocess.PIPE).stdout
-    return [row["seconds"] for row in json.loads(printed)["results"]]
+@dataclass
+class Row:
+    workload: Workload
+    ours: Entry
+    workers: dict[str, "Worker"] = field(default_factory=dict)  # Each of ggml's paths has one.
+    ways: dict[tuple[str, str], Entry] = field(default_factory=dict)  # A key is a path and the type of its sums.
+
+    def fastest(self) -> Entry:
+        """Returns ggml's fastest way, preferring those that give the right answer."""
+        return min(self.ways.values(), key=lambda way: (not way.agrees, way.median))
+
+
+class Worker:
+    """Holds a `ggml.Session` in a process of its own, which keeps the shaders that it has compiled."""
+
+    _session: ggml.Session
+
+    def __init__(self, folder: Path, path: str, storage: str) -> None:
+        self.path = path
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), self._start, (folder, path, storage))
+
+    @classmethod
+    def _start(cls, folder: Path, path: str, storage: str) -> None:
+        cls._session = ggml.Session(folder, path, storage)
+
+    @classmethod
+    def _call(cls, method: str, *arguments: object) -> Any:
+        return getattr(cls._session, method)(*arguments)
+
+    def __call__(self, method: str, *arguments: object) -> Future[Any]:
+        return self._pool.submit(self._call, method, *arguments)
+
+
+def entry(name: str, workload: Workload, storage: str) -> Entry:
+    return Entry(name, name == "anyattn", workload.flops(), ggml.cache_bytes(workload, storage) * workload.is_decode)
+
+
+def is_spelled(workload: Workload) -> bool:
+    return "," in workload.name
+
+
+def bench(command: Path, rows: Sequence[Row], storage: str, *flags: str) -> tuple[str, list[tuple[Row, Any]]]:
+    """Runs `anyattn bench`, and returns the device's description and each row with its result."""
+    flags += ("--device", "vulkan", "--dtype", "f16", "--pass", "forward", "--json", "--no-transfers")
+    flags += () if storage == "f16" else ("--k-format", storage, "--v-format", storage)
+    named = {row.workload.name: row for row in rows if not is_spelled(row.workload)}
+    runs = [(list(named), named)] if named else []
+    for row in rows:
+        if is_spelled(shape := row.workload):
+            sizes = f"--shape {shape.batch},{shape.heads},{shape.q_len},{shape.head_dim} --kv-heads {shape.kv_heads}"
+            sizes += f" --kv-len {shape.kv_len} --value-dim {shape.value_dim}" + " --causal --q-offset 0" * shape.causal
+            runs.append((sizes.split(), {"custom": row}))
+    device, results = "", []
+    for words, by_name in runs:
+        finished = subprocess.run([command, "bench", *words, *flags], check=False, stdout=subprocess.PIPE)
+        printed = json.loads(finished.stdout or "{}")
+        if "results" not in printed:
+            raise SystemExit(f"anyattn bench {' '.join(words)} ended with {finished.returncode}: {printed}")
+        device = printed["description"]
+        results += [(by_name[result["workload"]], result) for result in printed["results"]]
+        for skipped in printed["skipped"]:
+            by_name[skipped["workload"]].ours.failure = skipped["reason"]
+    return device, results
+
+
+def compile_ggml(rows: Sequence[Row], folder: Path, path: str, storage: str) -> tuple[Worker, list[Row]]:
+    """Returns a worker that has compiled the path's shaders, and the rows that it can run."""
+    worker, supported = Worker(folder, path, storage), []
+    for row in rows:
+        try:
+            if (path != "scalar" or row.workload.q_len <= SCALAR_QUERIES) and worker("compile", row.workload).result():
+                supported.append(row)
+        except BrokenExecutor:
+            print(f"ggml's {path} path crashed on {row.workload.name}")
+            worker = Worker(folder, path, storage)
+    return worker, supported
+
+
+def prepare(rows: Sequence[Row], command: Path, folder: Path, storage: str) -> str:
+    """Compiles both sides' shaders on all cores, checks anyattn's results, and returns the device's description."""
+    count = min(max((os.cpu_count() or 1) // 4, 1), len(rows))
+    alike = sorted(rows, key=lambda row: row.workload.head_dim)  # These mostly share their shaders.
+    shares = [alike[len(rows) * index // count : len(rows) * (index + 1) // count] for index in range(count)]
+    with ThreadPoolExecutor(count * (1 + len(ggml.PATHS))) as threads:
+        checks = [threads.submit(bench, command, share, storage, "--seconds", "0") for share in shares]
+        compiling = [
+            threads.submit(compile_ggml, share, folder, path, storage) for path in ggml.PATHS for share in shares
+        ]
+    for check in checks:
+        device, results = check.result()
+        for row, result in results:
+            row.ours.failure = "a wrong result" if result["error"]["wrong"] else None
+    for each in compiling:
+        worker, supported = each.result()
+        for row in supported:
+            row.workers[worker.path] = worker
+            row.ways |= {(worker.path, sums): entry("ggml", row.workload, storage) for sums in ggml.SUMS}
+    return device
+
+
+def time_ggml(row: Row, *, is_first_round: bool, idle_since: float) -> None:
+    ways = row.ways
+    if not is_first_round:
+        ways = {key: way for key, way in ways.items() if way.median <= CONTENDING * row.fastest().median}
+    workers = {path: row.workers[path] for path, _ in ways}
+    for loading in [worker("load", row.workload) for worker in workers.values()]:
+        loading.result()
+    waking = min(time.perf_counter() - idle_since, WAKING_SECONDS)
+    for (path, sums), way in ways.items():
+        seconds, way.difference = workers[path]("measure", sums, SAMPLE_SECONDS, waking).result()
+        way.seconds.append(seconds)
+        way.agrees = way.agrees and way.difference <= GGML_ERROR
+        waking = 0
+    for unloading in [worker("unload") for worker in workers.values()]:
+        unloading.result()
+
+
+def record(report: Report, row: Row, storage: str) -> None:
+    report.record(row.workload.name, storage, "forward", [row.ours, row.fastest()])
+    ways = [
+        f"{path} in {sums} {way.median * 1e6:.1f}{'' if way.agrees else ' (wrong)'}"
+        for (path, sums), way in row.ways.items()
+    ]
+    print("   ", ", ".join(ways))
+
+
+def race(workloads: Sequence[Workload], command: Path, arguments: argparse.Namespace) -> None:
+    storage = arguments.format
+    rows = [Row(workload, entry("anyattn", workload, storage)) for workload in workloads]
+    device = prepare(rows, command, arguments.ggml, storage)
+    for row in rows:
+        if not row.ways:
+            print(f"{row.workload.name} is skipped, since ggml cannot run it")
+    if not (rows := [row for row in rows if row.ways]):
+        raise SystemExit("there is nothing to time")
+    ours = subprocess.run([command, "--version"], check=True, capture_output=True, text=True).stdout.strip()
+    theirs = next(iter(rows[0].workers.values()))("version").result()
+    report = Report({"anyattn": ours, "ggml": theirs, "device": device}, arguments.json, on_gpu=True)
+    for number in range(arguments.rounds):
+        for row, result in bench(command, rows, storage, "--seconds", str(5 * SAMPLE_SECONDS), "--no-error")[1]:
+            row.ours.seconds.append(result["seconds"])
+        idle_since = time.perf_counter() - WAKING_SECONDS
+        for row in rows:
+            time_ggml(row, is_first_round=number == 0, idle_since=idle_since)
+            idle_since = time.perf_counter()
+            if number == arguments.rounds - 1:
+                record(report, row, storage)
+    report.finish(means=True, lowest=5)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=["small"], help="suites or workloads")
-    parser.add_argument("--ggml", type=Path, required=True, metavar="FOLDER", help="that has libggml-vulkan.so.0")
+    parser.add_argument("workloads", nargs="*", default=["small"], help="suites, workloads or shapes")
+    parser.add_argument("--ggml", type=Path, required=True, metavar="FOLDER", help=f"that has {ggml.FILE}")
+    parser.add_argument("--command", type=Path, help="the anyattn command; default: the Python package's")
     parser.add_argument("--format", choices=ggml.FORMATS, default="f16", help="of k and v; default: %(default)s")
     parser.add_argument("--rounds", type=positive, default=3, help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
     arguments = parser.parse_args()
-    workloads, storage = select(parser, arguments.workloads), arguments.format
-    devices = [device for device in anyattn.devices() if device.name == "vulkan:0"]
-    if not devices:
-        parser.error("anyattn has no Vulkan device; `anyattn devices` says why")
-
-    spawn = multiprocessing.get_context("spawn")
-    workers = {path: ProcessPoolExecutor(1, spawn) for path in ggml.PATHS}
-    versions = [worker.submit(ggml.version, arguments.ggml, path) for path, worker in workers.items()]
-    setting = {"anyattn": anyattn.__version__, "ggml": versions[0].result(), "device": devices[0].description}
-    report = Report(setting, arguments.json, on_gpu=True)
-
-    def entry(name: str, workload: Workload) -> Entry:
-        elements = 2 * workload.batch * workload.kv_heads * workload.kv_len * workload.head_dim
-        cache_bytes = elements * BYTES_OF_32[storage] // 32
-        return Entry(name, name == "anyattn", workload.flops(), cache_bytes * workload.is_decode)
-
-    ways = [(path, sums) for path in workers for sums in ggml.SUMS]
-    ours = [entry("anyattn", workload) for workload in workloads]
-    theirs = {(workload, way): entry("ggml", workload) for workload in workloads for way in ways}
-    errors = {
-        (workload, (path, sums)): workers[path].submit(ggml.error, arguments.ggml, path, workload, storage, sums)
-        for workload, (path, sums) in theirs
-    }
-    for key, each in theirs.items():
-        each.difference = errors[key].result()
-        each.agrees = each.difference <= GGML_ERROR
-
-    command = Path(anyattn.__file__).parent / "bin/anyattn"
-    for number in range(arguments.rounds):
-        for each, seconds in zip(ours, time_ours(command, workloads, storage, check=number == 0), strict=True):
-            each.seconds.append(seconds)
-        for (workload, (path, sums)), each in theirs.items():
-            timing = workers[path].submit(ggml.sample, arguments.ggml, path, workload, storage, sums, SAMPLE_SECONDS)
-            each.seconds.append(timing.result())
-    for child in multiprocessing.active_children():  # ggml can hang as it exits.
-        child.kill()
-
-    for each, workload in zip(ours, workloads, strict=True):
-        rivals = {way: theirs[workload, way] for way in ways}
-        report.record(workload.name, storage, "forward", [each, min(rivals.values(), key=lambda rival: rival.median)])
-        print("   ", ", ".join(f"{path} in {sums} {rival.median * 1e6:.1f}" for (path, sums), rival in rivals.items()))
-    report.finish(means=True)
+    if not (arguments.ggml / ggml.FILE).is_file():
+        parser.error(f"{arguments.ggml} has no {ggml.FILE}")
+    workloads = []
+    for workload in dict.fromkeys(select(parser, arguments.workloads, with_options=True)):
+        if workload.dtype or (is_spelled(workload) and (workload.padding or workload.bias)):
+            parser.error(f"{workload.name} has padding, a bias or a dtype, which a shape cannot have here")
+        if workload.dropout:
+            print(f"{workload.name} is skipped, since ggml has no dropout")
+        elif arguments.format != "f16" and (workload.head_dim % 32 or workload.value_dim % 32):
+            print(f"{workload.name} is skipped, since its rows are not whole blocks of {arguments.format}")
+        else:
+            workloads.append(workload)
+    if not workloads:
+        raise SystemExit("there is nothing to time")
+    try:
+        race(workloads, arguments.command or Path(str(files("anyattn") / "bin/anyattn")), arguments)
+    finally:
+        for child in multiprocessing.active_children():  # ggml can hang as it exits.
+            child.kill()
 
 
 if __name__ == "__main__":
