@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <future>
+#include <map>
 #include <set>
 #include <string_view>
 #include <utility>
@@ -55,8 +57,17 @@ class ShaderKernel final : public core::Kernel {
   [[nodiscard]] core::Support support() const override { return family_.support; }
 
   [[nodiscard]] std::string objection(const core::Problem& problem) const override {
-    const std::string reason = family_.objection(problem, queue_.capabilities());
-    return reason.empty() ? fault(variant_of(problem)) : reason;
+    std::string reason = family_.objection(problem, queue_.capabilities());
+    if (!reason.empty()) return reason;
+    // The problem's own pipelines compile while the test compiles and runs its own.
+    const Variant variant = variant_of(problem);
+    std::vector<std::future<void>> compiling;
+    if (awaits_test(variant) && problem[core::Operand::q].element_count() > 0) {
+      compiling = queue_.start_compiling(family_.plan(problem, queue_.capabilities(), may_mix(problem)));
+    }
+    std::string found = fault(variant);
+    if (found.empty()) std::ranges::for_each(compiling, &std::future<void>::get);
+    return found;
   }
 
   [[nodiscard]] bool is_faulty() const override {
@@ -70,8 +81,10 @@ class ShaderKernel final : public core::Kernel {
     drivers::require_unforked();
     std::unique_lock lock(mutex_);
     if (!fault_.empty() || passed_.contains(variant)) return fault_;
+    std::mutex& of_variant = testing_[variant];
     lock.unlock();  // A test compiles pipelines, which can take seconds.
-    const std::string found = test_(variant);
+    const std::scoped_lock testing(of_variant);
+    const std::string found = awaits_test(variant) ? test_(variant) : "";
     lock.lock();
     if (found.empty()) passed_.insert(variant);
     if (fault_.empty()) fault_ = found;
@@ -79,16 +92,27 @@ class ShaderKernel final : public core::Kernel {
   }
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
-    const bool mixes = decode_ != nullptr && may_be_mixed_batch(problem) && decode_->fault(variant_of(problem)).empty();
+    const bool mixes = may_mix(problem) && decode_->fault(variant_of(problem)).empty();
     return std::make_unique<ShaderExecutable>(queue_, family_.plan(problem, queue_.capabilities(), mixes));
   }
 
  private:
+  [[nodiscard]] bool may_mix(const core::Problem& problem) const {
+    return decode_ != nullptr && may_be_mixed_batch(problem);
+  }
+
+  [[nodiscard]] bool awaits_test(const Variant& variant) const {
+    drivers::require_unforked();
+    const std::scoped_lock lock(mutex_);
+    return fault_.empty() && !passed_.contains(variant);
+  }
+
   Queue& queue_;
   const Family& family_;
   const ShaderKernel* decode_;
   std::function<std::string(const Variant&)> test_;
   mutable std::mutex mutex_;
+  mutable std::map<Variant, std::mutex> testing_;  // Threads that need the same test wait for one run of it.
   mutable std::set<Variant> passed_;
   mutable std::string fault_;
 };

@@ -16,6 +16,13 @@ namespace {
 constexpr double kSavedFraction = 1.0 / 32;
 constexpr double kDispatchFraction = kSavedFraction / 32;
 
+// A driver's compiler can need a deep stack, which other systems do not give a new thread. Emscripten has no threads.
+#if defined(__GLIBC__) || defined(_WIN32)
+constexpr bool kThreadsMayCompile = true;
+#else
+constexpr bool kThreadsMayCompile = false;
+#endif
+
 // This much work takes a small fraction of a second on a slow device of each kind. An integrated GPU of more than 16
 // compute units, such as Apple's Max and Ultra, takes more in proportion.
 double work_per_submission(const drivers::Capabilities& device) {
@@ -115,13 +122,42 @@ void Queue::download(core::Buffer from, void* host, uint64_t bytes) {
   driver().download(resolved(from, bytes), static_cast<std::byte*>(host));
 }
 
+std::set<drivers::Pipeline> Queue::new_pipelines(const Schedule& schedule) const {
+  std::set<drivers::Pipeline> pipelines;
+  for (const Job& job : schedule.jobs) {
+    if (!compiled_.contains(job.pipeline)) pipelines.insert(job.pipeline);
+  }
+  return pipelines;
+}
+
+std::vector<std::future<void>> Queue::start_compiling(const Schedule& schedule) {
+  std::vector<std::future<void>> threads;
+  if constexpr (kThreadsMayCompile) {
+    const auto lock = locked();
+    for (const drivers::Pipeline& pipeline : new_pipelines(schedule)) {
+      if (!driver().compiles_concurrently()) break;
+      // If the system refuses a thread, this policy leaves the work to whoever waits for it.
+      threads.push_back(std::async(std::launch::async | std::launch::deferred,
+                                   [&compiler = driver(), pipeline] { compiler.compile(pipeline); }));
+    }
+  }
+  return threads;
+}
+
 void Queue::compile(const Schedule& schedule) {
   if (schedule.jobs.empty()) return;
   std::unique_lock lock = locked();
+  std::set<drivers::Pipeline> pipelines = new_pipelines(schedule);
+  if (pipelines.empty()) return;
   drivers::Driver& compiler = driver();
   // Compiling can take seconds, in which other threads have work to run.
   if (compiler.compiles_concurrently()) lock.unlock();
-  for (const Job& job : schedule.jobs) compiler.compile(job.pipeline);
+  if (pipelines.size() > 1) {
+    for (std::future<void>& thread : start_compiling(schedule)) thread.get();
+  }
+  for (const drivers::Pipeline& pipeline : pipelines) compiler.compile(pipeline);
+  if (!lock) lock.lock();
+  compiled_.merge(pipelines);
 }
 
 drivers::Command Queue::command_of(const Dispatch& dispatch) const {

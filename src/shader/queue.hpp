@@ -2,11 +2,14 @@
 
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "shader/dispatch.hpp"
 
@@ -32,6 +35,9 @@ class Queue {
   void download(core::Buffer from, void* host, uint64_t bytes);
 
   void compile(const Schedule& schedule);
+  // Gives each new pipeline a thread, which its future joins. It gives none where the driver or the system rules that
+  // out.
+  [[nodiscard]] std::vector<std::future<void>> start_compiling(const Schedule& schedule);
   // The schedule must have been compiled. A refusal comes before anything runs.
   void run(const Schedule& schedule, std::span<const core::Buffer> buffers, void* stream);
   // The handle names an engine's stream in a launch, until it is closed.
@@ -49,6 +55,7 @@ class Queue {
   Queue(std::string device_name, drivers::Adapter adapter, Submission submission);
 
   [[nodiscard]] std::unique_lock<std::recursive_mutex> locked();
+  [[nodiscard]] std::set<drivers::Pipeline> new_pipelines(const Schedule& schedule) const;
   [[nodiscard]] drivers::Binding resolved(const ByteRange& range) const;
   [[nodiscard]] drivers::Binding resolved(core::Buffer buffer, uint64_t bytes) const;
   [[nodiscard]] drivers::Command command_of(const Dispatch& dispatch) const;
@@ -60,6 +67,7 @@ class Queue {
   double work_worth_submitting_;
   std::recursive_mutex mutex_;
   std::unique_ptr<drivers::Driver> driver_;
+  std::set<drivers::Pipeline> compiled_;
   std::unordered_map<void*, drivers::Binding> allocations_;
   std::unordered_map<void*, std::unique_ptr<drivers::Stream>> streams_;
   void* scratch_ = nullptr;

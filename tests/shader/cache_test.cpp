@@ -8,6 +8,7 @@
 #include <fstream>
 #include <future>
 #include <map>
+#include <mutex>
 #include <vector>
 
 #include "drivers/disk_cache.hpp"
@@ -160,6 +161,7 @@ class CachingDevice {
   }
 
  private:
+  static inline std::mutex mutex_;
   static inline std::map<VkPipelineCache, std::string> data_;
 
   Replaced<PFN_vkCreatePipelineCache> create_{
@@ -168,6 +170,7 @@ class CachingDevice {
         if (refuses_data && info->initialDataSize > 0) return VK_ERROR_INITIALIZATION_FAILED;
         const VkPipelineCacheCreateInfo empty{.sType = info->sType};
         const VkResult result = Replaced<PFN_vkCreatePipelineCache>::real(device, &empty, nullptr, cache);
+        const std::scoped_lock lock(mutex_);
         data_[*cache] = std::string_view(static_cast<const char*>(info->pInitialData), info->initialDataSize);
         return result;
       }};
@@ -175,13 +178,14 @@ class CachingDevice {
       &Api::vkCreateComputePipelines,
       [](VkDevice device, VkPipelineCache cache, uint32_t count, const VkComputePipelineCreateInfo* info,
          const VkAllocationCallbacks*, VkPipeline* pipeline) {
-        if (cache == VK_NULL_HANDLE || data_.at(cache).empty()) {
+        if (const std::scoped_lock lock(mutex_); cache == VK_NULL_HANDLE || data_.at(cache).empty()) {
           data_[cache] = std::string(sizeof(VkPipelineCacheHeaderVersionOne), 'h') + std::to_string(++compiled);
         }
         return Replaced<PFN_vkCreateComputePipelines>::real(device, cache, count, info, nullptr, pipeline);
       }};
   Replaced<PFN_vkGetPipelineCacheData> read_{&Api::vkGetPipelineCacheData,
                                              [](VkDevice, VkPipelineCache cache, size_t* bytes, void* to) {
+                                               const std::scoped_lock lock(mutex_);
                                                *bytes = data_.at(cache).size();
                                                if (to != nullptr) std::memcpy(to, data_.at(cache).data(), *bytes);
                                                return VK_SUCCESS;

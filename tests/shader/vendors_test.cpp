@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <atomic>
 #include <string_view>
 #include <tuple>
 #include <vector>
@@ -48,7 +49,7 @@ TEST_F(Vulkan, MatricesThatAmdsOwnDriversEmulateAreLeftOut) {
 
 // The validation layer runs spirv-val on each module.
 TEST_F(Vulkan, ShadersAskToKeepInfinitiesOnlyWhereTheyMay) {
-  static bool has_asked = false;
+  static std::atomic<bool> has_asked = false;
   const Replaced watched(&Api::vkCreateShaderModule, [](VkDevice owner, const VkShaderModuleCreateInfo* info,
                                                         const VkAllocationCallbacks* allocator,
                                                         VkShaderModule* module) {
@@ -60,7 +61,7 @@ TEST_F(Vulkan, ShadersAskToKeepInfinitiesOnlyWhereTheyMay) {
     const Problem problem(start(), {.name = "few", .sizes = {1, 1, 2, 9}});
     problem.run(Pass::forward);
     EXPECT_EQ(problem.faults(Pass::forward), "");
-    return has_asked;
+    return has_asked.load();
   };
   if (has_lavapipe()) {
     EXPECT_TRUE(asks());

@@ -1,8 +1,14 @@
 // These tests run a plan's self-test, on a device that passes for hardware and whose compiler can be made to err.
 #include <gmock/gmock.h>
 
+#include <atomic>
+#include <condition_variable>
+#include <future>
+#include <mutex>
+
 #include "api/self_test.hpp"
 #include "shader/params.h"
+#include "shader/programs.hpp"
 #include "tests/sample.hpp"
 #include "tests/shader/vulkan_fixture.hpp"
 
@@ -12,7 +18,7 @@ namespace {
 using testing::HasSubstr;
 
 const testkit::Case kFewRows{.name = "few", .sizes = {1, 2, 3, 90}, .dtype = DType::f16};
-int tests_run = 0;
+std::atomic<int> tests_run = 0;
 
 Device tested(drivers::Adapter adapter, drivers::Kind kind = drivers::Kind::integrated) {
   adapter.capabilities.kind = kind;
@@ -38,6 +44,55 @@ TEST_F(Vulkan, APlanTestsOnlyWhatItNeedsAndOnlyOnce) {
   EXPECT_EQ(tests_run, 0);
 }
 
+TEST_F(Vulkan, ThreadsShareOneTest) {
+  const Problem problem(tested(adapter), kFewRows);
+  const auto plan = [&] { return std::string(problem.plan(Pass::forward).kernel()); };
+  auto other = std::async(std::launch::async, plan);
+  EXPECT_EQ(plan(), "decode");
+  EXPECT_EQ(other.get(), "decode");
+  EXPECT_EQ(tests_run, 1);
+}
+
+#ifdef __GLIBC__
+// Returns once `count` threads have called it, and says whether they did so in time.
+template <int count>
+bool meet() {
+  static std::mutex mutex;
+  static std::condition_variable changed;
+  static int arrived = 0;
+  std::unique_lock lock(mutex);
+  ++arrived;
+  changed.notify_all();
+  return changed.wait_for(lock, std::chrono::minutes(1), [] { return arrived >= count; });
+}
+
+TEST_F(Vulkan, APlansPipelinesCompileSideBySide) {
+  const Problem problem(start(), small);
+  // The first try settles the kernel's test, beside which its pipelines would otherwise compile.
+  const auto plan = [&] { return refusal([&] { std::ignore = problem.plan(Pass::backward); }, ANYATTN_OUT_OF_MEMORY); };
+  {
+    const Replaced full(&Api::vkCreateComputePipelines, [](auto...) { return VK_ERROR_OUT_OF_HOST_MEMORY; });
+    EXPECT_THAT(plan(), HasSubstr("compiling"));
+  }
+  const Replaced stalled(&Api::vkCreateComputePipelines,
+                         [](auto...) { return meet<2>() ? VK_ERROR_OUT_OF_HOST_MEMORY : VK_ERROR_UNKNOWN; });
+  EXPECT_THAT(plan(), HasSubstr("compiling"));
+}
+
+// Backward has three pipelines, and the test is the fourth to arrive.
+TEST_F(Vulkan, APlansPipelinesCompileBesideItsTest) {
+  adapter.capabilities.kind = drivers::Kind::integrated;
+  const auto waiting = [](const std::shared_ptr<core::Device>&, const std::string&, const shader::Variant&) {
+    return std::string(meet<4>() ? "" : "waited in vain");
+  };
+  const Problem problem(Device(new anyattn_device{shader::device("vulkan:test", adapter, waiting)}), small);
+  const Replaced stalled(&Api::vkCreateComputePipelines,
+                         [](auto...) { return meet<4>() ? VK_ERROR_OUT_OF_HOST_MEMORY : VK_ERROR_UNKNOWN; });
+  EXPECT_THAT(refusal([&] { std::ignore = problem.plan(Pass::backward); }, ANYATTN_OUT_OF_MEMORY),
+              HasSubstr("compiling"));
+}
+#endif
+
 TEST_F(Vulkan, TheProgramsForQuantisedCachesHaveATestOfTheirOwn) {
   const Device device = tested(adapter);
   EXPECT_EQ(Problem(device, kFewRows).plan(Pass::forward).kernel(), "decode");
@@ -48,16 +103,24 @@ TEST_F(Vulkan, TheProgramsForQuantisedCachesHaveATestOfTheirOwn) {
 }
 
 TEST_F(Vulkan, AKernelThatMiscomputesIsDroppedAndTheDeviceKept) {
-  static int pipelines = 0;
-  pipelines = 0;
-  const Replaced wrong_first(
+  thread_local bool is_decode = false;
+  const Replaced watched(
+      &Api::vkCreateShaderModule, [](VkDevice owner, const VkShaderModuleCreateInfo* info,
+                                     const VkAllocationCallbacks* allocator, VkShaderModule* module) {
+        // The driver adds only to the start of a module.
+        const std::span tail = shader::programs::kDecode.spirv.subspan(shader::programs::kDecode.spirv.size() / 2);
+        const std::span code(info->pCode, info->codeSize / sizeof(uint32_t));
+        is_decode = code.size() >= tail.size() && std::ranges::equal(code.last(tail.size()), tail);
+        return Replaced<PFN_vkCreateShaderModule>::real(owner, info, allocator, module);
+      });
+  const Replaced wrong_decode(
       &Api::vkCreateComputePipelines,
       [](VkDevice owner, VkPipelineCache cache, uint32_t count, const VkComputePipelineCreateInfo* info,
          const VkAllocationCallbacks* allocator, VkPipeline* pipeline) {
         VkSpecializationInfo constants = *info->stage.pSpecializationInfo;
         std::array<uint32_t, drivers::kConstants> misread{};
         misread[shader::kKeyFormat] = misread[shader::kValueFormat] = shader::kBf16;
-        if (pipelines++ == 0) constants.pData = misread.data();
+        if (is_decode) constants.pData = misread.data();
         VkComputePipelineCreateInfo edited = *info;
         edited.stage.pSpecializationInfo = &constants;
         return Replaced<PFN_vkCreateComputePipelines>::real(owner, cache, count, &edited, allocator, pipeline);

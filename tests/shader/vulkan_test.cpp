@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cmath>
 #include <future>
 #include <optional>
@@ -139,13 +140,15 @@ TEST_F(Vulkan, SmallCallsShareASubmissionExceptOnAnEnginesQueue) {
 }
 
 TEST_F(Vulkan, OneThreadRunsWhileAnotherCompiles) {
-  static std::binary_semaphore is_compiling(0);
+  static std::counting_semaphore<> is_compiling(0);
   static std::binary_semaphore has_run(0);
   const Problem problem(start(), small);
   const Plan forward = problem.plan(Pass::forward);
   const Replaced stalled(&Api::vkCreateComputePipelines, [](auto...) {
     is_compiling.release();
-    return has_run.try_acquire_for(std::chrono::minutes(2)) ? VK_ERROR_OUT_OF_HOST_MEMORY : VK_ERROR_UNKNOWN;
+    if (!has_run.try_acquire_for(std::chrono::minutes(2))) return VK_ERROR_UNKNOWN;
+    has_run.release();
+    return VK_ERROR_OUT_OF_HOST_MEMORY;
   });
   auto other = std::async(std::launch::async,
                           [&] { return refusal([&] { (void)problem.plan(Pass::backward); }, ANYATTN_OUT_OF_MEMORY); });
@@ -210,12 +213,12 @@ TEST_F(Vulkan, TheValidationLayerIsHeard) {
 
 TEST_F(Vulkan, AFindingDuringACompilationFailsItsCase) {
   if (!drivers::vulkan::is_validating()) GTEST_SKIP() << "ANYATTN_VULKAN_VALIDATION is not set";
-  static bool has_erred = false;
+  static std::atomic<bool> has_erred = false;
   const Replaced wrong_once(&Api::vkCreateShaderModule,
                             [](VkDevice owner, const VkShaderModuleCreateInfo* info,
                                const VkAllocationCallbacks* allocator, VkShaderModule* module) {
                               VkShaderModuleCreateInfo flagged = *info;
-                              flagged.flags = std::exchange(has_erred, true) ? 0 : 1;
+                              flagged.flags = has_erred.exchange(true) ? 0 : 1;
                               return Replaced<PFN_vkCreateShaderModule>::real(owner, &flagged, allocator, module);
                             });
   small.forward_only = true;
