@@ -8,9 +8,11 @@
 namespace anyattn::testkit {
 namespace {
 
-// All loops share this count, so that an inner one takes the cores that an outer one has finished with. Before main()
-// the library's pool has its default size, which respects affinity and cgroup quotas.
-std::atomic<int> idle_cores = num_threads() - 1;
+// Before main() the library's pool has its default size, which respects affinity and cgroup quotas.
+const int kCores = num_threads();
+
+// All loops share this count, so that an inner one takes the cores that an outer one has finished with.
+std::atomic<int> idle_cores = kCores - 1;
 
 bool take_core() {
   int idle = idle_cores.load();
@@ -20,6 +22,8 @@ bool take_core() {
 }
 
 }  // namespace
+
+int cores() { return kCores; }
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
   std::atomic<int64_t> next = 0;

@@ -5,6 +5,9 @@
 
 namespace anyattn::testkit {
 
+// Counts the cores that the process may use.
+int cores();
+
 // Calls body(0) to body(count - 1), starting them in order, on this thread and any idle cores. Loops may nest.
 // The first exception ends the loop and is rethrown.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body);

@@ -6,8 +6,11 @@
 #include <anyattn/attention.hpp>
 #include <anyattn/cache.hpp>
 #include <anyattn/plan.hpp>
+#include <atomic>
 #include <deque>
+#include <future>
 #include <mutex>
+#include <random>
 
 #include "testkit/harness/block_sizes.hpp"
 #include "testkit/harness/case_data.hpp"
@@ -30,6 +33,13 @@ struct Session {
   std::mutex mutex;
 };
 
+// Planning may compile shaders, for which the other cases need not wait, so each plan is first made outside
+// Target::attempt(). The plan that counts meets any error again, except a validation layer's finding, which is thrown
+// only once.
+void compile_ahead(Outcome& outcome, const std::function<void()>& plan) try { plan(); } catch (const Error& error) {
+  if (error.status() == ANYATTN_INTERNAL_ERROR) outcome.fail(error.what());
+}
+
 class CaseRun {
  public:
   CaseRun(const Case& spec, Session& session) : spec_(spec), session_(session), layout_(spec) {}
@@ -37,6 +47,16 @@ class CaseRun {
   void check() {
     if (session_.against && !plans_only() && !expect_other_device(*session_.against)) return;
     for (Target& target : session_.targets) check_device(target);
+  }
+
+  // Compiles what a kernel needs for a pass, and runs nothing.
+  void compile(const Target& target, const std::string& kernel, Pass pass) {
+    Outcome outcome = blank(target, kernel, pass);
+    compile_ahead(outcome, [&] {
+      const Plan plan(target.device(), pass, options_for(kernel), layout_.operands(nullptr));
+      if (spec_.every_block_size) every_block_size(target, kernel, pass);
+    });
+    if (outcome.status == Status::failed) report(outcome);
   }
 
  private:
@@ -90,14 +110,6 @@ class CaseRun {
         {options.k_scale, options.v_scale, options.k_format, options.v_format, view("k_scales"), view("v_scales")});
   }
 
-  // Planning may compile shaders, for which the other cases need not wait. The plan that counts meets any error again,
-  // except a validation layer's finding, which is thrown only once.
-  void compile_ahead(const Device& device, const Options& options, Outcome& outcome) const try {
-    if (spec_.is_attention()) const Plan plan(device, outcome.pass, options, layout_.operands(nullptr));
-  } catch (const Error& error) {
-    if (error.status() == ANYATTN_INTERNAL_ERROR) outcome.fail(error.what());
-  }
-
   // Returns the outputs, or none after an error or when only planning. `forward` is empty in that pass.
   Images run(Target& target, const Options& options, const Images& forward, Outcome& outcome) {
     std::optional<Plan> plan;
@@ -108,7 +120,9 @@ class CaseRun {
       outcome.block_kv = plan->block_kv();
       if (plans_only()) outcome.status = Status::planned;
     };
-    compile_ahead(target.device(), options, outcome);
+    compile_ahead(outcome, [&] {
+      if (spec_.is_attention()) const Plan unused(target.device(), outcome.pass, options, layout_.operands(nullptr));
+    });
     if (outcome.status == Status::passed) target.attempt(outcome, make_plan);
     if (outcome.status != Status::passed) return {};
 
@@ -166,6 +180,7 @@ class CaseRun {
     });
     for (const Rearranged& other : data().rearranged()) {
       Outcome part = blank(target, is_default ? "" : outcome.kernel, Pass::forward);
+      compile_ahead(part, [&] { static_cast<void>(other.plan(target.device(), part.kernel)); });
       target.attempt(part, [&] { other.compare(other.run(target, session_.settings, part), layout_, outputs, part); });
       if (part.status != Status::failed) continue;  // A kernel may refuse some arrangements.
       for (const std::string& fault : part.messages) outcome.fail(fault);
@@ -187,12 +202,17 @@ class CaseRun {
     return true;
   }
 
+  std::vector<Options> every_block_size(const Target& target, const std::string& kernel, Pass pass) {
+    return with_every_block_size(target.device(), pass, options_for(kernel), layout_.operands(nullptr));
+  }
+
   std::vector<Options> variants(Target& target, const std::string& kernel, Pass pass) {
     std::vector<Options> all{options_for(kernel)};
     if (!spec_.every_block_size) return all;
     Outcome outcome = blank(target, kernel, pass);
-    target.attempt(outcome,
-                   [&] { all = with_every_block_size(target.device(), pass, all[0], layout_.operands(nullptr)); });
+    const auto list = [&] { all = every_block_size(target, kernel, pass); };
+    compile_ahead(outcome, list);
+    if (outcome.status == Status::passed) target.attempt(outcome, list);
     if (outcome.status == Status::failed) report(outcome);
     return all;
   }
@@ -247,6 +267,57 @@ class CaseRun {
   std::vector<Pass> untaken_;  // No kernel of the present device has taken these passes.
 };
 
+// Vulkan takes about a second to compile a pipeline, and can do so on many threads. Neighbouring cases share their
+// pipelines, so the threads that check them would mostly wait for one. These threads plan the cases in a shuffled
+// order.
+class Precompiler {
+ public:
+  Precompiler(std::span<const Case> cases, Session& session) : session_(session) {
+    for (const Target& target : session.targets) {
+      if (target.device().name().starts_with("vulkan")) add_tasks(cases, target);
+    }
+    // NOLINTNEXTLINE(bugprone-random-generator-seed): Any order will do.
+    std::ranges::shuffle(tasks_, std::mt19937());
+    while (std::ssize(threads_) < std::min<int64_t>(cores(), std::ssize(tasks_))) {
+      threads_.push_back(std::async(std::launch::async, [this] { work(); }));
+    }
+  }
+  Precompiler(const Precompiler&) = delete;
+  Precompiler& operator=(const Precompiler&) = delete;
+  ~Precompiler() { next_ = tasks_.size(); }
+
+ private:
+  struct Task {
+    const Case* spec;
+    const Target* target;
+    std::string kernel;
+    Pass pass;
+  };
+
+  void add_tasks(std::span<const Case> cases, const Target& target) {
+    const std::string& only = session_.settings.kernel;
+    for (const std::string& kernel : target.device().kernels()) {
+      for (const Case& spec : cases) {
+        if (!spec.is_attention() || !(only.empty() || only == kernel)) continue;
+        tasks_.push_back({&spec, &target, kernel, Pass::forward});
+        if (spec.has_backward()) tasks_.push_back({&spec, &target, kernel, Pass::backward});
+      }
+    }
+  }
+
+  void work() {
+    for (size_t index = next_++; index < tasks_.size(); index = next_++) {
+      const Task& task = tasks_[index];
+      if (!task.target->is_lost()) CaseRun(*task.spec, session_).compile(*task.target, task.kernel, task.pass);
+    }
+  }
+
+  Session& session_;
+  std::vector<Task> tasks_;
+  std::atomic<size_t> next_ = 0;
+  std::vector<std::future<void>> threads_;  // They are joined before the other members go.
+};
+
 }  // namespace
 
 std::string describe(const Outcome& outcome) {
@@ -275,6 +346,7 @@ void check_cases(std::span<const Case> cases, const Settings& settings) {
   Session session{settings, {}, {}, {}};
   for (const Device& device : settings.devices) session.targets.emplace_back(device);
   if (settings.against) session.against.emplace(*settings.against);
+  const Precompiler precompiler(cases, session);
   const auto check = [&](const Case& spec) {
     if (!std::ranges::all_of(session.targets, &Target::is_lost)) CaseRun(spec, session).check();
   };

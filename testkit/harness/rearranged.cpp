@@ -107,10 +107,19 @@ Rearranged::Rearranged(const Case& original, const Inputs& inputs, const Arrange
   images_ = layout_.images_of(moved);
 }
 
-Images Rearranged::run(Target& target, const Settings& settings, Outcome& outcome) const {
+Options Rearranged::options_for(const std::string& kernel) const {
   Options options = spec_.options;
-  options.kernel = outcome.kernel;
-  const Plan plan(target.device(), Pass::forward, options, layout_.operands(nullptr));
+  options.kernel = kernel;
+  return options;
+}
+
+Plan Rearranged::plan(const Device& device, const std::string& kernel) const {
+  return {device, Pass::forward, options_for(kernel), layout_.operands(nullptr)};
+}
+
+Images Rearranged::run(Target& target, const Settings& settings, Outcome& outcome) const {
+  const Options options = options_for(outcome.kernel);
+  const Plan plan = this->plan(target.device(), outcome.kernel);
   const auto launch = [&](void* buffer, const Launch& where) {
     settings.launch(plan, outcome, options, layout_.operands(buffer), where);
   };

@@ -17,6 +17,8 @@ class Rearranged {
   Rearranged& operator=(const Rearranged&) = delete;
   ~Rearranged() = default;
 
+  [[nodiscard]] Plan plan(const Device& device, const std::string& kernel) const;
+
   // It must be called within Target::attempt(). Returns the outputs of outcome.kernel, or of the library's choice if
   // that is empty.
   Images run(Target& target, const Settings& settings, Outcome& outcome) const;
@@ -26,6 +28,8 @@ class Rearranged {
                Outcome& outcome) const;
 
  private:
+  [[nodiscard]] Options options_for(const std::string& kernel) const;
+
   const Arrangement& arrangement_;
   Case spec_;
   BufferLayout layout_;
