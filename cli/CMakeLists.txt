@@ -12,7 +12,7 @@ endforeach()
 add_executable(anyattn_cli
   command_line.cpp common_flags.cpp console.cpp main.cpp text.cpp
   bench_command.cpp check_command.cpp check_report.cpp devices_command.cpp run_command.cpp
-  bench/accuracy.cpp bench/fixture.cpp bench/host_peaks.cpp bench/masking.cpp bench/report.cpp bench/timing.cpp
+  bench/accuracy.cpp bench/fixture.cpp bench/host_peaks.cpp bench/masking.cpp bench/precompile.cpp bench/report.cpp bench/timing.cpp
   bench/work.cpp bench/workloads.cpp
   report_command.cpp report/file.cpp
   files/disk.cpp files/header.cpp files/npy.cpp files/npz.cpp files/safetensors.cpp files/stored_tensor.cpp

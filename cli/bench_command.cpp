@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "cli/bench/precompile.hpp"
 #include "cli/bench/report.hpp"
 #include "cli/commands.hpp"
 
@@ -112,6 +113,19 @@ std::vector<DType> dtypes_of(const Workload& workload, const BenchFlags& flags) 
   return workload.formats.q ? std::vector{DType::bf16} : flags.dtypes;
 }
 
+std::vector<PlannedRow> rows_of(const std::vector<Workload>& workloads, const BenchFlags& flags) {
+  std::vector<PlannedRow> rows;
+  for (const Workload& workload : workloads) {
+    for (const DType dtype : dtypes_of(workload, flags)) {
+      for (const Pass pass : {Pass::forward, Pass::backward}) {
+        if (is_wanted(flags, pass, workload))
+          rows.push_back({workload, dtype, pass, options_of(workload, flags.options)});
+      }
+    }
+  }
+  return rows;
+}
+
 void measure_passes(const BenchFlags& flags, const Device& device, const Workload& workload, DType dtype,
                     BenchReport& report, const std::function<void()>& show_progress) {
   show_progress();
@@ -143,6 +157,7 @@ Exit bench_command(const BenchFlags& flags, Console& console) {
   const std::vector<Workload> workloads = chosen_workloads(flags);
   const Device device = flags.device.open();
   BenchReport report(console, device);
+  precompile(device, rows_of(workloads, flags));
   size_t done = 0;
   size_t total = 0;
   for (const Workload& workload : workloads) total += dtypes_of(workload, flags).size();

@@ -12,6 +12,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "cli/bench/precompile.hpp"
 #include "cli/bench/work.hpp"
 #include "cli/commands.hpp"
 #include "cli/report/file.hpp"
@@ -20,14 +21,14 @@
 namespace anyattn::cli {
 namespace {
 
-// These are shares of --seconds. No benchmark starts after the first, and no case after the second. At the third the
-// command ends, whatever the device is doing.
+// These are shares of --seconds. Once compiled, the benchmark may take the first. No case starts after the second. At
+// the third the command ends, whatever the device is doing.
 constexpr double kBenchmarkShare = 0.4;
 constexpr double kCaseShare = 0.85;
 constexpr double kPatienceShare = 1.5;
 
 // Cases run side by side, since compiling takes most of their time. After a crash each of them is a suspect.
-constexpr int64_t kCasesAtOnce = 4;
+constexpr int64_t kCasesAtOnce = 8;
 
 void report_devices(ReportFile& file) {
   for (size_t backend = 0; backend < anyattn_backend_count(); ++backend) {
@@ -44,11 +45,24 @@ void report_devices(ReportFile& file) {
   }
 }
 
+constexpr std::array kRows = {std::pair{"tiny-128", DType::f16}, std::pair{"gpt2-512", DType::f16},
+                              std::pair{"decode-1x8k", DType::f16}, std::pair{"llama-2k", DType::f16},
+                              std::pair{"whisper-1500", DType::f32}};
+
+void compile_benchmarks(ReportFile& file, const CheckFlags& flags, const Device& device) {
+  std::vector<PlannedRow> rows;
+  for (const auto& [name, dtype] : kRows) {
+    const Workload workload = named_workloads({name}).front();
+    const Options options{.causal = workload.causal, .kernel = flags.options.kernel};
+    rows.push_back({workload, dtype, Pass::forward, options});
+    if (!workload.is_decode()) rows.push_back({workload, dtype, Pass::backward, options});
+  }
+  file.step("compiling the benchmark's shaders", [&] { precompile(device, rows); });
+}
+
 // Each row's time is foreseen from the fastest so far, so a slow device gets only the small ones.
-void report_benchmarks(ReportFile& file, const CheckFlags& flags, const Device& device, const Stopwatch& spent) {
-  constexpr std::array kRows = {std::pair{"tiny-128", DType::f16}, std::pair{"gpt2-512", DType::f16},
-                                std::pair{"decode-1x8k", DType::f16}, std::pair{"llama-2k", DType::f16},
-                                std::pair{"whisper-1500", DType::f32}};
+void report_benchmarks(ReportFile& file, const CheckFlags& flags, const Device& device) {
+  const Stopwatch spent;
   constexpr double kForwardsPerRow = 40;  // Both passes warm up, and take a few samples.
   double best_rate = 0;
   for (const auto& [workload, dtype] : kRows) {
@@ -131,7 +145,8 @@ void fill_report(ReportFile& file, const CheckFlags& flags, const std::vector<te
   if (!device) return;
   file.note("");
   file.note(fmt::format("checking {}, with the kernels {}", device->name(), fmt::join(device->kernels(), ", ")));
-  report_benchmarks(file, flags, *device, spent);
+  compile_benchmarks(file, flags, *device);
+  report_benchmarks(file, flags, *device);
   report_cases(file, flags, *device, cases, spent);
 }
 
