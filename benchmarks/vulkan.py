@@ -10,7 +10,9 @@ import json
 import multiprocessing
 import os
 import subprocess
+import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -109,20 +111,35 @@ def compile_ggml(rows: Sequence[Row], folder: Path, path: str, storage: str) -> 
     return worker, supported
 
 
+def shared_out(rows: Sequence[Row], count: int) -> list[list[Row]]:
+    """Deals the rows into at most `count` shares that take about as long to compile. Like rows stay together."""
+    kinds = defaultdict(list)
+    for row in rows:
+        each = row.workload
+        is_masked = each.causal or each.padding or each.bias
+        kinds[each.head_dim + each.value_dim, is_masked, each.kv_len % 64 == 0, each.q_len < 16].append(row)
+    shares: list[list[Row]] = [[] for _ in range(min(count, len(kinds)))]
+    costs = [0] * len(shares)
+    for (dims, *_), alike in sorted(kinds.items(), reverse=True):
+        least = costs.index(min(costs))
+        shares[least] += alike
+        costs[least] += 256 + dims  # Wider heads unroll into more code.
+    return shares
+
+
 def prepare(rows: Sequence[Row], command: Path, folder: Path, storage: str) -> str:
     """Compiles both sides' shaders on all cores, checks anyattn's results, and returns the device's description."""
-    count = min(max((os.cpu_count() or 1) // 4, 1), len(rows))
-    alike = sorted(rows, key=lambda row: row.workload.head_dim)  # These mostly share their shaders.
-    shares = [alike[len(rows) * index // count : len(rows) * (index + 1) // count] for index in range(count)]
-    with ThreadPoolExecutor(count * (1 + len(ggml.PATHS))) as threads:
-        checks = [threads.submit(bench, command, share, storage, "--seconds", "0") for share in shares]
+    begin = time.perf_counter()
+    shares = shared_out(rows, max((os.cpu_count() or 1) // 2, 1))
+    with ThreadPoolExecutor(len(shares) * len(ggml.PATHS)) as threads:
         compiling = [
             threads.submit(compile_ggml, share, folder, path, storage) for path in ggml.PATHS for share in shares
         ]
-    for check in checks:
-        device, results = check.result()
-        for row, result in results:
-            row.ours.failure = "a wrong result" if result["error"]["wrong"] else None
+        device, results = bench(command, rows, storage, "--seconds", "0")
+        print(f"anyattn is compiled and checked after {time.perf_counter() - begin:.0f} s", file=sys.stderr)
+    print(f"ggml is compiled after {time.perf_counter() - begin:.0f} s", file=sys.stderr)
+    for row, result in results:
+        row.ours.failure = "a wrong result" if result["error"]["wrong"] else None
     for each in compiling:
         worker, supported = each.result()
         for row in supported:
