@@ -62,6 +62,27 @@ def test_a_learned_number_is_not_quietly_frozen(name):
         anyattn.attention(*operands(), **{name: torch.nn.Parameter(torch.tensor(0.5))})
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("name", ["scale", "softcap"])
+def test_no_transform_quietly_freezes_a_number(name):
+    (q, k, v), number, forward_ad = operands(), torch.tensor(0.5), torch.autograd.forward_ad
+
+    def loss(number, q=q):
+        return anyattn.attention(q, k, v, **{name: number}).sum()
+
+    def along(function, x):
+        return torch.func.jvp(function, (x,), (x,))[1]
+
+    for function in (loss, lambda number: along(lambda q: loss(number, q), q)):
+        with pytest.raises(ValueError, match=f"^{name} requires a gradient"):
+            torch.func.grad(function)(number)
+        with pytest.raises(ValueError, match=f"^{name} has a tangent"):
+            along(function, number)
+    with pytest.raises(ValueError, match=f"^{name} has a tangent"), forward_ad.dual_level():
+        loss(forward_ad.make_dual(number, number))
+    assert along(lambda q: loss(number, q), q) == along(lambda q: loss(0.5, q), q)
+
+
 def test_a_refusal_leaves_out_untouched(device):
     q, k, v = operands(device)
     out = torch.zeros_like(q)

@@ -138,6 +138,15 @@ def test_key_ranges_and_a_relative_bias(device, shape):
     assert_derivatives(*pair("relative_bias", key_ranges=ranges, q_offset=[1, 4]), inputs)
 
 
+def test_lists_of_tensors_keep_their_derivatives():
+    ours, reference = pair("sinks relative_bias")
+
+    def listed(q, k, v, sinks, table):
+        return ours(q, k, v, list(sinks), [list(row) for row in table])
+
+    assert_derivatives(listed, reference, [*small(), torch.randn(4), torch.randn(4, 3)])
+
+
 def test_rows_that_a_relative_bias_hides(device):
     table = torch.randn(4, 7, device=device).index_fill(1, torch.arange(3, 7, device=device), -torch.inf)
     assert_derivatives(*pair("relative_bias", q_offset=0), [*small(device), table])

@@ -21,6 +21,8 @@ from anyattn.torch._operators import (
 from anyattn.torch._saving import keep_discrete, saved_call
 from anyattn.torch._tensors import FLOATS, TENSORS
 
+_LEARN_A_FACTOR = "give a plain number, or learn a factor on q"
+
 
 def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:  # noqa: ARG001 (Function names them so.)
     raise RuntimeError("anyattn has no double backward through attention_backward")
@@ -63,6 +65,34 @@ def require_gradients_exist(inputs: Operands, requires_grad: Callable[[Tensor], 
                 f"{name} is {inputs[name].dtype} and k is {keys}, which only forward allows, but the call records "
                 f"gradients; convert {name}, or use torch.no_grad()"
             )
+
+
+class _Constant(torch.autograd.Function):
+    """Refuses a derivative at any level of the transforms, whose wrappers hide those further out."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(_name: str, value: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:  # noqa: ARG004
+        ctx.option = inputs[0]
+        if any(ctx.needs_input_grad):
+            raise ValueError(f"{ctx.option} requires a gradient, but gets none; {_LEARN_A_FACTOR}")
+
+    @staticmethod
+    def jvp(ctx: Any, *_tangents: Any) -> NoReturn:
+        raise ValueError(f"{ctx.option} has a tangent, but attention has no derivative for it; {_LEARN_A_FACTOR}")
+
+
+def require_constants(options: Options) -> None:
+    """An operator would read a tensor that is given for a number, and drop its derivatives in silence."""
+    if not torch.compiler.is_compiling():
+        for name in ("scale", "softcap", "dropout"):
+            if isinstance(value := getattr(options, name), Tensor):
+                _Constant.apply(name, value)
 
 
 def has_wider_queries(inputs: Operands) -> bool:

@@ -97,6 +97,8 @@ class Torch(Tensors):
             inputs["seed"] = random_seed(inputs["q"])
         tensors = inputs.values() if out is None else (*inputs.values(), out)
         is_recorded, is_plain = records_gradients(tensors), not needs_dispatcher(tensors)
+        if not is_plain or is_forward_mode():
+            _autograd.require_constants(options)
         if is_plain and not is_recorded:
             if out is not None:
                 torch.autograd.graph.increment_version(out)

@@ -80,6 +80,10 @@ def saturated(indices: Tensor) -> Tensor:
     return wide.clamp(INT32_MIN, INT32_MAX)
 
 
+def _holds_tensors(values: object) -> bool:
+    return isinstance(values, (list, tuple)) and any(isinstance(x, Tensor) or _holds_tensors(x) for x in values)
+
+
 class Tensors(Library):
     array_type = Tensor
 
@@ -107,6 +111,8 @@ class Tensors(Library):
             if values.dtype == wanted and values.device == like.device:
                 return values
             tensor = values
+        elif wanted.is_floating_point and _holds_tensors(values):  # NumPy would lose their derivatives.
+            tensor = torch.stack([self.converted(name, each, dtype, like) for each in values])
         elif torch.compiler.is_compiling():  # The compiler cannot trace NumPy's dtypes.
             tensor = torch.tensor(values, dtype=wanted if wanted.is_floating_point else None, device=like.device)
         else:
