@@ -8,6 +8,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
 from anyattn.torch import ring_attention, shard_indices, ulysses_attention
@@ -46,6 +49,7 @@ CASES = {
     "fewer keys": {"causal": True, "lengths": (LENGTH, 24), "sinks": (HEADS,)},
     "cross attention": {"lengths": (24, 48)},
     "offset": {"causal": True, "q_offset": -11},
+    "offset without axes": {"causal": True, "q_offset": torch.tensor(5)},
     "offsets": {"window": (9, 2), "q_offset": [30, -5]},
     "right padding": {"causal": True, "q_lengths": [50, 7], "kv_lengths": [50, 7], "sinks": (HEADS,)},
     "left padding": {"causal": True, "kv_starts": [3, 44]},
@@ -383,6 +387,41 @@ def check_refusals(group, device, method):
 @pytest.mark.parametrize("method", ["contiguous", "ulysses"])
 def test_refusals(several, method):
     several.check(4, check_refusals, method)
+
+
+def check_other_kinds_of_call(group, device, method):
+    attend, shards = partial(METHODS[method], group=group), tuple(each.detach() for each in shards_of(device))
+    mesh = DeviceMesh.from_group(group, device)
+    with pytest.raises(TypeError, match="group is a DeviceMesh"):
+        attend(*shards, group=mesh)
+    with pytest.raises(TypeError, match="q is a DTensor"):
+        attend(*(DTensor.from_local(each, mesh, [Shard(2)]) for each in shards))
+    with pytest.raises(ValueError, match=r"do not run under torch\.func"):
+        torch.func.vjp(attend, *shards)
+    with pytest.raises(ValueError, match="v has a tangent"), forward_ad.dual_level():
+        attend(*shards[:2], forward_ad.make_dual(shards[2], shards[2]) if dist.get_rank(group) else shards[2])
+    assert attend(*shards).isfinite().all()  # The group still works.
+
+
+@pytest.mark.parametrize("method", ["contiguous", "ulysses"])
+def test_dtensors_and_transforms_are_refused_before_any_transfer(several, method):
+    several.check(2, check_other_kinds_of_call, method)
+
+
+def check_double_backward(group, device):
+    def penalty_gradients(attend, *inputs):
+        first = torch.autograd.grad(attend(*inputs, causal=True).sin().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), inputs)
+
+    whole, own = operands(device, heads=(HEADS, 2), lengths=(LENGTH, LENGTH)), shard_indices(LENGTH, group=group)
+    expected = penalty_gradients(lambda *inputs, causal: exact(*inputs, causal=causal).out, *leaves(*whole))
+    given = penalty_gradients(partial(ulysses_attention, group=group), *leaves(*(each[:, :, own] for each in whole)))
+    for gradient, wanted in zip(given, expected, strict=True):
+        assert_near(gradient, wanted[:, :, own])
+
+
+def test_ulysses_has_double_backward(ranks):
+    ranks.check(ranks.count, check_double_backward)
 
 
 def check_disagreements(group, device, method):

@@ -8,14 +8,17 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from anyattn import _block_mask
 from anyattn._arguments import OPERAND_OF, parse, type_name
 from anyattn._attention import attention
 from anyattn._operands import Operands
 from anyattn.torch._dispatch import autocast
+from anyattn.torch._operators import is_transforming
 from anyattn.torch._parallel.partition import require_offsets
 from anyattn.torch._parallel.peers import Peers
+from anyattn.torch._sharding import is_distributed
 from anyattn.torch._tensors import QUANTISED, TENSORS
 
 _Result = TypeVar("_Result")
@@ -44,6 +47,17 @@ def window_of(per_pair: Tensor, rows: slice, keys: slice) -> Tensor:
     return per_pair[..., slice(None) if per_pair.size(2) == 1 else rows, slice(None) if per_pair.size(3) == 1 else keys]
 
 
+def _require_plain_tensors(function: str, arguments: Mapping[str, Any]) -> None:
+    """These would otherwise fail in the middle of a transfer, which loses the group."""
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            continue
+        if is_distributed(value):
+            raise TypeError(f"{name} is a DTensor, but {function} takes plain tensors, such as to_local() gives")
+        if forward_ad.unpack_dual(value).tangent is not None:
+            raise ValueError(f"{name} has a tangent, but {function} has no forward-mode derivative")
+
+
 class Call:
     """q, k and v are this rank's shards as bhsd views, with a batch of one if they are packed.
 
@@ -54,6 +68,7 @@ class Call:
         for name, tensor in shards.items():
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} is a {type_name(tensor)}, but must be a torch.Tensor")
+        _require_plain_tensors(function, {**shards, **keywords})
         self.function, self.ranks = function, ranks
         self._parse(dict(shards), dict(keywords))
         self._check_shards()
@@ -115,6 +130,8 @@ class Call:
     def _check_sequences(self) -> None:
         if self.cu_seqlens is not None and (self.cu_seqlens.is_cpu or self.cu_seqlens.ndim != 1 or self.sequences < 0):
             require_offsets(self.cu_seqlens.cpu().numpy().astype(np.int64), self.ranks * self.q.size(2))
+        if "q_offsets" in self.operands and not self.operands["q_offsets"].ndim:
+            self.operands["q_offsets"] = self.operands["q_offsets"].expand(self.sequences)
         for name in PER_SEQUENCE:
             if name in self.operands and (shape := tuple(self.operands[name].shape)) != (self.sequences,):
                 raise ValueError(
@@ -227,6 +244,8 @@ def _summary(name: str, tensor: Tensor) -> str:
 
 def agreed(peers: Peers, q: object, prepare: Callable[[], tuple[_Result, Mapping[str, str]]]) -> _Result:
     """`prepare` gives a result and a statement. Every rank raises if it does on any, or if the statements differ."""
+    if is_transforming():  # Not even a refusal could be sent.
+        raise ValueError("ring_attention and ulysses_attention do not run under torch.func or vmap; use torch.autograd")
     device = q.device if isinstance(q, Tensor) else None
     try:
         result, statement = prepare()

@@ -29,6 +29,8 @@ class Peers:
     """Every rank must start its transfers in the same order, since NCCL matches them by nothing else."""
 
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
+        if hasattr(group, "get_group"):
+            raise TypeError("group is a DeviceMesh, but must be a ProcessGroup, such as its get_group() gives")
         self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("group does not include this process")
