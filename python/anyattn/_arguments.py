@@ -73,7 +73,7 @@ def _convert(library: Library, operands: Operands) -> None:
         if name in CONVERTED:
             operands[name] = library.converted(name, array, CONVERTED[name], q)
         elif not isinstance(array, library.array_type):
-            raise mismatch(name, array, "q", q)
+            operands[name] = library.adopted(name, array, q)
 
 
 def mismatch(name: str, array: object, model_name: str, model: object) -> TypeError:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from anyattn import _native, _threads, _tuning
-from anyattn._arguments import lacks_seed
+from anyattn._arguments import lacks_seed, mismatch
 from anyattn._formats import Quantisation, head_dim
 from anyattn._operands import INDICES, Operands, gradient_names
 from anyattn._options import Options
@@ -42,6 +42,10 @@ class Library(ABC):
     @abstractmethod
     def converted(self, name: str, values: Any, dtype: str, like: Any) -> Any:
         """Makes a list or an array an array of `dtype` on `like`'s device. INDICES from the host may stay there."""
+
+    def adopted(self, name: str, array: Any, q: Any) -> Any:
+        """Takes a large operand that is not of q's library. Most libraries refuse it, and so hide no copy."""
+        raise mismatch(name, array, "q", q)
 
     def uploaded(self, indices: Any, like: Any) -> Any:  # noqa: ARG002
         """Copies to `like`'s device the indices that `converted` left on the host, and returns others as they are."""

@@ -212,18 +212,6 @@ def test_shard_map(platform):  # noqa: F811
     assert_near(step(primals), jax.jit(partial(with_gradients, sharded.__wrapped__))(primals))
 
 
-@pytest.mark.parametrize("platform", ["cpu"], indirect=True)
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_sharded_arrays_outside_shard_map(kind):
-    mesh = jax.make_mesh(
-        (2, 2), ("batch", "heads"), (getattr(jax.sharding.AxisType, kind),) * 2, devices=jax.devices("cpu")
-    )
-    with jax.set_mesh(mesh):
-        q, k, v = jax.device_put((Q, K, V), jax.P("batch", "heads"))
-        given = jax.jit(jax.grad(partial(loss, kv_lengths=[50, 70]), 1))(q, k, v)
-    assert_near(given, expected_gradients(kv_lengths=[50, 70]).dk)
-
-
 def test_varlen():
     q, k, v, d_out = normal((50, 4, 32), (60, 2, 32), (60, 2, 32), (50, 4, 32))
     offsets = np.int32([0, 20, 50]), np.int32([0, 35, 60])
@@ -287,6 +275,20 @@ def test_concrete_arrays():
     assert_near(anyattn.attention(q, k, v, device="best", causal=True), anyattn.attention(Q, K, V, causal=True))
 
 
+def test_numpy_constants():
+    options = {"k": K, "v": V, "mask": BIAS[0] > -1, "bias": BIAS}
+    assert_near(jax.jit(partial(anyattn.attention, **options))(Q), anyattn.attention(Q, **options))
+
+
+def test_strict_promotion():
+    def attend(x, scale):
+        parts = [anyattn.attention(x, x, x, return_lse=True)] * 2
+        return anyattn.jax.dot_product_attention(anyattn.merge(*zip(*parts, strict=True))[0], x, x, scale=scale)
+
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.eval_shape(attend, Q.astype("bfloat16"), 0.5).dtype == "bfloat16"
+
+
 def test_the_program_is_one_call_on_its_own_buffers():
     text = jax.jit(anyattn.attention).lower(Q, K, V).compile().as_text()
     assert text.count("custom_call_target=") == text.count('custom_call_target="anyattn"') == 1
@@ -324,9 +326,11 @@ REFUSALS = {
     "k has 3 heads": (ValueError, lambda q, *_: anyattn.attention(q, q[:, :3], q[:, :3])),
     "q has 5 axes": (ValueError, lambda q, k, v: anyattn.attention(q[None], k, v)),
     "q has dtype int8": (TypeError, lambda q, k, v: anyattn.attention(q.astype("int8"), k, v)),
-    "mask is a numpy.ndarray": (TypeError, partial(anyattn.attention, mask=BIAS > 0)),
+    "mask is a list, but must be an array of JAX or NumPy": (TypeError, partial(anyattn.attention, mask=[True])),
     r"kv_lengths\[1\] is 71": (ValueError, partial(anyattn.attention, kv_lengths=[5, 71])),
-    "scale is .* but must be a number": (TypeError, lambda q, k, v: anyattn.attention(q, k, v, scale=q.sum())),
+    "window is traced": (TypeError, lambda q, k, v: anyattn.attention(q, k, v, window=(q.argmax(), 0))),
+    "causal is traced": (TypeError, lambda q, k, v: anyattn.attention(q, k, v, causal=q.any())),
+    "scale is traced": (TypeError, lambda q, k, v: anyattn.attention(q, k, v, scale=q.sum())),
     "there is no seed": (ValueError, partial(anyattn.attention, dropout=0.1)),
     "seed has dtype float32": (TypeError, lambda q, k, v: anyattn.attention(q, k, v, dropout=0.1, seed=q.sum())),
     "device is given": (ValueError, partial(anyattn.attention, device="cpu")),

@@ -19,6 +19,7 @@ CASES = {
     "causal": {"is_causal": True, "scale": 0.3, "implementation": "xla"},
     "window": {"local_window_size": (5, 2), "mask": MASK[0, 0] | np.eye(37, 70, dtype=bool)},
     "symmetric window": {"local_window_size": 3, "is_causal": True},
+    "negative window": {"local_window_size": (-1, 3)},
     "lengths": {"query_seq_lengths": np.int32([20, 99]), "key_value_seq_lengths": np.int32([99, 9]), "is_causal": True},
     "residual": {"return_residual": True, "mask": MASK},
 }
@@ -64,6 +65,14 @@ def test_a_learned_scale():
     assert_near(results(ours)(primals), results(theirs)(primals))
 
 
+def test_a_window_for_each_layer_of_a_scan():
+    def layers(attend, q, k, v):
+        sizes = np.int32([[3, 0], [2**31 - 99, 1]])
+        return jax.lax.scan(lambda x, size: (attend(x, k, v, local_window_size=tuple(size)), None), q, sizes)[0]
+
+    assert_near(*(jax.jit(partial(with_gradients, partial(layers, each)))(normal(*SHAPES)) for each in (ours, theirs)))
+
+
 def test_a_row_that_sees_no_key():
     out, residual = ours(*normal(*SHAPES), key_value_seq_lengths=[-3, 70], return_residual=True)
     assert not np.asarray(out)[0].any()
@@ -77,7 +86,7 @@ def test_a_row_that_sees_no_key():
         ({"mask": np.ones((37, 70), np.float32)}, ValueError, "mask is f32, but must be bool"),
         ({"bias": np.ones((3, 37, 70), np.float32)}, ValueError, "bias has shape .* does not broadcast"),
         ({"query_seq_lengths": np.float32([1, 2])}, TypeError, "query_seq_lengths has dtype float32"),
-        ({"local_window_size": (-1, 2)}, ValueError, "window"),
+        ({"local_window_size": (1, 2, 3)}, ValueError, "local_window_size has 3 numbers"),
     ],
 )
 def test_refusals(options, error, message):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anyattn._arguments import lacks_seed
+from anyattn._arguments import lacks_seed, type_name
 from anyattn._block_mask import BlockMask
 from anyattn._formats import Quantisation
 from anyattn._libraries import Foreign
@@ -29,6 +29,12 @@ class Jax(Foreign):
             return values if isinstance(values, jax.Array) else host_array(name, values, dtype)
         return super().converted(name, values, dtype, like)
 
+    def adopted(self, name: str, array: Any, q: Any) -> Any:
+        """JAX's own functions take NumPy's arrays, and programs keep their constants in those."""
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"{name} is a {type_name(array)}, but must be an array of JAX or NumPy, as q is JAX's")
+        return self.uploaded(array, q)
+
     def uploaded(self, indices: Any, like: Any) -> Any:
         if isinstance(indices, jax.Array):
             return indices
@@ -39,6 +45,7 @@ class Jax(Foreign):
         if out is not None or options.device is not None:
             _refuse_traced("device" if out is None else "out", inputs, out)
             return super().forward(inputs, options, with_lse, out)
+        _require_constants(options)
         if lacks_seed(inputs, options):
             raise ValueError(f"dropout is {options.dropout!r}, but there is no seed; give an integer or a PRNG key")
         results = _attend(inputs, ("out", "lse") if with_lse else ("out",), options)
@@ -48,11 +55,12 @@ class Jax(Foreign):
         if options.device is not None:
             _refuse_traced("device", inputs)
             return super().backward(inputs, options, bias_grad)
+        _require_constants(options)
         names = [gradient for _, gradient in gradient_names(inputs, bias_grad)]
         return dict(zip(names, _attend(inputs, names, options), strict=True))
 
     def merge(self, outs: list[Any], lses: list[Any], layout: str) -> tuple[Any, Any]:
-        if not is_traced(outs, lses):
+        if not is_traced(outs, lses) and all(len(part.devices()) == 1 for part in outs + lses):
             return super().merge(outs, lses, layout)
         return _merged(outs, lses, layout)
 
@@ -71,6 +79,14 @@ def is_traced(*trees: Any) -> bool:
 def _refuse_traced(option: str, *arrays: Any) -> None:
     if is_traced(arrays):
         raise ValueError(f"{option} is given, but XLA decides where the results of traced arrays lie")
+
+
+def _require_constants(options: Options) -> None:
+    for name, value in options._asdict().items():
+        if is_traced(value):
+            option = "window" if name.startswith("window") else name
+            advice = {"scale": ", or multiply q by it", "window": ", or give key_ranges"}.get(option, "")
+            raise TypeError(f"{option} is traced, but must be a constant of the program; make it static{advice}")
 
 
 def _attend(inputs: Operands, results: Sequence[str], options: Options) -> list[Any]:
@@ -119,7 +135,7 @@ def _merged(outs: list[Any], lses: list[Any], layout: str) -> tuple[Any, Any]:
     weights = jax.nn.softmax(finite, 0)
     if layout == "bshd" or outs[0].ndim == 3:
         weights, is_empty = weights.mT, is_empty.mT
-    merged = (weights[..., None] * jnp.where(is_empty[..., None], 0, out)).sum(0)
+    merged = (weights[..., None] * jnp.where(is_empty[..., None], 0, out).astype(weights.dtype)).sum(0)
     return merged.astype(out.dtype), jnp.where(sees_nothing, -jnp.inf, jax.nn.logsumexp(finite, 0))
 
 

@@ -10,7 +10,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from anyattn import _native, _threads
-from anyattn.jax import _vmap
+from anyattn._library import lse_shape
+from anyattn.jax import _sharding, _vmap
 from anyattn.jax._call import SOURCE_OF, Call
 
 _TARGET = "anyattn"
@@ -37,13 +38,18 @@ def _result_types(*types: Any, call: Call) -> list[Any]:
     inputs, results = call.named(types), []
     for name, dtype, shape in call.result_buffers(types):
         model = inputs[SOURCE_OF.get(name, "q")]
-        sharding = model.sharding.update(spec=jax.P()) if name == "lse" else model.sharding
+        sharding = model.sharding
+        if name == "lse":
+            sharding = sharding.update(spec=jax.P(*lse_shape(tuple(sharding.spec), call.options.layout)))
         results.append(model.update(shape=shape, dtype=jnp.dtype(dtype), weak_type=False, sharding=sharding))
     return results
 
 
 def _lower(context: Any, *operands: Any, call: Call, cuda: bool) -> Any:
     """The workspace is one more result, so XLA plans its memory with the program's, and reuses it afterwards."""
+    if _sharding.explicit_mesh(context.avals_in) is not None:
+        divided = partial(_sharding.on_shards, partial(run, call), call, context.avals_out)
+        return mlir.lower_fun(divided, multiple_results=True)(context, *operands)
     _threads.follow_pytorch(on_tensors=False)
     cuda_index = jax.local_devices(backend="cuda")[0].local_hardware_id if cuda else None
     workspace = jax.core.ShapedArray((call.workspace_bytes(context.avals_in, cuda_index),), jnp.dtype("uint8"))

@@ -30,10 +30,29 @@ def mapped(run: Pass, call: Call, arrays: Sequence[Any], axes: Sequence[int | No
     samples = {name: jnp.moveaxis(inputs[name], axis, 0) for name, axis in call.named(axes).items() if axis is not None}
     folding = _Folding(call, inputs, samples)
     if not folding.is_possible():
-        return list(jax.lax.map(lambda sample: run(list((inputs | sample).values())), samples))
+        return _looped(lambda sample: run(list((inputs | sample).values())), samples)
     results = run([folding.folded(name) for name in inputs])
     buffers = call.result_buffers(list(folding.one_sample.values()))
     return [result.reshape(folding.count, *shape) for result, (_, _, shape) in zip(results, buffers, strict=True)]
+
+
+def _spec(array: Any) -> tuple[Any, ...]:
+    """Names the explicit axes of the mesh that divide each of its axes."""
+    return tuple(jax.typeof(array).sharding.spec)
+
+
+def _looped(run: Callable[[Operands], list[Any]], samples: Operands) -> list[Any]:
+    """A loop cannot run over an axis that is sharded, so that is gathered first and divided afterwards."""
+    sharded = next((each for each in samples.values() if _spec(each)[0] is not None), None)
+    if sharded is None:
+        return list(jax.lax.map(run, samples))
+
+    def divided(array: Any, axes: Any) -> Any:
+        spec = jax.P(axes, *_spec(array)[1:])
+        return jax.sharding.reshard(array, jax.typeof(sharded).sharding.update(spec=spec))
+
+    results = jax.lax.map(run, {name: divided(each, None) for name, each in samples.items()})
+    return [divided(each, _spec(sharded)[0]) for each in results]
 
 
 class _Folding:
@@ -60,6 +79,9 @@ class _Folding:
     def _can_fold(self, name: str) -> bool:
         if self._serves_every_sample(name):
             return True
+        spec = _spec(self.samples[name])[1:] if name in self.samples else _spec(self.inputs[name])
+        if spec and spec[0] is not None:  # A batch that is sharded cannot become part of a longer axis.
+            return False
         if name in ("mask", "bias"):  # With a row for each query it may be far larger than q, so it is not copied.
             sequences, _, rows, _ = self._full_shape(name)
             if name in self.differentiated:

@@ -8,22 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyattn._axes import BATCH, HEADS, batch_and_head_axes
 from anyattn._operands import GRADIENT_OF, Operands
 from anyattn._options import Options
 
 _SOURCE_OF = {gradient: name for name, gradient in GRADIENT_OF.items()}
-_BATCH, _HEADS = 0, 1
-
-# These are the batch and head axes of the operands whose axes do not depend on the layout. Those that broadcast count
-# from the end.
-_AXES = {
-    **dict.fromkeys(("mask", "bias", "key_indices", "key_ranges", "block_mask"), (-4, -3)),
-    **dict.fromkeys(("alibi_slopes", "q_scales", "k_scales", "v_scales"), (-2, -1)),
-    "sinks": (None, -1),
-    "relative_bias": (None, -2),
-    **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "q_offsets"), (-1, None)),
-    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "page_table", "seed", "block_patterns"), (None, None)),
-}
 
 
 def _module() -> Any:
@@ -50,35 +39,27 @@ def holds_whole_sequences(tensor: Any) -> bool:
     return is_allowed and _is_even(tensor.shape, tensor.device_mesh, tensor.placements)
 
 
-def _axes(name: str, rank: int, layout: str) -> tuple[int | None, ...]:
-    if name in _AXES:
-        return tuple(None if axis is None or axis + rank < 0 else axis + rank for axis in _AXES[name])
-    if name in ("lse", "d_lse"):
-        return (0, 1) if rank == 3 else (None, 0)
-    return (0, 2 if layout == "bshd" else 1) if rank == 4 else (None, 1)
-
-
 class _Split:
     """Says whether each axis of the mesh divides the batch, the heads or nothing. q's placements decide."""
 
     def __init__(self, inputs: Operands, layout: str, mesh: Any) -> None:
         q, k = inputs["q"], inputs["k"]
         self.mesh, self.layout = mesh, layout
-        axes = _axes("q", q.ndim, layout)
+        axes = batch_and_head_axes("q", q.ndim, layout)
         self.sizes = [1 if axis is None else q.size(axis) for axis in axes]
-        roles = [role for role in (_BATCH, _HEADS) if axes[role] is not None and self.sizes[role] > 1]
+        roles = [role for role in (BATCH, HEADS) if axes[role] is not None and self.sizes[role] > 1]
         if "page_table" in inputs:  # Any sequence may use any page.
-            roles = [role for role in roles if role != _BATCH]
+            roles = [role for role in roles if role != BATCH]
         role_of_axis = {axes[role]: role for role in roles}
         self.roles = [
             role_of_axis.get(placement.dim) if type(placement) is _module().Shard else None
             for placement in self.distributed(q).placements
         ]
         # A query head must stay with its KV head.
-        parts = math.prod([mesh.size(index) for index, role in enumerate(self.roles) if role == _HEADS])
-        kv_heads = k.size(_axes("k", k.ndim, layout)[_HEADS])
-        if kv_heads not in (1, self.sizes[_HEADS]) and kv_heads % parts:
-            self.roles = [None if role == _HEADS else role for role in self.roles]
+        parts = math.prod([mesh.size(index) for index, role in enumerate(self.roles) if role == HEADS])
+        kv_heads = k.size(batch_and_head_axes("k", k.ndim, layout)[HEADS])
+        if kv_heads not in (1, self.sizes[HEADS]) and kv_heads % parts:
+            self.roles = [None if role == HEADS else role for role in self.roles]
 
     def distributed(self, tensor: Tensor) -> Any:
         """Every rank has the whole of a plain tensor."""
@@ -86,7 +67,7 @@ class _Split:
 
     def placements(self, name: str, shape: tuple[int, ...], is_gradient: bool = False) -> list[Any]:
         """Ranks share an operand that lacks the divided axis, and each then has a part of its gradient's sum."""
-        module, axes, placements = _module(), _axes(name, len(shape), self.layout), []
+        module, axes, placements = _module(), batch_and_head_axes(name, len(shape), self.layout), []
         for role in self.roles:
             axis = None if role is None else axes[role]
             if axis is not None and shape[axis] > 1:
