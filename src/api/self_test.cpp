@@ -138,6 +138,7 @@ void test_backward(const Device& device, const Attention& attention, const Probl
 // A kernel may lack backward, or take only a few queries.
 void test_kernel(const Device& device, const std::string& kernel, const Problem& problem) {
   Options options{.causal = true, .scale = kScale, .kernel = kernel};
+  options.block_q = problem.variant.block_q;
   if (problem.variant.is_quantised) {
     options.k_format = Format::q8_0;
     options.v_format = Format::q4_0;

@@ -63,6 +63,7 @@ const Kernel& choose_kernel(const Device& device, const Problem& problem, const 
   for (const auto& kernel : device.kernels) {
     if (!wanted.empty() && wanted != kernel->name()) continue;
     std::string objection = unsupported_part(kernel->support(), problem);
+    if (objection.empty() && wanted.empty() && kernel->is_outdone(problem)) continue;
     if (objection.empty()) objection = kernel->objection(problem);
     if (objection.empty()) {
       if (wanted.empty() && kernel->defers(problem)) continue;

@@ -1,7 +1,6 @@
 #include "shader/backend.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cstdlib>
 #include <future>
 #include <map>
@@ -10,7 +9,9 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/rounding.hpp"
 #include "drivers/fork.hpp"
+#include "rules/formats.h"
 #include "shader/copies.hpp"
 #include "shader/families/family.hpp"
 #include "shader/families/mixed.hpp"
@@ -39,11 +40,6 @@ class ShaderExecutable final : public core::Executable {
   Schedule schedule_;
 };
 
-Variant variant_of(const core::Problem& problem) {
-  const unsigned widest = std::clamp(std::max(problem.head_dim, problem.value_dim), 32, 256);
-  return {problem.pass, problem.compute_type, static_cast<int>(std::bit_ceil(widest)), is_quantised(problem)};
-}
-
 // A ShaderKernel is one family on one device, with what the self-tests have shown of it there.
 class ShaderKernel final : public core::Kernel {
  public:
@@ -70,6 +66,17 @@ class ShaderKernel final : public core::Kernel {
     return found;
   }
 
+  // `other` comes later in the device's list.
+  void yield_to(const ShaderKernel& other) { rival_ = &other; }
+
+  [[nodiscard]] bool is_outdone(const core::Problem& problem) const override {
+    const drivers::Capabilities& device = queue_.capabilities();
+    return rival_ != nullptr && problem.block_q == 0 && problem.block_kv == 0 &&
+           core::unsupported_part(rival_->support(), problem).empty() && family_.objection(problem, device).empty() &&
+           rival_->family_.objection(problem, device).empty() && rival_->family_.beats_decode(problem, device) &&
+           rival_->objection(problem).empty();
+  }
+
   [[nodiscard]] bool is_faulty() const override {
     drivers::require_unforked();
     const std::scoped_lock lock(mutex_);
@@ -92,11 +99,19 @@ class ShaderKernel final : public core::Kernel {
   }
 
   [[nodiscard]] std::unique_ptr<core::Executable> prepare(const core::Problem& problem) const override {
-    const bool mixes = may_mix(problem) && decode_->fault(variant_of(problem)).empty();
+    const bool mixes = may_mix(problem) && decode_->fault(decode_->variant_of(problem)).empty();
     return std::make_unique<ShaderExecutable>(queue_, family_.plan(problem, queue_.capabilities(), mixes));
   }
 
  private:
+  // The test then runs the same programs as the problem, and for a plain call the same pipelines.
+  [[nodiscard]] Variant variant_of(const core::Problem& problem) const {
+    const int widest = std::min(std::max(problem.head_dim, problem.value_dim), core::kMaxValueDim);
+    const int height = family_.tile_height == nullptr ? 0 : family_.tile_height(problem, queue_.capabilities());
+    return {problem.pass, problem.compute_type, round_up(widest, is_quantised(problem) ? rules::kBlockElements : 16),
+            is_quantised(problem), height};
+  }
+
   [[nodiscard]] bool may_mix(const core::Problem& problem) const {
     return decode_ != nullptr && may_be_mixed_batch(problem);
   }
@@ -110,6 +125,7 @@ class ShaderKernel final : public core::Kernel {
   Queue& queue_;
   const Family& family_;
   const ShaderKernel* decode_;
+  const ShaderKernel* rival_ = nullptr;
   std::function<std::string(const Variant&)> test_;
   mutable std::mutex mutex_;
   mutable std::map<Variant, std::mutex> testing_;  // Threads that need the same test wait for one run of it.
@@ -125,13 +141,14 @@ class ShaderDevice final : public core::Device {
     name = device_name;
     is_software = queue_.capabilities().kind == drivers::Kind::software;
     description = queue_.adapter().description + (is_software ? ", software" : "");
-    const ShaderKernel* decode = nullptr;
+    ShaderKernel* decode = nullptr;
     for (const Family* family : kFamilies) {
       if (!family->runs_on(queue_.capabilities())) continue;
       auto kernel = std::make_unique<ShaderKernel>(queue_, *family, decode, [=, this](const Variant& variant) {
         return self_test == nullptr || is_software ? "" : self_test(untested_twin(), family->name, variant);
       });
       if (family == &kDecodeFamily) decode = kernel.get();
+      if (decode != nullptr && family->beats_decode != nullptr) decode->yield_to(*kernel);
       kernels.push_back(std::move(kernel));
     }
   }

@@ -17,6 +17,7 @@ struct Variant {
   core::DType dtype = core::DType::f16;
   int head_dim = 64;  // It is a power of two from 32 to 256.
   bool is_quantised = false;
+  int block_q = 0;  // Unless it is 0, the test forces this.
 
   auto operator<=>(const Variant&) const = default;
 };

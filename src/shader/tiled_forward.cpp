@@ -20,6 +20,9 @@ constexpr int64_t kMostWaves = 4;  // This bounds the splits' workspace.
 // The combine takes this many microseconds, and this many more for each byte of partial results in each compute unit.
 constexpr double kCombineTime = 3;
 constexpr double kPartialByteTime = 1.2e-4;
+constexpr double kByteTime = 3.6e-5;  // A compute unit takes this long to read a byte from memory.
+
+int64_t row_bytes(const core::TensorLayout& layout) { return layout.extent.column * size_of(layout.dtype); }
 
 bool fits_a_binding(const core::TensorLayout& layout, const drivers::Capabilities& device) {
   int64_t elements = 1;
@@ -27,18 +30,6 @@ bool fits_a_binding(const core::TensorLayout& layout, const drivers::Capabilitie
   const int64_t padded = layout.element_count() / std::max<int64_t>(layout.extent.column, 1) * kVec8;
   return !layout || 1.0 * (std::max(elements, layout.element_count()) + padded) * size_of(layout.dtype) <=
                         0.5 * static_cast<double>(device.binding_bytes);
-}
-
-// The rows of a packed tile take the scores' modifiers and masks of its first head, and cannot be cut among bindings.
-bool may_pack(const core::Problem& problem, const drivers::Capabilities& device) {
-  using enum Operand;
-  const auto is_shared = [&](Operand each) { return problem[each].stride.head == 0; };
-  const auto fits = [&](Operand each) { return fits_a_binding(problem[each], device); };
-  return problem.group_size() > 1 && int64_t{problem.q_len} * problem.group_size() < rules::kPositionLimit &&
-         !problem.features.has_any(
-             {Feature::batch_invariant, Feature::alibi, Feature::dropout, Feature::relative_bias}) &&
-         std::ranges::all_of(std::array{mask, bias, key_ranges, block_mask}, is_shared) &&
-         std::ranges::all_of(std::array{q, out, mask, bias}, fits);
 }
 
 int64_t partial_vec4s(const core::Problem& problem) { return 1 + round_up(problem.value_dim, kVec8) / kVec4; }
@@ -65,6 +56,11 @@ class Estimate {
     }
     const int64_t narrowest = problem.window_right == rules::kUnbounded ? keys_ : keys_ - queries + tile_queries;
     mean_width_ = 0.5 * static_cast<double>(widest_ + std::clamp<int64_t>(narrowest, 0, widest_));
+    // The tiles that share a KV head find its keys in the cache, after the first has read them.
+    const double sharers = 1.0 * problem.group_size() / packed * divide_up(queries * packed, program.block_m);
+    const int64_t key_bytes = row_bytes(problem[Operand::k]) + row_bytes(problem[Operand::v]);
+    const double reading = kByteTime * program.block_n * static_cast<double>(key_bytes) / std::max(sharers, 1.0);
+    step_time_ = std::hypot(candidate.step_time, reading);
   }
 
   [[nodiscard]] int64_t most_splits() const {
@@ -73,6 +69,15 @@ class Estimate {
     const double fitting = 0.5 * static_cast<double>(device_.binding_bytes) / std::max(bytes_of_a_split(), 1.0);
     const auto longest = static_cast<double>(std::min(divide_up(keys_, kSplitKeys), kMostSplits));
     return static_cast<int64_t>(std::max(std::min({filling, fitting, longest}), 1.0));
+  }
+
+  // Gives the next count that is worth trying, or 0. It is the most with which no compute unit gets a further group.
+  [[nodiscard]] int64_t splits_after(int64_t splits) const {
+    const int64_t most = most_splits();
+    if (splits >= most) return 0;
+    const double per_split = std::max(tiles_, 1.0) / units_;
+    const double busiest = std::ceil(static_cast<double>(splits + 1) * per_split);
+    return std::clamp(static_cast<int64_t>(busiest / per_split), splits + 1, most);
   }
 
   // A sequence that is far longer than the others must not hold them up, if the call has little else to do.
@@ -92,8 +97,8 @@ class Estimate {
     const double busiest = std::ceil(groups);
     const double waves = std::ceil(groups / candidate_.resident);
     const bool is_even = evenness > 0.75;
-    const double busy = (is_even ? busiest : groups) * mean * candidate_.step_time;
-    const double waiting = (is_even ? waves : 1) * longest * candidate_.lone_time;
+    const double busy = (is_even ? busiest : groups) * mean * step_time_;
+    const double waiting = (is_even ? waves : 1) * longest * std::max(candidate_.lone_time, step_time_);
     const double combine = kCombineTime + kPartialByteTime * bytes_of_a_split() * static_cast<double>(splits) / units_;
     return std::max(busy, waiting) + (splits > 1 ? combine : 0);
   }
@@ -112,9 +117,22 @@ class Estimate {
   int64_t keys_;    // These are the keys that some row sees, which the splits divide.
   int64_t widest_;  // A tile sees at most this many.
   double mean_width_;
+  double step_time_;
 };
 
 }  // namespace
+
+// The rows of a packed tile take the scores' modifiers and masks of its first head, and cannot be cut among bindings.
+bool may_pack(const core::Problem& problem, const drivers::Capabilities& device) {
+  using enum Operand;
+  const auto is_shared = [&](Operand each) { return problem[each].stride.head == 0; };
+  const auto fits = [&](Operand each) { return fits_a_binding(problem[each], device); };
+  return problem.group_size() > 1 && int64_t{problem.q_len} * problem.group_size() < rules::kPositionLimit &&
+         !problem.features.has_any(
+             {Feature::batch_invariant, Feature::alibi, Feature::dropout, Feature::relative_bias}) &&
+         std::ranges::all_of(std::array{mask, bias, key_ranges, block_mask}, is_shared) &&
+         std::ranges::all_of(std::array{q, out, mask, bias}, fits);
+}
 
 ForwardChoice fastest_forward(const core::Problem& problem, const drivers::Capabilities& device,
                               std::span<const ForwardCandidate> candidates) {
@@ -125,7 +143,7 @@ ForwardChoice fastest_forward(const core::Problem& problem, const drivers::Capab
     for (const bool packs : {false, true}) {
       if (packs && !may_pack(problem, device)) continue;
       const Estimate estimate(problem, device, candidate, packs);
-      for (int64_t splits = 1; splits <= estimate.most_splits(); ++splits) {
+      for (int64_t splits = 1; splits != 0; splits = estimate.splits_after(splits)) {
         const double time = estimate.time(splits);
         if (time >= kWorthwhile * least) continue;
         least = time;

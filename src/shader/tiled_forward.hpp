@@ -25,6 +25,9 @@ struct ForwardChoice {
   int most_splits = 1;
 };
 
+// Tells whether a tile may hold the rows of several query heads.
+bool may_pack(const core::Problem& problem, const drivers::Capabilities& device);
+
 // There must be a candidate. Under batch_invariant it is never packed or split.
 ForwardChoice fastest_forward(const core::Problem& problem, const drivers::Capabilities& device,
                               std::span<const ForwardCandidate> candidates);

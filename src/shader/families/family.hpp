@@ -19,21 +19,10 @@ struct Family {
   std::string (*objection)(const core::Problem&, const drivers::Capabilities&);
   // If a family of tiled programs is asked to mix, it leaves the short sequences to the decode family's.
   Schedule (*plan)(const core::Problem&, const drivers::Capabilities&, bool mixes);
-};
-
-// A matrix variant has the programs for one kind of matrix unit and one range of head dims; see matrix_programs.cmake.
-struct MatrixVariant {
-  drivers::MatrixShape unit;
-  core::DType compute_type = core::DType::none;  // f32 is multiplied as planes of the unit's type.
-  bool needs_nvidia_layout = false;
-  uint32_t lanes = 0;  // This is a subgroup's size.
-  uint32_t shared_bytes = 0;
-  int largest_dim = 0;
-  // Each list goes from the tallest tiles down, and ends with nulls. All but the first list may be empty.
-  std::array<const Program*, 3> forward{};
-  std::array<const Program*, 3> quantised_forward{};
-  std::array<const Program*, 3> dq{};
-  std::array<const Program*, 3> dk_dv{};
+  // A family whose tiles of several heights are separate programs says here which it takes, so that those are tested.
+  int (*tile_height)(const core::Problem&, const drivers::Capabilities&) = nullptr;
+  // Tells whether it is faster than the decode family, for a problem that both take.
+  bool (*beats_decode)(const core::Problem&, const drivers::Capabilities&) = nullptr;
 };
 
 inline constexpr core::Formats kEveryFormat = {core::Format::f32,  core::Format::f16,  core::Format::bf16,

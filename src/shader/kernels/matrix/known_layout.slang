@@ -25,9 +25,7 @@ int held_row(int i) { return 8 * i + quad_row(); }
 bool is_first_holder() { return place_in_quad() == 0; }
 
 // Where subgroups divide the columns, each passes its part of S to the other.
-static const int kParkedPitch = HELD_DIM < HEAD_DIM ? (HEAD_DIM - HELD_DIM) / 8 + 1 : 0;
-static const int kParkedChunks = MMA_M * kParkedPitch;
-static const int kScratchChunks = kSubgroups * ((D_PARTS - 1) * kFragments * kChunksC + kParkedChunks);
+static const int kScratchChunks = kSubgroups * (D_PARTS - 1) * kFragments * kChunksC;
 
 void prepare_layout() {}
 
@@ -252,9 +250,6 @@ void release_stages() {
         const uint4 chunks[kPlanes] = planes_of(vec8s[run][i]);
         [ForceUnroll] for (int plane = 0; plane < kPlanes; ++plane) {
           store_chunk(at + held_row(i) * kInputPitch + 4 * plane + place_in_quad(), chunks[plane]);
-#if HELD_DIM < HEAD_DIM
-          if (run * kRunColumns >= HELD_DIM) store_chunk(parked() + held_row(i) * kParkedPitch + (run * kRunColumns - HELD_DIM) / 8 + place_in_quad(), chunks[plane]);
-#endif
         }
       }
       synchronize_subgroup();
@@ -271,11 +266,6 @@ Vec8 input_vec8(Input<Unit> buffer, Block block, int row, int column) {
   [ForceUnroll] for (int i = 0; i < kVec8Chunks; ++i) vec8[i] = block.fetch(buffer, row, column + i * kVec4);
   return vec8;
 }
-
-#if HELD_DIM < HEAD_DIM
-int parked() { return kScratch + subgroup() * kParkedChunks; }
-[ForceInline] FragmentA parked_fragment(int f) { return load_a(parked() + f * kPitchA, kParkedPitch); }
-#endif
 
 // Stores a lane's pairs of a run of one row, from `column` on.
 void store_run(Output<uint4> buffer, Block block, int row, int column, float2 pairs[4], float factor) {

@@ -1,6 +1,7 @@
 // Both backward kernels on subgroup matrices recompute P from the lse, and then find dS, one fragment at a time.
 #pragma once
 
+#define STAGES 2
 #include "shader/kernels/bad_sequence.slang"
 #include "shader/kernels/matrix/stages.slang"
 

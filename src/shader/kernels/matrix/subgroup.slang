@@ -12,18 +12,9 @@
 
 bool has_f32_result() { return kPlanes > 1 || wide_result != 0 || splits != 0; }
 
-#ifndef DEPTH
-#define DEPTH 2
-#endif
-#ifndef STAGES
-#define STAGES 2
-#endif
 // This many adjacent subgroups hold the same rows, and divide the columns of Q and O among themselves.
 #ifndef D_PARTS
 #define D_PARTS 1
-#endif
-#ifndef HELD_DIM
-#define HELD_DIM HEAD_DIM
 #endif
 
 #define MMA_M (BLOCK_M * LANES * D_PARTS / THREADS)
@@ -102,7 +93,7 @@ typealias HeldRows = float[kHeldRows];
 }
 
 // One call of mma() sums the products of this many pairs of fragments. Only planes gain from more than one.
-static const int kDepth = kPlanes == 1 ? 1 : DEPTH;
+static const int kDepth = kPlanes == 1 ? 1 : 2;
 
 // The subgroup keeps its rows of an input in registers, as A operands. It has `count` columns from `first` on.
 struct InputRows {
@@ -127,9 +118,6 @@ struct InputRows {
           FragmentB right[kDepth];
           [ForceUnroll] for (int j = 0; j < kDepth; ++j) {
             left[j] = fragments[f + j];
-#if HELD_DIM < HEAD_DIM
-            if (f * MMA_N >= HELD_DIM) left[j] = parked_fragment(f - HELD_DIM / MMA_N);
-#endif
             right[j] = load_b_transposed(b + i * MMA_N * kStagePitch + first / 8 + (f + j) * kPitchA);
           }
           c[i] = mma(left, right, c[i]);
