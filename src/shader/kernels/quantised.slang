@@ -4,8 +4,9 @@
 
 #include "shader/kernels/memory.slang"
 
-bool has_blocks(uint format) { return kQuantised && (format == kQ8 || format == kQ4); }
-bool is_quantised(uint format) { return kQuantised && format >= kE4m3; }
+// These two are inlined, so that the other programs have none of this file's code.
+[ForceInline] bool has_blocks(uint format) { return kQuantised && (format == kQ8 || format == kQ4); }
+[ForceInline] bool is_quantised(uint format) { return kQuantised && format >= kE4m3; }
 
 uint block_bytes(uint format) { return format == kQ8 ? kQ8BlockBytes : kQ4BlockBytes; }
 
