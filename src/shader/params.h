@@ -124,7 +124,8 @@ struct Params {
   Attention attention;
   Index first;  // This dispatch works in the box of the grid that has `count` items from `first` on.
   Index count;
-  Index repeats;           // Each group of the dbias kernel sums this many sequences, heads and tiles.
+  // Each group of the dbias kernel sums this many sequences, heads and tiles. portable/sums.slang has its counts here.
+  Index repeats;
   unsigned first_item;     // Items are numbered in row-major order within the box.
   float fill;              // A copy puts this in the columns that its source lacks.
   float minus_infinity;    // WGSL has no such constant.
@@ -160,7 +161,7 @@ static const int kMasked = 11;         // The kernel walks the tile mask, or wit
 static const int kRelative = 12;       // The call has a relative bias.
 static const int kPacks = 13;          // The rows of a tiled forward program are those of packed GQA.
 static const int kSplits = 14;         // A tiled forward program takes one split of the keys.
-// Only the matrix programs have these.
+// Only the matrix programs have these, except kValueColumns, which gives a portable one the columns of its run.
 static const int kHeadColumns = 15;   // This is the head dim, rounded up to whole fragments.
 static const int kValueColumns = 16;  // This is v's likewise.
 static const int kBiasFormat = 17;    // It is kAbsent without a bias.

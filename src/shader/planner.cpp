@@ -30,6 +30,12 @@ Tensor staged_q(Staging& staging, const core::Problem& problem, const ProgramTra
                          traits.rounds_q || given == core::DType::e4m3 ? problem.compute_type : given);
 }
 
+// The runs of a portable program share the columns evenly, and each takes two, three or four quarters of block_d.
+int64_t columns_of_a_run(const Program& program, int64_t columns) {
+  const int64_t runs = std::max<int64_t>(divide_up(columns, program.block_d), 1);
+  return std::max<int64_t>(round_up(divide_up(columns, runs), program.block_d / 4), program.block_d / 2);
+}
+
 }  // namespace
 
 bool is_quantised(const core::Problem& problem) {
@@ -64,6 +70,25 @@ Job Planner::forward_job(const Program& program, const Tensor& lse, const Tensor
 }
 
 Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_program) {
+  return backward(dq_program, [&](const BackwardTensors& tensors) {
+    const auto& [d_out, dq, dk, dv] = tensors;
+    const int64_t key_columns = std::max(dk.layout.extent.column, dv.layout.extent.column);
+    Job key_job = tiled_job(dk_dv_program, Tiled::keys, key_columns);
+    key_job.uses[BIND_D_OUT] = {d_out, key_job.uses[BIND_Q].per_item};
+    if (problem_.q_len == 0) key_job.params.attention.group_size = 1;  // No query head adds anything.
+    Job job = tiled_job(dq_program, Tiled::rows, dq.layout.extent.column);
+    add_order(key_job, Tiled::keys, dk_dv_program);
+    add_order(job, Tiled::rows, dq_program);
+    add_key_gradients(key_job, dk, dv);
+
+    job.uses[BIND_D_OUT] = {d_out, job.uses[BIND_Q].per_item};
+    job.uses[BIND_RESULT] = {dq, kEachHead};
+    job.may_overlap = true;
+    add(job);
+  });
+}
+
+Schedule Planner::backward(const Program& program, const std::function<void(const BackwardTensors&)>& add_products) {
   // Without queries every gradient is zero, and the kernels could take hours to walk through the batch and the heads.
   // They still run beside lengths or offsets, since a bad one must give NaN.
   if (problem_[Operand::q].element_count() == 0 && !staging_.has_indices()) {
@@ -71,7 +96,7 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
          {Operand::dk, Operand::dv, Operand::dbias, Operand::dsinks, Operand::d_relative_bias}) {
       if (problem_[gradient]) add(fill_job(0, staging_.as_given(gradient)));
     }
-    return finish(dq_program);
+    return finish(program);
   }
   const Tensor d_out = staging_.aligned(Operand::d_out, traits_.alignment, q_.layout.dtype);
   const Tensor dq = result(Operand::dq, Tiled::rows);
@@ -81,23 +106,11 @@ Schedule Planner::backward(const Program& dq_program, const Program& dk_dv_progr
   add_row_statistics(lse, d_out);
   if (problem_.may_have_coarse_lse()) add_row_factors(lse);
   if (staging_.masks().by_keys.format != kAbsent) add(job_that_transposes(problem_, staging_));
-  const int64_t key_columns = std::max(dk.layout.extent.column, dv.layout.extent.column);
-  Job key_job = tiled_job(dk_dv_program, Tiled::keys, key_columns);
-  key_job.uses[BIND_D_OUT] = {d_out, key_job.uses[BIND_Q].per_item};
-  if (problem_.q_len == 0) key_job.params.attention.group_size = 1;  // No query head adds anything.
-  Job job = tiled_job(dq_program, Tiled::rows, dq.layout.extent.column);
-  add_order(key_job, Tiled::keys, dk_dv_program);
-  add_order(job, Tiled::rows, dq_program);
-  add_key_gradients(key_job, dk, dv);
-
-  job.uses[BIND_D_OUT] = {d_out, job.uses[BIND_Q].per_item};
-  job.uses[BIND_RESULT] = {dq, kEachHead};
-  job.may_overlap = true;
-  add(job);
+  add_products({d_out, dq, dk, dv});
   if (problem_[Operand::dbias]) add_bias_gradient(d_out);
   if (problem_[Operand::dsinks]) add_sink_gradient();
   if (problem_[Operand::d_relative_bias]) add_relative_bias_gradient(d_out);
-  return finish(dq_program);
+  return finish(program);
 }
 
 bool Planner::is_varlen(Tiled tiled) const {
@@ -185,6 +198,7 @@ Job Planner::tiled_job(const Program& program, Tiled tiled, int64_t columns, int
   const int heads = tiles_queries ? 1 : problem_.group_size();
   const Axes row_run{is_varlen(tiled) ? 0 : 1, heads * packed_heads, 0, 0};
   Job job = traits_.is_portable ? portable_job(program, grid, row_run) : matrix_job(program, grid, row_run);
+  if (traits_.is_portable) job.pipeline.constants[kValueColumns] = columns_of_a_run(program, columns);
   job.pipeline.constants[kPacks] = packed_heads > 1 ? 1 : 0;
   if (tiles_queries && packed_heads == 1) {
     job.uses[BIND_MASK].per_item.row = job.uses[BIND_BIAS].per_item.row = program.block_m;

@@ -1,6 +1,7 @@
 // The planner turns a problem and a family's programs into jobs. It is pure, and needs no device.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "core/problem.hpp"
@@ -28,6 +29,14 @@ bool is_quantised(const core::Problem& problem);
 // Tells whether k and v are a cache that lacks this alignment. It is read in place all the same, with kUnalignedKv.
 bool reads_an_unaligned_cache(const core::Problem& problem, int alignment);
 
+// These are staged.
+struct BackwardTensors {
+  Tensor d_out;
+  Tensor dq;
+  Tensor dk;
+  Tensor dv;
+};
+
 // A Planner is used once. The axes of its grids are the batch, the heads, the tiles of block_m rows as sequence.slang
 // finds them, and the runs of block_d columns.
 class Planner {
@@ -40,12 +49,15 @@ class Planner {
                                 int packed_heads = 1) const;
   // dbias, d_relative_bias and dsinks come from the portable programs.
   Schedule backward(const Program& dq_program, const Program& dk_dv_program);
+  // Does the same with other jobs for dq, dk and dv, which `add_products` adds. The schedule has the tile of `program`.
+  Schedule backward(const Program& program, const std::function<void(const BackwardTensors&)>& add_products);
 
   // A family that has other jobs builds its schedule from these.
   [[nodiscard]] Staging& staging() { return staging_; }
   [[nodiscard]] core::Axes tile_grid(Tiled tiled, int block_m, int packed_heads = 1) const;
   // `row_run` says how many sequences and query heads one item touches.
   [[nodiscard]] Job job_with_scores(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
+  [[nodiscard]] Job portable_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
   // Returns a job that reads no scores, but must know which sequences are bad.
   [[nodiscard]] Job job_with_checks(const Program& program, const core::Axes& grid) const;
   // Returns a staged output. In a varlen batch it is first filled, for the rows that lie outside every sequence.
@@ -58,7 +70,6 @@ class Planner {
  private:
   [[nodiscard]] bool is_varlen(Tiled tiled) const;
   [[nodiscard]] double work_per_tile(const Program& program, int result_columns) const;
-  [[nodiscard]] Job portable_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
   [[nodiscard]] Job matrix_job(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
   [[nodiscard]] Job tiled_job(const Program& program, Tiled tiled, int64_t columns, int packed_heads = 1) const;
   void add_row_statistics(const Tensor& lse, const Tensor& d_out);

@@ -91,7 +91,7 @@ class Estimate {
     const double groups = tiles_ * static_cast<double>(splits) / units_;
     const double busiest = std::ceil(groups);
     const double waves = std::ceil(groups / candidate_.resident);
-    const bool is_even = evenness > 0.75;
+    const bool is_even = evenness > 0.75 && device_.compute_units != 0;  // Waves on guessed units would mislead.
     const double busy = (is_even ? busiest : groups) * mean * candidate_.step_time;
     const double waiting = (is_even ? waves : 1) * longest * candidate_.lone_time;
     const double combine = kCombineTime + kPartialByteTime * bytes_of_a_split() * static_cast<double>(splits) / units_;
@@ -156,7 +156,7 @@ Schedule plan_tiled_forward(const core::Problem& problem, const drivers::Capabil
                        .combine_lanes = combine_lanes(choice.most_splits),
                        .column_runs = static_cast<int>(job.grid.column)};
   const Tensor partials = take_partials(planner, job.params.decode, out.layout.extent);
-  job.pipeline.constants[kSplits] = 1;
+  job.pipeline.constants[kSplits] = traits.is_portable ? 0 : 1;  // The portable programs ask as they run.
   job.grid.column *= choice.most_splits;
   job.work_per_item /= choice.most_splits;
   job.uses[BIND_LSE] = {};

@@ -9,6 +9,12 @@
 OUTPUT(BIND_LSE, uint, lse);
 OUTPUT(BIND_RESULT, uint, result);
 
+#ifdef ASKS_FOR_SPLITS  // Asking at run time, in place of kSplits, saves a pipeline.
+bool is_split() { return params.decode.column_runs != 0; }
+#else
+bool is_split() { return splits != 0; }
+#endif
+
 struct ForwardTile {
   // Its head is the first of those that are packed, and its column is the run.
   Index place;
@@ -23,7 +29,7 @@ struct ForwardTile {
     tile = forward_tile_at(place, BLOCK_M);
     split = 0;
     has_rows = tile.first < length_of(tile.sequence.rows) * packed_heads();
-    if (splits != 0) keep_to_split();
+    if (is_split()) keep_to_split();
   }
 
   // The combine answers for the rows past the length, and for a bad sequence.
@@ -61,7 +67,7 @@ struct ForwardTile {
   // O goes here, which is out or the split's partial results.
   Block out_block() {
     Block block = result_block(params.views[BIND_RESULT], tile, place.head, tile.sequence.rows);
-    if (splits == 0) return block;
+    if (!is_split()) return block;
     block.origin += kVec4 * (split * params.decode.partial_vec4s + 1);
     block.format = kF32;
     block.columns = kVec4 * (params.decode.partial_vec4s - 1);
@@ -71,7 +77,7 @@ struct ForwardTile {
   // Returns the factor for a row of O. If `stores` is set, this also stores the row's lse, or in a split its state.
   float end_row(int row, SoftmaxState state, bool stores) {
     const bool is_first_run = and(stores, place.column == 0);
-    if (splits != 0) {
+    if (is_split()) {
       const Block block = out_block();
       if (and(is_first_run, row < block.rows)) {
         result[block.offset(row, 0) - kVec4] = asuint(state.max);
