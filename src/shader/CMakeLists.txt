@@ -6,22 +6,21 @@ endif()
 
 add_subdirectory(../drivers drivers)
 add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp lowering.cpp planner.cpp queue.cpp split_kv.cpp
-  staging.cpp tiled_forward.cpp families/decode.cpp families/matrix.cpp families/mixed.cpp families/portable.cpp)
+  staging.cpp tiled_forward.cpp families/decode.cpp families/matrix.cpp families/mixed.cpp families/portable.cpp
+  rounds.cpp)
 target_link_libraries(anyattn_shader PUBLIC anyattn_drivers anyattn_core)
 
 # This is the one list of programs. Each becomes programs::k<Name> in the generated shader/programs.hpp.
 anyattn_program(Forward portable/forward THREADS 64 BLOCK_M 64 BLOCK_N 64 BLOCK_D 64)
-anyattn_program(WideForward portable/forward THREADS 128 BLOCK_M 64 BLOCK_N 128 BLOCK_D 128
-  DEFINES PREFETCH_NT=true PREFETCH_NN=true)
-anyattn_program(QuantisedForward portable/forward THREADS 64 BLOCK_M 64 BLOCK_N 64 BLOCK_D 64 DEFINES QUANTISED)
-anyattn_program(QuantisedWideForward portable/forward THREADS 128 BLOCK_M 64 BLOCK_N 128 BLOCK_D 128
-  DEFINES QUANTISED PREFETCH_NT=true PREFETCH_NN=true)
+anyattn_program(TallForward portable/forward THREADS 128 BLOCK_M 128 BLOCK_N 64 BLOCK_D 64)
+anyattn_program(WideForward portable/forward THREADS 128 BLOCK_M 64 BLOCK_N 128 BLOCK_D 128)
+anyattn_program(QuantisedForward portable/forward THREADS 128 BLOCK_M 64 BLOCK_N 128 BLOCK_D 128 DEFINES QUANTISED)
 anyattn_program(Dq portable/dq THREADS 128 BLOCK_M 128 BLOCK_N 64 BLOCK_D 64)
-anyattn_program(WideDq portable/dq THREADS 128 BLOCK_M 64 BLOCK_N 128 BLOCK_D 128
-  DEFINES "PREFETCH_NT=uses_vec8()" "PREFETCH_NN=uses_vec8()" INDEXES_BY_VEC4)
+anyattn_program(WideDq portable/dq THREADS 128 BLOCK_M 64 BLOCK_N 128 BLOCK_D 128)
 anyattn_program(DkDv portable/dk_dv THREADS 128 BLOCK_M 128 BLOCK_N 32 BLOCK_D 64)
-anyattn_program(WideDkDv portable/dk_dv THREADS 128 BLOCK_M 64 BLOCK_N 64 BLOCK_D 128
-  DEFINES "PREFETCH_NT=!uses_vec8()" PREFETCH_NN=true INDEXES_BY_VEC4)
+anyattn_program(WideDkDv portable/dk_dv THREADS 128 BLOCK_M 64 BLOCK_N 64 BLOCK_D 128)
+anyattn_program(FiveProducts portable/five_products THREADS 128 BLOCK_M 128 BLOCK_N 32 BLOCK_D 64)
+anyattn_program(Totals portable/totals THREADS 256 BLOCK_M 32)
 anyattn_program(BiasGradient portable/bias_gradient THREADS 64 BLOCK_M 64 BLOCK_N 32 BLOCK_D 64)
 anyattn_program(StripSums portable/strip_sums THREADS 64 BLOCK_M 64 BLOCK_N 32 BLOCK_D 64)
 anyattn_program(RelativeGradient relative_gradient THREADS 128)

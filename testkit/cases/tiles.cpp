@@ -85,6 +85,11 @@ void add_lopsided(CaseList& list) {
     if (dim == 64) list.add_in_each_width(with_score_options(spec));
   }
   list.add_in_each_width({.name = "lopsided/k3", .sizes = {1, 2, 2100, 3}});
+  // On a small device, backward adds these tiles of keys to dq in several rounds.
+  const Case rounds{.name = "lopsided/rounds",
+                    .sizes = {.batch = 2, .heads = 8, .q_len = 150, .kv_len = 1600, .head_dim = 8, .kv_heads = 1},
+                    .lengths = {.q_lengths = {150, 70}, .kv_lengths = {1590, 700}}};
+  list.add_in_each_width(rounds);
 }
 
 // These have several times more tiles than a GPU has multiprocessors, so that each block of a persistent kernel takes

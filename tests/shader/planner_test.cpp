@@ -245,6 +245,52 @@ int count_of(const Program& program, const Planned& planned) {
   return std::ranges::count(planned.schedule.jobs, &program, [](const Job& job) { return job.pipeline.program; });
 }
 
+int rounds_of(const Case& spec, const drivers::Capabilities& device = kLargeDevice) {
+  return count_of(programs::kFiveProducts, Planned(spec, core::Pass::backward, device));
+}
+
+TEST(FiveProducts, ServeNarrowHeadsWhoseTilesMeetMostQueries) {
+  const testkit::Sizes sizes{1, 20, 1500};
+  EXPECT_GT(rounds_of({.name = "", .sizes = sizes}), 0);
+  EXPECT_GT(rounds_of({.name = "", .sizes = sizes, .options = {.causal = true, .softcap = 30}}), 0);
+  EXPECT_EQ(rounds_of({.name = "", .sizes = sizes, .options = {.window_left = 100}}), 0);
+  EXPECT_EQ(rounds_of({.name = "", .sizes = sizes, .options = {.block_q = programs::kDq.block_m}}), 0);
+  EXPECT_EQ(rounds_of({.name = "", .sizes = {1, 20, 1500, 1500, 128}}), 0);
+}
+
+TEST(FiveProducts, TakeMoreRoundsOrGiveWayRatherThanMoreMemory) {
+  const auto with_heads = [](int heads) { return Case{.name = "", .sizes = {1, heads, 4096}}; };
+  EXPECT_GT(rounds_of(with_heads(60)), rounds_of(with_heads(10)));
+  EXPECT_EQ(rounds_of(with_heads(100)), 0);
+  for (int heads = 1; heads <= 100; ++heads) {
+    EXPECT_LT(Planned(with_heads(heads), core::Pass::backward, kLargeDevice).schedule.workspace_bytes, 260U << 20);
+  }
+}
+
+TEST(FiveProducts, HaveAConformanceCaseOfSeveralRounds) {
+  EXPECT_TRUE(std::ranges::any_of(testkit::all_cases(), [](const Case& spec) {
+    return spec.name.starts_with("lopsided/rounds") && rounds_of(spec, kLeastDevice) > 1;
+  }));
+}
+
+TEST(Portable, PacksAndSplitsAChunkOverLongKeysUnlessBatchInvariant) {
+  Case chunk{.name = "", .sizes = {1, 32, 32, 8192, 128, 8}};
+  const Job fast = Planned(chunk, core::Pass::forward, kLargeDevice).schedule.jobs.front();
+  EXPECT_EQ(fast.grid.head, 8);
+  EXPECT_GE(fast.grid.head * fast.grid.row * fast.grid.column, kLargeDevice.compute_units);
+  chunk.options.batch_invariant = true;
+  const Job invariant = Planned(chunk, core::Pass::forward, kLargeDevice).schedule.jobs.front();
+  EXPECT_EQ(invariant.grid.head, 32);
+  EXPECT_EQ(invariant.grid.column, 1);
+}
+
+TEST(Portable, ComputesOnlyTheQuartersOfItsColumnsThatAHeadNeeds) {
+  for (const auto& [dim, columns] : {std::pair{16, 32U}, {40, 48U}, {64, 64U}, {72, 96U}, {128, 128U}, {160, 96U}}) {
+    const Planned planned({.name = "", .sizes = {4, 16, 1024, 1024, dim}});
+    EXPECT_EQ(planned.schedule.jobs.front().pipeline.constants[kValueColumns], columns) << dim;
+  }
+}
+
 TEST(Masks, TakeLittleMemoryOver128kTokens) {
   constexpr int kTokens = 1 << 17;
   const auto bytes_with = [](const Case& masked, core::Pass pass) {

@@ -1,12 +1,15 @@
 // This family runs on every device, with every option but key_indices, in true f32.
 #include <algorithm>
 #include <array>
+#include <optional>
+#include <vector>
 
 #include "core/block_sizes.hpp"
 #include "shader/families/family.hpp"
 #include "shader/families/mixed.hpp"
 #include "shader/planner.hpp"
 #include "shader/programs.hpp"
+#include "shader/rounds.hpp"
 #include "shader/tiled_forward.hpp"
 
 namespace anyattn::shader {
@@ -18,21 +21,40 @@ const Program& fitting(int columns, const Program* narrow, const Program* wide) 
   return columns <= narrow->block_d ? *narrow : *wide;
 }
 
-// Returns the program for forward, or in backward the one for dq.
-const Program& row_program(const core::Problem& problem) {
-  if (is_quantised(problem)) {
-    return fitting(problem.value_dim, &programs::kQuantisedForward, &programs::kQuantisedWideForward);
-  }
+// Returns the programs for forward, or in backward the one for dq. The tallest comes last.
+std::vector<const Program*> row_programs(const core::Problem& problem) {
+  using namespace programs;
+  if (is_quantised(problem)) return {&kQuantisedForward};
   switch (problem.pass) {
-    case core::Pass::forward: return fitting(problem.value_dim, &programs::kForward, &programs::kWideForward);
-    case core::Pass::backward: break;
+    case core::Pass::backward: return {&fitting(problem.head_dim, &kDq, &kWideDq)};
+    case core::Pass::forward: break;
   }
-  return fitting(problem.head_dim, &programs::kDq, &programs::kWideDq);
+  if (problem.value_dim > kForward.block_d) return {&kWideForward};
+  // Compilers need not give two programs the same bits.
+  if (problem.has(batch_invariant)) return {&kForward};
+  return {&kForward, &kTallForward};
 }
 
-std::string objection(const core::Problem& problem, const drivers::Capabilities& /*device*/) {
-  const Program& program = row_program(problem);
-  return core::objection_to_blocks(problem, {&program.block_m, 1}, {&program.block_n, 1});
+// Gives the plan for five products, unless the call is one for seven or forces another tile.
+std::optional<Rounds> rounds_for(const core::Problem& problem, const drivers::Capabilities& device) {
+  const Program& program = programs::kFiveProducts;
+  const bool allows_tile = core::objection_to_blocks(problem, {&program.block_n, 1}, {&program.block_m, 1}).empty();
+  return problem.pass == core::Pass::backward && allows_tile ? Rounds::of(problem, device) : std::nullopt;
+}
+
+std::string objection(const core::Problem& problem, const drivers::Capabilities& device) {
+  if (rounds_for(problem, device)) return "";
+  const std::vector<const Program*> all = row_programs(problem);
+  std::vector<int> heights;
+  for (const Program* each : all) heights.push_back(each->block_m);
+  return core::objection_to_blocks(problem, heights, {&all.front()->block_n, 1});
+}
+
+// Returns those of the row programs that have the forced height.
+std::vector<const Program*> allowed_programs(const core::Problem& problem) {
+  std::vector<const Program*> all = row_programs(problem);
+  std::erase_if(all, [&](const Program* each) { return problem.block_q != 0 && each->block_m != problem.block_q; });
+  return all;
 }
 
 // Loading vec8s changes the order of summation, so the strides have no say: a row's bits must not depend on them.
@@ -44,15 +66,39 @@ ProgramTraits traits_for(const core::Problem& problem) {
   return {.alignment = uses_vec8 ? kVec8 : kVec4, .uses_vec8 = uses_vec8, .is_portable = true};
 }
 
-Schedule plan(const core::Problem& problem, const drivers::Capabilities& device, bool mixes) {
-  if (mixes) return plan_mixed_batch(problem, device, traits_for(problem), row_program(problem));
-  switch (problem.pass) {
-    case core::Pass::forward: return plan_tiled_forward(problem, device, traits_for(problem), {&row_program(problem)});
-    case core::Pass::backward: break;
-  }
-  const int columns = std::max(problem.head_dim, problem.value_dim);
+Schedule plan_backward(const core::Problem& problem, const drivers::Capabilities& device) {
   Planner planner(problem, device, traits_for(problem));
-  return planner.backward(row_program(problem), fitting(columns, &programs::kDkDv, &programs::kWideDkDv));
+  if (const std::optional<Rounds> rounds = rounds_for(problem, device)) return rounds->plan(planner);
+  const int columns = std::max(problem.head_dim, problem.value_dim);
+  return planner.backward(*row_programs(problem).front(), fitting(columns, &programs::kDkDv, &programs::kWideDkDv));
+}
+
+// The times are an H200's. A compute unit holds 256 threads, and half of them take 0.7 of the time that all would.
+ForwardCandidate candidate_of(const core::Problem& problem, const Program& program) {
+  constexpr double kOperationsPerMicrosecond = 3e5;
+  constexpr double kSmallGroupSlowness = 1.07;
+  const int resident = static_cast<int>(256 / program.threads);
+  const double operations = 2.0 * program.block_m * program.block_n * (problem.head_dim + program.block_d);
+  const double step = operations / kOperationsPerMicrosecond;
+  return {.program = &program,
+          .resident = resident,
+          .step_time = resident > 2 ? kSmallGroupSlowness * step : step,
+          .lone_time = 0.7 * resident * step,
+          .extra_steps = 0.8};
+}
+
+Schedule plan(const core::Problem& problem, const drivers::Capabilities& device, bool mixes) {
+  switch (problem.pass) {
+    case core::Pass::backward: return plan_backward(problem, device);
+    case core::Pass::forward: break;
+  }
+  const ProgramTraits traits = traits_for(problem);
+  const std::vector<const Program*> allowed = allowed_programs(problem);
+  if (mixes) return plan_mixed_batch(problem, device, traits, *allowed.front());
+  // The tallest wins a tie, so the self-test compiles the program that most calls take.
+  std::vector<ForwardCandidate> candidates;
+  for (const Program* each : allowed) candidates.insert(candidates.begin(), candidate_of(problem, *each));
+  return plan_tiled_forward(problem, device, traits, fastest_forward(problem, device, candidates));
 }
 
 }  // namespace

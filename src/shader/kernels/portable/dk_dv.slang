@@ -15,7 +15,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   const int4 span = span_of(tile);
   if (tile.sequence.is_bad) fill_dk_dv_with_nan(result, mask_or_dv, tile, place, thread);
   if (span.z == 0) return;
-  const int first_column = place.column * BLOCK_D;
+  const int first_column = place.column * result_columns;
   const bool sums_dk = (params.outputs & kDk) != 0 && first_column < params.views[BIND_K].columns;
   const bool sums_dv = (params.outputs & kDv) != 0 && first_column < params.views[BIND_V].columns;
 
@@ -27,10 +27,10 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
       const TileInfo at = tile_info(tile, head, walk);
       // (1) Sᵀ = K Qᵀ and (2) dPᵀ = V dOᵀ give Pᵀ and dSᵀ.
       const TileGradients gradients = gradients_of(at, sums_dk ? params.views[BIND_V].columns : 0, true);
-      // (3) dV += Pᵀ dO
-      if (sums_dv) gemm_nn(dv, gradients.p, d_out, at.queries_of(params.views[BIND_D_OUT]), first_column);
+      // (3) dV += Pᵀ dO. Stopping at the last query would make NVIDIA's compiler copy both sums in every step.
+      if (sums_dv) gemm_nn(dv, gradients.p, d_out, at.query_rows(params.views[BIND_D_OUT]), first_column, BLOCK_N);
       // (4) dK += dSᵀ Q
-      if (sums_dk) gemm_nn(dk, gradients.ds, q, at.queries_of(params.views[BIND_Q]), first_column);
+      if (sums_dk) gemm_nn(dk, gradients.ds, q, at.query_rows(params.views[BIND_Q]), first_column, BLOCK_N);
     }
   }
 

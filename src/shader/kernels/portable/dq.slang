@@ -14,7 +14,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   if (tile.sequence.is_bad) fill_dq_with_nan(result, tile, place, thread);
   if (span.z == 0) return;
   const Head head = Head(tile.sequence, place.head);
-  const int first_column = place.column * BLOCK_D;
+  const int first_column = place.column * result_columns;
 
   ResultTile dq = {};
   [loop] for (Walk walk = walk_of(tile, head, span.xy); !walk.is_done(); walk.advance()) {

@@ -1,6 +1,6 @@
-// This is FlashAttention's forward pass in f32 arithmetic. The grid's axes are the batch, the heads, the tiles of
-// queries, and the runs of BLOCK_D columns of O. Tiles lie at fixed keys and no row affects another, so a row's bits do
-// not depend on the batch around it.
+// This is FlashAttention's forward pass in f32 arithmetic. forward_tile.slang describes its grid. Tiles lie at fixed
+// keys and no row affects another, so without splits a row's bits do not depend on the batch around it.
+#define ASKS_FOR_SPLITS
 #include "shader/kernels/forward_tile.slang"
 #include "shader/kernels/portable/tile.slang"
 
@@ -54,7 +54,7 @@ void epilogue(ForwardTile work, OnlineSoftmax softmax, ResultTile o) {
   const Block block = work.out_block();
   [loop] for (int row = thread_row(); row < BLOCK_M; row += kThreadRows) {
     const float factor = work.end_row(row, {m[0].x, l[0].x}, thread_column() == 0);
-    store_row(result, block, o, row, work.place.column * BLOCK_D, factor);
+    store_row(result, block, o, row, work.place.column * result_columns, factor);
     l = rotated(l);
     m = rotated(m);
   }
@@ -64,16 +64,17 @@ void epilogue(ForwardTile work, OnlineSoftmax softmax, ResultTile o) {
 void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
   thread = index & (THREADS - 1);
   const ForwardTile work = ForwardTile(group);
-  const Index place = work.place;
+  if (!work.has_rows) return;
   const Tile tile = work.tile;
-  const int4 span = span_of(tile);
-  if (tile.sequence.is_bad) work.answer_with_nan(thread);
-  if (span.z == 0) return;
-  const Head head = Head(tile.sequence, place.head);
+  if (tile.sequence.is_bad) {
+    work.answer_with_nan(thread);
+    return;
+  }
+  const Head head = Head(tile.sequence, work.place.head);
 
   OnlineSoftmax softmax = {{float4(kLowest), float4(kLowest)}, {float4(0), float4(0)}};
   ResultTile o = {};
-  [loop] for (Walk walk = walk_of(tile, head, span.xy); !walk.is_done(); walk.advance()) {
+  [loop] for (Walk walk = walk_of(tile, head, span_of(tile).xy); !walk.is_done(); walk.advance()) {
     const TileInfo at = tile_info(tile, head, walk);
     // (1) S = Q Kᵀ
     ScoreTile s = scaled_qk(at);
@@ -86,7 +87,7 @@ void main(uint group: SV_GroupID, uint index: SV_GroupIndex) {
     o.scale_rows(softmax.update(s));
     if (has_dropout()) apply_dropout(at, s);
     // (2) O += P V
-    gemm_nn(o, s, v, at.v_rows(), place.column * BLOCK_D);
+    gemm_nn(o, s, v, at.v_rows(), work.place.column * result_columns);
   }
   epilogue(work, softmax, o);
 }

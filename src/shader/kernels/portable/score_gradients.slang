@@ -84,7 +84,7 @@ TileGradients gradients_of(TileInfo at, int value_columns, bool before_softcap) 
   // (1) S = Q Kᵀ
   gradients.p = scaled_qk(at);
   // (2) dP = dO Vᵀ
-  gradients.ds = tile_product(d_out, at.queries_of(params.views[BIND_D_OUT]), v, at.v_rows(), value_columns);
+  gradients.ds = tile_product(d_out, at.query_rows(params.views[BIND_D_OUT]), v, at.v_rows(), value_columns);
   // P = exp(S − lse), and dS = P ∘ (dP − δ).
   if (general != 0) {
     gradients.finish_general(at, before_softcap);

@@ -17,5 +17,5 @@ void add_gradients(inout ScoreTile sums, Tile tile, Head head, Range keys) {
 
 // Returns one of the sums that stage_a has staged.
 float staged_sum(int row, int column) {
-  return a_at(column, row / (4 * kThreadRows) * kThreadRows + row % kThreadRows)[row / kThreadRows % 4];
+  return a_at(column, row / (4 * kThreadRows), row % kThreadRows)[row / kThreadRows % 4];
 }

@@ -22,13 +22,14 @@ struct TileInfo {
 
   int first_query() { return kTransposed ? first_column : first_row; }
   int first_key() { return kTransposed ? first_row : first_column; }
-  Block queries_of(View view) { return query_block(view, head.sequence, head.number, first_query()); }
+  Block query_rows(View view) { return query_block(view, head.sequence, head.number, first_query()); }
   Block k_rows() { return k_block(head.sequence, head.kv_number, first_key()); }
   Block v_rows() { return v_block(head.sequence, head.kv_number, first_key()); }
 
   // These give the queries and the keys of the four scores in at[j][side] of a ScoreTile.
   int4 queries(int j, int side) {
-    return kTransposed ? int4(first_column + held_column(j)) : first_row + held_rows(side);
+    if (kTransposed) return first_column + held_column(j);
+    return uint4(first_row + held_rows(side)) / uint(packed_heads());
   }
   int4 keys(int j, int side) { return kTransposed ? first_row + held_rows(side) : int4(first_column + held_column(j)); }
 
@@ -41,7 +42,7 @@ struct TileInfo {
   void publish_bits() {
     synchronize();
     [loop] for (int word = thread; word < BLOCK_M * BLOCK_N / 32; word += THREADS) {
-      shown_words[word] = shown_bits(head.sequence, head.number, first_query() + word % kTileQueries,
+      shown_words[word] = shown_bits(head.sequence, head.number, query_of(first_query() + word % kTileQueries),
                                      first_key() + word / kTileQueries * 32, 32);
     }
   }
@@ -69,7 +70,7 @@ struct TileInfo {
 
   void mask_band(inout ScoreTile s) {
     const Band band = head.sequence.band;
-    const Range rows = {first_row, first_row + BLOCK_M};
+    const Range rows = queries_of({first_row, first_row + BLOCK_M});
     const Range columns = {first_column, first_column + BLOCK_N};
     if (kTransposed ? shows_all(band, columns, rows) : shows_all(band, rows, columns)) return;
     [ForceUnroll] for (int j = 0; j < kHeld; ++j) {
@@ -79,7 +80,8 @@ struct TileInfo {
       [ForceUnroll] for (int side = 0; side < 2; ++side) {
         const int4 held = first_row + held_rows(side);
         // In the other order, Chromium takes the WGSL's "< ... >" for a template list.
-        s.at[j][side] = select(and(held < shown.hi, held >= shown.lo), s.at[j][side], float4(params.minus_infinity));
+        const bool4 is_shown = and(held < shown.hi * packed_heads(), held >= shown.lo * packed_heads());
+        s.at[j][side] = select(is_shown, s.at[j][side], float4(params.minus_infinity));
       }
     }
   }
@@ -121,20 +123,21 @@ ScoreTile tile_product(Input<Unit> query_buffer, Block queries, Input<Unit> key_
 // Returns S = Q Kᵀ for one tile, times the scale. It readies the tile's bits too.
 ScoreTile scaled_qk(TileInfo at) {
   if (at.tests_bits()) at.publish_bits();
-  ScoreTile s = tile_product(q, at.queries_of(params.views[BIND_Q]), k, at.k_rows(), params.views[BIND_Q].columns);
+  ScoreTile s = tile_product(q, at.query_rows(params.views[BIND_Q]), k, at.k_rows(), params.views[BIND_Q].columns);
   s.scale(at.head.score_factor);
   return s;
 }
 
+// Returns the tile's queries, or with kTransposed its keys.
+Range rows_of(Tile tile) { return queries_of({tile.first, tile.first + BLOCK_M}); }
+
 // The group goes through the columns from x up to y. z is 0 if its tile has no rows, or belongs to a bad sequence.
 int4 span_of(Tile tile) {
-  const Range steps = tiles_touching(columns_of(tile.sequence.band, {tile.first, tile.first + BLOCK_M}), BLOCK_N);
-  const int owned = kTransposed ? length_of(tile.sequence.keys) : length_of(tile.sequence.rows);
+  const Range steps = tiles_touching(columns_of(tile.sequence.band, rows_of(tile)), BLOCK_N);
+  const int owned = kTransposed ? length_of(tile.sequence.keys) : length_of(tile.sequence.rows) * packed_heads();
   return int4(steps.lo * BLOCK_N, steps.hi * BLOCK_N, int(and(tile.first < owned, !tile.sequence.is_bad)), 0);
 }
 
-Walk walk_of(Tile tile, Head head, int2 span) {
-  return walk_of(head, {tile.first, tile.first + BLOCK_M}, {span.x, span.y});
-}
+Walk walk_of(Tile tile, Head head, int2 span) { return walk_of(head, rows_of(tile), {span.x, span.y}); }
 
 TileInfo tile_info(Tile tile, Head head, Walk walk) { return {head, tile.first, walk.first, walk.is_partial}; }
