@@ -7,7 +7,7 @@
 #include "shader/kernels/splits.slang"
 
 OUTPUT(BIND_LSE, uint, lse);
-OUTPUT(BIND_RESULT, uint, result);
+OUTPUT(BIND_RESULT, ResultUnit, result);
 
 #ifdef ASKS_FOR_SPLITS  // Asking at run time, in place of kSplits, saves a pipeline.
 bool is_split() { return params.decode.column_runs != 0; }
@@ -80,8 +80,7 @@ struct ForwardTile {
     if (is_split()) {
       const Block block = out_block();
       if (and(is_first_run, row < block.rows)) {
-        result[block.offset(row, 0) - kVec4] = asuint(state.max);
-        result[block.offset(row, 0) - kVec4 + 1] = asuint(state.sum);
+        store_f32_vec4(result, block.offset(row, 0) - kVec4, float4(state.max, state.sum, 0, 0));
       }
       return select(state.sum == 0, 0.0F, 1.0F);
     }
