@@ -17,6 +17,7 @@ using core::Feature;
 using core::Operand;
 
 constexpr int64_t kMostWaves = 4;  // This bounds the splits' workspace.
+constexpr int64_t kLeastKeysToSplit = 256;  // Below this, a second dispatch costs the host what it saves the device.
 // The combine takes this many microseconds, and this many more for each byte of partial results in each compute unit.
 constexpr double kCombineTime = 3;
 constexpr double kPartialByteTime = 1.2e-4;
@@ -68,7 +69,7 @@ class Estimate {
   }
 
   [[nodiscard]] int64_t most_splits() const {
-    if (problem_.has(Feature::batch_invariant)) return 1;
+    if (problem_.has(Feature::batch_invariant) || keys_ < kLeastKeysToSplit) return 1;
     const double filling = kMostWaves * units_ * candidate_.resident / std::max(tiles_, 1.0);
     const double fitting = 0.5 * static_cast<double>(device_.binding_bytes) / std::max(bytes_of_a_split(), 1.0);
     const auto longest = static_cast<double>(std::min(divide_up(keys_, kSplitKeys), kMostSplits));

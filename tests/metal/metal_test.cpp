@@ -110,6 +110,9 @@ TEST_F(Metal, ASampleConformsAndRunsEveryProgram) {
       cases.push_back(testkit::quantised(spec, Format::q8_0, dim == 64 ? Format::q4_0 : Format::q8_0));
     }
   }
+  for (const int block_q : {0, 128}) {  // These take five products, and the tall forward with seven.
+    cases.push_back({.name = "tall", .sizes = {1, 1, 140, 70}, .options = {.block_q = block_q}});
+  }
   expect_conformance(Device::open("metal"), cases);
   for (const shader::Program* program : shader::programs::kAll) {
     EXPECT_TRUE(program->msl.empty() || mock::has_run(program->msl)) << program->name;

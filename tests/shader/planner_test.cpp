@@ -253,7 +253,7 @@ TEST(FiveProducts, ServeNarrowHeadsWhoseTilesMeetMostQueries) {
   const testkit::Sizes sizes{1, 20, 1500};
   EXPECT_GT(rounds_of({.name = "", .sizes = sizes}), 0);
   EXPECT_GT(rounds_of({.name = "", .sizes = sizes, .options = {.causal = true, .softcap = 30}}), 0);
-  EXPECT_EQ(rounds_of({.name = "", .sizes = sizes, .options = {.window_left = 100}}), 0);
+  EXPECT_EQ(rounds_of({.name = "", .sizes = sizes, .options = {.window = {.left = 100}}}), 0);
   EXPECT_EQ(rounds_of({.name = "", .sizes = sizes, .options = {.block_q = programs::kDq.block_m}}), 0);
   EXPECT_EQ(rounds_of({.name = "", .sizes = {1, 20, 1500, 1500, 128}}), 0);
 }
