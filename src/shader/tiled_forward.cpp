@@ -16,7 +16,7 @@ using core::Axes;
 using core::Feature;
 using core::Operand;
 
-constexpr int64_t kMostWaves = 4;  // This bounds the splits' workspace.
+constexpr int64_t kMostWaves = 4;           // This bounds the splits' workspace.
 constexpr int64_t kLeastKeysToSplit = 256;  // Below this, a second dispatch costs the host what it saves the device.
 // The combine takes this many microseconds, and this many more for each byte of partial results in each compute unit.
 constexpr double kCombineTime = 3;

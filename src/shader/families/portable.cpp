@@ -45,8 +45,8 @@ std::optional<Rounds> rounds_for(const core::Problem& problem, const drivers::Ca
 std::string objection(const core::Problem& problem, const drivers::Capabilities& device) {
   if (rounds_for(problem, device)) return "";
   const std::vector<const Program*> all = row_programs(problem);
-  std::vector<int> heights;
-  for (const Program* each : all) heights.push_back(each->block_m);
+  std::vector<int> heights(all.size());
+  std::ranges::transform(all, heights.begin(), &Program::block_m);
   return core::objection_to_blocks(problem, heights, {&all.front()->block_n, 1});
 }
 

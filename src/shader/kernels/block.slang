@@ -68,11 +68,6 @@ struct Block {
   Fetched fetch_nearest_vec4(Input<Unit> buffer, int row, int column) {
     if (is_unaligned()) return {gathered(buffer, nearest_row(row), column, kVec4), 0};
     if (is_quantised(format)) return nearest_codes(buffer, row, column, kVec4);
-#ifdef INDEXES_BY_VEC4  // The compiler can then move the row's part of the index out of a loop over columns.
-    if (format == kF32 && !is_paged) {
-      return {buffer[(origin + nearest_row(row) * stride >> 2) + (uint(lesser(column, columns - kVec4)) >> 2)], 0};
-    }
-#endif
     const uint nearest = offset(nearest_row(row), lesser(column, columns - kVec4));
     return {fetch_vec4(buffer, format, nearest), nearest};
   }
