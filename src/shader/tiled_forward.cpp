@@ -16,7 +16,8 @@ using core::Axes;
 using core::Feature;
 using core::Operand;
 
-constexpr int64_t kMostWaves = 4;  // This bounds the splits' workspace.
+constexpr int64_t kMostWaves = 4;           // This bounds the splits' workspace.
+constexpr int64_t kLeastKeysToSplit = 256;  // Below this, a second dispatch costs the host what it saves the device.
 // The combine takes this many microseconds, and this many more for each byte of partial results in each compute unit.
 constexpr double kCombineTime = 3;
 constexpr double kPartialByteTime = 1.2e-4;
@@ -64,7 +65,7 @@ class Estimate {
   }
 
   [[nodiscard]] int64_t most_splits() const {
-    if (problem_.has(Feature::batch_invariant)) return 1;
+    if (problem_.has(Feature::batch_invariant) || keys_ < kLeastKeysToSplit) return 1;
     const double filling = kMostWaves * units_ * candidate_.resident / std::max(tiles_, 1.0);
     const double fitting = 0.5 * static_cast<double>(device_.binding_bytes) / std::max(bytes_of_a_split(), 1.0);
     const auto longest = static_cast<double>(std::min(divide_up(keys_, kSplitKeys), kMostSplits));
@@ -96,7 +97,7 @@ class Estimate {
     const double groups = tiles_ * static_cast<double>(splits) / units_;
     const double busiest = std::ceil(groups);
     const double waves = std::ceil(groups / candidate_.resident);
-    const bool is_even = evenness > 0.75;
+    const bool is_even = evenness > 0.75 && device_.compute_units != 0;  // Waves on guessed units would mislead.
     const double busy = (is_even ? busiest : groups) * mean * step_time_;
     const double waiting = (is_even ? waves : 1) * longest * std::max(candidate_.lone_time, step_time_);
     const double combine = kCombineTime + kPartialByteTime * bytes_of_a_split() * static_cast<double>(splits) / units_;
@@ -174,7 +175,7 @@ Schedule plan_tiled_forward(const core::Problem& problem, const drivers::Capabil
                        .combine_lanes = combine_lanes(choice.most_splits),
                        .column_runs = static_cast<int>(job.grid.column)};
   const Tensor partials = take_partials(planner, job.params.decode, out.layout.extent);
-  job.pipeline.constants[kSplits] = 1;
+  job.pipeline.constants[kSplits] = traits.is_portable ? 0 : 1;  // The portable programs ask as they run.
   job.grid.column *= choice.most_splits;
   job.work_per_item /= choice.most_splits;
   job.uses[BIND_LSE] = {};
