@@ -33,8 +33,8 @@ int class_of_row(int row) { return (row + kClasses - 1) % kClasses; }
 int members(int of_class, int count) { return (count - of_class + kClasses - 1) / kClasses; }
 
 struct Rows {
-  Rows(int count, const shader::Variant& variant)
-      : columns(variant.head_dim), dtype(static_cast<DType>(variant.dtype)), values(count * columns) {}
+  Rows(int count, int width, core::DType type)
+      : columns(width), dtype(static_cast<DType>(type)), values(count * columns) {}
 
   float& at(int row, int column) { return values[row * columns + column]; }
 
@@ -74,11 +74,15 @@ struct Problem {
   }
 
   // Each class has an eighth of the columns, and takes another place in it than its neighbours do.
-  [[nodiscard]] int key_column(int of_class) const {
-    const int width = variant.head_dim / kClasses;
+  static int column_of(int of_class, int columns) {
+    const int width = columns / kClasses;
     return of_class * width + of_class % width;
   }
-  [[nodiscard]] int value_column(int of_class) const { return key_column((3 * of_class + 1) % kClasses); }
+  [[nodiscard]] int key_column(int of_class) const { return column_of(of_class, variant.head_dim); }
+  [[nodiscard]] int value_column(int of_class) const { return column_of((3 * of_class + 1) % kClasses, variant.value_dim); }
+
+  [[nodiscard]] Rows like_keys(int count) const { return {count, variant.head_dim, variant.dtype}; }
+  [[nodiscard]] Rows like_values(int count) const { return {count, variant.value_dim, variant.dtype}; }
 
   // Row i sees the first i keys.
   void add_row(int row, int row_class) {
@@ -110,8 +114,8 @@ struct Problem {
   }
 
   shader::Variant variant;
-  Rows q{kRows, variant}, k{kKeys, variant}, v{kKeys, variant}, d_out{kRows, variant};
-  Rows out{kRows, variant}, dq{kRows, variant}, dk{kKeys, variant}, dv{kKeys, variant};
+  Rows q = like_keys(kRows), k = like_keys(kKeys), v = like_values(kKeys), d_out = like_values(kRows);
+  Rows out = like_values(kRows), dq = like_keys(kRows), dk = like_keys(kKeys), dv = like_values(kKeys);
   std::vector<float> lse;
 };
 

@@ -15,7 +15,8 @@ namespace anyattn::shader {
 struct Variant {
   core::Pass pass = core::Pass::forward;
   core::DType dtype = core::DType::f16;
-  int head_dim = 64;  // It is a power of two from 32 to 256.
+  int head_dim = 64;  // These two are multiples of 16, and with a quantised cache of its blocks.
+  int value_dim = 64;
   bool is_quantised = false;
   int block_q = 0;  // Unless it is 0, the test forces this.
 

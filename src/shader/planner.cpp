@@ -188,8 +188,8 @@ Job Planner::matrix_job(const Program& program, const Axes& grid, const Axes& ro
   constants[kBiasInPairs] = has_pairs && !problem_.may_hide_first_keys() ? 1 : 0;
   constants[kModifies] = problem_.features.has_any({Feature::softcap, Feature::alibi}) ? 1 : 0;
   constants[kDrops] = problem_.has(Feature::dropout) ? 1 : 0;
-  // out and dq have q's dtype, unless that is e4m3.
-  constants[kWideResult] = tiled == Tiled::rows && problem_[Operand::q].dtype == core::DType::f32 ? 1 : 0;
+  const Operand of_rows = problem_[Operand::dq] ? Operand::dq : Operand::out;
+  constants[kWideResult] = problem_[tiled == Tiled::rows ? of_rows : Operand::dk].dtype == core::DType::f32 ? 1 : 0;
   constants[kLacksIndices] = staging_.has_indices() || problem_.has(Feature::paged) ? 0 : 1;
   return job;
 }

@@ -175,7 +175,7 @@ TEST_F(Vulkan, DISABLED_EveryKernelPassesItsSelfTestInEveryVariant) {
         problem.inputs.options.kernel = kernel;
         for (const Pass pass : {Pass::forward, Pass::backward}) {
           if (refusal([&] { std::ignore = problem.plan(pass); }, ANYATTN_UNSUPPORTED).starts_with("on ")) continue;
-          const shader::Variant variant{static_cast<core::Pass>(pass), static_cast<core::DType>(dtype), dim};
+          const shader::Variant variant{static_cast<core::Pass>(pass), static_cast<core::DType>(dtype), dim, dim};
           EXPECT_EQ(api::self_test_fault(device.c()->device, kernel, variant), "") << kernel;
         }
       }

@@ -14,7 +14,7 @@ struct QueryPrefetch {
   static const int kRounds = (3 * BLOCK_N + THREADS - 1) / THREADS;
   float statistics[kRounds];
 
-  [ForceInline] __init(Head head, Source queries, Source d_outs, int first) {
+  __init(Head head, Source queries, Source d_outs, int first) {
     of_q = Prefetch(q, queries, first);
     of_d_out = Prefetch(d_out, d_outs, first);
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
@@ -27,7 +27,7 @@ struct QueryPrefetch {
     }
   }
 
-  [ForceInline] void fill(Stage stage) {
+  void fill(Stage stage) {
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
       store_words(stage.lse(0) + i * THREADS / 4, (renormalises != 0 ? 3 : 2) * BLOCK_N - i * THREADS,
                   asuint(statistics[i] * (thread + i * THREADS < BLOCK_N ? lse_factor() : 1)), thread);

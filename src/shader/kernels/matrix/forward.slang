@@ -5,7 +5,7 @@
 #include "shader/kernels/matrix/online_softmax.slang"
 #include "shader/kernels/matrix/stages.slang"
 
-[ForceInline] FragmentC[kFragments] qk(InputRows q_rows, Stage stage) {
+FragmentC[kFragments] qk(InputRows q_rows, Stage stage) {
 #ifdef QUANTISED
   if (has_blocks(key_format)) {
     FragmentC s[kFragments];
@@ -16,7 +16,7 @@
   return q_rows.times_transposed<kFragments>(stage.k(0));
 }
 
-[ForceInline] void mask_and_modify(inout FragmentC s[kFragments], FragmentInfo at, FragmentC bias_words[kFragments]) {
+void mask_and_modify(inout FragmentC s[kFragments], FragmentInfo at, FragmentC bias_words[kFragments]) {
   if (general == 0) {
     at.mask<kFragments>(s);
     return;
@@ -26,7 +26,7 @@
 }
 
 // Stores O / l, and lse = m + log l. A row past the length may have summed anything, and ends as one that sees nothing.
-[ForceInline] void epilogue(ForwardTile work, OnlineSoftmax softmax, ResultRows o) {
+void epilogue(ForwardTile work, OnlineSoftmax softmax, ResultRows o) {
   const HeldRows l = softmax.l.totals();
   HeldRows factors;
   EACH_HELD_ROW(i) {

@@ -40,11 +40,11 @@ struct FragmentInfo {
 
   int query(int row, int column) { return kTransposed ? first_column + column : query_of(first_row + row); }
   int key(int row, int column) { return kTransposed ? first_row + row : first_column + column; }
-  [ForceInline] int query(Places at, int e) { return query(at.row(e), at.column(e)); }
-  [ForceInline] int key(Places at, int e) { return key(at.row(e), at.column(e)); }
+  int query(Places at, int e) { return query(at.row(e), at.column(e)); }
+  int key(Places at, int e) { return key(at.row(e), at.column(e)); }
 
   // Puts -inf in place of what the band and the masks hide, in this fragment and those that follow it.
-  [ForceInline] void mask<let count : int>(inout FragmentC s[count]) { shown.apply<count>(s, number); }
+  void mask<let count : int>(inout FragmentC s[count]) { shown.apply<count>(s, number); }
 
   static bool reads_pairs() { return kHoldsPairs && !kTransposed && bias_in_pairs != 0; }
 
@@ -71,7 +71,7 @@ struct FragmentInfo {
     return words;
   }
 
-  [ForceInline] FragmentC[count] fetch_biases<let count : int>() {
+  FragmentC[count] fetch_biases<let count : int>() {
     FragmentC words[count];
     [ForceUnroll] for (int f = 0; f < count; ++f) words[f] = FragmentC(0.0F);
     if (bias_format != kAbsent && is_partial) {
@@ -102,7 +102,7 @@ struct FragmentInfo {
   }
 
   // Returns what is added to the scores of this fragment and those that follow it, with -inf where anything hides one.
-  [ForceInline] FragmentC[count] added<let count : int>(FragmentC words[count]) {
+  FragmentC[count] added<let count : int>(FragmentC words[count]) {
     [ForceUnroll] for (int f = 0; f < count; ++f) words[f] = advanced(f).biases(words[f]);
     mask<count>(words);
     return words;

@@ -17,9 +17,9 @@ static const bool kHoldsPairs = true;  // Each even element and the next are nei
 #define EACH_ELEMENT(e) [ForceUnroll] for (int e = 0; e < 2 * kPairs; ++e)
 
 // Elements 2 * pair and the next lie in held row row_of_pair(pair), and in block block_of_pair(pair).
-[ForceInline] int pair_at(int held, int block) { return held * kFragmentBlocks + block; }
-[ForceInline] int row_of_pair(int pair) { return pair / kFragmentBlocks; }
-[ForceInline] int block_of_pair(int pair) { return pair % kFragmentBlocks; }
+int pair_at(int held, int block) { return held * kFragmentBlocks + block; }
+int row_of_pair(int pair) { return pair / kFragmentBlocks; }
+int block_of_pair(int pair) { return pair % kFragmentBlocks; }
 
 int held_row(int i) { return 8 * i + quad_row(); }
 bool is_first_holder() { return place_in_quad() == 0; }
@@ -35,11 +35,11 @@ struct FragmentC {
   __init(float value) { EACH_ELEMENT(e) elements[e] = value; }
 
   __subscript(int e) -> float {
-    [ForceInline] get { return elements[e]; }
-    [ForceInline] set { elements[e] = newValue; }
+    get { return elements[e]; }
+    set { elements[e] = newValue; }
   }
 
-  [ForceInline] float2 pair(int number) { return {elements[2 * number], elements[2 * number + 1]}; }
+  float2 pair(int number) { return {elements[2 * number], elements[2 * number + 1]}; }
 };
 
 FragmentC plus(FragmentC a, FragmentC b) {
@@ -58,11 +58,11 @@ FragmentC times(FragmentC a, FragmentC b) {
 }
 
 struct Places {
-  [ForceInline] int row(int e) { return held_row(row_of_pair(e / 2)); }
-  [ForceInline] int column(int e) { return 2 * place_in_quad() + (8 * block_of_pair(e / 2) + e % 2); }
+  int row(int e) { return held_row(row_of_pair(e / 2)); }
+  int column(int e) { return 2 * place_in_quad() + (8 * block_of_pair(e / 2) + e % 2); }
 };
 
-[ForceInline] Places places() { return {}; }
+Places places() { return {}; }
 
 // Returns the fragment in which every row is the MMA_N numbers from chunk `at` on.
 FragmentC repeated_row(int at) {
@@ -92,10 +92,10 @@ struct Shown {
     [ForceUnroll] for (int word = 0; word < kWords; ++word) words[word] = every_word;
   }
 
-  [ForceInline] static Shown all() { return Shown(~0U); }
+  static Shown all() { return Shown(~0U); }
 
   // `bits` has one bit for each of a word's columns.
-  [ForceInline] [mutating] void add_row(int word, int held, uint bits) {
+  [mutating] void add_row(int word, int held, uint bits) {
     words[word] |= (bits >> 2 * place_in_quad() & 0x03030303U) << 2 * held;
   }
 
@@ -129,7 +129,7 @@ struct Shown {
   }
 
   // Puts -inf in place of the others, in the step's fragments from number `first` on.
-  [ForceInline] void apply<let count : int>(inout FragmentC s[count], int first) {
+  void apply<let count : int>(inout FragmentC s[count], int first) {
     [ForceUnroll] for (int f = 0; f < count; ++f) {
       EACH_ELEMENT(e) {
         const int block = (first + f) * kFragmentBlocks + block_of_pair(e / 2);
@@ -214,7 +214,7 @@ struct RowSums {
 };
 
 // Rounds P or dS, to be the A operand of the next product.
-[ForceInline] FragmentA rounded(FragmentC c) {
+FragmentA rounded(FragmentC c) {
   Planes pairs[kPairs];
   [ForceUnroll] for (int pair = 0; pair < kPairs; ++pair) pairs[pair] = planes_of(c.pair(pair));
   return fragment_of_pairs(pairs);
@@ -234,7 +234,7 @@ void release_stages() {
   if (kSubgroups > 1) synchronize(); else synchronize_subgroup();
 }
 
-[ForceInline] FragmentA[kInputFragments] input_fragments(Input<Unit> buffer, Block block, int first, int count) {
+FragmentA[kInputFragments] input_fragments(Input<Unit> buffer, Block block, int first, int count) {
   static const int kRuns = kInputFragments / kRunFragments;
   Vec8 vec8s[kRuns][kHeldRows] = {};
   [ForceUnroll] for (int run = 0; run < kRuns; ++run) {
@@ -289,7 +289,7 @@ void store_run(Output<uint4> buffer, Block block, int row, int column, float2 pa
   }
 }
 
-[ForceInline] void store_fragments(Output<uint4> buffer, Block block, FragmentC fragments[kResultFragments], int first,
+void store_fragments(Output<uint4> buffer, Block block, FragmentC fragments[kResultFragments], int first,
                                    int count, HeldRows factors) {
   [ForceUnroll] for (int run = 0; run < kResultFragments / kRunFragments; ++run) {
     if (run * kRunColumns < count) {

@@ -22,7 +22,7 @@ struct FragmentB {
   UnitB planes[kPlanes];
 };
 
-[ForceInline] uint2 load_half_chunk(int at, int side) {
+uint2 load_half_chunk(int at, int side) {
   const int first = 2 * side;
   const int second = first + 1;
   const uint x = spirv_asm { result:$$uint = OpLoad &smem[at][first] MakePointerVisible|NonPrivatePointer $kGroupScope };
@@ -42,11 +42,11 @@ FragmentA fragment_of_pairs(Planes pairs[kPairs]) {
   return a;
 }
 
-[ForceInline] vector<Element, 2> elements_of_pair(uint word) {
+vector<Element, 2> elements_of_pair(uint word) {
   return spirv_asm { result:$$vector<Element, 2> = OpBitcast $word };
 }
 
-[ForceInline] FragmentA load_a(int at, int pitch) {
+FragmentA load_a(int at, int pitch) {
   FragmentA a;
   [ForceUnroll] for (int unit = 0; unit < kUnits; ++unit) {
     [ForceUnroll] for (int plane = 0; plane < kPlanes; ++plane) {
@@ -56,7 +56,7 @@ FragmentA fragment_of_pairs(Planes pairs[kPairs]) {
   return a;
 }
 
-[ForceInline] FragmentB load_planes<let layout : CoopMatMatrixLayout>(int at) {
+FragmentB load_planes<let layout : CoopMatMatrixLayout>(int at) {
   FragmentB b;
   [ForceUnroll] for (int plane = 0; plane < kPlanes; ++plane) {
     b.planes[plane] = load_matrix<UnitB, layout>(at + plane * kPlaneChunks, kStagePitch);
@@ -64,8 +64,8 @@ FragmentA fragment_of_pairs(Planes pairs[kPairs]) {
   return b;
 }
 
-[ForceInline] FragmentB load_b(int at) { return load_planes<kRowMajor>(at); }
-[ForceInline] FragmentB load_b_transposed(int at) { return load_planes<kColumnMajor>(at); }
+FragmentB load_b(int at) { return load_planes<kRowMajor>(at); }
+FragmentB load_b_transposed(int at) { return load_planes<kColumnMajor>(at); }
 
 // The units truncate as they sum. For f32 they therefore start from 0, take the least products first, and leave the
 // long sum to ordinary additions. The three products that are left out are below 2^-21 of the whole.

@@ -18,7 +18,7 @@ FragmentC larger(FragmentC a, FragmentC b) {
   return a;
 }
 
-[ForceInline] FragmentC largest_of(FragmentC s[kFragments]) {
+FragmentC largest_of(FragmentC s[kFragments]) {
   FragmentC largest = s[0];
   [ForceUnroll] for (int f = 0; f < kFragments; ++f) largest = larger(largest, s[f]);
   return largest;
@@ -29,7 +29,7 @@ FragmentC powers_of_2(FragmentC exponents) {
   return exponents;
 }
 
-[ForceInline] RowValues in_every_row(float value) {
+RowValues in_every_row(float value) {
   HeldRows values;
   EACH_HELD_ROW(i) values[i] = value;
   return RowValues(values);
@@ -41,16 +41,16 @@ struct OnlineSoftmax {
   RowValues limit;   // A score above this calls for raise_max.
   RowSums l;
 
-  [ForceInline] static OnlineSoftmax empty() {
+  static OnlineSoftmax empty() {
     return {in_every_row(kLowest).held, in_every_row(0), in_every_row(params.minus_infinity), RowSums(0.0F)};
   }
 
-  [ForceInline] bool must_raise_for(FragmentC s[kFragments]) {
+  bool must_raise_for(FragmentC s[kFragments]) {
     return WaveActiveAnyTrue(limit.is_exceeded_by(largest_of(s)));
   }
 
   // Raises the running max, and rescales l and O to match.
-  [ForceInline] [mutating] void raise_max(inout FragmentC s[kFragments], inout ResultRows o) {
+  [mutating] void raise_max(inout FragmentC s[kFragments], inout ResultRows o) {
     const HeldRows largest = row_max(largest_of(s));
     HeldRows factors;
     HeldRows offsets;
@@ -78,7 +78,7 @@ struct OnlineSoftmax {
   }
 
   // Returns P = exp(S − m), and adds it to l.
-  [ForceInline] [mutating] FragmentC probabilities(FragmentC s) {
+  [mutating] FragmentC probabilities(FragmentC s) {
     const FragmentC bits = FragmentC(bits_per_score());
     FragmentC p;
     if (kFuses) {

@@ -41,7 +41,7 @@ struct Products<let count : int> {
   FragmentC s[count];      // The plain kernels have masked these.
   FragmentC added[count];  // The others have what FragmentInfo::added gives.
 
-  [ForceInline] __init(InputRows q_or_k, Stage stage, int first, FragmentInfo at) {
+  __init(InputRows q_or_k, Stage stage, int first, FragmentInfo at) {
     added = at.advanced(first).fetch_biases<count>();
     s = q_or_k.times_transposed<count>(stage.k(first));
     if (general != 0) {

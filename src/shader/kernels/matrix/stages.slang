@@ -52,7 +52,7 @@ struct Source {
 
   int column() { return Prefetch.vec8(columns) * kVec8; }
 
-  [ForceInline] Vec8 nearest_vec8(Input<Unit> buffer, int row) {
+  Vec8 nearest_vec8(Input<Unit> buffer, int row) {
     const uint chunk = first_chunk + chunks_before(block.nearest_row(row));
     Vec8 vec8;
     [ForceUnroll] for (int i = 0; i < kVec8Chunks; ++i) {
@@ -104,21 +104,21 @@ struct Prefetch {
     steps = {};
   }
 
-  [ForceInline] __init(Input<Unit> buffer, Source source, int first) {
+  __init(Input<Unit> buffer, Source source, int first) {
     this = Prefetch();
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
       if (is_needed(source.columns, i)) vec8s[i] = source.nearest_vec8(buffer, first + row(source.columns, i));
     }
   }
 
-  [ForceInline] [mutating] void fetch_steps(Block block, int first) {
+  [mutating] void fetch_steps(Block block, int first) {
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
       const int number = thread + i * THREADS;
       steps[i] = block.nearest_codes(k, first + number % BLOCK_N, number / BLOCK_N * kBlockElements, kVec4);
     }
   }
 
-  [ForceInline] void store(int at, int columns, uint format, bool is_k) {
+  void store(int at, int columns, uint format, bool is_k) {
     [ForceUnroll] for (int i = 0; i < kCount; ++i) {
       if (is_needed(columns, i) && is_own(columns, i)) {
         stage_vec8(at + row(columns, i) * kStagePitch + vec8(columns), vec8s[i], format, is_k);
@@ -126,7 +126,7 @@ struct Prefetch {
     }
   }
 
-  [ForceInline] void store_steps(int at) {
+  void store_steps(int at) {
     [ForceUnroll] for (int i = 0; i < kRounds; ++i) {
       const uint step = asuint(step_of(steps[i], key_format));
       store_words(at + i * THREADS / 4, kBlocks * BLOCK_N - i * THREADS, step, thread);
@@ -140,24 +140,24 @@ struct Stage {
   // Each of these gives the chunk at which the rows for one fragment of S begin.
   int k(int fragment) { return at + fragment * MMA_N * kStagePitch; }
   int v(int fragment) { return k(fragment) + BLOCK_N * kStagePitch; }
-  [ForceInline] int q(int fragment) { return k(fragment); }
-  [ForceInline] int d_out(int fragment) { return v(fragment); }
+  int q(int fragment) { return k(fragment); }
+  int d_out(int fragment) { return v(fragment); }
   int lse(int fragment) { return at + 2 * BLOCK_N * kStagePitch + fragment * kPitchC; }
-  [ForceInline] int steps(int fragment) { return lse(fragment); }
+  int steps(int fragment) { return lse(fragment); }
   int delta(int fragment) { return lse(fragment) + BLOCK_N / 4; }
   int row_factor(int fragment) { return delta(fragment) + BLOCK_N / 4; }
 
   [mutating] void flip() { at = (STAGES - 1) * kStageChunks - at; }
 
-  [ForceInline] void store_k(Prefetch k_or_q) {
+  void store_k(Prefetch k_or_q) {
     k_or_q.store(k(0), head_columns, key_format, true);
     if (has_blocks(key_format)) k_or_q.store_steps(steps(0));
   }
 
-  [ForceInline] void store_v(Prefetch v_or_d_out) { v_or_d_out.store(v(0), value_columns, value_format, false); }
+  void store_v(Prefetch v_or_d_out) { v_or_d_out.store(v(0), value_columns, value_format, false); }
 
   // With two stages, a step needs only this one barrier.
-  [ForceInline] void fill(Prefetch k_or_q, Prefetch v_or_d_out) {
+  void fill(Prefetch k_or_q, Prefetch v_or_d_out) {
     store_k(k_or_q);
     store_v(v_or_d_out);
     synchronize();
@@ -173,11 +173,11 @@ struct KeysAndValues {
     values = Source(v_block(head.sequence, head.kv_number, 0), value_columns);
   }
 
-  [ForceInline] Prefetch fetch_k(int first) {
+  Prefetch fetch_k(int first) {
     Prefetch fetched = Prefetch(k, keys, first);
     if (has_blocks(key_format)) fetched.fetch_steps(keys.block, first);
     return fetched;
   }
 
-  [ForceInline] Prefetch fetch_v(int first) { return Prefetch(v, values, first); }
+  Prefetch fetch_v(int first) { return Prefetch(v, values, first); }
 };

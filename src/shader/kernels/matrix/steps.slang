@@ -74,7 +74,7 @@ struct Steps {
   int next_column() { return run.ahead(column + BLOCK_N); }
 
   // Returns the subgroup's first fragment of the step.
-  [ForceInline] FragmentInfo info(int loop) {
+  FragmentInfo info(int loop) {
     FragmentInfo at = {head, first_row, column, run.is_partial, Shown.all(), 0};
     if (loop == 0) return at;
     const bool is_cut = or(is_cut_by_masks(), or(column < unmasked.lo, column + BLOCK_N > unmasked.hi));
@@ -82,7 +82,7 @@ struct Steps {
     return at;
   }
 
-  [ForceInline] Shown shown() {
+  Shown shown() {
     if (masked == 0) return Shown.by_band(head.sequence.band, first_row, column);
     TileBits bits = {};
     if (holds_range) {

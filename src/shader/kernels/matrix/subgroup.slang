@@ -6,8 +6,8 @@
 #include "shader/kernels/scores.slang"
 
 // HEAD_DIM is the largest that a program takes. Its code for the fragments past these columns is dropped.
-[vk::constant_id(kHeadColumns)] const int head_columns = 0;
-[vk::constant_id(kValueColumns)] const int value_columns = 0;
+[vk::constant_id(kHeadColumns)] const uint head_columns = 0;
+[vk::constant_id(kValueColumns)] const uint value_columns = 0;
 [vk::constant_id(kWideResult)] const uint wide_result = 0;
 
 bool has_f32_result() { return kPlanes > 1 || wide_result != 0 || splits != 0; }
@@ -61,7 +61,7 @@ int2 place_of_word(int i, int first_row, int first_column) {
   return {query_of(first_row + word % MMA_M), first_column + word / MMA_M * 32};
 }
 
-[ForceInline] TileBits tile_bits(Head head, int first_row, int first_column) {
+TileBits tile_bits(Head head, int first_row, int first_column) {
   TileBits bits = {};
   [ForceUnroll] for (int i = 0; i < kLaneWords; ++i) {
     const int2 word = place_of_word(i, first_row, first_column);
@@ -84,7 +84,7 @@ typealias HeldRows = float[kHeldRows];
 #include "shader/kernels/matrix/fragment_scores.slang"
 
 // All the group's threads call this first.
-[ForceInline] void start_subgroups() {
+void start_subgroups() {
   static_assert((kScratch + kScratchChunks) * 16 <= SHARED_KIB << 10, "too much shared memory");
   round_to_nearest();
   // A thread's place in its subgroup need not follow from its place in the group.
@@ -101,14 +101,14 @@ struct InputRows {
   int first;
   int count;
 
-  [ForceInline] __init(Input<Unit> buffer, Block block, int columns) {
+  __init(Input<Unit> buffer, Block block, int columns) {
     count = columns / D_PARTS;
     first = part() * count;
     fragments = input_fragments(buffer, block, first, count);
   }
 
   // Returns A Bᵀ, where B is the `width` * MMA_N staged rows that begin at chunk `b`.
-  [ForceInline] FragmentC[width] times_transposed<let width : int>(int b) {
+  FragmentC[width] times_transposed<let width : int>(int b) {
     FragmentC c[width];
     [ForceUnroll] for (int i = 0; i < width; ++i) c[i] = FragmentC(kPlanes == 1 ? 0.0F : -0.0F);
     [ForceUnroll] for (int f = 0; f < kInputFragments; f += kDepth) {
@@ -129,7 +129,7 @@ struct InputRows {
 
   // Does the same where B is MMA_N rows of the codes of blocks. Each block's products are multiplied in f32 by its d, of
   // which BLOCK_N lie together from chunk `steps` on, so B is never rounded.
-  [ForceInline] FragmentC times_transposed_blocks(int b, int steps) {
+  FragmentC times_transposed_blocks(int b, int steps) {
     static const int kPerBlock = kBlockElements / MMA_N;
     FragmentC c = FragmentC(0.0F);
     [ForceUnroll] for (int block = 0; block < kBlocks; ++block) {
@@ -153,14 +153,14 @@ struct ResultRows {
   int count;
 
   // The groups of `runs` runs divide the columns evenly, and this one has number `run`.
-  [ForceInline] __init(int columns, int runs, int run) {
+  __init(int columns, int runs, int run) {
     count = divide_up(columns, runs * D_PARTS * MMA_N) * MMA_N;
     first = (select(runs == 1, 0, run) * D_PARTS + part()) * count;
     [ForceUnroll] for (int f = 0; f < kResultFragments; ++f) fragments[f] = FragmentC(0.0F);
   }
 
   // Adds A B, where B is the `height` * MMA_N staged rows that begin at chunk `b`.
-  [ForceInline] [mutating] void add_products<let height : int>(FragmentA a[height], int b) {
+  [mutating] void add_products<let height : int>(FragmentA a[height], int b) {
     static const int kAtOnce = height % kDepth == 0 ? kDepth : 1;
     [ForceUnroll] for (int i = 0; i < height; i += kAtOnce) {
       [ForceUnroll] for (int f = 0; f < kResultFragments; ++f) {
@@ -177,14 +177,14 @@ struct ResultRows {
     }
   }
 
-  [ForceInline] [mutating] void scale(FragmentC factors) {
+  [mutating] void scale(FragmentC factors) {
     [ForceUnroll] for (int f = 0; f < kResultFragments; ++f) {
       if (f * MMA_N < count) fragments[f] = times(fragments[f], factors);
     }
   }
 
   // `block` is the whole group's. A factor of 0 gives 0 even from NaN.
-  [ForceInline] void store(Output<uint4> buffer, Block block, HeldRows factors) {
+  void store(Output<uint4> buffer, Block block, HeldRows factors) {
     block.columns = lesser(block.columns, first + count);
     store_fragments(buffer, block, fragments, first, count, factors);
   }
