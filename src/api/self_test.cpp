@@ -79,7 +79,9 @@ struct Problem {
     return of_class * width + of_class % width;
   }
   [[nodiscard]] int key_column(int of_class) const { return column_of(of_class, variant.head_dim); }
-  [[nodiscard]] int value_column(int of_class) const { return column_of((3 * of_class + 1) % kClasses, variant.value_dim); }
+  [[nodiscard]] int value_column(int of_class) const {
+    return column_of((3 * of_class + 1) % kClasses, variant.value_dim);
+  }
 
   [[nodiscard]] Rows like_keys(int count) const { return {count, variant.head_dim, variant.dtype}; }
   [[nodiscard]] Rows like_values(int count) const { return {count, variant.value_dim, variant.dtype}; }

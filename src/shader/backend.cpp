@@ -108,8 +108,12 @@ class ShaderKernel final : public core::Kernel {
   [[nodiscard]] Variant variant_of(const core::Problem& problem) const {
     const int unit = is_quantised(problem) ? rules::kBlockElements : 16;
     const int height = family_.tile_height == nullptr ? 0 : family_.tile_height(problem, queue_.capabilities());
-    return {problem.pass, problem.compute_type, round_up(problem.head_dim, unit), round_up(problem.value_dim, unit),
-is_quantised(problem), height};
+    return {problem.pass,
+            problem.compute_type,
+            round_up(problem.head_dim, unit),
+            round_up(problem.value_dim, unit),
+            is_quantised(problem),
+            height};
   }
 
   [[nodiscard]] bool may_mix(const core::Problem& problem) const {

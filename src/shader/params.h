@@ -98,7 +98,7 @@ struct Decode {
   int team_size_log2;  // A team is the threads that read one row of v together.
   int combine_lanes;   // This many threads combine the splits of one vec4 of out.
   int column_runs;     // A tiled program takes this many groups for the columns of one split.
-  int padding;
+  int split_unit;      // A split has a multiple of this many keys, unless it is the last.
 };
 
 // These views lie in the table, and their origins count words from its start.
@@ -182,9 +182,6 @@ static const int kVec8HeadDimMultiple = 4 * kVec8;
 static const int kStripRows = 64;
 static const int kStripKeys = 32;
 static const int kStripSums = kStripRows + kStripKeys;
-
-// A split has a multiple of this many keys, unless it is the last.
-static const int kSplitKeys = 64;
 
 // A thread of the decode kernel has this many loads in flight.
 static const int kDecodeLoads = 8;

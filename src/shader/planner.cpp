@@ -113,6 +113,8 @@ Schedule Planner::backward(const Program& program, const std::function<void(cons
   return finish(program);
 }
 
+bool Planner::lacks_indices() const { return !staging_.has_indices() && !problem_.has(Feature::paged); }
+
 bool Planner::is_varlen(Tiled tiled) const {
   return static_cast<bool>(problem_[tiled == Tiled::rows ? Operand::cu_seqlens_q : Operand::cu_seqlens_k]);
 }
@@ -190,7 +192,7 @@ Job Planner::matrix_job(const Program& program, const Axes& grid, const Axes& ro
   constants[kDrops] = problem_.has(Feature::dropout) ? 1 : 0;
   const Operand of_rows = problem_[Operand::dq] ? Operand::dq : Operand::out;
   constants[kWideResult] = problem_[tiled == Tiled::rows ? of_rows : Operand::dk].dtype == core::DType::f32 ? 1 : 0;
-  constants[kLacksIndices] = staging_.has_indices() || problem_.has(Feature::paged) ? 0 : 1;
+  constants[kLacksIndices] = lacks_indices() ? 1 : 0;
   return job;
 }
 

@@ -54,6 +54,7 @@ class Planner {
 
   // A family that has other jobs builds its schedule from these.
   [[nodiscard]] Staging& staging() { return staging_; }
+  [[nodiscard]] bool lacks_indices() const;  // See kLacksIndices.
   [[nodiscard]] core::Axes tile_grid(Tiled tiled, int block_m, int packed_heads = 1) const;
   // `row_run` says how many sequences and query heads one item touches.
   [[nodiscard]] Job job_with_scores(const Program& program, const core::Axes& grid, const core::Axes& row_run) const;
@@ -70,7 +71,8 @@ class Planner {
  private:
   [[nodiscard]] bool is_varlen(Tiled tiled) const;
   [[nodiscard]] double work_per_tile(const Program& program, int result_columns) const;
-  [[nodiscard]] Job matrix_job(const Program& program, const core::Axes& grid, const core::Axes& row_run, Tiled tiled) const;
+  [[nodiscard]] Job matrix_job(const Program& program, const core::Axes& grid, const core::Axes& row_run,
+                               Tiled tiled) const;
   [[nodiscard]] Job tiled_job(const Program& program, Tiled tiled, int64_t columns, int packed_heads = 1) const;
   void add_row_statistics(const Tensor& lse, const Tensor& d_out);
   void add_row_factors(const Tensor& lse);

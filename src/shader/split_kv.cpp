@@ -70,6 +70,7 @@ Job combine_job(const core::Problem& problem, const Planner& planner, const Deco
   grid.column = splits.partial_vec4s - 1;
   Job combine = planner.job_with_checks(programs::kCombine, grid);
   combine.params.decode = splits;
+  combine.pipeline.constants[kLacksIndices] = planner.lacks_indices() ? 1 : 0;
   if (problem.v_format == core::Format::e4m3) combine.pipeline.constants[kValueFormat] = kE4m3;  // It has scales.
   combine.items_per_group = static_cast<int>(programs::kCombine.threads) / splits.combine_lanes;
   combine.work_per_item = kWorkPerElement * kVec4 * splits.most_splits;
@@ -127,7 +128,8 @@ Decode SplitKv::splits_on(const drivers::Capabilities& device) const {
           .longest_split = static_cast<int>(longest),
           .partial_vec4s = static_cast<int>(1 + chunks * chunk_width(problem_.v_format) / kVec4),
           .team_size_log2 = log2_within(chunks, threads * kDecodeLoads / program_.block_n, threads),
-          .combine_lanes = combine_lanes(most)};
+          .combine_lanes = combine_lanes(most),
+          .split_unit = program_.block_n};
 }
 
 void SplitKv::specialise(Job& job) const {

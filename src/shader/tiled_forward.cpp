@@ -22,6 +22,9 @@ constexpr int64_t kLeastKeysToSplit = 256;  // Below this, a second dispatch cos
 constexpr double kCombineTime = 3;
 constexpr double kPartialByteTime = 1.2e-4;
 constexpr double kByteTime = 3.6e-5;  // A compute unit takes this long to read a byte from memory.
+// Where k and v have more than this many bytes, a step lasts at least as many microseconds as a load from memory.
+constexpr double kCachedBytes = 16 << 20;
+constexpr double kMemoryLatency = 1.1;
 
 int64_t row_bytes(const core::TensorLayout& layout) { return layout.extent.column * size_of(layout.dtype); }
 
@@ -61,14 +64,16 @@ class Estimate {
     const double sharers = 1.0 * problem.group_size() / packed * divide_up(queries * packed, program.block_m);
     const int64_t key_bytes = row_bytes(problem[Operand::k]) + row_bytes(problem[Operand::v]);
     const double reading = kByteTime * program.block_n * static_cast<double>(key_bytes) / std::max(sharers, 1.0);
-    step_time_ = std::hypot(candidate.step_time, reading);
+    step_time_ = std::max(candidate.step_time, reading);
+    const bool is_cached = 1.0 * sequences * problem.kv_heads * mean_keys(problem) * key_bytes <= kCachedBytes;
+    lone_time_ = std::max({candidate.lone_time, step_time_, is_cached ? 0 : kMemoryLatency});
   }
 
   [[nodiscard]] int64_t most_splits() const {
     if (problem_.has(Feature::batch_invariant) || keys_ < kLeastKeysToSplit) return 1;
     const double filling = kMostWaves * units_ * candidate_.resident / std::max(tiles_, 1.0);
     const double fitting = 0.5 * static_cast<double>(device_.binding_bytes) / std::max(bytes_of_a_split(), 1.0);
-    const auto longest = static_cast<double>(std::min(divide_up(keys_, kSplitKeys), kMostSplits));
+    const auto longest = static_cast<double>(std::min(divide_up(keys_, candidate_.program->block_n), kMostSplits));
     return static_cast<int64_t>(std::max(std::min({filling, fitting, longest}), 1.0));
   }
 
@@ -89,17 +94,19 @@ class Estimate {
 
   [[nodiscard]] double time(int64_t splits) const {
     const int block_n = candidate_.program->block_n;
-    const int64_t split_keys = round_up(divide_up(keys_, splits), kSplitKeys);
-    const double longest = divide_up(std::min(split_keys, widest_), block_n) + candidate_.extra_steps;
+    const int64_t split_keys = round_up(divide_up(keys_, splits), block_n);
+    const double longest = divide_up(std::min(split_keys, widest_), block_n);
     const double evenness = mean_width_ / static_cast<double>(std::max<int64_t>(widest_, 1));
-    const double mean = (longest - candidate_.extra_steps) * evenness + candidate_.extra_steps;
+    const double mean = longest * evenness;
     // Groups of equal length go in waves, whereas short ones fill the gaps between long ones.
     const double groups = tiles_ * static_cast<double>(splits) / units_;
     const double busiest = std::ceil(groups);
     const double waves = std::ceil(groups / candidate_.resident);
     const bool is_even = evenness > 0.75 && device_.compute_units != 0;  // Waves on guessed units would mislead.
-    const double busy = (is_even ? busiest : groups) * mean * step_time_;
-    const double waiting = (is_even ? waves : 1) * longest * std::max(candidate_.lone_time, step_time_);
+    const double busy =
+        (is_even ? busiest : groups) * (mean * step_time_ + candidate_.extra_steps * candidate_.step_time);
+    const double waiting =
+        (is_even ? waves : 1) * (longest * lone_time_ + candidate_.extra_steps * candidate_.lone_time);
     const double combine = kCombineTime + kPartialByteTime * bytes_of_a_split() * static_cast<double>(splits) / units_;
     return std::max(busy, waiting) + (splits > 1 ? combine : 0);
   }
@@ -119,6 +126,7 @@ class Estimate {
   int64_t widest_;  // A tile sees at most this many.
   double mean_width_;
   double step_time_;
+  double lone_time_;
 };
 
 }  // namespace
@@ -143,6 +151,12 @@ ForwardChoice fastest_forward(const core::Problem& problem, const drivers::Capab
   for (const ForwardCandidate& candidate : candidates) {
     for (const bool packs : {false, true}) {
       if (packs && !may_pack(problem, device)) continue;
+      // Where a shorter tile holds all the rows, a taller one only wastes work.
+      const int64_t rows = int64_t{problem.expected_q_len} * (packs ? problem.group_size() : 1);
+      const auto is_tighter = [&](const ForwardCandidate& other) {
+        return rows <= other.program->block_m && other.program->block_m < candidate.program->block_m;
+      };
+      if (std::ranges::any_of(candidates, is_tighter)) continue;
       const Estimate estimate(problem, device, candidate, packs);
       for (int64_t splits = 1; splits != 0; splits = estimate.splits_after(splits)) {
         const double time = estimate.time(splits);
@@ -173,7 +187,8 @@ Schedule plan_tiled_forward(const core::Problem& problem, const drivers::Capabil
                        .longest_split = static_cast<int>(kLongestSplit),
                        .partial_vec4s = static_cast<int>(1 + out.layout.extent.column / kVec4),
                        .combine_lanes = combine_lanes(choice.most_splits),
-                       .column_runs = static_cast<int>(job.grid.column)};
+                       .column_runs = static_cast<int>(job.grid.column),
+                       .split_unit = program.block_n};
   const Tensor partials = take_partials(planner, job.params.decode, out.layout.extent);
   job.pipeline.constants[kSplits] = traits.is_portable ? 0 : 1;  // The portable programs ask as they run.
   job.grid.column *= choice.most_splits;

@@ -114,7 +114,8 @@ TEST_F(Metal, ASampleConformsAndRunsEveryProgram) {
     cases.push_back({.name = "tall", .sizes = {1, 1, 140, 70}, .options = {.block_q = block_q}});
   }
   expect_conformance(Device::open("metal"), cases);
-  const testkit::Case in_f16{.name = "kept", .sizes = kSmall.sizes, .dtype = DType::f16, .options = {.kernel = "subgroup-matrix"}};
+  const testkit::Case in_f16{
+      .name = "kept", .sizes = kSmall.sizes, .dtype = DType::f16, .options = {.kernel = "subgroup-matrix"}};
   EXPECT_NO_THROW(std::ignore = Problem(Device::open("metal"), in_f16).plan(Pass::forward)) << "a self-test has failed";
   for (const shader::Program* program : shader::programs::kAll) {
     EXPECT_TRUE(program->msl.empty() || mock::has_run(program->msl)) << program->name;

@@ -130,21 +130,22 @@ ProgramTraits traits_for(const Capabilities& device, const MatrixProgram& chosen
 
 // These times are fitted to an H200. Only their ratios matter, and other GPUs are taken to have the same.
 ForwardCandidate candidate_of(const core::Problem& problem, const MatrixProgram& each) {
-  constexpr double kOperationsPerMicrosecond = 2.75e6;
+  constexpr double kOperationsPerMicrosecond = 3.4e6;
   constexpr double kStagingRows = 24;  // Staging a key takes as long as its products with this many rows.
-  constexpr double kStartMicroseconds = 4.5;
+  constexpr int kSoftmaxColumns = 32;  // A score's exponential takes as long as this many terms of a product.
   const Program& program = *each.program;
   const int columns = round_up(problem.head_dim, each.column_unit) + round_up(problem.value_dim, each.column_unit);
-  const int products = each.compute_type == core::DType::f32 ? 5 : 1;
-  const double step =
-      2.0 * products * (program.block_m + kStagingRows) * program.block_n * columns / kOperationsPerMicrosecond;
-  // A group of few subgroups waits for its loads, and runs no faster alone.
-  const double slowness = program.threads <= 2 * each.lanes ? each.resident : std::min<double>(each.resident, 1.55);
+  // A group of one or two subgroups waits for its loads, and runs no faster alone.
+  const bool is_small = program.threads <= 2 * each.lanes;
+  const double slowness = (each.compute_type == core::DType::f32 ? 5 : 1) * (is_small ? 2 : 1);
+  const double step = 2 * slowness * (program.block_m + kStagingRows) * program.block_n * (columns + kSoftmaxColumns) /
+                      kOperationsPerMicrosecond;
+  const double start_microseconds = 1.5 + 0.02 * columns;
   return {.program = &program,
           .resident = each.resident,
           .step_time = step,
-          .lone_time = step * slowness,
-          .extra_steps = kStartMicroseconds / (each.resident * step)};
+          .lone_time = step * std::min<double>(each.resident, is_small ? 4 : 1.55),
+          .extra_steps = start_microseconds / (each.resident * step)};
 }
 
 ForwardChoice forward_choice(const core::Problem& problem, const Capabilities& device, const Programs& heights) {
@@ -178,14 +179,16 @@ int tile_height(const core::Problem& problem, const Capabilities& device) {
   return forward_choice(problem, device, row_programs(problem, device)).program->block_m;
 }
 
-// Decode reads the keys again for each of its tiles of rows. With only one, it loses only to tiles as short as one
-// matrix, and only in a call that needs nothing copied or looked up first.
+// Decode reads the keys again for each of its tiles of rows. With several, it loses to tiles that are over a quarter
+// full. With one, it loses only to tiles as short as one matrix, in a call that needs nothing copied or looked up
+// first.
 bool beats_decode(const core::Problem& problem, const Capabilities& device) {
   if (device.kind == drivers::Kind::software) return false;
   const int64_t rows = int64_t{problem.expected_q_len} * problem.group_size();
   const bool reads_keys_once = problem.group_size() == 1 || may_pack(problem, device);
-  if (rows > programs::kTallDecode.block_m) return reads_keys_once || problem.expected_q_len > programs::kTallDecode.block_m;
   const MatrixProgram& shortest = *row_programs(problem, device).back();
+  const int64_t tile_rows = reads_keys_once ? rows : problem.expected_q_len;
+  if (tile_rows > programs::kTallDecode.block_m) return 4 * tile_rows > shortest.program->block_m;
   return reads_keys_once && std::cmp_equal(shortest.program->block_m, shortest.unit.m) && problem.is_plain() &&
          problem[core::Operand::q].dtype == problem.compute_type && !reads_an_unaligned_cache(problem, kVec8);
 }
@@ -218,7 +221,8 @@ constinit const Family kSubgroupMatrixFamily{
                 .features = {mask,         bias,          bias_gradient, softcap,       alibi,
                              sinks,        dropout,       varlen,        mixed_dtypes,  value_dim,
                              lse_gradient, deterministic, paged,         mixed_formats, mixed_bias,
-                             scales,       key_ranges,    block_mask,    relative_bias, relative_bias_gradient, wide_heads}},
+                             scales,       key_ranges,    block_mask,    relative_bias, relative_bias_gradient,
+                             wide_heads}},
     .runs_on = runs_on,
     .objection = objection,
     .plan = plan,

@@ -90,7 +90,8 @@ ForwardCandidate candidate_of(const core::Problem& problem, const Program& progr
 // The tallest wins a tie.
 ForwardChoice forward_choice(const core::Problem& problem, const drivers::Capabilities& device) {
   std::vector<ForwardCandidate> candidates;
-  for (const Program* each : allowed_programs(problem)) candidates.insert(candidates.begin(), candidate_of(problem, *each));
+  for (const Program* each : allowed_programs(problem))
+    candidates.insert(candidates.begin(), candidate_of(problem, *each));
   return fastest_forward(problem, device, candidates);
 }
 
@@ -142,6 +143,6 @@ constinit const Family kPortableFamily{.name = "portable",
                                        .runs_on = [](const drivers::Capabilities&) { return true; },
                                        .objection = objection,
                                        .plan = plan,
-.tile_height = tile_height};
+                                       .tile_height = tile_height};
 
 }  // namespace anyattn::shader

@@ -14,7 +14,8 @@ struct SplitKv {
     if (lists_keys != 0 && keys.lo < keys.hi) keys = {0, params.attention.listed_keys};
     const int length = greater(length_of(keys), 1);
     const int wanted = lesser(divide_up(length, params.decode.filling_splits), params.decode.longest_split);
-    size = divide_up(greater(wanted, divide_up(length, params.decode.most_splits)), kSplitKeys) * kSplitKeys;
+    const int unit = params.decode.split_unit;
+    size = divide_up(greater(wanted, divide_up(length, params.decode.most_splits)), unit) * unit;
   }
 
   int count() { return divide_up(greater(length_of(keys), 0), size); }

@@ -55,18 +55,13 @@ void attend(ForwardTile work) {
   ResultRows o = ResultRows(value_columns, 1, 0);
   const Stage stage = {0};
   release_stages();
-#ifdef ROT_K
-  stage.store_k(next_k);
-#endif
 
   // Each of a step's two barriers publishes one input, and frees the other's place.
   [loop] do {
     EACH_STEP(steps) {
       const FragmentInfo at = steps.info(loop);
       const FragmentC bias_words[kFragments] = at.fetch_biases<kFragments>();
-#ifndef ROT_K
       stage.store_k(next_k);
-#endif
       next_k = inputs.fetch_k(steps.next_column());
       synchronize();
 
@@ -94,9 +89,6 @@ void attend(ForwardTile work) {
 
       // (2) O += P V
       o.add_products(weights, stage.v(0));
-#ifdef ROT_K
-      stage.store_k(next_k);
-#endif
     }
   } while (steps.resume());
   epilogue(work, softmax, o);

@@ -74,7 +74,8 @@ struct FragmentInfo {
   FragmentC[count] fetch_biases<let count : int>() {
     FragmentC words[count];
     [ForceUnroll] for (int f = 0; f < count; ++f) words[f] = FragmentC(0.0F);
-    if (bias_format != kAbsent && is_partial) {
+    if (bias_format == kAbsent) return words;
+    if (is_partial) {
       [ForceUnroll] for (int f = 0; f < count; ++f) words[f] = advanced(f).bias_words();
     }
     return words;

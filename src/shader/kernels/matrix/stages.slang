@@ -53,23 +53,31 @@ struct Source {
   int column() { return Prefetch.vec8(columns) * kVec8; }
 
   Vec8 nearest_vec8(Input<Unit> buffer, int row) {
+    if (unaligned_kv != 0) {
+      if (block.is_unaligned()) return gathered_vec8(buffer, block.nearest_row(row));
+    }
+#ifdef QUANTISED
+    if (is_quantised(block.format)) return {block.nearest_codes(buffer, row, column(), kVec8)};
+#endif
+    Vec8 vec8;
     const uint chunk = first_chunk + chunks_before(block.nearest_row(row));
+    [ForceUnroll] for (int i = 0; i < kVec8Chunks; ++i) vec8[i] = {fetch_chunk_now(buffer, chunk + i), 0};
+    return vec8;
+  }
+
+  Vec8 gathered_vec8(Input<Unit> buffer, int row) {
     Vec8 vec8;
     [ForceUnroll] for (int i = 0; i < kVec8Chunks; ++i) {
-      if (!block.is_unaligned() && !is_quantised(block.format)) {
-        vec8[i] = {fetch_chunk_now(buffer, chunk + i), 0};
-      } else if (kVec8Chunks == 1) {
-        vec8[i] = block.fetch_nearest_vec8(buffer, row, column());
-      } else {
-        vec8[i] = block.fetch_nearest_vec4(buffer, row, column() + i * kVec4);
-      }
+      vec8[i] = {block.gathered(buffer, row, column() + i * kVec4, kVec8 / kVec8Chunks), 0};
     }
     return vec8;
   }
 
   uint chunks_before(int row) {
     const int log2_width = kVec8Chunks == 1 ? 3 : 2;
-    if (block.is_paged) return int(block.offset(row, 0) - block.origin) >> log2_width;
+    if (paged != 0) {
+      if (block.is_paged) return int(block.offset(row, 0) - block.origin) >> log2_width;
+    }
     return row * (int(block.stride) >> log2_width);
   }
 };

@@ -6,7 +6,7 @@
 
 // The plain kernels have a copy of their loop for the steps that need no mask, which saves up to a tenth.
 #define EACH_STEP(steps)                                                      \
-  [ForceUnroll] for (int loop = 0; loop < 2; ++loop) if (loop == 1 || general == 0) \
+  [ForceUnroll] for (int loop = 0; loop < 2; ++loop) if (loop >= int(general)) \
       [loop] for (int end = steps.end_of_loop(loop); steps.column < end; steps.column += BLOCK_N)
 
 // A kernel goes `do { EACH_STEP(steps) ... } while (steps.resume())`.
@@ -38,7 +38,8 @@ struct Steps {
     column = run.first;
     holds_range = false;
     held_range = {};
-    if (masked == 0 || kTransposed) return;
+    if (masked == 0) return;
+    if (kTransposed) return;
     holds_range = and(range_count() == 1, !or(has_dense_mask(), is_present(params.masks.blocks)));
     const int query = lesser(place_of_word(0, first_row, 0).x, length_of(head.sequence.rows) - 1);
     if (holds_range) held_range = key_range(head.sequence, head.number, query, 0);
