@@ -49,10 +49,11 @@ endfunction()
 # Of the programs that a device can run, the planner considers the first that is wide enough, and any shorter ones that
 # follow it and need the same shared memory.
 
-# These serve NVIDIA's own driver. Where registers allow, a subgroup holds 32 rows.
+# These serve NVIDIA's own driver. Where registers allow, a subgroup holds 32 rows. That driver gives all the groups of
+# a compute unit under 60 KiB of shared memory, which limits how many it holds as often as registers do.
 set(nvidia Nvidia NVIDIA MMA 16 16 LANES 32 SHARED_KIB 48)
 anyattn_matrix_programs(${nvidia} INPUTS F16 Bf16 HEAD_DIM 64
-  FORWARD "128 128 32 64 2" "128 64 32 64 3" "32 32 16 64 8" "32 16 16 64 12"
+  FORWARD "128 128 32 64 2" "128 64 32 64 3" "32 32 16 64 8" "32 16 16 64 8"
   QUANTISED_FORWARD "128 128 32 64 2" "128 64 32 64 3"
   DQ "128 128 32 64 2 AT_ONCE=1" "128 64 32 64 2" "32 16 16 64 8"
   DK_DV "128 128 32 64 2 AT_ONCE=1" "128 64 32 64 2" "32 16 16 64 8")
@@ -62,7 +63,7 @@ anyattn_matrix_programs(${nvidia} INPUTS F16 Bf16 HEAD_DIM 128
   QUANTISED_FORWARD "256 128 64 128 1" "128 64 32 128 2"
   DQ "256 128 32 128 1" "128 64 16 128 2" DK_DV "256 128 32 128 1 AT_ONCE=1" "128 64 16 128 2")
 anyattn_matrix_programs(${nvidia} INPUTS F16 Bf16 HEAD_DIM 192 DQ "256 128 16 192 1" DK_DV "256 128 16 96 1")
-anyattn_matrix_programs(${nvidia} INPUTS F16 Bf16 HEAD_DIM 256 FORWARD "256 128 32 256 1" "64 16 16 256 4 D_PARTS=2"
+anyattn_matrix_programs(${nvidia} INPUTS F16 Bf16 HEAD_DIM 256 FORWARD "256 128 32 256 1" "64 16 16 256 2 D_PARTS=2"
   QUANTISED_FORWARD "256 128 16 256 1" DQ "256 128 16 128 1" DK_DV "256 128 16 64 1")
 anyattn_matrix_programs(${nvidia} INPUTS F16 Bf16 HEAD_DIM 576 FORWARD "256 64 16 512 1 D_PARTS=2")
 anyattn_matrix_programs(${nvidia} INPUTS F32 HEAD_DIM 64 FORWARD "256 128 32 64 1" "128 64 32 64 2"

@@ -135,7 +135,7 @@ std::vector<std::future<void>> Queue::start_compiling(const Schedule& schedule) 
   if constexpr (kThreadsMayCompile) {
     const auto lock = locked();
     for (const drivers::Pipeline& pipeline : new_pipelines(schedule)) {
-      if (!driver().compiles_concurrently()) break;
+      if (!driver().compiles_concurrently() || compiles_in_turn()) break;
       // If the system refuses a thread, this policy leaves the work to whoever waits for it.
       threads.push_back(std::async(std::launch::async | std::launch::deferred,
                                    [&compiler = driver(), pipeline] { compiler.compile(pipeline); }));
@@ -155,7 +155,11 @@ void Queue::compile(const Schedule& schedule) {
   if (pipelines.size() > 1) {
     for (std::future<void>& thread : start_compiling(schedule)) thread.get();
   }
-  for (const drivers::Pipeline& pipeline : pipelines) compiler.compile(pipeline);
+  for (const drivers::Pipeline& pipeline : pipelines) {
+    std::unique_lock turn(turn_to_compile_, std::defer_lock);
+    if (compiles_in_turn()) turn.lock();
+    compiler.compile(pipeline);
+  }
   if (!lock) lock.lock();
   compiled_.merge(pipelines);
 }

@@ -52,6 +52,8 @@ class Queue {
   drivers::Driver& driver();
 
  private:
+  // lavapipe takes gigabytes to compile one matrix kernel, so several at once could exhaust the host's memory.
+  [[nodiscard]] bool compiles_in_turn() const { return capabilities().kind == drivers::Kind::software; }
   Queue(std::string device_name, drivers::Adapter adapter, Submission submission);
 
   [[nodiscard]] std::unique_lock<std::recursive_mutex> locked();
@@ -65,6 +67,7 @@ class Queue {
   drivers::Adapter adapter_;
   Limits limits_;
   double work_worth_submitting_;
+  std::mutex turn_to_compile_;
   std::recursive_mutex mutex_;
   std::unique_ptr<drivers::Driver> driver_;
   std::set<drivers::Pipeline> compiled_;

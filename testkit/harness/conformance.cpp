@@ -274,7 +274,9 @@ class Precompiler {
  public:
   Precompiler(std::span<const Case> cases, Session& session) : session_(session) {
     for (const Target& target : session.targets) {
-      if (target.device().name().starts_with("vulkan")) add_tasks(cases, target);
+      const Device& device = target.device();
+      // A software device compiles one pipeline at a time.
+      if (device.name().starts_with("vulkan") && !device.description().ends_with("software")) add_tasks(cases, target);
     }
     // NOLINTNEXTLINE(bugprone-random-generator-seed): Any order will do.
     std::ranges::shuffle(tasks_, std::mt19937());
