@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "testkit/cases/list.hpp"
+#include "testkit/cases/tile_masks.hpp"
 #include "testkit/random.hpp"
 
 namespace anyattn::testkit {
@@ -61,8 +62,25 @@ void add_block_sizes(CaseList& list) {
                       .options = {.window = {.left = 129, .right = 17}},
                       .planted = true,
                       .every_block_size = true};
-    list.add_in_each_width(window);
-    if (dim == 64) list.add_in_each_width(with_score_options(window));
+    list.add_in_each_dtype(window);
+    if (dim == 64) list.add_in_each_dtype(with_score_options(window));
+  }
+  // Small calls take short tiles, so only these bring masks, packed GQA and quantised keys to the tall ones.
+  for (const int dim : {64, 128}) {
+    const auto named = [&](const char* name) {
+      return Case{.name = fmt::format("blocks/{}-d{}", name, dim),
+                  .sizes = {1, 3, 150, 330, dim, 1},
+                  .options = {.causal = true},
+                  .every_block_size = true};
+    };
+    Case masked = named("documents");
+    masked.ranges = documents({70, 135, 290}, 180);
+    list.add_in_each_dtype(masked);
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      Case cached = named("quantised");
+      cached.dtype = dtype;
+      list.add(quantised(cached, Format::q8_0, Format::q4_0));
+    }
   }
   list.add_in_each_width({.name = "blocks/causal-lengths",
                           .sizes = {.batch = 2, .heads = 2, .q_len = 200, .kv_heads = 1},

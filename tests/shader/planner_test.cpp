@@ -4,71 +4,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/backend.hpp"
 #include "core/error.hpp"
-#include "shader/dispatch.hpp"
-#include "shader/families/family.hpp"
-#include "shader/families/mixed.hpp"
 #include "shader/programs.hpp"
-#include "testkit/harness/buffer_layout.hpp"
+#include "tests/shader/planned.hpp"
 
 namespace anyattn::shader {
 namespace {
-
-using testkit::Case;
-
-const drivers::Capabilities kLeastDevice{.kind = drivers::Kind::integrated};
-const drivers::Capabilities kLargeDevice{
-    .kind = drivers::Kind::discrete, .binding_bytes = UINT32_MAX, .compute_units = 132};
-const drivers::Capabilities kMatrixDevice{.kind = drivers::Kind::discrete,
-                                          .binding_bytes = UINT32_MAX,
-                                          .shared_bytes = 48 << 10,
-                                          .compute_units = 132,
-                                          .subgroup_size = 32,
-                                          .subgroup_matrices = {{16, 16, 16, core::DType::f16}}};
-constexpr double kWorkLimit = 0x1p35;
-
-// This plans a case whose operands are all in one buffer, which does not exist.
-class Planned {
- public:
-  explicit Planned(const Case& spec, core::Pass pass = core::Pass::forward,
-                   const drivers::Capabilities& device = kLeastDevice)
-      : device_(device),
-        operands_(testkit::BufferLayout(spec).operands(nullptr).c()),
-        problem_(core::Problem::validated(pass, spec.options.c(), operands_)),
-        family(*std::ranges::find_if(kFamilies, [&](const Family* each) { return takes(*each); })),
-        schedule(family->plan(problem_, device, family != &kDecodeFamily && may_be_mixed_batch(problem_))) {}
-
-  [[nodiscard]] std::vector<Dispatch> dispatches(const Schedule& part) const {
-    std::vector<core::Buffer> buffers;
-    buffers.reserve(kWorkspaceBuffer + 1);
-    for (const core::OperandTraits& each : core::kOperands)
-      buffers.push_back({handle(), (operands_.*each.field).byte_offset});
-    buffers.push_back({handle()});
-    return dispatches_of(part, buffers, {device_.binding_bytes, kWorkLimit});
-  }
-
- private:
-  [[nodiscard]] void* handle() const { return const_cast<Planned*>(this); }
-  [[nodiscard]] bool takes(const Family& each) const {
-    return each.runs_on(device_) && core::unsupported_part(each.support, problem_).empty() &&
-           each.objection(problem_, device_).empty();
-  }
-
-  drivers::Capabilities device_;
-  anyattn_operands operands_;
-  core::Problem problem_;
-
- public:
-  const Family* family;
-  Schedule schedule;
-};
-
-std::vector<core::Pass> passes_of(const Case& spec) {
-  if (!spec.is_attention()) return {};
-  return spec.has_backward() ? std::vector{core::Pass::forward, core::Pass::backward}
-                             : std::vector{core::Pass::forward};
-}
 
 int64_t items_in(const Index& box) { return int64_t{box.batch} * box.head * box.row * box.column; }
 
@@ -94,7 +35,7 @@ std::string fault_of(const Job& job, const std::vector<Dispatch>& dispatches, co
 TEST(Planner, KeepsEveryCaseWithinTheLimits) {
   for (const Case& spec : testkit::all_cases()) {
     for (const core::Pass pass : passes_of(spec)) {
-      for (const drivers::Capabilities& device : {kLeastDevice, kLargeDevice, kMatrixDevice}) {
+      for (const drivers::Capabilities& device : {kLeastDevice, kLargeDevice, kMatrixDevice, kNvidiaDevice}) {
         // dk and dv bind a group's heads of the mask whole, so the least device refuses this one.
         if (spec.name.starts_with("large/mask-2g") && pass == core::Pass::backward && device.compute_units == 0)
           continue;
@@ -328,31 +269,6 @@ TEST(RelativeBias, NeedsLinearMemoryWithARadiusAsLongAsTheKeys) {
     return Planned(spec, core::Pass::backward).schedule.workspace_bytes;
   };
   EXPECT_LE(bytes_at(1 << 18), 17 * bytes_at(1 << 14));
-}
-
-TEST(Matrices, ServeOnlyTheDtypesAndSizesThatTheDeviceHas) {
-  const auto family_for = [](DType dtype, int dim, const drivers::Capabilities& device) -> std::string {
-    return Planned({.name = "", .sizes = {1, 2, 100, 100, dim}, .dtype = dtype}, core::Pass::backward, device)
-        .family->name;
-  };
-  EXPECT_EQ(family_for(DType::f16, 256, kMatrixDevice), "subgroup-matrix");
-  EXPECT_EQ(family_for(DType::bf16, 64, kMatrixDevice), "portable");
-  EXPECT_EQ(family_for(DType::f32, 64, kMatrixDevice), "portable");
-  drivers::Capabilities smaller = kMatrixDevice;
-  smaller.shared_bytes = 32 << 10;
-  EXPECT_EQ(family_for(DType::f16, 128, smaller), "subgroup-matrix");
-  EXPECT_EQ(family_for(DType::f16, 256, smaller), "portable");
-  smaller.subgroup_size = 64;
-  EXPECT_EQ(family_for(DType::f16, 128, smaller), "portable");
-}
-
-TEST(Matrices, TakeShortTilesWhereTallOnesWouldLeaveTheDeviceIdle) {
-  const auto block_q_for = [](int heads) {
-    return Planned({.name = "", .sizes = {1, heads, 512, 512, 64}, .dtype = DType::f16}, core::Pass::forward,
-                   kMatrixDevice)
-        .schedule.block_q;
-  };
-  EXPECT_LT(block_q_for(4), block_q_for(64));
 }
 
 TEST(Decode, IsChosenForUpTo16QueriesUnlessBatchInvariant) {
