@@ -104,11 +104,12 @@ def main() -> None:
 
     if arguments.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
     torch.manual_seed(0)  # All ranks begin with the same weights, and draw the same sequences.
-    model, text, is_first = Transformer().to(arguments.device), arguments.text.read_bytes(), dist.get_rank() == 0
+    model, text, is_first = Transformer().to(arguments.device), arguments.text.read_bytes(), os.environ["RANK"] == "0"
     alone = trainer(copy.deepcopy(model), is_sharded=False) if arguments.check and is_first else None
     sharded, together = trainer(model, is_sharded=True), True
+    # The first optimizer imports modules that would keep an existing group's threads alive, to abort the exit.
+    dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
 
     for step in range(1, arguments.steps + 1):
         batch, offsets = draw(text)
