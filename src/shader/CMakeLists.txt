@@ -5,8 +5,9 @@ if(NOT slangc)
 endif()
 
 add_subdirectory(../drivers drivers)
-add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp lowering.cpp planner.cpp queue.cpp rounds.cpp
-  split_kv.cpp staging.cpp tiled_forward.cpp families/decode.cpp families/matrix.cpp families/mixed.cpp families/portable.cpp)
+add_library(anyattn_shader OBJECT backend.cpp copies.cpp dispatch.cpp kernel.cpp lowering.cpp planner.cpp queue.cpp
+  rounds.cpp split_kv.cpp staging.cpp tiled_forward.cpp
+  families/decode.cpp families/matrix.cpp families/mixed.cpp families/portable.cpp)
 target_link_libraries(anyattn_shader PUBLIC anyattn_drivers anyattn_core)
 
 # This is the one list of programs. Each becomes programs::k<Name> in the generated shader/programs.hpp.

@@ -21,6 +21,7 @@ constexpr const Program& kProgram = programs::kFiveProducts;
 constexpr std::array kRowsPerRound = {1024, 512, 256};
 constexpr int64_t kLeastRowsPerPart = 64;
 constexpr uint64_t kMostBytes = uint64_t{256} << 20;
+constexpr double kMostBytesPerHead = 64 << 20;  // Memory is scarcest where sequences are long.
 
 int64_t key_tiles(const core::Problem& problem) { return divide_up(problem.kv_len, kProgram.block_m); }
 
@@ -52,7 +53,9 @@ std::optional<Rounds> Rounds::of(const core::Problem& problem, const drivers::Ca
                          lowering_for(problem, device.kind, false) != Lowering::none;
   const bool is_small = problem[Operand::k].element_count() == 0 || rows_per_key(problem) < 2 * kLeastRowsPerPart;
   if (is_sparse || is_small || std::max(problem.head_dim, problem.value_dim) > kProgram.block_d) return {};
-  const auto most_bytes = static_cast<double>(std::min(kMostBytes, device.binding_bytes - drivers::kBindingAlignment));
+  const double most_bytes =
+      std::min(static_cast<double>(std::min(kMostBytes, device.binding_bytes - drivers::kBindingAlignment)),
+               kMostBytesPerHead * problem.batch * problem.heads);
   for (const int rows : kRowsPerRound) {
     const Rounds rounds(problem, device, rows);
     const core::Axes extent = rounds.extent_of_sums();

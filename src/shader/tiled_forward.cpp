@@ -36,6 +36,15 @@ bool fits_a_binding(const core::TensorLayout& layout, const drivers::Capabilitie
                         0.5 * static_cast<double>(device.binding_bytes);
 }
 
+// A tile's rows of a mask or a bias cannot be cut among bindings.
+bool is_too_tall(const Program& program, const core::Problem& problem, const drivers::Capabilities& device) {
+  return std::ranges::any_of(std::array{Operand::mask, Operand::bias}, [&](Operand each) {
+    core::TensorLayout tile = problem[each];
+    tile.extent = {1, 1, std::min<int64_t>(tile.extent.row, program.block_m), tile.extent.column};
+    return !fits_a_binding(tile, device);
+  });
+}
+
 int64_t partial_vec4s(const core::Problem& problem) { return 1 + round_up(problem.value_dim, kVec8) / kVec4; }
 
 // An Estimate is for one candidate, packed or not.
@@ -154,7 +163,8 @@ ForwardChoice fastest_forward(const core::Problem& problem, const drivers::Capab
       // Where a shorter tile holds all the rows, a taller one only wastes work.
       const int64_t rows = int64_t{problem.expected_q_len} * (packs ? problem.group_size() : 1);
       const auto is_tighter = [&](const ForwardCandidate& other) {
-        return rows <= other.program->block_m && other.program->block_m < candidate.program->block_m;
+        return other.program->block_m < candidate.program->block_m &&
+               (rows <= other.program->block_m || is_too_tall(*candidate.program, problem, device));
       };
       if (std::ranges::any_of(candidates, is_tighter)) continue;
       const Estimate estimate(problem, device, candidate, packs);

@@ -85,6 +85,14 @@ TEST(Matrices, ReadEachKvHeadOnceAndFillTheDeviceForAnyFewQueries) {
   }
 }
 
+TEST(Matrices, PackAndSplitARaggedStep) {
+  Case cache = in_f16({0, 32, 0, 32768, 128, 4});
+  cache.options.max_seqlen_q = 8;
+  const Planned planned = on_nvidia(testkit::varlen(cache, {8, 2}, {}));
+  EXPECT_EQ(matrix_job_of(planned).grid.head, 4);
+  EXPECT_GE(groups_of(matrix_job_of(planned)), kNvidiaDevice.compute_units);
+}
+
 TEST(Matrices, NeitherSplitACallThatFillsTheDeviceNorPackHeadsThatDiffer) {
   EXPECT_EQ(on_nvidia(in_f16({4, 16, 4096, 4096, 128})).schedule.jobs.size(), 1);
   Case spec = in_f16({8, 32, 20, 8192, 128, 8});

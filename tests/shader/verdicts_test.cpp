@@ -67,6 +67,7 @@ bool meet() {
 }
 
 TEST_F(Vulkan, APlansPipelinesCompileSideBySide) {
+  adapter.capabilities.kind = drivers::Kind::integrated;  // A software device compiles one at a time.
   const Problem problem(start(), small);
   // The first try settles the kernel's test, beside which its pipelines would otherwise compile.
   const auto plan = [&] { return refusal([&] { std::ignore = problem.plan(Pass::backward); }, ANYATTN_OUT_OF_MEMORY); };
@@ -74,9 +75,13 @@ TEST_F(Vulkan, APlansPipelinesCompileSideBySide) {
     const Replaced full(&Api::vkCreateComputePipelines, [](auto...) { return VK_ERROR_OUT_OF_HOST_MEMORY; });
     EXPECT_THAT(plan(), HasSubstr("compiling"));
   }
-  const Replaced stalled(&Api::vkCreateComputePipelines,
-                         [](auto...) { return meet<2>() ? VK_ERROR_OUT_OF_HOST_MEMORY : VK_ERROR_UNKNOWN; });
+  static std::atomic<bool> was_alone = false;
+  const Replaced stalled(&Api::vkCreateComputePipelines, [](auto...) {
+    if (!meet<2>()) was_alone = true;
+    return VK_ERROR_OUT_OF_HOST_MEMORY;
+  });
   EXPECT_THAT(plan(), HasSubstr("compiling"));
+  EXPECT_FALSE(was_alone);
 }
 
 // Backward has three pipelines, and the test is the fourth to arrive.

@@ -23,6 +23,7 @@ int short_rows_of(const core::Problem& problem) {
 bool may_be_mixed_batch(const core::Problem& problem) {
   if (problem.pass != core::Pass::forward || !problem[Operand::cu_seqlens_q] || problem.batch < 2) return false;
   if (problem.has(core::Feature::batch_invariant) || problem.block_q != 0 || problem.block_kv != 0) return false;
+  if (problem.expected_q_len <= kMostDecodeQueries) return false;  // Every sequence then gains from split-KV.
   if (int64_t{problem.q_len} * problem.group_size() >= rules::kPositionLimit) return false;
   // With no more keys than queries in all, the batch is one of prompts.
   const bool has_past_keys = !problem[Operand::cu_seqlens_k] || problem.kv_len > problem.q_len;
