@@ -21,7 +21,7 @@ RUNS = {  # {gpu} stands for the model of the GPU that the file names.
     "cuda-f32": "{gpu}, CUDA, f32, small",
     "cuda-decode": "{gpu}, CUDA, bf16, decode",
     "vulkan": "{gpu}, Vulkan, f16",
-    "vulkan-decode": "{gpu}, Vulkan, f16, decode",
+    "vulkan-models": "{gpu}, Vulkan, f16, models",
     "cpu-small": "Xeon, 2 threads, f32, small",
 }
 PEERS = {

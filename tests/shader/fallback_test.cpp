@@ -42,7 +42,7 @@ core::Problem problem_in(DType dtype) {
 std::string fails_nvidias_programs(const std::shared_ptr<core::Device>& twin, const std::string& kernel,
                                    const Variant& /*variant*/) {
   const bool is_nvidias = choose_kernel(*twin, problem_in(DType::f32), nullptr).name() == kernel;
-  return kernel == kSubgroupMatrixFamily.name && is_nvidias ? "is wrong" : "";
+  return kernel == kSubgroupMatrixFamily.name && is_nvidias ? kernel + " is wrong" : "";
 }
 
 TEST(Fallback, AnotherLayoutOnNvidiaKeepsTheMatrixUnits) {
