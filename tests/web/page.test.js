@@ -100,7 +100,7 @@ suite("the page", NEEDS_CHROMIUM, () => {
     const { statuses, results, report } = await open("?cases=append/bhsd/f32,", [skipWork, skipCompiling].join(";"));
     assert.deepEqual([statuses.at(-1), results], ["Of 1 check and 2 timings, 3 failed.", ["failed"]]);
     assert.match(report, /FAILED append\/bhsd\/f32 .*\n {2}k_cache: \d+ bytes of the given slots are wrong/);
-    assert.match(report, /FAILED: WebGPU failed while compiling Forward: no compiler/);
+    assert.match(report, /FAILED: WebGPU failed while compiling TallForward: no compiler/);
   });
 
   test("it names the case at which the device failed", async () => {
