@@ -108,7 +108,7 @@ def main() -> None:
     model, text, is_first = Transformer().to(arguments.device), arguments.text.read_bytes(), os.environ["RANK"] == "0"
     alone = trainer(copy.deepcopy(model), is_sharded=False) if arguments.check and is_first else None
     sharded, together = trainer(model, is_sharded=True), True
-    # The first optimizer imports modules that would keep an existing group's threads alive, to abort the exit.
+    # This follows the optimizers, whose imports would keep an earlier group's threads alive. Those can abort the exit.
     dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
 
     for step in range(1, arguments.steps + 1):

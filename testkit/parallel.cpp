@@ -1,6 +1,5 @@
 #include "testkit/parallel.hpp"
 
-#include <anyattn/device.hpp>
 #include <atomic>
 #include <future>
 #include <vector>
@@ -24,6 +23,10 @@ bool take_core() {
 }  // namespace
 
 int cores() { return kCores; }
+
+bool compiles_in_parallel(const Device& device) {
+  return device.name().starts_with("vulkan") && !device.description().ends_with("software");
+}
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
   std::atomic<int64_t> next = 0;

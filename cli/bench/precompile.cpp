@@ -35,7 +35,7 @@ Operands operands_of(const PlannedRow& row) {
 }  // namespace
 
 void precompile(const Device& device, std::span<const PlannedRow> rows) {
-  if (!device.name().starts_with("vulkan") || device.description().ends_with("software")) return;
+  if (!testkit::compiles_in_parallel(device)) return;
   testkit::parallel_for(std::ssize(rows), [&](int64_t index) {
     const PlannedRow& row = rows[index];
     try {

@@ -68,7 +68,7 @@ class Kernel {
 
   // Says whether a later kernel of the device takes the problem too, and is expected to be faster.
   [[nodiscard]] virtual bool defers(const Problem& /*problem*/) const { return false; }
-  // Does the same, but is asked before objection(), for a kernel in which that takes long.
+  // Says the same as defers(), but is asked before objection(), which in a shader kernel compiles and runs a self-test.
   [[nodiscard]] virtual bool is_outdone(const Problem& /*problem*/) const { return false; }
 
   // Says whether it objects because it has given wrong answers on this device. Being left with no other is then a

@@ -14,10 +14,10 @@ inline constexpr int kMostDecodeQueries = 16;
 inline constexpr int64_t kLongestSplit = 1024;
 inline constexpr int64_t kMostSplits = 256;
 
-// Guesses where the API does not say.
+// Gives the device's count, or a guess from its kind where the API does not say.
 int64_t compute_units_of(const drivers::Capabilities& device);
 
-// Gives Decode::combine_lanes.
+// Gives the number of lanes that merge the partial results of one vec4.
 int combine_lanes(int64_t splits);
 
 // Returns the workspace for the partial results of the rows of `extent`.

@@ -274,9 +274,7 @@ class Precompiler {
  public:
   Precompiler(std::span<const Case> cases, Session& session) : session_(session) {
     for (const Target& target : session.targets) {
-      const Device& device = target.device();
-      // A software device compiles one pipeline at a time.
-      if (device.name().starts_with("vulkan") && !device.description().ends_with("software")) add_tasks(cases, target);
+      if (compiles_in_parallel(target.device())) add_tasks(cases, target);
     }
     // NOLINTNEXTLINE(bugprone-random-generator-seed): Any order will do.
     std::ranges::shuffle(tasks_, std::mt19937());
